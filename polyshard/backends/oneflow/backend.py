@@ -1,0 +1,186 @@
+"""The contract on OneFlow, with eager local tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import oneflow as flow
+from oneflow.nn import functional as F
+
+from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
+from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.group import Group
+from polyshard.core.job import Job
+
+
+class OneFlowBackend(Backend):
+    name = "oneflow"
+    Module = flow.nn.Module
+
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        if self.on_gpu:
+            flow.cuda.set_device(job.local_rank)
+        builder = flow.stateful_op("adam_update")
+        self._adam = builder.Input("model").Input("model_diff").Input("m").Input("v").Build()
+        join(self)
+
+    def version(self) -> str:
+        return str(flow.__version__)
+
+    def gpus(self) -> list[str]:
+        return [flow.cuda.get_device_name(i) for i in range(flow.cuda.device_count())]
+
+    def new_group(self, ranks: Sequence[int]) -> Group:
+        return OneFlowGroup(self, ranks)
+
+    # Modules
+
+    def parameter(self, shape: Shape) -> Tensor:
+        return flow.nn.Parameter(flow.empty(*shape, dtype=flow.float32, device=self.device))
+
+    def assign(self, parameter: Tensor, values: Array) -> None:
+        with flow.no_grad():
+            parameter.copy_(self.tensor(values, parameter))
+
+    # Autograd
+
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        # Closures, because it takes tensor arguments only, and every read of an attribute of
+        # `ctx` drops a reference to it.
+        def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+            output, saved = function.forward(*inputs)
+            ctx.save_for_backward(*saved)
+            return detach(output)  # a returned input silently gets a wrong gradient
+
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+            return tuple(function.backward(grad, *ctx.saved_tensors))
+
+        base = flow._oneflow_internal.autograd.AutogradFunctionBase
+        return base.apply(type(function).__name__, forward, backward, *inputs)
+
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        flow.autograd.backward(list(outputs), list(grads))
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return flow.no_grad()  # type: ignore[no-any-return]
+
+    def is_recording(self) -> bool:
+        return bool(flow.is_grad_enabled())
+
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor:
+        return detach(x).requires_grad_() if requires_grad else detach(x)
+
+    def requires_grad(self, x: Tensor) -> bool:
+        return bool(x.requires_grad)
+
+    def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
+        x.grad = None if grad is None else detach(grad)
+
+    # Tensors
+
+    def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        # Never `from_numpy`: work is queued, and would see later changes to the array.
+        x = flow.tensor(
+            np.array(values, order="C"), device=self.device if like is None else like.device
+        )
+        return self.cast(x, like) if like is not None and values.dtype.kind == "f" else x
+
+    def numpy(self, x: Tensor) -> Array:
+        return np.array(detach(self.widen(x)).numpy())
+
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return flow.zeros(tuple(shape), dtype=like.dtype, device=like.device)
+
+    def cast(self, x: Tensor, like: Tensor) -> Tensor:
+        return x.to(like.dtype)
+
+    def widen(self, x: Tensor) -> Tensor:
+        return x.float() if x.dtype in (flow.float16, flow.bfloat16) else x
+
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor:
+        return flow.cat(list(xs), dim)
+
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        return list(flow.split(x, list(sizes), dim))
+
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return x.permute(*dims).contiguous()
+
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        return flow._C.gather(x, index, axis=0)
+
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        updated = self.take_rows(x, index) + rows
+        return flow._C.tensor_scatter_nd_update(x, index.reshape(-1, 1), updated, inplace=True)
+
+    def sum(self, x: Tensor, dim: int) -> Tensor:
+        return x.sum(dim, keepdim=True)
+
+    def max(self, x: Tensor, dim: int) -> Tensor:
+        return flow.amax(x, dim, keepdim=True)
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def log(self, x: Tensor) -> Tensor:
+        return x.log()
+
+    def rsqrt(self, x: Tensor) -> Tensor:
+        return x.rsqrt()
+
+    def softmax(self, x: Tensor) -> Tensor:
+        if x.is_cuda:
+            return F.softmax(x, -1)
+        # Its CPU kernel is no faster, and its running total is 1e-4 off over 50,000 columns.
+        powers = (x - detach(self.max(x, -1))).exp()
+        return powers / self.sum(powers, -1)
+
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        return flow._C.matmul(a, b, transpose_a=ta, transpose_b=tb)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return F.relu(x)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x, tuple(weight.shape), weight, bias, eps)
+
+    def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
+        # A generator for each call: reseeding a shared one would race with queued work.
+        generator = flow.Generator("cuda" if self.on_gpu else "cpu")
+        generator.manual_seed(seed)
+        return F.dropout(x, p, generator=generator)
+
+    def adamw(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        means: Sequence[Tensor],
+        squares: Sequence[Tensor],
+        step: AdamStep,
+    ) -> None:
+        for tensors in zip(params, grads, means, squares, strict=True):
+            flow._C.dispatch_adam_update(
+                self._adam,
+                tensors,
+                learning_rate=step.lr,
+                bias_correction1=1 - step.betas[0] ** step.count,
+                bias_correction2=1 - step.betas[1] ** step.count,
+                scale=step.grad_scale,
+                weight_decay=step.weight_decay,
+                beta1=step.betas[0],
+                beta2=step.betas[1],
+                epsilon=step.eps,
+            )

@@ -1,0 +1,64 @@
+"""Communication through OneFlow's runtime, on local tensors.
+
+Its global tensors cannot serve: every rank of the job would have to call for every group.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import oneflow as flow
+
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.group import Group
+
+
+def join(backend: Backend) -> None:
+    """The import has joined already. This makes sure that a failed rank can leave."""
+    if backend.job.size == 1:
+        return
+    show = sys.excepthook
+
+    def show_and_leave(*error: Any) -> None:
+        show(*error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)  # an orderly exit waits for the other ranks, which wait for this one
+
+    sys.excepthook = show_and_leave
+
+
+def detach(x: Tensor) -> Tensor:
+    """A detached view forgets its offset, and views of it silently read the wrong values."""
+    return (x.clone() if x.storage_offset() else x).detach()
+
+
+class OneFlowGroup(Group):
+    def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
+        super().__init__(backend, ranks)
+        # An op keeps the first group that it meets, and silently sums over that one ever after.
+        self.op = flow.stateful_op("eager_ccl_all_reduce").Input("in").Output("out").Build()
+        tag, per_host = "cuda" if backend.on_gpu else "cpu", backend.job.local_size
+        members = "".join(f' device_name: "@{rank}:{rank % per_host}"' for rank in ranks)
+        self.placement = f'device_tag: "{tag}"{members}'
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        total = flow._C.dispatch_eager_ccl_all_reduce(
+            self.op, self._plain(x), parallel_conf=self.placement
+        )
+        return self.backend.cast(total, x)
+
+    def send(self, x: Tensor, peer: int) -> None:
+        flow._C.send(self._plain(x), self.ranks[peer], send_meta=False)
+
+    def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
+        dtype = self._plain(like.new_zeros(1)).dtype
+        x = flow._C.recv(self.ranks[peer], shape=tuple(shape), dtype=dtype, device=like.device)
+        return self.backend.cast(x, like)
+
+    def _plain(self, x: Tensor) -> Tensor:
+        """Between CPUs, a 16-bit tensor aborts the process."""
+        return detach((x if self.backend.on_gpu else self.backend.widen(x)).contiguous())

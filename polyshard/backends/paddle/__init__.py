@@ -1,0 +1,36 @@
+"""The PaddlePaddle plugin. Importing it does not import Paddle."""
+
+import logging
+import os
+import warnings
+from pathlib import Path
+
+from polyshard.core.backend import Backend
+from polyshard.core.job import Job, environment
+from polyshard.core.registry import BackendPlugin, hookimpl
+
+
+@hookimpl
+def polyshard_backend() -> BackendPlugin:
+    return BackendPlugin("paddle", "paddle", "run: pip install 'polyshard[paddle]'", _load)
+
+
+def _load(job: Job) -> type[Backend]:
+    if _is_amd_with_avx2():
+        # Paddle's MKL otherwise takes its slowest path on these, at a third of the matmul speed.
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+    os.environ.setdefault("GLOG_minloglevel", "2")
+    # The import sets OMP_NUM_THREADS to 1 if it was unset, and scolds if it is larger. It also
+    # makes every library log at the INFO level.
+    level = logging.root.level
+    with environment(OMP_NUM_THREADS=None), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No ccache found")
+        from polyshard.backends.paddle.backend import PaddleBackend
+
+    logging.root.setLevel(level)
+    return PaddleBackend
+
+
+def _is_amd_with_avx2() -> bool:
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and {"AuthenticAMD", "avx2"} <= set(cpuinfo.read_text().split())

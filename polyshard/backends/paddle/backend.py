@@ -1,0 +1,191 @@
+"""The contract on PaddlePaddle, in eager mode."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import paddle
+from paddle.base.framework import EagerParamBase
+from paddle.nn import functional as F
+
+from polyshard.backends.paddle.group import PaddleGroup, join
+from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.group import Group
+from polyshard.core.job import Job
+
+
+class _Apply(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
+        ctx.function, ctx.wanted = function, [not x.stop_gradient for x in inputs]
+        output, saved = function.forward(*inputs)
+        ctx.save_for_backward(*saved)
+        # An output that is an input, even detached or reshaped, is taken for an in-place change
+        # and silently gets a wrong gradient. A view is not.
+        return output.view(output.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        grads = ctx.function.backward(grad, *ctx.saved_tensor())
+        return tuple(g if wanted else None for g, wanted in zip(grads, ctx.wanted, strict=True))
+
+
+class PaddleBackend(Backend):
+    name = "paddle"
+    Module = paddle.nn.Layer
+
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        paddle.set_device(self.device.replace("cuda", "gpu"))
+        paddle.base.core.set_num_threads(job.threads)  # its default is one
+        if not self.on_gpu and "FLAGS_use_stride_kernel" not in os.environ:
+            # A strided transpose is free, and the copy that follows it is 6 to 9 times slower.
+            paddle.set_flags({"FLAGS_use_stride_kernel": False})
+        join(self)
+
+    def version(self) -> str:
+        return str(paddle.__version__)
+
+    def gpus(self) -> list[str]:
+        count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+        return [paddle.device.cuda.get_device_name(i) for i in range(count)]
+
+    def new_group(self, ranks: Sequence[int]) -> Group:
+        return PaddleGroup(self, ranks)
+
+    # Modules
+
+    def parameter(self, shape: Shape) -> Tensor:
+        return EagerParamBase.from_tensor(paddle.empty(list(shape), "float32"))
+
+    def assign(self, parameter: Tensor, values: Array) -> None:
+        parameter.set_value(self.tensor(values, parameter))
+
+    # Autograd
+
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        return _Apply.apply(function, *inputs)
+
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        paddle.autograd.backward(list(outputs), list(grads))
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return paddle.no_grad()  # type: ignore[no-any-return]
+
+    def is_recording(self) -> bool:
+        return bool(paddle.is_grad_enabled())
+
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor:
+        x = x.detach()
+        x.stop_gradient = not requires_grad
+        return x
+
+    def requires_grad(self, x: Tensor) -> bool:
+        return not x.stop_gradient
+
+    def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
+        if grad is None:
+            x.clear_gradient(False)
+        else:
+            grad._share_buffer_to(x.grad)
+
+    # Tensors
+
+    def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        if like is None:
+            return paddle.to_tensor(values)
+        x = paddle.to_tensor(values, place=like.place)
+        return self.cast(x, like) if values.dtype.kind == "f" else x
+
+    def numpy(self, x: Tensor) -> Array:
+        values: Array = self.widen(x).numpy()  # bf16 would come back as its bits
+        return values
+
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return paddle.zeros(list(shape), like.dtype)
+
+    def cast(self, x: Tensor, like: Tensor) -> Tensor:
+        return x if x.dtype == like.dtype else x.astype(like.dtype)
+
+    def widen(self, x: Tensor) -> Tensor:
+        return x.astype("float32") if x.dtype in (paddle.float16, paddle.bfloat16) else x
+
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor:
+        return paddle.concat(list(xs), dim)
+
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        return list(paddle.split(x, list(sizes), dim))
+
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return paddle.transpose(x, list(dims))
+
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        return F.embedding(index, x)
+
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.scatter_(index, F.embedding(index, x) + rows)
+
+    def sum(self, x: Tensor, dim: int) -> Tensor:
+        return x.sum(dim, keepdim=True)
+
+    def max(self, x: Tensor, dim: int) -> Tensor:
+        return paddle.amax(x.detach(), dim, keepdim=True)
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def log(self, x: Tensor) -> Tensor:
+        return x.log()
+
+    def rsqrt(self, x: Tensor) -> Tensor:
+        return x.rsqrt()
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return F.softmax(x, -1)
+
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        return paddle.matmul(a, b, ta, tb)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return F.relu(x)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate=True)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        if eps > 1e-3:  # it refuses these; scaling the input and eps together changes nothing
+            x, eps = x * (1e-4 / eps) ** 0.5, 1e-4
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
+        paddle.seed(seed)
+        return F.dropout(x, p)
+
+    def adamw(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        means: Sequence[Tensor],
+        squares: Sequence[Tensor],
+        step: AdamStep,
+    ) -> None:
+        lr = paddle.full([1], step.lr, params[0].dtype)
+        powers = [paddle.full([1], beta**step.count, params[0].dtype) for beta in step.betas]
+        for param, grad, mean, square in zip(params, grads, means, squares, strict=True):
+            if step.grad_scale != 1:
+                grad = grad * step.grad_scale
+            paddle._C_ops.adamw_(
+                *(param, grad, lr, mean, square, None, *powers, None, None),
+                *(*step.betas, step.eps, 1.0, step.weight_decay, step.weight_decay > 0),
+                # lazy mode, its row limit, master weights, powers are read-only, AMSGrad
+                *(False, 1000, False, True, False),
+            )

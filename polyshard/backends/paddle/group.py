@@ -1,0 +1,97 @@
+"""Communication through paddle.distributed: gloo on a CPU, NCCL on GPUs."""
+
+from __future__ import annotations
+
+import io
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
+
+import paddle
+import paddle.distributed as dist
+
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.group import Group
+from polyshard.core.job import Job, environment
+
+
+def join(backend: Backend) -> None:
+    job = backend.job
+    if job.size == 1 or dist.is_initialized():
+        return
+    # It would answer the SIGTERM that ends a job with a C++ traceback from every rank.
+    paddle.disable_signal_handler()
+    port = job.port + 1  # under torchrun, MASTER_PORT itself is taken
+    os.environ.update(  # these it reads again later
+        PADDLE_DISTRI_BACKEND="nccl" if backend.on_gpu else "gloo",
+        PADDLE_TRAINER_ID=str(job.rank),
+        PADDLE_TRAINERS_NUM=str(job.size),
+        PADDLE_MASTER=f"{job.host}:{port}",
+        PADDLE_CURRENT_ENDPOINT=f"{job.host}:{port}",  # required, and unused
+        FLAGS_selected_gpus=str(job.local_rank),
+    )
+    with (
+        environment(MASTER_PORT=str(port)),
+        redirect_stderr(io.StringIO()),
+    ):  # it lists the changed flags
+        dist.init_parallel_env()
+
+
+class PaddleGroup(Group):
+    def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
+        super().__init__(backend, ranks)
+        with nullcontext() if backend.on_gpu else _fresh_store(backend.job):
+            self.handle = dist.new_group(list(ranks))
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        # gloo sums fp16 to inf.
+        total = _plain(x if self.backend.on_gpu else self.backend.widen(x))
+        dist.all_reduce(total, group=self.handle)
+        return self.backend.cast(total, x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        shards: list[Tensor] = []
+        dist.all_gather(shards, _plain(x), group=self.handle)
+        return paddle.stack(shards)
+
+    def broadcast(self, x: Tensor, root: int) -> Tensor:
+        x = _plain(x)
+        dist.broadcast(x, self.ranks[root], group=self.handle)
+        return x
+
+    def send(self, x: Tensor, peer: int) -> None:
+        dist.send(_plain(x), self.ranks[peer], group=self.handle)
+
+    def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
+        x = paddle.empty(list(shape), like.dtype)
+        dist.recv(x, self.ranks[peer], group=self.handle)
+        return x
+
+
+@contextmanager
+def _fresh_store(job: Job) -> Iterator[None]:
+    """Every gloo group posts its members' addresses under the same keys, so in a shared store a
+    quick rank reads an earlier group's and connects to nothing. Barriers only make that rarer.
+    """
+    port = paddle.zeros([1], "int64")
+    if job.rank == 0:
+        with socket.socket() as free:
+            free.bind(("", 0))
+            port += free.getsockname()[1]
+        store = paddle.base.core.TCPStore(job.host, int(port), True, 0)
+    dist.broadcast(port, 0)
+    if job.rank > 0:
+        store = paddle.base.core.TCPStore(job.host, int(port), False, 0)
+    shared = dist.collective._default_store
+    dist.collective._set_default_store(store)
+    try:
+        yield
+        dist.barrier()  # the server must outlive its clients' need of it
+    finally:
+        dist.collective._set_default_store(shared)
+
+
+def _plain(x: Tensor) -> Tensor:
+    """Collectives read raw memory, and would be silently wrong on a strided tensor."""
+    return x.detach().contiguous()

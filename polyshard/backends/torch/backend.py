@@ -1,0 +1,225 @@
+"""The contract on PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from polyshard.backends.torch.group import TorchGroup, join
+from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.dropout import AttentionDropout
+from polyshard.core.group import Group
+from polyshard.core.job import Job
+
+
+class _Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
+        output, saved = function.forward(*inputs)
+        ctx.function = function
+        ctx.save_for_backward(*saved)
+        return output.detach()  # a returned input would be a view that nobody may change
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return None, *ctx.function.backward(grad, *ctx.saved_tensors)
+
+
+class TorchBackend(Backend):
+    name = "torch"
+    Module = torch.nn.Module
+
+    def __init__(self, job: Job, device: str) -> None:
+        super().__init__(job, device)
+        if self.on_gpu:
+            torch.cuda.set_device(self.device)
+        if job.size > 1:
+            torch.set_num_threads(job.threads)
+        join(self)
+
+    def version(self) -> str:
+        return str(torch.__version__)
+
+    def gpus(self) -> list[str]:
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        return [torch.cuda.get_device_name(i) for i in range(count)]
+
+    def new_group(self, ranks: Sequence[int]) -> Group:
+        return TorchGroup(self, ranks)
+
+    # Modules
+
+    def parameter(self, shape: Shape) -> Tensor:
+        return torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device))
+
+    def assign(self, parameter: Tensor, values: Array) -> None:
+        parameter.detach().copy_(torch.from_numpy(values))
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+    # Autograd
+
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        return _Apply.apply(function, *inputs)
+
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        torch.autograd.backward(outputs, grads)
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return torch.no_grad()  # type: ignore[no-any-return]
+
+    def is_recording(self) -> bool:
+        return bool(torch.is_grad_enabled())
+
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor:
+        return x.detach().requires_grad_() if requires_grad else x.detach()
+
+    def requires_grad(self, x: Tensor) -> bool:
+        return bool(x.requires_grad)
+
+    def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
+        x.grad = grad
+
+    # Tensors
+
+    def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        if like is None:
+            return torch.tensor(values, device=self.device)
+        dtype = like.dtype if values.dtype.kind == "f" else None
+        return torch.tensor(values, dtype=dtype, device=like.device)
+
+    def numpy(self, x: Tensor) -> Array:
+        values: Array = self.widen(x).numpy(force=True)
+        return values
+
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return like.new_zeros(list(shape))
+
+    def cast(self, x: Tensor, like: Tensor) -> Tensor:
+        return x.to(like.dtype)
+
+    def widen(self, x: Tensor) -> Tensor:
+        return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor:
+        return torch.cat(list(xs), dim)
+
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        return list(x.split(list(sizes), dim))
+
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return x.permute(dims)
+
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        return F.embedding(index, x)
+
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.index_put_((index,), x[index] + rows)
+
+    def sum(self, x: Tensor, dim: int) -> Tensor:
+        return x.sum(dim, keepdim=True)
+
+    def max(self, x: Tensor, dim: int) -> Tensor:
+        return x.amax(dim, keepdim=True)
+
+    def exp(self, x: Tensor) -> Tensor:
+        return x.exp()
+
+    def log(self, x: Tensor) -> Tensor:
+        return x.log()
+
+    def rsqrt(self, x: Tensor) -> Tensor:
+        return x.rsqrt()
+
+    def softmax(self, x: Tensor) -> Tensor:
+        return x.softmax(-1)
+
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        return (a.mT if ta else a) @ (b.mT if tb else b)
+
+    def relu(self, x: Tensor) -> Tensor:
+        return F.relu(x)
+
+    def silu(self, x: Tensor) -> Tensor:
+        return F.silu(x)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
+        self._seed(seed)
+        return F.dropout(x, p)
+
+    def adamw(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        means: Sequence[Tensor],
+        squares: Sequence[Tensor],
+        step: AdamStep,
+    ) -> None:
+        def scalar(value: float) -> Tensor:
+            return torch.full([], value, dtype=torch.float32, device=params[0].device)
+
+        torch._fused_adamw_(
+            params,
+            [grad.contiguous() for grad in grads],
+            means,
+            squares,
+            [],
+            [scalar(step.count)] * len(params),
+            lr=step.lr,
+            beta1=step.betas[0],
+            beta2=step.betas[1],
+            weight_decay=step.weight_decay,
+            eps=step.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=None if step.grad_scale == 1 else scalar(1 / step.grad_scale),  # a divisor
+        )
+
+    # Kernels
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return total.addmm_(a.mT.to(total.dtype), b.to(total.dtype))
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        # Norms of rows are short enough to be accurate, and need no temporary of x's size.
+        rows = torch.linalg.vector_norm(x, dim=-1) if x.ndim > 1 else x
+        return super().sum_squares(rows)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if x.is_cuda:  # fused there; on a CPU it is composed, with a slower backward than ours
+            return F.rms_norm(x, weight.shape, weight, eps)
+        return super().rms_norm(x, weight, eps)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: AttentionDropout | None
+    ) -> Tensor:
+        if dropout is not None:
+            if dropout.native_seed is None:  # no fused kernel takes a mask that it is given
+                return super().attention(q, k, v, scale, dropout)
+            self._seed(dropout.native_seed)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        p, grouped = dropout.p if dropout else 0.0, q.shape[1] != k.shape[1]
+        out = F.scaled_dot_product_attention(
+            q, k, v, dropout_p=p, is_causal=True, scale=scale, enable_gqa=grouped
+        )
+        return out.transpose(1, 2)
+
+    def _seed(self, seed: int) -> None:
+        (torch.cuda if self.on_gpu else torch.default_generator).manual_seed(seed)

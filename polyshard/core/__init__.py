@@ -1,0 +1,1 @@
+"""The backend contract, and everything that is written once on top of it."""

@@ -1,0 +1,47 @@
+"""Random values that are a function of their address, so that no layout can change them."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+
+import numpy as np
+
+from polyshard.core.backend import Array, Shape
+
+_CHUNK = 1 << 16  # values hashed at a time: the temporaries stay in cache
+
+
+def key(*address: int | str) -> int:
+    """64 bits for an address such as (seed, "model.norm.weight")."""
+    text = "/".join(map(str, address))
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def mix(keys: int | Array, index: int | Array) -> Array:
+    """Output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
+    steps = np.atleast_1d(np.asarray(index, np.uint64)) + np.uint64(1)
+    x = np.asarray(keys, np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: Array = x ^ (x >> np.uint64(31))
+    return mixed
+
+
+def normal(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:
+    """The block `index` of a standard normal tensor of `shape`, without making the rest."""
+    axes = [np.arange(size)[part] for size, part in zip(shape, index, strict=True)]
+    values = np.empty([len(axis) for axis in axes], np.float32)
+    rows = max(1, _CHUNK // math.prod(values.shape[1:]))
+    for start in range(0, len(values), rows):
+        grid = np.ix_(axes[0][start : start + rows], *axes[1:])
+        bits = mix(stream, sum(at * math.prod(shape[dim + 1 :]) for dim, at in enumerate(grid)))
+        # Box-Muller, on the two halves of each hash.
+        high, low = bits >> np.uint64(32), bits & np.uint64(0xFFFFFFFF)
+        radius = np.sqrt(-2 * np.log((high + 0.5) / 2**32))
+        values[start : start + rows] = radius * np.cos(low * (2 * math.pi / 2**32))
+    return values
+
+
+def permutation(stream: int, size: int) -> Array:
+    return np.argsort(mix(stream, np.arange(size)))

@@ -1,0 +1,256 @@
+"""What a framework must supply.
+
+Tensors are the framework's own. Code above this contract also relies on what all of them spell
+alike: arithmetic and comparison operators with broadcasting, basic slicing, `.shape`, `.ndim`
+and `.reshape([...])`.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from polyshard.core import kernels
+from polyshard.core.errors import InputError
+
+if TYPE_CHECKING:
+    from polyshard.core.dropout import AttentionDropout
+    from polyshard.core.group import Group
+    from polyshard.core.job import Job
+
+Tensor: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Function(Protocol):
+    """An operation with a hand-written gradient. Its settings live on the instance."""
+
+    @property
+    def forward(self) -> Callable[..., tuple[Tensor, Sequence[Tensor]]]:
+        """(*inputs) -> (output, tensors to save). Not recorded by autograd."""
+
+    @property
+    def backward(self) -> Callable[..., Sequence[Tensor]]:
+        """(the output's gradient, *saved) -> a gradient for every input."""
+
+
+@dataclass(frozen=True)
+class AdamStep:
+    """The scalars of one AdamW update, as `torch.optim.AdamW` defines it."""
+
+    count: int  # from 1
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    grad_scale: float  # multiplies every gradient first
+
+
+class Backend(ABC):
+    """One framework on one device. Constructing it joins the job."""
+
+    name: ClassVar[str]
+    Module: ClassVar[type]  # the native base class of every layer
+
+    def __init__(self, job: Job, device: str) -> None:
+        self.job = job
+        gpus = self.gpus()
+        self.on_gpu = device == "cuda" or (device == "auto" and len(gpus) > 0)
+        if self.on_gpu and len(gpus) < job.local_size:
+            raise InputError(
+                f"device is {device!r}, which needs a GPU for each of this host's "
+                f"{job.local_size} rank(s), and {self.name} sees {len(gpus)}; use device 'cpu'"
+            )
+        self.device = f"cuda:{job.local_rank}" if self.on_gpu else "cpu"
+
+    def __deepcopy__(self, memo: object) -> Backend:
+        return self
+
+    # The machine
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def gpus(self) -> list[str]:
+        """The name of each GPU that the framework can use."""
+
+    @abstractmethod
+    def new_group(self, ranks: Sequence[int]) -> Group:
+        """Every rank of the job calls this for every group, in one order. Members may use it."""
+
+    # Modules
+
+    @abstractmethod
+    def parameter(self, shape: Shape) -> Tensor:
+        """A trainable fp32 parameter, its memory not yet written."""
+
+    @abstractmethod
+    def assign(self, parameter: Tensor, values: Array) -> None: ...
+
+    def children(self, module: Any) -> Iterable[tuple[str, Any]]:
+        return list(module.named_children())
+
+    def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function`, which works on the host, hidden from the framework's tracing compiler."""
+        return function
+
+    # Autograd
+
+    @abstractmethod
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        """Run and record `function`. It may return an input, and call `backward` in its own."""
+
+    @abstractmethod
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def no_grad(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def is_recording(self) -> bool: ...
+
+    @abstractmethod
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor: ...
+
+    @abstractmethod
+    def requires_grad(self, x: Tensor) -> bool: ...
+
+    def grad(self, x: Tensor) -> Tensor | None:
+        return x.grad
+
+    @abstractmethod
+    def set_grad(self, x: Tensor, grad: Tensor | None) -> None: ...
+
+    # Tensors
+
+    @abstractmethod
+    def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        """A copy of `values`, on the device of `like`, and in its type if they are floats."""
+
+    @abstractmethod
+    def numpy(self, x: Tensor) -> Array:
+        """The values of `x` on the host; 16-bit floats as fp32."""
+
+    def host(self, x: Tensor | Array) -> Array:
+        """Ids, labels or a mask on the host, wherever they were."""
+        return np.asarray(x) if isinstance(x, np.ndarray | list | tuple) else self.numpy(x)
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def cast(self, x: Tensor, like: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def widen(self, x: Tensor) -> Tensor:
+        """`x` in fp32 if it is in a 16-bit type."""
+
+    @abstractmethod
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor: ...
+
+    @abstractmethod
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]: ...
+
+    @abstractmethod
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        """`x[index]` for a matrix and a vector of valid indices."""
+
+    @abstractmethod
+    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """The matrix `x` with `rows` added at distinct indices. May overwrite `x`."""
+
+    @abstractmethod
+    def sum(self, x: Tensor, dim: int) -> Tensor:
+        """The sum along `dim`, which stays with size 1."""
+
+    @abstractmethod
+    def max(self, x: Tensor, dim: int) -> Tensor:
+        """The maximum along `dim`, which stays with size 1. Needs no gradient."""
+
+    @abstractmethod
+    def exp(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def log(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rsqrt(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def softmax(self, x: Tensor) -> Tensor:
+        """Along the last dimension. Values below 1e-27 need not be exact: take no log of them."""
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        """`a @ b`, where `ta` and `tb` first swap the operand's last two dimensions."""
+
+    @abstractmethod
+    def relu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def silu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def gelu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def gelu_tanh(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
+        """Dropout from the framework's own generator, seeded first."""
+
+    @abstractmethod
+    def adamw(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        means: Sequence[Tensor],
+        squares: Sequence[Tensor],
+        step: AdamStep,
+    ) -> None:
+        """Update the parameters and both moments in place. May overwrite the gradients."""
+
+    # Kernels: composed here, overridden where a framework has something faster
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`weight` is [out, in] on every backend."""
+        y = self.matmul(x, weight, tb=True)
+        return y if bias is None else y + bias
+
+    def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """`total + a.T @ b`. May overwrite `total`."""
+        return total + self.matmul(a, b, ta=True)
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        # Not `norm` or `dot`: on a CPU they keep one running fp32 total, which is up to 7% short
+        # after 30 million terms.
+        return self.sum((x * x).reshape([-1]), 0)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """`x` is [tokens, width]."""
+        return self.apply(kernels.RMSNorm(self, eps), x, weight)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotate features i and i + dim/2 of [tokens, heads, dim]; see `kernels.Rope`."""
+        return self.apply(kernels.Rope(self, cos, sin), x)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: AttentionDropout | None
+    ) -> Tensor:
+        """Causal attention over [batch, length, heads, dim]. `k` and `v` may have fewer heads."""
+        return self.apply(kernels.BlockwiseAttention(self, scale, dropout), q, k, v)

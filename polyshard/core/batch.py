@@ -1,0 +1,67 @@
+"""A micro-batch: its real tokens laid end to end, described on the host.
+
+Every rank of a replica holds the same description, so shapes need no messages, and masks and
+indices need no device work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from polyshard.core import addressed
+from polyshard.core.backend import Array
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Sample:
+    number: int  # its place in the step's batch, over all replicas
+    input_ids: Array
+    position_ids: Array
+    targets: Array | None  # what each token should predict, or IGNORE
+
+    @property
+    def target_count(self) -> int:
+        return 0 if self.targets is None else int((self.targets != IGNORE).sum())
+
+
+@dataclass(frozen=True)
+class Step:
+    """What all micro-batches of one optimizer step share."""
+
+    seed: int = 0
+    number: int = 0
+    target_count: int = 1  # over all micro-batches and replicas: the loss's one divisor
+    label_smoothing: float = 0.0
+    native_dropout: bool = False
+
+
+class Batch:
+    def __init__(self, samples: Sequence[Sample], step: Step) -> None:
+        self.samples = [sample for sample in samples if len(sample.input_ids)]
+        self.step = step
+        self.lengths = tuple(len(sample.input_ids) for sample in self.samples)
+        self.tokens = sum(self.lengths)
+        self.input_ids = np.concatenate([sample.input_ids for sample in samples])
+        self.position_ids = np.concatenate([sample.position_ids for sample in samples])
+        targets = [sample.targets for sample in samples if sample.targets is not None]
+        self.targets = np.concatenate(targets) if targets else None
+
+    @cached_property
+    def keys(self) -> Array:
+        """For each token, a hash of (seed, step, sample, place in the sample)."""
+        streams = (addressed.key(self.step.seed, self.step.number, s.number) for s in self.samples)
+        pairs = zip(streams, self.lengths, strict=True)
+        return np.concatenate([addressed.mix(stream, np.arange(n)) for stream, n in pairs])
+
+
+def shift(labels: Array) -> Array:
+    """Targets from labels as transformers takes them: each token predicts the next one's label."""
+    targets = np.full(labels.shape, IGNORE, np.int64)
+    targets[..., :-1] = labels[..., 1:]
+    return targets

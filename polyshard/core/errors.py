@@ -1,0 +1,21 @@
+"""The two ways a run ends badly, and the wording they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake in what the user gave. The message names the cause and a value that works."""
+
+
+class RunError(RuntimeError):
+    """A run that started and failed. The message is the whole account: it needs no traceback."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`."""
+    choices = sorted(choices)
+    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"

@@ -1,0 +1,78 @@
+"""Gradients across ranks: summed over replicas and tied copies, and measured as one vector."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from polyshard.core.group import Group
+from polyshard.core.mesh import Mesh
+from polyshard.core.module import Parameter
+
+BUCKET = 1 << 23  # values in one collective: 32 MiB of fp32
+
+
+def reduce(mesh: Mesh, parameters: Sequence[Parameter]) -> None:
+    """Give every copy of a parameter the sum of all copies' gradients."""
+    trained = [p for p in parameters if mesh.backend.requires_grad(p.tensor)]
+    # Replicas first: all of them then add the same numbers in the second step, which keeps the
+    # tied copies identical to the bit.
+    _sum_over(mesh.dp, trained)
+    for stages in sorted({p.stages for p in trained if p.stages}):
+        tied = sorted((p for p in trained if p.stages == stages), key=lambda p: p.name)
+        _sum_over(mesh.group("pp", stages), tied)
+
+
+def keep_once(mesh: Mesh, parameters: Sequence[Parameter]) -> None:
+    """Drop all but one copy of gradients already reduced, so that more can be added to them."""
+    for p in parameters:
+        if mesh.dp.rank > 0 or not _on_first_stage(mesh, p):
+            mesh.backend.set_grad(p.tensor, None)
+
+
+def norm(mesh: Mesh, parameters: Sequence[Parameter]) -> float:
+    """The 2-norm of the whole model's reduced gradient, each value counted once."""
+    ops = mesh.backend
+    squares = [ops.tensor(np.zeros(1, np.float32))]
+    for p in parameters:
+        grad = ops.grad(p.tensor)
+        if grad is not None and _on_first_stage(mesh, p):
+            counted = [piece for piece in p.pieces if piece.first]
+            whole = len(counted) == len(p.pieces)
+            for block in [grad] if whole else [grad[piece.local] for piece in counted]:
+                squares.append(ops.cast(ops.sum_squares(ops.widen(block)), squares[0]))
+    total = mesh.pp.all_reduce(mesh.tp.all_reduce(ops.sum(ops.concat(squares, 0), 0)))
+    return math.sqrt(ops.numpy(total).item())
+
+
+def _on_first_stage(mesh: Mesh, p: Parameter) -> bool:
+    return not p.stages or p.stages[0] == mesh.pp.rank
+
+
+def _sum_over(group: Group, parameters: Sequence[Parameter]) -> None:
+    if group.size == 1:
+        return
+    ops = group.backend
+    with ops.no_grad():
+        for bucket in _buckets(parameters):
+            grads = [ops.grad(p.tensor).reshape([-1]) for p in bucket]  # type: ignore[union-attr]
+            total = group.all_reduce(ops.concat(grads, 0) if len(grads) > 1 else grads[0])
+            sums = ops.split(total, [grad.shape[0] for grad in grads], 0)
+            for p, grad in zip(bucket, sums, strict=True):
+                ops.set_grad(p.tensor, grad.reshape(list(p.tensor.shape)))
+
+
+def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+    bucket: list[Parameter] = []
+    filled = 0
+    for p in parameters:
+        size = math.prod(p.tensor.shape)
+        if bucket and filled + size > BUCKET:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(p)
+        filled += size
+    if bucket:
+        yield bucket

@@ -1,0 +1,67 @@
+"""The communication half of the backend contract."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from polyshard.core.backend import Backend, Tensor
+
+
+class Group(ABC):
+    """Ranks that communicate. `rank`, `root` and `peer` count within the group.
+
+    Any call may block until its partners make theirs. Tensors need not be contiguous, and no
+    call is recorded by autograd.
+    """
+
+    def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
+        self.backend = backend
+        self.ranks = tuple(ranks)
+        self.size = len(ranks)
+        self.rank = self.ranks.index(backend.job.rank) if backend.job.rank in ranks else -1
+
+    def __deepcopy__(self, memo: object) -> Group:
+        return self
+
+    @abstractmethod
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every member's `x`, with the same bits on all. May overwrite `x`."""
+
+    @abstractmethod
+    def send(self, x: Tensor, peer: int) -> None: ...
+
+    @abstractmethod
+    def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor: ...
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """Every member's `x`, all of one shape, stacked along a new first dimension."""
+        ops, mine = self.backend, x.reshape([1, *x.shape])
+        zeros = ops.zeros(mine.shape, x)
+        slots = [mine if rank == self.rank else zeros for rank in range(self.size)]
+        return self.all_reduce(ops.concat(slots, 0))
+
+    def broadcast(self, x: Tensor, root: int) -> Tensor:
+        """The root's `x`. The others give a tensor of its shape, which may be overwritten."""
+        if self.rank != root:
+            return self.recv(x.shape, x, root)
+        for peer in range(self.size):
+            if peer != root:
+                self.send(x, peer)
+        return x
+
+
+class Solo(Group):
+    """A group of one, which needs no process group."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return x.reshape([1, *x.shape])
+
+    def send(self, x: Tensor, peer: int) -> None:
+        raise ValueError("a group of one has no peer")
+
+    def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
+        raise ValueError("a group of one has no peer")

@@ -1,0 +1,52 @@
+"""The base of model specs and run configs: frozen, strictly typed, and with no unknown keys."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from polyshard.core.errors import InputError, suggest
+
+Probability = Annotated[float, Field(ge=0, lt=1)]
+S = TypeVar("S", bound="Settings")
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values`, with other accepted spellings turned into the fields' own."""
+        return dict(values)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: Any) -> Any:
+        if not isinstance(values, Mapping):
+            return values
+        values = cls.normalise(values)
+        for key in values:
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
+        return values
+
+    @classmethod
+    def parse(cls: type[S], values: Mapping[str, Any], section: str = "") -> S:
+        """Validate, and report the first mistake in one line."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            name = ".".join(str(part) for part in (section, *first["loc"]) if part != "")
+            if first["type"] == "value_error":
+                message = f"{name}: {first['ctx']['error']}".removeprefix(": ")
+            elif first["type"] == "missing":
+                message = f"{name} is missing; add it"
+            elif first["type"] in ("model_type", "dict_type"):
+                message = f"{name} is {first['input']!r}; it should be a table of keys"
+            else:
+                rule = first["msg"].replace("Input should", "should")
+                message = f"{name} is {first['input']!r}; it {rule[0].lower()}{rule[1:]}"
+            raise InputError(message) from None

@@ -1,0 +1,135 @@
+"""Where a parameter's values sit: the one declaration that everything else derives from."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from polyshard.core.backend import Array, Shape
+from polyshard.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Split:
+    """A dimension over tensor-parallel ranks: rank r holds `ranges[r]`. Ranks may share one."""
+
+    ranges: tuple[range, ...]
+
+    @classmethod
+    def even(cls, size: int, ranks: int, what: str = "features") -> Split:
+        if size < ranks:
+            raise InputError(
+                f"tp is {ranks}, more than the {size} {what} to divide; use tp <= {size}"
+            )
+        return cls(tuple(divide(size, ranks)))
+
+    @classmethod
+    def copies(cls, size: int, ranks: int) -> Split:
+        return cls((range(size),) * ranks)
+
+    @property
+    def size(self) -> int:
+        return self.ranges[-1].stop
+
+    @property
+    def widths(self) -> list[int]:
+        return [len(held) for held in self.ranges]
+
+    @property
+    def shared(self) -> bool:
+        return len(set(self.ranges)) < len(self.ranges)
+
+    def __mul__(self, unit: int) -> Split:
+        """The same split, each index standing for `unit` features: from heads to their columns."""
+        return Split(tuple(range(held.start * unit, held.stop * unit) for held in self.ranges))
+
+
+def divide(size: int, count: int) -> list[range]:
+    """`count` consecutive ranges that cover `size`, the first ones longer by one if need be."""
+    base, extra = divmod(size, count)
+    edges = [i * base + min(i, extra) for i in range(count + 1)]
+    return [range(*pair) for pair in itertools.pairwise(edges)]
+
+
+def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[Split, Split]:
+    """Query and KV heads over ranks, each query head beside the KV head that it reads."""
+    group = heads // kv_heads
+    Split.even(heads, ranks, "attention heads")
+    if kv_heads >= ranks:
+        kv = Split.even(kv_heads, ranks)
+        return kv * group, kv
+    # Several ranks copy one KV head, and divide its query heads.
+    queries, kvs = [], []
+    for head, holders in enumerate(divide(ranks, kv_heads)):
+        for held in divide(group, len(holders)):
+            queries.append(range(head * group + held.start, head * group + held.stop))
+            kvs.append(range(head, head + 1))
+    return Split(tuple(queries)), Split(tuple(kvs))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A block of a logical tensor, and its place in one rank's parameter."""
+
+    name: str
+    shape: Shape  # of the whole logical tensor
+    index: tuple[slice, ...]  # into the logical tensor
+    local: tuple[slice, ...]  # into the parameter
+    first: bool  # no lower tensor-parallel rank holds it too
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """A parameter whose dimension `dim` is `parts`, each split on its own, laid end to end."""
+
+    shape: Shape  # of all parts together, over all ranks
+    dim: int
+    parts: tuple[Split, ...]
+    # If given, each part is a logical tensor of its own, in a sibling module of this name.
+    modules: tuple[str, ...] = ()
+    transposed: bool = False  # the logical tensor is the parameter's transpose
+    mean: float = 0.0  # of the initial values
+    std: float = 0.0
+
+    def local_shape(self, rank: int) -> Shape:
+        return self._resized(sum(len(part.ranges[rank]) for part in self.parts))
+
+    def pieces(self, name: str, rank: int) -> list[Piece]:
+        """What `rank` holds of the parameter whose dotted path is `name`."""
+        pieces, offset, filled = [], 0, 0
+        order = -1 if self.transposed else 1
+        for i, part in enumerate(self.parts):
+            held = part.ranges[rank]
+            if self.modules:
+                *parents, _, leaf = name.split(".")
+                logical = ".".join([*parents, self.modules[i], leaf])
+                shape, start = self._resized(part.size), held.start
+            else:
+                logical, shape, start = name, self.shape, offset + held.start
+            index = self._sliced(start, len(held))
+            local = self._sliced(filled, len(held))
+            first = part.ranges.index(held) == rank
+            pieces.append(Piece(logical, shape[::order], index[::order], local, first))
+            offset += part.size
+            filled += len(held)
+        return pieces
+
+    def assemble(self, name: str, rank: int, read: Callable[[Piece], Array]) -> Array:
+        """One rank's parameter, from a reader of blocks of logical tensors."""
+        values = np.empty(self.local_shape(rank), np.float32)
+        for piece in self.pieces(name, rank):
+            block = read(piece)
+            values[piece.local] = block.T if self.transposed else block
+        return values
+
+    def _resized(self, size: int) -> Shape:
+        return (*self.shape[: self.dim], size, *self.shape[self.dim + 1 :])
+
+    def _sliced(self, start: int, length: int) -> tuple[slice, ...]:
+        return tuple(
+            slice(start, start + length) if dim == self.dim else slice(0, size)
+            for dim, size in enumerate(self.shape)
+        )
