@@ -1,0 +1,3 @@
+from polyshard.cli import main
+
+main()

@@ -1,0 +1,25 @@
+import platform
+import sys
+
+import typer
+
+from polyshard.core.job import cores
+from polyshard.training.console import stdout
+from polyshard.training.probe import probe_backends
+
+
+def doctor() -> None:
+    """Show which backends work here, and how to fix those that do not."""
+    stdout.print(
+        f"Python {platform.python_version()} ({sys.executable}), {cores()} core(s)", soft_wrap=True
+    )
+    findings = probe_backends()
+    for finding in findings:
+        verdict, style = ("ok", "green") if finding.fix is None else ("unavailable", "red")
+        stdout.print(f"{finding.name:<8} ", end="")
+        stdout.print(verdict, style=style, end="")
+        stdout.print(f": {finding.detail}", soft_wrap=True)
+        if finding.fix:
+            stdout.print(f"{'':<8} fix: {finding.fix}", soft_wrap=True)
+    if all(finding.fix for finding in findings):
+        raise typer.Exit(1)

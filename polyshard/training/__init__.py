@@ -1,0 +1,1 @@
+"""From a run config to ranks that train."""

@@ -1,0 +1,121 @@
+"""Training samples, and an order for them that depends on the seed and the step alone."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from polyshard.core import addressed
+from polyshard.core.backend import Array
+from polyshard.core.batch import IGNORE, Sample, shift
+from polyshard.core.errors import InputError
+from polyshard.core.layers import check_ids
+from polyshard.training.text import read_lines
+from polyshard.training.tokenizer import Tokenizer
+
+
+class Dataset(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> tuple[Array, Array]:
+        """Token ids, and the target of each."""
+
+
+class Windows:
+    """A text cut into samples of `length` tokens. Every token but the first is a target once."""
+
+    def __init__(self, tokens: Array, length: int) -> None:
+        self.tokens, self.length = tokens, length
+
+    def __len__(self) -> int:
+        return -(-(len(self.tokens) - 1) // self.length)
+
+    def __getitem__(self, index: int) -> tuple[Array, Array]:
+        window = self.tokens[index * self.length :][: self.length + 1].astype(np.int64)
+        return window[:-1], window[1:]
+
+
+def read_text(path: Path, tokenizer: Tokenizer, vocab_size: int, length: int) -> Dataset:
+    tokens = tokenizer.encode("".join(read_lines(path)))
+    if len(tokens) < 2:
+        raise InputError(f"{path} has {len(tokens)} token(s); training needs at least 2")
+    if tokens.max() >= vocab_size:
+        raise InputError(
+            f"{path} has token id {tokens.max()}, outside the model's vocabulary of {vocab_size}; "
+            f"use the model's own tokenizer, or a model.vocab_size of {tokenizer.vocab_size}"
+        )
+    return Windows(tokens, length)
+
+
+def read_rows(path: Path, vocab_size: int, length: int, limit: str) -> Dataset:
+    """One sample a line. `limit` says where `length` comes from, and what to do about it."""
+    rows = []
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            try:
+                ids, targets = _parse_row(line, vocab_size)
+                if len(ids) > length:
+                    raise InputError(f"has {len(ids)} tokens, more than {limit}")
+            except InputError as error:
+                raise InputError(f"{path}, line {number}: {error}") from None
+            rows.append((ids, targets))
+    if not rows:
+        raise InputError(f'{path} has no rows; write one {{"input_ids": [1, 2, 3]}} a line')
+    return rows
+
+
+def _parse_row(line: str, vocab_size: int) -> tuple[Array, Array]:
+    example = 'write each row like {"input_ids": [1, 2, 3]}'
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"is not JSON ({getattr(error, 'msg', 'too deep or long')}); {example}"
+        ) from None
+    if not isinstance(row, dict) or "input_ids" not in row:
+        raise InputError(f"has no input_ids; {example}")
+    ids = _integers(row, "input_ids")
+    labels, mask = (
+        default if row.get(key) is None else _integers(row, key, len(ids))
+        for key, default in (("labels", ids), ("attention_mask", np.ones(len(ids))))
+    )
+    if (mask != 1).any():
+        raise InputError(
+            "has padding in its attention_mask; rows may differ in length, so remove it"
+        )
+    check_ids(ids, vocab_size, "token id")
+    check_ids(labels[labels != IGNORE], vocab_size, "label")
+    return ids, shift(labels)
+
+
+def _integers(row: dict[str, Any], key: str, length: int | None = None) -> Array:
+    values = row[key]
+    if (
+        not isinstance(values, list)
+        or not values
+        or any(type(v) is not int or abs(v) >> 62 for v in values)
+    ):
+        raise InputError(f"{key} must be a list of one or more integers, such as [1, 2, 3]")
+    if length not in (None, len(values)):
+        raise InputError(f"has {len(values)} {key} for {length} input_ids; give one for each")
+    return np.array(values, np.int64)
+
+
+def step_samples(dataset: Dataset, seed: int, step: int, batch_size: int) -> Sequence[Sample]:
+    """The samples of `step`, from 1. Each epoch is a fresh shuffle; a batch may span two."""
+    samples = []
+    for number in range(batch_size):
+        epoch, place = divmod((step - 1) * batch_size + number, len(dataset))
+        ids, targets = dataset[int(_order(seed, epoch, len(dataset))[place])]
+        samples.append(Sample(number, ids, np.arange(len(ids)), targets))
+    return samples
+
+
+@functools.lru_cache(maxsize=1)
+def _order(seed: int, epoch: int, size: int) -> Array:
+    return addressed.permutation(addressed.key(seed, "epoch", epoch), size)

@@ -1,0 +1,131 @@
+"""Start local ranks, and end them all as soon as one fails."""
+
+from __future__ import annotations
+
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from polyshard.core.errors import InputError, RunError
+from polyshard.core.job import PORTS, Job
+
+Process: TypeAlias = "subprocess.Popen[bytes]"
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
+
+
+def launch(program: Sequence[str], ranks: int) -> None:
+    """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank."""
+    port, processes = _free_ports(), []
+    with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, _signals_as_exits():
+        reports = [Path(folder) / f"{rank}.json" for rank in range(ranks)]
+        try:
+            for rank, report in enumerate(reports):
+                processes.append(_start(program, Job(rank, ranks, rank, ranks, port=port), report))
+            _watch(processes, reports)
+        finally:
+            _end(processes)
+
+
+def _start(program: Sequence[str], job: Job, report: Path) -> Process:
+    defaults = {
+        "OMP_NUM_THREADS": str(job.threads),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "polyshard.training.rank",
+        str(report),
+        str(os.getpid()),
+        *program,
+    ]
+    # In a session of its own a rank does not see Ctrl-C, and its children can be ended with it.
+    return subprocess.Popen(
+        command,
+        env=defaults | dict(os.environ) | job.variables(),
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _watch(processes: Sequence[Process], reports: Sequence[Path]) -> None:
+    """Return when all ranks have succeeded, or raise the error that came first.
+
+    A rank that raises writes a report and stays alive, so it causes no errors in its peers. Only
+    a death does. If a rank has died, then, that is the cause of whatever the others report.
+    """
+    while any([process.poll() != 0 for process in processes]):  # noqa: C419  (poll every one)
+        reported = any(report.exists() for report in reports)
+        time.sleep(_POLL_SECONDS * (4 if reported else 1))
+        # A peer's death makes OneFlow abort, so an abort is the last suspect.
+        dead = [
+            (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()
+        ]
+        if dead:
+            rank = min(dead)[1]
+            raise RunError(f"rank {rank} {_how_it_ended(processes[rank].returncode)}")
+        if reported:
+            errors = (json.loads(report.read_text()) for report in reports if report.exists())
+            first = min(errors, key=lambda error: error["time"])
+            raise (InputError if first["is_input"] else RunError)(first["message"])
+
+
+def _how_it_ended(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    hint = "; the system may be out of memory" if -status == signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def _end(processes: Sequence[Process]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    try:
+        # Stopped first, no rank lives to see another's connection close and complain of it.
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+            _signal(processes, number)
+        while time.monotonic() < deadline and any(p.poll() is None for p in processes):
+            time.sleep(_POLL_SECONDS)
+    finally:
+        _signal(processes, signal.SIGKILL)
+        for process in processes:
+            process.wait()
+
+
+def _signal(processes: Sequence[Process], number: int) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+
+
+@contextmanager
+def _signals_as_exits() -> Iterator[None]:
+    """So that a launcher which is told to stop still ends its ranks."""
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
+                stack.callback(signal.signal, number, previous)
+        yield
+
+
+def _free_ports() -> int:
+    """The first of `PORTS` free ones, below those that the kernel hands to outgoing connections."""
+    for first in random.SystemRandom().sample(range(20000, 32000, PORTS), 100):
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + PORTS):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
+    raise RunError("found no free ports between 20000 and 32000")

@@ -1,0 +1,63 @@
+"""Trying each backend in a process of its own, since a broken framework can crash or hang."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+import numpy as np
+
+from polyshard.core.job import Job
+from polyshard.core.registry import BackendPlugin, discover, find_backend
+
+_TIMEOUT_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    detail: str
+    fix: str | None = None  # None if it works
+
+
+def probe_backends() -> list[Finding]:
+    backends, broken = discover()
+    with ThreadPoolExecutor() as pool:
+        findings = list(pool.map(_probe, backends.values()))
+    findings += [Finding(name, error, "reinstall its package") for name, error in broken.items()]
+    return sorted(findings, key=lambda finding: finding.name)
+
+
+def _probe(plugin: BackendPlugin) -> Finding:
+    if find_spec(plugin.framework) is None:
+        return Finding(plugin.name, f"{plugin.framework} is not installed", plugin.fix)
+    command = [sys.executable, "-m", __name__, plugin.name]
+    alone = {name: value for name, value in os.environ.items() if name not in Job().variables()}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=alone, timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return Finding(plugin.name, f"did not start within {_TIMEOUT_SECONDS} s", plugin.fix)
+    if done.returncode == 0:
+        return Finding(plugin.name, done.stdout.strip().splitlines()[-1])
+    lines = done.stderr.strip().splitlines() or [f"ended with status {done.returncode}"]
+    return Finding(plugin.name, lines[-1], plugin.fix)
+
+
+def _try(name: str) -> str:
+    backend = find_backend(name).load(Job())(Job(), "auto")
+    ones = backend.tensor(np.ones((2, 2), np.float32))
+    if backend.numpy(backend.matmul(ones, ones)).sum() != 8:
+        sys.exit("it multiplies matrices wrongly")
+    gpus = [f"cuda:{i} ({gpu})" for i, gpu in enumerate(backend.gpus())]
+    return f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}"
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
+    print(_try(sys.argv[1]))

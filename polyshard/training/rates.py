@@ -1,0 +1,24 @@
+"""Learning-rate schedules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from polyshard.training.config import TrainConfig
+
+# The share of the peak rate, given the share of the steps after warm-up that are done.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "wsd": lambda done: min(1.0, (1 - done) / 0.2),  # stable, then linear over the last fifth
+}
+
+
+def learning_rate(config: TrainConfig, step: int) -> float:
+    """The rate of `step`, from 1. Neither the first nor the last step is wasted on a rate of 0."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    done = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
+    return config.lr * _DECAYS[config.lr_schedule](done)
