@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+from tests.conftest import BACKENDS
+from tests.helpers import cli
+
+pytestmark = pytest.mark.slow
+
+PLUGIN = """
+from polyshard.core.registry import BackendPlugin, hookimpl
+
+def load(job):
+    raise ImportError("libabsent.so: cannot open shared object file")
+
+@hookimpl
+def polyshard_backend():
+    return BackendPlugin("{name}", "{framework}", "install {name}", load)
+"""
+
+
+@pytest.fixture
+def with_plugins(project):
+    """An environment with three outside plugins, each at fault in its own way."""
+    (project / "absent.py").write_text(PLUGIN.format(name="absent", framework="no_such_module"))
+    (project / "damaged.py").write_text(PLUGIN.format(name="damaged", framework="json"))
+    (project / "broken.py").write_text("1 / 0")
+    (info := project / "outside-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: outside\nVersion: 1\n")
+    entries = "".join(f"{name} = {name}\n" for name in ("absent", "damaged", "broken"))
+    (info / "entry_points.txt").write_text(f"[polyshard]\n{entries}")
+    return os.environ | {"PYTHONPATH": str(project)}
+
+
+def test_doctor_gives_versions_devices_causes_and_fixes(with_plugins):
+    done = cli("doctor", env=with_plugins)
+    report = " ".join(done.stdout.split())
+    assert done.returncode == 0
+    assert all(f"{name} ok: version " in report for name in BACKENDS)
+    assert report.count("devices: cpu") >= len(BACKENDS)
+    assert "absent unavailable: no_such_module is not installed fix: install absent" in report
+    assert "libabsent.so: cannot open shared object file fix: install damaged" in report
+    assert "broken unavailable: ZeroDivisionError" in report
+
+
+@pytest.mark.parametrize(
+    ("name", "fix"),
+    [("absent", "install absent"), ("damaged", "install damaged"), ("broken", "reinstall")],
+)
+def test_training_on_a_backend_at_fault_gives_the_fix(with_plugins, name, fix):
+    done = cli("train", "run.toml", "--backend", name, env=with_plugins)
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert fix in done.stderr

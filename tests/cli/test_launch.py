@@ -1,0 +1,105 @@
+"""However a job ends, every rank ends, and the cause is told once."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import cli
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
+
+STEPS = """
+import os, signal, sys, numpy, polyshard
+mesh = polyshard.init(sys.argv[1], tp=2, device="cpu")
+open(f"{mesh.rank}.pid", "w").write(str(os.getpid()))
+for step in range(1, 4):
+    if (mesh.rank, step) == (1, 2):
+        exec(sys.argv[2])
+    mesh.backend.numpy(mesh.tp.all_reduce(mesh.backend.tensor(numpy.ones(4, "f"))))
+"""
+
+
+def start(*arguments):
+    Path("steps.py").write_text(STEPS)
+    command = [sys.executable, "-m", "polyshard", "launch", "--nproc=2", "steps.py", *arguments]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def ranks_are_gone():
+    pids = ",".join(Path(f"{rank}.pid").read_text() for rank in (0, 1))
+    states = subprocess.run(["ps", "-o", "stat=", "-p", pids], capture_output=True, text=True)
+    return all(state.startswith("Z") for state in states.stdout.split())
+
+
+def test_an_exception_on_one_rank(backend):
+    process = start(backend, "raise KeyError('the real cause')")
+    wait_for(Path("1.pid").exists)
+    stderr = process.communicate(timeout=30)[1]
+    assert process.returncode == 1
+    assert stderr.startswith(
+        'error: rank 1 failed\nTraceback (most recent call last):\n  File "steps'
+    )
+    assert stderr.endswith("KeyError: 'the real cause'\n")
+    assert stderr.count("Traceback") == 1
+    assert ranks_are_gone()
+
+
+def test_a_rank_that_is_killed(backend):
+    process = start(backend, "os.kill(os.getpid(), signal.SIGKILL)")
+    wait_for(Path("1.pid").exists)
+    stderr = process.communicate(timeout=30)[1]
+    assert process.returncode == 1
+    assert stderr.splitlines()[-1].startswith("error: rank 1 was ended by signal 9")
+    assert ranks_are_gone()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_the_launcher(number):
+    process = start("torch", "open('stuck', 'w'); signal.pause()")
+    wait_for(Path("stuck").exists)
+    process.send_signal(number)
+    assert process.communicate(timeout=30)[1].strip() == ""
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    wait_for(ranks_are_gone)
+
+
+def test_a_script_runs_as_python_would_run_it(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    Path("code").mkdir()
+    Path("code/beside.py").write_text("")
+    words = "os.environ['RANK'], os.environ['OMP_NUM_THREADS'], __name__, *sys.argv"
+    Path("code/a.py").write_text(
+        f"import os, sys, beside; os.write(1, ' '.join([{words}, '\\n']).encode())"
+    )
+    done = cli("launch", "--nproc", 2, "code/a.py", "--nproc", "--help")
+    threads = max(1, len(os.sched_getaffinity(0)) // 2)
+    lines = [f"{rank} {threads} __main__ code/a.py --nproc --help " for rank in (0, 1)]
+    assert (done.returncode, sorted(done.stdout.splitlines())) == (0, lines)
+
+
+@pytest.mark.parametrize(
+    ("code", "status", "message"),
+    [
+        ("import polyshard; polyshard.init(tp=4)", 2, "needs 4 rank(s) and this job has 2"),
+        ("raise SystemExit(3)", 1, "exited with status 3"),
+        (None, 2, "a.py is not a file"),
+    ],
+)
+def test_other_endings_are_one_line(code, status, message):
+    if code:
+        Path("a.py").write_text(code)
+    done = cli("launch", "--nproc", 2, "a.py")
+    assert (done.returncode, len(done.stderr.splitlines())) == (status, 1)
+    assert message in done.stderr

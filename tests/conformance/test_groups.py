@@ -1,0 +1,88 @@
+"""Communication between real processes."""
+
+import numpy as np
+import pytest
+
+from tests.helpers import assert_close, random
+
+pytestmark = pytest.mark.slow
+
+
+def _collectives(mesh):
+    ops, results = mesh.backend, []
+    for group in (mesh.tp, mesh.pp, mesh.tp):  # back to the first: no state may leak between them
+
+        def strided():
+            return ops.permute(ops.tensor(random(3, 4, seed=mesh.rank)), [1, 0])[1:]
+
+        outputs = (
+            group.all_reduce(strided()),
+            group.all_gather(strided()),
+            group.broadcast(strided(), 1),
+        )
+        results.append((group.ranks, [ops.numpy(x) for x in outputs]))
+    return results
+
+
+def test_collectives_stay_within_their_group(ranks):
+    for rank, results in enumerate(ranks.run("tp=2,pp=2", _collectives)):
+        assert results[0][0] == ((0, 1), (2, 3))[rank // 2]
+        assert results[1][0] == ((0, 2), (1, 3))[rank % 2]
+        for members, (total, gathered, broadcast) in results:
+            each = np.stack([random(3, 4, seed=member).T[1:] for member in members])
+            assert_close(total, each.sum(0))
+            assert np.array_equal(gathered, each)
+            assert np.array_equal(broadcast, each[1])
+
+
+def _other_types(mesh):
+    ops, tp = mesh.backend, mesh.tp
+    half = ops.tensor(np.array([1.5, 100.0], np.float16))
+    total = tp.all_reduce(half)
+    assert total.dtype == half.dtype
+    return ops.numpy(total), ops.numpy(tp.all_gather(ops.tensor(np.array([2**40 + tp.rank]))))
+
+
+def test_halves_and_integers_travel_intact(ranks):
+    for total, gathered in ranks.run("tp=2", _other_types):
+        assert total.tolist() == [3, 200]
+        assert gathered.tolist() == [[2**40], [2**40 + 1]]
+
+
+def _chain(mesh):
+    """Down the pipeline and back, in shapes that change, each rank adding one."""
+    ops, rank = mesh.backend, mesh.pp.rank
+    links = [mesh.group("pp", (i, i + 1)) for i in range(3)]
+    results = []
+    for rows in (3, 700, 1):
+        x = ops.permute(ops.tensor(random(200, rows)), [1, 0])
+        if rank > 0:
+            x = links[rank - 1].recv([rows, 200], x, 0) + 1.0
+        if rank < 3:
+            links[rank].send(x, 1)
+            x = links[rank].recv([rows, 200], x, 1) + 1.0
+        if rank > 0:
+            links[rank - 1].send(x, 0)
+        results.append(ops.numpy(x))
+    return results
+
+
+def test_a_chain_of_sends(ranks):
+    for rows, result in zip((3, 700, 1), ranks.run("pp=4", _chain)[0], strict=True):
+        assert_close(result, random(200, rows).T + 6)
+
+
+def _many_groups(mesh):
+    ops, totals = mesh.backend, []
+    for members in [(0, 1), (2, 3), (0, 3), (1, 2), (0, 1, 2), (1, 3)] * 10:
+        group = ops.new_group(members)
+        if mesh.rank in members:
+            total = group.all_reduce(ops.tensor(np.array([2.0**mesh.rank], np.float32)))
+            totals.append((members, ops.numpy(total).item()))
+    return totals
+
+
+def test_groups_made_in_quick_succession_connect_the_right_ranks(ranks):
+    for totals in ranks.run("tp=4", _many_groups):
+        assert len(totals) >= 30
+        assert all(total == sum(2**rank for rank in members) for members, total in totals)

@@ -1,0 +1,175 @@
+"""The contract's operations against fp64, forward and backward, on every backend."""
+
+import numpy as np
+import pytest
+
+from polyshard.core.optimizer import AdamW
+from tests.helpers import assert_close, assert_differentiates_like, leaf, random
+
+X, INDEX = random(5, 6), np.array([4, 0, 4, 2])
+
+OPERATIONS = {  # ours, torch's, inputs
+    "concat": (
+        lambda ops, a, b: ops.concat([a, b, a], -1),
+        lambda t, a, b: t.cat([a, b, a], -1),
+        [X, random(5, 2)],
+    ),
+    "split": (
+        lambda ops, x: ops.split(x, [1, 3, 2], -1)[1],
+        lambda t, x: x[:, 1:4],
+        [X],
+    ),
+    "permute": (
+        lambda ops, x: ops.permute(x, [2, 0, 1]).reshape([4, -1]),
+        lambda t, x: x.permute(2, 0, 1).reshape(4, -1),
+        [random(2, 3, 4)],
+    ),
+    "take_rows": (
+        lambda ops, x: ops.take_rows(x, ops.tensor(INDEX)),
+        lambda t, x: x[INDEX],
+        [X],
+    ),
+    "sum": (lambda ops, x: ops.sum(x, 0), lambda t, x: x.sum(0, keepdim=True), [X]),
+    "exp": (lambda ops, x: ops.exp(x), lambda t, x: x.exp(), [X]),
+    "log": (lambda ops, x: ops.log(x), lambda t, x: x.log(), [X * X + 1]),
+    "rsqrt": (lambda ops, x: ops.rsqrt(x), lambda t, x: x.rsqrt(), [X * X + 1]),
+    "softmax": (lambda ops, x: ops.softmax(x), lambda t, x: x.softmax(-1), [X * 30]),
+    "matmul": (
+        lambda ops, a, b: ops.matmul(a, b, ta=True, tb=True),
+        lambda t, a, b: a.mT @ b.mT,
+        [random(2, 3, 4), random(2, 5, 3)],
+    ),
+    "linear": (
+        lambda ops, x, w, b: ops.linear(x, w, b),
+        lambda t, x, w, b: x @ w.T + b,
+        [random(2, 3, 6), X, random(5)],
+    ),
+    "relu": (lambda ops, x: ops.relu(x), lambda t, x: x.relu(), [X]),
+    "silu": (lambda ops, x: ops.silu(x), lambda t, x: x * x.sigmoid(), [X]),
+    "gelu": (lambda ops, x: ops.gelu(x), lambda t, x: x * t.special.ndtr(x), [X]),
+    "gelu_tanh": (
+        lambda ops, x: ops.gelu_tanh(x),
+        lambda t, x: x / 2 * (1 + t.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+        [X],
+    ),
+    "layer_norm": (
+        lambda ops, x, w, b: ops.layer_norm(x, w, b, 0.1),
+        lambda t, x, w, b: t.nn.functional.layer_norm(x, [6], w, b, 0.1),
+        [X, random(6), random(6, seed=1)],
+    ),
+    "rms_norm": (
+        lambda ops, x, w: ops.rms_norm(x, w, 0.1),
+        lambda t, x, w: x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * w,
+        [X, random(6)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_operation_and_gradient(ops, name):
+    ours, reference, arrays = OPERATIONS[name]
+    assert_differentiates_like(ops, lambda *xs: ours(ops, *xs), reference, *arrays)
+
+
+def test_rope_is_a_complex_rotation(ops):
+    angles = random(5, 1, 3)
+    cos, sin = np.cos(angles), np.sin(angles)
+    tables = ops.tensor(np.concatenate([cos, cos], -1)), ops.tensor(np.concatenate([-sin, sin], -1))
+
+    def reference(torch, x):
+        turned = torch.complex(x[..., :3], x[..., 3:]) * torch.tensor(cos + 1j * sin)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    assert_differentiates_like(ops, lambda x: ops.rope(x, *tables), reference, random(5, 2, 6))
+
+
+def test_operations_without_gradients(ops):
+    assert_close(ops.numpy(ops.max(ops.tensor(X), -1)), X.max(-1, keepdims=True))
+    total = ops.add_outer(ops.tensor(random(6, 6)), ops.tensor(X), ops.tensor(X + 1))
+    assert_close(ops.numpy(total), random(6, 6) + X.T @ (X + 1))
+    expected = X.copy()
+    expected[[3, 1]] += random(2, 6)
+    added = ops.add_rows(ops.tensor(X), ops.tensor(np.array([3, 1])), ops.tensor(random(2, 6)))
+    assert_close(ops.numpy(added), expected)
+
+
+def test_gelu_at_one(ops):
+    one = ops.tensor(np.ones(1, np.float32))
+    assert ops.numpy(ops.gelu(one)).item() == pytest.approx(0.84134, abs=1e-5)
+    assert ops.numpy(ops.gelu_tanh(one)).item() == pytest.approx(0.84119, abs=1e-5)
+
+
+def test_floats_take_the_type_of_their_neighbour(ops):
+    x = ops.tensor(X)
+    assert ops.tensor(np.ones(2), x).dtype == ops.zeros([2], x).dtype == x.dtype
+    assert ops.numpy(ops.tensor(INDEX, x)).dtype == np.int64
+    assert ops.numpy(ops.widen(ops.tensor(X.astype(np.float16))) * 1.0).dtype == np.float32
+
+
+def test_a_tensor_does_not_see_later_changes_to_its_array(ops):
+    array = np.ones((300, 300), np.float32)
+    x = ops.tensor(array)
+    product = ops.matmul(ops.matmul(x, x), x)
+    array[:] = 0
+    assert (ops.numpy(product) == 300 * 300).all()
+
+
+def test_int32_products_wrap_and_compare_exactly(ops):
+    a, b = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 64, 1), np.int32)
+    threshold = (a * b.T)[:1, 0] + 1  # fp32 could not tell the two apart
+    kept = ops.tensor(a) * ops.tensor(b.T) >= ops.tensor(threshold)
+    assert np.array_equal(ops.numpy(kept), a * b.T >= threshold)
+
+
+@pytest.mark.parametrize("shape", [(4096, 2048), (1 << 23,)])
+def test_long_sums_of_squares_are_accurate(ops, shape):
+    x = random(*shape)
+    assert_close(ops.numpy(ops.sum_squares(ops.tensor(x))), [np.square(x, dtype=float).sum()], 1e-6)
+
+
+def test_softmax_over_a_large_vocabulary_sums_to_one(ops):
+    x = random(4, 100_000)
+    x[:, 0] = 16  # beside this the other terms vanish from a running fp32 total
+    # Vectorised fp32 kernels are off by up to 5e-5 here, and a single running total by 1e-3.
+    assert_close(ops.numpy(ops.softmax(ops.tensor(x))).sum(-1, dtype=float), np.ones(4), 5e-5)
+
+
+def test_native_dropout_follows_its_seed(ops):
+    x = ops.tensor(np.ones((100, 100), np.float32))
+    first, other, again = (ops.numpy(y) for y in [ops.dropout(x, 0.2, s) for s in (1, 2, 1)])
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert_close(np.unique(first), [0, 1.25])
+    assert first.mean() == pytest.approx(1, abs=0.03)
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1e-8, 1.0), (1.0, 1e-8), (1.0, 1.0)])
+def test_adamw_equals_numpy(ops, size, scale):
+    """Gradients as small as eps show where it is added. Only matrices decay."""
+    arrays = [random(3, 4).astype(float), random(4).astype(float)]
+    params = [ops.parameter(a.shape) for a in arrays]
+    for p, a in zip(params, arrays, strict=True):
+        ops.assign(p, a.astype(np.float32))
+    optimizer = AdamW(ops, params, (0.9, 0.95), 1e-8, 0.1)
+    moments = [[0, 0], [0, 0]]
+    for step in (1, 2, 3):
+        for p, a, m in zip(params, arrays, moments, strict=True):
+            grad = random(*a.shape, seed=step) * np.float32(size)
+            ops.backward([p * 1.0], [ops.tensor(grad)])
+            g = grad.astype(float) * scale
+            m[:] = 0.9 * m[0] + 0.1 * g, 0.95 * m[1] + 0.05 * g * g
+            a *= 1 - 0.1 * 0.1 * (a.ndim > 1)
+            a -= 0.1 * m[0] / (1 - 0.9**step) / (np.sqrt(m[1] / (1 - 0.95**step)) + 1e-8)
+        optimizer.step(0.1, scale)
+    for p, a in zip(params, arrays, strict=True):
+        assert_close(ops.numpy(p), a, 1e-6)
+
+
+def test_gradients_accumulate_and_can_be_replaced_and_dropped(ops):
+    x, ones = leaf(ops, X), ops.tensor(np.ones_like(X))
+    ops.backward([x * 2.0], [ones])
+    ops.set_grad(x, ops.split(ops.tensor(np.tile(X, (2, 1))), [5, 5], 0)[1])
+    ops.backward([x * 3.0], [ones])
+    assert_close(ops.numpy(ops.grad(x).reshape([-1])), X.ravel() + 3)
+    ops.set_grad(x, None)
+    assert ops.grad(x) is None

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from polyshard.core import addressed
+from polyshard.core.sharding import Sharding, Split, split_heads
+
+
+@given(st.integers(1, 8), st.integers(1, 8), st.data())
+def test_every_query_head_sits_once_beside_its_kv_head(kv_heads, group, data):
+    ranks = data.draw(st.integers(1, kv_heads * group))
+    queries, kvs = split_heads(kv_heads * group, kv_heads, ranks)
+    assert [head for held in queries.ranges for head in held] == list(range(kv_heads * group))
+    for mine, kv in zip(queries.ranges, kvs.ranges, strict=True):
+        assert [head // group for head in mine] == np.repeat(kv, len(mine) // len(kv)).tolist()
+
+
+def test_nine_heads_and_three_kv_heads_over_two_ranks():
+    queries, kvs = split_heads(9, 3, 2)
+    assert (queries.widths, kvs.widths) == ([6, 3], [2, 1])
+    assert Split.even(50257, 2).widths == [25129, 25128]
+
+
+def test_more_ranks_than_heads_is_refused():
+    with pytest.raises(ValueError, match=r"tp is 5, more than the 4 attention heads.*tp <= 4"):
+        split_heads(4, 2, 5)
+
+
+def test_fused_parts_are_each_split():
+    whole = np.arange(14.0).reshape(2, 7)  # as stored: transposed
+    sharding = Sharding((7, 2), 0, (Split.even(4, 2), Split.even(3, 2)), transposed=True)
+    held = [sharding.assemble("w", rank, lambda piece: whole[piece.index]) for rank in (0, 1)]
+    assert [values[:, 0].tolist() for values in held] == [[0, 1, 4, 5], [2, 3, 6]]
+
+
+@given(st.integers(1, 300), st.integers(1, 700), st.data())
+def test_a_block_of_initial_values_is_that_block_of_the_whole(rows, columns, data):
+    index = tuple(slice(data.draw(st.integers(0, n - 1)), n) for n in (rows, columns))
+    whole = addressed.normal(7, (rows, columns), (slice(None),) * 2)
+    assert np.array_equal(addressed.normal(7, (rows, columns), index), whole[index])
+
+
+def test_initial_values_are_standard_normal_and_uncorrelated():
+    a, b = (
+        addressed.normal(addressed.key(0, name), (500, 500), (slice(None),) * 2) for name in "ab"
+    )
+    moments = [a.mean(), a.std(), (a**4).mean() / 3, (a * b).mean(), (a[1:] * a[:-1]).mean()]
+    assert moments == pytest.approx([0, 1, 1, 0, 0], abs=0.015)
+
+
+def test_the_hash_is_splitmix64():
+    """Its published first outputs for seed 0. A change here would change every user's runs."""
+    assert addressed.mix(0, np.arange(2)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard import GPT2Spec, LlamaSpec
+from polyshard.models.rope import RotaryEmbedding
+from tests.helpers import assert_close
+
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+
+
+@pytest.mark.parametrize("spec", [GPT2Spec, LlamaSpec])
+def test_defaults_are_those_of_transformers(spec):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(spec.model_type).to_dict()
+    derived = {"num_key_value_heads", "head_dim", "bos_token_id", "eos_token_id"}
+    ours = {k: v for k, v in spec().model_dump().items() if k in config and k not in derived}
+    assert len(ours) > 10
+    assert ours == {key: config[key] for key in ours}
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "llama3", **LLAMA3},
+    ],
+)
+def test_rope_in_every_spelling_has_transformers_frequencies(scaling):
+    import transformers
+    from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+    joined = scaling | {"rope_theta": 5e5}
+    config = transformers.LlamaConfig(rope_parameters=dict(joined), max_position_embeddings=65536)
+    oldest = {key.replace("rope_", ""): value for key, value in scaling.items()}
+    spec = LlamaSpec(rope_parameters=joined)
+    assert spec == LlamaSpec(rope_theta=5e5, rope_scaling=scaling)
+    assert spec == LlamaSpec(rope_theta=5e5, rope_scaling=oldest)
+    assert spec == LlamaSpec(**spec.model_dump())
+    rotary = RotaryEmbedding(polyshard.init(device="cpu"), 128, spec.rope_theta, spec.rope_scaling)
+    assert_close(rotary.frequencies / LlamaRotaryEmbedding(config).inv_freq.numpy(), np.ones(64))
+
+
+def test_rope_tables_in_bf16_tell_positions_apart():
+    import torch
+
+    rotary = RotaryEmbedding(polyshard.init(device="cpu"), 64, 1e4, None).to(torch.bfloat16)
+    positions = np.array([256, 257, 1857])
+    cos, sin = rotary(torch.zeros(1, dtype=torch.bfloat16), positions)
+    angles = positions[:, None] / 1e4 ** (np.arange(32) / 32)
+    assert cos.dtype == torch.bfloat16
+    assert not torch.equal(cos[0], cos[1])
+    assert np.abs(cos[:, 0, 32:].double().numpy() - np.cos(angles)).max() < 1e-2
+    assert np.abs(sin[:, 0, 32:].double().numpy() - np.sin(angles)).max() < 1e-2
+
+
+def test_gpt2_takes_the_common_names_too():
+    assert GPT2Spec(hidden_size=24, num_hidden_layers=1) == GPT2Spec(n_embd=24, n_layer=1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "fields", "message"),
+    [
+        (LlamaSpec, {"hiden_size": 8}, "unknown key 'hiden_size'; did you mean 'hidden_size'"),
+        (LlamaSpec, {"hidden_size": 0}, "hidden_size is 0; it should be greater than 0"),
+        (LlamaSpec, {"hidden_act": "mish"}, "hidden_act is 'mish'; it should be 'gelu'"),
+        (LlamaSpec, {"num_key_value_heads": 5}, "must divide num_attention_heads"),
+        (LlamaSpec, {"head_dim": 7}, "set head_dim to 8"),
+        (LlamaSpec, {"rope_scaling": {"rope_type": "yarn"}}, "'yarn' is not supported"),
+        (LlamaSpec, {"rope_parameters": {"type": "dynamic"}}, "'dynamic' is not supported"),
+        (LlamaSpec, {"rope_scaling": {"rope_type": "linear"}}, "'linear' needs factor"),
+        (LlamaSpec, {"rope_scaling": {"factor": 2.0}}, "no effect"),
+        (LlamaSpec, {"rope_theta": 1.0, "rope_parameters": {"rope_theta": 2.0}}, "keep one"),
+        (LlamaSpec, {"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        (LlamaSpec, {"sliding_window": 128}, "sliding_window is 128, which is not supported"),
+        (GPT2Spec, {"n_embd": 10, "n_head": 4}, "such as 12"),
+        (GPT2Spec, {"n_embd": 12, "hidden_size": 24}, "keep one"),
+        (GPT2Spec, {"add_cross_attention": True}, "add_cross_attention is True"),
+        (GPT2Spec, {"attn_pdrop": 1.0}, "less than 1"),
+    ],
+)
+def test_mistakes_and_unsupported_settings_are_named(spec, fields, message):
+    with pytest.raises(ValueError, match=message):
+        spec.parse(fields)

@@ -1,0 +1,128 @@
+"""What is right, according to transformers and torch in fp64.
+
+They are imported inside the functions, so that ranks can import a test module quickly.
+"""
+
+import numpy as np
+
+_GPT2 = {"vocab_size": 32, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 16}
+_NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
+_LLAMA = {
+    "vocab_size": 32,
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 16,
+}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 40,
+}
+
+# The "odd" ones divide evenly over no number of ranks, and leave every default.
+MODELS = {
+    "gpt2": ("gpt2", _GPT2 | _NO_DROPOUT),
+    "gpt2-odd": (
+        "gpt2",
+        _GPT2
+        | _NO_DROPOUT
+        | {"vocab_size": 37, "n_embd": 20, "n_head": 5, "n_inner": 27, "n_layer": 3}
+        | {"activation_function": "gelu", "scale_attn_by_inverse_layer_idx": True}
+        | {"tie_word_embeddings": False, "layer_norm_epsilon": 1e-3},
+    ),
+    "gpt2-deep": ("gpt2", _GPT2 | _NO_DROPOUT | {"n_layer": 5}),
+    "gpt2-dropout": ("gpt2", _GPT2 | dict.fromkeys(_NO_DROPOUT, 0.5)),
+    "llama": ("llama", _LLAMA),
+    "llama-odd": (
+        "llama",
+        _LLAMA
+        | {"vocab_size": 37, "intermediate_size": 27, "num_hidden_layers": 3, "hidden_size": 18}
+        | {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8, "pad_token_id": 3}
+        | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+        | {"rope_parameters": _LLAMA3, "max_position_embeddings": 320, "rms_norm_eps": 1e-3},
+    ),
+    "llama-one-kv": (
+        "llama",
+        _LLAMA
+        | {"num_key_value_heads": 1, "attention_bias": True, "hidden_act": "relu"}
+        | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
+    ),
+    "llama-dropout": ("llama", _LLAMA | {"attention_dropout": 0.5}),
+}
+
+
+def make(name):
+    """With random biases and norm weights: their usual 0 and 1 hide mistakes."""
+    import torch
+    import transformers
+
+    kind, fields = MODELS[name]
+    config = transformers.AutoConfig.for_model(
+        kind, **{"bos_token_id": 0, "eos_token_id": 1} | fields
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for key, parameter in model.named_parameters():
+        is_norm = parameter.ndim == 1 and key.endswith("weight")
+        parameter.data.normal_(float(is_norm), 0.2, generator=generator)
+    return model
+
+
+def load(source, dtype="float64"):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+
+
+def call(model, **inputs):
+    import torch
+
+    return model(**{key: torch.tensor(value) for key, value in inputs.items()})
+
+
+def gradients(model):
+    return {name: p.grad.numpy().copy() for name, p in model.named_parameters()}
+
+
+def train(source, steps, config):
+    """Each step's loss and gradient norm, the first step's gradients, and the last weights."""
+    import torch
+
+    model = load(source)
+    groups = [
+        {"params": [p for p in model.parameters() if p.ndim > 1]},
+        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay)
+    result = {"losses": [], "norms": []}
+    for rows in steps:
+        logits = torch.cat([call(model, input_ids=ids[None]).logits[0, :-1] for ids, _ in rows])
+        targets = torch.tensor(np.concatenate([labels[1:] for _, labels in rows]))
+        smoothing = config.label_smoothing
+        loss = torch.nn.functional.cross_entropy(logits, targets, label_smoothing=smoothing)
+        loss.backward()
+        result.setdefault("gradients", gradients(model))
+        result["losses"].append(loss.item())
+        result["norms"].append(
+            torch.nn.utils.clip_grad_norm_(model.parameters(), config.clip_norm).item()
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+    return result | {"weights": {name: p.detach().numpy() for name, p in model.named_parameters()}}
+
+
+def differentiate(function, *arrays):
+    """`function(torch, *tensors)` in fp64: its value, a random output gradient, input gradients."""
+    import torch
+
+    inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
+    output = function(torch, *inputs)
+    upstream = np.random.default_rng(1).normal(size=output.shape).astype(np.float32)
+    output.backward(torch.tensor(upstream, dtype=torch.float64))
+    return output.detach().numpy(), upstream, [x.grad.numpy() for x in inputs]

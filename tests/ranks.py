@@ -1,0 +1,101 @@
+"""Real ranks that outlive a test, since they start slowly.
+
+`ranks.run("tp=2,pp=2", function, *args)` calls `function(mesh, *args)` on every rank of a
+`polyshard launch` job and returns the results in rank order. This file is also that job's script.
+"""
+
+import functools
+import math
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+
+import polyshard
+
+TIMEOUT = 180
+
+
+class Ranks(ExitStack):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend = backend
+        self.jobs = {}
+        self.callback(lambda: [job.close() for job in self.jobs.values()])
+
+    def run(self, layout, function, *args):
+        size = math.prod(degrees(layout).values())
+        if size == 1:
+            return [function(_mesh(self.backend, layout), *args)]
+        job = self.jobs.pop(size, None) or _Job(size)
+        try:
+            results = job.call((self.backend, layout, function, args))
+        except BaseException:
+            job.close()
+            raise
+        self.jobs[size] = job
+        return results
+
+
+def degrees(layout):
+    return {axis: int(n) for axis, n in (item.split("=") for item in layout.split(","))}
+
+
+class _Job:
+    def __init__(self, size):
+        self.folder = tempfile.TemporaryDirectory()
+        address, self.log = f"{self.folder.name}/socket", Path(self.folder.name) / "log"
+        command = [
+            sys.executable,
+            "-m",
+            "polyshard",
+            "launch",
+            f"--nproc={size}",
+            __file__,
+            address,
+        ]
+        with socket.socket(socket.AF_UNIX) as server, self.log.open("w") as log:
+            server.bind(address)
+            server.listen(size)
+            server.settimeout(TIMEOUT)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            links = [Connection(server.accept()[0].detach()) for _ in range(size)]
+        self.links = sorted(links, key=lambda link: link.recv())
+
+    def call(self, task):
+        deadline = time.monotonic() + TIMEOUT
+        for link in self.links:
+            link.send(task)
+        try:
+            return [self._result(link, deadline) for link in self.links]
+        except (EOFError, ConnectionError):
+            self.process.wait(TIMEOUT)
+            raise AssertionError(self.log.read_text()) from None
+
+    def _result(self, link, deadline):
+        assert link.poll(deadline - time.monotonic()), f"the ranks hang\n{self.log.read_text()}"
+        return link.recv()
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(TIMEOUT)
+        self.folder.cleanup()
+
+
+@functools.cache
+def _mesh(backend, layout):
+    return polyshard.init(backend, device="cpu", **degrees(layout))
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+    with Client(sys.argv[1]) as link:
+        link.send(int(os.environ["RANK"]))
+        while True:
+            backend, layout, function, args = link.recv()
+            link.send(function(_mesh(backend, layout), *args))

@@ -1,0 +1,65 @@
+import pytest
+
+from polyshard.training.config import TrainConfig, read_config
+from polyshard.training.rates import learning_rate
+
+MINIMAL = '[model]\ntype = "llama"\n[data]\npath = "é.txt"\n'
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "first.toml").write_text(MINIMAL)
+    return tmp_path / "first.toml"
+
+
+def test_overrides_are_toml_or_bare_strings(file):
+    overrides = ["train.lr=1e-2", "train.betas=[0.5, 0.6]", "backend=paddle", "data.path=a=b.txt"]
+    config = read_config(file, [*overrides, "out=2026", "model.rope_scaling.factor=2", "seed=3"])
+    assert (config.train.lr, config.train.betas, config.backend) == (0.01, [0.5, 0.6], "paddle")
+    assert (config.data.path, config.out, config.seed) == ("a=b.txt", "2026", 3)
+    assert config.model == {"type": "llama", "rope_scaling": {"factor": 2}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_is_the_same(file, encoding):
+    expected = read_config(file)
+    file.write_bytes(MINIMAL.replace("\n", "\r\n").encode(encoding))
+    assert read_config(file) == expected
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.stepz=1", "^train: unknown key 'stepz'; did you mean 'steps'"),
+        ("steps=1", "^unknown key 'steps'; it belongs in \\[train\\]"),
+        ("train.steps=many", "^train.steps is 'many'; it should be a valid integer"),
+        ("train.steps=true", "valid integer"),
+        ("train.lr=nan", "finite"),
+        ("train.betas=[0.9]", "at least 2"),
+        ("parallel.tp=0", "greater than 0"),
+        ("parallel.schedule=zigzag", "'1f1b' or 'gpipe'"),
+        ("parallel.dp=64", "use 64 or more"),
+        ("train.precision=bf16", "should be 'fp32'"),
+        ("train=5", "a table of keys"),
+        ("out.x=1", "out is a value"),
+        ("train.steps", "write it like train.steps=10"),
+    ],
+)
+def test_mistakes_are_named(file, override, message):
+    with pytest.raises(ValueError, match=message):
+        read_config(file, [override])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "shares"),
+    [
+        ("constant", [0.5, 1, 1, 1, 1, 1]),
+        ("linear", [0.5, 1, 1, 0.5, 0.2, 0.1]),
+        ("cosine", [0.5, 1, 1, 0.5, 0.0954915, 0.0244717]),
+        ("wsd", [0.5, 1, 1, 1, 1, 0.5]),
+    ],
+)
+def test_rates(schedule, shares):
+    config = TrainConfig(steps=12, warmup_steps=2, lr=2.0, lr_schedule=schedule)
+    rates = [learning_rate(config, step) / 2 for step in (1, 2, 3, 8, 11, 12)]
+    assert rates == pytest.approx(shares, abs=1e-6)

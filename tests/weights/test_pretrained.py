@@ -1,0 +1,34 @@
+"""Published models, whose heads and vocabulary two ranks do not divide."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import polyshard
+from tests import oracle
+
+pytestmark = pytest.mark.slow
+
+IDS = np.array([[464, 3139, 286, 4881, 318, 6342, 13, 49151], [40, 1101, 257, 3303, 2746, 0, 0, 0]])
+MASK = np.array([[1] * 8, [1] * 5 + [0] * 3])
+
+
+@functools.cache
+def expected(name, dtype):
+    logits = oracle.call(oracle.load(name, dtype), input_ids=IDS, attention_mask=MASK).logits
+    return logits.detach().numpy()[MASK == 1]
+
+
+def _logits(mesh, name):
+    ops = mesh.backend
+    with ops.no_grad():
+        out = polyshard.load(name, mesh)(input_ids=ops.tensor(IDS), attention_mask=ops.tensor(MASK))
+    return ops.numpy(out.logits)[MASK == 1]
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"])
+def test_logits_equal_transformers(ranks, name):
+    exact = expected(name, "float64")
+    for logits in ranks.run("tp=2", _logits, name):
+        assert np.abs(logits - exact).max() < 1e-5 * np.abs(exact).max()
