@@ -44,6 +44,16 @@ OPERATIONS = {  # ours, torch's, inputs
         lambda t, x, w, b: x @ w.T + b,
         [random(2, 3, 6), X, random(5)],
     ),
+    "large linear": (  # a backend may take another route above some size
+        lambda ops, x, w, b: ops.linear(x, w[:, 1:], b),
+        lambda t, x, w, b: x @ w[:, 1:].T + b,
+        [random(2, 60, 100) / 10, random(110, 101) / 10, random(110)],
+    ),
+    "large matmul": (
+        lambda ops, a, b: ops.matmul(a, b, ta=True),
+        lambda t, a, b: a.T @ b,
+        [random(100, 120) / 10, random(100, 110) / 10],
+    ),
     "relu": (lambda ops, x: ops.relu(x), lambda t, x: x.relu(), [X]),
     "silu": (lambda ops, x: ops.silu(x), lambda t, x: x * x.sigmoid(), [X]),
     "gelu": (lambda ops, x: ops.gelu(x), lambda t, x: x * t.special.ndtr(x), [X]),
@@ -85,8 +95,9 @@ def test_rope_is_a_complex_rotation(ops):
 
 def test_operations_without_gradients(ops):
     assert_close(ops.numpy(ops.max(ops.tensor(X), -1)), X.max(-1, keepdims=True))
-    total = ops.add_outer(ops.tensor(random(6, 6)), ops.tensor(X), ops.tensor(X + 1))
-    assert_close(ops.numpy(total), random(6, 6) + X.T @ (X + 1))
+    for width in (7, 5000):
+        total, a, b = random(width, 30), random(9, width), random(9, 30)
+        assert_close(ops.numpy(ops.add_outer(*map(ops.tensor, (total, a, b)))), total + a.T @ b)
     expected = X.copy()
     expected[[3, 1]] += random(2, 6)
     added = ops.add_rows(ops.tensor(X), ops.tensor(np.array([3, 1])), ops.tensor(random(2, 6)))

@@ -3,10 +3,9 @@
 import logging
 import os
 import warnings
-from pathlib import Path
 
 from polyshard.core.backend import Backend
-from polyshard.core.job import Job, environment
+from polyshard.core.job import Job, environment, is_amd
 from polyshard.core.registry import BackendPlugin, hookimpl
 
 
@@ -16,7 +15,7 @@ def polyshard_backend() -> BackendPlugin:
 
 
 def _load(job: Job) -> type[Backend]:
-    if _is_amd_with_avx2():
+    if is_amd():
         # Paddle's MKL otherwise takes its slowest path on these, at a third of the matmul speed.
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     os.environ.setdefault("GLOG_minloglevel", "2")
@@ -29,8 +28,3 @@ def _load(job: Job) -> type[Backend]:
 
     logging.root.setLevel(level)
     return PaddleBackend
-
-
-def _is_amd_with_avx2() -> bool:
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and {"AuthenticAMD", "avx2"} <= set(cpuinfo.read_text().split())

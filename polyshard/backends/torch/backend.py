@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from polyshard.backends.torch import onednn
 from polyshard.backends.torch.group import TorchGroup, join
 from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.dropout import AttentionDropout
@@ -25,6 +26,7 @@ class _Apply(torch.autograd.Function):
         return output.detach()  # a returned input would be a view that nobody may change
 
     @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
         return None, *ctx.function.backward(grad, *ctx.saved_tensors)
 
@@ -140,7 +142,8 @@ class TorchBackend(Backend):
         return x.softmax(-1)
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
-        return (a.mT if ta else a) @ (b.mT if tb else b)
+        a, b = a.mT if ta else a, b.mT if tb else b
+        return self.linear(a, b.mT) if b.ndim == 2 else a @ b
 
     def relu(self, x: Tensor) -> Tensor:
         return F.relu(x)
@@ -192,9 +195,14 @@ class TorchBackend(Backend):
     # Kernels
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight, bias)
+        return (onednn.Linear.apply if onednn.suits(x, weight) else F.linear)(x, weight, bias)
 
     def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        if onednn.suits(a.mT, b.mT):
+            # It cannot add in place. In slabs, each product is still in cache when it is added.
+            for rows, columns in zip(total.split(2048), a.split(2048, 1), strict=True):
+                rows += onednn.product(columns.mT, b.mT)
+            return total
         return total.addmm_(a.mT.to(total.dtype), b.to(total.dtype))
 
     def sum_squares(self, x: Tensor) -> Tensor:
