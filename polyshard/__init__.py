@@ -5,7 +5,9 @@ from polyshard.core.loss import ParallelCrossEntropy
 from polyshard.core.mesh import init
 from polyshard.models import GPT2Spec, LlamaSpec
 from polyshard.models.causal_lm import build
+from polyshard.models.generation import generate
 from polyshard.weights.huggingface import load
+from polyshard.weights.tokenizer import load_tokenizer
 
 __all__ = [
     "ColumnParallelLinear",
@@ -15,6 +17,8 @@ __all__ = [
     "RowParallelLinear",
     "VocabParallelEmbedding",
     "build",
+    "generate",
     "init",
     "load",
+    "load_tokenizer",
 ]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV, TOOLS = ROOT / ".venv", ROOT / ".tools"
+FLASH_ATTN = "flash-attn==2.8.3"
 
 
 def succeeds(*command, **options):
@@ -55,6 +56,15 @@ def make_venv(uv):
     return reason
 
 
+def add_flash_attn(uv):
+    """Its Python and Triton sources, which the tests interpret on the CPU. Nothing is compiled."""
+    variables = {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "FLASH_ATTENTION_FORCE_BUILD": "TRUE"}
+    # Uncached, or uv would hand this build to a later request for the real one.
+    options = ("--python", VENV, "--no-build-isolation", "--no-deps", "--no-cache")
+    if not succeeds(uv, "pip", "install", *options, FLASH_ATTN, env={**os.environ, **variables}):
+        print("Going on without flash-attn, whose tests will fail.")
+
+
 def main():
     uv = get_uv()
     reason = make_venv(uv)
@@ -71,6 +81,8 @@ def main():
         print(f"Going on without OneFlow: {reason or 'its installation failed, as shown above'}.")
     else:
         sys.exit("The installation failed, as shown above.")
+    if sys.platform == "linux":
+        add_flash_attn(uv)
     (VENV / "backends").write_text(",".join(backends) + "\n")
     print(f"Ready: {VENV.name} with {', '.join(backends)}")
 

@@ -1,7 +1,6 @@
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 import polyshard
 from tests import oracle
@@ -9,16 +8,6 @@ from tests.ranks import Ranks
 
 # Told, not detected, so that a backend which should work and does not is a failure.
 BACKENDS = os.environ.get("POLYSHARD_BACKENDS", "torch,paddle,oneflow").split(",")
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=[HealthCheck.too_slow],
-)
-settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

@@ -86,6 +86,16 @@ def call(model, **inputs):
     return model(**{key: torch.tensor(value) for key, value in inputs.items()})
 
 
+def greedy(model, prompts, count):
+    """The new ids of each prompt, generated alone."""
+    import torch
+
+    options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    rows = [torch.tensor([prompt]) for prompt in prompts]
+    whole = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in rows]
+    return [ids[0, len(prompt) :].tolist() for ids, prompt in zip(whole, prompts, strict=True)]
+
+
 def gradients(model):
     return {name: p.grad.numpy().copy() for name, p in model.named_parameters()}
 

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from polyshard.cli.doctor import doctor
+from polyshard.cli.generate import generate
 from polyshard.cli.launch import launch
 from polyshard.cli.train import train
 from polyshard.core.errors import InputError, RunError
@@ -19,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(generate)
 app.command(context_settings={"allow_interspersed_args": False})(launch)
 app.command()(doctor)
 

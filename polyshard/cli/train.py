@@ -1,10 +1,10 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument
 
+from polyshard.cli import options
 from polyshard.core.job import Job
-from polyshard.core.mesh import check_degrees
 from polyshard.training import launcher, trainer
 from polyshard.training.config import read_config
 from polyshard.training.metrics import check_out
@@ -12,33 +12,26 @@ from polyshard.training.run import Run
 
 
 def train(
-    config_file: Annotated[Path, typer.Argument(metavar="RUN.toml")],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(metavar="[section.key=value ...]")
-    ] = None,
-    backend: Annotated[str | None, typer.Option(help="torch, oneflow or paddle.")] = None,
-    tp: Annotated[int | None, typer.Option(help="Tensor-parallel degree.")] = None,
-    pp: Annotated[int | None, typer.Option(help="Pipeline-parallel degree.")] = None,
-    dp: Annotated[int | None, typer.Option(help="Data-parallel degree.")] = None,
-    device: Annotated[str | None, typer.Option(help="auto, cpu or cuda.")] = None,
+    config_file: Annotated[Path, Argument(metavar="RUN.toml")],
+    overrides: Annotated[list[str] | None, Argument(metavar="[section.key=value ...]")] = None,
+    backend: options.Backend = None,
+    tp: options.TP = None,
+    pp: options.PP = None,
+    dp: options.DP = None,
+    device: options.Device = None,
+    attention: options.Attention = None,
 ) -> None:
     """Train a model as a TOML file describes."""
-    flags = {
-        "backend": backend,
-        "parallel.tp": tp,
-        "parallel.pp": pp,
-        "parallel.dp": dp,
-        "device": device,
-    }
-    given = [f"{key}={value}" for key, value in flags.items() if value is not None]
-    config, job = read_config(config_file, [*(overrides or []), *given]), Job.current()
-    if job.size > 1:
-        check_degrees(config.parallel.degrees, job)
-    if job.rank == 0:
+    flags = {"backend": backend, "device": device, "attention": attention}
+    degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": dp}
+    given = [f"{key}={value}" for key, value in (flags | degrees).items() if value is not None]
+    config = read_config(config_file, [*(overrides or []), *given])
+    is_rank = launcher.is_rank(config.parallel.degrees)
+    if Job.current().rank == 0:
         check_out(Path(config.out).expanduser())
     run = Run.prepare(config)
-    if job.size == config.parallel.ranks:
+    if is_rank:
         trainer.train(run)
     else:
         del run  # the ranks make their own
-        launcher.launch(["-m", trainer.__name__, config.model_dump_json()], config.parallel.ranks)
+        launcher.launch_module(trainer.__name__, config, config.parallel.degrees)

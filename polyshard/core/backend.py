@@ -20,7 +20,7 @@ from polyshard.core import kernels
 from polyshard.core.errors import InputError
 
 if TYPE_CHECKING:
-    from polyshard.core.dropout import AttentionDropout
+    from polyshard.core.attention.kernel import Kernel
     from polyshard.core.group import Group
     from polyshard.core.job import Job
 
@@ -69,6 +69,7 @@ class Backend(ABC):
                 f"{job.local_size} rank(s), and {self.name} sees {len(gpus)}; use device 'cpu'"
             )
         self.device = f"cuda:{job.local_rank}" if self.on_gpu else "cpu"
+        self.capability = (0, 0)  # a backend on a GPU sets its CUDA compute capability
 
     def __deepcopy__(self, memo: object) -> Backend:
         return self
@@ -167,8 +168,8 @@ class Backend(ABC):
         """`x[index]` for a matrix and a vector of valid indices."""
 
     @abstractmethod
-    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        """The matrix `x` with `rows` added at distinct indices. May overwrite `x`."""
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """`x`, after `x[index] = rows` in place. The indices are distinct. Needs no gradient."""
 
     @abstractmethod
     def sum(self, x: Tensor, dim: int) -> Tensor:
@@ -249,8 +250,6 @@ class Backend(ABC):
         """Rotate features i and i + dim/2 of [tokens, heads, dim]; see `kernels.Rope`."""
         return self.apply(kernels.Rope(self, cos, sin), x)
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: AttentionDropout | None
-    ) -> Tensor:
-        """Causal attention over [batch, length, heads, dim]. `k` and `v` may have fewer heads."""
-        return self.apply(kernels.BlockwiseAttention(self, scale, dropout), q, k, v)
+    def attention_kernels(self) -> Sequence[Kernel]:
+        """The framework's own, best first. The blockwise kernel serves what they refuse."""
+        return ()

@@ -13,6 +13,8 @@ from functools import cached_property
 import numpy as np
 
 from polyshard.core import addressed
+from polyshard.core.attention.cache import Cache
+from polyshard.core.attention.call import Sequences
 from polyshard.core.backend import Array
 
 IGNORE = -100
@@ -20,10 +22,17 @@ IGNORE = -100
 
 @dataclass(frozen=True)
 class Sample:
-    number: int  # its place in the step's batch, over all replicas
+    """One or more documents. A new one begins wherever the position fails to rise."""
+
+    number: int  # its place in the step's batch, over all replicas; in generation, its cache slot
     input_ids: Array
     position_ids: Array
     targets: Array | None  # what each token should predict, or IGNORE
+
+    @property
+    def lengths(self) -> list[int]:
+        starts = np.flatnonzero(np.diff(self.position_ids) <= 0) + 1
+        return [int(n) for n in np.diff(starts, prepend=0, append=len(self.input_ids))]
 
     @property
     def target_count(self) -> int:
@@ -42,10 +51,14 @@ class Step:
 
 
 class Batch:
-    def __init__(self, samples: Sequence[Sample], step: Step) -> None:
+    def __init__(self, samples: Sequence[Sample], step: Step, cache: Cache | None = None) -> None:
         self.samples = [sample for sample in samples if len(sample.input_ids)]
-        self.step = step
-        self.lengths = tuple(len(sample.input_ids) for sample in self.samples)
+        self.step, self.cache = step, cache
+        self.lengths = tuple(n for sample in self.samples for n in sample.lengths)
+        if cache is None:
+            self.sequences = Sequences(self.lengths, self.lengths)
+        else:
+            self.sequences = cache.advance([sample.number for sample in samples], self.lengths)
         self.tokens = sum(self.lengths)
         self.input_ids = np.concatenate([sample.input_ids for sample in samples])
         self.position_ids = np.concatenate([sample.position_ids for sample in samples])
@@ -55,9 +68,13 @@ class Batch:
     @cached_property
     def keys(self) -> Array:
         """For each token, a hash of (seed, step, sample, place in the sample)."""
-        streams = (addressed.key(self.step.seed, self.step.number, s.number) for s in self.samples)
-        pairs = zip(streams, self.lengths, strict=True)
-        return np.concatenate([addressed.mix(stream, np.arange(n)) for stream, n in pairs])
+        seed, step = self.step.seed, self.step.number
+        return np.concatenate(
+            [
+                addressed.mix(addressed.key(seed, step, s.number), np.arange(len(s.input_ids)))
+                for s in self.samples
+            ]
+        )
 
 
 def shift(labels: Array) -> Array:
@@ -65,3 +82,10 @@ def shift(labels: Array) -> Array:
     targets = np.full(labels.shape, IGNORE, np.int64)
     targets[..., :-1] = labels[..., 1:]
     return targets
+
+
+def within_documents(targets: Array, position_ids: Array) -> Array:
+    """One sample's targets, without those by which a document would predict the next."""
+    kept = targets.copy()
+    kept[:-1][np.diff(position_ids) <= 0] = IGNORE
+    return kept

@@ -22,7 +22,7 @@ class Executor:
         self.stage, self.batches = stage, batches
         self.ops, self.pp = stage.ops, stage.mesh.pp
         self.is_last = self.pp.rank == self.pp.size - 1
-        self.like = stage.declared()[0].tensor  # activations travel in the weights' type
+        self.like = stage.some_weight()  # activations travel in the weights' type
         self.inputs: dict[int, list[Tensor]] = {}
         self.outputs: dict[int, list[Tensor]] = {}
         self.output_grads: dict[int, list[Tensor]] = {}

@@ -77,7 +77,10 @@ class ParallelCrossEntropy(Module):
 
 
 class LMHead(Module):
-    """The output projection: the logits, or for a batch with targets its share of the loss."""
+    """The output projection: the logits, or for a batch with targets its share of the loss.
+
+    In generation it computes the logits of each sequence's last token only.
+    """
 
     def __init__(self, mesh: Mesh, width: int, vocab_size: int, std: float) -> None:
         super().__init__(mesh)
@@ -89,6 +92,8 @@ class LMHead(Module):
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         ops, tp = self.ops, self.mesh.tp
         hidden = mappings.copy_to(tp, hidden)
+        if batch.cache is not None and batch.tokens > len(batch.lengths):
+            hidden = ops.take_rows(hidden, ops.tensor(np.cumsum(batch.lengths) - 1, hidden))
         if batch.targets is None:
             return mappings.gather_from(tp, ops.linear(hidden, self.weight), self.part)
         return ops.uncompiled(self._loss)(hidden, batch.targets, batch)
@@ -145,7 +150,8 @@ class _Softmax:
             probs = probs * ops.exp(lse - total)
             lse, expected = total, ops.sum(expected, 0).reshape([rows, 1])
 
-        grad = ops.add_rows(probs.reshape([-1, 1]), cells, -share).reshape([rows, width])
+        flat = probs.reshape([-1, 1])
+        grad = ops.put_rows(flat, cells, ops.take_rows(flat, cells) - share).reshape([rows, width])
         if self.smoothing:
             grad = grad - self.smoothing / self.vocab_size
         return lse - expected, grad

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from polyshard.core.attention.choice import Attend
 from polyshard.core.backend import Backend
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
@@ -23,8 +24,11 @@ DEVICES = ("auto", "cpu", "cuda")
 class Mesh:
     """A backend, its device, and this rank's group along each axis: `tp`, `pp` and `dp`."""
 
-    def __init__(self, backend: Backend, degrees: Mapping[str, int]) -> None:
+    def __init__(
+        self, backend: Backend, degrees: Mapping[str, int], attention: str = "auto"
+    ) -> None:
         self.backend = backend
+        self.attend = Attend(backend, attention)
         self.device = backend.device
         self.rank = backend.job.rank
         self.size = backend.job.size
@@ -68,15 +72,24 @@ class Mesh:
 
 
 def init(
-    backend: str = "torch", *, tp: int = 1, pp: int = 1, dp: int = 1, device: str = "auto"
+    backend: str = "torch",
+    *,
+    tp: int = 1,
+    pp: int = 1,
+    dp: int = 1,
+    device: str = "auto",
+    attention: str = "auto",
 ) -> Mesh:
-    """Start `backend` and arrange the launcher's ranks, if any, as a tp x pp x dp grid."""
+    """Start `backend` and arrange the launcher's ranks, if any, as a tp x pp x dp grid.
+
+    `attention` forces a kernel by name; by default each call gets the best that can serve it.
+    """
     degrees = {"tp": tp, "pp": pp, "dp": dp}
     if device not in DEVICES:
         raise InputError(f"unknown device {device!r}; {suggest(str(device), DEVICES)}")
     plugin, job = find_backend(backend), Job.current()
     check_degrees(degrees, job)
-    return Mesh(plugin.start(job, device), degrees)
+    return Mesh(plugin.start(job, device), degrees, attention)
 
 
 def check_degrees(degrees: Mapping[str, int], job: Job) -> None:

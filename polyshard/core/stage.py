@@ -59,6 +59,10 @@ class Stage(Module):
                     found.setdefault(name, Parameter(self.mesh, name, tensor, sharding, stages))
         return list(found.values())
 
+    def some_weight(self) -> Tensor:
+        modules = (module for block in self.blocks for _, module in self._module(block).walk(""))
+        return next(module.weight for module in modules if "weight" in module.shardings)
+
     def _module(self, block: Block) -> Module:
         module: Any = self
         for name in block.path.split("."):

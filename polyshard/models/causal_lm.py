@@ -9,7 +9,7 @@ import numpy as np
 
 from polyshard.core import executor
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch import IGNORE, Batch, Sample, Step, shift
+from polyshard.core.batch import IGNORE, Batch, Sample, Step, shift, within_documents
 from polyshard.core.errors import InputError
 from polyshard.core.layers import check_ids
 from polyshard.core.mesh import Mesh
@@ -80,24 +80,29 @@ class CausalLM(Stage):
             raise InputError("position_ids must be integers from 0")
         self.spec.check_length(positions[real].max() + 1, "the sequence length")
 
-        targets, first, count = None, dp.rank * len(ids), 0
+        positions = positions.astype(np.int64)
+
+        targets: list[Array | None] = [None] * len(ids)
+        first, count = dp.rank * len(ids), 0
         if labels is not None:
             labels = like_ids("labels", labels, ids)
             check_ids(labels[labels != IGNORE], self.spec.vocab_size, "label")
-            targets = shift(labels)
-            mine = np.array([len(ids), (targets[real] != IGNORE).sum()])
-            rows, counts = (
-                ops.numpy(dp.all_gather(ops.tensor(mine))) if dp.size > 1 else mine[None]
-            ).T
-            first, count = int(rows[: dp.rank].sum()), int(counts.sum())
+            rows = zip(shift(labels), positions, real, strict=True)
+            targets = [within_documents(row[at], places[at]) for row, places, at in rows]
+            first, count = self._over_replicas(len(ids), sum(np.sum(t != IGNORE) for t in targets))
         samples = [
-            Sample(
-                first + i, ids[i, at], positions[i, at], None if targets is None else targets[i, at]
-            )
-            for i, at in enumerate(real)
+            Sample(first + i, ids[i, at], positions[i, at], targets[i]) for i, at in enumerate(real)
         ]
         self.calls += self.training
         return Batch(samples, Step(self.seed, self.calls, count)), real
+
+    def _over_replicas(self, rows: int, targets: int) -> tuple[int, int]:
+        """The rows of the replicas before this one, and the targets of all."""
+        ops, dp = self.ops, self.mesh.dp
+        counts = np.array([[rows, targets]])
+        if dp.size > 1:
+            counts = ops.numpy(dp.all_gather(ops.tensor(counts[0])))
+        return int(counts[: dp.rank, 0].sum()), int(counts[:, 1].sum())
 
     def _pad(self, logits: Tensor, real: Array) -> Tensor:
         ops = self.ops

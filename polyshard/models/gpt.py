@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from polyshard.core.attention import attend
+from polyshard.core.attention.layer import DotProductAttention
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
@@ -127,21 +127,19 @@ class Attention(Module):
     def __init__(self, mesh: Mesh, spec: GPT2Spec, index: int) -> None:
         super().__init__(mesh)
         heads = Split.even(spec.n_head, mesh.tp.size, "attention heads")
-        self.head_dim, self.heads = spec.width // spec.n_head, heads.ranges[mesh.tp.rank]
-        self.scale = self.head_dim**-0.5 if spec.scale_attn_weights else 1.0
+        self.head_dim = spec.width // spec.n_head
+        scale = self.head_dim**-0.5 if spec.scale_attn_weights else 1.0
         if spec.scale_attn_by_inverse_layer_idx:
-            self.scale /= index + 1
+            scale /= index + 1
         self.c_attn = _project_in(mesh, spec, [heads * self.head_dim] * 3)
-        self.attn_dropout = Dropout(mesh, spec.attn_pdrop)
+        self.attend = DotProductAttention(mesh, heads, scale, spec.attn_pdrop)
         self.c_proj = _project_out(mesh, spec, heads * self.head_dim)
         self.resid_dropout = Dropout(mesh, spec.resid_pdrop)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         shape = [x.shape[0], -1, self.head_dim]
         q, k, v = (t.reshape(shape) for t in self.c_attn.split(self.c_attn(x)))
-        dropout = self.attn_dropout.for_attention(batch, self.heads)
-        mixed = attend(self.ops, q, k, v, batch.lengths, self.scale, dropout)
-        return self.resid_dropout(self.c_proj(mixed), batch)
+        return self.resid_dropout(self.c_proj(self.attend(q, k, v, batch)), batch)
 
 
 class MLP(Module):

@@ -7,10 +7,9 @@ from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
-from polyshard.core.attention import attend
+from polyshard.core.attention.layer import DotProductAttention
 from polyshard.core.backend import Tensor
 from polyshard.core.batch import Batch
-from polyshard.core.dropout import Dropout
 from polyshard.core.errors import InputError
 from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.mesh import Mesh
@@ -120,12 +119,12 @@ class Attention(Module):
         super().__init__(mesh)
         dim, bias, std = spec.head_width, spec.attention_bias, spec.initializer_range
         heads, kv_heads = split_heads(spec.num_attention_heads, spec.kv_heads, mesh.tp.size)
-        self.head_dim, self.heads = dim, heads.ranges[mesh.tp.rank]
+        self.head_dim = dim
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.qkv_proj = ColumnParallelLinear(
             mesh, spec.width, parts, bias, gather_output=False, std=std
         )
-        self.dropout = Dropout(mesh, spec.attention_dropout)
+        self.attend = DotProductAttention(mesh, heads, dim**-0.5, spec.attention_dropout)
         self.o_proj = RowParallelLinear(
             mesh, heads * dim, spec.width, bias, input_is_parallel=True, std=std
         )
@@ -134,8 +133,7 @@ class Attention(Module):
         ops, dim = self.ops, self.head_dim
         q, k, v = (t.reshape([x.shape[0], -1, dim]) for t in self.qkv_proj.split(self.qkv_proj(x)))
         q, k = ops.rope(q, *rotation), ops.rope(k, *rotation)
-        dropout = self.dropout.for_attention(batch, self.heads)
-        return self.o_proj(attend(ops, q, k, v, batch.lengths, dim**-0.5, dropout))
+        return self.o_proj(self.attend(q, k, v, batch))
 
 
 class MLP(Module):

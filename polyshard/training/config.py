@@ -45,10 +45,6 @@ class ParallelConfig(Settings):
     def degrees(self) -> dict[str, int]:
         return {"tp": self.tp, "pp": self.pp, "dp": self.dp}
 
-    @property
-    def ranks(self) -> int:
-        return self.tp * self.pp * self.dp
-
 
 class TrainConfig(Settings):
     steps: PositiveInt = 100
@@ -77,6 +73,7 @@ class TrainConfig(Settings):
 class RunConfig(Settings):
     backend: str = "torch"
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    attention: str = "auto"
     out: str
     seed: int = 0
     model: dict[str, Any]

@@ -6,24 +6,25 @@ import functools
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from polyshard.core import addressed
 from polyshard.core.backend import Array
-from polyshard.core.batch import IGNORE, Sample, shift
+from polyshard.core.batch import IGNORE, Sample, shift, within_documents
 from polyshard.core.errors import InputError
 from polyshard.core.layers import check_ids
 from polyshard.training.text import read_lines
-from polyshard.training.tokenizer import Tokenizer
+from polyshard.weights.tokenizer import Tokenizer
+
+Row: TypeAlias = tuple[Array, Array, Array]  # token ids, their positions, their targets
 
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> tuple[Array, Array]:
-        """Token ids, and the target of each."""
+    def __getitem__(self, index: int) -> Row: ...
 
 
 class Windows:
@@ -35,13 +36,13 @@ class Windows:
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.length)
 
-    def __getitem__(self, index: int) -> tuple[Array, Array]:
+    def __getitem__(self, index: int) -> Row:
         window = self.tokens[index * self.length :][: self.length + 1].astype(np.int64)
-        return window[:-1], window[1:]
+        return window[:-1], np.arange(len(window) - 1), window[1:]
 
 
 def read_text(path: Path, tokenizer: Tokenizer, vocab_size: int, length: int) -> Dataset:
-    tokens = tokenizer.encode("".join(read_lines(path)))
+    tokens = np.array(tokenizer.encode("".join(read_lines(path))), np.int32)
     if len(tokens) < 2:
         raise InputError(f"{path} has {len(tokens)} token(s); training needs at least 2")
     if tokens.max() >= vocab_size:
@@ -58,18 +59,17 @@ def read_rows(path: Path, vocab_size: int, length: int, limit: str) -> Dataset:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             try:
-                ids, targets = _parse_row(line, vocab_size)
-                if len(ids) > length:
-                    raise InputError(f"has {len(ids)} tokens, more than {limit}")
+                rows.append(_parse_row(line, vocab_size))
+                if (tokens := max(len(rows[-1][0]), rows[-1][1].max() + 1)) > length:
+                    raise InputError(f"has {tokens} tokens, more than {limit}")
             except InputError as error:
                 raise InputError(f"{path}, line {number}: {error}") from None
-            rows.append((ids, targets))
     if not rows:
         raise InputError(f'{path} has no rows; write one {{"input_ids": [1, 2, 3]}} a line')
     return rows
 
 
-def _parse_row(line: str, vocab_size: int) -> tuple[Array, Array]:
+def _parse_row(line: str, vocab_size: int) -> Row:
     example = 'write each row like {"input_ids": [1, 2, 3]}'
     try:
         row = json.loads(line)
@@ -80,17 +80,20 @@ def _parse_row(line: str, vocab_size: int) -> tuple[Array, Array]:
     if not isinstance(row, dict) or "input_ids" not in row:
         raise InputError(f"has no input_ids; {example}")
     ids = _integers(row, "input_ids")
-    labels, mask = (
+    defaults = {"labels": ids, "position_ids": np.arange(len(ids)), "attention_mask": np.ones(1)}
+    labels, positions, mask = (
         default if row.get(key) is None else _integers(row, key, len(ids))
-        for key, default in (("labels", ids), ("attention_mask", np.ones(len(ids))))
+        for key, default in defaults.items()
     )
+    if positions.min() < 0:
+        raise InputError("has negative position_ids; count each document's from 0")
     if (mask != 1).any():
         raise InputError(
             "has padding in its attention_mask; rows may differ in length, so remove it"
         )
     check_ids(ids, vocab_size, "token id")
     check_ids(labels[labels != IGNORE], vocab_size, "label")
-    return ids, shift(labels)
+    return ids, positions, within_documents(shift(labels), positions)
 
 
 def _integers(row: dict[str, Any], key: str, length: int | None = None) -> Array:
@@ -111,8 +114,7 @@ def step_samples(dataset: Dataset, seed: int, step: int, batch_size: int) -> Seq
     samples = []
     for number in range(batch_size):
         epoch, place = divmod((step - 1) * batch_size + number, len(dataset))
-        ids, targets = dataset[int(_order(seed, epoch, len(dataset))[place])]
-        samples.append(Sample(number, ids, np.arange(len(ids)), targets))
+        samples.append(Sample(number, *dataset[int(_order(seed, epoch, len(dataset))[place])]))
     return samples
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import random
 import signal
@@ -11,13 +12,15 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.job import PORTS, Job
+from polyshard.core.mesh import check_degrees
+from polyshard.core.settings import Settings
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
@@ -36,6 +39,21 @@ def launch(program: Sequence[str], ranks: int) -> None:
             _watch(processes, reports)
         finally:
             _end(processes)
+
+
+def is_rank(degrees: Mapping[str, int]) -> bool:
+    """Whether this process is itself a rank of a job with those degrees, or must launch one."""
+    job = Job.current()
+    if job.size > 1:
+        check_degrees(degrees, job)
+    return job.size == math.prod(degrees.values())
+
+
+def launch_module(module: str, settings: Settings, degrees: Mapping[str, int]) -> None:
+    """Run `module` on every rank, with one argument: a JSON file of `settings`."""
+    with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
+        file.write(settings.model_dump_json().encode())
+        launch(["-m", module, file.name], math.prod(degrees.values()))
 
 
 def _start(program: Sequence[str], job: Job, report: Path) -> Process:

@@ -14,7 +14,7 @@ from rich import progress
 from polyshard.core.errors import InputError
 from polyshard.core.mesh import Mesh
 from polyshard.training import summary
-from polyshard.training.console import stderr, stdout
+from polyshard.training.console import show_logs, stderr, stdout
 from polyshard.training.run import Run
 
 _LOG_SECONDS = 5  # between lines, where there is no terminal for a bar
@@ -56,6 +56,7 @@ class Recorder(ExitStack):
         resolved["model"] |= {"type": run.spec.model_type, **run.spec.model_dump()}
         (self.out / "config.json").write_text(json.dumps(resolved, indent=2) + "\n")
         self.file = self.enter_context((self.out / "metrics.jsonl").open("w", buffering=1))
+        show_logs()
         stderr.print(summary.headline(run, mesh), summary.rank_table(run))
         self.bar = progress.Progress(
             progress.MofNCompleteColumn(),

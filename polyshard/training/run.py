@@ -13,8 +13,8 @@ from polyshard.models import SPECS, Spec
 from polyshard.models.causal_lm import CausalLM, build
 from polyshard.training import data
 from polyshard.training.config import RunConfig
-from polyshard.training.tokenizer import Tokenizer, load_tokenizer
 from polyshard.weights.huggingface import Weights, read_spec
+from polyshard.weights.tokenizer import Tokenizer, load_tokenizer
 
 DEFAULT_SEQ_LEN = 512
 

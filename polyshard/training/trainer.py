@@ -6,6 +6,7 @@ import math
 import sys
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from polyshard.core import gradients
 from polyshard.core.batch import Batch, Sample, Step
@@ -61,7 +62,9 @@ class Trainer:
 
 def train(run: Run) -> None:
     config = run.config
-    mesh = init(config.backend, device=config.device, **config.parallel.degrees)
+    mesh = init(
+        config.backend, device=config.device, attention=config.attention, **config.parallel.degrees
+    )
     trainer = Trainer(run.model(mesh), config.train, config.parallel.schedule)
     with Recorder(run, mesh) as recorder:
         for number in range(1, config.train.steps + 1):
@@ -70,4 +73,4 @@ def train(run: Run) -> None:
 
 
 if __name__ == "__main__":  # a rank that `polyshard train` started
-    train(Run.prepare(RunConfig.model_validate_json(sys.argv[1])))
+    train(Run.prepare(RunConfig.model_validate_json(Path(sys.argv[1]).read_bytes())))

@@ -1,1 +1,1 @@
-"""Weights on disk."""
+"""A model on disk: its weights and its tokenizer."""

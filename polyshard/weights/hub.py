@@ -5,13 +5,18 @@ from __future__ import annotations
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from polyshard.core.errors import InputError
 
+Source: TypeAlias = "str | os.PathLike[str]"
 
-def fetch(source: str | os.PathLike[str], filename: str) -> Path | None:
-    """The local path of one of the model's files, or None if it has no such file."""
+
+def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | None:
+    """The local path of one of the model's files, or None if it has no such file.
+
+    Offline, an `optional` file that is not in the cache counts as absent.
+    """
     folder = Path(source).expanduser()
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
@@ -29,11 +34,13 @@ def fetch(source: str | os.PathLike[str], filename: str) -> Path | None:
         errors.EntryNotFoundError,
         OSError,
     ) as error:
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
+        # A mirror answers a bare 404, which the client reports as a failure to connect.
+        unanswered = isinstance(error, errors.LocalEntryNotFoundError)
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if isinstance(error, errors.EntryNotFoundError) and (
+            optional or status == 404 or not unanswered
+        ):
             return None
-        if unreachable and huggingface_hub.try_to_load_from_cache(os.fspath(source), filename):
-            return None  # offline, and the cache remembers that there is no such file
         reason = str(error).strip().splitlines()[0]
         raise InputError(
             f"{source} is not a folder, and the Hugging Face hub did not give its {filename} "

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
 import numpy as np
@@ -19,9 +18,7 @@ from polyshard.core.mesh import Mesh
 from polyshard.core.sharding import Piece
 from polyshard.models import SPECS, Spec
 from polyshard.models.causal_lm import CausalLM
-from polyshard.weights.hub import fetch, read_json
-
-Source: TypeAlias = "str | os.PathLike[str]"
+from polyshard.weights.hub import Source, fetch, read_json
 
 # Constants that older versions of transformers saved among the weights.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
@@ -44,7 +41,9 @@ def load(source: Source, mesh: Mesh, *, layers: Sequence[int] | None = None) -> 
 def read_spec(source: Source, overrides: Mapping[str, Any] | None = None) -> Spec:
     path = fetch(source, "config.json")
     if path is None:
-        raise InputError(f"{source} has no config.json; give a folder that save_pretrained wrote")
+        raise InputError(
+            f"{source} has no config.json; give a hub name, or a folder that save_pretrained wrote"
+        )
     config = read_json(path)
     kind = config.get("model_type")
     if kind not in list(SPECS):
@@ -53,6 +52,8 @@ def read_spec(source: Source, overrides: Mapping[str, Any] | None = None) -> Spe
     # What is left of a config after `normalise` has refused the unsupported is either a field,
     # or (labels, versions, generation defaults) has no effect on the model's mathematics.
     fields = {k: v for k, v in spec.normalise(config).items() if k in spec.model_fields}
+    if path := fetch(source, "generation_config.json", optional=True):  # may list more end tokens
+        fields["eos_token_id"] = read_json(path).get("eos_token_id", fields.get("eos_token_id"))
     return spec.parse(fields | spec.normalise(overrides or {}), "model")
 
 
@@ -60,7 +61,7 @@ class Weights:
     """A model's safetensors files, their headers checked against its spec."""
 
     def __init__(self, source: Source, spec: Spec) -> None:
-        self.source = source
+        self.source, self.spec = source, spec
         self.files: dict[str, Path] = {}
         found: dict[str, tuple[tuple[int, ...], str]] = {}
         for path in _safetensors_files(source):
@@ -121,7 +122,7 @@ class Weights:
 
 
 def _safetensors_files(source: Source) -> list[Path]:
-    if single := fetch(source, "model.safetensors"):
+    if single := fetch(source, "model.safetensors", optional=True):
         return [single]
     index = fetch(source, "model.safetensors.index.json")
     if index is None:

@@ -1,28 +1,64 @@
+"""Every kernel that can run here against fp64, and the choice among them."""
+
+import logging
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from hypothesis import strategies as st
 
-from polyshard.core.attention import attend
-from polyshard.core.dropout import AttentionDropout
-from tests.helpers import assert_differentiates_like, random
+from polyshard.core.attention import blockwise
+from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.choice import Attend
+from tests.attention_cases import Case
+from tests.helpers import assert_close
+from tests.seeded import given
 
 
-@pytest.mark.parametrize("p", [0, 0.4])
-@pytest.mark.parametrize("lengths", [[1], [5, 5, 3, 5], [300, 129]])
-def test_attention_equals_fp64(ops, lengths, p):
-    tokens, rng = sum(lengths), np.random.default_rng(0)
-    rows, columns = (rng.integers(0, 2**63, s).astype(np.uint64) for s in [(tokens, 4), tokens])
-    products = (rows.T[:, :, None].astype(np.int32) | 1) * (columns.astype(np.int32) | 1)
-    keep = (products >= int(p * 2**32) - 2**31) / (1 - p)
-    owner = np.repeat(np.arange(len(lengths)), lengths)
-    visible = np.tril(owner[:, None] == owner)
+@given(st.integers(0, 2**32).map(Case.draw), examples=120)
+def test_every_kernel_equals_fp64_wherever_it_serves(mesh, case):
+    served = {name: case.check(kernel) for name, kernel in mesh.attend.kernels.items()}
+    assert served["blockwise"]
 
-    def reference(t, q, k, v):
-        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-        scores = t.einsum("qhd,khd->hqk", q, k).masked_fill(t.tensor(~visible), -t.inf) * 0.3
-        return t.einsum("hqk,khd->qhd", scores.softmax(-1) * t.tensor(keep), v).flatten(1)
 
-    dropout = AttentionDropout(p, rows, columns, None) if p else None
-    arrays = random(tokens, 4, 8), random(tokens, 2, 8), random(tokens, 2, 8, seed=1)
-    assert_differentiates_like(
-        ops, lambda *x: attend(ops, *x, lengths, 0.3, dropout), reference, *arrays
+def test_causality_aligns_to_the_last_key(mesh, ops):
+    q, k = (ops.tensor(np.zeros((n, 1, 8), np.float32)) for n in (2, 5))
+    v = ops.tensor(np.arange(5, dtype=np.float32)[:, None, None].repeat(8, 2))
+    assert_close(
+        ops.numpy(mesh.attend(Call(q, k, v, Sequences((2,), (5,)), 1.0)))[:, 0, 0], [1.5, 2]
     )
+
+
+def test_blockwise_computes_in_fp32_for_fp16(mesh, ops):
+    half = ops.tensor(np.zeros(1, np.float16))
+    assert Case((9,), (9,)).check(
+        mesh.attend.kernels["blockwise"], lambda x: ops.cast(x, half), 2e-3
+    )
+
+
+def test_blockwise_skips_masked_blocks_and_never_holds_all_scores(mesh, ops, monkeypatch):
+    shapes, softmax, size = [], ops.softmax, blockwise.BLOCK
+    monkeypatch.setattr(ops, "softmax", lambda x: shapes.append(tuple(x.shape)) or softmax(x))
+    Case((3 * size,), (3 * size,), kv_heads=1, group=1).check(mesh.attend.kernels["blockwise"])
+    assert shapes == [(1, size, size), (1, size, 2 * size), (1, size, 3 * size)] * 2
+
+
+def test_the_choice_is_by_capability_and_is_logged_once(ops, backend, caplog):
+    attend, plain = Attend(ops), Case((4,), (4,))
+    with caplog.at_level(logging.INFO, "polyshard"):
+        for case in [plain, replace(plain, backward=False), replace(plain, p=0.5)] * 2:
+            attend(case.call(ops)[0])
+    chosen = [message.split()[1] for message in caplog.messages]
+    assert chosen == (["sdpa", "blockwise"] if backend == "torch" else ["blockwise"])
+    assert "needs a GPU" in caplog.messages[0]
+
+
+def test_forcing_a_kernel_that_cannot_serve_is_an_error(ops):
+    name, call = ops.attention_kernels()[0].name, Case((4,), (4,)).call(ops)[0]
+    with pytest.raises(ValueError, match=f"attention is '{name}', which needs a GPU.*use 'auto'"):
+        Attend(ops, name)(call)
+    with pytest.raises(ValueError, match="has no attention kernel 'fast'; choose from auto, block"):
+        Attend(ops, "fast")
+    forced = Attend(ops, "blockwise")
+    forced(call)
+    assert [kernel.name for kernel in forced.chosen.values()] == ["blockwise"]

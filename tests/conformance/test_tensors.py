@@ -99,9 +99,10 @@ def test_operations_without_gradients(ops):
         total, a, b = random(width, 30), random(9, width), random(9, 30)
         assert_close(ops.numpy(ops.add_outer(*map(ops.tensor, (total, a, b)))), total + a.T @ b)
     expected = X.copy()
-    expected[[3, 1]] += random(2, 6)
-    added = ops.add_rows(ops.tensor(X), ops.tensor(np.array([3, 1])), ops.tensor(random(2, 6)))
-    assert_close(ops.numpy(added), expected)
+    expected[[3, 1]] = random(2, 6)
+    x = ops.tensor(X.reshape(5, 2, 3))
+    ops.put_rows(x, ops.tensor(np.array([3, 1])), ops.tensor(random(2, 6).reshape(2, 2, 3)))
+    assert_close(ops.numpy(x).reshape(5, 6), expected)
 
 
 def test_gelu_at_one(ops):

@@ -1,11 +1,11 @@
 import itertools
 
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from polyshard import LlamaSpec
 from polyshard.core.placement import Block, Placement
+from tests.seeded import given
 
 
 def layers_of(placement):

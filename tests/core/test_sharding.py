@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from polyshard.core import addressed
 from polyshard.core.sharding import Sharding, Split, split_heads
+from tests.seeded import given
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.data())

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from polyshard.training import data
-from polyshard.training.tokenizer import Bytes
+from polyshard.weights.tokenizer import Bytes
 
 
 def test_every_token_but_the_first_is_a_target_once():
     windows = data.Windows(np.arange(11), 4)
-    ids, targets = (
+    ids, _, targets = (
         np.concatenate(part) for part in zip(*(windows[i] for i in range(3)), strict=True)
     )
     assert len(windows) == 3
@@ -31,14 +31,24 @@ def test_each_epoch_is_another_shuffle_of_everything():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_ends_give_the_same_tokens(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes("né\r\nb".encode(encoding))
-    assert data.read_text(tmp_path / "a.txt", Bytes(), 256, 8).tokens.tobytes() == "né\nb".encode()
+    assert data.read_text(tmp_path / "a.txt", Bytes(), 256, 8).tokens.tolist() == list(
+        "né\nb".encode()
+    )
 
 
 def test_rows_take_labels_as_transformers_does(tmp_path):
     lines = '{"input_ids": [1, 2, 3]}\n\n{"input_ids": [4, 5, 6], "labels": [-100, -100, 7]}'
     (tmp_path / "a.jsonl").write_text(lines)
     rows = data.read_rows(tmp_path / "a.jsonl", 8, 3, "")
-    assert [targets.tolist() for _, targets in rows] == [[2, 3, -100], [-100, 7, -100]]
+    assert [targets.tolist() for _, _, targets in rows] == [[2, 3, -100], [-100, 7, -100]]
+
+
+def test_positions_pack_documents_into_a_row(tmp_path):
+    (tmp_path / "a.jsonl").write_text(
+        '{"input_ids": [1, 2, 3, 4, 5], "position_ids": [0, 1, 0, 1, 2]}'
+    )
+    (sample,) = data.step_samples(data.read_rows(tmp_path / "a.jsonl", 8, 5, ""), 0, 1, 1)
+    assert (sample.lengths, sample.targets.tolist()) == ([2, 3], [2, -100, 4, 5, -100])
 
 
 @pytest.mark.parametrize(

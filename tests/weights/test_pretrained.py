@@ -8,7 +8,10 @@ import pytest
 import polyshard
 from tests import oracle
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]),
+]
 
 IDS = np.array([[464, 3139, 286, 4881, 318, 6342, 13, 49151], [40, 1101, 257, 3303, 2746, 0, 0, 0]])
 MASK = np.array([[1] * 8, [1] * 5 + [0] * 3])
@@ -27,8 +30,26 @@ def _logits(mesh, name):
     return ops.numpy(out.logits)[MASK == 1]
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"])
 def test_logits_equal_transformers(ranks, name):
     exact = expected(name, "float64")
     for logits in ranks.run("tp=2", _logits, name):
         assert np.abs(logits - exact).max() < 1e-5 * np.abs(exact).max()
+
+
+@functools.cache
+def prompts_and_greedy_tokens(name):
+    texts = ["Once upon a time, in a small village by the sea,", "def", "The capital of France is"]
+    prompts = [polyshard.load_tokenizer(name).encode(text) for text in texts]
+    return prompts, oracle.greedy(oracle.load(name, "float32"), prompts, 8)
+
+
+def _generate(mesh, name, prompts):
+    return polyshard.generate(
+        polyshard.load(name, mesh), prompts, max_new_tokens=8, prefill_chunk=7
+    )
+
+
+@pytest.mark.layouts("tp=1", "tp=2", "pp=2")
+def test_a_mixed_batch_gets_transformers_greedy_tokens(ranks, layout, name):
+    prompts, tokens = prompts_and_greedy_tokens(name)
+    assert all(result == tokens for result in ranks.run(layout, _generate, name, prompts))

@@ -10,7 +10,9 @@ import numpy as np
 import oneflow as flow
 from oneflow.nn import functional as F
 
+from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
+from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
@@ -24,6 +26,7 @@ class OneFlowBackend(Backend):
         super().__init__(job, device)
         if self.on_gpu:
             flow.cuda.set_device(job.local_rank)
+            self.capability = tuple(flow.cuda.get_device_capability(job.local_rank))
         builder = flow.stateful_op("adam_update")
         self._adam = builder.Input("model").Input("model_diff").Input("m").Input("v").Build()
         join(self)
@@ -113,9 +116,8 @@ class OneFlowBackend(Backend):
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return flow._C.gather(x, index, axis=0)
 
-    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        updated = self.take_rows(x, index) + rows
-        return flow._C.tensor_scatter_nd_update(x, index.reshape(-1, 1), updated, inplace=True)
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return flow._C.tensor_scatter_nd_update(x, index.reshape(-1, 1), rows, inplace=True)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
         return x.sum(dim, keepdim=True)
@@ -184,3 +186,13 @@ class OneFlowBackend(Backend):
                 beta2=step.betas[1],
                 epsilon=step.eps,
             )
+
+    # Kernels
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self.on_gpu:  # it has no CPU kernel
+            return flow._C.rms_norm(x, weight, tuple(weight.shape), eps)
+        return super().rms_norm(x, weight, eps)
+
+    def attention_kernels(self) -> Sequence[Kernel]:
+        return (Fused(self),)

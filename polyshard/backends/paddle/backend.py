@@ -11,7 +11,9 @@ import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.nn import functional as F
 
+from polyshard.backends.paddle.attention import Flash
 from polyshard.backends.paddle.group import PaddleGroup, join
+from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
@@ -40,6 +42,8 @@ class PaddleBackend(Backend):
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
         paddle.set_device(self.device.replace("cuda", "gpu"))
+        if self.on_gpu:
+            self.capability = tuple(paddle.device.cuda.get_device_capability(job.local_rank))
         paddle.base.core.set_num_threads(job.threads)  # its default is one
         if not self.on_gpu and "FLAGS_use_stride_kernel" not in os.environ:
             # A strided transpose is free, and the copy that follows it is 6 to 9 times slower.
@@ -125,8 +129,8 @@ class PaddleBackend(Backend):
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return F.embedding(index, x)
 
-    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        return x.scatter_(index, F.embedding(index, x) + rows)
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.scatter_(index, rows)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
         return x.sum(dim, keepdim=True)
@@ -189,3 +193,8 @@ class PaddleBackend(Backend):
                 # lazy mode, its row limit, master weights, powers are read-only, AMSGrad
                 *(False, 1000, False, True, False),
             )
+
+    # Kernels
+
+    def attention_kernels(self) -> Sequence[Kernel]:
+        return (Flash(self),)

@@ -10,9 +10,10 @@ import torch
 from torch.nn import functional as F
 
 from polyshard.backends.torch import onednn
+from polyshard.backends.torch.attention import SDPA, FlashAttn, Varlen, optional, seed_like
 from polyshard.backends.torch.group import TorchGroup, join
+from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
-from polyshard.core.dropout import AttentionDropout
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 
@@ -37,8 +38,12 @@ class TorchBackend(Backend):
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
+        self._flash_norms = None
         if self.on_gpu:
             torch.cuda.set_device(self.device)
+            self.capability = torch.cuda.get_device_capability()
+            if self.capability >= (8, 0):
+                self._flash_norms = optional("flash_attn.ops.triton.layer_norm")
         if job.size > 1:
             torch.set_num_threads(job.threads)
         join(self)
@@ -120,8 +125,8 @@ class TorchBackend(Backend):
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         return F.embedding(index, x)
 
-    def add_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        return x.index_put_((index,), x[index] + rows)
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        return x.index_put_((index,), rows)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
         return x.sum(dim, keepdim=True)
@@ -161,7 +166,7 @@ class TorchBackend(Backend):
         return F.layer_norm(x, weight.shape, weight, bias, eps)
 
     def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
-        self._seed(seed)
+        seed_like(x, seed)
         return F.dropout(x, p)
 
     def adamw(
@@ -211,23 +216,11 @@ class TorchBackend(Backend):
         return super().sum_squares(rows)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if x.is_cuda:  # fused there; on a CPU it is composed, with a slower backward than ours
-            return F.rms_norm(x, weight.shape, weight, eps)
-        return super().rms_norm(x, weight, eps)
+        if not self.on_gpu:  # where its own is composed, with a slower backward pass than ours
+            return super().rms_norm(x, weight, eps)
+        if self._flash_norms is not None and not torch.compiler.is_compiling():
+            return self._flash_norms.rms_norm_fn(x, weight, None, eps=eps)
+        return F.rms_norm(x, weight.shape, weight, eps)
 
-    def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, dropout: AttentionDropout | None
-    ) -> Tensor:
-        if dropout is not None:
-            if dropout.native_seed is None:  # no fused kernel takes a mask that it is given
-                return super().attention(q, k, v, scale, dropout)
-            self._seed(dropout.native_seed)
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        p, grouped = dropout.p if dropout else 0.0, q.shape[1] != k.shape[1]
-        out = F.scaled_dot_product_attention(
-            q, k, v, dropout_p=p, is_causal=True, scale=scale, enable_gqa=grouped
-        )
-        return out.transpose(1, 2)
-
-    def _seed(self, seed: int) -> None:
-        (torch.cuda if self.on_gpu else torch.default_generator).manual_seed(seed)
+    def attention_kernels(self) -> Sequence[Kernel]:
+        return FlashAttn(self), Varlen(self), SDPA(self)

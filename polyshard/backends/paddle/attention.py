@@ -1,0 +1,39 @@
+"""Paddle's attention kernel. Its SDPA on a CPU is slower than the blockwise one, and is silently
+wrong with a mask or with fewer queries than keys.
+"""
+
+from __future__ import annotations
+
+import paddle
+from paddle.nn.functional.flash_attention import flash_attn_unpadded
+
+from polyshard.core.attention.call import Call
+from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
+from polyshard.core.backend import Tensor
+
+
+class Flash(Kernel):
+    """The ragged call serves dense batches too: the dense one takes no scale."""
+
+    name = "flash"
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        return flash_limits(self.ops, needs) | {
+            "needs as many queries as keys, if causal": needs.offset_causal,
+        }
+
+    def __call__(self, call: Call) -> Tensor:
+        sequences = call.sequences
+        if call.dropout:
+            paddle.seed(call.dropout.native_seed)
+        out, _ = flash_attn_unpadded(
+            call.q,
+            *call.packed_keys(self.ops),
+            *(self.ops.tensor(edges, call.q) for edges in sequences.edges()),
+            max(sequences.queries),
+            max(sequences.keys),
+            scale=call.scale,
+            dropout=call.dropout.p if call.dropout else 0.0,
+            causal=sequences.needs_mask,
+        )
+        return out

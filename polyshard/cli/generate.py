@@ -1,0 +1,54 @@
+from typing import Annotated
+
+from typer import Argument, Option
+
+from polyshard.cli import options
+from polyshard.training import launcher, prompting
+from polyshard.training.prompting import Prompting, Request
+
+
+def generate(
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face folder or hub name.")],
+    prompt: Annotated[list[str], Option(help="Text to continue. Repeat it for a batch.")],
+    max_new_tokens: Annotated[int | None, Option(help="[default: 64, or what fits]")] = None,
+    temperature: Annotated[
+        float | None, Option(help="Sample, instead of picking the best.")
+    ] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
+    seed: Annotated[int, Option(help="Of the sampling.")] = 0,
+    end_token: Annotated[
+        list[int] | None, Option(help="An id to stop at, in place of the model's.")
+    ] = None,
+    prefill_chunk: Annotated[int, Option(help="Tokens of a prompt in one pass.")] = 512,
+    chat: Annotated[bool, Option("--chat", help="Put each prompt in the chat template.")] = False,
+    tokenizer: Annotated[str | None, Option(help="In place of the model's own.")] = None,
+    as_json: Annotated[bool, Option("--json", help='A line a prompt: {"ids", "text"}.')] = False,
+    backend: options.Backend = "torch",
+    tp: options.TP = 1,
+    pp: options.PP = 1,
+    dp: options.DP = 1,
+    device: options.Device = "auto",
+    attention: options.Attention = "auto",
+) -> None:
+    """Continue prompts, and print the new text as it comes."""
+    generation = {
+        "max_new_tokens": max_new_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+        "end_tokens": end_token or None,
+        "prefill_chunk": prefill_chunk,
+    }
+    request = Request.parse(
+        {"model": model, "prompts": prompt, "generation": generation, "tokenizer": tokenizer}
+        | {"chat": chat, "as_json": as_json, "backend": backend, "device": device}
+        | {"attention": attention, "tp": tp, "pp": pp, "dp": dp}
+    )
+    is_rank = launcher.is_rank(request.degrees)
+    prepared = Prompting.prepare(request)
+    if is_rank:
+        prepared.run()
+    else:
+        launcher.launch_module(prompting.__name__, request, request.degrees)

@@ -1,0 +1,151 @@
+"""The kernel that serves any call on any backend, in memory linear in the length."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from polyshard.core.attention.call import Dense
+from polyshard.core.attention.kernel import Kernel, Needs
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.masks import AttentionDropout, factors
+
+BLOCK = 128  # queries at a time
+
+
+class Blockwise(Kernel):
+    name = "blockwise"
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        return {}
+
+    def dense(self, call: Dense) -> Tensor:
+        ops = self.ops
+        inputs = [ops.widen(x) for x in (call.q, call.k, call.v, call.bias) if x is not None]
+        batch, queries, heads, _ = call.q.shape
+        _, keys, kv_heads, _ = call.k.shape
+        drop = call.dropout
+        function = _Blocks(
+            ops, batch, queries, keys, kv_heads, heads // kv_heads, call.causal, call.scale, drop
+        )
+        return ops.cast(ops.apply(function, *inputs), call.q)
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    """A block of queries at a time, against only the keys that it can see.
+
+    The backward pass computes each block's weights again. Query heads that share a KV head are
+    extra rows of one matmul, so keys and values are never repeated.
+    """
+
+    ops: Backend
+    batch: int
+    queries: int
+    keys: int
+    kv_heads: int
+    group: int
+    causal: bool
+    scale: float
+    dropout: AttentionDropout | None
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        ops = self.ops
+        q, k, v = (self._fold(x) for x in (q * self.scale, k, v))
+        blocks = [
+            ops.matmul(weights if keep is None else weights * keep, _first(v, weights.shape[2]))
+            for _, weights, keep in self._weights(q, k, bias)
+        ]
+        out = ops.concat(blocks, 1) if len(blocks) > 1 else blocks[0]
+        return self._unfold(out, self.queries), (q, k, v, out, *bias)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *bias: Tensor
+    ) -> Sequence[Tensor]:
+        ops, grad = self.ops, self._fold(grad)
+        mean = ops.sum(grad * out, -1)  # of d_weights under the weights: softmax's second term
+        dq, dk, dv, d_bias = [], None, None, []
+        for rows, weights, keep in self._weights(q, k, bias):
+            d_out, seen = grad[:, rows], weights.shape[2]
+            kept, d_weights = weights, ops.matmul(d_out, _first(v, seen), tb=True)
+            if keep is not None:
+                kept, d_weights = weights * keep, d_weights * keep
+            d_scores = weights * (d_weights - mean[:, rows])
+            dq.append(ops.matmul(d_scores, _first(k, seen)))
+            dk = self._grow(dk, ops.matmul(d_scores, q[:, rows], ta=True))
+            dv = self._grow(dv, ops.matmul(kept, d_out, ta=True))
+            d_bias += [self._bias_gradient(d_scores, b) for b in bias]
+        grads = [self._unfold(ops.concat(dq, 1) * self.scale, self.queries)]
+        grads += [self._unfold(dk, self.keys), self._unfold(dv, self.keys)]
+        return [*grads, ops.concat(d_bias, 2)] if bias else grads
+
+    def _weights(
+        self, q: Tensor, k: Tensor, bias: Sequence[Tensor]
+    ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+        """Each block's rows of `q`, its weights over the keys it sees, and its dropout factors."""
+        ops, group = self.ops, self.group
+        for start in range(0, self.queries, BLOCK):
+            stop = min(start + BLOCK, self.queries)
+            size, rows = stop - start, slice(start * group, stop * group)
+            seen = self.keys - self.queries + stop if self.causal else self.keys
+            scores = ops.matmul(q[:, rows], _first(k, seen), tb=True)
+            for b in bias:
+                block = b[:, :, start:stop, :seen].reshape([-1, group, size, seen])
+                block = ops.permute(block, [0, 2, 1, 3]).reshape([b.shape[0], -1, seen])
+                scores = (scores.reshape([self.batch, -1, seen]) + block).reshape(scores.shape)
+            if self.causal:
+                future = np.triu(np.full([size, size], -np.inf, np.float32), 1)
+                mask = ops.tensor(future.repeat(group, 0), q)
+                if seen > size:
+                    mask = ops.concat([ops.zeros([size * group, seen - size], q), mask], 1)
+                scores = scores + mask
+            weights, keep = ops.softmax(scores), None
+            del scores
+            if drop := self.dropout:
+                by_head = drop.queries[:, start:stop].reshape(self.batch, size, -1, group)
+                row_keys = by_head.swapaxes(1, 2).reshape(q.shape[0], -1, 1)
+                column_keys = drop.keys[:, None, :seen].repeat(self.kv_heads, 0)
+                keep = factors(ops, row_keys, column_keys, drop.p, weights)
+            yield rows, weights, keep
+
+    def _bias_gradient(self, d_scores: Tensor, bias: Tensor) -> Tensor:
+        """One block's, in the bias's own layout."""
+        ops, seen = self.ops, d_scores.shape[2]
+        size = d_scores.shape[1] // self.group
+        grad = ops.permute(d_scores.reshape([-1, size, self.group, seen]), [0, 2, 1, 3])
+        grad = grad.reshape([self.batch, -1, size, seen])
+        if bias.shape[0] == 1:
+            grad = ops.sum(grad, 0)
+        if seen < self.keys:
+            grad = ops.concat([grad, ops.zeros([*grad.shape[:3], self.keys - seen], grad)], 3)
+        return grad
+
+    def _fold(self, x: Tensor) -> Tensor:
+        """[batch, length, heads, dim] -> [batch * kv_heads, length * group, dim]."""
+        batch, length, _, dim = x.shape
+        if length > 1:
+            x = self.ops.permute(x.reshape([batch, length, self.kv_heads, -1]), [0, 2, 1, 3])
+        return x.reshape([batch * self.kv_heads, -1, dim])
+
+    def _unfold(self, x: Tensor, length: int) -> Tensor:
+        dim = x.shape[-1]
+        if length > 1:
+            x = self.ops.permute(x.reshape([self.batch, self.kv_heads, length, -1]), [0, 2, 1, 3])
+        return x.reshape([self.batch, length, -1, dim])
+
+    def _grow(self, total: Tensor | None, more: Tensor) -> Tensor:
+        """The sum of two gradients, of which `more` may cover more keys."""
+        if total is None:
+            return more
+        seen = total.shape[1]
+        if seen == more.shape[1]:
+            return total + more
+        return self.ops.concat([total + more[:, :seen], more[:, seen:]], 1)
+
+
+def _first(x: Tensor, keys: int) -> Tensor:
+    return x if x.shape[1] == keys else x[:, :keys]

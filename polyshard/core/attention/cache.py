@@ -1,0 +1,41 @@
+"""Keys and values kept between the steps of a generation."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from polyshard.core.attention.call import Sequences
+from polyshard.core.backend import Backend, Tensor
+
+
+class Cache:
+    """A slot of `capacity` tokens for each sequence, in every layer and for this rank's KV heads.
+
+    A layer's tensors are allocated whole at its first use, and from then on written in place.
+    """
+
+    def __init__(self, ops: Backend, slots: int, capacity: int) -> None:
+        self.ops, self.capacity = ops, capacity
+        self.filled = [0] * slots
+        self.layers: dict[Hashable, list[Tensor]] = {}
+        self._rows: Tensor = None
+
+    def advance(self, slots: Sequence[int], lengths: Sequence[int]) -> Sequences:
+        """Make room for the next pass: `lengths[i]` more tokens in `slots[i]`."""
+        rows = []
+        for slot, length in zip(slots, lengths, strict=True):
+            rows.append(slot * self.capacity + self.filled[slot] + np.arange(length))
+            self.filled[slot] += length
+        self._rows = self.ops.tensor(np.concatenate(rows))
+        keys = tuple(self.filled[slot] for slot in slots)
+        return Sequences(tuple(lengths), keys, slots=tuple(slots), capacity=self.capacity)
+
+    def write(self, layer: Hashable, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        """Store this pass's keys and values, and return all of the layer's."""
+        if layer not in self.layers:
+            shape = [len(self.filled) * self.capacity, *k.shape[1:]]
+            self.layers[layer] = [self.ops.zeros(shape, k), self.ops.zeros(shape, v)]
+        pairs = zip(self.layers[layer], (k, v), strict=True)
+        return [self.ops.put_rows(held, self._rows, new) for held, new in pairs]

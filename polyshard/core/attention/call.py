@@ -1,0 +1,117 @@
+"""What an attention kernel is asked to compute.
+
+Padding and packed documents need no mask here: both are gone by the time a batch is a list of
+sequences, each of which attends within itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from polyshard.core.backend import Array, Backend, Tensor
+    from polyshard.core.masks import AttentionDropout
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """The number of queries and of keys in each. If causal, the queries are the last positions."""
+
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    causal: bool = True
+    # In a cache, sequence i's keys begin at row slots[i] * capacity, and the rest of its slot is
+    # never read. Otherwise keys lie end to end, as queries always do.
+    slots: tuple[int, ...] | None = None
+    capacity: int = 0
+
+    @property
+    def needs_mask(self) -> bool:
+        """A lone last position sees every key."""
+        return self.causal and max(self.queries) > 1
+
+    def edges(self) -> tuple[Array, Array]:
+        """Where each sequence's queries and keys begin and end, when laid end to end."""
+        queries, keys = (np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys))
+        return queries, keys
+
+
+@dataclass(frozen=True)
+class Call:
+    """softmax(scale * q @ k.T + bias) @ v. Each KV head serves consecutive query heads."""
+
+    q: Tensor  # [queries, heads, dim]
+    k: Tensor  # [keys, kv_heads, dim]
+    v: Tensor
+    sequences: Sequences
+    scale: float
+    # [sequences or 1, heads, queries, keys]. A shorter sequence takes the top left corner.
+    bias: Tensor | None = None
+    dropout: AttentionDropout | None = None
+
+    def runs(self, ops: Backend) -> Iterator[Dense]:
+        """The call as dense ones. Neighbours of one shape share one, so a full batch is one."""
+        sequences, slots = self.sequences, self.sequences.slots
+        # A run in a cache must also lie in consecutive slots.
+        gaps = [slot - i for i, slot in enumerate(slots)] if slots else [0] * len(sequences.keys)
+        shapes = zip(sequences.queries, sequences.keys, gaps, strict=True)
+        runs = [(len(list(same)), n_q, n_k) for (n_q, n_k, _), same in itertools.groupby(shapes)]
+        qs = _batches(ops, self.q, [(count, n_q) for count, n_q, _ in runs])
+        if not slots:
+            ks, vs = (_batches(ops, x, [(n, n_k) for n, _, n_k in runs]) for x in (self.k, self.v))
+
+        first = q_start = k_start = 0
+        for i, (count, n_q, n_k) in enumerate(runs):
+            if slots:
+                k, v = (self._cached(x, slots[first], count, n_k) for x in (self.k, self.v))
+            else:
+                k, v = ks[i], vs[i]
+            bias = self.bias
+            if bias is not None:
+                rows = slice(first, first + count) if bias.shape[0] > 1 else slice(0, 1)
+                bias = bias[rows, :, :n_q, :n_k]
+            q_stop, k_stop = q_start + count * n_q, k_start + count * n_k
+            dropout = self.dropout and self.dropout.of(
+                count, slice(q_start, q_stop), slice(k_start, k_stop)
+            )
+            yield Dense(qs[i], k, v, sequences.causal and n_q > 1, self.scale, bias, dropout)
+            first, q_start, k_start = first + count, q_stop, k_stop
+
+    def packed_keys(self, ops: Backend) -> tuple[Tensor, Tensor]:
+        """`k` and `v` end to end, even if they are in a cache."""
+        if self.sequences.slots is None:
+            return self.k, self.v
+        starts = [slot * self.sequences.capacity for slot in self.sequences.slots]
+        spans = list(zip(starts, self.sequences.keys, strict=True))
+        k, v = (ops.concat([x[at : at + n] for at, n in spans], 0) for x in (self.k, self.v))
+        return k, v
+
+    def _cached(self, x: Tensor, slot: int, count: int, length: int) -> Tensor:
+        capacity = self.sequences.capacity
+        rows = length if count == 1 else count * capacity  # where slices copy, copy less
+        return x[slot * capacity : slot * capacity + rows].reshape([count, -1, *x.shape[1:]])[
+            :, :length
+        ]
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Sequences of one shape: [batch, length, heads, dim]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    causal: bool
+    scale: float
+    bias: Tensor | None  # [batch or 1, heads, queries, keys]
+    dropout: AttentionDropout | None
+
+
+def _batches(ops: Backend, x: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
+    parts = ops.split(x, [a * b for a, b in shapes], 0) if len(shapes) > 1 else [x]
+    return [part.reshape([*shape, *x.shape[1:]]) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,0 +1,52 @@
+"""Choosing an attention kernel by what it can do."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+
+from polyshard.core.attention.blockwise import Blockwise
+from polyshard.core.attention.call import Call
+from polyshard.core.attention.kernel import Kernel, Needs
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.errors import InputError, suggest
+
+logger = logging.getLogger("polyshard")
+
+
+class Attend:
+    """Serves each call with the backend's first kernel that can, or with the `forced` one."""
+
+    def __init__(self, ops: Backend, forced: str = "auto") -> None:
+        self.ops, self.forced = ops, forced
+        self.chosen: dict[Needs, Kernel] = {}
+        if forced != "auto" and forced not in self.kernels:
+            choices = suggest(str(forced), ["auto", *self.kernels])
+            raise InputError(f"{ops.name} has no attention kernel {forced!r}; {choices}")
+
+    @cached_property
+    def kernels(self) -> dict[str, Kernel]:
+        return {k.name: k for k in (*self.ops.attention_kernels(), Blockwise(self.ops))}
+
+    def __call__(self, call: Call) -> Tensor:
+        needs = Needs.of(self.ops, call)
+        if needs not in self.chosen:
+            self.ops.uncompiled(self._choose)(needs)
+        return self.chosen[needs](call)
+
+    def _choose(self, needs: Needs) -> None:
+        refusals = {
+            name: next((reason for reason, holds in kernel.limits(needs).items() if holds), None)
+            for name, kernel in self.kernels.items()
+        }
+        able = [name for name, reason in refusals.items() if reason is None]
+        name = able[0] if self.forced == "auto" else self.forced
+        if name not in able:
+            raise InputError(
+                f"attention is {name!r}, which {refusals[name]}; use 'auto' or {able[0]!r}"
+            )
+        if self.kernels[name] not in self.chosen.values():
+            before = list(refusals)[: list(refusals).index(name)] if self.forced == "auto" else []
+            why = "; ".join(f"{other} {refusals[other]}" for other in before)
+            logger.info("attention: %s%s", name, f" ({why})" if why else "")
+        self.chosen[needs] = self.kernels[name]

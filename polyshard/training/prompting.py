@@ -1,0 +1,123 @@
+"""`polyshard generate`: from text prompts to printed continuations, as every rank runs it."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from polyshard.core.backend import Array
+from polyshard.core.blueprint import blueprint
+from polyshard.core.errors import InputError
+from polyshard.core.mesh import init
+from polyshard.core.registry import find_backend
+from polyshard.core.settings import Settings
+from polyshard.models.causal_lm import CausalLM
+from polyshard.models.generation import Generation, stream
+from polyshard.training.console import show_logs
+from polyshard.weights.huggingface import Weights, read_spec
+from polyshard.weights.tokenizer import Tokenizer, load_tokenizer
+
+
+class Request(Settings):
+    model: str
+    prompts: list[str]
+    generation: Generation
+    tokenizer: str | None
+    chat: bool
+    as_json: bool
+    backend: str
+    device: Literal["auto", "cpu", "cuda"]
+    attention: str
+    tp: PositiveInt
+    pp: PositiveInt
+    dp: PositiveInt
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return {"tp": self.tp, "pp": self.pp, "dp": self.dp}
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """A request, checked against its model and layout. Needs no framework and no ranks."""
+
+    request: Request
+    tokenizer: Tokenizer
+    prompts: list[Array]
+    weights: Weights
+
+    @classmethod
+    def prepare(cls, request: Request) -> Prompting:
+        find_backend(request.backend).check_installed()
+        spec = read_spec(request.model)
+        CausalLM(blueprint(request.degrees), spec)
+        tokenizer, prompts = load_tokenizer(request.tokenizer or request.model), []
+        for number, text in enumerate(request.prompts, 1):
+            if not text:  # a start token or a template would hide it
+                raise InputError(f"prompt {number} is empty; give it some text")
+            turn = [{"role": "user", "content": text}]
+            ids = tokenizer.encode_chat(turn) if request.chat else tokenizer.encode(text)
+            prompts.append(np.array(ids, np.int64))
+        request.generation.budgets(spec, prompts)
+        return cls(request, tokenizer, prompts, Weights(request.model, spec))
+
+    def run(self) -> None:
+        request = self.request
+        mesh = init(
+            request.backend, device=request.device, attention=request.attention, **request.degrees
+        )
+        model = CausalLM(mesh, self.weights.spec)
+        self.weights.fill(model)
+        tokens = stream(model, self.prompts, request.generation)
+        if mesh.rank == 0:
+            show_logs()
+            contexts = [
+                prompt[len(prompt) if request.chat else -4 :].tolist() for prompt in self.prompts
+            ]
+            print_continuations(tokens, self.tokenizer, contexts, as_json=request.as_json)
+        else:
+            for _ in tokens:
+                pass
+
+
+def print_continuations(
+    tokens: Iterable[tuple[int, int, bool]],
+    tokenizer: Tokenizer,
+    contexts: Sequence[list[int]],
+    *,
+    as_json: bool,
+) -> None:
+    """In the prompts' order: the first unfinished one as it grows, later ones in their turn.
+
+    Each is decoded after its context, since some tokenizers drop the first space of a text.
+    """
+    ids: list[list[int]] = [[] for _ in contexts]
+
+    def text(i: int) -> str:
+        before, whole = tokenizer.decode(contexts[i]), tokenizer.decode(contexts[i] + ids[i])
+        return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids[i])
+
+    finished, turn, shown = set(), 0, 0
+    for index, token, is_last in tokens:
+        ids[index].append(token)
+        if is_last:
+            finished.add(index)
+        while turn in finished:
+            row = {"ids": ids[turn], "text": text(turn)}
+            print(json.dumps(row) if as_json else text(turn)[shown:], flush=True)
+            turn, shown = turn + 1, 0
+        if index == turn and not as_json:
+            whole = text(turn).rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of it is to come
+            print(whole[shown:], end="", flush=True)
+            shown = max(shown, len(whole))
+
+
+if __name__ == "__main__":  # a rank that `polyshard generate` started
+    Prompting.prepare(Request.model_validate_json(Path(sys.argv[1]).read_bytes())).run()

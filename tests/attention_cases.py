@@ -1,0 +1,123 @@
+"""Random attention calls with every option, and what they should give in fp64."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.kernel import Needs
+from polyshard.core.masks import AttentionDropout
+from tests import oracle
+from tests.helpers import assert_close, leaf
+
+
+@dataclass(frozen=True)
+class Case:
+    queries: tuple
+    keys: tuple
+    causal: bool = True
+    kv_heads: int = 2
+    group: int = 2
+    dim: int = 16
+    bias: str | None = None  # "shared" by the sequences, or one for "each"
+    p: float = 0.0
+    slots: tuple | None = None
+    backward: bool = True
+
+    @classmethod
+    def draw(cls, seed, longest=300):
+        rng = np.random.default_rng(seed)
+
+        def pick(*options):
+            return options[rng.integers(len(options))]
+
+        count, top = pick(1, 2, 3, 4), pick(3, 20, longest)
+        keys = rng.choice(rng.integers(1, top + 1, pick(1, 2, 4)), count)
+        causal, cached = pick(True, True, False), pick(False, False, True)
+        other = rng.integers(1, keys + 1) if causal else rng.integers(1, top + 1, count)
+        queries = pick(keys, keys, other, np.ones(count, int), np.full(count, keys.min()))
+        slots = pick(np.arange(count) + 1, rng.permutation(count + 2)[:count])
+        return cls(
+            tuple(queries.tolist()),
+            tuple(keys.tolist()),
+            causal,
+            kv_heads=pick(1, 2, 3),
+            group=pick(1, 2, 3),
+            bias=pick(None, None, "shared", "each"),
+            p=pick(0.0, 0.0, 0.3),
+            slots=tuple(slots.tolist()) if cached else None,
+            backward=not cached and pick(True, True, False),
+        )
+
+    @property
+    def heads(self):
+        return self.kv_heads * self.group
+
+    def arrays(self):
+        """q, k, v and perhaps the bias, in values that bf16 and fp16 hold exactly."""
+        shapes = [(sum(self.queries), self.heads, self.dim)]
+        shapes += [(sum(self.keys), self.kv_heads, self.dim)] * 2
+        if self.bias:
+            count = 1 if self.bias == "shared" else len(self.keys)
+            shapes.append((count, self.heads, max(self.queries), max(self.keys)))
+        rng = np.random.default_rng(0)
+        return [(np.round(rng.normal(size=shape) * 32) / 64).astype(np.float32) for shape in shapes]
+
+    def dropout(self):
+        rng, shapes = np.random.default_rng(1), [(sum(self.queries), self.heads), sum(self.keys)]
+        hashes = [rng.integers(0, 2**63, shape).astype(np.uint64) for shape in shapes]
+        return AttentionDropout(self.p, *hashes, None) if self.p else None
+
+    def reference(self, torch, q, k, v, bias=None):
+        k, v = (x.repeat_interleave(self.group, 1) for x in (k, v))
+        outputs, dropout = [], self.dropout()
+        for i, (n_q, n_k) in enumerate(zip(self.queries, self.keys, strict=True)):
+            rows = sum(self.queries[:i]) + np.arange(n_q)
+            columns = sum(self.keys[:i]) + np.arange(n_k)
+            scores = 0.3 * torch.einsum("qhd,khd->hqk", q[rows], k[columns])
+            if bias is not None:
+                scores = scores + bias[i % len(bias), :, :n_q, :n_k]
+            if self.causal:
+                future = np.arange(n_k) > np.arange(n_k - n_q, n_k)[:, None]
+                scores = scores.masked_fill(torch.tensor(future), -torch.inf)
+            weights = scores.softmax(-1)
+            if dropout:
+                a, b = (
+                    x.astype(np.int32) | 1 for x in (dropout.queries[rows], dropout.keys[columns])
+                )
+                kept = a.T[:, :, None] * b >= int(self.p * 2**32) - 2**31
+                weights = weights * torch.tensor(kept / (1 - self.p))
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, v[columns]))
+        return torch.cat(outputs)
+
+    def call(self, ops, convert=lambda x: x):
+        """The call, and the leaves that it was made from."""
+        arrays, sequences = self.arrays(), Sequences(self.queries, self.keys, self.causal)
+        if self.slots:
+            sequences = replace(sequences, slots=self.slots, capacity=max(self.keys) + 2)
+            for i in (1, 2):  # what is not in use is NaN
+                shape = (max(self.slots) + 2, sequences.capacity, *arrays[i].shape[1:])
+                cache = np.full(shape, np.nan, np.float32)
+                parts = np.split(arrays[i], np.cumsum(self.keys)[:-1])
+                for slot, part in zip(self.slots, parts, strict=True):
+                    cache[slot, : len(part)] = part
+                arrays[i] = cache.reshape(-1, *shape[2:])
+        leaves = [leaf(ops, array) if self.backward else ops.tensor(array) for array in arrays]
+        q, k, v, *bias = map(convert, leaves)
+        return Call(q, k, v, sequences, 0.3, *bias, dropout=self.dropout()), leaves
+
+    def check(self, kernel, convert=lambda x: x, tolerance=1e-5):
+        """Whether the kernel takes this case. If it does, it must be right."""
+        ops = kernel.ops
+        call, leaves = self.call(ops, convert)
+        if any(kernel.limits(Needs.of(ops, call)).values()):
+            return False
+        expected, upstream, grads = oracle.differentiate(self.reference, *self.arrays())
+        output = kernel(call)
+        assert output.dtype == call.q.dtype
+        assert_close({str(self): ops.numpy(output)}, {str(self): expected}, tolerance)
+        if self.backward:
+            ops.backward([output], [ops.tensor(upstream, output)])
+            actual = {f"{self} {i}": ops.numpy(ops.grad(x)) for i, x in enumerate(leaves)}
+            assert_close(actual, dict(zip(actual, grads, strict=True)), tolerance)
+        return True

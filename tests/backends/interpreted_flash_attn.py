@@ -1,0 +1,62 @@
+"""Runs the flash-attn kernel on a CPU: the real package, its Triton kernels interpreted.
+
+A program of its own, since Triton decides whether to interpret when it is imported.
+"""
+
+import os
+from dataclasses import replace
+
+os.environ.update(TRITON_INTERPRET="1", FLASH_ATTENTION_TRITON_AMD_ENABLE="TRUE")
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import polyshard
+from tests.attention_cases import Case
+
+
+class Driver:
+    def get_current_target(self):
+        return GPUTarget("cuda", 80, 32)
+
+
+def kernel():
+    triton.runtime.driver.set_active(Driver())
+    from flash_attn import flash_attn_interface as interface
+
+    for name in ("forward", "backward", "varlen_forward", "varlen_backward"):
+        op = getattr(interface, f"_flash_attn_{name}")
+        op.register_kernel("cpu")(op._init_fn)
+    mesh = polyshard.init("torch", device="cpu")
+    mesh.backend.on_gpu, mesh.backend.capability = True, (8, 0)
+    return mesh.attend.kernels["flash-attn"]
+
+
+def check_the_sweep(flash):
+    cases = [
+        Case((7, 7), (7, 7)),  # the dense call
+        Case((5, 9), (5, 9)),  # the ragged one
+        Case((2, 3), (5, 9)),
+        Case((4, 2), (3, 6), causal=False),
+        Case((1, 1), (5, 9), slots=(2, 0), backward=False),  # the one over a cache
+        Case((3, 3, 1), (5, 9, 4), slots=(2, 0, 1), backward=False),
+        *(replace(Case.draw(seed, longest=40), bias=None, p=0.0) for seed in range(12)),
+    ]
+    for case in cases:
+        assert case.check(flash, torch.Tensor.half, 5e-3), case
+
+
+def check_native_dropout(flash):
+    case = Case((5, 9), (5, 9), p=0.5, backward=False)
+    call, _ = case.call(flash.ops, torch.Tensor.half)
+    dropped = flash(replace(call, dropout=replace(call.dropout, native_seed=1)))
+    assert dropped.isfinite().all()
+    assert not np.allclose(dropped, flash(replace(call, dropout=None)), atol=0.05)
+
+
+if __name__ == "__main__":
+    flash = kernel()
+    check_the_sweep(flash)
+    check_native_dropout(flash)

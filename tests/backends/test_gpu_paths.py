@@ -1,0 +1,114 @@
+"""The GPU code paths, as far as a machine without a GPU can follow them."""
+
+import ast
+import subprocess
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core.attention.cache import Cache
+from polyshard.core.batch import Batch, Sample, Step
+from tests.attention_cases import Case
+from tests.conftest import BACKENDS
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and CUDA builds are Linux's")
+
+
+def as_if_on_a_gpu(backend, **options):
+    mesh = polyshard.init(backend, device="cpu", **options)
+    mesh.backend.on_gpu, mesh.backend.capability = True, (8, 0)
+    return mesh
+
+
+@on_linux
+@pytest.mark.slow
+def test_flash_attn_equals_fp64_under_tritons_interpreter():
+    command = [sys.executable, "-m", "tests.backends.interpreted_flash_attn"]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@on_linux
+def test_flash_attns_norm_takes_our_arguments():
+    """Its module asks for a GPU when imported, so this reads it instead."""
+    source = Path(find_spec("flash_attn").origin).parent / "ops/triton/layer_norm.py"
+    (function,) = (
+        n for n in ast.parse(source.read_text()).body if getattr(n, "name", "") == "rms_norm_fn"
+    )
+    names = [argument.arg for argument in function.args.args]
+    assert names[: -len(function.args.defaults)] == ["x", "weight", "bias"]
+    assert "eps" in names
+
+
+def test_sdpas_gpu_layouts_equal_fp64():
+    sdpa = as_if_on_a_gpu("torch").attend.kernels["sdpa"]
+    assert sum(Case.draw(seed, longest=40).check(sdpa) for seed in range(100)) > 50
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("dtype", "attention", "used"),
+    [
+        ("float32", "auto", {"sdpa"}),
+        ("bfloat16", "auto", {"varlen", "sdpa"}),
+        ("float16", "blockwise", {"blockwise"}),
+    ],
+)
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention, used):
+    """They refuse any operation that mixes devices."""
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    from polyshard.backends.torch import attention as kernels
+
+    real = kernels.optional  # a GPU machine may have flash-attn, which has a test of its own
+    monkeypatch.setattr(kernels, "optional", lambda name: None if "flash" in name else real(name))
+    mesh = as_if_on_a_gpu("torch", attention=attention)
+    mesh.backend.device = "cuda:0"
+    common = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    specs = {
+        "llama": polyshard.LlamaSpec(**common, intermediate_size=32, num_key_value_heads=2),
+        "gpt2": polyshard.GPT2Spec(**common, attn_pdrop=0.0),
+    }
+    ids, mask = np.arange(12).reshape(2, 6), np.array([[1] * 6, [0, 1, 1, 0, 1, 0]])
+    with FakeTensorMode(), torch.no_grad():
+        model = polyshard.build(specs[kind], mesh)
+        for module in model.modules():
+            for name, p in list(module.named_parameters(recurse=False)):
+                setattr(module, name, torch.nn.Parameter(p.to(getattr(torch, dtype))))
+        outputs = [model(ids, mask).logits, model(ids, mask, labels=ids).loss]
+        cache = Cache(mesh.backend, 2, 8)
+        for span in (np.arange(3), np.arange(3, 5), np.arange(5, 6)):
+            batch = Batch([Sample(slot, span, span, None) for slot in (0, 1)], Step(), cache)
+            outputs.append(model.run(batch, {})["output"])
+    assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
+    assert all(x.is_cuda for x in outputs)
+    assert {kernel.name for kernel in mesh.attend.chosen.values()} == used
+
+
+MISSING_KERNEL = {
+    "paddle": r"kernel.*flash_attn_unpadded",
+    "oneflow": r"(?s)Cannot find the kernel.*(fused_multi_head_attention_inference|rms_norm)",
+}
+
+
+@pytest.mark.parametrize("name", [name for name in MISSING_KERNEL if name in BACKENDS])
+@pytest.mark.parametrize("slots", [None, (2, 0)])
+def test_calls_get_as_far_as_the_lookup_of_their_cuda_kernel(name, slots):
+    """By then the framework has parsed the arguments, and checked their types and shapes."""
+    ops = as_if_on_a_gpu(name).backend
+    half = ops.tensor(np.zeros(1, np.float16))
+    case = replace(Case((1, 1) if slots else (5, 9), (5, 9), backward=False), slots=slots)
+    with pytest.raises(Exception, match=MISSING_KERNEL[name]):
+        case.check(ops.attention_kernels()[0], lambda x: ops.cast(x, half))
+    if name == "oneflow":
+        with pytest.raises(Exception, match=MISSING_KERNEL[name]):
+            ops.rms_norm(ops.zeros([2, 8], half), ops.zeros([8], half), 1e-6)
