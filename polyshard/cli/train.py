@@ -9,6 +9,7 @@ from polyshard.training import launcher, trainer
 from polyshard.training.config import read_config
 from polyshard.training.metrics import check_out
 from polyshard.training.run import Run
+from polyshard.weights.hub import expand
 
 
 def train(
@@ -28,7 +29,7 @@ def train(
     config = read_config(config_file, [*(overrides or []), *given])
     is_rank = launcher.is_rank(config.parallel.degrees)
     if Job.current().rank == 0:
-        check_out(Path(config.out).expanduser())
+        check_out(expand(config.out))
     run = Run.prepare(config)
     if is_rank:
         trainer.train(run)

@@ -128,9 +128,10 @@ class _Resume:
         executor, stage = self.executor, self.executor.stage
         if executor.is_last:
             executor.output_grads[0] = [grad * self.share]
-        gradients.keep_once(stage.mesh, stage.declared())
+        parameters = stage.all_parameters()
+        gradients.keep_once(stage.mesh, parameters)
         executor.run(schedules.backward_only)
-        gradients.reduce(stage.mesh, stage.declared())
+        gradients.reduce(stage.mesh, parameters)
         return (grad,)
 
 

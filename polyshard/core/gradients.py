@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Parameter
@@ -16,13 +17,17 @@ BUCKET = 1 << 23  # values in one collective: 32 MiB of fp32
 
 def reduce(mesh: Mesh, parameters: Sequence[Parameter]) -> None:
     """Give every copy of a parameter the sum of all copies' gradients."""
-    trained = [p for p in parameters if mesh.backend.requires_grad(p.tensor)]
+    ops = mesh.backend
     # Replicas first: all of them then add the same numbers in the second step, which keeps the
     # tied copies identical to the bit.
-    _sum_over(mesh.dp, trained)
-    for stages in sorted({p.stages for p in trained if p.stages}):
-        tied = sorted((p for p in trained if p.stages == stages), key=lambda p: p.name)
-        _sum_over(mesh.group("pp", stages), tied)
+    _sum_over(mesh.dp, [p for p in parameters if ops.requires_grad(p.tensor)])
+    for p in sorted((p for p in parameters if p.stages), key=lambda p: p.name):
+        holders = mesh.group("pp", p.stages)
+        frozen = ops.tensor(np.array([not ops.requires_grad(p.tensor)], np.float32))
+        if ops.numpy(holders.all_reduce(frozen)).item():  # under either name, as on one stage
+            ops.set_grad(p.tensor, None)
+        else:
+            _sum_over(holders, [p])
 
 
 def keep_once(mesh: Mesh, parameters: Sequence[Parameter]) -> None:
@@ -57,11 +62,17 @@ def _sum_over(group: Group, parameters: Sequence[Parameter]) -> None:
     ops = group.backend
     with ops.no_grad():
         for bucket in _buckets(parameters):
-            grads = [ops.grad(p.tensor).reshape([-1]) for p in bucket]  # type: ignore[union-attr]
+            grads = [_flat_gradient(p) for p in bucket]
             total = group.all_reduce(ops.concat(grads, 0) if len(grads) > 1 else grads[0])
             sums = ops.split(total, [grad.shape[0] for grad in grads], 0)
             for p, grad in zip(bucket, sums, strict=True):
                 ops.set_grad(p.tensor, grad.reshape(list(p.tensor.shape)))
+
+
+def _flat_gradient(p: Parameter) -> Tensor:
+    ops = p.mesh.backend
+    grad = ops.grad(p.tensor)
+    return (ops.zeros(p.tensor.shape, p.tensor) if grad is None else grad).reshape([-1])
 
 
 def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:

@@ -58,7 +58,11 @@ class Job:
     @property
     def threads(self) -> int:
         """This rank's share of the host's cores, unless OMP_NUM_THREADS gives a number."""
-        return _integer("OMP_NUM_THREADS", max(1, cores() // self.local_size))
+        share = max(1, cores() // self.local_size)
+        outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip() or str(share)
+        if not outermost.isdecimal() or int(outermost) == 0:
+            raise InputError(f"OMP_NUM_THREADS is {outermost!r}; unset it, or set it to {share}")
+        return int(outermost)
 
 
 def cores() -> int:

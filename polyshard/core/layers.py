@@ -128,7 +128,9 @@ class VocabParallelEmbedding(Module):
         self.embedding_dim = embedding_dim
         self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
         shape = (num_embeddings, embedding_dim)
-        self.weight = self.declare("weight", Sharding(shape, 0, (self.part,), std=std))
+        self.weight = self.declare(
+            "weight", Sharding(shape, 0, (self.part,), std=std, zero_row=self.padding_idx)
+        )
 
     def forward(self, input_ids: Tensor | Array) -> Tensor:
         return self.ops.uncompiled(self._look_up)(input_ids)

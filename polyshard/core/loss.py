@@ -62,8 +62,8 @@ class ParallelCrossEntropy(Module):
             )
         widths = ops.numpy(tp.all_gather(ops.tensor(np.array([width]), logits))).reshape(-1)
         counted = shaped.reshape(-1) != self.ignore_index
-        targets = np.where(counted, shaped.reshape(-1), 0)
-        check_ids(targets, int(widths.sum()), "label")
+        check_ids(shaped.reshape(-1)[counted], int(widths.sum()), "label")
+        targets = np.where(counted, shaped.reshape(-1), -1)  # which no rank holds
         softmax = _Softmax(
             tp, int(widths[: tp.rank].sum()), int(widths.sum()), self.label_smoothing
         )
@@ -110,7 +110,8 @@ class LMHead(Module):
         )
         budget = CHUNK_LOGITS_GPU if ops.on_gpu else CHUNK_LOGITS_CPU
         chunk = max(CHUNK_ROWS, budget // max(self.part.widths))
-        fused = _HeadLoss(softmax, targets[rows].clip(0), chunk, ops.is_recording())
+        trained = ops.requires_grad(self.weight)
+        fused = _HeadLoss(softmax, targets[rows], chunk, ops.is_recording(), trained)
         return ops.apply(fused, hidden, self.weight) * share
 
     def extra_repr(self) -> str:
@@ -130,16 +131,18 @@ class _Softmax:
         """Each row's loss, [rows, 1], and its gradient by `logits`, in one collective."""
         ops, (rows, width) = self.group.backend, logits.shape
         local = targets.astype(np.int64) - self.start
-        mine = (local >= 0) & (local < width)
-        cells = ops.tensor(np.arange(rows) * width + np.where(mine, local, 0), logits)
-        share = ops.tensor(mine[:, None] * (1.0 - self.smoothing), logits)
+        mine = np.flatnonzero((local >= 0) & (local < width))  # rows whose target is here
+        cells = ops.tensor(mine * width + local[mine], logits) if len(mine) else None
 
         # loss = log-sum-exp - the logit expected under the smoothed label. The first comes from
         # the largest probability, which is exact where Paddle's log_softmax clamps at -64.
         # Dividing by the sum removes the 1e-5 or so that fused kernels lose on a long row.
         probs = ops.softmax(logits)
         lse = ops.max(logits, -1) - ops.log(ops.max(probs, -1) / ops.sum(probs, -1))
-        expected = ops.take_rows(logits.reshape([-1, 1]), cells) * share
+        expected = ops.zeros([rows, 1], logits)
+        if cells is not None:
+            picked = ops.take_rows(logits.reshape([-1, 1]), cells) * (1 - self.smoothing)
+            expected = ops.put_rows(expected, ops.tensor(mine, logits), picked)
         if self.smoothing:
             expected = expected + ops.sum(logits, -1) * (self.smoothing / self.vocab_size)
         if self.group.size > 1:
@@ -150,8 +153,11 @@ class _Softmax:
             probs = probs * ops.exp(lse - total)
             lse, expected = total, ops.sum(expected, 0).reshape([rows, 1])
 
-        flat = probs.reshape([-1, 1])
-        grad = ops.put_rows(flat, cells, ops.take_rows(flat, cells) - share).reshape([rows, width])
+        grad = probs
+        if cells is not None:
+            flat = probs.reshape([-1, 1])
+            lowered = ops.take_rows(flat, cells) - (1 - self.smoothing)
+            grad = ops.put_rows(flat, cells, lowered).reshape([rows, width])
         if self.smoothing:
             grad = grad - self.smoothing / self.vocab_size
         return lse - expected, grad
@@ -182,6 +188,7 @@ class _HeadLoss:
     targets: Array
     chunk: int
     with_gradients: bool
+    is_trained: bool  # the weight
 
     def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         ops = self.softmax.group.backend
@@ -196,13 +203,15 @@ class _HeadLoss:
             if self.with_gradients:
                 d_logits = ops.cast(d_logits, x)
                 d_hidden.append(ops.matmul(d_logits, weight))
-                if d_weight is None:
-                    d_weight = ops.matmul(d_logits, x, ta=True)
-                else:
+                if d_weight is not None:
                     d_weight = ops.add_outer(d_weight, d_logits, x)
-        saved = (ops.concat(d_hidden, 0), d_weight) if self.with_gradients else ()
+                elif self.is_trained:
+                    d_weight = ops.matmul(d_logits, x, ta=True)
+        saved = [ops.concat(d_hidden, 0)] if d_hidden else []
+        if self.with_gradients:
+            saved.append(d_weight if self.is_trained else weight)  # a frozen one's is dropped
         return ops.sum(ops.concat(losses, 0), 0).reshape([]), saved
 
     def backward(self, grad: Tensor, d_hidden: Tensor, d_weight: Tensor) -> Sequence[Tensor]:
         grad = self.softmax.group.backend.cast(grad, d_hidden)
-        return d_hidden * grad, d_weight * grad
+        return d_hidden * grad, d_weight * grad if self.is_trained else d_weight

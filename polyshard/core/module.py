@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polyshard.core import addressed
-from polyshard.core.backend import Array, Shape, Tensor
+from polyshard.core.backend import Array, Backend, Shape, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.mesh import Mesh
 from polyshard.core.sharding import Piece, Sharding, Split
@@ -44,6 +44,8 @@ class Module:
 
         def eval(self) -> Any: ...
 
+        def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
+
     def declare(self, name: str, sharding: Sharding) -> Tensor:
         """This rank's share of a parameter, for the caller to store as `self.<name>`."""
         self.shardings[name] = sharding
@@ -59,22 +61,39 @@ class Module:
         whole = Split.copies(shape[0], self.mesh.tp.size)
         return self.declare(name, Sharding(shape, 0, (whole,), mean=mean, std=std))
 
-    def walk(self, path: str) -> Iterator[tuple[str, Module]]:
-        """This module, known as `path`, and all beneath it."""
-        yield path, self
-        for name, child in self.ops.children(self):
-            if isinstance(child, Module):
-                yield from child.walk(f"{path}.{name}")
+
+def walk(ops: Backend, module: Any, path: str) -> Iterator[tuple[str, Module]]:
+    """Also looks inside modules that a user has wrapped around ours."""
+    if isinstance(module, Module):
+        yield path, module
+    for name, child in ops.children(module):
+        yield from walk(ops, child, f"{path}.{name}")
 
 
 class Container(Module):
-    """An inner node of a dotted path, such as `layers` in `model.layers.3`."""
+    """An inner node of a dotted path, such as `model` in `model.norm`."""
 
-    def __getitem__(self, index: int) -> Any:
-        return getattr(self, str(index))
+
+class Layers(Container):
+    """Numbered modules. An index counts over the whole model; the rest, over this stage."""
+
+    def __init__(self, mesh: Mesh, total: int) -> None:
+        super().__init__(mesh)
+        self.total = total
+
+    def __getitem__(self, index: int | slice) -> Any:
+        held, chosen = dict(self.ops.children(self)), range(self.total)[index]
+        if isinstance(chosen, range):
+            return [held[str(i)] for i in chosen if str(i) in held]
+        if str(chosen) not in held:
+            raise IndexError(f"layer {chosen} is on another stage; this one has {', '.join(held)}")
+        return held[str(chosen)]
 
     def __iter__(self) -> Iterator[Any]:
-        return (child for _, child in self.ops.children(self))
+        yield from self[:]
+
+    def __len__(self) -> int:
+        return len(self[:])
 
 
 @dataclass(frozen=True)
@@ -101,9 +120,9 @@ class Parameter:
         def draw(piece: Piece) -> Array:
             if std == 0:
                 return np.array(mean)
-            return mean + std * addressed.normal(
-                addressed.key(seed, piece.name), piece.shape, piece.index
-            )
+            values = addressed.normal(addressed.key(seed, piece.name), piece.shape, piece.index)
+            values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
+            return mean + std * values
 
         self.fill(draw)
 

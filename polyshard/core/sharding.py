@@ -93,6 +93,11 @@ class Sharding:
     transposed: bool = False  # the logical tensor is the parameter's transpose
     mean: float = 0.0  # of the initial values
     std: float = 0.0
+    zero_row: int | None = None  # starts at the mean, as an embedding's padding does
+
+    def __post_init__(self) -> None:
+        if any(size < 1 for size in self.shape):
+            raise InputError(f"a parameter would have shape {self.shape}; use sizes of 1 or more")
 
     def local_shape(self, rank: int) -> Shape:
         return self._resized(sum(len(part.ranges[rank]) for part in self.parts))

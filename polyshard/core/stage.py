@@ -9,8 +9,9 @@ from polyshard.core.backend import Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
 from polyshard.core.mesh import Mesh
-from polyshard.core.module import Container, Module, Parameter
+from polyshard.core.module import Container, Layers, Module, Parameter, walk
 from polyshard.core.placement import Block, Placement
+from polyshard.core.sharding import Sharding, Split
 
 
 class Stage(Module):
@@ -35,7 +36,7 @@ class Stage(Module):
             if "weight" in module.shardings:
                 module.weight = weights.setdefault(block.tied_to or block.path, module.weight)
             self._attach(block.path, module)
-            for path, part in module.walk(block.path):
+            for path, part in walk(self.ops, module, block.path):
                 if isinstance(part, Dropout):
                     part.site = path
 
@@ -53,15 +54,24 @@ class Stage(Module):
         for block in self.blocks:
             holders = self.placement.holders(block)
             stages = holders if len(holders) > 1 else ()
-            for path, module in self._module(block).walk(block.tied_to or block.path):
+            for path, module in walk(self.ops, self._module(block), block.tied_to or block.path):
                 for leaf, sharding in module.shardings.items():
                     name, tensor = f"{path}.{leaf}", getattr(module, leaf)
                     found.setdefault(name, Parameter(self.mesh, name, tensor, sharding, stages))
         return list(found.values())
 
+    def all_parameters(self) -> list[Parameter]:
+        """The declared ones, and any that a user has added, taken to be whole on every rank."""
+        found = {id(p.tensor): p for p in self.declared()}
+        for name, tensor in self.named_parameters():
+            if id(tensor) not in found:
+                shape = tuple(tensor.shape) or (1,)
+                whole = Sharding(shape, 0, (Split.copies(shape[0], self.mesh.tp.size),))
+                found[id(tensor)] = Parameter(self.mesh, name, tensor, whole)
+        return list(found.values())
+
     def some_weight(self) -> Tensor:
-        modules = (module for block in self.blocks for _, module in self._module(block).walk(""))
-        return next(module.weight for module in modules if "weight" in module.shardings)
+        return next(m.weight for _, m in walk(self.ops, self, "") if "weight" in m.shardings)
 
     def _module(self, block: Block) -> Module:
         module: Any = self
@@ -72,8 +82,13 @@ class Stage(Module):
     def _attach(self, path: str, module: Module) -> None:
         *parents, leaf = path.split(".")
         parent: Any = self
-        for name in parents:
+        for depth, name in enumerate(parents, 1):
             if not hasattr(parent, name):
-                setattr(parent, name, Container(self.mesh))
+                prefix = ".".join(parents[:depth])
+                total = sum(
+                    b.is_layer and b.path.rpartition(".")[0] == prefix
+                    for b in self.placement.blocks
+                )
+                setattr(parent, name, Layers(self.mesh, total) if total else Container(self.mesh))
             parent = getattr(parent, name)
         setattr(parent, leaf, module)

@@ -75,6 +75,8 @@ class CausalLM(Stage):
         if not (real | (mask == 0)).all() or not real.any():
             raise InputError("attention_mask must be 1 at tokens and 0 at padding, with some 1")
         check_ids(ids[real], self.spec.vocab_size, "token id")
+        if positions is not None and (positions := ops.host(positions)).shape == (1, ids.shape[1]):
+            positions = positions.repeat(len(ids), 0)
         positions = like_ids("position_ids", positions, np.arange(ids.shape[1]))
         if positions.dtype.kind not in "iu" or positions[real].min() < 0:
             raise InputError("position_ids must be integers from 0")

@@ -32,7 +32,10 @@ class RopeScaling(Settings):
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         values = dict(values)
-        kind = values.setdefault("rope_type", values.pop("type", "default"))
+        older = values.pop("type", None)
+        kind = values.setdefault("rope_type", older or "default")
+        if older not in (None, kind):
+            raise InputError(f"type is {older!r} and rope_type {kind!r}; keep one")
         if kind not in list(_NEEDS):
             raise InputError(
                 f"rope_type {kind!r} is not supported; choose from {', '.join(_NEEDS)}"

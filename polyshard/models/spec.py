@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.batch import Batch
@@ -37,7 +37,7 @@ class Spec(Settings):
     fixed: ClassVar[dict[str, Any]] = {"quantization_config": None, "is_causal": True}
 
     vocab_size: PositiveInt
-    initializer_range: float = 0.02
+    initializer_range: NonNegativeFloat = 0.02
     tie_word_embeddings: bool
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None

@@ -74,7 +74,7 @@ class RunConfig(Settings):
     backend: str = "torch"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     attention: str = "auto"
-    out: str
+    out: str = Field(min_length=1)
     seed: int = 0
     model: dict[str, Any]
     data: DataConfig

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -42,7 +44,10 @@ class Windows:
 
 
 def read_text(path: Path, tokenizer: Tokenizer, vocab_size: int, length: int) -> Dataset:
-    tokens = np.array(tokenizer.encode("".join(read_lines(path))), np.int32)
+    text = "".join(read_lines(path))
+    if re.match(r'[\s\[]*\{[^\n]*"input_ids"\s*:', text):
+        raise InputError(f"{path} seems to hold token ids; put one row a line in a .jsonl file")
+    tokens = np.array(tokenizer.encode(text), np.int32)
     if len(tokens) < 2:
         raise InputError(f"{path} has {len(tokens)} token(s); training needs at least 2")
     if tokens.max() >= vocab_size:
@@ -66,6 +71,8 @@ def read_rows(path: Path, vocab_size: int, length: int, limit: str) -> Dataset:
                 raise InputError(f"{path}, line {number}: {error}") from None
     if not rows:
         raise InputError(f'{path} has no rows; write one {{"input_ids": [1, 2, 3]}} a line')
+    if all((targets == IGNORE).all() for _, _, targets in rows):
+        raise InputError(f"{path} has nothing to predict; give a row 2 tokens, and a second label")
     return rows
 
 
@@ -81,6 +88,9 @@ def _parse_row(line: str, vocab_size: int) -> Row:
         raise InputError(f"has no input_ids; {example}")
     ids = _integers(row, "input_ids")
     defaults = {"labels": ids, "position_ids": np.arange(len(ids)), "attention_mask": np.ones(1)}
+    for key in row.keys() - defaults.keys() - {"input_ids"}:  # others may be the user's notes
+        if (meant := _misspelt(key, tuple(defaults))) and meant not in row:
+            raise InputError(f"has {key!r}, which would be ignored; did you mean {meant!r}?")
     labels, positions, mask = (
         default if row.get(key) is None else _integers(row, key, len(ids))
         for key, default in defaults.items()
@@ -94,6 +104,11 @@ def _parse_row(line: str, vocab_size: int) -> Row:
     check_ids(ids, vocab_size, "token id")
     check_ids(labels[labels != IGNORE], vocab_size, "label")
     return ids, positions, within_documents(shift(labels), positions)
+
+
+@functools.lru_cache
+def _misspelt(key: str, keys: tuple[str, ...]) -> str | None:
+    return next(iter(difflib.get_close_matches(key.lower(), keys, cutoff=0.8)), None)
 
 
 def _integers(row: dict[str, Any], key: str, length: int | None = None) -> Array:

@@ -16,6 +16,7 @@ from polyshard.core.mesh import Mesh
 from polyshard.training import summary
 from polyshard.training.console import show_logs, stderr, stdout
 from polyshard.training.run import Run
+from polyshard.weights.hub import expand
 
 _LOG_SECONDS = 5  # between lines, where there is no terminal for a bar
 
@@ -50,11 +51,11 @@ class Recorder(ExitStack):
         self.active = mesh.rank == 0
         if not self.active:
             return
-        self.out, self.steps = Path(run.config.out).expanduser(), run.config.train.steps
+        self.out, self.steps = expand(run.config.out), run.config.train.steps
         self.out.mkdir(parents=True, exist_ok=True)
         resolved = run.config.model_dump()
         resolved["model"] |= {"type": run.spec.model_type, **run.spec.model_dump()}
-        (self.out / "config.json").write_text(json.dumps(resolved, indent=2) + "\n")
+        (self.out / "run.json").write_text(json.dumps(resolved, indent=2) + "\n")
         self.file = self.enter_context((self.out / "metrics.jsonl").open("w", buffering=1))
         show_logs()
         stderr.print(summary.headline(run, mesh), summary.rank_table(run))

@@ -13,6 +13,7 @@ from polyshard.models import SPECS, Spec
 from polyshard.models.causal_lm import CausalLM, build
 from polyshard.training import data
 from polyshard.training.config import RunConfig
+from polyshard.weights.hub import expand
 from polyshard.weights.huggingface import Weights, read_spec
 from polyshard.weights.tokenizer import Tokenizer, load_tokenizer
 
@@ -32,7 +33,7 @@ class Run:
         source = config.model.get("from")
         if not isinstance(source, str | None):
             raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
-        path = Path(config.data.path).expanduser()
+        path = expand(config.data.path)
         tokenizer = _tokenizer(config, path, source)
         spec = _spec(config, source, tokenizer)
         CausalLM(blueprint(config.parallel.degrees), spec, layers=config.parallel.layers)

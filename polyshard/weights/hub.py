@@ -12,12 +12,17 @@ from polyshard.core.errors import InputError
 Source: TypeAlias = "str | os.PathLike[str]"
 
 
+def expand(path: Source) -> Path:
+    """With `~` expanded. Unlike `Path.expanduser`, an unknown user is left for a plain error."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | None:
     """The local path of one of the model's files, or None if it has no such file.
 
     Offline, an `optional` file that is not in the cache counts as absent.
     """
-    folder = Path(source).expanduser()
+    folder = expand(source)
     if folder.is_dir():
         return folder / filename if (folder / filename).is_file() else None
     if folder.exists():

@@ -88,7 +88,7 @@ class Weights:
                 )
             self.stored[piece.name] = name
         for name, copy in tied.items():
-            if copy in found and not self._start_alike(self.stored[name], copy):
+            if copy in found and not self._are_equal(self.stored[name], copy, found[copy][0][0]):
                 raise InputError(
                     f"{source} has different {name} and {copy} though its config ties them; "
                     "set tie_word_embeddings to false"
@@ -110,9 +110,9 @@ class Weights:
             block: Array = file.get_slice(name)[index]
         return block
 
-    def _start_alike(self, name: str, other: str) -> bool:
-        first_row = (slice(0, 1),)
-        return np.array_equal(self._read(name, first_row), self._read(other, first_row))
+    def _are_equal(self, name: str, other: str, rows: int) -> bool:
+        blocks = ((slice(start, min(start + 4096, rows)),) for start in range(0, rows, 4096))
+        return all(np.array_equal(self._read(name, at), self._read(other, at)) for at in blocks)
 
     def _mismatch(self, what: str) -> InputError:
         return InputError(
@@ -131,7 +131,9 @@ def _safetensors_files(source: Source) -> list[Path]:
             "are never loaded, so save the model again with save_pretrained"
         )
     paths = []
-    for filename in sorted(set(read_json(index).get("weight_map", {}).values())):
+    if not isinstance(listed := read_json(index).get("weight_map"), dict):
+        raise InputError(f"{index} has no weight_map of tensors to files; copy it again")
+    for filename in sorted({str(filename) for filename in listed.values()}):
         if (path := fetch(source, filename)) is None:
             raise InputError(f"{source} lacks {filename}, which its index lists; copy it again")
         paths.append(path)

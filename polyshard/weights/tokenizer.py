@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from polyshard.core.errors import InputError
 from polyshard.weights.chat import render_chat
-from polyshard.weights.hub import Source, fetch
+from polyshard.weights.hub import Source, expand, fetch
+
+_PIECE, _MARGIN = 1 << 18, 1 << 10  # characters
+_SEAM = re.compile(r"\S(?=\s)")  # the end of a word
 
 
 class Tokenizer(Protocol):
@@ -53,7 +57,28 @@ class HuggingFace:
         self.vocab_size: int = self.tokenizer.get_vocab_size()
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text).ids)
+        if len(text) <= _PIECE:
+            return list(self.tokenizer.encode(text).ids)
+        # An encoding takes over a hundred times its text's memory. So a long text goes in pieces,
+        # each with enough of its neighbours that the tokens at its ends are the whole text's.
+        probe = self.tokenizer.encode("a")
+        first, last = (
+            mask.index(0) for mask in (probe.special_tokens_mask, probe.special_tokens_mask[::-1])
+        )
+        ids, start = probe.ids[:first], 0
+        while start < len(text):
+            seam = _SEAM.search(text, start + _PIECE)
+            stop, left = seam.end() if seam else len(text), max(0, start - _MARGIN)
+            piece = self.tokenizer.encode(text[left : stop + _MARGIN], add_special_tokens=False)
+            places = (left + offsets[0] for offsets in piece.offsets)
+            is_last = stop == len(text)
+            ids += [
+                i
+                for i, at in zip(piece.ids, places, strict=True)
+                if start <= at and (at < stop or is_last)
+            ]
+            start = stop
+        return [*ids, *probe.ids[len(probe.ids) - last :]]
 
     def encode_chat(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
         text = render_chat(self.source, messages)  # which writes the special tokens itself
@@ -67,7 +92,7 @@ def load_tokenizer(source: Source) -> Tokenizer:
     """`source` is "bytes", a tokenizer.json, a folder with one, or a hub repository."""
     if os.fspath(source) == "bytes":
         return Bytes()
-    if (file := Path(source).expanduser()).is_file():
+    if (file := expand(source)).is_file():
         return HuggingFace(file.parent, file)
     if (path := fetch(source, "tokenizer.json")) is None:
         raise InputError(f'{source} has no tokenizer.json; name one as the tokenizer, or "bytes"')

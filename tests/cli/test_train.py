@@ -44,7 +44,7 @@ def test_flags_choose_the_backend_and_layout_and_not_the_result(backend):
     assert done.stderr.count("wte, wpe, drop, h.0") == done.stderr.count("h.1, ln_f, lm_head") == 2
     assert column("run", "step") == list(range(1, 9))
     assert min(column("run", "tokens_per_s")) > 0
-    assert json.loads(Path("run/config.json").read_text())["model"]["vocab_size"] == 256
+    assert json.loads(Path("run/run.json").read_text())["model"]["vocab_size"] == 256
     losses = losses_in_this_process("seed=4")
     assert_close(column("run", "loss"), losses)
     assert losses[-1] < losses[0] - 0.5
@@ -91,6 +91,8 @@ def test_smollm2_fine_tunes_on_text():
         ("run.toml --backend jax", "choose from oneflow, paddle, torch"),
         ("run.toml --device tpu", "'auto', 'cpu' or 'cuda'"),
         ("run.toml data.path=absent.txt", "absent.txt does not exist"),
+        ("run.toml data.path=~nobody-here/a", "does not exist"),
+        ("run.toml out=", "at least 1 character"),
         ("run.toml data.path=.", "cannot be read"),
         ("run.toml --tp 5", "use tp <= 4"),
         ("run.toml --pp 3", "use pp <= 2"),

@@ -1,5 +1,7 @@
 """Communication between real processes."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -86,3 +88,17 @@ def test_groups_made_in_quick_succession_connect_the_right_ranks(ranks):
     for totals in ranks.run("tp=4", _many_groups):
         assert len(totals) >= 30
         assert all(total == sum(2**rank for rank in members) for members, total in totals)
+
+
+def _late(mesh):
+    if mesh.backend.name == "paddle" and mesh.rank == 0:
+        time.sleep(
+            31
+        )  # its gloo gives up after 30 seconds; the others wait for half an hour or more
+    return mesh.backend.numpy(
+        mesh.tp.all_reduce(mesh.backend.tensor(np.ones(1, np.float32)))
+    ).item()
+
+
+def test_a_rank_may_keep_another_waiting(ranks):
+    assert ranks.run("tp=2", _late) == [2, 2]

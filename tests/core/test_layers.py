@@ -95,6 +95,11 @@ def test_no_two_layers_start_alike(mesh, ops):
     assert not np.isin(a, b).any()
 
 
+def test_the_padding_row_starts_at_zero(mesh, ops):
+    weight = ops.numpy(polyshard.VocabParallelEmbedding(mesh, 5, 3, padding_idx=-2).weight)
+    assert weight.any(1).tolist() == [True, True, True, False, True]
+
+
 @pytest.mark.parametrize("bad", [11, -1])
 def test_an_id_outside_the_vocabulary_is_refused(mesh, ops, bad):
     with pytest.raises(ValueError, match=f"token id {bad} is outside.*from 0 to 10"):

@@ -56,6 +56,14 @@ def test_a_peaked_row_over_a_large_vocabulary(mesh):
     assert_close(value, np.log(np.exp(logits.astype(float) - 16).sum()))
 
 
+@pytest.mark.layouts("tp=1", "tp=2")
+def test_masked_logits_give_no_nan(ranks, layout):
+    logits = np.array([[0, 1, -np.inf, 0], [-np.inf, 0, -np.inf, 1]], np.float32)
+    for value, grad in ranks.run(layout, _cross_entropy, logits, np.array([1, -100]), 1, {}):
+        assert_close(value, np.log(2 + np.e) - 1)
+        assert np.isfinite(grad).all()
+
+
 def test_no_labels_give_zero_and_not_nan(mesh):
     value, grad = _cross_entropy(mesh, random(2, 5), np.array([-100, -100]), 1, {})
     assert value == 0

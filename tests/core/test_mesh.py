@@ -38,8 +38,11 @@ def test_too_few_gpus_is_an_error_and_not_a_fallback(ops):
 def test_cores_are_divided_among_local_ranks(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     assert [Job(local_size=n).threads for n in (1, cores(), 99 * cores())] == [cores(), 1, 1]
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setenv("OMP_NUM_THREADS", "3,2")
     assert Job(local_size=8).threads == 3
+    monkeypatch.setenv("OMP_NUM_THREADS", "0")
+    with pytest.raises(ValueError, match="OMP_NUM_THREADS is '0'"):
+        _ = Job().threads
 
 
 def test_half_a_launchers_variables_are_refused(monkeypatch):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.module import walk
 from polyshard.weights.huggingface import read_spec
 from tests.helpers import assert_close, merge, shards
 
@@ -16,7 +17,7 @@ IDS = np.arange(12).reshape(2, 6)
 def test_every_layer_is_a_native_module(mesh, backend, saved):
     nn = importlib.import_module(backend).nn
     model = polyshard.load(saved("llama"), mesh)
-    modules = [module for _, module in model.walk("")]
+    modules = [module for _, module in walk(mesh.backend, model, "")]
     assert len(modules) > 20
     assert all(isinstance(m, nn.Layer if backend == "paddle" else nn.Module) for m in modules)
     assert isinstance(model.model.layers[1].mlp.down_proj, polyshard.RowParallelLinear)

@@ -64,11 +64,20 @@ def test_positions_pack_documents_into_a_row(tmp_path):
         ('{"input_ids": [1], "labels": [-1]}', "label -1 is outside"),
         ('{"input_ids": [1], "labels": [1, 1]}', "has 2 labels for 1 input_ids"),
         ('{"input_ids": [1, 0], "attention_mask": [1, 0]}', "has padding"),
+        ('{"input_ids": [1], "label": [1]}', "did you mean 'labels'"),
         ('{"input_ids": [1, 1, 1, 1]}', "has 4 tokens, more than the limit"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_bad_row_is_reported_by_line(tmp_path, line, message):
     (tmp_path / "a.jsonl").write_text('{"input_ids": [1]}\n\n' + line)
     with pytest.raises(ValueError, match=f"a.jsonl, line 3: .*{message}"):
         data.read_rows(tmp_path / "a.jsonl", 8, 3, "the limit")
+
+
+def test_files_that_would_teach_nothing_or_the_wrong_thing_are_refused(tmp_path):
+    (tmp_path / "a").write_text('{"input_ids": [1, 2], "labels": [1, -100]}')
+    with pytest.raises(ValueError, match="nothing to predict"):
+        data.read_rows(tmp_path / "a", 8, 3, "")
+    with pytest.raises(ValueError, match="seems to hold token ids"):
+        data.read_text(tmp_path / "a", Bytes(), 256, 3)

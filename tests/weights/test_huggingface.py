@@ -71,6 +71,12 @@ def test_a_rank_reads_only_its_slices(saved, tmp_path):
 HEAD = "lm_head.weight"
 
 
+def _head_differs_in_its_last_row(tensors):
+    return tensors | {
+        HEAD: np.vstack([tensors["model.embed_tokens.weight"][:-1], tensors[HEAD][-1]])
+    }
+
+
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
@@ -81,7 +87,11 @@ HEAD = "lm_head.weight"
         ({"intermediate_size": 30}, None, r"of shape \(24, 16\) where \(30, 16\) is needed"),
         ({"num_hidden_layers": 1}, None, "model.layers.1.* that the model has no place for"),
         ({"attention_bias": True}, None, "has no tensor model.layers.0.self_attn.q_proj.bias"),
-        ({"tie_word_embeddings": True}, None, "set tie_word_embeddings to false"),
+        (
+            {"tie_word_embeddings": True},
+            _head_differs_in_its_last_row,
+            "set tie_word_embeddings to false",
+        ),
         (None, lambda t: t | {HEAD: t[HEAD].astype(np.int8)}, "stores lm_head.weight as I8"),
     ],
 )

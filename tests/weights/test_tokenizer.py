@@ -1,4 +1,5 @@
 import json
+from pydoc_data.topics import topics
 
 import pytest
 
@@ -57,3 +58,13 @@ def test_end_tokens_come_from_the_generation_config(saved, tmp_path):
     folder = edited(saved, tmp_path, "llama")
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 9]}')
     assert read_spec(folder).eos_token_id == [1, 9]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "google-t5/t5-small"]
+)
+def test_a_long_text_in_pieces_gives_the_whole_texts_ids(name, monkeypatch):
+    monkeypatch.setattr("polyshard.weights.tokenizer._PIECE", 997)
+    tokenizer, text = polyshard.load_tokenizer(name), "\n".join(topics.values())[:100_000] + "日本 "
+    assert tokenizer.encode(text) == tokenizer.tokenizer.encode(text).ids

@@ -14,6 +14,7 @@ from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 
@@ -27,6 +28,11 @@ class OneFlowBackend(Backend):
         if self.on_gpu:
             flow.cuda.set_device(job.local_rank)
             self.capability = tuple(flow.cuda.get_device_capability(job.local_rank))
+            if self.capability[0] > 8:
+                raise InputError(
+                    f"OneFlow has no kernels for this GPU, of compute capability "
+                    f"{self.capability[0]}; use device 'cpu', or backend 'torch' or 'paddle'"
+                )
         builder = flow.stateful_op("adam_update")
         self._adam = builder.Input("model").Input("model_diff").Input("m").Input("v").Build()
         join(self)

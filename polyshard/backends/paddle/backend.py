@@ -93,6 +93,8 @@ class PaddleBackend(Backend):
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
         if grad is None:
             x.clear_gradient(False)
+        elif x.grad is None:
+            x.grad = grad
         else:
             grad._share_buffer_to(x.grad)
 
@@ -168,6 +170,8 @@ class PaddleBackend(Backend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         if eps > 1e-3:  # it refuses these; scaling the input and eps together changes nothing
             x, eps = x * (1e-4 / eps) ** 0.5, 1e-4
+        if weight.stop_gradient:  # its backward pass would silently take the weight for 1
+            return F.layer_norm(x, weight.shape, epsilon=eps) * weight + bias
         return F.layer_norm(x, weight.shape, weight, bias, eps)
 
     def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:

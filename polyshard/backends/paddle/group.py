@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from dataclasses import replace
 
 import paddle
 import paddle.distributed as dist
 
+from polyshard.backends.paddle.doorbell import Doorbell
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job, environment
@@ -38,35 +41,51 @@ def join(backend: Backend) -> None:
         dist.init_parallel_env()
 
 
+@functools.cache
+def _doorbell(job: Job) -> Doorbell:
+    """One for the process, like Paddle's own default group."""
+    host, port = os.environ.get("PADDLE_MASTER", f"{job.host}:{job.port}").rsplit(":", 1)
+    return Doorbell(replace(job, host=host, port=int(port)), dist.collective._default_store)
+
+
 class PaddleGroup(Group):
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
         super().__init__(backend, ranks)
+        self._meet(range(backend.job.size))
         with nullcontext() if backend.on_gpu else _fresh_store(backend.job):
             self.handle = dist.new_group(list(ranks))
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        # gloo sums fp16 to inf.
-        total = _plain(x if self.backend.on_gpu else self.backend.widen(x))
+        total = _plain(x if self.backend.on_gpu else self.backend.widen(x))  # gloo sums fp16 to inf
+        self._meet(self.ranks)
         dist.all_reduce(total, group=self.handle)
         return self.backend.cast(total, x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         shards: list[Tensor] = []
+        self._meet(self.ranks)
         dist.all_gather(shards, _plain(x), group=self.handle)
         return paddle.stack(shards)
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
         x = _plain(x)
+        self._meet(self.ranks)
         dist.broadcast(x, self.ranks[root], group=self.handle)
         return x
 
     def send(self, x: Tensor, peer: int) -> None:
+        self._meet([self.ranks[peer]])
         dist.send(_plain(x), self.ranks[peer], group=self.handle)
 
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
         x = paddle.empty(list(shape), like.dtype)
+        self._meet([self.ranks[peer]])
         dist.recv(x, self.ranks[peer], group=self.handle)
         return x
+
+    def _meet(self, ranks: Iterable[int]) -> None:
+        if not self.backend.on_gpu:
+            _doorbell(self.backend.job).meet(ranks)
 
 
 @contextmanager

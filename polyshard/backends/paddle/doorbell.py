@@ -1,0 +1,47 @@
+"""Waiting for peers before entering Paddle's gloo, which fails any wait longer than 30 seconds.
+
+It has no setting for that, and one pipeline stage can easily keep the next waiting for longer.
+No tensor travels here.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterable
+from typing import Any
+
+from polyshard.core.errors import RunError
+from polyshard.core.job import Job
+
+
+class Doorbell:
+    """A connection to every other rank of the job."""
+
+    def __init__(self, job: Job, store: Any) -> None:
+        self.rank = job.rank
+        self.lines: dict[int, socket.socket] = {}
+        with socket.create_connection((job.host, job.port)) as probe:  # finds our own address
+            address, family = probe.getsockname()[0], probe.family
+        with socket.create_server((address, 0), family=family, backlog=job.size) as server:
+            store.set(f"polyshard/{job.rank}", f"{address} {server.getsockname()[1]}")
+            for peer in range(job.rank):
+                host, port = store.get(f"polyshard/{peer}").decode().split()
+                self.lines[peer] = socket.create_connection((host, int(port)))
+                self.lines[peer].sendall(job.rank.to_bytes(4, "little"))
+            for _ in range(job.rank + 1, job.size):
+                line, _ = server.accept()
+                self.lines[int.from_bytes(line.recv(4, socket.MSG_WAITALL), "little")] = line
+        for line in self.lines.values():
+            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+
+    def meet(self, ranks: Iterable[int]) -> None:
+        """Return once each of `ranks` has asked to meet this one too."""
+        peers = [rank for rank in ranks if rank != self.rank]
+        try:
+            for peer in peers:
+                self.lines[peer].sendall(b"!")
+            for peer in peers:
+                if not self.lines[peer].recv(1):
+                    raise ConnectionResetError
+        except ConnectionError:
+            raise RunError(f"rank {peer} has left while rank {self.rank} waits for it") from None

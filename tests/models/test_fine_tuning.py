@@ -1,0 +1,79 @@
+"""Frozen parameters and added modules, under any layout."""
+
+import re
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core.blueprint import blueprint
+from polyshard.models.causal_lm import CausalLM
+from tests import oracle
+from tests.helpers import assert_close, merge, shards
+
+IDS = np.arange(16).reshape(2, 8)
+
+
+def _backward(model):
+    ids = np.split(IDS, model.mesh.dp.size)[model.mesh.dp.rank]
+    model(ids, labels=ids).loss.backward()
+
+
+def _frozen(mesh, source, pattern):
+    model = polyshard.load(source, mesh)
+    for name, p in model.named_parameters():
+        if re.search(pattern, name):
+            setattr(
+                p,
+                *(
+                    ("stop_gradient", True)
+                    if mesh.backend.name == "paddle"
+                    else ("requires_grad", False)
+                ),
+            )
+    _backward(model)
+    return shards([p for p in model.declared() if mesh.backend.grad(p.tensor) is not None], True)
+
+
+@pytest.mark.layouts("tp=1", "tp=2", "pp=2,dp=2")
+@pytest.mark.parametrize("pattern", [r"ln_.\.weight", "bias", "wte", r"wte|wpe|h\.0"])
+def test_the_rest_keep_their_gradients(ranks, layout, saved, pattern):
+    reference = oracle.load(saved("gpt2"))
+    oracle.call(reference, input_ids=IDS, labels=IDS).loss.backward()
+    expected = {k: v for k, v in oracle.gradients(reference).items() if not re.search(pattern, k)}
+    assert_close(merge(ranks.run(layout, _frozen, saved("gpt2"), pattern)), expected)
+
+
+def _adapted(mesh, source):
+    ops, model = mesh.backend, polyshard.load(source, mesh)
+
+    class Adapter(ops.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.gain, self.unused = inner, ops.parameter((16,)), ops.parameter((2,))
+            ops.assign(self.gain, np.ones(16, np.float32))
+
+        def forward(self, x):
+            return self.inner(x) * self.gain
+
+    mlp = model.transformer.h[0].mlp
+    mlp.c_proj = Adapter(mlp.c_proj)
+    _backward(model)
+    return [ops.numpy(ops.grad(p)) for p in (mlp.c_proj.gain, mlp.c_proj.inner.weight)]
+
+
+@pytest.mark.layouts("dp=2")
+def test_a_users_wrapper_is_reduced_too(ranks, layout, saved):
+    (alone,) = ranks.run("tp=1", _adapted, saved("gpt2"))
+    for grads in ranks.run(layout, _adapted, saved("gpt2")):
+        assert_close(dict(enumerate(grads)), dict(enumerate(alone)))
+
+
+def test_layers_are_indexed_over_the_whole_model():
+    spec = polyshard.GPT2Spec(n_layer=5)
+    layers = CausalLM(blueprint({"pp": 2}, rank=1), spec, layers=[2, 3]).transformer.h
+    assert len(layers) == 3
+    assert list(layers) == [layers[2], layers[3], layers[-1]]
+    assert layers[:3] == [layers[2]]
+    with pytest.raises(IndexError, match="layer 0 is on another stage"):
+        layers[0]
