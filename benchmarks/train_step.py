@@ -100,7 +100,8 @@ def main():
         np.testing.assert_allclose(*losses, rtol=1e-4, err_msg="the two did different work")
 
     print(
-        f"{options.backend} on {mesh.device}, {torch.get_num_threads()} threads, {mask.sum()} real tokens a step"
+        f"{options.backend} on {mesh.device}, {torch.get_num_threads()} threads, "
+        f"{mask.sum()} real tokens a step"
     )
     for name, times in seconds.items():
         print(f"{name:<13}{mask.sum() / statistics.median(times[WARMUP:]):8,.0f} tokens/s")

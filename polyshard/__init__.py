@@ -3,8 +3,8 @@
 from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.loss import ParallelCrossEntropy
 from polyshard.core.mesh import init
-from polyshard.models import GPT2Spec, LlamaSpec
-from polyshard.models.causal_lm import build
+from polyshard.models import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
+from polyshard.models.build import build
 from polyshard.models.generation import generate
 from polyshard.weights.huggingface import load
 from polyshard.weights.tokenizer import load_tokenizer
@@ -15,6 +15,8 @@ __all__ = [
     "LlamaSpec",
     "ParallelCrossEntropy",
     "RowParallelLinear",
+    "Seq2SeqSpec",
+    "T5Spec",
     "VocabParallelEmbedding",
     "build",
     "generate",

@@ -24,6 +24,9 @@ _LLAMA3 = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 40,
 }
+_T5 = {"vocab_size": 32, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+_T5 |= {"relative_attention_num_buckets": 8, "relative_attention_max_distance": 7}
+_T5 |= {"dropout_rate": 0.0, "decoder_start_token_id": 0}
 
 # The "odd" ones divide evenly over no number of ranks, and leave every default.
 MODELS = {
@@ -54,6 +57,19 @@ MODELS = {
         | {"rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0}},
     ),
     "llama-dropout": ("llama", _LLAMA | {"attention_dropout": 0.5}),
+    "gpt2-cross": (
+        "gpt2",
+        _GPT2
+        | _NO_DROPOUT
+        | {"add_cross_attention": True, "scale_attn_by_inverse_layer_idx": True},
+    ),
+    "t5": ("t5", _T5),
+    "t5-odd": (
+        "t5",
+        _T5
+        | {"vocab_size": 37, "num_heads": 5, "d_kv": 6, "d_ff": 27, "num_decoder_layers": 3}
+        | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
+    ),
 }
 
 
@@ -66,7 +82,9 @@ def make(name):
     config = transformers.AutoConfig.for_model(
         kind, **{"bos_token_id": 0, "eos_token_id": 1} | fields
     )
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = _auto(config).from_config(config)
+    if kind == "t5" and not config.scale_decoder_outputs:  # transformers 5 ties every new one
+        model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
     generator = torch.Generator().manual_seed(0)
     for key, parameter in model.named_parameters():
         is_norm = parameter.ndim == 1 and key.endswith("weight")
@@ -77,7 +95,15 @@ def make(name):
 def load(source, dtype="float64"):
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    return _auto(transformers.AutoConfig.from_pretrained(source)).from_pretrained(
+        source, dtype=dtype
+    )
+
+
+def _auto(config):
+    from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
 def call(model, **inputs):
@@ -93,11 +119,14 @@ def greedy(model, prompts, count):
     options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
     rows = [torch.tensor([prompt]) for prompt in prompts]
     whole = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in rows]
-    return [ids[0, len(prompt) :].tolist() for ids, prompt in zip(whole, prompts, strict=True)]
+    starts = [1 if model.config.is_encoder_decoder else len(prompt) for prompt in prompts]
+    return [ids[0, start:].tolist() for ids, start in zip(whole, starts, strict=True)]
 
 
 def gradients(model):
-    return {name: p.grad.numpy().copy() for name, p in model.named_parameters()}
+    return {
+        name: p.grad.numpy().copy() for name, p in model.named_parameters() if p.grad is not None
+    }
 
 
 def train(source, steps, config):

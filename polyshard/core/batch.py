@@ -6,16 +6,17 @@ indices need no device work.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from polyshard.core import addressed
 from polyshard.core.attention.cache import Cache
 from polyshard.core.attention.call import Sequences
-from polyshard.core.backend import Array
+from polyshard.core.backend import Array, Tensor
 
 IGNORE = -100
 
@@ -28,6 +29,15 @@ class Sample:
     input_ids: Array
     position_ids: Array
     targets: Array | None  # what each token should predict, or IGNORE
+    source: Sample | None = None  # another sequence that this one attends to
+    # [1 or queries, keys], true where a query may see a key. None if it may see all.
+    mask: Array | None = None
+    cross_mask: Array | None = None  # over the source's keys
+
+    @classmethod
+    def blank(cls, number: int, length: int) -> Sample:
+        """Positions whose states come from elsewhere than token ids."""
+        return cls(number, np.zeros(length, np.int64), np.arange(length), None)
 
     @property
     def lengths(self) -> list[int]:
@@ -47,13 +57,23 @@ class Step:
     number: int = 0
     target_count: int = 1  # over all micro-batches and replicas: the loss's one divisor
     label_smoothing: float = 0.0
-    native_dropout: bool = False
+    dropout: Literal["portable", "native", "off"] = "portable"
 
 
 class Batch:
-    def __init__(self, samples: Sequence[Sample], step: Step, cache: Cache | None = None) -> None:
+    """`wanted` names the tensor to compute, and `given` those that need not be computed."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        step: Step,
+        cache: Cache | None = None,
+        given: Mapping[str, Tensor] | None = None,
+        wanted: str = "output",
+    ) -> None:
         self.samples = [sample for sample in samples if len(sample.input_ids)]
         self.step, self.cache = step, cache
+        self.given, self.wanted = dict(given or {}), wanted
         self.lengths = tuple(n for sample in self.samples for n in sample.lengths)
         if cache is None:
             self.sequences = Sequences(self.lengths, self.lengths)
@@ -64,6 +84,8 @@ class Batch:
         self.position_ids = np.concatenate([sample.position_ids for sample in samples])
         targets = [sample.targets for sample in samples if sample.targets is not None]
         self.targets = np.concatenate(targets) if targets else None
+        sources = [sample.source for sample in self.samples if sample.source is not None]
+        self.source = Batch(sources, step) if sources else None
 
     @cached_property
     def keys(self) -> Array:

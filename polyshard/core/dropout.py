@@ -10,43 +10,46 @@ from polyshard.core.batch import Batch
 from polyshard.core.masks import AttentionDropout, factors
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Module
+from polyshard.core.sharding import Split
 
 
 class Dropout(Module):
-    def __init__(self, mesh: Mesh, p: float) -> None:
+    """Of [tokens, features]: this rank's share of `features` if that is given, else all of them."""
+
+    def __init__(self, mesh: Mesh, p: float, features: Split | None = None) -> None:
         super().__init__(mesh)
         self.p = p
+        self.first = features.ranges[mesh.tp.rank].start if features else 0
         self.site = ""  # the layer's path, given by the model that holds it
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        """`x` is [tokens, features], the same on every tensor-parallel rank."""
         if not self._acts_on(batch):
             return x
         return self.ops.uncompiled(self._drop)(x, batch)
 
-    def for_attention(self, batch: Batch, heads: range) -> AttentionDropout | None:
+    def for_attention(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout | None:
         """The mask for this rank's `heads`."""
-        if not self._acts_on(batch):
+        if not self._acts_on(queries):
             return None
-        mask: AttentionDropout = self.ops.uncompiled(self._attention_mask)(batch, heads)
+        mask: AttentionDropout = self.ops.uncompiled(self._attention_mask)(queries, keys, heads)
         return mask
 
     def _acts_on(self, batch: Batch) -> bool:
-        return self.training and self.p > 0 and batch.cache is None  # never in generation
+        return self.training and self.p > 0 and batch.step.dropout != "off"
 
     def _drop(self, x: Tensor, batch: Batch) -> Tensor:
         rows = addressed.mix(batch.keys, addressed.key(self.site))
-        if batch.step.native_dropout:
-            return self.ops.dropout(x, self.p, _seed(rows[0]))
+        if batch.step.dropout == "native":
+            return self.ops.dropout(x, self.p, _seed(rows[0]) + self.first)
         stream = addressed.key(batch.step.seed, batch.step.number, self.site)
-        columns = addressed.mix(stream, np.arange(x.shape[-1]))
+        columns = addressed.mix(stream, self.first + np.arange(x.shape[-1]))
         return x * factors(self.ops, rows[:, None], columns[None, :], self.p, x)
 
-    def _attention_mask(self, batch: Batch, heads: range) -> AttentionDropout:
-        keys = addressed.mix(batch.keys, addressed.key(self.site))
-        queries = addressed.mix(keys[:, None], np.asarray(heads))
-        seed = _seed(queries[0, 0]) if batch.step.native_dropout else None
-        return AttentionDropout(self.p, queries, keys, seed)
+    def _attention_mask(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout:
+        rows, columns = (addressed.mix(b.keys, addressed.key(self.site)) for b in (queries, keys))
+        rows = addressed.mix(rows[:, None], np.asarray(heads))
+        seed = _seed(rows[0, 0]) if queries.step.dropout == "native" else None
+        return AttentionDropout(self.p, rows, columns, seed)
 
     def extra_repr(self) -> str:
         return f"p={self.p}"

@@ -23,7 +23,8 @@ class Executor:
         self.ops, self.pp = stage.ops, stage.mesh.pp
         self.is_last = self.pp.rank == self.pp.size - 1
         self.like = stage.some_weight()  # activations travel in the weights' type
-        self.inputs: dict[int, list[Tensor]] = {}
+        self.routes = [stage.routes(batch)[self.pp.rank] for batch in batches]
+        self.inputs: dict[int, dict[str, Tensor]] = {}
         self.outputs: dict[int, list[Tensor]] = {}
         self.output_grads: dict[int, list[Tensor]] = {}
         self.results: list[Tensor] = []  # the last stage's outputs, detached
@@ -41,15 +42,13 @@ class Executor:
             handlers[kind](i)
 
     def _recv_input(self, i: int) -> None:
-        received = self._recv(self.stage.entering, i, -1)
-        self.inputs[i] = [self.ops.detach(x, requires_grad=True) for x in received]
+        entering = self.routes[i].entering
+        pairs = zip(entering, self._recv(entering, i, -1), strict=True)
+        self.inputs[i] = {b.writes: self.ops.detach(x, requires_grad=True) for b, x in pairs}
 
     def _forward(self, i: int) -> None:
-        stage = self.stage
-        received = zip(stage.entering, self.inputs.get(i, []), strict=True)
-        tensors = stage.run(self.batches[i], {block.writes: x for block, x in received})
-        wanted = stage.blocks[-1:] if self.is_last else stage.leaving
-        self.outputs[i] = [tensors[block.writes] for block in wanted]
+        tensors = self.stage.run(self.batches[i], self.inputs.get(i, {}))
+        self.outputs[i] = [tensors[block.writes] for block in self.routes[i].leaving]
         if self.is_last:
             self.results.append(self.ops.detach(self.outputs[i][0]))
 
@@ -57,17 +56,21 @@ class Executor:
         self._send(self.outputs[i], +1)
 
     def _recv_grad(self, i: int) -> None:
-        self.output_grads[i] = self._recv(self.stage.leaving, i, +1)
+        self.output_grads[i] = self._recv(self.routes[i].leaving, i, +1)
 
     def _backward(self, i: int) -> None:
-        ops, outputs = self.ops, self.outputs.pop(i)
-        grads = self.output_grads.pop(i, None) or [ops.tensor(np.ones(()), outputs[0])]
-        pairs = [pair for pair in zip(outputs, grads, strict=True) if ops.requires_grad(pair[0])]
-        if pairs:  # none if the whole first stage is frozen
+        ops, outputs, pairs = self.ops, self.outputs.pop(i), []
+        grads = self.output_grads.pop(i, None) or [ops.tensor(np.ones(()), y) for y in outputs]
+        for y, grad in zip(outputs, grads, strict=True):
+            if any(y is x for x in self.inputs.get(i, {}).values()):
+                ops.set_grad(y, grad)  # it only passed through; this stage's readers add to that
+            elif ops.requires_grad(y):  # not if the whole first stage is frozen
+                pairs.append((y, grad))
+        if pairs:
             ops.backward(*zip(*pairs, strict=True))
 
     def _send_grad(self, i: int) -> None:
-        self._send([self.ops.grad(x) for x in self.inputs.pop(i)], -1)
+        self._send([gradients.or_zeros(self.ops, x) for x in self.inputs.pop(i).values()], -1)
 
     def _send(self, tensors: Iterable[Tensor], direction: int) -> None:
         link = self.stage.links[self.pp.rank + min(direction, 0)]
@@ -88,30 +91,32 @@ def forward_backward(stage: Stage, batches: Sequence[Batch], schedule: Schedule)
 
 
 def call(stage: Stage, batch: Batch) -> Tensor:
-    """The last block's result on every stage, as if one differentiable module had made it.
+    """The wanted tensor on every stage, as if one differentiable module had made it.
 
     A loss is that of all replicas together. Its backward pass runs the pipeline backwards and
-    reduces the gradients. Gradients that come from logits are averaged over replicas.
+    reduces the gradients. Those that come from any other result are averaged over replicas, and
+    so should those be that leave through the batch's given tensors.
     """
-    mesh, last = stage.mesh, stage.placement.blocks[-1]
-    if mesh.pp.size == mesh.dp.size == 1:
-        return stage.run(batch, {})[last.writes]
+    if stage.mesh.pp.size == stage.mesh.dp.size == 1:
+        return stage.run(batch, {})[batch.wanted]
     return stage.ops.uncompiled(_call_across_ranks)(stage, batch)
 
 
 def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:
-    ops, pp = stage.ops, stage.mesh.pp
+    ops, pp, given = stage.ops, stage.mesh.pp, batch.given
+    batch.given = {name: ops.detach(x, requires_grad=True) for name, x in given.items()}
     executor = Executor(stage, [batch])
     executor.run(schedules.forward_only)
     if batch.targets is not None:
         result, share = _total_loss(executor), 1.0
     else:
-        shape = _shape(stage.placement.blocks[-1], batch)
+        shape = _shape(stage.routes(batch)[-1].leaving[0], batch)
         result = executor.results[0] if executor.is_last else ops.zeros(shape, executor.like)
         result, share = pp.broadcast(result, pp.size - 1), 1 / stage.mesh.dp.size
     if not ops.is_recording():
         return result
-    return ops.apply(_Resume(executor, share), ops.detach(result, requires_grad=True))
+    result = ops.detach(result, requires_grad=True)
+    return ops.apply(_Resume(executor, share), result, *given.values())
 
 
 @dataclass(frozen=True)
@@ -121,18 +126,19 @@ class _Resume:
     executor: Executor
     share: float
 
-    def forward(self, result: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    def forward(self, result: Tensor, *given: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         return result, ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        executor, stage = self.executor, self.executor.stage
+        executor, stage, mesh = self.executor, self.executor.stage, self.executor.stage.mesh
         if executor.is_last:
             executor.output_grads[0] = [grad * self.share]
         parameters = stage.all_parameters()
-        gradients.keep_once(stage.mesh, parameters)
+        gradients.keep_once(mesh, parameters)
         executor.run(schedules.backward_only)
-        gradients.reduce(stage.mesh, parameters)
-        return (grad,)
+        gradients.reduce(mesh, parameters)
+        parts = (gradients.or_zeros(stage.ops, x) for x in executor.batches[0].given.values())
+        return grad, *(mesh.pp.all_reduce(part) * mesh.dp.size for part in parts)
 
 
 def _total_loss(executor: Executor) -> Tensor:

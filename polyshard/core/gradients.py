@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Parameter
@@ -52,30 +53,32 @@ def norm(mesh: Mesh, parameters: Sequence[Parameter]) -> float:
     return math.sqrt(ops.numpy(total).item())
 
 
+def or_zeros(ops: Backend, x: Tensor) -> Tensor:
+    grad = ops.grad(x)
+    return ops.zeros(x.shape, x) if grad is None else grad
+
+
 def _on_first_stage(mesh: Mesh, p: Parameter) -> bool:
     return not p.stages or p.stages[0] == mesh.pp.rank
 
 
 def _sum_over(group: Group, parameters: Sequence[Parameter]) -> None:
-    if group.size == 1:
+    if group.size == 1 or not parameters:
         return
     ops = group.backend
     with ops.no_grad():
-        for bucket in _buckets(parameters):
-            grads = [_flat_gradient(p) for p in bucket]
+        # A parameter that no rank has used keeps no gradient, or weight decay would move it.
+        mine = np.array([ops.grad(p.tensor) is not None for p in parameters], np.float32)
+        used = ops.numpy(group.all_reduce(ops.tensor(mine)))
+        for bucket in _buckets(itertools.compress(parameters, used)):
+            grads = [or_zeros(ops, p.tensor).reshape([-1]) for p in bucket]
             total = group.all_reduce(ops.concat(grads, 0) if len(grads) > 1 else grads[0])
             sums = ops.split(total, [grad.shape[0] for grad in grads], 0)
             for p, grad in zip(bucket, sums, strict=True):
                 ops.set_grad(p.tensor, grad.reshape(list(p.tensor.shape)))
 
 
-def _flat_gradient(p: Parameter) -> Tensor:
-    ops = p.mesh.backend
-    grad = ops.grad(p.tensor)
-    return (ops.zeros(p.tensor.shape, p.tensor) if grad is None else grad).reshape([-1])
-
-
-def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+def _buckets(parameters: Iterable[Parameter]) -> Iterator[list[Parameter]]:
     bucket: list[Parameter] = []
     filled = 0
     for p in parameters:

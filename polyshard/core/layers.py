@@ -30,7 +30,7 @@ class ColumnParallelLinear(Module):
         bias: bool = True,
         *,
         gather_output: bool = True,
-        std: float = 0.02,
+        std: float | tuple[float, ...] = 0.02,
     ) -> None:
         super().__init__(mesh)
         names: tuple[str, ...] = ()

@@ -115,14 +115,14 @@ class Parameter:
         self.mesh.backend.assign(self.tensor, values)
 
     def initialise(self, seed: int) -> None:
-        mean, std = self.sharding.mean, self.sharding.std
+        mean = self.sharding.mean
 
         def draw(piece: Piece) -> Array:
-            if std == 0:
+            if piece.std == 0:
                 return np.array(mean)
             values = addressed.normal(addressed.key(seed, piece.name), piece.shape, piece.index)
             values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
-            return mean + std * values
+            return mean + piece.std * values
 
         self.fill(draw)
 

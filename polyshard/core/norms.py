@@ -8,10 +8,10 @@ from polyshard.core.module import Module
 
 
 class RMSNorm(Module):
-    def __init__(self, mesh: Mesh, width: int, eps: float) -> None:
+    def __init__(self, mesh: Mesh, width: int, eps: float, gain: float = 1) -> None:
         super().__init__(mesh)
         self.eps = eps
-        self.weight = self.declare_copy("weight", (width,), mean=1)
+        self.weight = self.declare_copy("weight", (width,), mean=gain)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, self.eps)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from polyshard.core.backend import Shape
 from polyshard.core.batch import Batch
@@ -15,18 +16,36 @@ from polyshard.core.module import Module
 
 @dataclass(frozen=True)
 class Block:
-    """`writes = module(*reads)`. A name that no block writes is an attribute of the batch."""
+    """`writes = module(*reads)`. A read is a tensor's name, or a function of the batch."""
 
     path: str  # the module's dotted name in the model
     build: Callable[[Mesh], Module]
-    reads: tuple[str, ...]
+    reads: tuple[str | Callable[[Batch], Any], ...]
     writes: str
     # Of what it writes. Without one the result is never sent: each stage that reads it holds a
     # copy of the block instead.
     shape: Callable[[Batch], Shape] | None = None
     cost: float = 0  # multiply-adds a token
     is_layer: bool = False  # a stage may begin here
-    tied_to: str | None = None  # the path of the block whose weight this one shares
+    stored_as: str | None = None  # if not as its path
+
+    @property
+    def name(self) -> str:
+        """Of its parameters. Blocks of one name share their weight."""
+        return self.stored_as or self.path
+
+    @property
+    def inputs(self) -> list[str]:
+        return [read for read in self.reads if isinstance(read, str)]
+
+
+@dataclass(frozen=True)
+class Route:
+    """One stage's part in computing one tensor."""
+
+    blocks: list[Block]
+    entering: list[Block]  # the earlier ones whose results it, or a later stage, reads
+    leaving: list[Block]  # from the last stage, the one that writes the result
 
 
 class Placement:
@@ -60,26 +79,30 @@ class Placement:
             copies = {block.writes: block for block in blocks if block.shape is None}
             self.stages.append([])
             for block in itertools.chain(*units[start:stop]):
-                self.stages[-1] += [copies.pop(name) for name in block.reads if name in copies]
+                self.stages[-1] += [copies.pop(name) for name in block.inputs if name in copies]
                 self.stages[-1].append(block)
 
-    def entering(self, stage: int) -> list[Block]:
-        """The blocks before `stage` whose results it, or a later stage, reads."""
-        latest = {b.writes: b for blocks in self.stages[:stage] for b in blocks if b.shape}
-        needed: dict[str, Block] = {}
-        for block in itertools.chain(*self.stages[stage:]):
-            needed.update({name: latest[name] for name in block.reads if name in latest})
-            latest.pop(block.writes, None)
-        return list(needed.values())
+    def routes(self, wanted: str = "output", given: Collection[str] = ()) -> list[Route]:
+        """Each stage's, without the blocks that `wanted` does not need when `given` is at hand."""
+        needed, routes = {wanted}, []
+
+        def writers(stage: int) -> list[Block]:
+            latest = {b.writes: b for b in itertools.chain(*self.stages[:stage])}
+            return [latest[name] for name in sorted(needed) if name in latest]
+
+        for stage in reversed(range(len(self.stages))):
+            leaving, live = writers(stage + 1), []
+            for block in reversed(self.stages[stage]):
+                if block.writes in needed:
+                    live.append(block)
+                    needed = needed - {block.writes} | set(block.inputs).difference(given)
+            routes.append(Route(live[::-1], writers(stage), leaving))
+        return routes[::-1]
 
     def holders(self, block: Block) -> tuple[int, ...]:
         """The stages with a copy of `block`'s parameters."""
-        source = block.tied_to or block.path
-        return tuple(
-            stage
-            for stage, blocks in enumerate(self.stages)
-            if any(source in (other.path, other.tied_to) for other in blocks)
-        )
+        held = ({other.name for other in blocks} for blocks in self.stages)
+        return tuple(stage for stage, names in enumerate(held) if block.name in names)
 
 
 def _balance(costs: Sequence[float], stages: int) -> list[int]:

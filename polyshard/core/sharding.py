@@ -79,6 +79,7 @@ class Piece:
     index: tuple[slice, ...]  # into the logical tensor
     local: tuple[slice, ...]  # into the parameter
     first: bool  # no lower tensor-parallel rank holds it too
+    std: float  # of its initial values
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Sharding:
     modules: tuple[str, ...] = ()
     transposed: bool = False  # the logical tensor is the parameter's transpose
     mean: float = 0.0  # of the initial values
-    std: float = 0.0
+    std: float | tuple[float, ...] = 0.0  # or one for each part
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
 
     def __post_init__(self) -> None:
@@ -117,7 +118,8 @@ class Sharding:
             index = self._sliced(start, len(held))
             local = self._sliced(filled, len(held))
             first = part.ranges.index(held) == rank
-            pieces.append(Piece(logical, shape[::order], index[::order], local, first))
+            std = self.std[i] if isinstance(self.std, tuple) else self.std
+            pieces.append(Piece(logical, shape[::order], index[::order], local, first, std))
             offset += part.size
             filled += len(held)
         return pieces

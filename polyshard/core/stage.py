@@ -10,7 +10,7 @@ from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Container, Layers, Module, Parameter, walk
-from polyshard.core.placement import Block, Placement
+from polyshard.core.placement import Block, Placement, Route
 from polyshard.core.sharding import Sharding, Split
 
 
@@ -21,8 +21,7 @@ class Stage(Module):
         super().__init__(mesh)
         self.placement = placement
         self.blocks = placement.stages[mesh.pp.rank]
-        self.entering = placement.entering(mesh.pp.rank)
-        self.leaving = placement.entering(mesh.pp.rank + 1)
+        self._routes: dict[tuple[str, ...], list[Route]] = {}
 
         # A group for each link: on Paddle, a chain of sends within one group hangs.
         self.links = [mesh.group("pp", (i, i + 1)) for i in range(mesh.pp.size - 1)]
@@ -34,27 +33,33 @@ class Stage(Module):
         for block in self.blocks:
             module = block.build(mesh.unfilled())
             if "weight" in module.shardings:
-                module.weight = weights.setdefault(block.tied_to or block.path, module.weight)
+                module.weight = weights.setdefault(block.name, module.weight)
             self._attach(block.path, module)
             for path, part in walk(self.ops, module, block.path):
                 if isinstance(part, Dropout):
                     part.site = path
 
+    def routes(self, batch: Batch) -> list[Route]:
+        key = (batch.wanted, *batch.given)
+        if key not in self._routes:
+            self._routes[key] = self.placement.routes(batch.wanted, batch.given)
+        return self._routes[key]
+
     def run(self, batch: Batch, received: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The named tensors after this stage's blocks."""
-        tensors = {"batch": batch, **received}
-        for block in self.blocks:
-            inputs = [tensors[n] if n in tensors else getattr(batch, n) for n in block.reads]
+        tensors = {"batch": batch, **batch.given, **received}
+        for block in self.ops.uncompiled(self.routes)(batch)[self.mesh.pp.rank].blocks:
+            inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
             tensors[block.writes] = self._module(block)(*inputs)
         return tensors
 
     def declared(self) -> list[Parameter]:
-        """Every parameter once, a tied one under the name of its source."""
+        """Every parameter once, under its logical name."""
         found: dict[str, Parameter] = {}
         for block in self.blocks:
             holders = self.placement.holders(block)
             stages = holders if len(holders) > 1 else ()
-            for path, module in walk(self.ops, self._module(block), block.tied_to or block.path):
+            for path, module in walk(self.ops, self._module(block), block.name):
                 for leaf, sharding in module.shardings.items():
                     name, tensor = f"{path}.{leaf}", getattr(module, leaf)
                     found.setdefault(name, Parameter(self.mesh, name, tensor, sharding, stages))

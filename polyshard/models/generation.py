@@ -16,7 +16,10 @@ from polyshard.core.errors import InputError, RunError
 from polyshard.core.executor import Executor
 from polyshard.core.layers import check_ids
 from polyshard.core.sharding import divide
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.causal_lm import check_cross_attention
+from polyshard.models.encoder_decoder import EncoderDecoder
+from polyshard.models.halves import EncoderDecoderSpec
+from polyshard.models.model import Model
 from polyshard.models.sampling import Sampling
 from polyshard.models.spec import Spec
 
@@ -29,17 +32,15 @@ class Generation(Sampling):
     prefill_chunk: PositiveInt = 512
 
     def ends(self, spec: Spec) -> list[int]:
-        if self.end_tokens is not None:
-            return self.end_tokens
-        return (
-            [spec.eos_token_id] if isinstance(spec.eos_token_id, int) else spec.eos_token_id or []
-        )
+        return spec.end_tokens if self.end_tokens is None else self.end_tokens
 
     def budgets(self, spec: Spec, prompts: Sequence[Array]) -> list[int]:
         """The most new tokens for each prompt. Refuses what the model cannot do."""
         if not prompts:
             raise InputError("there are no prompts; give one or more")
         check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
+        if getattr(spec, "decoder_mask_type", "causal") != "causal":
+            raise InputError("a decoder that sees ahead cannot generate; use a 'causal' mask type")
         budgets = []
         for number, prompt in enumerate(prompts, 1):
             if prompt.ndim != 1:
@@ -50,18 +51,19 @@ class Generation(Sampling):
                 raise InputError(f"prompt {number} is empty; give it at least one token")
             check_ids(prompt, spec.vocab_size, "token id")
             spec.check_length(len(prompt), f"the length of prompt {number}")
-            room = spec.positions - len(prompt) + 1  # the last new token is never fed back
+            taken = len(_opening(spec, prompt))
+            room = spec.positions - taken + 1  # the last new token is never fed back
             budgets.append(self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
             if budgets[-1] > room:
                 raise InputError(
-                    f"max_new_tokens is {budgets[-1]}, but prompt {number} takes {len(prompt)} of "
+                    f"max_new_tokens is {budgets[-1]}, but prompt {number} takes {taken} of "
                     f"the model's {spec.positions} positions; use {room} or fewer"
                 )
         return budgets
 
 
 def generate(
-    model: CausalLM,
+    model: Model,
     prompts: Iterable[Sequence[int] | Tensor],
     *,
     max_new_tokens: int | None = None,
@@ -72,11 +74,13 @@ def generate(
     end_tokens: Iterable[int] | None = None,
     prefill_chunk: int = 512,
     on_token: Callable[[int, int], None] | None = None,
+    encoder_hidden_states: Sequence[Tensor] | None = None,
 ) -> list[list[int]]:
     """The new ids of each prompt, up to and with its end token. Greedy by default.
 
     Every rank passes the same prompts, unpadded, and gets all the results; replicas divide the
-    work. `on_token(prompt's index, id)` is called as each token is picked.
+    work. `on_token(prompt's index, id)` is called as each token is picked. An encoder-decoder's
+    prompts are its sources. A GPT-2 with cross-attention may get [length, width] states for each.
     """
     settings = Generation.parse(
         {
@@ -91,7 +95,7 @@ def generate(
     )
     arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
     results: list[list[int]] = [[] for _ in arrays]
-    for index, token, _ in stream(model, arrays, settings):
+    for index, token, _ in stream(model, arrays, settings, encoder_hidden_states):
         results[index].append(token)
         if on_token:
             on_token(index, token)
@@ -99,16 +103,20 @@ def generate(
 
 
 def stream(
-    model: CausalLM, prompts: Sequence[Array], settings: Generation
+    model: Model,
+    prompts: Sequence[Array],
+    settings: Generation,
+    states: Sequence[Tensor] | None = None,
 ) -> Iterator[tuple[int, int, bool]]:
     """(A prompt's index, its next token, whether that is its last), as tokens are picked."""
     ops, mesh = model.ops, model.mesh
     budgets, ends = settings.budgets(model.spec, prompts), settings.ends(model.spec)
-    texts = [prompt.tolist() for prompt in prompts]
+    texts = [_opening(model.spec, prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
-    streams = _streams(texts)
+    streams = _streams([prompt.tolist() for prompt in prompts])
     mine = divide(len(texts), mesh.dp.size)[mesh.dp.rank]
     cache = Cache(ops, len(mine), max((limits[i] for i in mine), default=1) - 1)
+    sources, given = _sources(model, prompts, states, mine)
 
     fed = dict.fromkeys(range(len(texts)), 0)  # tokens in the cache, for each unfinished prompt
     while fed:
@@ -118,13 +126,19 @@ def stream(
         }
         fed = {i: span.stop for i, span in spans.items()}
         samples = [
-            Sample(i - mine.start, np.array(texts[i][span.start : span.stop]), np.array(span), None)
-            for i, span in spans.items()
-            if i in mine
+            Sample(slot, np.array(texts[i][at.start : at.stop]), np.array(at), None, sources[slot])
+            for slot, i in enumerate(mine)
+            if (at := spans.get(i))
         ]
+        rows = (
+            _last_logits(model, Batch(samples, Step(dropout="off"), cache, given))
+            if samples
+            else ()
+        )
+        given = {"memory": None}  # from now on, cross-attention has it in the cache
         ready = [i for i in fed if fed[i] == len(texts[i])]
         picks = np.zeros(len(texts), np.int64)
-        for sample, logits in zip(samples, _last_logits(model, samples, cache), strict=False):
+        for sample, logits in zip(samples, rows, strict=False):
             if (i := mine.start + sample.number) in ready:
                 picks[i] = settings.pick(logits, streams[i], fed[i])
         if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
@@ -137,11 +151,34 @@ def stream(
             yield i, texts[i][-1], is_last
 
 
-def _last_logits(model: CausalLM, samples: Sequence[Sample], cache: Cache) -> Iterable[Array]:
+def _opening(spec: Spec, prompt: Array) -> list[int]:
+    """The decoder's tokens before its first new one."""
+    return [spec.start_token] if isinstance(spec, EncoderDecoderSpec) else list(prompt.tolist())
+
+
+def _sources(
+    model: Model, prompts: Sequence[Array], states: Sequence[Tensor] | None, mine: range
+) -> tuple[Sequence[Sample | None], dict[str, Tensor]]:
+    """What each of this replica's slots attends to, and the states of those, if given."""
+    if states is not None:
+        check_cross_attention(model.spec)
+        width = model.spec.width
+        if len(states) != len(prompts) or not all(
+            tuple(x.shape[1:]) == (width,) and x.shape[0] for x in states
+        ):
+            raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
+        given = {"memory": model.ops.concat([states[i] for i in mine], 0)} if mine else {}
+        return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
+    if not isinstance(model, EncoderDecoder):
+        return [None] * len(mine), {}
+    model.check_half("encoder")
+    model.check_half("decoder")
+    return [Sample(n, prompts[i], np.arange(len(prompts[i])), None) for n, i in enumerate(mine)], {}
+
+
+def _last_logits(model: Model, batch: Batch) -> Iterable[Array]:
     """Each sample's logits after its last token, on the replica's one rank that picks."""
-    if not samples:
-        return ()
-    executor = Executor(model, [Batch(samples, Step(), cache)])
+    executor = Executor(model, [batch])
     with model.ops.no_grad():
         executor.run(schedules.forward_only)
     if not executor.is_last or model.mesh.tp.rank > 0:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from polyshard.core.attention.layer import DotProductAttention
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.attention.layer import DotProductAttention, DotProductCrossAttention
+from polyshard.core.backend import Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
 from polyshard.core.errors import InputError
@@ -21,23 +20,24 @@ from polyshard.core.norms import LayerNorm
 from polyshard.core.placement import Block
 from polyshard.core.settings import Probability
 from polyshard.core.sharding import Split
-from polyshard.models.spec import Activation, Spec, activation
+from polyshard.models.multihead import project_heads
+from polyshard.models.positions import LearnedPositions
+from polyshard.models.spec import Activation, Spec, activation, input_ids, position_ids
 
 M = TypeVar("M", bound=Module)
-
-_ALIASES = {  # as transformers accepts them
-    "hidden_size": "n_embd",
-    "max_position_embeddings": "n_positions",
-    "num_attention_heads": "n_head",
-    "num_hidden_layers": "n_layer",
-}
 
 
 class GPT2Spec(Spec):
     model_type = "gpt2"
     prefix = "transformer."
     positions_field = "n_positions"
-    fixed = Spec.fixed | {"add_cross_attention": False, "pruned_heads": None}
+    fixed = Spec.fixed | {"pruned_heads": None}
+    aliases = Spec.aliases | {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
 
     vocab_size: PositiveInt = 50257
     n_positions: PositiveInt = 1024
@@ -52,18 +52,9 @@ class GPT2Spec(Spec):
     layer_norm_epsilon: PositiveFloat = 1e-5
     scale_attn_weights: bool = True
     scale_attn_by_inverse_layer_idx: bool = False
+    add_cross_attention: bool = False
     tie_word_embeddings: bool = True
-
-    @classmethod
-    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        values = super().normalise(values)
-        for alias in _ALIASES.keys() & values.keys():
-            value = values.pop(alias)
-            if values.setdefault(_ALIASES[alias], value) != value:
-                raise InputError(
-                    f"{alias} and {_ALIASES[alias]} are one setting, and differ; keep one"
-                )
-        return values
+    initializer_range: NonNegativeFloat = 0.02
 
     @model_validator(mode="after")
     def _heads_fit(self) -> GPT2Spec:
@@ -88,12 +79,14 @@ class GPT2Spec(Spec):
                 mesh, self.vocab_size, self.width, std=self.initializer_range
             )
 
-        positions = partial(Positions, spec=self)
+        def positions(mesh: Mesh) -> Module:
+            return LearnedPositions(mesh, self.n_positions, self.width, self.initializer_range)
+
         dropout = partial(Dropout, p=self.embd_pdrop)
         norm = partial(LayerNorm, width=self.width, eps=self.layer_norm_epsilon)
         return [
-            Block("transformer.wte", embedding, ("input_ids",), "hidden", self.hidden),
-            Block("transformer.wpe", positions, ("hidden", "position_ids"), "hidden", self.hidden),
+            Block("transformer.wte", embedding, (input_ids,), "hidden", self.hidden),
+            Block("transformer.wpe", positions, ("hidden", position_ids), "hidden", self.hidden),
             Block("transformer.drop", dropout, ("hidden", "batch"), "hidden", self.hidden),
             *(
                 Block(
@@ -102,44 +95,41 @@ class GPT2Spec(Spec):
                     reads=("hidden", "batch"),
                     writes="hidden",
                     shape=self.hidden,
-                    cost=self.width * (4 * self.width + 2 * self.inner),
+                    cost=self.width
+                    * (4 * (1 + self.add_cross_attention) * self.width + 2 * self.inner),
                     is_layer=True,
                 )
                 for i in range(self.n_layer)
             ),
             Block("transformer.ln_f", norm, ("hidden",), "hidden", self.hidden),
-            self.head("transformer.wte"),
+            self.head("transformer.wte", self.initializer_range),
         ]
 
 
-class Positions(Module):
-    def __init__(self, mesh: Mesh, spec: GPT2Spec) -> None:
-        super().__init__(mesh)
-        shape = (spec.n_positions, spec.width)
-        self.weight = self.declare_copy("weight", shape, std=spec.initializer_range)
-
-    def forward(self, x: Tensor, position_ids: Array) -> Tensor:
-        ops = self.ops
-        return x + ops.take_rows(self.weight, ops.uncompiled(ops.tensor)(position_ids, x))
-
-
 class Attention(Module):
-    def __init__(self, mesh: Mesh, spec: GPT2Spec, index: int) -> None:
+    def __init__(self, mesh: Mesh, spec: GPT2Spec, index: int, cross: bool = False) -> None:
         super().__init__(mesh)
         heads = Split.even(spec.n_head, mesh.tp.size, "attention heads")
         self.head_dim = spec.width // spec.n_head
         scale = self.head_dim**-0.5 if spec.scale_attn_weights else 1.0
         if spec.scale_attn_by_inverse_layer_idx:
             scale /= index + 1
-        self.c_attn = _project_in(mesh, spec, [heads * self.head_dim] * 3)
-        self.attend = DotProductAttention(mesh, heads, scale, spec.attn_pdrop)
+        if cross:
+            self.q_attn = _project_in(mesh, spec, [heads * self.head_dim])
+        self.c_attn = _project_in(mesh, spec, [heads * self.head_dim] * (2 if cross else 3))
+        kind = DotProductCrossAttention if cross else DotProductAttention
+        self.attend = kind(mesh, heads, scale, spec.attn_pdrop)
         self.c_proj = _project_out(mesh, spec, heads * self.head_dim)
         self.resid_dropout = Dropout(mesh, spec.resid_pdrop)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        shape = [x.shape[0], -1, self.head_dim]
-        q, k, v = (t.reshape(shape) for t in self.c_attn.split(self.c_attn(x)))
-        return self.resid_dropout(self.c_proj(self.attend(q, k, v, batch)), batch)
+    def forward(self, x: Tensor, batch: Batch, source: Batch | None = None) -> Tensor:
+        if source is None:
+            y = self.attend(*project_heads(self.c_attn, x, self.head_dim), batch)
+        else:
+            (q,) = project_heads(self.q_attn, x, self.head_dim)
+            project = partial(project_heads, self.c_attn, batch.given["memory"], self.head_dim)
+            y = self.attend(q, project, batch, source)
+        return self.resid_dropout(self.c_proj(y), batch)
 
 
 class MLP(Module):
@@ -160,11 +150,16 @@ class Layer(Module):
         super().__init__(mesh)
         self.ln_1 = LayerNorm(mesh, spec.width, spec.layer_norm_epsilon)
         self.attn = Attention(mesh, spec, index)
+        if spec.add_cross_attention:
+            self.ln_cross_attn = LayerNorm(mesh, spec.width, spec.layer_norm_epsilon)
+            self.crossattention = Attention(mesh, spec, index, cross=True)
         self.ln_2 = LayerNorm(mesh, spec.width, spec.layer_norm_epsilon)
         self.mlp = MLP(mesh, spec)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.attn(self.ln_1(x), batch)
+        if batch.source is not None:
+            x = x + self.crossattention(self.ln_cross_attn(x), batch, batch.source)
         return x + self.mlp(self.ln_2(x), batch)
 
 

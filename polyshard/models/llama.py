@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.attention.layer import DotProductAttention
 from polyshard.core.backend import Tensor
@@ -18,8 +18,9 @@ from polyshard.core.norms import RMSNorm
 from polyshard.core.placement import Block
 from polyshard.core.settings import Probability
 from polyshard.core.sharding import Split, split_heads
+from polyshard.models.multihead import project_heads
 from polyshard.models.rope import RopeScaling, RotaryEmbedding, unfold_rope_parameters
-from polyshard.models.spec import Activation, Spec, activation
+from polyshard.models.spec import Activation, Spec, activation, input_ids, position_ids
 
 
 class LlamaSpec(Spec):
@@ -48,6 +49,7 @@ class LlamaSpec(Spec):
     attention_dropout: Probability = 0.0
     mlp_bias: bool = False
     tie_word_embeddings: bool = False
+    initializer_range: NonNegativeFloat = 0.02
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,8 +97,8 @@ class LlamaSpec(Spec):
 
         attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_width
         return [
-            Block("model.embed_tokens", embedding, ("input_ids",), "hidden", self.hidden),
-            Block("model.rotary_emb", rotary, ("hidden", "position_ids"), "rotation"),
+            Block("model.embed_tokens", embedding, (input_ids,), "hidden", self.hidden),
+            Block("model.rotary_emb", rotary, ("hidden", position_ids), "rotation"),
             *(
                 Block(
                     f"model.layers.{i}",
@@ -110,7 +112,7 @@ class LlamaSpec(Spec):
                 for i in range(self.num_hidden_layers)
             ),
             Block("model.norm", norm, ("hidden",), "hidden", self.hidden),
-            self.head("model.embed_tokens"),
+            self.head("model.embed_tokens", self.initializer_range),
         ]
 
 
@@ -130,9 +132,8 @@ class Attention(Module):
         )
 
     def forward(self, x: Tensor, rotation: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
-        ops, dim = self.ops, self.head_dim
-        q, k, v = (t.reshape([x.shape[0], -1, dim]) for t in self.qkv_proj.split(self.qkv_proj(x)))
-        q, k = ops.rope(q, *rotation), ops.rope(k, *rotation)
+        q, k, v = project_heads(self.qkv_proj, x, self.head_dim)
+        q, k = self.ops.rope(q, *rotation), self.ops.rope(k, *rotation)
         return self.o_proj(self.attend(q, k, v, batch))
 
 

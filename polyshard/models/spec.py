@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import PositiveInt
 
-from polyshard.core.backend import Shape, Tensor
+from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.loss import LMHead
@@ -27,17 +27,25 @@ def activation(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
     return function
 
 
+def input_ids(batch: Batch) -> Array:
+    return batch.input_ids
+
+
+def position_ids(batch: Batch) -> Array:
+    return batch.position_ids
+
+
 class Spec(Settings):
     """A model's hyperparameters, under Hugging Face's names and with its defaults."""
 
     model_type: ClassVar[str]
-    prefix: ClassVar[str]  # of weight names; a checkpoint of the model without its head lacks it
-    positions_field: ClassVar[str]
+    prefix: ClassVar[str] = ""  # of weight names; a checkpoint without the head lacks it
+    positions_field: ClassVar[str] = ""  # none if any length will do
+    aliases: ClassVar[dict[str, str]] = {}  # other names of fields
     # Settings that change the mathematics, each with the only value that is implemented.
     fixed: ClassVar[dict[str, Any]] = {"quantization_config": None, "is_causal": True}
 
     vocab_size: PositiveInt
-    initializer_range: NonNegativeFloat = 0.02
     tie_word_embeddings: bool
     bos_token_id: int | None = None
     eos_token_id: int | list[int] | None = None
@@ -49,7 +57,19 @@ class Spec(Settings):
             if values.get(key) not in (only, None, {}):
                 works = "leave it out" if only is None else f"only {only!r} is"
                 raise InputError(f"{key} is {values[key]!r}, which is not supported; {works}")
-        return {key: value for key, value in values.items() if key not in cls.fixed}
+        values = {key: value for key, value in values.items() if key not in cls.fixed}
+        for alias in sorted(cls.aliases.keys() & values.keys()):
+            value, field = values.pop(alias), cls.aliases[alias]
+            if values.setdefault(field, value) != value:
+                raise InputError(f"{alias} and {field} are one setting, and differ; keep one")
+        return values
+
+    @classmethod
+    def implied(
+        cls, config: Mapping[str, Any], tensors: Callable[[], Collection[str]]
+    ) -> dict[str, Any]:
+        """The fields that a saved config leaves to the names of the tensors beside it."""
+        return {}
 
     @abstractmethod
     def blocks(self) -> list[Block]: ...
@@ -68,18 +88,23 @@ class Spec(Settings):
 
     @property
     def positions(self) -> int:
-        return int(getattr(self, self.positions_field))
+        return int(getattr(self, self.positions_field, 2**31))
+
+    @property
+    def end_tokens(self) -> list[int]:
+        ends = self.eos_token_id
+        return [ends] if isinstance(ends, int) else ends or []
 
     def hidden(self, batch: Batch) -> Shape:
         return batch.tokens, self.width
 
-    def head(self, embedding: str) -> Block:
+    def head(self, embedding: str, std: float, scale: float = 1) -> Block:
         return Block(
             "lm_head",
-            lambda mesh: LMHead(mesh, self.width, self.vocab_size, self.initializer_range),
+            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale),
             reads=("hidden", "batch"),
             writes="output",
             shape=lambda batch: (batch.tokens, self.vocab_size) if batch.targets is None else (),
             cost=self.width * self.vocab_size,
-            tied_to=embedding if self.tie_word_embeddings else None,
+            stored_as=embedding if self.tie_word_embeddings else None,
         )

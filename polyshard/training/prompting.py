@@ -18,7 +18,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.mesh import init
 from polyshard.core.registry import find_backend
 from polyshard.core.settings import Settings
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.build import unfilled
 from polyshard.models.generation import Generation, stream
 from polyshard.training.console import show_logs
 from polyshard.weights.huggingface import Weights, read_spec
@@ -57,7 +57,7 @@ class Prompting:
     def prepare(cls, request: Request) -> Prompting:
         find_backend(request.backend).check_installed()
         spec = read_spec(request.model)
-        CausalLM(blueprint(request.degrees), spec)
+        unfilled(spec, blueprint(request.degrees))
         tokenizer, prompts = load_tokenizer(request.tokenizer or request.model), []
         for number, text in enumerate(request.prompts, 1):
             if not text:  # a start token or a template would hide it
@@ -73,7 +73,7 @@ class Prompting:
         mesh = init(
             request.backend, device=request.device, attention=request.attention, **request.degrees
         )
-        model = CausalLM(mesh, self.weights.spec)
+        model = unfilled(self.weights.spec, mesh)
         self.weights.fill(model)
         tokens = stream(model, self.prompts, request.generation)
         if mesh.rank == 0:

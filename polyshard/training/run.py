@@ -10,7 +10,8 @@ from polyshard.core.errors import InputError, suggest
 from polyshard.core.mesh import Mesh
 from polyshard.core.registry import find_backend
 from polyshard.models import SPECS, Spec
-from polyshard.models.causal_lm import CausalLM, build
+from polyshard.models.build import build, unfilled
+from polyshard.models.model import Model
 from polyshard.training import data
 from polyshard.training.config import RunConfig
 from polyshard.weights.hub import expand
@@ -36,15 +37,15 @@ class Run:
         path = expand(config.data.path)
         tokenizer = _tokenizer(config, path, source)
         spec = _spec(config, source, tokenizer)
-        CausalLM(blueprint(config.parallel.degrees), spec, layers=config.parallel.layers)
+        unfilled(spec, blueprint(config.parallel.degrees), layers=config.parallel.layers)
         dataset = _dataset(config, path, spec, tokenizer)
         return cls(config, spec, Weights(source, spec) if source else None, dataset)
 
-    def model(self, mesh: Mesh) -> CausalLM:
+    def model(self, mesh: Mesh) -> Model:
         seed, layers = self.config.seed, self.config.parallel.layers
         if self.weights is None:
             return build(self.spec, mesh, seed, layers=layers)
-        model = CausalLM(mesh, self.spec, seed, layers)
+        model = unfilled(self.spec, mesh, seed, layers=layers)
         self.weights.fill(model)
         return model
 

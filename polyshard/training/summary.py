@@ -10,7 +10,8 @@ from rich.table import Table
 from polyshard.core.blueprint import blueprint
 from polyshard.core.mesh import Mesh
 from polyshard.core.placement import Block
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.build import unfilled
+from polyshard.models.model import Model
 from polyshard.training.run import Run
 
 
@@ -18,7 +19,7 @@ def headline(run: Run, mesh: Mesh) -> str:
     backend, parallel = mesh.backend, run.config.parallel
     where = "cuda" if backend.on_gpu else f"cpu, {backend.job.threads} thread(s) a rank"
     return (
-        f"{run.spec.model_type} with {_count(CausalLM(blueprint(), run.spec)):,} parameters, "
+        f"{run.spec.model_type} with {_count(unfilled(run.spec, blueprint())):,} parameters, "
         f"{len(run.dataset):,} samples\n{backend.name} {backend.version()} on {where}; "
         f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp}"
     )
@@ -31,31 +32,30 @@ def rank_table(run: Run) -> Table:
     for stage in range(parallel.pp):
         for shard in range(parallel.tp):
             mesh = blueprint(parallel.degrees, rank=stage * parallel.dp * parallel.tp + shard)
-            model = CausalLM(mesh, run.spec, layers=parallel.layers)
+            model = unfilled(run.spec, mesh, layers=parallel.layers)
             ranks = [str(rank) for rank in mesh.dp.ranks]
             table.add_row(
                 ", ".join(ranks if len(ranks) < 5 else [*ranks[:2], "...", ranks[-1]]),
                 str(mesh.pp.rank),
                 str(mesh.tp.rank),
                 f"{_count(model):,}",
-                _describe([block for block in model.blocks if block.shape]),
+                _describe([block for block in model.blocks if block.shape], run.spec.prefix),
             )
     return table
 
 
-def _count(model: CausalLM) -> int:
+def _count(model: Model) -> int:
     return sum(math.prod(p.sharding.local_shape(model.mesh.tp.rank)) for p in model.declared())
 
 
-def _describe(blocks: list[Block]) -> str:
+def _describe(blocks: list[Block], prefix: str) -> str:
     """Such as "embed_tokens, layers.0-13"."""
     names: list[str] = []
     for block in blocks:
-        *parents, leaf = block.path.split(".")
-        if not block.is_layer:
-            names.append(leaf)
-        elif names and names[-1].startswith(f"{parents[-1]}."):
+        name = block.path.removeprefix(prefix)
+        parent, _, leaf = name.rpartition(".")
+        if block.is_layer and names and names[-1].startswith(f"{parent}."):
             names[-1] = f"{names[-1].partition('-')[0]}-{leaf}"
         else:
-            names.append(f"{parents[-1]}.{leaf}")
+            names.append(name)
     return ", ".join(names)

@@ -16,7 +16,7 @@ from polyshard.core.mesh import init
 from polyshard.core.optimizer import AdamW
 from polyshard.core.schedules import SCHEDULES
 from polyshard.core.sharding import divide
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.model import Model
 from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.data import step_samples
 from polyshard.training.metrics import Metrics, Recorder
@@ -25,7 +25,7 @@ from polyshard.training.run import Run
 
 
 class Trainer:
-    def __init__(self, model: CausalLM, config: TrainConfig, schedule: str = "1f1b") -> None:
+    def __init__(self, model: Model, config: TrainConfig, schedule: str = "1f1b") -> None:
         self.model, self.config, self.schedule = model, config, SCHEDULES[schedule]
         self.parameters = model.declared()
         tensors, (beta1, beta2) = [p.tensor for p in self.parameters], config.betas
@@ -46,15 +46,13 @@ class Trainer:
                 )
             clip = min(1.0, config.clip_norm / (norm + 1e-6)) if config.clip_norm else 1.0
             self.optimizer.step(lr, clip)
-        tokens = sum(len(sample.input_ids) for sample in samples)
+        tokens = sum(len(s.input_ids) for sample in samples for s in (sample, sample.source) if s)
         return Metrics(number, loss, norm, lr, tokens / (time.perf_counter() - start), targets)
 
     def forward_backward(self, number: int, samples: Sequence[Sample]) -> float:
         config, dp, size = self.config, self.model.mesh.dp, self.config.micro_batch_size
         targets = sum(sample.target_count for sample in samples)
-        step = Step(
-            self.model.seed, number, targets, config.label_smoothing, config.dropout == "native"
-        )
+        step = Step(self.model.seed, number, targets, config.label_smoothing, config.dropout)
         mine = [samples[i] for i in divide(len(samples), dp.size)[dp.rank]]
         batches = [Batch(mine[i : i + size], step) for i in range(0, len(mine), size)]
         return forward_backward(self.model, batches, self.schedule)

@@ -17,22 +17,29 @@ from polyshard.core.errors import InputError
 from polyshard.core.mesh import Mesh
 from polyshard.core.sharding import Piece
 from polyshard.models import SPECS, Spec
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.build import unfilled
+from polyshard.models.model import Model
 from polyshard.weights.hub import Source, fetch, read_json
 
-# Constants that older versions of transformers saved among the weights.
-_BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
+# What older versions of transformers saved among the weights, and no version reads.
+_UNUSED = re.compile(
+    r".*\.((attn|crossattention)\.(masked_)?bias|rotary_emb\.inv_freq"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
+)
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def load(source: Source, mesh: Mesh, *, layers: Sequence[int] | None = None) -> CausalLM:
+def load(
+    source: Source, mesh: Mesh, *, layers: Sequence[int] | None = None, half: str | None = None
+) -> Model:
     """The model in a Hugging Face folder or hub repository, in fp32 and in eval mode.
 
-    `layers` lists how many layers each pipeline stage takes; by default cost decides.
+    `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
+    only the "encoder" or the "decoder" of a model that has both.
     """
     spec = read_spec(source)
-    weights = Weights(source, spec)
-    model = CausalLM(mesh, spec, layers=layers)
+    weights = Weights(source, spec, half)
+    model = unfilled(spec, mesh, layers=layers, half=half)
     weights.fill(model)
     model.eval()
     return model
@@ -54,50 +61,46 @@ def read_spec(source: Source, overrides: Mapping[str, Any] | None = None) -> Spe
     fields = {k: v for k, v in spec.normalise(config).items() if k in spec.model_fields}
     if path := fetch(source, "generation_config.json", optional=True):  # may list more end tokens
         fields["eos_token_id"] = read_json(path).get("eos_token_id", fields.get("eos_token_id"))
+    fields |= spec.implied(config, lambda: _headers(source))
     return spec.parse(fields | spec.normalise(overrides or {}), "model")
 
 
 class Weights:
     """A model's safetensors files, their headers checked against its spec."""
 
-    def __init__(self, source: Source, spec: Spec) -> None:
+    def __init__(self, source: Source, spec: Spec, half: str | None = None) -> None:
         self.source, self.spec = source, spec
-        self.files: dict[str, Path] = {}
-        found: dict[str, tuple[tuple[int, ...], str]] = {}
-        for path in _safetensors_files(source):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    header = file.get_slice(name)
-                    self.files[name] = path
-                    found[name] = tuple(header.get_shape()), header.get_dtype()
+        self.headers = _headers(source)
+        whole = unfilled(spec, blueprint())
+        wanted = unfilled(spec, blueprint(), half=half) if half else whole
+        self.stored = {  # from a logical name to the name in the files
+            piece.name: self._find(piece, whole) for piece in _pieces(wanted)
+        }
+        known = {name for piece in _pieces(whole) for name in _spellings(piece, whole)}
+        for name in sorted(self.headers.keys() - known):
+            if not _UNUSED.fullmatch(name):
+                raise self._mismatch(f"has a tensor {name} that the model has no place for")
 
-        whole = CausalLM(blueprint(), spec)
-        tied = {f"{b.tied_to}.weight": f"{b.path}.weight" for b in whole.blocks if b.tied_to}
-        self.stored: dict[str, str] = {}  # from a logical name to the name in the files
-        for piece in (piece for parameter in whole.declared() for piece in parameter.pieces):
-            spellings = (piece.name, piece.name.removeprefix(spec.prefix), tied.get(piece.name))
-            name = next((name for name in spellings if name in found), None)
-            if name is None:
-                raise self._mismatch(f"has no tensor {piece.name}")
-            shape, dtype = found[name]
+    def _find(self, piece: Piece, whole: Model) -> str:
+        names = [name for name in _spellings(piece, whole) if name in self.headers]
+        if not names:
+            raise self._mismatch(f"has no tensor {piece.name}")
+        for name in names:
+            _, shape, dtype = self.headers[name]
             if shape != piece.shape:
                 raise self._mismatch(f"has {name} of shape {shape} where {piece.shape} is needed")
             if dtype not in _FLOATS:
                 raise InputError(
-                    f"{source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
+                    f"{self.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
                 )
-            self.stored[piece.name] = name
-        for name, copy in tied.items():
-            if copy in found and not self._are_equal(self.stored[name], copy, found[copy][0][0]):
+            if name != names[0] and not self._are_equal(names[0], name, shape[0]):
                 raise InputError(
-                    f"{source} has different {name} and {copy} though its config ties them; "
-                    "set tie_word_embeddings to false"
+                    f"{self.source} has different {names[0]} and {name} though its config ties "
+                    "them; set tie_word_embeddings to false"
                 )
-        for name in found.keys() - self.stored.values() - set(tied.values()):
-            if not _BUFFERS.fullmatch(name):
-                raise self._mismatch(f"has a tensor {name} that the model has no place for")
+        return names[0]
 
-    def fill(self, model: CausalLM) -> None:
+    def fill(self, model: Model) -> None:
         for parameter in model.declared():
             parameter.fill(self.read)
 
@@ -106,7 +109,7 @@ class Weights:
 
     def _read(self, name: str, index: tuple[slice, ...]) -> Array:
         # Opened for each read, so that the pages it mapped are released at once.
-        with _open(self.files[name]) as file:
+        with _open(self.headers[name][0]) as file:
             block: Array = file.get_slice(name)[index]
         return block
 
@@ -119,6 +122,27 @@ class Weights:
             f"{self.source} {what}; use the config that these weights were saved with, and "
             "override no field that changes a shape"
         )
+
+
+def _pieces(model: Model) -> list[Piece]:
+    return [piece for parameter in model.declared() for piece in parameter.pieces]
+
+
+def _spellings(piece: Piece, whole: Model) -> list[str]:
+    """The names under which files hold a tensor: its own, and that of each block that shares it."""
+    ties = (f"{b.path}.weight" for b in whole.blocks if f"{b.stored_as}.weight" == piece.name)
+    return list(dict.fromkeys([piece.name, piece.name.removeprefix(whole.spec.prefix), *ties]))
+
+
+def _headers(source: Source) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+    """Each tensor's file, shape and type."""
+    headers = {}
+    for path in _safetensors_files(source):
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118
+                header = file.get_slice(name)
+                headers[name] = path, tuple(header.get_shape()), header.get_dtype()
+    return headers
 
 
 def _safetensors_files(source: Source) -> list[Path]:

@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard.core.blueprint import blueprint
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.build import unfilled
 from tests import oracle
 from tests.helpers import assert_close, merge, shards
 
@@ -71,7 +71,7 @@ def test_a_users_wrapper_is_reduced_too(ranks, layout, saved):
 
 def test_layers_are_indexed_over_the_whole_model():
     spec = polyshard.GPT2Spec(n_layer=5)
-    layers = CausalLM(blueprint({"pp": 2}, rank=1), spec, layers=[2, 3]).transformer.h
+    layers = unfilled(spec, blueprint({"pp": 2}, rank=1), layers=[2, 3]).transformer.h
     assert len(layers) == 3
     assert list(layers) == [layers[2], layers[3], layers[-1]]
     assert layers[:3] == [layers[2]]

@@ -24,7 +24,7 @@ def greedy(source):
 
 @pytest.mark.layouts(*LAYOUTS)
 @pytest.mark.parametrize(
-    ("name", "chunk"), [("gpt2-odd", 512), ("llama-odd", 3), ("llama-one-kv", 2)]
+    ("name", "chunk"), [("gpt2-odd", 512), ("llama-odd", 3), ("llama-one-kv", 2), ("t5-odd", 2)]
 )
 def test_each_prompt_gets_transformers_greedy_tokens(ranks, layout, saved, name, chunk):
     options = {"max_new_tokens": 9, "prefill_chunk": chunk}

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard import GPT2Spec, LlamaSpec
+from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.models.rope import RotaryEmbedding
 from tests.helpers import assert_close
 
@@ -14,12 +14,13 @@ LLAMA3 = {
 }
 
 
-@pytest.mark.parametrize("spec", [GPT2Spec, LlamaSpec])
+@pytest.mark.parametrize("spec", [GPT2Spec, LlamaSpec, T5Spec])
 def test_defaults_are_those_of_transformers(spec):
     import transformers
 
     config = transformers.AutoConfig.for_model(spec.model_type).to_dict()
     derived = {"num_key_value_heads", "head_dim", "bos_token_id", "eos_token_id"}
+    derived |= {"num_decoder_layers", "dense_act_fn", "is_gated_act", "scale_decoder_outputs"}
     ours = {k: v for k, v in spec().model_dump().items() if k in config and k not in derived}
     assert len(ours) > 10
     assert ours == {key: config[key] for key in ours}
@@ -82,7 +83,13 @@ def test_gpt2_takes_the_common_names_too():
         (LlamaSpec, {"sliding_window": 128}, "sliding_window is 128, which is not supported"),
         (GPT2Spec, {"n_embd": 10, "n_head": 4}, "such as 12"),
         (GPT2Spec, {"n_embd": 12, "hidden_size": 24}, "keep one"),
-        (GPT2Spec, {"add_cross_attention": True}, "add_cross_attention is True"),
+        (T5Spec, {"feed_forward_proj": "geglu"}, "with or without 'gated-'"),
+        (T5Spec, {"relative_attention_max_distance": 16}, "as 17 does"),
+        (T5Spec, {"encoder_type": "perceiver"}, "needs hidden_steps"),
+        (Seq2SeqSpec, {"encoder_type": "perceiver"}, "needs hidden_steps"),
+        (Seq2SeqSpec, {"hidden_steps": 4}, "set encoder_type to 'perceiver'"),
+        (Seq2SeqSpec, {"d_model": 20}, "say to 3"),
+        (Seq2SeqSpec, {"vocab_size": 5, "decoder_start_token_id": 5}, "start token 5 is outside"),
         (GPT2Spec, {"attn_pdrop": 1.0}, "less than 1"),
     ],
 )

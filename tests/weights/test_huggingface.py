@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.blueprint import blueprint
-from polyshard.models.causal_lm import CausalLM
+from polyshard.models.build import unfilled
 from polyshard.weights.huggingface import Weights, read_spec
 from tests import oracle
 from tests.helpers import merge, shards
@@ -58,7 +58,7 @@ def test_a_rank_reads_only_its_slices(saved, tmp_path):
     tensors = {"transformer.wte.weight": table}
     folder = edited(saved, tmp_path, "gpt2", {"vocab_size": len(table)}, lambda t: t | tensors)
     spec = read_spec(folder)
-    (piece,) = CausalLM(blueprint({"tp": 4}, rank=2), spec).declared()[0].pieces
+    (piece,) = unfilled(spec, blueprint({"tp": 4}, rank=2)).declared()[0].pieces
     weights = Weights(folder, spec)
     tracemalloc.start()
     block = weights.read(piece)

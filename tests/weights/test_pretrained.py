@@ -8,11 +8,10 @@ import pytest
 import polyshard
 from tests import oracle
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]),
-]
+pytestmark = pytest.mark.slow
 
+DECODERS = ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2"]
+T5S = ["google-t5/t5-small", "google/flan-t5-small"]
 IDS = np.array([[464, 3139, 286, 4881, 318, 6342, 13, 49151], [40, 1101, 257, 3303, 2746, 0, 0, 0]])
 MASK = np.array([[1] * 8, [1] * 5 + [0] * 3])
 
@@ -30,6 +29,7 @@ def _logits(mesh, name):
     return ops.numpy(out.logits)[MASK == 1]
 
 
+@pytest.mark.parametrize("name", DECODERS)
 def test_logits_equal_transformers(ranks, name):
     exact = expected(name, "float64")
     for logits in ranks.run("tp=2", _logits, name):
@@ -39,6 +39,8 @@ def test_logits_equal_transformers(ranks, name):
 @functools.cache
 def prompts_and_greedy_tokens(name):
     texts = ["Once upon a time, in a small village by the sea,", "def", "The capital of France is"]
+    if name in T5S:
+        texts = [f"translate English to German: {text}" for text in (texts[0], "No.", texts[2])]
     prompts = [polyshard.load_tokenizer(name).encode(text) for text in texts]
     return prompts, oracle.greedy(oracle.load(name, "float32"), prompts, 8)
 
@@ -49,6 +51,7 @@ def _generate(mesh, name, prompts):
     )
 
 
+@pytest.mark.parametrize("name", DECODERS + T5S)
 @pytest.mark.layouts("tp=1", "tp=2", "pp=2")
 def test_a_mixed_batch_gets_transformers_greedy_tokens(ranks, layout, name):
     prompts, tokens = prompts_and_greedy_tokens(name)

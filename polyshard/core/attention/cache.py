@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Cache:
         self.filled = [0] * slots
         self.layers: dict[Hashable, list[Tensor]] = {}
         self._rows: Tensor = None
+        self._constant: dict[Hashable, tuple[Mapping[int, int], Sequence[Tensor]]] = {}
 
     def advance(self, slots: Sequence[int], lengths: Sequence[int]) -> Sequences:
         """Make room for the next pass: `lengths[i]` more tokens in `slots[i]`."""
@@ -39,3 +40,22 @@ class Cache:
             self.layers[layer] = [self.ops.zeros(shape, k), self.ops.zeros(shape, v)]
         pairs = zip(self.layers[layer], (k, v), strict=True)
         return [self.ops.put_rows(held, self._rows, new) for held, new in pairs]
+
+    def once(
+        self, layer: Hashable, lengths: Mapping[int, int], project: Callable[[], Sequence[Tensor]]
+    ) -> Sequence[Tensor]:
+        """Keys and values that no step changes, end to end, for the slots in `lengths`.
+
+        The first pass has every slot, and makes them. Later ones drop those that have ended.
+        """
+        ops = self.ops
+        held, tensors = self._constant.get(layer) or (lengths, project())
+        if held != lengths:
+            kept = np.repeat([slot in lengths for slot in held], list(held.values()))
+            rows = ops.tensor(np.flatnonzero(kept))
+            tensors = [
+                ops.take_rows(x.reshape([len(kept), -1]), rows).reshape([-1, *x.shape[1:]])
+                for x in tensors
+            ]
+        self._constant[layer] = lengths, tensors
+        return tensors

@@ -1,0 +1,59 @@
+"""What every model is to its user: padded native tensors in, logits or a loss out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from polyshard.core import executor
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch import Batch, Sample, Step
+from polyshard.core.mesh import Mesh
+from polyshard.core.placement import Placement
+from polyshard.core.stage import Stage
+from polyshard.models.padding import pad
+from polyshard.models.spec import Spec
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of these is set. With a loss there are no logits: training never holds them."""
+
+    logits: Tensor | None = None  # [batch, length, vocabulary]; zeros at padding
+    loss: Tensor | None = None
+    encoder_last_hidden_state: Tensor | None = None
+
+
+class Model(Stage):
+    """Every rank of a replica calls it with the same inputs, and gets the same output."""
+
+    def __init__(self, mesh: Mesh, spec: Spec, placement: Placement, seed: int) -> None:
+        super().__init__(mesh, placement)
+        self.spec = spec
+        self.seed = seed
+        self.calls = 0  # in training mode; the step in a dropout mask's address
+
+    def _batch(
+        self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
+    ) -> Batch:
+        """This replica's samples, numbered and counted with those of the others."""
+        ops, dp = self.ops, self.mesh.dp
+        first, count = dp.rank * len(samples), sum(sample.target_count for sample in samples)
+        if dp.size > 1 and samples[0].targets is not None:
+            counts = ops.numpy(dp.all_gather(ops.tensor(np.array([len(samples), count]))))
+            first, count = int(counts[: dp.rank, 0].sum()), int(counts[:, 1].sum())
+        numbered = [
+            replace(s, number=i, source=s.source and replace(s.source, number=i))
+            for i, s in enumerate(samples, first)
+        ]
+        self.calls += self.training
+        return Batch(numbered, Step(self.seed, self.calls, count), given=given, wanted=wanted)
+
+    def _compute(self, batch: Batch, real: Array) -> Output:
+        result = executor.call(self, batch)
+        if batch.targets is not None:
+            return Output(loss=result)
+        padded = self.ops.uncompiled(pad)(self.ops, result, real)
+        return Output(padded) if batch.wanted == "output" else Output(None, None, padded)

@@ -1,0 +1,48 @@
+"""The Perceiver encoder: learned latents that attend to each other and to the input.
+
+Its layers are the classic decoder's, so its cost is linear in the input's length.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from polyshard.core.backend import Tensor
+from polyshard.core.batch import Batch
+from polyshard.core.mesh import Mesh
+from polyshard.core.module import Module
+from polyshard.core.placement import Block
+from polyshard.models.halves import Half
+from polyshard.models.seq2seq import Seq2SeqSpec
+
+
+class PerceiverSpec(Seq2SeqSpec):
+    """Reached as another spec's `encoder_type`."""
+
+    model_type = "perceiver"
+
+    norm_first: bool = True
+
+    def stack(self, half: Half, embed: Callable[[Half], Block]) -> list[Block]:
+        inputs = replace(half, stream="inputs")
+        latents = replace(half, tokens=self.memory, context=(inputs.stream, inputs.tokens))
+        return [
+            embed(inputs),
+            *self.entry(inputs),
+            inputs.block("input_norm", self.norm, inputs.stream),
+            latents.block("latents", lambda mesh: Latents(mesh, self), latents.tokens),
+            *self.layers(latents),
+        ]
+
+
+class Latents(Module):
+    def __init__(self, mesh: Mesh, spec: PerceiverSpec) -> None:
+        super().__init__(mesh)
+        self.weight = self.declare_copy("weight", (spec.hidden_steps or 0, spec.width), std=1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        ops = self.ops
+        return ops.take_rows(
+            self.weight, ops.uncompiled(ops.tensor)(batch.position_ids, self.weight)
+        )
