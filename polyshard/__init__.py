@@ -6,8 +6,8 @@ from polyshard.core.mesh import init
 from polyshard.models import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.models.build import build
 from polyshard.models.generation import generate
-from polyshard.weights.huggingface import load
-from polyshard.weights.tokenizer import load_tokenizer
+from polyshard.weights.saving import save
+from polyshard.weights.stored import load, load_tokenizer
 
 __all__ = [
     "ColumnParallelLinear",
@@ -23,4 +23,5 @@ __all__ = [
     "init",
     "load",
     "load_tokenizer",
+    "save",
 ]

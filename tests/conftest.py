@@ -3,11 +3,24 @@ import os
 import pytest
 
 import polyshard
-from tests import oracle
+from tests import oracle, runs
 from tests.ranks import Ranks
 
 # Told, not detected, so that a backend which should work and does not is a failure.
 BACKENDS = os.environ.get("POLYSHARD_BACKENDS", "torch,paddle,oneflow").split(",")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    os.environ["POLYSHARD_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The working directory, with run.toml and its text."""
+    runs.write_project(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
 
 
 @pytest.fixture(scope="session", params=BACKENDS)

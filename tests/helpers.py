@@ -1,9 +1,14 @@
+import json
 import subprocess
 import sys
+import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from polyshard.core.module import Parameter
+from polyshard.weights.stored import open_store
 from tests import oracle
 
 
@@ -46,14 +51,9 @@ def parameters_of(layer):
 
 def shards(parameters, gradients=False):
     """On a rank: its blocks of the logical tensors, for `merge`."""
-    blocks = []
-    for p in parameters:
-        ops = p.mesh.backend
-        values = ops.numpy(ops.grad(p.tensor) if gradients else p.tensor).copy()
-        for piece in p.pieces:
-            block = values[piece.local]
-            blocks.append((piece, block.T if p.sharding.transposed else block))
-    return blocks
+    if gradients:
+        parameters = [replace(p, tensor=p.mesh.backend.grad(p.tensor)) for p in parameters]
+    return [block for p in parameters for block in p.blocks()]
 
 
 def merge(ranks):
@@ -69,6 +69,27 @@ def merge(ranks):
     return whole
 
 
-def cli(*arguments, cwd=None, env=None):
-    command = [sys.executable, "-m", "polyshard", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=240, cwd=cwd, env=env)
+def read_spec(source, overrides=None):
+    return open_store(source).spec(overrides)
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "polyshard", *map(str, arguments)]
+
+
+def cli(*arguments, **options):
+    options = {"capture_output": True, "text": True, "timeout": 240} | options
+    return subprocess.run(command(*arguments), **options)
+
+
+def column(out, key):
+    """Of a run's metrics."""
+    lines = Path(out, "metrics.jsonl").read_text().splitlines()
+    return [json.loads(line).get(key) for line in lines]
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

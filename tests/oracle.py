@@ -117,6 +117,7 @@ def greedy(model, prompts, count):
     import torch
 
     options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+    options["use_cache"] = False  # its cache is too short for a decoder deeper than its encoder
     rows = [torch.tensor([prompt]) for prompt in prompts]
     whole = [model.generate(ids, attention_mask=torch.ones_like(ids), **options) for ids in rows]
     starts = [1 if model.config.is_encoder_decoder else len(prompt) for prompt in prompts]

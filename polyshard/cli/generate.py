@@ -1,14 +1,12 @@
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from polyshard.cli import options
-from polyshard.training import launcher, prompting
-from polyshard.training.prompting import Prompting, Request
 
 
 def generate(
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face folder or hub name.")],
+    model: options.Model,
     prompt: Annotated[list[str], Option(help="Text to continue. Repeat it for a batch.")],
     max_new_tokens: Annotated[int | None, Option(help="[default: 64, or what fits]")] = None,
     temperature: Annotated[
@@ -22,7 +20,7 @@ def generate(
     ] = None,
     prefill_chunk: Annotated[int, Option(help="Tokens of a prompt in one pass.")] = 512,
     chat: Annotated[bool, Option("--chat", help="Put each prompt in the chat template.")] = False,
-    tokenizer: Annotated[str | None, Option(help="In place of the model's own.")] = None,
+    tokenizer: options.Tokenizer = None,
     as_json: Annotated[bool, Option("--json", help='A line a prompt: {"ids", "text"}.')] = False,
     backend: options.Backend = "torch",
     tp: options.TP = 1,
@@ -32,6 +30,9 @@ def generate(
     attention: options.Attention = "auto",
 ) -> None:
     """Continue prompts, and print the new text as it comes."""
+    from polyshard.training import launcher, prompting
+    from polyshard.training.prompting import Prompting, Request
+
     generation = {
         "max_new_tokens": max_new_tokens,
         "temperature": temperature,

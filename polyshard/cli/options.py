@@ -1,8 +1,12 @@
-"""The flags that say where a command runs."""
+"""Arguments and flags that several commands take."""
 
+import re
+from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
+
+from polyshard.core.errors import InputError
 
 Backend = Annotated[str | None, Option(help="torch, oneflow or paddle.")]
 TP = Annotated[int | None, Option(help="Tensor-parallel degree.")]
@@ -10,3 +14,18 @@ PP = Annotated[int | None, Option(help="Pipeline-parallel degree.")]
 DP = Annotated[int | None, Option(help="Data-parallel degree.")]
 Device = Annotated[str | None, Option(help="auto, cpu or cuda.")]
 Attention = Annotated[str | None, Option(help="auto, or the name of a kernel to force.")]
+Model = Annotated[
+    str,
+    Argument(metavar="MODEL", help="A hub name, Hugging Face folder, checkpoint or run folder."),
+]
+Tokenizer = Annotated[str | None, Option(help="In place of the model's own.")]
+Config = Annotated[Path, Argument(metavar="RUN.toml")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[section.key=value ...]")]
+
+
+def size(flag: str, text: str) -> int:
+    """In bytes, from the likes of 80GiB and 500 MB."""
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?)b?|b)", text.strip().lower())
+    if not found or not float(found[1]):
+        raise InputError(f"{flag} is {text!r}; give a size with its unit, such as 2GB or 80GiB")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))

@@ -43,5 +43,19 @@ def normal(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:
     return values
 
 
-def permutation(stream: int, size: int) -> Array:
-    return np.argsort(mix(stream, np.arange(size)))
+def shuffled(streams: Array, places: Array, size: int) -> Array:
+    """What stands at each of `places` in its stream's permutation of `size`, in constant memory.
+
+    A Feistel network permutes a power of four. Applying it until the result is in range permutes
+    the range.
+    """
+    bits = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
+    mask, values = (np.uint64(1) << bits) - np.uint64(1), places.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        left, right = values[pending] >> bits, values[pending] & mask
+        for turn in range(6):
+            left, right = right, left ^ (mix(mix(streams[pending], turn), right) & mask)
+        values[pending] = left << bits | right
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)

@@ -7,6 +7,8 @@ and `.reshape([...])`.
 
 from __future__ import annotations
 
+import resource
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all frameworks name them
 
 
 class Function(Protocol):
@@ -83,6 +87,16 @@ class Backend(ABC):
     def gpus(self) -> list[str]:
         """The name of each GPU that the framework can use."""
 
+    def precisions(self) -> list[str]:
+        """The types in which it can multiply matrices on this device."""
+        least = {"fp32": (0, 0), "fp16": (7, 0), "bf16": (8, 0)}
+        return [name for name, capability in least.items() if self.capability >= capability]
+
+    def peak_memory(self) -> int:
+        """The most bytes that this rank has had in use on its device."""
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+
     @abstractmethod
     def new_group(self, ranks: Sequence[int]) -> Group:
         """Every rank of the job calls this for every group, in one order. Members may use it."""
@@ -90,11 +104,19 @@ class Backend(ABC):
     # Modules
 
     @abstractmethod
-    def parameter(self, shape: Shape) -> Tensor:
-        """A trainable fp32 parameter, its memory not yet written."""
+    def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
+        """A trainable parameter in "fp32", "bf16" or "fp16", its memory not yet written."""
 
     @abstractmethod
-    def assign(self, parameter: Tensor, values: Array) -> None: ...
+    def overwrite(self, x: Tensor, values: Tensor) -> None:
+        """In place, and unseen by autograd: a graph that has saved `x` finds the new values."""
+
+    def assign(self, x: Tensor, values: Array) -> None:
+        self.overwrite(x, self.tensor(values, x))
+
+    def compile(self, module: Any) -> None:
+        """In place, with the framework's tracing compiler."""
+        raise InputError(f"{self.name} has no compiler that helps here; set train.compile to false")
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return list(module.named_children())
@@ -126,6 +148,13 @@ class Backend(ABC):
 
     def grad(self, x: Tensor) -> Tensor | None:
         return x.grad
+
+    def take_grad(self, x: Tensor) -> Tensor | None:
+        """Which leaves `x` without one."""
+        if (grad := self.grad(x)) is not None:
+            grad = self.detach(grad)
+            self.set_grad(x, None)
+        return grad
 
     @abstractmethod
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None: ...

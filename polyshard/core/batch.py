@@ -7,7 +7,7 @@ indices need no device work.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -17,6 +17,8 @@ from polyshard.core import addressed
 from polyshard.core.attention.cache import Cache
 from polyshard.core.attention.call import Sequences
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.mesh import Mesh
+from polyshard.core.sharding import divide
 
 IGNORE = -100
 
@@ -84,8 +86,13 @@ class Batch:
         self.position_ids = np.concatenate([sample.position_ids for sample in samples])
         targets = [sample.targets for sample in samples if sample.targets is not None]
         self.targets = np.concatenate(targets) if targets else None
+        self.target_count = sum(sample.target_count for sample in self.samples)
         sources = [sample.source for sample in self.samples if sample.source is not None]
         self.source = Batch(sources, step) if sources else None
+
+    def pairs(self, other: Batch) -> int:
+        """Of a token here and one in the same sequence of `other`."""
+        return sum(a * b for a, b in zip(self.lengths, other.lengths, strict=True))
 
     @cached_property
     def keys(self) -> Array:
@@ -97,6 +104,38 @@ class Batch:
                 for s in self.samples
             ]
         )
+
+
+def micro_batches(mesh: Mesh, samples: Sequence[Sample], size: int, step: Step) -> list[Batch]:
+    """This replica's share of all replicas' `samples`.
+
+    Fillers, which have no targets and so change no result, give every replica as many
+    micro-batches, and give each a number of tokens that can be divided along the sequence.
+    """
+    shares = divide(len(samples), mesh.dp.size)
+    mine = [samples[i] for i in shares[mesh.dp.rank]]
+    multiple = mesh.tp.size if mesh.sequence else 1
+    groups = (mine[start : start + size] for start in range(0, len(shares[0]), size))
+    return [Batch(_filled(group, multiple, samples[0]), step) for group in groups]
+
+
+def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
+    totals = [sum(len(sample.input_ids) for sample in samples)]
+    if like.source is not None:  # an encoder may also write a fixed number of rows a sample
+        totals += [sum(len(s.source.input_ids) for s in samples if s.source), len(samples)]
+    if samples and not any(total % multiple for total in totals):
+        return samples
+    count = 1 if like.source is None else -len(samples) % multiple or multiple
+
+    def blanks(total: int) -> list[Sample]:
+        last = (1 - count - total) % multiple or multiple
+        return [Sample.blank(-1, length) for length in [1] * (count - 1) + [last]]
+
+    sources = blanks(totals[1]) if like.source is not None else [None]
+    return samples + [
+        replace(blank, targets=np.full(len(blank.input_ids), IGNORE), source=source)
+        for blank, source in zip(blanks(totals[0]), sources, strict=True)
+    ]
 
 
 def shift(labels: Array) -> Array:

@@ -37,7 +37,7 @@ class _Blueprint:
     def new_group(self, ranks: Sequence[int]) -> Group:
         return Solo(cast(Backend, self), ranks)
 
-    def parameter(self, shape: Shape) -> Shape:
+    def parameter(self, shape: Shape, precision: str) -> Shape:
         return shape
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:

@@ -20,6 +20,7 @@ class Dropout(Module):
         super().__init__(mesh)
         self.p = p
         self.first = features.ranges[mesh.tp.rank].start if features else 0
+        self.is_inside = features is not None  # a tensor-parallel region, which has all tokens
         self.site = ""  # the layer's path, given by the model that holds it
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -38,7 +39,8 @@ class Dropout(Module):
         return self.training and self.p > 0 and batch.step.dropout != "off"
 
     def _drop(self, x: Tensor, batch: Batch) -> Tensor:
-        rows = addressed.mix(batch.keys, addressed.key(self.site))
+        tokens = batch.keys if self.is_inside else self.mesh.own_tokens(batch.keys)
+        rows = addressed.mix(tokens, addressed.key(self.site))
         if batch.step.dropout == "native":
             return self.ops.dropout(x, self.p, _seed(rows[0]) + self.first)
         stream = addressed.key(batch.step.seed, batch.step.number, self.site)

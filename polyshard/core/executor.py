@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,83 +11,86 @@ from polyshard.core import gradients, schedules
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.placement import Block
-from polyshard.core.schedules import Kind, Schedule
+from polyshard.core.schedules import Kind, Pipeline, Schedule
 from polyshard.core.stage import Stage
+from polyshard.core.tape import Keeper, Tape
 
 
 class Executor:
-    """The state of some micro-batches on their way through one stage."""
+    """The state of some micro-batches on their way through one rank's stages."""
 
-    def __init__(self, stage: Stage, batches: Sequence[Batch]) -> None:
-        self.stage, self.batches = stage, batches
-        self.ops, self.pp = stage.ops, stage.mesh.pp
+    def __init__(self, model: Stage, batches: Sequence[Batch], keeper: Keeper | None = None):
+        self.model, self.batches, self.keeper = model, batches, keeper or Keeper()
+        self.ops, self.pp = model.ops, model.mesh.pp
         self.is_last = self.pp.rank == self.pp.size - 1
-        self.like = stage.some_weight()  # activations travel in the weights' type
-        self.routes = [stage.routes(batch)[self.pp.rank] for batch in batches]
-        self.inputs: dict[int, dict[str, Tensor]] = {}
-        self.outputs: dict[int, list[Tensor]] = {}
-        self.output_grads: dict[int, list[Tensor]] = {}
+        self.like = model.some_weight()  # activations travel in the weights' type
+        self.routes = [model.routes(batch) for batch in batches]
+        # By micro-batch and stage. A pass takes its tensors from `mail` and leaves its own there.
+        self.mail: dict[tuple[int, int], dict[str, Tensor]] = {}
+        self.tapes: dict[tuple[int, int], Tape] = {}
         self.results: list[Tensor] = []  # the last stage's outputs, detached
+        self.result_grad: Tensor | None = None  # by default, that of a loss
 
     def run(self, schedule: Schedule) -> None:
-        handlers = {
-            Kind.RECV_INPUT: self._recv_input,
-            Kind.FORWARD: self._forward,
-            Kind.SEND_OUTPUT: self._send_output,
-            Kind.RECV_GRAD: self._recv_grad,
-            Kind.BACKWARD: self._backward,
-            Kind.SEND_GRAD: self._send_grad,
+        pipeline = Pipeline(self.pp.size, self.model.placement.chunks, len(self.batches))
+        for kind, i, stage in schedules.actions(schedule, pipeline)[self.pp.rank]:
+            route = self.routes[i][stage]
+            match kind:
+                case Kind.RECV_INPUT:
+                    self._recv(i, stage, route.entering, -1)
+                case Kind.FORWARD:
+                    self._forward(i, stage)
+                case Kind.SEND_OUTPUT:
+                    self._send(i, stage, route.leaving, +1)
+                case Kind.RECV_GRAD:
+                    self._recv(i, stage, route.leaving, +1)
+                case Kind.BACKWARD:
+                    self._backward(i, stage)
+                case Kind.SEND_GRAD:
+                    self._send(i, stage, route.entering, -1)
+
+    def total_loss(self) -> Tensor:
+        """Of all micro-batches and replicas, on every rank."""
+        ops, mesh = self.ops, self.model.mesh
+        total = sum(self.results, ops.widen(ops.zeros([1], self.like)))
+        return mesh.dp.all_reduce(mesh.pp.all_reduce(total)).reshape([])
+
+    def _forward(self, i: int, stage: int) -> None:
+        tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.keeper)
+        tensors = tape.forward(self.routes[i][stage].blocks, self.mail.pop((i, stage), {}))
+        if stage == len(self.routes[i]) - 1:
+            self.results.append(self.ops.detach(tensors[self.batches[i].wanted]))
+        else:
+            self.mail[i, stage] = tensors
+
+    def _backward(self, i: int, stage: int) -> None:
+        if stage == len(self.routes[i]) - 1:
+            grad = self.result_grad
+            if grad is None:
+                grad = self.ops.tensor(np.array(self.keeper.loss_scale), self.results[i])
+            self.mail[i, stage] = {self.batches[i].wanted: grad}
+        grads = self.tapes.pop((i, stage)).backward(self.mail.pop((i, stage)))
+        if stage > 0:
+            self.mail[i, stage] = grads
+
+    def _send(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
+        ops, link, tensors = self.ops, self.model.link(direction), self.mail.pop((i, stage))
+        for block in blocks:
+            if (x := tensors.get(block.writes)) is None:  # a gradient that nothing here added to
+                x = ops.zeros(self.shape(block, i), self.like)
+            link.send(ops.detach(x), 1 - link.rank)
+
+    def _recv(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
+        link = self.model.link(direction)
+        self.mail[i, stage] = {
+            block.writes: link.recv(self.shape(block, i), self.like, 1 - link.rank)
+            for block in blocks
         }
-        for kind, i in schedule(self.pp.rank, self.pp.size, len(self.batches)):
-            handlers[kind](i)
 
-    def _recv_input(self, i: int) -> None:
-        entering = self.routes[i].entering
-        pairs = zip(entering, self._recv(entering, i, -1), strict=True)
-        self.inputs[i] = {b.writes: self.ops.detach(x, requires_grad=True) for b, x in pairs}
-
-    def _forward(self, i: int) -> None:
-        tensors = self.stage.run(self.batches[i], self.inputs.get(i, {}))
-        self.outputs[i] = [tensors[block.writes] for block in self.routes[i].leaving]
-        if self.is_last:
-            self.results.append(self.ops.detach(self.outputs[i][0]))
-
-    def _send_output(self, i: int) -> None:
-        self._send(self.outputs[i], +1)
-
-    def _recv_grad(self, i: int) -> None:
-        self.output_grads[i] = self._recv(self.routes[i].leaving, i, +1)
-
-    def _backward(self, i: int) -> None:
-        ops, outputs, pairs = self.ops, self.outputs.pop(i), []
-        grads = self.output_grads.pop(i, None) or [ops.tensor(np.ones(()), y) for y in outputs]
-        for y, grad in zip(outputs, grads, strict=True):
-            if any(y is x for x in self.inputs.get(i, {}).values()):
-                ops.set_grad(y, grad)  # it only passed through; this stage's readers add to that
-            elif ops.requires_grad(y):  # not if the whole first stage is frozen
-                pairs.append((y, grad))
-        if pairs:
-            ops.backward(*zip(*pairs, strict=True))
-
-    def _send_grad(self, i: int) -> None:
-        self._send([gradients.or_zeros(self.ops, x) for x in self.inputs.pop(i).values()], -1)
-
-    def _send(self, tensors: Iterable[Tensor], direction: int) -> None:
-        link = self.stage.links[self.pp.rank + min(direction, 0)]
-        for x in tensors:
-            link.send(self.ops.detach(x), 1 - link.rank)
-
-    def _recv(self, blocks: Iterable[Block], i: int, direction: int) -> list[Tensor]:
-        link = self.stage.links[self.pp.rank + min(direction, 0)]
-        return [link.recv(_shape(b, self.batches[i]), self.like, 1 - link.rank) for b in blocks]
-
-
-def forward_backward(stage: Stage, batches: Sequence[Batch], schedule: Schedule) -> float:
-    """Leave the step's whole gradient in the parameters, and return its loss on every rank."""
-    executor = Executor(stage, batches)
-    executor.run(schedule)
-    gradients.reduce(stage.mesh, stage.declared())
-    return float(stage.ops.numpy(_total_loss(executor)))
+    def shape(self, block: Block, i: int) -> Shape:
+        assert block.shape is not None, "placement sends only what has a shape"
+        mesh, (tokens, *rest) = self.model.mesh, block.shape(self.batches[i])
+        return tokens // mesh.tp.size if mesh.sequence else tokens, *rest
 
 
 def call(stage: Stage, batch: Batch) -> Tensor:
@@ -98,7 +101,7 @@ def call(stage: Stage, batch: Batch) -> Tensor:
     so should those be that leave through the batch's given tensors.
     """
     if stage.mesh.pp.size == stage.mesh.dp.size == 1:
-        return stage.run(batch, {})[batch.wanted]
+        return stage.run(batch)
     return stage.ops.uncompiled(_call_across_ranks)(stage, batch)
 
 
@@ -108,9 +111,9 @@ def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:
     executor = Executor(stage, [batch])
     executor.run(schedules.forward_only)
     if batch.targets is not None:
-        result, share = _total_loss(executor), 1.0
+        result, share = executor.total_loss(), 1.0
     else:
-        shape = _shape(stage.routes(batch)[-1].leaving[0], batch)
+        shape = executor.shape(stage.routes(batch)[-1].leaving[0], 0)
         result = executor.results[0] if executor.is_last else ops.zeros(shape, executor.like)
         result, share = pp.broadcast(result, pp.size - 1), 1 / stage.mesh.dp.size
     if not ops.is_recording():
@@ -130,23 +133,9 @@ class _Resume:
         return result, ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        executor, stage, mesh = self.executor, self.executor.stage, self.executor.stage.mesh
-        if executor.is_last:
-            executor.output_grads[0] = [grad * self.share]
-        parameters = stage.all_parameters()
-        gradients.keep_once(mesh, parameters)
-        executor.run(schedules.backward_only)
-        gradients.reduce(mesh, parameters)
-        parts = (gradients.or_zeros(stage.ops, x) for x in executor.batches[0].given.values())
+        executor, model, mesh = self.executor, self.executor.model, self.executor.model.mesh
+        executor.result_grad = grad * self.share
+        with gradients.reducing(mesh, model.all_parameters()):
+            executor.run(schedules.backward_only)
+        parts = (gradients.or_zeros(model.ops, x) for x in executor.batches[0].given.values())
         return grad, *(mesh.pp.all_reduce(part) * mesh.dp.size for part in parts)
-
-
-def _total_loss(executor: Executor) -> Tensor:
-    ops, mesh = executor.ops, executor.stage.mesh
-    total = sum(executor.results, ops.widen(ops.zeros([1], executor.like)))
-    return mesh.dp.all_reduce(mesh.pp.all_reduce(total)).reshape([])
-
-
-def _shape(block: Block, batch: Batch) -> Shape:
-    assert block.shape is not None, "placement sends only what has a shape"
-    return block.shape(batch)

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from polyshard.core.backend import Backend, Tensor
+from polyshard.core.errors import InputError, RunError
 
 
 class Group(ABC):
@@ -40,6 +45,35 @@ class Group(ABC):
         zeros = ops.zeros(mine.shape, x)
         slots = [mine if rank == self.rank else zeros for rank in range(self.size)]
         return self.all_reduce(ops.concat(slots, 0))
+
+    def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
+        """Returns what waits for the result. Overridden where the work can go on meanwhile."""
+        total = self.all_reduce(x)
+        return lambda: total
+
+    def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
+        """Likewise, for this member's entry of the sum of [size, ...]. May overwrite `x`."""
+        wait = self.begin_all_reduce(x)
+        return lambda: wait()[self.rank] * 1  # a copy, which does not keep the rest alive
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every member's `value`, by way of JSON."""
+        ops, text = self.backend, json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
+        words = ops.numpy(self.all_gather(ops.tensor(np.array([len(text) // 8 + 1])))).max()
+        padded = np.frombuffer(text.ljust(8 * words), np.int64).copy()
+        return [json.loads(row.tobytes()) for row in ops.numpy(self.all_gather(ops.tensor(padded)))]
+
+    def together(self, action: Callable[[], object]) -> None:
+        """Run `action`. If it fails with one of our errors on any member, raise that on all."""
+        failure = None
+        try:
+            action()
+        except (InputError, RunError) as error:
+            failure = isinstance(error, InputError), str(error)
+        for is_input, message in filter(None, self.exchange(failure)):
+            raise (InputError if is_input else RunError)(message)
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
         """The root's `x`. The others give a tensor of its shape, which may be overwritten."""

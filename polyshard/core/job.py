@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
+import re
+import socket
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +16,8 @@ from polyshard.core.errors import InputError
 
 # Each framework holds its rendezvous on a port of its own, counted from MASTER_PORT.
 PORTS = 4
+
+_SIOCGIFADDR = 0x8915
 
 
 @dataclass(frozen=True)
@@ -22,27 +28,65 @@ class Job:
     local_size: int = 1
     host: str = "127.0.0.1"
     port: int = 0
+    timeout: float = 1800  # seconds that a rank waits for another
 
     @classmethod
     def current(cls) -> Job:
-        size = _integer("WORLD_SIZE", 1)
-        if size == 1:
+        """Under `polyshard launch`, torchrun, OneFlow's or Paddle's launcher, or Slurm's srun."""
+        if "WORLD_SIZE" in os.environ:
+            given = dict(os.environ)
+        elif "PADDLE_TRAINERS_NUM" in os.environ:
+            given = _from_paddle()
+        else:
+            given = _from_slurm()
+
+        def integer(name: str, default: int) -> int:
+            value = given.get(name) or str(default)
+            if not value.isdecimal():
+                raise InputError(
+                    f"{name} is {value!r}; set it to a whole number, such as {default}"
+                )
+            return int(value)
+
+        if (size := integer("WORLD_SIZE", 1)) == 1:
             return cls()
         for name in ("RANK", "MASTER_ADDR", "MASTER_PORT"):
-            if name not in os.environ:
+            if not given.get(name):
                 raise InputError(
                     f"WORLD_SIZE is {size} but {name} is not set; start the ranks with "
                     "`polyshard launch` or torchrun, or unset WORLD_SIZE"
                 )
-        rank = _integer("RANK", 0)
-        return cls(
-            rank=rank,
-            size=size,
-            local_rank=_integer("LOCAL_RANK", rank),
-            local_size=_integer("LOCAL_WORLD_SIZE", size),
-            host=os.environ["MASTER_ADDR"],
-            port=_integer("MASTER_PORT", 0),
-        )
+        rank = integer("RANK", 0)
+        local = integer("LOCAL_RANK", rank), integer("LOCAL_WORLD_SIZE", size)
+        return cls(rank, size, *local, given["MASTER_ADDR"], integer("MASTER_PORT", 0))
+
+    def own_address(self) -> str:
+        """The one from which this host reaches the first."""
+        try:
+            with socket.socket(type=socket.SOCK_DGRAM) as probe:
+                probe.connect((self.host, self.port))  # which picks a route, and sends nothing
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            raise InputError(
+                f"the first host, {self.host}, cannot be reached ({error.strerror}); "
+                "set MASTER_ADDR to its IPv4 address"
+            ) from None
+
+    @property
+    def is_on_loopback(self) -> bool:
+        return self.local_size == self.size and self.own_address().startswith("127.")
+
+    def choose_gloo_interface(self) -> None:
+        """Gloo would take whichever the host's name resolves to."""
+        address = self.own_address()
+        if self.is_on_loopback:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        elif sys.platform == "linux" and not address.startswith("127."):
+            for _, name in socket.if_nameindex():
+                with suppress(OSError), socket.socket() as probe:
+                    found = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
+                    if socket.inet_ntoa(found[20:24]) == address:
+                        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
 
     def variables(self) -> dict[str, str]:
         """The environment in which `current` returns this job."""
@@ -96,8 +140,35 @@ def environment(**variables: str | None) -> Iterator[None]:
         put(before)
 
 
-def _integer(name: str, default: int) -> int:
-    value = os.environ.get(name) or str(default)
-    if not value.isdecimal():
-        raise InputError(f"{name} is {value!r}; set it to a whole number, such as {default}")
-    return int(value)
+def _from_paddle() -> dict[str, str]:
+    given = os.environ.get
+    first = given("PADDLE_MASTER") or given("PADDLE_TRAINER_ENDPOINTS", "").partition(",")[0]
+    return {
+        "WORLD_SIZE": given("PADDLE_TRAINERS_NUM", ""),
+        "RANK": given("PADDLE_TRAINER_ID", ""),
+        "LOCAL_RANK": given("PADDLE_LOCAL_RANK", ""),
+        "LOCAL_WORLD_SIZE": given("PADDLE_LOCAL_SIZE", ""),
+        "MASTER_ADDR": first.rpartition(":")[0],
+        "MASTER_PORT": first.rpartition(":")[2],
+    }
+
+
+def _from_slurm() -> dict[str, str]:
+    def given(name: str) -> str:
+        return os.environ.get(f"SLURM_STEP_{name}") or os.environ.get(f"SLURM_{name}", "")
+
+    # A batch script is told of its tasks too, and is not one of them.
+    if not given("PROCID") or not {"SLURM_STEP_ID", "MASTER_ADDR"} & os.environ.keys():
+        return {}
+    runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", given("TASKS_PER_NODE"))  # such as 8(x3),4
+    per_host = [tasks for tasks, hosts in runs for _ in range(int(hosts or 1))]
+    first = re.sub(r"\[(\d+)[^]]*]", r"\1", given("NODELIST")).partition(",")[0]  # n[01-04],m
+    port = 20000 + (int(given("JOB_ID") or 0) * 7 + int(given("ID") or 0)) * PORTS % 12000
+    return {
+        "WORLD_SIZE": given("NUM_TASKS") or given("NTASKS"),
+        "RANK": given("PROCID"),
+        "LOCAL_RANK": given("LOCALID"),
+        "LOCAL_WORLD_SIZE": per_host[int(given("NODEID") or 0)] if per_host else "",
+        "MASTER_ADDR": os.environ.get("MASTER_ADDR", first),
+        "MASTER_PORT": os.environ.get("MASTER_PORT", str(port)),
+    }

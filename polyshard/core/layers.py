@@ -52,7 +52,7 @@ class ColumnParallelLinear(Module):
         _check_width(self, x, self.in_features)
         weight = mappings.share_rows(tp, self.weight, self.parts)
         bias = None if self.bias is None else mappings.share_rows(tp, self.bias, self.parts)
-        y = self.ops.linear(mappings.copy_to(tp, x), weight, bias)
+        y = self.ops.linear(mappings.enter(self.mesh, x), weight, bias)
         if not self.gather_output or tp.size == 1:
             return y
         shards = self.ops.split(y, [part.widths[tp.rank] for part in self.parts], -1)
@@ -101,7 +101,7 @@ class RowParallelLinear(Module):
             return self.ops.linear(x, self.weight, self.bias)
         if not self.input_is_parallel:
             x = mappings.scatter_to(tp, x, self.part)
-        y = mappings.reduce_from(tp, self.ops.linear(x, self.weight))
+        y = mappings.leave(self.mesh, self.ops.linear(x, self.weight))
         return y if self.bias is None else y + self.bias  # after the sum, so that it counts once
 
     def extra_repr(self) -> str:
@@ -147,8 +147,8 @@ class VocabParallelEmbedding(Module):
             frozen = ops.tensor((ids == self.padding_idx)[:, None].astype(np.float32), y)
             y = y * (1 - frozen) + ops.detach(y) * frozen
         if tp.size > 1:
-            y = mappings.reduce_from(tp, y * ops.tensor(mine[:, None].astype(np.float32), y))
-        return y.reshape([*shaped.shape, self.embedding_dim])
+            y = mappings.leave(self.mesh, y * ops.tensor(mine[:, None].astype(np.float32), y))
+        return y if shaped.ndim == 1 else y.reshape([*shaped.shape, self.embedding_dim])
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings} x {self.embedding_dim}, local={tuple(self.weight.shape)}"

@@ -83,18 +83,24 @@ class LMHead(Module):
     """
 
     def __init__(
-        self, mesh: Mesh, width: int, vocab_size: int, std: float, scale: float = 1
+        self,
+        mesh: Mesh,
+        width: int,
+        vocab_size: int,
+        std: float,
+        scale: float = 1,
+        zero_row: int | None = None,
     ) -> None:
         super().__init__(mesh)
         self.scale = scale
         self.part = Split.even(vocab_size, mesh.tp.size, "vocabulary entries")
         self.weight = self.declare(
-            "weight", Sharding((vocab_size, width), 0, (self.part,), std=std)
+            "weight", Sharding((vocab_size, width), 0, (self.part,), std=std, zero_row=zero_row)
         )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         ops, tp = self.ops, self.mesh.tp
-        hidden = mappings.copy_to(tp, hidden if self.scale == 1 else hidden * self.scale)
+        hidden = mappings.enter(self.mesh, hidden if self.scale == 1 else hidden * self.scale)
         if batch.cache is not None and batch.tokens > len(batch.lengths):
             hidden = ops.take_rows(hidden, ops.tensor(np.cumsum(batch.lengths) - 1, hidden))
         if batch.targets is None:

@@ -8,7 +8,22 @@ from functools import partial
 
 from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
+from polyshard.core.mesh import Mesh
 from polyshard.core.sharding import Split
+
+
+def enter(mesh: Mesh, x: Tensor) -> Tensor:
+    """Give every tensor-parallel rank all of `x`: a copy, or the ranks' tokens joined."""
+    if not mesh.sequence:
+        return copy_to(mesh.tp, x)
+    return _map(mesh.tp, x, partial(_join_tokens, mesh.tp), partial(_sum_tokens, mesh.tp))
+
+
+def leave(mesh: Mesh, x: Tensor) -> Tensor:
+    """Sum the ranks' partial results: for all tokens, or for this rank's."""
+    if not mesh.sequence:
+        return reduce_from(mesh.tp, x)
+    return _map(mesh.tp, x, partial(_sum_tokens, mesh.tp), partial(_join_tokens, mesh.tp))
 
 
 def copy_to(group: Group, x: Tensor) -> Tensor:
@@ -58,6 +73,14 @@ def _map(
 
 def _same(x: Tensor) -> Tensor:
     return x
+
+
+def _join_tokens(group: Group, x: Tensor) -> Tensor:
+    return group.all_gather(x).reshape([-1, x.shape[-1]])
+
+
+def _sum_tokens(group: Group, x: Tensor) -> Tensor:
+    return group.begin_reduce_scatter(x.reshape([group.size, -1, x.shape[-1]]))()
 
 
 def _select(group: Group, split: Split, x: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from polyshard.core.attention.choice import Attend
-from polyshard.core.backend import Backend
+from polyshard.core.backend import Array, Backend
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
@@ -24,15 +25,25 @@ DEVICES = ("auto", "cpu", "cuda")
 class Mesh:
     """A backend, its device, and this rank's group along each axis: `tp`, `pp` and `dp`."""
 
+    # How a trainer runs its model. Meshes from `init` keep these values.
+    precision = "fp32"  # of the model's tensors
+    sequence = False  # between tensor-parallel regions, each rank has a share of the tokens
+    zero = 0  # how much of the state replicas divide; see `Masters`
+    fills_layers = True  # unless their model will name and fill their parameters
+
     def __init__(
-        self, backend: Backend, degrees: Mapping[str, int], attention: str = "auto"
+        self,
+        backend: Backend,
+        degrees: Mapping[str, int],
+        attention: str = "auto",
+        world: Group | None = None,
     ) -> None:
         self.backend = backend
+        self.world = world or Solo(backend, [backend.job.rank])
         self.attend = Attend(backend, attention)
         self.device = backend.device
         self.rank = backend.job.rank
         self.size = backend.job.size
-        self.fills_layers = True
         self.layer_numbers = itertools.count()
         self._grid = np.arange(self.size).reshape([degrees[axis] for axis in AXES])
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
@@ -48,18 +59,25 @@ class Mesh:
             dim = AXES.index(axis)
             for line in np.moveaxis(self._grid, dim, -1).reshape(-1, self._grid.shape[dim]):
                 ranks = [int(line[position]) for position in positions]
-                group = (
-                    Solo(self.backend, ranks) if len(ranks) == 1 else self.backend.new_group(ranks)
-                )
+                if len(ranks) == 1:
+                    group: Group = Solo(self.backend, ranks)
+                elif tuple(ranks) == self.world.ranks:
+                    group = self.world
+                else:
+                    group = self.backend.new_group(ranks)
                 if self.rank in line:
                     self._groups[key] = group
         return self._groups[key]
 
-    def unfilled(self) -> Mesh:
-        """This mesh, for layers whose parameters their model will name and fill."""
+    def but(self, **changes: Any) -> Mesh:
+        """The same ranks and groups, with other settings."""
         mesh = copy.copy(self)
-        mesh.fills_layers = False
+        vars(mesh).update(changes)
         return mesh
+
+    def own_tokens(self, values: Array) -> Array:
+        """Of one value for each token, those that this rank has between tensor-parallel regions."""
+        return np.split(values, self.tp.size)[self.tp.rank] if self.sequence else values
 
     def __deepcopy__(self, memo: object) -> Mesh:
         return self
@@ -84,12 +102,40 @@ def init(
 
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
     """
-    degrees = {"tp": tp, "pp": pp, "dp": dp}
+    return join(backend, {"tp": tp, "pp": pp, "dp": dp}, device, attention)
+
+
+def join(
+    backend: str,
+    degrees: Mapping[str, int],
+    device: str,
+    attention: str,
+    job: Job | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> Mesh:
+    """Checks that all ranks have the same degrees and `settings`, before those can cause a hang."""
     if device not in DEVICES:
         raise InputError(f"unknown device {device!r}; {suggest(str(device), DEVICES)}")
-    plugin, job = find_backend(backend), Job.current()
+    plugin, job = find_backend(backend), job or Job.current()
     check_degrees(degrees, job)
-    return Mesh(plugin.start(job, device), degrees, attention)
+    ops = plugin.start(job, device)
+    if job.size == 1:
+        return Mesh(ops, degrees, attention)
+    world, mine = ops.new_group(range(job.size)), {**degrees, **(settings or {})}
+    told = world.exchange([job.local_rank, mine])
+    for rank, (local_rank, theirs) in enumerate(told):
+        for key in {**told[0][1], **theirs}:
+            if theirs.get(key) != (first := told[0][1].get(key)):
+                raise InputError(
+                    f"the ranks disagree: {key} is {first!r} on rank 0 and {theirs.get(key)!r} on "
+                    f"rank {rank}; give every host the same files and arguments"
+                )
+        if local_rank < rank % degrees["tp"]:
+            raise InputError(
+                f"tp is {degrees['tp']}, which puts ranks {rank - 1} and {rank} in one "
+                "tensor-parallel group across two hosts; use a tp that divides each host's ranks"
+            )
+    return Mesh(ops, degrees, attention, world)
 
 
 def check_degrees(degrees: Mapping[str, int], job: Job) -> None:

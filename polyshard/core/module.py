@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -49,7 +50,7 @@ class Module:
     def declare(self, name: str, sharding: Sharding) -> Tensor:
         """This rank's share of a parameter, for the caller to store as `self.<name>`."""
         self.shardings[name] = sharding
-        tensor = self.ops.parameter(sharding.local_shape(self.mesh.tp.rank))
+        tensor = self.ops.parameter(sharding.local_shape(self.mesh.tp.rank), self.mesh.precision)
         if self.mesh.fills_layers:
             # A layer in a user's module cannot know its path. Its address is its turn instead.
             path = f"stage{self.mesh.pp.rank}.{next(self.mesh.layer_numbers)}.layer.{name}"
@@ -98,21 +99,47 @@ class Layers(Container):
 
 @dataclass(frozen=True)
 class Parameter:
-    """A native parameter with its declaration."""
+    """A native parameter, or a tensor laid out like it, with its declaration."""
 
     mesh: Mesh
     name: str
     tensor: Tensor
     sharding: Sharding
-    stages: tuple[int, ...] = ()  # the pipeline stages that each hold a copy, if several do
+    stages: tuple[int, ...] = ()  # the pipeline ranks that each hold a copy, if several do
+    rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
+
+    @property
+    def shape(self) -> Shape:
+        """Of this tensor-parallel rank's part."""
+        return self.sharding.local_shape(self.mesh.tp.rank)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def on_first_stage(self) -> bool:
+        return not self.stages or self.stages[0] == self.mesh.pp.rank
 
     @property
     def pieces(self) -> list[Piece]:
-        return self.sharding.pieces(self.name, self.mesh.tp.rank)
+        pieces = self.sharding.pieces(self.name, self.mesh.tp.rank)
+        if self.rows is None:
+            return pieces
+        return [part for piece in pieces if (part := piece.within(self.rows))]
 
     def fill(self, read: Callable[[Piece], Array]) -> None:
-        values = self.sharding.assemble(self.name, self.mesh.tp.rank, read)
+        """From a reader of blocks of logical tensors."""
+        values = np.zeros(tuple(self.tensor.shape), np.float32)
+        for piece in self.pieces:
+            values[piece.local] = read(piece).T if piece.transposed else read(piece)
         self.mesh.backend.assign(self.tensor, values)
+
+    def blocks(self) -> list[tuple[Piece, Array]]:
+        """The reverse of `fill`: a copy of each piece, on the host."""
+        values = self.mesh.backend.numpy(self.tensor)
+        views = ((piece, values[piece.local]) for piece in self.pieces)
+        return [(piece, np.array(x.T if piece.transposed else x, order="C")) for piece, x in views]
 
     def initialise(self, seed: int) -> None:
         mean = self.sharding.mean

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -49,9 +50,19 @@ class Route:
 
 
 class Placement:
-    """Each stage's blocks: balanced by cost, or with as many layers as `layers` lists."""
+    """Each stage's blocks: balanced by cost, or with as many layers as `layers` lists.
 
-    def __init__(self, blocks: Sequence[Block], stages: int, layers: Sequence[int] | None = None):
+    Each of `ranks` holds `chunks` stages, dealt out in turn.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        ranks: int,
+        layers: Sequence[int] | None = None,
+        chunks: int = 1,
+    ) -> None:
+        self.ranks, self.chunks, stages = ranks, chunks, ranks * chunks
         # A unit is a layer with the small blocks before it. What follows the last layer is a
         # unit too, since the output head can outweigh many layers.
         units: list[list[Block]] = [[]]
@@ -61,16 +72,22 @@ class Placement:
                 if block.is_layer:
                     units.append([])
         count = len(units) - 1
-        if stages > count:
-            raise InputError(f"pp is {stages}, more than the {count} layer(s); use pp <= {count}")
-        balanced = _balance([sum(block.cost for block in unit) for unit in units], stages)
+        if ranks > count:
+            raise InputError(f"pp is {ranks}, more than the {count} layer(s); use pp <= {count}")
+        costs = tuple(sum(block.cost for block in unit) for unit in units)
+        balanced = list(_balance(costs, min(stages, len(units))))
         balanced[-1] -= 1
+        balanced += [0] * (stages - len(balanced))  # these only pass tensors on
         if layers is None:
             layers = balanced
-        elif len(layers) != stages or sum(layers) != count or 0 in layers[:-1] or min(layers) < 0:
+        elif (
+            (len(layers), sum(layers)) != (stages, count)
+            or min(layers) < 0
+            or 0 in layers[: min(ranks, stages - 1)]
+        ):
             raise InputError(
                 f"layers is {list(layers)}; it must give each of {stages} stage(s) its number of "
-                f"layers, {count} in all, and only the last may be 0, such as {balanced}"
+                f"layers, {count} in all, and leave no rank without work, such as {balanced}"
             )
         edges = [0, *itertools.accumulate(layers[:-1]), len(units)]
         self.blocks = list(blocks)
@@ -99,13 +116,21 @@ class Placement:
             routes.append(Route(live[::-1], writers(stage), leaving))
         return routes[::-1]
 
-    def holders(self, block: Block) -> tuple[int, ...]:
-        """The stages with a copy of `block`'s parameters."""
-        held = ({other.name for other in blocks} for blocks in self.stages)
-        return tuple(stage for stage, names in enumerate(held) if block.name in names)
+    def stages_of(self, rank: int) -> list[list[Block]]:
+        return self.stages[rank :: self.ranks]
+
+    @functools.cached_property
+    def holders(self) -> dict[str, tuple[int, ...]]:
+        """From the name of a block's parameters to the ranks that hold a copy."""
+        found: dict[str, set[int]] = {}
+        for stage, blocks in enumerate(self.stages):
+            for block in blocks:
+                found.setdefault(block.name, set()).add(stage % self.ranks)
+        return {name: tuple(sorted(ranks)) for name, ranks in found.items()}
 
 
-def _balance(costs: Sequence[float], stages: int) -> list[int]:
+@functools.lru_cache
+def _balance(costs: tuple[float, ...], stages: int) -> Sequence[int]:
     """How many consecutive items each stage takes, so that the dearest stage is cheapest."""
     before = [0, *itertools.accumulate(costs)]
     # best[n]: (dearest stage, sum of squares, counts) for the first n items. The squares break
@@ -122,6 +147,6 @@ def _balance(costs: Sequence[float], stages: int) -> list[int]:
                 for start, (dearest, squares, counts) in best.items()
                 if start < stop
             )
-            for stop in range(stage, len(costs) + 1)
+            for stop in range(stage, len(costs) + 1 - (stages - stage))
         }
     return best[len(costs)][2]

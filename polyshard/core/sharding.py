@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from polyshard.core.backend import Array, Shape
+from polyshard.core.backend import Shape
 from polyshard.core.errors import InputError
 
 
@@ -80,6 +77,18 @@ class Piece:
     local: tuple[slice, ...]  # into the parameter
     first: bool  # no lower tensor-parallel rank holds it too
     std: float  # of its initial values
+    transposed: bool  # the parameter holds the block's transpose
+
+    def within(self, rows: range) -> Piece | None:
+        """What lies in those rows of the parameter, placed in a tensor that begins with them."""
+        start, stop = max(self.local[0].start, rows.start), min(self.local[0].stop, rows.stop)
+        if start >= stop:
+            return None
+        dim, index = -1 if self.transposed else 0, list(self.index)
+        offset = index[dim].start - self.local[0].start
+        index[dim] = slice(start + offset, stop + offset)
+        local = slice(start - rows.start, stop - rows.start), *self.local[1:]
+        return replace(self, index=tuple(index), local=local)
 
 
 @dataclass(frozen=True)
@@ -100,6 +109,11 @@ class Sharding:
         if any(size < 1 for size in self.shape):
             raise InputError(f"a parameter would have shape {self.shape}; use sizes of 1 or more")
 
+    @property
+    def is_copied(self) -> bool:
+        """Whether every rank holds all of it."""
+        return all(len(held) == part.size for part in self.parts for held in part.ranges)
+
     def local_shape(self, rank: int) -> Shape:
         return self._resized(sum(len(part.ranges[rank]) for part in self.parts))
 
@@ -119,18 +133,11 @@ class Sharding:
             local = self._sliced(filled, len(held))
             first = part.ranges.index(held) == rank
             std = self.std[i] if isinstance(self.std, tuple) else self.std
-            pieces.append(Piece(logical, shape[::order], index[::order], local, first, std))
+            shape, index = shape[::order], index[::order]
+            pieces.append(Piece(logical, shape, index, local, first, std, self.transposed))
             offset += part.size
             filled += len(held)
         return pieces
-
-    def assemble(self, name: str, rank: int, read: Callable[[Piece], Array]) -> Array:
-        """One rank's parameter, from a reader of blocks of logical tensors."""
-        values = np.empty(self.local_shape(rank), np.float32)
-        for piece in self.pieces(name, rank):
-            block = read(piece)
-            values[piece.local] = block.T if self.transposed else block
-        return values
 
     def _resized(self, size: int) -> Shape:
         return (*self.shape[: self.dim], size, *self.shape[self.dim + 1 :])

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Shape, Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
+from polyshard.core.group import Group
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Container, Layers, Module, Parameter, walk
 from polyshard.core.placement import Block, Placement, Route
@@ -20,24 +22,42 @@ class Stage(Module):
     def __init__(self, mesh: Mesh, placement: Placement) -> None:
         super().__init__(mesh)
         self.placement = placement
-        self.blocks = placement.stages[mesh.pp.rank]
+        stages = placement.stages_of(mesh.pp.rank)
+        self.blocks = list({block.path: block for stage in stages for block in stage}.values())
         self._routes: dict[tuple[str, ...], list[Route]] = {}
 
         # A group for each link: on Paddle, a chain of sends within one group hangs.
-        self.links = [mesh.group("pp", (i, i + 1)) for i in range(mesh.pp.size - 1)]
-        for block in placement.blocks:
-            if len(holders := placement.holders(block)) > 1:
+        size = mesh.pp.size
+        links = range(size if placement.chunks > 1 else size - 1)
+        self._links = [mesh.group("pp", sorted((i, (i + 1) % size))) for i in links]
+        for holders in placement.holders.values():
+            if len(holders) > 1:
                 mesh.group("pp", holders)
 
         weights: dict[str, Tensor] = {}
+        buffers: dict[tuple[Shape, int], Tensor] = {}
         for block in self.blocks:
-            module = block.build(mesh.unfilled())
-            if "weight" in module.shardings:
+            module = block.build(mesh.but(fills_layers=False))
+            if mesh.zero == 3:
+                self._share_buffers(module, buffers)
+            elif "weight" in module.shardings:
                 module.weight = weights.setdefault(block.name, module.weight)
             self._attach(block.path, module)
             for path, part in walk(self.ops, module, block.path):
                 if isinstance(part, Dropout):
                     part.site = path
+
+    def _share_buffers(self, module: Module, buffers: dict[tuple[Shape, int], Tensor]) -> None:
+        """Every block's nth parameter of a shape is one tensor, filled when its turn comes."""
+        seen: Counter[Shape] = Counter()
+        for _, part in walk(self.ops, module, ""):
+            for leaf, sharding in part.shardings.items():
+                seen[shape := sharding.local_shape(self.mesh.tp.rank)] += 1
+                setattr(part, leaf, buffers.setdefault((shape, seen[shape]), getattr(part, leaf)))
+
+    def link(self, direction: int) -> Group:
+        """To the next rank of the pipeline, or with -1 to the previous one."""
+        return self._links[self.mesh.pp.rank + min(direction, 0)]
 
     def routes(self, batch: Batch) -> list[Route]:
         key = (batch.wanted, *batch.given)
@@ -45,21 +65,24 @@ class Stage(Module):
             self._routes[key] = self.placement.routes(batch.wanted, batch.given)
         return self._routes[key]
 
-    def run(self, batch: Batch, received: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The named tensors after this stage's blocks."""
-        tensors = {"batch": batch, **batch.given, **received}
-        for block in self.ops.uncompiled(self.routes)(batch)[self.mesh.pp.rank].blocks:
-            inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
-            tensors[block.writes] = self._module(block)(*inputs)
-        return tensors
+    def run(self, batch: Batch) -> Tensor:
+        """The wanted tensor, where this is the only stage."""
+        tensors = {"batch": batch, **batch.given}
+        for block in self.ops.uncompiled(self.routes)(batch)[0].blocks:
+            tensors[block.writes] = self.run_block(block, batch, tensors)
+        return tensors[batch.wanted]
 
-    def declared(self) -> list[Parameter]:
+    def run_block(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> Tensor:
+        inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
+        return self.module_of(block)(*inputs)
+
+    def declared(self, blocks: Sequence[Block] | None = None) -> list[Parameter]:
         """Every parameter once, under its logical name."""
         found: dict[str, Parameter] = {}
-        for block in self.blocks:
-            holders = self.placement.holders(block)
+        for block in blocks or self.blocks:
+            holders = self.placement.holders[block.name]
             stages = holders if len(holders) > 1 else ()
-            for path, module in walk(self.ops, self._module(block), block.name):
+            for path, module in walk(self.ops, self.module_of(block), block.name):
                 for leaf, sharding in module.shardings.items():
                     name, tensor = f"{path}.{leaf}", getattr(module, leaf)
                     found.setdefault(name, Parameter(self.mesh, name, tensor, sharding, stages))
@@ -78,7 +101,7 @@ class Stage(Module):
     def some_weight(self) -> Tensor:
         return next(m.weight for _, m in walk(self.ops, self, "") if "weight" in m.shardings)
 
-    def _module(self, block: Block) -> Module:
+    def module_of(self, block: Block) -> Module:
         module: Any = self
         for name in block.path.split("."):
             module = getattr(module, name)

@@ -42,6 +42,7 @@ def unfilled(
     *,
     layers: Sequence[int] | None = None,
     half: str | None = None,
+    chunks: int = 1,
 ) -> Model:
     if not isinstance(spec, Spec):
         raise InputError(f"a model is built from a spec, such as LlamaSpec(), not from {spec!r}")
@@ -54,4 +55,4 @@ def unfilled(
     else:
         blocks = spec.half_blocks(half)
     kind = EncoderDecoder if isinstance(spec, EncoderDecoderSpec) else CausalLM
-    return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers), seed)
+    return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks), seed)

@@ -29,6 +29,7 @@ M = TypeVar("M", bound=Module)
 
 class GPT2Spec(Spec):
     model_type = "gpt2"
+    architecture = "GPT2LMHeadModel"
     prefix = "transformer."
     positions_field = "n_positions"
     fixed = Spec.fixed | {"pruned_heads": None}
@@ -72,6 +73,9 @@ class GPT2Spec(Spec):
     @property
     def inner(self) -> int:
         return self.n_inner or 4 * self.n_embd
+
+    def attention_work(self, batch: Batch) -> float:
+        return self.n_layer * self.width * batch.pairs(batch)
 
     def blocks(self) -> list[Block]:
         def embedding(mesh: Mesh) -> Module:

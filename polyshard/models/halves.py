@@ -104,6 +104,10 @@ class EncoderDecoderSpec(Spec):
         return self.d_kv or self.d_model // self.num_heads
 
     @property
+    def decoder_layers(self) -> int:
+        return self.num_decoder_layers or self.num_layers
+
+    @property
     def start_token(self) -> int:
         start = self.decoder_start_token_id
         return self.pad_token_id or 0 if start is None else start
@@ -119,6 +123,14 @@ class EncoderDecoderSpec(Spec):
         if self.hidden_steps is None:
             return source(batch)
         return Batch([Sample.blank(s.number, self.hidden_steps) for s in batch.samples], batch.step)
+
+    def attention_work(self, batch: Batch) -> float:
+        memory, causal = self.memory(batch), self.decoder_mask_type == "causal"
+        encoder = memory.pairs(memory) * (1 if self.encoder_mask_type == "causal" else 2)
+        encoder += 2 * memory.pairs(source(batch)) if self.hidden_steps else 0
+        decoder = batch.pairs(batch) * (1 if causal else 2) + 2 * batch.pairs(memory)
+        pairs = self.num_layers * encoder + self.decoder_layers * decoder
+        return self.num_heads * self.head_width * pairs
 
     def layer_cost(self, half: Half, mlp_matrices: int) -> int:
         attention = 4 * self.num_heads * self.head_width * (2 if half.context else 1)
@@ -141,10 +153,7 @@ class EncoderDecoderSpec(Spec):
             causal = self.encoder_mask_type == "causal"
             half = Half(name, "memory", source, self.width, self.num_layers, causal)
             return self._encoder_family().stack(half, self._embed)
-        layers, causal = (
-            self.num_decoder_layers or self.num_layers,
-            self.decoder_mask_type == "causal",
-        )
+        layers, causal = self.decoder_layers, self.decoder_mask_type == "causal"
         half = Half(name, "hidden", _itself, self.width, layers, causal, ("memory", self.memory))
         std, _, scale = self.scales
         return [*self.stack(half, self._embed), self.head("shared", std, scale)]

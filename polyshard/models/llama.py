@@ -25,6 +25,7 @@ from polyshard.models.spec import Activation, Spec, activation, input_ids, posit
 
 class LlamaSpec(Spec):
     model_type = "llama"
+    architecture = "LlamaForCausalLM"
     prefix = "model."
     positions_field = "max_position_embeddings"
     fixed = Spec.fixed | {
@@ -83,6 +84,14 @@ class LlamaSpec(Spec):
     def head_width(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    def huggingface_config(self) -> dict[str, Any]:
+        sizes = {"head_dim": self.head_width, "num_key_value_heads": self.kv_heads}
+        return super().huggingface_config() | sizes
+
+    def attention_work(self, batch: Batch) -> float:
+        width = self.num_attention_heads * self.head_width
+        return self.num_hidden_layers * width * batch.pairs(batch)
+
     def blocks(self) -> list[Block]:
         def embedding(mesh: Mesh) -> Module:
             return VocabParallelEmbedding(
@@ -112,7 +121,7 @@ class LlamaSpec(Spec):
                 for i in range(self.num_hidden_layers)
             ),
             Block("model.norm", norm, ("hidden",), "hidden", self.hidden),
-            self.head("model.embed_tokens", self.initializer_range),
+            self.head("model.embed_tokens", self.initializer_range, padding=self.pad_token_id),
         ]
 
 

@@ -17,7 +17,7 @@ from polyshard.core.sharding import Split
 
 def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence[Tensor]:
     """Each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
-    return [part.reshape([x.shape[0], -1, dim]) for part in linear.split(linear(x))]
+    return [part.reshape([part.shape[0], -1, dim]) for part in linear.split(linear(x))]
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from dataclasses import replace
 from polyshard.core.backend import Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.mesh import Mesh
-from polyshard.core.module import Module
 from polyshard.core.placement import Block
 from polyshard.models.halves import Half
+from polyshard.models.positions import LearnedPositions
 from polyshard.models.seq2seq import Seq2SeqSpec
 
 
@@ -36,13 +36,9 @@ class PerceiverSpec(Seq2SeqSpec):
         ]
 
 
-class Latents(Module):
+class Latents(LearnedPositions):
     def __init__(self, mesh: Mesh, spec: PerceiverSpec) -> None:
-        super().__init__(mesh)
-        self.weight = self.declare_copy("weight", (spec.hidden_steps or 0, spec.width), std=1)
+        super().__init__(mesh, spec.hidden_steps or 0, spec.width, std=1)
 
-    def forward(self, batch: Batch) -> Tensor:
-        ops = self.ops
-        return ops.take_rows(
-            self.weight, ops.uncompiled(ops.tensor)(batch.position_ids, self.weight)
-        )
+    def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
+        return self.ops.uncompiled(self.rows)(batch.position_ids)

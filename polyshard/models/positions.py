@@ -15,8 +15,11 @@ class LearnedPositions(Module):
         self.weight = self.declare_copy("weight", (count, width), std=std)
 
     def forward(self, x: Tensor, position_ids: Array) -> Tensor:
-        ops = self.ops
-        return x + ops.take_rows(self.weight, ops.uncompiled(ops.tensor)(position_ids, x))
+        return x + self.ops.uncompiled(self.rows)(position_ids)
+
+    def rows(self, position_ids: Array) -> Tensor:
+        index = self.ops.tensor(self.mesh.own_tokens(position_ids), self.weight)
+        return self.ops.take_rows(self.weight, index)
 
 
 class SinusoidalPositions(Module):
@@ -26,7 +29,7 @@ class SinusoidalPositions(Module):
         return x + self.ops.uncompiled(self._table)(x, position_ids)
 
     def _table(self, like: Tensor, position_ids: Array) -> Tensor:
-        distinct, index = np.unique(position_ids, return_inverse=True)
+        distinct, index = np.unique(self.mesh.own_tokens(position_ids), return_inverse=True)
         pair, is_cosine = np.divmod(np.arange(like.shape[-1]), 2)
         angles = distinct[:, None] / 1e4 ** (2 * pair / like.shape[-1])
         return self.ops.tensor(np.sin(angles + is_cosine * np.pi / 2)[index], like)

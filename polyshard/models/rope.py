@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt, model_serializer, model_validator
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
@@ -56,6 +56,10 @@ class RopeScaling(Settings):
         if self.high_freq_factor <= self.low_freq_factor:
             raise InputError("high_freq_factor must be larger than low_freq_factor, as in 4 and 1")
         return self
+
+    @model_serializer
+    def _in_use(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ["rope_type", *sorted(_NEEDS[self.rope_type])]}
 
     def stretch(self, frequencies: Array) -> Array:
         if self.rope_type != "llama3":

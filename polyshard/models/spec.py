@@ -39,6 +39,7 @@ class Spec(Settings):
     """A model's hyperparameters, under Hugging Face's names and with its defaults."""
 
     model_type: ClassVar[str]
+    architecture: ClassVar[str] = ""  # its class in transformers, if it has one
     prefix: ClassVar[str] = ""  # of weight names; a checkpoint without the head lacks it
     positions_field: ClassVar[str] = ""  # none if any length will do
     aliases: ClassVar[dict[str, str]] = {}  # other names of fields
@@ -71,6 +72,24 @@ class Spec(Settings):
         """The fields that a saved config leaves to the names of the tensors beside it."""
         return {}
 
+    def huggingface_config(self) -> dict[str, Any]:
+        if not self.architecture:
+            raise InputError(f"transformers has no {self.model_type} model; use the checkpoint")
+        return self.model_dump() | {
+            "model_type": self.model_type,
+            "architectures": [self.architecture],
+        }
+
+    def multiply_adds(self, batch: Batch) -> float:
+        """Of a forward pass's matmuls."""
+        rows = ((block.cost, block.shape(batch)) for block in self.blocks() if block.shape)
+        weights = sum(cost * (shape[0] if shape else batch.target_count) for cost, shape in rows)
+        return weights + self.attention_work(batch)
+
+    @abstractmethod
+    def attention_work(self, batch: Batch) -> float:
+        """Multiply-adds of all layers' scores and weighted sums, without what a mask hides."""
+
     @abstractmethod
     def blocks(self) -> list[Block]: ...
 
@@ -98,10 +117,16 @@ class Spec(Settings):
     def hidden(self, batch: Batch) -> Shape:
         return batch.tokens, self.width
 
-    def head(self, embedding: str, std: float, scale: float = 1) -> Block:
+    def head(
+        self, embedding: str, std: float, scale: float = 1, padding: int | None = None
+    ) -> Block:
+        """If it is tied, a copy on another stage must start as `embedding` does."""
+        zero_row = (
+            padding % self.vocab_size if self.tie_word_embeddings and padding is not None else None
+        )
         return Block(
             "lm_head",
-            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale),
+            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale, zero_row),
             reads=("hidden", "batch"),
             writes="output",
             shape=lambda batch: (batch.tokens, self.vocab_size) if batch.targets is None else (),

@@ -26,6 +26,7 @@ from polyshard.models.spec import Activation, activation
 
 class T5Spec(EncoderDecoderSpec):
     model_type = "t5"
+    architecture = "T5ForConditionalGeneration"
     fixed = EncoderDecoderSpec.fixed | {"pruned_heads": None}
 
     d_kv: PositiveInt | None = 64
@@ -85,6 +86,25 @@ class T5Spec(EncoderDecoderSpec):
         fans = {"q": width * dim, "k": width, "v": width, "o": count * dim}  # q's is the scale
         stds = {name: self.std(fan) for name, fan in fans.items()}
         return Heads(width, count, dim, 1.0, self.dropout_rate, False, stds)
+
+    def huggingface_config(self) -> dict[str, Any]:
+        config = super().huggingface_config()
+        usual = {"encoder_type": "t5", "hidden_steps": None}
+        usual |= {"encoder_mask_type": "padding", "decoder_mask_type": "causal"}
+        for key, only in usual.items():
+            if (value := config.pop(key)) not in (None, only):
+                raise InputError(
+                    f"transformers has no T5 whose {key} is {value!r}; use the checkpoint"
+                )
+        return config | {
+            "d_kv": self.head_width,
+            "num_decoder_layers": self.decoder_layers,
+            "decoder_start_token_id": self.start_token,
+            "dense_act_fn": self.act,
+            "is_gated_act": self.gated,
+            "is_encoder_decoder": True,
+            "scale_decoder_outputs": self.scales[2] != 1,
+        }
 
     def std(self, fan_in: int) -> float:
         return self.initializer_factor / float(fan_in**0.5)

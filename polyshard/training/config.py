@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import (
     Field,
@@ -13,12 +13,14 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, suggest
 from polyshard.core.settings import Probability, Settings
-from polyshard.training.text import read_lines
+from polyshard.training.data.columns import NAMES
+from polyshard.training.text import open_file
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -26,24 +28,71 @@ else:
     import tomli as tomllib
 
 
+_LONGEST = 1 << 20  # characters
+_PATHS = ("out", "data.path", "data.validation", "data.tokenizer", "model.from")  # out=2024 is one
+
+Paths: TypeAlias = Annotated[list[str], Field(min_length=1)]
+
+
 class DataConfig(Settings):
-    path: str
+    path: Paths
+    validation: Paths | None = None
     tokenizer: str | None = None
     seq_len: PositiveInt | None = None
+    pack: bool | None = None
+    overlong: Literal["truncate", "drop", "error"] | None = None
+    columns: dict[str, str | int] = Field({})
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        paths = {k: [v] for k in ("path", "validation") if isinstance(v := values.get(k), str)}
+        if [""] in paths.values():
+            raise InputError("a path is empty; name a file, a folder or a glob")
+        return {**values, **paths}
+
+    @model_validator(mode="after")
+    def _known_columns(self) -> DataConfig:
+        for name, theirs in self.columns.items():
+            if name not in NAMES:
+                raise InputError(f"unknown column {name!r}; {suggest(name, NAMES)}")
+            if isinstance(theirs, int) and theirs < 1:
+                raise InputError(f"columns.{name} is {theirs}; count the columns from 1")
+        return self
 
 
-class ParallelConfig(Settings):
+class Degrees(Settings):
     tp: PositiveInt = 1
     pp: PositiveInt = 1
     dp: PositiveInt = 1
-    schedule: Literal["1f1b", "gpipe"] = "1f1b"
-    layers: list[NonNegativeInt] | None = None
-    sequence: Literal[False] = False
-    zero: Literal[0] = 0
 
     @property
     def degrees(self) -> dict[str, int]:
         return {"tp": self.tp, "pp": self.pp, "dp": self.dp}
+
+
+class Engine(Settings):
+    backend: str = "torch"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    attention: str = "auto"
+
+
+class ParallelConfig(Degrees):
+    schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
+    chunks: Annotated[int, Field(ge=2)] | None = None
+    layers: list[NonNegativeInt] | None = None
+    sequence: bool = False
+    zero: Annotated[int, Field(ge=0, le=3)] = 0
+    timeout: Annotated[float, Field(gt=0, le=10**6)] = 1800
+
+    @model_validator(mode="after")
+    def _chunks_are_interleaved(self) -> ParallelConfig:
+        if self.chunks and self.schedule != "interleaved":
+            raise InputError('chunks has no effect; set schedule to "interleaved", or leave it out')
+        return self
+
+    @property
+    def stages_a_rank(self) -> int:
+        return (self.chunks or 2) if self.schedule == "interleaved" and self.pp > 1 else 1
 
 
 class TrainConfig(Settings):
@@ -58,22 +107,25 @@ class TrainConfig(Settings):
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 1.0
     label_smoothing: Probability = 0.0
-    precision: Literal["fp32"] = "fp32"
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
     dropout: Literal["portable", "native"] = "portable"
-    recompute: Literal[False] = False
-    compile: Literal[False] = False
+    recompute: bool | NonNegativeInt = False
+    compile: bool = False
+    save_every: NonNegativeInt = 50
+    keep: PositiveInt = 3
+    stop_after: PositiveInt | None = None
+    eval_every: PositiveInt | None = None
+    tensorboard: bool = False
 
+    @field_validator("recompute", mode="before")
     @classmethod
-    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        for key in sorted(values.keys() & {"save_every", "stop_after"}):
-            raise InputError(f"{key} is not supported, as no checkpoints are written; remove it")
-        return dict(values)
+    def _all_or_some(cls, value: Any) -> Any:
+        if not isinstance(value, int) or value < 0:
+            raise InputError(f"is {value!r}; give true, or a number of layers a stage, such as 2")
+        return value
 
 
-class RunConfig(Settings):
-    backend: str = "torch"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    attention: str = "auto"
+class RunConfig(Engine):
     out: str = Field(min_length=1)
     seed: int = 0
     model: dict[str, Any]
@@ -90,7 +142,9 @@ class RunConfig(Settings):
         return dict(values)
 
     @model_validator(mode="after")
-    def _every_replica_has_a_sample(self) -> RunConfig:
+    def _sections_fit(self) -> RunConfig:
+        if self.train.eval_every and not self.data.validation:
+            raise InputError("train.eval_every has no effect; name a file as data.validation")
         if self.train.batch_size < self.parallel.dp:
             raise InputError(
                 f"train.batch_size is {self.train.batch_size}, which leaves some of the "
@@ -101,9 +155,15 @@ class RunConfig(Settings):
 
 def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
     """`overrides` are `section.key=value`, where the value is TOML or else a bare string."""
+    with open_file(path) as file:
+        text = next(file.chunks(_LONGEST + 1), "")
+    if len(text) > _LONGEST:
+        raise InputError(f"{path} is longer than {_LONGEST:,} characters; give the run's config")
     try:
-        values = tomllib.loads("".join(read_lines(path)))
-    except tomllib.TOMLDecodeError as error:
+        values = tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply; a config needs three levels") from None
+    except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from None
     values.setdefault("out", f"runs/{path.stem}")
     for override in overrides:
@@ -123,7 +183,16 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
 def _value(name: str, text: str) -> Any:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         return text
-    is_path = name in ("out", "data.path", "data.tokenizer", "model.from")  # out=2024 is a folder
-    return text if is_path and not isinstance(value, str) else value
+    return text if name in _PATHS and not isinstance(value, str | list) else value
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= (
+            flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        )
+    return flat

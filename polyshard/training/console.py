@@ -1,19 +1,65 @@
 """Where progress and logs go. What is printed is text, never markup."""
 
-import logging
+from __future__ import annotations
 
+import logging
+import re
+import time
+from contextlib import ExitStack
+
+from rich import progress
 from rich.console import Console
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
 stdout = Console(markup=False, highlight=False, emoji=False)
 
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_LOG_SECONDS = 5  # between lines, where there is no terminal for a bar
+
+
+def plain(text: str) -> str:
+    """With the characters that a terminal would obey spelled out."""
+    return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def log(text: str) -> None:
+    stderr.print(plain(text), soft_wrap=True)
+
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        stderr.print(record.getMessage(), soft_wrap=True)
+        log(record.getMessage())
 
 
 def show_logs() -> None:
     logger = logging.getLogger("polyshard")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(logging.INFO)
+
+
+class Progress(ExitStack):
+    """A bar with the time left on a terminal, and elsewhere a line every few seconds."""
+
+    def __init__(self, total: int, done: int = 0, *, quiet_at_first: bool = False) -> None:
+        super().__init__()
+        self.total, self.first, self.start = total, done, time.monotonic()
+        self.logged = self.start if quiet_at_first else -float("inf")
+        self.bar = progress.Progress(
+            progress.BarColumn(10),
+            progress.TextColumn("{task.description}", markup=False),
+            console=stderr,
+            transient=quiet_at_first,
+            redirect_stdout=False,
+        )
+        self.task = self.bar.add_task("", total=total, completed=done)
+        if stderr.is_terminal:
+            self.enter_context(self.bar)
+
+    def show(self, done: int, text: str) -> None:
+        now = time.monotonic()
+        left = round((now - self.start) * (self.total - done) / max(done - self.first, 1))
+        text = f"{text}  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
+        self.bar.update(self.task, completed=done, description=text)
+        if not stderr.is_terminal and now > self.logged + _LOG_SECONDS:
+            log(text)
+            self.logged = now

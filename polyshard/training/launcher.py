@@ -12,8 +12,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeAlias
 
@@ -21,6 +21,8 @@ from polyshard.core.errors import InputError, RunError
 from polyshard.core.job import PORTS, Job
 from polyshard.core.mesh import check_degrees
 from polyshard.core.settings import Settings
+from polyshard.training.failure import Stopped
+from polyshard.training.supervisor import StopRequest
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
@@ -28,17 +30,20 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
 
 
-def launch(program: Sequence[str], ranks: int) -> None:
-    """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank."""
+def launch(program: Sequence[str], ranks: int, saves: bool = False) -> None:
+    """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank.
+
+    If it `saves` when told to stop, it is given the time to.
+    """
     port, processes = _free_ports(), []
-    with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, _signals_as_exits():
+    with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, StopRequest() as stop:
         reports = [Path(folder) / f"{rank}.json" for rank in range(ranks)]
         try:
             for rank, report in enumerate(reports):
                 processes.append(_start(program, Job(rank, ranks, rank, ranks, port=port), report))
-            _watch(processes, reports)
+            _watch(processes, reports, stop, saves)
         finally:
-            _end(processes)
+            _end(processes, 0 if saves else _GRACE_SECONDS)
 
 
 def is_rank(degrees: Mapping[str, int]) -> bool:
@@ -49,17 +54,18 @@ def is_rank(degrees: Mapping[str, int]) -> bool:
     return job.size == math.prod(degrees.values())
 
 
-def launch_module(module: str, settings: Settings, degrees: Mapping[str, int]) -> None:
+def launch_module(
+    module: str, settings: Settings, degrees: Mapping[str, int], saves: bool = False
+) -> None:
     """Run `module` on every rank, with one argument: a JSON file of `settings`."""
     with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
         file.write(settings.model_dump_json().encode())
-        launch(["-m", module, file.name], math.prod(degrees.values()))
+        launch(["-m", module, file.name], math.prod(degrees.values()), saves)
 
 
 def _start(program: Sequence[str], job: Job, report: Path) -> Process:
     defaults = {
         "OMP_NUM_THREADS": str(job.threads),
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
     }
     command = [
@@ -79,26 +85,36 @@ def _start(program: Sequence[str], job: Job, report: Path) -> Process:
     )
 
 
-def _watch(processes: Sequence[Process], reports: Sequence[Path]) -> None:
+def _watch(
+    processes: Sequence[Process], reports: Sequence[Path], stop: StopRequest, saves: bool
+) -> None:
     """Return when all ranks have succeeded, or raise the error that came first.
 
     A rank that raises writes a report and stays alive, so it causes no errors in its peers. Only
     a death does. If a rank has died, then, that is the cause of whatever the others report.
     """
+    passed_on = False
     while any([process.poll() != 0 for process in processes]):  # noqa: C419  (poll every one)
+        if stop.signal and (not saves or -signal.SIGTERM in [p.returncode for p in processes]):
+            raise Stopped(stop.signal)  # with nothing to save, as before a run's first step
+        if stop.signal and not passed_on:
+            passed_on = True
+            _signal(processes, signal.SIGTERM)
         reported = any(report.exists() for report in reports)
         time.sleep(_POLL_SECONDS * (4 if reported else 1))
         # A peer's death makes OneFlow abort, so an abort is the last suspect.
         dead = [
             (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()
         ]
-        if dead:
+        if dead and not (passed_on and -signal.SIGTERM in [p.returncode for p in processes]):
             rank = min(dead)[1]
             raise RunError(f"rank {rank} {_how_it_ended(processes[rank].returncode)}")
         if reported:
             errors = (json.loads(report.read_text()) for report in reports if report.exists())
             first = min(errors, key=lambda error: error["time"])
-            raise (InputError if first["is_input"] else RunError)(first["message"])
+            if not first["message"]:
+                raise Stopped(stop.signal or first["status"] - 128)
+            raise (InputError if first["status"] == 2 else RunError)(first["message"])
 
 
 def _how_it_ended(status: int) -> str:
@@ -108,11 +124,12 @@ def _how_it_ended(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def _end(processes: Sequence[Process]) -> None:
-    deadline = time.monotonic() + _GRACE_SECONDS
+def _end(processes: Sequence[Process], grace: float) -> None:
+    deadline = time.monotonic() + grace
     try:
         # Stopped first, no rank lives to see another's connection close and complain of it.
-        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+        _signal(processes, signal.SIGSTOP)
+        for number in (signal.SIGTERM, signal.SIGCONT) if grace else ():
             _signal(processes, number)
         while time.monotonic() < deadline and any(p.poll() is None for p in processes):
             time.sleep(_POLL_SECONDS)
@@ -126,17 +143,6 @@ def _signal(processes: Sequence[Process], number: int) -> None:
     for process in processes:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, number)
-
-
-@contextmanager
-def _signals_as_exits() -> Iterator[None]:
-    """So that a launcher which is told to stop still ends its ranks."""
-    with ExitStack() as stack:
-        for number in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-                previous = signal.signal(number, lambda number, _: sys.exit(128 + number))
-                stack.callback(signal.signal, number, previous)
-        yield
 
 
 def _free_ports() -> int:

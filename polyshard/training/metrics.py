@@ -1,89 +1,72 @@
-"""What a run reports: metrics.jsonl and the resolved config on disk, progress on the console."""
+"""What rank 0 reports: metrics.jsonl, TensorBoard's events, a plot, and the console's progress."""
 
 from __future__ import annotations
 
+import io
 import json
 import os
-import time
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from importlib.util import find_spec
+from typing import Any
 
-from rich import progress
-
-from polyshard.core.errors import InputError
-from polyshard.core.mesh import Mesh
-from polyshard.training import summary
-from polyshard.training.console import show_logs, stderr, stdout
-from polyshard.training.run import Run
-from polyshard.weights.hub import expand
-
-_LOG_SECONDS = 5  # between lines, where there is no terminal for a bar
-
-
-@dataclass(frozen=True)
-class Metrics:
-    step: int
-    loss: float  # before the update
-    grad_norm: float  # before clipping
-    lr: float
-    tokens_per_s: float
-    targets: int  # the tokens that the loss is a mean over
-
-    def __str__(self) -> str:
-        return f"loss {self.loss:.4f}  norm {self.grad_norm:.3g}  {self.tokens_per_s:,.0f} tokens/s"
-
-
-def check_out(out: Path) -> None:
-    metrics = out / "metrics.jsonl"
-    nearest = next(path for path in (out, *out.absolute().parents) if os.path.lexists(path))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        raise InputError(f"out is {out}, but {nearest} is not a writable folder; choose another")
-    if metrics.exists() and metrics.stat().st_size:
-        raise InputError(f"{out} holds a run already; choose another folder, as with out={out}-2")
+from polyshard.training.console import Progress, log
+from polyshard.training.folder import RunFolder
+from polyshard.weights import durable
 
 
 class Recorder(ExitStack):
-    """Rank 0 records. On the others this does nothing."""
-
-    def __init__(self, run: Run, mesh: Mesh) -> None:
+    def __init__(self, folder: RunFolder, done: int) -> None:
         super().__init__()
-        self.active = mesh.rank == 0
-        if not self.active:
-            return
-        self.out, self.steps = expand(run.config.out), run.config.train.steps
-        self.out.mkdir(parents=True, exist_ok=True)
-        resolved = run.config.model_dump()
-        resolved["model"] |= {"type": run.spec.model_type, **run.spec.model_dump()}
-        (self.out / "run.json").write_text(json.dumps(resolved, indent=2) + "\n")
-        self.file = self.enter_context((self.out / "metrics.jsonl").open("w", buffering=1))
-        show_logs()
-        stderr.print(summary.headline(run, mesh), summary.rank_table(run))
-        self.bar = progress.Progress(
-            progress.MofNCompleteColumn(),
-            progress.BarColumn(),
-            progress.TimeRemainingColumn(elapsed_when_finished=True),
-            progress.TextColumn("{task.description}"),
-            console=stderr,
-            disable=not stderr.is_terminal,
-            redirect_stdout=False,
-        )
-        if stderr.is_terminal:
-            self.enter_context(self.bar)
-        self.task = self.bar.add_task("", total=self.steps)
-        self.logged = -float("inf")
+        self.folder, config = folder, folder.run.config.train
+        with folder.writing():
+            self.file = self.enter_context(folder.metrics.open("ab", buffering=0))
+        self.progress = self.enter_context(Progress(config.steps, done))
+        self.board = None
+        if config.tensorboard:
+            from tensorboardX import SummaryWriter
 
-    def record(self, metrics: Metrics) -> None:
-        if not self.active:
-            return
-        self.file.write(json.dumps(asdict(metrics)) + "\n")
-        self.bar.update(self.task, completed=metrics.step, description=str(metrics))
-        if not stderr.is_terminal and time.monotonic() > self.logged + _LOG_SECONDS:
-            stderr.print(f"step {metrics.step}/{self.steps}  {metrics}")
-            self.logged = time.monotonic()
-        if metrics.step == self.steps:
-            self.close()
-            stdout.print(
-                f"step {metrics.step}: loss {metrics.loss:.4f}; metrics in {self.file.name}",
-                soft_wrap=True,
+            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
+            self.board = self.enter_context(board)
+
+    def record(self, line: dict[str, Any]) -> None:
+        step, content = line["step"], json.dumps(line).encode() + b"\n"
+        with self.folder.writing():
+            while content:  # a short write is followed by the one that says why
+                content = content[self.file.write(content) :]
+        for name, value in line.items():
+            if self.board and name != "step" and value is not None:
+                self.board.add_scalar(name, value, step)
+        self.progress.show(
+            step,
+            f"step {step}/{self.progress.total}  loss {line['loss']:.4f}  "
+            f"{line['tokens_per_s']:,.0f} tokens/s  {line['flops_per_s'] / 1e9:,.1f} GFLOP/s  "
+            f"{line['peak_memory'] / 2**30:.1f} GiB",
+        )
+        if line["grad_norm"] is None:
+            log(f"step {step}: fp16 overflowed at a loss scale of {line['loss_scale']:g}; skipped")
+        if "val_loss" in line:
+            log(
+                f"step {step}: validation loss {line['val_loss']:.4f}, "
+                f"perplexity {line['val_perplexity']:,.2f}"
             )
+
+    def sync(self) -> None:
+        """Before a checkpoint, which must never be ahead of the lines."""
+        with self.folder.writing():
+            os.fsync(self.file.fileno())
+
+    def plot(self) -> None:
+        if not find_spec("matplotlib"):
+            return
+        from matplotlib.figure import Figure
+
+        lines = [json.loads(line) for line in self.folder.metrics.read_bytes().splitlines()]
+        figure, image = Figure(figsize=(7, 4), layout="constrained"), io.BytesIO()
+        axes = figure.add_subplot(xlabel="step", ylabel="loss")
+        for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+            if points := [(line["step"], line[key]) for line in lines if key in line]:
+                axes.plot(*zip(*points, strict=True), style, label=label)
+        axes.legend()
+        figure.savefig(image, format="png", dpi=120)
+        with self.folder.writing():
+            durable.write(self.folder.path / "loss.png", image.getvalue())

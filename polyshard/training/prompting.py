@@ -7,41 +7,28 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
-from pydantic import PositiveInt
 
 from polyshard.core.backend import Array
-from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError
 from polyshard.core.mesh import init
-from polyshard.core.registry import find_backend
-from polyshard.core.settings import Settings
-from polyshard.models.build import unfilled
+from polyshard.models import EncoderDecoderSpec
 from polyshard.models.generation import Generation, stream
-from polyshard.training.console import show_logs
-from polyshard.weights.huggingface import Weights, read_spec
-from polyshard.weights.tokenizer import Tokenizer, load_tokenizer
+from polyshard.training.config import Degrees, Engine
+from polyshard.training.console import plain, show_logs
+from polyshard.training.run import check_model
+from polyshard.weights.stored import load, load_tokenizer
+from polyshard.weights.tokenizer import Tokenizer
 
 
-class Request(Settings):
+class Request(Engine, Degrees):
     model: str
     prompts: list[str]
     generation: Generation
     tokenizer: str | None
     chat: bool
     as_json: bool
-    backend: str
-    device: Literal["auto", "cpu", "cuda"]
-    attention: str
-    tp: PositiveInt
-    pp: PositiveInt
-    dp: PositiveInt
-
-    @property
-    def degrees(self) -> dict[str, int]:
-        return {"tp": self.tp, "pp": self.pp, "dp": self.dp}
 
 
 @dataclass(frozen=True)
@@ -51,13 +38,10 @@ class Prompting:
     request: Request
     tokenizer: Tokenizer
     prompts: list[Array]
-    weights: Weights
 
     @classmethod
     def prepare(cls, request: Request) -> Prompting:
-        find_backend(request.backend).check_installed()
-        spec = read_spec(request.model)
-        unfilled(spec, blueprint(request.degrees))
+        spec = check_model(request.model, request.backend, request.degrees).spec()
         tokenizer, prompts = load_tokenizer(request.tokenizer or request.model), []
         for number, text in enumerate(request.prompts, 1):
             if not text:  # a start token or a template would hide it
@@ -66,22 +50,24 @@ class Prompting:
             ids = tokenizer.encode_chat(turn) if request.chat else tokenizer.encode(text)
             prompts.append(np.array(ids, np.int64))
         request.generation.budgets(spec, prompts)
-        return cls(request, tokenizer, prompts, Weights(request.model, spec))
+        return cls(request, tokenizer, prompts)
 
     def run(self) -> None:
         request = self.request
         mesh = init(
             request.backend, device=request.device, attention=request.attention, **request.degrees
         )
-        model = unfilled(self.weights.spec, mesh)
-        self.weights.fill(model)
-        tokens = stream(model, self.prompts, request.generation)
         if mesh.rank == 0:
             show_logs()
-            contexts = [
-                prompt[len(prompt) if request.chat else -4 :].tolist() for prompt in self.prompts
+        model = load(request.model, mesh)
+        tokens = stream(model, self.prompts, request.generation)
+        if mesh.rank == 0:
+            continues = not request.chat and not isinstance(model.spec, EncoderDecoderSpec)
+            contexts: list[list[int]] = [
+                prompt[-4:].tolist() if continues else [] for prompt in self.prompts
             ]
-            print_continuations(tokens, self.tokenizer, contexts, as_json=request.as_json)
+            ends = model.spec.end_tokens
+            print_continuations(tokens, self.tokenizer, contexts, ends, as_json=request.as_json)
         else:
             for _ in tokens:
                 pass
@@ -91,6 +77,7 @@ def print_continuations(
     tokens: Iterable[tuple[int, int, bool]],
     tokenizer: Tokenizer,
     contexts: Sequence[list[int]],
+    ends: Sequence[int] = (),
     *,
     as_json: bool,
 ) -> None:
@@ -101,8 +88,10 @@ def print_continuations(
     ids: list[list[int]] = [[] for _ in contexts]
 
     def text(i: int) -> str:
-        before, whole = tokenizer.decode(contexts[i]), tokenizer.decode(contexts[i] + ids[i])
-        return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(ids[i])
+        new = [token for token in ids[i] if token not in ends]
+        before, whole = tokenizer.decode(contexts[i]), tokenizer.decode(contexts[i] + new)
+        found = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new)
+        return plain(found) if sys.stdout.isatty() and not as_json else found
 
     finished, turn, shown = set(), 0, 0
     for index, token, is_last in tokens:

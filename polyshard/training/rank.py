@@ -6,16 +6,16 @@ Usage: python -m polyshard.training.rank REPORT LAUNCHER_PID (SCRIPT | -m MODULE
 from __future__ import annotations
 
 import ctypes
-import json
 import os
 import runpy
 import signal
 import sys
-import time
 import traceback
 from pathlib import Path
 
 from polyshard.core.errors import InputError, RunError
+from polyshard.training import failure
+from polyshard.training.failure import Stopped, leave
 
 _PR_SET_PDEATHSIG = 1
 
@@ -25,28 +25,19 @@ def main(report: str, launcher: str, *program: str) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != int(launcher):
         return
-    rank = os.environ["RANK"]
+    rank, failure.report = os.environ["RANK"], Path(report)
     try:
         _run(program)
-        return
+    except Stopped as stopped:
+        leave("", int(stopped.code or 0))
     except SystemExit as leaving:
-        if leaving.code in (0, None):
-            return
-        how = (
-            f" with status {leaving.code}" if isinstance(leaving.code, int) else f": {leaving.code}"
-        )
-        is_input, message = False, f"rank {rank} exited{how}"
+        if (code := leaving.code) not in (0, None):
+            how = f" with status {code}" if isinstance(code, int) else f": {code}"
+            leave(f"rank {rank} exited{how}", 1)
     except (InputError, RunError) as error:
-        is_input, message = isinstance(error, InputError), str(error)
+        leave(str(error), 2 if isinstance(error, InputError) else 1)
     except BaseException as error:
-        is_input, message = False, f"rank {rank} failed\n{_traceback(error)}"
-    draft = Path(report).with_suffix(".draft")
-    draft.write_text(json.dumps({"time": time.time(), "is_input": is_input, "message": message}))
-    draft.rename(report)
-    # Leaving would break the peers' connections, and bury this error under theirs.
-    while os.getppid() == int(launcher):
-        time.sleep(0.5)
-    os._exit(1)
+        leave(f"rank {rank} failed\n{_traceback(error)}", 1)
 
 
 def _run(program: tuple[str, ...]) -> None:

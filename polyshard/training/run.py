@@ -2,74 +2,118 @@
 
 from __future__ import annotations
 
+import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
 
 from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.mesh import Mesh
 from polyshard.core.registry import find_backend
 from polyshard.models import SPECS, Spec
-from polyshard.models.build import build, unfilled
+from polyshard.models.build import unfilled
 from polyshard.models.model import Model
-from polyshard.training import data
-from polyshard.training.config import RunConfig
-from polyshard.weights.hub import expand
-from polyshard.weights.huggingface import Weights, read_spec
-from polyshard.weights.tokenizer import Tokenizer, load_tokenizer
-
-DEFAULT_SEQ_LEN = 512
+from polyshard.training.config import ParallelConfig, RunConfig, flatten
+from polyshard.training.data.samples import Dataset, read_data
+from polyshard.training.trainer import Trainer
+from polyshard.weights.checkpoint import Checkpoint
+from polyshard.weights.stored import find_tokenizer, load_tokenizer, open_store
+from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Run:
     config: RunConfig
     spec: Spec
+    tokenizer: Tokenizer | None
     weights: Weights | None
-    dataset: data.Dataset
+    dataset: Dataset
+    validation: Dataset | None
 
     @classmethod
     def prepare(cls, config: RunConfig) -> Run:
         find_backend(config.backend).check_installed()
-        source = config.model.get("from")
-        if not isinstance(source, str | None):
-            raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
-        path = expand(config.data.path)
-        tokenizer = _tokenizer(config, path, source)
-        spec = _spec(config, source, tokenizer)
-        unfilled(spec, blueprint(config.parallel.degrees), layers=config.parallel.layers)
-        dataset = _dataset(config, path, spec, tokenizer)
-        return cls(config, spec, Weights(source, spec) if source else None, dataset)
+        if config.train.tensorboard and not find_spec("tensorboardX"):
+            raise InputError(
+                "train.tensorboard needs more; run: pip install 'polyshard[tensorboard]'"
+            )
+        spec, tokenizer = describe_model(config)
+        arranged(spec, blueprint(config.parallel.degrees), config.parallel)
+        source, data = config.model.get("from"), config.data
+        weights = Weights(open_store(source), spec) if source else None
+        dataset = read_data(data.path, data, spec, tokenizer)
+        validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
+        return cls(config, spec, tokenizer, weights, dataset, validation)
 
-    def model(self, mesh: Mesh) -> Model:
-        seed, layers = self.config.seed, self.config.parallel.layers
-        if self.weights is None:
-            return build(self.spec, mesh, seed, layers=layers)
-        model = unfilled(self.spec, mesh, seed, layers=layers)
-        self.weights.fill(model)
-        return model
+    @cached_property
+    def identity(self) -> dict[str, Any]:
+        """What must stay as it is when the run is resumed."""
+        model = {"type": self.spec.model_type, **self.spec.model_dump()}
+        if self.weights:  # a glance at each tensor tells one model from another, wherever it lies
+            store, glance = self.weights.store, hashlib.sha256()
+            for name in self.weights.names.values():
+                corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
+                glance.update(store.read(name, corner).astype(np.float32).tobytes())
+            model["from (its weights)"] = glance.hexdigest()[:16]
+        data = {"path (its tokens)": self.dataset.tokens.digest[:16], **self.dataset.settings}
+        train = {"batch_size": self.config.train.batch_size}
+        return flatten({"model": model, "data": data, "seed": self.config.seed, "train": train})
+
+    def trainer(self, mesh: Mesh, resumed: Checkpoint | None = None) -> Trainer:
+        config, ops = self.config, mesh.backend
+        parallel, precision = config.parallel, config.train.precision
+        if precision not in ops.precisions():
+            raise InputError(
+                f"train.precision is {precision!r}, in which {ops.name} cannot compute on "
+                f"{ops.device}; use {' or '.join(map(repr, ops.precisions()))}"
+            )
+        mesh = mesh.but(precision=precision, sequence=parallel.sequence, zero=parallel.zero)
+        model = arranged(self.spec, mesh, parallel, config.seed)
+        trainer = Trainer(model, config.train, parallel.schedule)
+        if resumed:
+            trainer.restore(resumed)
+        elif self.weights:
+            verified = open_store(config.model["from"], mesh.world)
+            Weights(verified, self.spec).fill(trainer.masters.weights)
+        else:
+            for parameter in trainer.masters.weights:
+                parameter.initialise(config.seed)
+        trainer.masters.publish()
+        return trainer
 
 
-def _tokenizer(config: RunConfig, path: Path, source: str | None) -> Tokenizer | None:
-    if not path.exists():
-        raise InputError(f"data.path {path} does not exist; paths are relative to {Path.cwd()}")
-    if path.suffix.lower() == ".jsonl":
-        return load_tokenizer(config.data.tokenizer) if config.data.tokenizer else None
-    if name := config.data.tokenizer or source:
-        return load_tokenizer(name)
-    raise InputError('a new model has no tokenizer of its own; set data.tokenizer, say to "bytes"')
+def check_model(source: str, backend: str, degrees: Mapping[str, int]) -> Store:
+    """That it can be loaded under that layout."""
+    find_backend(backend).check_installed()
+    store = open_store(source)
+    unfilled(store.spec(), blueprint(degrees))
+    Weights(store, store.spec())
+    return store
 
 
-def _spec(config: RunConfig, source: str | None, tokenizer: Tokenizer | None) -> Spec:
+def arranged(spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0) -> Model:
+    return unfilled(spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank)
+
+
+def describe_model(config: RunConfig) -> tuple[Spec, Tokenizer | None]:
+    source, kind = config.model.get("from"), config.model.get("type")
     fields = {key: value for key, value in config.model.items() if key not in ("from", "type")}
-    kind = config.model.get("type")
+    if not isinstance(source, str | None):
+        raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
+    tokenizer = load_tokenizer(config.data.tokenizer) if config.data.tokenizer else None
     if source:
-        spec = read_spec(source, fields)
+        spec = open_store(source).spec(fields)
         if kind not in (None, spec.model_type):
             raise InputError(
                 f"model.type is {kind!r} but {source} is {spec.model_type!r}; remove it"
             )
-        return spec
+        return spec, tokenizer or find_tokenizer(source)
     if kind is None:
         raise InputError(
             '[model] needs from = "FOLDER OR HUB NAME", or type = "llama" and its fields'
@@ -78,20 +122,6 @@ def _spec(config: RunConfig, source: str | None, tokenizer: Tokenizer | None) ->
         raise InputError(f"unknown model.type {kind!r}; {suggest(str(kind), SPECS)}")
     if tokenizer:
         fields.setdefault("vocab_size", tokenizer.vocab_size)
-    return SPECS[kind].parse(fields, "model")
-
-
-def _dataset(
-    config: RunConfig, path: Path, spec: Spec, tokenizer: Tokenizer | None
-) -> data.Dataset:
-    length = config.data.seq_len
-    if length:
-        spec.check_length(length, "data.seq_len")
-    if path.suffix.lower() != ".jsonl" and tokenizer:
-        length = length or min(DEFAULT_SEQ_LEN, spec.positions)
-        return data.read_text(path, tokenizer, spec.vocab_size, length)
-    if length:
-        limit = f"data.seq_len ({length}); shorten the row, or raise that up to {spec.positions}"
-    else:
-        limit = f"the model's {spec.positions} positions; shorten the row to {spec.positions}"
-    return data.read_rows(path, spec.vocab_size, length or spec.positions, limit)
+    if tokenizer and tokenizer.end_token is not None:
+        fields.setdefault("eos_token_id", tokenizer.end_token)
+    return SPECS[kind].parse(fields, "model"), tokenizer

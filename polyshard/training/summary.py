@@ -12,17 +12,19 @@ from polyshard.core.mesh import Mesh
 from polyshard.core.placement import Block
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
-from polyshard.training.run import Run
+from polyshard.training.run import Run, arranged
 
 
 def headline(run: Run, mesh: Mesh) -> str:
     backend, parallel = mesh.backend, run.config.parallel
     where = "cuda" if backend.on_gpu else f"cpu, {backend.job.threads} thread(s) a rank"
-    return (
-        f"{run.spec.model_type} with {_count(unfilled(run.spec, blueprint())):,} parameters, "
-        f"{len(run.dataset):,} samples\n{backend.name} {backend.version()} on {where}; "
-        f"tp={parallel.tp} pp={parallel.pp} dp={parallel.dp}"
-    )
+    size = _count(unfilled(run.spec, blueprint()))
+    options = [f"{axis}={degree}" for axis, degree in parallel.degrees.items()]
+    options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
+    lines = [f"{run.spec.model_type} with {size:,} parameters", f"data: {run.dataset}"]
+    lines += [f"validation: {run.validation}"] if run.validation else []
+    where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
+    return "\n".join([*lines, f"{where}; {' '.join(options)}"])
 
 
 def rank_table(run: Run) -> Table:
@@ -32,14 +34,17 @@ def rank_table(run: Run) -> Table:
     for stage in range(parallel.pp):
         for shard in range(parallel.tp):
             mesh = blueprint(parallel.degrees, rank=stage * parallel.dp * parallel.tp + shard)
-            model = unfilled(run.spec, mesh, layers=parallel.layers)
+            model = arranged(run.spec, mesh, parallel)
             ranks = [str(rank) for rank in mesh.dp.ranks]
             table.add_row(
                 ", ".join(ranks if len(ranks) < 5 else [*ranks[:2], "...", ranks[-1]]),
                 str(mesh.pp.rank),
                 str(mesh.tp.rank),
                 f"{_count(model):,}",
-                _describe([block for block in model.blocks if block.shape], run.spec.prefix),
+                "; ".join(
+                    _describe(blocks, run.spec.prefix)
+                    for blocks in model.placement.stages_of(stage)
+                ),
             )
     return table
 
@@ -51,11 +56,11 @@ def _count(model: Model) -> int:
 def _describe(blocks: list[Block], prefix: str) -> str:
     """Such as "embed_tokens, layers.0-13"."""
     names: list[str] = []
-    for block in blocks:
+    for block in (block for block in blocks if block.shape):
         name = block.path.removeprefix(prefix)
         parent, _, leaf = name.rpartition(".")
         if block.is_layer and names and names[-1].startswith(f"{parent}."):
             names[-1] = f"{names[-1].partition('-')[0]}-{leaf}"
         else:
             names.append(name)
-    return ", ".join(names)
+    return ", ".join(names) or "(passes on)"

@@ -4,12 +4,11 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import cli
+from tests.helpers import cli, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -28,13 +27,6 @@ def start(*arguments):
     Path("steps.py").write_text(STEPS)
     command = [sys.executable, "-m", "polyshard", "launch", "--nproc=2", "steps.py", *arguments]
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def ranks_are_gone():

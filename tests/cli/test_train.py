@@ -6,22 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from polyshard.training import launcher, trainer
+from polyshard.training import launcher
 from polyshard.training.config import read_config
-from polyshard.training.run import Run
-from tests import oracle
-from tests.helpers import assert_close, cli
+from tests import oracle, runs
+from tests.helpers import assert_close, cli, column
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
 
-def column(out, key):
-    return [json.loads(line)[key] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
-
-
 def losses_in_this_process(*overrides):
-    trainer.train(Run.prepare(read_config(Path("run.toml"), ["out=alone", *overrides])))
-    return column("alone", "loss")
+    return runs.train("out=alone", *overrides)
 
 
 def test_flags_choose_the_backend_and_layout_and_not_the_result(backend):
@@ -93,7 +87,7 @@ def test_smollm2_fine_tunes_on_text():
         ("run.toml data.path=absent.txt", "absent.txt does not exist"),
         ("run.toml data.path=~nobody-here/a", "does not exist"),
         ("run.toml out=", "at least 1 character"),
-        ("run.toml data.path=.", "cannot be read"),
+        ("run.toml data.validation=absent*", "absent* does not exist"),
         ("run.toml --tp 5", "use tp <= 4"),
         ("run.toml --pp 3", "use pp <= 2"),
         ("run.toml --pp 2 parallel.layers=[2,2]", "such as"),

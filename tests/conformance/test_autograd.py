@@ -104,3 +104,13 @@ def test_nothing_is_recorded_under_no_grad(ops):
         assert not ops.requires_grad(ops.apply(Product(), x, x))
     assert ops.requires_grad(x * 1.0)
     assert not ops.requires_grad(ops.detach(x))
+
+
+def test_a_graph_finds_the_values_written_over_a_parameter(ops):
+    weight, x = ops.parameter((3, X.shape[-1])), leaf(ops, X)
+    ops.assign(weight, np.ones((3, X.shape[-1]), np.float32))
+    y = ops.linear(x, weight)
+    ops.overwrite(weight, ops.tensor(np.full((3, X.shape[-1]), 2, np.float32)))
+    ops.backward([y], [ops.tensor(np.ones(tuple(y.shape), np.float32))])
+    assert_close(ops.numpy(ops.grad(x)), 6 * ONES)
+    assert ops.grad(weight) is not None

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from polyshard.core.optimizer import AdamW
+from polyshard.core.backend import AdamStep
 from tests.helpers import assert_close, assert_differentiates_like, leaf, random
 
 X, INDEX = random(5, 6), np.array([4, 0, 4, 2])
@@ -157,22 +157,23 @@ def test_native_dropout_follows_its_seed(ops):
 
 @pytest.mark.parametrize(("size", "scale"), [(1e-8, 1.0), (1.0, 1e-8), (1.0, 1.0)])
 def test_adamw_equals_numpy(ops, size, scale):
-    """Gradients as small as eps show where it is added. Only matrices decay."""
+    """Gradients as small as eps show where it is added."""
     arrays = [random(3, 4).astype(float), random(4).astype(float)]
     params = [ops.parameter(a.shape) for a in arrays]
     for p, a in zip(params, arrays, strict=True):
         ops.assign(p, a.astype(np.float32))
-    optimizer = AdamW(ops, params, (0.9, 0.95), 1e-8, 0.1)
+    states = [([ops.zeros(p.shape, p)], [ops.zeros(p.shape, p)]) for p in params]
     moments = [[0, 0], [0, 0]]
     for step in (1, 2, 3):
-        for p, a, m in zip(params, arrays, moments, strict=True):
+        for p, a, m, state in zip(params, arrays, moments, states, strict=True):
             grad = random(*a.shape, seed=step) * np.float32(size)
-            ops.backward([p * 1.0], [ops.tensor(grad)])
+            scalars = AdamStep(step, 0.1, (0.9, 0.95), 1e-8, 0.1 * (a.ndim > 1), scale)
+            with ops.no_grad():
+                ops.adamw([p], [ops.tensor(grad)], *state, scalars)
             g = grad.astype(float) * scale
             m[:] = 0.9 * m[0] + 0.1 * g, 0.95 * m[1] + 0.05 * g * g
             a *= 1 - 0.1 * 0.1 * (a.ndim > 1)
             a -= 0.1 * m[0] / (1 - 0.9**step) / (np.sqrt(m[1] / (1 - 0.95**step)) + 1e-8)
-        optimizer.step(0.1, scale)
     for p, a in zip(params, arrays, strict=True):
         assert_close(ops.numpy(p), a, 1e-6)
 
@@ -183,5 +184,9 @@ def test_gradients_accumulate_and_can_be_replaced_and_dropped(ops):
     ops.set_grad(x, ops.split(ops.tensor(np.tile(X, (2, 1))), [5, 5], 0)[1])
     ops.backward([x * 3.0], [ones])
     assert_close(ops.numpy(ops.grad(x).reshape([-1])), X.ravel() + 3)
+    taken = ops.take_grad(x)
+    assert ops.grad(x) is None
+    ops.backward([x * 5.0], [ones])
+    assert_close(ops.numpy(taken), X + 3)
     ops.set_grad(x, None)
     assert ops.grad(x) is None

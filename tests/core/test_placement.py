@@ -80,4 +80,4 @@ def test_only_the_blocks_that_the_result_needs_run(wanted, given, run, leaving):
 def test_tied_weights_sit_on_the_first_and_last_stage():
     blocks = llama(tie_word_embeddings=True)
     placement = Placement(blocks, 3)
-    assert placement.holders(blocks[0]) == placement.holders(blocks[-1]) == (0, 2)
+    assert placement.holders[blocks[0].name] == placement.holders[blocks[-1].name] == (0, 2)

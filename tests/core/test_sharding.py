@@ -30,7 +30,7 @@ def test_more_ranks_than_heads_is_refused():
 def test_fused_parts_are_each_split():
     whole = np.arange(14.0).reshape(2, 7)  # as stored: transposed
     sharding = Sharding((7, 2), 0, (Split.even(4, 2), Split.even(3, 2)), transposed=True)
-    held = [sharding.assemble("w", rank, lambda piece: whole[piece.index]) for rank in (0, 1)]
+    held = [np.vstack([whole[p.index].T for p in sharding.pieces("w", rank)]) for rank in (0, 1)]
     assert [values[:, 0].tolist() for values in held] == [[0, 1, 4, 5], [2, 3, 6]]
 
 

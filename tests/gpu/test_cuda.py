@@ -60,7 +60,7 @@ def train(device, spec, dropout="portable"):
     samples = [Sample(i, ids, np.arange(len(ids)), shift(ids)) for i, ids in enumerate(ROWS)]
     metrics = [trainer.step(number, samples) for number in (1, 2, 3)]
     return {"metrics": [(m.loss, m.grad_norm) for m in metrics]} | merge(
-        [shards(trainer.parameters)]
+        [shards(trainer.masters.weights)]
     )
 
 

@@ -104,7 +104,7 @@ def _step(mesh, source, layers=None, schedule="1f1b"):
         inputs = Sample(i, IDS[i, kept], np.flatnonzero(kept), None)
         samples.append(Sample(i, ids[i, real], np.flatnonzero(real), LABELS[i, real], inputs))
     trainer = Trainer(model, TrainConfig(micro_batch_size=3), schedule)
-    return trainer.forward_backward(1, samples), shards(trainer.parameters, gradients=True)
+    return trainer.forward_backward(1, samples), shards(trainer.masters.grads)
 
 
 def _call(mesh, source, inputs, apart=False):
@@ -121,7 +121,7 @@ def _call(mesh, source, inputs, apart=False):
     else:
         loss = model(**mine).loss
     loss.backward()
-    return float(loss), shards(model.declared(), gradients=True)
+    return mesh.backend.numpy(loss).item(), shards(model.declared(), gradients=True)
 
 
 @pytest.mark.layouts(*LAYOUTS, "pp=2,dp=2")
@@ -233,7 +233,7 @@ def _new_with_dropout(mesh, name):
     loss.backward()
     model.eval()
     assert abs(float(model(IDS, MASK, labels=LABELS).loss) - float(loss)) > 1e-3
-    return float(loss), shards(model.declared(), gradients=True)
+    return mesh.backend.numpy(loss).item(), shards(model.declared(), gradients=True)
 
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")

@@ -70,7 +70,9 @@ def test_every_distance_has_transformers_bucket(count, farthest, two_sided):
     theirs = T5Attention._relative_position_bucket(
         torch.tensor(offsets), two_sided, count, farthest
     )
-    table = RelativeBias(blueprint().unfilled(), Split.even(1, 1), count, farthest, two_sided, 0)
+    table = RelativeBias(
+        blueprint().but(fills_layers=False), Split.even(1, 1), count, farthest, two_sided, 0
+    )
     assert table.buckets(offsets).tolist() == theirs.tolist()
 
 

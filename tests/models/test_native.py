@@ -8,8 +8,7 @@ import pytest
 
 import polyshard
 from polyshard.core.module import walk
-from polyshard.weights.huggingface import read_spec
-from tests.helpers import assert_close, merge, shards
+from tests.helpers import assert_close, merge, read_spec, shards
 
 IDS = np.arange(12).reshape(2, 6)
 

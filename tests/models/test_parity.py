@@ -6,13 +6,12 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core import gradients
+from polyshard.core import buckets
 from polyshard.core.batch import Sample, shift
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
-from polyshard.weights.huggingface import read_spec
 from tests import oracle
-from tests.helpers import assert_close, merge, shards
+from tests.helpers import assert_close, merge, read_spec, shards
 
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2", "tp=2,dp=2")
 
@@ -46,15 +45,13 @@ def _train(mesh, source, steps, config, schedule="1f1b", layers=None, seed=None)
         model = polyshard.build(read_spec(source), mesh, seed)
     trainer = Trainer(model, config, schedule)
     trainer.forward_backward(1, samples(steps[0]))
-    first = shards(trainer.parameters, gradients=True)
-    for p in trainer.parameters:
-        mesh.backend.set_grad(p.tensor, None)
+    first = shards(trainer.masters.grads)
     metrics = [trainer.step(number, samples(step)) for number, step in enumerate(steps, 1)]
     return (
         [m.loss for m in metrics],
         [m.grad_norm for m in metrics],
         first,
-        shards(trainer.parameters),
+        shards(model.declared()),
     )
 
 
@@ -139,11 +136,11 @@ def test_a_step_without_targets_moves_nothing(ranks, layout, saved):
 
 
 def _train_in_small_buckets(mesh, source):
-    before, gradients.BUCKET = gradients.BUCKET, 500  # some tensors share one, some exceed one
+    before, buckets.SIZE = buckets.SIZE, 500  # some tensors share one, some exceed one
     try:
         return _train(mesh, source, STEPS, CONFIG)
     finally:
-        gradients.BUCKET = before
+        buckets.SIZE = before
 
 
 @pytest.mark.layouts("dp=2", "pp=2,dp=2")

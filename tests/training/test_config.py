@@ -16,7 +16,7 @@ def test_overrides_are_toml_or_bare_strings(file):
     overrides = ["train.lr=1e-2", "train.betas=[0.5, 0.6]", "backend=paddle", "data.path=a=b.txt"]
     config = read_config(file, [*overrides, "out=2026", "model.rope_scaling.factor=2", "seed=3"])
     assert (config.train.lr, config.train.betas, config.backend) == (0.01, [0.5, 0.6], "paddle")
-    assert (config.data.path, config.out, config.seed) == ("a=b.txt", "2026", 3)
+    assert (config.data.path, config.out, config.seed) == (["a=b.txt"], "2026", 3)
     assert config.model == {"type": "llama", "rope_scaling": {"factor": 2}}
 
 
@@ -37,9 +37,14 @@ def test_a_config_saved_on_windows_is_the_same(file, encoding):
         ("train.lr=nan", "finite"),
         ("train.betas=[0.9]", "at least 2"),
         ("parallel.tp=0", "greater than 0"),
-        ("parallel.schedule=zigzag", "'1f1b' or 'gpipe'"),
+        ("parallel.schedule=zigzag", "'1f1b', 'gpipe' or 'interleaved'"),
+        ("parallel.chunks=2", "no effect"),
+        ("parallel.zero=4", "less than or equal to 3"),
+        ("train.eval_every=5", "no effect"),
+        ("train.recompute=some", "give true, or a number"),
+        ("data.columns.txt=body", "did you mean 'text'"),
         ("parallel.dp=64", "use 64 or more"),
-        ("train.precision=bf16", "should be 'fp32'"),
+        ("train.precision=fp8", "should be 'fp32', 'bf16' or 'fp16'"),
         ("train=5", "a table of keys"),
         ("out.x=1", "out is a value"),
         ("train.steps", "write it like train.steps=10"),

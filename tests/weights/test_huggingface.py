@@ -9,9 +9,10 @@ from safetensors.numpy import load_file, save_file
 import polyshard
 from polyshard.core.blueprint import blueprint
 from polyshard.models.build import unfilled
-from polyshard.weights.huggingface import Weights, read_spec
+from polyshard.weights.stored import open_store
+from polyshard.weights.tensors import Weights
 from tests import oracle
-from tests.helpers import merge, shards
+from tests.helpers import merge, read_spec, shards
 
 
 def weights_of(source, mesh):
@@ -59,7 +60,7 @@ def test_a_rank_reads_only_its_slices(saved, tmp_path):
     folder = edited(saved, tmp_path, "gpt2", {"vocab_size": len(table)}, lambda t: t | tensors)
     spec = read_spec(folder)
     (piece,) = unfilled(spec, blueprint({"tp": 4}, rank=2)).declared()[0].pieces
-    weights = Weights(folder, spec)
+    weights = Weights(open_store(folder), spec)
     tracemalloc.start()
     block = weights.read(piece)
     peak = tracemalloc.get_traced_memory()[1]

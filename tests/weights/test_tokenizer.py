@@ -4,8 +4,7 @@ from pydoc_data.topics import topics
 import pytest
 
 import polyshard
-from polyshard.weights.chat import render_chat
-from polyshard.weights.huggingface import read_spec
+from tests.helpers import read_spec
 from tests.weights.test_huggingface import edited
 
 TURNS = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Ici."}] * 2
@@ -19,6 +18,14 @@ def test_a_published_chat_template_gives_transformers_ids():
     reference = transformers.AutoTokenizer.from_pretrained(name)
     expected = reference.apply_chat_template(TURNS[:3], add_generation_prompt=True)["input_ids"]
     assert polyshard.load_tokenizer(name).encode_chat(TURNS[:3]) == expected
+
+
+def render_chat(folder, messages):
+    (folder / "tokenizer.json").write_bytes(
+        polyshard.load_tokenizer("bytes").files["tokenizer.json"]
+    )
+    tokenizer = polyshard.load_tokenizer(folder)
+    return bytes(tokenizer.encode_chat(messages)).decode()
 
 
 TEMPLATE = """{{ bos_token }}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from oneflow.nn import functional as F
 from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.job import Job
@@ -24,6 +25,8 @@ class OneFlowBackend(Backend):
     Module = flow.nn.Module
 
     def __init__(self, job: Job, device: str) -> None:
+        if job.size > 1:  # its own launcher does not say
+            job = replace(job, local_size=job.size // flow.env.get_node_size())
         super().__init__(job, device)
         if self.on_gpu:
             flow.cuda.set_device(job.local_rank)
@@ -48,12 +51,13 @@ class OneFlowBackend(Backend):
 
     # Modules
 
-    def parameter(self, shape: Shape) -> Tensor:
-        return flow.nn.Parameter(flow.empty(*shape, dtype=flow.float32, device=self.device))
+    def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
+        dtype = getattr(flow, DTYPES[precision])
+        return flow.nn.Parameter(flow.empty(*shape, dtype=dtype, device=self.device))
 
-    def assign(self, parameter: Tensor, values: Array) -> None:
+    def overwrite(self, x: Tensor, values: Tensor) -> None:
         with flow.no_grad():
-            parameter.copy_(self.tensor(values, parameter))
+            x.copy_(values)
 
     # Autograd
 

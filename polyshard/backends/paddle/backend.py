@@ -14,7 +14,7 @@ from paddle.nn import functional as F
 from polyshard.backends.paddle.attention import Flash
 from polyshard.backends.paddle.group import PaddleGroup, join
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 
@@ -57,16 +57,20 @@ class PaddleBackend(Backend):
         count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         return [paddle.device.cuda.get_device_name(i) for i in range(count)]
 
+    def peak_memory(self) -> int:
+        cuda = paddle.device.cuda
+        return int(cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
+
     def new_group(self, ranks: Sequence[int]) -> Group:
         return PaddleGroup(self, ranks)
 
     # Modules
 
-    def parameter(self, shape: Shape) -> Tensor:
-        return EagerParamBase.from_tensor(paddle.empty(list(shape), "float32"))
+    def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
+        return EagerParamBase.from_tensor(paddle.empty(list(shape), DTYPES[precision]))
 
-    def assign(self, parameter: Tensor, values: Array) -> None:
-        parameter.set_value(self.tensor(values, parameter))
+    def overwrite(self, x: Tensor, values: Tensor) -> None:
+        x.copy_(values.detach().contiguous(), False)
 
     # Autograd
 
@@ -89,6 +93,12 @@ class PaddleBackend(Backend):
 
     def requires_grad(self, x: Tensor) -> bool:
         return not x.stop_gradient
+
+    def take_grad(self, x: Tensor) -> Tensor | None:
+        if (grad := x.grad) is not None:
+            grad = grad.detach().view(grad.shape)  # clearing empties every alias but a view
+            x.clear_gradient(False)
+        return grad
 
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
         if grad is None:

@@ -20,9 +20,8 @@ class Doorbell:
     def __init__(self, job: Job, store: Any) -> None:
         self.rank = job.rank
         self.lines: dict[int, socket.socket] = {}
-        with socket.create_connection((job.host, job.port)) as probe:  # finds our own address
-            address, family = probe.getsockname()[0], probe.family
-        with socket.create_server((address, 0), family=family, backlog=job.size) as server:
+        address = job.own_address()
+        with socket.create_server((address, 0), backlog=job.size) as server:
             store.set(f"polyshard/{job.rank}", f"{address} {server.getsockname()[1]}")
             for peer in range(job.rank):
                 host, port = store.get(f"polyshard/{peer}").decode().split()

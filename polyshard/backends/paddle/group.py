@@ -6,9 +6,8 @@ import functools
 import io
 import os
 import socket
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
-from dataclasses import replace
 
 import paddle
 import paddle.distributed as dist
@@ -25,15 +24,17 @@ def join(backend: Backend) -> None:
         return
     # It would answer the SIGTERM that ends a job with a C++ traceback from every rank.
     paddle.disable_signal_handler()
-    port = job.port + 1  # under torchrun, MASTER_PORT itself is taken
+    job.choose_gloo_interface()
+    # Under torchrun, MASTER_PORT itself is taken. Paddle's own launcher has left it for Paddle.
+    port = job.port if "PADDLE_LOCAL_RANK" in os.environ else job.port + 1
     os.environ.update(  # these it reads again later
         PADDLE_DISTRI_BACKEND="nccl" if backend.on_gpu else "gloo",
         PADDLE_TRAINER_ID=str(job.rank),
         PADDLE_TRAINERS_NUM=str(job.size),
         PADDLE_MASTER=f"{job.host}:{port}",
         PADDLE_CURRENT_ENDPOINT=f"{job.host}:{port}",  # required, and unused
-        FLAGS_selected_gpus=str(job.local_rank),
     )
+    os.environ.setdefault("FLAGS_selected_gpus", str(job.local_rank))
     with (
         environment(MASTER_PORT=str(port)),
         redirect_stderr(io.StringIO()),
@@ -44,8 +45,7 @@ def join(backend: Backend) -> None:
 @functools.cache
 def _doorbell(job: Job) -> Doorbell:
     """One for the process, like Paddle's own default group."""
-    host, port = os.environ.get("PADDLE_MASTER", f"{job.host}:{job.port}").rsplit(":", 1)
-    return Doorbell(replace(job, host=host, port=int(port)), dist.collective._default_store)
+    return Doorbell(job, dist.collective._default_store)
 
 
 class PaddleGroup(Group):
@@ -60,6 +60,18 @@ class PaddleGroup(Group):
         self._meet(self.ranks)
         dist.all_reduce(total, group=self.handle)
         return self.backend.cast(total, x)
+
+    def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
+        if not self.backend.on_gpu:  # its gloo blocks, whatever it is told
+            return super().begin_all_reduce(x)
+        total = _plain(x)
+        task = dist.all_reduce(total, group=self.handle, sync_op=False)
+
+        def wait() -> Tensor:
+            task.wait()
+            return total
+
+        return wait
 
     def all_gather(self, x: Tensor) -> Tensor:
         shards: list[Tensor] = []

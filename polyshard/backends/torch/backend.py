@@ -13,7 +13,7 @@ from polyshard.backends.torch import onednn
 from polyshard.backends.torch.attention import SDPA, FlashAttn, Varlen, optional, seed_like
 from polyshard.backends.torch.group import TorchGroup, join
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 
@@ -55,16 +55,29 @@ class TorchBackend(Backend):
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         return [torch.cuda.get_device_name(i) for i in range(count)]
 
+    def precisions(self) -> list[str]:
+        return super().precisions() if self.on_gpu else list(DTYPES)
+
+    def peak_memory(self) -> int:
+        return int(torch.cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
+
     def new_group(self, ranks: Sequence[int]) -> Group:
         return TorchGroup(self, ranks)
 
     # Modules
 
-    def parameter(self, shape: Shape) -> Tensor:
-        return torch.nn.Parameter(torch.empty(shape, dtype=torch.float32, device=self.device))
+    def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
+        dtype = getattr(torch, DTYPES[precision])
+        return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=self.device))
 
-    def assign(self, parameter: Tensor, values: Array) -> None:
-        parameter.detach().copy_(torch.from_numpy(values))
+    def overwrite(self, x: Tensor, values: Tensor) -> None:
+        x.data.copy_(values)
+
+    def assign(self, x: Tensor, values: Array) -> None:
+        self.overwrite(x, torch.from_numpy(values))
+
+    def compile(self, module: Any) -> None:
+        module.compile()
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function

@@ -3,25 +3,54 @@
 from __future__ import annotations
 
 import atexit
-from collections.abc import Sequence
+import os
+import socket
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
+from polyshard.core.job import Job, environment
 
 
 def join(backend: Backend) -> None:
-    if backend.job.size > 1 and not dist.is_initialized():
-        dist.init_process_group(_engine(backend))
-        atexit.register(_leave)
+    job = backend.job
+    if job.size == 1 or dist.is_initialized():
+        return
+    job.choose_gloo_interface()
+    options = {"rank": job.rank, "world_size": job.size, "timeout": _timeout(job)}
+    if job.is_on_loopback and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        # Left to itself, the store listens on every interface.
+        server = socket.create_server((job.host, job.port)).detach() if job.rank == 0 else None
+        options["store"] = dist.TCPStore(
+            job.host, job.port, job.size, job.rank == 0, _timeout(job), master_listen_fd=server
+        )
+    with environment(**job.variables()):
+        dist.init_process_group(_engine(backend), **options)
+    atexit.register(_leave)
 
 
 class TorchGroup(Group):
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
         super().__init__(backend, ranks)
-        self.handle = dist.new_group(list(ranks), backend=_engine(backend))
+        self.handle = dist.new_group(list(ranks), _timeout(backend.job), _engine(backend))
+
+    def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
+        x = x.detach().contiguous()
+        return partial(_after, dist.all_reduce(x, group=self.handle, async_op=True), x)
+
+    def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
+        if not self.backend.on_gpu:  # where its own is this too, with one more copy
+            return super().begin_reduce_scatter(x)
+        mine, parts = x.new_empty(x.shape[1:]), list(x.detach().contiguous())
+        return partial(
+            _after, dist.reduce_scatter(mine, parts, group=self.handle, async_op=True), mine
+        )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -47,6 +76,15 @@ class TorchGroup(Group):
         x = like.new_empty(list(shape))
         dist.recv(x, self.ranks[peer], group=self.handle)
         return x
+
+
+def _after(work: Any, result: Tensor) -> Tensor:
+    work.wait()
+    return result
+
+
+def _timeout(job: Job) -> timedelta:
+    return timedelta(seconds=job.timeout + 60)  # a trainer's own, clearer error comes first
 
 
 def _engine(backend: Backend) -> str:

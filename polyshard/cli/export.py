@@ -1,0 +1,22 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from polyshard.cli import options
+
+
+def export(
+    model: options.Model,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
+    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. [default: as stored]")] = None,
+    max_shard_size: Annotated[str, Option(help="Of one file of weights.")] = "5GB",
+) -> None:
+    """Write a model as a Hugging Face folder."""
+    from polyshard.training.console import plain, show_logs
+    from polyshard.weights.export import export
+    from polyshard.weights.hub import expand
+
+    show_logs()
+    origin = export(model, expand(folder), dtype, options.size("--max-shard-size", max_shard_size))
+    print(plain(f"exported {origin} to {folder}"))

@@ -1,0 +1,86 @@
+"""Several tensors in one collective, whole or with their rows divided among its ranks.
+
+A share is ceil(rows / ranks) rows on every rank. Past the tensor's end it holds zeros.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from polyshard.core.backend import Backend, Shape, Tensor
+from polyshard.core.group import Group
+
+SIZE = 1 << 23  # values in one collective: 32 MiB of fp32
+
+T = TypeVar("T")
+
+
+def fill(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    bucket: list[T] = []
+    filled = 0
+    for item in items:
+        if bucket and filled + size(item) > SIZE:
+            yield bucket
+            bucket, filled = [], 0
+        bucket.append(item)
+        filled += size(item)
+    if bucket:
+        yield bucket
+
+
+def share_shape(shape: Sequence[int], ranks: int) -> Shape:
+    return -(-shape[0] // ranks), *shape[1:]
+
+
+def own_rows(group: Group, rows: int) -> range:
+    (count,) = share_shape([rows], group.size)
+    return range(rows)[group.rank * count :][:count]
+
+
+def share_of(group: Group, x: Tensor) -> Tensor:
+    """A copy of this rank's."""
+    ops, rows = group.backend, own_rows(group, x.shape[0])
+    shape = share_shape(x.shape, group.size)
+    if not rows:
+        return ops.zeros(shape, x)
+    return _padded(ops, x[rows.start : rows.stop] * 1, shape[0])
+
+
+def begin_sum(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    ops, shapes = group.backend, [tuple(x.shape) for x in xs]
+    wait = group.begin_all_reduce(_joined(ops, xs, 1))
+    return lambda: _parted(ops, wait(), shapes)
+
+
+def begin_sum_shares(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    """This rank's share of each sum."""
+    ops, shapes = group.backend, [share_shape(x.shape, group.size) for x in xs]
+    padded = [_padded(ops, x, shape[0] * group.size) for x, shape in zip(xs, shapes, strict=True)]
+    wait = group.begin_reduce_scatter(_joined(ops, padded, group.size))
+    return lambda: _parted(ops, wait().reshape([1, -1]), shapes)
+
+
+def gather(group: Group, shares: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor]:
+    """The whole tensors, which have those numbers of `rows`."""
+    ops, shapes = group.backend, [(x.shape[0] * group.size, *x.shape[1:]) for x in shares]
+    gathered = group.all_gather(_joined(ops, shares, 1)).reshape([group.size, -1])
+    pairs = zip(_parted(ops, gathered, shapes), rows, strict=True)
+    return [x if x.shape[0] == n else x[:n] for x, n in pairs]
+
+
+def _padded(ops: Backend, x: Tensor, rows: int) -> Tensor:
+    short = rows - x.shape[0]
+    return ops.concat([x, ops.zeros([short, *x.shape[1:]], x)], 0) if short else x
+
+
+def _joined(ops: Backend, xs: Sequence[Tensor], rows: int) -> Tensor:
+    flat = [x.reshape([rows, -1]) for x in xs]
+    return ops.concat(flat, 1) if len(flat) > 1 else flat[0]
+
+
+def _parted(ops: Backend, joined: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    sizes = [math.prod(shape) // joined.shape[0] for shape in shapes]
+    parts = ops.split(joined, sizes, 1) if len(sizes) > 1 else [joined]
+    return [part.reshape(list(shape)) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,0 +1,153 @@
+"""`polyshard train`, as every rank runs it: resume, step, validate, save, stop."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.job import Job
+from polyshard.core.mesh import Mesh, join
+from polyshard.training import summary
+from polyshard.training.config import RunConfig, flatten
+from polyshard.training.console import log, plain, show_logs, stderr, stdout
+from polyshard.training.failure import Stopped
+from polyshard.training.folder import RunFolder
+from polyshard.training.metrics import Recorder
+from polyshard.training.run import Run
+from polyshard.training.supervisor import StopRequest, Watchdog
+from polyshard.training.trainer import Diverged, evaluate
+from polyshard.weights.checkpoint import step_path
+from polyshard.weights.saving import Saving
+
+_BY_HOST = ("out", "model.from", "data.path", "data.validation", "data.tokenizer")  # may differ
+_DISK_SECONDS = 120  # the least time to load or save, however short a step's time-out is
+
+
+def train(run: Run) -> None:
+    config = run.config
+    job = replace(Job.current(), timeout=config.parallel.timeout)
+    settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in _BY_HOST}
+    settings |= run.identity | {"data.validation": run.validation and run.validation.tokens.digest}
+    with Watchdog(job) as watchdog, RunFolder(run) as folder:
+        engine = config.device, config.attention
+        mesh = join(config.backend, config.parallel.degrees, *engine, job, settings)
+        if mesh.rank == 0:
+            show_logs()
+        watchdog.beat("loading the model", at_least=_DISK_SECONDS)
+        with Loop(run, mesh, folder, watchdog) as loop:
+            signal = loop.run_to_end()
+    if signal:
+        raise Stopped(signal)
+
+
+class Loop(ExitStack):
+    def __init__(self, run: Run, mesh: Mesh, folder: RunFolder, watchdog: Watchdog) -> None:
+        super().__init__()
+        self.run, self.mesh, self.folder, self.watchdog = run, mesh, folder, watchdog
+        self.config = run.config.train
+        resumed = folder.open(mesh.world)
+        self.done: int = resumed.training["step"] if resumed and resumed.training else 0
+        self.last = min(self.config.steps, self.config.stop_after or self.config.steps)
+        self.saving: Saving | None = None
+        self.recorder: Recorder | None = None
+        self.trainer = run.trainer(mesh, resumed)
+        if mesh.rank == 0:
+            stderr.print(plain(summary.headline(run, mesh)), soft_wrap=True)
+            stderr.print(summary.rank_table(run))
+            folder.rewind(resumed)
+            if self.done < self.last:
+                self.recorder = self.enter_context(Recorder(folder, self.done))
+
+    def run_to_end(self) -> int:
+        """Returns the signal that stopped it early, if one did."""
+        line, signal, every = {}, 0, self.config.save_every
+        stop = self.enter_context(StopRequest())
+        while self.done < self.last and not signal:
+            line = self._step(self.done + 1)
+            self.done += 1
+            if self.recorder:
+                self.recorder.record(line)
+            signal, is_writing = self._confer(stop.signal)
+            if signal and self.recorder:
+                log(f"saving step {self.done} and stopping; Ctrl-C again stops without saving")
+            if signal or self.done == self.last or (every and self.done % every == 0):
+                self._save()
+            elif not is_writing:
+                self._finish_saving()
+        self._finish_saving()
+        if self.mesh.rank == 0:
+            self._conclude(line)
+        self.mesh.world.exchange(None)  # nobody leaves, and ends the job, before that is said
+        return signal if self.done < self.last else 0
+
+    def _step(self, number: int) -> dict[str, Any]:
+        run, config, trainer = self.run, self.config, self.trainer
+        self.watchdog.beat(f"step {number}")
+        try:
+            samples = run.dataset.step(run.config.seed, number, config.batch_size)
+            line = asdict(trainer.step(number, samples))
+        except Diverged:  # on every rank alike, so together they can complete a good checkpoint
+            self._finish_saving()
+            raise
+        every = config.eval_every or config.save_every or config.steps
+        if run.validation and (number % every == 0 or number == config.steps):
+            result = evaluate(
+                trainer.model,
+                run.validation,
+                config.micro_batch_size,
+                trainer.masters,
+                lambda _: self.watchdog.beat(f"validating step {number}"),
+            )
+            line |= {"val_loss": result["loss"], "val_perplexity": result["perplexity"]}
+        return line
+
+    def _confer(self, signal: int) -> tuple[int, bool]:
+        """The signal that any rank has had, and whether any is still writing a checkpoint."""
+        ops, mine = self.mesh.backend, [signal, bool(self.saving and self.saving.is_writing)]
+        signal, is_writing = ops.numpy(self.mesh.world.all_gather(ops.tensor(np.array(mine)))).max(
+            0
+        )
+        return int(signal), bool(is_writing)
+
+    def _save(self) -> None:
+        self._finish_saving()
+        self.watchdog.beat(f"saving step {self.done}", at_least=_DISK_SECONDS)
+        if self.recorder:
+            self.recorder.sync()
+        run, trainer = self.run, self.trainer
+        state = trainer.state() | {
+            "step": self.done,
+            "samples": self.done * self.config.batch_size,
+            "identity": run.identity,
+            "config": run.config.model_dump(),
+        }
+        path = step_path(self.folder.path, self.done)
+        self.saving = Saving(path, trainer.model, trainer.tensors(), run.tokenizer, state)
+
+    def _finish_saving(self) -> None:
+        saving, self.saving = self.saving, None
+        if saving:
+            self.watchdog.beat(f"writing {saving.path}", at_least=_DISK_SECONDS)
+            saving.finish()
+            if self.mesh.rank == 0:
+                self.folder.prune()
+
+    def _conclude(self, line: dict[str, Any]) -> None:
+        outcome = f"loss {line['loss']:.4f}" if line else "nothing left to do"
+        if self.done < self.config.steps:
+            how = "raise or remove train.stop_after" if self.done >= self.last else "run again"
+            outcome += f"; {how} to resume"
+        if self.recorder:
+            self.recorder.plot()
+            self.recorder.close()
+        saved = step_path(self.folder.path, self.done)
+        stdout.print(plain(f"step {self.done}: {outcome}; saved in {saved}"), soft_wrap=True)
+
+
+if __name__ == "__main__":  # a rank that `polyshard train` started
+    train(Run.prepare(RunConfig.model_validate_json(Path(sys.argv[1]).read_bytes())))

@@ -1,0 +1,158 @@
+"""Reading checkpoints, which belong to no framework and no layout. See docs/checkpoints.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.core.group import Group
+from polyshard.weights.tensors import Header, Store, read_slice
+
+FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 1, "manifest.json"
+FILES = {"weight": "weights", "mean": "optimizer", "square": "optimizer"}  # of each kind of tensor
+
+logger = logging.getLogger("polyshard")
+
+
+class Damaged(InputError):
+    pass
+
+
+class Checkpoint(Store):
+    """Opening one checks its manifest and the sizes of its files. `verify` checks their content."""
+
+    source: Path
+
+    def __init__(self, path: Path) -> None:
+        self.source = path
+        try:
+            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+            is_whole = self.manifest.pop("sha256") == manifest_digest(self.manifest)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            is_whole = False
+        if not is_whole:
+            raise self._damaged(f"{MANIFEST} is missing or has changed")
+        if (version := self.manifest["version"]) > VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this Polyshard reads up to {VERSION}; "
+                "upgrade it"
+            )
+        for name, entry in self.manifest["files"].items():
+            file = path / Path(name).name
+            if not file.is_file() or file.stat().st_size != entry["bytes"]:
+                raise self._damaged(f"{name} is missing or has the wrong size")
+
+    @property
+    def training(self) -> dict[str, Any] | None:
+        """What a run needs to go on, unless this holds weights only."""
+        return self.manifest.get("training")
+
+    def verify(self, world: Group, with_optimizer: bool) -> None:
+        """Each rank hashes some of the files, and all learn the outcome."""
+        files = self.manifest["files"]
+        names = [name for name in files if with_optimizer or not name.startswith("optimizer")]
+        mine = names[world.rank :: world.size]
+        changed = [name for name in mine if describe(self.source / name) != files[name]]
+        for names in filter(None, world.exchange(changed)):
+            raise self._damaged(f"{names[0]} does not match its checksum")
+
+    def fields(self) -> tuple[str, dict[str, Any]]:
+        return self.manifest["model"]["type"], self.manifest["model"]["fields"]
+
+    @cached_property
+    def headers(self) -> dict[str, Header]:
+        return {k: Header(tuple(v["shape"]), "F32") for k, v in self.manifest["tensors"].items()}
+
+    def read(self, name: str, index: tuple[slice, ...], kind: str = "weight") -> Array:
+        """From whichever stored blocks overlap `index`."""
+        start, stop = np.array([(part.start, part.stop) for part in index]).T
+        values, filled = np.empty(stop - start, np.float32), 0
+        for shard, first, last in self.manifest["tensors"][name]["blocks"]:
+            low, high = np.maximum(start, first), np.minimum(stop, last)
+            if (low < high).all():
+                file, key = self.source / file_name(kind, shard), block_name(kind, name, first)
+                block = read_slice(file, key, _slices(low - first, high - first))
+                values[_slices(low - start, high - start)] = block
+                filled += block.size
+        if filled != values.size:
+            raise self._damaged(f"its blocks do not cover {name}")
+        return values
+
+    def _damaged(self, why: str) -> Damaged:
+        return Damaged(f"the checkpoint {self.source} is damaged: {why}")
+
+
+def step_path(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08}"
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Those of a run, newest first; or the folder itself, if it is one."""
+    if (folder / MANIFEST).exists():
+        return [folder]
+    found = (*folder.glob("checkpoints/step-*"), *folder.glob("step-*"))
+    steps = {int(p.name[5:]): p for p in found if re.fullmatch(r"step-\d+", p.name)}
+    lost_manifest = [folder] if any(folder.glob("weights-*.safetensors")) else []
+    return [steps[step] for step in sorted(steps, reverse=True)] or lost_manifest
+
+
+def newest_intact(
+    paths: Sequence[Path], world: Group | None = None, with_optimizer: bool = False
+) -> Checkpoint:
+    """Without a `world`, only the quick checks are made. With one, every rank calls this."""
+    if world is None:
+        for path in paths[:-1]:
+            with suppress(Damaged):
+                return Checkpoint(path)
+    else:
+        # A run that is still going may save between two ranks' looks at its folder.
+        paths = [paths[0].with_name(name) for name in world.exchange([p.name for p in paths])[0]]
+    for path in paths if world else paths[-1:]:
+        try:
+            checkpoint = Checkpoint(path)
+            if world:
+                checkpoint.verify(world, with_optimizer)
+            return checkpoint
+        except Damaged as error:
+            if path == paths[-1]:
+                raise InputError(f"{error}, and there is no intact one; restore a copy") from None
+            if world and world.rank == 0:
+                logger.warning("%s; trying the one before it", error)
+    raise ValueError("there are no checkpoints to choose from")
+
+
+def file_name(kind: str, shard: int) -> str:
+    return f"{FILES[kind]}-{shard:05}.safetensors"
+
+
+def block_name(kind: str, name: str, start: Sequence[int]) -> str:
+    return f"{kind}:{name}:{','.join(map(str, start))}"
+
+
+def describe(path: Path) -> dict[str, Any]:
+    digest, size = hashlib.sha256(), 0
+    with suppress(OSError), path.open("rb") as file:  # what cannot be read matches no entry
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+            size += len(chunk)
+    return {"bytes": size, "sha256": digest.hexdigest()}
+
+
+def manifest_digest(manifest: Mapping[str, Any]) -> str:
+    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _slices(start: Array, stop: Array) -> tuple[slice, ...]:
+    return tuple(map(slice, start.tolist(), stop.tolist()))

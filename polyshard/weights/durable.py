@@ -1,0 +1,67 @@
+"""Files and folders that appear whole or not at all, and survive a loss of power."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from polyshard.core.errors import InputError
+
+
+def check_free(path: Path) -> None:
+    """That a new folder can take the place of `path`."""
+    check_writable(path)
+    if path.exists() and any(path.iterdir()):
+        raise InputError(f"{path} is not empty; name a new folder")
+
+
+def check_writable(path: Path) -> None:
+    nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(
+            f"{path} cannot be used, as {nearest} is not a writable folder; name another"
+        )
+
+
+def share(path: Path) -> None:
+    """safetensors makes files that only their owner can read. This follows the folder instead."""
+    path.chmod(path.parent.stat().st_mode & 0o666)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Rename a file, or a folder of files."""
+    for part in [*(draft.iterdir() if draft.is_dir() else ()), draft]:
+        sync(part)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def write(path: Path, content: bytes) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    try:
+        draft.write_bytes(content)
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def folder(path: Path, draft: Path) -> Iterator[None]:
+    """What is written to `draft` inside becomes `path`."""
+    draft.mkdir(parents=True)
+    try:
+        yield
+        publish(draft, path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

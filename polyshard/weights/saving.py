@@ -1,0 +1,149 @@
+"""Writing a checkpoint: every rank its own files, in the background, and then one rename."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from polyshard.core import buckets
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError, RunError
+from polyshard.core.module import Parameter
+from polyshard.core.sharding import Piece
+from polyshard.models.model import Model
+from polyshard.weights import checkpoint, durable
+from polyshard.weights.hub import Source, expand
+from polyshard.weights.tokenizer import Tokenizer
+
+
+def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> None:
+    """Write the model's weights and spec, and `tokenizer`, to a new folder. Every rank calls it."""
+    path, world = expand(folder).absolute(), model.mesh.world
+
+    def check() -> None:
+        if not isinstance(tokenizer, Tokenizer | None):
+            raise InputError(f"tokenizer is {tokenizer!r}; give one from polyshard.load_tokenizer")
+        for extra in model.all_parameters()[len(model.declared()) :]:
+            raise InputError(
+                f"a checkpoint has no place for the added parameter {extra.name}; merge it into "
+                "the model's own, or save the state_dict instead"
+            )
+        durable.check_free(path)
+
+    world.together(check)
+    Saving(path, model, {"weight": model.declared()}, tokenizer).finish()
+
+
+class Saving:
+    """Copies the tensors at once and writes them meanwhile. All ranks make one, and `finish` it."""
+
+    def __init__(
+        self,
+        path: Path,
+        model: Model,
+        tensors: Mapping[str, Sequence[Parameter]],
+        tokenizer: Tokenizer | None,
+        training: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.path, self.draft = path, path.with_name(f"{path.name}.partial")
+        self.world = model.mesh.world
+        self.extras = tokenizer.files if tokenizer and self.world.rank == 0 else {}
+        self.manifest = {
+            "format": checkpoint.FORMAT,
+            "version": checkpoint.VERSION,
+            "model": {"type": model.spec.model_type, "fields": model.spec.model_dump()},
+            "training": training,
+        }
+        self.world.together(lambda: self._guarded(self._clear))
+        blocks = {kind: _own_blocks(parameters) for kind, parameters in tensors.items()}
+        pool = ThreadPoolExecutor(1)
+        self.written = pool.submit(self._guarded, self._write, blocks)
+        pool.shutdown(wait=False)
+
+    @property
+    def is_writing(self) -> bool:
+        return not self.written.done()
+
+    def finish(self) -> None:
+        """Wait for every rank's files, and make the checkpoint visible."""
+        try:
+            self.world.together(self.written.result)
+            shards = self.world.exchange(self.written.result())
+            self.world.together(lambda: self._guarded(self._publish, shards))
+        finally:
+            if self.world.rank == 0:
+                shutil.rmtree(self.draft, ignore_errors=True)
+
+    def _guarded(self, action: Any, *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except (OSError, SafetensorError) as error:
+            raise RunError(
+                f"{self.path} could not be written ({getattr(error, 'strerror', None) or error}); "
+                "earlier checkpoints are unharmed, so make room and run again"
+            ) from None
+
+    def _clear(self) -> None:
+        if self.world.rank == 0:
+            shutil.rmtree(self.draft, ignore_errors=True)
+
+    def _write(self, blocks: dict[str, list[tuple[Piece, Array]]]) -> dict[str, Any]:
+        files: dict[str, dict[str, Array]] = {}
+        index = [(p.name, p.shape, *_corners(p)) for p, _ in blocks["weight"]]
+        while blocks:  # emptied, so that the copies are freed once they are written
+            kind, pairs = blocks.popitem()
+            for piece, values in pairs:
+                if not np.isfinite(values).all():
+                    raise RunError(f"{piece.name} is not finite, so {self.path} was not written")
+                file = files.setdefault(checkpoint.file_name(kind, self.world.rank), {})
+                file[checkpoint.block_name(kind, piece.name, _corners(piece)[0])] = values
+        self.draft.mkdir(parents=True, exist_ok=True)
+        for name, arrays in files.items():
+            save_file(arrays, self.draft / name)
+            durable.share(self.draft / name)
+        for name, content in self.extras.items():
+            (self.draft / name).write_bytes(content)
+        for name in (names := [*files, *self.extras]):
+            durable.sync(self.draft / name)
+        return {"files": {n: checkpoint.describe(self.draft / n) for n in names}, "blocks": index}
+
+    def _publish(self, shards: Sequence[Mapping[str, Any]]) -> None:
+        if self.world.rank > 0:
+            return
+        files = {name: entry for shard in shards for name, entry in shard["files"].items()}
+        if not files.keys() <= {path.name for path in self.draft.iterdir()}:
+            raise RunError(f"{self.path} is not the same folder on all hosts; use a shared one")
+        tensors: dict[str, Any] = {}
+        for number, shard in enumerate(shards):
+            for name, shape, start, stop in shard["blocks"]:
+                entry = tensors.setdefault(name, {"shape": shape, "blocks": []})
+                entry["blocks"].append([number, start, stop])
+        manifest = self.manifest | {"files": files, "tensors": tensors}
+        manifest["sha256"] = checkpoint.manifest_digest(manifest)
+        (self.draft / checkpoint.MANIFEST).write_text(json.dumps(manifest) + "\n")
+        durable.publish(self.draft, self.path)
+        durable.sync(self.path.parent.parent)  # the folder between may be new too
+
+
+def _own_blocks(parameters: Sequence[Parameter]) -> list[tuple[Piece, Array]]:
+    """Every value is written once. Replicas divide the rows."""
+    blocks = []
+    for p in (p for p in parameters if p.on_first_stage):
+        if rows := buckets.own_rows(p.mesh.dp, p.shape[0]):
+            held = p.mesh.backend.detach(p.tensor)
+            mine = p if p.rows else replace(p, tensor=held[rows.start : rows.stop], rows=rows)
+            blocks += [(piece, values) for piece, values in mine.blocks() if piece.first]
+    return blocks
+
+
+def _corners(piece: Piece) -> tuple[list[int], list[int]]:
+    return [part.start for part in piece.index], [part.stop for part in piece.index]

@@ -1,0 +1,54 @@
+"""Opening a model wherever it is: on the hub, in a Hugging Face folder, a checkpoint or a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from polyshard.core.errors import InputError
+from polyshard.core.group import Group
+from polyshard.core.mesh import Mesh
+from polyshard.models.build import unfilled
+from polyshard.models.model import Model
+from polyshard.weights.checkpoint import checkpoints_in, newest_intact
+from polyshard.weights.hub import Source, expand
+from polyshard.weights.huggingface import HuggingFaceModel
+from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.tokenizer import Tokenizer, read_tokenizer
+
+
+def load(
+    source: Source, mesh: Mesh, *, layers: Sequence[int] | None = None, half: str | None = None
+) -> Model:
+    """A hub name, Hugging Face folder, checkpoint or run folder, in fp32 and in eval mode.
+
+    `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
+    only the "encoder" or the "decoder" of a model that has both.
+    """
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"load takes the mesh from polyshard.init() second, not {mesh!r}")
+    store = open_store(source, mesh.world)
+    spec = store.spec()
+    weights = Weights(store, spec, half)
+    model = unfilled(spec, mesh, layers=layers, half=half)
+    weights.fill(model.declared())
+    model.eval()
+    return model
+
+
+def load_tokenizer(source: Source) -> Tokenizer:
+    """`source` is "bytes", a tokenizer.json, or whatever `load` takes."""
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise InputError(f'{source} has no tokenizer.json; name one as the tokenizer, or "bytes"')
+    return tokenizer
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    return read_tokenizer(source if source == "bytes" else open_store(source).source)
+
+
+def open_store(source: Source, world: Group | None = None) -> Store:
+    """With a `world`, whose ranks all call this, a checkpoint's checksums are verified."""
+    folder = expand(source)
+    if not (folder / "config.json").exists() and (paths := checkpoints_in(folder)):
+        return newest_intact(paths, world)
+    return HuggingFaceModel(source)

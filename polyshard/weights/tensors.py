@@ -1,0 +1,136 @@
+"""Named tensors on disk, matched to a model's and read a slice at a time."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from polyshard.core.backend import Array, Shape
+from polyshard.core.blueprint import blueprint
+from polyshard.core.errors import InputError
+from polyshard.core.module import Parameter
+from polyshard.core.sharding import Piece
+from polyshard.models import SPECS, Spec
+from polyshard.models.build import unfilled
+from polyshard.models.model import Model
+from polyshard.weights.hub import Source
+
+# What older versions of transformers saved among the weights, and no version reads.
+_UNUSED = re.compile(
+    r".*\.((attn|crossattention)\.(masked_)?bias|rotary_emb\.inv_freq"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
+)
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+class Header(NamedTuple):
+    shape: Shape
+    dtype: str  # as safetensors names it
+
+
+class Store(ABC):
+    """A model on disk."""
+
+    source: Source
+
+    @property
+    @abstractmethod
+    def headers(self) -> Mapping[str, Header]: ...
+
+    @abstractmethod
+    def read(self, name: str, index: tuple[slice, ...]) -> Array: ...
+
+    @abstractmethod
+    def fields(self) -> tuple[str, dict[str, Any]]:
+        """Its model type, and its spec's fields."""
+
+    def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
+        kind, fields = self.fields()
+        return SPECS[kind].parse(fields | SPECS[kind].normalise(overrides or {}), "model")
+
+
+class Weights:
+    """A store's tensors, their headers checked against a spec."""
+
+    def __init__(self, store: Store, spec: Spec, half: str | None = None) -> None:
+        self.store = store
+        whole = unfilled(spec, blueprint())
+        wanted = unfilled(spec, blueprint(), half=half) if half else whole
+        self.names = {  # from a logical name to the name in the files
+            piece.name: self._find(piece, whole) for piece in _pieces(wanted)
+        }
+        known = {name for piece in _pieces(whole) for name in _spellings(piece, whole)}
+        for name in sorted(store.headers.keys() - known):
+            if not _UNUSED.fullmatch(name):
+                raise self._mismatch(f"has a tensor {name} that the model has no place for")
+
+    def fill(self, parameters: Iterable[Parameter]) -> None:
+        for parameter in parameters:
+            parameter.fill(self.read)
+
+    def read(self, piece: Piece) -> Array:
+        return self.store.read(self.names[piece.name], piece.index)
+
+    def _find(self, piece: Piece, whole: Model) -> str:
+        store = self.store
+        names = [name for name in _spellings(piece, whole) if name in store.headers]
+        if not names:
+            raise self._mismatch(f"has no tensor {piece.name}")
+        for name in names:
+            shape, dtype = store.headers[name]
+            if shape != piece.shape:
+                raise self._mismatch(f"has {name} of shape {shape} where {piece.shape} is needed")
+            if dtype not in _FLOATS:
+                raise InputError(
+                    f"{store.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
+                )
+            if name != names[0] and not self._are_equal(names[0], name, shape):
+                raise InputError(
+                    f"{store.source} has different {names[0]} and {name} though its config ties "
+                    "them; set tie_word_embeddings to false"
+                )
+        return names[0]
+
+    def _are_equal(self, name: str, other: str, shape: Shape) -> bool:
+        read, (rows, columns) = self.store.read, shape
+        blocks = (
+            (slice(start, min(start + 4096, rows)), slice(0, columns))
+            for start in range(0, rows, 4096)
+        )
+        return all(np.array_equal(read(name, at), read(other, at)) for at in blocks)
+
+    def _mismatch(self, what: str) -> InputError:
+        return InputError(
+            f"{self.store.source} {what}; use the config that these weights were saved with, and "
+            "override no field that changes a shape"
+        )
+
+
+def _pieces(model: Model) -> list[Piece]:
+    return [piece for parameter in model.declared() for piece in parameter.pieces]
+
+
+def _spellings(piece: Piece, whole: Model) -> list[str]:
+    """The names under which files hold a tensor: its own, and that of each block that shares it."""
+    ties = (f"{b.path}.weight" for b in whole.blocks if f"{b.stored_as}.weight" == piece.name)
+    return list(dict.fromkeys([piece.name, piece.name.removeprefix(whole.spec.prefix), *ties]))
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        return safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is damaged ({error}); download or copy it again") from None
+
+
+def read_slice(path: Path, name: str, index: tuple[slice, ...]) -> Array:
+    with open_safetensors(path) as file:  # for each read, so that its pages are released at once
+        block: Array = file.get_slice(name)[index]
+    return block

@@ -1,0 +1,181 @@
+"""No way of dividing a step changes it. One process is checked against references elsewhere."""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
+from polyshard.core.batch import Sample, shift
+from polyshard.training.config import RunConfig
+from polyshard.training.run import Run
+from tests import oracle
+from tests.helpers import assert_close, merge, shards
+from tests.ranks import degrees
+
+HALVES = {"vocab_size": 37, "d_model": 18, "d_kv": 4, "d_ff": 27, "num_heads": 5, "num_layers": 2}
+DROPOUT = {"embd_pdrop": 0.5, "attn_pdrop": 0.5, "resid_pdrop": 0.5, "initializer_range": 0.2}
+SPECS = {
+    "gpt2": GPT2Spec(**oracle.MODELS["gpt2-deep"][1] | DROPOUT),
+    "llama": LlamaSpec(**oracle.MODELS["llama-odd"][1], initializer_range=0.2),
+    "one-kv": LlamaSpec(**oracle.MODELS["llama-one-kv"][1], attention_dropout=0.5),
+    "t5": T5Spec(**HALVES, feed_forward_proj="gated-gelu"),
+    "seq2seq": Seq2SeqSpec(**HALVES, position_embedding_type="learned", max_position_embeddings=9),
+    "perceiver": Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=3),
+}
+AXES = {
+    "model": list(SPECS),
+    "tp": [1, 2],
+    "pp": [1, 2],
+    "dp": [1, 2],
+    "zero": [0, 1, 2, 3],
+    "sequence": [False, True],
+    "schedule": ["1f1b", "gpipe", "interleaved"],
+    "recompute": [False, True, 1],
+}
+
+
+def pairwise():
+    """Cases of 2 or 4 ranks in which every two values meet, chosen greedily."""
+    cases = [dict(zip(AXES, each, strict=True)) for each in itertools.product(*AXES.values())]
+    cases = [case for case in cases if case["tp"] * case["pp"] * case["dp"] in (2, 4)]
+    pairs = [set(itertools.combinations(map(repr, case.items()), 2)) for case in cases]
+    left = set().union(*pairs)
+    while left:
+        best = max(range(len(cases)), key=lambda i: len(pairs[i] & left))
+        left -= pairs[best]
+        yield cases[best]
+
+
+EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
+CASES = [
+    *pairwise(),
+    *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
+    *({"model": name, "pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"} for name in SPECS),
+    *({"model": "gpt2", "dp": 4, "zero": zero} for zero in (1, 2, 3)),
+    {"model": "gpt2", "pp": 4, "schedule": "interleaved"},
+    {"model": "t5", "pp": 2, "schedule": "interleaved", "chunks": 3},
+    {"model": "one-kv", "tp": 4, "sequence": True},
+    {"model": "llama", **EVERYTHING},
+]
+
+
+def samples(name, number):
+    rng, made = np.random.default_rng(number), []
+    for i in range((7, 5, 4)[number % 3]):
+        ids, inputs = (rng.integers(0, 32, rng.integers(2, 10)) for _ in range(2))
+        source = Sample(i, inputs, np.arange(len(inputs)), None)
+        has_source = hasattr(SPECS[name], "d_model")
+        made.append(Sample(i, ids, np.arange(len(ids)), shift(ids), source if has_source else None))
+    return made
+
+
+def trainer_of(mesh, model, **settings):
+    train = {"lr": 3e-3, "eps": 1e-5, "micro_batch_size": 1 + mesh.size // 4, "clip_norm": 0.5}
+    train |= {key: settings.pop(key) for key in ("recompute", "precision") if key in settings}
+    config = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": settings, "train": train}
+    return Run(RunConfig.parse(config), SPECS[model], None, None, None, None).trainer(mesh)
+
+
+def _train(mesh, case):
+    trainer = trainer_of(mesh, **case)
+    metrics = [trainer.step(number, samples(case["model"], number)) for number in (1, 2, 3)]
+    return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
+
+
+@functools.cache
+def alone(model):
+    metrics, weights = _train(polyshard.init("torch", device="cpu"), {"model": model})
+    return metrics, merge([weights])
+
+
+def layout_of(case):
+    return ",".join(f"{axis}={case.get(axis, 1)}" for axis in ("tp", "pp", "dp"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+def test_every_layout_equals_one_process(ranks, case):
+    metrics, weights = zip(*ranks.run(layout_of(case), _train, case), strict=True)
+    assert all(each == metrics[0] for each in metrics)
+    assert_close(metrics[0], alone(case["model"])[0])
+    assert_close(merge(weights), alone(case["model"])[1])  # and tied copies agree to the bit
+
+
+def _held(mesh, zero):
+    trainer = trainer_of(mesh, "gpt2", dp=4, zero=zero)
+    trainer.forward_backward(1, samples("gpt2", 1))
+    state = [*trainer.tensors()["mean"], *trainer.masters.grads]
+    tensors = [p.tensor for p in trainer.masters.weights]
+    return [sum(math.prod(x.shape) for x in each) for each in ([p.tensor for p in state], tensors)]
+
+
+@pytest.mark.layouts("dp=4")
+def test_replicas_hold_a_share(ranks, layout):
+    (state, weights), first, third = (ranks.run(layout, _held, zero)[0] for zero in (0, 1, 3))
+    assert (first, third) == ([state / 4, weights], [state / 4, weights / 4])
+
+
+def _curve(mesh, precision, settings):
+    trainer = trainer_of(mesh, "llama", precision=precision, **settings)
+    return [trainer.step(number, samples("llama", number % 6)).loss for number in range(1, 101)]
+
+
+@pytest.fixture(scope="module")
+def torch_ranks():
+    from tests.ranks import Ranks
+
+    with Ranks("torch") as ranks:
+        yield ranks
+
+
+@pytest.mark.layouts("tp=1", "dp=2")
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.03), ("fp16", 0.03)])
+def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout, precision, bound):
+    settings = degrees(layout) | {"zero": 2}
+    exact, narrow = (torch_ranks.run(layout, _curve, p, settings)[0] for p in ("fp32", precision))
+    assert exact[-1] < exact[0] - 1
+    assert 0 < np.abs(np.subtract(exact, narrow)).max() < bound
+
+
+def _overflow(mesh, layout):
+    trainer = trainer_of(mesh, "llama", precision="fp16", zero=1, **degrees(layout))
+    trainer.masters.loss_scale = 64.0
+    before = shards(trainer.masters.weights)
+    victim = next(p for p in reversed(trainer.model.declared()) if p.name.endswith("norm.weight"))
+    hook = victim.tensor.register_hook(lambda grad: grad * (math.inf if mesh.rank == 1 else 1))
+    skipped = trainer.step(1, samples("llama", 1))
+    unmoved = zip(before, shards(trainer.masters.weights), strict=True)
+    assert all(np.array_equal(a, b) for (_, a), (_, b) in unmoved)
+    hook.remove()
+    taken = trainer.step(2, samples("llama", 2))
+    return skipped.grad_norm, taken.loss_scale, math.isfinite(taken.grad_norm), trainer.updates
+
+
+@pytest.mark.layouts("tp=2", "pp=2", "dp=2")
+def test_an_overflow_on_one_rank_skips_the_step_on_all(torch_ranks, layout):
+    assert torch_ranks.run(layout, _overflow, layout) == [(None, 32, True, 1)] * 2
+
+
+def test_the_loss_scale_grows_back(monkeypatch):
+    monkeypatch.setattr("polyshard.training.trainer.LOSS_SCALE_PATIENCE", 2)
+    trainer = trainer_of(polyshard.init("torch", device="cpu"), "llama", precision="fp16")
+    trainer.masters.loss_scale = 4.0
+    assert [trainer.step(n, samples("llama", n)).loss_scale for n in range(1, 6)] == [
+        4,
+        4,
+        8,
+        8,
+        16,
+    ]
+
+
+def test_a_type_that_the_device_lacks_is_refused(mesh, backend):
+    if backend == "torch":
+        assert mesh.backend.precisions() == ["fp32", "bf16", "fp16"]
+        return
+    with pytest.raises(ValueError, match=f"'bf16', in which {backend} cannot compute on cpu"):
+        trainer_of(mesh, "llama", precision="bf16")

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import polyshard
+from polyshard.weights.export import export
+from tests import oracle, runs
+from tests.helpers import assert_close, cli
+
+IDS = np.arange(12).reshape(2, 6)
+
+
+def tensors(folder):
+    files = folder.glob("*.safetensors")
+    return {
+        k: (v.dtype, v.shape, v.tobytes()) for file in files for k, v in load_file(file).items()
+    }
+
+
+def logits(folder):
+    model = oracle.load(folder)
+    more = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    return oracle.call(model, input_ids=IDS, **more).logits.detach().numpy()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gpt2-odd", "llama-odd", "llama-one-kv", "t5", "t5-odd"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_import_then_export_is_bit_identical(saved, tmp_path, name, dtype):
+    import torch
+
+    original, kept, direct, after = (tmp_path / each for each in "abcd")
+    oracle.load(saved(name), "float32").to(getattr(torch, dtype)).save_pretrained(original)
+    polyshard.save(polyshard.load(original, polyshard.init("torch", device="cpu")), kept)
+    export(original, direct, None, 10**9)
+    export(kept, after, dtype, 3000)
+    assert len(list(after.glob("*.safetensors"))) > 1
+    assert tensors(direct) == tensors(after) == tensors(original)
+    assert np.array_equal(logits(after), logits(original))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        polyshard.T5Spec(vocab_size=32, d_model=16, d_kv=None, d_ff=8, num_layers=1, **fields)
+        for fields in ({}, {"tie_word_embeddings": False}, {"scale_decoder_outputs": False})
+    ]
+    + [polyshard.LlamaSpec(**oracle.MODELS["llama"][1] | {"num_key_value_heads": None})],
+)
+def test_a_new_model_has_the_same_logits_in_transformers(tmp_path, spec):
+    mesh = polyshard.init("torch", device="cpu")
+    polyshard.save(polyshard.build(spec, mesh), tmp_path / "a")
+    export(tmp_path / "a", tmp_path / "b", None, 10**9)
+    for folder in "ab":
+        model = polyshard.load(tmp_path / folder, mesh)
+        out = model(IDS, None, IDS) if spec.model_type == "t5" else model(IDS)
+        assert_close(mesh.backend.numpy(out.logits), logits(tmp_path / "b"))
+
+
+@pytest.mark.slow
+def test_a_run_is_exported_with_its_tokenizer(project):
+    import transformers
+
+    runs.train()
+    done = cli("export", "run", "out é", "--max-shard-size", "20 kB")
+    assert (done.returncode, done.stdout) == (
+        0,
+        "exported run/checkpoints/step-00000008 to out é\n",
+    )
+    assert transformers.AutoTokenizer.from_pretrained("out é")("é a").input_ids == [
+        195,
+        169,
+        32,
+        97,
+    ]
+    model = polyshard.load("run", polyshard.init("torch", device="cpu"))
+    assert_close(model(IDS).logits.detach().numpy(), logits("out é"))
+    done = cli("export", "run", "out é")
+    assert (done.returncode, done.stderr) == (2, "error: out é is not empty; name a new folder\n")
+
+
+def test_what_transformers_could_not_read_is_refused(tmp_path):
+    mesh, fields = polyshard.init("torch", device="cpu"), {"d_model": 8, "d_ff": 8, "num_layers": 1}
+    cases = {
+        "has no seq2seq model": polyshard.Seq2SeqSpec(**fields),
+        "whose encoder_type is": polyshard.T5Spec(**fields, encoder_type="seq2seq"),
+        "too large for float16": polyshard.T5Spec(**fields, initializer_factor=1e5),
+    }
+    for message, spec in cases.items():
+        polyshard.save(polyshard.build(spec, mesh), tmp_path / message)
+        with pytest.raises(ValueError, match=message):
+            export(tmp_path / message, tmp_path / "out", "fp16", 10**9)
+    assert len(list(tmp_path.iterdir())) == len(cases)
