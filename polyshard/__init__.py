@@ -1,27 +1,19 @@
 """One transformer definition, any framework, any parallel layout, the same run."""
 
-from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from polyshard.core.loss import ParallelCrossEntropy
-from polyshard.core.mesh import init
-from polyshard.models import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
-from polyshard.models.build import build
-from polyshard.models.generation import generate
-from polyshard.weights.saving import save
-from polyshard.weights.stored import load, load_tokenizer
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "ColumnParallelLinear",
-    "GPT2Spec",
-    "LlamaSpec",
-    "ParallelCrossEntropy",
-    "RowParallelLinear",
-    "Seq2SeqSpec",
-    "T5Spec",
-    "VocabParallelEmbedding",
-    "build",
-    "generate",
-    "init",
-    "load",
-    "load_tokenizer",
-    "save",
-]
+if TYPE_CHECKING:
+    from polyshard.api import *  # noqa: F403
+
+
+def __getattr__(name: str) -> Any:
+    """The public names are imported at their first use, so that the command starts quickly."""
+    api = importlib.import_module("polyshard.api") if name == "__all__" or name[0] != "_" else None
+    if api is None or name not in ["__all__", *api.__all__]:
+        raise AttributeError(f"module 'polyshard' has no attribute {name!r}")
+    return getattr(api, name)
+
+
+def __dir__() -> list[str]:
+    return list(__getattr__("__all__"))

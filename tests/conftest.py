@@ -2,12 +2,10 @@ import os
 
 import pytest
 
-import polyshard
+from polyshard_conformance.ranks import Ranks
 from tests import oracle, runs
-from tests.ranks import Ranks
 
-# Told, not detected, so that a backend which should work and does not is a failure.
-BACKENDS = os.environ.get("POLYSHARD_BACKENDS", "torch,paddle,oneflow").split(",")
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,27 +21,6 @@ def project(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.fixture(scope="session", params=BACKENDS)
-def backend(request):
-    return request.param
-
-
-@pytest.fixture(scope="session")
-def mesh(backend):
-    return polyshard.init(backend, device="cpu")
-
-
-@pytest.fixture(scope="session")
-def ops(mesh):
-    return mesh.backend
-
-
-@pytest.fixture(scope="session")
-def ranks(backend):
-    with Ranks(backend) as ranks:
-        yield ranks
-
-
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """From the name of one of `oracle.MODELS` to a folder that transformers saved it in."""
@@ -57,11 +34,7 @@ def saved(tmp_path_factory):
     return folder
 
 
-def pytest_generate_tests(metafunc):
-    """`layout` takes the values of the test's `layouts` mark."""
-    if mark := metafunc.definition.get_closest_marker("layouts"):
-        values = [
-            pytest.param(text, marks=[pytest.mark.slow] if text != "tp=1" else [])
-            for text in mark.args
-        ]
-        metafunc.parametrize("layout", values)
+@pytest.fixture(scope="session")
+def torch_ranks():
+    with Ranks("torch") as ranks:
+        yield ranks

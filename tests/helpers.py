@@ -9,36 +9,6 @@ import numpy as np
 
 from polyshard.core.module import Parameter
 from polyshard.weights.stored import open_store
-from tests import oracle
-
-
-def assert_close(actual, expected, tolerance=1e-5):
-    """Arrays, or dicts of them with the same keys."""
-    if not isinstance(expected, dict):
-        actual, expected = {"": actual}, {"": expected}
-    assert actual.keys() == expected.keys()
-    for key, value in expected.items():
-        assert np.shape(actual[key]) == np.shape(value), key
-        np.testing.assert_allclose(actual[key], value, tolerance, tolerance, False, err_msg=key)
-
-
-def random(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
-
-
-def leaf(ops, array):
-    return ops.detach(ops.tensor(array), requires_grad=True)
-
-
-def assert_differentiates_like(ops, function, reference, *arrays):
-    expected, upstream, grads = oracle.differentiate(reference, *arrays)
-    inputs = [leaf(ops, array) for array in arrays]
-    output = function(*inputs)
-    assert output.dtype == inputs[0].dtype
-    assert_close(ops.numpy(output), expected)
-    ops.backward([output], [ops.tensor(upstream)])
-    for x, grad in zip(inputs, grads, strict=True):
-        assert_close(ops.numpy(ops.grad(x)), grad)
 
 
 def parameters_of(layer):

@@ -155,14 +155,3 @@ def train(source, steps, config):
         optimizer.step()
         optimizer.zero_grad()
     return result | {"weights": {name: p.detach().numpy() for name, p in model.named_parameters()}}
-
-
-def differentiate(function, *arrays):
-    """`function(torch, *tensors)` in fp64: its value, a random output gradient, input gradients."""
-    import torch
-
-    inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]
-    output = function(torch, *inputs)
-    upstream = np.random.default_rng(1).normal(size=output.shape).astype(np.float32)
-    output.backward(torch.tensor(upstream, dtype=torch.float64))
-    return output.detach().numpy(), upstream, [x.grad.numpy() for x in inputs]

@@ -20,7 +20,8 @@ def run(*command, cwd):
 
 def test_a_wheel_and_a_git_url_each_train(tmp_path):
     uv, source, venv = find_uv_bin(), tmp_path / "source", tmp_path / "venv"
-    shutil.copytree(ROOT / "polyshard", source / "polyshard")
+    for name in ("polyshard", "polyshard_conformance"):
+        shutil.copytree(ROOT / name, source / name)
     for name in ("pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, source)
     run("git", "init", cwd=source)

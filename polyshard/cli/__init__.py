@@ -7,6 +7,8 @@ from polyshard.cli.evaluate import evaluate
 from polyshard.cli.export import export
 from polyshard.cli.generate import generate
 from polyshard.cli.launch import launch
+from polyshard.cli.parity import parity
+from polyshard.cli.plan import plan
 from polyshard.cli.train import train
 from polyshard.core.errors import InputError, RunError
 from polyshard.training.console import stderr
@@ -23,6 +25,8 @@ app.command()(train)
 app.command("eval")(evaluate)
 app.command()(generate)
 app.command()(export)
+app.command()(parity)
+app.command()(plan)
 app.command(context_settings={"allow_interspersed_args": False})(launch)
 app.command()(doctor)
 

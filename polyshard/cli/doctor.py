@@ -5,11 +5,12 @@ import typer
 
 from polyshard.core.job import cores
 from polyshard.training.console import stdout
-from polyshard.training.probe import probe_backends
 
 
 def doctor() -> None:
     """Show which backends work here, and how to fix those that do not."""
+    from polyshard.training.probe import probe_backends
+
     stdout.print(
         f"Python {platform.python_version()} ({sys.executable}), {cores()} core(s)", soft_wrap=True
     )

@@ -4,7 +4,6 @@ from typing import Annotated
 import typer
 
 from polyshard.core.errors import InputError
-from polyshard.training import launcher
 
 
 def launch(
@@ -13,6 +12,8 @@ def launch(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG ...]")] = None,
 ) -> None:
     """Run a Python script on local ranks, which polyshard.init joins."""
+    from polyshard.training import launcher
+
     if nproc < 1:
         raise InputError(f"--nproc is {nproc}; use 1 or more")
     if not script.is_file():

@@ -62,6 +62,7 @@ class Backend(ABC):
 
     name: ClassVar[str]
     Module: ClassVar[type]  # the native base class of every layer
+    trains: ClassVar[bool] = True
 
     def __init__(self, job: Job, device: str) -> None:
         self.job = job

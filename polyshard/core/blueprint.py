@@ -17,16 +17,16 @@ from polyshard.core.mesh import Mesh
 
 def blueprint(degrees: Mapping[str, int] | None = None, rank: int = 0) -> Mesh:
     degrees = {"tp": 1, "pp": 1, "dp": 1, **(degrees or {})}
-    backend = _Blueprint(Job(rank=rank, size=math.prod(degrees.values())))
+    backend = Blueprint(Job(rank=rank, size=math.prod(degrees.values())))
     return Mesh(cast(Backend, backend), degrees)
 
 
-class _Blueprint:
+class Blueprint:
     """The few parts of the contract that constructors use. A parameter is only its shape."""
 
     name = "blueprint"
     device = "none"
-    gelu = gelu_tanh = relu = silu = None  # constructors pick one and do not call it
+    gelu = gelu_tanh = relu = silu = cast(Any, None)  # constructors pick one and do not call it
 
     class Module:
         pass

@@ -92,7 +92,8 @@ def _gather(group: Group, split: Split, x: Tensor) -> Tensor:
     if short := max(split.widths) - x.shape[-1]:
         x = ops.concat([x, ops.zeros([*x.shape[:-1], short], x)], -1)
     shards = group.all_gather(x)
-    return ops.concat([shards[rank][..., :width] for rank, width in enumerate(split.widths)], -1)
+    firsts = {held: split.ranges.index(held) for held in split.ranges}  # of ranks that share one
+    return ops.concat([shards[rank][..., : len(held)] for held, rank in firsts.items()], -1)
 
 
 def _sum_shared(group: Group, parts: Sequence[Split], grad: Tensor) -> Tensor:

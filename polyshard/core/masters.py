@@ -61,7 +61,6 @@ class Masters(Keeper):
         self._left: Counter[Master] = Counter()  # backward passes, in this step
         self._ready: list[Master] = []
         self._sent: deque[tuple[list[Master], Callable[[], list[Tensor]]]] = deque()
-        self._tenants: dict[int, Master] = {}  # of the buffers
 
     @property
     def weights(self) -> list[Parameter]:
@@ -73,19 +72,14 @@ class Masters(Keeper):
 
     def publish(self) -> None:
         """Bring the model's tensors up to date with `weights`."""
-        self._tenants.clear()
         if self.mesh.zero < 3:
             kept = (master for master in self.all if master.weight is not master.parameter)
             for bucket in buckets.fill(kept, lambda master: master.parameter.size):
                 self._spread(bucket, [master.weight.tensor for master in bucket])
 
     def provide(self, block: Block) -> None:
-        if self.mesh.zero == 3:
-            masters = self.of[block.path]
-            absent = [m for m in masters if self._tenants.get(id(m.parameter.tensor)) is not m]
-            if absent:
-                self._spread(absent, [master.weight.tensor for master in absent])
-                self._tenants.update({id(master.parameter.tensor): master for master in absent})
+        if self.mesh.zero == 3 and (masters := self.of[block.path]):
+            self._spread(masters, [master.weight.tensor for master in masters])
 
     def recomputes(self, block: Block) -> bool:
         return block.path in self.recomputed
@@ -176,7 +170,6 @@ class Masters(Keeper):
                 self._spread(bucket, values)
             for master in bucket:
                 master.grad = None
-        self._tenants.clear()
 
 
 def _add(total: Tensor | None, more: Tensor) -> Tensor:

@@ -116,7 +116,8 @@ def join(
     """Checks that all ranks have the same degrees and `settings`, before those can cause a hang."""
     if device not in DEVICES:
         raise InputError(f"unknown device {device!r}; {suggest(str(device), DEVICES)}")
-    plugin, job = find_backend(backend), job or Job.current()
+    plugin = find_backend(backend)
+    job = job or plugin.joined() or Job.current()
     check_degrees(degrees, job)
     ops = plugin.start(job, device)
     if job.size == 1:

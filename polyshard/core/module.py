@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -108,12 +108,12 @@ class Parameter:
     stages: tuple[int, ...] = ()  # the pipeline ranks that each hold a copy, if several do
     rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         """Of this tensor-parallel rank's part."""
         return self.sharding.local_shape(self.mesh.tp.rank)
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
@@ -152,6 +152,19 @@ class Parameter:
             return mean + piece.std * values
 
         self.fill(draw)
+
+
+def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[Parameter]:
+    """Each tensor once, and then any that a user has added, taken to be whole on every rank."""
+    found: dict[int, Parameter] = {}
+    for parameter in declared:
+        found.setdefault(id(parameter.tensor), parameter)
+    for name, tensor in module.named_parameters():
+        if id(tensor) not in found:
+            shape = tuple(tensor.shape) or (1,)
+            whole = Sharding(shape, 0, (Split.copies(shape[0], mesh.tp.size),))
+            found[id(tensor)] = Parameter(mesh, name, tensor, whole)
+    return list(found.values())
 
 
 @functools.cache

@@ -91,6 +91,7 @@ class Placement:
             )
         edges = [0, *itertools.accumulate(layers[:-1]), len(units)]
         self.blocks = list(blocks)
+        self._routes: dict[tuple[str, ...], list[Route]] = {}
         self.stages: list[list[Block]] = []
         for start, stop in itertools.pairwise(edges):
             copies = {block.writes: block for block in blocks if block.shape is None}
@@ -101,6 +102,12 @@ class Placement:
 
     def routes(self, wanted: str = "output", given: Collection[str] = ()) -> list[Route]:
         """Each stage's, without the blocks that `wanted` does not need when `given` is at hand."""
+        key = wanted, *given
+        if key not in self._routes:
+            self._routes[key] = self._find_routes(wanted, given)
+        return self._routes[key]
+
+    def _find_routes(self, wanted: str, given: Collection[str]) -> list[Route]:
         needed, routes = {wanted}, []
 
         def writers(stage: int) -> list[Block]:

@@ -1,11 +1,12 @@
-"""Finding backends, the built-in ones included, through the `polyshard` entry points."""
+"""Finding backends, the built-in ones included, and models through the `polyshard` entry points."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from importlib.util import find_spec
+from typing import Any, NamedTuple
 
 import pluggy
 
@@ -25,6 +26,16 @@ class BackendPlugin:
     framework: str  # its import name
     fix: str  # what to do when it does not import
     load: Callable[[Job], type[Backend]]  # imports the framework
+    trains: bool = True
+    # The job that the user has already started the framework in, if they have.
+    joined: Callable[[], Job | None] = lambda: None
+    # Imports the module that works on transformers' models of this framework.
+    adapter: Callable[[], Any] | None = None
+
+    def check_trains(self) -> None:
+        self.check_installed()
+        if not self.trains:
+            raise InputError(f"backend {self.name!r} is for inference only; train with another")
 
     def check_installed(self) -> None:
         if find_spec(self.framework) is None:
@@ -48,26 +59,48 @@ class Hooks:
     def polyshard_backend(self) -> BackendPlugin | None:
         """The backend that this plugin provides."""
 
+    @hookspec
+    def polyshard_model(self) -> type | None:
+        """The `Spec` of the model that this plugin provides."""
 
-def discover() -> tuple[dict[str, BackendPlugin], dict[str, str]]:
-    """The backends by name, and the error of each plugin that failed to describe itself."""
-    backends: dict[str, BackendPlugin] = {}
-    broken: dict[str, str] = {}
-    for entry in entry_points(group="polyshard"):
+
+class Plugins(NamedTuple):
+    backends: dict[str, BackendPlugin]
+    models: dict[str, Any]
+    broken: dict[str, str]  # the error of each plugin that failed to describe itself
+
+    def unknown(self, what: str, name: object, choices: Iterable[str]) -> InputError:
+        if name in list(self.broken):
+            error = self.broken[str(name)]
+            return InputError(f"the plugin {name!r} is broken ({error}); reinstall its package")
+        return InputError(f"{what} {name!r}; {suggest(str(name), choices)}")
+
+
+def discover() -> Plugins:
+    found = Plugins({}, {}, {})
+    entries = entry_points(group="polyshard")
+    for entry in sorted(entries, key=lambda entry: not entry.value.startswith("polyshard.")):
         manager = pluggy.PluginManager("polyshard")  # one each, so that a fault stays its own
         manager.add_hookspecs(Hooks)
         try:
-            manager.load_setuptools_entrypoints("polyshard", name=entry.name)
-            backends.update({plugin.name: plugin for plugin in manager.hook.polyshard_backend()})
-        except Exception as error:
-            broken[entry.name] = f"{type(error).__name__}: {error}"
-    return backends, broken
+            manager.register(entry.load())
+            manager.check_pending()
+            backends = {plugin.name: plugin for plugin in manager.hook.polyshard_backend()}
+            models = {spec.model_type: spec for spec in manager.hook.polyshard_model()}
+            if not backends and not models:
+                raise LookupError("it provides no backend and no model")
+            for name in backends.keys() & found.backends | models.keys() & found.models:
+                raise LookupError(f"another plugin already provides {name!r}")
+        except (Exception, SystemExit) as error:
+            found.broken[entry.name] = f"{type(error).__name__}: {error}"
+        else:
+            found.backends.update(backends)
+            found.models.update(models)
+    return found
 
 
 def find_backend(name: str) -> BackendPlugin:
-    backends, broken = discover()
-    if name in backends:
-        return backends[name]
-    if name in broken:
-        raise InputError(f"the plugin {name!r} is broken ({broken[name]}); reinstall its package")
-    raise InputError(f"unknown backend {name!r}; {suggest(name, backends)}")
+    found = discover()
+    if name not in list(found.backends):
+        raise found.unknown("unknown backend", name, found.backends)
+    return found.backends[name]

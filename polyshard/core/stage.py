@@ -11,9 +11,8 @@ from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
 from polyshard.core.group import Group
 from polyshard.core.mesh import Mesh
-from polyshard.core.module import Container, Layers, Module, Parameter, walk
+from polyshard.core.module import Container, Layers, Module, Parameter, walk, with_added
 from polyshard.core.placement import Block, Placement, Route
-from polyshard.core.sharding import Sharding, Split
 
 
 class Stage(Module):
@@ -24,7 +23,6 @@ class Stage(Module):
         self.placement = placement
         stages = placement.stages_of(mesh.pp.rank)
         self.blocks = list({block.path: block for stage in stages for block in stage}.values())
-        self._routes: dict[tuple[str, ...], list[Route]] = {}
 
         # A group for each link: on Paddle, a chain of sends within one group hangs.
         size = mesh.pp.size
@@ -60,10 +58,7 @@ class Stage(Module):
         return self._links[self.mesh.pp.rank + min(direction, 0)]
 
     def routes(self, batch: Batch) -> list[Route]:
-        key = (batch.wanted, *batch.given)
-        if key not in self._routes:
-            self._routes[key] = self.placement.routes(batch.wanted, batch.given)
-        return self._routes[key]
+        return self.placement.routes(batch.wanted, batch.given)
 
     def run(self, batch: Batch) -> Tensor:
         """The wanted tensor, where this is the only stage."""
@@ -89,14 +84,7 @@ class Stage(Module):
         return list(found.values())
 
     def all_parameters(self) -> list[Parameter]:
-        """The declared ones, and any that a user has added, taken to be whole on every rank."""
-        found = {id(p.tensor): p for p in self.declared()}
-        for name, tensor in self.named_parameters():
-            if id(tensor) not in found:
-                shape = tuple(tensor.shape) or (1,)
-                whole = Sharding(shape, 0, (Split.copies(shape[0], self.mesh.tp.size),))
-                found[id(tensor)] = Parameter(self.mesh, name, tensor, whole)
-        return list(found.values())
+        return with_added(self.mesh, self, self.declared())
 
     def some_weight(self) -> Tensor:
         return next(m.weight for _, m in walk(self.ops, self, "") if "weight" in m.shardings)

@@ -30,6 +30,9 @@ class Keeper:
     def recomputes(self, block: Block) -> bool:
         return False
 
+    def observe(self, what: str, block: Block, batch: Batch, x: Tensor) -> None:
+        """Called with its "output", and the "input gradient" of the tensor that it rewrites."""
+
 
 class Tape:
     """One micro-batch's way through some blocks."""
@@ -54,6 +57,7 @@ class Tape:
             later = self.keeper.recomputes(block)
             with ops.no_grad() if later else nullcontext():
                 output = tensors[block.writes] = self.stage.run_block(block, batch, inputs)
+            self.keeper.observe("output", block, batch, output)
             needs_grad.discard(block.writes)
             if later or (not isinstance(output, tuple) and ops.requires_grad(output)):
                 needs_grad.add(block.writes)
@@ -78,4 +82,6 @@ class Tape:
                     continue
                 if (part := grad if output is x else ops.grad(x)) is not None:
                     grads[name] = grads[name] + part if name in grads else part
+                    if name == block.writes:
+                        self.keeper.observe("input gradient", block, self.batch, part)
         return grads

@@ -1,5 +1,7 @@
 """Model definitions. None knows a framework or has a variant for a layout."""
 
+from polyshard.core.errors import InputError
+from polyshard.core.registry import discover
 from polyshard.models.gpt import GPT2Spec
 from polyshard.models.halves import EncoderDecoderSpec
 from polyshard.models.llama import LlamaSpec
@@ -8,7 +10,7 @@ from polyshard.models.seq2seq import Seq2SeqSpec
 from polyshard.models.spec import Spec
 from polyshard.models.t5 import T5Spec
 
-__all__ = ["SPECS", "EncoderDecoderSpec", "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "Spec", "T5Spec"]
+__all__ = ["EncoderDecoderSpec", "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "Spec", "T5Spec"]
 
 SPECS: dict[str, type[Spec]] = {
     spec.model_type: spec for spec in (GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec)
@@ -16,3 +18,15 @@ SPECS: dict[str, type[Spec]] = {
 ENCODERS: dict[str, type[EncoderDecoderSpec]] = {
     spec.model_type: spec for spec in (PerceiverSpec, Seq2SeqSpec, T5Spec)
 }
+
+
+def find_model(model_type: object, where: str = "") -> type[Spec]:
+    """A built-in model, or else a plugin's."""
+    if model_type in list(SPECS):
+        return SPECS[str(model_type)]
+    plugins = discover()
+    if model_type not in list(plugins.models):
+        error = plugins.unknown("unsupported model type", model_type, SPECS | plugins.models)
+        raise InputError(f"{where}: {error}") if where else error
+    spec: type[Spec] = plugins.models[str(model_type)]
+    return spec

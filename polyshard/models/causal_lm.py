@@ -8,13 +8,13 @@ from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch import IGNORE, Batch, Sample, shift, within_documents
 from polyshard.core.errors import InputError
 from polyshard.core.layers import check_ids
-from polyshard.models.model import Model, Output
+from polyshard.models.model import Model
 from polyshard.models.padding import read_ids, read_mask, read_states, with_states
 from polyshard.models.spec import Spec
 
 
 class CausalLM(Model):
-    def forward(
+    def prepare(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
@@ -23,11 +23,11 @@ class CausalLM(Model):
         labels: Tensor | None = None,
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
-    ) -> Output:
+    ) -> tuple[Batch, Array]:
         ops = self.ops
         samples, real = ops.uncompiled(self._unpad)(input_ids, attention_mask, position_ids, labels)
         cross = encoder_hidden_states, encoder_attention_mask
-        return self._compute(ops.uncompiled(self._with_states)(samples, real, *cross), real)
+        return ops.uncompiled(self._with_states)(samples, real, *cross), real
 
     def _unpad(
         self,

@@ -21,7 +21,7 @@ class EncoderDecoder(Model):
 
     spec: EncoderDecoderSpec
 
-    def forward(
+    def prepare(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -33,7 +33,7 @@ class EncoderDecoder(Model):
         labels: Tensor | None = None,
         next_token_loss: bool = False,
         encoder_only: bool = False,
-    ) -> Output:
+    ) -> tuple[Batch, Array]:
         hidden = self.ops.uncompiled
         decoding = decoder_input_ids, decoder_attention_mask, cross_attention_mask, labels
         if next_token_loss or any(x is not None for x in (*decoding, encoder_outputs)):
@@ -41,7 +41,8 @@ class EncoderDecoder(Model):
                 raise InputError("encoder_only takes input_ids and attention_mask; drop the rest")
             self.check_half("decoder")
         elif encoder_only or not self.has_half("decoder"):
-            return self._compute(*hidden(self._for_encoder)(input_ids, attention_mask))
+            batch, real = hidden(self._for_encoder)(input_ids, attention_mask)
+            return batch, real
 
         samples, real = hidden(self._targets)(
             decoder_input_ids, decoder_attention_mask, labels, next_token_loss
@@ -52,7 +53,7 @@ class EncoderDecoder(Model):
         else:
             states = getattr(encoder_outputs, "encoder_last_hidden_state", encoder_outputs)
             batch = hidden(self._with_states)(samples, real, states, *masks)
-        return self._compute(batch, real)
+        return batch, real
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """[batch, length or hidden_steps, width], with zeros at padding."""

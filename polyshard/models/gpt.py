@@ -74,9 +74,6 @@ class GPT2Spec(Spec):
     def inner(self) -> int:
         return self.n_inner or 4 * self.n_embd
 
-    def attention_work(self, batch: Batch) -> float:
-        return self.n_layer * self.width * batch.pairs(batch)
-
     def blocks(self) -> list[Block]:
         def embedding(mesh: Mesh) -> Module:
             return VocabParallelEmbedding(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,10 @@ class Model(Stage):
         self.seed = seed
         self.calls = 0  # in training mode; the step in a dropout mask's address
 
+    def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:
+        """A call's real tokens, and where they stand in its padded output."""
+        raise NotImplementedError
+
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:
@@ -51,7 +56,9 @@ class Model(Stage):
         self.calls += self.training
         return Batch(numbered, Step(self.seed, self.calls, count), given=given, wanted=wanted)
 
-    def _compute(self, batch: Batch, real: Array) -> Output:
+    def forward(self, *inputs: Any, **named: Any) -> Output:
+        """Takes what `prepare` does."""
+        batch, real = self.prepare(*inputs, **named)
         result = executor.call(self, batch)
         if batch.targets is not None:
             return Output(loss=result)

@@ -86,9 +86,9 @@ class Spec(Settings):
         weights = sum(cost * (shape[0] if shape else batch.target_count) for cost, shape in rows)
         return weights + self.attention_work(batch)
 
-    @abstractmethod
     def attention_work(self, batch: Batch) -> float:
         """Multiply-adds of all layers' scores and weighted sums, without what a mask hides."""
+        return sum(block.is_layer for block in self.blocks()) * self.width * batch.pairs(batch)
 
     @abstractmethod
     def blocks(self) -> list[Block]: ...

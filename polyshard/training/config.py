@@ -153,7 +153,7 @@ class RunConfig(Engine):
         return self
 
 
-def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
+def read_config(path: Path, overrides: Sequence[str] = (), needs_data: bool = True) -> RunConfig:
     """`overrides` are `section.key=value`, where the value is TOML or else a bare string."""
     with open_file(path) as file:
         text = next(file.chunks(_LONGEST + 1), "")
@@ -177,6 +177,8 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> RunConfig:
             if not isinstance(table, dict):
                 raise InputError(f"{override!r}: {section} is a value, not a section; set it whole")
         table[key] = _value(name.strip(), text)
+    if not needs_data and isinstance(data := values.setdefault("data", {}), dict):
+        data.setdefault("path", "unused")
     return RunConfig.parse(values)
 
 

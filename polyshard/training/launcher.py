@@ -30,7 +30,9 @@ _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
 
 
-def launch(program: Sequence[str], ranks: int, saves: bool = False) -> None:
+def launch(
+    program: Sequence[str], ranks: int, saves: bool = False, python: str = sys.executable
+) -> None:
     """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank.
 
     If it `saves` when told to stop, it is given the time to.
@@ -40,7 +42,8 @@ def launch(program: Sequence[str], ranks: int, saves: bool = False) -> None:
         reports = [Path(folder) / f"{rank}.json" for rank in range(ranks)]
         try:
             for rank, report in enumerate(reports):
-                processes.append(_start(program, Job(rank, ranks, rank, ranks, port=port), report))
+                job = Job(rank, ranks, rank, ranks, port=port)
+                processes.append(_start(python, program, job, report))
             _watch(processes, reports, stop, saves)
         finally:
             _end(processes, 0 if saves else _GRACE_SECONDS)
@@ -55,21 +58,25 @@ def is_rank(degrees: Mapping[str, int]) -> bool:
 
 
 def launch_module(
-    module: str, settings: Settings, degrees: Mapping[str, int], saves: bool = False
+    module: str,
+    settings: Settings,
+    degrees: Mapping[str, int],
+    saves: bool = False,
+    python: str = sys.executable,
 ) -> None:
     """Run `module` on every rank, with one argument: a JSON file of `settings`."""
     with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
         file.write(settings.model_dump_json().encode())
-        launch(["-m", module, file.name], math.prod(degrees.values()), saves)
+        launch(["-m", module, file.name], math.prod(degrees.values()), saves, python)
 
 
-def _start(program: Sequence[str], job: Job, report: Path) -> Process:
+def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Process:
     defaults = {
         "OMP_NUM_THREADS": str(job.threads),
         "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
     }
     command = [
-        sys.executable,
+        python,
         "-m",
         "polyshard.training.rank",
         str(report),

@@ -25,9 +25,10 @@ class Finding:
 
 
 def probe_backends() -> list[Finding]:
-    backends, broken = discover()
+    backends, models, broken = discover()
     with ThreadPoolExecutor() as pool:
         findings = list(pool.map(_probe, backends.values()))
+    findings += [Finding(name, "a model") for name in models]
     findings += [Finding(name, error, "reinstall its package") for name, error in broken.items()]
     return sorted(findings, key=lambda finding: finding.name)
 
@@ -55,7 +56,8 @@ def _try(name: str) -> str:
     if backend.numpy(backend.matmul(ones, ones)).sum() != 8:
         sys.exit("it multiplies matrices wrongly")
     gpus = [f"cuda:{i} ({gpu})" for i, gpu in enumerate(backend.gpus())]
-    return f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}"
+    note = "" if backend.trains else "; inference only"
+    return f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}{note}"
 
 
 if __name__ == "__main__":

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.blueprint import blueprint
-from polyshard.core.errors import InputError, suggest
+from polyshard.core.errors import InputError
 from polyshard.core.mesh import Mesh
 from polyshard.core.registry import find_backend
-from polyshard.models import SPECS, Spec
+from polyshard.models import Spec, find_model
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
 from polyshard.training.config import ParallelConfig, RunConfig, flatten
@@ -38,11 +38,16 @@ class Run:
 
     @classmethod
     def prepare(cls, config: RunConfig) -> Run:
-        find_backend(config.backend).check_installed()
+        find_backend(config.backend).check_trains()
         if config.train.tensorboard and not find_spec("tensorboardX"):
             raise InputError(
                 "train.tensorboard needs more; run: pip install 'polyshard[tensorboard]'"
             )
+        return cls.read(config)
+
+    @classmethod
+    def read(cls, config: RunConfig) -> Run:
+        """Whether or not its backend is installed here."""
         spec, tokenizer = describe_model(config)
         arranged(spec, blueprint(config.parallel.degrees), config.parallel)
         source, data = config.model.get("from"), config.data
@@ -118,10 +123,8 @@ def describe_model(config: RunConfig) -> tuple[Spec, Tokenizer | None]:
         raise InputError(
             '[model] needs from = "FOLDER OR HUB NAME", or type = "llama" and its fields'
         )
-    if kind not in list(SPECS):
-        raise InputError(f"unknown model.type {kind!r}; {suggest(str(kind), SPECS)}")
     if tokenizer:
         fields.setdefault("vocab_size", tokenizer.vocab_size)
     if tokenizer and tokenizer.end_token is not None:
         fields.setdefault("eos_token_id", tokenizer.end_token)
-    return SPECS[kind].parse(fields, "model"), tokenizer
+    return find_model(kind, "model.type").parse(fields, "model"), tokenizer

@@ -42,8 +42,7 @@ def rank_table(run: Run) -> Table:
                 str(mesh.tp.rank),
                 f"{_count(model):,}",
                 "; ".join(
-                    _describe(blocks, run.spec.prefix)
-                    for blocks in model.placement.stages_of(stage)
+                    describe(blocks, run.spec.prefix) for blocks in model.placement.stages_of(stage)
                 ),
             )
     return table
@@ -53,7 +52,7 @@ def _count(model: Model) -> int:
     return sum(math.prod(p.sharding.local_shape(model.mesh.tp.rank)) for p in model.declared())
 
 
-def _describe(blocks: list[Block], prefix: str) -> str:
+def describe(blocks: list[Block], prefix: str) -> str:
     """Such as "embed_tokens, layers.0-13"."""
     names: list[str] = []
     for block in (block for block in blocks if block.shape):

@@ -63,7 +63,7 @@ class Trainer:
         norm: float | None = 0.0
         if whole.target_count:  # with none there is nothing to learn, and even decay must not act
             loss = self.forward_backward(number, samples)
-            norm = self._update(number, loss, lr)
+            norm = self.update(number, loss)
         seconds = time.perf_counter() - start
         tokens = whole.tokens + (whole.source.tokens if whole.source else 0)
         rates = tokens / seconds, 6 * self.model.spec.multiply_adds(whole) / seconds
@@ -82,7 +82,8 @@ class Trainer:
         self.masters.reduce()
         return float(model.ops.numpy(executor.total_loss()))
 
-    def _update(self, number: int, loss: float, lr: float) -> float | None:
+    def update(self, number: int, loss: float) -> float | None:
+        """Apply the gradient. Returns its norm, or None if it has overflowed."""
         config, masters = self.config, self.masters
         norm = masters.norm()  # the same on all ranks, so all of them skip or none does
         if not math.isfinite(loss + norm):
@@ -97,8 +98,7 @@ class Trainer:
         self.updates += 1
         self.calm_updates += 1
         factor = gradients.clipping(norm, config.clip_norm or math.inf) / masters.loss_scale
-        betas = config.betas[0], config.betas[1]
-        masters.update(AdamStep(self.updates, lr, betas, config.eps, config.weight_decay, factor))
+        masters.update(adam_step(config, number, self.updates, factor))
         if self.is_scaled and self.calm_updates >= LOSS_SCALE_PATIENCE:
             masters.loss_scale, self.calm_updates = masters.loss_scale * 2, 0
         return norm
@@ -120,6 +120,11 @@ class Trainer:
         self.updates = checkpoint.training["updates"]
         if self.is_scaled and (scaling := checkpoint.training["loss_scaling"]):
             self.masters.loss_scale, self.calm_updates = scaling["scale"], scaling["calm_updates"]
+
+
+def adam_step(config: TrainConfig, number: int, count: int = 1, factor: float = 1) -> AdamStep:
+    lr, betas = learning_rate(config, number), (config.betas[0], config.betas[1])
+    return AdamStep(count, lr, betas, config.eps, config.weight_decay, factor)
 
 
 def recomputed(placement: Placement, recompute: bool | int) -> set[str]:

@@ -17,6 +17,7 @@ import numpy as np
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
+from polyshard.models import Spec, find_model
 from polyshard.weights.tensors import Header, Store, read_slice
 
 FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 1, "manifest.json"
@@ -67,8 +68,9 @@ class Checkpoint(Store):
         for names in filter(None, world.exchange(changed)):
             raise self._damaged(f"{names[0]} does not match its checksum")
 
-    def fields(self) -> tuple[str, dict[str, Any]]:
-        return self.manifest["model"]["type"], self.manifest["model"]["fields"]
+    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
+        model = self.manifest["model"]
+        return find_model(model["type"], str(self.source)), model["fields"]
 
     @cached_property
     def headers(self) -> dict[str, Header]:

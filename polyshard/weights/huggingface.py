@@ -8,7 +8,7 @@ from typing import Any
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.models import SPECS
+from polyshard.models import Spec, find_model
 from polyshard.weights.hub import Source, fetch, read_json
 from polyshard.weights.tensors import Header, Store, open_safetensors, read_slice
 
@@ -17,18 +17,14 @@ class HuggingFaceModel(Store):
     def __init__(self, source: Source) -> None:
         self.source = source
 
-    def fields(self) -> tuple[str, dict[str, Any]]:
+    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         if (path := fetch(self.source, "config.json")) is None:
             raise InputError(
                 f"{self.source} has no config.json and no checkpoint; give a hub name, a folder "
                 "that save_pretrained wrote, or a run that has saved"
             )
         config = read_json(path)
-        if (kind := config.get("model_type")) not in list(SPECS):
-            raise InputError(
-                f"{path}: model_type {kind!r} is not supported; {', '.join(SPECS)} are"
-            )
-        spec = SPECS[kind]
+        spec = find_model(config.get("model_type"), str(path))
         # What is left of a config after `normalise` has refused the unsupported is either a field,
         # or (labels, versions, generation defaults) has no effect on the model's mathematics.
         fields = {k: v for k, v in spec.normalise(config).items() if k in spec.model_fields}
@@ -36,7 +32,7 @@ class HuggingFaceModel(Store):
             fields |= {
                 k: v for k, v in read_json(path).items() if k == "eos_token_id"
             }  # may be more
-        return kind, fields | spec.implied(config, lambda: self.headers)
+        return spec, fields | spec.implied(config, lambda: self.headers)
 
     @cached_property
     def headers(self) -> dict[str, Header]:

@@ -17,7 +17,7 @@ from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError
 from polyshard.core.module import Parameter
 from polyshard.core.sharding import Piece
-from polyshard.models import SPECS, Spec
+from polyshard.models import Spec
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
 from polyshard.weights.hub import Source
@@ -48,12 +48,12 @@ class Store(ABC):
     def read(self, name: str, index: tuple[slice, ...]) -> Array: ...
 
     @abstractmethod
-    def fields(self) -> tuple[str, dict[str, Any]]:
-        """Its model type, and its spec's fields."""
+    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
+        """Its kind of spec, and that one's fields."""
 
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
-        return SPECS[kind].parse(fields | SPECS[kind].normalise(overrides or {}), "model")
+        return kind.parse(fields | kind.normalise(overrides or {}), "model")
 
 
 class Weights:

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import polyshard
-from tests.attention_cases import Case
+from polyshard_conformance.attention_cases import Case
 
 
 class Driver:

@@ -13,7 +13,7 @@ import pytest
 import polyshard
 from polyshard.core.attention.cache import Cache
 from polyshard.core.batch import Batch, Sample, Step
-from tests.attention_cases import Case
+from polyshard_conformance.attention_cases import Case
 from tests.conftest import BACKENDS
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and CUDA builds are Linux's")

@@ -8,8 +8,9 @@ import pytest
 
 from polyshard.training import launcher
 from polyshard.training.config import read_config
+from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import assert_close, cli, column
+from tests.helpers import cli, column
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import polyshard
-from tests import oracle
-from tests.helpers import assert_close, leaf, merge, parameters_of, random, shards
+from polyshard_conformance.checks import assert_close, differentiate, leaf, random
+from tests.helpers import merge, parameters_of, shards
 
 X, WEIGHT, BIAS = random(2, 3, 7), random(11, 7), random(11)
 IDS = np.array([[0, 10, 5], [5, 6, 2]])
@@ -33,9 +33,7 @@ def _linear(mesh, kind, out_features, upstream):
     [("ColumnParallelLinear", 11), ("ColumnParallelLinear", [5, 6]), ("RowParallelLinear", 11)],
 )
 def test_linear_equals_a_plain_one(ranks, layout, kind, out_features):
-    y, upstream, (dx, dw, db) = oracle.differentiate(
-        lambda t, x, w, b: x @ w.T + b, X, WEIGHT, BIAS
-    )
+    y, upstream, (dx, dw, db) = differentiate(lambda t, x, w, b: x @ w.T + b, X, WEIGHT, BIAS)
     results = ranks.run(layout, _linear, kind, out_features, upstream)
     for result in results:
         assert_close(result[0], y)
@@ -50,7 +48,7 @@ def _embedding(mesh, upstream):
 
 @pytest.mark.layouts("tp=1", "tp=2", "tp=4")
 def test_embedding_equals_a_plain_one(ranks, layout):
-    y, upstream, (dw,) = oracle.differentiate(
+    y, upstream, (dw,) = differentiate(
         lambda t, w: t.nn.functional.embedding(t.tensor(IDS), w, padding_idx=6), WEIGHT
     )
     results = ranks.run(layout, _embedding, upstream)

@@ -4,8 +4,8 @@ import pytest
 import polyshard
 from polyshard.core import loss
 from polyshard.core.batch import Batch, Sample, Step
-from tests import oracle
-from tests.helpers import assert_close, leaf, merge, parameters_of, random, shards
+from polyshard_conformance.checks import assert_close, differentiate, leaf, random
+from tests.helpers import merge, parameters_of, shards
 
 LABELS = np.array([[1, 10, -100], [0, -100, 5]])
 
@@ -32,7 +32,7 @@ def _cross_entropy(mesh, logits, labels, upstream, options):
 def test_loss_and_gradient_equal_torchs(ranks, layout, scale, options):
     logits = random(2, 3, 11) * scale
     labels = np.where(LABELS < 0, options.get("ignore_index", -100), LABELS)
-    value, upstream, (grad,) = oracle.differentiate(
+    value, upstream, (grad,) = differentiate(
         lambda t, x: t.nn.functional.cross_entropy(x.mT, t.tensor(labels), **options), logits
     )
     results = ranks.run(layout, _cross_entropy, logits, labels, upstream, options)
@@ -96,7 +96,7 @@ def _head(mesh, upstream):
 
 @pytest.mark.layouts("tp=1", "tp=2")
 def test_the_chunked_head_equals_a_whole_one(ranks, layout):
-    value, upstream, (d_hidden, d_weight) = oracle.differentiate(
+    value, upstream, (d_hidden, d_weight) = differentiate(
         lambda t, x, w: t.nn.functional.cross_entropy(x @ w.T, t.tensor(TARGETS)),
         random(ROWS, 4),
         random(VOCAB, 4),

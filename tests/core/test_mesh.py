@@ -1,11 +1,15 @@
 import subprocess
 import sys
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import polyshard
 from polyshard.core.blueprint import blueprint
+from polyshard.core.errors import InputError
 from polyshard.core.job import Job, cores
+from polyshard.core.mesh import join
 
 
 def test_tensor_parallel_ranks_are_neighbours():
@@ -61,7 +65,7 @@ def run(code):
 def test_listing_backends_imports_no_framework():
     code = """
 import sys, polyshard, polyshard.cli
-backends = sorted(polyshard.core.registry.discover()[0])
+backends = sorted(polyshard.core.registry.discover().backends)
 print(backends, set(backends) & set(sys.modules))
 """
     assert run(code) == "['oneflow', 'paddle', 'torch'] set()\n"
@@ -77,3 +81,72 @@ changed = [k for k in ("RANK", "MASTER_PORT", "OMP_NUM_THREADS") if os.getenv(k)
 print(changed, logging.getLevelName(logging.root.level))
 """
     assert run(code) == "[] WARNING\n"
+
+
+SLURM = {"SLURM_PROCID": "9", "SLURM_NTASKS": "12", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "1"}
+SRUN = {"SLURM_STEP_ID": "0", "SLURM_NODEID": "2", "SLURM_STEP_NODELIST": "gpu[07-08,11],other"}
+PADDLE = {"PADDLE_TRAINERS_NUM": "4", "PADDLE_TRAINER_ID": "3", "PADDLE_MASTER": "first:6170"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "job"),
+    [
+        (SLURM, Job()),  # the batch script itself
+        (
+            SLURM | SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x2),2(x2)"},
+            Job(9, 12, 1, 2, "gpu07", 20028),
+        ),
+        (SLURM | {"MASTER_ADDR": "first", "MASTER_PORT": "7"}, Job(9, 12, 1, 12, "first", 7)),
+        (
+            PADDLE | {"PADDLE_LOCAL_RANK": "1", "PADDLE_LOCAL_SIZE": "2"},
+            Job(3, 4, 1, 2, "first", 6170),
+        ),
+    ],
+)
+def test_other_launchers_variables(monkeypatch, variables, job):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert Job.current() == job
+
+
+def _join_wrongly(mesh, how):
+    job, degrees, settings = mesh.backend.job, {"tp": 2, "pp": 1, "dp": 1}, {"train.lr": 1}
+    if (how, mesh.rank) == ("layout", 1):
+        degrees |= {"tp": 1, "dp": 2}
+    if (how, mesh.rank) == ("config", 1):
+        settings["train.lr"] = 2
+    if how == "hosts":
+        job = replace(job, local_rank=0)
+    with pytest.raises(InputError) as caught:
+        join(mesh.backend.name, degrees, "cpu", "auto", job, settings)
+    return str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("layout", "tp is 2 on rank 0 and 1 on rank 1"),
+        ("config", "train.lr is 1 on rank 0 and 2 on rank 1"),
+        ("hosts", "across two hosts"),
+    ],
+)
+def test_ranks_that_do_not_fit_together_are_all_told(ranks, how, message):
+    assert all(message in error for error in ranks.run("tp=2", _join_wrongly, how))
+
+
+def _listening(mesh):
+    sockets = {path.readlink().name for path in Path("/proc/self/fd").iterdir() if path.exists()}
+    rows = [
+        line.split()
+        for name in ("tcp", "tcp6")
+        for line in Path("/proc/net", name).read_text().splitlines()
+    ]
+    return {
+        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets
+    }
+
+
+@pytest.mark.slow
+def test_torch_ranks_on_one_host_listen_on_loopback_alone(torch_ranks):
+    assert torch_ranks.run("tp=2", _listening) == [{"0100007F"}] * 2

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from polyshard import LlamaSpec
 from polyshard.core.placement import Block, Placement
-from tests.seeded import given
+from polyshard_conformance.seeded import given
 
 
 def layers_of(placement):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from polyshard.core import addressed
 from polyshard.core.sharding import Sharding, Split, split_heads
-from tests.seeded import given
+from polyshard_conformance.seeded import given
 
 
 @given(st.integers(1, 8), st.integers(1, 8), st.data())

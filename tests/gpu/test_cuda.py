@@ -12,8 +12,9 @@ import polyshard
 from polyshard.core.batch import Sample, shift
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
-from tests.attention_cases import Case
-from tests.helpers import assert_close, assert_differentiates_like, merge, random, shards
+from polyshard_conformance.attention_cases import Case
+from polyshard_conformance.checks import assert_close, assert_differentiates_like, random
+from tests.helpers import merge, shards
 
 pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 

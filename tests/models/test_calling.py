@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import assert_close, merge, shards
+from tests.helpers import merge, shards
 
 IDS = np.random.default_rng(0).integers(0, 32, (4, 8))
 MASK = np.array([[1] * 8, [1] * 5 + [0] * 3, [0] * 3 + [1] * 5, [1, 1, 0, 0, 1, 1, 1, 0]])

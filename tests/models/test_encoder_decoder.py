@@ -10,8 +10,9 @@ from polyshard import Seq2SeqSpec, T5Spec
 from polyshard.core.batch import Sample
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
+from polyshard_conformance.checks import assert_close, leaf, random
 from tests import oracle
-from tests.helpers import assert_close, leaf, merge, random, shards
+from tests.helpers import merge, shards
 from tests.models import references
 
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "pp=4", "tp=2,pp=2")

@@ -8,7 +8,8 @@ from polyshard import T5Spec
 from polyshard.core.blueprint import blueprint
 from polyshard.core.sharding import Split
 from polyshard.models.relative import RelativeBias
-from tests.helpers import merge, random, shards
+from polyshard_conformance.checks import random
+from tests.helpers import merge, shards
 from tests.models.test_encoder_decoder import DECODER_IDS, IDS, LABELS, MASK, model_of
 
 SOURCES = [[5, 9, 2, 30, 17, 4, 11], [8], [21, 6, 6], [14, 2, 7]]

@@ -8,8 +8,9 @@ import pytest
 import polyshard
 from polyshard.core.blueprint import blueprint
 from polyshard.models.build import unfilled
+from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import assert_close, merge, shards
+from tests.helpers import merge, shards
 
 IDS = np.arange(16).reshape(2, 8)
 

@@ -6,8 +6,8 @@ import pytest
 import polyshard
 from polyshard.core.attention.cache import Cache
 from polyshard.core.batch import Batch, Sample, Step
+from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import assert_close
 
 PROMPTS = [[5, 9, 2, 30, 17, 4, 11], [8], [21, 6, 6], [14, 2, 7]]
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2")

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import assert_close, merge, shards
+from tests.helpers import merge, shards
 
 IDS = np.arange(8)[None] + 4
 PACKED = np.array([[0, 1, 2, 0, 1, 2, 3, 4]])

@@ -8,7 +8,9 @@ import pytest
 
 import polyshard
 from polyshard.core.module import walk
-from tests.helpers import assert_close, merge, read_spec, shards
+from polyshard_conformance.checks import assert_close
+from tests import oracle
+from tests.helpers import merge, read_spec, shards
 
 IDS = np.arange(12).reshape(2, 6)
 
@@ -99,3 +101,53 @@ def test_torch_casts_it_to_bf16(saved):
     loss.backward()
     assert loss.item() == pytest.approx(expected, rel=0.02)
     assert model.lm_head.weight.grad.dtype == torch.bfloat16
+
+
+def test_hooks_see_a_layers_output_and_can_change_it(mesh, ops, backend, saved):
+    model, seen = polyshard.load(saved("llama"), mesh), []
+    expected, layer = ops.numpy(model(IDS).logits), model.model.layers[1].mlp
+    register = (
+        layer.register_forward_post_hook if backend == "paddle" else layer.register_forward_hook
+    )
+    register(lambda module, inputs, output: seen.append(tuple(output.shape)) or output * 0)
+    assert not np.allclose(ops.numpy(model(IDS).logits), expected)
+    polyshard.forward_backward(model, input_ids=IDS, labels=IDS)
+    assert seen == [(12, 16), (6, 16), (6, 16)]
+
+
+def test_train_and_eval_switch_dropout(mesh, ops, saved):
+    model = polyshard.load(saved("gpt2-dropout"), mesh)
+    expected = ops.numpy(model(IDS).logits)
+    model.train()
+    assert not np.allclose(ops.numpy(model(IDS).logits), expected)
+    model.eval()
+    assert np.array_equal(ops.numpy(model(IDS).logits), expected)
+
+
+def test_two_backends_take_turns_in_one_process(mesh, saved):
+    models = [
+        polyshard.load(saved("llama"), m) for m in (mesh, polyshard.init("torch", device="cpu"))
+    ]
+    for loss in [model(IDS, labels=IDS).loss for model in models]:
+        loss.backward()
+    assert_close(*(merge([shards(model.declared(), gradients=True)]) for model in models))
+
+
+def _accumulate_and_clip(mesh, source):
+    model, ids = polyshard.load(source, mesh), np.split(IDS, mesh.dp.size)[mesh.dp.rank]
+    for schedule in ("1f1b", "gpipe"):
+        loss = polyshard.forward_backward(model, input_ids=ids, labels=ids, schedule=schedule)
+    return loss, polyshard.clip_grad_norm(model, 0.5), shards(model.declared(), gradients=True)
+
+
+@pytest.mark.layouts("tp=1", "tp=2,pp=2", "pp=2,dp=2")
+@pytest.mark.parametrize("name", ["llama-one-kv", "t5"])
+def test_pipelined_gradients_accumulate_and_are_clipped_as_one(ranks, layout, saved, name):
+    import torch
+
+    reference = oracle.load(saved(name))
+    (2 * (loss := oracle.call(reference, input_ids=IDS, labels=IDS).loss)).backward()
+    norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.5).item()
+    losses, norms, grads = zip(*ranks.run(layout, _accumulate_and_clip, saved(name)), strict=True)
+    assert_close([losses, norms], [[loss.item()] * len(losses), [norm] * len(losses)])
+    assert_close(merge(grads), oracle.gradients(reference))

@@ -10,8 +10,9 @@ from polyshard.core import buckets
 from polyshard.core.batch import Sample, shift
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
+from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import assert_close, merge, read_spec, shards
+from tests.helpers import merge, read_spec, shards
 
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2", "tp=2,dp=2")
 

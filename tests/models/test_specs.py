@@ -4,7 +4,7 @@ import pytest
 import polyshard
 from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.models.rope import RotaryEmbedding
-from tests.helpers import assert_close
+from polyshard_conformance.checks import assert_close
 
 LLAMA3 = {
     "factor": 8.0,

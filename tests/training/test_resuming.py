@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import assert_close, cli, column, command, wait_for
+from tests.helpers import cli, column, command, wait_for
 from tests.weights.test_checkpoints import flip
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -66,12 +67,12 @@ def test_resuming_in_place_is_exact(backend, more):
     assert_close(runs.stored("run"), runs.stored("unbroken"), 0)
 
 
-def test_the_loss_scale_is_resumed():
-    common = ["train.precision=fp16", "model.initializer_range=0.002"]
-    runs.train(*common, "train.stop_after=4")
-    assert runs.train(*common) == runs.train(*common, "out=unbroken")
-    assert column("run", "loss_scale") == column("unbroken", "loss_scale")
-    assert column("run", "loss_scale")[4] < 2**16
+def test_the_loss_scale_is_resumed(monkeypatch):
+    monkeypatch.setattr("polyshard.training.trainer.LOSS_SCALE_PATIENCE", 3)
+    monkeypatch.setattr("polyshard.training.trainer.FIRST_LOSS_SCALE", 2.0)
+    runs.train("train.precision=fp16", "train.stop_after=4")
+    assert runs.train("train.precision=fp16") == runs.train("train.precision=fp16", "out=unbroken")
+    assert column("run", "loss_scale") == [2, 2, 2, 4, 4, 4, 8, 8]
 
 
 def test_old_checkpoints_are_pruned_and_a_finished_run_is_left_alone(capsys):

@@ -12,9 +12,10 @@ from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.core.batch import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
+from polyshard_conformance.checks import assert_close
+from polyshard_conformance.ranks import degrees
 from tests import oracle
-from tests.helpers import assert_close, merge, shards
-from tests.ranks import degrees
+from tests.helpers import merge, shards
 
 HALVES = {"vocab_size": 37, "d_model": 18, "d_kv": 4, "d_ff": 27, "num_heads": 5, "num_layers": 2}
 DROPOUT = {"embd_pdrop": 0.5, "attn_pdrop": 0.5, "resid_pdrop": 0.5, "initializer_range": 0.2}
@@ -122,14 +123,6 @@ def test_replicas_hold_a_share(ranks, layout):
 def _curve(mesh, precision, settings):
     trainer = trainer_of(mesh, "llama", precision=precision, **settings)
     return [trainer.step(number, samples("llama", number % 6)).loss for number in range(1, 101)]
-
-
-@pytest.fixture(scope="module")
-def torch_ranks():
-    from tests.ranks import Ranks
-
-    with Ranks("torch") as ranks:
-        yield ranks
 
 
 @pytest.mark.layouts("tp=1", "dp=2")

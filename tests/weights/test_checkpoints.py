@@ -8,8 +8,9 @@ import pytest
 import polyshard
 from polyshard.core.blueprint import blueprint
 from polyshard.weights import checkpoint
+from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import assert_close, merge, shards
+from tests.helpers import merge, shards
 from tests.training.test_scaling import layout_of, samples, trainer_of
 
 VERSION_1 = Path(__file__).with_name("version-1")

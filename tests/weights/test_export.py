@@ -4,8 +4,9 @@ from safetensors.numpy import load_file
 
 import polyshard
 from polyshard.weights.export import export
+from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import assert_close, cli
+from tests.helpers import cli
 
 IDS = np.arange(12).reshape(2, 6)
 

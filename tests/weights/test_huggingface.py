@@ -81,7 +81,7 @@ def _head_differs_in_its_last_row(tensors):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "mistral"}, None, "model_type 'mistral' is not supported"),
+        ({"model_type": "mistral"}, None, "unsupported model type 'mistral'; choose from"),
         ({"quantization_config": {"bits": 4}}, None, "quantization_config is"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, None, "'yarn' is not supp"),
         ({"rope_interleaved": True}, None, "rope_interleaved is True"),

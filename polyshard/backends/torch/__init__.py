@@ -1,16 +1,36 @@
 """The PyTorch plugin. Importing it does not import PyTorch."""
 
+import importlib
+import os
+import sys
+from contextlib import suppress
+from functools import partial
+
 from polyshard.core.backend import Backend
+from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.registry import BackendPlugin, hookimpl
 
 
 @hookimpl
 def polyshard_backend() -> BackendPlugin:
-    return BackendPlugin("torch", "torch", "run: pip install 'polyshard[torch]'", _load)
+    adapter = partial(importlib.import_module, f"{__name__}.adapter")
+    fix = "run: pip install 'polyshard[torch]'"
+    return BackendPlugin("torch", "torch", fix, _load, joined=_joined, adapter=adapter)
 
 
 def _load(job: Job) -> type[Backend]:
     from polyshard.backends.torch.backend import TorchBackend
 
     return TorchBackend
+
+
+def _joined() -> Job | None:
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return None
+    rank, size = dist.get_rank(), dist.get_world_size()
+    with suppress(InputError):
+        if ((job := Job.current()).rank, job.size) == (rank, size):
+            return job
+    return Job(rank, size, int(os.environ.get("LOCAL_RANK", rank)), size)

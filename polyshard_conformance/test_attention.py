@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from polyshard.core.attention import blockwise
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.choice import Attend
-from tests.attention_cases import Case
-from tests.helpers import assert_close
-from tests.seeded import given
+from polyshard_conformance.attention_cases import Case
+from polyshard_conformance.checks import assert_close
+from polyshard_conformance.seeded import given
 
 
 @given(st.integers(0, 2**32).map(Case.draw), examples=120)

@@ -7,8 +7,7 @@ import numpy as np
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import Needs
 from polyshard.core.masks import AttentionDropout
-from tests import oracle
-from tests.helpers import assert_close, leaf
+from polyshard_conformance.checks import assert_close, differentiate, leaf
 
 
 @dataclass(frozen=True)
@@ -112,11 +111,11 @@ class Case:
         call, leaves = self.call(ops, convert)
         if any(kernel.limits(Needs.of(ops, call)).values()):
             return False
-        expected, upstream, grads = oracle.differentiate(self.reference, *self.arrays())
+        expected, upstream, grads = differentiate(self.reference, *self.arrays())
         output = kernel(call)
         assert output.dtype == call.q.dtype
         assert_close({str(self): ops.numpy(output)}, {str(self): expected}, tolerance)
-        if self.backward:
+        if self.backward and ops.trains:
             ops.backward([output], [ops.tensor(upstream, output)])
             actual = {f"{self} {i}": ops.numpy(ops.grad(x)) for i, x in enumerate(leaves)}
             assert_close(actual, dict(zip(actual, grads, strict=True)), tolerance)

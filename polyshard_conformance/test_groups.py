@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, random
+from polyshard_conformance.checks import assert_close, random
 
 pytestmark = pytest.mark.slow
 
@@ -102,3 +102,21 @@ def _late(mesh):
 
 def test_a_rank_may_keep_another_waiting(ranks):
     assert ranks.run("tp=2", _late) == [2, 2]
+
+
+def _meanwhile(mesh):
+    ops, tp = mesh.backend, mesh.tp
+    waits = [
+        begin(ops.tensor(random(2, 5, seed=mesh.rank)))
+        for begin in (tp.begin_all_reduce, tp.begin_reduce_scatter)
+    ]
+    told = tp.exchange({"é": "x" * 20 * mesh.rank})
+    return [ops.numpy(wait()) for wait in waits], told
+
+
+def test_collectives_that_are_begun_and_awaited_later(ranks):
+    total = random(2, 5, seed=0) + random(2, 5, seed=1)
+    for rank, ((whole, mine), told) in enumerate(ranks.run("tp=2", _meanwhile)):
+        assert_close(whole, total)
+        assert_close(mine, total[rank])
+        assert told == [{"é": ""}, {"é": "x" * 20}]

@@ -6,7 +6,9 @@ import weakref
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, leaf, random
+from polyshard_conformance.checks import assert_close, leaf, random
+
+pytestmark = pytest.mark.trains
 
 X = random(2, 3)
 ONES = np.ones_like(X)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from polyshard.core.backend import AdamStep
-from tests.helpers import assert_close, assert_differentiates_like, leaf, random
+from polyshard_conformance.checks import assert_close, assert_differentiates_like, leaf, random
 
 X, INDEX = random(5, 6), np.array([4, 0, 4, 2])
 
@@ -146,6 +146,7 @@ def test_softmax_over_a_large_vocabulary_sums_to_one(ops):
     assert_close(ops.numpy(ops.softmax(ops.tensor(x))).sum(-1, dtype=float), np.ones(4), 5e-5)
 
 
+@pytest.mark.trains
 def test_native_dropout_follows_its_seed(ops):
     x = ops.tensor(np.ones((100, 100), np.float32))
     first, other, again = (ops.numpy(y) for y in [ops.dropout(x, 0.2, s) for s in (1, 2, 1)])
@@ -156,6 +157,7 @@ def test_native_dropout_follows_its_seed(ops):
 
 
 @pytest.mark.parametrize(("size", "scale"), [(1e-8, 1.0), (1.0, 1e-8), (1.0, 1.0)])
+@pytest.mark.trains
 def test_adamw_equals_numpy(ops, size, scale):
     """Gradients as small as eps show where it is added."""
     arrays = [random(3, 4).astype(float), random(4).astype(float)]
@@ -178,6 +180,7 @@ def test_adamw_equals_numpy(ops, size, scale):
         assert_close(ops.numpy(p), a, 1e-6)
 
 
+@pytest.mark.trains
 def test_gradients_accumulate_and_can_be_replaced_and_dropped(ops):
     x, ones = leaf(ops, X), ops.tensor(np.ones_like(X))
     ops.backward([x * 2.0], [ones])

@@ -1,0 +1,35 @@
+"""The names that `polyshard` exports."""
+
+from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.loss import ParallelCrossEntropy
+from polyshard.core.mesh import init
+from polyshard.models import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
+from polyshard.models.build import build
+from polyshard.models.foreign import patch, shard, unpatch
+from polyshard.models.generation import generate
+from polyshard.models.native import clip_grad_norm, forward_backward, gather_state_dict
+from polyshard.weights.saving import save
+from polyshard.weights.stored import load, load_tokenizer
+
+__all__ = [
+    "ColumnParallelLinear",
+    "GPT2Spec",
+    "LlamaSpec",
+    "ParallelCrossEntropy",
+    "RowParallelLinear",
+    "Seq2SeqSpec",
+    "T5Spec",
+    "VocabParallelEmbedding",
+    "build",
+    "clip_grad_norm",
+    "forward_backward",
+    "gather_state_dict",
+    "generate",
+    "init",
+    "load",
+    "load_tokenizer",
+    "patch",
+    "save",
+    "shard",
+    "unpatch",
+]

@@ -1,0 +1,169 @@
+"""Our attention and RMSNorm inside a transformers LLaMA."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from polyshard.backends.torch.backend import TorchBackend
+from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.choice import Attend
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.job import Job
+from polyshard.core.masks import AttentionDropout
+
+NAME = "polyshard"
+
+
+def patch(model: Any) -> Any:
+    if model.config.model_type != "llama":
+        raise InputError(f"only a llama can be patched, and this is a {model.config.model_type}")
+    if not hasattr(model, "_before_patch"):
+        AttentionInterface.register(NAME, _attention)
+        AttentionMaskInterface.register(NAME, _mask)
+        hook = model.base_model.register_forward_pre_hook(_WarnOnce(), with_kwargs=True)
+        model._before_patch = model.config._attn_implementation, hook
+        model.config._attn_implementation = NAME
+        _retype(model, LlamaRMSNorm, FusedLlamaRMSNorm)
+    return model
+
+
+def unpatch(model: Any) -> Any:
+    if not hasattr(model, "_before_patch"):
+        raise InputError("this model is not patched; give the one that polyshard.patch was given")
+    model.config._attn_implementation, hook = model._before_patch
+    hook.remove()
+    del model._before_patch
+    _retype(model, FusedLlamaRMSNorm, LlamaRMSNorm)
+    return model
+
+
+def _retype(model: Any, old: type, new: type) -> None:
+    for module in model.modules():
+        if type(module) is old:
+            module.__class__ = new
+
+
+class FusedLlamaRMSNorm(LlamaRMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        ops, rows = _attend(x.device).ops, x.flatten(0, -2)
+        return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
+
+
+class _WarnOnce:
+    done = False
+
+    def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+        if not self.done and keywords.get("output_attentions", model.config.output_attentions):
+            self.done = True
+            message = "fused attention has no weights to return; polyshard.unpatch the model first"
+            warnings.warn(message, stacklevel=2)
+
+
+@functools.cache
+def _attend(device: torch.device) -> Attend:
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # put back the user's
+        return Attend(TorchBackend(Job(local_rank=device.index or 0), device.type))
+
+
+def _mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int = 0,
+    kv_offset: int = 0,
+    *,
+    mask_function: Any,
+    attention_mask: Tensor | None = None,
+    device: Any = None,
+    **_: Any,
+) -> Tensor:
+    """[batch, keys in use]: 0 at padding, and otherwise the number of the key's document."""
+    keys = torch.arange(int(kv_offset), int(q_offset) + q_length, device=device)
+    rows = torch.arange(batch_size, device=device)[:, None]
+    joins_previous = mask_function(rows, rows * 0, keys[None], (keys[None] - 1).clamp(min=0))
+    documents = 1 + (~joins_previous).expand(batch_size, -1).cumsum(1)
+    return documents if attention_mask is None else documents * attention_mask[:, keys]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where the real tokens of a padded batch are. Worked out once, for all layers."""
+
+    sequences: Sequences
+    queries: Tensor | None  # rows of the flattened batch, unless all are real
+    keys: Tensor | None
+
+    @classmethod
+    def of(cls, mask: Tensor, length: int) -> _Layout:
+        if not hasattr(mask, "_layout"):
+            documents = mask.numpy(force=True).astype(np.int64)
+            unique = np.where(documents, documents + np.arange(len(mask))[:, None] * 2**32, 0)
+            asking = unique[:, -length:]
+            seen = np.isin(unique, asking[asking > 0])
+            queries, keys = (
+                tuple(np.unique(x, return_counts=True)[1].tolist())
+                for x in (asking[asking > 0], unique[seen])
+            )
+            rows = (
+                None if real.all() else torch.tensor(np.flatnonzero(real), device=mask.device)
+                for real in (asking > 0, seen)
+            )
+            mask._layout = cls(Sequences(queries, keys), *rows)
+        layout: _Layout = mask._layout
+        return layout
+
+
+def _attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    dropout: float = 0.0,
+    scaling: float = 1.0,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From [batch, heads, length, dim] to [batch, length, heads, dim], with zeros at padding."""
+    (batch, heads, length, dim), bias = q.shape, None
+    if mask.ndim == 2:
+        layout, k, v = _Layout.of(mask, length), k[:, :, : mask.shape[1]], v[:, :, : mask.shape[1]]
+    else:  # the caller's own
+        layout = _Layout(Sequences((length,) * batch, (k.shape[2],) * batch, False), None, None)
+        bias = torch.where(mask, 0, torch.finfo(v.dtype).min) if mask.dtype == torch.bool else mask
+        bias = bias.to(v.dtype).expand(-1, heads, -1, -1)
+
+    def real(x: Tensor, rows: Tensor | None) -> Tensor:
+        x = x.transpose(1, 2).flatten(0, 1).to(v.dtype)
+        return x if rows is None else x[rows]
+
+    padded = (
+        q.new_zeros([batch * length, heads, dim], dtype=v.dtype)
+        if layout.queries is not None
+        else None
+    )
+    q, k, v = real(q, layout.queries), real(k, layout.keys), real(v, layout.keys)
+    out = q
+    if len(q):  # a chunk of a prefill may be all padding
+        drop = _dropout(dropout, len(q), heads, len(k)) if dropout else None
+        out = _attend(q.device)(Call(q, k, v, layout.sequences, scaling, bias, drop))
+    if padded is not None:
+        out = padded.index_put((layout.queries,), out)
+    return out.reshape(batch, length, heads, dim), None
+
+
+def _dropout(p: float, queries: int, heads: int, keys: int) -> AttentionDropout:
+    """Drawn from torch's generator, as the model's own would be."""
+    rows, columns = (
+        torch.randint(2**62, shape, device="cpu").numpy().astype(np.uint64)
+        for shape in ((queries, heads), (keys,))
+    )
+    return AttentionDropout(p, rows, columns, int(columns[0]) >> 32)

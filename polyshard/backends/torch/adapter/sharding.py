@@ -1,0 +1,147 @@
+"""Replacing a transformers model's layers with parallel ones, as a policy says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from polyshard.backends.torch.adapter.policies import POLICIES
+from polyshard.backends.torch.adapter.randomness import keep_in_step
+from polyshard.core.errors import InputError
+from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.mesh import Mesh
+from polyshard.core.module import Module
+from polyshard.core.sharding import Split, split_heads
+
+_UNIT = "(heads|kv_heads|features)"
+_RULE = re.compile(f"embedding|head|group|(row|count) {_UNIT}|column( {_UNIT})+")
+
+
+def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
+    if mesh.backend.Module is not torch.nn.Module or mesh.pp.size > 1:
+        raise InputError(f"shard needs a torch mesh with pp=1, not {mesh}; see polyshard.load")
+    if any(isinstance(module, Module) for module in model.modules()):
+        raise InputError("this model is sharded already; load it again to shard it another way")
+    if policy is None and model.config.model_type not in POLICIES:
+        raise InputError(
+            f"there is no policy for {model.config.model_type!r}, only for {', '.join(POLICIES)}; "
+            "pass one as policy="
+        )
+    # All that can fail comes before the first change.
+    changes = _Planner(model, mesh).plan(policy or POLICIES[model.config.model_type], bool(policy))
+    tied: dict[int, torch.nn.Parameter] = {}
+    originals = list(model.parameters())  # held, so that their ids stay theirs
+    for parent, name, new in changes:
+        if isinstance(new, Module):
+            for leaf in new.shardings:
+                whole = getattr(getattr(parent, name), leaf)
+                if id(whole) not in tied:
+                    tied[id(whole)] = _share(new, leaf, whole)
+                setattr(new, leaf, tied[id(whole)])
+            new.training = parent.training
+        setattr(parent, name, new)
+    del originals
+    keep_in_step(model.to(mesh.device), mesh)
+    return model
+
+
+class _Planner:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self.model, self.mesh = model, mesh.but(fills_layers=False)
+        heads = model.config.num_attention_heads
+        kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
+        self.units = dict(
+            zip(("heads", "kv_heads"), split_heads(heads, kv_heads, mesh.tp.size), strict=True)
+        )
+
+    def plan(self, policy: Mapping[str, str], is_users: bool) -> list[tuple[Any, str, Any]]:
+        """Each attribute to set: its owner, its name and its new value."""
+        changes = []
+        for pattern, rule in policy.items():
+            if not isinstance(rule, str) or not _RULE.fullmatch(rule):
+                raise InputError(
+                    f"the rule for {pattern!r} is {rule!r}; write one like 'column heads', "
+                    "'row features', 'count heads', 'group', 'embedding' or 'head'"
+                )
+            matches = list(self._matches(pattern))
+            if is_users and not matches:
+                raise InputError(f"the policy's {pattern!r} matches nothing in this model; fix it")
+            for path, parent, name in matches:
+                try:
+                    changes.append((parent, name, self._new(getattr(parent, name), *rule.split())))
+                except InputError as error:
+                    raise InputError(f"{path} cannot take the rule {rule!r}: {error}") from None
+        if len({(id(parent), name) for parent, name, _ in changes}) < len(changes):
+            raise InputError("two of the policy's patterns match one path; make them narrower")
+        self._check_ties([getattr(parent, name) for parent, name, _ in changes])
+        return changes
+
+    def _matches(self, pattern: str) -> Iterator[tuple[str, Any, str]]:
+        for prefix, module in self.model.named_modules():
+            for name in [*vars(module), *dict(module.named_children())]:
+                if fnmatchcase(path := f".{prefix}.{name}", f"*.{pattern}"):
+                    yield path.lstrip("."), module, name
+
+    def _check_ties(self, replaced: Sequence[Any]) -> None:
+        layers = [old for old in replaced if isinstance(old, torch.nn.Module)]
+        weights = {id(layer.weight) for layer in layers}
+        for path, module in self.model.named_modules():
+            if id(getattr(module, "weight", None)) in weights and module not in layers:
+                raise InputError(f"{path} is tied to a divided weight; give it a rule too")
+
+    def _new(self, old: Any, kind: str, *units: str) -> Any:
+        mesh, rank = self.mesh, self.mesh.tp.rank
+        kinds = {"embedding": [torch.nn.Embedding], "count": [int], "group": [int]}
+        if type(old) not in kinds.get(kind, [torch.nn.Linear, Conv1D]):
+            raise InputError(f"it is a {type(old).__name__}; shard the plain model first")
+        if kind == "group":
+            return self.units["heads"].widths[rank] // self.units["kv_heads"].widths[rank]
+        if kind == "count":
+            return self._parts(old, units)[0].widths[rank]
+        if str(old.weight.device) not in ("cpu", mesh.device):
+            raise InputError(
+                f"it is on {old.weight.device}; load the model on the CPU or {mesh.device}"
+            )
+        transposed, bias = isinstance(old, Conv1D), getattr(old, "bias", None) is not None
+        outputs, inputs = old.weight.shape[:: -1 if transposed else 1]
+        new: Module
+        if kind == "embedding":
+            new = VocabParallelEmbedding(mesh, outputs, inputs, old.padding_idx)
+        elif kind == "row":
+            (part,) = self._parts(inputs, units)
+            new = RowParallelLinear(mesh, part, outputs, bias, input_is_parallel=True)
+        else:
+            parts = self._parts(outputs, units or ["features"])
+            new = ColumnParallelLinear(mesh, inputs, parts, bias, gather_output=kind == "head")
+        for leaf in new.shardings:  # its share of the old one will take the place
+            setattr(new, leaf, None)
+        new.shardings["weight"] = replace(new.shardings["weight"], transposed=transposed)
+        return new
+
+    def _parts(self, size: int, units: Sequence[str]) -> list[Split]:
+        if "features" in units:
+            if set(units) != {"features"} or size % len(units):
+                raise InputError(f"its {size} features are not {len(units)} equal parts")
+            return [Split.even(size // len(units), self.mesh.tp.size)] * len(units)
+        width, rest = divmod(size, sum(self.units[unit].size for unit in units))
+        if rest:
+            raise InputError(f"its {size} features are not a whole number of such heads")
+        return [self.units[unit] * width for unit in units]
+
+
+def _share(layer: Module, leaf: str, whole: torch.Tensor) -> torch.nn.Parameter:
+    sharding = layer.shardings[leaf]
+    blocks = [
+        whole.detach()[piece.index]
+        for piece in sharding.pieces(f"layer.{leaf}", layer.mesh.tp.rank)
+    ]
+    values = torch.cat(
+        [block.T if sharding.transposed else block for block in blocks], sharding.dim
+    )
+    return torch.nn.Parameter(values.contiguous(), whole.requires_grad)

@@ -1,0 +1,30 @@
+import json
+from typing import Annotated
+
+from typer import Exit, Option
+
+from polyshard.cli import options
+
+
+def parity(
+    config_file: options.Config,
+    on: Annotated[
+        list[str],
+        Option(help="A target, such as torch, paddle:tp=2,pp=2 or transformers. Give two or more."),
+    ],
+    overrides: options.Overrides = None,
+    steps: Annotated[int, Option(help="Training steps to compare.")] = 3,
+    tolerance: Annotated[float, Option(help="Of a tensor's relative difference.")] = 1e-4,
+    as_json: Annotated[bool, Option("--json", help="Every difference, and no table.")] = False,
+) -> None:
+    """Run one config on several backends and layouts, and compare each with the first."""
+    from polyshard.training.console import plain, stdout
+    from polyshard.training.parity.comparison import compare
+
+    comparison = compare(config_file, overrides or [], on, steps, tolerance)
+    if as_json:
+        print(json.dumps(comparison.as_json()))
+    else:
+        stdout.print(*comparison.tables())
+        print(plain(comparison.verdict()))
+    raise Exit(1 if comparison.firsts else 0)

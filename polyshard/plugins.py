@@ -1,0 +1,30 @@
+"""What a backend or a model in another package is written with."""
+
+from polyshard.core.attention.layer import DotProductAttention
+from polyshard.core.backend import AdamStep, Backend
+from polyshard.core.dropout import Dropout
+from polyshard.core.group import Group
+from polyshard.core.inference import InferenceBackend
+from polyshard.core.module import Module
+from polyshard.core.norms import LayerNorm, RMSNorm
+from polyshard.core.placement import Block
+from polyshard.core.registry import BackendPlugin, hookimpl
+from polyshard.core.sharding import Split
+from polyshard.models.spec import Spec
+
+__all__ = [
+    "AdamStep",
+    "Backend",
+    "BackendPlugin",
+    "Block",
+    "DotProductAttention",
+    "Dropout",
+    "Group",
+    "InferenceBackend",
+    "LayerNorm",
+    "Module",
+    "RMSNorm",
+    "Spec",
+    "Split",
+    "hookimpl",
+]

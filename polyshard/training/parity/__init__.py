@@ -1,0 +1,1 @@
+"""One config on several targets, compared layer by layer."""

@@ -1,0 +1,1 @@
+"""Which layouts fit, worked out from the real model and schedules, with no framework."""

@@ -1,0 +1,1 @@
+"""What every backend must pass: python -m polyshard_conformance BACKEND [pytest's options]."""

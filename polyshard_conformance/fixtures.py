@@ -1,0 +1,51 @@
+"""The pytest plugin that gives a test its `backend`, `mesh`, `ops`, `ranks` and `layout`."""
+
+import os
+
+import pytest
+
+import polyshard
+from polyshard_conformance.ranks import Ranks
+
+# Told, not detected, so that a backend which should work and does not is a failure.
+BACKENDS = os.environ.get("POLYSHARD_BACKENDS", "torch,paddle,oneflow").split(",")
+
+
+@pytest.fixture(scope="session", params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def mesh(backend):
+    return polyshard.init(backend, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def ops(mesh):
+    return mesh.backend
+
+
+@pytest.fixture(scope="session")
+def ranks(backend):
+    with Ranks(backend) as ranks:
+        yield ranks
+
+
+def pytest_configure(config):
+    for line in (
+        "slow: starts processes, downloads a model or builds an environment",
+        "trains: needs autograd",
+        "layouts: the values of `layout`, such as tp=2,pp=2",
+    ):
+        config.addinivalue_line("markers", line)
+
+
+def pytest_generate_tests(metafunc):
+    """`layout` takes the values of the test's `layouts` mark."""
+    if mark := metafunc.definition.get_closest_marker("layouts"):
+        values = [
+            pytest.param(text, marks=[pytest.mark.slow] if text != "tp=1" else [])
+            for text in mark.args
+        ]
+        metafunc.parametrize("layout", values)
