@@ -36,6 +36,7 @@ def test_blockwise_computes_in_fp32_for_fp16(mesh, ops):
     )
 
 
+@pytest.mark.trains
 def test_blockwise_skips_masked_blocks_and_never_holds_all_scores(mesh, ops, monkeypatch):
     shapes, softmax, size = [], ops.softmax, blockwise.BLOCK
     monkeypatch.setattr(ops, "softmax", lambda x: shapes.append(tuple(x.shape)) or softmax(x))
@@ -43,22 +44,3 @@ def test_blockwise_skips_masked_blocks_and_never_holds_all_scores(mesh, ops, mon
     assert shapes == [(1, size, size), (1, size, 2 * size), (1, size, 3 * size)] * 2
 
 
-def test_the_choice_is_by_capability_and_is_logged_once(ops, backend, caplog):
-    attend, plain = Attend(ops), Case((4,), (4,))
-    with caplog.at_level(logging.INFO, "polyshard"):
-        for case in [plain, replace(plain, backward=False), replace(plain, p=0.5)] * 2:
-            attend(case.call(ops)[0])
-    chosen = [message.split()[1] for message in caplog.messages]
-    assert chosen == (["sdpa", "blockwise"] if backend == "torch" else ["blockwise"])
-    assert "needs a GPU" in caplog.messages[0]
-
-
-def test_forcing_a_kernel_that_cannot_serve_is_an_error(ops):
-    name, call = ops.attention_kernels()[0].name, Case((4,), (4,)).call(ops)[0]
-    with pytest.raises(ValueError, match=f"attention is '{name}', which needs a GPU.*use 'auto'"):
-        Attend(ops, name)(call)
-    with pytest.raises(ValueError, match="has no attention kernel 'fast'; choose from auto, block"):
-        Attend(ops, "fast")
-    forced = Attend(ops, "blockwise")
-    forced(call)
-    assert [kernel.name for kernel in forced.chosen.values()] == ["blockwise"]

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from polyshard.core import kernels
+from polyshard.core import host, kernels
 from polyshard.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -74,6 +74,8 @@ class Backend(ABC):
                 f"{job.local_size} rank(s), and {self.name} sees {len(gpus)}; use device 'cpu'"
             )
         self.device = f"cuda:{job.local_rank}" if self.on_gpu else "cpu"
+        if not self.on_gpu:
+            host.reuse_memory()
         self.capability = (0, 0)  # a backend on a GPU sets its CUDA compute capability
 
     def __deepcopy__(self, memo: object) -> Backend:

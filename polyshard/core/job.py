@@ -10,7 +10,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from polyshard.core.errors import InputError
 
@@ -113,12 +112,6 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def is_amd() -> bool:
-    """Whether this is an AMD processor with AVX2, on which Intel's MKL picks slow kernels."""
-    cpuinfo = Path("/proc/cpuinfo")
-    return cpuinfo.exists() and {"AuthenticAMD", "avx2"} <= set(cpuinfo.read_text().split())
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""Sharded and patched models equal the originals."""
+"""Sharded and patched models equal the originals.
+
+Both run in fp64: in fp32, transformers' own gradients of SmolLM2 are 2e-4 from the true ones.
+"""
 
 import copy
 
@@ -35,7 +38,7 @@ def assert_near(actual, expected):
 def _shard(mesh, source):
     import torch
 
-    original = oracle.load(source, "float32")
+    original = oracle.load(source)
     model = polyshard.shard(copy.deepcopy(original), mesh)
     assert model.num_parameters() < original.num_parameters()
     state = polyshard.gather_state_dict(model)
@@ -44,7 +47,7 @@ def _shard(mesh, source):
     assert all(x.is_contiguous() for x in state.values())
 
     crosses = getattr(model.config, "add_cross_attention", False)
-    more = {"encoder_hidden_states": random(2, 3, 16)} if crosses else {}
+    more = {"encoder_hidden_states": random(2, 3, 16).astype(float)} if crosses else {}
     (logits, tokens), expected = behaviour(model, **more), behaviour(original, **more)
     assert_near(logits, expected[0])
     assert tokens == expected[1]
@@ -129,7 +132,7 @@ def test_sharding_twice_and_other_things_are_refused(saved):
 
 @pytest.mark.parametrize("name", ["llama-odd", pytest.param(REAL[1], marks=pytest.mark.slow)])
 def test_a_patched_model_equals_the_original_and_goes_back(saved, name):
-    model = oracle.load(name if name in REAL else saved(name), "float32")
+    model = oracle.load(name if name in REAL else saved(name))
     expected, grads, before = behaviour(model), oracle.gradients(model), repr(model)
     model.config.pretraining_tp = 3
     polyshard.patch(polyshard.patch(model))

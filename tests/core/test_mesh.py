@@ -64,7 +64,7 @@ def run(code):
 @pytest.mark.slow
 def test_listing_backends_imports_no_framework():
     code = """
-import sys, polyshard, polyshard.cli
+import sys, polyshard, polyshard.cli, polyshard.api
 backends = sorted(polyshard.core.registry.discover().backends)
 print(backends, set(backends) & set(sys.modules))
 """

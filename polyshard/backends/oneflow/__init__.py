@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from polyshard.core.backend import Backend
 from polyshard.core.errors import RunError
+from polyshard.core.host import cpu_has
 from polyshard.core.job import Job, environment
 from polyshard.core.registry import BackendPlugin, hookimpl
 
@@ -33,10 +34,14 @@ def polyshard_backend() -> BackendPlugin:
 def _load(job: Job) -> type[Backend]:
     os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")  # broadcasts are 100x slower with it
     os.environ.setdefault("GLOG_minloglevel", "2")
+    variables: dict[str, str | None] = dict.fromkeys(job.variables())  # unset: it picks its own
+    if cpu_has("avx2", "fma"):
+        # Its OpenBLAS takes any processor newer than itself for a Pentium 4, at a third the speed.
+        kernels = "SkylakeX" if cpu_has("avx512f", "avx512vl") else "Haswell"
+        variables["OPENBLAS_CORETYPE"] = os.environ.get("OPENBLAS_CORETYPE", kernels)
     if job.size > 1:
         # Its scheduler thread spins while a worker computes, and takes the other ranks' cores.
         os.environ.setdefault("ONEFLOW_VM_COMPUTE_ON_WORKER_THREAD", "0")
-    variables: dict[str, str | None] = dict.fromkeys(job.variables())  # unset: it picks its own
     variables["OMP_NUM_THREADS"] = str(job.threads)
     if job.size > 1 and "oneflow" not in sys.modules:
         job = replace(job, port=job.port + 2)  # under torchrun, MASTER_PORT itself is taken

@@ -5,7 +5,8 @@ import os
 import warnings
 
 from polyshard.core.backend import Backend
-from polyshard.core.job import Job, environment, is_amd
+from polyshard.core.host import cpu_has
+from polyshard.core.job import Job, environment
 from polyshard.core.registry import BackendPlugin, hookimpl
 
 
@@ -15,7 +16,7 @@ def polyshard_backend() -> BackendPlugin:
 
 
 def _load(job: Job) -> type[Backend]:
-    if is_amd():
+    if cpu_has("AuthenticAMD", "avx2"):
         # Paddle's MKL otherwise takes its slowest path on these, at a third of the matmul speed.
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
     os.environ.setdefault("GLOG_minloglevel", "2")

@@ -97,7 +97,8 @@ class PaddleGroup(Group):
 
     def _meet(self, ranks: Iterable[int]) -> None:
         if not self.backend.on_gpu:
-            _doorbell(self.backend.job).meet(ranks)
+            job = self.backend.job
+            _doorbell(Job(job.rank, job.size, host=job.host, port=job.port)).meet(ranks)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""fp32 matmuls through PyTorch's oneDNN on AMD processors, where its MKL runs at half speed."""
+"""fp32 matmuls through PyTorch's oneDNN on AMD processors with AVX-512, which its MKL ignores."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from polyshard.core.backend import Tensor
-from polyshard.core.job import is_amd
+from polyshard.core.host import cpu_has
 
-_IS_FASTER = is_amd() and torch.backends.mkldnn.is_available()
+_IS_FASTER = cpu_has("AuthenticAMD", "avx512f") and torch.backends.mkldnn.is_available()
 _LEAST_WORK = 1 << 20  # multiply-adds; below this, setting up a kernel costs more than it saves
 
 

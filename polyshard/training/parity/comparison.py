@@ -132,7 +132,7 @@ def _step(spec: Spec, first: Path, second: Path, step: int) -> Iterator[Differen
     model, ours, theirs = unfilled(spec, blueprint()), Trace(first, step), Trace(second, step)
 
     def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
-        keys = [(what, name) for name in names]
+        keys = [(what, name) for name in dict.fromkeys(names)]
         if what != "gradient":  # transformers shows only some
             keys = [key for key in keys if key in ours.places and key in theirs.places]
         sizes, gaps = [], {}

@@ -30,6 +30,10 @@ class Cost:
     sent_forward: float
     sent_backward: float
 
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(p.size for p in self.parameters)
+
 
 class Workload:
     """A model, and samples of one length. An encoder-decoder's sources have that length too."""

@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from polyshard.core import buckets
-from polyshard.core.module import Parameter
 from polyshard.core.placement import Placement
 from polyshard.core.schedules import SCHEDULES, Kind, Pipeline, Schedule, timeline
 from polyshard.training.config import ParallelConfig
@@ -45,6 +45,40 @@ class Traffic:
     dp: float
 
 
+@dataclass(frozen=True)
+class _Holding:
+    """Counts of one rank's parameter values. All but the first two are of its replica's share."""
+
+    whole: int
+    buffers: int  # that its blocks take turns in, at level 3
+    share: int
+    used: int  # a tied one counted for each block that uses it
+    copied: int  # on every tensor-parallel rank
+    tied: float  # times the part of it that a ring over its holders sends
+
+
+@functools.cache
+def _holding(
+    work: Workload, placement: Placement, rank: int, tp: int, sequence: bool, replicas: int
+) -> _Holding:
+    costs, blocks = work.costs(tp, sequence, 1), list(itertools.chain(*placement.stages_of(rank)))
+    uses = [
+        (p, math.prod(buckets.share_shape(p.shape, replicas)), len(placement.holders[block.name]))
+        for block in blocks
+        for p in costs[block.path].parameters
+    ]
+    held = {use[0].name: use for use in uses}.values()
+    shapes = (Counter(p.shape for p in costs[block.path].parameters) for block in blocks)
+    return _Holding(
+        whole=sum(p.size for p, _, _ in held),
+        buffers=sum(math.prod(s) * n for s, n in functools.reduce(operator.or_, shapes).items()),
+        share=sum(share for _, share, _ in held),
+        used=sum(share for _, share, _ in uses),
+        copied=sum(share for p, share, _ in held if p.sharding.is_copied),
+        tied=sum(share * ring(holders) for _, share, holders in held),
+    )
+
+
 class Layout:
     def __init__(
         self,
@@ -66,17 +100,9 @@ class Layout:
     def _costs(self, samples: int) -> dict[str, Cost]:
         return self.work.costs(self.parallel.tp, self.parallel.sequence, samples)
 
-    def _uses(self, rank: int) -> list[list[Parameter]]:
-        """The parameters of each block that the rank runs."""
-        blocks = itertools.chain(*self.placement.stages_of(rank))
-        return [self.costs[block.path].parameters for block in blocks]
-
-    def _share(self, p: Parameter) -> int:
-        return (
-            math.prod(buckets.share_shape(p.shape, self.parallel.dp))
-            if self.parallel.zero
-            else p.size
-        )
+    def _holding(self, rank: int) -> _Holding:
+        tp, replicas = self.parallel.tp, self.parallel.dp if self.parallel.zero else 1
+        return _holding(self.work, self.placement, rank, tp, self.parallel.sequence, replicas)
 
     @cached_property
     def memory(self) -> Memory:
@@ -84,26 +110,19 @@ class Layout:
         return max(map(self.memory_of, range(self.parallel.pp)), key=lambda memory: memory.peak)
 
     def memory_of(self, rank: int) -> Memory:
-        zero, uses = self.parallel.zero, self._uses(rank)
-        held = {p.name: p for block in uses for p in block}.values()
-        whole, share = sum(p.size for p in held), sum(map(self._share, held))
-        computing = whole
-        if zero == 3:
-            buffers = functools.reduce(Counter.__or__, (Counter(p.shape for p in b) for b in uses))
-            computing = sum(math.prod(shape) * count for shape, count in buffers.items())
+        zero, held = self.parallel.zero, self._holding(rank)
+        whole, share, computing = held.whole, held.share, held.buffers if zero == 3 else held.whole
         weights = computing * self.item + 4 * share * (zero == 3 or self.item < 4)
         gradients = 4 * (share if zero >= 2 else whole)
 
         costs = [
             [(self.costs[block.path], block.path in self.recomputed) for block in blocks]
-            for blocks in self.placement.stages
-        ][rank :: self.parallel.pp]
+            for blocks in self.placement.stages_of(rank)
+        ]
         kept = tuple(sum(c.output if again else c.kept for c, again in stage) for stage in costs)
         # A backward pass also holds the gradients of its block's activations, in turn, and weights.
         passing = max(
-            c.passing + c.kept * again + self.item * sum(p.size for p in c.parameters)
-            for stage in costs
-            for c, again in stage
+            c.passing + c.kept * again + self.item * c.size for stage in costs for c, again in stage
         )
         activations = _most_held(self.schedule, self.pipeline, rank, kept)
         both = max if self.pipeline.micro_batches == 1 else sum
@@ -129,28 +148,11 @@ class Layout:
                 crossing = route.entering + route.leaving * (stage < len(placement.stages) - 1)
                 pp += times * sum(costs[block.path].output for block in crossing)
 
-        uses = [p for block in self._uses(rank) for p in block]
-        held = list({p.name: p for p in uses}.values())
-        blocks = itertools.chain(*placement.stages_of(rank))
-        holders = {
-            p.name: len(placement.holders[b.name])
-            for b in blocks
-            for p in self.costs[b.path].parameters
-        }
-        for p in held:
-            tp += (
-                8
-                * self._share(p)
-                * ring(parallel.tp)
-                * (parallel.sequence and p.sharding.is_copied)
-            )
-            pp += 8 * self._share(p) * ring(holders[p.name])
-
-        def ringed(parameters: Sequence[Parameter]) -> float:
-            copies = parallel.dp if parallel.zero else 1
-            return sum(map(self._share, parameters)) * copies * ring(parallel.dp)
-
-        once, each_pass = ringed(held), count * ringed(uses)
+        held = self._holding(rank)
+        tp += 8 * held.copied * ring(parallel.tp) * parallel.sequence
+        pp += 8 * held.tied
+        spread = ring(parallel.dp) * (parallel.dp if parallel.zero else 1)
+        once, each_pass = held.share * spread, count * held.used * spread
         dp = (
             8 * once,
             4 * once + self.item * once,

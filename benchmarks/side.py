@@ -1,0 +1,86 @@
+"""One side of a comparison, in processes of its own that make a step when they are told to.
+
+This file is also the script of those processes.
+"""
+
+import importlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Client, Connection
+from pathlib import Path
+
+TIMEOUT = 1800
+
+
+class Side(ExitStack):
+    """`maker` names a function, such as "ours.train", that takes `work` and `options`."""
+
+    def __init__(self, ranks, work, maker, **options):
+        super().__init__()
+        address = f"{self.enter_context(tempfile.TemporaryDirectory())}/socket"
+        launch = [
+            sys.executable,
+            "-m",
+            "polyshard",
+            "launch",
+            f"--nproc={ranks}",
+            __file__,
+            address,
+        ]
+        with socket.socket(socket.AF_UNIX) as server:
+            server.bind(address)
+            server.listen(ranks)
+            server.settimeout(TIMEOUT)
+            process = subprocess.Popen(launch, env=os.environ | {"GLOG_minloglevel": "2"})
+            self.callback(process.wait)
+            self.callback(process.terminate)
+            self.links = [Connection(server.accept()[0].detach()) for _ in range(ranks)]
+        self._ask((work, maker, options))
+
+    def step(self, number):
+        """Its result, seconds, FLOPs if it counts them, and peak bytes of memory."""
+        results, *figures = zip(*self._ask(number), strict=True)
+        return next(result for result in results if result is not None), *map(max, figures)
+
+    def _ask(self, message):
+        for link in self.links:
+            link.send(message)
+        assert all(link.poll(TIMEOUT) for link in self.links), "it does not answer"
+        return [link.recv() for link in self.links]
+
+
+def resident(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def serve(link):
+    work, maker, options = link.recv()
+    module, _, name = maker.partition(".")
+    make = getattr(importlib.import_module(module), name)
+    if work.counts_memory:  # from here, with the libraries of both sides already loaded
+        importlib.import_module("transformers.models.llama.modeling_llama")
+    before = resident("RssAnon") if work.device == "cpu" else 0
+    step = make(work, **options)
+    torch = sys.modules.get("torch") if work.device == "cuda" else None
+    link.send(None)
+    while True:
+        number, start = link.recv(), time.perf_counter()
+        result = step(number)
+        if torch:
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - start
+        peak = (
+            torch.cuda.max_memory_allocated() if torch else resident("VmHWM") - resident("RssFile")
+        )
+        link.send((result, seconds, getattr(step, "flops", 0), peak - before))
+
+
+if __name__ == "__main__":
+    with Client(sys.argv[1]) as link:
+        serve(link)

@@ -1,0 +1,131 @@
+"""Polyshard against what its users run today. Linux only.
+
+Product and peer each get fresh processes with the same threads, weights and batches. They take
+turns step by step, so both meet the same load on the machine, and their losses must agree.
+"""
+
+import argparse
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+import transformers
+from side import Side
+from work import works
+
+WARMUP = 2
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    peer: str = "torch_peers.train"
+    ours: dict = field(default_factory=dict)
+    theirs: dict = field(default_factory=dict)
+    ranks: int = 1
+
+
+PADDLE, ONEFLOW, MICRO = {"backend": "paddle"}, {"backend": "oneflow"}, {"micro_batch_size": 1}
+ROWS = {
+    "torch": Row("llama"),
+    "narrow": Row("narrow"),
+    "wide": Row("wide"),
+    "padded": Row("padded"),
+    "compile": Row("llama", ours={"compile": True}, theirs={"compile": True}),
+    "tp": Row("llama", "torch_peers.tensor_parallel", {"tp": 2}, ranks=2),
+    "dp": Row("llama", "torch_peers.data_parallel", {"dp": 2}, ranks=2),
+    "pp": Row("llama", "torch_peers.pipeline", {"pp": 2} | MICRO, MICRO, ranks=2),
+    "t5": Row("t5"),
+    "decoding": Row("decoding", "torch_peers.generate"),
+    "memory": Row("vocabulary"),
+    "paddle": Row("llama", "plain_peers.paddle", PADDLE),
+    "paddle-defaults": Row("llama", "plain_peers.paddle", PADDLE, {"tuned": False}),
+    "paddle-torch": Row("llama", "ours.train", PADDLE),
+    "oneflow": Row("llama", "plain_peers.oneflow", ONEFLOW),
+    "oneflow-blas": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": "blas"}),
+    "oneflow-defaults": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": False}),
+}
+
+
+def matmul_rate(device):
+    """The best FLOP/s in fp32 of any routine that PyTorch has here."""
+    a, best = torch.randn([2048 if device == "cpu" else 8192] * 2, device=device), 0
+    routines = [torch.nn.functional.linear]
+    if device == "cpu" and torch.backends.mkldnn.is_available():
+        routines.append(lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
+    for routine in routines * 10:
+        start = time.perf_counter()
+        routine(a, a)[0, 0].item()
+        best = max(best, 2 * len(a) ** 3 / (time.perf_counter() - start))
+    return best
+
+
+def measure(row, work, rounds, rate):
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(work.model, dict):
+            torch.manual_seed(0)
+            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**work.model))
+            model.save_pretrained(folder)
+            state = 3 * 4 * model.num_parameters()  # bytes of weights and both moments
+            del model
+        work = replace(work, folder=folder if isinstance(work.model, dict) else work.model)
+        maker = "ours.generate" if work.new_tokens else "ours.train"
+        with (
+            Side(row.ranks, work, maker, **row.ours) as ours,
+            Side(row.ranks, work, row.peer, **row.theirs) as theirs,
+        ):
+            steps = {ours: [], theirs: []}
+            for number in range(1, WARMUP + rounds + 1):
+                for side in list(steps)[:: 1 if number % 2 else -1]:
+                    steps[side].append(side.step(number))
+    (results, seconds, flops, peaks), (expected, slower, _, higher) = (
+        zip(*each, strict=True) for each in steps.values()
+    )
+    if work.new_tokens:
+        assert results == expected, "the two picked different tokens"
+    else:
+        np.testing.assert_allclose(results, expected, 1e-4, err_msg="the two did different work")
+    if work.counts_memory:
+        a, b = ((each[-1] - state) / 2**20 for each in (peaks, higher))
+        return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", ""
+    ratios = np.divide(slower, seconds)[WARMUP:]
+    a, b = (np.median(each[WARMUP:]) for each in (seconds, slower))
+    share = f"{flops[-1] / a / rate:.0%}" if flops[-1] else ""
+    spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
+    return (
+        f"{work.tokens / a:,.1f}",
+        f"{work.tokens / b:,.1f}",
+        f"{np.median(ratios):.2f}x",
+        spread,
+        share,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    transformers.logging.disable_progress_bar()
+    rate, on_gpu = matmul_rate(options.device), options.device == "cuda"
+    print(f"best fp32 matmul on {options.device}: {rate / 1e9:,.0f} GFLOP/s")
+    line = "{:<18}{:>12}{:>12}{:>9}{:>16}{:>12}".format
+    print(line("row", "tokens/s", "the peer's", "ratio", "range", "of matmul"), flush=True)
+    for name in options.rows or ROWS:
+        row = ROWS[name]
+        if not find_spec(backend := row.ours.get("backend", "torch")):
+            print(f"{name:<18}needs {backend}")
+        elif on_gpu and torch.cuda.device_count() < row.ranks:
+            print(f"{name:<18}needs {row.ranks} GPUs")
+        else:
+            work = replace(works(on_gpu)[row.work], device=options.device)
+            best = rate * (row.ranks if on_gpu else 1)
+            print(line(name, *measure(row, work, options.rounds, best)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""transformers with SDPA and fused AdamW: alone, compiled, and under PyTorch's own parallelism."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import transformers
+from work import BETAS, CLIP, DECAY, EPS, LR
+
+
+def _device(work):
+    return torch.device("cpu" if work.device == "cpu" else f"cuda:{os.environ['LOCAL_RANK']}")
+
+
+def _load(work):
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    auto = transformers.AutoModelForSeq2SeqLM if work.targets else transformers.AutoModelForCausalLM
+    model = auto.from_pretrained(work.folder, dtype=torch.float32, attn_implementation="sdpa")
+    return model.to(_device(work))
+
+
+def _inputs(work, model, number, rows=slice(None)):
+    ids, mask, labels = (
+        torch.tensor(x[rows], device=_device(work))
+        for x in work.batch(number, model.config.vocab_size)
+    )
+    return {"input_ids": ids, "attention_mask": None if mask.all() else mask, "labels": labels}
+
+
+def _adamw(parameters):
+    """DTensors and plain tensors cannot share a fused call."""
+    groups = {}
+    for p in parameters:
+        group = {"params": [], "weight_decay": DECAY if p.ndim > 1 else 0.0}
+        groups.setdefault((p.ndim > 1, type(p)), group)["params"].append(p)
+    return torch.optim.AdamW(list(groups.values()), LR, BETAS, EPS, fused=True)
+
+
+def _update(optimizer, over_stages=False):
+    groups = [group["params"] for group in optimizer.param_groups]
+    norms = [torch.nn.utils.get_total_norm([p.grad for p in ps], foreach=True) for ps in groups]
+    square = sum(getattr(norm, "full_tensor", norm.clone)() ** 2 for norm in norms)
+    if over_stages:
+        dist.all_reduce(square)
+    for parameters in groups:
+        torch.nn.utils.clip_grads_with_norm_(parameters, CLIP, square.sqrt(), foreach=True)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def _steps(work, model, call, rows=slice(None)):
+    optimizer = _adamw(model.parameters())
+
+    def step(number):
+        loss = call(**_inputs(work, model, number, rows), use_cache=False).loss
+        loss.backward()
+        _update(optimizer)
+        return loss.item()
+
+    return step
+
+
+def train(work, compile=False):
+    model = _load(work)
+    return _steps(work, model, torch.compile(model) if compile else model)
+
+
+def data_parallel(work):
+    dist.init_process_group()
+    model, rank, size = _load(work), dist.get_rank(), dist.get_world_size()
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    own_step = _steps(work, model, wrapped, slice(rank, None, size))
+
+    def step(number):
+        dist.all_reduce(loss := torch.tensor(own_step(number), device=_device(work)))
+        return loss.item() / size
+
+    return step
+
+
+def tensor_parallel(work):
+    """The plan of transformers' own LLaMA, with the embedding divided too."""
+    from torch.distributed.tensor import Replicate, parallel
+
+    mesh = dist.init_device_mesh(_device(work).type, (int(os.environ["WORLD_SIZE"]),))
+    model, column, row = _load(work), parallel.ColwiseParallel, parallel.RowwiseParallel
+    plan = {
+        "model.embed_tokens": row(input_layouts=Replicate()),
+        "model.layers.*.self_attn.[qkv]_proj": column(),
+        "model.layers.*.mlp.[gu]*_proj": column(),
+        "model.layers.*.self_attn.o_proj": row(),
+        "model.layers.*.mlp.down_proj": row(),
+        "lm_head": column(output_layouts=Replicate()),
+    }
+    return _steps(work, model, parallel.parallelize_module(model, mesh, plan))
+
+
+def pipeline(work, micro_batch_size):
+    """Split by hand as its manual shows, where the two stages' matmuls are most even."""
+    from torch.distributed import pipelining
+
+    dist.init_process_group()
+    model, is_last = _load(work), dist.get_rank() == 1
+    layers = model.model.layers
+    share = model.lm_head.weight.numel() / sum(p.numel() for p in layers[0].parameters())
+    cut = min(len(layers), round((len(layers) + share) / 2))
+
+    class Stage(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = model.model, model.lm_head if is_last else torch.nn.Identity()
+            self.body.layers = layers[cut:] if is_last else layers[:cut]
+            setattr(self.body, "embed_tokens" if is_last else "norm", torch.nn.Identity())
+
+        def forward(self, x):
+            inputs = {"inputs_embeds" if is_last else "input_ids": x}
+            return self.head(self.body(**inputs, use_cache=False).last_hidden_state)
+
+    def loss_of(logits, labels):
+        return model.loss_function(logits, labels, model.config.vocab_size)
+
+    stage = pipelining.PipelineStage(module := Stage(), int(is_last), 2, _device(work))
+    schedule = pipelining.Schedule1F1B(stage, len(work.lengths) // micro_batch_size, loss_of)
+    optimizer = _adamw(module.parameters())
+
+    def step(number):
+        inputs, losses = _inputs(work, model, number), []
+        if is_last:
+            schedule.step(target=inputs["labels"], losses=losses, return_outputs=False)
+        else:
+            schedule.step(inputs["input_ids"])
+        _update(optimizer, over_stages=True)
+        return torch.stack(losses).mean().item() if is_last else None
+
+    return step
+
+
+def generate(work):
+    model, count = _load(work), work.new_tokens
+    model.generation_config.eos_token_id = None
+
+    def step(number):
+        ids = _inputs(work, model, number)["input_ids"]
+        options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
+            0, -count:
+        ].tolist()
+
+    return step

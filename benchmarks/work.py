@@ -1,0 +1,58 @@
+"""The models and batches that both sides of a benchmark are given."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+LR, BETAS, EPS, DECAY, CLIP = 3e-4, (0.9, 0.95), 1e-8, 0.1, 1.0
+
+
+@dataclass(frozen=True)
+class Work:
+    model: dict | str  # a LLaMA's fields, or a hub name
+    lengths: tuple  # real tokens in each row
+    targets: tuple = ()  # of an encoder-decoder's rows
+    new_tokens: int = 0  # to generate, instead of training
+    counts_memory: bool = False
+    folder: str = field(default="", compare=False)  # where the model is saved
+    device: str = "cpu"
+
+    @property
+    def tokens(self):
+        return self.new_tokens or sum(self.lengths) + sum(self.targets)
+
+    def batch(self, step, vocab_size):
+        """Token ids, their mask, and labels as transformers takes them."""
+        rng = np.random.default_rng(step)
+        ids = rng.integers(2, vocab_size, (len(self.lengths), max(self.lengths)))
+        mask = np.arange(ids.shape[1]) < np.array(self.lengths)[:, None]
+        if not self.targets:
+            return ids, mask, np.where(mask, ids, -100)
+        labels = rng.integers(2, vocab_size, (len(ids), max(self.targets)))
+        real = np.arange(labels.shape[1]) < np.array(self.targets)[:, None]
+        return ids, mask, np.where(real, labels, -100)
+
+
+def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
+    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
+    names += " num_key_value_heads vocab_size"
+    return dict(zip(names.split(), (hidden, mlp, layers, heads, kv_heads, vocab_size), strict=True))
+
+
+def works(on_gpu):
+    model = llama(2048, 5632, 8, 16, 8, 32768) if on_gpu else llama(512, 1408, 4, 8, 4, 16384)
+    length = 2048 if on_gpu else 512
+    times = 8 if on_gpu else 1
+    return {
+        "llama": Work(model, (length,) * 4),
+        "padded": Work(model, tuple(length * n // 16 for n in (16, 9, 5, 2))),
+        "narrow": Work(llama(256, 704, 8, 4, 4, 4096), (128,) * 16 * times),
+        "wide": Work(llama(1024, 2816, 2, 16, 4, 8192), (1024,) * times),
+        "vocabulary": Work(model | {"vocab_size": 49152}, (length,) * 4, counts_memory=True),
+        "t5": Work(
+            "google-t5/t5-small",
+            (128, 97, 74, 60, 45, 33, 24, 17) * times,
+            (64, 41, 50, 27, 30, 16, 12, 9) * times,
+        ),
+        "decoding": Work("HuggingFaceTB/SmolLM2-135M", (16,), new_tokens=48),
+    }
