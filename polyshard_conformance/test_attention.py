@@ -1,15 +1,11 @@
 """Every kernel that can run here against fp64, and the choice among them."""
 
-import logging
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 from polyshard.core.attention import blockwise
 from polyshard.core.attention.call import Call, Sequences
-from polyshard.core.attention.choice import Attend
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.seeded import given
@@ -42,5 +38,3 @@ def test_blockwise_skips_masked_blocks_and_never_holds_all_scores(mesh, ops, mon
     monkeypatch.setattr(ops, "softmax", lambda x: shapes.append(tuple(x.shape)) or softmax(x))
     Case((3 * size,), (3 * size,), kv_heads=1, group=1).check(mesh.attend.kernels["blockwise"])
     assert shapes == [(1, size, size), (1, size, 2 * size), (1, size, 3 * size)] * 2
-
-

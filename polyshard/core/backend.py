@@ -282,6 +282,11 @@ class Backend(ABC):
         """Rotate features i and i + dim/2 of [tokens, heads, dim]; see `kernels.Rope`."""
         return self.apply(kernels.Rope(self, cos, sin), x)
 
+    def swiglu(self, x: Tensor) -> Tensor:
+        """silu(gate) * up, for `x` that is the two side by side."""
+        gate, up = self.split(x, [x.shape[-1] // 2] * 2, -1)
+        return self.silu(gate) * up
+
     def attention_kernels(self) -> Sequence[Kernel]:
         """The framework's own, best first. The blockwise kernel serves what they refuse."""
         return ()

@@ -26,7 +26,9 @@ class Blueprint:
 
     name = "blueprint"
     device = "none"
-    gelu = gelu_tanh = relu = silu = cast(Any, None)  # constructors pick one and do not call it
+    gelu = gelu_tanh = relu = silu = swiglu = cast(
+        Any, None
+    )  # constructors pick one and do not call it
 
     class Module:
         pass

@@ -23,5 +23,5 @@ def reuse_memory() -> None:
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not is_tuned:
         libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 28)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 26)
         libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)

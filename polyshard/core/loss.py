@@ -21,7 +21,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 # Logits held at a time: enough rows for an efficient matmul, few enough to stay small.
 CHUNK_ROWS = 256
-CHUNK_LOGITS_CPU = 1 << 22
+CHUNK_LOGITS_CPU = 1 << 23
 CHUNK_LOGITS_GPU = 1 << 27
 
 

@@ -20,7 +20,7 @@ from polyshard.core.settings import Probability
 from polyshard.core.sharding import Split, split_heads
 from polyshard.models.multihead import project_heads
 from polyshard.models.rope import RopeScaling, RotaryEmbedding, unfold_rope_parameters
-from polyshard.models.spec import Activation, Spec, activation, input_ids, position_ids
+from polyshard.models.spec import Activation, Spec, gated, input_ids, position_ids
 
 
 class LlamaSpec(Spec):
@@ -155,14 +155,13 @@ class MLP(Module):
         self.gate_up_proj = ColumnParallelLinear(
             mesh, spec.width, parts, bias, gather_output=False, std=std
         )
-        self.act = activation(mesh, spec.hidden_act)
+        self.act = gated(mesh, spec.hidden_act)
         self.down_proj = RowParallelLinear(
             mesh, inner, spec.width, bias, input_is_parallel=True, std=std
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up = self.gate_up_proj.split(self.gate_up_proj(x))
-        return self.down_proj(self.act(gate) * up)
+        return self.down_proj(self.act(self.gate_up_proj(x)))
 
 
 class Layer(Module):

@@ -27,6 +27,17 @@ def activation(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
     return function
 
 
+def gated(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
+    """act(gate) * up, of the two side by side."""
+    ops, act = mesh.backend, activation(mesh, name)
+
+    def composed(x: Tensor) -> Tensor:
+        gate, up = ops.split(x, [x.shape[-1] // 2] * 2, -1)
+        return act(gate) * up
+
+    return ops.swiglu if name in ("silu", "swish") else composed
+
+
 def input_ids(batch: Batch) -> Array:
     return batch.input_ids
 

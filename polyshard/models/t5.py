@@ -21,7 +21,7 @@ from polyshard.core.sharding import Split
 from polyshard.models.halves import EncoderDecoderSpec, Half
 from polyshard.models.multihead import CrossAttention, Heads, SelfAttention
 from polyshard.models.relative import RelativeBias
-from polyshard.models.spec import Activation, activation
+from polyshard.models.spec import Activation, activation, gated
 
 
 class T5Spec(EncoderDecoderSpec):
@@ -144,15 +144,14 @@ class MLP(Module):
         self.wi = ColumnParallelLinear(
             mesh, spec.width, parts, False, gather_output=False, std=spec.std(spec.width)
         )
-        self.act = activation(mesh, spec.act)
+        self.act = (gated if spec.gated else activation)(mesh, spec.act)
         self.dropout = Dropout(mesh, spec.dropout_rate, inner)
         self.wo = RowParallelLinear(
             mesh, inner, spec.width, False, input_is_parallel=True, std=spec.std(spec.d_ff)
         )
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        gate, *up = self.wi.split(self.wi(x))
-        return self.wo(self.dropout(self.act(gate) * up[0] if up else self.act(gate), batch))
+        return self.wo(self.dropout(self.act(self.wi(x)), batch))
 
 
 class Residual(Module):

@@ -20,6 +20,8 @@ def polyshard_backend() -> BackendPlugin:
 
 
 def _load(job: Job) -> type[Backend]:
+    if sys.platform == "linux":  # huge pages for large tensors: fewer page faults and TLB misses
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from polyshard.backends.torch.backend import TorchBackend
 
     return TorchBackend

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from polyshard.backends.torch import onednn
+from polyshard.backends.torch import gemm, kernels
 from polyshard.backends.torch.attention import SDPA, FlashAttn, Varlen, optional, seed_like
 from polyshard.backends.torch.group import TorchGroup, join
 from polyshard.core.attention.kernel import Kernel
@@ -85,6 +85,8 @@ class TorchBackend(Backend):
     # Autograd
 
     def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return function.forward(*inputs)[0]
         return _Apply.apply(function, *inputs)
 
     def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
@@ -212,16 +214,7 @@ class TorchBackend(Backend):
 
     # Kernels
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return (onednn.Linear.apply if onednn.suits(x, weight) else F.linear)(x, weight, bias)
-
-    def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        if onednn.suits(a.mT, b.mT):
-            # It cannot add in place. In slabs, each product is still in cache when it is added.
-            for rows, columns in zip(total.split(2048), a.split(2048, 1), strict=True):
-                rows += onednn.product(columns.mT, b.mT)
-            return total
-        return total.addmm_(a.mT.to(total.dtype), b.to(total.dtype))
+    linear, add_outer = staticmethod(gemm.linear), staticmethod(gemm.add_outer)
 
     def sum_squares(self, x: Tensor) -> Tensor:
         # Norms of rows are short enough to be accurate, and need no temporary of x's size.
@@ -229,11 +222,25 @@ class TorchBackend(Backend):
         return super().sum_squares(rows)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if not self.on_gpu:  # where its own is composed, with a slower backward pass than ours
+        if torch.compiler.is_compiling():  # which fuses the plain forms better than we can
+            return F.rms_norm(x, weight.shape, weight, eps)
+        if not self.on_gpu:
+            if x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+                return self.apply(kernels.RMSNorm(eps), x, weight)
             return super().rms_norm(x, weight, eps)
-        if self._flash_norms is not None and not torch.compiler.is_compiling():
+        if self._flash_norms is not None:
             return self._flash_norms.rms_norm_fn(x, weight, None, eps=eps)
         return F.rms_norm(x, weight.shape, weight, eps)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return x * cos + torch.cat(x.chunk(2, -1)[::-1], -1) * sin
+        return self.apply(kernels.Rope(cos, sin), x)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().swiglu(x)
+        return self.apply(kernels.SwiGLU(), x)
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return FlashAttn(self), Varlen(self), SDPA(self)

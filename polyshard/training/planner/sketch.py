@@ -164,6 +164,10 @@ class Sketcher(Blueprint):
 
     dropout = layer_norm
 
+    def swiglu(self, x: Sketch) -> Sketch:
+        self.save(x)
+        return x.like(_resized(x, -1, x.shape[-1] // 2))
+
     def _unary(self, x: Sketch) -> Sketch:
         self.save(x)
         return x.like()

@@ -1,0 +1,105 @@
+"""The fp32 matmuls that PyTorch's MKL does slowly on AMD processors, and what does them faster.
+
+The choice depends on the processor and the shapes alone. One made by timing would change results
+from run to run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from polyshard.core.backend import Tensor
+from polyshard.core.host import cpu_has
+
+_IS_AMD = cpu_has("AuthenticAMD", "avx2") and torch.backends.mkldnn.is_available()
+_HAS_AVX512 = cpu_has("avx512f")
+_LEAST_WORK = 1 << 20  # multiply-adds; below this, setting up a kernel costs more than it saves
+_FEW_ROWS = 32
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not _applies(x, weight):
+        return F.linear(x, weight, bias)
+    is_recorded = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    if x.ndim == 2 and len(x) <= _FEW_ROWS and not is_recorded and weight.is_contiguous():
+        y = _by_slabs(x, weight)
+        return y if bias is None else y + bias
+    return (_Linear.apply if _suits_onednn(x, weight) else F.linear)(x, weight, bias)
+
+
+def add_outer(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if _applies(a, b) and _suits_onednn(a.mT, b.mT):
+        # It cannot add in place. In slabs, each product is still in cache when it is added.
+        for rows, columns in zip(total.split(2048), a.split(2048, 1), strict=True):
+            rows += _product(columns.mT, b.mT)
+        return total
+    return total.addmm_(a.mT.to(total.dtype), b.to(total.dtype))
+
+
+def _applies(a: Tensor, b: Tensor) -> bool:
+    return bool(
+        _IS_AMD
+        and a.is_cpu
+        and a.dtype == b.dtype == torch.float32
+        and b.ndim == 2
+        and not torch.is_autocast_enabled("cpu")
+        and (torch.compiler.is_compiling() or torch.backends.mkldnn.enabled)
+    )
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    """For `a @ b.T`. MKL ignores AVX-512 here, and is slow to pack a long, transposed `b`."""
+    is_long = b.is_contiguous() and b.shape[0] >= 4 * b.shape[1]
+    return bool((_HAS_AVX512 or is_long) and a.numel() * b.shape[0] >= _LEAST_WORK)
+
+
+def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b.T + bias`, not recorded by autograd."""
+    if not _suits_onednn(a, b):
+        return F.linear(a, b, bias)
+    return (_opaque if torch.compiler.is_compiling() else _onednn)(a, b, bias)
+
+
+def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
+    if not (b.is_contiguous() or b.mT.is_contiguous()):  # or it falls back to a reference kernel
+        b = b.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
+
+
+# The compiler's own lowering of that call takes `b` for a constant.
+_SCHEMA = "(Tensor a, Tensor b, Tensor? bias) -> Tensor"
+_opaque = torch.library.custom_op("polyshard::onednn", _onednn, mutates_args=(), schema=_SCHEMA)
+_opaque.register_fake(lambda a, b, bias: a.new_empty([*a.shape[:-1], len(b)]))
+
+
+def _by_slabs(x: Tensor, weight: Tensor) -> Tensor:
+    """With so few rows the time goes into reading `weight`, which MKL does on one thread."""
+    slabs = torch.get_num_threads()
+    if weight.numel() < 1 << 16 or len(weight) < slabs:
+        return F.linear(x, weight)
+    if rest := len(weight) % slabs:
+        return torch.cat([_by_slabs(x, weight[:-rest]), F.linear(x, weight[-rest:])], 1)
+    y = torch.bmm(weight.view(slabs, -1, weight.shape[1]), x.mT.expand(slabs, -1, -1))
+    return y.view(1, -1) if len(x) == 1 else y.view(-1, len(x)).mT.contiguous()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias).detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
+        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.shape[-1])
+        return (
+            _product(grad, weight.mT) if wanted[0] else None,
+            _product(rows.mT, x.reshape(len(rows), -1).mT) if wanted[1] else None,
+            rows.sum(0) if wanted[2] else None,
+        )
