@@ -4,7 +4,7 @@ READY := .venv/backends
 BACKENDS ?= $$(cat $(READY))
 PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 
-.PHONY: setup demo lint check test bench gpu pins
+.PHONY: setup demo lint check test test-kills test-two-hosts test-paddle-gpu bench bench-memory gpu pins
 
 setup: $(READY)
 
@@ -26,10 +26,29 @@ check: lint
 test: lint
 	$(PYTEST)
 
+# The whole table, or some rows, as with ROWS="torch tp".
 bench: setup
-	$(BIN)/python benchmarks/train_step.py
-	$(BIN)/python benchmarks/train_step.py --padding
+	$(BIN)/python benchmarks/table.py $(ROWS)
+
+bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py
+	$(BIN)/python benchmarks/state_memory.py
+	$(BIN)/python benchmarks/data_scale.py
+
+test-kills: setup
+	$(BIN)/python scripts/kill_ranks.py --backends "$(BACKENDS)"
+
+test-two-hosts: setup
+	$(BIN)/python scripts/two_hosts.py "$(BACKENDS)"
+
+# Paddle's GPU build on PyPI, in an environment of its own. torch is there as the oracle.
+PADDLE_GPU := .venv/paddle-gpu
+test-paddle-gpu: setup
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(PADDLE_GPU)
+	$(BIN)/uv pip install --quiet --python $(PADDLE_GPU) --compile-bytecode \
+		--constraint constraints.txt --editable ".[paddle-gpu,conformance,transformers]" "paddlepaddle-gpu==2.6.2"
+	POLYSHARD_BACKENDS=paddle POLYSHARD_DEVICE=auto $(PADDLE_GPU)/bin/python -m pytest \
+		polyshard_conformance tests/models/test_parity.py
 
 # With PYTHON=..., in an environment of your own that has torch, pytest and this package's needs.
 gpu: $(if $(PYTHON),,setup)

@@ -42,6 +42,8 @@ class Side(ExitStack):
             self.callback(process.terminate)
             self.links = [Connection(server.accept()[0].detach()) for _ in range(ranks)]
         self._ask((work, maker, options))
+        self.callback(process.wait, 60)
+        self.callback(lambda: [link.send(None) for link in self.links])
 
     def step(self, number):
         """Its result, seconds, FLOPs if it counts them, and peak bytes of memory."""
@@ -69,8 +71,8 @@ def serve(link):
     step = make(work, **options)
     torch = sys.modules.get("torch") if work.device == "cuda" else None
     link.send(None)
-    while True:
-        number, start = link.recv(), time.perf_counter()
+    while number := link.recv():
+        start = time.perf_counter()
         result = step(number)
         if torch:
             torch.cuda.synchronize()

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import polyshard
-from polyshard_conformance.ranks import Ranks
+from polyshard_conformance.ranks import DEVICE, Ranks
 
 # Told, not detected, so that a backend which should work and does not is a failure.
 BACKENDS = os.environ.get("POLYSHARD_BACKENDS", "torch,paddle,oneflow").split(",")
@@ -18,7 +18,7 @@ def backend(request):
 
 @pytest.fixture(scope="session")
 def mesh(backend):
-    return polyshard.init(backend, device="cpu")
+    return polyshard.init(backend, device=DEVICE)
 
 
 @pytest.fixture(scope="session")

@@ -19,6 +19,7 @@ from pathlib import Path
 import polyshard
 
 TIMEOUT = 180
+DEVICE = os.environ.get("POLYSHARD_DEVICE", "cpu")
 
 
 class Ranks(ExitStack):
@@ -89,7 +90,7 @@ class _Job:
 
 @functools.cache
 def _mesh(backend, layout):
-    return polyshard.init(backend, device="cpu", **degrees(layout))
+    return polyshard.init(backend, device=DEVICE, **degrees(layout))
 
 
 if __name__ == "__main__":

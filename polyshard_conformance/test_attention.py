@@ -37,4 +37,4 @@ def test_blockwise_skips_masked_blocks_and_never_holds_all_scores(mesh, ops, mon
     shapes, softmax, size = [], ops.softmax, blockwise.BLOCK
     monkeypatch.setattr(ops, "softmax", lambda x: shapes.append(tuple(x.shape)) or softmax(x))
     Case((3 * size,), (3 * size,), kv_heads=1, group=1).check(mesh.attend.kernels["blockwise"])
-    assert shapes == [(1, size, size), (1, size, 2 * size), (1, size, 3 * size)] * 2
+    assert shapes == [(1, size, 3 * size), (1, size, 2 * size), (1, size, size)] * 2

@@ -60,6 +60,7 @@ class Step:
     target_count: int = 1  # over all micro-batches and replicas: the loss's one divisor
     label_smoothing: float = 0.0
     dropout: Literal["portable", "native", "off"] = "portable"
+    one_backward: bool = False  # no graph is kept for a second, so a pass may reuse what it saved
 
 
 class Batch:

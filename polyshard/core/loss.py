@@ -120,7 +120,9 @@ class LMHead(Module):
         budget = CHUNK_LOGITS_GPU if ops.on_gpu else CHUNK_LOGITS_CPU
         chunk = max(CHUNK_ROWS, budget // max(self.part.widths))
         trained = ops.requires_grad(self.weight)
-        fused = _HeadLoss(softmax, targets[rows], chunk, ops.is_recording(), trained)
+        fused = _HeadLoss(
+            softmax, targets[rows], chunk, ops.is_recording(), trained, step.one_backward
+        )
         return ops.apply(fused, hidden, self.weight) * share
 
     def extra_repr(self) -> str:
@@ -198,6 +200,7 @@ class _HeadLoss:
     chunk: int
     with_gradients: bool
     is_trained: bool  # the weight
+    in_place: bool
 
     def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         ops = self.softmax.group.backend
@@ -216,6 +219,7 @@ class _HeadLoss:
                     d_weight = ops.add_outer(d_weight, d_logits, x)
                 elif self.is_trained:
                     d_weight = ops.matmul(d_logits, x, ta=True)
+            del d_logits  # before the next chunk's logits are made
         saved = [ops.concat(d_hidden, 0)] if d_hidden else []
         if self.with_gradients:
             saved.append(d_weight if self.is_trained else weight)  # a frozen one's is dropped
@@ -223,4 +227,8 @@ class _HeadLoss:
 
     def backward(self, grad: Tensor, d_hidden: Tensor, d_weight: Tensor) -> Sequence[Tensor]:
         grad = self.softmax.group.backend.cast(grad, d_hidden)
-        return d_hidden * grad, d_weight * grad if self.is_trained else d_weight
+        if self.is_trained and self.in_place:
+            d_weight *= grad
+        elif self.is_trained:
+            d_weight = d_weight * grad
+        return d_hidden * grad, d_weight

@@ -74,7 +74,9 @@ class Trainer:
         """Leave the step's whole gradient with the masters, and return its loss."""
         model, config = self.model, self.config
         targets = sum(sample.target_count for sample in samples)
-        step = Step(model.seed, number, targets, config.label_smoothing, config.dropout)
+        step = Step(
+            model.seed, number, targets, config.label_smoothing, config.dropout, one_backward=True
+        )
         batches = micro_batches(model.mesh, samples, config.micro_batch_size, step)
         self.masters.begin(len(batches))
         executor = Executor(model, batches, self.masters)

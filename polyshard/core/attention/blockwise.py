@@ -12,7 +12,8 @@ from polyshard.core.attention.kernel import Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.masks import AttentionDropout, factors
 
-BLOCK = 128  # queries at a time
+BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
+CACHED_SCORES = 1 << 20
 
 
 class Blockwise(Kernel):
@@ -60,7 +61,7 @@ class _Blocks:
             ops.matmul(weights if keep is None else weights * keep, _first(v, weights.shape[2]))
             for _, weights, keep in self._weights(q, k, bias)
         ]
-        out = ops.concat(blocks, 1) if len(blocks) > 1 else blocks[0]
+        out = ops.concat(blocks[::-1], 1) if len(blocks) > 1 else blocks[0]
         return self._unfold(out, self.queries), (q, k, v, out, *bias)
 
     def backward(
@@ -74,22 +75,29 @@ class _Blocks:
             kept, d_weights = weights, ops.matmul(d_out, _first(v, seen), tb=True)
             if keep is not None:
                 kept, d_weights = weights * keep, d_weights * keep
-            d_scores = weights * (d_weights - mean[:, rows])
+            d_scores = d_weights
+            d_scores -= mean[:, rows]
+            d_scores *= weights
             dq.append(ops.matmul(d_scores, _first(k, seen)))
-            dk = self._grow(dk, ops.matmul(d_scores, q[:, rows], ta=True))
-            dv = self._grow(dv, ops.matmul(kept, d_out, ta=True))
+            dk = self._add(dk, ops.matmul(d_scores, q[:, rows], ta=True))
+            dv = self._add(dv, ops.matmul(kept, d_out, ta=True))
             d_bias += [self._bias_gradient(d_scores, b) for b in bias]
-        grads = [self._unfold(ops.concat(dq, 1) * self.scale, self.queries)]
+        grads = [self._unfold(ops.concat(dq[::-1], 1) * self.scale, self.queries)]
         grads += [self._unfold(dk, self.keys), self._unfold(dv, self.keys)]
-        return [*grads, ops.concat(d_bias, 2)] if bias else grads
+        return [*grads, ops.concat(d_bias[::-1], 2)] if bias else grads
 
     def _weights(
         self, q: Tensor, k: Tensor, bias: Sequence[Tensor]
     ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-        """Each block's rows of `q`, its weights over the keys it sees, and its dropout factors."""
+        """Each block's rows of `q`, its weights over the keys it sees, and its dropout factors.
+
+        The last comes first: it is the largest, so the others can reuse its memory.
+        """
         ops, group = self.ops, self.group
-        for start in range(0, self.queries, BLOCK):
-            stop = min(start + BLOCK, self.queries)
+        is_large = q.shape[0] * group * BLOCK * self.keys > CACHED_SCORES and not ops.on_gpu
+        step = BLOCK // 2 if is_large else BLOCK
+        for start in reversed(range(0, self.queries, step)):
+            stop = min(start + step, self.queries)
             size, rows = stop - start, slice(start * group, stop * group)
             seen = self.keys - self.queries + stop if self.causal else self.keys
             scores = ops.matmul(q[:, rows], _first(k, seen), tb=True)
@@ -102,7 +110,7 @@ class _Blocks:
                 mask = ops.tensor(future.repeat(group, 0), q)
                 if seen > size:
                     mask = ops.concat([ops.zeros([size * group, seen - size], q), mask], 1)
-                scores = scores + mask
+                scores += mask
             weights, keep = ops.softmax(scores), None
             del scores
             if drop := self.dropout:
@@ -137,14 +145,14 @@ class _Blocks:
             x = self.ops.permute(x.reshape([self.batch, self.kv_heads, length, -1]), [0, 2, 1, 3])
         return x.reshape([self.batch, length, -1, dim])
 
-    def _grow(self, total: Tensor | None, more: Tensor) -> Tensor:
-        """The sum of two gradients, of which `more` may cover more keys."""
+    def _add(self, total: Tensor | None, more: Tensor) -> Tensor:
+        """The sum of two gradients, of which `more` may cover fewer keys."""
         if total is None:
             return more
-        seen = total.shape[1]
-        if seen == more.shape[1]:
+        seen = more.shape[1]
+        if seen == total.shape[1]:
             return total + more
-        return self.ops.concat([total + more[:, :seen], more[:, seen:]], 1)
+        return self.ops.concat([total[:, :seen] + more, total[:, seen:]], 1)
 
 
 def _first(x: Tensor, keys: int) -> Tensor:
