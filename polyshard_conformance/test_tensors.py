@@ -193,3 +193,19 @@ def test_gradients_accumulate_and_can_be_replaced_and_dropped(ops):
     assert_close(ops.numpy(taken), X + 3)
     ops.set_grad(x, None)
     assert ops.grad(x) is None
+
+
+def test_swiglu(ops):
+    def reference(torch, x):
+        return torch.nn.functional.silu(x[:, :3]) * x[:, 3:]
+
+    assert_differentiates_like(ops, ops.swiglu, reference, random(5, 6))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+def test_matrices_large_enough_for_tuned_routines(ops, rows):
+    arrays = random(rows, 67) / 8, random(1031, 67) / 32, random(1031)
+    with ops.no_grad():
+        actual = ops.numpy(ops.linear(*map(ops.tensor, arrays)))
+    assert_close(actual, arrays[0].astype(float) @ arrays[1].T + arrays[2])
+    assert_differentiates_like(ops, ops.linear, lambda t, *xs: t.nn.functional.linear(*xs), *arrays)

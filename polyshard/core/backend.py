@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
+T = TypeVar("T")
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all frameworks name them
 
@@ -127,6 +128,10 @@ class Backend(ABC):
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function`, which works on the host, hidden from the framework's tracing compiler."""
         return function
+
+    def constant(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(*arguments)`, which a tracing compiler may work out once and build in."""
+        return function(*arguments)
 
     # Autograd
 

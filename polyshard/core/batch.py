@@ -82,7 +82,7 @@ class Batch:
             self.sequences = Sequences(self.lengths, self.lengths)
         else:
             self.sequences = cache.advance([sample.number for sample in samples], self.lengths)
-        self.tokens = sum(self.lengths)
+        self.tokens, self.is_ragged = sum(self.lengths), len(set(self.lengths)) > 1
         self.input_ids = np.concatenate([sample.input_ids for sample in samples])
         self.position_ids = np.concatenate([sample.position_ids for sample in samples])
         targets = [sample.targets for sample in samples if sample.targets is not None]

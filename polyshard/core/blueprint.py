@@ -39,6 +39,9 @@ class Blueprint:
     def new_group(self, ranks: Sequence[int]) -> Group:
         return Solo(cast(Backend, self), ranks)
 
+    def attention_kernels(self) -> Sequence[Any]:
+        return ()
+
     def parameter(self, shape: Shape, precision: str) -> Shape:
         return shape
 

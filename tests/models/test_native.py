@@ -151,3 +151,21 @@ def test_pipelined_gradients_accumulate_and_are_clipped_as_one(ranks, layout, sa
     losses, norms, grads = zip(*ranks.run(layout, _accumulate_and_clip, saved(name)), strict=True)
     assert_close([losses, norms], [[loss.item()] * len(losses), [norm] * len(losses)])
     assert_close(merge(grads), oracle.gradients(reference))
+
+
+@pytest.mark.slow
+def test_compiled_layers_have_no_graph_break_and_change_nothing(saved):
+    import torch
+
+    from tests.models.test_parity import CONFIG, STEPS, _train, assert_same_run, rows
+
+    torch.compiler.reset()
+    counters, mesh = torch._dynamo.utils.counters, polyshard.init("torch", device="cpu")
+    config, source = CONFIG.model_copy(update={"compile": True}), saved("llama")
+    for steps, has_breaks in (([rows([8] * 4)] * 2, False), (STEPS[2:], True)):
+        counters.clear()
+        with torch.compiler.set_stance("default", force_backend="aot_eager"):
+            result = _train(mesh, source, steps, config)
+        assert_same_run([result], oracle.train(source, steps, CONFIG))
+        assert counters["stats"]["unique_graphs"] > 0
+        assert bool(counters["graph_break"]) == has_breaks  # only ragged attention is left out

@@ -19,6 +19,10 @@ from polyshard.core.group import Group
 from polyshard.core.job import Job
 
 
+# Version 2.6, the last GPU build on PyPI, has no AMSGrad, and no `view` without strided kernels.
+_IS_OLD = paddle.__version__.startswith("2.")
+
+
 class _Apply(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
@@ -45,7 +49,7 @@ class PaddleBackend(Backend):
         if self.on_gpu:
             self.capability = tuple(paddle.device.cuda.get_device_capability(job.local_rank))
         paddle.base.core.set_num_threads(job.threads)  # its default is one
-        if not self.on_gpu and "FLAGS_use_stride_kernel" not in os.environ:
+        if not self.on_gpu and not _IS_OLD and "FLAGS_use_stride_kernel" not in os.environ:
             # A strided transpose is free, and the copy that follows it is 6 to 9 times slower.
             paddle.set_flags({"FLAGS_use_stride_kernel": False})
         join(self)
@@ -202,10 +206,10 @@ class PaddleBackend(Backend):
             if step.grad_scale != 1:
                 grad = grad * step.grad_scale
             paddle._C_ops.adamw_(
-                *(param, grad, lr, mean, square, None, *powers, None, None),
+                *(param, grad, lr, mean, square, *[None] * (not _IS_OLD), *powers, None, None),
                 *(*step.betas, step.eps, 1.0, step.weight_decay, step.weight_decay > 0),
                 # lazy mode, its row limit, master weights, powers are read-only, AMSGrad
-                *(False, 1000, False, True, False),
+                *(False, 1000, False, True, *[False] * (not _IS_OLD)),
             )
 
     # Kernels

@@ -32,6 +32,14 @@ class _Apply(torch.autograd.Function):
         return None, *ctx.function.backward(grad, *ctx.saved_tensors)
 
 
+def _constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function(*arguments)
+
+
+# As torch.compiler.assume_constant_result does, without the seconds that it takes to import.
+_constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 class TorchBackend(Backend):
     name = "torch"
     Module = torch.nn.Module
@@ -81,6 +89,9 @@ class TorchBackend(Backend):
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+    def constant(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _constant(function, *arguments)
 
     # Autograd
 

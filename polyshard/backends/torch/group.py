@@ -10,7 +10,6 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from polyshard.core.backend import Backend, Tensor
@@ -52,14 +51,18 @@ class TorchGroup(Group):
             _after, dist.reduce_scatter(mine, parts, group=self.handle, async_op=True), mine
         )
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def all_reduce(self, x: Tensor) -> Tensor:
+        return self.backend.uncompiled(self._all_reduce)(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self.backend.uncompiled(self._all_gather)(x)
+
+    def _all_reduce(self, x: Tensor) -> Tensor:
         x = x.detach().contiguous()
         dist.all_reduce(x, group=self.handle)
         return x
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def all_gather(self, x: Tensor) -> Tensor:
+    def _all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty([self.size, *x.shape])
         dist.all_gather(list(gathered), x.detach().contiguous(), group=self.handle)
         return gathered

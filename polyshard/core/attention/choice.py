@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from functools import cached_property
+from typing import Any
 
 from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call
@@ -19,20 +19,21 @@ class Attend:
 
     def __init__(self, ops: Backend, forced: str = "auto") -> None:
         self.ops, self.forced = ops, forced
+        self.kernels = {k.name: k for k in (*ops.attention_kernels(), Blockwise(ops))}
         self.chosen: dict[Needs, Kernel] = {}
         if forced != "auto" and forced not in self.kernels:
             choices = suggest(str(forced), ["auto", *self.kernels])
             raise InputError(f"{ops.name} has no attention kernel {forced!r}; {choices}")
 
-    @cached_property
-    def kernels(self) -> dict[str, Kernel]:
-        return {k.name: k for k in (*self.ops.attention_kernels(), Blockwise(self.ops))}
-
     def __call__(self, call: Call) -> Tensor:
-        needs = Needs.of(self.ops, call)
-        if needs not in self.chosen:
-            self.ops.uncompiled(self._choose)(needs)
-        return self.chosen[needs](call)
+        return self.kernels[self.ops.constant(Attend._name_for, self, *Needs.of(self.ops, call))](
+            call
+        )
+
+    def _name_for(self, *features: Any) -> str:
+        if (needs := Needs(*features)) not in self.chosen:
+            self._choose(needs)
+        return self.chosen[needs].name
 
     def _choose(self, needs: Needs) -> None:
         refusals = {

@@ -53,6 +53,13 @@ class DotProductAttention(_Attention):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None = None
     ) -> Tensor:
+        # Traced, each new mix of lengths would be compiled anew.
+        attend = self.ops.uncompiled(self._forward) if batch.is_ragged else self._forward
+        return attend(q, k, v, batch, bias)
+
+    def _forward(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
+    ) -> Tensor:
         q, k = self.ops.cast(q, v), self.ops.cast(k, v)  # under autocast, RoPE has widened them
         if batch.cache is not None:
             k, v = batch.cache.write(id(self), k, v)
@@ -73,6 +80,11 @@ class DotProductCrossAttention(_Attention):
         else:
             lengths = {sample.number: len(sample.input_ids) for sample in source.samples}
             k, v = batch.cache.once(id(self), lengths, project)
+        is_ragged = batch.is_ragged or source.is_ragged
+        attend = self.ops.uncompiled(self._forward) if is_ragged else self._forward
+        return attend(q, k, v, batch, source)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, source: Batch) -> Tensor:
         sequences = Sequences(batch.lengths, source.lengths, causal=False)
         dropout = self.dropout.for_attention(batch, source, self.heads)
         call = Call(q, k, v, sequences, self.scale, dropout=dropout)

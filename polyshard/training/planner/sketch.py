@@ -65,6 +65,7 @@ class Sketch:
 
 class Sketcher(Blueprint):
     linear, rms_norm, rope = Backend.linear, Backend.rms_norm, Backend.rope
+    constant = Backend.constant
 
     class Module:
         training = True

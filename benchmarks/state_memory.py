@@ -1,0 +1,92 @@
+"""Resident memory of real ranks: divided state, recomputation, the planner's peak, and loading.
+
+Linux, on a CPU, with PyTorch. The allocator is told to return what is freed, so that the figures
+count tensors. Each is the largest over ranks, above a rank that has trained a tiny model.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from side import resident
+from work import llama
+
+import polyshard
+from polyshard.training.config import RunConfig
+from polyshard.training.planner.search import Planner
+from polyshard.training.run import Run
+
+MODEL = {"type": "llama", **llama(384, 1024, 12, 6, 2, 2048)}
+PLANNED = [
+    {"tp": 2, "sequence": True},
+    {"pp": 2, "dp": 2, "zero": 1},
+    {"pp": 2, "schedule": "interleaved", "recompute": True},
+]
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def planned(model=MODEL, length=512, recompute=False, **parallel):
+    train = {"batch_size": 8, "micro_batch_size": 2, "recompute": recompute}
+    sections = {"model": model, "parallel": parallel, "train": train, "out": "-", "device": "cpu"}
+    config = RunConfig.parse(sections | {"data": {"path": "-", "seq_len": length}})
+    return config, Planner(config, 8)
+
+
+def on_rank(case):
+    def steps(config, planner):
+        trainer = Run(config, planner.work.spec, None, None, None, None).trainer(mesh)
+        loss = trainer.forward_backward(1, [planner.work.sample] * 8)
+        held = resident("RssAnon")
+        trainer.update(1, loss)
+        with_moments = resident("RssAnon")
+        for master in trainer.masters.all:
+            master.moments = ()
+        return held, with_moments - resident("RssAnon")
+
+    loads = case.pop("load", False)
+    mesh = polyshard.init("torch", device="cpu", **planned(**case)[0].parallel.degrees)
+    steps(*planned(**case | {"model": MODEL | llama(24, 16, 4, 6, 2, 64)}))
+    prepared = planned(**case)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, base = resident("VmRSS"), resident("RssAnon")
+    held, moments = (polyshard.load(SMOL, mesh) and base, 0) if loads else steps(*prepared)
+    figures = mesh.world.exchange([moments, held - base, resident("VmHWM") - before])
+    if mesh.rank == 0:
+        print(json.dumps((np.max(figures, 0) / 2**20).tolist()))
+
+
+def measure(**case):
+    """MiB of optimizer state, of all state, and at the peak."""
+    ranks = case.get("tp", 1) * case.get("pp", 1) * case.get("dp", 1)
+    command = [sys.executable, "-m", "polyshard", "launch", f"--nproc={ranks}", __file__]
+    exact = {
+        "MALLOC_MMAP_THRESHOLD_": "4096",
+        "THP_MEM_ALLOC_ENABLE": "0",
+        "MKL_DISABLE_FAST_MM": "1",
+    }
+    output = subprocess.check_output(
+        [*command, json.dumps(case)], env=os.environ | exact, timeout=900
+    )
+    return json.loads(output)
+
+
+def main():
+    for zero in range(4):
+        moments, state, _ = measure(dp=4, zero=zero, length=16)
+        print(f"dp=4 zero={zero}: optimizer {moments:.0f} MiB, all state {state:.0f} MiB")
+    for recompute in (False, True):
+        _, state, peak = measure(recompute=recompute)
+        print(f"recompute={recompute}: activations {peak - state:.0f} MiB")
+    for case in PLANNED:
+        config, planner = planned(**case)
+        guess = planner.layout(config.parallel, 2, config.train.recompute).memory.peak / 2**20
+        peak = measure(**case)[2]
+        print(f"{case}: planned {guess:.0f} MiB, measured {peak:.0f} MiB ({guess / peak - 1:+.0%})")
+    print(f"loading {SMOL} (513 MiB) at tp=2 pp=2: {measure(tp=2, pp=2, load=True)[2]:.0f} MiB")
+
+
+if __name__ == "__main__":
+    on_rank(json.loads(sys.argv[1])) if sys.argv[1:] else main()
