@@ -1,5 +1,6 @@
 """Train one small LLaMA on three frameworks, under three layouts, and compare the runs."""
 
+import argparse
 import json
 import statistics
 import subprocess
@@ -43,8 +44,28 @@ def compare(runs):
     return table
 
 
+def plot(runs, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 2.6), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="loss")
+    for (name, lines), width in zip(runs.items(), (7, 3.5, 1), strict=False):
+        steps, losses = zip(*((line["step"], line["loss"]) for line in lines), strict=True)
+        axes.plot(
+            steps,
+            losses,
+            linewidth=width,
+            label=name,
+            color={7: "#9ecae1", 1: "k"}.get(width, "C1"),
+        )
+    axes.legend(frameon=False)
+    figure.savefig(path, dpi=100)
+
+
 def main():
-    runs = {}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", help="also draw the curves into this file")
+    options, runs = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:
         text = Path(folder) / "python-reference.txt"
         text.write_text("\n".join(topics.values()), encoding="utf-8")
@@ -54,6 +75,8 @@ def main():
             else:
                 print(f"{flags[1]} is not installed and is left out: see polyshard doctor.")
     print(compare(runs))
+    if options.plot:
+        plot(runs, options.plot)
 
 
 if __name__ == "__main__":

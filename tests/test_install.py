@@ -1,14 +1,16 @@
-"""The package as users get it: outside the checkout, on a newer Python, with torch alone."""
+"""The package as users get it: outside the checkout, with one backend's extra alone."""
 
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[1]
+BACKENDS = ("torch", "paddle", "oneflow")
 pytestmark = pytest.mark.slow
 
 
@@ -18,38 +20,48 @@ def run(*command, cwd):
     return done.stdout
 
 
-def test_a_wheel_and_a_git_url_each_train(tmp_path):
-    uv, source, venv = find_uv_bin(), tmp_path / "source", tmp_path / "venv"
+@pytest.fixture(scope="module")
+def origins(tmp_path_factory):
+    """The URLs of a wheel and of a git repository."""
+    source = tmp_path_factory.mktemp("source")
     for name in ("polyshard", "polyshard_conformance"):
         shutil.copytree(ROOT / name, source / name)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
-    run("git", "init", cwd=source)
-    run("git", "add", ".", cwd=source)
-    run(
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@localhost",
-        "commit",
-        "-m.",
-        cwd=source,
+    for words in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m."):
+        run("git", *words.split(), cwd=source)
+    run(find_uv_bin(), "build", "--wheel", cwd=source)
+    return next(source.glob("dist/*.whl")).as_uri(), f"git+{source.as_uri()}"
+
+
+def test_it_trains_resumes_exports_and_generates(backend, origins, tmp_path):
+    uv, venv, (wheel, git) = find_uv_bin(), tmp_path / "venv", origins
+    python = sys.executable if backend == "oneflow" else ">=3.11,<3.14"
+    run(uv, "venv", "--python", python, venv, cwd=tmp_path)
+
+    def install(url):
+        options = ("--python", venv, "--constraint", ROOT / "constraints.txt")
+        package = ("--reinstall-package", "polyshard", f"polyshard[{backend}] @ {url}")
+        run(uv, "pip", "install", *options, *package, cwd=tmp_path)
+
+    def polyshard(*arguments):
+        return run(venv / "bin/polyshard", *arguments, cwd=tmp_path)
+
+    where = (f"--backend={backend}", "--device=cpu")
+    settings = (f"data.path={ROOT / 'LICENSE'}", "out=run", "train.steps=12", "data.seq_len=32")
+    train = ("train", ROOT / "examples/tiny-llama.toml", *settings, *where)
+    install(git if backend == "torch" else wheel)
+    polyshard(*train, "train.stop_after=6")
+    install(wheel)
+    assert polyshard(*train, "--pp=2").startswith("step 12: loss")
+    lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
+    assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"] - 1
+    polyshard("export", "run", "exported")
+    generated = polyshard(
+        "generate", "exported", "--prompt=a", "--max-new-tokens=3", "--json", *where
     )
-    run(uv, "build", "--wheel", "--out-dir", tmp_path, cwd=source)
-    run(uv, "venv", "--python", ">=3.11,<3.14", venv, cwd=tmp_path)
-
-    origins = {"wheel": next(tmp_path.glob("*.whl")).as_uri(), "git": f"git+{source.as_uri()}"}
-    for name, url in origins.items():
-        install = (uv, "pip", "install", "--python", venv, "--constraint", ROOT / "constraints.txt")
-        run(*install, "--reinstall-package", "polyshard", f"polyshard[torch] @ {url}", cwd=tmp_path)
-        overrides = (f"data.path={ROOT / 'README.md'}", f"out={name}", "train.steps=12")
-        train = (venv / "bin/polyshard", "train", ROOT / "examples/tiny-llama.toml", *overrides)
-        run(*train, "--device=cpu", *(["--pp=2"] if name == "wheel" else []), cwd=tmp_path)
-        lines = (tmp_path / name / "metrics.jsonl").read_text().splitlines()
-        assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"] - 1
-
-    report = run(venv / "bin/polyshard", "doctor", cwd=tmp_path)
-    assert "paddle is not installed" in report
-    assert "oneflow is not installed" in report
+    assert len(json.loads(generated)["ids"]) == 3
+    assert [path.name for path in venv.glob("lib/*/site-packages/*") if path.name in BACKENDS] == [
+        backend
+    ]
     shutil.rmtree(venv)

@@ -18,7 +18,6 @@ from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, S
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 
-
 # Version 2.6, the last GPU build on PyPI, has no AMSGrad, and no `view` without strided kernels.
 _IS_OLD = paddle.__version__.startswith("2.")
 

@@ -1,0 +1,58 @@
+"""The manual's samples run, its commands parse, and its links and config keys are all there."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import typer
+
+from polyshard.cli import app
+from polyshard.training.config import DataConfig, ParallelConfig, TrainConfig, read_config
+from tests.helpers import cli
+
+ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def samples(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.slow
+def test_python_samples(tmp_path):
+    (tmp_path / "script.py").write_text(*samples(ROOT / "README.md", "python"))
+    done = cli("launch", "--nproc=2", "script.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    pages = ["".join(samples(page, "python")) for page in PAGES if page.parent.name == "docs"]
+    script = f"for page in {pages!r}: exec(page, {{}})"
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=240)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_configs_and_links(page, tmp_path):
+    commands = typer.main.get_command(app).commands
+    for line in "".join(samples(page, "sh")).splitlines():
+        program, name, *arguments = shlex.split(line, comments=True)
+        if program == "polyshard":
+            commands[name].make_context(name, arguments[:])
+        assert all((ROOT / word).exists() for word in arguments if word.startswith("examples/"))
+    for text in samples(page, "toml"):
+        (tmp_path / "run.toml").write_text(text)
+        read_config(tmp_path / "run.toml")
+    for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (name or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", title.replace(" ", "-")) for title in titles]
+
+
+def test_every_config_key_is_documented():
+    text = (ROOT / "docs/config.md").read_text()
+    keys = [
+        key for section in (DataConfig, ParallelConfig, TrainConfig) for key in section.model_fields
+    ]
+    assert [key for key in keys if f"`{key}`" not in text] == []
