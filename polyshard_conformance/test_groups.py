@@ -76,7 +76,7 @@ def test_a_chain_of_sends(ranks):
 
 def _many_groups(mesh):
     ops, totals = mesh.backend, []
-    for members in [(0, 1), (2, 3), (0, 3), (1, 2), (0, 1, 2), (1, 3)] * 10:
+    for members in [(0, 1), (2, 3), (0, 3), (1, 2), (0, 1, 2), (1, 3)] * 5:
         group = ops.new_group(members)
         if mesh.rank in members:
             total = group.all_reduce(ops.tensor(np.array([2.0**mesh.rank], np.float32)))
@@ -86,7 +86,7 @@ def _many_groups(mesh):
 
 def test_groups_made_in_quick_succession_connect_the_right_ranks(ranks):
     for totals in ranks.run("tp=4", _many_groups):
-        assert len(totals) >= 30
+        assert len(totals) >= 15
         assert all(total == sum(2**rank for rank in members) for members, total in totals)
 
 

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ADDRESSES, STEPS = ("10.77.0.1", "10.77.0.2"), 120
+ADDRESSES, STEPS = ("10.77.0.1", "10.77.0.2"), 40
 SETTINGS = f"""
     {ROOT / "examples/tiny-llama.toml"} data.path={ROOT / "README.md"} device=cpu data.seq_len=16
     model.hidden_size=32 model.intermediate_size=48 model.attention_dropout=0.1 train.lr=3e-4

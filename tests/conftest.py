@@ -38,3 +38,13 @@ def saved(tmp_path_factory):
 def torch_ranks():
     with Ranks("torch") as ranks:
         yield ranks
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a backend's ranks run in one worker, which then starts them once."""
+    for item in items:
+        if "torch_ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("torch"))
+        elif "ranks" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(item.callspec.params["backend"]))
