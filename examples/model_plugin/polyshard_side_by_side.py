@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from pydantic import PositiveInt
+
 from polyshard import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.plugins import Block, DotProductAttention, Module, RMSNorm, Spec, Split, hookimpl
 
@@ -15,9 +17,9 @@ class SideBySideSpec(Spec):
     model_type = "side-by-side"
 
     tie_word_embeddings: bool = True
-    hidden_size: int = 64
-    num_hidden_layers: int = 2
-    num_attention_heads: int = 4
+    hidden_size: PositiveInt = 64
+    num_hidden_layers: PositiveInt = 2
+    num_attention_heads: PositiveInt = 4
 
     @property
     def width(self):
@@ -56,6 +58,7 @@ class Layer(Module):
         self.fused = ColumnParallelLinear(
             mesh, width, [heads * self.dim] * 3 + [inner], gather_output=False
         )
+        self.q_norm = RMSNorm(mesh, self.dim, 1e-6, inside=True)
         self.attend = DotProductAttention(mesh, heads, self.dim**-0.5, dropout=0.0)
         self.attention_out = RowParallelLinear(
             mesh, heads * self.dim, width, input_is_parallel=True
@@ -66,5 +69,7 @@ class Layer(Module):
         *qkv, inner = self.fused.split(self.fused(self.norm(x)))
         q, k, v = (part.reshape([part.shape[0], -1, self.dim]) for part in qkv)
         return (
-            x + self.attention_out(self.attend(q, k, v, batch)) + self.mlp_out(self.ops.gelu(inner))
+            x
+            + self.attention_out(self.attend(self.q_norm(q), k, v, batch))
+            + self.mlp_out(self.ops.gelu(inner))
         )

@@ -16,7 +16,7 @@ def plan(
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
 ) -> None:
     """List the layouts that fit, best first. Needs no framework, and reads no weights or data."""
-    from polyshard.training.config import read_config
+    from polyshard.training.config import read_config, refuse_layout
     from polyshard.training.console import stdout
     from polyshard.training.planner import report
     from polyshard.training.planner.search import Planner
@@ -24,7 +24,8 @@ def plan(
     if min(devices, per_host) < 1:
         raise InputError(f"--devices is {devices} and --per-host {per_host}; use 1 or more")
     size = options.size("--memory", memory)
-    config = read_config(config_file, [*(overrides or []), "parallel={}"], needs_data=False)
+    refuse_layout(overrides or [], "leave the layout to the planner")
+    config = read_config(config_file, overrides or [], needs_data=False)
     layouts = Planner(config, per_host).best(devices, size)
     if as_json:
         print(json.dumps({"layouts": [report.as_json(layout) for layout in layouts]}))

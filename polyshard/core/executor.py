@@ -10,6 +10,7 @@ import numpy as np
 from polyshard.core import gradients, schedules
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.batch import Batch
+from polyshard.core.errors import InputError
 from polyshard.core.placement import Block
 from polyshard.core.schedules import Kind, Pipeline, Schedule
 from polyshard.core.stage import Stage
@@ -68,7 +69,7 @@ class Executor:
             grad = self.result_grad
             if grad is None:
                 grad = self.ops.tensor(np.array(self.keeper.loss_scale), self.results[i])
-            self.mail[i, stage] = {self.batches[i].wanted: grad}
+            self.mail[i, stage] = {self.batches[i].wanted: self.ops.cast(grad, self.results[i])}
         grads = self.tapes.pop((i, stage)).backward(self.mail.pop((i, stage)))
         if stage > 0:
             self.mail[i, stage] = grads
@@ -78,7 +79,7 @@ class Executor:
         for block in blocks:
             if (x := tensors.get(block.writes)) is None:  # a gradient that nothing here added to
                 x = ops.zeros(self.shape(block, i), self.like)
-            link.send(ops.detach(x), 1 - link.rank)
+            link.send(ops.cast(ops.detach(x), self.like), 1 - link.rank)
 
     def _recv(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
         link = self.model.link(direction)
@@ -115,6 +116,7 @@ def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:
     else:
         shape = executor.shape(stage.routes(batch)[-1].leaving[0], 0)
         result = executor.results[0] if executor.is_last else ops.zeros(shape, executor.like)
+        result = ops.cast(result, executor.like) if pp.size > 1 else result  # as under autocast
         result, share = pp.broadcast(result, pp.size - 1), 1 / stage.mesh.dp.size
     if not ops.is_recording():
         return result
@@ -134,6 +136,10 @@ class _Resume:
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
         executor, model, mesh = self.executor, self.executor.model, self.executor.model.mesh
+        if executor.result_grad is not None:
+            raise InputError(
+                "with pp or dp above 1 a result takes one backward; call the model again"
+            )
         executor.result_grad = grad * self.share
         with gradients.reducing(mesh, model.all_parameters()):
             executor.run(schedules.backward_only)

@@ -57,7 +57,14 @@ class Job:
                 )
         rank = integer("RANK", 0)
         local = integer("LOCAL_RANK", rank), integer("LOCAL_WORLD_SIZE", size)
-        return cls(rank, size, *local, given["MASTER_ADDR"], integer("MASTER_PORT", 0))
+        if not (rank < size and local[0] < local[1] <= size):
+            raise InputError(
+                f"this is rank {rank} of {size}, and {local[0]} of {local[1]} on its host; "
+                "count RANK and LOCAL_RANK from 0, below WORLD_SIZE and LOCAL_WORLD_SIZE"
+            )
+        if not 0 < (port := integer("MASTER_PORT", 0)) <= 2**16 - PORTS:
+            raise InputError(f"MASTER_PORT is {port}; use one such as 29500")
+        return cls(rank, size, *local, given["MASTER_ADDR"], port)
 
     def own_address(self) -> str:
         """The one from which this host reaches the first."""

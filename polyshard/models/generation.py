@@ -82,6 +82,8 @@ def generate(
     work. `on_token(prompt's index, id)` is called as each token is picked. An encoder-decoder's
     prompts are its sources. A GPT-2 with cross-attention may get [length, width] states for each.
     """
+    if not isinstance(model, Model):
+        raise InputError("generate takes a model from polyshard.load or build; use this one's own")
     settings = Generation.parse(
         {
             "max_new_tokens": max_new_tokens,
@@ -89,7 +91,7 @@ def generate(
             "top_k": top_k,
             "top_p": top_p,
             "seed": seed,
-            "end_tokens": None if end_tokens is None else list(end_tokens),
+            "end_tokens": list(end_tokens) if isinstance(end_tokens, Iterable) else end_tokens,
             "prefill_chunk": prefill_chunk,
         }
     )
@@ -140,10 +142,16 @@ def stream(
         picks = np.zeros(len(texts), np.int64)
         for sample, logits in zip(samples, rows, strict=False):
             if (i := mine.start + sample.number) in ready:
-                picks[i] = settings.pick(logits, streams[i], fed[i])
+                picks[i] = (
+                    settings.pick(logits, streams[i], fed[i]) if np.isfinite(logits).all() else -1
+                )
         if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
             shared = mesh.dp.all_reduce(mesh.pp.all_reduce(mesh.tp.all_reduce(ops.tensor(picks))))
             picks = ops.numpy(shared)
+        if (picks < 0).any():  # here, so that every rank raises
+            raise RunError(
+                "the model's logits are not finite; check its weights, or use a wider type"
+            )
         for i in ready:
             texts[i].append(int(picks[i]))
             if is_last := texts[i][-1] in ends or len(texts[i]) == limits[i]:
@@ -183,10 +191,7 @@ def _last_logits(model: Model, batch: Batch) -> Iterable[Array]:
         executor.run(schedules.forward_only)
     if not executor.is_last or model.mesh.tp.rank > 0:
         return ()
-    logits = model.ops.numpy(executor.results[0])
-    if not np.isfinite(logits).all():
-        raise RunError("the model's logits are not finite; check its weights, or use a wider type")
-    return logits
+    return model.ops.numpy(executor.results[0])
 
 
 def _streams(texts: Sequence[list[int]]) -> list[int]:

@@ -29,6 +29,8 @@ def forward_backward(
         raise InputError(f"unknown schedule {schedule!r}; {suggest(str(schedule), _SCHEDULES)}")
     if not isinstance(micro_batch_size, int) or micro_batch_size < 1:
         raise InputError(f"micro_batch_size is {micro_batch_size!r}; use 1 or more")
+    if not model.ops.is_recording():
+        raise InputError("forward_backward needs autograd, which is off; call the model for a loss")
     whole, _ = model.prepare(**inputs)
     if whole.targets is None or whole.given:
         raise InputError("forward_backward needs labels, and no precomputed states; call the model")

@@ -182,6 +182,12 @@ def read_config(path: Path, overrides: Sequence[str] = (), needs_data: bool = Tr
     return RunConfig.parse(values)
 
 
+def refuse_layout(overrides: Sequence[str], instead: str) -> None:
+    for override in overrides:
+        if override.strip().startswith("parallel"):
+            raise InputError(f"{override} would have no effect; {instead}")
+
+
 def _value(name: str, text: str) -> Any:
     try:
         value = tomllib.loads(f"value = {text}")["value"]

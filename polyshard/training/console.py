@@ -4,14 +4,37 @@ from __future__ import annotations
 
 import logging
 import re
+import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from typing import Any, cast
 
 from rich import progress
 from rich.console import Console
 
-stderr = Console(stderr=True, markup=False, highlight=False, emoji=False)
-stdout = Console(markup=False, highlight=False, emoji=False)
+
+class _Stream:
+    """A standard stream whose reader may go, as `tee` does at Ctrl-C, without ending the run."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(getattr(sys, self.name), attribute)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            getattr(sys, self.name).write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            getattr(sys, self.name).flush()
+
+
+stderr, stdout = (
+    Console(file=cast(Any, _Stream(name)), markup=False, highlight=False, emoji=False)
+    for name in ("stderr", "stdout")
+)
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LOG_SECONDS = 5  # between lines, where there is no terminal for a bar

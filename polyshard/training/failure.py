@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import sys
 import time
 from pathlib import Path
 from typing import NoReturn
 
-from polyshard.training.console import log, stderr
+from polyshard.training.console import log, stderr, stdout
 
 report: Path | None = None  # under our launcher, the file for this process's reason
 
@@ -23,7 +22,7 @@ class Stopped(SystemExit):
 
 def leave(message: str, status: int) -> NoReturn:
     """At once, since a framework's exit handler would wait for the other ranks."""
-    sys.stdout.flush()
+    stdout.file.flush()
     if report:
         launcher, draft = os.getppid(), report.with_suffix(".draft")
         draft.write_text(json.dumps({"time": time.time(), "status": status, "message": message}))

@@ -101,9 +101,9 @@ class RunFolder(ExitStack):
             ) from None
 
     def _checkpoints(self) -> list[Path]:
-        if (found := checkpoints_in(self.path)) == [self.path]:
+        if checkpoints_in(self.path) == [self.path]:
             raise InputError(f"out is a checkpoint, {self.path}; give that as model.from instead")
-        return found
+        return checkpoints_in(self.path / "checkpoints")  # copies elsewhere are the user's
 
     @contextmanager
     def _lock(self) -> Iterator[None]:

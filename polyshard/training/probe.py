@@ -12,7 +12,8 @@ from importlib.util import find_spec
 import numpy as np
 
 from polyshard.core.job import Job
-from polyshard.core.registry import BackendPlugin, discover, find_backend
+from polyshard.core.registry import BackendPlugin, find_backend
+from polyshard.models import find_plugins
 
 _TIMEOUT_SECONDS = 120
 
@@ -25,7 +26,7 @@ class Finding:
 
 
 def probe_backends() -> list[Finding]:
-    backends, models, broken = discover()
+    backends, models, broken = find_plugins()
     with ThreadPoolExecutor() as pool:
         findings = list(pool.map(_probe, backends.values()))
     findings += [Finding(name, "a model") for name in models]

@@ -18,6 +18,7 @@ from polyshard.models.generation import Generation, stream
 from polyshard.training.config import Degrees, Engine
 from polyshard.training.console import plain, show_logs
 from polyshard.training.run import check_model
+from polyshard.training.text import NOT_TEXT
 from polyshard.weights.stored import load, load_tokenizer
 from polyshard.weights.tokenizer import Tokenizer
 
@@ -46,6 +47,8 @@ class Prompting:
         for number, text in enumerate(request.prompts, 1):
             if not text:  # a start token or a template would hide it
                 raise InputError(f"prompt {number} is empty; give it some text")
+            if NOT_TEXT.search(text):
+                raise InputError(f"prompt {number} has bytes that are not UTF-8; retype it")
             turn = [{"role": "user", "content": text}]
             ids = tokenizer.encode_chat(turn) if request.chat else tokenizer.encode(text)
             prompts.append(np.array(ids, np.int64))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.util import find_spec
@@ -21,10 +22,13 @@ from polyshard.models.model import Model
 from polyshard.training.config import ParallelConfig, RunConfig, flatten
 from polyshard.training.data.samples import Dataset, read_data
 from polyshard.training.trainer import Trainer
-from polyshard.weights.checkpoint import Checkpoint
+from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, manifest_digest, newest_intact
+from polyshard.weights.hub import expand
 from polyshard.weights.stored import find_tokenizer, load_tokenizer, open_store
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
+
+_ORIGIN = "from (its weights)"
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Run:
     weights: Weights | None
     dataset: Dataset
     validation: Dataset | None
+    origin: str | None = None  # tells the model that it began from, wherever that lies, from others
 
     @classmethod
     def prepare(cls, config: RunConfig) -> Run:
@@ -48,24 +53,25 @@ class Run:
     @classmethod
     def read(cls, config: RunConfig) -> Run:
         """Whether or not its backend is installed here."""
-        spec, tokenizer = describe_model(config)
-        arranged(spec, blueprint(config.parallel.degrees), config.parallel)
         source, data = config.model.get("from"), config.data
-        weights = Weights(open_store(source), spec) if source else None
+        if own := _stand_in(config):
+            model = config.model | {"from": str(own.source)}
+            spec, tokenizer = describe_model(config.model_copy(update={"model": model}))
+            weights, origin = None, own.manifest["training"]["identity"][f"model.{_ORIGIN}"]
+        else:
+            spec, tokenizer = describe_model(config)
+            weights = Weights(open_store(source), spec) if source else None
+            origin = weights and _glance(weights)
+        arranged(spec, blueprint(config.parallel.degrees), config.parallel)
         dataset = read_data(data.path, data, spec, tokenizer)
         validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
-        return cls(config, spec, tokenizer, weights, dataset, validation)
+        return cls(config, spec, tokenizer, weights, dataset, validation, origin)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What must stay as it is when the run is resumed."""
         model = {"type": self.spec.model_type, **self.spec.model_dump()}
-        if self.weights:  # a glance at each tensor tells one model from another, wherever it lies
-            store, glance = self.weights.store, hashlib.sha256()
-            for name in self.weights.names.values():
-                corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
-                glance.update(store.read(name, corner).astype(np.float32).tobytes())
-            model["from (its weights)"] = glance.hexdigest()[:16]
+        model |= {_ORIGIN: self.origin} if self.origin else {}
         data = {"path (its tokens)": self.dataset.tokens.digest[:16], **self.dataset.settings}
         train = {"batch_size": self.config.train.batch_size}
         return flatten({"model": model, "data": data, "seed": self.config.seed, "train": train})
@@ -83,7 +89,7 @@ class Run:
         trainer = Trainer(model, config.train, parallel.schedule)
         if resumed:
             trainer.restore(resumed)
-        elif self.weights:
+        elif "from" in config.model:
             verified = open_store(config.model["from"], mesh.world)
             Weights(verified, self.spec).fill(trainer.masters.weights)
         else:
@@ -91,6 +97,30 @@ class Run:
                 parameter.initialise(config.seed)
         trainer.masters.publish()
         return trainer
+
+
+def _stand_in(config: RunConfig) -> Checkpoint | None:
+    """The run's own checkpoint, if the model that it began from has gone, or was a run itself."""
+    source, paths = config.model.get("from"), checkpoints_in(expand(config.out) / "checkpoints")
+    if not isinstance(source, str) or not paths:
+        return None
+    own = newest_intact(paths)
+    if not own.training or own.training["config"]["model"] != config.model:
+        return None
+    with suppress(InputError):
+        if not isinstance(store := open_store(source), Checkpoint) and store.spec():
+            return None
+    return own
+
+
+def _glance(weights: Weights) -> str:
+    if isinstance(store := weights.store, Checkpoint):
+        return manifest_digest(store.manifest)[:16]
+    glance = hashlib.sha256()
+    for name in weights.names.values():
+        corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
+        glance.update(store.read(name, corner).astype(np.float32).tobytes())
+    return glance.hexdigest()[:16]
 
 
 def check_model(source: str, backend: str, degrees: Mapping[str, int]) -> Store:

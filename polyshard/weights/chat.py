@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn, TypeAlias
 
 from polyshard.core.errors import InputError
@@ -15,6 +15,8 @@ Messages: TypeAlias = Sequence[Mapping[str, Any]]
 
 # These only mark the assistant's words, which `Chat.answers` finds without them.
 _GENERATION_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+
+_TRAINING_DAY = datetime(2025, 1, 1)  # some templates print the date, and data must not change
 
 
 class Chat:
@@ -29,11 +31,17 @@ class Chat:
             if key.endswith("_token") and isinstance(token, str | dict)
         }
 
-    def render(self, messages: Messages, *, as_prompt: bool = True) -> str:
+    def render(
+        self, messages: Messages, *, as_prompt: bool = True, day: datetime | None = None
+    ) -> str:
         from jinja2 import TemplateError
 
         try:
-            text: str = self._template.render(messages=messages, add_generation_prompt=as_prompt)
+            text: str = self._template.render(
+                messages=messages,
+                add_generation_prompt=as_prompt,
+                strftime_now=(day or datetime.now()).strftime,
+            )
         except (TemplateError, TypeError) as error:
             raise InputError(
                 f"the chat template of {self.name} failed ({error}); give plain text instead"
@@ -42,11 +50,12 @@ class Chat:
 
     def answers(self, messages: Messages) -> tuple[str, list[tuple[int, int]]]:
         """The whole conversation, and the span of each of the assistant's turns in it."""
-        whole, spans = self.render(messages, as_prompt=False), []
+        render = partial(self.render, day=_TRAINING_DAY)
+        whole, spans = render(messages, as_prompt=False), []
         for i, message in enumerate(messages):
             if message["role"] == "assistant":
-                before = self.render(messages[:i])
-                after = self.render(messages[: i + 1], as_prompt=False)
+                before = render(messages[:i])
+                after = render(messages[: i + 1], as_prompt=False)
                 if not (whole.startswith(after) and after.startswith(before)):
                     raise InputError(
                         f"the chat template of {self.name} rewrites earlier turns, so the answers "
@@ -80,7 +89,7 @@ class Chat:
         source = _GENERATION_TAGS.sub(
             lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source
         )
-        helpers = {"raise_exception": raise_exception, "strftime_now": datetime.now().strftime}
+        helpers = {"raise_exception": raise_exception}
         return jinja.from_string(
             source, {"tools": None, "documents": None, **helpers, **self.special}
         )

@@ -31,7 +31,7 @@ class Damaged(InputError):
 
 
 class Checkpoint(Store):
-    """Opening one checks its manifest and the sizes of its files. `verify` checks their content."""
+    """Opening one checks all but the content of its tensors, which `verify` does."""
 
     source: Path
 
@@ -53,6 +53,8 @@ class Checkpoint(Store):
             file = path / Path(name).name
             if not file.is_file() or file.stat().st_size != entry["bytes"]:
                 raise self._damaged(f"{name} is missing or has the wrong size")
+            if file.suffix != ".safetensors" and describe(file) != entry:
+                raise self._damaged(f"{name} does not match its checksum")
 
     @property
     def training(self) -> dict[str, Any] | None:

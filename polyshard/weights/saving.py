@@ -27,7 +27,7 @@ from polyshard.weights.tokenizer import Tokenizer
 
 def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> None:
     """Write the model's weights and spec, and `tokenizer`, to a new folder. Every rank calls it."""
-    path, world = expand(folder).absolute(), model.mesh.world
+    path, world = expand(folder).resolve(), model.mesh.world
 
     def check() -> None:
         if not isinstance(tokenizer, Tokenizer | None):
@@ -40,7 +40,8 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
         durable.check_free(path)
 
     world.together(check)
-    Saving(path, model, {"weight": model.declared()}, tokenizer).finish()
+    draft = path.with_name(f".{path.name}.polyshard-partial")  # no folder of the user's
+    Saving(path, model, {"weight": model.declared()}, tokenizer, draft=draft).finish()
 
 
 class Saving:
@@ -53,8 +54,9 @@ class Saving:
         tensors: Mapping[str, Sequence[Parameter]],
         tokenizer: Tokenizer | None,
         training: Mapping[str, Any] | None = None,
+        draft: Path | None = None,
     ) -> None:
-        self.path, self.draft = path, path.with_name(f"{path.name}.partial")
+        self.path, self.draft = path, draft or path.with_name(f"{path.name}.partial")
         self.world = model.mesh.world
         self.extras = tokenizer.files if tokenizer and self.world.rank == 0 else {}
         self.manifest = {

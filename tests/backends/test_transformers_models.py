@@ -172,3 +172,52 @@ def test_asking_a_patched_model_for_attention_weights_warns_once(saved):
         first, second = (oracle.call(model, input_ids=IDS, output_attentions=True) for _ in "ab")
     assert len(caught) == 1
     assert not np.allclose(first.logits.detach(), second.logits.detach())
+
+
+def _qk_norms(mesh):
+    import torch
+    import transformers
+
+    from polyshard.backends.torch.adapter.policies import POLICIES
+
+    torch.manual_seed(0)
+    original = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**oracle.MODELS["llama"][1]))
+    model = copy.deepcopy(original)
+    with pytest.raises(ValueError, match=r"q_norm\.weight has no rule"):
+        polyshard.shard(model, mesh, POLICIES["llama"])
+    polyshard.shard(model, mesh, POLICIES["llama"] | {"[qk]_norm": "inside"})
+    for each in (model, original):
+        oracle.call(each, input_ids=IDS, labels=IDS).loss.backward()
+    return [m.model.layers[0].self_attn.q_norm.weight.grad.numpy() for m in (model, original)]
+
+
+def _autocast(mesh, source):
+    import torch
+
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = polyshard.load(source, mesh)(IDS).logits
+    logits.sum().backward()
+    return logits.detach().float().numpy()
+
+
+@pytest.mark.slow
+def test_a_whole_parameter_inside_a_divided_region_gets_the_sum(torch_ranks):
+    for grad, expected in torch_ranks.run("tp=2", _qk_norms):
+        assert_close(grad, expected)
+
+
+@pytest.mark.slow
+def test_every_stage_gets_the_logits_under_autocast(torch_ranks, saved):
+    (alone,) = torch_ranks.run("tp=1", _autocast, saved("llama"))
+    assert_close(torch_ranks.run("pp=2", _autocast, saved("llama")), [alone] * 2, 0.02)
+
+
+def test_patching_touches_one_model_and_refuses_what_it_would_get_wrong(saved):
+    model = oracle.load(saved("llama"))
+    twin = type(model)(model.config)
+    polyshard.patch(model)
+    assert twin.config._attn_implementation == "sdpa"
+    with pytest.raises(ValueError, match="is_causal is False"):
+        model(model.lm_head.weight.new_ones(1, 2).long(), is_causal=False)
+    with pytest.raises(ValueError, match=r"attention_mask has shape \(2, 5\)"):
+        oracle.call(model, input_ids=IDS, attention_mask=MASK[:, :5])

@@ -143,3 +143,16 @@ def test_by_default_it_stops_when_the_context_is_full(mesh, saved):
 def test_mistakes_are_named(saved, prompts, options, message):
     with pytest.raises(ValueError, match=message):
         _generate(polyshard.init(device="cpu"), saved("gpt2"), prompts, options)
+
+
+def _not_finite(mesh, source):
+    model = polyshard.load(source, mesh)
+    model.declared()[0].fill(lambda piece: np.array(np.nan))
+    with pytest.raises(RuntimeError) as caught:
+        polyshard.generate(model, PROMPTS)
+    return str(caught.value)
+
+
+@pytest.mark.layouts("tp=1", "pp=2")
+def test_logits_that_are_not_finite_stop_every_rank(ranks, layout, saved):
+    assert all("not finite" in error for error in ranks.run(layout, _not_finite, saved("llama")))

@@ -239,6 +239,7 @@ def test_a_bad_row_is_reported_by_file_and_line(line, message):
     [
         ("a.csv", 'source,target\n"a\nb",c\nd,e,f\n', "line 4: has 3 cell"),
         ("a.csv", 'source,target\na,b\n"c,d\n', "line 3: has a broken cell"),
+        ("a.csv", "id,type,body\n1,text,Once\n2,html,upon\n", "has no header"),
         ("a.tsv", "a\tb\n", "has no header.*data.columns.source=1"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1, -100]}', "nothing to predict"),
         ("a.txt", "a", "nothing to predict"),
@@ -264,3 +265,27 @@ def test_tokens_are_made_once_and_again_when_the_file_or_the_cache_changes(monke
     ids.write_bytes(b"")
     assert learned(read("a.txt")) == ["bc"]
     assert learned(read("a.txt", "abd")) == ["bd"]
+
+
+def test_tables_that_could_be_misread():
+    spanning = 'source\ttarget\n"I came.\ta\nI saw.\tb\nI left."\tc\n'
+    assert learned(read("a.tsv", spanning, T5)) == ["a\1", "b\1", "c\1"]
+    short = 'source\ttarget\tnote\na\t"say ""hi"""\tx\nb\tc\n'
+    assert learned(read("a.tsv", short, T5)) == ['say "hi"\1', "c\1"]
+    assert learned(read("a.csv", "text,labels\nab,positive")) == ["b\1"]
+    assert learned(read("a.csv", "text\nab\nText")) == ["b\1ext\1"]
+    with pytest.raises(ValueError, match="may be divided by any of"):
+        read("a.csv", "Yes, sir;Ja, Herr\n", T5, columns={"source": 1, "target": 2})
+
+
+@pytest.mark.parametrize("columns", [{"labels": "y"}, {"prompt": "question"}])
+def test_a_renamed_column_that_would_go_unused_is_refused(columns):
+    with pytest.raises(ValueError, match=r"line 1: data\.columns\.\w+ is"):
+        read("a.jsonl", [{"input_ids": [1, 2], "labels": [1, 2], "question": "a"}], columns=columns)
+
+
+def test_null_text_is_an_empty_row_and_a_cut_source_keeps_its_end():
+    assert "1 empty row" in str(read("a.jsonl", [{"text": None}, {"text": "ab"}]))
+    rows = [{"input_ids": [5, 6, 7, 1], "labels": [9]}]
+    sample = read("a.jsonl", rows, T5, seq_len=3, overlong="truncate").sample(0, 0)
+    assert sample.source.input_ids.tolist() == [5, 6, 1]

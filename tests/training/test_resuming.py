@@ -236,3 +236,30 @@ def test_validation_is_what_eval_measures(capsys):
     result = json.loads(capsys.readouterr().out)
     expected = {"loss": losses[-1], "perplexity": np.exp(losses[-1]), "tokens": 95}
     assert result == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_fine_tuning_outlives_the_run_that_it_began_from():
+    runs.train("out=base", "train.stop_after=2")
+    model = 'model={from = "base"}'
+    unbroken = runs.train(model, "out=unbroken")
+    runs.train(model, "train.stop_after=2")
+    runs.train("out=base")
+    runs.train(model, "train.stop_after=4")
+    Path("base").rename("gone")
+    assert runs.train(model) == unbroken
+
+
+def test_pruning_leaves_the_users_own_folders():
+    Path("run/step-0").mkdir(parents=True)
+    runs.train("train.save_every=1", "train.keep=1")
+    assert Path("run/step-0").exists()
+
+
+@pytest.mark.slow
+def test_it_saves_even_if_nothing_reads_its_output_any_more():
+    process = start()
+    process.stdout.close()
+    process.stderr.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 130
+    assert Path(f"run/checkpoints/step-{column('run', 'step')[-1]:08}").exists()

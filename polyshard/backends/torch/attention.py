@@ -6,6 +6,7 @@ import functools
 import importlib
 import inspect
 import itertools
+import logging
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ def optional(module: str) -> Any:
     """None if it does not import, as flash-attn does not beside another build of torch."""
     try:
         return importlib.import_module(module)
-    except ImportError:
+    except Exception as error:  # Triton and missing libraries raise other kinds than ImportError
+        if not isinstance(error, ModuleNotFoundError):
+            logging.getLogger("polyshard").warning("%s does not import: %s", module, error)
         return None
 
 

@@ -25,7 +25,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _applies(x, weight):
         return F.linear(x, weight, bias)
     is_recorded = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if x.ndim == 2 and len(x) <= _FEW_ROWS and not is_recorded and weight.is_contiguous():
+    if x.ndim == 2 and 0 < len(x) <= _FEW_ROWS and not is_recorded and weight.is_contiguous():
         y = _by_slabs(x, weight)
         return y if bias is None else y + bias
     return (_Linear.apply if _suits_onednn(x, weight) else F.linear)(x, weight, bias)
@@ -58,8 +58,8 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`a @ b.T + bias`, not recorded by autograd."""
-    if not _suits_onednn(a, b):
+    """`a @ b.T + bias`. oneDNN's is not recorded, so a gradient's own graph goes without it."""
+    if torch.is_grad_enabled() or not _suits_onednn(a, b):
         return F.linear(a, b, bias)
     return (_opaque if torch.compiler.is_compiling() else _onednn)(a, b, bias)
 
@@ -94,7 +94,6 @@ class _Linear(torch.autograd.Function):
         return _product(x, weight, bias).detach()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1])

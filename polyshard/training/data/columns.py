@@ -32,17 +32,32 @@ def rename(name: str, renames: Renames) -> str:
     return "" if name in renames or (renames and name in _other_kinds(renames)) else name
 
 
+def used(names: Collection[str], renames: Renames) -> Collection[str]:
+    """Those of a row's columns that its kind reads, which must include every renamed one."""
+    kind = kind_of(names) or ()
+    kind = LISTS[:4] if kind == ("input_ids",) else kind
+    for ours, theirs in renames.items():
+        if ours not in names or ours not in kind:
+            why = "no such column" if ours not in names else "no column that goes with it"
+            raise InputError(f"data.columns.{ours} is {theirs!r}, and there is {why}; correct it")
+    return kind
+
+
 def tidy(row: Mapping[str, Any], renames: Renames) -> Row:
     """Our columns of `row`. The others may be the user's notes."""
-    named = [(rename(key, renames), value) for key, value in row.items() if value is not None]
-    ours = {name: value for name, value in named if name in NAMES}
-    if len(ours) < sum(name in NAMES for name, _ in named):
+    named = [(rename(key, renames), value) for key, value in row.items()]
+    given = [(name, value) for name, value in named if name in NAMES and value is not None]
+    if len(ours := dict(given)) < len(given):
         raise InputError(f"has two spellings of one column among {brief(list(row))}; keep one")
+    if renames:
+        used([name for name, _ in named], renames)
+    if kind_of(ours) is None:  # null text is an empty row
+        ours = {name: "" for name, _ in named if name in NAMES and name not in LISTS} | ours
     if kind_of(ours) is None:
         raise InputError(missing(list(row)))
     if "input_ids" in ours:
         for name, _ in named:
-            if (meant := _misspelt(name)) and meant not in ours:
+            if name not in NAMES and (meant := _misspelt(name)) and meant not in ours:
                 raise InputError(f"has {name!r}, which would be ignored; did you mean {meant!r}?")
     return ours
 

@@ -213,6 +213,10 @@ class Encoder:
         return Document(ids, within_documents(shift(labels), positions), positions, None, True)
 
 
+def is_plain_text(path: Path) -> bool:
+    return extension(path) not in (".bin", *_READERS)
+
+
 def _text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise InputError(f"{name} is {columns.brief(value)}; it must be text, in double quotes")

@@ -15,7 +15,7 @@ from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.training.config import DataConfig
 from polyshard.training.data.cache import Tokens, tokenise
-from polyshard.training.data.documents import Encoder
+from polyshard.training.data.documents import Encoder, is_plain_text
 from polyshard.training.data.files import find_files
 from polyshard.weights.tokenizer import Tokenizer
 
@@ -77,8 +77,17 @@ class Windows(Dataset):
 class Examples(Dataset):
     """One a sample, or packed, as many in a row as fit in `length`."""
 
-    def __init__(self, tokens: Tokens, length: int, pack: bool, overlong: str, limit: str) -> None:
+    def __init__(
+        self,
+        tokens: Tokens,
+        length: int,
+        pack: bool,
+        overlong: str,
+        limit: str,
+        end_tokens: list[int],
+    ) -> None:
         super().__init__(tokens, length, pack)
+        self.end_tokens = end_tokens
         lengths = longest = np.diff(tokens.ends, prepend=0)
         if len(tokens.source):
             longest = np.maximum(lengths, np.diff(tokens.source_ends, prepend=0))
@@ -131,6 +140,8 @@ class Examples(Dataset):
         if not len(tokens.source):
             return Sample(number, ids, positions, targets)
         source = gather(tokens.source, tokens.source_ends)
+        if (last := tokens.source[tokens.source_ends[rows[0]] - 1]) in self.end_tokens:
+            source[-1] = last  # a source that is cut still ends as the model expects
         return Sample(
             number, ids, positions, targets, Sample(number, source, np.arange(len(source)), None)
         )
@@ -155,7 +166,11 @@ def read_data(
         if length < spec.positions:
             limit = f"data.seq_len ({length}); raise that up to {spec.positions}"
         overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
-        dataset = Examples(tokens, length, bool(config.pack), overlong, limit)
+        dataset = Examples(tokens, length, bool(config.pack), overlong, limit, spec.end_tokens)
+    if 0 < len(texts := [path for path in files if is_plain_text(path)]) < len(files):
+        dataset.notes.append(
+            f"{len(texts):,} of the files read as plain text, the first {texts[0]}"
+        )
     if len(dataset) == 0 or len(tokens.ids) == len(tokens.ends) > len(tokens.source):
         notes = "".join(f" ({note})" for note in dataset.notes)
         raise InputError(

@@ -15,7 +15,7 @@ from pathlib import Path
 from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.registry import discover, find_backend
-from polyshard.training.config import ParallelConfig, RunConfig, read_config
+from polyshard.training.config import ParallelConfig, RunConfig, read_config, refuse_layout
 from polyshard.training.run import arranged, describe_model
 
 TRANSFORMERS = "transformers"
@@ -33,6 +33,7 @@ class Target:
     @classmethod
     def parse(cls, text: str, path: Path, overrides: Sequence[str]) -> Target:
         """The layout is the target's alone: the config's own [parallel] is set aside."""
+        refuse_layout(overrides, "give each target its layout, as in --on torch:tp=2")
         backend, _, listed = text.partition(":")
         pairs = (item.partition("=") for item in re.split(r",(?=\s*\w+=)", listed) if item)
         options = {key.strip(): value for key, _, value in pairs}

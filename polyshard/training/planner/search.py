@@ -19,6 +19,10 @@ UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 class Planner:
     def __init__(self, config: RunConfig, per_host: int) -> None:
+        if config.parallel.layers or config.parallel.chunks:
+            raise InputError(
+                "parallel.layers and parallel.chunks fit one layout; remove them to plan"
+            )
         spec, train = describe_model(config)[0], config.train
         length = config.data.seq_len or min(DEFAULT_SEQ_LEN, spec.positions)
         spec.check_length(length, "data.seq_len")

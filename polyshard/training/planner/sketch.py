@@ -60,7 +60,11 @@ class Sketch:
             self.ops.save(self, other)
         return self.__add__(other)
 
-    __radd__ = __sub__ = __rsub__ = __truediv__ = __ge__ = __add__
+    def __neg__(self) -> Sketch:
+        return self.like()
+
+    __radd__ = __sub__ = __rsub__ = __ge__ = __gt__ = __le__ = __lt__ = __add__
+    __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __mul__
 
 
 class Sketcher(Blueprint):

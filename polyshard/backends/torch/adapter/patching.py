@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import warnings
 from dataclasses import dataclass
@@ -26,24 +27,34 @@ NAME = "polyshard"
 def patch(model: Any) -> Any:
     if model.config.model_type != "llama":
         raise InputError(f"only a llama can be patched, and this is a {model.config.model_type}")
-    if not hasattr(model, "_before_patch"):
+    if not hasattr(base := model.base_model, "_before_patch"):
+        _check_causal(getattr(model.config, "is_causal", True))
         AttentionInterface.register(NAME, _attention)
         AttentionMaskInterface.register(NAME, _mask)
-        hook = model.base_model.register_forward_pre_hook(_WarnOnce(), with_kwargs=True)
-        model._before_patch = model.config._attn_implementation, hook
-        model.config._attn_implementation = NAME
+        shared, own = base.config, copy.copy(base.config)  # other models may have the same one
+        for module in model.modules():
+            if getattr(module, "config", None) is shared:
+                module.config = own
+        hook = base.register_forward_pre_hook(_Checks(), with_kwargs=True)
+        base._before_patch = own._attn_implementation, hook
+        own._attn_implementation = NAME
         _retype(model, LlamaRMSNorm, FusedLlamaRMSNorm)
     return model
 
 
 def unpatch(model: Any) -> Any:
-    if not hasattr(model, "_before_patch"):
+    if not hasattr(base := model.base_model, "_before_patch"):
         raise InputError("this model is not patched; give the one that polyshard.patch was given")
-    model.config._attn_implementation, hook = model._before_patch
+    base.config._attn_implementation, hook = base._before_patch
     hook.remove()
-    del model._before_patch
+    del base._before_patch
     _retype(model, FusedLlamaRMSNorm, LlamaRMSNorm)
     return model
+
+
+def _check_causal(is_causal: bool | None) -> None:
+    if is_causal is False:
+        raise InputError("is_causal is False, and patched attention is causal; use the plain model")
 
 
 def _retype(model: Any, old: type, new: type) -> None:
@@ -58,12 +69,15 @@ class FusedLlamaRMSNorm(LlamaRMSNorm):
         return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
 
 
-class _WarnOnce:
-    done = False
+class _Checks:
+    has_warned = False
 
     def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-        if not self.done and keywords.get("output_attentions", model.config.output_attentions):
-            self.done = True
+        _check_causal(keywords.get("is_causal", getattr(model.config, "is_causal", True)))
+        if not self.has_warned and keywords.get(
+            "output_attentions", model.config.output_attentions
+        ):
+            self.has_warned = True
             message = "fused attention has no weights to return; polyshard.unpatch the model first"
             warnings.warn(message, stacklevel=2)
 
@@ -88,6 +102,11 @@ def _mask(
 ) -> Tensor:
     """[batch, keys in use]: 0 at padding, and otherwise the number of the key's document."""
     keys = torch.arange(int(kv_offset), int(q_offset) + q_length, device=device)
+    needed = batch_size, int(q_offset) + q_length
+    if attention_mask is not None and (
+        len(attention_mask) != needed[0] or attention_mask.shape[1] < needed[1]
+    ):
+        raise InputError(f"attention_mask has shape {tuple(attention_mask.shape)}; give {needed}")
     rows = torch.arange(batch_size, device=device)[:, None]
     joins_previous = mask_function(rows, rows * 0, keys[None], (keys[None] - 1).clamp(min=0))
     documents = 1 + (~joins_previous).expand(batch_size, -1).cumsum(1)

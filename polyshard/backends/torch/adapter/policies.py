@@ -3,6 +3,7 @@
     embedding, head     by vocabulary; the head's logits are gathered
     column UNIT ...     the outputs, with one unit for each fused part
     row UNIT            the inputs
+    inside, outside     whether a whole parameter beside a column layer acts on its output
     count UNIT          an attribute that becomes this rank's share of its value
     group               an attribute that becomes this rank's query heads for each KV head
 

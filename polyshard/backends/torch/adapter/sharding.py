@@ -20,7 +20,7 @@ from polyshard.core.module import Module
 from polyshard.core.sharding import Split, split_heads
 
 _UNIT = "(heads|kv_heads|features)"
-_RULE = re.compile(f"embedding|head|group|(row|count) {_UNIT}|column( {_UNIT})+")
+_RULE = re.compile(f"embedding|head|group|inside|outside|(row|count) {_UNIT}|column( {_UNIT})+")
 
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
@@ -33,8 +33,11 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
             f"there is no policy for {model.config.model_type!r}, only for {', '.join(POLICIES)}; "
             "pass one as policy="
         )
+    if policy is not None and not (isinstance(policy, Mapping) and policy):
+        raise InputError(f"policy is {policy!r}; give a dict such as {{'q_proj': 'column heads'}}")
     # All that can fail comes before the first change.
-    changes = _Planner(model, mesh).plan(policy or POLICIES[model.config.model_type], bool(policy))
+    planner = _Planner(model, mesh)
+    changes = planner.plan(policy or POLICIES[model.config.model_type], bool(policy))
     tied: dict[int, torch.nn.Parameter] = {}
     originals = list(model.parameters())  # held, so that their ids stay theirs
     for parent, name, new in changes:
@@ -48,12 +51,16 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
         setattr(parent, name, new)
     del originals
     keep_in_step(model.to(mesh.device), mesh)
+    for parameter in planner.whole["inside"]:
+        if parameter.requires_grad:
+            parameter.register_hook(lambda grad: mesh.tp.all_reduce(grad.clone()))
     return model
 
 
 class _Planner:
     def __init__(self, model: Any, mesh: Mesh) -> None:
         self.model, self.mesh = model, mesh.but(fills_layers=False)
+        self.whole: dict[str, set[torch.nn.Parameter]] = {"inside": set(), "outside": set()}
         heads = model.config.num_attention_heads
         kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
         self.units = dict(
@@ -72,6 +79,10 @@ class _Planner:
             matches = list(self._matches(pattern))
             if is_users and not matches:
                 raise InputError(f"the policy's {pattern!r} matches nothing in this model; fix it")
+            if rule in self.whole:
+                for part in (getattr(parent, name) for _, parent, name in matches):
+                    self.whole[rule].update(part.parameters() if callable(part) else [part])
+                continue
             for path, parent, name in matches:
                 try:
                     changes.append((parent, name, self._new(getattr(parent, name), *rule.split())))
@@ -80,11 +91,12 @@ class _Planner:
         if len({(id(parent), name) for parent, name, _ in changes}) < len(changes):
             raise InputError("two of the policy's patterns match one path; make them narrower")
         self._check_ties([getattr(parent, name) for parent, name, _ in changes])
+        self._check_neighbours(changes)
         return changes
 
     def _matches(self, pattern: str) -> Iterator[tuple[str, Any, str]]:
         for prefix, module in self.model.named_modules():
-            for name in [*vars(module), *dict(module.named_children())]:
+            for name in [*vars(module), *module._modules, *module._parameters]:
                 if fnmatchcase(path := f".{prefix}.{name}", f"*.{pattern}"):
                     yield path.lstrip("."), module, name
 
@@ -94,6 +106,20 @@ class _Planner:
         for path, module in self.model.named_modules():
             if id(getattr(module, "weight", None)) in weights and module not in layers:
                 raise InputError(f"{path} is tied to a divided weight; give it a rule too")
+
+    def _check_neighbours(self, changes: Sequence[tuple[Any, str, Any]]) -> None:
+        """Beside a column layer, only the policy can know whether a parameter sees a share."""
+        layers = [(parent, name, new) for parent, name, new in changes if isinstance(new, Module)]
+        known = {p for parent, name, _ in layers for p in getattr(parent, name).parameters()}
+        known = known.union(*self.whole.values())
+        owners = {parent for parent, _, new in layers if not getattr(new, "gather_output", True)}
+        for prefix, module in self.model.named_modules():
+            for name, parameter in module.named_parameters(prefix) if module in owners else ():
+                if parameter not in known:
+                    raise InputError(
+                        f"{name} has no rule; give it 'inside' if it acts on a column layer's "
+                        "output, or else 'outside'"
+                    )
 
     def _new(self, old: Any, kind: str, *units: str) -> Any:
         mesh, rank = self.mesh, self.mesh.tp.rank
