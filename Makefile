@@ -23,9 +23,8 @@ lint: setup
 check: lint
 	$(PYTEST) -m "not slow and not gpu"
 
-# Two workers, whose threads sleep when idle, since ranks spend much of their time starting.
 test: lint
-	OMP_WAIT_POLICY=PASSIVE KMP_BLOCKTIME=0 $(PYTEST) -n 2 --dist loadgroup
+	$(PYTEST)
 
 # The whole table, or some rows, as with ROWS="torch tp".
 bench: setup

@@ -16,8 +16,6 @@ import transformers
 from side import Side
 from work import works
 
-WARMUP = 2
-
 
 @dataclass(frozen=True)
 class Row:
@@ -26,9 +24,12 @@ class Row:
     ours: dict = field(default_factory=dict)
     theirs: dict = field(default_factory=dict)
     ranks: int = 1
+    warmup: int = 2
+    rounds: int = 7
 
 
 PADDLE, ONEFLOW, MICRO = {"backend": "paddle"}, {"backend": "oneflow"}, {"micro_batch_size": 1}
+SLOW = {"warmup": 1, "rounds": 3}
 ROWS = {
     "torch": Row("llama"),
     "narrow": Row("narrow"),
@@ -40,13 +41,13 @@ ROWS = {
     "pp": Row("llama", "torch_peers.pipeline", {"pp": 2} | MICRO, MICRO, ranks=2),
     "t5": Row("t5"),
     "decoding": Row("decoding", "torch_peers.generate"),
-    "memory": Row("vocabulary"),
+    "memory": Row("vocabulary", **SLOW),
     "paddle": Row("llama", "plain_peers.paddle", PADDLE),
-    "paddle-defaults": Row("llama", "plain_peers.paddle", PADDLE, {"tuned": False}),
+    "paddle-defaults": Row("llama", "plain_peers.paddle", PADDLE, {"tuned": False}, **SLOW),
     "paddle-torch": Row("llama", "ours.train", PADDLE),
-    "oneflow": Row("llama", "plain_peers.oneflow", ONEFLOW),
-    "oneflow-blas": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": "blas"}),
-    "oneflow-defaults": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": False}),
+    "oneflow": Row("llama", "plain_peers.oneflow", ONEFLOW, **SLOW),
+    "oneflow-blas": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": "blas"}, **SLOW),
+    "oneflow-defaults": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": False}, **SLOW),
 }
 
 
@@ -78,7 +79,7 @@ def measure(row, work, rounds, rate):
             Side(row.ranks, work, row.peer, **row.theirs) as theirs,
         ):
             steps = {ours: [], theirs: []}
-            for number in range(1, WARMUP + rounds + 1):
+            for number in range(1, row.warmup + rounds + 1):
                 for side in list(steps)[:: 1 if number % 2 else -1]:
                     steps[side].append(side.step(number))
     (results, seconds, flops, peaks), (expected, slower, _, higher) = (
@@ -91,8 +92,8 @@ def measure(row, work, rounds, rate):
     if work.counts_memory:
         a, b = ((each[-1] - state) / 2**20 for each in (peaks, higher))
         return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", ""
-    ratios = np.divide(slower, seconds)[WARMUP:]
-    a, b = (np.median(each[WARMUP:]) for each in (seconds, slower))
+    ratios = np.divide(slower, seconds)[row.warmup :]
+    a, b = (np.median(each[row.warmup :]) for each in (seconds, slower))
     share = f"{flops[-1] / a / rate:.0%}" if flops[-1] else ""
     spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
     return (
@@ -108,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, help="by default 7, or 3 for the slowest rows")
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()
     rate, on_gpu = matmul_rate(options.device), options.device == "cuda"
@@ -124,7 +125,7 @@ def main():
         else:
             work = replace(works(on_gpu)[row.work], device=options.device)
             best = rate * (row.ranks if on_gpu else 1)
-            print(line(name, *measure(row, work, options.rounds, best)), flush=True)
+            print(line(name, *measure(row, work, options.rounds or row.rounds, best)), flush=True)
 
 
 if __name__ == "__main__":

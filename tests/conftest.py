@@ -2,7 +2,6 @@ import os
 
 import pytest
 
-from polyshard_conformance.ranks import Ranks
 from tests import oracle, runs
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
@@ -34,17 +33,17 @@ def saved(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
-def torch_ranks():
-    with Ranks("torch") as ranks:
-        yield ranks
+@pytest.fixture
+def torch_ranks(ranks):
+    """For a test of PyTorch alone."""
+    return ranks
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a backend's ranks run in one worker, which then starts them once."""
-    for item in items:
-        if "torch_ranks" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("torch"))
-        elif "ranks" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group(item.callspec.params["backend"]))
+    def applies(item):
+        params = getattr(getattr(item, "callspec", None), "params", {})
+        if mark := item.get_closest_marker("only"):
+            return params["backend"] in mark.args
+        return "torch_ranks" not in item.fixturenames or params["backend"] == "torch"
+
+    items[:] = filter(applies, items)

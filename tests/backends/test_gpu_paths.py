@@ -14,7 +14,7 @@ import polyshard
 from polyshard.core.attention.cache import Cache
 from polyshard.core.batch import Batch, Sample, Step
 from polyshard_conformance.attention_cases import Case
-from tests.conftest import BACKENDS
+from polyshard_conformance.fixtures import BACKENDS
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and CUDA builds are Linux's")
 
@@ -88,7 +88,7 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
         cache = Cache(mesh.backend, 2, 8)
         for span in (np.arange(3), np.arange(3, 5), np.arange(5, 6)):
             batch = Batch([Sample(slot, span, span, None) for slot in (0, 1)], Step(), cache)
-            outputs.append(model.run(batch, {})["output"])
+            outputs.append(model.run(batch))
     assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
     assert all(x.is_cuda for x in outputs)
     assert {kernel.name for kernel in mesh.attend.chosen.values()} == used

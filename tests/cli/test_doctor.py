@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests.conftest import BACKENDS
+from polyshard_conformance.fixtures import BACKENDS
 from tests.helpers import cli
 
 pytestmark = pytest.mark.slow

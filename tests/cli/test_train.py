@@ -19,6 +19,7 @@ def losses_in_this_process(*overrides):
     return runs.train("out=alone", *overrides)
 
 
+@pytest.mark.only("torch")  # the relay in test_resuming.py does this on the others
 def test_flags_choose_the_backend_and_layout_and_not_the_result(backend):
     done = cli(
         "train",

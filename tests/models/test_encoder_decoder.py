@@ -233,7 +233,7 @@ def _new_with_dropout(mesh, name):
     loss = model(IDS, MASK, labels=LABELS).loss
     loss.backward()
     model.eval()
-    assert abs(float(model(IDS, MASK, labels=LABELS).loss) - float(loss)) > 1e-3
+    assert abs(model(IDS, MASK, labels=LABELS).loss.item() - loss.item()) > 1e-3
     return mesh.backend.numpy(loss).item(), shards(model.declared(), gradients=True)
 
 

@@ -86,7 +86,7 @@ def _cached_logits(mesh, source):
             Sample(2 - 2 * i, ids[a:b], np.arange(a, b), None) for i, (a, b) in enumerate(spans)
         ]
         with ops.no_grad():
-            logits.append(ops.numpy(model.run(Batch(samples, Step(), cache), {})["output"]))
+            logits.append(ops.numpy(model.run(Batch(samples, Step(), cache))))
         unused = np.flatnonzero(np.arange(9) >= np.array(cache.filled)[:, None])
         for held in (x for pair in cache.layers.values() for x in pair):
             nans = np.full([len(unused), *held.shape[1:]], np.nan, np.float32)

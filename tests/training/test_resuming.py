@@ -217,6 +217,7 @@ def test_a_rank_that_stops_answering_ends_the_job(backend):
 
 
 @pytest.mark.slow
+@pytest.mark.only("paddle", "oneflow")  # a kill on torch is the test of saving, above
 def test_random_kills(backend):
     script = [sys.executable, ROOT / "scripts/kill_ranks.py", "--kills=1", f"--backends={backend}"]
     subprocess.run(script, check=True, timeout=240)

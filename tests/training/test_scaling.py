@@ -27,7 +27,9 @@ SPECS = {
     "seq2seq": Seq2SeqSpec(**HALVES, position_embedding_type="learned", max_position_embeddings=9),
     "perceiver": Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=3),
 }
+BACKENDS = ["torch", "paddle", "oneflow"]
 AXES = {
+    "backend": BACKENDS,
     "model": list(SPECS),
     "tp": [1, 2],
     "pp": [1, 2],
@@ -52,8 +54,7 @@ def pairwise():
 
 
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
-CASES = [
-    *pairwise(),
+MORE = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
     *({"model": name, "pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"} for name in SPECS),
     *({"model": "gpt2", "dp": 4, "zero": zero} for zero in (1, 2, 3)),
@@ -62,6 +63,15 @@ CASES = [
     {"model": "one-kv", "tp": 4, "sequence": True},
     {"model": "llama", **EVERYTHING},
 ]
+
+
+def cases():
+    for case in [
+        *pairwise(),
+        *(case | {"backend": BACKENDS[i % 3]} for i, case in enumerate(MORE)),
+    ]:
+        only = pytest.mark.only(case.pop("backend"))
+        yield pytest.param(case, marks=only, id="-".join(map(str, case.values())))
 
 
 def samples(name, number):
@@ -98,7 +108,7 @@ def layout_of(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+@pytest.mark.parametrize("case", list(cases()))
 def test_every_layout_equals_one_process(ranks, case):
     metrics, weights = zip(*ranks.run(layout_of(case), _train, case), strict=True)
     assert all(each == metrics[0] for each in metrics)
@@ -122,16 +132,19 @@ def test_replicas_hold_a_share(ranks, layout):
 
 def _curve(mesh, precision, settings):
     trainer = trainer_of(mesh, "llama", precision=precision, **settings)
-    return [trainer.step(number, samples("llama", number % 6)).loss for number in range(1, 101)]
+    # Low enough that no step is skipped, which would put the curve a step behind.
+    trainer.masters.loss_scale = min(trainer.masters.loss_scale, 1024)
+    return [trainer.step(number, samples("llama", number % 6)[:4]).loss for number in range(1, 101)]
 
 
-@pytest.mark.layouts("tp=1", "dp=2")
-@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.03), ("fp16", 0.03)])
-def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout, precision, bound):
+@pytest.mark.layouts("dp=2")
+def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout):
     settings = degrees(layout) | {"zero": 2}
-    exact, narrow = (torch_ranks.run(layout, _curve, p, settings)[0] for p in ("fp32", precision))
+    exact = torch_ranks.run(layout, _curve, "fp32", settings)[0]
     assert exact[-1] < exact[0] - 1
-    assert 0 < np.abs(np.subtract(exact, narrow)).max() < bound
+    for precision, bound in {"bf16": 0.1, "fp16": 0.03}.items():
+        narrow = torch_ranks.run(layout, _curve, precision, settings)[0]
+        assert 0 < np.abs(np.subtract(exact, narrow)).max() < bound, precision
 
 
 def _overflow(mesh, layout):

@@ -30,7 +30,14 @@ def _relay(mesh, case, source, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["llama", "gpt2", "one-kv", "t5"])
+@pytest.mark.parametrize(
+    "model",
+    [
+        "llama",
+        "gpt2",
+        *(pytest.param(name, marks=pytest.mark.only("torch")) for name in ("one-kv", "t5")),
+    ],
+)
 def test_weights_and_moments_pass_through_any_layouts_to_the_bit(ranks, tmp_path, model):
     layouts = [
         {"tp": 2},
