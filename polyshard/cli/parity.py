@@ -25,6 +25,7 @@ def parity(
     if as_json:
         print(json.dumps(comparison.as_json()))
     else:
+        stdout.width = max(stdout.width, 120)  # or names and exponents would be cut off
         stdout.print(*comparison.tables())
         print(plain(comparison.verdict()))
     raise Exit(1 if comparison.firsts else 0)

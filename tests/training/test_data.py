@@ -245,7 +245,7 @@ def test_a_bad_row_is_reported_by_file_and_line(line, message):
         ("a.txt", "a", "nothing to predict"),
         ("a.txt", "", "nothing to predict"),
         ("a.txt", '{"input_ids": [1, 2]}', "seems to hold rows"),
-        ("a.txt.gz", gzip.compress(b"abc" * 99)[:-9], "damaged or cut short"),
+        ("a.txt.gz", gzip.compress(b"abc" * 99, mtime=0)[:-9], "damaged or cut short"),
         ("a.parquet", "text", "not a Parquet file"),
         ("a.bin", "ab", "has no a.idx"),
     ],

@@ -20,7 +20,7 @@ from polyshard.models.build import unfilled
 from polyshard.training import launcher
 from polyshard.training.console import log
 from polyshard.training.parity import recording
-from polyshard.training.parity.targets import Target
+from polyshard.training.parity.targets import LEAST_EPS, Target
 from polyshard.training.parity.trace import Trace
 from polyshard.training.run import Run
 
@@ -107,6 +107,7 @@ def compare(
     with_dropout &= not any(target.is_transformers for target in targets)
     if not with_dropout:
         log("dropout is off, since these targets would not draw the same masks")
+    log(f"train.eps is at least {LEAST_EPS:g} here, or Adam would magnify rounding")
     with tempfile.TemporaryDirectory(prefix="polyshard-") as root:
         folders = [Path(tempfile.mkdtemp(dir=root)) for _ in targets]
         for target, folder in zip(targets, folders, strict=True):

@@ -19,6 +19,9 @@ from polyshard.training.config import ParallelConfig, RunConfig, read_config, re
 from polyshard.training.run import arranged, describe_model
 
 TRANSFORMERS = "transformers"
+# Adam divides by a gradient's size. With a smaller eps, rounding in one that is nearly zero moves
+# its weight by a whole step, and later steps differ for no fault of any target.
+LEAST_EPS = 1e-5
 _KEYS = {key: f"parallel.{key}" for key in ParallelConfig.model_fields}
 _KEYS |= {key: f"train.{key}" for key in ("micro_batch_size", "precision", "recompute", "compile")}
 _KEYS |= {key: key for key in ("device", "attention", "python")}
@@ -46,7 +49,8 @@ class Target:
             adapters = (name for name, plugin in discover().backends.items() if plugin.adapter)
             backend, settings = next(adapters), ["device=cpu", "train.precision=fp32"]
         config = read_config(path, [*overrides, "parallel={}", f"backend={backend}", *settings])
-        target = cls(text, config, python)
+        train = config.train.model_copy(update={"eps": max(config.train.eps, LEAST_EPS)})
+        target = cls(text, config.model_copy(update={"train": train}), python)
         target._check()
         return target
 
