@@ -131,7 +131,11 @@ def test_sharding_twice_and_other_things_are_refused(saved):
 
 
 @pytest.mark.parametrize("name", ["llama-odd", pytest.param(REAL[1], marks=pytest.mark.slow)])
-def test_a_patched_model_equals_the_original_and_goes_back(saved, name):
+def test_a_patched_model_equals_the_original_and_goes_back(saved, name, monkeypatch):
+    def exact(norm, x):  # its own rounds to fp32, whatever the model's type
+        return x * (x.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt() * norm.weight
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaRMSNorm.forward", exact)
     model = oracle.load(name if name in REAL else saved(name))
     expected, grads, before = behaviour(model), oracle.gradients(model), repr(model)
     model.config.pretraining_tp = 3
