@@ -4,7 +4,11 @@ READY := .venv/backends
 BACKENDS ?= $$(cat $(READY))
 PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 
-.PHONY: setup demo lint check test test-kills test-two-hosts test-paddle-gpu bench bench-memory gpu pins
+# Hundreds of processes start, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: setup demo lint check test test-all test-kills test-two-hosts test-paddle-gpu
+.PHONY: bench bench-memory gpu pins
 
 setup: $(READY)
 
@@ -24,7 +28,10 @@ check: lint
 	$(PYTEST) -m "not slow and not gpu"
 
 test: lint
-	$(PYTEST)
+	$(PYTEST) -n 2 --dist loadgroup
+
+test-all: lint
+	$(PYTEST) --every-case
 
 # The whole table, or some rows, as with ROWS="torch tp".
 bench: setup
@@ -47,7 +54,7 @@ test-paddle-gpu: setup
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(PADDLE_GPU)
 	$(BIN)/uv pip install --quiet --python $(PADDLE_GPU) --compile-bytecode \
 		--constraint constraints.txt --editable ".[paddle-gpu,conformance,transformers]" "paddlepaddle-gpu==2.6.2"
-	POLYSHARD_BACKENDS=paddle POLYSHARD_DEVICE=auto $(PADDLE_GPU)/bin/python -m pytest \
+	POLYSHARD_BACKENDS=paddle POLYSHARD_DEVICE=auto $(PADDLE_GPU)/bin/python -m pytest --every-case \
 		polyshard_conformance tests/models/test_parity.py
 
 # With PYTHON=..., in an environment of your own that has torch, pytest and this package's needs.

@@ -35,6 +35,7 @@ def ranks(backend):
 def pytest_configure(config):
     for line in (
         "slow: starts processes, downloads a model or builds an environment",
+        "long: left out of the project's own suite, unless --every-case",
         "trains: needs autograd",
         "layouts: the values of `layout`, such as tp=2,pp=2",
     ):
@@ -44,8 +45,12 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     """`layout` takes the values of the test's `layouts` mark."""
     if mark := metafunc.definition.get_closest_marker("layouts"):
-        values = [
-            pytest.param(text, marks=[pytest.mark.slow] if text != "tp=1" else [])
-            for text in mark.args
-        ]
-        metafunc.parametrize("layout", values)
+        cases = (pytest.param(each) if isinstance(each, str) else each for each in mark.args)
+        slow = (pytest.mark.slow,)
+        metafunc.parametrize(
+            "layout",
+            [
+                pytest.param(text, marks=(*marks, *slow * (text != "tp=1")))
+                for (text,), marks, _ in cases
+            ],
+        )

@@ -5,6 +5,7 @@
 """
 
 import functools
+import gc
 import math
 import os
 import socket
@@ -51,20 +52,12 @@ class _Job:
     def __init__(self, size):
         self.folder = tempfile.TemporaryDirectory()
         address, self.log = f"{self.folder.name}/socket", Path(self.folder.name) / "log"
-        command = [
-            sys.executable,
-            "-m",
-            "polyshard",
-            "launch",
-            f"--nproc={size}",
-            __file__,
-            address,
-        ]
+        launch = sys.executable, "-m", "polyshard", "launch", f"--nproc={size}"
         with socket.socket(socket.AF_UNIX) as server, self.log.open("w") as log:
             server.bind(address)
             server.listen(size)
             server.settimeout(TIMEOUT)
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen([*launch, __file__, address], stdout=log, stderr=log)
             links = [Connection(server.accept()[0].detach()) for _ in range(size)]
         self.links = sorted(links, key=lambda link: link.recv())
 
@@ -100,3 +93,5 @@ if __name__ == "__main__":
         while True:
             backend, layout, function, args = link.recv()
             link.send(function(_mesh(backend, layout), *args))
+            gc.collect()
+            gc.freeze()  # or later collections would walk the framework's objects again

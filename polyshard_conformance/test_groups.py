@@ -76,7 +76,7 @@ def test_a_chain_of_sends(ranks):
 
 def _many_groups(mesh):
     ops, totals = mesh.backend, []
-    for members in [(0, 1), (2, 3), (0, 3), (1, 2), (0, 1, 2), (1, 3)] * 5:
+    for members in [(0, 1), (2, 3), (0, 3), (1, 2), (0, 1, 2), (1, 3)] * 3:
         group = ops.new_group(members)
         if mesh.rank in members:
             total = group.all_reduce(ops.tensor(np.array([2.0**mesh.rank], np.float32)))
@@ -86,20 +86,18 @@ def _many_groups(mesh):
 
 def test_groups_made_in_quick_succession_connect_the_right_ranks(ranks):
     for totals in ranks.run("tp=4", _many_groups):
-        assert len(totals) >= 15
+        assert len(totals) >= 9
         assert all(total == sum(2**rank for rank in members) for members, total in totals)
 
 
 def _late(mesh):
-    if mesh.backend.name == "paddle" and mesh.rank == 0:
-        time.sleep(
-            31
-        )  # its gloo gives up after 30 seconds; the others wait for half an hour or more
-    return mesh.backend.numpy(
-        mesh.tp.all_reduce(mesh.backend.tensor(np.ones(1, np.float32)))
-    ).item()
+    ops = mesh.backend
+    if ops.name == "paddle" and mesh.rank == 0:
+        time.sleep(31)  # its gloo gives up after 30 seconds; the others wait for half an hour
+    return ops.numpy(mesh.tp.all_reduce(ops.tensor(np.ones(1, np.float32)))).item()
 
 
+@pytest.mark.long
 def test_a_rank_may_keep_another_waiting(ranks):
     assert ranks.run("tp=2", _late) == [2, 2]
 

@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 
 import pytest
 
@@ -12,9 +14,26 @@ def token_cache(tmp_path_factory):
     os.environ["POLYSHARD_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
 
 
+@pytest.fixture(autouse=True)
+def logs_as_they_were():
+    """A command that runs in this process takes over the logger."""
+    yield
+    logger = logging.getLogger("polyshard")
+    logger.handlers, logger.propagate = [], True
+
+
+@pytest.fixture(scope="session")
+def without_matplotlib(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("startup")
+    (folder / "sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
+    return folder
+
+
 @pytest.fixture
-def project(tmp_path, monkeypatch):
-    """The working directory, with run.toml and its text."""
+def project(tmp_path, monkeypatch, without_matplotlib):
+    """The working directory, with run.toml and its text. A plot would take longer than the run."""
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    monkeypatch.setenv("PYTHONPATH", str(without_matplotlib), prepend=os.pathsep)
     runs.write_project(tmp_path)
     monkeypatch.chdir(tmp_path)
     return tmp_path
@@ -37,13 +56,3 @@ def saved(tmp_path_factory):
 def torch_ranks(ranks):
     """For a test of PyTorch alone."""
     return ranks
-
-
-def pytest_collection_modifyitems(items):
-    def applies(item):
-        params = getattr(getattr(item, "callspec", None), "params", {})
-        if mark := item.get_closest_marker("only"):
-            return params["backend"] in mark.args
-        return "torch_ranks" not in item.fixturenames or params["backend"] == "torch"
-
-    items[:] = filter(applies, items)

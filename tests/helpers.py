@@ -6,9 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pytest
 
+from polyshard.cli import app
+from polyshard.core.errors import InputError
 from polyshard.core.module import Parameter
 from polyshard.weights.stored import open_store
+
+
+def dealt(value):
+    return pytest.param(value, marks=pytest.mark.dealt)
+
+
+def long(value):
+    return pytest.param(value, marks=pytest.mark.long)
 
 
 def parameters_of(layer):
@@ -50,6 +61,21 @@ def command(*arguments):
 def cli(*arguments, **options):
     options = {"capture_output": True, "text": True, "timeout": 240} | options
     return subprocess.run(command(*arguments), **options)
+
+
+def cli_here(*arguments):
+    """In this process, which saves starting one."""
+    app([*map(str, arguments)], standalone_mode=False)
+
+
+def refusal(capsys, *arguments):
+    """The one line that is all that the command has to say."""
+    capsys.readouterr()
+    with pytest.raises(InputError) as caught:
+        cli_here(*arguments)
+    assert capsys.readouterr() == ("", "")
+    (line,) = str(caught.value).splitlines()
+    return line
 
 
 def column(out, key):

@@ -1,15 +1,19 @@
 import functools
+import io
 import re
+import runpy
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import polyshard
 from polyshard.training.launcher import _free_ports
 from polyshard_conformance.checks import assert_close
-from tests.helpers import command
+from tests.helpers import command, long
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -31,25 +35,40 @@ def run(*words):
     return done.stdout
 
 
-def curve(*words):
-    found = re.findall(r"loss (\S+) norm (\S+)", run(*words))
+def losses_in(text):
+    found = re.findall(r"loss (\S+) norm (\S+)", text)
     assert len(found) == 20
     return [float(loss) for loss, _ in found]
 
 
+def curve(*words):
+    return losses_in(run(*words))
+
+
 @functools.cache
-def alone():
-    return curve(sys.executable, EXAMPLES / "loop_torch.py", "--device=cpu")
+def expected_losses():
+    """PyTorch's loop, in this process."""
+    with mock.patch("sys.argv", ["", "--device=cpu"]), redirect_stdout(io.StringIO()) as shown:
+        runpy.run_path(str(EXAMPLES / "loop_torch.py"))
+    return losses_in(shown.getvalue())
 
 
-def test_the_loops_reach_the_same_losses_under_either_launcher(backend):
+@pytest.mark.parametrize("launcher", ["none", long("its own"), long("ours")])
+def test_the_loops_reach_the_same_losses(backend, launcher):
     script = EXAMPLES / f"loop_{backend}.py"
     assert len(script.read_text().splitlines()) < 80
-    assert alone()[-1] < alone()[0] - 2
-    divided = "--tp=2" if backend == "paddle" else "--pp=2"
-    ours = [*command("launch", "--nproc=2"), script, divided, "--save=saved"]
-    assert_close(curve(*ours, "--device=cpu"), alone(), 1e-4)
-    assert_close(curve(*own_launcher(backend), script, "--dp=2", "--device=cpu"), alone(), 1e-4)
+    words = {
+        "none": [sys.executable, script],
+        "ours": [
+            *command("launch", "--nproc=2"),
+            script,
+            "--tp=2" if backend == "paddle" else "--pp=2",
+        ],
+        "its own": [*own_launcher(backend), script, "--dp=2"],
+    }[launcher]
+    losses = curve(*words, "--save=saved", "--device=cpu")
+    assert losses[-1] < losses[0] - 2
+    assert_close(losses, expected_losses(), 1e-4)
     assert polyshard.load("saved", polyshard.init(backend, device="cpu")).spec.hidden_size == 64
 
 
@@ -60,6 +79,11 @@ def test_the_users_own_module_in_their_own_process_group():
     assert_close(curve(*own_launcher("torch"), script), whole, 1e-4)
 
 
-def test_dates_are_learned():
-    score = re.search(r"exact match: (\S+)%", run(sys.executable, EXAMPLES / "dates.py"))
-    assert float(score[1]) >= 95
+@pytest.mark.parametrize(
+    ("steps", "least"), [(1, 0), pytest.param(600, 95, marks=pytest.mark.long)]
+)
+@pytest.mark.dealt
+def test_dates_are_learned(backend, steps, least):
+    shown = run(sys.executable, EXAMPLES / "dates.py", f"train.steps={steps}", "--backend", backend)
+    assert f"step {steps}: loss" in shown
+    assert float(re.search(r"exact match: (\S+)%", shown)[1]) >= least

@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from polyshard_conformance.fixtures import BACKENDS
+from tests.helpers import long
+
 ROOT = Path(__file__).parents[1]
-BACKENDS = ("torch", "paddle", "oneflow")
 pytestmark = pytest.mark.slow
 
 
@@ -34,23 +36,24 @@ def origins(tmp_path_factory):
     return next(source.glob("dist/*.whl")).as_uri(), f"git+{source.as_uri()}"
 
 
-def test_it_trains_resumes_exports_and_generates(backend, origins, tmp_path):
+@pytest.mark.parametrize("name", [name if name == "torch" else long(name) for name in BACKENDS])
+def test_it_trains_resumes_exports_and_generates(name, origins, tmp_path):
     uv, venv, (wheel, git) = find_uv_bin(), tmp_path / "venv", origins
-    python = sys.executable if backend == "oneflow" else ">=3.11,<3.14"
+    python = sys.executable if name == "oneflow" else ">=3.11,<3.14"
     run(uv, "venv", "--python", python, venv, cwd=tmp_path)
 
     def install(url):
         options = ("--python", venv, "--constraint", ROOT / "constraints.txt")
-        package = ("--reinstall-package", "polyshard", f"polyshard[{backend}] @ {url}")
+        package = ("--reinstall-package", "polyshard", f"polyshard[{name}] @ {url}")
         run(uv, "pip", "install", *options, *package, cwd=tmp_path)
 
     def polyshard(*arguments):
         return run(venv / "bin/polyshard", *arguments, cwd=tmp_path)
 
-    where = (f"--backend={backend}", "--device=cpu")
+    where = (f"--backend={name}", "--device=cpu")
     settings = (f"data.path={ROOT / 'LICENSE'}", "out=run", "train.steps=12", "data.seq_len=32")
     train = ("train", ROOT / "examples/tiny-llama.toml", *settings, *where)
-    install(git if backend == "torch" else wheel)
+    install(git if name == "torch" else wheel)
     polyshard(*train, "train.stop_after=6")
     install(wheel)
     assert polyshard(*train, "--pp=2").startswith("step 12: loss")
@@ -61,7 +64,6 @@ def test_it_trains_resumes_exports_and_generates(backend, origins, tmp_path):
         "generate", "exported", "--prompt=a", "--max-new-tokens=3", "--json", *where
     )
     assert len(json.loads(generated)["ids"]) == 3
-    assert [path.name for path in venv.glob("lib/*/site-packages/*") if path.name in BACKENDS] == [
-        backend
-    ]
+    installed = {path.name for path in venv.glob("lib/*/site-packages/*")}
+    assert installed & {"torch", "paddle", "oneflow"} == {name}
     shutil.rmtree(venv)

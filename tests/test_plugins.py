@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
+from polyshard.models import find_plugins
 from polyshard.testing import assert_parity
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
@@ -82,20 +83,19 @@ def test_the_numpy_backend_generates_and_does_not_train():
     assert "'numpy' is for inference only" in done.stderr
 
 
-def test_doctor_reports_broken_plugins_and_they_break_no_other():
-    done = cli("doctor")
-    lines = {line.split()[0]: line for line in done.stdout.splitlines()}
-    assert done.returncode == 0
-    assert "unavailable: SystemExit: it needs a licence" in lines["broken"]
-    assert "another plugin already provides 'torch'" in lines["usurper"]
-    assert all(" ok: " in lines[name] for name in ("torch", "numpy", "side-by-side"))
+def test_broken_plugins_are_named_and_break_no_other():
+    backends, models, broken = find_plugins()
+    assert broken["broken"] == "SystemExit: it needs a licence"
+    assert "another plugin already provides 'torch'" in broken["usurper"]
+    assert backends["torch"].adapter  # which the usurper lacks
+    assert {"numpy", "side-by-side"} <= {*backends, *models}
 
 
 def test_a_model_from_outside_trains_resumes_and_divides():
     model = 'model={type = "side-by-side", hidden_size = 16}'
     runs.train(model, "train.stop_after=3")
     assert_close(runs.train(model), runs.train(model, "out=unbroken"), 0)
-    assert_parity("run.toml", "torch", "paddle:tp=2,sequence=true", overrides=[model])
+    assert_parity("run.toml", "paddle", "paddle:tp=2,sequence=true", overrides=[model])
 
 
 def test_parity_names_the_layer_of_a_planted_fault():

@@ -1,5 +1,7 @@
 """The `polyshard` command. One file a subcommand: parse, call, print."""
 
+import gc
+
 import typer
 
 from polyshard.cli.doctor import doctor
@@ -40,3 +42,4 @@ def main() -> None:
         leave("", int(stopped.code or 0))
     finally:
         stderr.show_cursor()  # a rank that was ended may have left its progress bar's hidden
+        gc.freeze()  # or the interpreter's exit spends a second collecting a framework's objects

@@ -14,7 +14,9 @@ S = TypeVar("S", bound="Settings")
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, strict=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(
+        frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True
+    )
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:

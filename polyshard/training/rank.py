@@ -6,11 +6,13 @@ Usage: python -m polyshard.training.rank REPORT LAUNCHER_PID (SCRIPT | -m MODULE
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import runpy
 import signal
 import sys
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from polyshard.core.errors import InputError, RunError
@@ -23,6 +25,10 @@ _PR_SET_PDEATHSIG = 1
 def main(report: str, launcher: str, *program: str) -> None:
     if sys.platform == "linux":  # die with the launcher, even if it is killed outright
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Woken, gloo's thread would preempt the one that holds its lock, and spin on that.
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with suppress(OSError):
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if os.getppid() != int(launcher):
         return
     rank, failure.report = os.environ["RANK"], Path(report)
@@ -45,6 +51,7 @@ def _run(program: tuple[str, ...]) -> None:
         del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
         sys.argv = list(program[1:])
         runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        gc.freeze()  # as the command does. A user's script may need its garbage finalised
     else:
         sys.path[0] = str(Path(program[0]).resolve().parent)
         sys.argv = list(program)

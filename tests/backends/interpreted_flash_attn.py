@@ -4,6 +4,7 @@ A program of its own, since Triton decides whether to interpret when it is impor
 """
 
 import os
+import sys
 from dataclasses import replace
 
 os.environ.update(TRITON_INTERPRET="1", FLASH_ATTENTION_TRITON_AMD_ENABLE="TRUE")
@@ -34,7 +35,7 @@ def kernel():
     return mesh.attend.kernels["flash-attn"]
 
 
-def check_the_sweep(flash):
+def check_the_sweep(flash, draws):
     cases = [
         Case((7, 7), (7, 7)),  # the dense call
         Case((5, 9), (5, 9)),  # the ragged one
@@ -42,7 +43,7 @@ def check_the_sweep(flash):
         Case((4, 2), (3, 6), causal=False),
         Case((1, 1), (5, 9), slots=(2, 0), backward=False),  # the one over a cache
         Case((3, 3, 1), (5, 9, 4), slots=(2, 0, 1), backward=False),
-        *(replace(Case.draw(seed, longest=40), bias=None, p=0.0) for seed in range(12)),
+        *(replace(Case.draw(seed, longest=40), bias=None, p=0.0) for seed in range(draws)),
     ]
     for case in cases:
         assert case.check(flash, torch.Tensor.half, 5e-3), case
@@ -58,5 +59,5 @@ def check_native_dropout(flash):
 
 if __name__ == "__main__":
     flash = kernel()
-    check_the_sweep(flash)
+    check_the_sweep(flash, draws=int(sys.argv[1]))
     check_native_dropout(flash)

@@ -15,6 +15,7 @@ from polyshard.core.attention.cache import Cache
 from polyshard.core.batch import Batch, Sample, Step
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.fixtures import BACKENDS
+from tests.helpers import long
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and CUDA builds are Linux's")
 
@@ -27,8 +28,9 @@ def as_if_on_a_gpu(backend, **options):
 
 @on_linux
 @pytest.mark.slow
-def test_flash_attn_equals_fp64_under_tritons_interpreter():
-    command = [sys.executable, "-m", "tests.backends.interpreted_flash_attn"]
+@pytest.mark.parametrize("draws", ["2", long("12")])
+def test_flash_attn_equals_fp64_under_tritons_interpreter(draws):
+    command = [sys.executable, "-m", "tests.backends.interpreted_flash_attn", draws]
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400
     )

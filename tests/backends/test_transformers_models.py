@@ -11,6 +11,7 @@ import pytest
 import polyshard
 from polyshard_conformance.checks import assert_close, random
 from tests import oracle
+from tests.helpers import long
 
 IDS = np.arange(16).reshape(2, 8) + 5
 MASK = np.array([[1] * 8, [0, 0, 0] + [1] * 5])
@@ -63,7 +64,9 @@ def _shard(mesh, source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2-odd", "gpt2-cross", "llama-odd", "llama-one-kv", *REAL])
+@pytest.mark.parametrize(
+    "name", ["gpt2-odd", "gpt2-cross", "llama-odd", "llama-one-kv", *map(long, REAL)]
+)
 def test_a_sharded_model_equals_the_original(torch_ranks, saved, name):
     assert min(torch_ranks.run("tp=2", _shard, name if name in REAL else saved(name))) > 10
 
@@ -130,7 +133,7 @@ def test_sharding_twice_and_other_things_are_refused(saved):
         polyshard.patch(oracle.load(saved("gpt2")))
 
 
-@pytest.mark.parametrize("name", ["llama-odd", pytest.param(REAL[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["llama-odd", long(REAL[1])])
 def test_a_patched_model_equals_the_original_and_goes_back(saved, name, monkeypatch):
     def exact(norm, x):  # its own rounds to fp32, whatever the model's type
         return x * (x.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt() * norm.weight

@@ -9,7 +9,7 @@ from polyshard.training.config import DataConfig
 from polyshard.training.data.samples import read_data
 from polyshard.training.trainer import evaluate
 from tests import oracle, runs
-from tests.helpers import cli
+from tests.helpers import cli, cli_here
 
 ROWS = [np.arange(n) * 7 % 32 for n in (3, 9, 6, 2, 8)]
 
@@ -20,6 +20,7 @@ def _evaluate(mesh, source, path):
 
 
 @pytest.mark.layouts("tp=1", "dp=2", "dp=4", "pp=2,dp=2", "tp=2,pp=2")
+@pytest.mark.dealt
 def test_each_sample_counts_once(ranks, layout, saved, tmp_path):
     path, reference = tmp_path / "rows.jsonl", oracle.load(saved("gpt2-dropout"))
     path.write_text("\n".join(json.dumps({"input_ids": row.tolist()}) for row in ROWS))
@@ -33,7 +34,7 @@ def test_each_sample_counts_once(ranks, layout, saved, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("project")
-def test_an_encoder_decoder_is_trained_evaluated_and_asked_from_its_run_folder():
+def test_an_encoder_decoder_is_trained_evaluated_and_asked_from_its_run_folder(capsys):
     Path("pairs.tsv").write_text("en\tde\none\teins\ntwo\tzwei\n")
     model = 'model = {type = "t5", d_model = 32, d_kv = 8, d_ff = 32, num_layers = 1}'
     data = (
@@ -41,10 +42,13 @@ def test_an_encoder_decoder_is_trained_evaluated_and_asked_from_its_run_folder()
     )
     Path("run.toml").write_text(f"{model}\n{data}\ndevice = 'cpu'\nout = 'run'")
     runs.train("train.steps=80", "train.batch_size=4", "train.lr=1e-2")
-    done = cli("generate", "run", "--prompt=two", "--prompt=one", "--pp=2", "--device=cpu")
-    assert (done.returncode, done.stdout) == (0, "zwei\neins\n")
+    capsys.readouterr()
+    cli_here("generate", "run", "--prompt=two", "--prompt=one", "--device=cpu")
+    assert capsys.readouterr().out == "zwei\neins\n"
     columns = ["--column", "source=en", "--column", "target=de"]
-    done = cli("eval", "run", "--data=pairs.tsv", *columns, "--dp=2", "--device=cpu")
+    done = cli(
+        "eval", "run", "--data=pairs.tsv", *columns, "--dp=2", "--device=cpu", "--backend=paddle"
+    )
     assert done.stdout.startswith("loss 0.0")
     assert done.stdout.endswith("over 10 tokens\n")
 

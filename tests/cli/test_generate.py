@@ -5,7 +5,7 @@ import pytest
 import polyshard
 from polyshard.training.prompting import print_continuations
 from tests import oracle
-from tests.helpers import cli
+from tests.helpers import cli, cli_here, refusal
 
 GPT2 = "distilbert/distilgpt2"
 
@@ -28,17 +28,10 @@ def test_json_has_a_line_for_each_prompt_in_order():
 
 
 @pytest.mark.slow
-def test_chat_answers_and_stops_at_its_end_token():
-    prompt = "What is the capital of France? Answer in one sentence."
-    done = cli(
-        "generate",
-        "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "--chat",
-        "--prompt",
-        prompt,
-        "--device=cpu",
-    )
-    assert (done.returncode, done.stdout) == (0, "The capital of France is Paris.\n")
+def test_chat_answers_and_stops_at_its_end_token(capsys):
+    prompt = "--prompt=What is the capital of France? Answer in one sentence."
+    cli_here("generate", "HuggingFaceTB/SmolLM2-135M-Instruct", "--chat", prompt, "--device=cpu")
+    assert capsys.readouterr().out == "The capital of France is Paris.\n"
 
 
 def test_text_is_streamed_in_whole_characters_and_in_order(capsys):
@@ -58,7 +51,6 @@ def test_text_is_streamed_in_whole_characters_and_in_order(capsys):
     assert shown == ["a", "", "", "é\nb\n"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -71,7 +63,5 @@ def test_text_is_streamed_in_whole_characters_and_in_order(capsys):
         (["--prompt", "\1", "--attention=varlen", "--device=cpu"], "which needs a GPU"),
     ],
 )
-def test_a_mistake_is_one_line(saved, arguments, message):
-    done = cli("generate", saved("llama"), "--tokenizer=bytes", *arguments)
-    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
-    assert message in done.stderr
+def test_a_mistake_is_one_line(saved, capsys, arguments, message):
+    assert message in refusal(capsys, "generate", saved("llama"), "--tokenizer=bytes", *arguments)

@@ -21,10 +21,15 @@ for step in range(1, 4):
         exec(sys.argv[2])
     mesh.backend.numpy(mesh.tp.all_reduce(mesh.backend.tensor(numpy.ones(4, "f"))))
 """
+STUCK = """
+import os, signal
+open(f"{os.environ['RANK']}.pid", "w").write(str(os.getpid()))
+signal.pause()
+"""
 
 
-def start(*arguments):
-    Path("steps.py").write_text(STEPS)
+def start(*arguments, code=STEPS):
+    Path("steps.py").write_text(code)
     command = [sys.executable, "-m", "polyshard", "launch", "--nproc=2", "steps.py", *arguments]
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
 
@@ -48,6 +53,8 @@ def test_an_exception_on_one_rank(backend):
     assert ranks_are_gone()
 
 
+@pytest.mark.only("paddle", "oneflow")  # one of torch is killed in test_resuming.py
+@pytest.mark.dealt
 def test_a_rank_that_is_killed(backend):
     process = start(backend, "os.kill(os.getpid(), signal.SIGKILL)")
     wait_for(Path("1.pid").exists)
@@ -59,8 +66,8 @@ def test_a_rank_that_is_killed(backend):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_to_the_launcher(number):
-    process = start("torch", "open('stuck', 'w'); signal.pause()")
-    wait_for(Path("stuck").exists)
+    process = start(code=STUCK)
+    wait_for(lambda: sum(bool(path.read_text()) for path in Path().glob("*.pid")) == 2)
     process.send_signal(number)
     assert process.communicate(timeout=30)[1].strip() == ""
     assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from polyshard.testing import assert_parity
-from tests.helpers import cli
+from tests.helpers import cli, long
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -33,7 +33,7 @@ def test_equal_targets_with_dropout_on():
     [
         '{type="llama", hidden_size=16, intermediate_size=9, num_hidden_layers=2, '
         "num_attention_heads=2}",
-        '{type="t5", d_model=16, d_kv=4, d_ff=9, num_layers=2}',
+        long('{type="t5", d_model=16, d_kv=4, d_ff=9, num_layers=2}'),
     ],
     ids=["llama", "t5"],
 )

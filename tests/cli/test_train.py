@@ -10,7 +10,7 @@ from polyshard.training import launcher
 from polyshard.training.config import read_config
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import cli, column
+from tests.helpers import cli, cli_here, column, refusal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -19,20 +19,9 @@ def losses_in_this_process(*overrides):
     return runs.train("out=alone", *overrides)
 
 
-@pytest.mark.only("torch")  # the relay in test_resuming.py does this on the others
-def test_flags_choose_the_backend_and_layout_and_not_the_result(backend):
-    done = cli(
-        "train",
-        "run.toml",
-        "seed=4",
-        "parallel.layers=[1,1]",
-        "--backend",
-        backend,
-        "--tp",
-        2,
-        "--pp",
-        2,
-    )
+def test_flags_choose_the_backend_and_layout_and_not_the_result():
+    flags = ["--backend", "paddle", "--tp", 2, "--pp", 2]
+    done = cli("train", "run.toml", "seed=4", "parallel.layers=[1,1]", *flags)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("step 8: loss ")
     assert len(done.stdout.splitlines()) == 1
@@ -46,6 +35,8 @@ def test_flags_choose_the_backend_and_layout_and_not_the_result(backend):
     assert losses[-1] < losses[0] - 0.5
 
 
+@pytest.mark.only("paddle", "oneflow")  # an example does so on torch
+@pytest.mark.dealt
 def test_it_joins_torchruns_job(backend):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={launcher._free_ports()}"]
@@ -61,12 +52,13 @@ def test_rows_and_saved_weights_give_transformers_metrics(saved):
     config = f"model.from = '{saved('llama')}'\ndata.path = 'rows.JSONL'\nout = 'run'"
     Path("run.toml").write_text(config)
     overrides = ["train.steps=3", "train.batch_size=3", "train.lr_schedule=constant"]
-    assert cli("train", "run.toml", *overrides).returncode == 0
+    cli_here("train", "run.toml", *overrides)
     expected = oracle.train(saved("llama"), [rows] * 3, read_config(Path("run.toml")).train)
     assert_close(column("run", "loss"), expected["losses"])
     assert_close(column("run", "grad_norm"), expected["norms"])
 
 
+@pytest.mark.long
 def test_smollm2_fine_tunes_on_text():
     Path("run.toml").write_text("model.from = 'HuggingFaceTB/SmolLM2-135M'\ndata.path = 'text.txt'")
     overrides = ["data.seq_len=16", "train.steps=5", "train.batch_size=2", "train.lr=1e-4"]
@@ -98,17 +90,20 @@ def test_smollm2_fine_tunes_on_text():
         ("run.toml out=text.txt/run", "not a writable folder"),
     ],
 )
-def test_a_mistake_is_one_line_and_leaves_nothing(project, arguments, message):
-    done = cli("train", *arguments.split())
-    assert (done.returncode, done.stdout) == (2, "")
-    assert len(done.stderr.splitlines()) == 1
-    assert message in done.stderr
+def test_a_mistake_is_one_line_and_leaves_nothing(project, capsys, arguments, message):
+    assert message in refusal(capsys, "train", *arguments.split())
     assert sorted(path.name for path in project.iterdir()) == ["run.toml", "text.txt"]
+
+
+def test_a_mistake_exits_with_2():
+    done = cli("train", "absent.toml")
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert done.stderr.startswith("error: absent.toml does not exist")
 
 
 def test_a_mistake_that_only_ranks_can_find_is_shown_once(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = cli("train", "run.toml", "--device", "cuda", "--tp", 2)
+    done = cli("train", "run.toml", "--device", "cuda", "--tp", 2, "--backend", "paddle")
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert "use device 'cpu'" in done.stderr
 

@@ -8,6 +8,7 @@ from polyshard.core.attention.cache import Cache
 from polyshard.core.batch import Batch, Sample, Step
 from polyshard_conformance.checks import assert_close
 from tests import oracle
+from tests.helpers import dealt, long
 
 PROMPTS = [[5, 9, 2, 30, 17, 4, 11], [8], [21, 6, 6], [14, 2, 7]]
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2")
@@ -22,10 +23,11 @@ def greedy(source):
     return oracle.greedy(oracle.load(source), PROMPTS, 9)
 
 
-@pytest.mark.layouts(*LAYOUTS)
+@pytest.mark.layouts(*LAYOUTS[:5], *map(long, LAYOUTS[5:]))
 @pytest.mark.parametrize(
     ("name", "chunk"), [("gpt2-odd", 512), ("llama-odd", 3), ("llama-one-kv", 2), ("t5-odd", 2)]
 )
+@pytest.mark.dealt
 def test_each_prompt_gets_transformers_greedy_tokens(ranks, layout, saved, name, chunk):
     options = {"max_new_tokens": 9, "prefill_chunk": chunk}
     for result in ranks.run(layout, _generate, saved(name), PROMPTS, options):
@@ -42,7 +44,7 @@ def _generate_with_other_seeds(mesh, source):
     return _generate(mesh, source, PROMPTS, SAMPLED | {"seed": 7 if picks else mesh.rank})
 
 
-@pytest.mark.layouts(*LAYOUTS)
+@pytest.mark.layouts(*LAYOUTS[:2], *map(dealt, LAYOUTS[2:]))
 def test_sampling_picks_and_stops_alike_everywhere(ranks, layout, saved):
     model = polyshard.load(saved("llama"), polyshard.init("torch", device="cpu"))
     alone = [polyshard.generate(model, [prompt], **SAMPLED, seed=7)[0] for prompt in PROMPTS]

@@ -12,9 +12,10 @@ from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import merge, read_spec, shards
+from tests.helpers import dealt, long, merge, read_spec, shards
 
-LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2", "tp=2,dp=2")
+LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4")
+LAYOUTS += (dealt("pp=2,dp=2"), dealt("tp=2,dp=2"))
 
 # Adam divides by |gradient| + eps, so rounding in a gradient that should be 0 (as that of GPT-2's
 # key bias should) moves a weight by lr / eps times as much. This eps keeps that below 1e-5.
@@ -45,15 +46,14 @@ def _train(mesh, source, steps, config, schedule="1f1b", layers=None, seed=None)
     else:
         model = polyshard.build(read_spec(source), mesh, seed)
     trainer = Trainer(model, config, schedule)
-    trainer.forward_backward(1, samples(steps[0]))
+    losses = [trainer.forward_backward(1, samples(steps[0]))]
     first = shards(trainer.masters.grads)
-    metrics = [trainer.step(number, samples(step)) for number, step in enumerate(steps, 1)]
-    return (
-        [m.loss for m in metrics],
-        [m.grad_norm for m in metrics],
-        first,
-        shards(model.declared()),
-    )
+    norms = [trainer.update(1, losses[0])]
+    for number, step in enumerate(steps[1:], 2):
+        metrics = trainer.step(number, samples(step))
+        losses.append(metrics.loss)
+        norms.append(metrics.grad_norm)
+    return losses, norms, first, shards(model.declared())
 
 
 def combine(results):
@@ -79,7 +79,9 @@ def expected_run(source):
 
 
 @pytest.mark.layouts(*LAYOUTS)
-@pytest.mark.parametrize("name", ["gpt2", "gpt2-odd", "llama", "llama-odd", "llama-one-kv"])
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama-odd", dealt("gpt2-odd"), dealt("llama-one-kv"), long("llama")]
+)
 def test_three_steps_equal_transformers(ranks, layout, saved, name):
     assert_same_run(
         ranks.run(layout, _train, saved(name), STEPS, CONFIG), expected_run(saved(name))
@@ -90,6 +92,7 @@ def test_three_steps_equal_transformers(ranks, layout, saved, name):
 @pytest.mark.parametrize(
     ("schedule", "layers"), [("gpipe", None), ("1f1b", [3, 0]), ("1f1b", [1, 2])]
 )
+@pytest.mark.dealt
 def test_schedule_and_placement_change_nothing(ranks, saved, schedule, layers):
     source = saved("llama-odd")
     results = ranks.run("pp=2", _train, source, STEPS, CONFIG, schedule, layers)
@@ -98,6 +101,7 @@ def test_schedule_and_placement_change_nothing(ranks, saved, schedule, layers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+@pytest.mark.dealt
 def test_four_stages_tie_their_ends(ranks, saved, schedule):
     source = saved("gpt2-deep")
     assert_same_run(
@@ -145,6 +149,7 @@ def _train_in_small_buckets(mesh, source):
 
 
 @pytest.mark.layouts("dp=2", "pp=2,dp=2")
+@pytest.mark.dealt
 def test_bucket_boundaries_change_nothing(ranks, layout, saved):
     results = ranks.run(layout, _train_in_small_buckets, saved("gpt2"))
     assert_same_run(results, expected_run(saved("gpt2")))
@@ -157,7 +162,7 @@ def run_with_dropout(source):
 
 
 @pytest.mark.layouts(*LAYOUTS)
-@pytest.mark.parametrize("name", ["gpt2-dropout", "llama-dropout"])
+@pytest.mark.parametrize("name", ["gpt2-dropout", dealt("llama-dropout")])
 def test_a_new_model_with_dropout_is_the_same_everywhere(ranks, layout, saved, name):
     results = ranks.run(layout, _train, saved(name), STEPS, CONFIG, "1f1b", None, 5)
     assert_same_run(results, run_with_dropout(saved(name)))
@@ -165,7 +170,8 @@ def test_a_new_model_with_dropout_is_the_same_everywhere(ranks, layout, saved, n
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")
 @pytest.mark.parametrize("dropout", ["portable", "native"])
-@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("name", ["gpt2", long("llama")])
+@pytest.mark.dealt
 def test_dropout_acts_repeats_and_keeps_copies_equal(ranks, layout, saved, name, dropout):
     config, source = CONFIG.model_copy(update={"dropout": dropout}), saved(f"{name}-dropout")
     first, again = (combine(ranks.run(layout, _train, source, STEPS, config)) for _ in range(2))

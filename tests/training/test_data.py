@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core import addressed
 from polyshard.training.config import DataConfig
 from polyshard.training.data import documents
 from polyshard.training.data.samples import read_data
@@ -75,8 +76,8 @@ def test_each_epoch_is_another_shuffle_of_everything():
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
     assert order(0, 4) == order(0, 5) != order(1, 4)
-    places = np.array([order(seed, 10)[:10] for seed in range(400)]).mean(0)
-    assert np.abs(places - 4.5).max() < 0.5
+    places = addressed.shuffled(addressed.mix(0, np.arange(4000) // 10), np.arange(4000) % 10, 10)
+    assert np.abs(places.reshape(400, 10).mean(0) - 4.5).max() < 0.5
 
 
 def test_rows_of_ids_take_labels_as_transformers_does():

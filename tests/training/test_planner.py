@@ -14,7 +14,7 @@ from polyshard.training.planner.costs import Workload
 from polyshard.training.planner.estimate import Layout
 from polyshard.training.run import Run
 from tests import runs
-from tests.helpers import cli
+from tests.helpers import cli, cli_here, refusal
 from tests.training.test_scaling import SPECS, layout_of
 
 ROOT = Path(__file__).parents[2]
@@ -116,17 +116,26 @@ def test_a_70b_model_on_1024_devices_needs_no_framework():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("project")
-def test_its_flags_train_and_its_advice_fits():
-    done = cli("plan", "run.toml", "--devices=2", "--memory=1GB")
-    assert "pp 0   0" in done.stdout
-    assert cli("train", "run.toml", *done.stdout.splitlines()[-1].split()).returncode == 0
+def test_its_flags_train(capsys):
+    cli_here("plan", "run.toml", "--devices=2", "--memory=1GB")
+    shown = capsys.readouterr().out
+    assert "pp 0   0" in shown
+    assert (
+        cli("train", "run.toml", *shown.splitlines()[-1].split(), "--backend=paddle").returncode
+        == 0
+    )
     assert np.allclose(runs.column("run", "loss"), runs.train("out=alone"))
 
-    done = cli("plan", ROOT / "examples/llama-70b.toml", "--devices=8", "--memory=80GiB")
-    assert done.returncode == 2
-    *_, memory, _, _, _, _, devices, _ = done.stderr.split()
+
+@pytest.mark.slow
+def test_its_advice_fits(capsys):
+    plan = "plan", ROOT / "examples/llama-70b.toml", "model.num_hidden_layers=16", "--json"
+    *_, memory, _, _, _, _, devices, _ = refusal(
+        capsys, *plan, "--devices=2", "--memory=80GiB"
+    ).split()
     for flags in (
-        ["--devices=8", f"--memory={memory}"],
+        ["--devices=2", f"--memory={memory}"],
         [f"--devices={devices}", "--memory=80GiB"],
     ):
-        assert cli("plan", ROOT / "examples/llama-70b.toml", *flags).returncode == 0
+        cli_here(*plan, *flags)
+        assert json.loads(capsys.readouterr().out)["layouts"]

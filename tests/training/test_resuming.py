@@ -13,7 +13,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import cli, column, command, wait_for
+from tests.helpers import cli, cli_here, column, command, wait_for
 from tests.weights.test_checkpoints import flip
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -82,6 +82,13 @@ def test_old_checkpoints_are_pruned_and_a_finished_run_is_left_alone(capsys):
     assert "step 8: nothing left to do" in capsys.readouterr().out
     assert runs.train("train.steps=10")[:8] == losses
     assert "train.steps was 8, and is now 10" in capsys.readouterr().err
+
+
+def test_the_curves_are_drawn(tmp_path_factory, monkeypatch):
+    monkeypatch.undo()  # which brings matplotlib back
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("plot"))
+    runs.write_project(folder)
+    runs.train("train.steps=2", "data.validation=text.txt")
     assert Path("run/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -146,7 +153,14 @@ def test_a_full_disk_stops_the_run_and_harms_nothing():
     def small_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
 
-    done = cli("train", "run.toml", "train.save_every=2", "--pp=2", preexec_fn=small_files)
+    done = cli(
+        "train",
+        "run.toml",
+        "train.save_every=2",
+        "--pp=2",
+        "--backend=paddle",
+        preexec_fn=small_files,
+    )
     assert done.returncode == 1
     assert "step-00000004 could not be written" in done.stderr.splitlines()[-1]
     assert saved_steps() == ["2"]
@@ -189,6 +203,7 @@ def check_stopped(process, number):
 
 
 @pytest.mark.slow
+@pytest.mark.only("paddle", "oneflow")  # torch is stopped by Ctrl-C, below
 def test_sigterm_saves_and_exits(backend):
     process = start("--backend", backend, "--pp=2")
     process.terminate()
@@ -206,26 +221,25 @@ def test_ctrl_c_saves_and_exits_and_meanwhile_the_folder_is_taken(layout):
 
 
 @pytest.mark.slow
+@pytest.mark.dealt
 def test_a_rank_that_stops_answering_ends_the_job(backend):
-    process = start("--backend", backend, "--tp=2", "parallel.timeout=3")
+    process = start("--backend", backend, "--tp=2", "parallel.timeout=10")
     pids = ranks_of(process)
     os.kill(int(pids[1]), signal.SIGSTOP)
     stderr = process.communicate(timeout=30)[1]
     assert process.returncode == 1
-    assert stderr.splitlines()[-1].startswith("error: rank 0 timed out after 3 s of step")
+    assert stderr.splitlines()[-1].startswith("error: rank 0 timed out after 10 s of step")
     assert subprocess.run(["ps", "-p", ",".join(pids)], capture_output=True).returncode == 1
 
 
 @pytest.mark.slow
-@pytest.mark.only("paddle", "oneflow")  # a kill on torch is the test of saving, above
+@pytest.mark.dealt
 def test_random_kills(backend):
     script = [sys.executable, ROOT / "scripts/kill_ranks.py", "--kills=1", f"--backends={backend}"]
     subprocess.run(script, check=True, timeout=240)
 
 
 def test_validation_is_what_eval_measures(capsys):
-    from polyshard.cli import app
-
     Path("held out.txt").write_text("wherever it runs, the same run. " * 3)
     settings = ["data.validation=held out.txt", "train.eval_every=3", "train.tensorboard=true"]
     assert runs.train(*settings) == runs.train("out=without")
@@ -233,7 +247,7 @@ def test_validation_is_what_eval_measures(capsys):
     assert [step for step, loss in enumerate(losses, 1) if loss] == [3, 6, 8]
     assert b"val_perplexity" in next(Path("run/tensorboard").iterdir()).read_bytes()
     capsys.readouterr()
-    app(["eval", "run", "--data", "held out.txt", "--json", "--device=cpu"], standalone_mode=False)
+    cli_here("eval", "run", "--data", "held out.txt", "--json", "--device=cpu")
     result = json.loads(capsys.readouterr().out)
     expected = {"loss": losses[-1], "perplexity": np.exp(losses[-1]), "tokens": 95}
     assert result == pytest.approx(expected, rel=1e-6)

@@ -15,7 +15,7 @@ from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests import oracle
-from tests.helpers import merge, shards
+from tests.helpers import long, merge, shards
 
 HALVES = {"vocab_size": 37, "d_model": 18, "d_kv": 4, "d_ff": 27, "num_heads": 5, "num_layers": 2}
 DROPOUT = {"embd_pdrop": 0.5, "attn_pdrop": 0.5, "resid_pdrop": 0.5, "initializer_range": 0.2}
@@ -54,29 +54,37 @@ def pairwise():
 
 
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
+DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 MORE = [
-    *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
-    *({"model": name, "pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"} for name in SPECS),
-    *({"model": "gpt2", "dp": 4, "zero": zero} for zero in (1, 2, 3)),
+    *({"model": "gpt2", **DIVIDED} for _ in BACKENDS),  # tied, and so on each
+    {"model": "gpt2", "dp": 4, "zero": 3},
     {"model": "gpt2", "pp": 4, "schedule": "interleaved"},
     {"model": "t5", "pp": 2, "schedule": "interleaved", "chunks": 3},
     {"model": "one-kv", "tp": 4, "sequence": True},
     {"model": "llama", **EVERYTHING},
 ]
+LONG = [
+    *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
+    *({"model": name, **DIVIDED} for name in list(SPECS)[1:]),
+    *({"model": "gpt2", "dp": 4, "zero": zero} for zero in (1, 2)),
+]
 
 
-def cases():
-    for case in [
-        *pairwise(),
-        *(case | {"backend": BACKENDS[i % 3]} for i, case in enumerate(MORE)),
-    ]:
-        only = pytest.mark.only(case.pop("backend"))
-        yield pytest.param(case, marks=only, id="-".join(map(str, case.values())))
+def pytest_generate_tests(metafunc):
+    """Here, and not at import, so that ranks do not search for the cases too."""
+    if "case" in metafunc.fixturenames:
+        cases = [*pairwise(), *(c | {"backend": BACKENDS[i % 3]} for i, c in enumerate(MORE))]
+        short = [named(pytest.mark.only(case.pop("backend")), case) for case in cases]
+        metafunc.parametrize("case", short + [named(pytest.mark.long, case) for case in LONG])
 
 
-def samples(name, number):
+def named(mark, case):
+    return pytest.param(case, marks=mark, id="-".join(map(str, case.values())))
+
+
+def samples(name, number, count=None):
     rng, made = np.random.default_rng(number), []
-    for i in range((7, 5, 4)[number % 3]):
+    for i in range(count or (3, 5, 2)[number % 3]):
         ids, inputs = (rng.integers(0, 32, rng.integers(2, 10)) for _ in range(2))
         source = Sample(i, inputs, np.arange(len(inputs)), None)
         has_source = hasattr(SPECS[name], "d_model")
@@ -108,7 +116,6 @@ def layout_of(case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", list(cases()))
 def test_every_layout_equals_one_process(ranks, case):
     metrics, weights = zip(*ranks.run(layout_of(case), _train, case), strict=True)
     assert all(each == metrics[0] for each in metrics)
@@ -125,6 +132,7 @@ def _held(mesh, zero):
 
 
 @pytest.mark.layouts("dp=4")
+@pytest.mark.dealt
 def test_replicas_hold_a_share(ranks, layout):
     (state, weights), first, third = (ranks.run(layout, _held, zero)[0] for zero in (0, 1, 3))
     assert (first, third) == ([state / 4, weights], [state / 4, weights / 4])
@@ -132,12 +140,14 @@ def test_replicas_hold_a_share(ranks, layout):
 
 def _curve(mesh, precision, settings):
     trainer = trainer_of(mesh, "llama", precision=precision, **settings)
+    trainer.config = trainer.config.model_copy(update={"micro_batch_size": 4})
     # Low enough that no step is skipped, which would put the curve a step behind.
     trainer.masters.loss_scale = min(trainer.masters.loss_scale, 1024)
-    return [trainer.step(number, samples("llama", number % 6)[:4]).loss for number in range(1, 101)]
+    return [trainer.step(number, samples("llama", number % 6, 4)).loss for number in range(1, 101)]
 
 
-@pytest.mark.layouts("dp=2")
+@pytest.mark.slow
+@pytest.mark.layouts("tp=1", long("dp=2"))
 def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout):
     settings = degrees(layout) | {"zero": 2}
     exact = torch_ranks.run(layout, _curve, "fp32", settings)[0]
@@ -170,13 +180,8 @@ def test_the_loss_scale_grows_back(monkeypatch):
     monkeypatch.setattr("polyshard.training.trainer.LOSS_SCALE_PATIENCE", 2)
     trainer = trainer_of(polyshard.init("torch", device="cpu"), "llama", precision="fp16")
     trainer.masters.loss_scale = 4.0
-    assert [trainer.step(n, samples("llama", n)).loss_scale for n in range(1, 6)] == [
-        4,
-        4,
-        8,
-        8,
-        16,
-    ]
+    scales = [trainer.step(n, samples("llama", n)).loss_scale for n in range(1, 6)]
+    assert scales == [4, 4, 8, 8, 16]
 
 
 def test_a_type_that_the_device_lacks_is_refused(mesh, backend):

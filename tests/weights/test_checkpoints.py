@@ -10,7 +10,7 @@ from polyshard.core.blueprint import blueprint
 from polyshard.weights import checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import merge, shards
+from tests.helpers import dealt, long, merge, shards
 from tests.training.test_scaling import layout_of, samples, trainer_of
 
 VERSION_1 = Path(__file__).with_name("version-1")
@@ -30,14 +30,7 @@ def _relay(mesh, case, source, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "model",
-    [
-        "llama",
-        "gpt2",
-        *(pytest.param(name, marks=pytest.mark.only("torch")) for name in ("one-kv", "t5")),
-    ],
-)
+@pytest.mark.parametrize("model", ["llama", dealt("gpt2"), long("one-kv"), long("t5")])
 def test_weights_and_moments_pass_through_any_layouts_to_the_bit(ranks, tmp_path, model):
     layouts = [
         {"tp": 2},
@@ -48,15 +41,17 @@ def test_weights_and_moments_pass_through_any_layouts_to_the_bit(ranks, tmp_path
         {"tp": 2, "dp": 2, "zero": 2},
         {"pp": 2, "dp": 2},
     ]
+    states = []
     for i, layout in enumerate(layouts):
         source = tmp_path / str(i - 1) if i else None
         ranks.run(layout_of(layout), _relay, {"model": model, **layout}, source, tmp_path / str(i))
-        assert_close(runs.stored(tmp_path / str(i)), runs.stored(tmp_path / "0"), 0)
+        states.append(runs.stored(tmp_path / str(i)))
+        assert_close(states[-1], states[0], 0)
         tensors = checkpoint.Checkpoint(tmp_path / str(i)).manifest["tensors"].values()
         for entry in tensors:  # nothing is stored twice
             sizes = (np.subtract(stop, start).prod() for _, start, stop in entry["blocks"])
             assert sum(sizes) == np.prod(entry["shape"])
-    assert all(values.any() for name, values in runs.stored(tmp_path / "0").items())
+    assert all(values.any() for values in states[0].values())
 
 
 def _save(mesh, source, folder):
