@@ -115,7 +115,7 @@ def oneflow(work, tuned=True):
     if tuned:
         os.environ["ONEFLOW_ENABLE_ONEDNN_OPTS"] = "0"
     if tuned == "blas":  # the kernels that Polyshard has its OpenBLAS pick
-        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX" if cpu_has("avx512f") else "Haswell"
+        os.environ["OPENBLAS_CORETYPE"] = "Haswell"
     import oneflow as flow
 
     def tensor(values):

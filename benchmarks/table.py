@@ -16,6 +16,8 @@ import transformers
 from side import Side
 from work import works
 
+from polyshard.core import host
+
 
 @dataclass(frozen=True)
 class Row:
@@ -52,15 +54,17 @@ ROWS = {
 
 
 def matmul_rate(device):
-    """The best FLOP/s in fp32 of any routine that PyTorch has here."""
-    a, best = torch.randn([2048 if device == "cpu" else 8192] * 2, device=device), 0
-    routines = [torch.nn.functional.linear]
+    """The best FLOP/s in fp32 of any routine that PyTorch has here, over a few shapes."""
+    shapes = [(2048, 512, 2816), (1536,) * 3] if device == "cpu" else [(8192,) * 3]
+    routines, best = [torch.nn.functional.linear], 0
     if device == "cpu" and torch.backends.mkldnn.is_available():
         routines.append(lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
-    for routine in routines * 10:
-        start = time.perf_counter()
-        routine(a, a)[0, 0].item()
-        best = max(best, 2 * len(a) ** 3 / (time.perf_counter() - start))
+    for rows, inner, columns in shapes:
+        a, b = (torch.randn(n, inner, device=device) for n in (rows, columns))
+        for routine in routines * 8:
+            start = time.perf_counter()
+            routine(a, b)[0, 0].item()
+            best = max(best, 2 * rows * inner * columns / (time.perf_counter() - start))
     return best
 
 
@@ -94,7 +98,7 @@ def measure(row, work, rounds, rate):
         return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", ""
     ratios = np.divide(slower, seconds)[row.warmup :]
     a, b = (np.median(each[row.warmup :]) for each in (seconds, slower))
-    share = f"{flops[-1] / a / rate:.0%}" if flops[-1] else ""
+    share = f"{flops[-1] / a / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s" if flops[-1] else ""
     spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
     return (
         f"{work.tokens / a:,.1f}",
@@ -111,11 +115,10 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, help="by default 7, or 3 for the slowest rows")
     options = parser.parse_args()
+    host.reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
-    rate, on_gpu = matmul_rate(options.device), options.device == "cuda"
-    print(f"best fp32 matmul on {options.device}: {rate / 1e9:,.0f} GFLOP/s")
-    line = "{:<18}{:>12}{:>12}{:>9}{:>16}{:>12}".format
-    print(line("row", "tokens/s", "the peer's", "ratio", "range", "of matmul"), flush=True)
+    on_gpu, line = options.device == "cuda", "{:<18}{:>12}{:>12}{:>9}{:>16}{:>22}".format
+    print(line("row", "tokens/s", "the peer's", "ratio", "range", "of the best matmul"), flush=True)
     for name in options.rows or ROWS:
         row = ROWS[name]
         if not find_spec(backend := row.ours.get("backend", "torch")):
@@ -124,7 +127,7 @@ def main():
             print(f"{name:<18}needs {row.ranks} GPUs")
         else:
             work = replace(works(on_gpu)[row.work], device=options.device)
-            best = rate * (row.ranks if on_gpu else 1)
+            best = matmul_rate(options.device) * (row.ranks if on_gpu else 1)
             print(line(name, *measure(row, work, options.rounds or row.rounds, best)), flush=True)
 
 

@@ -17,6 +17,12 @@ def test_every_kernel_equals_fp64_wherever_it_serves(mesh, case):
     assert served["blockwise"]
 
 
+@pytest.mark.parametrize("length", [384, 513])
+def test_lengths_at_which_a_kernel_may_take_another_route(mesh, length):
+    case = Case((length,) * 2, (length,) * 2)
+    assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
+
+
 def test_causality_aligns_to_the_last_key(mesh, ops):
     q, k = (ops.tensor(np.zeros((n, 1, 8), np.float32)) for n in (2, 5))
     v = ops.tensor(np.arange(5, dtype=np.float32)[:, None, None].repeat(8, 2))

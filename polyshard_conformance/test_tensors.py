@@ -81,8 +81,9 @@ def test_operation_and_gradient(ops, name):
     assert_differentiates_like(ops, lambda *xs: ours(ops, *xs), reference, *arrays)
 
 
-def test_rope_is_a_complex_rotation(ops):
-    angles = random(5, 1, 3)
+@pytest.mark.parametrize("tokens", [5, 50])
+def test_rope_is_a_complex_rotation(ops, tokens):
+    angles = random(tokens, 1, 3)
     cos, sin = np.cos(angles), np.sin(angles)
     tables = ops.tensor(np.concatenate([cos, cos], -1)), ops.tensor(np.concatenate([-sin, sin], -1))
 
@@ -90,7 +91,7 @@ def test_rope_is_a_complex_rotation(ops):
         turned = torch.complex(x[..., :3], x[..., 3:]) * torch.tensor(cos + 1j * sin)
         return torch.cat([turned.real, turned.imag], -1)
 
-    assert_differentiates_like(ops, lambda x: ops.rope(x, *tables), reference, random(5, 2, 6))
+    assert_differentiates_like(ops, lambda x: ops.rope(x, *tables), reference, random(tokens, 2, 6))
 
 
 def test_operations_without_gradients(ops):

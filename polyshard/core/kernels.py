@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 if TYPE_CHECKING:
-    from polyshard.core.backend import Backend, Tensor
+    from polyshard.core.backend import Array, Backend, Tensor
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,24 @@ class Rope:
     sin: Tensor
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return x * self.cos + self._swap_halves(x) * self.sin, ()
+        along, across = self._terms(x)
+        return along + across, ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return (grad * self.cos - self._swap_halves(grad) * self.sin,)
+        along, across = self._terms(grad)
+        return (along - across,)
 
-    def _swap_halves(self, x: Tensor) -> Tensor:
-        return self.ops.concat(self.ops.split(x, [x.shape[-1] // 2] * 2, -1)[::-1], -1)
+    def _terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`x * cos`, and `x` with its halves swapped times `sin`."""
+        ops, (tokens, heads, dim) = self.ops, x.shape
+        if ops.on_gpu or tokens * heads < 64:
+            swapped = ops.concat(ops.split(x, [dim // 2] * 2, -1)[::-1], -1)
+            return x * self.cos, swapped * self.sin
+
+        # Paddle and OneFlow copy rows ten times as fast as they broadcast or split short ones.
+        def rows(y: Tensor, width: int, index: Array) -> Tensor:
+            taken = ops.take_rows(y.reshape([-1, width]), ops.tensor(index, y))
+            return taken.reshape([tokens, heads, dim])
+
+        cos, sin = (rows(t, dim, np.arange(tokens).repeat(heads)) for t in (self.cos, self.sin))
+        return x * cos, rows(x, dim // 2, np.arange(2 * tokens * heads) ^ 1) * sin

@@ -37,9 +37,8 @@ def _load(job: Job) -> type[Backend]:
     variables: dict[str, str | None] = dict.fromkeys(job.variables())  # unset: it picks its own
     if cpu_has("avx2", "fma"):
         # Its OpenBLAS takes any processor newer than itself for a Pentium 4, at a third the speed.
-        kernels = "SkylakeX" if cpu_has("avx512f", "avx512vl") else "Haswell"
-        variables["OPENBLAS_CORETYPE"] = os.environ.get("OPENBLAS_CORETYPE", kernels)
-    if job.size > 1:
+        variables["OPENBLAS_CORETYPE"] = os.environ.get("OPENBLAS_CORETYPE", "Haswell")  # its best
+    if job.threads == 1:
         # Its scheduler thread spins while a worker computes, and takes the other ranks' cores.
         os.environ.setdefault("ONEFLOW_VM_COMPUTE_ON_WORKER_THREAD", "0")
     variables["OMP_NUM_THREADS"] = str(job.threads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from oneflow.nn import functional as F
 
 from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
+from polyshard.backends.oneflow.threads import EXP, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.errors import InputError
@@ -28,6 +30,7 @@ class OneFlowBackend(Backend):
         if job.size > 1:  # its own launcher does not say
             job = replace(job, local_size=job.size // flow.env.get_node_size())
         super().__init__(job, device)
+        self.threads = 1 if self.on_gpu else job.threads
         if self.on_gpu:
             flow.cuda.set_device(job.local_rank)
             self.capability = tuple(flow.cuda.get_device_capability(job.local_rank))
@@ -147,12 +150,24 @@ class OneFlowBackend(Backend):
     def softmax(self, x: Tensor) -> Tensor:
         if x.is_cuda:
             return F.softmax(x, -1)
-        # Its CPU kernel is no faster, and its running total is 1e-4 off over 50,000 columns.
-        powers = (x - detach(self.max(x, -1))).exp()
-        return powers / self.sum(powers, -1)
+
+        def composed(x: Tensor) -> Tensor:
+            # Its CPU kernel is no faster, and its running total is 1e-4 off over 50,000 columns.
+            powers = (x - detach(self.max(x, -1))).exp()
+            return powers / self.sum(powers, -1)
+
+        return by_rows(self.threads if x.ndim > 1 else 1, x.numel() * EXP, composed, x)
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
-        return flow._C.matmul(a, b, transpose_a=ta, transpose_b=tb)
+        work = a.numel() * b.shape[-2 if tb else -1]
+        product = partial(flow._C.matmul, transpose_a=ta, transpose_b=tb)
+        if a.ndim == b.ndim > 2 and a.shape[0] == b.shape[0]:
+            return by_rows(self.threads, work, product, a, b)
+        if a.ndim != 2 or b.ndim != 2:
+            return product(a, b)
+        if not ta:
+            return by_rows(self.threads, work, lambda rows: product(rows, b), a)
+        return by_rows(self.threads, work, lambda rows: product(rows.T, b), a.T)
 
     def relu(self, x: Tensor) -> Tensor:
         return F.relu(x)
@@ -198,6 +213,17 @@ class OneFlowBackend(Backend):
             )
 
     # Kernels
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        # A function must give every gradient, so a frozen weight is better left to autograd.
+        is_large = x.ndim == 2 and x.numel() * weight.shape[0] >= 2 * LEAST_WORK
+        if self.threads == 1 or not (is_large and weight.requires_grad and x.requires_grad):
+            return super().linear(x, weight, bias)
+        y = self.apply(Linear(self), x, weight)
+        return y if bias is None else y + bias
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return super().swiglu(x) if self.on_gpu else self.apply(SwiGLU(self.threads), x)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if self.on_gpu:  # it has no CPU kernel

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
+from polyshard.backends.torch.kernels import CausalAttention
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
@@ -139,6 +140,10 @@ class SDPA(Kernel):
         if causal and (mask is not None or queries < keys):  # is_causal would align to the top left
             future = q.new_full([queries, keys], -torch.inf).triu(keys - queries + 1)
             mask, causal = future if mask is None else mask + future, False
+
+        is_plain = causal and q.dtype == torch.float32 and not self.ops.on_gpu
+        if is_plain and not torch.compiler.is_compiling() and queries in CausalAttention.LENGTHS:
+            return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
 
         group = heads // kv_heads
         if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch.nn import functional as F
 
@@ -34,11 +36,16 @@ class Rope:
     sin: Tensor
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return (x * self.cos).addcmul_(x.roll(x.shape[-1] // 2, -1), self.sin), ()
+        return self._turned(x, 1), ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        swapped = grad.roll(grad.shape[-1] // 2, -1)
-        return ((grad * self.cos).addcmul_(swapped, self.sin, value=-1),)
+        return (self._turned(grad, -1),)
+
+    def _turned(self, x: Tensor, sign: int) -> Tensor:
+        y, halves = x * self.cos, x.chunk(2, -1)[::-1]
+        for out, other, sin in zip(y.chunk(2, -1), halves, self.sin.chunk(2, -1), strict=True):
+            out.addcmul_(other, sin, value=sign)
+        return y
 
 
 @dataclass(frozen=True)
@@ -57,3 +64,47 @@ class RMSNorm:
         along, d_weight = (product @ weight[:, None]) * scale**2, scale[:, 0] @ product
         dx = torch.mul(grad, weight, out=product).addcmul_(x, along, value=-1 / x.shape[-1])
         return dx.mul_(scale), d_weight
+
+
+@dataclass(frozen=True)
+class CausalAttention:
+    """SDPA's CPU kernel, on `KEYS` keys at a time and only the queries that can see them.
+
+    Left to itself it takes 512, and so computes most of the masked scores of a short sequence.
+    Tensors are [batch, heads, length, dim].
+    """
+
+    KEYS: ClassVar[int] = 256
+    LENGTHS: ClassVar[range] = range(384, 2049)  # at which that pays
+
+    scale: float
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        (out, lse), *rest = (
+            kernel(q[later], k[keys], v[keys], is_causal=True, scale=self.scale)
+            for later, keys in self._slices(q)
+        )
+        for more, its_lse in rest:
+            later = np.s_[:, :, -more.shape[2] :]
+            out[later].lerp_(more, (its_lse - lse[later]).sigmoid_()[..., None])
+            lse[later] = torch.logaddexp(lse[later], its_lse)
+        return out, (q, k, v, out, lse)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> Sequence[Tensor]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        dq, dk, dv = None, torch.empty_like(k), torch.empty_like(v)
+        for later, keys in self._slices(q):
+            inputs = grad[later], q[later], k[keys], v[keys], out[later], lse[later]
+            part, dk[keys], dv[keys] = kernel(*inputs, 0.0, True, scale=self.scale)
+            if dq is None:
+                dq = part
+            else:
+                dq[later].add_(part)
+        return dq, dk, dv
+
+    def _slices(self, q: Tensor) -> list[tuple[Any, Any]]:
+        starts = range(0, q.shape[2], self.KEYS)
+        return [(np.s_[:, :, start:], np.s_[:, :, start : start + self.KEYS]) for start in starts]
