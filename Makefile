@@ -34,8 +34,12 @@ test-all: lint
 	$(PYTEST) --every-case
 
 # The whole table, or some rows, as with ROWS="torch tp".
-bench: setup
+bench: .venv/paddleformers
 	$(BIN)/python benchmarks/table.py $(ROWS)
+
+# A peer. It imports pip without declaring it.
+.venv/paddleformers: | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ paddleformers==1.2.0 "numpy<2" pip
 
 bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py

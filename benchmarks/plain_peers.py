@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 from work import BETAS, CLIP, DECAY, EPS, LR
 
+from polyshard.core.batch import shift
 from polyshard.core.host import cpu_has
 
 
@@ -59,7 +60,7 @@ def _llama(work, api):
     def loss_of(number):
         ids = work.batch(number, config.vocab_size)[0]
         logits = model(api.tensor(ids))
-        targets = np.pad(ids[:, 1:], [(0, 0), (0, 1)], constant_values=-100).reshape(-1)
+        targets = shift(ids).reshape(-1)
         logits = logits.reshape([len(targets), -1])
         total = nn.functional.cross_entropy(logits, api.tensor(targets), reduction="sum")
         return total / int((targets >= 0).sum())
@@ -67,7 +68,8 @@ def _llama(work, api):
     return model, loss_of
 
 
-def paddle(work, tuned=True):
+def start_paddle(work, tuned):
+    """Tuned, it has our threads and our MKL setting."""
     if tuned and cpu_has("AuthenticAMD", "avx2"):
         os.environ["MKL_DEBUG_CPU_TYPE"] = "5"
     threads = int(os.environ.pop("OMP_NUM_THREADS"))
@@ -76,6 +78,11 @@ def paddle(work, tuned=True):
     paddle.set_device(work.device.replace("cuda", "gpu"))
     if tuned:
         paddle.base.core.set_num_threads(threads)
+    return paddle
+
+
+def paddle(work):
+    paddle = start_paddle(work, tuned=True)
 
     def parameter(values):
         return paddle.base.framework.EagerParamBase.from_tensor(paddle.to_tensor(values))
@@ -89,12 +96,13 @@ def paddle(work, tuned=True):
         return paddle.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     api = SimpleNamespace(nn=paddle.nn, Module=paddle.nn.Layer, tensor=paddle.to_tensor)
-    api.concat, api.repeat = (
-        paddle.concat,
-        lambda x, n: x.unsqueeze(3).expand([-1, -1, -1, n, -1]).flatten(2, 3),
-    )
+    api.concat = paddle.concat
+    api.repeat = lambda x, n: x.unsqueeze(3).expand([-1, -1, -1, n, -1]).flatten(2, 3)
     api.parameter, api.linear, api.attend = parameter, linear, attend
-    model, loss_of = _llama(work, api)
+    return paddle_steps(paddle, *_llama(work, api))
+
+
+def paddle_steps(paddle, model, loss_of):
     matrices = {p.name for p in model.parameters() if p.ndim > 1}
     optimizer = paddle.optimizer.AdamW(
         *(LR, *BETAS, EPS, model.parameters(), DECAY),

@@ -24,15 +24,8 @@ class Side(ExitStack):
     def __init__(self, ranks, work, maker, **options):
         super().__init__()
         address = f"{self.enter_context(tempfile.TemporaryDirectory())}/socket"
-        launch = [
-            sys.executable,
-            "-m",
-            "polyshard",
-            "launch",
-            f"--nproc={ranks}",
-            __file__,
-            address,
-        ]
+        launch = [sys.executable, "-m", "polyshard", "launch", f"--nproc={ranks}"]
+        launch += [__file__, address]
         with socket.socket(socket.AF_UNIX) as server:
             server.bind(address)
             server.listen(ranks)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
 import numpy as np
+import paddleformers_peer
 import torch
 import transformers
 from side import Side
@@ -44,8 +45,9 @@ ROWS = {
     "t5": Row("t5"),
     "decoding": Row("decoding", "torch_peers.generate"),
     "memory": Row("vocabulary", **SLOW),
-    "paddle": Row("llama", "plain_peers.paddle", PADDLE),
-    "paddle-defaults": Row("llama", "plain_peers.paddle", PADDLE, {"tuned": False}, **SLOW),
+    "paddle": Row("llama", "paddleformers_peer.train", PADDLE, **SLOW),
+    "paddle-defaults": Row("llama", "paddleformers_peer.train", PADDLE, {"tuned": False}, **SLOW),
+    "paddle-plain": Row("llama", "plain_peers.paddle", PADDLE, **SLOW),
     "paddle-torch": Row("llama", "ours.train", PADDLE),
     "oneflow": Row("llama", "plain_peers.oneflow", ONEFLOW, **SLOW),
     "oneflow-blas": Row("llama", "plain_peers.oneflow", ONEFLOW, {"tuned": "blas"}, **SLOW),
@@ -115,6 +117,8 @@ def main():
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, help="by default 7, or 3 for the slowest rows")
     options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
     host.reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
     on_gpu, line = options.device == "cuda", "{:<18}{:>12}{:>12}{:>9}{:>16}{:>22}".format
@@ -123,6 +127,8 @@ def main():
         row = ROWS[name]
         if not find_spec(backend := row.ours.get("backend", "torch")):
             print(f"{name:<18}needs {backend}")
+        elif row.peer.startswith("paddleformers") and not paddleformers_peer.FOLDER.exists():
+            print(f"{name:<18}needs PaddleFormers, which make bench installs")
         elif on_gpu and torch.cuda.device_count() < row.ranks:
             print(f"{name:<18}needs {row.ranks} GPUs")
         else:

@@ -30,6 +30,11 @@ OPERATIONS = {  # ours, torch's, inputs
         [X],
     ),
     "sum": (lambda ops, x: ops.sum(x, 0), lambda t, x: x.sum(0, keepdim=True), [X]),
+    "many sums": (
+        lambda ops, x: ops.concat([ops.sum(x, dim).reshape([-1]) for dim in (0, 1, -1)], 0),
+        lambda t, x: t.cat([x.sum(dim).flatten() for dim in (0, 1, -1)]),
+        [random(2, 200, 180) / 10],
+    ),
     "exp": (lambda ops, x: ops.exp(x), lambda t, x: x.exp(), [X]),
     "log": (lambda ops, x: ops.log(x), lambda t, x: x.log(), [X * X + 1]),
     "rsqrt": (lambda ops, x: ops.rsqrt(x), lambda t, x: x.rsqrt(), [X * X + 1]),
@@ -81,7 +86,7 @@ def test_operation_and_gradient(ops, name):
     assert_differentiates_like(ops, lambda *xs: ours(ops, *xs), reference, *arrays)
 
 
-@pytest.mark.parametrize("tokens", [5, 50])
+@pytest.mark.parametrize("tokens", [1, 5, 50])
 def test_rope_is_a_complex_rotation(ops, tokens):
     angles = random(tokens, 1, 3)
     cos, sin = np.cos(angles), np.sin(angles)
@@ -210,3 +215,10 @@ def test_matrices_large_enough_for_tuned_routines(ops, rows):
         actual = ops.numpy(ops.linear(*map(ops.tensor, arrays)))
     assert_close(actual, arrays[0].astype(float) @ arrays[1].T + arrays[2])
     assert_differentiates_like(ops, ops.linear, lambda t, *xs: t.nn.functional.linear(*xs), *arrays)
+
+
+def test_rms_norm_of_one_token(ops):
+    x, weight = random(1, 6), random(6)
+    with ops.no_grad():
+        actual = ops.numpy(ops.rms_norm(ops.tensor(x), ops.tensor(weight), 0.1))
+    assert_close(actual, x / np.sqrt(np.square(x, dtype=float).mean() + 0.1) * weight)

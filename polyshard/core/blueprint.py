@@ -26,9 +26,8 @@ class Blueprint:
 
     name = "blueprint"
     device = "none"
-    gelu = gelu_tanh = relu = silu = swiglu = cast(
-        Any, None
-    )  # constructors pick one and do not call it
+    # Constructors pick one, and do not call it.
+    gelu = gelu_tanh = relu = silu = swiglu = cast(Any, None)
 
     class Module:
         pass

@@ -41,6 +41,7 @@ class ColumnParallelLinear(Module):
         self.in_features = in_features
         self.out_features = sum(part.size for part in self.parts)
         self.gather_output = gather_output
+        self.widths = [part.widths[mesh.tp.rank] for part in self.parts]  # this rank's
         shape = (self.out_features, in_features)
         self.weight = self.declare("weight", Sharding(shape, 0, self.parts, names, std=std))
         self.bias = (
@@ -50,19 +51,19 @@ class ColumnParallelLinear(Module):
     def forward(self, x: Tensor) -> Tensor:
         tp = self.mesh.tp
         _check_width(self, x, self.in_features)
+        if tp.size == 1:
+            return self.ops.linear(x, self.weight, self.bias)
         weight = mappings.share_rows(tp, self.weight, self.parts)
         bias = None if self.bias is None else mappings.share_rows(tp, self.bias, self.parts)
         y = self.ops.linear(mappings.enter(self.mesh, x), weight, bias)
-        if not self.gather_output or tp.size == 1:
+        if not self.gather_output:
             return y
-        shards = self.ops.split(y, [part.widths[tp.rank] for part in self.parts], -1)
-        pairs = zip(shards, self.parts, strict=True)
+        pairs = zip(self.ops.split(y, self.widths, -1), self.parts, strict=True)
         return self.ops.concat([mappings.gather_from(tp, *pair) for pair in pairs], -1)
 
     def split(self, y: Tensor) -> Sequence[Tensor]:
         """This layer's output, as one tensor for each fused part."""
-        rank = self.mesh.tp.rank
-        sizes = [part.size if self.gather_output else part.widths[rank] for part in self.parts]
+        sizes = [part.size for part in self.parts] if self.gather_output else self.widths
         return self.ops.split(y, sizes, -1)
 
     def extra_repr(self) -> str:
@@ -95,13 +96,13 @@ class RowParallelLinear(Module):
         self.bias = self.declare_copy("bias", (out_features,)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        tp = self.mesh.tp
-        _check_width(self, x, self.weight.shape[1] if self.input_is_parallel else self.in_features)
+        tp, weight = self.mesh.tp, self.weight
+        _check_width(self, x, weight.shape[1] if self.input_is_parallel else self.in_features)
         if tp.size == 1:
-            return self.ops.linear(x, self.weight, self.bias)
+            return self.ops.linear(x, weight, self.bias)
         if not self.input_is_parallel:
             x = mappings.scatter_to(tp, x, self.part)
-        y = mappings.leave(self.mesh, self.ops.linear(x, self.weight))
+        y = mappings.leave(self.mesh, self.ops.linear(x, weight))
         return y if self.bias is None else y + self.bias  # after the sum, so that it counts once
 
     def extra_repr(self) -> str:

@@ -139,6 +139,12 @@ def join(
     return Mesh(ops, degrees, attention, world)
 
 
+def check_mesh(mesh: object, function: str, place: str = "second") -> Mesh:
+    if not isinstance(mesh, Mesh):
+        raise InputError(f"{function} takes the mesh from polyshard.init() {place}, not {mesh!r}")
+    return mesh
+
+
 def check_degrees(degrees: Mapping[str, int], job: Job) -> None:
     for axis, degree in degrees.items():
         if not isinstance(degree, int) or degree < 1:

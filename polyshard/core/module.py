@@ -12,8 +12,7 @@ import numpy as np
 
 from polyshard.core import addressed
 from polyshard.core.backend import Array, Backend, Shape, Tensor
-from polyshard.core.errors import InputError
-from polyshard.core.mesh import Mesh
+from polyshard.core.mesh import Mesh, check_mesh
 from polyshard.core.sharding import Piece, Sharding, Split
 
 
@@ -26,12 +25,9 @@ class Module:
     def __new__(cls, mesh: Mesh | None = None, *args: Any, **kwargs: Any) -> Any:
         if hasattr(cls, "_neutral"):  # native already, as in a deep copy
             return object.__new__(cls)
-        if not isinstance(mesh, Mesh):
-            raise InputError(
-                f"{cls.__name__} takes the mesh from polyshard.init() first, not {mesh!r}"
-            )
         neutral: type = cls
-        return object.__new__(_native(neutral, mesh.backend.Module))
+        base = check_mesh(mesh, cls.__name__, "first").backend.Module
+        return object.__new__(_native(neutral, base))
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.mesh import Mesh
+from polyshard.core.mesh import Mesh, check_mesh
 from polyshard.core.placement import Placement
 from polyshard.models.causal_lm import CausalLM
 from polyshard.models.encoder_decoder import EncoderDecoder
@@ -54,5 +54,6 @@ def unfilled(
         raise InputError(f"unknown half {half!r}; {suggest(str(half), HALVES)}")
     else:
         blocks = spec.half_blocks(half)
+    check_mesh(mesh, "build")
     kind = EncoderDecoder if isinstance(spec, EncoderDecoderSpec) else CausalLM
     return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks), seed)

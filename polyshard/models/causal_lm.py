@@ -55,9 +55,8 @@ class CausalLM(Model):
             check_ids(labels[labels != IGNORE], self.spec.vocab_size, "label")
             rows = zip(shift(labels), positions, real, strict=True)
             targets = [within_documents(row[at], places[at]) for row, places, at in rows]
-        return [
-            Sample(i, ids[i, at], positions[i, at], targets[i]) for i, at in enumerate(real)
-        ], real
+        samples = [Sample(i, ids[i, at], positions[i, at], targets[i]) for i, at in enumerate(real)]
+        return samples, real
 
     def _with_states(
         self, samples: list[Sample], real: Array, states: Tensor | None, mask: Tensor | None

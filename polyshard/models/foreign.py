@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.core.mesh import Mesh
+from polyshard.core.mesh import Mesh, check_mesh
 from polyshard.core.registry import discover
 
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None = None) -> Any:
     """Make `model` tensor-parallel in place, and return it. Every rank calls this."""
-    if not isinstance(mesh, Mesh):
-        raise InputError(f"shard takes the mesh from polyshard.init() second, not {mesh!r}")
+    check_mesh(mesh, "shard")
     return _adapter(model).shard(model, mesh, policy)
 
 

@@ -55,9 +55,8 @@ class T5Spec(EncoderDecoderSpec):
                 f"feed_forward_proj is {self.feed_forward_proj!r}; choose from "
                 f"{', '.join(get_args(Activation))}, with or without 'gated-' in front"
             )
-        if self.relative_attention_max_distance <= (
-            half := self.relative_attention_num_buckets // 2
-        ):
+        half = self.relative_attention_num_buckets // 2
+        if self.relative_attention_max_distance <= half:
             raise InputError(
                 f"relative_attention_max_distance is {self.relative_attention_max_distance}; it "
                 f"must exceed half of relative_attention_num_buckets, as {half + 1} does"

@@ -75,14 +75,7 @@ def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Proce
         "OMP_NUM_THREADS": str(job.threads),
         "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
     }
-    command = [
-        python,
-        "-m",
-        "polyshard.training.rank",
-        str(report),
-        str(os.getpid()),
-        *program,
-    ]
+    command = [python, "-m", "polyshard.training.rank", str(report), str(os.getpid()), *program]
     # In a session of its own a rank does not see Ctrl-C, and its children can be ended with it.
     return subprocess.Popen(
         command,

@@ -109,9 +109,8 @@ class Loop(ExitStack):
     def _confer(self, signal: int) -> tuple[int, bool]:
         """The signal that any rank has had, and whether any is still writing a checkpoint."""
         ops, mine = self.mesh.backend, [signal, bool(self.saving and self.saving.is_writing)]
-        signal, is_writing = ops.numpy(self.mesh.world.all_gather(ops.tensor(np.array(mine)))).max(
-            0
-        )
+        told = ops.numpy(self.mesh.world.all_gather(ops.tensor(np.array(mine))))
+        signal, is_writing = told.max(0)
         return int(signal), bool(is_writing)
 
     def _save(self) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from rich import box
 from rich.table import Table
 
@@ -49,7 +47,7 @@ def rank_table(run: Run) -> Table:
 
 
 def _count(model: Model) -> int:
-    return sum(math.prod(p.sharding.local_shape(model.mesh.tp.rank)) for p in model.declared())
+    return sum(p.size for p in model.declared())
 
 
 def describe(blocks: list[Block], prefix: str) -> str:

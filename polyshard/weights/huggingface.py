@@ -29,9 +29,8 @@ class HuggingFaceModel(Store):
         # or (labels, versions, generation defaults) has no effect on the model's mathematics.
         fields = {k: v for k, v in spec.normalise(config).items() if k in spec.model_fields}
         if path := fetch(self.source, "generation_config.json", optional=True):
-            fields |= {
-                k: v for k, v in read_json(path).items() if k == "eos_token_id"
-            }  # may be more
+            # It may list more end tokens.
+            fields |= {k: v for k, v in read_json(path).items() if k == "eos_token_id"}
         return spec, fields | spec.implied(config, lambda: self.headers)
 
     @cached_property

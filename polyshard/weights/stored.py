@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
-from polyshard.core.mesh import Mesh
+from polyshard.core.mesh import Mesh, check_mesh
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
 from polyshard.weights.checkpoint import checkpoints_in, newest_intact
@@ -24,8 +24,7 @@ def load(
     `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
     only the "encoder" or the "decoder" of a model that has both.
     """
-    if not isinstance(mesh, Mesh):
-        raise InputError(f"load takes the mesh from polyshard.init() second, not {mesh!r}")
+    check_mesh(mesh, "load")
     store = open_store(source, mesh.world)
     spec = store.spec()
     weights = Weights(store, spec, half)

@@ -148,6 +148,13 @@ class PaddleBackend(Backend):
         return x.scatter_(index, rows)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
+        # As a matmul it is several times as fast on a CPU, and over so few terms as accurate.
+        is_large = x.ndim > 1 and x.size >= 1 << 16 and x.dtype == paddle.float32
+        if is_large and not self.on_gpu and (terms := x.shape[dim]) <= 4096:
+            if dim % x.ndim == x.ndim - 1:
+                return paddle.matmul(x, paddle.ones([terms, 1], x.dtype))
+            if dim % x.ndim == x.ndim - 2:
+                return paddle.matmul(paddle.ones([1, terms], x.dtype), x)
         return x.sum(dim, keepdim=True)
 
     def max(self, x: Tensor, dim: int) -> Tensor:

@@ -35,11 +35,8 @@ def join(backend: Backend) -> None:
         PADDLE_CURRENT_ENDPOINT=f"{job.host}:{port}",  # required, and unused
     )
     os.environ.setdefault("FLAGS_selected_gpus", str(job.local_rank))
-    with (
-        environment(MASTER_PORT=str(port)),
-        redirect_stderr(io.StringIO()),
-    ):  # it lists the changed flags
-        dist.init_parallel_env()
+    with environment(MASTER_PORT=str(port)), redirect_stderr(io.StringIO()):
+        dist.init_parallel_env()  # which would list the changed flags
 
 
 @functools.cache

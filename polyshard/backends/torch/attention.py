@@ -69,9 +69,8 @@ class FlashAttn(Kernel):
         k, v = (x.unflatten(0, (-1, sequences.capacity)) for x in (call.k, call.v))
         rows = zip(sequences.queries, sequences.keys, slots, strict=True)
         for length, same in itertools.groupby(rows, key=lambda row: row[0]):
-            _, keys, index = torch.tensor(
-                list(same), dtype=torch.int32, device=k.device
-            ).T.contiguous()
+            table = torch.tensor(list(same), dtype=torch.int32, device=k.device)
+            _, keys, index = table.T.contiguous()
             q = call.q[start : start + len(keys) * length].unflatten(0, (-1, length))
             out = optional("flash_attn").flash_attn_with_kvcache(
                 q,
@@ -122,16 +121,33 @@ class SDPA(Kernel):
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         # It would accept the last three, and quietly hold all the scores.
-        on_gpu = self.ops.on_gpu
+        on_gpu, trains_bias = self.ops.on_gpu, needs.bias and needs.backward
+        is_odd = needs.head_dim % 8 > 0
         return {
             "cannot apply portable dropout": needs.portable_dropout,
             "has no fused dropout on a CPU": needs.dropout and not on_gpu,
-            "has no fused gradient of a bias on a CPU": needs.bias
-            and needs.backward
-            and not on_gpu,
-            "needs a head width that is a multiple of 8 on a GPU": on_gpu
-            and needs.head_dim % 8 > 0,
+            "has no fused gradient of a bias on a CPU": trains_bias and not on_gpu,
+            "needs a head width that is a multiple of 8 on a GPU": is_odd and on_gpu,
         }
+
+    def __call__(self, call: Call) -> Tensor:
+        sequences, slots, (tokens, _, dim) = call.sequences, call.sequences.slots, call.q.shape
+        if not slots or tokens > len(slots) or call.bias is not None or call.dropout:
+            return super().__call__(call)
+        # A decoding step, whose cost is its number of calls. A group's heads become rows.
+        kv_heads, outputs, first = call.k.shape[1], [], 0
+        strides = sequences.capacity * kv_heads * dim, dim, kv_heads * dim, 1  # a cache is dense
+        for count, _, keys in sequences.runs():
+            view = (count, kv_heads, keys, dim), strides, slots[first] * strides[0]
+            q = call.q if count == tokens else call.q[first : first + count]
+            qkv = (
+                q.reshape(count, kv_heads, -1, dim),
+                call.k.as_strided(*view),
+                call.v.as_strided(*view),
+            )
+            outputs.append(F.scaled_dot_product_attention(*qkv, scale=call.scale))
+            first += count
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).reshape(call.q.shape)
 
     def dense(self, call: Dense) -> Tensor:
         (batch, queries, heads, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
@@ -146,9 +162,7 @@ class SDPA(Kernel):
             return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
 
         group = heads // kv_heads
-        if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once
-            q = q.reshape(batch, kv_heads, group, dim)
-        elif group > 1 and self.ops.on_gpu and (mask is not None or q.itemsize > 2):
+        if group > 1 and self.ops.on_gpu and (mask is not None or q.itemsize > 2):
             # Its kernel for these knows no groups, and does take heads that are views of one.
             q = q.reshape(-1, group, queries, dim)
             k, v = (x.reshape(-1, 1, keys, dim).expand(-1, group, -1, -1) for x in (k, v))

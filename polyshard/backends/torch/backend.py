@@ -134,7 +134,7 @@ class TorchBackend(Backend):
         return like.new_zeros(list(shape))
 
     def cast(self, x: Tensor, like: Tensor) -> Tensor:
-        return x.to(like.dtype)
+        return x if x.dtype == like.dtype else x.to(like.dtype)
 
     def widen(self, x: Tensor) -> Tensor:
         return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
@@ -143,7 +143,7 @@ class TorchBackend(Backend):
         return torch.cat(list(xs), dim)
 
     def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
-        return list(x.split(list(sizes), dim))
+        return list(x.split_with_sizes(list(sizes), dim))
 
     def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         return x.permute(dims)
@@ -152,7 +152,7 @@ class TorchBackend(Backend):
         return F.embedding(index, x)
 
     def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        return x.index_put_((index,), rows)
+        return x.index_copy_(0, index, rows)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
         return x.sum(dim, keepdim=True)
@@ -237,6 +237,8 @@ class TorchBackend(Backend):
             return F.rms_norm(x, weight.shape, weight, eps)
         if not self.on_gpu:
             if x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
+                if x.shape[0] == 1 and not torch.is_grad_enabled():
+                    return kernels.rms_norm_of_one(x, weight, eps)
                 return self.apply(kernels.RMSNorm(eps), x, weight)
             return super().rms_norm(x, weight, eps)
         if self._flash_norms is not None:
@@ -244,8 +246,8 @@ class TorchBackend(Backend):
         return F.rms_norm(x, weight.shape, weight, eps)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return x * cos + torch.cat(x.chunk(2, -1)[::-1], -1) * sin
+        if torch.compiler.is_compiling() or x.shape[0] == 1:  # for one token, calls are the cost
+            return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
         return self.apply(kernels.Rope(cos, sin), x)
 
     def swiglu(self, x: Tensor) -> Tensor:

@@ -12,12 +12,14 @@ from torch.nn import functional as F
 
 from polyshard.core.backend import Tensor
 
+_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
+
 
 class SwiGLU:
     """Keeps only its input: the activation is cheap to compute again."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        gate, up = x.chunk(2, -1)
+        gate, up = x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
         return F.silu(gate).mul_(up), (x,)
 
     def backward(self, grad: Tensor, x: Tensor) -> Sequence[Tensor]:
@@ -64,6 +66,12 @@ class RMSNorm:
         along, d_weight = (product @ weight[:, None]) * scale**2, scale[:, 0] @ product
         dx = torch.mul(grad, weight, out=product).addcmul_(x, along, value=-1 / x.shape[-1])
         return dx.mul_(scale), d_weight
+
+
+def rms_norm_of_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Between the matmuls of a decoding step every kernel starts cold, so this calls few."""
+    scale = (F.linear(x, x).item() / x.shape[1] + eps) ** -0.5
+    return torch.addcmul(_ZERO, x, weight, value=scale)
 
 
 @dataclass(frozen=True)

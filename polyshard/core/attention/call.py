@@ -35,6 +35,12 @@ class Sequences:
         """A lone last position sees every key."""
         return self.causal and max(self.queries) > 1
 
+    def runs(self) -> list[tuple[int, int, int]]:
+        """(How many, queries, keys) of neighbours that have one shape, and consecutive slots."""
+        gaps = [slot - i for i, slot in enumerate(self.slots or range(len(self.keys)))]
+        shapes = zip(self.queries, self.keys, gaps, strict=True)
+        return [(len(list(same)), n_q, n_k) for (n_q, n_k, _), same in itertools.groupby(shapes)]
+
     def edges(self) -> tuple[Array, Array]:
         """Where each sequence's queries and keys begin and end, when laid end to end."""
         queries, keys = (np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys))
@@ -55,12 +61,8 @@ class Call:
     dropout: AttentionDropout | None = None
 
     def runs(self, ops: Backend) -> Iterator[Dense]:
-        """The call as dense ones. Neighbours of one shape share one, so a full batch is one."""
-        sequences, slots = self.sequences, self.sequences.slots
-        # A run in a cache must also lie in consecutive slots.
-        gaps = [slot - i for i, slot in enumerate(slots)] if slots else [0] * len(sequences.keys)
-        shapes = zip(sequences.queries, sequences.keys, gaps, strict=True)
-        runs = [(len(list(same)), n_q, n_k) for (n_q, n_k, _), same in itertools.groupby(shapes)]
+        """The call as dense ones. A full batch is one."""
+        sequences, slots, runs = self.sequences, self.sequences.slots, self.sequences.runs()
         qs = _batches(ops, self.q, [(count, n_q) for count, n_q, _ in runs])
         if not slots:
             ks, vs = (_batches(ops, x, [(n, n_k) for n, _, n_k in runs]) for x in (self.k, self.v))
@@ -94,9 +96,8 @@ class Call:
     def _cached(self, x: Tensor, slot: int, count: int, length: int) -> Tensor:
         capacity = self.sequences.capacity
         rows = length if count == 1 else count * capacity  # where slices copy, copy less
-        return x[slot * capacity : slot * capacity + rows].reshape([count, -1, *x.shape[1:]])[
-            :, :length
-        ]
+        held = x[slot * capacity : slot * capacity + rows].reshape([count, -1, *x.shape[1:]])
+        return held[:, :length]
 
 
 @dataclass(frozen=True)

@@ -26,9 +26,8 @@ class Attend:
             raise InputError(f"{ops.name} has no attention kernel {forced!r}; {choices}")
 
     def __call__(self, call: Call) -> Tensor:
-        return self.kernels[self.ops.constant(Attend._name_for, self, *Needs.of(self.ops, call))](
-            call
-        )
+        name = self.ops.constant(Attend._name_for, self, *Needs.of(self.ops, call))
+        return self.kernels[name](call)
 
     def _name_for(self, *features: Any) -> str:
         if (needs := Needs(*features)) not in self.chosen:

@@ -60,11 +60,11 @@ class Kernel(ABC):
 
 def flash_limits(ops: Backend, needs: Needs) -> dict[str, bool]:
     """What holds for every framework's build of FlashAttention 2."""
+    widths = range(8, 257, 8)
     return {
         "needs a GPU of compute capability 8.0 or more": ops.capability < (8, 0),
         "needs fp16 or bf16": needs.dtype not in ("float16", "bfloat16"),
-        "needs a head width that is a multiple of 8, up to 256": needs.head_dim
-        not in range(8, 257, 8),
+        "needs a head width that is a multiple of 8, up to 256": needs.head_dim not in widths,
         "takes no bias": needs.bias,
         "cannot apply portable dropout": needs.portable_dropout,
     }

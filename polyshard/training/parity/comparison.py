@@ -50,8 +50,11 @@ class Comparison:
     @property
     def firsts(self) -> dict[str, Difference]:
         """Of the targets that diverge."""
-        items = reversed([(name, d) for name, each in self.differences.items() for d in each])
-        return dict(reversed({name: d for name, d in items if d.relative > self.tolerance}.items()))
+        beyond = {
+            name: [d for d in each if d.relative > self.tolerance]
+            for name, each in self.differences.items()
+        }
+        return {name: each[0] for name, each in beyond.items() if each}
 
     def verdict(self) -> str:
         lines = [f"{name} first diverges at {first}" for name, first in self.firsts.items()]
@@ -150,9 +153,8 @@ def _step(spec: Spec, first: Path, second: Path, step: int) -> Iterator[Differen
         yield from differ(block.path, "output", [block.path])
     yield from differ("", "loss", [""])
     for i, block in reversed(list(enumerate(model.blocks))):
-        if all(
-            earlier.name != block.name for earlier in model.blocks[:i]
-        ):  # or it is not yet whole
+        # A tied weight's gradient is whole only at its first block.
+        if all(earlier.name != block.name for earlier in model.blocks[:i]):
             names = [piece.name for p in model.declared([block]) for piece in p.pieces]
             yield from differ(block.path, "gradient", names[::-1])
         yield from differ(block.path, "input gradient", [block.path])

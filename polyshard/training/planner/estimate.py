@@ -172,9 +172,8 @@ class Layout:
 
     def seconds(self, per_host: int) -> float:
         parallel, traffic, blocks = self.parallel, self.traffic, self.work.blocks
-        again = sum(b.cost for b in blocks if b.path in self.recomputed) / sum(
-            b.cost for b in blocks
-        )
+        repeated = (block for block in blocks if block.path in self.recomputed)
+        again = sum(block.cost for block in repeated) / sum(block.cost for block in blocks)
         samples = sum(size * times for size, times in self.sizes.items())
         flops = samples * self.work.multiply_adds * (6 + 2 * again) / (parallel.tp * parallel.pp)
         ranks = parallel.tp * parallel.dp

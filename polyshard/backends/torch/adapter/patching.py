@@ -74,9 +74,8 @@ class _Checks:
 
     def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
         _check_causal(keywords.get("is_causal", getattr(model.config, "is_causal", True)))
-        if not self.has_warned and keywords.get(
-            "output_attentions", model.config.output_attentions
-        ):
+        wants_weights = keywords.get("output_attentions", model.config.output_attentions)
+        if wants_weights and not self.has_warned:
             self.has_warned = True
             message = "fused attention has no weights to return; polyshard.unpatch the model first"
             warnings.warn(message, stacklevel=2)
