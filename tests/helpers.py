@@ -12,6 +12,10 @@ from polyshard.cli import app
 from polyshard.core.errors import InputError
 from polyshard.core.module import Parameter
 from polyshard.weights.stored import open_store
+from polyshard_conformance.fixtures import BACKENDS
+
+# For tests in which the backend is beside the point: PyTorch is the slowest to start.
+QUICK = "paddle" if "paddle" in BACKENDS else "torch"
 
 
 def dealt(value):

@@ -17,8 +17,7 @@ from polyshard.core.sharding import Split
 
 def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence[Tensor]:
     """Each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
-    y = linear(x)
-    return linear.ops.split(y.reshape([y.shape[0], -1, dim]), [n // dim for n in linear.widths], 1)
+    return [part.reshape([part.shape[0], -1, dim]) for part in linear.split(linear(x))]
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ def main(report: str, launcher: str, *program: str) -> None:
     if sys.platform == "linux":  # die with the launcher, even if it is killed outright
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # Woken, gloo's thread would preempt the one that holds its lock, and spin on that.
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            with suppress(OSError):
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if os.getppid() != int(launcher):
         return

@@ -9,7 +9,7 @@ from polyshard.training.config import DataConfig
 from polyshard.training.data.samples import read_data
 from polyshard.training.trainer import evaluate
 from tests import oracle, runs
-from tests.helpers import cli, cli_here
+from tests.helpers import QUICK, cli, cli_here
 
 ROWS = [np.arange(n) * 7 % 32 for n in (3, 9, 6, 2, 8)]
 
@@ -47,7 +47,7 @@ def test_an_encoder_decoder_is_trained_evaluated_and_asked_from_its_run_folder(c
     assert capsys.readouterr().out == "zwei\neins\n"
     columns = ["--column", "source=en", "--column", "target=de"]
     done = cli(
-        "eval", "run", "--data=pairs.tsv", *columns, "--dp=2", "--device=cpu", "--backend=paddle"
+        "eval", "run", "--data=pairs.tsv", *columns, "--dp=2", "--device=cpu", f"--backend={QUICK}"
     )
     assert done.stdout.startswith("loss 0.0")
     assert done.stdout.endswith("over 10 tokens\n")

@@ -53,7 +53,6 @@ def test_an_exception_on_one_rank(backend):
     assert ranks_are_gone()
 
 
-@pytest.mark.only("paddle", "oneflow")  # one of torch is killed in test_resuming.py
 @pytest.mark.dealt
 def test_a_rank_that_is_killed(backend):
     process = start(backend, "os.kill(os.getpid(), signal.SIGKILL)")

@@ -10,7 +10,7 @@ from polyshard.training import launcher
 from polyshard.training.config import read_config
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import cli, cli_here, column, refusal
+from tests.helpers import QUICK, cli, cli_here, column, refusal
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 
@@ -20,13 +20,13 @@ def losses_in_this_process(*overrides):
 
 
 def test_flags_choose_the_backend_and_layout_and_not_the_result():
-    flags = ["--backend", "paddle", "--tp", 2, "--pp", 2]
+    flags = ["--backend", QUICK, "--pp", 2]
     done = cli("train", "run.toml", "seed=4", "parallel.layers=[1,1]", *flags)
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("step 8: loss ")
     assert len(done.stdout.splitlines()) == 1
     assert done.stderr.startswith("gpt2 with 11,200 parameters")  # and no framework's chatter
-    assert done.stderr.count("wte, wpe, drop, h.0") == done.stderr.count("h.1, ln_f, lm_head") == 2
+    assert done.stderr.count("wte, wpe, drop, h.0") == done.stderr.count("h.1, ln_f, lm_head") == 1
     assert column("run", "step") == list(range(1, 9))
     assert min(column("run", "tokens_per_s")) > 0
     assert json.loads(Path("run/run.json").read_text())["model"]["vocab_size"] == 256
@@ -103,7 +103,7 @@ def test_a_mistake_exits_with_2():
 
 def test_a_mistake_that_only_ranks_can_find_is_shown_once(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = cli("train", "run.toml", "--device", "cuda", "--tp", 2, "--backend", "paddle")
+    done = cli("train", "run.toml", "--device", "cuda", "--tp", 2, "--backend", QUICK)
     assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
     assert "use device 'cpu'" in done.stderr
 

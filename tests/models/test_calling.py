@@ -6,13 +6,13 @@ import pytest
 import polyshard
 from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import merge, shards
+from tests.helpers import long, merge, shards
 
 IDS = np.random.default_rng(0).integers(0, 32, (4, 8))
 MASK = np.array([[1] * 8, [1] * 5 + [0] * 3, [0] * 3 + [1] * 5, [1, 1, 0, 0, 1, 1, 1, 0]])
 # Padding neither predicts nor is predicted.
 LABELS = np.where(MASK & np.roll(MASK, 1, 1), IDS, -100)
-LAYOUTS = ("tp=1", "tp=4", "pp=2", "dp=2", "tp=2,pp=2", "pp=2,dp=2")
+LAYOUTS = ("tp=1", "pp=2", "dp=2", "tp=2,pp=2", "pp=2,dp=2", long("tp=4"))
 
 
 def native(mesh, **arrays):

@@ -79,3 +79,21 @@ def test_layers_are_indexed_over_the_whole_model():
     assert layers[:3] == [layers[2]]
     with pytest.raises(IndexError, match="layer 0 is on another stage"):
         layers[0]
+
+
+def test_a_fused_projections_wrapper_needs_only_forward_and_split(mesh, ops, saved):
+    class Wrapper(ops.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            return self.inner(x)
+
+        def split(self, y):
+            return self.inner.split(y)
+
+    model = polyshard.load(saved("llama"), mesh)
+    expected, attention = ops.numpy(model(IDS).logits), model.model.layers[0].self_attn
+    attention.qkv_proj = Wrapper(attention.qkv_proj)
+    assert_close(ops.numpy(model(IDS).logits), expected, 0)

@@ -10,7 +10,7 @@ import polyshard
 from polyshard.core.module import walk
 from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import merge, read_spec, shards
+from tests.helpers import long, merge, read_spec, shards
 
 IDS = np.arange(12).reshape(2, 6)
 
@@ -80,7 +80,7 @@ def test_initial_weights(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gpt2-dropout", "llama-odd"])
+@pytest.mark.parametrize("name", ["gpt2-dropout", long("llama-odd")])
 def test_torch_compile_changes_nothing(saved, name):
     import torch
 

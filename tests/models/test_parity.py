@@ -15,7 +15,7 @@ from tests import oracle
 from tests.helpers import dealt, long, merge, read_spec, shards
 
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4")
-LAYOUTS += (dealt("pp=2,dp=2"), dealt("tp=2,dp=2"))
+LAYOUTS += (dealt("pp=2,dp=2"), long("tp=2,dp=2"))
 
 # Adam divides by |gradient| + eps, so rounding in a gradient that should be 0 (as that of GPT-2's
 # key bias should) moves a weight by lr / eps times as much. This eps keeps that below 1e-5.

@@ -14,7 +14,7 @@ from polyshard.training.planner.costs import Workload
 from polyshard.training.planner.estimate import Layout
 from polyshard.training.run import Run
 from tests import runs
-from tests.helpers import cli, cli_here, refusal
+from tests.helpers import QUICK, cli, cli_here, refusal
 from tests.training.test_scaling import SPECS, layout_of
 
 ROOT = Path(__file__).parents[2]
@@ -121,7 +121,7 @@ def test_its_flags_train(capsys):
     shown = capsys.readouterr().out
     assert "pp 0   0" in shown
     assert (
-        cli("train", "run.toml", *shown.splitlines()[-1].split(), "--backend=paddle").returncode
+        cli("train", "run.toml", *shown.splitlines()[-1].split(), f"--backend={QUICK}").returncode
         == 0
     )
     assert np.allclose(runs.column("run", "loss"), runs.train("out=alone"))

@@ -13,7 +13,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import cli, cli_here, column, command, wait_for
+from tests.helpers import QUICK, cli, cli_here, column, command, wait_for
 from tests.weights.test_checkpoints import flip
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -158,7 +158,7 @@ def test_a_full_disk_stops_the_run_and_harms_nothing():
         "run.toml",
         "train.save_every=2",
         "--pp=2",
-        "--backend=paddle",
+        f"--backend={QUICK}",
         preexec_fn=small_files,
     )
     assert done.returncode == 1
@@ -180,11 +180,10 @@ main()
 
 
 @pytest.mark.slow
-def test_a_rank_killed_while_saving_costs_only_that_checkpoint(capsys):
+def test_a_rank_killed_while_saving_costs_only_that_checkpoint(backend, capsys):
     Path("killed.py").write_text(KILLED_WHILE_SAVING)
-    done = cli(
-        "launch", "--nproc=2", "killed.py", "train", "run.toml", "train.save_every=2", "--tp=2"
-    )
+    train = "train", "run.toml", "train.save_every=2", "--tp=2", f"--backend={backend}"
+    done = cli("launch", "--nproc=2", "killed.py", *train)
     assert "rank 1 was ended by signal 9" in done.stderr
     assert saved_steps() == ["2", "4.partial"]
     assert_close(runs.train(), runs.train("out=unbroken"))

@@ -56,7 +56,8 @@ def pairwise():
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 MORE = [
-    *({"model": "gpt2", **DIVIDED} for _ in BACKENDS),  # tied, and so on each
+    *({"model": "gpt2", **DIVIDED} for _ in BACKENDS),
+    *({"model": "gpt2", "tp": 2, "pp": 2, "sequence": True, "recompute": True} for _ in BACKENDS),
     {"model": "gpt2", "dp": 4, "zero": 3},
     {"model": "gpt2", "pp": 4, "schedule": "interleaved"},
     {"model": "t5", "pp": 2, "schedule": "interleaved", "chunks": 3},

@@ -134,7 +134,7 @@ class SDPA(Kernel):
         sequences, slots, (tokens, _, dim) = call.sequences, call.sequences.slots, call.q.shape
         if not slots or tokens > len(slots) or call.bias is not None or call.dropout:
             return super().__call__(call)
-        # A decoding step, whose cost is its number of calls. A group's heads become rows.
+        # A decoding step, whose cost is its number of calls.
         kv_heads, outputs, first = call.k.shape[1], [], 0
         strides = sequences.capacity * kv_heads * dim, dim, kv_heads * dim, 1  # a cache is dense
         for count, _, keys in sequences.runs():
@@ -157,12 +157,13 @@ class SDPA(Kernel):
             future = q.new_full([queries, keys], -torch.inf).triu(keys - queries + 1)
             mask, causal = future if mask is None else mask + future, False
 
-        is_plain = causal and q.dtype == torch.float32 and not self.ops.on_gpu
-        if is_plain and not torch.compiler.is_compiling() and queries in CausalAttention.LENGTHS:
+        if causal and CausalAttention.suits(q, k, v):
             return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
 
         group = heads // kv_heads
-        if group > 1 and self.ops.on_gpu and (mask is not None or q.itemsize > 2):
+        if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once
+            q = q.reshape(batch, kv_heads, group, dim)
+        elif group > 1 and self.ops.on_gpu and (mask is not None or q.itemsize > 2):
             # Its kernel for these knows no groups, and does take heads that are views of one.
             q = q.reshape(-1, group, queries, dim)
             k, v = (x.reshape(-1, 1, keys, dim).expand(-1, group, -1, -1) for x in (k, v))

@@ -237,7 +237,11 @@ class TorchBackend(Backend):
             return F.rms_norm(x, weight.shape, weight, eps)
         if not self.on_gpu:
             if x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-                if x.shape[0] == 1 and not torch.is_grad_enabled():
+                if (
+                    len(x) == 1
+                    and eps > 0
+                    and not (torch.is_grad_enabled() or torch.jit.is_tracing())
+                ):
                     return kernels.rms_norm_of_one(x, weight, eps)
                 return self.apply(kernels.RMSNorm(eps), x, weight)
             return super().rms_norm(x, weight, eps)

@@ -83,9 +83,15 @@ class CausalAttention:
     """
 
     KEYS: ClassVar[int] = 256
-    LENGTHS: ClassVar[range] = range(384, 2049)  # at which that pays
 
     scale: float
+
+    @staticmethod
+    def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """Where that pays. The kernel takes it on trust that features are adjacent."""
+        if not q.is_cpu or q.dtype != torch.float32 or torch.compiler.is_compiling():
+            return False
+        return 384 <= q.shape[2] <= 2048 and all(x.stride(-1) == 1 for x in (q, k, v))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
