@@ -1,6 +1,7 @@
 """PaddleFormers' LLaMA. It pins an older transformers, so `make bench` keeps it in a folder."""
 
 import sys
+import warnings
 from pathlib import Path
 
 from plain_peers import paddle_steps, start_paddle
@@ -11,6 +12,7 @@ FOLDER = Path(sys.prefix, "paddleformers")
 
 
 def train(work, tuned=True):
+    warnings.simplefilter("ignore")
     paddle = start_paddle(work, tuned)
     sys.path.insert(0, str(FOLDER))
     from paddleformers.utils.log import logger

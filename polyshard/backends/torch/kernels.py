@@ -95,11 +95,12 @@ class CausalAttention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        (out, lse), *rest = (
+        parts = (
             kernel(q[later], k[keys], v[keys], is_causal=True, scale=self.scale)
             for later, keys in self._slices(q)
         )
-        for more, its_lse in rest:
+        out, lse = next(parts)
+        for more, its_lse in parts:
             later = np.s_[:, :, -more.shape[2] :]
             out[later].lerp_(more, (its_lse - lse[later]).sigmoid_()[..., None])
             lse[later] = torch.logaddexp(lse[later], its_lse)
