@@ -61,7 +61,7 @@ class Loop(ExitStack):
             stderr.print(summary.rank_table(run))
             folder.rewind(resumed)
             if self.done < self.last:
-                self.recorder = self.enter_context(Recorder(folder, self.done))
+                self.recorder = self.enter_context(Recorder(folder, self.done, self.last))
 
     def run_to_end(self) -> int:
         """Returns the signal that stopped it early, if one did."""

@@ -15,12 +15,12 @@ from polyshard.weights import durable
 
 
 class Recorder(ExitStack):
-    def __init__(self, folder: RunFolder, done: int) -> None:
+    def __init__(self, folder: RunFolder, done: int, last: int) -> None:
         super().__init__()
         self.folder, config = folder, folder.run.config.train
         with folder.writing():
             self.file = self.enter_context(folder.metrics.open("ab", buffering=0))
-        self.progress = self.enter_context(Progress(config.steps, done))
+        self.progress = self.enter_context(Progress(last, done))
         self.board = None
         if config.tensorboard:
             from tensorboardX import SummaryWriter
@@ -38,7 +38,7 @@ class Recorder(ExitStack):
                 self.board.add_scalar(name, value, step)
         self.progress.show(
             step,
-            f"step {step}/{self.progress.total}  loss {line['loss']:.4f}  "
+            f"step {step}/{self.folder.run.config.train.steps}  loss {line['loss']:.4f}  "
             f"{line['tokens_per_s']:,.0f} tokens/s  {line['flops_per_s'] / 1e9:,.1f} GFLOP/s  "
             f"{line['peak_memory'] / 2**30:.1f} GiB",
         )
