@@ -20,6 +20,8 @@ def evaluate(
     dp: options.DP = 1,
     device: options.Device = "auto",
     attention: options.Attention = "auto",
+    kernels: options.Kernels = "auto",
+    precision: options.Precision = "fp32",
 ) -> None:
     """Measure a model's loss and perplexity over a data set."""
     from polyshard.training import evaluation, launcher
@@ -30,7 +32,8 @@ def evaluate(
     request = evaluation.Request.parse(
         {"model": model, "data": source | {"columns": columns}, "as_json": as_json}
         | {"micro_batch_size": micro_batch_size, "backend": backend, "device": device}
-        | {"attention": attention, "tp": tp, "pp": pp, "dp": dp}
+        | {"attention": attention, "kernels": kernels, "precision": precision}
+        | {"tp": tp, "pp": pp, "dp": dp}
     )
     is_rank = launcher.is_rank(request.degrees)
     prepared = evaluation.Evaluation.prepare(request)

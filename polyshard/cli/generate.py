@@ -28,6 +28,8 @@ def generate(
     dp: options.DP = 1,
     device: options.Device = "auto",
     attention: options.Attention = "auto",
+    kernels: options.Kernels = "auto",
+    precision: options.Precision = "fp32",
 ) -> None:
     """Continue prompts, and print the new text as it comes."""
     from polyshard.training import launcher, prompting
@@ -45,7 +47,8 @@ def generate(
     request = Request.parse(
         {"model": model, "prompts": prompt, "generation": generation, "tokenizer": tokenizer}
         | {"chat": chat, "as_json": as_json, "backend": backend, "device": device}
-        | {"attention": attention, "tp": tp, "pp": pp, "dp": dp}
+        | {"attention": attention, "kernels": kernels, "precision": precision}
+        | {"tp": tp, "pp": pp, "dp": dp}
     )
     is_rank = launcher.is_rank(request.degrees)
     prepared = Prompting.prepare(request)

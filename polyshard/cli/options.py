@@ -12,8 +12,10 @@ Backend = Annotated[str | None, Option(help="torch, oneflow or paddle.")]
 TP = Annotated[int | None, Option(help="Tensor-parallel degree.")]
 PP = Annotated[int | None, Option(help="Pipeline-parallel degree.")]
 DP = Annotated[int | None, Option(help="Data-parallel degree.")]
-Device = Annotated[str | None, Option(help="auto, cpu or cuda.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda, or cuda:N for all ranks on one GPU.")]
 Attention = Annotated[str | None, Option(help="auto, or the name of a kernel to force.")]
+Kernels = Annotated[str | None, Option(help="auto, or plain for stock operations only.")]
+Precision = Annotated[str, Option(help="Of weights and activations: fp32, bf16 or fp16.")]
 Model = Annotated[
     str,
     Argument(metavar="MODEL", help="A hub name, Hugging Face folder, checkpoint or run folder."),

@@ -10,6 +10,7 @@ def train(
     dp: options.DP = None,
     device: options.Device = None,
     attention: options.Attention = None,
+    kernels: options.Kernels = None,
 ) -> None:
     """Train a model as a TOML file describes, or resume its run."""
     from polyshard.core.job import Job
@@ -18,7 +19,7 @@ def train(
     from polyshard.training.folder import RunFolder
     from polyshard.training.run import Run
 
-    flags = {"backend": backend, "device": device, "attention": attention}
+    flags = {"backend": backend, "device": device, "attention": attention, "kernels": kernels}
     degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": dp}
     given = [f"{key}={value}" for key, value in (flags | degrees).items() if value is not None]
     config = read_config(config_file, [*(overrides or []), *given])

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import hashlib
 import math
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from polyshard.core.backend import Array, Shape
+if TYPE_CHECKING:
+    from polyshard.core.backend import Array, Backend, Shape, Tensor
 
+_STEP = 0x9E3779B97F4A7C15
+_ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # a shift, then a multiplier
 _CHUNK = 1 << 16  # values hashed at a time: the temporaries stay in cache
 
 
@@ -21,11 +25,33 @@ def key(*address: int | str) -> int:
 def mix(keys: int | Array, index: int | Array) -> Array:
     """Output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
     steps = np.atleast_1d(np.asarray(index, np.uint64)) + np.uint64(1)
-    x = np.asarray(keys, np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    x = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
+    for shift, multiplier in _ROUNDS:
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(multiplier)
     mixed: Array = x ^ (x >> np.uint64(31))
     return mixed
+
+
+def uniform(bits: Array) -> Array:
+    """An fp64 number between 0 and 1, and never either, for each hash."""
+    numbers: Array = ((bits >> np.uint64(12)) + 0.5) / 2**52
+    return numbers
+
+
+def uniform_on_device(ops: Backend, streams: Array, count: int, like: Tensor) -> Tensor:
+    """`Backend.uniform`, for a framework with bitwise operators on int64 tensors."""
+    shifts = [shift for shift, _ in _ROUNDS] + [31, 12]
+    numbers = [_STEP, *(m for _, m in _ROUNDS), *shifts, *(2 ** (64 - n) - 1 for n in shifts)]
+    arrays = [streams[:, None], *np.array(numbers, np.uint64)[:, None]]
+    keys, step, *constants = ops.tensors([array.astype(np.int64) for array in arrays], like)
+
+    def shifted(x: Tensor, i: int) -> Tensor:
+        return (x >> constants[2 + i]) & constants[6 + i]  # without the copies of the sign bit
+
+    x = keys + (ops.arange(count, like) + 1) * step
+    for i in range(2):
+        x = (x ^ shifted(x, i)) * constants[i]
+    return (ops.cast(shifted(x ^ shifted(x, 2), 3), like) + 0.5) * 2.0**-52
 
 
 def normal(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:

@@ -7,19 +7,22 @@ and `.reshape([...])`.
 
 from __future__ import annotations
 
+import functools
 import resource
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import MethodType
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from polyshard.core import host, kernels
-from polyshard.core.errors import InputError
+from polyshard.core import addressed, host, kernels, masks
+from polyshard.core.devices import choose_gpu
+from polyshard.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from polyshard.core.attention.kernel import Kernel
@@ -32,6 +35,13 @@ Shape: TypeAlias = tuple[int, ...]
 T = TypeVar("T")
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all frameworks name them
+
+# The members of `Backend` that have a plain form here, which a backend may replace by a faster one.
+KERNELS = (
+    *("linear", "add_outer", "sum_outer", "rms_norm", "rope", "swiglu", "dropout_mask"),
+    *("cross_entropy", "scale", "accumulate", "sum_squares", "squared_norms", "adamw"),
+    *("overwrite_all", "uniform"),
+)
 
 
 class Function(Protocol):
@@ -64,17 +74,19 @@ class Backend(ABC):
     name: ClassVar[str]
     Module: ClassVar[type]  # the native base class of every layer
     trains: ClassVar[bool] = True
+    shares_gpus: ClassVar[bool] = False  # whether it honours `gpu` and `through_host`
+    is_plain = False  # see `use_plain_kernels`
+    is_fused = False  # whether the loss and dropout work without temporaries of their inputs' size
 
     def __init__(self, job: Job, device: str) -> None:
         self.job = job
-        gpus = self.gpus()
-        self.on_gpu = device == "cuda" or (device == "auto" and len(gpus) > 0)
-        if self.on_gpu and len(gpus) < job.local_size:
-            raise InputError(
-                f"device is {device!r}, which needs a GPU for each of this host's "
-                f"{job.local_size} rank(s), and {self.name} sees {len(gpus)}; use device 'cpu'"
-            )
-        self.device = f"cuda:{job.local_rank}" if self.on_gpu else "cpu"
+        is_named = device.startswith("cuda:")
+        if is_named and not self.shares_gpus:
+            raise InputError(f"backend {self.name!r} cannot choose its GPU; use device 'cuda'")
+        self.gpu = choose_gpu(device, job, len(self.gpus()), self.name)
+        self.on_gpu = self.gpu is not None
+        self.device = f"cuda:{self.gpu}" if self.on_gpu else "cpu"
+        self.through_host = is_named and job.size > 1  # NCCL refuses two ranks on one GPU
         if not self.on_gpu:
             host.reuse_memory()
         self.capability = (0, 0)  # a backend on a GPU sets its CUDA compute capability
@@ -95,6 +107,19 @@ class Backend(ABC):
         """The types in which it can multiply matrices on this device."""
         least = {"fp32": (0, 0), "fp16": (7, 0), "bf16": (8, 0)}
         return [name for name, capability in least.items() if self.capability >= capability]
+
+    def check_precision(self, precision: str, setting: str = "precision") -> None:
+        if precision not in list(DTYPES):
+            raise InputError(f"unknown {setting} {precision!r}; {suggest(str(precision), DTYPES)}")
+        if precision not in self.precisions():
+            raise InputError(
+                f"{setting} is {precision!r}, in which {self.name} cannot compute on "
+                f"{self.device}; use {' or '.join(map(repr, self.precisions()))}"
+            )
+
+    @property
+    def uses_nccl(self) -> bool:
+        return self.on_gpu and not self.through_host
 
     def peak_memory(self) -> int:
         """The most bytes that this rank has had in use on its device."""
@@ -117,6 +142,10 @@ class Backend(ABC):
 
     def assign(self, x: Tensor, values: Array) -> None:
         self.overwrite(x, self.tensor(values, x))
+
+    def host_type(self, x: Tensor) -> np.dtype[Any]:
+        """The NumPy type in which `assign` takes the values of `x` without converting them."""
+        return np.dtype(np.float32)
 
     def compile(self, module: Any) -> None:
         """In place, with the framework's tracing compiler."""
@@ -171,11 +200,40 @@ class Backend(ABC):
 
     @abstractmethod
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
-        """A copy of `values`, on the device of `like`, and in its type if they are floats."""
+        """A copy of `values`, on the device of `like`, and in its type if they are floats.
+
+        On a GPU it should go through pinned memory, so that the host does not wait for it.
+        """
+
+    def tensors(self, arrays: Sequence[Array], like: Tensor) -> list[Tensor]:
+        """Arrays of int32 or int64, in one copy. The tensors may share memory."""
+        joined = np.concatenate([array.reshape(-1) for array in arrays])
+        parts = self.split(self.tensor(joined, like), [array.size for array in arrays], 0)
+        return [
+            (x if a.dtype == joined.dtype else self.cast(x, self._int32)).reshape(list(a.shape))
+            for x, a in zip(parts, arrays, strict=True)
+        ]
+
+    @functools.cached_property
+    def _int32(self) -> Tensor:
+        return self.tensor(np.zeros(1, np.int32))
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        """The int64 numbers below `count`, on the device of `like`."""
+        return self.tensor(np.arange(count), like)
+
+    def move(self, x: Tensor, device: str) -> Tensor:
+        """`x` on "cpu" or on this backend's device. A backend that `shares_gpus` has this."""
+        raise NotImplementedError
 
     @abstractmethod
     def numpy(self, x: Tensor) -> Array:
         """The values of `x` on the host; 16-bit floats as fp32."""
+
+    def snapshot(self, x: Tensor) -> Callable[[], Array]:
+        """Begin to copy `x` as it is now. Any thread may call the result for what `numpy` gives."""
+        values = np.array(self.numpy(x))
+        return lambda: values
 
     def host(self, x: Tensor | Array) -> Array:
         """Ids, labels or a mask on the host, wherever they were."""
@@ -216,6 +274,19 @@ class Backend(ABC):
     def max(self, x: Tensor, dim: int) -> Tensor:
         """The maximum along `dim`, which stays with size 1. Needs no gradient."""
 
+    # These three act along the rows of a matrix, for sampling. By default the host does the work.
+
+    def argmax(self, x: Tensor) -> Tensor:
+        """The first column of each row's maximum, as [rows, 1]."""
+        return self.tensor(self.numpy(x).argmax(1)[:, None], x)
+
+    def sort(self, x: Tensor) -> Tensor:
+        """Each row's values, the largest first."""
+        return self.tensor(-np.sort(-self.numpy(x), 1), x)
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        return self.tensor(self.numpy(x).cumsum(1), x)
+
     @abstractmethod
     def exp(self, x: Tensor) -> Tensor: ...
 
@@ -248,22 +319,20 @@ class Backend(ABC):
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
 
-    @abstractmethod
     def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
-        """Dropout from the framework's own generator, seeded first."""
+        """Dropout from the framework's own generator, seeded first, or else from hashes."""
+        rows = addressed.mix(seed, np.arange(np.prod(x.shape[:-1], dtype=int)))
+        columns = addressed.mix(addressed.key(seed), np.arange(x.shape[-1]))
+        keys = masks.send_keys(self, rows.reshape(*x.shape[:-1], 1), columns, p, x)
+        return self.dropout_mask(keys, p, x)(x)
 
-    @abstractmethod
-    def adamw(
-        self,
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        means: Sequence[Tensor],
-        squares: Sequence[Tensor],
-        step: AdamStep,
-    ) -> None:
-        """Update the parameters and both moments in place. May overwrite the gradients."""
+    # Kernels: composed from the operations above, and overridden where a framework has faster ones
 
-    # Kernels: composed here, overridden where a framework has something faster
+    def use_plain_kernels(self) -> None:
+        """Set the overrides aside. Attention kernels that are not the framework's own also go."""
+        self.is_plain, self.is_fused = True, False
+        for name in KERNELS:
+            setattr(self, name, MethodType(getattr(Backend, name), self))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """`weight` is [out, in] on every backend."""
@@ -274,10 +343,50 @@ class Backend(ABC):
         """`total + a.T @ b`. May overwrite `total`."""
         return total + self.matmul(a, b, ta=True)
 
+    def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+        """Like `add_outer`, but the total is fp32 even if `a` and `b` have 16 bits, or is None."""
+        if total is not None and total.dtype == a.dtype:
+            return self.add_outer(total, a, b)
+        return self.accumulate(total, self.matmul(a, b, ta=True))
+
+    def accumulate(self, total: Tensor | None, x: Tensor) -> Tensor:
+        """`total + x` in at least fp32. May overwrite `total`, or return `x` if there is none."""
+        if total is None:
+            return self.widen(x)
+        total += self.widen(x)
+        return total
+
+    def scale(self, x: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+        """A matrix times an fp32 scalar, rounded once, to the type of `like`."""
+        wide = self.widen(x)
+        return self.cast(wide * self.cast(factor, wide), like)
+
     def sum_squares(self, x: Tensor) -> Tensor:
         # Not `norm` or `dot`: on a CPU they keep one running fp32 total, which is up to 7% short
         # after 30 million terms.
         return self.sum((x * x).reshape([-1]), 0)
+
+    def squared_norms(self, xs: Sequence[Tensor]) -> Tensor:
+        """A vector of the tensors' `sum_squares`, in at least fp32."""
+        sums = [self.sum_squares(self.widen(x)) for x in xs]
+        return self.concat([self.cast(x, sums[0]) for x in sums], 0)
+
+    def adamw(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        means: Sequence[Tensor],
+        squares: Sequence[Tensor],
+        step: AdamStep,
+    ) -> None:
+        """Update the parameters and both moments in place. May overwrite the gradients."""
+        for tensors in zip(params, grads, means, squares, strict=True):
+            kernels.adamw(self, step, *tensors)
+
+    def overwrite_all(self, xs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        """`overwrite` each tensor with values of any floating type."""
+        for x, new in zip(xs, values, strict=True):
+            self.overwrite(x, self.cast(new, x))
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """`x` is [tokens, width]."""
@@ -291,6 +400,22 @@ class Backend(ABC):
         """silu(gate) * up, for `x` that is the two side by side."""
         gate, up = self.split(x, [x.shape[-1] // 2] * 2, -1)
         return self.silu(gate) * up
+
+    def dropout_mask(self, keys: masks.Keys, p: float, like: Tensor) -> Callable[[Tensor], Tensor]:
+        """What applies one mask of portable dropout to tensors such as `like`."""
+        factors = self.cast(keys.rows * keys.columns >= keys.threshold, like) * (1 / (1 - p))
+        return lambda x: x * factors
+
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, softmax: kernels.Softmax, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Each row's loss, [rows, 1] in at least fp32, and its gradient in the logits' type."""
+        return kernels.cross_entropy(self, logits, targets, softmax, with_gradient)
+
+    def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
+        """`addressed.uniform` of each stream's first `count` hashes, in the type of `like`."""
+        bits = addressed.mix(streams[:, None], np.arange(count))
+        return self.tensor(addressed.uniform(bits), like)
 
     def attention_kernels(self) -> Sequence[Kernel]:
         """The framework's own, best first. The blockwise kernel serves what they refuse."""

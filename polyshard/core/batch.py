@@ -1,7 +1,7 @@
 """A micro-batch: its real tokens laid end to end, described on the host.
 
-Every rank of a replica holds the same description, so shapes need no messages, and masks and
-indices need no device work.
+Every rank of a replica holds the same description, so shapes need no messages, and the host never
+has to ask the device for an index.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Literal
 
 import numpy as np
 
-from polyshard.core import addressed
+from polyshard.core import addressed, indices
 from polyshard.core.attention.cache import Cache
-from polyshard.core.attention.call import Sequences
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.attention.call import Bounds, Sequences
+from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.mesh import Mesh
 from polyshard.core.sharding import divide
 
@@ -81,7 +81,8 @@ class Batch:
         if cache is None:
             self.sequences = Sequences(self.lengths, self.lengths)
         else:
-            self.sequences = cache.advance([sample.number for sample in samples], self.lengths)
+            slots = [sample.number for sample in samples]
+            self.sequences, self.cache_rows = cache.advance(slots, self.lengths)
         self.tokens, self.is_ragged = sum(self.lengths), len(set(self.lengths)) > 1
         self.input_ids = np.concatenate([sample.input_ids for sample in samples])
         self.position_ids = np.concatenate([sample.position_ids for sample in samples])
@@ -90,6 +91,39 @@ class Batch:
         self.target_count = sum(sample.target_count for sample in self.samples)
         sources = [sample.source for sample in self.samples if sample.source is not None]
         self.source = Batch(sources, step) if sources else None
+
+    @cached_property
+    def target_rows(self) -> Array:
+        """The tokens that have a target. With none, the first keeps the backward pass whole."""
+        return np.flatnonzero(self.targets != IGNORE) if self.target_count else np.zeros(1, int)
+
+    @cached_property
+    def target_ids(self) -> Array:
+        assert self.targets is not None
+        ids: Array = self.targets[np.asarray(self.target_rows)]
+        return ids
+
+    @cached_property
+    def last_rows(self) -> Array:
+        """Each sequence's last token."""
+        return np.asarray(np.cumsum(self.lengths) - 1)
+
+    def stage(self, ops: Backend, like: Tensor) -> None:
+        """Send every index that blocks read to the device, in one copy that does not block."""
+        if isinstance(self.input_ids, indices.Staged):
+            return
+        batches = [self, self.source] if self.source else [self]
+        names = [(batch, name) for batch in batches for name in ("input_ids", "position_ids")]
+        names += [(self, "target_rows"), (self, "target_ids")] * (self.targets is not None)
+        names += [(self, "cache_rows"), (self, "last_rows")] * (self.cache is not None)
+        arrays = [getattr(*name).astype(np.int64, copy=False) for name in names]
+        arrays += [array for batch in batches if ops.on_gpu for array in batch.sequences.bounds()]
+        staged = iter(indices.stage(ops, arrays, like))
+        for batch, name in names:
+            setattr(batch, name, next(staged))
+        for batch in batches if ops.on_gpu else ():  # no kernel on a CPU takes ragged sequences
+            bounds = Bounds(next(staged), next(staged), next(staged))
+            batch.sequences = replace(batch.sequences, staged=bounds)
 
     def pairs(self, other: Batch) -> int:
         """Of a token here and one in the same sequence of `other`."""

@@ -13,6 +13,7 @@ from polyshard.core.backend import Backend, Shape, Tensor
 from polyshard.core.group import Group
 
 SIZE = 1 << 23  # values in one collective: 32 MiB of fp32
+ALONE = 1 << 18  # values from which a collective of its own costs less than two copies
 
 T = TypeVar("T")
 
@@ -62,12 +63,35 @@ def begin_sum_shares(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Te
     return lambda: _parted(ops, wait().reshape([1, -1]), shapes)
 
 
-def gather(group: Group, shares: Sequence[Tensor], rows: Sequence[int]) -> list[Tensor]:
-    """The whole tensors, which have those numbers of `rows`."""
-    ops, shapes = group.backend, [(x.shape[0] * group.size, *x.shape[1:]) for x in shares]
-    gathered = group.all_gather(_joined(ops, shares, 1)).reshape([group.size, -1])
-    pairs = zip(_parted(ops, gathered, shapes), rows, strict=True)
-    return [x if x.shape[0] == n else x[:n] for x, n in pairs]
+def begin_gather(
+    group: Group, shares: Sequence[Tensor], wholes: Sequence[Tensor]
+) -> Callable[[], None]:
+    """All-gather `shares` into `wholes`, and return what waits for that.
+
+    A large tensor whose rows divide evenly is gathered straight into place. The others travel in
+    one flat buffer, and are copied out of it.
+    """
+    ops, waits, small, places = group.backend, [], [], []
+    for share, whole in zip(shares, wholes, strict=True):
+        if share.shape[0] * group.size == whole.shape[0] and math.prod(whole.shape) >= ALONE:
+            waits.append(group.begin_all_gather(share, whole))
+        else:
+            small.append(share)
+            places.append(whole)
+    if small:
+        mine = _joined(ops, small, 1)
+        flat = ops.zeros([group.size, mine.shape[1]], mine)
+        waits.append(group.begin_all_gather(mine, flat))
+    shapes = [(x.shape[0] * group.size, *x.shape[1:]) for x in small]
+
+    def wait() -> None:
+        for each in waits:
+            each()
+        if places:
+            parts = zip(_parted(ops, flat, shapes), places, strict=True)
+            ops.overwrite_all(places, [x[: place.shape[0]] for x, place in parts])
+
+    return wait
 
 
 def _padded(ops: Backend, x: Tensor, rows: int) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 from polyshard.core import addressed
 from polyshard.core.backend import Tensor
 from polyshard.core.batch import Batch
-from polyshard.core.masks import AttentionDropout, factors
+from polyshard.core.masks import AttentionDropout, send_keys
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Module
 from polyshard.core.sharding import Split
@@ -45,7 +45,8 @@ class Dropout(Module):
             return self.ops.dropout(x, self.p, _seed(rows[0]) + self.first)
         stream = addressed.key(batch.step.seed, batch.step.number, self.site)
         columns = addressed.mix(stream, self.first + np.arange(x.shape[-1]))
-        return x * factors(self.ops, rows[:, None], columns[None, :], self.p, x)
+        keys = send_keys(self.ops, rows[:, None], columns[None, :], self.p, x)
+        return self.ops.dropout_mask(keys, self.p, x)(x)
 
     def _attention_mask(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout:
         rows, columns = (addressed.mix(b.keys, addressed.key(self.site)) for b in (queries, keys))

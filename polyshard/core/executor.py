@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from polyshard.core import gradients, schedules
 from polyshard.core.backend import Shape, Tensor
@@ -26,11 +24,14 @@ class Executor:
         self.is_last = self.pp.rank == self.pp.size - 1
         self.like = model.some_weight()  # activations travel in the weights' type
         self.routes = [model.routes(batch) for batch in batches]
-        # By micro-batch and stage. A pass takes its tensors from `mail` and leaves its own there.
+        # By micro-batch and stage. A pass leaves its tensors in `mail` to be sent.
         self.mail: dict[tuple[int, int], dict[str, Tensor]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
         self.results: list[Tensor] = []  # the last stage's outputs, detached
         self.result_grad: Tensor | None = None  # by default, that of a loss
+        # Messages under way: what waits for each that comes in, and by direction for those that go.
+        self._incoming: dict[tuple[int, int], dict[str, Callable[[], Tensor]]] = {}
+        self._outgoing: dict[int, list[Callable[[], object]]] = {+1: [], -1: []}
 
     def run(self, schedule: Schedule) -> None:
         pipeline = Pipeline(self.pp.size, self.model.placement.chunks, len(self.batches))
@@ -49,6 +50,8 @@ class Executor:
                     self._backward(i, stage)
                 case Kind.SEND_GRAD:
                     self._send(i, stage, route.entering, -1)
+        for direction in self._outgoing:
+            self._finish_sends(direction)
 
     def total_loss(self) -> Tensor:
         """Of all micro-batches and replicas, on every rank."""
@@ -57,8 +60,9 @@ class Executor:
         return mesh.dp.all_reduce(mesh.pp.all_reduce(total)).reshape([])
 
     def _forward(self, i: int, stage: int) -> None:
+        self.batches[i].stage(self.ops, self.like)
         tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.keeper)
-        tensors = tape.forward(self.routes[i][stage].blocks, self.mail.pop((i, stage), {}))
+        tensors = tape.forward(self.routes[i][stage].blocks, self._received(i, stage))
         if stage == len(self.routes[i]) - 1:
             self.results.append(self.ops.detach(tensors[self.batches[i].wanted]))
         else:
@@ -68,25 +72,36 @@ class Executor:
         if stage == len(self.routes[i]) - 1:
             grad = self.result_grad
             if grad is None:
-                grad = self.ops.tensor(np.array(self.keeper.loss_scale), self.results[i])
-            self.mail[i, stage] = {self.batches[i].wanted: self.ops.cast(grad, self.results[i])}
-        grads = self.tapes.pop((i, stage)).backward(self.mail.pop((i, stage)))
+                grad = self.ops.zeros([], self.results[i]) + self.keeper.loss_scale
+            grads = {self.batches[i].wanted: self.ops.cast(grad, self.results[i])}
+        else:
+            grads = self._received(i, stage)
+        grads = self.tapes.pop((i, stage)).backward(grads)
         if stage > 0:
             self.mail[i, stage] = grads
 
     def _send(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
         ops, link, tensors = self.ops, self.model.link(direction), self.mail.pop((i, stage))
+        self._finish_sends(direction)  # so that a link holds on to one pass's tensors at most
         for block in blocks:
             if (x := tensors.get(block.writes)) is None:  # a gradient that nothing here added to
                 x = ops.zeros(self.shape(block, i), self.like)
-            link.send(ops.cast(ops.detach(x), self.like), 1 - link.rank)
+            x = ops.cast(ops.detach(x), self.like)
+            self._outgoing[direction].append(link.begin_send(x, 1 - link.rank))
+
+    def _finish_sends(self, direction: int) -> None:
+        while self._outgoing[direction]:
+            self._outgoing[direction].pop(0)()
 
     def _recv(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
         link = self.model.link(direction)
-        self.mail[i, stage] = {
-            block.writes: link.recv(self.shape(block, i), self.like, 1 - link.rank)
+        self._incoming[i, stage] = {
+            block.writes: link.begin_recv(self.shape(block, i), self.like, 1 - link.rank)
             for block in blocks
         }
+
+    def _received(self, i: int, stage: int) -> dict[str, Tensor]:
+        return {name: wait() for name, wait in self._incoming.pop((i, stage), {}).items()}
 
     def shape(self, block: Block, i: int) -> Shape:
         assert block.shape is not None, "placement sends only what has a shape"

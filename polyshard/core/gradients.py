@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -36,23 +35,22 @@ def reducing(mesh: Mesh, parameters: Sequence[Parameter]) -> Iterator[None]:
             _sum_over(holders, [p])
 
 
-def norm(mesh: Mesh, grads: Iterable[Parameter], over_replicas: bool = False) -> float:
-    """The 2-norm of the whole model's reduced gradient, each value counted once."""
-    ops = mesh.backend
-    squares = [ops.tensor(np.zeros(1, np.float32))]
-
-    def add(block: Tensor, weight: float) -> None:
-        squares.append(ops.cast(ops.sum_squares(ops.widen(block)), squares[0]) * weight)
-
+def squared_norm(mesh: Mesh, grads: Iterable[Parameter], over_replicas: bool = False) -> Tensor:
+    """Of the whole model's reduced gradient, each value counted once. It stays on the device."""
+    ops, blocks, counts = mesh.backend, [], [0]
     for grad in (grad for grad in grads if grad.on_first_stage):
         pieces = grad.pieces
         if all(piece.first for piece in pieces):
-            add(grad.tensor, 1)
-        else:
-            for piece in pieces:  # a copy adds nothing, unless it has overflowed
-                add(grad.tensor[piece.local], float(piece.first))
-    total = mesh.pp.all_reduce(mesh.tp.all_reduce(ops.sum(ops.concat(squares, 0), 0)))
-    return math.sqrt(ops.numpy(mesh.dp.all_reduce(total) if over_replicas else total).item())
+            blocks.append(grad.tensor)
+            counts.append(1)
+        else:  # a copy adds nothing, unless it has overflowed
+            blocks += [grad.tensor[piece.local] for piece in pieces]
+            counts += [piece.first for piece in pieces]
+    weights = ops.tensor(np.array(counts, np.float32))
+    squares = [ops.zeros([1], weights)]
+    squares += [ops.cast(ops.squared_norms(blocks), weights)] if blocks else []
+    total = mesh.pp.all_reduce(mesh.tp.all_reduce(ops.sum(ops.concat(squares, 0) * weights, 0)))
+    return mesh.dp.all_reduce(total) if over_replicas else total
 
 
 def clipping(norm: float, max_norm: float) -> float:

@@ -56,6 +56,20 @@ class Group(ABC):
         wait = self.begin_all_reduce(x)
         return lambda: wait()[self.rank] * 1  # a copy, which does not keep the rest alive
 
+    def begin_all_gather(self, x: Tensor, into: Tensor) -> Callable[[], object]:
+        """Likewise, to `overwrite` a dense tensor with every member's rows, end to end."""
+        self.backend.overwrite(into, self.all_gather(x).reshape(list(into.shape)))
+        return lambda: None
+
+    def begin_send(self, x: Tensor, peer: int) -> Callable[[], object]:
+        """Likewise. Nothing may change `x` until the wait has returned."""
+        self.send(x, peer)
+        return lambda: None
+
+    def begin_recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Callable[[], Tensor]:
+        x = self.recv(shape, like, peer)
+        return lambda: x
+
     def exchange(self, value: Any) -> list[Any]:
         """Every member's `value`, by way of JSON."""
         ops, text = self.backend, json.dumps(value).encode()
@@ -83,6 +97,36 @@ class Group(ABC):
             if peer != root:
                 self.send(x, peer)
         return x
+
+
+class ThroughHost(Group):
+    """Ranks that share a GPU, and pass its tensors through a group that works on the host."""
+
+    def __init__(self, on_host: Group) -> None:
+        super().__init__(on_host.backend, on_host.ranks)
+        self.on_host = on_host
+
+    @classmethod
+    def if_needed(cls, group: Group) -> Group:
+        return cls(group) if group.backend.through_host else group
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self._up(self.on_host.all_reduce(self._down(x)))
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self._up(self.on_host.all_gather(self._down(x)))
+
+    def send(self, x: Tensor, peer: int) -> None:
+        self.on_host.send(self._down(x), peer)
+
+    def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
+        return self._up(self.on_host.recv(shape, self._down(self.backend.zeros([1], like)), peer))
+
+    def _down(self, x: Tensor) -> Tensor:
+        return self.backend.move(self.backend.detach(x), "cpu")
+
+    def _up(self, x: Tensor) -> Tensor:
+        return self.backend.move(x, self.backend.device)
 
 
 class Solo(Group):

@@ -9,7 +9,7 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from polyshard.core.errors import InputError
 
@@ -17,6 +17,7 @@ from polyshard.core.errors import InputError
 PORTS = 4
 
 _SIOCGIFADDR = 0x8915
+_RESERVED_STEPS = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -28,16 +29,20 @@ class Job:
     host: str = "127.0.0.1"
     port: int = 0
     timeout: float = 1800  # seconds that a rank waits for another
+    # How many GPUs this rank must see, where that is not one for each of the host's ranks.
+    least_gpus: int | None = field(default=None, compare=False)
 
     @classmethod
     def current(cls) -> Job:
         """Under `polyshard launch`, torchrun, OneFlow's or Paddle's launcher, or Slurm's srun."""
+        slurm = _from_slurm()
         if "WORLD_SIZE" in os.environ:
             given = dict(os.environ)
-        elif "PADDLE_TRAINERS_NUM" in os.environ:
-            given = _from_paddle()
         else:
-            given = _from_slurm()
+            given = _from_paddle() if "PADDLE_TRAINERS_NUM" in os.environ else slurm
+        # A script may have copied only some of a task's variables to torchrun's names.
+        if is_task := all(given.get(name) == slurm.get(name) for name in ("RANK", "WORLD_SIZE")):
+            given = {k: v for k, v in slurm.items() if k.startswith("LOCAL_")} | given
 
         def integer(name: str, default: int) -> int:
             value = given.get(name) or str(default)
@@ -64,7 +69,10 @@ class Job:
             )
         if not 0 < (port := integer("MASTER_PORT", 0)) <= 2**16 - PORTS:
             raise InputError(f"MASTER_PORT is {port}; use one such as 29500")
-        return cls(rank, size, *local, given["MASTER_ADDR"], port)
+        least_gpus = None if given.get("LOCAL_WORLD_SIZE") else local[0] + 1
+        if is_task and _slurm_binds_gpus():
+            least_gpus = 1
+        return cls(rank, size, *local, given["MASTER_ADDR"], port, least_gpus=least_gpus)
 
     def own_address(self) -> str:
         """The one from which this host reaches the first."""
@@ -77,6 +85,11 @@ class Job:
                 f"the first host, {self.host}, cannot be reached ({error.strerror}); "
                 "set MASTER_ADDR to its IPv4 address"
             ) from None
+
+    @property
+    def group_timeout(self) -> float:
+        """Seconds for a framework's own time-out: a trainer's clearer error comes first."""
+        return self.timeout + 60
 
     @property
     def is_on_loopback(self) -> bool:
@@ -157,13 +170,14 @@ def _from_slurm() -> dict[str, str]:
     def given(name: str) -> str:
         return os.environ.get(f"SLURM_STEP_{name}") or os.environ.get(f"SLURM_{name}", "")
 
-    # A batch script is told of its tasks too, and is not one of them.
-    if not given("PROCID") or not {"SLURM_STEP_ID", "MASTER_ADDR"} & os.environ.keys():
+    # A batch script and salloc's shell are told of the tasks too, and are not among them. The
+    # first has no step, and the second one with a reserved number.
+    if not (given("PROCID") and given("ID").isdecimal() and int(given("ID")) < _RESERVED_STEPS):
         return {}
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", given("TASKS_PER_NODE"))  # such as 8(x3),4
     per_host = [tasks for tasks, hosts in runs for _ in range(int(hosts or 1))]
     first = re.sub(r"\[(\d+)[^]]*]", r"\1", given("NODELIST")).partition(",")[0]  # n[01-04],m
-    port = 20000 + (int(given("JOB_ID") or 0) * 7 + int(given("ID") or 0)) * PORTS % 12000
+    port = 20000 + (int(given("JOB_ID") or 0) * 7 + int(given("ID"))) * PORTS % 12000
     return {
         "WORLD_SIZE": given("NUM_TASKS") or given("NTASKS"),
         "RANK": given("PROCID"),
@@ -172,3 +186,9 @@ def _from_slurm() -> dict[str, str]:
         "MASTER_ADDR": os.environ.get("MASTER_ADDR", first),
         "MASTER_PORT": os.environ.get("MASTER_PORT", str(port)),
     }
+
+
+def _slurm_binds_gpus() -> bool:
+    """Whether each task sees only GPUs of its own, as under `srun --gpus-per-task=1`."""
+    resources = (os.environ.get(f"SLURM_TRES_{name}", "") for name in ("PER_TASK", "BIND"))
+    return "SLURM_GPUS_PER_TASK" in os.environ or any("gpu" in text for text in resources)

@@ -9,6 +9,7 @@ import numpy as np
 from polyshard.core import mappings
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
+from polyshard.core.indices import Staged, on_device, within
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Module
 from polyshard.core.sharding import Sharding, Split
@@ -141,14 +142,15 @@ class VocabParallelEmbedding(Module):
         # Checked on the host: the mask below, and OneFlow by itself, would turn a bad id to zeros.
         shaped = ops.host(input_ids)
         check_ids(shaped, self.num_embeddings, "token id")
-        ids, held = shaped.reshape(-1).astype(np.int64), self.part.ranges[tp.rank]
-        mine = (held.start <= ids) & (ids < held.stop)
-        y = ops.take_rows(weight, ops.tensor(np.where(mine, ids - held.start, 0), weight))
-        if self.padding_idx is not None and self.padding_idx in ids:
-            frozen = ops.tensor((ids == self.padding_idx)[:, None].astype(np.float32), y)
+        given = input_ids if isinstance(input_ids, Staged) else shaped.astype(np.int64)
+        ids = on_device(ops, given, weight).reshape([-1])
+        rows, is_held = within(ops, ids, self.part.ranges[tp.rank]) if tp.size > 1 else (ids, None)
+        y = ops.take_rows(weight, rows)
+        if (pad := self.padding_idx) is not None and pad in shaped:
+            frozen = ops.cast(within(ops, ids, range(pad, pad + 1))[1], y).reshape([-1, 1])
             y = y * (1 - frozen) + ops.detach(y) * frozen
-        if tp.size > 1:
-            y = mappings.leave(self.mesh, y * ops.tensor(mine[:, None].astype(np.float32), y))
+        if is_held is not None:
+            y = mappings.leave(self.mesh, y * ops.cast(is_held, y).reshape([-1, 1]))
         return y if shaped.ndim == 1 else y.reshape([*shaped.shape, self.embedding_dim])
 
     def extra_repr(self) -> str:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from polyshard.core import mappings
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch import IGNORE, Batch
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group
+from polyshard.core.indices import on_device
+from polyshard.core.kernels import Softmax
 from polyshard.core.layers import check_ids
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Module
@@ -23,6 +26,7 @@ REDUCTIONS = ("mean", "sum", "none")
 CHUNK_ROWS = 256
 CHUNK_LOGITS_CPU = 1 << 23
 CHUNK_LOGITS_GPU = 1 << 27
+CHUNK_LOGITS_FUSED = 1 << 28
 
 
 class ParallelCrossEntropy(Module):
@@ -60,15 +64,16 @@ class ParallelCrossEntropy(Module):
                 f"labels have shape {shaped.shape} and logits {tuple(logits.shape)}; "
                 f"give labels of shape {tuple(logits.shape[:-1])}"
             )
-        widths = ops.numpy(tp.all_gather(ops.tensor(np.array([width]), logits))).reshape(-1)
+        widths = np.array([width])
+        if tp.size > 1:
+            widths = ops.numpy(tp.all_gather(ops.tensor(widths, logits))).reshape(-1)
         counted = shaped.reshape(-1) != self.ignore_index
         check_ids(shaped.reshape(-1)[counted], int(widths.sum()), "label")
-        targets = np.where(counted, shaped.reshape(-1), -1)  # which no rank holds
-        softmax = _Softmax(
-            tp, int(widths[: tp.rank].sum()), int(widths.sum()), self.label_smoothing
-        )
+        targets = np.where(counted, shaped.reshape(-1).astype(np.int64), -1)  # which no rank holds
+        start = int(widths[: tp.rank].sum())
+        softmax = _softmax(tp, range(start, start + width), int(widths.sum()), self.label_smoothing)
         rows = ops.widen(logits).reshape([-1, width])
-        losses = ops.apply(_RowLosses(softmax, targets), rows)
+        losses = ops.apply(_RowLosses(ops, softmax, ops.tensor(targets, rows)), rows)
         weights = counted / max(counted.sum(), 1) if self.reduction == "mean" else counted
         losses = losses * ops.tensor(weights[:, None].astype(np.float64), losses)
         if self.reduction == "none":
@@ -102,85 +107,60 @@ class LMHead(Module):
         ops, tp = self.ops, self.mesh.tp
         hidden = mappings.enter(self.mesh, hidden if self.scale == 1 else hidden * self.scale)
         if batch.cache is not None and batch.tokens > len(batch.lengths):
-            hidden = ops.take_rows(hidden, ops.tensor(np.cumsum(batch.lengths) - 1, hidden))
+            hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
         if batch.targets is None:
             return mappings.gather_from(tp, ops.linear(hidden, self.weight), self.part)
-        return ops.uncompiled(self._loss)(hidden, batch.targets, batch)
+        return ops.uncompiled(self._loss)(hidden, batch)
 
-    def _loss(self, hidden: Tensor, targets: Array, batch: Batch) -> Tensor:
+    def _loss(self, hidden: Tensor, batch: Batch) -> Tensor:
         ops, tp, step = self.ops, self.mesh.tp, batch.step
-        rows, share = np.flatnonzero(targets != IGNORE), 1 / max(step.target_count, 1)
-        if len(rows) == 0:  # one row that counts for nothing keeps the backward pass whole
-            rows, share = np.zeros(1, np.int64), 0.0
-        if len(rows) < len(targets):
-            hidden = ops.take_rows(hidden, ops.tensor(rows, hidden))
-        softmax = _Softmax(
-            tp, self.part.ranges[tp.rank].start, self.part.size, step.label_smoothing
+        if len(batch.target_rows) < batch.tokens:
+            hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
+        head_loss = _HeadLoss(
+            ops,
+            _softmax(tp, self.part.ranges[tp.rank], self.part.size, step.label_smoothing),
+            on_device(ops, batch.target_ids, hidden),
+            self._chunk(),
+            with_gradients=ops.is_recording(),
+            is_trained=ops.requires_grad(self.weight),
+            in_place=step.one_backward,
         )
-        budget = CHUNK_LOGITS_GPU if ops.on_gpu else CHUNK_LOGITS_CPU
-        chunk = max(CHUNK_ROWS, budget // max(self.part.widths))
-        trained = ops.requires_grad(self.weight)
-        fused = _HeadLoss(
-            softmax, targets[rows], chunk, ops.is_recording(), trained, step.one_backward
-        )
-        return ops.apply(fused, hidden, self.weight) * share
+        share = 1 / max(step.target_count, 1) if batch.target_count else 0.0
+        return ops.apply(head_loss, hidden, self.weight) * share
+
+    def _chunk(self) -> int:
+        """The rows of logits to hold at a time. A GPU's matmuls want whole tiles of them."""
+        ops, width = self.ops, max(self.part.widths)
+        if not ops.on_gpu:
+            return max(CHUNK_ROWS, CHUNK_LOGITS_CPU // width)
+        budget = CHUNK_LOGITS_FUSED if ops.is_fused else CHUNK_LOGITS_GPU
+        return CHUNK_ROWS * max(1, budget // width // CHUNK_ROWS)
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.part.size}, local={tuple(self.weight.shape)}"
 
 
-@dataclass(frozen=True)
-class _Softmax:
-    """One rank's columns, from `start`, of a softmax over `vocab_size`."""
+def _softmax(tp: Group, columns: range, vocab_size: int, smoothing: float) -> Softmax:
+    return Softmax(columns, vocab_size, smoothing, partial(_combine, tp) if tp.size > 1 else None)
 
-    group: Group
-    start: int
-    vocab_size: int
-    smoothing: float
 
-    def cross_entropy(self, logits: Tensor, targets: Array) -> tuple[Tensor, Tensor]:
-        """Each row's loss, [rows, 1], and its gradient by `logits`, in one collective."""
-        ops, (rows, width) = self.group.backend, logits.shape
-        local = targets.astype(np.int64) - self.start
-        mine = np.flatnonzero((local >= 0) & (local < width))  # rows whose target is here
-        cells = ops.tensor(mine * width + local[mine], logits) if len(mine) else None
-
-        # loss = log-sum-exp - the logit expected under the smoothed label. The first comes from
-        # the largest probability, which is exact where Paddle's log_softmax clamps at -64.
-        # Dividing by the sum removes the 1e-5 or so that fused kernels lose on a long row.
-        probs = ops.softmax(logits)
-        lse = ops.max(logits, -1) - ops.log(ops.max(probs, -1) / ops.sum(probs, -1))
-        expected = ops.zeros([rows, 1], logits)
-        if cells is not None:
-            picked = ops.take_rows(logits.reshape([-1, 1]), cells) * (1 - self.smoothing)
-            expected = ops.put_rows(expected, ops.tensor(mine, logits), picked)
-        if self.smoothing:
-            expected = expected + ops.sum(logits, -1) * (self.smoothing / self.vocab_size)
-        if self.group.size > 1:
-            both = self.group.all_gather(ops.concat([lse, expected], 1))
-            each, expected = ops.split(both, [1, 1], 2)
-            top = ops.max(each, 0)
-            total = (top + ops.log(ops.sum(ops.exp(each - top), 0))).reshape([rows, 1])
-            probs = probs * ops.exp(lse - total)
-            lse, expected = total, ops.sum(expected, 0).reshape([rows, 1])
-
-        grad = probs
-        if cells is not None:
-            flat = probs.reshape([-1, 1])
-            lowered = ops.take_rows(flat, cells) - (1 - self.smoothing)
-            grad = ops.put_rows(flat, cells, lowered).reshape([rows, width])
-        if self.smoothing:
-            grad = grad - self.smoothing / self.vocab_size
-        return lse - expected, grad
+def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """The ranks exchange these two numbers a row in one all-gather."""
+    ops = tp.backend
+    each, expected = ops.split(tp.all_gather(ops.concat([lse, expected], 1)), [1, 1], 2)
+    top = ops.max(each, 0)
+    whole = top + ops.log(ops.sum(ops.exp(each - top), 0))
+    return whole.reshape([-1, 1]), ops.sum(expected, 0).reshape([-1, 1])
 
 
 @dataclass(frozen=True)
 class _RowLosses:
-    softmax: _Softmax
-    targets: Array
+    ops: Backend
+    softmax: Softmax
+    targets: Tensor
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        losses, d_logits = self.softmax.cross_entropy(logits, self.targets)
+        losses, d_logits = self.ops.cross_entropy(logits, self.targets, self.softmax, True)
         return losses, (d_logits,)
 
     def backward(self, grad: Tensor, d_logits: Tensor) -> Sequence[Tensor]:
@@ -195,30 +175,28 @@ class _HeadLoss:
     are still at hand. Nothing of their size is saved, and nothing is computed twice.
     """
 
-    softmax: _Softmax
-    targets: Array
+    ops: Backend
+    softmax: Softmax
+    targets: Tensor
     chunk: int
     with_gradients: bool
     is_trained: bool  # the weight
     in_place: bool
 
     def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        ops = self.softmax.group.backend
+        ops, count = self.ops, hidden.shape[0]
         losses, d_hidden, d_weight = [], [], None
-        for start in range(0, len(self.targets), self.chunk):
-            rows = slice(start, min(start + self.chunk, len(self.targets)))
+        for start in range(0, count, self.chunk):
+            rows = slice(start, min(start + self.chunk, count))
             x = hidden[rows]
-            loss, d_logits = self.softmax.cross_entropy(
-                ops.widen(ops.linear(x, weight)), self.targets[rows]
+            loss, d_logits = ops.cross_entropy(
+                ops.linear(x, weight), self.targets[rows], self.softmax, self.with_gradients
             )
             losses.append(loss)
-            if self.with_gradients:
-                d_logits = ops.cast(d_logits, x)
+            if d_logits is not None:
                 d_hidden.append(ops.matmul(d_logits, weight))
-                if d_weight is not None:
-                    d_weight = ops.add_outer(d_weight, d_logits, x)
-                elif self.is_trained:
-                    d_weight = ops.matmul(d_logits, x, ta=True)
+                if self.is_trained:  # in fp32, or each chunk would add its rounding error
+                    d_weight = ops.sum_outer(d_weight, d_logits, ops.cast(x, d_logits))
             del d_logits  # before the next chunk's logits are made
         saved = [ops.concat(d_hidden, 0)] if d_hidden else []
         if self.with_gradients:
@@ -226,9 +204,8 @@ class _HeadLoss:
         return ops.sum(ops.concat(losses, 0), 0).reshape([]), saved
 
     def backward(self, grad: Tensor, d_hidden: Tensor, d_weight: Tensor) -> Sequence[Tensor]:
-        grad = self.softmax.group.backend.cast(grad, d_hidden)
-        if self.is_trained and self.in_place:
-            d_weight *= grad
+        if self.is_trained and self.in_place and d_weight.dtype == d_hidden.dtype:
+            d_weight *= self.ops.cast(grad, d_weight)
         elif self.is_trained:
-            d_weight = d_weight * grad
-        return d_hidden * grad, d_weight
+            d_weight = self.ops.scale(d_weight, grad, d_hidden)
+        return self.ops.scale(d_hidden, grad, d_hidden), d_weight

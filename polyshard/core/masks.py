@@ -8,10 +8,12 @@ multiply-shift hashing: two integer operations that all frameworks compute to th
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from polyshard.core.backend import Array, Backend, Tensor
+if TYPE_CHECKING:
+    from polyshard.core.backend import Array, Backend, Tensor
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,15 @@ class AttentionDropout:
         )
 
 
-def factors(ops: Backend, rows: Array, columns: Array, p: float, like: Tensor) -> Tensor:
-    """0 or 1 / (1 - p) for each pair of a row hash and a column hash, which broadcast."""
-    a, b = (ops.tensor(keys.astype(np.int32) | np.int32(1), like) for keys in (rows, columns))
-    threshold = ops.tensor(np.array([int(p * 2**32) - 2**31], np.int32), like)
-    return ops.cast(a * b >= threshold, like) * (1 / (1 - p))
+class Keys(NamedTuple):
+    """A mask on the device: an element is kept where `rows * columns >= threshold`."""
+
+    rows: Tensor
+    columns: Tensor
+    threshold: Tensor
+
+
+def send_keys(ops: Backend, rows: Array, columns: Array, p: float, like: Tensor) -> Keys:
+    """From the hashes of rows and of columns, which broadcast, in one copy."""
+    keys = [hashes.astype(np.int32) | np.int32(1) for hashes in (rows, columns)]
+    return Keys(*ops.tensors([*keys, np.array([int(p * 2**32) - 2**31], np.int32)], like))

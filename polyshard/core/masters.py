@@ -7,13 +7,13 @@
     3      a share   a share     a share
 
 The model's own tensors are what blocks compute with. They may be in a narrower type, and at level 3
-they are buffers that all blocks take turns in.
+they are buffers that the blocks take turns in: one block computes while the next is prefetched.
 """
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -61,6 +61,7 @@ class Masters(Keeper):
         self._left: Counter[Master] = Counter()  # backward passes, in this step
         self._ready: list[Master] = []
         self._sent: deque[tuple[list[Master], Callable[[], list[Tensor]]]] = deque()
+        self._arriving: dict[str, Callable[[], None]] = {}  # by a prefetched block's path
 
     @property
     def weights(self) -> list[Parameter]:
@@ -73,25 +74,48 @@ class Masters(Keeper):
     def publish(self) -> None:
         """Bring the model's tensors up to date with `weights`."""
         if self.mesh.zero < 3:
-            kept = (master for master in self.all if master.weight is not master.parameter)
-            for bucket in buckets.fill(kept, lambda master: master.parameter.size):
-                self._spread(bucket, [master.weight.tensor for master in bucket])
+            kept = [master for master in self.all if master.weight is not master.parameter]
+            self._spread(kept, [master.weight.tensor for master in kept])
 
-    def provide(self, block: Block) -> None:
-        if self.mesh.zero == 3 and (masters := self.of[block.path]):
-            self._spread(masters, [master.weight.tensor for master in masters])
+    def provide(self, block: Block, upcoming: Iterable[Block]) -> None:
+        """At ZeRO-3, all-gather the block's weights, and prefetch those up to the next layer."""
+        if self.mesh.zero < 3:
+            return
+        wanted: list[Block] = []
+        taken: set[int] = set()
+        for each in (block, *upcoming):
+            buffers = {id(master.parameter.tensor) for master in self.of[each.path]}
+            if buffers & taken or any(earlier.is_layer for earlier in wanted[1:]):
+                break
+            wanted.append(each)
+            taken |= buffers
+        for path in [path for path in self._arriving if all(path != b.path for b in wanted)]:
+            self._arriving.pop(path)()  # a block that the backward pass has passed over
+        for each in wanted:
+            if each.path not in self._arriving:
+                masters = self.of[each.path]
+                self._arriving[each.path] = self._gather(
+                    masters, [m.weight.tensor for m in masters]
+                )
+        self._arriving.pop(block.path)()
 
     def recomputes(self, block: Block) -> bool:
         return block.path in self.recomputed
 
     def _spread(self, masters: Sequence[Master], values: Sequence[Tensor]) -> None:
-        ops, targets = self.ops, [master.parameter.tensor for master in masters]
+        """Put `values`, which at ZeRO are this replica's shares, into the model's tensors."""
+        if masters and not self.mesh.zero:
+            with self.ops.no_grad():
+                self.ops.overwrite_all([master.parameter.tensor for master in masters], values)
+            return
+        for bucket in buckets.fill(range(len(masters)), lambda i: masters[i].parameter.size):
+            self._gather([masters[i] for i in bucket], [values[i] for i in bucket])()
+
+    def _gather(self, masters: Sequence[Master], shares: Sequence[Tensor]) -> Callable[[], None]:
+        ops, wholes = self.ops, [master.parameter.tensor for master in masters]
         with ops.no_grad():
-            values = [ops.cast(x, target) for x, target in zip(values, targets, strict=True)]
-            if self.mesh.zero:
-                values = buckets.gather(self.mesh.dp, values, [x.shape[0] for x in targets])
-            for target, x in zip(targets, values, strict=True):
-                ops.overwrite(target, x)
+            shares = [ops.cast(x, whole) for x, whole in zip(shares, wholes, strict=True)]
+            return buckets.begin_gather(self.mesh.dp, shares, wholes)
 
     def begin(self, micro_batches: int) -> None:
         self._left = Counter(self._uses * micro_batches)
@@ -104,7 +128,7 @@ class Masters(Keeper):
         for master in self.of[block.path]:
             self._left[master] -= 1
             if (grad := ops.take_grad(master.parameter.tensor)) is not None:
-                master.local = _add(master.local, ops.widen(grad))
+                master.local = ops.accumulate(master.local, grad)
                 if eager or self._left[master] == 0:
                     self._ready.append(master)
         if eager or sum(master.parameter.size for master in self._ready) >= buckets.SIZE // 4:
@@ -112,6 +136,8 @@ class Masters(Keeper):
 
     def reduce(self) -> None:
         """Complete every gradient: over replicas, then over the other ranks that hold a copy."""
+        while self._arriving:  # they would be stale after the update
+            self._arriving.pop(next(iter(self._arriving)))()
         self._send([master for master in self.all if master.local is not None])
         self._receive(0)
         mesh, trained = self.mesh, [master for master in self.all if master.grad is not None]
@@ -141,39 +167,36 @@ class Masters(Keeper):
         while len(self._sent) > leaving:
             bucket, wait = self._sent.popleft()
             for master, grad in zip(bucket, wait(), strict=True):
-                master.grad = _add(master.grad, grad)
+                master.grad = self.ops.accumulate(master.grad, grad)
 
-    def norm(self) -> float:
-        return gradients.norm(self.mesh, self.grads, self.mesh.zero > 0) / self.loss_scale
+    def squared_norm(self) -> Tensor:
+        """Of the whole model's gradient, which still carries the loss scale."""
+        return gradients.squared_norm(self.mesh, self.grads, self.mesh.zero > 0)
 
     def update(self, step: AdamStep) -> None:
         """One AdamW step, which decays matrices only, and frees the gradients."""
         ops, mesh = self.ops, self.mesh
-        trained = (master for master in self.all if master.grad is not None)
-        for bucket in buckets.fill(trained, lambda master: master.parameter.size):
+        trained = [master for master in self.all if master.grad is not None]
+        # Without master weights, ZeRO updates copies of its rows, so it takes a bucket at a time.
+        copies = mesh.zero in (1, 2) and mesh.precision == "fp32"
+        for bucket in buckets.fill(trained, lambda master: master.parameter.size * copies):
             with ops.no_grad():
                 values = [
-                    buckets.share_of(mesh.dp, m.parameter.tensor)
-                    if mesh.zero and m.weight is m.parameter
-                    else m.weight.tensor
+                    buckets.share_of(mesh.dp, m.parameter.tensor) if copies else m.weight.tensor
                     for m in bucket
                 ]
-                rows: list[tuple[Tensor, ...]] = [
-                    (x, m.grad, *(moment.tensor for moment in m.moments))
-                    for x, m in zip(values, bucket, strict=True)
-                ]
-                for is_matrix, scalars in ((True, step), (False, replace(step, weight_decay=0.0))):
-                    if chosen := [row for row in rows if (row[0].ndim > 1) == is_matrix]:
-                        params, grads, means, squares = map(list, zip(*chosen, strict=True))
-                        ops.adamw(params, grads, means, squares, scalars)
-            if mesh.zero < 3 and values[0] is not bucket[0].parameter.tensor:
-                self._spread(bucket, values)
+                self._adamw(bucket, values, step)
             for master in bucket:
                 master.grad = None
+            if mesh.zero < 3 and values[0] is not bucket[0].parameter.tensor:
+                self._spread(bucket, values)
 
-
-def _add(total: Tensor | None, more: Tensor) -> Tensor:
-    if total is None:
-        return more
-    total += more
-    return total
+    def _adamw(self, masters: Sequence[Master], values: Sequence[Tensor], step: AdamStep) -> None:
+        rows: list[tuple[Tensor, ...]] = [
+            (x, m.grad, *(moment.tensor for moment in m.moments))
+            for x, m in zip(values, masters, strict=True)
+        ]
+        for is_matrix, scalars in ((True, step), (False, replace(step, weight_decay=0.0))):
+            if chosen := [row for row in rows if (row[0].ndim > 1) == is_matrix]:
+                params, grads, means, squares = map(list, zip(*chosen, strict=True))
+                self.ops.adamw(params, grads, means, squares, scalars)

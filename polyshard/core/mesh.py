@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.attention.choice import Attend
-from polyshard.core.backend import Array, Backend
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.devices import check_device
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
@@ -19,7 +20,7 @@ from polyshard.core.registry import find_backend
 
 # Slowest first. Tensor-parallel ranks talk most, so they are neighbours and share a host.
 AXES = ("pp", "dp", "tp")
-DEVICES = ("auto", "cpu", "cuda")
+KERNEL_CHOICES = ("auto", "plain")
 
 
 class Mesh:
@@ -75,9 +76,12 @@ class Mesh:
         vars(mesh).update(changes)
         return mesh
 
-    def own_tokens(self, values: Array) -> Array:
+    def own_tokens(self, values: Array | Tensor) -> Array | Tensor:
         """Of one value for each token, those that this rank has between tensor-parallel regions."""
-        return np.split(values, self.tp.size)[self.tp.rank] if self.sequence else values
+        count = values.shape[0] // self.tp.size
+        return (
+            values[self.tp.rank * count : (self.tp.rank + 1) * count] if self.sequence else values
+        )
 
     def __deepcopy__(self, memo: object) -> Mesh:
         return self
@@ -97,12 +101,14 @@ def init(
     dp: int = 1,
     device: str = "auto",
     attention: str = "auto",
+    kernels: str = "auto",
 ) -> Mesh:
     """Start `backend` and arrange the launcher's ranks, if any, as a tp x pp x dp grid.
 
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
+    With `kernels` at "plain", only the framework's stock operations are used.
     """
-    return join(backend, {"tp": tp, "pp": pp, "dp": dp}, device, attention)
+    return join(backend, {"tp": tp, "pp": pp, "dp": dp}, device, attention, kernels=kernels)
 
 
 def join(
@@ -112,14 +118,18 @@ def join(
     attention: str,
     job: Job | None = None,
     settings: Mapping[str, Any] | None = None,
+    kernels: str = "auto",
 ) -> Mesh:
     """Checks that all ranks have the same degrees and `settings`, before those can cause a hang."""
-    if device not in DEVICES:
-        raise InputError(f"unknown device {device!r}; {suggest(str(device), DEVICES)}")
+    check_device(device)
+    if kernels not in KERNEL_CHOICES:
+        raise InputError(f"kernels is {kernels!r}; {suggest(str(kernels), KERNEL_CHOICES)}")
     plugin = find_backend(backend)
     job = job or plugin.joined() or Job.current()
     check_degrees(degrees, job)
     ops = plugin.start(job, device)
+    if kernels == "plain":
+        ops.use_plain_kernels()
     if job.size == 1:
         return Mesh(ops, degrees, attention)
     world, mine = ops.new_group(range(job.size)), {**degrees, **(settings or {})}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,8 +13,11 @@ import numpy as np
 
 from polyshard.core import addressed
 from polyshard.core.backend import Array, Backend, Shape, Tensor
+from polyshard.core.errors import InputError
 from polyshard.core.mesh import Mesh, check_mesh
 from polyshard.core.sharding import Piece, Sharding, Split
+
+_SLAB = 1 << 22  # values
 
 
 class Module:
@@ -126,16 +130,33 @@ class Parameter:
 
     def fill(self, read: Callable[[Piece], Array]) -> None:
         """From a reader of blocks of logical tensors."""
-        values = np.zeros(tuple(self.tensor.shape), np.float32)
-        for piece in self.pieces:
-            values[piece.local] = read(piece).T if piece.transposed else read(piece)
-        self.mesh.backend.assign(self.tensor, values)
+        ops, rows = self.mesh.backend, self.tensor.shape[0]
+        values = np.zeros(tuple(self.tensor.shape), ops.host_type(self.tensor))
+        # For a 16-bit parameter, a file in a wider type is read and rounded a slab at a time.
+        step = rows if values.itemsize > 2 else max(1, _SLAB * rows // values.size)
+        for whole, start in itertools.product(self.pieces, range(0, rows, step)):
+            if piece := whole.within(range(start, start + step)):
+                block, place = read(piece), values[start:][piece.local]
+                with np.errstate(over="ignore"):
+                    place[...] = block.T if piece.transposed else block
+                if values.dtype == np.float16 and np.isinf(place).sum() > np.isinf(block).sum():
+                    raise InputError(f"{piece.name} is too large for fp16; use bf16 or fp32")
+        ops.assign(self.tensor, values)
 
     def blocks(self) -> list[tuple[Piece, Array]]:
         """The reverse of `fill`: a copy of each piece, on the host."""
-        values = self.mesh.backend.numpy(self.tensor)
-        views = ((piece, values[piece.local]) for piece in self.pieces)
-        return [(piece, np.array(x.T if piece.transposed else x, order="C")) for piece, x in views]
+        return self.begin_blocks()()
+
+    def begin_blocks(self) -> Callable[[], list[tuple[Piece, Array]]]:
+        """Take a snapshot. Any thread may call the result, which waits for it and cuts it up."""
+        wait, pieces = self.mesh.backend.snapshot(self.tensor), self.pieces
+
+        def cut() -> list[tuple[Piece, Array]]:
+            values = wait()
+            views = ((piece, values[piece.local]) for piece in pieces)
+            return [(p, np.ascontiguousarray(x.T if p.transposed else x)) for p, x in views]
+
+        return cut
 
     def initialise(self, seed: int) -> None:
         mean = self.sharding.mean

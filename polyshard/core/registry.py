@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -16,6 +16,9 @@ from polyshard.core.job import Job
 
 hookspec = pluggy.HookspecMarker("polyshard")
 hookimpl = pluggy.HookimplMarker("polyshard")
+
+# Also entry points, but those exist only where the package is installed, and not in a checkout.
+_BUILT_IN = {name: f"polyshard.backends.{name}" for name in ("oneflow", "paddle", "torch")}
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class BackendPlugin:
     joined: Callable[[], Job | None] = lambda: None
     # Imports the module that works on transformers' models of this framework.
     adapter: Callable[[], Any] | None = None
+    fuses: bool = False  # whether the backend `is_fused` on a GPU, for the planner
 
     def check_trains(self) -> None:
         self.check_installed()
@@ -78,8 +82,9 @@ class Plugins(NamedTuple):
 
 def discover() -> Plugins:
     found = Plugins({}, {}, {})
-    entries = entry_points(group="polyshard")
-    for entry in sorted(entries, key=lambda entry: not entry.value.startswith("polyshard.")):
+    entries = [EntryPoint(name, module, "polyshard") for name, module in _BUILT_IN.items()]
+    entries += [e for e in entry_points(group="polyshard") if e.value not in _BUILT_IN.values()]
+    for entry in entries:
         manager = pluggy.PluginManager("polyshard")  # one each, so that a fault stays its own
         manager.add_hookspecs(Hooks)
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,11 +34,11 @@ class Stage(Module):
                 mesh.group("pp", holders)
 
         weights: dict[str, Tensor] = {}
-        buffers: dict[tuple[Shape, int], Tensor] = {}
-        for block in self.blocks:
+        buffers: list[dict[tuple[Shape, int], Tensor]] = [{}, {}, {}]
+        for block, turn in zip(self.blocks, buffer_turns(self.blocks), strict=True):
             module = block.build(mesh.but(fills_layers=False))
             if mesh.zero == 3:
-                self._share_buffers(module, buffers)
+                self._share_buffers(module, buffers[turn])
             elif "weight" in module.shardings:
                 module.weight = weights.setdefault(block.name, module.weight)
             self._attach(block.path, module)
@@ -46,7 +47,7 @@ class Stage(Module):
                     part.site = path
 
     def _share_buffers(self, module: Module, buffers: dict[tuple[Shape, int], Tensor]) -> None:
-        """Every block's nth parameter of a shape is one tensor, filled when its turn comes."""
+        """The nth parameter of a shape is one tensor in all blocks that use these `buffers`."""
         seen: Counter[Shape] = Counter()
         for _, part in walk(self.ops, module, ""):
             for leaf, sharding in part.shardings.items():
@@ -63,9 +64,13 @@ class Stage(Module):
     def run(self, batch: Batch) -> Tensor:
         """The wanted tensor, where this is the only stage."""
         tensors = {"batch": batch, **batch.given}
-        for block in self.ops.uncompiled(self.routes)(batch)[0].blocks:
+        for block in self.ops.uncompiled(self._begin)(batch):
             tensors[block.writes] = self.run_block(block, batch, tensors)
         return tensors[batch.wanted]
+
+    def _begin(self, batch: Batch) -> list[Block]:
+        batch.stage(self.ops, self.some_weight())
+        return self.routes(batch)[0].blocks
 
     def run_block(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> Tensor:
         inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
@@ -108,3 +113,13 @@ class Stage(Module):
                 setattr(parent, name, Layers(self.mesh, total) if total else Container(self.mesh))
             parent = getattr(parent, name)
         setattr(parent, leaf, module)
+
+
+def buffer_turns(blocks: Sequence[Block]) -> list[int]:
+    """Which of ZeRO-3's sets of buffers each block uses.
+
+    Layers alternate between two, so that one can be prefetched while another runs. The other
+    blocks share a third.
+    """
+    layers = itertools.count()
+    return [next(layers) % 2 if block.is_layer else 2 for block in blocks]

@@ -6,7 +6,7 @@ off a block at a time, without any framework's hooks.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -21,8 +21,8 @@ class Keeper:
 
     loss_scale = 1.0
 
-    def provide(self, block: Block) -> None:
-        """Called before each of its passes."""
+    def provide(self, block: Block, upcoming: Iterable[Block]) -> None:
+        """Called before each of its passes, with the blocks that are to follow it."""
 
     def collect(self, block: Block) -> None:
         """Called after each of its backward passes."""
@@ -46,8 +46,8 @@ class Tape:
         ops, batch = self.stage.ops, self.batch
         is_recording, tensors = ops.is_recording(), {"batch": batch, **batch.given, **received}
         needs_grad = set(received)
-        for block in blocks:
-            self.keeper.provide(block)
+        for i, block in enumerate(blocks):
+            self.keeper.provide(block, blocks[i + 1 :])
             if not is_recording:
                 tensors[block.writes] = self.stage.run_block(block, batch, tensors)
                 continue
@@ -71,7 +71,7 @@ class Tape:
             block, inputs, output = self.entries.pop()
             if (grad := grads.pop(block.writes, None)) is None:
                 continue
-            self.keeper.provide(block)
+            self.keeper.provide(block, (entry[0] for entry in reversed(self.entries)))
             if output is None:
                 output = self.stage.run_block(block, self.batch, inputs)
             if not any(output is x for x in inputs.values()):  # as that of an idle dropout is

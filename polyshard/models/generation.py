@@ -132,23 +132,17 @@ def stream(
             for slot, i in enumerate(mine)
             if (at := spans.get(i))
         ]
-        rows = (
-            _last_logits(model, Batch(samples, Step(dropout="off"), cache, given))
-            if samples
-            else ()
-        )
+        batch = Batch(samples, Step(dropout="off"), cache, given) if samples else None
+        logits = _last_logits(model, batch) if batch else None
         given = {"memory": None}  # from now on, cross-attention has it in the cache
         ready = [i for i in fed if fed[i] == len(texts[i])]
-        picks = np.zeros(len(texts), np.int64)
-        for sample, logits in zip(samples, rows, strict=False):
-            if (i := mine.start + sample.number) in ready:
-                picks[i] = (
-                    settings.pick(logits, streams[i], fed[i]) if np.isfinite(logits).all() else -1
-                )
+        picks, passed = np.zeros(len(texts), np.int64), [mine.start + s.number for s in samples]
+        if logits is not None and set(ready) & set(passed):
+            picks[passed] = settings.pick_rows(ops, logits, [(streams[i], fed[i]) for i in passed])
         if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
             shared = mesh.dp.all_reduce(mesh.pp.all_reduce(mesh.tp.all_reduce(ops.tensor(picks))))
             picks = ops.numpy(shared)
-        if (picks < 0).any():  # here, so that every rank raises
+        if (picks[ready] < 0).any():  # here, so that every rank raises
             raise RunError(
                 "the model's logits are not finite; check its weights, or use a wider type"
             )
@@ -184,14 +178,12 @@ def _sources(
     return [Sample(n, prompts[i], np.arange(len(prompts[i])), None) for n, i in enumerate(mine)], {}
 
 
-def _last_logits(model: Model, batch: Batch) -> Iterable[Array]:
+def _last_logits(model: Model, batch: Batch) -> Tensor | None:
     """Each sample's logits after its last token, on the replica's one rank that picks."""
     executor = Executor(model, [batch])
     with model.ops.no_grad():
         executor.run(schedules.forward_only)
-    if not executor.is_last or model.mesh.tp.rank > 0:
-        return ()
-    return model.ops.numpy(executor.results[0])
+    return executor.results[0] if executor.is_last and model.mesh.tp.rank == 0 else None
 
 
 def _streams(texts: Sequence[list[int]]) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -50,7 +51,8 @@ def clip_grad_norm(model: Any, max_norm: float) -> float:
     ops, parameters = mesh.backend, _parameters(mesh, model)
     held = [(p, grad) for p in parameters if (grad := ops.grad(p.tensor)) is not None]
     with ops.no_grad():
-        norm = gradients.norm(mesh, [replace(p, tensor=grad) for p, grad in held])
+        square = gradients.squared_norm(mesh, [replace(p, tensor=grad) for p, grad in held])
+        norm = math.sqrt(ops.numpy(square).item())
         if (factor := gradients.clipping(norm, max_norm)) < 1:
             for p, grad in held:
                 ops.set_grad(p.tensor, grad * factor)

@@ -14,6 +14,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Module
 from polyshard.core.settings import Settings
+from polyshard.models.positions import PositionTables
 
 _NEEDS = {
     "default": set(),
@@ -95,14 +96,14 @@ class RotaryEmbedding(Module):
         super().__init__(mesh)
         frequencies = theta ** -(np.arange(0, dim, 2) / dim)
         self.frequencies = scaling.stretch(frequencies) if scaling else frequencies
+        self.tables = PositionTables(self.ops, self._compute)
 
     def forward(self, hidden: Tensor, position_ids: Array) -> tuple[Tensor, Tensor]:
-        tables: tuple[Tensor, Tensor] = self.ops.uncompiled(self._tables)(hidden, position_ids)
-        return tables
+        cos, sin = self.ops.uncompiled(self.tables.rows)(position_ids, hidden)
+        shape = [cos.shape[0], 1, cos.shape[1]]
+        return cos.reshape(shape), sin.reshape(shape)
 
-    def _tables(self, like: Tensor, position_ids: Array) -> tuple[Tensor, Tensor]:
-        distinct, index = np.unique(position_ids, return_inverse=True)
-        angles = distinct[:, None, None] * self.frequencies
+    def _compute(self, positions: Array) -> list[Array]:
+        angles = positions[:, None] * self.frequencies
         cos, sin = np.cos(angles), np.sin(angles)
-        cos, sin = np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)
-        return self.ops.tensor(cos[index], like), self.ops.tensor(sin[index], like)
+        return [np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)]

@@ -47,7 +47,7 @@ class Seq2SeqSpec(EncoderDecoderSpec):
     def entry(self, half: Half) -> list[Block]:
         def positions(mesh: Mesh) -> Module:
             if self.position_embedding_type == "sinusoidal":
-                return SinusoidalPositions(mesh)
+                return SinusoidalPositions(mesh, self.width)
             return LearnedPositions(mesh, self.positions, self.width, 0.5**0.5)  # a sinusoid's
 
         def position_ids(batch: Batch) -> Array:

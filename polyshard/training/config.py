@@ -17,7 +17,10 @@ from pydantic import (
     model_validator,
 )
 
+from polyshard.core.devices import check_device
 from polyshard.core.errors import InputError, suggest
+from polyshard.core.job import Job
+from polyshard.core.mesh import Mesh, join
 from polyshard.core.settings import Probability, Settings
 from polyshard.training.data.columns import NAMES
 from polyshard.training.text import open_file
@@ -32,6 +35,7 @@ _LONGEST = 1 << 20  # characters
 _PATHS = ("out", "data.path", "data.validation", "data.tokenizer", "model.from")  # out=2024 is one
 
 Paths: TypeAlias = Annotated[list[str], Field(min_length=1)]
+Precision: TypeAlias = Literal["fp32", "bf16", "fp16"]
 
 
 class DataConfig(Settings):
@@ -72,8 +76,22 @@ class Degrees(Settings):
 
 class Engine(Settings):
     backend: str = "torch"
-    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device: str = "auto"
     attention: str = "auto"
+    kernels: Literal["auto", "plain"] = "auto"
+
+    @model_validator(mode="after")
+    def _known_device(self) -> Engine:
+        check_device(self.device)
+        return self
+
+    def join(
+        self,
+        degrees: Mapping[str, int],
+        job: Job | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> Mesh:
+        return join(self.backend, degrees, self.device, self.attention, job, settings, self.kernels)
 
 
 class ParallelConfig(Degrees):
@@ -107,7 +125,7 @@ class TrainConfig(Settings):
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 1.0
     label_smoothing: Probability = 0.0
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Precision = "fp32"
     dropout: Literal["portable", "native"] = "portable"
     recompute: bool | NonNegativeInt = False
     compile: bool = False

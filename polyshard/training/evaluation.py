@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pydantic import PositiveInt
 
-from polyshard.core.mesh import init
-from polyshard.training.config import DataConfig, Degrees, Engine
+from polyshard.training.config import DataConfig, Degrees, Engine, Precision
 from polyshard.training.console import Progress, log, show_logs
 from polyshard.training.data.samples import Dataset, read_data
 from polyshard.training.run import check_model
@@ -26,6 +25,7 @@ class Request(Engine, Degrees):
     data: DataConfig
     micro_batch_size: PositiveInt
     as_json: bool
+    precision: Precision = "fp32"
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,14 @@ class Evaluation:
 
     def run(self) -> None:
         request, dataset = self.request, self.dataset
-        mesh = init(
-            request.backend, device=request.device, attention=request.attention, **request.degrees
-        )
+        mesh = request.join(request.degrees)
+        if mesh.rank == 0:
+            show_logs()
+        model, total = load(request.model, mesh, precision=request.precision), len(dataset)
         if mesh.rank > 0:
-            evaluate(load(request.model, mesh), dataset, request.micro_batch_size)
+            evaluate(model, dataset, request.micro_batch_size)
             return
-        show_logs()
         log(f"data: {dataset}")
-        model, total = load(request.model, mesh), len(dataset)
         with Progress(total, quiet_at_first=True) as progress:
             result = evaluate(
                 model,

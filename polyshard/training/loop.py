@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.job import Job
-from polyshard.core.mesh import Mesh, join
+from polyshard.core.mesh import Mesh
 from polyshard.training import summary
 from polyshard.training.config import RunConfig, flatten
 from polyshard.training.console import log, plain, show_logs, stderr, stdout
@@ -34,8 +34,7 @@ def train(run: Run) -> None:
     settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in _BY_HOST}
     settings |= run.identity | {"data.validation": run.validation and run.validation.tokens.digest}
     with Watchdog(job) as watchdog, RunFolder(run) as folder:
-        engine = config.device, config.attention
-        mesh = join(config.backend, config.parallel.degrees, *engine, job, settings)
+        mesh = config.join(config.parallel.degrees, job, settings)
         if mesh.rank == 0:
             show_logs()
         watchdog.beat("loading the model", at_least=_DISK_SECONDS)
@@ -109,7 +108,9 @@ class Loop(ExitStack):
     def _confer(self, signal: int) -> tuple[int, bool]:
         """The signal that any rank has had, and whether any is still writing a checkpoint."""
         ops, mine = self.mesh.backend, [signal, bool(self.saving and self.saving.is_writing)]
-        told = ops.numpy(self.mesh.world.all_gather(ops.tensor(np.array(mine))))
+        told = np.array([mine])
+        if self.mesh.size > 1:
+            told = ops.numpy(self.mesh.world.all_gather(ops.tensor(told[0])))
         signal, is_writing = told.max(0)
         return int(signal), bool(is_writing)
 

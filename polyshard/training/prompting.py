@@ -12,10 +12,9 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.core.mesh import init
 from polyshard.models import EncoderDecoderSpec
 from polyshard.models.generation import Generation, stream
-from polyshard.training.config import Degrees, Engine
+from polyshard.training.config import Degrees, Engine, Precision
 from polyshard.training.console import plain, show_logs
 from polyshard.training.run import check_model
 from polyshard.training.text import NOT_TEXT
@@ -30,6 +29,7 @@ class Request(Engine, Degrees):
     tokenizer: str | None
     chat: bool
     as_json: bool
+    precision: Precision = "fp32"
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,10 @@ class Prompting:
 
     def run(self) -> None:
         request = self.request
-        mesh = init(
-            request.backend, device=request.device, attention=request.attention, **request.degrees
-        )
+        mesh = request.join(request.degrees)
         if mesh.rank == 0:
             show_logs()
-        model = load(request.model, mesh)
+        model = load(request.model, mesh, precision=request.precision)
         tokens = stream(model, self.prompts, request.generation)
         if mesh.rank == 0:
             continues = not request.chat and not isinstance(model.spec, EncoderDecoderSpec)

@@ -77,13 +77,8 @@ class Run:
         return flatten({"model": model, "data": data, "seed": self.config.seed, "train": train})
 
     def trainer(self, mesh: Mesh, resumed: Checkpoint | None = None) -> Trainer:
-        config, ops = self.config, mesh.backend
-        parallel, precision = config.parallel, config.train.precision
-        if precision not in ops.precisions():
-            raise InputError(
-                f"train.precision is {precision!r}, in which {ops.name} cannot compute on "
-                f"{ops.device}; use {' or '.join(map(repr, ops.precisions()))}"
-            )
+        config, parallel, precision = self.config, self.config.parallel, self.config.train.precision
+        mesh.backend.check_precision(precision, "train.precision")
         mesh = mesh.but(precision=precision, sequence=parallel.sequence, zero=parallel.zero)
         model = arranged(self.spec, mesh, parallel, config.seed)
         trainer = Trainer(model, config.train, parallel.schedule)

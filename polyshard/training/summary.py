@@ -16,9 +16,12 @@ from polyshard.training.run import Run, arranged
 def headline(run: Run, mesh: Mesh) -> str:
     backend, parallel = mesh.backend, run.config.parallel
     where = "cuda" if backend.on_gpu else f"cpu, {backend.job.threads} thread(s) a rank"
+    if backend.through_host:
+        where = f"{backend.device}, with collectives through the host"
     size = _count(unfilled(run.spec, blueprint()))
     options = [f"{axis}={degree}" for axis, degree in parallel.degrees.items()]
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
+    options += ["kernels=plain"] * backend.is_plain
     lines = [f"{run.spec.model_type} with {size:,} parameters", f"data: {run.dataset}"]
     lines += [f"validation: {run.validation}"] if run.validation else []
     where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"

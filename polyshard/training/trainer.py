@@ -51,6 +51,7 @@ class Trainer:
         self.is_scaled = model.mesh.precision == "fp16"
         self.masters.loss_scale = FIRST_LOSS_SCALE if self.is_scaled else 1.0
         self.updates = self.calm_updates = 0
+        self.norm = 0.0  # of the gradient that the masters hold
         for block in model.blocks if config.compile else ():
             if block.is_layer:
                 model.ops.compile(model.module_of(block))
@@ -82,12 +83,16 @@ class Trainer:
         executor = Executor(model, batches, self.masters)
         executor.run(self.schedule)
         self.masters.reduce()
-        return float(model.ops.numpy(executor.total_loss()))
+        ops, square = model.ops, self.masters.squared_norm()
+        both = ops.concat([ops.cast(executor.total_loss().reshape([1]), square), square], 0)
+        loss, square = ops.numpy(both).tolist()  # the step's one wait for the device
+        self.norm = math.sqrt(square) / self.masters.loss_scale
+        return float(loss)
 
     def update(self, number: int, loss: float) -> float | None:
         """Apply the gradient. Returns its norm, or None if it has overflowed."""
         config, masters = self.config, self.masters
-        norm = masters.norm()  # the same on all ranks, so all of them skip or none does
+        norm = self.norm  # the same on all ranks, so all of them skip or none does
         if not math.isfinite(loss + norm):
             if math.isfinite(loss) and masters.loss_scale > 1:
                 masters.loss_scale, self.calm_updates = masters.loss_scale / 2, 0

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from safetensors import SafetensorError
@@ -23,6 +23,8 @@ from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable
 from polyshard.weights.hub import Source, expand
 from polyshard.weights.tokenizer import Tokenizer
+
+Snapshot: TypeAlias = Callable[[], list[tuple[Piece, Array]]]  # of one parameter
 
 
 def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> None:
@@ -45,7 +47,7 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
 
 
 class Saving:
-    """Copies the tensors at once and writes them meanwhile. All ranks make one, and `finish` it."""
+    """Takes snapshots at once and writes them meanwhile. All ranks make one, and `finish` it."""
 
     def __init__(
         self,
@@ -66,9 +68,9 @@ class Saving:
             "training": training,
         }
         self.world.together(lambda: self._guarded(self._clear))
-        blocks = {kind: _own_blocks(parameters) for kind, parameters in tensors.items()}
+        snapshots = {kind: _snapshots(parameters) for kind, parameters in tensors.items()}
         pool = ThreadPoolExecutor(1)
-        self.written = pool.submit(self._guarded, self._write, blocks)
+        self.written = pool.submit(self._guarded, self._write, snapshots)
         pool.shutdown(wait=False)
 
     @property
@@ -98,16 +100,19 @@ class Saving:
         if self.world.rank == 0:
             shutil.rmtree(self.draft, ignore_errors=True)
 
-    def _write(self, blocks: dict[str, list[tuple[Piece, Array]]]) -> dict[str, Any]:
+    def _write(self, snapshots: dict[str, list[Snapshot]]) -> dict[str, Any]:
         files: dict[str, dict[str, Array]] = {}
-        index = [(p.name, p.shape, *_corners(p)) for p, _ in blocks["weight"]]
-        while blocks:  # emptied, so that the copies are freed once they are written
-            kind, pairs = blocks.popitem()
-            for piece, values in pairs:
-                if not np.isfinite(values).all():
-                    raise RunError(f"{piece.name} is not finite, so {self.path} was not written")
-                file = files.setdefault(checkpoint.file_name(kind, self.world.rank), {})
-                file[checkpoint.block_name(kind, piece.name, _corners(piece)[0])] = values
+        index = []
+        for kind, waiting in snapshots.items():
+            while waiting:  # emptied, so that nothing is held twice, or once it is written
+                for piece, values in (pair for pair in waiting.pop(0)() if pair[0].first):
+                    if not np.isfinite(values).all():
+                        raise RunError(
+                            f"{piece.name} is not finite, so {self.path} was not written"
+                        )
+                    file = files.setdefault(checkpoint.file_name(kind, self.world.rank), {})
+                    file[checkpoint.block_name(kind, piece.name, _corners(piece)[0])] = values
+                    index += [(piece.name, piece.shape, *_corners(piece))] * (kind == "weight")
         self.draft.mkdir(parents=True, exist_ok=True)
         for name, arrays in files.items():
             save_file(arrays, self.draft / name)
@@ -136,15 +141,16 @@ class Saving:
         durable.sync(self.path.parent.parent)  # the folder between may be new too
 
 
-def _own_blocks(parameters: Sequence[Parameter]) -> list[tuple[Piece, Array]]:
+def _snapshots(parameters: Sequence[Parameter]) -> list[Snapshot]:
     """Every value is written once. Replicas divide the rows."""
-    blocks = []
+    snapshots = []
     for p in (p for p in parameters if p.on_first_stage):
         if rows := buckets.own_rows(p.mesh.dp, p.shape[0]):
             held = p.mesh.backend.detach(p.tensor)
             mine = p if p.rows else replace(p, tensor=held[rows.start : rows.stop], rows=rows)
-            blocks += [(piece, values) for piece, values in mine.blocks() if piece.first]
-    return blocks
+            if any(piece.first for piece in mine.pieces):
+                snapshots.append(mine.begin_blocks())
+    return snapshots
 
 
 def _corners(piece: Piece) -> tuple[list[int], list[int]]:

@@ -17,18 +17,26 @@ from polyshard.weights.tokenizer import Tokenizer, read_tokenizer
 
 
 def load(
-    source: Source, mesh: Mesh, *, layers: Sequence[int] | None = None, half: str | None = None
+    source: Source,
+    mesh: Mesh,
+    *,
+    layers: Sequence[int] | None = None,
+    half: str | None = None,
+    precision: str = "fp32",
 ) -> Model:
-    """A hub name, Hugging Face folder, checkpoint or run folder, in fp32 and in eval mode.
+    """A hub name, Hugging Face folder, checkpoint or run folder, in eval mode.
 
     `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
-    only the "encoder" or the "decoder" of a model that has both.
+    only the "encoder" or the "decoder" of a model that has both. `precision` is the type of the
+    weights, "fp32", "bf16" or "fp16", whichever they are stored in.
     """
     check_mesh(mesh, "load")
+    if precision != "fp32":  # which every backend has
+        mesh.backend.check_precision(precision)
     store = open_store(source, mesh.world)
     spec = store.spec()
     weights = Weights(store, spec, half)
-    model = unfilled(spec, mesh, layers=layers, half=half)
+    model = unfilled(spec, mesh.but(precision=precision), layers=layers, half=half)
     weights.fill(model.declared())
     model.eval()
     return model

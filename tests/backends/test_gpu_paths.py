@@ -58,8 +58,8 @@ def test_sdpas_gpu_layouts_equal_fp64():
 @pytest.mark.parametrize(
     ("dtype", "attention", "used"),
     [
-        ("float32", "auto", {"sdpa"}),
-        ("bfloat16", "auto", {"varlen", "sdpa"}),
+        ("float32", "auto", {"efficient"}),
+        ("bfloat16", "auto", {"varlen"}),
         ("float16", "blockwise", {"blockwise"}),
     ],
 )
@@ -69,7 +69,7 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
     import torch
     from torch._subclasses import FakeTensorMode
 
-    from polyshard.backends.torch import attention as kernels
+    from polyshard.backends.torch import ragged as kernels
 
     real = kernels.optional  # a GPU machine may have flash-attn, which has a test of its own
     monkeypatch.setattr(kernels, "optional", lambda name: None if "flash" in name else real(name))

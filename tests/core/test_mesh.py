@@ -85,6 +85,9 @@ print(changed, logging.getLevelName(logging.root.level))
 
 SLURM = {"SLURM_PROCID": "9", "SLURM_NTASKS": "12", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "1"}
 SRUN = {"SLURM_STEP_ID": "0", "SLURM_NODEID": "2", "SLURM_STEP_NODELIST": "gpu[07-08,11],other"}
+FOUR_A_HOST = {"SLURM_STEP_TASKS_PER_NODE": "4(x3)"}
+FIRST = {"MASTER_ADDR": "first", "MASTER_PORT": "7"}
+COPIED = FIRST | {"WORLD_SIZE": "12", "RANK": "9"}
 PADDLE = {"PADDLE_TRAINERS_NUM": "4", "PADDLE_TRAINER_ID": "3", "PADDLE_MASTER": "first:6170"}
 
 
@@ -96,7 +99,10 @@ PADDLE = {"PADDLE_TRAINERS_NUM": "4", "PADDLE_TRAINER_ID": "3", "PADDLE_MASTER":
             SLURM | SRUN | {"SLURM_STEP_TASKS_PER_NODE": "4(x2),2(x2)"},
             Job(9, 12, 1, 2, "gpu07", 20028),
         ),
-        (SLURM | {"MASTER_ADDR": "first", "MASTER_PORT": "7"}, Job(9, 12, 1, 12, "first", 7)),
+        (SLURM | FIRST, Job()),
+        (SLURM | SRUN | {"SLURM_STEP_ID": "4294967290"}, Job()),  # salloc's shell
+        (SLURM | SRUN | FIRST, Job(9, 12, 1, 12, "first", 7)),
+        (SLURM | SRUN | FOUR_A_HOST | COPIED, Job(9, 12, 1, 4, "first", 7)),
         (
             PADDLE | {"PADDLE_LOCAL_RANK": "1", "PADDLE_LOCAL_SIZE": "2"},
             Job(3, 4, 1, 2, "first", 6170),

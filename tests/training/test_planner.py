@@ -66,8 +66,9 @@ def _count(mesh, case):
 
     for axis, group in groups.values():
         ring = (group.size - 1) / group.size
-        factors = {"all_reduce": 2 * ring, "begin_all_reduce": 2 * ring, "send": 1}
-        factors |= {"all_gather": group.size - 1, "begin_reduce_scatter": ring}
+        factors = {"all_reduce": 2 * ring, "begin_all_reduce": 2 * ring, "begin_send": 1}
+        factors |= dict.fromkeys(["all_gather", "begin_all_gather"], group.size - 1)
+        factors |= {"begin_reduce_scatter": ring}
         vars(group).update({name: counting(axis, group, name, n) for name, n in factors.items()})
     loss = trainer.forward_backward(1, [work.sample] * 10)
     weights = {

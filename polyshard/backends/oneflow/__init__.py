@@ -33,6 +33,7 @@ def polyshard_backend() -> BackendPlugin:
 
 def _load(job: Job) -> type[Backend]:
     os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")  # broadcasts are 100x slower with it
+    os.environ.setdefault("ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION", "0")  # or fp32 is 1e-3 off
     os.environ.setdefault("GLOG_minloglevel", "2")
     variables: dict[str, str | None] = dict.fromkeys(job.variables())  # unset: it picks its own
     if cpu_has("avx2", "fma"):

@@ -18,13 +18,23 @@ from polyshard.backends.oneflow.threads import EXP, LEAST_WORK, Linear, SwiGLU, 
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
 from polyshard.core.errors import InputError
-from polyshard.core.group import Group
+from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
+
+
+def check_build(capability: tuple[int, int]) -> None:
+    if capability >= (9, 0):
+        raise InputError(
+            f"OneFlow has no kernels for a GPU of compute capability {capability[0]}."
+            f"{capability[1]}, and no later release; run pip install 'polyshard[torch]' and use "
+            "backend 'torch', or use device 'cpu'"
+        )
 
 
 class OneFlowBackend(Backend):
     name = "oneflow"
     Module = flow.nn.Module
+    shares_gpus = True
 
     def __init__(self, job: Job, device: str) -> None:
         if job.size > 1:  # its own launcher does not say
@@ -32,13 +42,9 @@ class OneFlowBackend(Backend):
         super().__init__(job, device)
         self.threads = 1 if self.on_gpu else job.threads
         if self.on_gpu:
-            flow.cuda.set_device(job.local_rank)
-            self.capability = tuple(flow.cuda.get_device_capability(job.local_rank))
-            if self.capability[0] > 8:
-                raise InputError(
-                    f"OneFlow has no kernels for this GPU, of compute capability "
-                    f"{self.capability[0]}; use device 'cpu', or backend 'torch' or 'paddle'"
-                )
+            self.capability = tuple(flow.cuda.get_device_capability(self.gpu))
+            check_build(self.capability)
+            flow.cuda.set_device(self.gpu)
         builder = flow.stateful_op("adam_update")
         self._adam = builder.Input("model").Input("model_diff").Input("m").Input("v").Build()
         join(self)
@@ -50,7 +56,7 @@ class OneFlowBackend(Backend):
         return [flow.cuda.get_device_name(i) for i in range(flow.cuda.device_count())]
 
     def new_group(self, ranks: Sequence[int]) -> Group:
-        return OneFlowGroup(self, ranks)
+        return ThroughHost.if_needed(OneFlowGroup(self, ranks))
 
     # Modules
 
@@ -61,6 +67,9 @@ class OneFlowBackend(Backend):
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         with flow.no_grad():
             x.copy_(values)
+
+    def host_type(self, x: Tensor) -> np.dtype[Any]:
+        return np.dtype(np.float16 if x.dtype == flow.float16 else np.float32)  # it reads no bf16
 
     # Autograd
 
@@ -100,10 +109,17 @@ class OneFlowBackend(Backend):
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
         # Never `from_numpy`: work is queued, and would see later changes to the array.
-        x = flow.tensor(
-            np.array(values, order="C"), device=self.device if like is None else like.device
-        )
+        x = flow.tensor(np.array(values, order="C"), device="cpu")
+        device = self.device if like is None else str(like.device)
+        if device.startswith("cuda"):  # this is queued, whereas filling it there would wait
+            x = x.to(device)
         return self.cast(x, like) if like is not None and values.dtype.kind == "f" else x
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return flow.arange(count, dtype=flow.int64, device=like.device)
+
+    def move(self, x: Tensor, device: str) -> Tensor:
+        return x.to(device)
 
     def numpy(self, x: Tensor) -> Array:
         return np.array(detach(self.widen(x)).numpy())
@@ -137,6 +153,15 @@ class OneFlowBackend(Backend):
 
     def max(self, x: Tensor, dim: int) -> Tensor:
         return flow.amax(x, dim, keepdim=True)
+
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(1, keepdim=True)
+
+    def sort(self, x: Tensor) -> Tensor:
+        return flow.sort(x, 1, descending=True)[0]
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        return flow.cumsum(x, 1)
 
     def exp(self, x: Tensor) -> Tensor:
         return x.exp()
@@ -185,10 +210,14 @@ class OneFlowBackend(Backend):
         return F.layer_norm(x, tuple(weight.shape), weight, bias, eps)
 
     def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
-        # A generator for each call: reseeding a shared one would race with queued work.
-        generator = flow.Generator("cuda" if self.on_gpu else "cpu")
+        # Reseeding a shared generator would race with queued work, so each call needs its own.
+        if self.on_gpu:  # where making one allocates and initialises a state for every thread
+            return super().dropout(x, p, seed)
+        generator = flow.Generator("cpu")
         generator.manual_seed(seed)
         return F.dropout(x, p, generator=generator)
+
+    # Kernels
 
     def adamw(
         self,
@@ -211,8 +240,6 @@ class OneFlowBackend(Backend):
                 beta2=step.betas[1],
                 epsilon=step.eps,
             )
-
-    # Kernels
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         # A function must give every gradient, so a frozen weight is better left to autograd.

@@ -41,8 +41,9 @@ class OneFlowGroup(Group):
         super().__init__(backend, ranks)
         # An op keeps the first group that it meets, and silently sums over that one ever after.
         self.op = flow.stateful_op("eager_ccl_all_reduce").Input("in").Output("out").Build()
-        tag, per_host = "cuda" if backend.on_gpu else "cpu", backend.job.local_size
-        members = "".join(f' device_name: "@{rank}:{rank % per_host}"' for rank in ranks)
+        tag, per_host = "cuda" if backend.uses_nccl else "cpu", backend.job.local_size
+        seen = len(backend.gpus()) if backend.uses_nccl else per_host  # perhaps only its own
+        members = "".join(f' device_name: "@{rank}:{rank % per_host % seen}"' for rank in ranks)
         self.placement = f'device_tag: "{tag}"{members}'
 
     def all_reduce(self, x: Tensor) -> Tensor:
@@ -61,4 +62,4 @@ class OneFlowGroup(Group):
 
     def _plain(self, x: Tensor) -> Tensor:
         """Between CPUs, a 16-bit tensor aborts the process."""
-        return detach((x if self.backend.on_gpu else self.backend.widen(x)).contiguous())
+        return detach((x if self.backend.uses_nccl else self.backend.widen(x)).contiguous())

@@ -29,7 +29,7 @@ class Flash(Kernel):
         out, _ = flash_attn_unpadded(
             call.q,
             *call.packed_keys(self.ops),
-            *(self.ops.tensor(edges, call.q) for edges in sequences.edges()),
+            *self._edges(call),
             max(sequences.queries),
             max(sequences.keys),
             scale=call.scale,
@@ -37,3 +37,9 @@ class Flash(Kernel):
             causal=sequences.needs_mask,
         )
         return out
+
+    def _edges(self, call: Call) -> list[Tensor]:
+        queries, keys, key_counts = call.bounds(self.ops)
+        if call.sequences.slots is not None:  # the keys have been taken out of their cache
+            keys = paddle.concat([queries[:1], key_counts.cumsum(0).astype("int32")])
+        return [queries, keys]

@@ -3,23 +3,38 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import paddle
-from paddle.base.framework import EagerParamBase
+from paddle.base.framework import EagerParamBase, _current_expected_place
 from paddle.nn import functional as F
 
 from polyshard.backends.paddle.attention import Flash
-from polyshard.backends.paddle.group import PaddleGroup, join
+from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
+from polyshard.core import addressed
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
-from polyshard.core.group import Group
+from polyshard.core.errors import InputError
+from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
 
 # Version 2.6, the last GPU build on PyPI, has no AMSGrad, and no `view` without strided kernels.
 _IS_OLD = paddle.__version__.startswith("2.")
+
+
+def check_build(capability: tuple[int, int], cuda: str) -> None:
+    """Builds for CUDA 11, as PyPI's is, have no kernels for Hopper and later GPUs."""
+    if capability >= (9, 0) and cuda.startswith("11."):
+        raise InputError(
+            f"this build of Paddle, for CUDA {cuda}, has no kernels for a GPU of compute "
+            f"capability {capability[0]}.{capability[1]}; install paddlepaddle-gpu 3 for CUDA 12 "
+            "as Paddle's own guide describes, or run pip install 'polyshard[torch]' and use "
+            "backend 'torch'"
+        )
 
 
 class _Apply(paddle.autograd.PyLayer):
@@ -41,12 +56,16 @@ class _Apply(paddle.autograd.PyLayer):
 class PaddleBackend(Backend):
     name = "paddle"
     Module = paddle.nn.Layer
+    shares_gpus = True
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        paddle.set_device(self.device.replace("cuda", "gpu"))
         if self.on_gpu:
-            self.capability = tuple(paddle.device.cuda.get_device_capability(job.local_rank))
+            self.capability = tuple(paddle.device.cuda.get_device_capability(self.gpu))
+            check_build(self.capability, paddle.version.cuda())
+        if paddle.is_compiled_with_cuda():
+            paddle.base.core.set_cublas_switch(False)  # or 2.6 would multiply fp32 in TF32
+        paddle.set_device(self.device.replace("cuda", "gpu"))
         paddle.base.core.set_num_threads(job.threads)  # its default is one
         if not self.on_gpu and not _IS_OLD and "FLAGS_use_stride_kernel" not in os.environ:
             # A strided transpose is free, and the copy that follows it is 6 to 9 times slower.
@@ -65,7 +84,8 @@ class PaddleBackend(Backend):
         return int(cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
 
     def new_group(self, ranks: Sequence[int]) -> Group:
-        return PaddleGroup(self, ranks)
+        kind = NcclGroup if self.uses_nccl else GlooGroup
+        return ThroughHost.if_needed(kind(self, ranks))
 
     # Modules
 
@@ -74,6 +94,15 @@ class PaddleBackend(Backend):
 
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         x.copy_(values.detach().contiguous(), False)
+
+    def assign(self, x: Tensor, values: Array) -> None:
+        # It takes bf16 as bits. Unlike `tensor`, this leaves no pinned memory of a weight's size.
+        bits = values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values
+        self.overwrite(x, self.cast(paddle.to_tensor(bits, place=x.place), x))
+
+    def host_type(self, x: Tensor) -> np.dtype[Any]:
+        narrow = {paddle.float16: np.float16, paddle.bfloat16: ml_dtypes.bfloat16}
+        return np.dtype(narrow.get(x.dtype, np.float32))
 
     # Autograd
 
@@ -114,10 +143,24 @@ class PaddleBackend(Backend):
     # Tensors
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
-        if like is None:
-            return paddle.to_tensor(values)
-        x = paddle.to_tensor(values, place=like.place)
-        return self.cast(x, like) if values.dtype.kind == "f" else x
+        place = _current_expected_place() if like is None else like.place
+        if isinstance(place, paddle.CUDAPlace) or (like is not None and place.is_gpu_place()):
+            x = paddle.to_tensor(values, place=paddle.CUDAPinnedPlace())._copy_to(place, False)
+        else:
+            x = paddle.to_tensor(values, place=place)
+        return self.cast(x, like) if like is not None and values.dtype.kind == "f" else x
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return paddle.arange(count, dtype="int64")
+
+    def move(self, x: Tensor, device: str) -> Tensor:
+        return x.cpu() if device == "cpu" else x.cuda(self.gpu)
+
+    def snapshot(self, x: Tensor) -> Callable[[], Array]:
+        if not x.place.is_gpu_place():
+            return super().snapshot(x)
+        pinned = self.widen(x.detach()).contiguous()._copy_to(paddle.CUDAPinnedPlace(), True)
+        return lambda: np.asarray(pinned.numpy())
 
     def numpy(self, x: Tensor) -> Array:
         values: Array = self.widen(x).numpy()  # bf16 would come back as its bits
@@ -160,6 +203,15 @@ class PaddleBackend(Backend):
     def max(self, x: Tensor, dim: int) -> Tensor:
         return paddle.amax(x.detach(), dim, keepdim=True)
 
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(1, keepdim=True)
+
+    def sort(self, x: Tensor) -> Tensor:
+        return x.sort(1, descending=True)
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        return x.cumsum(1)
+
     def exp(self, x: Tensor) -> Tensor:
         return x.exp()
 
@@ -198,6 +250,8 @@ class PaddleBackend(Backend):
         paddle.seed(seed)
         return F.dropout(x, p)
 
+    # Kernels
+
     def adamw(
         self,
         params: Sequence[Tensor],
@@ -218,7 +272,18 @@ class PaddleBackend(Backend):
                 *(False, 1000, False, True, *[False] * (not _IS_OLD)),
             )
 
-    # Kernels
+    def sum_squares(self, x: Tensor) -> Tensor:
+        if not self.on_gpu:
+            return super().sum_squares(x)
+        return paddle._C_ops.squared_l2_norm(x).reshape([1])
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return paddle._C_ops.swiglu(x, None) if self.on_gpu and not _IS_OLD else super().swiglu(x)
+
+    def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
+        if _IS_OLD:  # it has no shifts
+            return super().uniform(streams, count, like)
+        return addressed.uniform_on_device(self, streams, count, like)
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return (Flash(self),)

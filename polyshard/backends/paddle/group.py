@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import io
+import math
 import os
 import socket
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -28,14 +30,16 @@ def join(backend: Backend) -> None:
     # Under torchrun, MASTER_PORT itself is taken. Paddle's own launcher has left it for Paddle.
     port = job.port if "PADDLE_LOCAL_RANK" in os.environ else job.port + 1
     os.environ.update(  # these it reads again later
-        PADDLE_DISTRI_BACKEND="nccl" if backend.on_gpu else "gloo",
+        PADDLE_DISTRI_BACKEND="nccl" if backend.uses_nccl else "gloo",
         PADDLE_TRAINER_ID=str(job.rank),
         PADDLE_TRAINERS_NUM=str(job.size),
         PADDLE_MASTER=f"{job.host}:{port}",
         PADDLE_CURRENT_ENDPOINT=f"{job.host}:{port}",  # required, and unused
     )
-    os.environ.setdefault("FLAGS_selected_gpus", str(job.local_rank))
-    with environment(MASTER_PORT=str(port)), redirect_stderr(io.StringIO()):
+    os.environ.setdefault("FLAGS_selected_gpus", str(backend.gpu or 0))
+    os.environ.setdefault("PADDLE_PG_TIMEOUT", str(int(job.group_timeout * 1000)))
+    place = nullcontext() if backend.uses_nccl else _on_cpu()  # which it would leave behind
+    with environment(MASTER_PORT=str(port)), redirect_stderr(io.StringIO()), place:
         dist.init_parallel_env()  # which would list the changed flags
 
 
@@ -45,57 +49,112 @@ def _doorbell(job: Job) -> Doorbell:
     return Doorbell(job, dist.collective._default_store)
 
 
-class PaddleGroup(Group):
+@contextmanager
+def _on_cpu() -> Iterator[None]:
+    """Paddle makes tensors, its own too, on the current device, and gloo reads only the host's."""
+    before = paddle.base.framework._current_expected_place()
+    paddle.base.framework._set_expected_place(paddle.CPUPlace())
+    try:
+        yield
+    finally:
+        paddle.base.framework._set_expected_place(before)
+
+
+class NcclGroup(Group):
+    def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
+        super().__init__(backend, ranks)
+        self.handle = dist.new_group(list(ranks))
+
+    def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
+        return self._begin(dist.all_reduce, _plain(x))
+
+    def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
+        mine = paddle.empty(x.shape[1:], x.dtype)
+        return self._begin(dist.stream.reduce_scatter, mine, _plain(x))
+
+    def begin_all_gather(self, x: Tensor, into: Tensor) -> Callable[[], object]:
+        return self._begin(dist.stream.all_gather, into.detach(), _plain(x))
+
+    def begin_send(self, x: Tensor, peer: int) -> Callable[[], object]:
+        return self._begin(dist.send, _plain(x), self.ranks[peer])
+
+    def begin_recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Callable[[], Tensor]:
+        return self._begin(dist.recv, paddle.empty(list(shape), like.dtype), self.ranks[peer])
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        return self.begin_all_reduce(x)()
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = paddle.empty([self.size * math.prod(x.shape)], x.dtype)
+        self.begin_all_gather(x.reshape([-1]), gathered)()
+        return gathered.reshape([self.size, *x.shape])
+
+    def broadcast(self, x: Tensor, root: int) -> Tensor:
+        return self._begin(dist.broadcast, _plain(x), self.ranks[root])()
+
+    def send(self, x: Tensor, peer: int) -> None:
+        self.begin_send(x, peer)()
+
+    def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
+        return self.begin_recv(shape, like, peer)()
+
+    def _begin(self, collective: Any, *arguments: Any) -> Callable[[], Tensor]:
+        """The first argument is the one that receives the result."""
+        task = collective(*arguments, group=self.handle, sync_op=False)
+
+        def wait() -> Tensor:
+            task.wait()
+            return arguments[0]
+
+        return wait
+
+
+class GlooGroup(Group):
+    """Every call blocks, whatever it is told, there is no reduce-scatter, and floats are wide."""
+
+    @_on_cpu()
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
         super().__init__(backend, ranks)
         self._meet(range(backend.job.size))
-        with nullcontext() if backend.on_gpu else _fresh_store(backend.job):
+        with _fresh_store(backend.job):
             self.handle = dist.new_group(list(ranks))
 
+    @_on_cpu()
     def all_reduce(self, x: Tensor) -> Tensor:
-        total = _plain(x if self.backend.on_gpu else self.backend.widen(x))  # gloo sums fp16 to inf
+        total = _plain(self.backend.widen(x))  # gloo sums fp16 to inf
         self._meet(self.ranks)
         dist.all_reduce(total, group=self.handle)
         return self.backend.cast(total, x)
 
-    def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
-        if not self.backend.on_gpu:  # its gloo blocks, whatever it is told
-            return super().begin_all_reduce(x)
-        total = _plain(x)
-        task = dist.all_reduce(total, group=self.handle, sync_op=False)
-
-        def wait() -> Tensor:
-            task.wait()
-            return total
-
-        return wait
-
+    @_on_cpu()
     def all_gather(self, x: Tensor) -> Tensor:
         shards: list[Tensor] = []
         self._meet(self.ranks)
-        dist.all_gather(shards, _plain(x), group=self.handle)
-        return paddle.stack(shards)
+        dist.all_gather(shards, _plain(self.backend.widen(x)), group=self.handle)
+        return self.backend.cast(paddle.stack(shards), x)
 
+    @_on_cpu()
     def broadcast(self, x: Tensor, root: int) -> Tensor:
         x = _plain(x)
         self._meet(self.ranks)
         dist.broadcast(x, self.ranks[root], group=self.handle)
         return x
 
+    @_on_cpu()
     def send(self, x: Tensor, peer: int) -> None:
         self._meet([self.ranks[peer]])
-        dist.send(_plain(x), self.ranks[peer], group=self.handle)
+        dist.send(_plain(self.backend.widen(x)), self.ranks[peer], group=self.handle)
 
+    @_on_cpu()
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
-        x = paddle.empty(list(shape), like.dtype)
+        x = paddle.empty(list(shape), self.backend.widen(paddle.empty([1], like.dtype)).dtype)
         self._meet([self.ranks[peer]])
         dist.recv(x, self.ranks[peer], group=self.handle)
-        return x
+        return self.backend.cast(x, like)
 
     def _meet(self, ranks: Iterable[int]) -> None:
-        if not self.backend.on_gpu:
-            job = self.backend.job
-            _doorbell(Job(job.rank, job.size, host=job.host, port=job.port)).meet(ranks)
+        job = self.backend.job
+        _doorbell(Job(job.rank, job.size, host=job.host, port=job.port)).meet(ranks)
 
 
 @contextmanager

@@ -16,14 +16,18 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 def polyshard_backend() -> BackendPlugin:
     adapter = partial(importlib.import_module, f"{__name__}.adapter")
     fix = "run: pip install 'polyshard[torch]'"
-    return BackendPlugin("torch", "torch", fix, _load, joined=_joined, adapter=adapter)
+    return BackendPlugin("torch", "torch", fix, _load, joined=_joined, adapter=adapter, fuses=True)
 
 
 def _load(job: Job) -> type[Backend]:
     if sys.platform == "linux":  # huge pages for large tensors: fewer page faults and TLB misses
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    import torch
+
     from polyshard.backends.torch.backend import TorchBackend
 
+    if os.environ.get("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE") == "1":  # as NVIDIA's containers have it
+        torch.set_float32_matmul_precision("highest")
     return TorchBackend
 
 

@@ -1,123 +1,28 @@
-"""PyTorch's attention kernels, best first."""
+"""Attention through PyTorch's `scaled_dot_product_attention`, on sequences of one shape."""
 
 from __future__ import annotations
 
-import functools
-import importlib
-import inspect
-import itertools
-import logging
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from polyshard.backends.torch.kernels import CausalAttention
 from polyshard.core.attention.call import Call, Dense
-from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
+from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
 from polyshard.core.masks import AttentionDropout
 
 
-@functools.cache
-def optional(module: str) -> Any:
-    """None if it does not import, as flash-attn does not beside another build of torch."""
-    try:
-        return importlib.import_module(module)
-    except Exception as error:  # Triton and missing libraries raise other kinds than ImportError
-        if not isinstance(error, ModuleNotFoundError):
-            logging.getLogger("polyshard").warning("%s does not import: %s", module, error)
-        return None
-
-
-class FlashAttn(Kernel):
-    name = "flash-attn"
-
-    def limits(self, needs: Needs) -> dict[str, bool]:
-        return flash_limits(self.ops, needs) | {
-            "does not import": self.ops.on_gpu and optional("flash_attn") is None,
-            "has no backward pass or dropout over a cache": needs.cached
-            and (needs.backward or needs.dropout),
-        }
-
-    def __call__(self, call: Call) -> Tensor:
-        sequences = call.sequences
-        if sequences.slots is not None:
-            return self._over_cache(call, sequences.slots)
-        if len(set(sequences.queries)) == len(set(sequences.keys)) == 1:
-            return super().__call__(call)
-        return optional("flash_attn").flash_attn_varlen_func(
-            call.q,
-            call.k,
-            call.v,
-            *(self.ops.tensor(edges, call.q) for edges in sequences.edges()),
-            max(sequences.queries),
-            max(sequences.keys),
-            dropout_p=_seeded(call.dropout, call.q),
-            softmax_scale=call.scale,
-            causal=sequences.causal,
-        )
-
-    def dense(self, call: Dense) -> Tensor:
-        p = _seeded(call.dropout, call.q)
-        flash = optional("flash_attn").flash_attn_func
-        return flash(call.q, call.k, call.v, p, softmax_scale=call.scale, causal=call.causal)
-
-    def _over_cache(self, call: Call, slots: tuple[int, ...]) -> Tensor:
-        """Key lengths may differ within a launch, so a decoding step is one launch."""
-        sequences, outputs, start = call.sequences, [], 0
-        k, v = (x.unflatten(0, (-1, sequences.capacity)) for x in (call.k, call.v))
-        rows = zip(sequences.queries, sequences.keys, slots, strict=True)
-        for length, same in itertools.groupby(rows, key=lambda row: row[0]):
-            table = torch.tensor(list(same), dtype=torch.int32, device=k.device)
-            _, keys, index = table.T.contiguous()
-            q = call.q[start : start + len(keys) * length].unflatten(0, (-1, length))
-            out = optional("flash_attn").flash_attn_with_kvcache(
-                q,
-                k,
-                v,
-                cache_seqlens=keys,
-                cache_batch_idx=index,
-                softmax_scale=call.scale,
-                causal=sequences.causal,
-            )
-            outputs.append(out.flatten(0, 1))
-            start += len(outputs[-1])
-        return torch.cat(outputs)
-
-
-class Varlen(Kernel):
-    """PyTorch's own FlashAttention over ragged sequences."""
-
-    name = "varlen"
-
-    def limits(self, needs: Needs) -> dict[str, bool]:
-        module = optional("torch.nn.attention.varlen") if self.ops.on_gpu else None
-        is_recent = module and "enable_gqa" in inspect.signature(module.varlen_attn).parameters
-        return flash_limits(self.ops, needs) | {
-            "needs a newer torch": not is_recent,
-            "has no dropout": needs.dropout,
-            "takes no cache": needs.cached,
-            "needs as many queries as keys, if causal": needs.offset_causal,
-        }
-
-    def __call__(self, call: Call) -> Tensor:
-        sequences = call.sequences
-        return optional("torch.nn.attention.varlen").varlen_attn(
-            call.q,
-            call.k,
-            call.v,
-            *(self.ops.tensor(edges, call.q) for edges in sequences.edges()),
-            max(sequences.queries),
-            max(sequences.keys),
-            scale=call.scale,
-            window_size=(-1, 0) if sequences.needs_mask else (-1, -1),
-            enable_gqa=call.q.shape[1] != call.k.shape[1],
-        )
-
-
 class SDPA(Kernel):
     name = "sdpa"
+    # On a GPU. Left to itself it may take cuDNN, which plans each new shape for half a second.
+    engines: ClassVar[list[Any]] = [
+        SDPBackend.FLASH_ATTENTION,
+        SDPBackend.EFFICIENT_ATTENTION,
+        SDPBackend.MATH,
+    ]
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         # It would accept the last three, and quietly hold all the scores.
@@ -145,7 +50,7 @@ class SDPA(Kernel):
                 call.k.as_strided(*view),
                 call.v.as_strided(*view),
             )
-            outputs.append(F.scaled_dot_product_attention(*qkv, scale=call.scale))
+            outputs.append(self._attend(*qkv, scale=call.scale))
             first += count
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).reshape(call.q.shape)
 
@@ -157,23 +62,39 @@ class SDPA(Kernel):
             future = q.new_full([queries, keys], -torch.inf).triu(keys - queries + 1)
             mask, causal = future if mask is None else mask + future, False
 
-        if causal and CausalAttention.suits(q, k, v):
+        if causal and not self.ops.is_plain and CausalAttention.suits(q, k, v):
             return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
 
         group = heads // kv_heads
         if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once
             q = q.reshape(batch, kv_heads, group, dim)
         elif group > 1 and self.ops.on_gpu and (mask is not None or q.itemsize > 2):
-            # Its kernel for these knows no groups, and does take heads that are views of one.
-            q = q.reshape(-1, group, queries, dim)
-            k, v = (x.reshape(-1, 1, keys, dim).expand(-1, group, -1, -1) for x in (k, v))
-            if mask is not None and mask.ndim == 4:
-                mask = mask.expand(batch, -1, -1, -1).reshape(-1, group, queries, keys)
-        p, grouped = _seeded(call.dropout, q), q.shape[1] != k.shape[1]
-        out = F.scaled_dot_product_attention(
-            q, k, v, mask, p, causal, scale=call.scale, enable_gqa=grouped
-        )
+            # Its kernel for these knows no groups. Heads that are views of one would do, but up to
+            # torch 2.11 a last block of one query then silently reads the wrong row of the mask.
+            k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        p, grouped = seeded(call.dropout, q), q.shape[1] != k.shape[1]
+        out = self._attend(q, k, v, mask, p, causal, scale=call.scale, enable_gqa=grouped)
         return out.reshape(batch, heads, queries, dim).transpose(1, 2)
+
+    def _attend(self, *arguments: Any, **options: Any) -> Tensor:
+        if not self.ops.on_gpu:
+            return F.scaled_dot_product_attention(*arguments, **options)
+        with sdpa_kernel(self.engines, set_priority=True):
+            return F.scaled_dot_product_attention(*arguments, **options)
+
+
+class CuDNN(SDPA):
+    """SDPA with the freedom to take cuDNN, whose kernels are the fastest from Hopper on."""
+
+    name = "cudnn"
+    engines: ClassVar[list[Any]] = [SDPBackend.CUDNN_ATTENTION, *SDPA.engines]
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        return {
+            "needs a GPU of compute capability 9.0 or more": self.ops.capability < (9, 0),
+            **flash_limits(self.ops, needs),
+            f"needs no cache, and one length that is a multiple of {TILE}": not needs.regular,
+        }
 
 
 def seed_like(x: Tensor, seed: int) -> None:
@@ -181,7 +102,7 @@ def seed_like(x: Tensor, seed: int) -> None:
     (torch.cuda if x.is_cuda else torch.default_generator).manual_seed(seed)
 
 
-def _seeded(dropout: AttentionDropout | None, like: Tensor) -> float:
+def seeded(dropout: AttentionDropout | None, like: Tensor) -> float:
     """The rate for a kernel's own dropout."""
     if dropout is None or dropout.native_seed is None:
         return 0.0

@@ -6,16 +6,19 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 import torch
 from torch.nn import functional as F
 
-from polyshard.backends.torch import gemm, kernels
-from polyshard.backends.torch.attention import SDPA, FlashAttn, Varlen, optional, seed_like
+from polyshard.backends.torch.attention import seed_like
+from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.group import TorchGroup, join
-from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
-from polyshard.core.group import Group
+from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
+from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
+
+_NARROW = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 
 
 class _Apply(torch.autograd.Function):
@@ -40,18 +43,16 @@ def _constant(function: Callable[..., Any], *arguments: Any) -> Any:
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class TorchBackend(Backend):
+class TorchBackend(FastKernels):
     name = "torch"
     Module = torch.nn.Module
+    shares_gpus = True
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
-        self._flash_norms = None
         if self.on_gpu:
             torch.cuda.set_device(self.device)
             self.capability = torch.cuda.get_device_capability()
-            if self.capability >= (8, 0):
-                self._flash_norms = optional("flash_attn.ops.triton.layer_norm")
         if job.size > 1:
             torch.set_num_threads(job.threads)
         join(self)
@@ -70,7 +71,7 @@ class TorchBackend(Backend):
         return int(torch.cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
 
     def new_group(self, ranks: Sequence[int]) -> Group:
-        return TorchGroup(self, ranks)
+        return ThroughHost.if_needed(TorchGroup(self, ranks))
 
     # Modules
 
@@ -82,7 +83,13 @@ class TorchBackend(Backend):
         x.data.copy_(values)
 
     def assign(self, x: Tensor, values: Array) -> None:
-        self.overwrite(x, torch.from_numpy(values))
+        if values.dtype == ml_dtypes.bfloat16:  # which torch takes only as bits
+            self.overwrite(x, torch.from_numpy(values.view(np.int16)).view(torch.bfloat16))
+        else:
+            self.overwrite(x, torch.from_numpy(values))
+
+    def host_type(self, x: Tensor) -> np.dtype[Any]:
+        return np.dtype(_NARROW.get(x.dtype, np.float32))
 
     def compile(self, module: Any) -> None:
         module.compile()
@@ -121,14 +128,34 @@ class TorchBackend(Backend):
     # Tensors
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
-        if like is None:
-            return torch.tensor(values, device=self.device)
-        dtype = like.dtype if values.dtype.kind == "f" else None
-        return torch.tensor(values, dtype=dtype, device=like.device)
+        device = torch.device(self.device) if like is None else like.device
+        dtype = like.dtype if like is not None and values.dtype.kind == "f" else None
+        x = torch.tensor(values, dtype=dtype, device="cpu")
+        if device.type == "cuda":
+            x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
+        return x.to(device, non_blocking=True)
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return torch.arange(count, device=like.device)
+
+    def move(self, x: Tensor, device: str) -> Tensor:
+        return x.to(device)
 
     def numpy(self, x: Tensor) -> Array:
         values: Array = self.widen(x).numpy(force=True)
         return values
+
+    def snapshot(self, x: Tensor) -> Callable[[], Array]:
+        if not x.is_cuda:
+            return super().snapshot(x)
+        pinned = x.detach().to("cpu", non_blocking=True)  # ahead of any later change to `x`
+        copied = torch.cuda.current_stream(x.device).record_event()
+
+        def wait() -> Array:
+            copied.synchronize()
+            return self.numpy(pinned)
+
+        return wait
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_zeros(list(shape))
@@ -137,7 +164,7 @@ class TorchBackend(Backend):
         return x if x.dtype == like.dtype else x.to(like.dtype)
 
     def widen(self, x: Tensor) -> Tensor:
-        return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+        return x.float() if x.dtype in _NARROW else x
 
     def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor:
         return torch.cat(list(xs), dim)
@@ -160,6 +187,15 @@ class TorchBackend(Backend):
     def max(self, x: Tensor, dim: int) -> Tensor:
         return x.amax(dim, keepdim=True)
 
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.argmax(1, keepdim=True)
+
+    def sort(self, x: Tensor) -> Tensor:
+        return x.sort(1, descending=True).values
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        return x.cumsum(1)
+
     def exp(self, x: Tensor) -> Tensor:
         return x.exp()
 
@@ -174,7 +210,7 @@ class TorchBackend(Backend):
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         a, b = a.mT if ta else a, b.mT if tb else b
-        return self.linear(a, b.mT) if b.ndim == 2 else a @ b
+        return self.linear(a, b.mT) if b.ndim == 2 and not self.is_plain else a @ b
 
     def relu(self, x: Tensor) -> Tensor:
         return F.relu(x)
@@ -194,70 +230,3 @@ class TorchBackend(Backend):
     def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
         seed_like(x, seed)
         return F.dropout(x, p)
-
-    def adamw(
-        self,
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor],
-        means: Sequence[Tensor],
-        squares: Sequence[Tensor],
-        step: AdamStep,
-    ) -> None:
-        def scalar(value: float) -> Tensor:
-            return torch.full([], value, dtype=torch.float32, device=params[0].device)
-
-        torch._fused_adamw_(
-            params,
-            [grad.contiguous() for grad in grads],
-            means,
-            squares,
-            [],
-            [scalar(step.count)] * len(params),
-            lr=step.lr,
-            beta1=step.betas[0],
-            beta2=step.betas[1],
-            weight_decay=step.weight_decay,
-            eps=step.eps,
-            amsgrad=False,
-            maximize=False,
-            grad_scale=None if step.grad_scale == 1 else scalar(1 / step.grad_scale),  # a divisor
-        )
-
-    # Kernels
-
-    linear, add_outer = staticmethod(gemm.linear), staticmethod(gemm.add_outer)
-
-    def sum_squares(self, x: Tensor) -> Tensor:
-        # Norms of rows are short enough to be accurate, and need no temporary of x's size.
-        rows = torch.linalg.vector_norm(x, dim=-1) if x.ndim > 1 else x
-        return super().sum_squares(rows)
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if torch.compiler.is_compiling():  # which fuses the plain forms better than we can
-            return F.rms_norm(x, weight.shape, weight, eps)
-        if not self.on_gpu:
-            if x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu"):
-                if (
-                    len(x) == 1
-                    and eps > 0
-                    and not (torch.is_grad_enabled() or torch.jit.is_tracing())
-                ):
-                    return kernels.rms_norm_of_one(x, weight, eps)
-                return self.apply(kernels.RMSNorm(eps), x, weight)
-            return super().rms_norm(x, weight, eps)
-        if self._flash_norms is not None:
-            return self._flash_norms.rms_norm_fn(x, weight, None, eps=eps)
-        return F.rms_norm(x, weight.shape, weight, eps)
-
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or x.shape[0] == 1:  # for one token, calls are the cost
-            return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-        return self.apply(kernels.Rope(cos, sin), x)
-
-    def swiglu(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling():
-            return super().swiglu(x)
-        return self.apply(kernels.SwiGLU(), x)
-
-    def attention_kernels(self) -> Sequence[Kernel]:
-        return FlashAttn(self), Varlen(self), SDPA(self)

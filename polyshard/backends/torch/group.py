@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import socket
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
@@ -15,6 +16,10 @@ import torch.distributed as dist
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job, environment
+
+# The forms that take one tensor and so make no copies. Later versions of torch renamed them.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def join(backend: Backend) -> None:
@@ -44,12 +49,16 @@ class TorchGroup(Group):
         return partial(_after, dist.all_reduce(x, group=self.handle, async_op=True), x)
 
     def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
-        if not self.backend.on_gpu:  # where its own is this too, with one more copy
+        if not self.backend.uses_nccl:  # gloo's own is an all-reduce too, with one more copy
             return super().begin_reduce_scatter(x)
-        mine, parts = x.new_empty(x.shape[1:]), list(x.detach().contiguous())
-        return partial(
-            _after, dist.reduce_scatter(mine, parts, group=self.handle, async_op=True), mine
-        )
+        mine, whole = x.new_empty(x.shape[1:]), x.detach().contiguous().view(-1)
+        work = _reduce_scatter(mine.view(-1), whole, group=self.handle, async_op=True)
+        return partial(_after, work, mine)
+
+    def begin_all_gather(self, x: Tensor, into: Tensor) -> Callable[[], object]:
+        mine = x.detach().contiguous().view(-1)
+        work = _all_gather(into.data.view(-1), mine, group=self.handle, async_op=True)
+        return partial(_after, work, mine)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.backend.uncompiled(self._all_reduce)(x)
@@ -64,7 +73,7 @@ class TorchGroup(Group):
 
     def _all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty([self.size, *x.shape])
-        dist.all_gather(list(gathered), x.detach().contiguous(), group=self.handle)
+        _all_gather(gathered.view(-1), x.detach().contiguous().view(-1), group=self.handle)
         return gathered
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
@@ -72,13 +81,19 @@ class TorchGroup(Group):
         dist.broadcast(x, self.ranks[root], group=self.handle)
         return x
 
+    def begin_send(self, x: Tensor, peer: int) -> Callable[[], object]:
+        x = x.detach().contiguous()
+        return partial(_after, dist.isend(x, self.ranks[peer], group=self.handle), x)
+
+    def begin_recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Callable[[], Tensor]:
+        x = like.new_empty(list(shape))
+        return partial(_after, dist.irecv(x, self.ranks[peer], group=self.handle), x)
+
     def send(self, x: Tensor, peer: int) -> None:
-        dist.send(x.detach().contiguous(), self.ranks[peer], group=self.handle)
+        self.begin_send(x, peer)()
 
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
-        x = like.new_empty(list(shape))
-        dist.recv(x, self.ranks[peer], group=self.handle)
-        return x
+        return self.begin_recv(shape, like, peer)()
 
 
 def _after(work: Any, result: Tensor) -> Tensor:
@@ -87,13 +102,14 @@ def _after(work: Any, result: Tensor) -> Tensor:
 
 
 def _timeout(job: Job) -> timedelta:
-    return timedelta(seconds=job.timeout + 60)  # a trainer's own, clearer error comes first
+    return timedelta(seconds=job.group_timeout)
 
 
 def _engine(backend: Backend) -> str:
-    return "nccl" if backend.on_gpu else "gloo"
+    return "nccl" if backend.uses_nccl else "gloo"
 
 
 def _leave() -> None:
-    if dist.is_initialized():
+    # After an uncaught error the peers may be in a collective, and this would wait for them.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

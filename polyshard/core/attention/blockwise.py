@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-
-import numpy as np
 
 from polyshard.core.attention.call import Dense
 from polyshard.core.attention.kernel import Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.masks import AttentionDropout, factors
+from polyshard.core.masks import AttentionDropout, Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
 CACHED_SCORES = 1 << 20
@@ -58,8 +56,8 @@ class _Blocks:
         ops = self.ops
         q, k, v = (self._fold(x) for x in (q * self.scale, k, v))
         blocks = [
-            ops.matmul(weights if keep is None else weights * keep, _first(v, weights.shape[2]))
-            for _, weights, keep in self._weights(q, k, bias)
+            ops.matmul(drop(weights), _first(v, weights.shape[2]))
+            for _, weights, drop in self._weights(q, k, bias)
         ]
         out = ops.concat(blocks[::-1], 1) if len(blocks) > 1 else blocks[0]
         return self._unfold(out, self.queries), (q, k, v, out, *bias)
@@ -70,17 +68,14 @@ class _Blocks:
         ops, grad = self.ops, self._fold(grad)
         mean = ops.sum(grad * out, -1)  # of d_weights under the weights: softmax's second term
         dq, dk, dv, d_bias = [], None, None, []
-        for rows, weights, keep in self._weights(q, k, bias):
+        for rows, weights, drop in self._weights(q, k, bias):
             d_out, seen = grad[:, rows], weights.shape[2]
-            kept, d_weights = weights, ops.matmul(d_out, _first(v, seen), tb=True)
-            if keep is not None:
-                kept, d_weights = weights * keep, d_weights * keep
-            d_scores = d_weights
+            d_scores = drop(ops.matmul(d_out, _first(v, seen), tb=True))
             d_scores -= mean[:, rows]
             d_scores *= weights
             dq.append(ops.matmul(d_scores, _first(k, seen)))
             dk = self._add(dk, ops.matmul(d_scores, q[:, rows], ta=True))
-            dv = self._add(dv, ops.matmul(kept, d_out, ta=True))
+            dv = self._add(dv, ops.matmul(drop(weights), d_out, ta=True))
             d_bias += [self._bias_gradient(d_scores, b) for b in bias]
         grads = [self._unfold(ops.concat(dq[::-1], 1) * self.scale, self.queries)]
         grads += [self._unfold(dk, self.keys), self._unfold(dv, self.keys)]
@@ -88,14 +83,16 @@ class _Blocks:
 
     def _weights(
         self, q: Tensor, k: Tensor, bias: Sequence[Tensor]
-    ) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
-        """Each block's rows of `q`, its weights over the keys it sees, and its dropout factors.
+    ) -> Iterator[tuple[slice, Tensor, Callable[[Tensor], Tensor]]]:
+        """Each block's rows of `q`, its weights over the keys it sees, and its dropout.
 
         The last comes first: it is the largest, so the others can reuse its memory.
         """
         ops, group = self.ops, self.group
         is_large = q.shape[0] * group * BLOCK * self.keys > CACHED_SCORES and not ops.on_gpu
         step = BLOCK // 2 if is_large else BLOCK
+        keys = self._keys(self.dropout, q) if self.dropout else None
+        future = None
         for start in reversed(range(0, self.queries, step)):
             stop = min(start + step, self.queries)
             size, rows = stop - start, slice(start * group, stop * group)
@@ -106,19 +103,31 @@ class _Blocks:
                 block = ops.permute(block, [0, 2, 1, 3]).reshape([b.shape[0], -1, seen])
                 scores = (scores.reshape([self.batch, -1, seen]) + block).reshape(scores.shape)
             if self.causal:
-                future = np.triu(np.full([size, size], -np.inf, np.float32), 1)
-                mask = ops.tensor(future.repeat(group, 0), q)
+                if future is None or future.shape[1] != size:
+                    future = self._future(size, q)
+                mask = future
                 if seen > size:
                     mask = ops.concat([ops.zeros([size * group, seen - size], q), mask], 1)
                 scores += mask
-            weights, keep = ops.softmax(scores), None
+            weights = ops.softmax(scores)
             del scores
-            if drop := self.dropout:
-                by_head = drop.queries[:, start:stop].reshape(self.batch, size, -1, group)
-                row_keys = by_head.swapaxes(1, 2).reshape(q.shape[0], -1, 1)
-                column_keys = drop.keys[:, None, :seen].repeat(self.kv_heads, 0)
-                keep = factors(ops, row_keys, column_keys, drop.p, weights)
-            yield rows, weights, keep
+            if keys and self.dropout:
+                its = Keys(keys.rows[:, rows], keys.columns[:, :, :seen], keys.threshold)
+                yield rows, weights, ops.dropout_mask(its, self.dropout.p, weights)
+            else:
+                yield rows, weights, lambda x: x
+
+    def _keys(self, dropout: AttentionDropout, q: Tensor) -> Keys:
+        """Of the dropout mask, for the rows of the folded `q`."""
+        by_head = dropout.queries.reshape(self.batch, self.queries, -1, self.group)
+        rows = by_head.swapaxes(1, 2).reshape(q.shape[0], -1, 1)
+        columns = dropout.keys[:, None].repeat(self.kv_heads, 0)
+        return send_keys(self.ops, rows, columns, dropout.p, q)
+
+    def _future(self, size: int, like: Tensor) -> Tensor:
+        """The causal mask of a block against its own keys: the log of whether each is seen."""
+        rows, columns = self.ops.arange(size * self.group, like), self.ops.arange(size, like)
+        return self.ops.log(self.ops.cast(rows.reshape([-1, 1]) >= columns * self.group, like))
 
     def _bias_gradient(self, d_scores: Tensor, bias: Tensor) -> Tensor:
         """One block's, in the bias's own layout."""

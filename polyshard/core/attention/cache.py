@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 import numpy as np
 
 from polyshard.core.attention.call import Sequences
-from polyshard.core.backend import Backend, Tensor
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.indices import on_device
 
 
 class Cache:
@@ -20,26 +21,25 @@ class Cache:
         self.ops, self.capacity = ops, capacity
         self.filled = [0] * slots
         self.layers: dict[Hashable, list[Tensor]] = {}
-        self._rows: Tensor = None
         self._constant: dict[Hashable, tuple[Mapping[int, int], Sequence[Tensor]]] = {}
 
-    def advance(self, slots: Sequence[int], lengths: Sequence[int]) -> Sequences:
-        """Make room for the next pass: `lengths[i]` more tokens in `slots[i]`."""
+    def advance(self, slots: Sequence[int], lengths: Sequence[int]) -> tuple[Sequences, Array]:
+        """Make room for `lengths[i]` more tokens in `slots[i]`. Also returns their rows."""
         rows = []
         for slot, length in zip(slots, lengths, strict=True):
             rows.append(slot * self.capacity + self.filled[slot] + np.arange(length))
             self.filled[slot] += length
-        self._rows = self.ops.tensor(np.concatenate(rows))
         keys = tuple(self.filled[slot] for slot in slots)
-        return Sequences(tuple(lengths), keys, slots=tuple(slots), capacity=self.capacity)
+        sequences = Sequences(tuple(lengths), keys, slots=tuple(slots), capacity=self.capacity)
+        return sequences, np.concatenate(rows)
 
-    def write(self, layer: Hashable, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+    def write(self, layer: Hashable, rows: Array, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         """Store this pass's keys and values, and return all of the layer's."""
         if layer not in self.layers:
             shape = [len(self.filled) * self.capacity, *k.shape[1:]]
             self.layers[layer] = [self.ops.zeros(shape, k), self.ops.zeros(shape, v)]
-        pairs = zip(self.layers[layer], (k, v), strict=True)
-        return [self.ops.put_rows(held, self._rows, new) for held, new in pairs]
+        pairs, index = zip(self.layers[layer], (k, v), strict=True), on_device(self.ops, rows, k)
+        return [self.ops.put_rows(held, index, new) for held, new in pairs]
 
     def once(
         self, layer: Hashable, lengths: Mapping[int, int], project: Callable[[], Sequence[Tensor]]

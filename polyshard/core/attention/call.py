@@ -8,14 +8,24 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+from polyshard.core.indices import on_device
 
 if TYPE_CHECKING:
     from polyshard.core.backend import Array, Backend, Tensor
     from polyshard.core.masks import AttentionDropout
+
+
+class Bounds(NamedTuple):
+    """Sequences as FlashAttention's ragged kernels take them, in int32."""
+
+    queries: Array  # the row at which each begins, and then the number of rows
+    keys: Array  # likewise, but in a cache a sequence may end before the next one begins
+    key_counts: Array
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,7 @@ class Sequences:
     # never read. Otherwise keys lie end to end, as queries always do.
     slots: tuple[int, ...] | None = None
     capacity: int = 0
+    staged: Bounds | None = field(default=None, compare=False)  # if they are on the device
 
     @property
     def needs_mask(self) -> bool:
@@ -45,6 +56,20 @@ class Sequences:
         """Where each sequence's queries and keys begin and end, when laid end to end."""
         queries, keys = (np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys))
         return queries, keys
+
+    def bounds(self) -> Bounds:
+        if self.staged:
+            return self.staged
+        queries, keys = self.edges()
+        if self.slots:
+            keys = np.array([*self.slots, max(self.slots) + 1], np.int32) * np.int32(self.capacity)
+        return Bounds(queries, keys, np.array(self.keys, np.int32))
+
+    def over(self, source: Sequences) -> Sequences:
+        """These queries, each seeing all keys of its sequence in `source`."""
+        mine, theirs = self.staged, source.staged
+        staged = theirs._replace(queries=mine.queries) if mine and theirs else None
+        return Sequences(self.queries, source.keys, causal=False, staged=staged)
 
 
 @dataclass(frozen=True)
@@ -83,6 +108,10 @@ class Call:
             )
             yield Dense(qs[i], k, v, sequences.causal and n_q > 1, self.scale, bias, dropout)
             first, q_start, k_start = first + count, q_stop, k_stop
+
+    def bounds(self, ops: Backend) -> list[Tensor]:
+        """The sequences' `Bounds`, on the device."""
+        return [on_device(ops, array, self.q) for array in self.sequences.bounds()]
 
     def packed_keys(self, ops: Backend) -> tuple[Tensor, Tensor]:
         """`k` and `v` end to end, even if they are in a cache."""

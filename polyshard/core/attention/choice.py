@@ -25,14 +25,19 @@ class Attend:
             choices = suggest(str(forced), ["auto", *self.kernels])
             raise InputError(f"{ops.name} has no attention kernel {forced!r}; {choices}")
 
-    def __call__(self, call: Call) -> Tensor:
-        name = self.ops.constant(Attend._name_for, self, *Needs.of(self.ops, call))
-        return self.kernels[name](call)
+        # A plain function, since a tracing compiler runs only those outside its trace. It compiles
+        # anew when an argument changes, so the settings are among them.
+        def name_for(forced: str, is_plain: bool, *features: Any) -> str:
+            if (needs := Needs(*features)) not in self.chosen:
+                self._choose(needs)
+            return self.chosen[needs].name
 
-    def _name_for(self, *features: Any) -> str:
-        if (needs := Needs(*features)) not in self.chosen:
-            self._choose(needs)
-        return self.chosen[needs].name
+        self._name_for = name_for
+
+    def __call__(self, call: Call) -> Tensor:
+        ops = self.ops
+        name = ops.constant(self._name_for, self.forced, ops.is_plain, *Needs.of(ops, call))
+        return self.kernels[name](call)
 
     def _choose(self, needs: Needs) -> None:
         refusals = {

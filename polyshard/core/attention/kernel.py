@@ -10,6 +10,8 @@ from polyshard.core.attention.call import Call, Dense
 if TYPE_CHECKING:
     from polyshard.core.backend import Backend, Tensor
 
+TILE = 256  # tokens
+
 
 class Needs(NamedTuple):
     """The features of a call that not every kernel has."""
@@ -22,6 +24,7 @@ class Needs(NamedTuple):
     portable_dropout: bool
     cached: bool
     offset_causal: bool  # a causal mask over fewer queries than keys
+    regular: bool = False  # of a shape that recurs: no cache, and one length in whole tiles
 
     @classmethod
     def of(cls, ops: Backend, call: Call) -> Needs:
@@ -36,7 +39,16 @@ class Needs(NamedTuple):
             portable_dropout=call.dropout is not None and call.dropout.native_seed is None,
             cached=sequences.slots is not None,
             offset_causal=sequences.needs_mask and sequences.queries != sequences.keys,
+            regular=sequences.slots is None and _is_regular(sequences.queries + sequences.keys),
         )
+
+
+def _is_regular(lengths: tuple[int, ...]) -> bool:
+    # Branches, which give a tracing compiler a constant even where the lengths are symbols.
+    for length in lengths:  # noqa: SIM110
+        if length % TILE or length != lengths[0]:
+            return False
+    return True
 
 
 class Kernel(ABC):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.call import Call
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.dropout import Dropout
@@ -62,7 +62,7 @@ class DotProductAttention(_Attention):
     ) -> Tensor:
         q, k = self.ops.cast(q, v), self.ops.cast(k, v)  # under autocast, RoPE has widened them
         if batch.cache is not None:
-            k, v = batch.cache.write(id(self), k, v)
+            k, v = batch.cache.write(id(self), batch.cache_rows, k, v)
         sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
         call = Call(q, k, v, sequences, self.scale, bias, dropout)
@@ -85,7 +85,7 @@ class DotProductCrossAttention(_Attention):
         return attend(q, k, v, batch, source)
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, source: Batch) -> Tensor:
-        sequences = Sequences(batch.lengths, source.lengths, causal=False)
+        sequences = batch.sequences.over(source.sequences)
         dropout = self.dropout.for_attention(batch, source, self.heads)
         call = Call(q, k, v, sequences, self.scale, dropout=dropout)
         return self._attend(call, [sample.cross_mask for sample in batch.samples])

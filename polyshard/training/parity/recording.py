@@ -13,7 +13,7 @@ import numpy as np
 from polyshard.core.backend import Tensor
 from polyshard.core.batch import Batch
 from polyshard.core.job import Job
-from polyshard.core.mesh import Mesh, join
+from polyshard.core.mesh import Mesh
 from polyshard.core.norms import LayerNorm, RMSNorm
 from polyshard.core.placement import Block
 from polyshard.core.registry import find_backend
@@ -38,9 +38,7 @@ class Recording(Settings):
         config, job = self.config, replace(Job.current(), timeout=self.config.parallel.timeout)
         run = Run.prepare(config)
         with Watchdog(job) as watchdog:
-            mesh = join(
-                config.backend, config.parallel.degrees, config.device, config.attention, job
-            )
+            mesh = config.join(config.parallel.degrees, job)
             trainer, writer = run.trainer(mesh), TraceWriter(Path(self.folder), mesh.rank)
             if self.by_transformers:
                 self._by_transformers(run, trainer, writer)

@@ -24,7 +24,7 @@ TRANSFORMERS = "transformers"
 LEAST_EPS = 1e-5
 _KEYS = {key: f"parallel.{key}" for key in ParallelConfig.model_fields}
 _KEYS |= {key: f"train.{key}" for key in ("micro_batch_size", "precision", "recompute", "compile")}
-_KEYS |= {key: key for key in ("device", "attention", "python")}
+_KEYS |= {key: key for key in ("device", "attention", "kernels", "python")}
 
 
 @dataclass(frozen=True)

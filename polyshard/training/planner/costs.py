@@ -38,8 +38,11 @@ class Cost:
 class Workload:
     """A model, and samples of one length. An encoder-decoder's sources have that length too."""
 
-    def __init__(self, spec: Spec, train: TrainConfig, length: int, on_gpu: bool) -> None:
-        self.spec, self.train, self.length, self.on_gpu = spec, train, length, on_gpu
+    def __init__(
+        self, spec: Spec, train: TrainConfig, length: int, on_gpu: bool, is_fused: bool = False
+    ) -> None:
+        self.spec, self.train, self.length = spec, train, length
+        self.on_gpu, self.is_fused = on_gpu, is_fused
         self.blocks = spec.blocks()
         blank = Sample.blank(0, length)
         source = blank if isinstance(spec, EncoderDecoderSpec) else None
@@ -48,7 +51,7 @@ class Workload:
         self.costs = functools.cache(self._costs)
 
     def _costs(self, tp: int, sequence: bool, samples: int) -> dict[str, Cost]:
-        ops = Sketcher(Job(size=tp), self.on_gpu)
+        ops = Sketcher(Job(size=tp), self.on_gpu, self.is_fused)
         mesh = Mesh(cast(Backend, ops), {"tp": tp, "pp": 1, "dp": 1})
         model = unfilled(self.spec, mesh.but(precision=self.train.precision, sequence=sequence))
         step = Step(dropout=self.train.dropout)

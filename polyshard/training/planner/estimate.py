@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from polyshard.core import buckets
+from polyshard.core.backend import Shape
 from polyshard.core.placement import Placement
 from polyshard.core.schedules import SCHEDULES, Kind, Pipeline, Schedule, timeline
+from polyshard.core.stage import buffer_turns
 from polyshard.training.config import ParallelConfig
 from polyshard.training.planner.costs import Cost, Workload
 from polyshard.training.planner.sketch import ITEM_SIZES, ring
@@ -68,10 +69,13 @@ def _holding(
         for p in costs[block.path].parameters
     ]
     held = {use[0].name: use for use in uses}.values()
-    shapes = (Counter(p.shape for p in costs[block.path].parameters) for block in blocks)
+    buffers: Counter[tuple[int, Shape]] = Counter()
+    distinct = list({block.path: block for block in blocks}.values())
+    for block, turn in zip(distinct, buffer_turns(distinct), strict=True):
+        buffers |= Counter((turn, p.shape) for p in costs[block.path].parameters)
     return _Holding(
         whole=sum(p.size for p, _, _ in held),
-        buffers=sum(math.prod(s) * n for s, n in functools.reduce(operator.or_, shapes).items()),
+        buffers=sum(math.prod(shape) * n for (_, shape), n in buffers.items()),
         share=sum(share for _, share, _ in held),
         used=sum(share for _, share, _ in uses),
         copied=sum(share for p, share, _ in held if p.sharding.is_copied),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from polyshard.core.errors import InputError
 from polyshard.core.placement import Placement
+from polyshard.core.registry import discover
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.data.samples import DEFAULT_SEQ_LEN
 from polyshard.training.planner.costs import Workload
@@ -26,7 +27,9 @@ class Planner:
         spec, train = describe_model(config)[0], config.train
         length = config.data.seq_len or min(DEFAULT_SEQ_LEN, spec.positions)
         spec.check_length(length, "data.seq_len")
-        self.work, self.per_host = Workload(spec, train, length, config.device != "cpu"), per_host
+        on_gpu, plugin = config.device != "cpu", discover().backends.get(config.backend)
+        is_fused = on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses
+        self.work, self.per_host = Workload(spec, train, length, on_gpu, is_fused), per_host
         self.placement = functools.cache(
             lambda ranks, chunks: Placement(self.work.blocks, ranks, None, chunks)
         )

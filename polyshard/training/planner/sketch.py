@@ -15,6 +15,7 @@ from polyshard.core.backend import Array, Backend, Function, Shape
 from polyshard.core.blueprint import Blueprint
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
+from polyshard.core.kernels import Softmax
 
 ITEM_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
 
@@ -55,6 +56,9 @@ class Sketch:
     def __add__(self, other: Any) -> Sketch:
         return self.like(np.broadcast_shapes(self.shape, getattr(other, "shape", ())))
 
+    def __iadd__(self, other: Any) -> Sketch:
+        return self
+
     def __mul__(self, other: Any) -> Sketch:
         if isinstance(other, Sketch):
             self.ops.save(self, other)
@@ -69,7 +73,8 @@ class Sketch:
 
 class Sketcher(Blueprint):
     linear, rms_norm, rope = Backend.linear, Backend.rms_norm, Backend.rope
-    constant = Backend.constant
+    constant, accumulate = Backend.constant, Backend.accumulate
+    is_plain = False
 
     class Module:
         training = True
@@ -77,8 +82,9 @@ class Sketcher(Blueprint):
         def __call__(self, *inputs: Any) -> Any:
             return cast(Any, self).forward(*inputs)
 
-    def __init__(self, job: Job, on_gpu: bool) -> None:
+    def __init__(self, job: Job, on_gpu: bool, is_fused: bool) -> None:
         super().__init__(job)
+        self.is_fused = is_fused
         self.on_gpu, self.ledger, self.recording = on_gpu, Ledger(), True
         self.backward_passes: list[tuple[Function, Sketch, Sequence[Sketch]]] = []
         self.gelu = self.gelu_tanh = self.relu = self.silu = self.exp = self._unary
@@ -127,6 +133,12 @@ class Sketcher(Blueprint):
             self, values.shape, like.dtype if values.dtype.kind == "f" else values.itemsize
         )
 
+    def tensors(self, arrays: Sequence[Array], like: Sketch) -> list[Sketch]:
+        return [self.tensor(array, like) for array in arrays]
+
+    def arange(self, count: int, like: Sketch) -> Sketch:
+        return Sketch(self, [count], 8)
+
     def zeros(self, shape: Sequence[int], like: Sketch) -> Sketch:
         return like.like(shape)
 
@@ -163,6 +175,27 @@ class Sketcher(Blueprint):
 
     def add_outer(self, total: Sketch, a: Sketch, b: Sketch) -> Sketch:
         return total
+
+    def sum_outer(self, total: Sketch | None, a: Sketch, b: Sketch) -> Any:
+        if not self.is_fused:
+            return Backend.sum_outer(cast(Backend, self), total, a, b)
+        return total or Sketch(self, [a.shape[1], b.shape[1]], 4)
+
+    def scale(self, x: Sketch, factor: Sketch, like: Sketch) -> Any:
+        if self.is_fused:
+            return like.like(x.shape)
+        return Backend.scale(cast(Backend, self), x, factor, like)
+
+    def dropout_mask(self, *arguments: Any) -> Any:
+        return (
+            Sketch.like if self.is_fused else Backend.dropout_mask(cast(Backend, self), *arguments)
+        )
+
+    def cross_entropy(self, logits: Sketch, targets: Sketch, softmax: Softmax, wanted: bool) -> Any:
+        if not self.is_fused:
+            return Backend.cross_entropy(cast(Backend, self), logits, targets, softmax, wanted)
+        losses = Sketch(self, [logits.shape[0], 1], 4)
+        return softmax.combine(losses, losses)[0] if softmax.combine else losses, logits.like()
 
     def layer_norm(self, x: Sketch, *rest: Any) -> Sketch:
         return self._unary(x)

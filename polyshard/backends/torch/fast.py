@@ -1,0 +1,132 @@
+"""Which of PyTorch's kernels serves each of the contract's, on a GPU and on a CPU."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch.nn import functional as F
+
+from polyshard.backends.torch import fused, gemm, kernels
+from polyshard.backends.torch.attention import SDPA, CuDNN
+from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
+from polyshard.core import addressed
+from polyshard.core.attention.kernel import Kernel
+from polyshard.core.backend import AdamStep, Array, Backend, Tensor
+from polyshard.core.kernels import Softmax
+from polyshard.core.masks import Keys
+
+
+class FastKernels(Backend):
+    """The part of the torch backend that `kernels = "plain"` sets aside."""
+
+    @cached_property
+    def is_fused(self) -> bool:  # type: ignore[override]
+        if self.on_gpu and (why := fused.obstacle(self.capability)):
+            logging.getLogger("polyshard").warning("the compiled kernels are off, since %s", why)
+            return False
+        return self.on_gpu
+
+    def _fuses(self, x: Tensor) -> bool:
+        return len(x) > fused.FEW_ROWS and self.is_fused
+
+    linear, add_outer = staticmethod(gemm.linear), staticmethod(gemm.add_outer)
+
+    def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+        if a.is_cpu or a.itemsize > 2 or self.capability < (8, 0):
+            return super().sum_outer(total, a, b)
+        if total is None:  # cuBLAS sums in fp32 anyway, and can write that out
+            return torch.mm(a.mT, b, out_dtype=torch.float32)
+        return torch.addmm(total, a.mT, b, out_dtype=torch.float32, out=total)
+
+    def accumulate(self, total: Tensor | None, x: Tensor) -> Tensor:
+        if total is None or not self.on_gpu:
+            return super().accumulate(total, x)
+        return total.add_(x)  # which widens as it reads
+
+    def scale(self, x: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+        if self._fuses(x):
+            return fused.scale(x, factor, like.dtype)
+        return super().scale(x, factor, like)
+
+    def sum_squares(self, x: Tensor) -> Tensor:
+        # Norms of rows are short enough to be accurate, and need no temporary of x's size.
+        rows = torch.linalg.vector_norm(x, dim=-1) if x.ndim > 1 else x
+        return super().sum_squares(rows)
+
+    def squared_norms(self, xs: Sequence[Tensor]) -> Tensor:
+        if not self.on_gpu or len({x.dtype for x in xs}) > 1:
+            return super().squared_norms(xs)
+        wide = torch.promote_types(xs[0].dtype, torch.float32)
+        return torch.stack(torch._foreach_norm(list(xs), 2, wide)).square()
+
+    def adamw(
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        means: Sequence[Tensor],
+        squares: Sequence[Tensor],
+        step: AdamStep,
+    ) -> None:
+        def scalar(value: float) -> Tensor:
+            return torch.full([], value, dtype=torch.float32, device=params[0].device)
+
+        torch._fused_adamw_(
+            params,
+            [grad.contiguous() for grad in grads],
+            means,
+            squares,
+            [],
+            [scalar(step.count)] * len(params),
+            lr=step.lr,
+            beta1=step.betas[0],
+            beta2=step.betas[1],
+            weight_decay=step.weight_decay,
+            eps=step.eps,
+            amsgrad=False,
+            maximize=False,
+            grad_scale=None if step.grad_scale == 1 else scalar(1 / step.grad_scale),  # a divisor
+        )
+
+    def overwrite_all(self, xs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        torch._foreach_copy_([x.data for x in xs], list(values))
+
+    # Inside a compiled layer the next three are plain, since the compiler fuses across them.
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if self.on_gpu or torch.compiler.is_compiling():
+            return F.rms_norm(x, weight.shape, weight, eps)
+        if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
+            return super().rms_norm(x, weight, eps)
+        if len(x) == 1 and eps > 0 and not (torch.is_grad_enabled() or torch.jit.is_tracing()):
+            return kernels.rms_norm_of_one(x, weight, eps)
+        return self.apply(kernels.RMSNorm(eps), x, weight)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or x.shape[0] == 1:  # for one token, calls are the cost
+            return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
+        return self.apply((fused.Rope if self._fuses(x) else kernels.Rope)(cos, sin), x)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().swiglu(x)
+        return self.apply(fused.SwiGLU() if self._fuses(x) else kernels.SwiGLU(), x)
+
+    def dropout_mask(self, keys: Keys, p: float, like: Tensor) -> Callable[[Tensor], Tensor]:
+        if torch.compiler.is_compiling() or not self.is_fused:
+            return super().dropout_mask(keys, p, like)
+        return partial(self.apply, fused.Dropout(keys, p))
+
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        kernel = fused.cross_entropy if self._fuses(logits) else super().cross_entropy
+        return kernel(logits, targets, softmax, with_gradient)
+
+    def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
+        return addressed.uniform_on_device(self, streams, count, like)
+
+    def attention_kernels(self) -> Sequence[Kernel]:
+        return CuDNN(self), FlashAttn(self), Varlen(self), Efficient(self), SDPA(self)

@@ -1,0 +1,188 @@
+"""Fused GPU kernels: small functions that `torch.compile` turns into one Triton kernel each.
+
+Each is registered as an operator, so that a profile shows its name and tensors without data can
+pass through it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import RunError
+from polyshard.core.kernels import Softmax
+from polyshard.core.masks import Keys
+
+FEW_ROWS = 64  # up to here, as in decoding, a compiled call costs the host more than it saves
+
+_OPTIONS = {
+    # Tile sizes chosen by timing would change the order of sums from one run to the next.
+    "triton.autotune_pointwise": False,
+    "dynamic_scale_rblock": False,
+    "deterministic": True,
+    "max_pointwise_cat_inputs": 0,  # or each half of a concatenation would read the inputs again
+    "compile_threads": 1,  # a pool of workers takes longer to start than these take to compile
+}
+# Every width and type is compiled once, and a process may hold many models.
+_LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
+
+
+def obstacle(capability: tuple[int, int]) -> str | None:
+    """Why this machine cannot compile for its GPU, if it cannot."""
+    reasons = {
+        "Triton needs a GPU of compute capability 7.0 or more": capability < (7, 0),
+        "Triton is not installed": find_spec("triton") is None,
+        "Triton needs a C compiler": not any(
+            map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    from torch._inductor import list_options
+
+    options = {name: value for name, value in _OPTIONS.items() if name in list_options()}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[no-any-return]
+
+
+def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], Any]:
+    """Only the first `varying` dimensions are symbols: known widths let loads be vectorised."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        def run(*arguments: Any) -> Any:
+            inputs = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
+            kernel = compiled(function)
+            for x in inputs:
+                for dim in range(min(varying, getattr(x, "ndim", 0))):
+                    torch._dynamo.maybe_mark_dynamic(x, dim)
+            try:
+                with torch._dynamo.config.patch(_LIMITS), torch.no_grad():
+                    return kernel(*inputs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                cause = repr(getattr(error, "inner_exception", error))[:300]
+                raise RunError(
+                    f"the fused kernel {function.__name__} does not compile here ({cause}); "
+                    "set kernels to 'plain'"
+                ) from error
+
+        name = f"polyshard::{function.__name__}"
+        operator = torch.library.custom_op(name, run, mutates_args=(), schema=schema)
+        operator.register_fake(function)
+        return operator
+
+    return register
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_operator("(Tensor x) -> Tensor")
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = _wide(x).chunk(2, -1)
+    return (F.silu(gate) * up).to(x.dtype)
+
+
+@_operator("(Tensor grad, Tensor x) -> Tensor")
+def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    gate, up = _wide(x).chunk(2, -1)
+    sigmoid = gate.sigmoid()
+    d_gate, d_up = grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
+    return torch.cat([d_gate.to(x.dtype), d_up.to(x.dtype)], -1)
+
+
+@_operator("(Tensor x, Tensor cos, Tensor sin, int sign) -> Tensor")
+def rope(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    wide = _wide(x)
+    swapped = wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return (wide * cos + swapped * sin * sign).to(torch.promote_types(x.dtype, cos.dtype))
+
+
+@_operator("(Tensor x, Tensor rows, Tensor columns, Tensor threshold, float p) -> Tensor", 3)
+def dropout(x: Tensor, rows: Tensor, columns: Tensor, threshold: Tensor, p: float) -> Tensor:
+    return (_wide(x) * (rows * columns >= threshold) * (1 / (1 - p))).to(x.dtype)
+
+
+@_operator("(Tensor x, Tensor factor, ScalarType dtype) -> Tensor")
+def scale(x: Tensor, factor: Tensor, dtype: Any) -> Tensor:
+    return (_wide(x) * factor).to(dtype)
+
+
+@_operator("(Tensor logits, Tensor targets, float label, float spread) -> (Tensor, Tensor)")
+def row_statistics(
+    logits: Tensor, targets: Tensor, label: float, spread: float
+) -> tuple[Tensor, Tensor]:
+    """The log-sum-exp, and the logit expected with `label` on the target and `spread` on all."""
+    x, targets = _wide(logits), targets[:, None]
+    top = x.amax(-1, keepdim=True)
+    lse = top + (x - top).exp().sum(-1, keepdim=True).log()
+    column = targets.clamp(0, x.shape[1] - 1)
+    expected = torch.where(column == targets, x.gather(1, column), 0) * label
+    return lse, expected + x.sum(-1, keepdim=True) * spread if spread else expected
+
+
+@_operator("(Tensor logits, Tensor targets, Tensor lse, float label, float spread) -> Tensor")
+def logits_gradient(
+    logits: Tensor, targets: Tensor, lse: Tensor, label: float, spread: float
+) -> Tensor:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
+    probs = (_wide(logits) - lse).exp() - spread
+    return torch.where(is_target, probs - label, probs).to(logits.dtype)
+
+
+def cross_entropy(
+    logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Two passes over the logits in their own type, with the ranks' exchange between them."""
+    targets = targets - softmax.columns.start
+    weights = 1.0 - softmax.smoothing, softmax.smoothing / softmax.vocab_size
+    lse, expected = row_statistics(logits, targets, *weights)
+    if softmax.combine:
+        lse, expected = softmax.combine(lse, expected)
+    grad = logits_gradient(logits, targets, lse, *weights) if with_gradient else None
+    return lse - expected, grad
+
+
+class SwiGLU:
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return swiglu(x), (x,)
+
+    def backward(self, grad: Tensor, x: Tensor) -> Sequence[Tensor]:
+        return (swiglu_backward(grad, x),)
+
+
+@dataclass(frozen=True)
+class Rope:
+    cos: Tensor
+    sin: Tensor
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return rope(x, self.cos, self.sin, 1), ()
+
+    def backward(self, grad: Tensor) -> Sequence[Tensor]:
+        return (rope(grad, self.cos, self.sin, -1),)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """The mask is never stored: both passes hash it again from the keys."""
+
+    keys: Keys
+    p: float
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return dropout(x, *self.keys, self.p), ()
+
+    def backward(self, grad: Tensor) -> Sequence[Tensor]:
+        return (dropout(grad, *self.keys, self.p),)

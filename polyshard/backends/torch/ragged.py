@@ -1,0 +1,178 @@
+"""PyTorch's attention kernels that take sequences of unequal lengths in one call, best first."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import itertools
+import logging
+from abc import abstractmethod
+from typing import Any
+
+import torch
+
+from polyshard.backends.torch.attention import SDPA, seeded
+from polyshard.core.attention.call import Call, Dense
+from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
+from polyshard.core.backend import Tensor
+
+
+@functools.cache
+def optional(module: str) -> Any:
+    """None if it does not import, as flash-attn does not beside another build of torch."""
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # Triton and missing libraries raise other kinds than ImportError
+        if not isinstance(error, ModuleNotFoundError):
+            logging.getLogger("polyshard").warning("%s does not import: %s", module, error)
+        return None
+
+
+class FlashAttn(Kernel):
+    name = "flash-attn"
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        return flash_limits(self.ops, needs) | {
+            "is not PyTorch's own, and kernels is 'plain'": self.ops.is_plain,
+            "does not import": self.ops.on_gpu and optional("flash_attn") is None,
+            "has no backward pass or dropout over a cache": needs.cached
+            and (needs.backward or needs.dropout),
+        }
+
+    def __call__(self, call: Call) -> Tensor:
+        sequences = call.sequences
+        if sequences.slots is not None:
+            return self._over_cache(call)
+        if len(set(sequences.queries)) == len(set(sequences.keys)) == 1:
+            return super().__call__(call)
+        return optional("flash_attn").flash_attn_varlen_func(
+            call.q,
+            call.k,
+            call.v,
+            *call.bounds(self.ops)[:2],
+            max(sequences.queries),
+            max(sequences.keys),
+            causal=sequences.causal,
+            **self._options(call),
+        )
+
+    def dense(self, call: Dense) -> Tensor:
+        flash = optional("flash_attn").flash_attn_func
+        return flash(call.q, call.k, call.v, causal=call.causal, **self._options(call))
+
+    def _options(self, call: Call | Dense) -> dict[str, Any]:
+        return {
+            "dropout_p": seeded(call.dropout, call.q),
+            "softmax_scale": call.scale,
+            "deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+
+    def _over_cache(self, call: Call) -> Tensor:
+        """Key lengths may differ within a launch, so a decoding step is one launch."""
+        sequences, outputs, first, start = call.sequences, [], 0, 0
+        k, v = (x.unflatten(0, (-1, sequences.capacity)) for x in (call.k, call.v))
+        _, starts, key_counts = call.bounds(self.ops)
+        slots = starts // sequences.capacity
+        for length, same in itertools.groupby(sequences.queries):
+            count = len(list(same))
+            out = optional("flash_attn").flash_attn_with_kvcache(
+                call.q[start : start + count * length].unflatten(0, (count, length)),
+                k,
+                v,
+                cache_seqlens=key_counts[first : first + count],
+                cache_batch_idx=slots[first : first + count],
+                softmax_scale=call.scale,
+                causal=sequences.causal,
+            )
+            outputs.append(out.flatten(0, 1))
+            first, start = first + count, start + count * length
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+class _Ragged(Kernel):
+    """An operator that SDPA itself calls, for dense and for nested tensors.
+
+    SDPA takes neither packed rows nor the lengths in a cache. `varlen_attn` does, but only from
+    torch 2.12 on and in 16 bits. The operators have the same arguments in every version.
+    """
+
+    def __call__(self, call: Call) -> Tensor:
+        sequences, q, group = call.sequences, call.q, call.q.shape[1] // call.k.shape[1]
+        if len(sequences.runs()) == 1:
+            return super().__call__(call)
+        queries, keys, key_counts = call.bounds(self.ops)
+        rows = group if max(sequences.queries) == 1 else 1
+        if rows > 1:  # a group's heads become rows, and read their keys once
+            q, queries = _swap_heads(q.unflatten(1, (-1, group))).flatten(0, 1), queries * group
+        bounds = queries, keys, max(sequences.queries) * rows, max(sequences.keys)
+        out = self.ragged(call, q, bounds, key_counts if sequences.slots else None)
+        return _swap_heads(out.unflatten(0, (-1, group))).flatten(1, 2) if rows > 1 else out
+
+    @abstractmethod
+    def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor: ...
+
+
+def _swap_heads(x: Tensor) -> Tensor:
+    return x.transpose(1, 2).contiguous()
+
+
+class Varlen(_Ragged):
+    """PyTorch's own build of FlashAttention 2."""
+
+    name = "varlen"
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        is_wide = needs.head_dim > 192 and self.ops.capability not in ((8, 0), (9, 0))
+        return flash_limits(self.ops, needs) | {
+            "has no backward pass over a cache": needs.cached and needs.backward,
+            "has no backward pass for heads wider than 192 on this GPU": is_wide and needs.backward,
+        }
+
+    def dense(self, call: Dense) -> Tensor:
+        bounds = None, None, call.q.shape[1], call.k.shape[1]
+        return self._flash(call, call.q, bounds, call.causal, None)
+
+    def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
+        return self._flash(call, q, bounds, call.sequences.needs_mask, key_counts)
+
+    def _flash(
+        self, call: Call | Dense, q: Tensor, bounds: Any, causal: bool, key_counts: Tensor | None
+    ) -> Tensor:
+        p, flash = seeded(call.dropout, q), torch.ops.aten._flash_attention_forward
+        options = {"scale": call.scale, "seqused_k": key_counts}
+        return flash(q, call.k, call.v, *bounds, p, causal, False, **options)[0]
+
+
+class Efficient(_Ragged):
+    """The memory-efficient kernel, which also serves fp32 and GPUs before compute capability 8."""
+
+    name = "efficient"
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        is_old = self.ops.capability < (8, 0)
+        return {
+            "needs a GPU": not self.ops.on_gpu,
+            "needs fp32, fp16 or, from compute capability 8.0, bf16": needs.dtype == "float64"
+            or (needs.dtype == "bfloat16" and is_old),
+            "needs a head width that is a multiple of 8": needs.head_dim % 8 > 0,
+            "takes no bias": needs.bias,
+            "has no dropout": needs.dropout,
+            "has no backward pass over a cache": needs.cached and needs.backward,
+        }
+
+    def dense(self, call: Dense) -> Tensor:
+        return SDPA(self.ops).dense(call)
+
+    def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
+        sequences, k, v = call.sequences, call.k, call.v
+        if (group := q.shape[1] // k.shape[1]) > 1:  # it knows no groups
+            k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        # No mask, or a causal one from the top left or from the bottom right corner.
+        mask = (1 if sequences.queries == sequences.keys else 2) if sequences.needs_mask else 0
+        for_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
+        out, *_ = torch.ops.aten._efficient_attention_forward(
+            *(q[None], k[None], v[None], None, *bounds, 0.0, mask, for_backward),
+            scale=call.scale,
+            seqlen_k=key_counts,
+        )
+        return out.squeeze(0)

@@ -1,0 +1,35 @@
+"""From the `device` setting to the GPU that this rank computes on."""
+
+from __future__ import annotations
+
+import re
+
+from polyshard.core.errors import InputError, suggest
+from polyshard.core.job import Job
+
+
+def check_device(device: object) -> str:
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", device):
+        choices = suggest(str(device), ["auto", "cpu", "cuda", "cuda:0"])
+        raise InputError(f"unknown device {device!r}; {choices}")
+    return device
+
+
+def choose_gpu(device: str, job: Job, count: int, framework: str) -> int | None:
+    """The index of this rank's GPU among the `count` that it sees, or None for the CPU."""
+    if device == "cpu" or (device == "auto" and count == 0):
+        return None
+    if number := device.partition(":")[2]:
+        if int(number) >= count:
+            raise InputError(
+                f"device is {device!r}, and {framework} sees {count} GPU(s); "
+                f"use device {'cuda:0' if count else 'cpu'!r}"
+            )
+        return int(number)
+    if count < (needed := job.least_gpus or job.local_size):
+        shared = ", or 'cuda:0' to put them all on one GPU" if count else ""
+        raise InputError(
+            f"device is {device!r}, which needs a GPU for each of this host's {needed} rank(s), "
+            f"and {framework} sees {count}; use device 'cpu'{shared}"
+        )
+    return job.local_rank % count  # a rank that sees only its own GPU knows it as the first
