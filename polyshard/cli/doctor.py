@@ -8,7 +8,7 @@ from polyshard.training.console import stdout
 
 
 def doctor() -> None:
-    """Show which backends work here, and how to fix those that do not."""
+    """Show which backends and kernels work here, and how to fix those that do not."""
     from polyshard.training.probe import probe_backends
 
     stdout.print(
@@ -17,10 +17,14 @@ def doctor() -> None:
     findings = probe_backends()
     for finding in findings:
         verdict, style = ("ok", "green") if finding.fix is None else ("unavailable", "red")
+        if finding.faults:
+            verdict, style = "faulty", "red"
         stdout.print(f"{finding.name:<8} ", end="")
         stdout.print(verdict, style=style, end="")
         stdout.print(f": {finding.detail}", soft_wrap=True)
-        if finding.fix:
-            stdout.print(f"{'':<8} fix: {finding.fix}", soft_wrap=True)
-    if all(finding.fix for finding in findings):
+        lines = [f"fix: {finding.fix}"] if finding.fix else []
+        lines += [f"kernels that equal their plain forms {finding.kernels}"] * bool(finding.kernels)
+        for line in [*lines, *(f"kernel {fault}" for fault in finding.faults)]:
+            stdout.print(f"{'':<8} {line}", soft_wrap=True)
+    if all(finding.fix for finding in findings) or any(finding.faults for finding in findings):
         raise typer.Exit(1)

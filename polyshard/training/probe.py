@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.util import find_spec
 
 import numpy as np
 
+from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.registry import BackendPlugin, find_backend
 from polyshard.models import find_plugins
+from polyshard.training.kernel_checks import check_kernels
 
-_TIMEOUT_SECONDS = 120
+_TIMEOUT_SECONDS = 600  # on a GPU it compiles every fused kernel in every precision
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,8 @@ class Finding:
     name: str
     detail: str
     fix: str | None = None  # None if it works
+    kernels: str = ""  # those that equal their plain forms
+    faults: Sequence[str] = ()  # of the others, each with its fix
 
 
 def probe_backends() -> list[Finding]:
@@ -44,23 +50,37 @@ def _probe(plugin: BackendPlugin) -> Finding:
             command, capture_output=True, text=True, env=alone, timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
-        return Finding(plugin.name, f"did not start within {_TIMEOUT_SECONDS} s", plugin.fix)
+        return Finding(plugin.name, f"did not answer within {_TIMEOUT_SECONDS} s", plugin.fix)
     if done.returncode == 0:
-        return Finding(plugin.name, done.stdout.strip().splitlines()[-1])
+        return Finding(**json.loads(done.stdout.strip().splitlines()[-1]))
     lines = done.stderr.strip().splitlines() or [f"ended with status {done.returncode}"]
     return Finding(plugin.name, lines[-1], plugin.fix)
 
 
-def _try(name: str) -> str:
-    backend = find_backend(name).load(Job())(Job(), "auto")
+def _try(name: str) -> Finding:
+    kind = find_backend(name).load(Job())
+    try:
+        backend, plain = kind(Job(), "auto"), kind(Job(), "auto")
+    except InputError as error:  # such as a build without kernels for this GPU
+        cause, _, fix = str(error).partition("; ")
+        return Finding(name, cause, fix)
     ones = backend.tensor(np.ones((2, 2), np.float32))
     if backend.numpy(backend.matmul(ones, ones)).sum() != 8:
         sys.exit("it multiplies matrices wrongly")
     gpus = [f"cuda:{i} ({gpu})" for i, gpu in enumerate(backend.gpus())]
     note = "" if backend.trains else "; inference only"
-    return f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}{note}"
+    detail = f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}{note}"
+
+    plain.use_plain_kernels()
+    outcomes, faults = list(check_kernels(backend, plain)), dict[str, str]()
+    for outcome in (outcome for outcome in outcomes if outcome.fault):
+        fix = 'attention = "blockwise"' if outcome.is_attention else 'kernels = "plain"'
+        faults.setdefault(outcome.kernel, f"{outcome.kernel} {outcome.fault}; set {fix}")
+    equal = ", ".join(dict.fromkeys(each.kernel for each in outcomes if each.kernel not in faults))
+    where = f"on {backend.device}, in {', '.join(backend.precisions())}"
+    return Finding(name, detail, None, equal and f"{where}: {equal}", list(faults.values()))
 
 
 if __name__ == "__main__":
     del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
-    print(_try(sys.argv[1]))
+    print(json.dumps(asdict(_try(sys.argv[1]))))

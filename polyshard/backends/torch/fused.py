@@ -29,7 +29,6 @@ _OPTIONS = {
     "triton.autotune_pointwise": False,
     "dynamic_scale_rblock": False,
     "deterministic": True,
-    "max_pointwise_cat_inputs": 0,  # or each half of a concatenation would read the inputs again
     "compile_threads": 1,  # a pool of workers takes longer to start than these take to compile
 }
 # Every width and type is compiled once, and a process may hold many models.
