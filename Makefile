@@ -8,7 +8,7 @@ PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint check test test-all test-kills test-two-hosts test-paddle-gpu
-.PHONY: bench bench-memory gpu pins
+.PHONY: test-versions bench bench-gpu-costs bench-memory gpu pins
 
 setup: $(READY)
 
@@ -33,9 +33,13 @@ test: lint
 test-all: lint
 	$(PYTEST) --every-case
 
-# The whole table, or some rows, as with ROWS="torch tp".
+# The whole table, or some rows, as with ROWS="torch tp". PRECISION may be bf16.
+PRECISION ?= fp32
 bench: .venv/paddleformers
-	$(BIN)/python benchmarks/table.py $(ROWS)
+	$(BIN)/python benchmarks/table.py --precision $(PRECISION) $(ROWS)
+
+bench-gpu-costs: setup
+	$(BIN)/python benchmarks/gpu_costs.py
 
 # A peer. It imports pip without declaring it.
 .venv/paddleformers: | setup
@@ -45,6 +49,10 @@ bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/state_memory.py
 	$(BIN)/python benchmarks/data_scale.py
+
+# The main job in fresh environments: the newest versions, the oldest, and some between.
+test-versions: setup
+	$(PYTEST) --every-case tests/test_install.py
 
 test-kills: setup
 	$(BIN)/python scripts/kill_ranks.py --backends "$(BACKENDS)"
@@ -61,10 +69,12 @@ test-paddle-gpu: setup
 	POLYSHARD_BACKENDS=paddle POLYSHARD_DEVICE=auto $(PADDLE_GPU)/bin/python -m pytest --every-case \
 		polyshard_conformance tests/models/test_parity.py
 
-# With PYTHON=..., in an environment of your own that has torch, pytest and this package's needs.
-gpu: $(if $(PYTHON),,setup)
-	$(or $(PYTHON),$(BIN)/python) -m pytest -m gpu tests/gpu
-	PYTHONPATH=. $(or $(PYTHON),$(BIN)/python) benchmarks/attention_speed.py
+# It installs nothing and needs no network. PYTHON names an environment with torch, transformers,
+# pytest, hypothesis and this package's dependencies.
+PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,python3)
+REPORT ?= gpu-report.md
+gpu:
+	$(PYTHON) scripts/check_gpu.py --report "$(REPORT)" $(GPU_OPTIONS)
 
 # After a change to the dependencies in pyproject.toml.
 pins: setup

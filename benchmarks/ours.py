@@ -5,12 +5,29 @@ from work import BETAS, CLIP, DECAY, EPS, LR
 
 import polyshard
 from polyshard.core.batch import Sample, shift
+from polyshard.models.build import unfilled
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
+from polyshard.weights.stored import open_store
+from polyshard.weights.tensors import Weights
+
+
+def samples(work, spec, number):
+    def sample(i, ids, real, labels, positions):
+        if not work.targets:
+            return Sample(i, ids[real], positions[real], shift(labels[real]))
+        source, labels = Sample(i, ids[real], positions[real], None), labels[labels >= 0]
+        return Sample(i, spec.shift_right(labels), np.arange(len(labels)), labels, source)
+
+    rows = zip(*work.batch(number, spec.vocab_size), work.positions(number), strict=True)
+    return [sample(i, *row) for i, row in enumerate(rows)]
 
 
 def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees):
-    model = polyshard.load(work.folder, polyshard.init(backend, device=work.device, **degrees))
+    mesh, store = polyshard.init(backend, device=work.device, **degrees), open_store(work.folder)
+    mesh.backend.check_precision(work.precision)
+    model = unfilled(spec := store.spec(), mesh.but(precision=work.precision))
+    model.eval()  # as the peers load theirs: without dropout
     settings = {
         "lr": LR,
         "betas": list(BETAS),
@@ -20,21 +37,13 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees
     }
     size = micro_batch_size or len(work.lengths)
     config = TrainConfig(**settings, lr_schedule="constant", micro_batch_size=size, compile=compile)
-    trainer, spec = Trainer(model, config), model.spec
+    trainer = Trainer(model, config)
+    Weights(store, spec).fill(trainer.masters.weights)
+    trainer.masters.publish()
     last = trainer.masters.weights[-1]
 
-    def sample(i, ids, real, labels):
-        whole = Sample(
-            i, ids[real], np.arange(real.sum()), shift(labels[real]) if not work.targets else None
-        )
-        if not work.targets:
-            return whole
-        labels = labels[labels >= 0]
-        return Sample(i, spec.shift_right(labels), np.arange(len(labels)), labels, whole)
-
     def step(number):
-        rows = zip(*work.batch(number, spec.vocab_size), strict=True)
-        metrics = trainer.step(number, [sample(i, *row) for i, row in enumerate(rows)])
+        metrics = trainer.step(number, samples(work, spec, number))
         model.ops.numpy(last.tensor[:1])  # waits for a framework that queues its work
         step.flops = metrics.flops_per_s / metrics.tokens_per_s * work.tokens
         return metrics.loss
@@ -43,7 +52,8 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees
 
 
 def generate(work):
-    model = polyshard.load(work.folder, polyshard.init("torch", device=work.device))
+    mesh = polyshard.init("torch", device=work.device)
+    model = polyshard.load(work.folder, mesh, precision=work.precision)
 
     def step(number):
         prompts = work.batch(number, model.spec.vocab_size)[0]

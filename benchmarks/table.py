@@ -15,9 +15,10 @@ import paddleformers_peer
 import torch
 import transformers
 from side import Side
-from work import works
+from work import TOLERANCES, works
 
 from polyshard.core import host
+from polyshard.core.backend import DTYPES
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,15 @@ ROWS = {
 }
 
 
-def matmul_rate(device):
-    """The best FLOP/s in fp32 of any routine that PyTorch has here, over a few shapes."""
+def matmul_rate(device, precision):
+    """The best FLOP/s of any routine that PyTorch has here, over a few shapes."""
     shapes = [(2048, 512, 2816), (1536,) * 3] if device == "cpu" else [(8192,) * 3]
     routines, best = [torch.nn.functional.linear], 0
-    if device == "cpu" and torch.backends.mkldnn.is_available():
+    dtype = getattr(torch, DTYPES[precision])
+    if (device, precision) == ("cpu", "fp32") and torch.backends.mkldnn.is_available():
         routines.append(lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
     for rows, inner, columns in shapes:
-        a, b = (torch.randn(n, inner, device=device) for n in (rows, columns))
+        a, b = (torch.randn(n, inner, dtype=dtype, device=device) for n in (rows, columns))
         for routine in routines * 8:
             start = time.perf_counter()
             routine(a, b)[0, 0].item()
@@ -91,10 +93,15 @@ def measure(row, work, rounds, rate):
     (results, seconds, flops, peaks), (expected, slower, _, higher) = (
         zip(*each, strict=True) for each in steps.values()
     )
-    if work.new_tokens:
-        assert results == expected, "the two picked different tokens"
+    if work.new_tokens:  # in bf16, rounding soon decides a near tie, and the texts then part
+        compared = slice(None if work.precision == "fp32" else 1)
+        picks = ([tokens[compared] for tokens in each] for each in (results, expected))
+        assert next(picks) == next(picks), "the two picked different tokens"
     else:
-        np.testing.assert_allclose(results, expected, 1e-4, err_msg="the two did different work")
+        tolerance = TOLERANCES[work.precision]
+        np.testing.assert_allclose(
+            results, expected, tolerance, err_msg="the two did different work"
+        )
     if work.counts_memory:
         a, b = ((each[-1] - state) / 2**20 for each in (peaks, higher))
         return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", ""
@@ -115,6 +122,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--precision", choices=list(TOLERANCES), default="fp32")
     parser.add_argument("--rounds", type=int, help="by default 7, or 3 for the slowest rows")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
@@ -127,13 +135,16 @@ def main():
         row = ROWS[name]
         if not find_spec(backend := row.ours.get("backend", "torch")):
             print(f"{name:<18}needs {backend}")
+        elif backend != "torch" and options.precision != "fp32":
+            print(f"{name:<18}has a peer in fp32 only")
         elif row.peer.startswith("paddleformers") and not paddleformers_peer.FOLDER.exists():
             print(f"{name:<18}needs PaddleFormers, which make bench installs")
         elif on_gpu and torch.cuda.device_count() < row.ranks:
             print(f"{name:<18}needs {row.ranks} GPUs")
         else:
-            work = replace(works(on_gpu)[row.work], device=options.device)
-            best = matmul_rate(options.device) * (row.ranks if on_gpu else 1)
+            where = {"device": options.device, "precision": options.precision}
+            work = replace(works(on_gpu)[row.work], **where)
+            best = matmul_rate(**where) * (row.ranks if on_gpu else 1)
             print(line(name, *measure(row, work, options.rounds or row.rounds, best)), flush=True)
 
 

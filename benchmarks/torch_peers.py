@@ -9,23 +9,27 @@ from work import BETAS, CLIP, DECAY, EPS, LR
 
 
 def _device(work):
-    return torch.device("cpu" if work.device == "cpu" else f"cuda:{os.environ['LOCAL_RANK']}")
+    return torch.device("cpu" if work.device == "cpu" else f"cuda:{os.getenv('LOCAL_RANK', '0')}")
 
 
-def _load(work):
+def _autocast(work):
+    return torch.autocast(work.device, torch.bfloat16, enabled=work.precision == "bf16")
+
+
+def _load(work, dtype=torch.float32):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForSeq2SeqLM if work.targets else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(work.folder, dtype=torch.float32, attn_implementation="sdpa")
+    model = auto.from_pretrained(work.folder, dtype=dtype, attn_implementation="sdpa")
     return model.to(_device(work))
 
 
 def _inputs(work, model, number, rows=slice(None)):
-    ids, mask, labels = (
-        torch.tensor(x[rows], device=_device(work))
-        for x in work.batch(number, model.config.vocab_size)
-    )
-    return {"input_ids": ids, "attention_mask": None if mask.all() else mask, "labels": labels}
+    ids, mask, labels = (x[rows] for x in work.batch(number, model.config.vocab_size))
+    inputs = {"input_ids": ids, "labels": labels} | ({} if mask.all() else {"attention_mask": mask})
+    if work.is_packed:  # from which transformers tells the documents apart
+        inputs["position_ids"] = work.positions(number)[rows]
+    return {name: torch.tensor(x, device=_device(work)) for name, x in inputs.items()}
 
 
 def _adamw(parameters):
@@ -49,21 +53,28 @@ def _update(optimizer, over_stages=False):
     optimizer.zero_grad()
 
 
-def _steps(work, model, call, rows=slice(None)):
+def _steps(work, model, call, rows=slice(None), micro_batch_size=None):
     optimizer = _adamw(model.parameters())
 
     def step(number):
-        loss = call(**_inputs(work, model, number, rows), use_cache=False).loss
-        loss.backward()
+        inputs, total = _inputs(work, model, number, rows), 0
+        size = micro_batch_size or len(inputs["labels"])
+        count = {"num_items_in_batch": (inputs["labels"] >= 0).sum()} if micro_batch_size else {}
+        for parts in zip(*(x.split(size) for x in inputs.values()), strict=True):
+            with _autocast(work):
+                loss = call(**dict(zip(inputs, parts, strict=True)), **count, use_cache=False).loss
+            loss.backward()
+            total += loss.detach()
         _update(optimizer)
-        return loss.item()
+        return total.item()
 
     return step
 
 
-def train(work, compile=False):
+def train(work, compile=False, micro_batch_size=None):
     model = _load(work)
-    return _steps(work, model, torch.compile(model) if compile else model)
+    call = torch.compile(model) if compile else model
+    return _steps(work, model, call, micro_batch_size=micro_batch_size)
 
 
 def data_parallel(work):
@@ -113,6 +124,7 @@ def pipeline(work, micro_batch_size):
             self.body.layers = layers[cut:] if is_last else layers[:cut]
             setattr(self.body, "embed_tokens" if is_last else "norm", torch.nn.Identity())
 
+        @_autocast(work)
         def forward(self, x):
             inputs = {"inputs_embeds" if is_last else "input_ids": x}
             return self.head(self.body(**inputs, use_cache=False).last_hidden_state)
@@ -137,7 +149,8 @@ def pipeline(work, micro_batch_size):
 
 
 def generate(work):
-    model, count = _load(work), work.new_tokens
+    dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32
+    model, count = _load(work, dtype), work.new_tokens
     model.generation_config.eos_token_id = None
 
     def step(number):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 LR, BETAS, EPS, DECAY, CLIP = 3e-4, (0.9, 0.95), 1e-8, 0.1, 1.0
+TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # of the relative difference between two sides' losses
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,18 @@ class Work:
     counts_memory: bool = False
     folder: str = field(default="", compare=False)  # where the model is saved
     device: str = "cpu"
+    precision: str = "fp32"  # training keeps fp32 master weights on both sides
+    is_packed: bool = False  # with several documents in each row
 
     @property
     def tokens(self):
         return self.new_tokens or sum(self.lengths) + sum(self.targets)
+
+    def positions(self, step):
+        rows, length = len(self.lengths), max(self.lengths)
+        if self.is_packed:
+            return packed_positions(rows, length, step)
+        return np.tile(np.arange(length), (rows, 1))
 
     def batch(self, step, vocab_size):
         """Token ids, their mask, and labels as transformers takes them."""
@@ -27,7 +36,7 @@ class Work:
         ids = rng.integers(2, vocab_size, (len(self.lengths), max(self.lengths)))
         mask = np.arange(ids.shape[1]) < np.array(self.lengths)[:, None]
         if not self.targets:
-            return ids, mask, np.where(mask, ids, -100)
+            return ids, mask, np.where(mask & (self.positions(step) > 0), ids, -100)
         labels = rng.integers(2, vocab_size, (len(ids), max(self.targets)))
         real = np.arange(labels.shape[1]) < np.array(self.targets)[:, None]
         return ids, mask, np.where(real, labels, -100)
@@ -37,6 +46,22 @@ def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
     names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
     names += " num_key_value_heads vocab_size"
     return dict(zip(names.split(), (hidden, mlp, layers, heads, kv_heads, vocab_size), strict=True))
+
+
+LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256) | {
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131072,
+}
+
+
+def packed_positions(rows, length, seed=0):
+    """Of rows that are full of documents, whose lengths vary as those of real ones do."""
+    rng, positions = np.random.default_rng(seed), []
+    for _ in range(rows):
+        sizes = rng.lognormal(np.log(length / 8), 1, length).astype(int) + 2
+        sizes = sizes[: np.searchsorted(sizes.cumsum(), length) + 1]
+        positions.append(np.concatenate([np.arange(size) for size in sizes])[:length])
+    return np.array(positions)
 
 
 def works(on_gpu):

@@ -112,6 +112,21 @@ def _meanwhile(mesh):
     return [ops.numpy(wait()) for wait in waits], told
 
 
+def _into_place(mesh):
+    ops, tp = mesh.backend, mesh.tp
+    whole, x = ops.parameter((4, 3)), ops.tensor(random(2, 3, seed=mesh.rank))
+    waits = [tp.begin_all_gather(x, whole)]
+    waits += [tp.begin_send(x, 1) if tp.rank == 0 else tp.begin_recv([2, 3], x, 0)]
+    _, received = (wait() for wait in waits)
+    return ops.numpy(whole), ops.numpy(received if tp.rank else x)
+
+
+def test_gathering_into_a_parameter_while_a_message_travels(ranks):
+    for whole, message in ranks.run("tp=2", _into_place):
+        assert_close(whole, np.concatenate([random(2, 3, seed=0), random(2, 3, seed=1)]), 0)
+        assert_close(message, random(2, 3, seed=0), 0)
+
+
 def test_collectives_that_are_begun_and_awaited_later(ranks):
     total = random(2, 5, seed=0) + random(2, 5, seed=1)
     for rank, ((whole, mine), told) in enumerate(ranks.run("tp=2", _meanwhile)):

@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import polyshard
 from polyshard.cli import app
 from polyshard.core.errors import InputError
 from polyshard.core.module import Parameter
@@ -24,6 +26,30 @@ def dealt(value):
 
 def long(value):
     return pytest.param(value, marks=pytest.mark.long)
+
+
+def as_if_on_a_gpu(backend, capability=(8, 0), **options):
+    """A mesh whose backend takes a GPU's routes, with tensors that are on the CPU all the same."""
+    mesh = polyshard.init(backend, device="cpu", **options)
+    mesh.backend.on_gpu, mesh.backend.capability = True, capability
+    mesh.backend.peak_memory = lambda: 0
+    return mesh
+
+
+@contextmanager
+def recorded(*functions, note=lambda arguments, keywords: (arguments, keywords)):
+    """A list that gets a note of each call of those of torch's functions."""
+    from torch.overrides import TorchFunctionMode
+
+    class Recorder(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function in functions:
+                notes.append(note(args, kwargs or {}))
+            return function(*args, **(kwargs or {}))
+
+    notes = []
+    with Recorder():
+        yield notes
 
 
 def parameters_of(layer):

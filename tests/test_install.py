@@ -1,12 +1,18 @@
-"""The package as users get it: outside the checkout, with one backend's extra alone."""
+"""The package as users get it: outside the checkout, with no pins, and with one backend alone.
+
+`make test-versions` runs every case.
+"""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 from uv import find_uv_bin
 
 from polyshard_conformance.fixtures import BACKENDS
@@ -15,10 +21,19 @@ from tests.helpers import long
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
 
+FRAMEWORKS = {"torch", "paddle", "oneflow"}
+OLDEST, NEWER = sys.executable, ">=3.11"  # Pythons; make setup takes 3.10 where there is one
+CONFIG = """
+out = "run"
+model.from = "{}"
+data = {{path = "{}", seq_len = 32}}
+train = {{steps = 3, batch_size = 2, lr = 1e-4, precision = "{}"}}
+"""
+
 
 def run(*command, cwd):
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr
     return done.stdout
 
 
@@ -36,34 +51,115 @@ def origins(tmp_path_factory):
     return next(source.glob("dist/*.whl")).as_uri(), f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("name", [name if name == "torch" else long(name) for name in BACKENDS])
-def test_it_trains_resumes_exports_and_generates(name, origins, tmp_path):
-    uv, venv, (wheel, git) = find_uv_bin(), tmp_path / "venv", origins
-    python = sys.executable if name == "oneflow" else ">=3.11,<3.14"
-    run(uv, "venv", "--python", python, venv, cwd=tmp_path)
+class Environment:
+    """A fresh one in `folder`, where its commands also run."""
 
-    def install(url):
-        options = ("--python", venv, "--constraint", ROOT / "constraints.txt")
-        package = ("--reinstall-package", "polyshard", f"polyshard[{name}] @ {url}")
-        run(uv, "pip", "install", *options, *package, cwd=tmp_path)
+    def __init__(self, folder, python):
+        self.folder, self.venv = folder, folder / "venv"
+        run(find_uv_bin(), "venv", "--python", python, self.venv, cwd=folder)
 
-    def polyshard(*arguments):
-        return run(venv / "bin/polyshard", *arguments, cwd=tmp_path)
+    def install(self, url, extras, *more):
+        options = "--python", self.venv, "--compile-bytecode", *more
+        run(
+            find_uv_bin(),
+            "pip",
+            "install",
+            *options,
+            f"polyshard[{extras}] @ {url}",
+            cwd=self.folder,
+        )
 
-    where = (f"--backend={name}", "--device=cpu")
-    settings = (f"data.path={ROOT / 'LICENSE'}", "out=run", "train.steps=12", "data.seq_len=32")
-    train = ("train", ROOT / "examples/tiny-llama.toml", *settings, *where)
-    install(git if name == "torch" else wheel)
-    polyshard(*train, "train.stop_after=6")
-    install(wheel)
-    assert polyshard(*train, "--pp=2").startswith("step 12: loss")
-    lines = (tmp_path / "run/metrics.jsonl").read_text().splitlines()
-    assert json.loads(lines[-1])["loss"] < json.loads(lines[0])["loss"] - 1
-    polyshard("export", "run", "exported")
-    generated = polyshard(
-        "generate", "exported", "--prompt=a", "--max-new-tokens=3", "--json", *where
+    def python(self, *arguments):
+        return run(self.venv / "bin/python", *arguments, cwd=self.folder)
+
+    def __call__(self, *arguments):
+        return run(self.venv / "bin/polyshard", *arguments, cwd=self.folder)
+
+    @property
+    def frameworks(self):
+        return {path.name for path in self.venv.glob("lib/*/site-packages/*")} & FRAMEWORKS
+
+
+@pytest.fixture
+def fresh(tmp_path):
+    yield lambda python: Environment(tmp_path, python)
+    shutil.rmtree(tmp_path / "venv", ignore_errors=True)
+
+
+def oldest():
+    """The least version of everything that pyproject.toml gives a range."""
+    text = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0]
+    return "\n".join(f"{n}=={v}" for n, v in re.findall(r'"([\w-]+)>=([\d.]+)', text))
+
+
+def main_job(polyshard, model, backend, precision, *settings):
+    """Fine-tune on real text, resume on another layout, evaluate, export and generate."""
+    where, text = (f"--backend={backend}", "--device=cpu"), ROOT / "LICENSE"
+    (polyshard.folder / "run.toml").write_text(CONFIG.format(model, text, precision))
+    (polyshard.folder / "short.txt").write_text(text.read_text()[:1200])
+    polyshard("train", "run.toml", *where, "train.stop_after=2", *settings)
+    assert polyshard("train", "run.toml", *where, "--pp=2").startswith("step 3: loss")
+    polyshard("export", "run", "exported", f"--dtype={precision}")
+
+    using = *where, f"--precision={precision}", "--json"
+    before, after = (
+        json.loads(polyshard("eval", source, "--data=short.txt", "--seq-len=64", *using))["loss"]
+        for source in (model, "exported")
     )
-    assert len(json.loads(generated)["ids"]) == 3
-    installed = {path.name for path in venv.glob("lib/*/site-packages/*")}
-    assert installed & {"torch", "paddle", "oneflow"} == {name}
-    shutil.rmtree(venv)
+    assert after < before < 6
+    prompt = "--prompt=The capital of France is", "--max-new-tokens=4"
+    assert re.match(r" \w+", json.loads(polyshard("generate", "exported", *prompt, *using))["text"])
+
+
+@pytest.mark.parametrize(
+    "versions", ["newest", long("newest-from-git"), long("torch-2.11"), long("oldest")]
+)
+def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
+    (wheel, git), polyshard = origins, fresh(OLDEST if versions == "oldest" else NEWER)
+    (tmp_path / "pins").write_text(
+        {"oldest": oldest(), "torch-2.11": "torch==2.11.*"}.get(versions, "")
+    )
+    polyshard.install(git if "git" in versions else wheel, "torch", "--constraint=pins")
+    assert polyshard.frameworks == {"torch"}
+    main_job(polyshard, "HuggingFaceTB/SmolLM2-135M", "torch", "bf16", "train.compile=true")
+    if request.config.getoption("every_case"):
+        assert "kernels that equal their plain forms" in polyshard("doctor")
+        print(polyshard.python(ROOT / "benchmarks/gpu_costs.py"))
+
+
+@pytest.mark.skipif("paddle" not in BACKENDS, reason="it is not among the backends to test")
+@pytest.mark.parametrize("versions", ["newest", long("oldest")])
+def test_paddle_alone(versions, origins, fresh, tmp_path, request):
+    polyshard = fresh(OLDEST if versions == "oldest" else NEWER)
+    (tmp_path / "pins").write_text(oldest() if versions == "oldest" else "")
+    polyshard.install(origins[0], "paddle", "--constraint=pins")
+    assert polyshard.frameworks == {"paddle"}
+    prompt = "--prompt=The capital of France is", "--max-new-tokens=3", "--backend=paddle"
+    assert polyshard("generate", "distilbert/distilgpt2", *prompt) == " the capital of\n"
+    if request.config.getoption("every_case"):
+        main_job(polyshard, "distilbert/distilgpt2", "paddle", "fp32")
+
+
+@pytest.mark.long
+@pytest.mark.only("oneflow")
+def test_oneflow_alone(backend, origins, fresh):
+    (polyshard := fresh(OLDEST)).install(origins[0], backend)
+    assert polyshard.frameworks == {backend}
+    main_job(polyshard, "distilbert/distilgpt2", backend, "fp32")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("versions", ["newest", "oldest"])
+def test_the_other_extras(versions, origins, fresh, tmp_path):
+    polyshard = fresh(OLDEST if versions == "oldest" else NEWER)
+    needed_newer = r"(huggingface-hub|tokenizers)==.*"  # by every transformers that we take
+    (tmp_path / "pins").write_text(re.sub(needed_newer, "", oldest()) * (versions == "oldest"))
+    extras = "torch,transformers,parquet,plot,tensorboard,conformance"
+    polyshard.install(origins[0], extras, "--constraint=pins")
+    parquet.write_table(pyarrow.table({"text": ["ab " * 99]}), tmp_path / "a.parquet")
+    config, settings = ROOT / "examples/tiny-llama.toml", ("data.path=a.parquet", "data.seq_len=16")
+    polyshard("train", config, *settings, "out=run", "train.steps=2", "train.tensorboard=true")
+    assert (tmp_path / "run/loss.png").exists()
+    assert any((tmp_path / "run/tensorboard").iterdir())
+    polyshard("parity", config, *settings, "--on=transformers", "--on=torch:tp=2")
+    polyshard.python("-m", "polyshard_conformance", "torch", "-q")

@@ -1,10 +1,8 @@
 """The GPU code paths, as far as a machine without a GPU can follow them."""
 
-import ast
 import subprocess
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +13,9 @@ from polyshard.core.attention.cache import Cache
 from polyshard.core.batch import Batch, Sample, Step
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.fixtures import BACKENDS
-from tests.helpers import long
+from tests.helpers import as_if_on_a_gpu, long, recorded
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and CUDA builds are Linux's")
-
-
-def as_if_on_a_gpu(backend, **options):
-    mesh = polyshard.init(backend, device="cpu", **options)
-    mesh.backend.on_gpu, mesh.backend.capability = True, (8, 0)
-    return mesh
 
 
 @on_linux
@@ -35,18 +27,6 @@ def test_flash_attn_equals_fp64_under_tritons_interpreter(draws):
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400
     )
     assert done.returncode == 0, done.stderr[-3000:]
-
-
-@on_linux
-def test_flash_attns_norm_takes_our_arguments():
-    """Its module asks for a GPU when imported, so this reads it instead."""
-    source = Path(find_spec("flash_attn").origin).parent / "ops/triton/layer_norm.py"
-    (function,) = (
-        n for n in ast.parse(source.read_text()).body if getattr(n, "name", "") == "rms_norm_fn"
-    )
-    names = [argument.arg for argument in function.args.args]
-    assert names[: -len(function.args.defaults)] == ["x", "weight", "bias"]
-    assert "eps" in names
 
 
 def test_sdpas_gpu_layouts_equal_fp64():
@@ -94,6 +74,20 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
     assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
     assert all(x.is_cuda for x in outputs)
     assert {kernel.name for kernel in mesh.attend.chosen.values()} == used
+
+
+@on_linux
+def test_an_array_reaches_the_gpu_through_pinned_memory_without_blocking():
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    ops = as_if_on_a_gpu("torch").backend
+    ops.device = "cuda:0"
+    with FakeTensorMode(), recorded(torch.empty, torch.Tensor.to) as calls:
+        assert ops.tensor(np.arange(5)).is_cuda
+    (_, allocation), (_, copy) = calls
+    assert allocation["pin_memory"]
+    assert copy["non_blocking"]
 
 
 MISSING_KERNEL = {

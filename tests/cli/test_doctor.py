@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -38,9 +40,47 @@ def test_doctor_gives_versions_devices_causes_and_fixes(with_plugins):
     assert done.returncode == 0
     assert all(f"{name} ok: version " in report for name in BACKENDS)
     assert report.count("devices: cpu") >= len(BACKENDS)
+    assert report.count("kernels that equal their plain forms on cpu") == len(BACKENDS)
     assert "absent unavailable: no_such_module is not installed fix: install absent" in report
     assert "libabsent.so: cannot open shared object file fix: install damaged" in report
     assert "broken unavailable: ZeroDivisionError" in report
+
+
+FAULTY = """
+from polyshard.plugins import BackendPlugin, hookimpl
+
+def load(job):
+    from polyshard_numpy import NumPy
+
+    class Faulty(NumPy):
+        def swiglu(self, x):
+            return super().swiglu(x) * 1.001
+
+        def rope(self, x, cos, sin):
+            raise OSError("no such kernel")
+
+        def rms_norm(self, x, weight, eps):
+            return x / ((x * x).mean(-1, keepdims=True) + eps) ** 0.5 * weight
+
+    return Faulty
+
+@hookimpl
+def polyshard_backend():
+    return BackendPlugin("damaged", "numpy", "", load, trains=False)
+"""
+
+
+def test_doctor_names_each_kernel_that_differs(with_plugins, project):
+    (project / "damaged.py").write_text(FAULTY)
+    shutil.copy(Path(__file__).parents[2] / "examples/numpy_backend/polyshard_numpy.py", project)
+    blocked = "import sys; sys.modules.update(torch=None, paddle=None, oneflow=None)"
+    (project / "sitecustomize.py").write_text(blocked)
+    done = cli("doctor", env=with_plugins)
+    report = " ".join(done.stdout.split())
+    assert done.returncode == 1
+    assert "damaged faulty: " in report
+    assert "plain forms on cpu, in fp32: rms_norm kernel rope fails in fp32 (OSError(" in report
+    assert 'kernel swiglu differs by 1.0e-03 in fp32; set kernels = "plain"' in report
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,27 @@ VOCAB, ROWS = 101, 2 * loss.CHUNK_ROWS + 90  # three chunks, the last one short
 TARGETS = np.where(np.arange(ROWS) % 11, np.arange(ROWS) * 67 % VOCAB, -100)
 
 
+def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(monkeypatch):
+    import torch
+
+    mesh = polyshard.init("torch", device="cpu").but(precision="bf16")
+    x, weight = (torch.tensor(random(n, 16)).bfloat16() for n in (1024, VOCAB))
+    targets = np.arange(1024) * 67 % VOCAB
+    exact = weight.double().requires_grad_()
+    torch.nn.functional.cross_entropy(x.double() @ exact.T, torch.tensor(targets)).backward()
+
+    def error(chunk):
+        monkeypatch.setattr(loss, "CHUNK_ROWS", chunk)
+        head = loss.LMHead(mesh, 16, VOCAB, 0)
+        head.weight.data.copy_(weight)
+        batch = Batch([Sample(0, targets, targets, targets)], Step(target_count=1024))
+        head(x, batch).backward()
+        return ((head.weight.grad - exact.grad).norm() / exact.grad.norm()).item()
+
+    monkeypatch.setattr(loss, "CHUNK_LOGITS_CPU", 0)
+    assert error(8) < 1.1 * error(1024) < 0.01
+
+
 def _head(mesh, upstream):
     ops, head = mesh.backend, loss.LMHead(mesh, 4, VOCAB, 0)
     parameters_of(head)[0].fill(lambda piece: random(VOCAB, 4)[piece.index])

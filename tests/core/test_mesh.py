@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import polyshard
+from polyshard.core import registry
 from polyshard.core.blueprint import blueprint
+from polyshard.core.devices import choose_gpu
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job, cores
 from polyshard.core.mesh import join
@@ -26,6 +28,9 @@ def test_tensor_parallel_ranks_are_neighbours():
         ({"tp": 2, "pp": 2}, "needs 4 rank.*has 1.*polyshard launch --nproc 4"),
         ({"dp": 0}, "dp is 0"),
         ({"device": "tpu"}, "choose from auto, cpu, cuda"),
+        ({"device": "cuda:x"}, "unknown device 'cuda:x'; did you mean 'cuda:0'"),
+        ({"device": "cuda:99"}, r"device is 'cuda:99', and torch sees \d+ GPU"),
+        ({"kernels": "fused"}, "kernels is 'fused'; choose from auto, plain"),
     ],
 )
 def test_mistakes_are_named(arguments, message):
@@ -113,6 +118,43 @@ def test_other_launchers_variables(monkeypatch, variables, job):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert Job.current() == job
+
+
+TWO_BY_EIGHT = {"WORLD_SIZE": "16", "RANK": "11", "LOCAL_RANK": "3"} | FIRST
+BOUND = SLURM | SRUN | FOUR_A_HOST | {"SLURM_TRES_PER_TASK": "cpu=8,gres/gpu=1"}
+TORCHRUN = TWO_BY_EIGHT | {"LOCAL_WORLD_SIZE": "8"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "device", "seen", "gpu"),
+    [
+        (TORCHRUN, "auto", 8, 3),
+        (TORCHRUN, "auto", 0, None),
+        (TORCHRUN, "cuda:1", 2, 1),
+        (TORCHRUN, "auto", 4, "each of this host's 8 rank.*sees 4.*'cuda:0'"),
+        (TWO_BY_EIGHT, "cuda", 8, 3),
+        (TWO_BY_EIGHT, "cuda", 2, "sees 2"),
+        (BOUND, "cuda", 1, 0),
+        (BOUND | COPIED, "cuda", 1, 0),
+        (SLURM | SRUN | FOUR_A_HOST | {"SLURM_GPUS_PER_TASK": "1"}, "auto", 1, 0),
+        (BOUND, "cuda", 4, 1),  # --gpu-bind=none
+        (BOUND | TORCHRUN, "cuda", 1, "sees 1"),  # a task's GPU is not one for each of its children
+        (SLURM | SRUN | FOUR_A_HOST, "cuda", 1, "sees 1"),
+    ],
+)
+def test_each_rank_finds_its_gpu(monkeypatch, variables, device, seen, gpu):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    if isinstance(gpu, str):
+        with pytest.raises(ValueError, match=gpu):
+            choose_gpu(device, Job.current(), seen, "torch")
+    else:
+        assert choose_gpu(device, Job.current(), seen, "torch") == gpu
+
+
+def test_a_checkout_that_is_not_installed_has_its_backends(monkeypatch):
+    monkeypatch.setattr(registry, "entry_points", lambda group: [])
+    assert sorted(registry.discover().backends) == ["oneflow", "paddle", "torch"]
 
 
 def _join_wrongly(mesh, how):

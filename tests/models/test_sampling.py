@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from polyshard.models.sampling import Sampling
+from polyshard_conformance.checks import random
 
 LOGITS = np.log([0.05, 0.5, 0.15, 0.3]).astype(np.float32)
 
@@ -34,3 +35,28 @@ def test_frequencies_follow_transformers_distribution(options):
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.0, "top_k": 3}, {"temperature": 1e-300}])
 def test_greedy(options):
     assert {Sampling(**options).pick(LOGITS, draw) for draw in range(20)} == {1}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.7},
+        {"temperature": 1e-300},
+        {"temperature": 1e300, "top_k": 2},
+        {"top_k": 7},
+        {"top_k": 9999},
+        {"top_p": 0.3},
+        {"top_p": 0.9, "seed": 5},
+        {"top_p": 1.0},
+        {"temperature": 2.0, "top_k": 40, "top_p": 0.5},
+    ],
+)
+@pytest.mark.parametrize("steps", [2, 1e6])  # of the logits in a unit: with few, ties abound
+def test_the_device_picks_what_the_host_does(ops, options, steps):
+    logits, sampling = np.round(random(64, 301) * steps) / np.float32(steps), Sampling(**options)
+    logits[3, 5], logits[4, 0], logits[5, 9] = np.nan, np.inf, -np.inf
+    addresses = [(row, 7) for row in range(64)]
+    on_host = sampling.pick_rows(ops, ops.tensor(logits), addresses)
+    assert [row for row, token in enumerate(on_host) if token < 0] == [3, 4, 5]
+    assert sampling.pick_on_device(ops, ops.tensor(logits), addresses) == on_host

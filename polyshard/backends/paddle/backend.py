@@ -63,8 +63,7 @@ class PaddleBackend(Backend):
         if self.on_gpu:
             self.capability = tuple(paddle.device.cuda.get_device_capability(self.gpu))
             check_build(self.capability, paddle.version.cuda())
-        if paddle.is_compiled_with_cuda():
-            paddle.base.core.set_cublas_switch(False)  # or 2.6 would multiply fp32 in TF32
+        paddle.base.core.set_cublas_switch(False)  # or 2.6 would multiply fp32 in TF32
         paddle.set_device(self.device.replace("cuda", "gpu"))
         paddle.base.core.set_num_threads(job.threads)  # its default is one
         if not self.on_gpu and not _IS_OLD and "FLAGS_use_stride_kernel" not in os.environ:

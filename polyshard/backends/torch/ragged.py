@@ -14,7 +14,7 @@ import torch
 from polyshard.backends.torch.attention import SDPA, seeded
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Backend, Tensor
 
 
 @functools.cache
@@ -96,10 +96,14 @@ class _Ragged(Kernel):
     torch 2.12 on and in 16 bits. The operators have the same arguments in every version.
     """
 
+    def __init__(self, ops: Backend) -> None:
+        super().__init__(ops)
+        self.sdpa = SDPA(ops)
+
     def __call__(self, call: Call) -> Tensor:
         sequences, q, group = call.sequences, call.q, call.q.shape[1] // call.k.shape[1]
-        if len(sequences.runs()) == 1:
-            return super().__call__(call)
+        if len(sequences.runs()) == 1 and not sequences.is_offset_causal:
+            return self.sdpa(call)  # which reaches the same kernel, and which compilers know
         queries, keys, key_counts = call.bounds(self.ops)
         rows = group if max(sequences.queries) == 1 else 1
         if rows > 1:  # a group's heads become rows, and read their keys once
@@ -128,19 +132,12 @@ class Varlen(_Ragged):
             "has no backward pass for heads wider than 192 on this GPU": is_wide and needs.backward,
         }
 
-    def dense(self, call: Dense) -> Tensor:
-        bounds = None, None, call.q.shape[1], call.k.shape[1]
-        return self._flash(call, call.q, bounds, call.causal, None)
-
     def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
-        return self._flash(call, q, bounds, call.sequences.needs_mask, key_counts)
-
-    def _flash(
-        self, call: Call | Dense, q: Tensor, bounds: Any, causal: bool, key_counts: Tensor | None
-    ) -> Tensor:
-        p, flash = seeded(call.dropout, q), torch.ops.aten._flash_attention_forward
-        options = {"scale": call.scale, "seqused_k": key_counts}
-        return flash(q, call.k, call.v, *bounds, p, causal, False, **options)[0]
+        p, causal = seeded(call.dropout, q), call.sequences.needs_mask
+        out, *_ = torch.ops.aten._flash_attention_forward(
+            q, call.k, call.v, *bounds, p, causal, False, scale=call.scale, seqused_k=key_counts
+        )
+        return out
 
 
 class Efficient(_Ragged):
@@ -160,15 +157,12 @@ class Efficient(_Ragged):
             "has no backward pass over a cache": needs.cached and needs.backward,
         }
 
-    def dense(self, call: Dense) -> Tensor:
-        return SDPA(self.ops).dense(call)
-
     def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
         sequences, k, v = call.sequences, call.k, call.v
         if (group := q.shape[1] // k.shape[1]) > 1:  # it knows no groups
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         # No mask, or a causal one from the top left or from the bottom right corner.
-        mask = (1 if sequences.queries == sequences.keys else 2) if sequences.needs_mask else 0
+        mask = 2 if sequences.is_offset_causal else int(sequences.needs_mask)
         for_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         out, *_ = torch.ops.aten._efficient_attention_forward(
             *(q[None], k[None], v[None], None, *bounds, 0.0, mask, for_backward),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from polyshard.core.attention.call import Dense
+from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.masks import AttentionDropout, Keys, send_keys
@@ -19,6 +19,10 @@ class Blockwise(Kernel):
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         return {}
+
+    def __call__(self, call: Call) -> Tensor:
+        # Traced, its loop would be unrolled for each length, which also crashes torch 2.11.
+        return self.ops.uncompiled(super().__call__)(call)
 
     def dense(self, call: Dense) -> Tensor:
         ops = self.ops

@@ -6,7 +6,6 @@ sequences, each of which attends within itself.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -46,11 +45,20 @@ class Sequences:
         """A lone last position sees every key."""
         return self.causal and max(self.queries) > 1
 
+    @property
+    def is_offset_causal(self) -> bool:
+        """Whether a causal mask covers fewer queries than keys."""
+        return self.needs_mask and self.queries != self.keys
+
     def runs(self) -> list[tuple[int, int, int]]:
         """(How many, queries, keys) of neighbours that have one shape, and consecutive slots."""
-        gaps = [slot - i for i, slot in enumerate(self.slots or range(len(self.keys)))]
-        shapes = zip(self.queries, self.keys, gaps, strict=True)
-        return [(len(list(same)), n_q, n_k) for (n_q, n_k, _), same in itertools.groupby(shapes)]
+        # A loop, since a tracing compiler cannot follow `groupby` over lengths that are symbols.
+        runs: list[tuple[int, int, int]] = []
+        for i, (n_q, n_k) in enumerate(zip(self.queries, self.keys, strict=True)):
+            follows = i > 0 and (self.slots is None or self.slots[i] == self.slots[i - 1] + 1)
+            is_same = follows and n_q == self.queries[i - 1] and n_k == self.keys[i - 1]
+            runs.append((runs.pop()[0] + 1 if is_same else 1, n_q, n_k))
+        return runs
 
     def edges(self) -> tuple[Array, Array]:
         """Where each sequence's queries and keys begin and end, when laid end to end."""
@@ -106,7 +114,8 @@ class Call:
             dropout = self.dropout and self.dropout.of(
                 count, slice(q_start, q_stop), slice(k_start, k_stop)
             )
-            yield Dense(qs[i], k, v, sequences.causal and n_q > 1, self.scale, bias, dropout)
+            causal = sequences.causal if n_q > 1 else False  # a constant even if n_q is a symbol
+            yield Dense(qs[i], k, v, causal, self.scale, bias, dropout)
             first, q_start, k_start = first + count, q_stop, k_stop
 
     def bounds(self, ops: Backend) -> list[Tensor]:

@@ -38,7 +38,7 @@ class Needs(NamedTuple):
             dropout=call.dropout is not None,
             portable_dropout=call.dropout is not None and call.dropout.native_seed is None,
             cached=sequences.slots is not None,
-            offset_causal=sequences.needs_mask and sequences.queries != sequences.keys,
+            offset_causal=sequences.is_offset_causal,
             regular=sequences.slots is None and _is_regular(sequences.queries + sequences.keys),
         )
 

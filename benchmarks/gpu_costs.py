@@ -1,0 +1,110 @@
+"""What training and decoding would cost a GPU in launches, copies and traffic. Needs no GPU.
+
+Exits with 1 if a figure is over its limit.
+"""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from unittest import mock
+
+import numpy as np
+import torch
+import without_gpu
+from work import LLAMA_1B, packed_positions
+
+import polyshard
+from polyshard.core.batch import Sample, shift, within_documents
+from polyshard.core.executor import Executor
+from polyshard.models.build import unfilled
+from polyshard.models.generation import Generation, stream
+from polyshard.training.config import TrainConfig
+from polyshard.training.trainer import Trainer
+
+COLUMNS = ("launches", "blocking copies", "other copies", "attention calls", "bytes")
+LAYERS = LLAMA_1B["num_hidden_layers"]
+MICRO_BATCH = {"blocking copies": 0, "other copies": 1, "attention calls": LAYERS, "bytes": 60e9}
+DECODING = {"blocking copies": 1, "attention calls": LAYERS}
+LIMITS = {
+    "a dense micro-batch": MICRO_BATCH,
+    "a packed micro-batch": MICRO_BATCH,
+    "the rest of a step": {"launches": 100, "blocking copies": 2},
+    "a token, greedy": DECODING,
+    "a token, top-p": DECODING,
+    "a GPT-2 step": {"blocking copies": 2},
+}
+
+
+def model_of(spec, kernels):
+    return unfilled(spec, without_gpu.mesh(kernels=kernels).but(precision="bf16"))
+
+
+def step(trainer, positions):
+    """The costs of its micro-batches and of the rest, and their traffic by operator."""
+    ids, inside, run = np.ones(positions.shape[1], np.int64), Counter(), Executor.run
+    samples = [
+        Sample(i, ids, at, within_documents(shift(ids), at)) for i, at in enumerate(positions)
+    ]
+
+    def counted(executor, schedule):
+        before = costs.counts.copy()
+        run(executor, schedule)
+        inside.update(costs.counts - before)
+
+    with without_gpu.Costs() as costs, mock.patch.object(Executor, "run", counted):
+        trainer.step(1, samples)
+    return inside, costs.counts - inside, costs.traffic
+
+
+def token(model, **sampling):
+    """The third of a batch of 8 prompts of unequal lengths."""
+    prompts = [np.ones(20 + 9 * i, np.int64) for i in range(8)]
+    tokens = stream(model, prompts, Generation(max_new_tokens=4, end_tokens=[], **sampling))
+    for count in (16, 8):
+        with without_gpu.Costs() as costs:
+            for _ in range(count):
+                next(tokens)
+    return costs.counts
+
+
+def measure(kernels):
+    model, rows = model_of(polyshard.LlamaSpec(**LLAMA_1B), kernels), {}
+    trainer = Trainer(model, TrainConfig(micro_batch_size=4))
+    for name, four in (("packed", packed_positions(4, 2048)), ("dense", [np.arange(2048)] * 4)):
+        # The second micro-batch is the dearer, since it adds to the first one's gradients.
+        _, one, two = (step(trainer, np.concatenate([four] * count)) for count in (1, 1, 2))
+        rows[f"a {name} micro-batch"], rows["the rest of a step"] = two[0] - one[0], two[1]
+    rows |= {"a token, greedy": token(model), "a token, top-p": token(model, top_p=0.9)}
+    gpt2 = Trainer(model_of(polyshard.GPT2Spec(), kernels), TrainConfig(micro_batch_size=4))
+    inside, rest, _ = step(gpt2, np.array([np.arange(1024)] * 4))
+    return rows | {"a GPT-2 step": inside + rest}, two[2] - one[2]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kernels", default="auto")
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    rows, traffic = measure(options.kernels)
+    if options.json:
+        print(json.dumps(rows))
+    else:
+        line = ("{:<22}" + "{:>17}" * len(COLUMNS)).format
+        print(line(f"torch {torch.__version__}", *COLUMNS[:-1], "traffic"))
+        for name in LIMITS:
+            *counts, nbytes = (rows[name][column] for column in COLUMNS)
+            print(line(name, *counts, f"{nbytes / 1e9:.1f} GB"))
+        dearest = (f"{name} {nbytes / 1e9:.1f}" for name, nbytes in traffic.most_common(12))
+        print(f"GB of a dense micro-batch: {', '.join(dearest)}")
+    over = [
+        f"{name} has {rows[name][column]:g} {column}, and the limit is {limit:g}"
+        for name, limits in LIMITS.items()
+        for column, limit in limits.items()
+        if rows[name][column] > limit
+    ]
+    sys.exit("\n".join(over) or None)
+
+
+if __name__ == "__main__":
+    main()

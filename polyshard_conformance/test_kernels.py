@@ -1,0 +1,121 @@
+"""Each of the contract's kernels, fast and plain, in each of the device's types, against fp64."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core import addressed
+from polyshard.core.backend import KERNELS
+from polyshard.training.kernel_checks import CASES, TOLERANCES, Inputs
+from polyshard_conformance.checks import assert_close, random
+from polyshard_conformance.ranks import DEVICE
+
+
+@functools.cache
+def fp64():
+    """A backend whose kernels are torch's own functions, or the textbook's, in fp64 on the CPU."""
+    import torch
+    from torch.nn import functional as F
+
+    def rope(x, cos, sin):
+        class Turn(torch.autograd.Function):
+            """The contract's gradient is the opposite turn, as it is for tables of real angles."""
+
+            forward = staticmethod(lambda ctx, x: x * cos + x.roll(x.shape[-1] // 2, -1) * sin)
+            backward = staticmethod(lambda ctx, g: g * cos - g.roll(g.shape[-1] // 2, -1) * sin)
+
+        return Turn.apply(x)
+
+    def cross_entropy(logits, targets, softmax, with_gradient):
+        options = {"label_smoothing": softmax.smoothing, "reduction": "none"}
+        losses = F.cross_entropy(logits.requires_grad_(), targets, **options)
+        return losses[:, None], *torch.autograd.grad(losses.sum(), logits)
+
+    def dropout_mask(keys, p, like):
+        kept = keys.rows.numpy() * keys.columns.numpy() >= keys.threshold.numpy()
+        return lambda x: torch.where(torch.tensor(kept), x / (1 - p), 0)
+
+    def adamw(params, grads, means, squares, step):
+        optimizer = torch.optim.AdamW(params, step.lr, step.betas, step.eps, step.weight_decay)
+        for p, grad, mean, square in zip(params, grads, means, squares, strict=True):
+            p.grad, done = grad * step.grad_scale, torch.tensor(step.count - 1.0)
+            optimizer.state[p] = {"step": done, "exp_avg": mean, "exp_avg_sq": square}
+        optimizer.step()
+
+    def uniform(streams, count, like):
+        bits = addressed.mix(streams[:, None], np.arange(count))
+        return torch.tensor([[(int(b) // 2**12 + 0.5) / 2**52 for b in row] for row in bits])
+
+    def tensor(values, like=None):
+        return torch.tensor(values, dtype=torch.float64 if values.dtype.kind == "f" else None)
+
+    ops = polyshard.init("torch", device="cpu").backend
+    kernels = {
+        "linear": F.linear,
+        "add_outer": lambda total, a, b: total + a.T @ b,
+        "sum_outer": lambda total, a, b: a.T @ b + (0 if total is None else total),
+        "rms_norm": lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),
+        "swiglu": lambda x: F.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
+        "scale": lambda x, factor, like: x * factor,
+        "accumulate": torch.add,
+        "sum_squares": lambda x: x.square().sum()[None],
+        "squared_norms": lambda xs: torch.stack([x.square().sum() for x in xs]),
+        "overwrite_all": lambda xs, values: list(map(torch.Tensor.copy_, xs, values)),
+    } | {f.__name__: f for f in (rope, cross_entropy, dropout_mask, adamw, uniform)}
+    assert kernels.keys() == CASES.keys() == set(KERNELS)
+    vars(ops).update(kernels, tensor=tensor)
+    return ops
+
+
+def assert_equals_fp64(ops, name, precision):
+    results = CASES[name](ops, Inputs(ops, precision))
+    exact = CASES[name](fp64(), Inputs(fp64(), "fp32"))
+    assert len(results) == (len(exact) if ops.trains else min(len(results), len(exact)))
+    for ours, theirs in zip(map(ops.numpy, results), map(fp64().numpy, exact), strict=False):
+        assert ours.shape == theirs.shape
+        assert np.linalg.norm(ours - theirs) <= TOLERANCES[precision] * np.linalg.norm(theirs)
+
+
+@pytest.fixture(scope="session")
+def plain(backend):
+    return polyshard.init(backend, device=DEVICE, kernels="plain").backend
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.trains] * (name == "adamw")) for name in KERNELS]
+)
+def test_both_forms_equal_fp64(ops, plain, name):
+    for precision in ops.precisions():
+        assert_equals_fp64(ops, name, precision)
+        assert_equals_fp64(plain, name, precision)
+
+
+def test_the_noise_of_sampling_is_exact(ops):
+    streams = addressed.mix(0, np.arange(5))
+    numbers = ops.numpy(ops.uniform(streams, 999, ops.tensor(np.zeros(1))))
+    assert_close(numbers, addressed.uniform(addressed.mix(streams[:, None], np.arange(999))), 0)
+
+
+def test_rows_are_ranked_and_summed(ops):
+    values = np.round(random(3, 300) * 2)  # with ties
+    x = ops.tensor(values)
+    assert ops.numpy(ops.argmax(x)).tolist() == values.argmax(1)[:, None].tolist()
+    assert_close(ops.numpy(ops.sort(x)), np.sort(values, 1)[:, ::-1], 0)
+    assert_close(ops.numpy(ops.cumsum(x)), values.cumsum(1))
+
+
+def test_integers_travel_together_and_keep_their_types(ops):
+    arrays = [np.array([2**40, -1]), np.array([[1], [-(2**31)]], np.int32), np.arange(3)]
+    tensors = ops.tensors(arrays, like := ops.tensor(random(1)))
+    for array, x in zip(arrays, [*tensors[:2], ops.arange(3, like)], strict=True):
+        assert (ops.numpy(x).dtype, ops.numpy(x).tolist()) == (array.dtype, array.tolist())
+
+
+def test_a_snapshot_does_not_see_later_changes(ops):
+    x = ops.parameter((3, 2))
+    ops.assign(x, random(3, 2))
+    wait = ops.snapshot(x)
+    ops.assign(x, np.zeros((3, 2), np.float32))
+    assert_close(wait(), random(3, 2), 0)

@@ -1,0 +1,81 @@
+"""The fused kernels, built for the CPU by the same compiler, and counted for a GPU."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from polyshard.core.errors import RunError
+from polyshard.training.kernel_checks import CASES, Inputs
+from polyshard_conformance.test_kernels import assert_equals_fp64
+from tests.helpers import as_if_on_a_gpu, long
+
+ROOT = Path(__file__).parents[2]
+FUSED = {"swiglu", "swiglu_backward", "rope", "dropout", "scale", "row_statistics"}
+FUSED |= {"logits_gradient", "_fused_adamw_", "_foreach_norm", "_foreach_copy_"}
+
+
+def operators(action):
+    """The names of those that it calls."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            names.add(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    names = set()
+    with Recorder():
+        action()
+    return names
+
+
+def run_all(ops):
+    return operators(lambda: [case(ops, Inputs(ops, "fp32")) for case in CASES.values()])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", long("bf16")])
+def test_each_equals_fp64(precision):
+    ops = as_if_on_a_gpu("torch").backend
+    for name in CASES:
+        assert_equals_fp64(ops, name, precision)
+    assert run_all(ops) >= FUSED
+
+
+def test_plain_kernels_use_none():
+    assert not run_all(as_if_on_a_gpu("torch", kernels="plain").backend) & FUSED
+
+
+def test_a_machine_that_cannot_compile_is_told_so(monkeypatch, caplog):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    assert_equals_fp64(as_if_on_a_gpu("torch").backend, "swiglu", "fp32")
+    assert caplog.messages == ["the compiled kernels are off, since Triton needs a C compiler"]
+
+
+@pytest.mark.slow
+def test_a_compiler_that_fails_names_the_way_out():
+    import torch
+
+    ops = as_if_on_a_gpu("torch").backend
+    with (
+        torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",), "fx_graph_cache": False}),
+        pytest.raises(RunError, match=r"swiglu does not compile here .*; set kernels to 'plain'"),
+    ):
+        ops.swiglu(torch.ones(100, 26))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is Linux's")
+def test_what_a_step_costs_a_gpu():
+    command = [sys.executable, ROOT / "benchmarks/gpu_costs.py", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    rows = json.loads(done.stdout)
+    packed = rows["a packed micro-batch"]
+    assert (packed["attention calls"], packed["other copies"]) == (16, 1)
+    assert 50e9 < packed["bytes"] < 60e9  # below that, the count would have missed something
+    assert rows["the rest of a step"]["blocking copies"] == 1

@@ -1,0 +1,59 @@
+"""Small models and batches that are large enough to take every GPU kernel's route."""
+
+import functools
+
+import numpy as np
+
+import polyshard
+from polyshard.core.batch import Sample, shift, within_documents
+from polyshard.training.config import RunConfig
+from polyshard.training.run import Run
+from tests.helpers import merge, shards
+
+SIZES = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+HALVES = SIZES | {"d_ff": 96, "d_kv": 16}
+SPECS = {
+    "llama": polyshard.LlamaSpec(
+        **SIZES, intermediate_size=96, num_key_value_heads=2, initializer_range=0.1
+    ),
+    "gpt2": polyshard.GPT2Spec(**SIZES, initializer_range=0.1),
+    "t5": polyshard.T5Spec(**HALVES, feed_forward_proj="gated-gelu"),
+    "seq2seq": polyshard.Seq2SeqSpec(**HALVES, dropout_rate=0.0),
+    "perceiver": polyshard.Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=8),
+}
+ROWS = [np.random.default_rng(n).integers(0, 101, n) for n in (150, 33, 70, 7)]
+
+
+def samples(name):
+    """Ragged rows, and for a decoder also a packed one."""
+    made = []
+    for i, ids in enumerate(ROWS):
+        source = Sample(i, ROWS[i - 1], np.arange(len(ROWS[i - 1])), None)
+        source = source if hasattr(SPECS[name], "d_model") else None
+        positions = np.arange(len(ids)) % (len(ids) if source else 61)
+        made.append(Sample(i, ids, positions, within_documents(shift(ids), positions), source))
+    return made
+
+
+def trainer_of(mesh, name, parallel=None, **train):
+    train = {"lr": 1e-3, "eps": 1e-5, "micro_batch_size": 2} | train
+    sections = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": parallel or {}}
+    config = RunConfig.parse(sections | {"train": train})
+    return Run(config, SPECS[name], None, None, None, None).trainer(mesh)
+
+
+def train(mesh, name, parallel=None, options=None):
+    """Each step's loss and gradient norm, and this rank's weights after them."""
+    trainer = trainer_of(mesh, name, parallel, **(options or {}))
+    metrics = [trainer.step(number, samples(name)) for number in (1, 2, 3)]
+    return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
+
+
+def merged(ranks):
+    metrics, weights = zip(*ranks, strict=True)
+    return {"metrics": metrics[0]} | merge(weights)
+
+
+@functools.cache
+def on_the_cpu(name):
+    return merged([train(polyshard.init("torch", device="cpu"), name)])

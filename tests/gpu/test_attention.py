@@ -1,0 +1,50 @@
+"""Every attention kernel that the device has, against fp64."""
+
+from dataclasses import replace
+
+import pytest
+
+from polyshard_conformance.attention_cases import Case
+from polyshard_conformance.checks import assert_close
+
+pytestmark = pytest.mark.gpu
+
+CHOSEN = [
+    Case((256, 256), (256, 256)),
+    Case((65,), (577,), slots=(0,), backward=False),  # its last block of queries has one
+    Case((65,), (577,), bias="shared", backward=False),
+    Case((1, 1, 1), (150, 33, 7), slots=(2, 0, 1), backward=False),
+]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("float32", 1e-5), ("float16", 5e-3), ("bfloat16", 4e-2)]
+)
+def test_every_kernel_equals_fp64(mesh, dtype, tolerance):
+    import torch
+
+    kernels, convert = mesh.attend.kernels, lambda x: x.to(getattr(torch, dtype))
+    cases = [*CHOSEN, *map(Case.draw, range(60 if mesh.backend.on_gpu else 4))]
+    served, wrong = dict.fromkeys(kernels, 0), {}
+    for name, kernel in kernels.items():
+        try:  # so that one kernel's fault does not hide another's
+            # Compiling portable dropout for every shape is left to the kernels' own step.
+            for case in (replace(case, dim=64, p=0.0) for case in cases):
+                served[name] += case.check(kernel, convert, tolerance)
+        except (AssertionError, RuntimeError) as error:
+            wrong[name] = str(error)[:1500]
+    assert not wrong
+    assert served["sdpa"] > 0
+    assert served["efficient"] > 0 or not mesh.backend.on_gpu
+
+
+def test_a_kernels_own_dropout_follows_its_seed(mesh):
+    import torch
+
+    call, _ = Case((70, 9), (70, 9), dim=64, p=0.5).call(mesh.backend, torch.Tensor.bfloat16)
+    first, again, kept = (
+        mesh.backend.numpy(mesh.attend(replace(call, dropout=dropout)))
+        for dropout in [replace(call.dropout, native_seed=1)] * 2 + [None]
+    )
+    assert_close(first, again, 0)
+    assert abs(first - kept).max() > 0.1

@@ -1,0 +1,45 @@
+"""The main job on the device, in bf16, through the commands."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from polyshard_conformance.ranks import DEVICE
+from tests.helpers import cli, cli_here, column
+
+pytestmark = pytest.mark.gpu
+
+ROOT = Path(__file__).parents[2]
+WHERE = f"--device={DEVICE}"
+TRAIN = "train", ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'LICENSE'}", WHERE
+SETTINGS = "train.steps=6", "train.batch_size=4", "data.seq_len=64", "train.precision=bf16"
+
+
+def test_a_run_resumes_on_another_layout_and_then_generates(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    cli_here(*TRAIN, *SETTINGS, "out=whole")
+    cli_here(*TRAIN, *SETTINGS, "out=run", "train.stop_after=3")
+    done = cli(*TRAIN, *SETTINGS, "out=run", "--dp=2", "parallel.zero=1")
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(column("run", "loss"), column("whole", "loss"), 0.01)
+
+    cli_here("export", "run", "exported", "--dtype=bf16")
+    capsys.readouterr()
+    for flags in (["--device=cpu"], [WHERE, "--precision=bf16"]):
+        cli_here("eval", "exported", f"--data={ROOT / 'LICENSE'}", "--seq-len=64", "--json", *flags)
+    exact, narrow = (json.loads(line)["loss"] for line in capsys.readouterr().out.splitlines())
+    assert narrow == pytest.approx(exact, rel=0.01)
+
+    prompts = "--prompt=The", "--prompt=Apache License", "--max-new-tokens=5", "--top-p=0.9"
+    cli_here("generate", "exported", *prompts, "--json", WHERE, "--precision=bf16")
+    assert [len(json.loads(x)["ids"]) for x in capsys.readouterr().out.splitlines()] == [5, 5]
+
+
+def test_compiled_layers_change_nothing(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    short = "train.steps=2", "model.num_hidden_layers=1", "data.seq_len=256"
+    cli_here(*TRAIN, *SETTINGS, *short, "out=eager")
+    cli_here(*TRAIN, *SETTINGS, *short, "out=compiled", "train.compile=true")
+    np.testing.assert_allclose(column("compiled", "loss"), column("eager", "loss"), 0.01)

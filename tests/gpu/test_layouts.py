@@ -1,0 +1,32 @@
+"""Tensor, pipeline and data parallelism on the device, against one process on the CPU."""
+
+import pytest
+
+from polyshard_conformance.checks import assert_close
+from polyshard_conformance.ranks import degrees
+from tests.gpu.cases import merged, on_the_cpu, train
+
+pytestmark = pytest.mark.gpu
+
+
+def check(ranks, layout, name, **parallel):
+    results = ranks.run(layout, train, name, degrees(layout) | parallel, {"micro_batch_size": 1})
+    assert_close(merged(results), on_the_cpu(name))
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "parallel"),
+    [
+        ("tp=2", "llama", {"sequence": True}),
+        ("pp=2", "llama", {"schedule": "interleaved"}),
+        ("pp=2", "seq2seq", {}),
+        *(("dp=2", "llama", {"zero": zero}) for zero in range(4)),
+    ],
+)
+def test_two_ranks(ranks, layout, name, parallel):
+    check(ranks, layout, name, **parallel)
+
+
+@pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,dp=2"])
+def test_four_ranks(ranks, layout):
+    check(ranks, layout, "llama", zero=3)

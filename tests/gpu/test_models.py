@@ -1,0 +1,84 @@
+"""Every model on the device, against itself on the CPU."""
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core.executor import Executor
+from polyshard_conformance.checks import assert_close
+from polyshard_conformance.ranks import DEVICE
+from tests.gpu.cases import ROWS, SPECS, merged, on_the_cpu, samples, train, trainer_of
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("kernels", ["auto", "plain"])
+def test_training_equals_the_cpus(name, kernels):
+    mesh = polyshard.init("torch", device=DEVICE, kernels=kernels)
+    assert_close(merged([train(mesh, name)]), on_the_cpu(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", {"precision": "bf16"}),
+        ("gpt2", {"precision": "bf16", "recompute": True}),
+        ("seq2seq", {"precision": "bf16"}),
+    ],
+)
+def test_bf16_tracks_the_cpus_fp32(mesh, name, options):
+    metrics, _ = train(mesh, name, None, options)
+    assert_close(metrics, on_the_cpu(name)["metrics"], 0.02)
+
+
+def test_native_dropout_repeats(mesh):
+    assert_close(*(merged([train(mesh, "gpt2", None, {"dropout": "native"})]) for _ in range(2)))
+
+
+def test_micro_batches_never_make_the_host_wait(mesh, monkeypatch):
+    import torch
+
+    def watched(executor, schedule):
+        watch("error")
+        try:
+            run(executor, schedule)
+        finally:
+            watch("default")
+
+    watch = torch.cuda.set_sync_debug_mode if mesh.backend.on_gpu else lambda mode: None
+    trainer, run = trainer_of(mesh, "llama", precision="bf16"), Executor.run
+    first = trainer.step(1, samples("llama"))  # which compiles
+    monkeypatch.setattr(Executor, "run", watched)
+    assert trainer.step(2, samples("llama")).loss < first.loss
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9, "temperature": 0.8}])
+def test_generation_equals_the_cpus(mesh, name, sampling):
+    meshes = mesh, polyshard.init("torch", device="cpu")
+    options = {"max_new_tokens": 8, "prefill_chunk": 64} | sampling
+    ours, cpus = (
+        polyshard.generate(polyshard.build(SPECS[name], m), ROWS, **options) for m in meshes
+    )
+    assert ours == cpus
+
+
+@pytest.mark.parametrize("how", ["load", "autocast"])
+def test_a_users_own_loop_in_bf16(mesh, how, tmp_path):
+    import torch
+
+    model = polyshard.build(SPECS["llama"], mesh).eval()
+    ids = torch.tensor(np.stack([ROWS[0][:70], ROWS[2]]), device=mesh.device)
+    mask = np.arange(70) < np.array([[70], [20]])
+    expected = model(ids, mask, labels=ids).loss.item()
+    if how == "load":
+        polyshard.save(model, tmp_path / "saved")
+        model = polyshard.load(tmp_path / "saved", mesh, precision="bf16")
+    with torch.autocast(ids.device.type, torch.bfloat16, enabled=how == "autocast"):
+        loss = model(ids, mask, labels=ids).loss
+    loss.backward()
+    assert loss.item() == pytest.approx(expected, rel=0.01)
+    assert 0 < polyshard.clip_grad_norm(model, 1.0) < np.inf
+    generated = polyshard.generate(model, ROWS, max_new_tokens=3, prefill_chunk=64)
+    assert [len(new) for new in generated] == [3] * 4
