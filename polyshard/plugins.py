@@ -4,7 +4,7 @@ from polyshard.core.attention.kernel import Kernel
 from polyshard.core.attention.layer import DotProductAttention
 from polyshard.core.backend import AdamStep, Backend
 from polyshard.core.dropout import Dropout
-from polyshard.core.group import Group
+from polyshard.core.group import Group, ThroughHost
 from polyshard.core.inference import InferenceBackend
 from polyshard.core.module import Module
 from polyshard.core.norms import LayerNorm, RMSNorm
@@ -30,6 +30,7 @@ __all__ = [
     "RotaryEmbedding",
     "Spec",
     "Split",
+    "ThroughHost",
     "hookimpl",
     "split_heads",
 ]

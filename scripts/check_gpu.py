@@ -21,8 +21,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 NEEDS = "torch transformers pytest hypothesis pydantic ml_dtypes pluggy rich typer jinja2"
-CHECK_SECONDS = 215
-BENCHMARK_SECONDS = {"polyshard": 80, "transformers": 50, "transformers-compiled": 90}
+# A step may use all the time that is left, less these seconds, which are kept for those after it.
+BENCHMARK_SECONDS = {"polyshard": 80, "transformers": 60, "transformers-compiled": 90}
 ATTENTION_SECONDS, TOTAL_SECONDS = 20, 465
 LOSS_TOLERANCE = 2e-2
 # Dense bf16 FLOP/s, from NVIDIA's data sheets. The first name that matches counts.
@@ -150,8 +150,14 @@ def main():
     parser.add_argument("--toy", action="store_true", help="every step, small and on the CPU")
     options = parser.parse_args()
     if missing := [name for name in NEEDS.split() if not find_spec(name)]:
-        sys.exit(f"{sys.executable} lacks {', '.join(missing)}; install them, or set PYTHON")
-    patience = 4 if options.toy else 1  # two cores take longer over the same steps
+        python = "{}.{}".format(*sys.version_info)
+        sys.exit(
+            f"{sys.executable} lacks {', '.join(missing)}; install them, or set PYTHON. With no "
+            f"network here, run `pip install --target DIR --python-version {python} "
+            f"--only-binary :all: {' '.join(missing)}` on a like machine that has one, bring DIR, "
+            "and put it on PYTHONPATH"
+        )
+    patience = 6 if options.toy else 1  # two cores take longer over the same steps
     deadline, device = time.monotonic() + TOTAL_SECONDS * patience, "cpu" if options.toy else "cuda"
     gpus, versions = json.loads(
         subprocess.check_output([sys.executable, "-c", MACHINE], timeout=90)
@@ -161,8 +167,8 @@ def main():
     gpus = [] if options.toy else gpus
     options.report.write_text("")  # a path that cannot be written fails now, and not at the end
 
-    def step(name, arguments, seconds, on=device):
-        return run(name, arguments, min(seconds * patience, deadline - time.monotonic()), on)
+    def step(name, arguments, kept, on=device):
+        return run(name, arguments, deadline - time.monotonic() - kept * patience, on)
 
     with tempfile.TemporaryDirectory(prefix="polyshard-") as folder:
         small = ["--device=cpu", "--toy"] if options.toy else []
@@ -171,14 +177,16 @@ def main():
             return ["benchmarks/gpu_training.py", side, folder, *small]
 
         first = checks(device, gpus) | {"preparing the benchmark": (training("prepare"), device)}
+        kept = sum(BENCHMARK_SECONDS.values()) + ATTENTION_SECONDS
         with ThreadPoolExecutor(2 if options.toy else len(first)) as pool:
-            begun = [pool.submit(step, n, a, CHECK_SECONDS, on) for n, (a, on) in first.items()]
+            begun = [pool.submit(step, n, a, kept, on) for n, (a, on) in first.items()]
         outcomes = [each.result() for each in begun]
         for side, seconds in BENCHMARK_SECONDS.items():
-            outcomes.append(step(f"training with {side}", training(side), seconds))
+            kept -= seconds
+            outcomes.append(step(f"training with {side}", training(side), kept))
         attention = ["benchmarks/attention_speed.py", f"--device={device}"]
         attention += ["--unit=2"] * options.toy
-        outcomes.append(step("attention kernels' speed", attention, ATTENTION_SECONDS))
+        outcomes.append(step("attention kernels' speed", attention, 0))
         path = Path(folder, "figures.jsonl")
         figures = list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
     wrong = disagreements(figures)

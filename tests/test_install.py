@@ -26,7 +26,7 @@ OLDEST, NEWER = sys.executable, ">=3.11"  # Pythons; make setup takes 3.10 where
 CONFIG = """
 out = "run"
 model.from = "{}"
-data = {{path = "{}", seq_len = 32}}
+data = {{path = "short.txt", seq_len = 32}}
 train = {{steps = 3, batch_size = 2, lr = 1e-4, precision = "{}"}}
 """
 
@@ -94,19 +94,20 @@ def oldest():
 
 def main_job(polyshard, model, backend, precision, *settings):
     """Fine-tune on real text, resume on another layout, evaluate, export and generate."""
-    where, text = (f"--backend={backend}", "--device=cpu"), ROOT / "LICENSE"
-    (polyshard.folder / "run.toml").write_text(CONFIG.format(model, text, precision))
-    (polyshard.folder / "short.txt").write_text(text.read_text()[:1200])
+    where, words = (f"--backend={backend}", "--device=cpu"), (ROOT / "LICENSE").read_text().split()
+    (polyshard.folder / "run.toml").write_text(CONFIG.format(model, precision))
+    (polyshard.folder / "short.txt").write_text(" ".join(words[300:400]))
+    assert "--precision" in polyshard("eval", "--help")
     polyshard("train", "run.toml", *where, "train.stop_after=2", *settings)
     assert polyshard("train", "run.toml", *where, "--pp=2").startswith("step 3: loss")
     polyshard("export", "run", "exported", f"--dtype={precision}")
 
     using = *where, f"--precision={precision}", "--json"
     before, after = (
-        json.loads(polyshard("eval", source, "--data=short.txt", "--seq-len=64", *using))["loss"]
+        json.loads(polyshard("eval", source, "--data=short.txt", "--seq-len=32", *using))["loss"]
         for source in (model, "exported")
     )
-    assert after < before < 6
+    assert after + 0.3 < before < 6
     prompt = "--prompt=The capital of France is", "--max-new-tokens=4"
     assert re.match(r" \w+", json.loads(polyshard("generate", "exported", *prompt, *using))["text"])
 
@@ -129,15 +130,14 @@ def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
 
 @pytest.mark.skipif("paddle" not in BACKENDS, reason="it is not among the backends to test")
 @pytest.mark.parametrize("versions", ["newest", long("oldest")])
-def test_paddle_alone(versions, origins, fresh, tmp_path, request):
+def test_paddle_alone(versions, origins, fresh, tmp_path):
     polyshard = fresh(OLDEST if versions == "oldest" else NEWER)
     (tmp_path / "pins").write_text(oldest() if versions == "oldest" else "")
     polyshard.install(origins[0], "paddle", "--constraint=pins")
     assert polyshard.frameworks == {"paddle"}
     prompt = "--prompt=The capital of France is", "--max-new-tokens=3", "--backend=paddle"
     assert polyshard("generate", "distilbert/distilgpt2", *prompt) == " the capital of\n"
-    if request.config.getoption("every_case"):
-        main_job(polyshard, "distilbert/distilgpt2", "paddle", "fp32")
+    main_job(polyshard, "distilbert/distilgpt2", "paddle", "fp32")
 
 
 @pytest.mark.long

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 def test_every_step_runs(tmp_path):
     report = tmp_path / "report.md"
     command = ["make", "gpu", f"PYTHON={sys.executable}", "GPU_OPTIONS=--toy", f"REPORT={report}"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=2000)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=2900)
     text = report.read_text() if report.exists() else ""
     assert done.returncode == 0, done.stdout + done.stderr + text
     assert text.count("| passed |") == 12

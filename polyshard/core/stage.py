@@ -119,7 +119,7 @@ def buffer_turns(blocks: Sequence[Block]) -> list[int]:
     """Which of ZeRO-3's sets of buffers each block uses.
 
     Layers alternate between two, so that one can be prefetched while another runs. The other
-    blocks share a third.
+    blocks share a third, and so do tied layers, which must find their weights in one place.
     """
-    layers = itertools.count()
-    return [next(layers) % 2 if block.is_layer else 2 for block in blocks]
+    layers, uses = itertools.count(), Counter(block.name for block in blocks)
+    return [next(layers) % 2 if b.is_layer and uses[b.name] == 1 else 2 for b in blocks]

@@ -12,7 +12,7 @@ from polyshard.core.indices import on_device
 from polyshard.core.mesh import Mesh
 from polyshard.core.module import Module
 
-_LONGEST_TABLE = 1 << 18  # positions; rows beyond them are computed for each batch
+_LONGEST_TABLE = 1 << 18  # positions; others, and any between them, are computed for each batch
 
 
 class PositionTables:
@@ -28,7 +28,7 @@ class PositionTables:
 
     def rows(self, position_ids: Array, like: Tensor) -> list[Tensor]:
         ops, count = self.ops, 1 << int(position_ids.max()).bit_length()
-        if count > _LONGEST_TABLE:
+        if count > _LONGEST_TABLE or position_ids.dtype.kind != "i" or position_ids.min() < 0:
             return [ops.tensor(rows, like) for rows in self.compute(np.asarray(position_ids))]
         kind = str(like.dtype), str(getattr(like, "device", ""))  # a user may convert the model
         if kind not in self.kept or self.kept[kind][0].shape[0] < count:

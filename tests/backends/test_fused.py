@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,14 @@ def test_a_machine_that_cannot_compile_is_told_so(monkeypatch, caplog):
     monkeypatch.delenv("CC", raising=False)
     assert_equals_fp64(as_if_on_a_gpu("torch").backend, "swiglu", "fp32")
     assert caplog.messages == ["the compiled kernels are off, since Triton needs a C compiler"]
+
+
+def test_so_is_one_without_pythons_headers(monkeypatch, tmp_path):
+    from polyshard.backends.torch.fused import obstacle
+
+    assert obstacle((9, 0)) is None
+    monkeypatch.setitem(sysconfig.get_config_vars(), "INCLUDEPY", str(tmp_path))
+    assert "python3-dev" in obstacle((9, 0))
 
 
 @pytest.mark.slow

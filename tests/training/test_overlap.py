@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import polyshard.plugins
 from polyshard.core import buckets
 from polyshard.core.group import ThroughHost
 from polyshard.core.mesh import Mesh
+from polyshard.core.stage import buffer_turns
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests.helpers import as_if_on_a_gpu, merge
@@ -61,9 +63,9 @@ def test_a_micro_batch_is_one_copy_to_the_device_and_a_step_one_back(backend, mo
     assert calls == {"tensor": 3 + 1, "numpy": 1}  # the one more is for the gradient norm
 
 
-def test_positions_beyond_the_kept_tables_are_as_exact(mesh, ops):
+def test_positions_outside_the_kept_tables_are_as_exact(mesh, ops):
     rope = polyshard.plugins.RotaryEmbedding(mesh, 4, 100.0, None)
-    for positions in map(np.array, ([1, 0], [0, 700, 3], [5], [2, 10**9])):
+    for positions in map(np.array, ([1, 0], [0, 700, 3], [5], [2, 10**9], [0.5, 1], [-2, 1])):
         cos, _ = rope(ops.tensor(np.zeros(1, np.float32)), positions)
         assert_close(ops.numpy(cos)[:, 0], np.cos(positions[:, None] * [1, 0.1, 1, 0.1]), 1e-7)
 
@@ -110,6 +112,12 @@ def test_zero_3_prefetches_the_next_layer_straight_into_its_weights(ranks, layou
     order = ["gather into 0", "gather into 1", "run 0", "gather into 0", "run 1", "gather into 1"]
     assert events == (order, order)
     assert_equals_one_process(results, "gpt2")
+
+
+def test_tied_layers_share_one_set_of_buffers():
+    blocks = [block for block in SPECS["gpt2"].blocks() if block.is_layer]
+    blocks[1] = replace(blocks[1], stored_as=blocks[0].path)
+    assert buffer_turns(blocks)[:4] == [2, 2, 0, 1]
 
 
 def _crossing(mesh):

@@ -167,10 +167,10 @@ def _fresh_store(job: Job) -> Iterator[None]:
         with socket.socket() as free:
             free.bind(("", 0))
             port += free.getsockname()[1]
-        store = paddle.base.core.TCPStore(job.host, int(port), True, 0)
+        store = paddle.base.core.TCPStore(job.host, port.item(), True, 0)
     dist.broadcast(port, 0)
     if job.rank > 0:
-        store = paddle.base.core.TCPStore(job.host, int(port), False, 0)
+        store = paddle.base.core.TCPStore(job.host, port.item(), False, 0)
     shared = dist.collective._default_store
     dist.collective._set_default_store(store)
     try:

@@ -9,9 +9,11 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,12 +39,14 @@ _LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
 
 def obstacle(capability: tuple[int, int]) -> str | None:
     """Why this machine cannot compile for its GPU, if it cannot."""
+    header = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")
     reasons = {
         "Triton needs a GPU of compute capability 7.0 or more": capability < (7, 0),
         "Triton is not installed": find_spec("triton") is None,
         "Triton needs a C compiler": not any(
             map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))
         ),
+        "Triton needs Python's headers, as in python3-dev": not header.exists(),
     }
     return next((reason for reason, holds in reasons.items() if holds), None)
 

@@ -6,11 +6,13 @@ import atexit
 import os
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from polyshard.core.backend import Backend, Tensor
@@ -34,7 +36,7 @@ def join(backend: Backend) -> None:
         options["store"] = dist.TCPStore(
             job.host, job.port, job.size, job.rank == 0, _timeout(job), master_listen_fd=server
         )
-    with environment(**job.variables()):
+    with environment(**job.variables()), _greetings_to_stderr():
         dist.init_process_group(_engine(backend), **options)
     atexit.register(_leave)
 
@@ -42,7 +44,8 @@ def join(backend: Backend) -> None:
 class TorchGroup(Group):
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
         super().__init__(backend, ranks)
-        self.handle = dist.new_group(list(ranks), _timeout(backend.job), _engine(backend))
+        with _greetings_to_stderr():
+            self.handle = dist.new_group(list(ranks), _timeout(backend.job), _engine(backend))
 
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         x = x.detach().contiguous()
@@ -94,6 +97,18 @@ class TorchGroup(Group):
 
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
         return self.begin_recv(shape, like, peer)()
+
+
+@contextmanager
+def _greetings_to_stderr() -> Iterator[None]:
+    """Before torch 2.11, gloo announces each new group on stdout, where results go."""
+    with ExitStack() as stack:
+        if torch.__version__ < "2.11":  # which compares as a version
+            original = os.dup(1)
+            stack.callback(os.close, original)
+            stack.callback(os.dup2, original, 1)
+            os.dup2(2, 1)
+        yield
 
 
 def _after(work: Any, result: Tensor) -> Tensor:

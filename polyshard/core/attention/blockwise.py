@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.masks import AttentionDropout, Keys, send_keys
+from polyshard.core.masks import Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
 CACHED_SCORES = 1 << 20
@@ -29,10 +29,14 @@ class Blockwise(Kernel):
         inputs = [ops.widen(x) for x in (call.q, call.k, call.v, call.bias) if x is not None]
         batch, queries, heads, _ = call.q.shape
         _, keys, kv_heads, _ = call.k.shape
-        drop = call.dropout
-        function = _Blocks(
-            ops, batch, queries, keys, kv_heads, heads // kv_heads, call.causal, call.scale, drop
-        )
+        group, mask, p = heads // kv_heads, None, 0.0
+        if drop := call.dropout:
+            by_head = drop.queries.reshape(batch, queries, kv_heads, group).swapaxes(1, 2)
+            rows = by_head.reshape(batch * kv_heads, -1, 1)
+            columns, p = drop.keys[:, None].repeat(kv_heads, 0), drop.p
+            mask = send_keys(ops, rows, columns, p, call.q)
+        sizes = batch, queries, keys, kv_heads, group
+        function = _Blocks(ops, *sizes, call.causal, call.scale, mask, p)
         return ops.cast(ops.apply(function, *inputs), call.q)
 
 
@@ -52,7 +56,8 @@ class _Blocks:
     group: int
     causal: bool
     scale: float
-    dropout: AttentionDropout | None
+    mask: Keys | None  # of dropout, for the rows of the folded queries
+    p: float
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor
@@ -95,7 +100,6 @@ class _Blocks:
         ops, group = self.ops, self.group
         is_large = q.shape[0] * group * BLOCK * self.keys > CACHED_SCORES and not ops.on_gpu
         step = BLOCK // 2 if is_large else BLOCK
-        keys = self._keys(self.dropout, q) if self.dropout else None
         future = None
         for start in reversed(range(0, self.queries, step)):
             stop = min(start + step, self.queries)
@@ -115,18 +119,11 @@ class _Blocks:
                 scores += mask
             weights = ops.softmax(scores)
             del scores
-            if keys and self.dropout:
+            if keys := self.mask:
                 its = Keys(keys.rows[:, rows], keys.columns[:, :, :seen], keys.threshold)
-                yield rows, weights, ops.dropout_mask(its, self.dropout.p, weights)
+                yield rows, weights, ops.dropout_mask(its, self.p, weights)
             else:
                 yield rows, weights, lambda x: x
-
-    def _keys(self, dropout: AttentionDropout, q: Tensor) -> Keys:
-        """Of the dropout mask, for the rows of the folded `q`."""
-        by_head = dropout.queries.reshape(self.batch, self.queries, -1, self.group)
-        rows = by_head.swapaxes(1, 2).reshape(q.shape[0], -1, 1)
-        columns = dropout.keys[:, None].repeat(self.kv_heads, 0)
-        return send_keys(self.ops, rows, columns, dropout.p, q)
 
     def _future(self, size: int, like: Tensor) -> Tensor:
         """The causal mask of a block against its own keys: the log of whether each is seen."""
