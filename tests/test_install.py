@@ -29,6 +29,16 @@ model.from = "{}"
 data = {{path = "short.txt", seq_len = 32}}
 train = {{steps = 3, batch_size = 2, lr = 1e-4, precision = "{}"}}
 """
+FUSED = """
+import polyshard, torch
+from polyshard.training.kernel_checks import check_kernels
+
+fused, plain = (polyshard.init(device="cpu", kernels=k).backend for k in ("auto", "plain"))
+vars(fused).update(is_fused=True, precisions=lambda: ["bf16"])
+faults = [each for each in check_kernels(fused, plain) if each.fault]
+assert not faults, faults
+print(torch._dynamo.utils.counters["stats"]["unique_graphs"])
+"""
 
 
 def run(*command, cwd):
@@ -125,7 +135,9 @@ def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
     main_job(polyshard, "HuggingFaceTB/SmolLM2-135M", "torch", "bf16", "train.compile=true")
     if request.config.getoption("every_case"):
         assert "kernels that equal their plain forms" in polyshard("doctor")
-        print(polyshard.python(ROOT / "benchmarks/gpu_costs.py"))
+        assert polyshard.python("-c", FUSED).split()[-1] == "8"  # RoPE's turns are two graphs
+        if versions != "oldest":  # whose compiler does not run inside the count
+            polyshard.python(ROOT / "benchmarks/gpu_costs.py")
 
 
 @pytest.mark.skipif("paddle" not in BACKENDS, reason="it is not among the backends to test")

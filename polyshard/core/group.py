@@ -116,6 +116,9 @@ class ThroughHost(Group):
     def all_gather(self, x: Tensor) -> Tensor:
         return self._up(self.on_host.all_gather(self._down(x)))
 
+    def broadcast(self, x: Tensor, root: int) -> Tensor:
+        return self._up(self.on_host.broadcast(self._down(x), root))
+
     def send(self, x: Tensor, peer: int) -> None:
         self.on_host.send(self._down(x), peer)
 

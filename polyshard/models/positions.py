@@ -27,9 +27,10 @@ class PositionTables:
         self.kept: dict[Any, list[Tensor]] = {}
 
     def rows(self, position_ids: Array, like: Tensor) -> list[Tensor]:
-        ops, count = self.ops, 1 << int(position_ids.max()).bit_length()
-        if count > _LONGEST_TABLE or position_ids.dtype.kind != "i" or position_ids.min() < 0:
-            return [ops.tensor(rows, like) for rows in self.compute(np.asarray(position_ids))]
+        ops, positions = self.ops, np.asarray(position_ids)
+        count = 1 << int(positions.max()).bit_length()
+        if count > _LONGEST_TABLE or positions.dtype != np.int64 or positions.min() < 0:
+            return [ops.tensor(rows, like) for rows in self.compute(positions)]
         kind = str(like.dtype), str(getattr(like, "device", ""))  # a user may convert the model
         if kind not in self.kept or self.kept[kind][0].shape[0] < count:
             self.kept = {kind: [ops.tensor(rows, like) for rows in self.compute(np.arange(count))]}

@@ -75,6 +75,8 @@ def _through_host(mesh, case):
     ops.through_host = True
     shared = Mesh(ops, {axis: getattr(mesh, axis).size for axis in ("tp", "pp", "dp")})
     assert any(isinstance(group, ThroughHost) for group in (shared.tp, shared.pp, shared.dp))
+    told = shared.pp.broadcast(ops.tensor(np.array([shared.pp.rank + 1.0], np.float32)), 0)
+    assert ops.numpy(told).item() == 1
     return _train(shared, case)
 
 

@@ -128,6 +128,15 @@ def test_its_flags_train(capsys):
     assert np.allclose(runs.column("run", "loss"), runs.train("out=alone"))
 
 
+def test_fused_kernels_are_planned_to_keep_no_dropout_masks(project, capsys):
+    def activations(*settings):
+        plan = "plan", "run.toml", "--devices=1", "--memory=1GB", "--json", "device=cuda"
+        cli_here(*plan, *settings)
+        return json.loads(capsys.readouterr().out)["layouts"][0]["memory"]["activations"]
+
+    assert activations() < activations("kernels=plain") == activations("backend=paddle")
+
+
 @pytest.mark.slow
 def test_its_advice_fits(capsys):
     plan = "plan", ROOT / "examples/llama-70b.toml", "model.num_hidden_layers=16", "--json"

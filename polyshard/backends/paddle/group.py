@@ -135,10 +135,10 @@ class GlooGroup(Group):
 
     @_on_cpu()
     def broadcast(self, x: Tensor, root: int) -> Tensor:
-        x = _plain(x)
+        wide = _plain(self.backend.widen(x))
         self._meet(self.ranks)
-        dist.broadcast(x, self.ranks[root], group=self.handle)
-        return x
+        dist.broadcast(wide, self.ranks[root], group=self.handle)
+        return self.backend.cast(wide, x)
 
     @_on_cpu()
     def send(self, x: Tensor, peer: int) -> None:

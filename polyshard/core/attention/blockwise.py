@@ -12,6 +12,7 @@ from polyshard.core.masks import Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
 CACHED_SCORES = 1 << 20
+HIDDEN = -3e38  # added to a masked score. Unlike -inf, it can be multiplied by 0
 
 
 class Blockwise(Kernel):
@@ -126,9 +127,9 @@ class _Blocks:
                 yield rows, weights, lambda x: x
 
     def _future(self, size: int, like: Tensor) -> Tensor:
-        """The causal mask of a block against its own keys: the log of whether each is seen."""
+        """The causal mask of a block against its own keys, made on the device."""
         rows, columns = self.ops.arange(size * self.group, like), self.ops.arange(size, like)
-        return self.ops.log(self.ops.cast(rows.reshape([-1, 1]) >= columns * self.group, like))
+        return self.ops.cast(rows.reshape([-1, 1]) < columns * self.group, like) * HIDDEN
 
     def _bias_gradient(self, d_scores: Tensor, bias: Tensor) -> Tensor:
         """One block's, in the bias's own layout."""
