@@ -136,11 +136,7 @@ class Parameter:
         step = rows if values.itemsize > 2 else max(1, _SLAB * rows // values.size)
         for whole, start in itertools.product(self.pieces, range(0, rows, step)):
             if piece := whole.within(range(start, start + step)):
-                block, place = read(piece), values[start:][piece.local]
-                with np.errstate(over="ignore"):
-                    place[...] = block.T if piece.transposed else block
-                if values.dtype == np.float16 and np.isinf(place).sum() > np.isinf(block).sum():
-                    raise InputError(f"{piece.name} is too large for fp16; use bf16 or fp32")
+                _round_into(values[start:][piece.local], piece, read(piece))
         ops.assign(self.tensor, values)
 
     def blocks(self) -> list[tuple[Piece, Array]]:
@@ -169,6 +165,13 @@ class Parameter:
             return mean + piece.std * values
 
         self.fill(draw)
+
+
+def _round_into(place: Array, piece: Piece, block: Array) -> None:
+    with np.errstate(over="ignore"):
+        place[...] = block.T if piece.transposed else block
+    if place.dtype == np.float16 and np.isinf(place).sum() > np.isinf(block).sum():
+        raise InputError(f"{piece.name} is too large for fp16; use bf16 or fp32")
 
 
 def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[Parameter]:
