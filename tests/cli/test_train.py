@@ -77,7 +77,7 @@ def test_smollm2_fine_tunes_on_text():
         ("run.toml model.n_embed=8", "did you mean 'n_embd'"),
         ("run.toml model.type=bert", "choose from gpt2, llama, seq2seq, t5"),
         ("run.toml --backend jax", "choose from oneflow, paddle, torch"),
-        ("run.toml --device tpu", "'auto', 'cpu' or 'cuda'"),
+        ("run.toml --device tpu", "choose from auto, cpu, cuda, cuda:0"),
         ("run.toml data.path=absent.txt", "absent.txt does not exist"),
         ("run.toml data.path=~nobody-here/a", "does not exist"),
         ("run.toml out=", "at least 1 character"),
