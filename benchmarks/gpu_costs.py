@@ -15,10 +15,10 @@ import without_gpu
 from work import LLAMA_1B, packed_positions
 
 import polyshard
-from polyshard.core.batch import Sample, shift, within_documents
-from polyshard.core.executor import Executor
+from polyshard.core.nn.batch import Sample, shift, within_documents
+from polyshard.core.pipeline.executor import Executor
+from polyshard.generation.decoding import Generation, stream
 from polyshard.models.build import unfilled
-from polyshard.models.generation import Generation, stream
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 

@@ -19,7 +19,7 @@ import transformers
 from work import LLAMA_1B, Work, llama
 
 import polyshard
-from polyshard.core.batch import Batch, Step
+from polyshard.core.nn.batch import Batch, Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 SIDES = {

@@ -4,7 +4,7 @@ import numpy as np
 from work import BETAS, CLIP, DECAY, EPS, LR
 
 import polyshard
-from polyshard.core.batch import Sample, shift
+from polyshard.core.nn.batch import Sample, shift
 from polyshard.models.build import unfilled
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer

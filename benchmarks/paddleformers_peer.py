@@ -6,7 +6,7 @@ from pathlib import Path
 
 from plain_peers import paddle_steps, start_paddle
 
-from polyshard.core.batch import shift
+from polyshard.core.nn.batch import shift
 
 FOLDER = Path(sys.prefix, "paddleformers")
 

@@ -9,8 +9,8 @@ import numpy as np
 from safetensors.numpy import load_file
 from work import BETAS, CLIP, DECAY, EPS, LR
 
-from polyshard.core.batch import shift
-from polyshard.core.host import cpu_has
+from polyshard.core.base.host import cpu_has
+from polyshard.core.nn.batch import shift
 
 
 def _llama(work, api):

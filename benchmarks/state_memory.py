@@ -15,8 +15,8 @@ from side import resident
 from work import llama
 
 import polyshard
+from polyshard.tools.planner.search import Planner
 from polyshard.training.config import RunConfig
-from polyshard.training.planner.search import Planner
 from polyshard.training.run import Run
 
 MODEL = {"type": "llama", **llama(384, 1024, 12, 6, 2, 2048)}

@@ -17,8 +17,8 @@ import transformers
 from side import Side
 from work import TOLERANCES, works
 
-from polyshard.core import host
 from polyshard.core.backend import DTYPES
+from polyshard.core.base import host
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """The names that `polyshard` exports."""
 
-from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from polyshard.core.loss import ParallelCrossEntropy
-from polyshard.core.mesh import init
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.loss import ParallelCrossEntropy
+from polyshard.core.parallel.mesh import init
+from polyshard.generation.decoding import generate
 from polyshard.models import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.models.build import build
-from polyshard.models.foreign import patch, shard, unpatch
-from polyshard.models.generation import generate
-from polyshard.models.native import clip_grad_norm, forward_backward, gather_state_dict
+from polyshard.models.custom_loop import clip_grad_norm, forward_backward, gather_state_dict
+from polyshard.models.transformers_adapter import patch, shard, unpatch
 from polyshard.weights.saving import save
 from polyshard.weights.stored import load, load_tokenizer
 

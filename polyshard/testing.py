@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polyshard.training.parity.comparison import compare
+from polyshard.tools.parity.comparison import compare
 from polyshard.weights.hub import Source, expand
 
 __all__ = ["assert_parity"]

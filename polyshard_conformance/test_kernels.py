@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core import addressed
 from polyshard.core.backend import KERNELS
-from polyshard.training.kernel_checks import CASES, TOLERANCES, Inputs
+from polyshard.core.base import addressed
+from polyshard.tools.doctor.kernel_checks import CASES, TOLERANCES, Inputs
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import DEVICE
 

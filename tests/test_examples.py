@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 import polyshard
-from polyshard.training.launcher import _free_ports
+from polyshard.launch.launcher import _free_ports
 from polyshard_conformance.checks import assert_close
 from tests.helpers import command, long
 

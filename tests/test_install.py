@@ -31,7 +31,7 @@ train = {{steps = 3, batch_size = 2, lr = 1e-4, precision = "{}"}}
 """
 FUSED = """
 import polyshard, torch
-from polyshard.training.kernel_checks import check_kernels
+from polyshard.tools.doctor.kernel_checks import check_kernels
 
 fused, plain = (polyshard.init(device="cpu", kernels=k).backend for k in ("auto", "plain"))
 vars(fused).update(is_fused=True, precisions=lambda: ["bf16"])

@@ -12,9 +12,9 @@ from polyshard.cli.launch import launch
 from polyshard.cli.parity import parity
 from polyshard.cli.plan import plan
 from polyshard.cli.train import train
+from polyshard.console import stderr
 from polyshard.core.errors import InputError, RunError
-from polyshard.training.console import stderr
-from polyshard.training.failure import Stopped, leave
+from polyshard.launch.failure import Stopped, leave
 
 app = typer.Typer(
     help="One transformer definition, any framework, any parallel layout, the same run.",

@@ -3,13 +3,13 @@ import sys
 
 import typer
 
+from polyshard.console import stdout
 from polyshard.core.job import cores
-from polyshard.training.console import stdout
 
 
 def doctor() -> None:
     """Show which backends and kernels work here, and how to fix those that do not."""
-    from polyshard.training.probe import probe_backends
+    from polyshard.tools.doctor.probe import probe_backends
 
     stdout.print(
         f"Python {platform.python_version()} ({sys.executable}), {cores()} core(s)", soft_wrap=True

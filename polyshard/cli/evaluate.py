@@ -24,7 +24,8 @@ def evaluate(
     precision: options.Precision = "fp32",
 ) -> None:
     """Measure a model's loss and perplexity over a data set."""
-    from polyshard.training import evaluation, launcher
+    from polyshard.launch import launcher
+    from polyshard.training import evaluation
 
     pairs = (text.partition("=") for text in column or ())
     columns = {ours: int(theirs) if theirs.isdecimal() else theirs for ours, _, theirs in pairs}

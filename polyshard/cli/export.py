@@ -13,7 +13,7 @@ def export(
     max_shard_size: Annotated[str, Option(help="Of one file of weights.")] = "5GB",
 ) -> None:
     """Write a model as a Hugging Face folder."""
-    from polyshard.training.console import plain, show_logs
+    from polyshard.console import plain, show_logs
     from polyshard.weights.export import export
     from polyshard.weights.hub import expand
 

@@ -32,8 +32,9 @@ def generate(
     precision: options.Precision = "fp32",
 ) -> None:
     """Continue prompts, and print the new text as it comes."""
-    from polyshard.training import launcher, prompting
-    from polyshard.training.prompting import Prompting, Request
+    from polyshard.launch import launcher
+    from polyshard.tools import prompting
+    from polyshard.tools.prompting import Prompting, Request
 
     generation = {
         "max_new_tokens": max_new_tokens,

@@ -12,7 +12,7 @@ def launch(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG ...]")] = None,
 ) -> None:
     """Run a Python script on local ranks, which polyshard.init joins."""
-    from polyshard.training import launcher
+    from polyshard.launch import launcher
 
     if nproc < 1:
         raise InputError(f"--nproc is {nproc}; use 1 or more")

@@ -18,8 +18,8 @@ def parity(
     as_json: Annotated[bool, Option("--json", help="Every difference, and no table.")] = False,
 ) -> None:
     """Run one config on several backends and layouts, and compare each with the first."""
-    from polyshard.training.console import plain, stdout
-    from polyshard.training.parity.comparison import compare
+    from polyshard.console import plain, stdout
+    from polyshard.tools.parity.comparison import compare
 
     comparison = compare(config_file, overrides or [], on, steps, tolerance)
     if as_json:

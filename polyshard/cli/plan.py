@@ -16,10 +16,10 @@ def plan(
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
 ) -> None:
     """List the layouts that fit, best first. Needs no framework, and reads no weights or data."""
+    from polyshard.console import stdout
+    from polyshard.tools.planner import report
+    from polyshard.tools.planner.search import Planner
     from polyshard.training.config import read_config, refuse_layout
-    from polyshard.training.console import stdout
-    from polyshard.training.planner import report
-    from polyshard.training.planner.search import Planner
 
     if min(devices, per_host) < 1:
         raise InputError(f"--devices is {devices} and --per-host {per_host}; use 1 or more")

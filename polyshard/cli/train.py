@@ -14,7 +14,8 @@ def train(
 ) -> None:
     """Train a model as a TOML file describes, or resume its run."""
     from polyshard.core.job import Job
-    from polyshard.training import launcher, loop
+    from polyshard.launch import launcher
+    from polyshard.training import loop
     from polyshard.training.config import read_config
     from polyshard.training.folder import RunFolder
     from polyshard.training.run import Run

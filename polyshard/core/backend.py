@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from polyshard.core import addressed, host, kernels, masks
-from polyshard.core.devices import choose_gpu
+from polyshard.core.base import addressed, dropout_masks, host, kernels
+from polyshard.core.base.devices import choose_gpu
 from polyshard.core.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -323,7 +323,7 @@ class Backend(ABC):
         """Dropout from the framework's own generator, seeded first, or else from hashes."""
         rows = addressed.mix(seed, np.arange(np.prod(x.shape[:-1], dtype=int)))
         columns = addressed.mix(addressed.key(seed), np.arange(x.shape[-1]))
-        keys = masks.send_keys(self, rows.reshape(*x.shape[:-1], 1), columns, p, x)
+        keys = dropout_masks.send_keys(self, rows.reshape(*x.shape[:-1], 1), columns, p, x)
         return self.dropout_mask(keys, p, x)(x)
 
     # Kernels: composed from the operations above, and overridden where a framework has faster ones
@@ -401,7 +401,9 @@ class Backend(ABC):
         gate, up = self.split(x, [x.shape[-1] // 2] * 2, -1)
         return self.silu(gate) * up
 
-    def dropout_mask(self, keys: masks.Keys, p: float, like: Tensor) -> Callable[[Tensor], Tensor]:
+    def dropout_mask(
+        self, keys: dropout_masks.Keys, p: float, like: Tensor
+    ) -> Callable[[Tensor], Tensor]:
         """What applies one mask of portable dropout to tensors such as `like`."""
         factors = self.cast(keys.rows * keys.columns >= keys.threshold, like) * (1 / (1 - p))
         return lambda x: x * factors

@@ -2,13 +2,13 @@
 
 from polyshard.core.errors import InputError
 from polyshard.core.registry import Plugins, discover
+from polyshard.models.encoder_decoder.perceiver import PerceiverSpec
+from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.encoder_decoder.t5 import T5Spec
 from polyshard.models.gpt import GPT2Spec
-from polyshard.models.halves import EncoderDecoderSpec
 from polyshard.models.llama import LlamaSpec
-from polyshard.models.perceiver import PerceiverSpec
-from polyshard.models.seq2seq import Seq2SeqSpec
 from polyshard.models.spec import Spec
-from polyshard.models.t5 import T5Spec
 
 __all__ = ["EncoderDecoderSpec", "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "Spec", "T5Spec"]
 

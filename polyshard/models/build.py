@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.mesh import Mesh, check_mesh
-from polyshard.core.placement import Placement
+from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.core.pipeline.placement import Placement
 from polyshard.models.causal_lm import CausalLM
-from polyshard.models.encoder_decoder import EncoderDecoder
-from polyshard.models.halves import EncoderDecoderSpec
+from polyshard.models.encoder_decoder.model import EncoderDecoder
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.model import Model
 from polyshard.models.spec import Spec
 

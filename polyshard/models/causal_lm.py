@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch import IGNORE, Batch, Sample, shift, within_documents
 from polyshard.core.errors import InputError
-from polyshard.core.layers import check_ids
+from polyshard.core.nn.batch import IGNORE, Batch, Sample, shift, within_documents
+from polyshard.core.nn.layers import check_ids
 from polyshard.models.model import Model
 from polyshard.models.padding import read_ids, read_mask, read_states, with_states
 from polyshard.models.spec import Spec

@@ -8,21 +8,21 @@ from typing import TypeVar
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from polyshard.core.attention.layer import DotProductAttention, DotProductCrossAttention
 from polyshard.core.backend import Tensor
-from polyshard.core.batch import Batch
-from polyshard.core.dropout import Dropout
 from polyshard.core.errors import InputError
-from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from polyshard.core.mesh import Mesh
-from polyshard.core.module import Module
-from polyshard.core.norms import LayerNorm
-from polyshard.core.placement import Block
-from polyshard.core.settings import Probability
-from polyshard.core.sharding import Split
-from polyshard.models.multihead import project_heads
-from polyshard.models.positions import LearnedPositions
+from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.norms import LayerNorm
+from polyshard.core.nn.positions import LearnedPositions
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
+from polyshard.core.pipeline.placement import Block
+from polyshard.models.encoder_decoder.attention import project_heads
 from polyshard.models.spec import Activation, Spec, activation, input_ids, position_ids
+from polyshard.settings import Probability
 
 M = TypeVar("M", bound=Module)
 

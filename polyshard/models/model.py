@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from polyshard.core import executor
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch import Batch, Sample, Step
-from polyshard.core.mesh import Mesh
-from polyshard.core.placement import Placement
-from polyshard.core.stage import Stage
+from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline import executor
+from polyshard.core.pipeline.placement import Placement
+from polyshard.core.pipeline.stage import Stage
 from polyshard.models.padding import pad
 from polyshard.models.spec import Spec
 

@@ -11,8 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Shape, Tensor
-from polyshard.core.batch import Sample
 from polyshard.core.errors import InputError
+from polyshard.core.nn.batch import Sample
 
 
 def read_ids(ops: Backend, name: str, ids: Tensor, shape: Shape | None = None) -> Array:

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Literal, TypeAlias
 from pydantic import PositiveInt
 
 from polyshard.core.backend import Array, Shape, Tensor
-from polyshard.core.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.loss import LMHead
-from polyshard.core.mesh import Mesh
-from polyshard.core.placement import Block
-from polyshard.core.settings import Settings
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.loss import LMHead
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.placement import Block
+from polyshard.settings import Settings
 
 Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
 

@@ -17,13 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from polyshard.core.devices import check_device
+from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.job import Job
-from polyshard.core.mesh import Mesh, join
-from polyshard.core.settings import Probability, Settings
-from polyshard.training.data.columns import NAMES
-from polyshard.training.text import open_file
+from polyshard.core.parallel.mesh import Mesh, join
+from polyshard.data.columns import NAMES
+from polyshard.data.text import open_file
+from polyshard.settings import Probability, Settings
 
 if sys.version_info >= (3, 11):
     import tomllib

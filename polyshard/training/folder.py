@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from polyshard.console import log
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group
 from polyshard.training.config import flatten
-from polyshard.training.console import log
 from polyshard.training.run import Run
 from polyshard.weights import durable
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact

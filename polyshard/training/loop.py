@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from polyshard.console import log, plain, show_logs, stderr, stdout
 from polyshard.core.job import Job
-from polyshard.core.mesh import Mesh
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.launch.failure import Stopped
+from polyshard.launch.supervisor import StopRequest, Watchdog
 from polyshard.training import summary
 from polyshard.training.config import RunConfig, flatten
-from polyshard.training.console import log, plain, show_logs, stderr, stdout
-from polyshard.training.failure import Stopped
 from polyshard.training.folder import RunFolder
 from polyshard.training.metrics import Recorder
 from polyshard.training.run import Run
-from polyshard.training.supervisor import StopRequest, Watchdog
 from polyshard.training.trainer import Diverged, evaluate
 from polyshard.weights.checkpoint import step_path
 from polyshard.weights.saving import Saving

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 from typing import Any
 
-from polyshard.training.console import Progress, log
+from polyshard.console import Progress, log
 from polyshard.training.folder import RunFolder
 from polyshard.weights import durable
 

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError
-from polyshard.core.mesh import Mesh
+from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.registry import find_backend
+from polyshard.core.shapes.mesh import blueprint
+from polyshard.data.samples import Dataset, read_data
 from polyshard.models import Spec, find_model
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
 from polyshard.training.config import ParallelConfig, RunConfig, flatten
-from polyshard.training.data.samples import Dataset, read_data
 from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, manifest_digest, newest_intact
 from polyshard.weights.hub import expand

@@ -5,9 +5,9 @@ from __future__ import annotations
 from rich import box
 from rich.table import Table
 
-from polyshard.core.blueprint import blueprint
-from polyshard.core.mesh import Mesh
-from polyshard.core.placement import Block
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.placement import Block
+from polyshard.core.shapes.mesh import blueprint
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
 from polyshard.training.run import Run, arranged

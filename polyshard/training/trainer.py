@@ -8,18 +8,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyshard.core import gradients, schedules
 from polyshard.core.backend import AdamStep
-from polyshard.core.batch import Batch, Sample, Step, micro_batches
 from polyshard.core.errors import RunError
-from polyshard.core.executor import Executor
-from polyshard.core.masters import Masters
-from polyshard.core.module import Parameter
-from polyshard.core.placement import Placement
-from polyshard.core.tape import Keeper
+from polyshard.core.nn.batch import Batch, Sample, Step, micro_batches
+from polyshard.core.nn.module import Parameter
+from polyshard.core.optim.master_weights import Masters
+from polyshard.core.parallel import gradients
+from polyshard.core.pipeline import schedules
+from polyshard.core.pipeline.executor import Executor
+from polyshard.core.pipeline.placement import Placement
+from polyshard.core.pipeline.tape import Keeper
+from polyshard.data.samples import Dataset
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
-from polyshard.training.data.samples import Dataset
 from polyshard.training.rates import learning_rate
 from polyshard.weights.checkpoint import Checkpoint
 

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from polyshard.core.backend import DTYPES, Array
-from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError, RunError, suggest
+from polyshard.core.shapes.mesh import blueprint
 from polyshard.weights import durable
 from polyshard.weights.hub import Source
 from polyshard.weights.stored import find_tokenizer, open_store

@@ -14,11 +14,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from polyshard.core import buckets
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.module import Parameter
-from polyshard.core.sharding import Piece
+from polyshard.core.nn.module import Parameter
+from polyshard.core.parallel import buckets
+from polyshard.core.parallel.sharding import Piece
 from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable
 from polyshard.weights.hub import Source, expand

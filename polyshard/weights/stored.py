@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
-from polyshard.core.mesh import Mesh, check_mesh
+from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model
 from polyshard.weights.checkpoint import checkpoints_in, newest_intact

@@ -13,10 +13,10 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from polyshard.core.backend import Array, Shape
-from polyshard.core.blueprint import blueprint
 from polyshard.core.errors import InputError
-from polyshard.core.module import Parameter
-from polyshard.core.sharding import Piece
+from polyshard.core.nn.module import Parameter
+from polyshard.core.parallel.sharding import Piece
+from polyshard.core.shapes.mesh import blueprint
 from polyshard.models import Spec
 from polyshard.models.build import unfilled
 from polyshard.models.model import Model

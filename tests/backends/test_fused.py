@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from polyshard.core.errors import RunError
-from polyshard.training.kernel_checks import CASES, Inputs
+from polyshard.tools.doctor.kernel_checks import CASES, Inputs
 from polyshard_conformance.test_kernels import assert_equals_fp64
 from tests.helpers import as_if_on_a_gpu, long
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import polyshard
-from polyshard.training.prompting import print_continuations
+from polyshard.tools.prompting import print_continuations
 from tests import oracle
 from tests.helpers import cli, cli_here, refusal
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from polyshard.training import launcher
+from polyshard.launch import launcher
 from polyshard.training.config import read_config
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from polyshard.core.batch import Batch, Sample, Step
-from polyshard.core.dropout import Dropout
+from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.nn.dropout import Dropout
 
 
 def mask(mesh, site="a", seed=0, step=1, samples=(0, 1), p=0.3):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core import loss
-from polyshard.core.batch import Batch, Sample, Step
+from polyshard.core.nn import loss
+from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
 from tests.helpers import merge, parameters_of, shards
 

@@ -7,11 +7,11 @@ import pytest
 
 import polyshard
 from polyshard.core import registry
-from polyshard.core.blueprint import blueprint
-from polyshard.core.devices import choose_gpu
+from polyshard.core.base.devices import choose_gpu
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job, cores
-from polyshard.core.mesh import join
+from polyshard.core.parallel.mesh import join
+from polyshard.core.shapes.mesh import blueprint
 
 
 def test_tensor_parallel_ranks_are_neighbours():

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import strategies as st
 
 from polyshard import LlamaSpec
-from polyshard.core.placement import Block, Placement
+from polyshard.core.pipeline.placement import Block, Placement
 from polyshard_conformance.seeded import given
 
 

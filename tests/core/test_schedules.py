@@ -5,7 +5,15 @@ from collections import deque
 
 import pytest
 
-from polyshard.core.schedules import Action, Kind, Pipeline, actions, gpipe, one_f_one_b, timeline
+from polyshard.core.pipeline.schedules import (
+    Action,
+    Kind,
+    Pipeline,
+    actions,
+    gpipe,
+    one_f_one_b,
+    timeline,
+)
 
 PARTNERS = {Kind.SEND_OUTPUT: (1, Kind.RECV_INPUT), Kind.SEND_GRAD: (-1, Kind.RECV_GRAD)}
 

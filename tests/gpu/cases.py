@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 import polyshard
-from polyshard.core.batch import Sample, shift, within_documents
+from polyshard.core.nn.batch import Sample, shift, within_documents
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from tests.helpers import merge, shards

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.executor import Executor
+from polyshard.core.pipeline.executor import Executor
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import DEVICE
 from tests.gpu.cases import ROWS, SPECS, merged, on_the_cpu, samples, train, trainer_of

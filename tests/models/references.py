@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from polyshard.core.blueprint import blueprint
+from polyshard.core.shapes.mesh import blueprint
 from polyshard.models.build import unfilled
 
 

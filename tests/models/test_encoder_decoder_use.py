@@ -5,9 +5,9 @@ import pytest
 
 import polyshard
 from polyshard import T5Spec
-from polyshard.core.blueprint import blueprint
-from polyshard.core.sharding import Split
-from polyshard.models.relative import RelativeBias
+from polyshard.core.parallel.sharding import Split
+from polyshard.core.shapes.mesh import blueprint
+from polyshard.models.encoder_decoder.relative_bias import RelativeBias
 from polyshard_conformance.checks import random
 from tests.helpers import merge, shards
 from tests.models.test_encoder_decoder import DECODER_IDS, IDS, LABELS, MASK, model_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.blueprint import blueprint
+from polyshard.core.shapes.mesh import blueprint
 from polyshard.models.build import unfilled
 from polyshard_conformance.checks import assert_close
 from tests import oracle

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core import buckets
-from polyshard.core.batch import Sample, shift
+from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.parallel import buckets
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard_conformance.checks import assert_close

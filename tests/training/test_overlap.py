@@ -9,10 +9,10 @@ import pytest
 
 import polyshard
 import polyshard.plugins
-from polyshard.core import buckets
 from polyshard.core.group import ThroughHost
-from polyshard.core.mesh import Mesh
-from polyshard.core.stage import buffer_turns
+from polyshard.core.parallel import buckets
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.stage import buffer_turns
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests.helpers import as_if_on_a_gpu, merge

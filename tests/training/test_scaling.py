@@ -9,7 +9,7 @@ import pytest
 
 import polyshard
 from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
-from polyshard.core.batch import Sample, shift
+from polyshard.core.nn.batch import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close

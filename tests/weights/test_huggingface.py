@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import polyshard
-from polyshard.core.blueprint import blueprint
+from polyshard.core.shapes.mesh import blueprint
 from polyshard.models.build import unfilled
 from polyshard.weights.stored import open_store
 from polyshard.weights.tensors import Weights

@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 import polyshard
-from polyshard.core import module
+from polyshard.core.nn import module
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import cli_here, merge, refusal, shards

@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from polyshard.core.backend import Backend
+from polyshard.core.base.host import cpu_has
 from polyshard.core.errors import RunError
-from polyshard.core.host import cpu_has
 from polyshard.core.job import Job, environment
 from polyshard.core.registry import BackendPlugin, hookimpl
 

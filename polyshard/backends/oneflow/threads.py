@@ -11,7 +11,7 @@ from typing import Any
 import oneflow as flow
 
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.sharding import divide
+from polyshard.core.parallel.sharding import divide
 
 MOST_THREADS = 16
 LEAST_WORK = 1 << 23  # multiply-adds for each thread; with less, handing it over costs more

@@ -12,7 +12,7 @@ from polyshard.backends.torch.kernels import CausalAttention
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
-from polyshard.core.masks import AttentionDropout
+from polyshard.core.base.dropout_masks import AttentionDropout
 
 
 class SDPA(Kernel):

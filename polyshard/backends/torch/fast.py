@@ -12,11 +12,11 @@ from torch.nn import functional as F
 from polyshard.backends.torch import fused, gemm, kernels
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
-from polyshard.core import addressed
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import AdamStep, Array, Backend, Tensor
-from polyshard.core.kernels import Softmax
-from polyshard.core.masks import Keys
+from polyshard.core.base import addressed
+from polyshard.core.base.dropout_masks import Keys
+from polyshard.core.base.kernels import Softmax
 
 
 class FastKernels(Backend):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.masks import Keys, send_keys
+from polyshard.core.base.dropout_masks import Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
 CACHED_SCORES = 1 << 20

@@ -8,7 +8,7 @@ import numpy as np
 
 from polyshard.core.attention.call import Sequences
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.indices import on_device
+from polyshard.core.base.indices import on_device
 
 
 class Cache:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from polyshard.core.indices import on_device
+from polyshard.core.base.indices import on_device
 
 if TYPE_CHECKING:
     from polyshard.core.backend import Array, Backend, Tensor
-    from polyshard.core.masks import AttentionDropout
+    from polyshard.core.base.dropout_masks import AttentionDropout
 
 
 class Bounds(NamedTuple):

@@ -17,9 +17,9 @@ from polyshard.backends.torch.backend import TorchBackend
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.choice import Attend
 from polyshard.core.backend import Tensor
+from polyshard.core.base.dropout_masks import AttentionDropout
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
-from polyshard.core.masks import AttentionDropout
 
 NAME = "polyshard"
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from polyshard.backends.torch.attention import seed_like
-from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear
-from polyshard.core.mesh import Mesh
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
+from polyshard.core.parallel.mesh import Mesh
 
 
 def keep_in_step(model: Any, mesh: Mesh) -> None:

@@ -14,10 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from polyshard.backends.torch.adapter.policies import POLICIES
 from polyshard.backends.torch.adapter.randomness import keep_in_step
 from polyshard.core.errors import InputError
-from polyshard.core.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
-from polyshard.core.mesh import Mesh
-from polyshard.core.module import Module
-from polyshard.core.sharding import Split, split_heads
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split, split_heads
 
 _UNIT = "(heads|kv_heads|features)"
 _RULE = re.compile(f"embedding|head|group|inside|outside|(row|count) {_UNIT}|column( {_UNIT})+")

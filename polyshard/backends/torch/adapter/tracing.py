@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from polyshard.core.backend import AdamStep, Array, Tensor
-from polyshard.core.batch import Sample
+from polyshard.core.nn.batch import Sample
 
 
 def trace(

@@ -1,0 +1,1 @@
+"""What the contract's defaults are made of: plain kernels, addressed randomness, devices."""

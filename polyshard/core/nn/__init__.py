@@ -1,0 +1,1 @@
+"""Layers that are written once, and the micro-batch that they work on."""

@@ -1,0 +1,91 @@
+"""Attention between a model's projections: [tokens, heads, dim] -> [tokens, heads * dim]."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from polyshard.core.attention.call import Call
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
+
+
+class _Attention(Module):
+    def __init__(
+        self, mesh: Mesh, heads: Split, scale: float, dropout: float, causal: bool = True
+    ) -> None:
+        super().__init__(mesh)
+        self.heads = heads.ranges[mesh.tp.rank]
+        self.scale, self.causal = scale, causal
+        self.dropout = Dropout(mesh, dropout)
+
+    def _attend(self, call: Call, masks: Sequence[Array | None]) -> Tensor:
+        tokens = call.q.shape[0]
+        if all(mask is None for mask in masks):
+            return self.mesh.attend(call).reshape([tokens, -1])
+        bias, sighted = self.ops.uncompiled(self._as_bias)(call, masks)
+        return self.mesh.attend(replace(call, bias=bias)).reshape([tokens, -1]) * sighted
+
+    def _as_bias(self, call: Call, masks: Sequence[Array | None]) -> tuple[Tensor, Tensor]:
+        """The call's bias with -inf at hidden keys, and 0 for each query that sees none, else 1."""
+        ops, sequences = self.ops, call.sequences
+        bias = np.zeros([len(masks), 1, max(sequences.queries), max(sequences.keys)], np.float32)
+        sighted = []
+        for i, shape in enumerate(zip(sequences.queries, sequences.keys, strict=True)):
+            seen = np.broadcast_to(np.array(True) if (m := masks[i]) is None else m, shape)
+            seen = np.tril(seen) if sequences.causal else seen
+            sighted.append(seen.any(1, keepdims=True))
+            bias[i, 0, : shape[0], : shape[1]][sighted[-1] & ~seen] = -np.inf
+        other = ops.zeros([1, len(self.heads), 1, 1], call.q) if call.bias is None else call.bias
+        factors = np.concatenate(sighted).astype(np.float32)
+        return other + ops.tensor(bias, call.q), ops.tensor(factors, call.q)
+
+
+class DotProductAttention(_Attention):
+    """Within each sequence of a batch, for this rank's share of `heads`."""
+
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None = None
+    ) -> Tensor:
+        # Traced, each new mix of lengths would be compiled anew.
+        attend = self.ops.uncompiled(self._forward) if batch.is_ragged else self._forward
+        return attend(q, k, v, batch, bias)
+
+    def _forward(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
+    ) -> Tensor:
+        q, k = self.ops.cast(q, v), self.ops.cast(k, v)  # under autocast, RoPE has widened them
+        if batch.cache is not None:
+            k, v = batch.cache.write(id(self), batch.cache_rows, k, v)
+        sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
+        dropout = self.dropout.for_attention(batch, batch, self.heads)
+        call = Call(q, k, v, sequences, self.scale, bias, dropout)
+        return self._attend(call, [sample.mask for sample in batch.samples])
+
+
+class DotProductCrossAttention(_Attention):
+    """From each sequence of `batch` to its own in `source`. `project` makes keys and values."""
+
+    def forward(
+        self, q: Tensor, project: Callable[[], Sequence[Tensor]], batch: Batch, source: Batch
+    ) -> Tensor:
+        if batch.cache is None:
+            k, v = project()
+        else:
+            lengths = {sample.number: len(sample.input_ids) for sample in source.samples}
+            k, v = batch.cache.once(id(self), lengths, project)
+        is_ragged = batch.is_ragged or source.is_ragged
+        attend = self.ops.uncompiled(self._forward) if is_ragged else self._forward
+        return attend(q, k, v, batch, source)
+
+    def _forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, source: Batch) -> Tensor:
+        sequences = batch.sequences.over(source.sequences)
+        dropout = self.dropout.for_attention(batch, source, self.heads)
+        call = Call(q, k, v, sequences, self.scale, dropout=dropout)
+        return self._attend(call, [sample.cross_mask for sample in batch.samples])

@@ -1,0 +1,187 @@
+"""A micro-batch: its real tokens laid end to end, described on the host.
+
+Every rank of a replica holds the same description, so shapes need no messages, and the host never
+has to ask the device for an index.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from polyshard.core.attention.cache import Cache
+from polyshard.core.attention.call import Bounds, Sequences
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.base import addressed, indices
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import divide
+
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One or more documents. A new one begins wherever the position fails to rise."""
+
+    number: int  # its place in the step's batch, over all replicas; in generation, its cache slot
+    input_ids: Array
+    position_ids: Array
+    targets: Array | None  # what each token should predict, or IGNORE
+    source: Sample | None = None  # another sequence that this one attends to
+    # [1 or queries, keys], true where a query may see a key. None if it may see all.
+    mask: Array | None = None
+    cross_mask: Array | None = None  # over the source's keys
+
+    @classmethod
+    def blank(cls, number: int, length: int) -> Sample:
+        """Positions whose states come from elsewhere than token ids."""
+        return cls(number, np.zeros(length, np.int64), np.arange(length), None)
+
+    @property
+    def lengths(self) -> list[int]:
+        starts = np.flatnonzero(np.diff(self.position_ids) <= 0) + 1
+        return [int(n) for n in np.diff(starts, prepend=0, append=len(self.input_ids))]
+
+    @property
+    def target_count(self) -> int:
+        return 0 if self.targets is None else int((self.targets != IGNORE).sum())
+
+
+@dataclass(frozen=True)
+class Step:
+    """What all micro-batches of one optimizer step share."""
+
+    seed: int = 0
+    number: int = 0
+    target_count: int = 1  # over all micro-batches and replicas: the loss's one divisor
+    label_smoothing: float = 0.0
+    dropout: Literal["portable", "native", "off"] = "portable"
+    one_backward: bool = False  # no graph is kept for a second, so a pass may reuse what it saved
+
+
+class Batch:
+    """`wanted` names the tensor to compute, and `given` those that need not be computed."""
+
+    def __init__(
+        self,
+        samples: Sequence[Sample],
+        step: Step,
+        cache: Cache | None = None,
+        given: Mapping[str, Tensor] | None = None,
+        wanted: str = "output",
+    ) -> None:
+        self.samples = [sample for sample in samples if len(sample.input_ids)]
+        self.step, self.cache = step, cache
+        self.given, self.wanted = dict(given or {}), wanted
+        self.lengths = tuple(n for sample in self.samples for n in sample.lengths)
+        if cache is None:
+            self.sequences = Sequences(self.lengths, self.lengths)
+        else:
+            slots = [sample.number for sample in samples]
+            self.sequences, self.cache_rows = cache.advance(slots, self.lengths)
+        self.tokens, self.is_ragged = sum(self.lengths), len(set(self.lengths)) > 1
+        self.input_ids = np.concatenate([sample.input_ids for sample in samples])
+        self.position_ids = np.concatenate([sample.position_ids for sample in samples])
+        targets = [sample.targets for sample in samples if sample.targets is not None]
+        self.targets = np.concatenate(targets) if targets else None
+        self.target_count = sum(sample.target_count for sample in self.samples)
+        sources = [sample.source for sample in self.samples if sample.source is not None]
+        self.source = Batch(sources, step) if sources else None
+
+    @cached_property
+    def target_rows(self) -> Array:
+        """The tokens that have a target. With none, the first keeps the backward pass whole."""
+        return np.flatnonzero(self.targets != IGNORE) if self.target_count else np.zeros(1, int)
+
+    @cached_property
+    def target_ids(self) -> Array:
+        assert self.targets is not None
+        ids: Array = self.targets[np.asarray(self.target_rows)]
+        return ids
+
+    @cached_property
+    def last_rows(self) -> Array:
+        """Each sequence's last token."""
+        return np.asarray(np.cumsum(self.lengths) - 1)
+
+    def stage(self, ops: Backend, like: Tensor) -> None:
+        """Send every index that blocks read to the device, in one copy that does not block."""
+        if isinstance(self.input_ids, indices.Staged):
+            return
+        batches = [self, self.source] if self.source else [self]
+        names = [(batch, name) for batch in batches for name in ("input_ids", "position_ids")]
+        names += [(self, "target_rows"), (self, "target_ids")] * (self.targets is not None)
+        names += [(self, "cache_rows"), (self, "last_rows")] * (self.cache is not None)
+        arrays = [getattr(*name).astype(np.int64, copy=False) for name in names]
+        arrays += [array for batch in batches if ops.on_gpu for array in batch.sequences.bounds()]
+        staged = iter(indices.stage(ops, arrays, like))
+        for batch, name in names:
+            setattr(batch, name, next(staged))
+        for batch in batches if ops.on_gpu else ():  # no kernel on a CPU takes ragged sequences
+            bounds = Bounds(next(staged), next(staged), next(staged))
+            batch.sequences = replace(batch.sequences, staged=bounds)
+
+    def pairs(self, other: Batch) -> int:
+        """Of a token here and one in the same sequence of `other`."""
+        return sum(a * b for a, b in zip(self.lengths, other.lengths, strict=True))
+
+    @cached_property
+    def keys(self) -> Array:
+        """For each token, a hash of (seed, step, sample, place in the sample)."""
+        seed, step = self.step.seed, self.step.number
+        return np.concatenate(
+            [
+                addressed.mix(addressed.key(seed, step, s.number), np.arange(len(s.input_ids)))
+                for s in self.samples
+            ]
+        )
+
+
+def micro_batches(mesh: Mesh, samples: Sequence[Sample], size: int, step: Step) -> list[Batch]:
+    """This replica's share of all replicas' `samples`.
+
+    Fillers, which have no targets and so change no result, give every replica as many
+    micro-batches, and give each a number of tokens that can be divided along the sequence.
+    """
+    shares = divide(len(samples), mesh.dp.size)
+    mine = [samples[i] for i in shares[mesh.dp.rank]]
+    multiple = mesh.tp.size if mesh.sequence else 1
+    groups = (mine[start : start + size] for start in range(0, len(shares[0]), size))
+    return [Batch(_filled(group, multiple, samples[0]), step) for group in groups]
+
+
+def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
+    totals = [sum(len(sample.input_ids) for sample in samples)]
+    if like.source is not None:  # an encoder may also write a fixed number of rows a sample
+        totals += [sum(len(s.source.input_ids) for s in samples if s.source), len(samples)]
+    if samples and not any(total % multiple for total in totals):
+        return samples
+    count = 1 if like.source is None else -len(samples) % multiple or multiple
+
+    def blanks(total: int) -> list[Sample]:
+        last = (1 - count - total) % multiple or multiple
+        return [Sample.blank(-1, length) for length in [1] * (count - 1) + [last]]
+
+    sources = blanks(totals[1]) if like.source is not None else [None]
+    return samples + [
+        replace(blank, targets=np.full(len(blank.input_ids), IGNORE), source=source)
+        for blank, source in zip(blanks(totals[0]), sources, strict=True)
+    ]
+
+
+def shift(labels: Array) -> Array:
+    """Targets from labels as transformers takes them: each token predicts the next one's label."""
+    targets = np.full(labels.shape, IGNORE, np.int64)
+    targets[..., :-1] = labels[..., 1:]
+    return targets
+
+
+def within_documents(targets: Array, position_ids: Array) -> Array:
+    """One sample's targets, without those by which a document would predict the next."""
+    kept = targets.copy()
+    kept[:-1][np.diff(position_ids) <= 0] = IGNORE
+    return kept

@@ -1,0 +1,62 @@
+"""Dropout whose mask depends on (seed, step, layer, sample, position, feature) alone."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from polyshard.core.backend import Tensor
+from polyshard.core.base import addressed
+from polyshard.core.base.dropout_masks import AttentionDropout, send_keys
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
+
+
+class Dropout(Module):
+    """Of [tokens, features]: this rank's share of `features` if that is given, else all of them."""
+
+    def __init__(self, mesh: Mesh, p: float, features: Split | None = None) -> None:
+        super().__init__(mesh)
+        self.p = p
+        self.first = features.ranges[mesh.tp.rank].start if features else 0
+        self.is_inside = features is not None  # a tensor-parallel region, which has all tokens
+        self.site = ""  # the layer's path, given by the model that holds it
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if not self._acts_on(batch):
+            return x
+        return self.ops.uncompiled(self._drop)(x, batch)
+
+    def for_attention(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout | None:
+        """The mask for this rank's `heads`."""
+        if not self._acts_on(queries):
+            return None
+        mask: AttentionDropout = self.ops.uncompiled(self._attention_mask)(queries, keys, heads)
+        return mask
+
+    def _acts_on(self, batch: Batch) -> bool:
+        return self.training and self.p > 0 and batch.step.dropout != "off"
+
+    def _drop(self, x: Tensor, batch: Batch) -> Tensor:
+        tokens = batch.keys if self.is_inside else self.mesh.own_tokens(batch.keys)
+        rows = addressed.mix(tokens, addressed.key(self.site))
+        if batch.step.dropout == "native":
+            return self.ops.dropout(x, self.p, _seed(rows[0]) + self.first)
+        stream = addressed.key(batch.step.seed, batch.step.number, self.site)
+        columns = addressed.mix(stream, self.first + np.arange(x.shape[-1]))
+        keys = send_keys(self.ops, rows[:, None], columns[None, :], self.p, x)
+        return self.ops.dropout_mask(keys, self.p, x)(x)
+
+    def _attention_mask(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout:
+        rows, columns = (addressed.mix(b.keys, addressed.key(self.site)) for b in (queries, keys))
+        rows = addressed.mix(rows[:, None], np.asarray(heads))
+        seed = _seed(rows[0, 0]) if queries.step.dropout == "native" else None
+        return AttentionDropout(self.p, rows, columns, seed)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
+
+
+def _seed(bits: np.uint64) -> int:
+    return int(bits) >> 34  # fits every framework's seed, with room to add to it

@@ -1,0 +1,211 @@
+"""Cross-entropy over a vocabulary that is divided among ranks. The logits are never gathered."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.base.indices import on_device
+from polyshard.core.base.kernels import Softmax
+from polyshard.core.errors import InputError, suggest
+from polyshard.core.group import Group
+from polyshard.core.nn.batch import IGNORE, Batch
+from polyshard.core.nn.layers import check_ids
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Sharding, Split
+
+REDUCTIONS = ("mean", "sum", "none")
+
+# Logits held at a time: enough rows for an efficient matmul, few enough to stay small.
+CHUNK_ROWS = 256
+CHUNK_LOGITS_CPU = 1 << 23
+CHUNK_LOGITS_GPU = 1 << 27
+CHUNK_LOGITS_FUSED = 1 << 28
+
+
+class ParallelCrossEntropy(Module):
+    """Takes this rank's columns of the logits, [..., local vocabulary], and labels, [...].
+
+    Ranks hold consecutive columns, in any widths. The mean is over the labels that are not
+    `ignore_index`, and is 0 if there are none.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        *,
+        ignore_index: int = IGNORE,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(mesh)
+        if reduction not in REDUCTIONS:
+            raise InputError(f"unknown reduction {reduction!r}; {suggest(reduction, REDUCTIONS)}")
+        if not 0 <= label_smoothing <= 1:
+            raise InputError(f"label_smoothing is {label_smoothing}; use a value from 0 to 1")
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.reduction = reduction
+
+    def forward(self, logits: Tensor, labels: Tensor | Array) -> Tensor:
+        return self.ops.uncompiled(self._loss)(logits, labels)
+
+    def _loss(self, logits: Tensor, labels: Tensor | Array) -> Tensor:
+        ops, tp, width = self.ops, self.mesh.tp, logits.shape[-1]
+        shaped = ops.host(labels)
+        if shaped.shape != tuple(logits.shape[:-1]):
+            raise InputError(
+                f"labels have shape {shaped.shape} and logits {tuple(logits.shape)}; "
+                f"give labels of shape {tuple(logits.shape[:-1])}"
+            )
+        widths = np.array([width])
+        if tp.size > 1:
+            widths = ops.numpy(tp.all_gather(ops.tensor(widths, logits))).reshape(-1)
+        counted = shaped.reshape(-1) != self.ignore_index
+        check_ids(shaped.reshape(-1)[counted], int(widths.sum()), "label")
+        targets = np.where(counted, shaped.reshape(-1).astype(np.int64), -1)  # which no rank holds
+        start = int(widths[: tp.rank].sum())
+        softmax = _softmax(tp, range(start, start + width), int(widths.sum()), self.label_smoothing)
+        rows = ops.widen(logits).reshape([-1, width])
+        losses = ops.apply(_RowLosses(ops, softmax, ops.tensor(targets, rows)), rows)
+        weights = counted / max(counted.sum(), 1) if self.reduction == "mean" else counted
+        losses = losses * ops.tensor(weights[:, None].astype(np.float64), losses)
+        if self.reduction == "none":
+            return losses.reshape(list(shaped.shape))
+        return ops.sum(losses, 0).reshape([])
+
+
+class LMHead(Module):
+    """The output projection: the logits, or for a batch with targets its share of the loss.
+
+    In generation it computes the logits of each sequence's last token only.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        width: int,
+        vocab_size: int,
+        std: float,
+        scale: float = 1,
+        zero_row: int | None = None,
+    ) -> None:
+        super().__init__(mesh)
+        self.scale = scale
+        self.part = Split.even(vocab_size, mesh.tp.size, "vocabulary entries")
+        self.weight = self.declare(
+            "weight", Sharding((vocab_size, width), 0, (self.part,), std=std, zero_row=zero_row)
+        )
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        ops, tp = self.ops, self.mesh.tp
+        hidden = mappings.enter(self.mesh, hidden if self.scale == 1 else hidden * self.scale)
+        if batch.cache is not None and batch.tokens > len(batch.lengths):
+            hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
+        if batch.targets is None:
+            return mappings.gather_from(tp, ops.linear(hidden, self.weight), self.part)
+        return ops.uncompiled(self._loss)(hidden, batch)
+
+    def _loss(self, hidden: Tensor, batch: Batch) -> Tensor:
+        ops, tp, step = self.ops, self.mesh.tp, batch.step
+        if len(batch.target_rows) < batch.tokens:
+            hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
+        head_loss = _HeadLoss(
+            ops,
+            _softmax(tp, self.part.ranges[tp.rank], self.part.size, step.label_smoothing),
+            on_device(ops, batch.target_ids, hidden),
+            self._chunk(),
+            with_gradients=ops.is_recording(),
+            is_trained=ops.requires_grad(self.weight),
+            in_place=step.one_backward,
+        )
+        share = 1 / max(step.target_count, 1) if batch.target_count else 0.0
+        return ops.apply(head_loss, hidden, self.weight) * share
+
+    def _chunk(self) -> int:
+        """The rows of logits to hold at a time. A GPU's matmuls want whole tiles of them."""
+        ops, width = self.ops, max(self.part.widths)
+        if not ops.on_gpu:
+            return max(CHUNK_ROWS, CHUNK_LOGITS_CPU // width)
+        budget = CHUNK_LOGITS_FUSED if ops.is_fused else CHUNK_LOGITS_GPU
+        return CHUNK_ROWS * max(1, budget // width // CHUNK_ROWS)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[1]} -> {self.part.size}, local={tuple(self.weight.shape)}"
+
+
+def _softmax(tp: Group, columns: range, vocab_size: int, smoothing: float) -> Softmax:
+    return Softmax(columns, vocab_size, smoothing, partial(_combine, tp) if tp.size > 1 else None)
+
+
+def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
+    """The ranks exchange these two numbers a row in one all-gather."""
+    ops = tp.backend
+    each, expected = ops.split(tp.all_gather(ops.concat([lse, expected], 1)), [1, 1], 2)
+    top = ops.max(each, 0)
+    whole = top + ops.log(ops.sum(ops.exp(each - top), 0))
+    return whole.reshape([-1, 1]), ops.sum(expected, 0).reshape([-1, 1])
+
+
+@dataclass(frozen=True)
+class _RowLosses:
+    ops: Backend
+    softmax: Softmax
+    targets: Tensor
+
+    def forward(self, logits: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        losses, d_logits = self.ops.cross_entropy(logits, self.targets, self.softmax, True)
+        return losses, (d_logits,)
+
+    def backward(self, grad: Tensor, d_logits: Tensor) -> Sequence[Tensor]:
+        return (d_logits * grad,)
+
+
+@dataclass(frozen=True)
+class _HeadLoss:
+    """Projection and summed loss, a chunk of rows at a time.
+
+    The result is a scalar, so each chunk's gradients are known up to a factor while its logits
+    are still at hand. Nothing of their size is saved, and nothing is computed twice.
+    """
+
+    ops: Backend
+    softmax: Softmax
+    targets: Tensor
+    chunk: int
+    with_gradients: bool
+    is_trained: bool  # the weight
+    in_place: bool
+
+    def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        ops, count = self.ops, hidden.shape[0]
+        losses, d_hidden, d_weight = [], [], None
+        for start in range(0, count, self.chunk):
+            rows = slice(start, min(start + self.chunk, count))
+            x = hidden[rows]
+            loss, d_logits = ops.cross_entropy(
+                ops.linear(x, weight), self.targets[rows], self.softmax, self.with_gradients
+            )
+            losses.append(loss)
+            if d_logits is not None:
+                d_hidden.append(ops.matmul(d_logits, weight))
+                if self.is_trained:  # in fp32, or each chunk would add its rounding error
+                    d_weight = ops.sum_outer(d_weight, d_logits, ops.cast(x, d_logits))
+            del d_logits  # before the next chunk's logits are made
+        saved = [ops.concat(d_hidden, 0)] if d_hidden else []
+        if self.with_gradients:
+            saved.append(d_weight if self.is_trained else weight)  # a frozen one's is dropped
+        return ops.sum(ops.concat(losses, 0), 0).reshape([]), saved
+
+    def backward(self, grad: Tensor, d_hidden: Tensor, d_weight: Tensor) -> Sequence[Tensor]:
+        if self.is_trained and self.in_place and d_weight.dtype == d_hidden.dtype:
+            d_weight *= self.ops.cast(grad, d_weight)
+        elif self.is_trained:
+            d_weight = self.ops.scale(d_weight, grad, d_hidden)
+        return self.ops.scale(d_hidden, grad, d_hidden), d_weight

@@ -1,0 +1,69 @@
+"""Tables of positions, and the absolute positions that are added to the embedded tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.base.indices import on_device
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel.mesh import Mesh
+
+_LONGEST_TABLE = 1 << 18  # positions; others, and any between them, are computed for each batch
+
+
+class PositionTables:
+    """Functions of the position, computed in fp64 and then kept on the device.
+
+    `compute` gives a matrix for each table, with a row for each position. The tables double when
+    they are too short.
+    """
+
+    def __init__(self, ops: Backend, compute: Callable[[Array], Sequence[Array]]) -> None:
+        self.ops, self.compute = ops, compute
+        self.kept: dict[Any, list[Tensor]] = {}
+
+    def rows(self, position_ids: Array, like: Tensor) -> list[Tensor]:
+        ops, positions = self.ops, np.asarray(position_ids)
+        count = 1 << int(positions.max()).bit_length()
+        if count > _LONGEST_TABLE or positions.dtype != np.int64 or positions.min() < 0:
+            return [ops.tensor(rows, like) for rows in self.compute(positions)]
+        kind = str(like.dtype), str(getattr(like, "device", ""))  # a user may convert the model
+        if kind not in self.kept or self.kept[kind][0].shape[0] < count:
+            self.kept = {kind: [ops.tensor(rows, like) for rows in self.compute(np.arange(count))]}
+        index = on_device(ops, position_ids, like)
+        return [ops.take_rows(table, index) for table in self.kept[kind]]
+
+
+class LearnedPositions(Module):
+    def __init__(self, mesh: Mesh, count: int, width: int, std: float) -> None:
+        super().__init__(mesh)
+        self.weight = self.declare_copy("weight", (count, width), std=std)
+
+    def forward(self, x: Tensor, position_ids: Array) -> Tensor:
+        return x + self.ops.uncompiled(self.rows)(position_ids)
+
+    def rows(self, position_ids: Array) -> Tensor:
+        index = self.mesh.own_tokens(on_device(self.ops, position_ids, self.weight))
+        return self.ops.take_rows(self.weight, index)
+
+
+class SinusoidalPositions(Module):
+    """Features 2i and 2i + 1 are the sine and cosine of position / 10000 ** (2i / width)."""
+
+    def __init__(self, mesh: Mesh, width: int) -> None:
+        super().__init__(mesh)
+        pair, is_cosine = np.divmod(np.arange(width), 2)
+
+        def compute(positions: Array) -> list[Array]:
+            angles = positions[:, None] / 1e4 ** (2 * pair / width)
+            return [np.sin(angles + is_cosine * np.pi / 2)]
+
+        self.tables = PositionTables(self.ops, compute)
+
+    def forward(self, x: Tensor, position_ids: Array) -> Tensor:
+        (rows,) = self.ops.uncompiled(self.tables.rows)(position_ids, x)
+        return x + self.mesh.own_tokens(rows)

@@ -1,0 +1,110 @@
+"""Communication as differentiable operations. Each one's gradient is its conjugate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from polyshard.core.backend import Tensor
+from polyshard.core.group import Group
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
+
+
+def enter(mesh: Mesh, x: Tensor) -> Tensor:
+    """Give every tensor-parallel rank all of `x`: a copy, or the ranks' tokens joined."""
+    if not mesh.sequence:
+        return copy_to(mesh.tp, x)
+    return _map(mesh.tp, x, partial(_join_tokens, mesh.tp), partial(_sum_tokens, mesh.tp))
+
+
+def leave(mesh: Mesh, x: Tensor) -> Tensor:
+    """Sum the ranks' partial results: for all tokens, or for this rank's."""
+    if not mesh.sequence:
+        return reduce_from(mesh.tp, x)
+    return _map(mesh.tp, x, partial(_sum_tokens, mesh.tp), partial(_join_tokens, mesh.tp))
+
+
+def copy_to(group: Group, x: Tensor) -> Tensor:
+    """Enter a tensor-parallel region: every rank uses `x`, so its gradients add up."""
+    return _map(group, x, _same, group.all_reduce)
+
+
+def reduce_from(group: Group, x: Tensor) -> Tensor:
+    """Leave a tensor-parallel region by summing the ranks' partial results."""
+    return _map(group, x, group.all_reduce, _same)
+
+
+def gather_from(group: Group, x: Tensor, split: Split) -> Tensor:
+    """Leave it by joining the ranks' ranges of the last dimension."""
+    return _map(group, x, partial(_gather, group, split), partial(_select, group, split))
+
+
+def scatter_to(group: Group, x: Tensor, split: Split) -> Tensor:
+    """Enter it by keeping this rank's range of the last dimension."""
+    return _map(group, x, partial(_select, group, split), partial(_gather, group, split))
+
+
+def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:
+    """A parameter with rows that several ranks hold: each copy gets the sum of their gradients."""
+    if not any(part.shared for part in parts):
+        return x
+    return _map(group, x, _same, partial(_sum_shared, group, parts))
+
+
+@dataclass(frozen=True)
+class _Mapping:
+    there: Callable[[Tensor], Tensor]
+    back: Callable[[Tensor], Tensor]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return self.there(x), ()
+
+    def backward(self, grad: Tensor) -> Sequence[Tensor]:
+        return (self.back(grad),)
+
+
+def _map(
+    group: Group, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+) -> Tensor:
+    return x if group.size == 1 else group.backend.apply(_Mapping(there, back), x)
+
+
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def _join_tokens(group: Group, x: Tensor) -> Tensor:
+    return group.all_gather(x).reshape([-1, x.shape[-1]])
+
+
+def _sum_tokens(group: Group, x: Tensor) -> Tensor:
+    return group.begin_reduce_scatter(x.reshape([group.size, -1, x.shape[-1]]))()
+
+
+def _select(group: Group, split: Split, x: Tensor) -> Tensor:
+    return group.backend.split(x, split.widths, -1)[group.rank]
+
+
+def _gather(group: Group, split: Split, x: Tensor) -> Tensor:
+    ops = group.backend
+    if short := max(split.widths) - x.shape[-1]:
+        x = ops.concat([x, ops.zeros([*x.shape[:-1], short], x)], -1)
+    shards = group.all_gather(x)
+    firsts = {held: split.ranges.index(held) for held in split.ranges}  # of ranks that share one
+    return ops.concat([shards[rank][..., : len(held)] for held, rank in firsts.items()], -1)
+
+
+def _sum_shared(group: Group, parts: Sequence[Split], grad: Tensor) -> Tensor:
+    ops = group.backend
+    grads = list(ops.split(grad, [part.widths[group.rank] for part in parts], 0))
+    for i, part in enumerate(parts):
+        if part.shared:
+            held = part.ranges[group.rank]
+            slots = [
+                grads[i] if rows == held else ops.zeros([len(rows), *grad.shape[1:]], grad)
+                for rows in dict.fromkeys(part.ranges)
+            ]
+            grads[i] = group.all_reduce(ops.concat(slots, 0))[held.start : held.stop]
+    return ops.concat(grads, 0)

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: placing blocks on stages, and running their passes in order."""

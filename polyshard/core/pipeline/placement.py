@@ -1,0 +1,159 @@
+"""A model is a sequence of blocks that pass named tensors. This assigns them to stages."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from polyshard.core.backend import Shape
+from polyshard.core.errors import InputError
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Block:
+    """`writes = module(*reads)`. A read is a tensor's name, or a function of the batch."""
+
+    path: str  # the module's dotted name in the model
+    build: Callable[[Mesh], Module]
+    reads: tuple[str | Callable[[Batch], Any], ...]
+    writes: str
+    # Of what it writes. Without one the result is never sent: each stage that reads it holds a
+    # copy of the block instead.
+    shape: Callable[[Batch], Shape] | None = None
+    cost: float = 0  # multiply-adds a token
+    is_layer: bool = False  # a stage may begin here
+    stored_as: str | None = None  # if not as its path
+
+    @property
+    def name(self) -> str:
+        """Of its parameters. Blocks of one name share their weight."""
+        return self.stored_as or self.path
+
+    @property
+    def inputs(self) -> list[str]:
+        return [read for read in self.reads if isinstance(read, str)]
+
+
+@dataclass(frozen=True)
+class Route:
+    """One stage's part in computing one tensor."""
+
+    blocks: list[Block]
+    entering: list[Block]  # the earlier ones whose results it, or a later stage, reads
+    leaving: list[Block]  # from the last stage, the one that writes the result
+
+
+class Placement:
+    """Each stage's blocks: balanced by cost, or with as many layers as `layers` lists.
+
+    Each of `ranks` holds `chunks` stages, dealt out in turn.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        ranks: int,
+        layers: Sequence[int] | None = None,
+        chunks: int = 1,
+    ) -> None:
+        self.ranks, self.chunks, stages = ranks, chunks, ranks * chunks
+        # A unit is a layer with the small blocks before it. What follows the last layer is a
+        # unit too, since the output head can outweigh many layers.
+        units: list[list[Block]] = [[]]
+        for block in blocks:
+            if block.shape is not None:
+                units[-1].append(block)
+                if block.is_layer:
+                    units.append([])
+        count = len(units) - 1
+        if ranks > count:
+            raise InputError(f"pp is {ranks}, more than the {count} layer(s); use pp <= {count}")
+        costs = tuple(sum(block.cost for block in unit) for unit in units)
+        balanced = list(_balance(costs, min(stages, len(units))))
+        balanced[-1] -= 1
+        balanced += [0] * (stages - len(balanced))  # these only pass tensors on
+        if layers is None:
+            layers = balanced
+        elif (
+            (len(layers), sum(layers)) != (stages, count)
+            or min(layers) < 0
+            or 0 in layers[: min(ranks, stages - 1)]
+        ):
+            raise InputError(
+                f"layers is {list(layers)}; it must give each of {stages} stage(s) its number of "
+                f"layers, {count} in all, and leave no rank without work, such as {balanced}"
+            )
+        edges = [0, *itertools.accumulate(layers[:-1]), len(units)]
+        self.blocks = list(blocks)
+        self._routes: dict[tuple[str, ...], list[Route]] = {}
+        self.stages: list[list[Block]] = []
+        for start, stop in itertools.pairwise(edges):
+            copies = {block.writes: block for block in blocks if block.shape is None}
+            self.stages.append([])
+            for block in itertools.chain(*units[start:stop]):
+                self.stages[-1] += [copies.pop(name) for name in block.inputs if name in copies]
+                self.stages[-1].append(block)
+
+    def routes(self, wanted: str = "output", given: Collection[str] = ()) -> list[Route]:
+        """Each stage's, without the blocks that `wanted` does not need when `given` is at hand."""
+        key = wanted, *given
+        if key not in self._routes:
+            self._routes[key] = self._find_routes(wanted, given)
+        return self._routes[key]
+
+    def _find_routes(self, wanted: str, given: Collection[str]) -> list[Route]:
+        needed, routes = {wanted}, []
+
+        def writers(stage: int) -> list[Block]:
+            latest = {b.writes: b for b in itertools.chain(*self.stages[:stage])}
+            return [latest[name] for name in sorted(needed) if name in latest]
+
+        for stage in reversed(range(len(self.stages))):
+            leaving, live = writers(stage + 1), []
+            for block in reversed(self.stages[stage]):
+                if block.writes in needed:
+                    live.append(block)
+                    needed = needed - {block.writes} | set(block.inputs).difference(given)
+            routes.append(Route(live[::-1], writers(stage), leaving))
+        return routes[::-1]
+
+    def stages_of(self, rank: int) -> list[list[Block]]:
+        return self.stages[rank :: self.ranks]
+
+    @functools.cached_property
+    def holders(self) -> dict[str, tuple[int, ...]]:
+        """From the name of a block's parameters to the ranks that hold a copy."""
+        found: dict[str, set[int]] = {}
+        for stage, blocks in enumerate(self.stages):
+            for block in blocks:
+                found.setdefault(block.name, set()).add(stage % self.ranks)
+        return {name: tuple(sorted(ranks)) for name, ranks in found.items()}
+
+
+@functools.lru_cache
+def _balance(costs: tuple[float, ...], stages: int) -> Sequence[int]:
+    """How many consecutive items each stage takes, so that the dearest stage is cheapest."""
+    before = [0, *itertools.accumulate(costs)]
+    # best[n]: (dearest stage, sum of squares, counts) for the first n items. The squares break
+    # ties in favour of even stages.
+    best: dict[int, tuple[float, float, list[int]]] = {0: (0, 0, [])}
+    for stage in range(1, stages + 1):
+        best = {
+            stop: min(
+                (
+                    max(dearest, cost := before[stop] - before[start]),
+                    squares + cost**2,
+                    [*counts, stop - start],
+                )
+                for start, (dearest, squares, counts) in best.items()
+                if start < stop
+            )
+            for stop in range(stage, len(costs) + 1 - (stages - stage))
+        }
+    return best[len(costs)][2]

@@ -1,0 +1,125 @@
+"""The part of a model that one rank holds."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from polyshard.core.backend import Shape, Tensor
+from polyshard.core.group import Group
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.module import Container, Layers, Module, Parameter, walk, with_added
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.placement import Block, Placement, Route
+
+
+class Stage(Module):
+    """This rank's blocks, each a submodule at its own path. The parameters start unfilled."""
+
+    def __init__(self, mesh: Mesh, placement: Placement) -> None:
+        super().__init__(mesh)
+        self.placement = placement
+        stages = placement.stages_of(mesh.pp.rank)
+        self.blocks = list({block.path: block for stage in stages for block in stage}.values())
+
+        # A group for each link: on Paddle, a chain of sends within one group hangs.
+        size = mesh.pp.size
+        links = range(size if placement.chunks > 1 else size - 1)
+        self._links = [mesh.group("pp", sorted((i, (i + 1) % size))) for i in links]
+        for holders in placement.holders.values():
+            if len(holders) > 1:
+                mesh.group("pp", holders)
+
+        weights: dict[str, Tensor] = {}
+        buffers: list[dict[tuple[Shape, int], Tensor]] = [{}, {}, {}]
+        for block, turn in zip(self.blocks, buffer_turns(self.blocks), strict=True):
+            module = block.build(mesh.but(fills_layers=False))
+            if mesh.zero == 3:
+                self._share_buffers(module, buffers[turn])
+            elif "weight" in module.shardings:
+                module.weight = weights.setdefault(block.name, module.weight)
+            self._attach(block.path, module)
+            for path, part in walk(self.ops, module, block.path):
+                if isinstance(part, Dropout):
+                    part.site = path
+
+    def _share_buffers(self, module: Module, buffers: dict[tuple[Shape, int], Tensor]) -> None:
+        """The nth parameter of a shape is one tensor in all blocks that use these `buffers`."""
+        seen: Counter[Shape] = Counter()
+        for _, part in walk(self.ops, module, ""):
+            for leaf, sharding in part.shardings.items():
+                seen[shape := sharding.local_shape(self.mesh.tp.rank)] += 1
+                setattr(part, leaf, buffers.setdefault((shape, seen[shape]), getattr(part, leaf)))
+
+    def link(self, direction: int) -> Group:
+        """To the next rank of the pipeline, or with -1 to the previous one."""
+        return self._links[self.mesh.pp.rank + min(direction, 0)]
+
+    def routes(self, batch: Batch) -> list[Route]:
+        return self.placement.routes(batch.wanted, batch.given)
+
+    def run(self, batch: Batch) -> Tensor:
+        """The wanted tensor, where this is the only stage."""
+        tensors = {"batch": batch, **batch.given}
+        for block in self.ops.uncompiled(self._begin)(batch):
+            tensors[block.writes] = self.run_block(block, batch, tensors)
+        return tensors[batch.wanted]
+
+    def _begin(self, batch: Batch) -> list[Block]:
+        batch.stage(self.ops, self.some_weight())
+        return self.routes(batch)[0].blocks
+
+    def run_block(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> Tensor:
+        inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
+        return self.module_of(block)(*inputs)
+
+    def declared(self, blocks: Sequence[Block] | None = None) -> list[Parameter]:
+        """Every parameter once, under its logical name."""
+        found: dict[str, Parameter] = {}
+        for block in blocks or self.blocks:
+            holders = self.placement.holders[block.name]
+            stages = holders if len(holders) > 1 else ()
+            for path, module in walk(self.ops, self.module_of(block), block.name):
+                for leaf, sharding in module.shardings.items():
+                    name, tensor = f"{path}.{leaf}", getattr(module, leaf)
+                    found.setdefault(name, Parameter(self.mesh, name, tensor, sharding, stages))
+        return list(found.values())
+
+    def all_parameters(self) -> list[Parameter]:
+        return with_added(self.mesh, self, self.declared())
+
+    def some_weight(self) -> Tensor:
+        return next(m.weight for _, m in walk(self.ops, self, "") if "weight" in m.shardings)
+
+    def module_of(self, block: Block) -> Module:
+        module: Any = self
+        for name in block.path.split("."):
+            module = getattr(module, name)
+        return module  # type: ignore[no-any-return]
+
+    def _attach(self, path: str, module: Module) -> None:
+        *parents, leaf = path.split(".")
+        parent: Any = self
+        for depth, name in enumerate(parents, 1):
+            if not hasattr(parent, name):
+                prefix = ".".join(parents[:depth])
+                total = sum(
+                    b.is_layer and b.path.rpartition(".")[0] == prefix
+                    for b in self.placement.blocks
+                )
+                setattr(parent, name, Layers(self.mesh, total) if total else Container(self.mesh))
+            parent = getattr(parent, name)
+        setattr(parent, leaf, module)
+
+
+def buffer_turns(blocks: Sequence[Block]) -> list[int]:
+    """Which of ZeRO-3's sets of buffers each block uses.
+
+    Layers alternate between two, so that one can be prefetched while another runs. The other
+    blocks share a third, and so do tied layers, which must find their weights in one place.
+    """
+    layers, uses = itertools.count(), Counter(block.name for block in blocks)
+    return [next(layers) % 2 if b.is_layer and uses[b.name] == 1 else 2 for b in blocks]

@@ -1,0 +1,1 @@
+"""A backend whose tensors are only shapes, for checking and planning without a framework."""

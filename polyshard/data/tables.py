@@ -1,0 +1,129 @@
+"""Rows of CSV and TSV files, as spreadsheets and scripts write them."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+from collections.abc import Iterator
+
+from polyshard.core.errors import InputError
+from polyshard.data import columns
+from polyshard.data.columns import Renames, Row
+from polyshard.data.files import extension
+from polyshard.data.rows import located, parse
+from polyshard.data.text import LONGEST_LINE, TextFile
+
+_DELIMITERS = ",\t;|"
+_PREAMBLE = 100  # lines that may stand above the header
+
+
+def table_rows(file: TextFile, renames: Renames) -> Iterator[tuple[int, Row]]:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    skipped, delimiter, header = _header(file, renames)
+    with located(file.path, skipped):
+        used = columns.used(header, renames)
+    needed = max(i for i, name in enumerate(header, 1) if name in used)
+    # Scripts write tabs without quoting, and then a sentence may well begin with a quotation mark.
+    quoted = delimiter != "\t" or _is_quoted(file, skipped, needed)
+    for number, cells in _records(file, skipped, delimiter, quoted):
+        if skipped and len(header) > 1 and [columns.rename(c, renames) for c in cells] == header:
+            continue  # as where files were joined
+        with located(file.path, number):
+            if len(cells) < needed or any(cell.strip() for cell in cells[len(header) :]):
+                raise InputError(
+                    f"has {len(cells)} cell(s) where the first line has {len(header)}; "
+                    f"put a cell that holds {delimiter!r} in double quotes"
+                )
+            row = {
+                name: (parse(cell) if cell else None) if name in columns.LISTS else cell
+                for name, cell in zip(header, cells, strict=False)
+                if name in used
+            }
+            row = columns.tidy(row, {})
+        yield number, row
+
+
+def _header(file: TextFile, renames: Renames) -> tuple[int, str, list[str]]:
+    """How many lines stand before the rows, the delimiter, and our name for each column."""
+    lines = [line[: 1 << 16].rstrip("\n") for line in itertools.islice(file.lines(), _PREAMBLE)]
+    delimiters = dict.fromkeys(("\t" if extension(file.path) == ".tsv" else ",") + _DELIMITERS)
+    if any(isinstance(theirs, int) for theirs in renames.values()):
+        delimiter, width = _numbered(file, lines, list(delimiters))
+        return 0, delimiter, [columns.rename(str(i + 1), renames) for i in range(width)]
+    for (skipped, line), delimiter in itertools.product(enumerate(lines, 1), delimiters):
+        header = [columns.rename(cell, renames) for cell in _cells(line, delimiter)]
+        if kind := columns.kind_of(header):
+            above = _cells(lines[skipped - 2], delimiter) if skipped > 1 else []
+            if len(kind) == 1 < len(above) == len(header) and all(above):
+                break  # a row that happens to hold that one word, under a header of other names
+            ours = [name for name in header if name in columns.NAMES]
+            if len(set(ours)) < len(ours):
+                raise InputError(f"{file.path}, line {skipped}: names a column twice; keep one")
+            return skipped, delimiter, header
+    first = next((line.strip() for line in lines if line.strip()), "")
+    raise InputError(
+        f"{file.path} has no header that names source and target, prompt and completion, or text "
+        f"(it begins {columns.brief(first)}); name the columns, as with data.columns.source=NAME, "
+        "or without a header number them, as with data.columns.source=1 data.columns.target=2"
+    )
+
+
+def _numbered(file: TextFile, lines: list[str], delimiters: list[str]) -> tuple[str, int]:
+    """With no header to go by, the delimiter is the one that every line has."""
+    lines = [line for line in lines if line.strip()] or [""]
+    fitting = [d for d in delimiters if all(d in line for line in lines)]
+    if "\t" in fitting:
+        return "\t", lines[0].count("\t") + 1
+    fitting = [d for d in fitting if len(_cells(lines[0], d)) > 1]
+    fitting = fitting or [d for d in delimiters if d in lines[0]] or delimiters[:1]
+    if len(fitting) > 1:
+        raise InputError(f"{file.path} may be divided by any of {fitting}; give it a header line")
+    return fitting[0], len(_cells(lines[0], fitting[0]))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _is_quoted(file: TextFile, skipped: int, needed: int) -> bool:
+    """Not if that reading fails, or would join lines that are each a whole row."""
+    try:
+        joins = False
+        for _, cells in _records(file, skipped, "\t", quoted=True):
+            if len(cells) < needed:
+                return False
+            joins |= any("\n" in cell for cell in cells)
+    except InputError:
+        return False
+    plain = _records(file, skipped, "\t", quoted=False)
+    return not (joins and needed > 1 and all(len(cells) >= needed for _, cells in plain))
+
+
+def _records(
+    file: TextFile, skipped: int, delimiter: str, quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Those that are not blank, each with its first line."""
+    reader = csv.reader(
+        itertools.islice(file.lines(), skipped, None),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=quoted and _pads(file, skipped, delimiter),
+        strict=True,
+    )
+    number = skipped + 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{file.path}, line {number}: has a broken cell ({error}); close its quotation marks, "
+            "and double those inside it"
+        ) from None
+
+
+def _pads(file: TextFile, skipped: int, delimiter: str) -> bool:
+    """A completion may begin with a space. It is padding only if the header has it too."""
+    header = list(itertools.islice(file.lines(), skipped))[-1:]
+    return any(f"{delimiter} " in line for line in header)

@@ -1,0 +1,197 @@
+"""Generation with a KV cache, under any layout."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
+
+from polyshard.core.attention.cache import Cache
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.base import addressed
+from polyshard.core.errors import InputError, RunError
+from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.nn.layers import check_ids
+from polyshard.core.parallel.sharding import divide
+from polyshard.core.pipeline import schedules
+from polyshard.core.pipeline.executor import Executor
+from polyshard.generation.sampling import Sampling
+from polyshard.models.causal_lm import check_cross_attention
+from polyshard.models.encoder_decoder.model import EncoderDecoder
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.model import Model
+from polyshard.models.spec import Spec
+
+DEFAULT_NEW_TOKENS = 64
+
+
+class Generation(Sampling):
+    max_new_tokens: PositiveInt | None = None
+    end_tokens: list[NonNegativeInt] | None = None
+    prefill_chunk: PositiveInt = 512
+
+    def ends(self, spec: Spec) -> list[int]:
+        return spec.end_tokens if self.end_tokens is None else self.end_tokens
+
+    def budgets(self, spec: Spec, prompts: Sequence[Array]) -> list[int]:
+        """The most new tokens for each prompt. Refuses what the model cannot do."""
+        if not prompts:
+            raise InputError("there are no prompts; give one or more")
+        check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
+        if getattr(spec, "decoder_mask_type", "causal") != "causal":
+            raise InputError("a decoder that sees ahead cannot generate; use a 'causal' mask type")
+        budgets = []
+        for number, prompt in enumerate(prompts, 1):
+            if prompt.ndim != 1:
+                raise InputError(
+                    "prompts must be a list of lists of token ids, such as [[1, 2, 3]]"
+                )
+            if len(prompt) == 0:
+                raise InputError(f"prompt {number} is empty; give it at least one token")
+            check_ids(prompt, spec.vocab_size, "token id")
+            spec.check_length(len(prompt), f"the length of prompt {number}")
+            taken = len(_opening(spec, prompt))
+            room = spec.positions - taken + 1  # the last new token is never fed back
+            budgets.append(self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
+            if budgets[-1] > room:
+                raise InputError(
+                    f"max_new_tokens is {budgets[-1]}, but prompt {number} takes {taken} of "
+                    f"the model's {spec.positions} positions; use {room} or fewer"
+                )
+        return budgets
+
+
+def generate(
+    model: Model,
+    prompts: Iterable[Sequence[int] | Tensor],
+    *,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int = 0,
+    end_tokens: Iterable[int] | None = None,
+    prefill_chunk: int = 512,
+    on_token: Callable[[int, int], None] | None = None,
+    encoder_hidden_states: Sequence[Tensor] | None = None,
+) -> list[list[int]]:
+    """The new ids of each prompt, up to and with its end token. Greedy by default.
+
+    Every rank passes the same prompts, unpadded, and gets all the results; replicas divide the
+    work. `on_token(prompt's index, id)` is called as each token is picked. An encoder-decoder's
+    prompts are its sources. A GPT-2 with cross-attention may get [length, width] states for each.
+    """
+    if not isinstance(model, Model):
+        raise InputError("generate takes a model from polyshard.load or build; use this one's own")
+    settings = Generation.parse(
+        {
+            "max_new_tokens": max_new_tokens,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "seed": seed,
+            "end_tokens": list(end_tokens) if isinstance(end_tokens, Iterable) else end_tokens,
+            "prefill_chunk": prefill_chunk,
+        }
+    )
+    arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
+    results: list[list[int]] = [[] for _ in arrays]
+    for index, token, _ in stream(model, arrays, settings, encoder_hidden_states):
+        results[index].append(token)
+        if on_token:
+            on_token(index, token)
+    return results
+
+
+def stream(
+    model: Model,
+    prompts: Sequence[Array],
+    settings: Generation,
+    states: Sequence[Tensor] | None = None,
+) -> Iterator[tuple[int, int, bool]]:
+    """(A prompt's index, its next token, whether that is its last), as tokens are picked."""
+    ops, mesh = model.ops, model.mesh
+    budgets, ends = settings.budgets(model.spec, prompts), settings.ends(model.spec)
+    texts = [_opening(model.spec, prompt) for prompt in prompts]
+    limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
+    streams = _streams([prompt.tolist() for prompt in prompts])
+    mine = divide(len(texts), mesh.dp.size)[mesh.dp.rank]
+    cache = Cache(ops, len(mine), max((limits[i] for i in mine), default=1) - 1)
+    sources, given = _sources(model, prompts, states, mine)
+
+    fed = dict.fromkeys(range(len(texts)), 0)  # tokens in the cache, for each unfinished prompt
+    while fed:
+        # A pass gives each prompt its next chunk, which after its prefill is one token.
+        spans = {
+            i: range(n, min(n + settings.prefill_chunk, len(texts[i]))) for i, n in fed.items()
+        }
+        fed = {i: span.stop for i, span in spans.items()}
+        samples = [
+            Sample(slot, np.array(texts[i][at.start : at.stop]), np.array(at), None, sources[slot])
+            for slot, i in enumerate(mine)
+            if (at := spans.get(i))
+        ]
+        batch = Batch(samples, Step(dropout="off"), cache, given) if samples else None
+        logits = _last_logits(model, batch) if batch else None
+        given = {"memory": None}  # from now on, cross-attention has it in the cache
+        ready = [i for i in fed if fed[i] == len(texts[i])]
+        picks, passed = np.zeros(len(texts), np.int64), [mine.start + s.number for s in samples]
+        if logits is not None and set(ready) & set(passed):
+            picks[passed] = settings.pick_rows(ops, logits, [(streams[i], fed[i]) for i in passed])
+        if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
+            shared = mesh.dp.all_reduce(mesh.pp.all_reduce(mesh.tp.all_reduce(ops.tensor(picks))))
+            picks = ops.numpy(shared)
+        if (picks[ready] < 0).any():  # here, so that every rank raises
+            raise RunError(
+                "the model's logits are not finite; check its weights, or use a wider type"
+            )
+        for i in ready:
+            texts[i].append(int(picks[i]))
+            if is_last := texts[i][-1] in ends or len(texts[i]) == limits[i]:
+                del fed[i]
+            yield i, texts[i][-1], is_last
+
+
+def _opening(spec: Spec, prompt: Array) -> list[int]:
+    """The decoder's tokens before its first new one."""
+    return [spec.start_token] if isinstance(spec, EncoderDecoderSpec) else list(prompt.tolist())
+
+
+def _sources(
+    model: Model, prompts: Sequence[Array], states: Sequence[Tensor] | None, mine: range
+) -> tuple[Sequence[Sample | None], dict[str, Tensor]]:
+    """What each of this replica's slots attends to, and the states of those, if given."""
+    if states is not None:
+        check_cross_attention(model.spec)
+        width = model.spec.width
+        if len(states) != len(prompts) or not all(
+            tuple(x.shape[1:]) == (width,) and x.shape[0] for x in states
+        ):
+            raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
+        given = {"memory": model.ops.concat([states[i] for i in mine], 0)} if mine else {}
+        return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
+    if not isinstance(model, EncoderDecoder):
+        return [None] * len(mine), {}
+    model.check_half("encoder")
+    model.check_half("decoder")
+    return [Sample(n, prompts[i], np.arange(len(prompts[i])), None) for n, i in enumerate(mine)], {}
+
+
+def _last_logits(model: Model, batch: Batch) -> Tensor | None:
+    """Each sample's logits after its last token, on the replica's one rank that picks."""
+    executor = Executor(model, [batch])
+    with model.ops.no_grad():
+        executor.run(schedules.forward_only)
+    return executor.results[0] if executor.is_last and model.mesh.tp.rank == 0 else None
+
+
+def _streams(texts: Sequence[list[int]]) -> list[int]:
+    """Each prompt's part of a sampling address. Neighbours do not matter, and repeats differ."""
+    seen: Counter[int] = Counter()
+    streams = []
+    for text in texts:
+        seen[content := addressed.key(*text)] += 1
+        streams.append(addressed.key(content, seen[content]))
+    return streams

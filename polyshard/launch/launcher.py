@@ -1,0 +1,155 @@
+"""Start local ranks, and end them all as soon as one fails."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeAlias
+
+from polyshard.core.errors import InputError, RunError
+from polyshard.core.job import PORTS, Job
+from polyshard.core.parallel.mesh import check_degrees
+from polyshard.launch.failure import Stopped
+from polyshard.launch.supervisor import StopRequest
+from polyshard.settings import Settings
+
+Process: TypeAlias = "subprocess.Popen[bytes]"
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
+
+
+def launch(
+    program: Sequence[str], ranks: int, saves: bool = False, python: str = sys.executable
+) -> None:
+    """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank.
+
+    If it `saves` when told to stop, it is given the time to.
+    """
+    port, processes = _free_ports(), []
+    with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, StopRequest() as stop:
+        reports = [Path(folder) / f"{rank}.json" for rank in range(ranks)]
+        try:
+            for rank, report in enumerate(reports):
+                job = Job(rank, ranks, rank, ranks, port=port)
+                processes.append(_start(python, program, job, report))
+            _watch(processes, reports, stop, saves)
+        finally:
+            _end(processes, 0 if saves else _GRACE_SECONDS)
+
+
+def is_rank(degrees: Mapping[str, int]) -> bool:
+    """Whether this process is itself a rank of a job with those degrees, or must launch one."""
+    job = Job.current()
+    if job.size > 1:
+        check_degrees(degrees, job)
+    return job.size == math.prod(degrees.values())
+
+
+def launch_module(
+    module: str,
+    settings: Settings,
+    degrees: Mapping[str, int],
+    saves: bool = False,
+    python: str = sys.executable,
+) -> None:
+    """Run `module` on every rank, with one argument: a JSON file of `settings`."""
+    with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
+        file.write(settings.model_dump_json().encode())
+        launch(["-m", module, file.name], math.prod(degrees.values()), saves, python)
+
+
+def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Process:
+    defaults = {
+        "OMP_NUM_THREADS": str(job.threads),
+        "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
+    }
+    command = [python, "-m", "polyshard.launch.rank", str(report), str(os.getpid()), *program]
+    # In a session of its own a rank does not see Ctrl-C, and its children can be ended with it.
+    return subprocess.Popen(
+        command,
+        env=defaults | dict(os.environ) | job.variables(),
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+
+
+def _watch(
+    processes: Sequence[Process], reports: Sequence[Path], stop: StopRequest, saves: bool
+) -> None:
+    """Return when all ranks have succeeded, or raise the error that came first.
+
+    A rank that raises writes a report and stays alive, so it causes no errors in its peers. Only
+    a death does. If a rank has died, then, that is the cause of whatever the others report.
+    """
+    passed_on = False
+    while any([process.poll() != 0 for process in processes]):  # noqa: C419  (poll every one)
+        if stop.signal and (not saves or -signal.SIGTERM in [p.returncode for p in processes]):
+            raise Stopped(stop.signal)  # with nothing to save, as before a run's first step
+        if stop.signal and not passed_on:
+            passed_on = True
+            _signal(processes, signal.SIGTERM)
+        reported = any(report.exists() for report in reports)
+        time.sleep(_POLL_SECONDS * (4 if reported else 1))
+        # A peer's death makes OneFlow abort, so an abort is the last suspect.
+        dead = [
+            (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()
+        ]
+        if dead and not (passed_on and -signal.SIGTERM in [p.returncode for p in processes]):
+            rank = min(dead)[1]
+            raise RunError(f"rank {rank} {_how_it_ended(processes[rank].returncode)}")
+        if reported:
+            errors = (json.loads(report.read_text()) for report in reports if report.exists())
+            first = min(errors, key=lambda error: error["time"])
+            if not first["message"]:
+                raise Stopped(stop.signal or first["status"] - 128)
+            raise (InputError if first["status"] == 2 else RunError)(first["message"])
+
+
+def _how_it_ended(status: int) -> str:
+    if status > 0:
+        return f"exited with status {status}"
+    hint = "; the system may be out of memory" if -status == signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
+
+
+def _end(processes: Sequence[Process], grace: float) -> None:
+    deadline = time.monotonic() + grace
+    try:
+        # Stopped first, no rank lives to see another's connection close and complain of it.
+        _signal(processes, signal.SIGSTOP)
+        for number in (signal.SIGTERM, signal.SIGCONT) if grace else ():
+            _signal(processes, number)
+        while time.monotonic() < deadline and any(p.poll() is None for p in processes):
+            time.sleep(_POLL_SECONDS)
+    finally:
+        _signal(processes, signal.SIGKILL)
+        for process in processes:
+            process.wait()
+
+
+def _signal(processes: Sequence[Process], number: int) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, number)
+
+
+def _free_ports() -> int:
+    """The first of `PORTS` free ones, below those that the kernel hands to outgoing connections."""
+    for first in random.SystemRandom().sample(range(20000, 32000, PORTS), 100):
+        with suppress(OSError), ExitStack() as stack:
+            for port in range(first, first + PORTS):
+                stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
+            return first
+    raise RunError("found no free ports between 20000 and 32000")

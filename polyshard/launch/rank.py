@@ -1,0 +1,70 @@
+"""Runs one rank's program for the launcher, and reports its error instead of printing it.
+
+Usage: python -m polyshard.launch.rank REPORT LAUNCHER_PID (SCRIPT | -m MODULE) [ARG ...]
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import runpy
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from polyshard.core.errors import InputError, RunError
+from polyshard.launch import failure
+from polyshard.launch.failure import Stopped, leave
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main(report: str, launcher: str, *program: str) -> None:
+    if sys.platform == "linux":  # die with the launcher, even if it is killed outright
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Woken, gloo's thread would preempt the one that holds its lock, and spin on that.
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    if os.getppid() != int(launcher):
+        return
+    rank, failure.report = os.environ["RANK"], Path(report)
+    try:
+        _run(program)
+    except Stopped as stopped:
+        leave("", int(stopped.code or 0))
+    except SystemExit as leaving:
+        if (code := leaving.code) not in (0, None):
+            how = f" with status {code}" if isinstance(code, int) else f": {code}"
+            leave(f"rank {rank} exited{how}", 1)
+    except (InputError, RunError) as error:
+        leave(str(error), 2 if isinstance(error, InputError) else 1)
+    except BaseException as error:
+        leave(f"rank {rank} failed\n{_traceback(error)}", 1)
+
+
+def _run(program: tuple[str, ...]) -> None:
+    if program[0] == "-m":
+        del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
+        sys.argv = list(program[1:])
+        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        gc.freeze()  # as the command does. A user's script may need its garbage finalised
+    else:
+        sys.path[0] = str(Path(program[0]).resolve().parent)
+        sys.argv = list(program)
+        runpy.run_path(program[0], run_name="__main__")
+
+
+def _traceback(error: BaseException) -> str:
+    """From the program's first frame on."""
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

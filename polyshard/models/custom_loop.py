@@ -1,0 +1,114 @@
+"""What a training loop of the user's own needs beyond its framework."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.errors import InputError, suggest
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.module import Module, Parameter, walk, with_added
+from polyshard.core.parallel import gradients, mappings
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.executor import Executor
+from polyshard.core.pipeline.schedules import SCHEDULES
+from polyshard.core.pipeline.stage import Stage
+from polyshard.models.model import Model
+
+_SCHEDULES = ("1f1b", "gpipe")
+
+
+def forward_backward(
+    model: Model, *, micro_batch_size: int = 1, schedule: str = "1f1b", **inputs: Any
+) -> float:
+    """`model(**inputs).loss.backward()`, pipelined in micro-batches. Returns the loss."""
+    if not isinstance(model, Model):
+        raise InputError("forward_backward takes a model from polyshard.load or polyshard.build")
+    if schedule not in _SCHEDULES:
+        raise InputError(f"unknown schedule {schedule!r}; {suggest(str(schedule), _SCHEDULES)}")
+    if not isinstance(micro_batch_size, int) or micro_batch_size < 1:
+        raise InputError(f"micro_batch_size is {micro_batch_size!r}; use 1 or more")
+    if not model.ops.is_recording():
+        raise InputError("forward_backward needs autograd, which is off; call the model for a loss")
+    whole, _ = model.prepare(**inputs)
+    if whole.targets is None or whole.given:
+        raise InputError("forward_backward needs labels, and no precomputed states; call the model")
+    starts = range(0, len(whole.samples), micro_batch_size)
+    batches = [Batch(whole.samples[i : i + micro_batch_size], whole.step) for i in starts]
+    executor = Executor(model, batches)
+    with gradients.reducing(model.mesh, model.all_parameters()):
+        executor.run(SCHEDULES[schedule])
+    return float(model.ops.numpy(executor.total_loss()))
+
+
+def clip_grad_norm(model: Any, max_norm: float) -> float:
+    """Clip by the norm of the whole model's gradient, over all ranks. Returns that norm."""
+    if not max_norm > 0:
+        raise InputError(f"max_norm is {max_norm!r}; use a positive one, or inf only to measure")
+    mesh = _mesh_of(model)
+    ops, parameters = mesh.backend, _parameters(mesh, model)
+    held = [(p, grad) for p in parameters if (grad := ops.grad(p.tensor)) is not None]
+    with ops.no_grad():
+        square = gradients.squared_norm(mesh, [replace(p, tensor=grad) for p, grad in held])
+        norm = math.sqrt(ops.numpy(square).item())
+        if (factor := gradients.clipping(norm, max_norm)) < 1:
+            for p, grad in held:
+                ops.set_grad(p.tensor, grad * factor)
+    return norm
+
+
+def gather_state_dict(model: Any) -> dict[str, Tensor]:
+    """The state dict that a module with parallel layers would have without them, on every rank."""
+    if isinstance(model, Stage):
+        raise InputError("gather_state_dict is for modules of your own; use polyshard.save")
+    mesh = _mesh_of(model)
+    ops, wholes = mesh.backend, {}
+    with ops.no_grad():
+        for p in _parameters(mesh, model):
+            if mesh.tp.size > 1 and not p.sharding.is_copied:
+                wholes[id(p.tensor)] = _gathered(p)
+            if p.sharding.transposed:
+                wholes[id(p.tensor)] = _dense(
+                    ops, ops.permute(wholes.get(id(p.tensor), p.tensor), [1, 0])
+                )
+    state = dict(model.state_dict())
+    for path, layer in walk(ops, model, ""):
+        for leaf in layer.shardings:
+            name = f"{path}.{leaf}".removeprefix(".")
+            state[name] = wholes.get(id(getattr(layer, leaf)), state[name])
+    return state
+
+
+def _gathered(p: Parameter) -> Tensor:
+    ops, tp, sharding = p.mesh.backend, p.mesh.tp, p.sharding
+    order = [1, 0] if sharding.dim == 0 and p.tensor.ndim == 2 else list(range(p.tensor.ndim))
+    widths = [part.widths[tp.rank] for part in sharding.parts]
+    shards = ops.split(ops.permute(ops.detach(p.tensor), order), widths, -1)
+    parts = [mappings.gather_from(tp, *pair) for pair in zip(shards, sharding.parts, strict=True)]
+    return _dense(ops, ops.permute(ops.concat(parts, -1), order))
+
+
+def _dense(ops: Backend, x: Tensor) -> Tensor:
+    """Laid out row by row, as safetensors needs."""
+    return ops.detach(x).reshape([-1]).reshape(list(x.shape))
+
+
+def _mesh_of(model: Any) -> Mesh:
+    modules = [model] if hasattr(model, "named_children") else []
+    while modules:
+        if isinstance(module := modules.pop(), Module):
+            return module.mesh
+        modules += [child for _, child in module.named_children()]
+    raise InputError(f"a {type(model).__name__} has no parallel layers; give the module that does")
+
+
+def _parameters(mesh: Mesh, model: Any) -> list[Parameter]:
+    stages = [layer for _, layer in walk(mesh.backend, model, "") if isinstance(layer, Stage)]
+    loose = (
+        Parameter(mesh, f"{path}.{leaf}", getattr(layer, leaf), sharding)
+        for path, layer in walk(mesh.backend, model, "model")
+        for leaf, sharding in layer.shardings.items()
+    )
+    return with_added(mesh, model, [*(p for stage in stages for p in stage.declared()), *loose])

@@ -1,0 +1,1 @@
+"""Encoder-decoders: T5, the classic Transformer and the Perceiver."""

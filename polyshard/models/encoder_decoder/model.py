@@ -1,0 +1,180 @@
+"""An encoder-decoder as its user calls it: whole, or one half at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.nn.batch import IGNORE, Batch, Sample, shift
+from polyshard.core.nn.layers import check_ids
+from polyshard.models import padding
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.model import Model, Output
+from polyshard.models.padding import in_use, read_ids, read_mask, read_states
+
+
+class EncoderDecoder(Model):
+    """Each mask is [batch, keys] or [batch, queries, keys], and 1 where attention is allowed."""
+
+    spec: EncoderDecoderSpec
+
+    def prepare(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        *,
+        cross_attention_mask: Tensor | None = None,
+        encoder_outputs: Tensor | Output | None = None,
+        labels: Tensor | None = None,
+        next_token_loss: bool = False,
+        encoder_only: bool = False,
+    ) -> tuple[Batch, Array]:
+        hidden = self.ops.uncompiled
+        decoding = decoder_input_ids, decoder_attention_mask, cross_attention_mask, labels
+        if next_token_loss or any(x is not None for x in (*decoding, encoder_outputs)):
+            if encoder_only:
+                raise InputError("encoder_only takes input_ids and attention_mask; drop the rest")
+            self.check_half("decoder")
+        elif encoder_only or not self.has_half("decoder"):
+            batch, real = hidden(self._for_encoder)(input_ids, attention_mask)
+            return batch, real
+
+        samples, real = hidden(self._targets)(
+            decoder_input_ids, decoder_attention_mask, labels, next_token_loss
+        )
+        masks = attention_mask, cross_attention_mask
+        if encoder_outputs is None:
+            batch = hidden(self._with_input)(samples, real, input_ids, *masks)
+        else:
+            states = getattr(encoder_outputs, "encoder_last_hidden_state", encoder_outputs)
+            batch = hidden(self._with_states)(samples, real, states, *masks)
+        return batch, real
+
+    def encode(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """[batch, length or hidden_steps, width], with zeros at padding."""
+        return self(input_ids, attention_mask, encoder_only=True).encoder_last_hidden_state
+
+    def decode(
+        self, encoder_outputs: Tensor, attention_mask: Tensor | None = None, **decoder: Any
+    ) -> Output:
+        """`decoder` is the other arguments of a call."""
+        output: Output = self(None, attention_mask, encoder_outputs=encoder_outputs, **decoder)
+        return output
+
+    def has_half(self, name: str) -> bool:
+        """Whether any stage has it."""
+        return any(block.path.startswith(f"{name}.") for block in self.placement.blocks)
+
+    def check_half(self, name: str) -> None:
+        if not self.has_half(name):
+            other = "decode" if name == "encoder" else "encode"
+            raise InputError(f"this model has no {name}; call its {other}, or load both halves")
+
+    def _for_encoder(self, input_ids: Tensor, mask: Tensor | None) -> tuple[Batch, Array]:
+        ids, seen = self._input(input_ids, mask)
+        real, starts = in_use(seen), np.ones([len(ids), 1], bool)
+        samples = padding.with_sources(
+            [Sample.blank(i, 1) for i in range(len(ids))],
+            starts,
+            self._samples(ids, real, seen),
+            real,
+            real[:, None],
+        )
+        steps = self.spec.hidden_steps
+        return self._batch(samples, {}, "memory"), starts.repeat(steps, 1) if steps else real
+
+    def _input(self, input_ids: Tensor | None, mask: Tensor | None) -> tuple[Array, Array]:
+        self.check_half("encoder")
+        if input_ids is None:
+            raise InputError("there is nothing to encode; give input_ids or encoder_outputs")
+        ids = read_ids(self.ops, "input_ids", input_ids)
+        rows, length = ids.shape
+        queries = None if self.spec.hidden_steps else length  # latents all see the same
+        return ids, read_mask(self.ops, "attention_mask", mask, rows, queries, length)
+
+    def _targets(
+        self, ids: Tensor | None, mask: Tensor | None, labels: Tensor | None, from_ids: bool
+    ) -> tuple[list[Sample], Array]:
+        ops, spec = self.ops, self.spec
+        if from_ids and labels is not None:
+            raise InputError("labels and next_token_loss each define the loss; give one")
+        if ids is None and labels is None:
+            raise InputError("the decoder has no input; give decoder_input_ids or labels")
+        ids = None if ids is None else read_ids(ops, "decoder_input_ids", ids)
+        if labels is not None:
+            labels = read_ids(ops, "labels", labels, None if ids is None else ids.shape)
+            check_ids(labels[labels != IGNORE], spec.vocab_size, "label")
+        ids = spec.shift_right(np.asarray(labels)) if ids is None else ids
+        rows, length = ids.shape
+        seen = read_mask(ops, "decoder_attention_mask", mask, rows, length, length)
+        if from_ids:
+            labels = shift(np.where(seen.any(1) & (ids != spec.pad_token_id), ids, IGNORE))
+        real = in_use(seen)
+        check_ids(ids[real], spec.vocab_size, "token id")
+        if labels is not None and spec.decoder_mask_type == "causal":
+            # What follows a row's last target cannot change the loss.
+            counted = real & (labels != IGNORE) | (real.cumsum(1) == 1) & real
+            real = real & (counted[:, ::-1].cumsum(1)[:, ::-1] > 0)
+        return self._samples(ids, real, seen, labels), real
+
+    def _samples(
+        self, ids: Array, real: Array, seen: Array, targets: Array | None = None
+    ) -> list[Sample]:
+        check_ids(ids[real], self.spec.vocab_size, "token id")
+        self.spec.check_length(int(real.nonzero()[1].max()) + 1, "the sequence length")
+        return [
+            Sample(
+                i,
+                ids[i, at],
+                np.flatnonzero(at),
+                None if targets is None else targets[i, at].astype(np.int64),
+                mask=padding.cut(seen[i], at, at),
+            )
+            for i, at in enumerate(real)
+        ]
+
+    def _with_input(
+        self,
+        samples: list[Sample],
+        real: Array,
+        input_ids: Tensor | None,
+        mask: Tensor | None,
+        cross_mask: Tensor | None,
+    ) -> Batch:
+        ids, seen = self._input(input_ids, mask)
+        if len(ids) != len(real):
+            raise InputError(f"input_ids has {len(ids)} row(s); give the decoder's {len(real)}")
+        crossed = self._crossed(cross_mask, real, seen)
+        kept = seen.any(1) | crossed.any(1)
+        sources = self._samples(ids, kept, seen)
+        return self._batch(padding.with_sources(samples, real, sources, kept, crossed), {})
+
+    def _with_states(
+        self,
+        samples: list[Sample],
+        real: Array,
+        states: Tensor,
+        mask: Tensor | None,
+        cross_mask: Tensor | None,
+    ) -> Batch:
+        rows, keys, _ = read_states("encoder_outputs", states, len(real), self.spec.width)
+        if (steps := self.spec.hidden_steps) not in (None, keys):
+            raise InputError(f"encoder_outputs has {keys} steps; give all {steps} latents")
+        seen = read_mask(self.ops, "attention_mask", None if steps else mask, rows, keys, keys)
+        crossed = self._crossed(cross_mask, real, seen)
+        samples, memory = padding.with_states(self.ops, samples, real, states, crossed)
+        return self._batch(samples, {"memory": memory})
+
+    def _crossed(self, mask: Tensor | None, real: Array, seen: Array) -> Array:
+        """What the decoder sees of the source: by default, what the encoder does."""
+        if mask is None:
+            return np.asarray(seen.any(1, keepdims=True))
+        if self.spec.hidden_steps:
+            raise InputError("the decoder sees all latents; leave cross_attention_mask out")
+        rows, queries = real.shape
+        return read_mask(self.ops, "cross_attention_mask", mask, rows, queries, seen.shape[2])

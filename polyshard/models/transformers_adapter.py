@@ -1,0 +1,37 @@
+"""transformers' own models, changed in place by the backend whose framework they are in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyshard.core.errors import InputError
+from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.core.registry import discover
+
+
+def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None = None) -> Any:
+    """Make `model` tensor-parallel in place, and return it. Every rank calls this."""
+    check_mesh(mesh, "shard")
+    return _adapter(model).shard(model, mesh, policy)
+
+
+def patch(model: Any) -> Any:
+    """Give a LLaMA fused attention and norms in place, and return it."""
+    return _adapter(model).patch(model)
+
+
+def unpatch(model: Any) -> Any:
+    """Undo `patch`."""
+    return _adapter(model).unpatch(model)
+
+
+def _adapter(model: Any) -> Any:
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    for plugin in discover().backends.values():
+        if plugin.adapter and {plugin.framework, "transformers"} <= packages:
+            return plugin.adapter()
+    raise InputError(
+        f"a {type(model).__name__} is not a transformers model; give one, such as from_pretrained "
+        "returns"
+    )

@@ -1,0 +1,1 @@
+"""What works on runs and models without training them."""

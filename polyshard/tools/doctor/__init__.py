@@ -1,0 +1,1 @@
+"""Which backends and kernels work on this machine."""

@@ -1,0 +1,86 @@
+"""Trying each backend in a process of its own, since a broken framework can crash or hang."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+
+import numpy as np
+
+from polyshard.core.errors import InputError
+from polyshard.core.job import Job
+from polyshard.core.registry import BackendPlugin, find_backend
+from polyshard.models import find_plugins
+from polyshard.tools.doctor.kernel_checks import check_kernels
+
+_TIMEOUT_SECONDS = 600  # on a GPU it compiles every fused kernel in every precision
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    detail: str
+    fix: str | None = None  # None if it works
+    kernels: str = ""  # those that equal their plain forms
+    faults: Sequence[str] = ()  # of the others, each with its fix
+
+
+def probe_backends() -> list[Finding]:
+    backends, models, broken = find_plugins()
+    with ThreadPoolExecutor() as pool:
+        findings = list(pool.map(_probe, backends.values()))
+    findings += [Finding(name, "a model") for name in models]
+    findings += [Finding(name, error, "reinstall its package") for name, error in broken.items()]
+    return sorted(findings, key=lambda finding: finding.name)
+
+
+def _probe(plugin: BackendPlugin) -> Finding:
+    if find_spec(plugin.framework) is None:
+        return Finding(plugin.name, f"{plugin.framework} is not installed", plugin.fix)
+    command = [sys.executable, "-m", __name__, plugin.name]
+    alone = {name: value for name, value in os.environ.items() if name not in Job().variables()}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=alone, timeout=_TIMEOUT_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return Finding(plugin.name, f"did not answer within {_TIMEOUT_SECONDS} s", plugin.fix)
+    if done.returncode == 0:
+        return Finding(**json.loads(done.stdout.strip().splitlines()[-1]))
+    lines = done.stderr.strip().splitlines() or [f"ended with status {done.returncode}"]
+    return Finding(plugin.name, lines[-1], plugin.fix)
+
+
+def _try(name: str) -> Finding:
+    kind = find_backend(name).load(Job())
+    try:
+        backend, plain = kind(Job(), "auto"), kind(Job(), "auto")
+    except InputError as error:  # such as a build without kernels for this GPU
+        cause, _, fix = str(error).partition("; ")
+        return Finding(name, cause, fix)
+    ones = backend.tensor(np.ones((2, 2), np.float32))
+    if backend.numpy(backend.matmul(ones, ones)).sum() != 8:
+        sys.exit("it multiplies matrices wrongly")
+    gpus = [f"cuda:{i} ({gpu})" for i, gpu in enumerate(backend.gpus())]
+    note = "" if backend.trains else "; inference only"
+    detail = f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}{note}"
+
+    plain.use_plain_kernels()
+    outcomes, faults = list(check_kernels(backend, plain)), dict[str, str]()
+    for outcome in (outcome for outcome in outcomes if outcome.fault):
+        fix = 'attention = "blockwise"' if outcome.is_attention else 'kernels = "plain"'
+        faults.setdefault(outcome.kernel, f"{outcome.kernel} {outcome.fault}; set {fix}")
+    equal = ", ".join(dict.fromkeys(each.kernel for each in outcomes if each.kernel not in faults))
+    where = f"on {backend.device}, in {', '.join(backend.precisions())}"
+    return Finding(name, detail, None, equal and f"{where}: {equal}", list(faults.values()))
+
+
+if __name__ == "__main__":
+    del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
+    print(json.dumps(asdict(_try(sys.argv[1]))))

@@ -1,0 +1,161 @@
+"""Running the targets, and finding where each first leaves the first one."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.table import Table
+
+from polyshard.console import log
+from polyshard.core.errors import InputError
+from polyshard.core.shapes.mesh import blueprint
+from polyshard.launch import launcher
+from polyshard.models import Spec
+from polyshard.models.build import unfilled
+from polyshard.tools.parity import recording
+from polyshard.tools.parity.targets import LEAST_EPS, Target
+from polyshard.tools.parity.trace import Trace
+from polyshard.training.run import Run
+
+_COLUMNS = ("output", "loss", "gradient", "input gradient", "gradient norm")
+
+
+@dataclass(frozen=True)
+class Difference:
+    step: int
+    layer: str
+    what: str
+    tensor: str
+    relative: float  # the norm of the difference, over the norm of the first target's
+
+    def __str__(self) -> str:
+        of = f" of {self.tensor}" if self.what == "gradient" else ""
+        where = f"{self.layer}: its {self.what}{of}" if self.layer else f"the {self.what}"
+        return f"{where} differs by {self.relative:.1e} at step {self.step}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: str
+    tolerance: float
+    differences: dict[str, list[Difference]]  # of each other target, in the order of computing
+
+    @property
+    def firsts(self) -> dict[str, Difference]:
+        """Of the targets that diverge."""
+        beyond = {
+            name: [d for d in each if d.relative > self.tolerance]
+            for name, each in self.differences.items()
+        }
+        return {name: each[0] for name, each in beyond.items() if each}
+
+    def verdict(self) -> str:
+        lines = [f"{name} first diverges at {first}" for name, first in self.firsts.items()]
+        return "\n".join(lines) or f"all targets equal {self.reference} within {self.tolerance:g}"
+
+    def tables(self) -> Iterator[Table]:
+        for name, differences in self.differences.items():
+            worst: dict[str, dict[str, float]] = {}
+            for d in differences:
+                row = worst.setdefault(d.layer, {})
+                row[d.what] = max(row.get(d.what, 0), d.relative)
+            table = Table(
+                "layer", *_COLUMNS, title=f"{name} against {self.reference}", box=box.SIMPLE_HEAD
+            )
+            for layer in sorted(worst, key=lambda layer: not layer):
+                row = worst[layer]
+                cells = (f"{row[what]:.1e}" if what in row else "" for what in _COLUMNS)
+                style = "red" if max(row.values()) > self.tolerance else None
+                table.add_row(layer or "(model)", *cells, style=style)
+            yield table
+
+    def as_json(self) -> dict[str, Any]:
+        def plain(d: Difference) -> dict[str, Any]:
+            return asdict(d) | {"relative": d.relative if math.isfinite(d.relative) else None}
+
+        firsts = {name: plain(first) for name, first in self.firsts.items()}
+        targets = {
+            name: {"first": firsts.get(name), "differences": list(map(plain, differences))}
+            for name, differences in self.differences.items()
+        }
+        return {
+            "equal": not firsts,
+            "reference": self.reference,
+            "tolerance": self.tolerance,
+            "targets": targets,
+        }
+
+
+def compare(
+    path: Path, overrides: Sequence[str], names: Sequence[str], steps: int, tolerance: float
+) -> Comparison:
+    if len(set(names)) < max(2, len(names)):
+        raise InputError("parity needs two or more different targets, as in --on torch --on paddle")
+    if not 0 <= tolerance < math.inf:
+        raise InputError(f"the tolerance is {tolerance}; use one such as 1e-4")
+    targets = [Target.parse(name, path, overrides) for name in names]
+    if steps < 1:
+        raise InputError(f"steps is {steps}; use 1 or more")
+    if (most := targets[0].config.train.steps) < steps:
+        log(f"the run has only {(steps := most)} step(s)")
+    spec = Run.read(targets[0].config).spec
+    with_dropout = targets[0].config.train.dropout == "portable"
+    with_dropout &= not any(target.is_transformers for target in targets)
+    if not with_dropout:
+        log("dropout is off, since these targets would not draw the same masks")
+    log(f"train.eps is at least {LEAST_EPS:g} here, or Adam would magnify rounding")
+    with tempfile.TemporaryDirectory(prefix="polyshard-") as root:
+        folders = [Path(tempfile.mkdtemp(dir=root)) for _ in targets]
+        for target, folder in zip(targets, folders, strict=True):
+            log(f"running {steps} step(s) on {target.name}")
+            job = recording.Recording(
+                config=target.config,
+                folder=str(folder),
+                steps=steps,
+                with_dropout=with_dropout,
+                by_transformers=target.is_transformers,
+            )
+            degrees = target.config.parallel.degrees
+            launcher.launch_module(recording.__name__, job, degrees, python=target.python)
+        differences = {
+            name: [d for step in range(1, steps + 1) for d in _step(spec, folders[0], folder, step)]
+            for name, folder in zip(names[1:], folders[1:], strict=True)
+        }
+    return Comparison(names[0], tolerance, differences)
+
+
+def _step(spec: Spec, first: Path, second: Path, step: int) -> Iterator[Difference]:
+    """Forward through the blocks and back again: a fault shows first where it is."""
+    model, ours, theirs = unfilled(spec, blueprint()), Trace(first, step), Trace(second, step)
+
+    def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
+        keys = [(what, name) for name in dict.fromkeys(names)]
+        if what != "gradient":  # transformers shows only some
+            keys = [key for key in keys if key in ours.places and key in theirs.places]
+        sizes, gaps = [], {}
+        for key in keys:
+            a, b = (t.read(*key) if key in t.places else np.zeros(1) for t in (ours, theirs))
+            sizes.append(float(np.linalg.norm(a.astype(np.float64))))
+            gaps[key[1]] = float(np.linalg.norm(np.subtract(a, b, dtype=np.float64)))
+        for (name, gap), size in zip(gaps.items(), sizes, strict=True):
+            # One that should be zero, as a key bias's gradient, is all rounding.
+            scale = max(size, 0.01 * max(sizes), 1e-30)
+            yield Difference(step, layer, what, name, gap / scale if gap / scale >= 0 else math.inf)
+
+    for block in model.blocks:
+        yield from differ(block.path, "output", [block.path])
+    yield from differ("", "loss", [""])
+    for i, block in reversed(list(enumerate(model.blocks))):
+        # A tied weight's gradient is whole only at its first block.
+        if all(earlier.name != block.name for earlier in model.blocks[:i]):
+            names = [piece.name for p in model.declared([block]) for piece in p.pieces]
+            yield from differ(block.path, "gradient", names[::-1])
+        yield from differ(block.path, "input gradient", [block.path])
+    yield from differ("", "gradient norm", [""])

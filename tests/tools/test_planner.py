@@ -1,0 +1,151 @@
+import json
+import math
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from polyshard.core.pipeline.placement import Placement
+from polyshard.tools.planner.costs import Workload
+from polyshard.tools.planner.estimate import Layout
+from polyshard.training.config import RunConfig
+from polyshard.training.run import Run
+from tests import runs
+from tests.helpers import QUICK, cli, cli_here, refusal
+from tests.training.test_scaling import SPECS, layout_of
+
+ROOT = Path(__file__).parents[2]
+CASES = [
+    {"model": "gpt2", "tp": 2, "pp": 2, "recompute": 1},
+    {"model": "llama", "tp": 2, "dp": 2, "zero": 1, "sequence": True, "precision": "bf16"},
+    {"model": "one-kv", "tp": 4, "sequence": True},
+    {"model": "gpt2", "pp": 2, "dp": 2, "zero": 3, "schedule": "interleaved", "recompute": True},
+    {"model": "t5", "pp": 2, "dp": 2, "zero": 2},
+    {"model": "perceiver", "tp": 2, "dp": 2},
+]
+
+
+def prepared(model, **parallel):
+    train = {key: parallel.pop(key) for key in ("recompute", "precision") if key in parallel}
+    train |= {"batch_size": 10, "micro_batch_size": 2}
+    sections = {
+        "out": "-",
+        "model": {},
+        "data": {"path": "-"},
+        "parallel": parallel,
+        "train": train,
+    }
+    config = RunConfig.parse(sections)
+    return config, Workload(SPECS[model], config.train, 7, on_gpu=False)
+
+
+def _count(mesh, case):
+    """What a real step holds, and what it hands to collectives beyond single numbers."""
+    config, work = prepared(**case)
+    trainer, sent = Run(config, work.spec, None, None, None, None).trainer(mesh), Counter()
+    masters, groups, depth = (
+        trainer.masters,
+        {id(g): (k[0], g) for k, g in mesh._groups.items()},
+        [],
+    )
+
+    def counting(axis, group, method, factor):
+        def call(x, *rest):
+            if not depth and math.prod(x.shape) > 1:
+                sent[axis] += x.nbytes * factor
+            depth.append(None)
+            try:
+                return getattr(type(group), method)(group, x, *rest)
+            finally:
+                depth.pop()
+
+        return call
+
+    for axis, group in groups.values():
+        ring = (group.size - 1) / group.size
+        factors = {"all_reduce": 2 * ring, "begin_all_reduce": 2 * ring, "begin_send": 1}
+        factors |= dict.fromkeys(["all_gather", "begin_all_gather"], group.size - 1)
+        factors |= {"begin_reduce_scatter": ring}
+        vars(group).update({name: counting(axis, group, name, n) for name, n in factors.items()})
+    loss = trainer.forward_backward(1, [work.sample] * 10)
+    weights = {
+        id(x): x for x in [*trainer.model.parameters(), *(p.tensor for p in masters.weights)]
+    }
+    held = [
+        sum(x.nbytes for x in weights.values()),
+        sum(p.tensor.nbytes for p in masters.grads),
+        sum(p.tensor.nbytes for master in masters.all for p in master.moments),
+    ]
+    trainer.update(1, loss)
+    for _, group in groups.values():
+        for name in factors:
+            delattr(group, name)
+    return mesh.pp.rank, mesh.tp.rank, held, [sent[axis] for axis in ("tp", "pp", "dp")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
+def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
+    config, work = prepared(**case)
+    placement = Placement(work.blocks, config.parallel.pp, None, config.parallel.stages_a_rank)
+    layout = Layout(work, config.parallel, placement, 2, config.train.recompute)
+    for stage, shard, held, sent in torch_ranks.run(layout_of(case), _count, case):
+        if shard == 0:
+            memory, traffic = layout.memory_of(stage), layout.traffic_of(stage)
+            whole_gradients = memory.gradients / (
+                config.parallel.dp if config.parallel.zero == 1 else 1
+            )
+            assert (memory.weights, memory.optimizer) == (held[0], held[2])
+            assert whole_gradients == pytest.approx(held[1], rel=0.05 * (config.parallel.zero == 1))
+            assert np.allclose([traffic.tp, traffic.pp, traffic.dp], sent, rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_70b_model_on_1024_devices_needs_no_framework():
+    blocked = "import sys; sys.modules.update(torch=None, paddle=None, oneflow=None); "
+    command = [sys.executable, "-c", blocked + "from polyshard.cli import main; main()", "plan"]
+    flags = [ROOT / "examples/llama-70b.toml", "--devices=1024", "--memory=80GiB", "--json"]
+    layouts = json.loads(subprocess.check_output([*command, *flags], timeout=120))["layouts"]
+    assert len(layouts) > 5
+    for layout in layouts:
+        assert layout["tp"] * layout["pp"] * layout["dp"] == 1024
+        assert 70e9 * 16 / 1024 < layout["memory"]["peak"] <= 80 * 2**30
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("project")
+def test_its_flags_train(capsys):
+    cli_here("plan", "run.toml", "--devices=2", "--memory=1GB")
+    shown = capsys.readouterr().out
+    assert "pp 0   0" in shown
+    assert (
+        cli("train", "run.toml", *shown.splitlines()[-1].split(), f"--backend={QUICK}").returncode
+        == 0
+    )
+    assert np.allclose(runs.column("run", "loss"), runs.train("out=alone"))
+
+
+def test_fused_kernels_are_planned_to_keep_no_dropout_masks(project, capsys):
+    def activations(*settings):
+        plan = "plan", "run.toml", "--devices=1", "--memory=1GB", "--json", "device=cuda"
+        cli_here(*plan, *settings)
+        return json.loads(capsys.readouterr().out)["layouts"][0]["memory"]["activations"]
+
+    assert activations() < activations("kernels=plain") == activations("backend=paddle")
+
+
+@pytest.mark.slow
+def test_its_advice_fits(capsys):
+    plan = "plan", ROOT / "examples/llama-70b.toml", "model.num_hidden_layers=16", "--json"
+    *_, memory, _, _, _, _, devices, _ = refusal(
+        capsys, *plan, "--devices=2", "--memory=80GiB"
+    ).split()
+    for flags in (
+        ["--devices=2", f"--memory={memory}"],
+        [f"--devices={devices}", "--memory=80GiB"],
+    ):
+        cli_here(*plan, *flags)
+        assert json.loads(capsys.readouterr().out)["layouts"]
