@@ -12,8 +12,8 @@ from pydoc_data.topics import topics
 from side import resident
 
 import polyshard
+from polyshard.data.config import DataConfig
 from polyshard.data.samples import read_data
-from polyshard.training.config import DataConfig
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 

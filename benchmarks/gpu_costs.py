@@ -18,7 +18,7 @@ import polyshard
 from polyshard.core.nn.batch import Sample, shift, within_documents
 from polyshard.core.pipeline.executor import Executor
 from polyshard.generation.decoding import Generation, stream
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 
@@ -37,7 +37,7 @@ LIMITS = {
 
 
 def model_of(spec, kernels):
-    return unfilled(spec, without_gpu.mesh(kernels=kernels).but(precision="bf16"))
+    return build_empty(spec, without_gpu.mesh(kernels=kernels).but(precision="bf16"))
 
 
 def step(trainer, positions):

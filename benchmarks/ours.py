@@ -5,7 +5,7 @@ from work import BETAS, CLIP, DECAY, EPS, LR
 
 import polyshard
 from polyshard.core.nn.batch import Sample, shift
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard.weights.stored import open_store
@@ -26,7 +26,7 @@ def samples(work, spec, number):
 def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees):
     mesh, store = polyshard.init(backend, device=work.device, **degrees), open_store(work.folder)
     mesh.backend.check_precision(work.precision)
-    model = unfilled(spec := store.spec(), mesh.but(precision=work.precision))
+    model = build_empty(spec := store.spec(), mesh.but(precision=work.precision))
     model.eval()  # as the peers load theirs: without dropout
     settings = {
         "lr": LR,

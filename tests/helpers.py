@@ -12,7 +12,7 @@ import pytest
 import polyshard
 from polyshard.cli import app
 from polyshard.core.errors import InputError
-from polyshard.core.nn.module import Parameter
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.weights.stored import open_store
 from polyshard_conformance.fixtures import BACKENDS
 

@@ -10,7 +10,8 @@ import pytest
 import typer
 
 from polyshard.cli import app
-from polyshard.training.config import DataConfig, ParallelConfig, TrainConfig, read_config
+from polyshard.data.config import DataConfig
+from polyshard.training.config import ParallelConfig, TrainConfig, read_config
 from tests.helpers import cli
 
 ROOT = Path(__file__).parents[1]

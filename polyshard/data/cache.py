@@ -23,7 +23,6 @@ from polyshard.data.documents import Document, Encoder
 from polyshard.data.files import beside, extension
 from polyshard.data.rows import place
 from polyshard.data.text import open_file
-from polyshard.models import EncoderDecoderSpec
 from polyshard.weights import durable
 from polyshard.weights.hub import expand
 
@@ -95,7 +94,7 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
         )
     for content in encoder.tokenizer.files.values() if encoder.tokenizer else ():
         key.update(content)
-    start = isinstance(spec, EncoderDecoderSpec) and (spec.start_token, spec.pad_token_id)
+    start = spec.has_encoder and tuple(spec.shift_right(np.full(2, IGNORE)).tolist())
     rules = _VERSION, spec.vocab_size, spec.positions, spec.end_tokens, start, encoder.renames
     key.update(repr(rules).encode())
     return key.hexdigest()[:32]

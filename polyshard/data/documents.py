@@ -22,7 +22,7 @@ from polyshard.data.megatron import megatron_documents
 from polyshard.data.rows import json_rows, located, parquet_rows
 from polyshard.data.tables import table_rows
 from polyshard.data.text import NOT_TEXT, TextFile
-from polyshard.models import EncoderDecoderSpec, Spec
+from polyshard.models import Spec
 from polyshard.weights.tokenizer import Tokenizer
 
 _READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], json_rows)
@@ -78,7 +78,7 @@ class Encoder:
 
     def _check(self, document: Document) -> None:
         spec = self.spec
-        if isinstance(spec, EncoderDecoderSpec) and document.source is None and len(document.ids):
+        if spec.has_encoder and document.source is None and len(document.ids):
             raise InputError(
                 f"a {spec.model_type} learns from pairs; give rows of source and target, or of "
                 "input_ids and labels"
@@ -157,7 +157,7 @@ class Encoder:
             whole, spans = chat.answers(_messages(row["messages"]))
             return _Pending(number, [whole], lambda e: self._answers(e, spans), special=False)
         texts = [_text(name, row[name]) for name in kind]
-        is_pair = isinstance(self.spec, EncoderDecoderSpec) and len(texts) == 2
+        is_pair = self.spec.has_encoder and len(texts) == 2
         if not texts[-1].strip() or (is_pair and not texts[0].strip()):
             return _Pending(number, (), lambda: Document(np.zeros(0, np.int32)))
         if is_pair:
@@ -185,7 +185,6 @@ class Encoder:
         return Document(ids, shift(labels))
 
     def _pair(self, source: Array, labels: Array, given_as_ids: bool = False) -> Document:
-        assert isinstance(self.spec, EncoderDecoderSpec)
         if not given_as_ids:  # the last is not among the inputs
             self._check(Document(labels, source=source))
         return Document(self.spec.shift_right(labels), labels, None, source, given_as_ids)
@@ -196,7 +195,7 @@ class Encoder:
             raise InputError(
                 "has padding in its attention_mask; rows may differ in length, so remove it"
             )
-        is_pair = isinstance(self.spec, EncoderDecoderSpec)
+        is_pair = self.spec.has_encoder
         if is_pair and ("labels" not in row or "position_ids" in row):
             raise InputError("an encoder-decoder's row has labels, and no position_ids")
         labels = _integers(row, "labels", None if is_pair else len(ids)) if "labels" in row else ids

@@ -13,10 +13,10 @@ from polyshard.core.base import addressed
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import IGNORE, Sample, within_documents
 from polyshard.data.cache import Tokens, tokenise
+from polyshard.data.config import DataConfig
 from polyshard.data.documents import Encoder, is_plain_text
 from polyshard.data.files import find_files
 from polyshard.models import Spec
-from polyshard.training.config import DataConfig
 from polyshard.weights.tokenizer import Tokenizer
 
 DEFAULT_SEQ_LEN = 512

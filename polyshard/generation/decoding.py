@@ -18,9 +18,6 @@ from polyshard.core.parallel.sharding import divide
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
 from polyshard.generation.sampling import Sampling
-from polyshard.models.causal_lm import check_cross_attention
-from polyshard.models.encoder_decoder.model import EncoderDecoder
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.model import Model
 from polyshard.models.spec import Spec
 
@@ -40,8 +37,7 @@ class Generation(Sampling):
         if not prompts:
             raise InputError("there are no prompts; give one or more")
         check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
-        if getattr(spec, "decoder_mask_type", "causal") != "causal":
-            raise InputError("a decoder that sees ahead cannot generate; use a 'causal' mask type")
+        spec.check_generates()
         budgets = []
         for number, prompt in enumerate(prompts, 1):
             if prompt.ndim != 1:
@@ -52,7 +48,7 @@ class Generation(Sampling):
                 raise InputError(f"prompt {number} is empty; give it at least one token")
             check_ids(prompt, spec.vocab_size, "token id")
             spec.check_length(len(prompt), f"the length of prompt {number}")
-            taken = len(_opening(spec, prompt))
+            taken = len(spec.opening(prompt))
             room = spec.positions - taken + 1  # the last new token is never fed back
             budgets.append(self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
             if budgets[-1] > room:
@@ -114,7 +110,7 @@ def stream(
     """(A prompt's index, its next token, whether that is its last), as tokens are picked."""
     ops, mesh = model.ops, model.mesh
     budgets, ends = settings.budgets(model.spec, prompts), settings.ends(model.spec)
-    texts = [_opening(model.spec, prompt) for prompt in prompts]
+    texts = [model.spec.opening(prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
     streams = _streams([prompt.tolist() for prompt in prompts])
     mine = divide(len(texts), mesh.dp.size)[mesh.dp.rank]
@@ -154,17 +150,12 @@ def stream(
             yield i, texts[i][-1], is_last
 
 
-def _opening(spec: Spec, prompt: Array) -> list[int]:
-    """The decoder's tokens before its first new one."""
-    return [spec.start_token] if isinstance(spec, EncoderDecoderSpec) else list(prompt.tolist())
-
-
 def _sources(
     model: Model, prompts: Sequence[Array], states: Sequence[Tensor] | None, mine: range
 ) -> tuple[Sequence[Sample | None], dict[str, Tensor]]:
     """What each of this replica's slots attends to, and the states of those, if given."""
     if states is not None:
-        check_cross_attention(model.spec)
+        model.spec.check_takes_states()
         width = model.spec.width
         if len(states) != len(prompts) or not all(
             tuple(x.shape[1:]) == (width,) and x.shape[0] for x in states
@@ -172,11 +163,8 @@ def _sources(
             raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
         given = {"memory": model.ops.concat([states[i] for i in mine], 0)} if mine else {}
         return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
-    if not isinstance(model, EncoderDecoder):
-        return [None] * len(mine), {}
-    model.check_half("encoder")
-    model.check_half("decoder")
-    return [Sample(n, prompts[i], np.arange(len(prompts[i])), None) for n, i in enumerate(mine)], {}
+    model.check_whole()
+    return [model.spec.source(slot, prompts[i]) for slot, i in enumerate(mine)], {}
 
 
 def _last_logits(model: Model, batch: Batch) -> Tensor | None:

@@ -2,21 +2,16 @@
 
 from polyshard.core.errors import InputError
 from polyshard.core.registry import Plugins, discover
-from polyshard.models.encoder_decoder.perceiver import PerceiverSpec
 from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.encoder_decoder.t5 import T5Spec
 from polyshard.models.gpt import GPT2Spec
 from polyshard.models.llama import LlamaSpec
 from polyshard.models.spec import Spec
 
-__all__ = ["EncoderDecoderSpec", "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "Spec", "T5Spec"]
+__all__ = ["GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "Spec", "T5Spec"]
 
 SPECS: dict[str, type[Spec]] = {
     spec.model_type: spec for spec in (GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec)
-}
-ENCODERS: dict[str, type[EncoderDecoderSpec]] = {
-    spec.model_type: spec for spec in (PerceiverSpec, Seq2SeqSpec, T5Spec)
 }
 
 

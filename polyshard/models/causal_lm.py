@@ -10,7 +10,6 @@ from polyshard.core.nn.batch import IGNORE, Batch, Sample, shift, within_documen
 from polyshard.core.nn.layers import check_ids
 from polyshard.models.model import Model
 from polyshard.models.padding import read_ids, read_mask, read_states, with_states
-from polyshard.models.spec import Spec
 
 
 class CausalLM(Model):
@@ -65,18 +64,10 @@ class CausalLM(Model):
             if mask is not None:
                 raise InputError("encoder_attention_mask needs encoder_hidden_states; give both")
             return self._batch(samples, {})
-        check_cross_attention(self.spec)
+        self.spec.check_takes_states()
         if any(len(sample.lengths) > 1 for sample in samples):
             raise InputError("packed documents cannot attend to encoder states; give each a row")
         rows, keys, _ = read_states("encoder_hidden_states", states, len(real), self.spec.width)
         seen = read_mask(self.ops, "encoder_attention_mask", mask, rows, real.shape[1], keys)
         samples, memory = with_states(self.ops, samples, real, states, seen)
         return self._batch(samples, {"memory": memory})
-
-
-def check_cross_attention(spec: Spec) -> None:
-    if not getattr(spec, "add_cross_attention", False):
-        raise InputError(
-            f"this {spec.model_type} takes no encoder_hidden_states; leave them out, or use a "
-            "GPT-2 with add_cross_attention"
-        )

@@ -9,9 +9,10 @@ from typing import Any
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.module import Module, Parameter, walk, with_added
+from polyshard.core.nn.module import Module, walk, with_added
 from polyshard.core.parallel import gradients, mappings
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.schedules import SCHEDULES
 from polyshard.core.pipeline.stage import Stage

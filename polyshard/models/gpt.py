@@ -10,7 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from polyshard.core.backend import Tensor
 from polyshard.core.errors import InputError
-from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention
+from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention, project_heads
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
@@ -20,7 +20,6 @@ from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
-from polyshard.models.encoder_decoder.attention import project_heads
 from polyshard.models.spec import Activation, Spec, activation, input_ids, position_ids
 from polyshard.settings import Probability
 
@@ -73,6 +72,10 @@ class GPT2Spec(Spec):
     @property
     def inner(self) -> int:
         return self.n_inner or 4 * self.n_embd
+
+    def check_takes_states(self) -> None:
+        if not self.add_cross_attention:
+            super().check_takes_states()
 
     def blocks(self) -> list[Block]:
         def embedding(mesh: Mesh) -> Module:

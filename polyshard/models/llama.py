@@ -9,16 +9,16 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from polyshard.core.backend import Tensor
 from polyshard.core.errors import InputError
-from polyshard.core.nn.attention import DotProductAttention
+from polyshard.core.nn.attention import DotProductAttention, project_heads
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm
+from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
-from polyshard.models.encoder_decoder.attention import project_heads
-from polyshard.models.rope_scaling import RopeScaling, RotaryEmbedding, unfold_rope_parameters
+from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
 from polyshard.models.spec import Activation, Spec, gated, input_ids, position_ids
 from polyshard.settings import Probability
 

@@ -40,6 +40,9 @@ class Model(Stage):
         """A call's real tokens, and where they stand in its padded output."""
         raise NotImplementedError
 
+    def check_whole(self) -> None:
+        """Refuse a model of which only a part was built."""
+
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: plain, linear and llama3."""
+"""The settings that stretch RoPE over a longer context: linear and llama3."""
 
 from __future__ import annotations
 
@@ -9,11 +9,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt, model_serializer, model_validator
 
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.core.nn.module import Module
-from polyshard.core.nn.positions import PositionTables
-from polyshard.core.parallel.mesh import Mesh
 from polyshard.settings import Settings
 
 _NEEDS = {
@@ -87,23 +84,3 @@ def unfold_rope_parameters(values: Mapping[str, Any]) -> dict[str, Any]:
     if scaling is not None:
         values["rope_scaling"] = scaling
     return values
-
-
-class RotaryEmbedding(Module):
-    """The tables for `Backend.rope`, from fp64 angles: narrow ones blur nearby positions."""
-
-    def __init__(self, mesh: Mesh, dim: int, theta: float, scaling: RopeScaling | None) -> None:
-        super().__init__(mesh)
-        frequencies = theta ** -(np.arange(0, dim, 2) / dim)
-        self.frequencies = scaling.stretch(frequencies) if scaling else frequencies
-        self.tables = PositionTables(self.ops, self._compute)
-
-    def forward(self, hidden: Tensor, position_ids: Array) -> tuple[Tensor, Tensor]:
-        cos, sin = self.ops.uncompiled(self.tables.rows)(position_ids, hidden)
-        shape = [cos.shape[0], 1, cos.shape[1]]
-        return cos.reshape(shape), sin.reshape(shape)
-
-    def _compute(self, positions: Array) -> list[Array]:
-        angles = positions[:, None] * self.frequencies
-        cos, sin = np.cos(angles), np.sin(angles)
-        return [np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)]

@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.loss import LMHead
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
@@ -54,6 +54,7 @@ class Spec(Settings):
     prefix: ClassVar[str] = ""  # of weight names; a checkpoint without the head lacks it
     positions_field: ClassVar[str] = ""  # none if any length will do
     aliases: ClassVar[dict[str, str]] = {}  # other names of fields
+    has_encoder: ClassVar[bool] = False  # so that every sample has a source
     # Settings that change the mathematics, each with the only value that is implemented.
     fixed: ClassVar[dict[str, Any]] = {"quantization_config": None, "is_causal": True}
 
@@ -108,6 +109,32 @@ class Spec(Settings):
     @abstractmethod
     def width(self) -> int:
         """Of the residual stream."""
+
+    def half_blocks(self, name: str) -> list[Block]:
+        """The blocks of only the "encoder" or only the "decoder"."""
+        raise InputError(f"half is {name!r}, and {self.model_type} has no halves; leave it out")
+
+    def shift_right(self, labels: Array) -> Array:
+        """What the decoder reads when it is to predict `labels` from a source."""
+        raise NotImplementedError
+
+    def source(self, number: int, ids: Array) -> Sample | None:
+        """The sequence that the encoder reads for a sample, if there is an encoder."""
+        return None
+
+    def opening(self, prompt: Array) -> list[int]:
+        """The decoder's tokens before the first that it generates for `prompt`."""
+        return list(prompt.tolist())
+
+    def check_generates(self) -> None:
+        """Refuse a model that cannot predict one token after another."""
+
+    def check_takes_states(self) -> None:
+        """Refuse a decoder that cannot attend to states from elsewhere."""
+        raise InputError(
+            f"this {self.model_type} takes no encoder_hidden_states; leave them out, or use a "
+            "GPT-2 with add_cross_attention"
+        )
 
     def check_length(self, length: int, what: str) -> None:
         if length > self.positions:

@@ -15,7 +15,6 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.data.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
-from polyshard.models import EncoderDecoderSpec
 from polyshard.training.config import Degrees, Engine, Precision
 from polyshard.training.run import check_model
 from polyshard.weights.stored import load, load_tokenizer
@@ -63,7 +62,7 @@ class Prompting:
         model = load(request.model, mesh, precision=request.precision)
         tokens = stream(model, self.prompts, request.generation)
         if mesh.rank == 0:
-            continues = not request.chat and not isinstance(model.spec, EncoderDecoderSpec)
+            continues = not request.chat and not model.spec.has_encoder
             contexts: list[list[int]] = [
                 prompt[-4:].tolist() if continues else [] for prompt in self.prompts
             ]

@@ -18,10 +18,10 @@ from pydantic import (
 )
 
 from polyshard.core.base.devices import check_device
-from polyshard.core.errors import InputError, suggest
+from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh, join
-from polyshard.data.columns import NAMES
+from polyshard.data.config import DataConfig
 from polyshard.data.text import open_file
 from polyshard.settings import Probability, Settings
 
@@ -34,34 +34,7 @@ else:
 _LONGEST = 1 << 20  # characters
 _PATHS = ("out", "data.path", "data.validation", "data.tokenizer", "model.from")  # out=2024 is one
 
-Paths: TypeAlias = Annotated[list[str], Field(min_length=1)]
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16"]
-
-
-class DataConfig(Settings):
-    path: Paths
-    validation: Paths | None = None
-    tokenizer: str | None = None
-    seq_len: PositiveInt | None = None
-    pack: bool | None = None
-    overlong: Literal["truncate", "drop", "error"] | None = None
-    columns: dict[str, str | int] = Field({})
-
-    @classmethod
-    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        paths = {k: [v] for k in ("path", "validation") if isinstance(v := values.get(k), str)}
-        if [""] in paths.values():
-            raise InputError("a path is empty; name a file, a folder or a glob")
-        return {**values, **paths}
-
-    @model_validator(mode="after")
-    def _known_columns(self) -> DataConfig:
-        for name, theirs in self.columns.items():
-            if name not in NAMES:
-                raise InputError(f"unknown column {name!r}; {suggest(name, NAMES)}")
-            if isinstance(theirs, int) and theirs < 1:
-                raise InputError(f"columns.{name} is {theirs}; count the columns from 1")
-        return self
 
 
 class Degrees(Settings):

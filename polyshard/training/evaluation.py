@@ -10,8 +10,9 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 from polyshard.console import Progress, log, show_logs
+from polyshard.data.config import DataConfig
 from polyshard.data.samples import Dataset, read_data
-from polyshard.training.config import DataConfig, Degrees, Engine, Precision
+from polyshard.training.config import Degrees, Engine, Precision
 from polyshard.training.run import check_model
 from polyshard.training.trainer import evaluate
 from polyshard.weights.checkpoint import Checkpoint

@@ -71,7 +71,7 @@ class Loop(ExitStack):
             self.done += 1
             if self.recorder:
                 self.recorder.record(line)
-            signal, is_writing = self._confer(stop.signal)
+            signal, is_writing = self.sync_stop_flags(stop.signal)
             if signal and self.recorder:
                 log(f"saving step {self.done} and stopping; Ctrl-C again stops without saving")
             if signal or self.done == self.last or (every and self.done % every == 0):
@@ -105,7 +105,7 @@ class Loop(ExitStack):
             line |= {"val_loss": result["loss"], "val_perplexity": result["perplexity"]}
         return line
 
-    def _confer(self, signal: int) -> tuple[int, bool]:
+    def sync_stop_flags(self, signal: int) -> tuple[int, bool]:
         """The signal that any rank has had, and whether any is still writing a checkpoint."""
         ops, mine = self.mesh.backend, [signal, bool(self.saving and self.saving.is_writing)]
         told = np.array([mine])

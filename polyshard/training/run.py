@@ -18,7 +18,7 @@ from polyshard.core.registry import find_backend
 from polyshard.core.shapes.mesh import blueprint
 from polyshard.data.samples import Dataset, read_data
 from polyshard.models import Spec, find_model
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.training.config import ParallelConfig, RunConfig, flatten
 from polyshard.training.trainer import Trainer
@@ -61,7 +61,7 @@ class Run:
         else:
             spec, tokenizer = describe_model(config)
             weights = Weights(open_store(source), spec) if source else None
-            origin = weights and _glance(weights)
+            origin = weights and fingerprint(weights)
         arranged(spec, blueprint(config.parallel.degrees), config.parallel)
         dataset = read_data(data.path, data, spec, tokenizer)
         validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
@@ -108,27 +108,27 @@ def _stand_in(config: RunConfig) -> Checkpoint | None:
     return own
 
 
-def _glance(weights: Weights) -> str:
+def fingerprint(weights: Weights) -> str:
     if isinstance(store := weights.store, Checkpoint):
         return manifest_digest(store.manifest)[:16]
-    glance = hashlib.sha256()
+    digest = hashlib.sha256()
     for name in weights.names.values():
         corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
-        glance.update(store.read(name, corner).astype(np.float32).tobytes())
-    return glance.hexdigest()[:16]
+        digest.update(store.read(name, corner).astype(np.float32).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def check_model(source: str, backend: str, degrees: Mapping[str, int]) -> Store:
     """That it can be loaded under that layout."""
     find_backend(backend).check_installed()
     store = open_store(source)
-    unfilled(store.spec(), blueprint(degrees))
+    build_empty(store.spec(), blueprint(degrees))
     Weights(store, store.spec())
     return store
 
 
 def arranged(spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0) -> Model:
-    return unfilled(spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank)
+    return build_empty(spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank)
 
 
 def describe_model(config: RunConfig) -> tuple[Spec, Tokenizer | None]:

@@ -8,7 +8,7 @@ from rich.table import Table
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.shapes.mesh import blueprint
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.training.run import Run, arranged
 
@@ -18,7 +18,7 @@ def headline(run: Run, mesh: Mesh) -> str:
     where = "cuda" if backend.on_gpu else f"cpu, {backend.job.threads} thread(s) a rank"
     if backend.through_host:
         where = f"{backend.device}, with collectives through the host"
-    size = _count(unfilled(run.spec, blueprint()))
+    size = _count(build_empty(run.spec, blueprint()))
     options = [f"{axis}={degree}" for axis, degree in parallel.degrees.items()]
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += ["kernels=plain"] * backend.is_plain

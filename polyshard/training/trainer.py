@@ -8,16 +8,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyshard.core.backend import AdamStep
+from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import RunError
 from polyshard.core.nn.batch import Batch, Sample, Step, micro_batches
-from polyshard.core.nn.module import Parameter
 from polyshard.core.optim.master_weights import Masters
 from polyshard.core.parallel import gradients
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.placement import Placement
-from polyshard.core.pipeline.tape import Keeper
+from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Dataset
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
@@ -145,7 +145,7 @@ def evaluate(
     model: Model,
     dataset: Dataset,
     micro_batch_size: int,
-    keeper: Keeper | None = None,
+    hooks: BlockHooks | None = None,
     on_progress: Callable[[int], None] = lambda done: None,
 ) -> dict[str, Any]:
     """Over every target of every sample once, without dropout or label smoothing."""
@@ -154,7 +154,7 @@ def evaluate(
     for start in range(0, len(dataset), stride):
         samples = [dataset.sample(i, i) for i in range(len(dataset))[start : start + stride]]
         batches = micro_batches(mesh, samples, micro_batch_size, Step(dropout="off"))
-        executor = Executor(model, batches, keeper)
+        executor = Executor(model, batches, hooks)
         with model.ops.no_grad():
             executor.run(schedules.forward_only)
         total += float(model.ops.numpy(executor.total_loss()))

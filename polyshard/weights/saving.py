@@ -16,8 +16,8 @@ from safetensors.numpy import save_file
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.nn.module import Parameter
 from polyshard.core.parallel import buckets
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel.mesh import Mesh, check_mesh
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.weights.checkpoint import checkpoints_in, newest_intact
 from polyshard.weights.hub import Source, expand
@@ -36,7 +36,7 @@ def load(
     store = open_store(source, mesh.world)
     spec = store.spec()
     weights = Weights(store, spec, half)
-    model = unfilled(spec, mesh.but(precision=precision), layers=layers, half=half)
+    model = build_empty(spec, mesh.but(precision=precision), layers=layers, half=half)
     weights.fill(model.declared())
     model.eval()
     return model

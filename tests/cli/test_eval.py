@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.data.config import DataConfig
 from polyshard.data.samples import read_data
-from polyshard.training.config import DataConfig
 from polyshard.training.trainer import evaluate
 from tests import oracle, runs
 from tests.helpers import QUICK, cli, cli_here

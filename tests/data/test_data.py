@@ -9,8 +9,8 @@ import pytest
 import polyshard
 from polyshard.core.base import addressed
 from polyshard.data import documents
+from polyshard.data.config import DataConfig
 from polyshard.data.samples import read_data
-from polyshard.training.config import DataConfig
 
 pytestmark = pytest.mark.usefixtures("project")
 

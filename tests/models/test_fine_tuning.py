@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard.core.shapes.mesh import blueprint
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import merge, shards
@@ -73,7 +73,7 @@ def test_a_users_wrapper_is_reduced_too(ranks, layout, saved):
 
 def test_layers_are_indexed_over_the_whole_model():
     spec = polyshard.GPT2Spec(n_layer=5)
-    layers = unfilled(spec, blueprint({"pp": 2}, rank=1), layers=[2, 3]).transformer.h
+    layers = build_empty(spec, blueprint({"pp": 2}, rank=1), layers=[2, 3]).transformer.h
     assert len(layers) == 3
     assert list(layers) == [layers[2], layers[3], layers[-1]]
     assert layers[:3] == [layers[2]]

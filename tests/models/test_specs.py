@@ -3,7 +3,7 @@ import pytest
 
 import polyshard
 from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
-from polyshard.models.rope_scaling import RotaryEmbedding
+from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard_conformance.checks import assert_close
 
 LLAMA3 = {

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.shapes.mesh import blueprint
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.weights.stored import open_store
 from polyshard.weights.tensors import Weights
 from tests import oracle
@@ -59,7 +59,7 @@ def test_a_rank_reads_only_its_slices(saved, tmp_path):
     tensors = {"transformer.wte.weight": table}
     folder = edited(saved, tmp_path, "gpt2", {"vocab_size": len(table)}, lambda t: t | tensors)
     spec = read_spec(folder)
-    (piece,) = unfilled(spec, blueprint({"tp": 4}, rank=2)).declared()[0].pieces
+    (piece,) = build_empty(spec, blueprint({"tp": 4}, rank=2)).declared()[0].pieces
     weights = Weights(open_store(folder), spec)
     tracemalloc.start()
     block = weights.read(piece)

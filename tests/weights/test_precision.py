@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 import polyshard
-from polyshard.core.nn import module
+from polyshard.core.parallel import parameter
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import cli_here, merge, refusal, shards
@@ -16,7 +16,7 @@ DTYPES = {"bf16": "bfloat16", "fp16": "float16"}
 
 def _loaded(mesh, source, precision):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(module, "_SLAB", 50)
+        patch.setattr(parameter, "_SLAB", 50)
         # Paddle and OneFlow hold these types on a CPU, though they cannot multiply in them.
         patch.setitem(vars(mesh.backend), "precisions", lambda: [precision])
         model = polyshard.load(source, mesh, precision=precision)
@@ -53,7 +53,7 @@ def test_no_fp32_copy_is_made_on_the_way(tmp_path, monkeypatch, stored):
     spec = polyshard.GPT2Spec(vocab_size=40_000, n_embd=64, n_layer=1, n_head=2, n_positions=8)
     polyshard.save(polyshard.build(spec, mesh), tmp_path / "saved")
     cli_here("export", tmp_path / "saved", tmp_path / "exported", f"--dtype={stored}")
-    monkeypatch.setattr(module, "_SLAB", size // 16)
+    monkeypatch.setattr(parameter, "_SLAB", size // 16)
     tracemalloc.start()
     polyshard.load(tmp_path / "exported", mesh, precision="bf16")
     peak = tracemalloc.get_traced_memory()[1]

@@ -16,7 +16,8 @@ from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
 from polyshard.backends.oneflow.threads import EXP, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
+from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job

@@ -16,8 +16,9 @@ from paddle.nn import functional as F
 from polyshard.backends.paddle.attention import Flash
 from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import DTYPES, AdamStep, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.base import addressed
+from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job

@@ -13,10 +13,10 @@ from polyshard.backends.torch import fused, gemm, kernels
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import AdamStep, Array, Backend, Tensor
+from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import Keys
-from polyshard.core.base.kernels import Softmax
+from polyshard.core.base.kernels import AdamStep, Softmax
 
 
 class FastKernels(Backend):

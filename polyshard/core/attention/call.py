@@ -8,15 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.base.dropout_masks import AttentionDropout
 from polyshard.core.base.indices import on_device
-
-if TYPE_CHECKING:
-    from polyshard.core.backend import Array, Backend, Tensor
-    from polyshard.core.base.dropout_masks import AttentionDropout
 
 
 class Bounds(NamedTuple):

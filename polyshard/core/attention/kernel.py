@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from polyshard.core.attention.call import Call, Dense
-
-if TYPE_CHECKING:
-    from polyshard.core.backend import Backend, Tensor
+from polyshard.core.backend import Backend, Tensor
 
 TILE = 256  # tokens
 

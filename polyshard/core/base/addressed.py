@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from polyshard.core.backend import Array, Backend, Shape, Tensor
+from polyshard.core.tensors import Array, Shape, Tensor, TensorOps
 
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # a shift, then a multiplier
@@ -38,7 +36,7 @@ def uniform(bits: Array) -> Array:
     return numbers
 
 
-def uniform_on_device(ops: Backend, streams: Array, count: int, like: Tensor) -> Tensor:
+def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) -> Tensor:
     """`Backend.uniform`, for a framework with bitwise operators on int64 tensors."""
     shifts = [shift for shift, _ in _ROUNDS] + [31, 12]
     numbers = [_STEP, *(m for _, m in _ROUNDS), *shifts, *(2 ** (64 - n) - 1 for n in shifts)]

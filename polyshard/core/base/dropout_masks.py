@@ -8,12 +8,11 @@ multiply-shift hashing: two integer operations that all frameworks compute to th
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.tensors import Array, Tensor, TensorOps
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Keys(NamedTuple):
     threshold: Tensor
 
 
-def send_keys(ops: Backend, rows: Array, columns: Array, p: float, like: Tensor) -> Keys:
+def send_keys(ops: TensorOps, rows: Array, columns: Array, p: float, like: Tensor) -> Keys:
     """From the hashes of rows and of columns, which broadcast, in one copy."""
     keys = [hashes.astype(np.int32) | np.int32(1) for hashes in (rows, columns)]
     return Keys(*ops.tensors([*keys, np.array([int(p * 2**32) - 2**31], np.int32)], like))

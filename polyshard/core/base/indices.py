@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.tensors import Array, Tensor, TensorOps
 
 
 class Staged(np.ndarray[Any, Any]):
@@ -20,7 +19,7 @@ class Staged(np.ndarray[Any, Any]):
         return np.asarray(array)[()]
 
 
-def stage(ops: Backend, arrays: Sequence[Array], like: Tensor) -> list[Staged]:
+def stage(ops: TensorOps, arrays: Sequence[Array], like: Tensor) -> list[Staged]:
     """Send `arrays` to the device of `like` in one copy."""
     staged = [array.view(Staged) for array in arrays]
     for array, tensor in zip(staged, ops.tensors(arrays, like), strict=True):
@@ -28,13 +27,13 @@ def stage(ops: Backend, arrays: Sequence[Array], like: Tensor) -> list[Staged]:
     return staged
 
 
-def on_device(ops: Backend, values: Array, like: Tensor) -> Tensor:
+def on_device(ops: TensorOps, values: Array, like: Tensor) -> Tensor:
     """`values` as a tensor that must not be changed. Staged ones are not copied again."""
     tensor = values.tensor if isinstance(values, Staged) else None
     return ops.tensor(np.asarray(values), like) if tensor is None else tensor
 
 
-def within(ops: Backend, ids: Tensor, held: range) -> tuple[Tensor, Tensor]:
+def within(ops: TensorOps, ids: Tensor, held: range) -> tuple[Tensor, Tensor]:
     """Each id's place in `held` or else 0, and 1 or 0 for whether it has one."""
     is_held = ops.cast(ids >= held.start, ids) * ops.cast(ids < held.stop, ids)
     return (ids - held.start) * is_held, is_held

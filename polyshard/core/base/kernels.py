@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from polyshard.core.base.indices import within
-
-if TYPE_CHECKING:
-    from polyshard.core.backend import AdamStep, Array, Backend, Tensor
+from polyshard.core.tensors import Array, Tensor, TensorOps
 
 
 @dataclass(frozen=True)
 class RMSNorm:
-    ops: Backend
+    ops: TensorOps
     eps: float
 
     def forward(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
@@ -38,7 +35,7 @@ class RMSNorm:
 class Rope:
     """`cos` is [c, c] and `sin` is [-s, s], both [tokens, 1, dim]. The gradient turns back."""
 
-    ops: Backend
+    ops: TensorOps
     cos: Tensor
     sin: Tensor
 
@@ -78,7 +75,7 @@ class Softmax:
 
 
 def cross_entropy(
-    ops: Backend, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+    ops: TensorOps, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """The loss is the log-sum-exp, less the logit that the smoothed label expects."""
     (rows, width), wide, smoothing = logits.shape, ops.widen(logits), softmax.smoothing
@@ -106,8 +103,20 @@ def cross_entropy(
     return whole - expected, ops.cast(grad, logits)
 
 
+@dataclass(frozen=True)
+class AdamStep:
+    """The scalars of one AdamW update, as `torch.optim.AdamW` defines it."""
+
+    count: int  # from 1
+    lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    grad_scale: float  # multiplies every gradient first
+
+
 def adamw(
-    ops: Backend, step: AdamStep, param: Tensor, grad: Tensor, mean: Tensor, square: Tensor
+    ops: TensorOps, step: AdamStep, param: Tensor, grad: Tensor, mean: Tensor, square: Tensor
 ) -> None:
     (beta1, beta2), grad = step.betas, grad * step.grad_scale
     ops.overwrite(mean, mean * beta1 + grad * (1 - beta1))

@@ -11,9 +11,15 @@ from polyshard.core.attention.call import Call
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.layers import ColumnParallelLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
+
+
+def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence[Tensor]:
+    """Each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
+    return [part.reshape([part.shape[0], -1, dim]) for part in linear.split(linear(x))]
 
 
 class _Attention(Module):

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from polyshard.core.backend import Array, Backend, Shape, Tensor
-from polyshard.core.base import addressed
-from polyshard.core.errors import InputError
+from polyshard.core.backend import Backend, Shape, Tensor
 from polyshard.core.parallel.mesh import Mesh, check_mesh
-from polyshard.core.parallel.sharding import Piece, Sharding, Split
-
-_SLAB = 1 << 22  # values
+from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.sharding import Sharding, Split
 
 
 class Module:
@@ -95,83 +87,6 @@ class Layers(Container):
 
     def __len__(self) -> int:
         return len(self[:])
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """A native parameter, or a tensor laid out like it, with its declaration."""
-
-    mesh: Mesh
-    name: str
-    tensor: Tensor
-    sharding: Sharding
-    stages: tuple[int, ...] = ()  # the pipeline ranks that each hold a copy, if several do
-    rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
-
-    @functools.cached_property
-    def shape(self) -> Shape:
-        """Of this tensor-parallel rank's part."""
-        return self.sharding.local_shape(self.mesh.tp.rank)
-
-    @functools.cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def on_first_stage(self) -> bool:
-        return not self.stages or self.stages[0] == self.mesh.pp.rank
-
-    @property
-    def pieces(self) -> list[Piece]:
-        pieces = self.sharding.pieces(self.name, self.mesh.tp.rank)
-        if self.rows is None:
-            return pieces
-        return [part for piece in pieces if (part := piece.within(self.rows))]
-
-    def fill(self, read: Callable[[Piece], Array]) -> None:
-        """From a reader of blocks of logical tensors."""
-        ops, rows = self.mesh.backend, self.tensor.shape[0]
-        values = np.zeros(tuple(self.tensor.shape), ops.host_type(self.tensor))
-        # For a 16-bit parameter, a file in a wider type is read and rounded a slab at a time.
-        step = rows if values.itemsize > 2 else max(1, _SLAB * rows // values.size)
-        for whole, start in itertools.product(self.pieces, range(0, rows, step)):
-            if piece := whole.within(range(start, start + step)):
-                _round_into(values[start:][piece.local], piece, read(piece))
-        ops.assign(self.tensor, values)
-
-    def blocks(self) -> list[tuple[Piece, Array]]:
-        """The reverse of `fill`: a copy of each piece, on the host."""
-        return self.begin_blocks()()
-
-    def begin_blocks(self) -> Callable[[], list[tuple[Piece, Array]]]:
-        """Take a snapshot. Any thread may call the result, which waits for it and cuts it up."""
-        wait, pieces = self.mesh.backend.snapshot(self.tensor), self.pieces
-
-        def cut() -> list[tuple[Piece, Array]]:
-            values = wait()
-            views = ((piece, values[piece.local]) for piece in pieces)
-            return [(p, np.ascontiguousarray(x.T if p.transposed else x)) for p, x in views]
-
-        return cut
-
-    def initialise(self, seed: int) -> None:
-        mean = self.sharding.mean
-
-        def draw(piece: Piece) -> Array:
-            if piece.std == 0:
-                return np.array(mean)
-            values = addressed.normal(addressed.key(seed, piece.name), piece.shape, piece.index)
-            values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
-            return mean + piece.std * values
-
-        self.fill(draw)
-
-
-def _round_into(place: Array, piece: Piece, block: Array) -> None:
-    with np.errstate(over="ignore"):
-        place[...] = block.T if piece.transposed else block
-    if place.dtype == np.float16 and np.isinf(place).sum() > np.isinf(block).sum():
-        raise InputError(f"{piece.name} is too large for fp16; use bf16 or fp32")
 
 
 def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[Parameter]:

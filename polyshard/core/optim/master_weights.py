@@ -18,12 +18,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyshard.core.backend import AdamStep, Tensor
-from polyshard.core.nn.module import Parameter
+from polyshard.core.backend import Tensor
+from polyshard.core.base.kernels import AdamStep
 from polyshard.core.parallel import buckets, gradients
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.stage import Stage
-from polyshard.core.pipeline.tape import Keeper
+from polyshard.core.pipeline.tape import BlockHooks
 
 
 class Master:
@@ -46,7 +47,7 @@ class Master:
         return replace(self.parameter, tensor=tensor, rows=self.rows)
 
 
-class Masters(Keeper):
+class Masters(BlockHooks):
     """Fill `weights`, then `publish` them. A step is `begin`, passes, `reduce` and `update`."""
 
     def __init__(self, model: Stage, recomputed: Collection[str] = ()) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
-from polyshard.core.nn.module import Parameter
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
 
 
 @contextmanager

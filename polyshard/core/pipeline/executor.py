@@ -13,20 +13,20 @@ from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.schedules import Kind, Pipeline, Schedule
 from polyshard.core.pipeline.stage import Stage
-from polyshard.core.pipeline.tape import Keeper, Tape
+from polyshard.core.pipeline.tape import BlockHooks, Tape
 
 
 class Executor:
     """The state of some micro-batches on their way through one rank's stages."""
 
-    def __init__(self, model: Stage, batches: Sequence[Batch], keeper: Keeper | None = None):
-        self.model, self.batches, self.keeper = model, batches, keeper or Keeper()
+    def __init__(self, model: Stage, batches: Sequence[Batch], hooks: BlockHooks | None = None):
+        self.model, self.batches, self.hooks = model, batches, hooks or BlockHooks()
         self.ops, self.pp = model.ops, model.mesh.pp
         self.is_last = self.pp.rank == self.pp.size - 1
         self.like = model.some_weight()  # activations travel in the weights' type
         self.routes = [model.routes(batch) for batch in batches]
-        # By micro-batch and stage. A pass leaves its tensors in `mail` to be sent.
-        self.mail: dict[tuple[int, int], dict[str, Tensor]] = {}
+        # By micro-batch and stage. A pass leaves its tensors in `pending_tensors` to be sent.
+        self.pending_tensors: dict[tuple[int, int], dict[str, Tensor]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
         self.results: list[Tensor] = []  # the last stage's outputs, detached
         self.result_grad: Tensor | None = None  # by default, that of a loss
@@ -62,27 +62,31 @@ class Executor:
 
     def _forward(self, i: int, stage: int) -> None:
         self.batches[i].stage(self.ops, self.like)
-        tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.keeper)
+        tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.hooks)
         tensors = tape.forward(self.routes[i][stage].blocks, self._received(i, stage))
         if stage == len(self.routes[i]) - 1:
             self.results.append(self.ops.detach(tensors[self.batches[i].wanted]))
         else:
-            self.mail[i, stage] = tensors
+            self.pending_tensors[i, stage] = tensors
 
     def _backward(self, i: int, stage: int) -> None:
         if stage == len(self.routes[i]) - 1:
             grad = self.result_grad
             if grad is None:
-                grad = self.ops.zeros([], self.results[i]) + self.keeper.loss_scale
+                grad = self.ops.zeros([], self.results[i]) + self.hooks.loss_scale
             grads = {self.batches[i].wanted: self.ops.cast(grad, self.results[i])}
         else:
             grads = self._received(i, stage)
         grads = self.tapes.pop((i, stage)).backward(grads)
         if stage > 0:
-            self.mail[i, stage] = grads
+            self.pending_tensors[i, stage] = grads
 
     def _send(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
-        ops, link, tensors = self.ops, self.model.link(direction), self.mail.pop((i, stage))
+        ops, link, tensors = (
+            self.ops,
+            self.model.link(direction),
+            self.pending_tensors.pop((i, stage)),
+        )
         self._finish_sends(direction)  # so that a link holds on to one pass's tensors at most
         for block in blocks:
             if (x := tensors.get(block.writes)) is None:  # a gradient that nothing here added to

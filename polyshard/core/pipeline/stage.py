@@ -11,8 +11,9 @@ from polyshard.core.backend import Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
-from polyshard.core.nn.module import Container, Layers, Module, Parameter, walk, with_added
+from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.placement import Block, Placement, Route
 
 

@@ -16,7 +16,7 @@ from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.stage import Stage
 
 
-class Keeper:
+class BlockHooks:
     """Looks after parameters while blocks run. This one leaves them to the framework."""
 
     loss_scale = 1.0
@@ -37,8 +37,8 @@ class Keeper:
 class Tape:
     """One micro-batch's way through some blocks."""
 
-    def __init__(self, stage: Stage, batch: Batch, keeper: Keeper) -> None:
-        self.stage, self.batch, self.keeper = stage, batch, keeper
+    def __init__(self, stage: Stage, batch: Batch, hooks: BlockHooks) -> None:
+        self.stage, self.batch, self.hooks = stage, batch, hooks
         self.entries: list[tuple[Block, dict[str, Any], Tensor | None]] = []
 
     def forward(self, blocks: Sequence[Block], received: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -47,17 +47,17 @@ class Tape:
         is_recording, tensors = ops.is_recording(), {"batch": batch, **batch.given, **received}
         needs_grad = set(received)
         for i, block in enumerate(blocks):
-            self.keeper.provide(block, blocks[i + 1 :])
+            self.hooks.provide(block, blocks[i + 1 :])
             if not is_recording:
                 tensors[block.writes] = self.stage.run_block(block, batch, tensors)
                 continue
             inputs = {name: tensors[name] for name in block.inputs}
             for name in needs_grad & inputs.keys():
                 inputs[name] = ops.detach(inputs[name], requires_grad=True)
-            later = self.keeper.recomputes(block)
+            later = self.hooks.recomputes(block)
             with ops.no_grad() if later else nullcontext():
                 output = tensors[block.writes] = self.stage.run_block(block, batch, inputs)
-            self.keeper.observe("output", block, batch, output)
+            self.hooks.observe("output", block, batch, output)
             needs_grad.discard(block.writes)
             if later or (not isinstance(output, tuple) and ops.requires_grad(output)):
                 needs_grad.add(block.writes)
@@ -71,17 +71,17 @@ class Tape:
             block, inputs, output = self.entries.pop()
             if (grad := grads.pop(block.writes, None)) is None:
                 continue
-            self.keeper.provide(block, (entry[0] for entry in reversed(self.entries)))
+            self.hooks.provide(block, (entry[0] for entry in reversed(self.entries)))
             if output is None:
                 output = self.stage.run_block(block, self.batch, inputs)
             if not any(output is x for x in inputs.values()):  # as that of an idle dropout is
                 ops.backward([output], [grad])
-            self.keeper.collect(block)
+            self.hooks.collect(block)
             for name, x in inputs.items():
                 if name == "batch" or name in self.batch.given or isinstance(x, tuple):
                     continue
                 if (part := grad if output is x else ops.grad(x)) is not None:
                     grads[name] = grads[name] + part if name in grads else part
                     if name == block.writes:
-                        self.keeper.observe("input gradient", block, self.batch, part)
+                        self.hooks.observe("input gradient", block, self.batch, part)
         return grads

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention
+from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention, project_heads
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
-
-
-def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence[Tensor]:
-    """Each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
-    return [part.reshape([part.shape[0], -1, dim]) for part in linear.split(linear(x))]
 
 
 @dataclass(frozen=True)

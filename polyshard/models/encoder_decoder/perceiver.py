@@ -14,9 +14,10 @@ from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
-from polyshard.models.encoder_decoder.spec import Half
+from polyshard.models.encoder_decoder.spec import Half, encoder_family
 
 
+@encoder_family
 class PerceiverSpec(Seq2SeqSpec):
     """Reached as another spec's `encoder_type`."""
 

@@ -19,10 +19,11 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.encoder_decoder.attention import CrossAttention, Heads, SelfAttention
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, encoder_family
 from polyshard.models.spec import Activation, activation
 
 
+@encoder_family
 class Seq2SeqSpec(EncoderDecoderSpec):
     model_type = "seq2seq"
     positions_field = "max_position_embeddings"

@@ -10,13 +10,13 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.batch import IGNORE, Batch, Sample
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import VocabParallelEmbedding, check_ids
@@ -28,6 +28,16 @@ from polyshard.settings import Probability
 
 MaskType: TypeAlias = Literal["padding", "causal"]
 Tokens: TypeAlias = Callable[[Batch], Batch]
+E = TypeVar("E", bound="type[EncoderDecoderSpec]")
+
+HALVES = ("encoder", "decoder")
+_ENCODERS: dict[str, type[EncoderDecoderSpec]] = {}
+
+
+def encoder_family(spec: E) -> E:
+    """Make a family's encoder a choice of `encoder_type` for every other family."""
+    _ENCODERS[spec.model_type] = spec
+    return spec
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,7 @@ class Half:
 class EncoderDecoderSpec(Spec):
     """The fields that all halves share, under T5's names."""
 
+    has_encoder = True
     aliases = Spec.aliases | {
         "head_dim": "d_kv",
         "hidden_size": "d_model",
@@ -112,8 +123,17 @@ class EncoderDecoderSpec(Spec):
         start = self.decoder_start_token_id
         return self.pad_token_id or 0 if start is None else start
 
+    def source(self, number: int, ids: Array) -> Sample:
+        return Sample(number, ids, np.arange(len(ids)), None)
+
+    def opening(self, prompt: Array) -> list[int]:
+        return [self.start_token]
+
+    def check_generates(self) -> None:
+        if self.decoder_mask_type != "causal":
+            raise InputError("a decoder that sees ahead cannot generate; use a 'causal' mask type")
+
     def shift_right(self, labels: Array) -> Array:
-        """The decoder's input when it is to predict `labels`."""
         ids = np.full(labels.shape, self.start_token, np.int64)
         ids[..., 1:] = labels[..., :-1]
         return np.where(ids == IGNORE, self.pad_token_id or 0, ids)
@@ -149,6 +169,8 @@ class EncoderDecoderSpec(Spec):
         return self.half_blocks("encoder") + self.half_blocks("decoder")
 
     def half_blocks(self, name: str) -> list[Block]:
+        if name not in HALVES:
+            raise InputError(f"unknown half {name!r}; {suggest(str(name), HALVES)}")
         if name == "encoder":
             causal = self.encoder_mask_type == "causal"
             half = Half(name, "memory", source, self.width, self.num_layers, causal)
@@ -159,9 +181,7 @@ class EncoderDecoderSpec(Spec):
         return [*self.stack(half, self._embed), self.head("shared", std, scale)]
 
     def _encoder_family(self) -> EncoderDecoderSpec:
-        from polyshard.models import ENCODERS  # they derive from this class
-
-        family = ENCODERS[self.encoder_type or self.model_type]
+        family = _ENCODERS[self.encoder_type or self.model_type]
         return family.parse({key: value for key, value in self if key in family.model_fields})
 
     def _embed(self, half: Half) -> Block:

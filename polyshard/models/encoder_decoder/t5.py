@@ -20,10 +20,11 @@ from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.encoder_decoder.attention import CrossAttention, Heads, SelfAttention
 from polyshard.models.encoder_decoder.relative_bias import RelativeBias
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, encoder_family
 from polyshard.models.spec import Activation, activation, gated
 
 
+@encoder_family
 class T5Spec(EncoderDecoderSpec):
     model_type = "t5"
     architecture = "T5ForConditionalGeneration"

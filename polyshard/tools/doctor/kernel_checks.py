@@ -12,10 +12,10 @@ import numpy as np
 from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import TILE, Kernel, Needs
-from polyshard.core.backend import AdamStep, Backend, Tensor
+from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import send_keys
-from polyshard.core.base.kernels import Softmax
+from polyshard.core.base.kernels import AdamStep, Softmax
 
 # Of the norm of the difference over that of the plain form's result, which is computed in fp32.
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}

@@ -18,7 +18,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.shapes.mesh import blueprint
 from polyshard.launch import launcher
 from polyshard.models import Spec
-from polyshard.models.build import unfilled
+from polyshard.models.build import build_empty
 from polyshard.tools.parity import recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace
@@ -133,7 +133,7 @@ def compare(
 
 def _step(spec: Spec, first: Path, second: Path, step: int) -> Iterator[Difference]:
     """Forward through the blocks and back again: a fault shows first where it is."""
-    model, ours, theirs = unfilled(spec, blueprint()), Trace(first, step), Trace(second, step)
+    model, ours, theirs = build_empty(spec, blueprint()), Trace(first, step), Trace(second, step)
 
     def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
         keys = [(what, name) for name in dict.fromkeys(names)]

@@ -11,11 +11,11 @@ import numpy as np
 from polyshard.core.backend import Backend
 from polyshard.core.job import Job
 from polyshard.core.nn.batch import Batch, Sample, Step, micro_batches
-from polyshard.core.nn.module import Parameter
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.shapes.backend import Sketch, Sketcher
-from polyshard.models import EncoderDecoderSpec, Spec
-from polyshard.models.build import unfilled
+from polyshard.models import Spec
+from polyshard.models.build import build_empty
 from polyshard.training.config import TrainConfig
 
 
@@ -45,7 +45,7 @@ class Workload:
         self.on_gpu, self.is_fused = on_gpu, is_fused
         self.blocks = spec.blocks()
         blank = Sample.blank(0, length)
-        source = blank if isinstance(spec, EncoderDecoderSpec) else None
+        source = spec.source(0, blank.input_ids)
         self.sample = replace(blank, targets=np.zeros(length, np.int64), source=source)
         self.multiply_adds = spec.multiply_adds(Batch([self.sample], Step()))  # of one sample
         self.costs = functools.cache(self._costs)
@@ -53,7 +53,7 @@ class Workload:
     def _costs(self, tp: int, sequence: bool, samples: int) -> dict[str, Cost]:
         ops = Sketcher(Job(size=tp), self.on_gpu, self.is_fused)
         mesh = Mesh(cast(Backend, ops), {"tp": tp, "pp": 1, "dp": 1})
-        model = unfilled(self.spec, mesh.but(precision=self.train.precision, sequence=sequence))
+        model = build_empty(self.spec, mesh.but(precision=self.train.precision, sequence=sequence))
         step = Step(dropout=self.train.dropout)
         (batch,) = micro_batches(model.mesh, [self.sample] * samples, samples, step)
         ledger, costs, outputs = ops.ledger, {}, []

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 import transformers
 
-from polyshard.core.backend import AdamStep, Array, Tensor
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.base.kernels import AdamStep
 from polyshard.core.nn.batch import Sample
 
 

@@ -1,0 +1,200 @@
+"""The first part of the backend contract: tensor operations and autograd.
+
+Tensors are the framework's own. Code above this contract also relies on what all of them spell
+alike: arithmetic and comparison operators with broadcasting, basic slicing, `.shape`, `.ndim`
+and `.reshape([...])`.
+"""
+
+from __future__ import annotations
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Tensor: TypeAlias = Any
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+
+class Function(Protocol):
+    """An operation with a hand-written gradient. Its settings live on the instance."""
+
+    @property
+    def forward(self) -> Callable[..., tuple[Tensor, Sequence[Tensor]]]:
+        """(*inputs) -> (output, tensors to save). Not recorded by autograd."""
+
+    @property
+    def backward(self) -> Callable[..., Sequence[Tensor]]:
+        """(the output's gradient, *saved) -> a gradient for every input."""
+
+
+class TensorOps(ABC):
+    """The operations from which every kernel has a plain form."""
+
+    on_gpu: bool
+
+    # Autograd
+
+    @abstractmethod
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        """Run and record `function`. It may return an input, and call `backward` in its own."""
+
+    @abstractmethod
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None: ...
+
+    @abstractmethod
+    def no_grad(self) -> AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def is_recording(self) -> bool: ...
+
+    @abstractmethod
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor: ...
+
+    @abstractmethod
+    def requires_grad(self, x: Tensor) -> bool: ...
+
+    def grad(self, x: Tensor) -> Tensor | None:
+        return x.grad
+
+    def take_grad(self, x: Tensor) -> Tensor | None:
+        """Return the gradient of `x`, and clear it."""
+        if (grad := self.grad(x)) is not None:
+            grad = self.detach(grad)
+            self.set_grad(x, None)
+        return grad
+
+    @abstractmethod
+    def set_grad(self, x: Tensor, grad: Tensor | None) -> None: ...
+
+    # Tensors
+
+    @abstractmethod
+    def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        """A copy of `values`, on the device of `like`, and in its type if they are floats.
+
+        On a GPU it should go through pinned memory, so that the host does not wait for it.
+        """
+
+    def tensors(self, arrays: Sequence[Array], like: Tensor) -> list[Tensor]:
+        """Arrays of int32 or int64, in one copy. The tensors may share memory."""
+        joined = np.concatenate([array.reshape(-1) for array in arrays])
+        parts = self.split(self.tensor(joined, like), [array.size for array in arrays], 0)
+        return [
+            (x if a.dtype == joined.dtype else self.cast(x, self._int32)).reshape(list(a.shape))
+            for x, a in zip(parts, arrays, strict=True)
+        ]
+
+    @functools.cached_property
+    def _int32(self) -> Tensor:
+        return self.tensor(np.zeros(1, np.int32))
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        """The int64 numbers below `count`, on the device of `like`."""
+        return self.tensor(np.arange(count), like)
+
+    def move(self, x: Tensor, device: str) -> Tensor:
+        """`x` on "cpu" or on this backend's device. A backend that `shares_gpus` has this."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def numpy(self, x: Tensor) -> Array:
+        """The values of `x` on the host; 16-bit floats as fp32."""
+
+    def snapshot(self, x: Tensor) -> Callable[[], Array]:
+        """Begin to copy `x` as it is now. Any thread may call the result for what `numpy` gives."""
+        values = np.array(self.numpy(x))
+        return lambda: values
+
+    def host(self, x: Tensor | Array) -> Array:
+        """Ids, labels or a mask on the host, wherever they were."""
+        return np.asarray(x) if isinstance(x, np.ndarray | list | tuple) else self.numpy(x)
+
+    @abstractmethod
+    def overwrite(self, x: Tensor, values: Tensor) -> None:
+        """In place, and unseen by autograd: a graph that has saved `x` finds the new values."""
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def cast(self, x: Tensor, like: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def widen(self, x: Tensor) -> Tensor:
+        """`x` in fp32 if it is in a 16-bit type."""
+
+    @abstractmethod
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor: ...
+
+    @abstractmethod
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]: ...
+
+    @abstractmethod
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        """`x[index]` for a matrix and a vector of valid indices."""
+
+    @abstractmethod
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        """`x`, after `x[index] = rows` in place. The indices are distinct. Needs no gradient."""
+
+    @abstractmethod
+    def sum(self, x: Tensor, dim: int) -> Tensor:
+        """The sum along `dim`, which stays with size 1."""
+
+    @abstractmethod
+    def max(self, x: Tensor, dim: int) -> Tensor:
+        """The maximum along `dim`, which stays with size 1. Needs no gradient."""
+
+    # These three act along the rows of a matrix, for sampling. By default the host does the work.
+
+    def argmax(self, x: Tensor) -> Tensor:
+        """The first column of each row's maximum, as [rows, 1]."""
+        return self.tensor(self.numpy(x).argmax(1)[:, None], x)
+
+    def sort(self, x: Tensor) -> Tensor:
+        """Each row's values, the largest first."""
+        return self.tensor(-np.sort(-self.numpy(x), 1), x)
+
+    def cumsum(self, x: Tensor) -> Tensor:
+        return self.tensor(self.numpy(x).cumsum(1), x)
+
+    @abstractmethod
+    def exp(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def log(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def rsqrt(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def softmax(self, x: Tensor) -> Tensor:
+        """Along the last dimension. Values below 1e-27 need not be exact: take no log of them."""
+
+    @abstractmethod
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        """`a @ b`, where `ta` and `tb` first swap the operand's last two dimensions."""
+
+    @abstractmethod
+    def relu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def silu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def gelu(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def gelu_tanh(self, x: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
