@@ -45,10 +45,8 @@ def main():
         # Two matmuls forward and four backward, each over half of the square.
         flops = 6 * HEADS * DIM * sum(n * n for n in lengths)
         for name, kernel in mesh.attend.kernels.items():
-            if refusals := [
-                why for why, holds in kernel.limits(Needs.of(mesh.backend, call)).items() if holds
-            ]:
-                print(f"{batch:<8}{name:<12}{refusals[0]}")
+            if refusal := kernel.refusal(Needs.of(mesh.backend, call)):
+                print(f"{batch:<8}{name:<12}{refusal}")
                 continue
             seconds, peak = measure(kernel, call)
             figures = (

@@ -7,6 +7,7 @@ import argparse
 import json
 import sys
 from collections import Counter
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -37,7 +38,7 @@ LIMITS = {
 
 
 def model_of(spec, kernels):
-    return build_empty(spec, without_gpu.mesh(kernels=kernels).but(precision="bf16"))
+    return build_empty(spec, replace(without_gpu.mesh(kernels=kernels), precision="bf16"))
 
 
 def step(trainer, positions):

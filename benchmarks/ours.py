@@ -1,5 +1,7 @@
 """Polyshard's side. Each function returns `step(number)`, which returns what both must agree on."""
 
+from dataclasses import replace
+
 import numpy as np
 from work import BETAS, CLIP, DECAY, EPS, LR
 
@@ -26,7 +28,7 @@ def samples(work, spec, number):
 def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees):
     mesh, store = polyshard.init(backend, device=work.device, **degrees), open_store(work.folder)
     mesh.backend.check_precision(work.precision)
-    model = build_empty(spec := store.spec(), mesh.but(precision=work.precision))
+    model = build_empty(spec := store.spec(), replace(mesh, precision=work.precision))
     model.eval()  # as the peers load theirs: without dropout
     settings = {
         "lr": LR,

@@ -42,12 +42,11 @@ def on_rank(case):
         held = resident("RssAnon")
         trainer.update(1, loss)
         with_moments = resident("RssAnon")
-        for master in trainer.masters.all:
-            master.moments = ()
+        trainer.masters.state.clear()
         return held, with_moments - resident("RssAnon")
 
     loads = case.pop("load", False)
-    mesh = polyshard.init("torch", device="cpu", **planned(**case)[0].parallel.degrees)
+    mesh = polyshard.init("torch", device="cpu", **planned(**case)[0].parallel.layout.degrees)
     steps(*planned(**case | {"model": MODEL | llama(24, 16, 4, 6, 2, 64)}))
     prepared = planned(**case)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
@@ -82,7 +81,7 @@ def main():
         print(f"recompute={recompute}: activations {peak - state:.0f} MiB")
     for case in PLANNED:
         config, planner = planned(**case)
-        guess = planner.layout(config.parallel, 2, config.train.recompute).memory.peak / 2**20
+        guess = planner.plan(config.parallel, 2, config.train.recompute).memory.peak / 2**20
         peak = measure(**case)[2]
         print(f"{case}: planned {guess:.0f} MiB, measured {peak:.0f} MiB ({guess / peak - 1:+.0%})")
     print(f"loading {SMOL} (513 MiB) at tp=2 pp=2: {measure(tp=2, pp=2, load=True)[2]:.0f} MiB")

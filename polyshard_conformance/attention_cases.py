@@ -109,7 +109,7 @@ class Case:
         """Whether the kernel takes this case. If it does, it must be right."""
         ops = kernel.ops
         call, leaves = self.call(ops, convert)
-        if any(kernel.limits(Needs.of(ops, call)).values()):
+        if kernel.refusal(Needs.of(ops, call)):
             return False
         expected, upstream, grads = differentiate(self.reference, *self.arrays())
         output = kernel(call)

@@ -54,7 +54,7 @@ def test_halves_and_integers_travel_intact(ranks):
 def _chain(mesh):
     """Down the pipeline and back, in shapes that change, each rank adding one."""
     ops, rank = mesh.backend, mesh.pp.rank
-    links = [mesh.group("pp", (i, i + 1)) for i in range(3)]
+    links = [mesh.group("pp", positions=(i, i + 1)) for i in range(3)]
     results = []
     for rows in (3, 700, 1):
         x = ops.permute(ops.tensor(random(200, rows)), [1, 0])

@@ -6,7 +6,7 @@ from polyshard.training import loop
 from polyshard.training.config import read_config
 from polyshard.training.folder import RunFolder
 from polyshard.training.run import Run
-from polyshard.weights.checkpoint import FILES, checkpoints_in, newest_intact
+from polyshard.weights.checkpoint import checkpoints_in, newest_intact
 from tests.helpers import column
 
 CONFIG = """
@@ -45,11 +45,11 @@ def train(*overrides):
     return column(run.config.out, "loss")
 
 
-def stored(folder, kinds=FILES):
+def stored(folder, kinds=None):
     """Every whole tensor of the newest checkpoint there."""
     checkpoint = newest_intact(checkpoints_in(Path(folder)))
     return {
         f"{kind}:{name}": checkpoint.read(name, tuple(slice(0, n) for n in header.shape), kind)
         for name, header in checkpoint.headers.items()
-        for kind in kinds
+        for kind in kinds or checkpoint.kinds(name)
     }

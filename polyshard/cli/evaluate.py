@@ -36,9 +36,9 @@ def evaluate(
         | {"attention": attention, "kernels": kernels, "precision": precision}
         | {"tp": tp, "pp": pp, "dp": dp}
     )
-    is_rank = launcher.is_rank(request.degrees)
+    is_rank = launcher.is_rank(request.layout)
     prepared = evaluation.Evaluation.prepare(request)
     if is_rank:
         prepared.run()
     else:
-        launcher.launch_module(evaluation.__name__, request, request.degrees)
+        launcher.launch_module(evaluation.__name__, request, request.layout)

@@ -51,9 +51,9 @@ def generate(
         | {"attention": attention, "kernels": kernels, "precision": precision}
         | {"tp": tp, "pp": pp, "dp": dp}
     )
-    is_rank = launcher.is_rank(request.degrees)
+    is_rank = launcher.is_rank(request.layout)
     prepared = Prompting.prepare(request)
     if is_rank:
         prepared.run()
     else:
-        launcher.launch_module(prompting.__name__, request, request.degrees)
+        launcher.launch_module(prompting.__name__, request, request.layout)

@@ -24,7 +24,7 @@ def train(
     degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": dp}
     given = [f"{key}={value}" for key, value in (flags | degrees).items() if value is not None]
     config = read_config(config_file, [*(overrides or []), *given])
-    is_rank = launcher.is_rank(config.parallel.degrees)
+    is_rank = launcher.is_rank(config.parallel.layout)
     run = Run.prepare(config)
     if Job.current().rank == 0:
         RunFolder(run).check()
@@ -32,4 +32,4 @@ def train(
         loop.train(run)
     else:
         del run  # the ranks make their own
-        launcher.launch_module(loop.__name__, config, config.parallel.degrees, saves=True)
+        launcher.launch_module(loop.__name__, config, config.parallel.layout, saves=True)

@@ -9,6 +9,7 @@ import resource
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from types import MethodType
 from typing import Any, ClassVar, TypeVar
 
@@ -102,6 +103,13 @@ class Backend(TensorOps):
     @abstractmethod
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
         """A trainable parameter in "fp32", "bf16" or "fp16", its memory not yet written."""
+
+    def freeze(self, parameter: Tensor) -> None:
+        """From now on autograd computes no gradient for `parameter`."""
+        with suppress(AttributeError):
+            parameter.requires_grad = False
+        if self.requires_grad(parameter):
+            raise InputError(f"backend {self.name!r} cannot freeze weights; leave train.freeze out")
 
     def assign(self, x: Tensor, values: Array) -> None:
         self.overwrite(x, self.tensor(values, x))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,21 @@ from polyshard.weights.tokenizer import Tokenizer
 DEFAULT_SEQ_LEN = 512
 
 
+@dataclass(frozen=True)
+class Samples(Sequence[Sample]):
+    """A batch that reads only the samples that are asked for, so each rank reads its own."""
+
+    size: int
+    read: Callable[[Array], list[Sample]]  # from places in the batch
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, index: Any) -> Any:
+        places = np.array(range(self.size)[index], np.int64)
+        return self.read(places) if places.ndim else self.read(places[None])[0]
+
+
 class Dataset(ABC):
     def __init__(self, tokens: Tokens, length: int, pack: bool) -> None:
         self.tokens, self.length = tokens, length
@@ -35,11 +51,19 @@ class Dataset(ABC):
     def sample(self, index: int, number: int) -> Sample:
         """`number` is its place in a batch."""
 
-    def step(self, seed: int, step: int, batch_size: int) -> list[Sample]:
+    def step(self, seed: int, step: int, batch_size: int) -> Samples:
         """The samples of `step`, from 1. Each epoch is a fresh shuffle; a batch may span two."""
-        epochs, places = np.divmod((step - 1) * batch_size + np.arange(batch_size), len(self))
-        order = addressed.shuffled(addressed.mix(addressed.key(seed), epochs), places, len(self))
-        return [self.sample(int(index), number) for number, index in enumerate(order)]
+
+        def read(numbers: Array) -> list[Sample]:
+            epochs, places = np.divmod((step - 1) * batch_size + numbers, size := len(self))
+            order = addressed.shuffled(addressed.mix(addressed.key(seed), epochs), places, size)
+            return list(map(self.sample, order.tolist(), numbers.tolist()))
+
+        return Samples(batch_size, read)
+
+    def in_order(self, start: int, most: int) -> Samples:
+        size = min(most, len(self) - start)
+        return Samples(size, lambda places: [self.sample(i, i) for i in (start + places).tolist()])
 
     def __str__(self) -> str:
         tokens = self.tokens

@@ -14,7 +14,7 @@ from polyshard.core.base import addressed
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard.core.nn.layers import check_ids
-from polyshard.core.parallel.sharding import divide
+from polyshard.core.parallel.sharding import part_of
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
 from polyshard.generation.sampling import Sampling
@@ -113,7 +113,7 @@ def stream(
     texts = [model.spec.opening(prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
     streams = _streams([prompt.tolist() for prompt in prompts])
-    mine = divide(len(texts), mesh.dp.size)[mesh.dp.rank]
+    mine = part_of(len(texts), mesh.batch_group.size, mesh.batch_group.rank)
     cache = Cache(ops, len(mine), max((limits[i] for i in mine), default=1) - 1)
     sources, given = _sources(model, prompts, states, mine)
 
@@ -137,8 +137,7 @@ def stream(
         if logits is not None and set(ready) & set(passed):
             picks[passed] = settings.pick_rows(ops, logits, [(streams[i], fed[i]) for i in passed])
         if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
-            shared = mesh.dp.all_reduce(mesh.pp.all_reduce(mesh.tp.all_reduce(ops.tensor(picks))))
-            picks = ops.numpy(shared)
+            picks = ops.numpy(mesh.all_reduce(ops.tensor(picks)))
         if (picks[ready] < 0).any():  # here, so that every rank raises
             raise RunError(
                 "the model's logits are not finite; check its weights, or use a wider type"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import random
 import signal
@@ -12,14 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeAlias
 
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.job import PORTS, Job
-from polyshard.core.parallel.mesh import check_degrees
+from polyshard.core.parallel.layout import Layout
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest
 from polyshard.settings import Settings
@@ -49,25 +48,25 @@ def launch(
             _end(processes, 0 if saves else _GRACE_SECONDS)
 
 
-def is_rank(degrees: Mapping[str, int]) -> bool:
-    """Whether this process is itself a rank of a job with those degrees, or must launch one."""
+def is_rank(layout: Layout) -> bool:
+    """Whether this process is itself a rank of a job with that layout, or must launch one."""
     job = Job.current()
     if job.size > 1:
-        check_degrees(degrees, job)
-    return job.size == math.prod(degrees.values())
+        layout.check(job)
+    return job.size == layout.size
 
 
 def launch_module(
     module: str,
     settings: Settings,
-    degrees: Mapping[str, int],
+    layout: Layout,
     saves: bool = False,
     python: str = sys.executable,
 ) -> None:
     """Run `module` on every rank, with one argument: a JSON file of `settings`."""
     with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
         file.write(settings.model_dump_json().encode())
-        launch(["-m", module, file.name], math.prod(degrees.values()), saves, python)
+        launch(["-m", module, file.name], layout.size, saves, python)
 
 
 def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Process:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.mesh import Mesh, check_mesh
-from polyshard.core.pipeline.placement import Placement
+from polyshard.core.pipeline.placement import Frozen, Placement
 from polyshard.models.causal_lm import CausalLM
 from polyshard.models.encoder_decoder.model import EncoderDecoder
 from polyshard.models.model import Model
@@ -40,10 +40,12 @@ def build_empty(
     layers: Sequence[int] | None = None,
     half: str | None = None,
     chunks: int = 1,
+    frozen: Frozen | None = None,
 ) -> Model:
+    """A model whose parameters are allocated, and not yet filled."""
     if not isinstance(spec, Spec):
         raise InputError(f"a model is built from a spec, such as LlamaSpec(), not from {spec!r}")
     blocks = spec.blocks() if half is None else spec.half_blocks(half)
     check_mesh(mesh, "build")
     kind = EncoderDecoder if spec.has_encoder else CausalLM
-    return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks), seed)
+    return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks, frozen), seed)

@@ -10,9 +10,11 @@ from polyshard.core.backend import Backend, Tensor
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module, walk, with_added
-from polyshard.core.parallel import gradients, mappings
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.grad_norm import clipping, squared_norm
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.reducer import reduced_in_place
 from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.schedules import SCHEDULES
 from polyshard.core.pipeline.stage import Stage
@@ -39,7 +41,7 @@ def forward_backward(
     starts = range(0, len(whole.samples), micro_batch_size)
     batches = [Batch(whole.samples[i : i + micro_batch_size], whole.step) for i in starts]
     executor = Executor(model, batches)
-    with gradients.reducing(model.mesh, model.all_parameters()):
+    with reduced_in_place(model.all_parameters()):
         executor.run(SCHEDULES[schedule])
     return float(model.ops.numpy(executor.total_loss()))
 
@@ -52,9 +54,9 @@ def clip_grad_norm(model: Any, max_norm: float) -> float:
     ops, parameters = mesh.backend, _parameters(mesh, model)
     held = [(p, grad) for p in parameters if (grad := ops.grad(p.tensor)) is not None]
     with ops.no_grad():
-        square = gradients.squared_norm(mesh, [replace(p, tensor=grad) for p, grad in held])
+        square = squared_norm(mesh, [replace(p, tensor=grad) for p, grad in held])
         norm = math.sqrt(ops.numpy(square).item())
-        if (factor := gradients.clipping(norm, max_norm)) < 1:
+        if (factor := clipping(norm, max_norm)) < 1:
             for p, grad in held:
                 ops.set_grad(p.tensor, grad * factor)
     return norm
@@ -107,9 +109,4 @@ def _mesh_of(model: Any) -> Mesh:
 
 def _parameters(mesh: Mesh, model: Any) -> list[Parameter]:
     stages = [layer for _, layer in walk(mesh.backend, model, "") if isinstance(layer, Stage)]
-    loose = (
-        Parameter(mesh, f"{path}.{leaf}", getattr(layer, leaf), sharding)
-        for path, layer in walk(mesh.backend, model, "model")
-        for leaf, sharding in layer.shardings.items()
-    )
-    return with_added(mesh, model, [*(p for stage in stages for p in stage.declared()), *loose])
+    return with_added(mesh, model, [p for stage in stages for p in stage.declared()])

@@ -20,7 +20,7 @@ from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
-from polyshard.models.spec import Activation, Spec, activation, input_ids, position_ids
+from polyshard.models.spec import Activation, Spec, activation, input_ids
 from polyshard.settings import Probability
 
 M = TypeVar("M", bound=Module)
@@ -90,7 +90,7 @@ class GPT2Spec(Spec):
         norm = partial(LayerNorm, width=self.width, eps=self.layer_norm_epsilon)
         return [
             Block("transformer.wte", embedding, (input_ids,), "hidden", self.hidden),
-            Block("transformer.wpe", positions, ("hidden", position_ids), "hidden", self.hidden),
+            Block("transformer.wpe", positions, ("hidden", "batch"), "hidden", self.hidden),
             Block("transformer.drop", dropout, ("hidden", "batch"), "hidden", self.hidden),
             *(
                 Block(

@@ -10,8 +10,9 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.nn.objectives import NextToken
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.pipeline import executor
+from polyshard.core.pipeline import calling
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.padding import pad
@@ -47,22 +48,24 @@ class Model(Stage):
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:
         """This replica's samples, numbered and counted with those of the others."""
-        ops, dp = self.ops, self.mesh.dp
-        first, count = dp.rank * len(samples), sum(sample.target_count for sample in samples)
-        if dp.size > 1 and samples[0].targets is not None:
-            counts = ops.numpy(dp.all_gather(ops.tensor(np.array([len(samples), count]))))
-            first, count = int(counts[: dp.rank, 0].sum()), int(counts[:, 1].sum())
+        ops, group, objective = self.ops, self.mesh.batch_group, NextToken()
+        first, count = group.rank * len(samples), objective.count(samples)
+        if group.size > 1 and samples[0].targets is not None:
+            counts = ops.numpy(group.all_gather(ops.tensor(np.array([len(samples), count]))))
+            first, count = int(counts[: group.rank, 0].sum()), int(counts[:, 1].sum())
         numbered = [
             replace(s, number=i, source=s.source and replace(s.source, number=i))
             for i, s in enumerate(samples, first)
         ]
         self.calls += self.training
-        return Batch(numbered, Step(self.seed, self.calls, count), given=given, wanted=wanted)
+        return Batch(
+            numbered, Step(self.seed, self.calls, objective, count), given=given, wanted=wanted
+        )
 
     def forward(self, *inputs: Any, **named: Any) -> Output:
         """Takes what `prepare` does."""
         batch, real = self.prepare(*inputs, **named)
-        result = executor.call(self, batch)
+        result = calling.call(self, batch)
         if batch.targets is not None:
             return Output(loss=result)
         padded = self.ops.uncompiled(pad)(self.ops, result, real)

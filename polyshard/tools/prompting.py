@@ -41,7 +41,7 @@ class Prompting:
 
     @classmethod
     def prepare(cls, request: Request) -> Prompting:
-        spec = check_model(request.model, request.backend, request.degrees).spec()
+        spec = check_model(request.model, request.backend, request.layout).spec()
         tokenizer, prompts = load_tokenizer(request.tokenizer or request.model), []
         for number, text in enumerate(request.prompts, 1):
             if not text:  # a start token or a template would hide it
@@ -56,7 +56,7 @@ class Prompting:
 
     def run(self) -> None:
         request = self.request
-        mesh = request.join(request.degrees)
+        mesh = request.join(request.layout)
         if mesh.rank == 0:
             show_logs()
         model = load(request.model, mesh, precision=request.precision)

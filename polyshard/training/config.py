@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -20,6 +22,9 @@ from pydantic import (
 from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
+from polyshard.core.optim import rates
+from polyshard.core.optim.adamw import AdamW
+from polyshard.core.parallel.layout import BATCH_AXES, Layout
 from polyshard.core.parallel.mesh import Mesh, join
 from polyshard.data.config import DataConfig
 from polyshard.data.text import open_file
@@ -43,8 +48,8 @@ class Degrees(Settings):
     dp: PositiveInt = 1
 
     @property
-    def degrees(self) -> dict[str, int]:
-        return {"tp": self.tp, "pp": self.pp, "dp": self.dp}
+    def layout(self) -> Layout:
+        return Layout(**self.model_dump(include={field.name for field in fields(Layout)}))
 
 
 class Engine(Settings):
@@ -60,11 +65,11 @@ class Engine(Settings):
 
     def join(
         self,
-        degrees: Mapping[str, int],
+        layout: Layout,
         job: Job | None = None,
         settings: Mapping[str, Any] | None = None,
     ) -> Mesh:
-        return join(self.backend, degrees, self.device, self.attention, job, settings, self.kernels)
+        return join(self.backend, layout, self.device, self.attention, job, settings, self.kernels)
 
 
 class ParallelConfig(Degrees):
@@ -102,6 +107,7 @@ class TrainConfig(Settings):
     dropout: Literal["portable", "native"] = "portable"
     recompute: bool | NonNegativeInt = False
     compile: bool = False
+    freeze: list[str] = Field([])
     save_every: NonNegativeInt = 50
     keep: PositiveInt = 3
     stop_after: PositiveInt | None = None
@@ -114,6 +120,17 @@ class TrainConfig(Settings):
         if not isinstance(value, int) or value < 0:
             raise InputError(f"is {value!r}; give true, or a number of layers a stage, such as 2")
         return value
+
+    @field_validator("freeze", mode="before")
+    @classmethod
+    def _one_or_several(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    def learning_rate(self, step: int) -> float:
+        return rates.learning_rate(self.lr_schedule, self.lr, step, self.warmup_steps, self.steps)
+
+    def make_optimizer(self) -> AdamW:
+        return AdamW((self.betas[0], self.betas[1]), self.eps, self.weight_decay)
 
 
 class RunConfig(Engine):
@@ -136,10 +153,11 @@ class RunConfig(Engine):
     def _sections_fit(self) -> RunConfig:
         if self.train.eval_every and not self.data.validation:
             raise InputError("train.eval_every has no effect; name a file as data.validation")
-        if self.train.batch_size < self.parallel.dp:
+        replicas = math.prod(self.parallel.layout.degrees[axis] for axis in BATCH_AXES)
+        if self.train.batch_size < replicas:
             raise InputError(
                 f"train.batch_size is {self.train.batch_size}, which leaves some of the "
-                f"{self.parallel.dp} replicas without a sample; use {self.parallel.dp} or more"
+                f"{replicas} replicas without a sample; use {replicas} or more"
             )
         return self
 

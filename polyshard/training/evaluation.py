@@ -38,7 +38,7 @@ class Evaluation:
 
     @classmethod
     def prepare(cls, request: Request) -> Evaluation:
-        store, data = check_model(request.model, request.backend, request.degrees), request.data
+        store, data = check_model(request.model, request.backend, request.layout), request.data
         if isinstance(store, Checkpoint) and store.training:  # read as the run read its own data
             trained = store.training["config"]["data"]
             unset = {key: trained[key] for key in _INHERITED if getattr(data, key) is None}
@@ -49,7 +49,7 @@ class Evaluation:
 
     def run(self) -> None:
         request, dataset = self.request, self.dataset
-        mesh = request.join(request.degrees)
+        mesh = request.join(request.layout)
         if mesh.rank == 0:
             show_logs()
         model, total = load(request.model, mesh, precision=request.precision), len(dataset)

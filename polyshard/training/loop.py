@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
+from signal import NSIG
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def train(run: Run) -> None:
     settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in _BY_HOST}
     settings |= run.identity | {"data.validation": run.validation and run.validation.tokens.digest}
     with Watchdog(job) as watchdog, RunFolder(run) as folder:
-        mesh = config.join(config.parallel.degrees, job, settings)
+        mesh = config.join(config.parallel.layout, job, settings)
         if mesh.rank == 0:
             show_logs()
         watchdog.beat("loading the model", at_least=_DISK_SECONDS)
@@ -89,7 +90,7 @@ class Loop(ExitStack):
         self.watchdog.beat(f"step {number}")
         try:
             samples = run.dataset.step(run.config.seed, number, config.batch_size)
-            line = asdict(trainer.step(number, samples))
+            line = trainer.step(number, samples).as_line()
         except Diverged:  # on every rank alike, so together they can complete a good checkpoint
             self._finish_saving()
             raise
@@ -99,20 +100,20 @@ class Loop(ExitStack):
                 trainer.model,
                 run.validation,
                 config.micro_batch_size,
-                trainer.masters,
+                trainer,
                 lambda _: self.watchdog.beat(f"validating step {number}"),
             )
-            line |= {"val_loss": result["loss"], "val_perplexity": result["perplexity"]}
+            line |= {f"val_{name}": x for name, x in result.items() if name != "tokens"}
         return line
 
     def sync_stop_flags(self, signal: int) -> tuple[int, bool]:
         """The signal that any rank has had, and whether any is still writing a checkpoint."""
-        ops, mine = self.mesh.backend, [signal, bool(self.saving and self.saving.is_writing)]
-        told = np.array([mine])
+        ops, flags = self.mesh.backend, np.zeros(NSIG, np.int64)  # one for each signal, from 1
+        flags[signal] = 1
+        flags[0] = bool(self.saving and self.saving.is_writing)
         if self.mesh.size > 1:
-            told = ops.numpy(self.mesh.world.all_gather(ops.tensor(told[0])))
-        signal, is_writing = told.max(0)
-        return int(signal), bool(is_writing)
+            flags = ops.numpy(self.mesh.world.all_reduce(ops.tensor(flags)))
+        return int(np.flatnonzero(flags).max(initial=0)), bool(flags[0])
 
     def _save(self) -> None:
         self._finish_saving()
@@ -127,7 +128,7 @@ class Loop(ExitStack):
             "config": run.config.model_dump(),
         }
         path = step_path(self.folder.path, self.done)
-        self.saving = Saving(path, trainer.model, trainer.tensors(), run.tokenizer, state)
+        self.saving = Saving(path, trainer.model, trainer.masters.tensors(), run.tokenizer, state)
 
     def _finish_saving(self) -> None:
         saving, self.saving = self.saving, None

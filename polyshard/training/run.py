@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -13,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.errors import InputError
+from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.data.samples import Dataset, read_data
 from polyshard.models import Spec, find_model
 from polyshard.models.build import build_empty
+from polyshard.models.freezing import find_frozen
 from polyshard.models.model import Model
 from polyshard.training.config import ParallelConfig, RunConfig, flatten
 from polyshard.training.trainer import Trainer
@@ -62,7 +64,8 @@ class Run:
             spec, tokenizer = describe_model(config)
             weights = Weights(open_store(source), spec) if source else None
             origin = weights and fingerprint(weights)
-        arranged(spec, blueprint(config.parallel.degrees), config.parallel)
+        arranged(spec, shape_mesh(config.parallel.layout), config.parallel)
+        find_frozen(spec, config.train.freeze)
         dataset = read_data(data.path, data, spec, tokenizer)
         validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
         return cls(config, spec, tokenizer, weights, dataset, validation, origin)
@@ -73,14 +76,19 @@ class Run:
         model = {"type": self.spec.model_type, **self.spec.model_dump()}
         model |= {_ORIGIN: self.origin} if self.origin else {}
         data = {"path (its tokens)": self.dataset.tokens.digest[:16], **self.dataset.settings}
-        train = {"batch_size": self.config.train.batch_size}
+        train: dict[str, Any] = {"batch_size": self.config.train.batch_size}
+        train |= {"freeze": sorted(self.config.train.freeze)} if self.config.train.freeze else {}
         return flatten({"model": model, "data": data, "seed": self.config.seed, "train": train})
+
+    @cached_property
+    def frozen(self) -> Frozen:
+        return find_frozen(self.spec, self.config.train.freeze)
 
     def trainer(self, mesh: Mesh, resumed: Checkpoint | None = None) -> Trainer:
         config, parallel, precision = self.config, self.config.parallel, self.config.train.precision
         mesh.backend.check_precision(precision, "train.precision")
-        mesh = mesh.but(precision=precision, sequence=parallel.sequence, zero=parallel.zero)
-        model = arranged(self.spec, mesh, parallel, config.seed)
+        mesh = replace(mesh, layout=parallel.layout, precision=precision)
+        model = arranged(self.spec, mesh, parallel, config.seed, self.frozen)
         trainer = Trainer(model, config.train, parallel.schedule)
         if resumed:
             trainer.restore(resumed)
@@ -118,17 +126,21 @@ def fingerprint(weights: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
-def check_model(source: str, backend: str, degrees: Mapping[str, int]) -> Store:
+def check_model(source: str, backend: str, layout: Layout) -> Store:
     """That it can be loaded under that layout."""
     find_backend(backend).check_installed()
     store = open_store(source)
-    build_empty(store.spec(), blueprint(degrees))
+    build_empty(store.spec(), shape_mesh(layout))
     Weights(store, store.spec())
     return store
 
 
-def arranged(spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0) -> Model:
-    return build_empty(spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank)
+def arranged(
+    spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0, frozen: Frozen | None = None
+) -> Model:
+    return build_empty(
+        spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank, frozen=frozen
+    )
 
 
 def describe_model(config: RunConfig) -> tuple[Spec, Tokenizer | None]:

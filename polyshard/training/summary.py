@@ -7,7 +7,7 @@ from rich.table import Table
 
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.training.run import Run, arranged
@@ -18,11 +18,13 @@ def headline(run: Run, mesh: Mesh) -> str:
     where = "cuda" if backend.on_gpu else f"cpu, {backend.job.threads} thread(s) a rank"
     if backend.through_host:
         where = f"{backend.device}, with collectives through the host"
-    size = _count(build_empty(run.spec, blueprint()))
-    options = [f"{axis}={degree}" for axis, degree in parallel.degrees.items()]
+    whole = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
+    frozen = sum(p.size for p in whole.declared() if not p.trainable)
+    size = f"{_count(whole):,} parameters" + f", {frozen:,} of them frozen" * bool(frozen)
+    options = [f"{axis}={degree}" for axis, degree in parallel.layout.degrees.items()]
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += ["kernels=plain"] * backend.is_plain
-    lines = [f"{run.spec.model_type} with {size:,} parameters", f"data: {run.dataset}"]
+    lines = [f"{run.spec.model_type} with {size}", f"data: {run.dataset}"]
     lines += [f"validation: {run.validation}"] if run.validation else []
     where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
     return "\n".join([*lines, f"{where}; {' '.join(options)}"])
@@ -34,9 +36,9 @@ def rank_table(run: Run) -> Table:
     table = Table("ranks", "stage", "shard", "parameters", "blocks", box=box.SIMPLE_HEAD)
     for stage in range(parallel.pp):
         for shard in range(parallel.tp):
-            mesh = blueprint(parallel.degrees, rank=stage * parallel.dp * parallel.tp + shard)
+            mesh = shape_mesh(parallel.layout, parallel.layout.rank_at(pp=stage, tp=shard))
             model = arranged(run.spec, mesh, parallel)
-            ranks = [str(rank) for rank in mesh.dp.ranks]
+            ranks = [str(rank) for rank in mesh.replica_group.ranks]
             table.add_row(
                 ", ".join(ranks if len(ranks) < 5 else [*ranks[:2], "...", ranks[-1]]),
                 str(mesh.pp.rank),

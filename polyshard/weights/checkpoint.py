@@ -20,8 +20,7 @@ from polyshard.core.group import Group
 from polyshard.models import Spec, find_model
 from polyshard.weights.tensors import Header, Store, read_slice
 
-FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 1, "manifest.json"
-FILES = {"weight": "weights", "mean": "optimizer", "square": "optimizer"}  # of each kind of tensor
+FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 2, "manifest.json"
 
 logger = logging.getLogger("polyshard")
 
@@ -61,6 +60,12 @@ class Checkpoint(Store):
         """What a run needs to go on, unless this holds weights only."""
         return self.manifest.get("training")
 
+    def kinds(self, name: str) -> list[str]:
+        """What is stored of a tensor: its "weight", and any state of its optimizer."""
+        if self.manifest["version"] == 1:  # everything trained, and with AdamW
+            return ["weight", "mean", "square"] if self.training else ["weight"]
+        return list(self.manifest["tensors"][name]["kinds"])
+
     def verify(self, world: Group, with_optimizer: bool) -> None:
         """Each rank hashes some of the files, and all learn the outcome."""
         files = self.manifest["files"]
@@ -80,6 +85,11 @@ class Checkpoint(Store):
 
     def read(self, name: str, index: tuple[slice, ...], kind: str = "weight") -> Array:
         """From whichever stored blocks overlap `index`."""
+        if kind not in self.kinds(name):
+            raise InputError(
+                f"{self.source} has no optimizer state {kind!r} for {name}; resume with the "
+                "settings that it was saved with, or give it as model.from"
+            )
         start, stop = np.array([(part.start, part.stop) for part in index]).T
         values, filled = np.empty(stop - start, np.float32), 0
         for shard, first, last in self.manifest["tensors"][name]["blocks"]:
@@ -137,7 +147,7 @@ def newest_intact(
 
 
 def file_name(kind: str, shard: int) -> str:
-    return f"{FILES[kind]}-{shard:05}.safetensors"
+    return f"{'weights' if kind == 'weight' else 'optimizer'}-{shard:05}.safetensors"
 
 
 def block_name(kind: str, name: str, start: Sequence[int]) -> str:

@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError, suggest
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.weights import durable
 from polyshard.weights.hub import Source
 from polyshard.weights.stored import find_tokenizer, open_store
@@ -26,7 +26,7 @@ _STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat
 def export(source: Source, folder: Path, dtype: str | None, shard_bytes: int) -> Source:
     """In the type that the weights are stored in, unless given. Returns where they came from."""
     durable.check_free(folder)
-    store = open_store(source, blueprint().world)
+    store = open_store(source, shape_mesh().world)
     spec = store.spec()
     config, weights = spec.huggingface_config(), Weights(store, spec)
     if dtype is not None and dtype not in [*DTYPES, *DTYPES.values()]:

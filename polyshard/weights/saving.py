@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,7 +15,6 @@ from safetensors.numpy import save_file
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.parallel import buckets
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.models.model import Model
@@ -39,6 +37,14 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
                 f"a checkpoint has no place for the added parameter {extra.name}; merge it into "
                 "the model's own, or save the state_dict instead"
             )
+        found = {p.name: p.sharding.pieces(p.name, 0) for p in model.declared()}
+        for name, sharding in model.bound.items():
+            built = {(piece.name, piece.shape) for piece in sharding.pieces(name, 0)}
+            if built != {(piece.name, piece.shape) for piece in found.get(name, ())}:
+                raise InputError(
+                    f"{name} has been removed or reshaped, so the model's spec no longer describes "
+                    "it; put the layer back, or save the state_dict instead"
+                )
         durable.check_free(path)
 
     world.together(check)
@@ -68,7 +74,10 @@ class Saving:
             "training": training,
         }
         self.world.together(lambda: self._guarded(self._clear))
-        snapshots = {kind: _snapshots(parameters) for kind, parameters in tensors.items()}
+        snapshots = {
+            kind: [mine.begin_blocks() for p in parameters if (mine := p.to_save())]
+            for kind, parameters in tensors.items()
+        }
         pool = ThreadPoolExecutor(1)
         self.written = pool.submit(self._guarded, self._write, snapshots)
         pool.shutdown(wait=False)
@@ -102,7 +111,7 @@ class Saving:
 
     def _write(self, snapshots: dict[str, list[Snapshot]]) -> dict[str, Any]:
         files: dict[str, dict[str, Array]] = {}
-        index = []
+        index, kinds = [], dict[str, list[str]]()
         for kind, waiting in snapshots.items():
             while waiting:  # emptied, so that nothing is held twice, or once it is written
                 for piece, values in (pair for pair in waiting.pop(0)() if pair[0].first):
@@ -112,6 +121,7 @@ class Saving:
                         )
                     file = files.setdefault(checkpoint.file_name(kind, self.world.rank), {})
                     file[checkpoint.block_name(kind, piece.name, _corners(piece)[0])] = values
+                    kinds.setdefault(piece.name, []).append(kind)
                     index += [(piece.name, piece.shape, *_corners(piece))] * (kind == "weight")
         self.draft.mkdir(parents=True, exist_ok=True)
         for name, arrays in files.items():
@@ -121,7 +131,8 @@ class Saving:
             (self.draft / name).write_bytes(content)
         for name in (names := [*files, *self.extras]):
             durable.sync(self.draft / name)
-        return {"files": {n: checkpoint.describe(self.draft / n) for n in names}, "blocks": index}
+        written = {name: checkpoint.describe(self.draft / name) for name in names}
+        return {"files": written, "blocks": index, "kinds": kinds}
 
     def _publish(self, shards: Sequence[Mapping[str, Any]]) -> None:
         if self.world.rank > 0:
@@ -133,24 +144,13 @@ class Saving:
         for number, shard in enumerate(shards):
             for name, shape, start, stop in shard["blocks"]:
                 entry = tensors.setdefault(name, {"shape": shape, "blocks": []})
+                entry["kinds"] = list(dict.fromkeys(shard["kinds"][name]))
                 entry["blocks"].append([number, start, stop])
         manifest = self.manifest | {"files": files, "tensors": tensors}
         manifest["sha256"] = checkpoint.manifest_digest(manifest)
         (self.draft / checkpoint.MANIFEST).write_text(json.dumps(manifest) + "\n")
         durable.publish(self.draft, self.path)
         durable.sync(self.path.parent.parent)  # the folder between may be new too
-
-
-def _snapshots(parameters: Sequence[Parameter]) -> list[Snapshot]:
-    """Every value is written once. Replicas divide the rows."""
-    snapshots = []
-    for p in (p for p in parameters if p.on_first_stage):
-        if rows := buckets.own_rows(p.mesh.dp, p.shape[0]):
-            held = p.mesh.backend.detach(p.tensor)
-            mine = p if p.rows else replace(p, tensor=held[rows.start : rows.stop], rows=rows)
-            if any(piece.first for piece in mine.pieces):
-                snapshots.append(mine.begin_blocks())
-    return snapshots
 
 
 def _corners(piece: Piece) -> tuple[list[int], list[int]]:

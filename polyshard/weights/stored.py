@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
@@ -36,7 +37,7 @@ def load(
     store = open_store(source, mesh.world)
     spec = store.spec()
     weights = Weights(store, spec, half)
-    model = build_empty(spec, mesh.but(precision=precision), layers=layers, half=half)
+    model = build_empty(spec, replace(mesh, precision=precision), layers=layers, half=half)
     weights.fill(model.declared())
     model.eval()
     return model

@@ -16,7 +16,7 @@ from polyshard.core.backend import Array, Shape
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
@@ -61,8 +61,8 @@ class Weights:
 
     def __init__(self, store: Store, spec: Spec, half: str | None = None) -> None:
         self.store = store
-        whole = build_empty(spec, blueprint())
-        wanted = build_empty(spec, blueprint(), half=half) if half else whole
+        whole = build_empty(spec, shape_mesh())
+        wanted = build_empty(spec, shape_mesh(), half=half) if half else whole
         self.names = {  # from a logical name to the name in the files
             piece.name: self._find(piece, whole) for piece in _pieces(wanted)
         }

@@ -9,7 +9,7 @@ def mask(mesh, site="a", seed=0, step=1, samples=(0, 1), p=0.3):
     ids = np.arange(150)
     batch = Batch([Sample(number, ids, ids, None) for number in samples], Step(seed, step))
     layer = Dropout(mesh, p)
-    layer.site = site
+    layer.bound_path = site
     ones = mesh.backend.tensor(np.ones((batch.tokens, 256), np.float32))
     return mesh.backend.numpy(layer(ones, batch))
 

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import polyshard
 from polyshard.core.nn import loss
 from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.nn.objectives import NextToken
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
 from tests.helpers import merge, parameters_of, shards
 
@@ -82,7 +85,7 @@ TARGETS = np.where(np.arange(ROWS) % 11, np.arange(ROWS) * 67 % VOCAB, -100)
 def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(monkeypatch):
     import torch
 
-    mesh = polyshard.init("torch", device="cpu").but(precision="bf16")
+    mesh = replace(polyshard.init("torch", device="cpu"), precision="bf16")
     x, weight = (torch.tensor(random(n, 16)).bfloat16() for n in (1024, VOCAB))
     targets = np.arange(1024) * 67 % VOCAB
     exact = weight.double().requires_grad_()
@@ -92,7 +95,9 @@ def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(mo
         monkeypatch.setattr(loss, "CHUNK_ROWS", chunk)
         head = loss.LMHead(mesh, 16, VOCAB, 0)
         head.weight.data.copy_(weight)
-        batch = Batch([Sample(0, targets, targets, targets)], Step(target_count=1024))
+        batch = Batch(
+            [Sample(0, targets, targets, targets)], Step(objective=NextToken(), count=1024)
+        )
         head(x, batch).backward()
         return ((head.weight.grad - exact.grad).norm() / exact.grad.norm()).item()
 
@@ -103,7 +108,10 @@ def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(mo
 def _head(mesh, upstream):
     ops, head = mesh.backend, loss.LMHead(mesh, 4, VOCAB, 0)
     parameters_of(head)[0].fill(lambda piece: random(VOCAB, 4)[piece.index])
-    hidden, step = leaf(ops, random(ROWS, 4)), Step(target_count=int((TARGETS >= 0).sum()))
+    hidden, step = (
+        leaf(ops, random(ROWS, 4)),
+        Step(objective=NextToken(), count=int((TARGETS >= 0).sum())),
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loss, "CHUNK_LOGITS_CPU", 0)
         value = head(hidden, Batch([Sample(0, TARGETS, TARGETS, TARGETS)], step))

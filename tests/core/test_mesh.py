@@ -10,12 +10,13 @@ from polyshard.core import registry
 from polyshard.core.base.devices import choose_gpu
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job, cores
+from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import join
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 
 
 def test_tensor_parallel_ranks_are_neighbours():
-    mesh = blueprint({"tp": 2, "pp": 3, "dp": 2}, rank=7)
+    mesh = shape_mesh(Layout(tp=2, pp=3, dp=2), rank=7)
     assert (mesh.tp.ranks, mesh.dp.ranks, mesh.pp.ranks) == ((6, 7), (5, 7), (3, 7, 11))
     assert (mesh.tp.rank, mesh.dp.rank, mesh.pp.rank) == (1, 1, 1)
 
@@ -158,15 +159,15 @@ def test_a_checkout_that_is_not_installed_has_its_backends(monkeypatch):
 
 
 def _join_wrongly(mesh, how):
-    job, degrees, settings = mesh.backend.job, {"tp": 2, "pp": 1, "dp": 1}, {"train.lr": 1}
+    job, layout, settings = mesh.backend.job, Layout(tp=2), {"train.lr": 1}
     if (how, mesh.rank) == ("layout", 1):
-        degrees |= {"tp": 1, "dp": 2}
+        layout = Layout(dp=2)
     if (how, mesh.rank) == ("config", 1):
         settings["train.lr"] = 2
     if how == "hosts":
         job = replace(job, local_rank=0)
     with pytest.raises(InputError) as caught:
-        join(mesh.backend.name, degrees, "cpu", "auto", job, settings)
+        join(mesh.backend.name, layout, "cpu", "auto", job, settings)
     return str(caught.value)
 
 

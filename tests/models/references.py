@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
 
 
 def random_weights(spec):
     rng, weights = np.random.default_rng(0), {}
-    for piece in (piece for p in build_empty(spec, blueprint()).declared() for piece in p.pieces):
+    for piece in (piece for p in build_empty(spec, shape_mesh()).declared() for piece in p.pieces):
         is_norm = len(piece.shape) == 1 and piece.name.endswith("weight")
         weights[piece.name] = rng.normal(is_norm, 0.2, piece.shape).astype(np.float32)
     return weights

@@ -105,7 +105,7 @@ def _step(mesh, source, layers=None, schedule="1f1b"):
         inputs = Sample(i, IDS[i, kept], np.flatnonzero(kept), None)
         samples.append(Sample(i, ids[i, real], np.flatnonzero(real), LABELS[i, real], inputs))
     trainer = Trainer(model, TrainConfig(micro_batch_size=3), schedule)
-    return trainer.forward_backward(1, samples), shards(trainer.masters.grads)
+    return trainer.forward_backward(1, samples), shards(trainer.grads)
 
 
 def _call(mesh, source, inputs, apart=False):

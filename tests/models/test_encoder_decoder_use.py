@@ -6,7 +6,7 @@ import pytest
 import polyshard
 from polyshard import T5Spec
 from polyshard.core.parallel.sharding import Split
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.encoder_decoder.relative_bias import RelativeBias
 from polyshard_conformance.checks import random
 from tests.helpers import merge, shards
@@ -71,9 +71,7 @@ def test_every_distance_has_transformers_bucket(count, farthest, two_sided):
     theirs = T5Attention._relative_position_bucket(
         torch.tensor(offsets), two_sided, count, farthest
     )
-    table = RelativeBias(
-        blueprint().but(fills_layers=False), Split.even(1, 1), count, farthest, two_sided, 0
-    )
+    table = RelativeBias(shape_mesh(), Split.even(1, 1), count, farthest, two_sided, 0)
     assert table.buckets(offsets).tolist() == theirs.tolist()
 
 

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.parallel.layout import Layout
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
 from polyshard_conformance.checks import assert_close
 from tests import oracle
@@ -73,7 +74,7 @@ def test_a_users_wrapper_is_reduced_too(ranks, layout, saved):
 
 def test_layers_are_indexed_over_the_whole_model():
     spec = polyshard.GPT2Spec(n_layer=5)
-    layers = build_empty(spec, blueprint({"pp": 2}, rank=1), layers=[2, 3]).transformer.h
+    layers = build_empty(spec, shape_mesh(Layout(pp=2), rank=1), layers=[2, 3]).transformer.h
     assert len(layers) == 3
     assert list(layers) == [layers[2], layers[3], layers[-1]]
     assert layers[:3] == [layers[2]]

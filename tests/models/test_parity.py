@@ -47,7 +47,7 @@ def _train(mesh, source, steps, config, schedule="1f1b", layers=None, seed=None)
         model = polyshard.build(read_spec(source), mesh, seed)
     trainer = Trainer(model, config, schedule)
     losses = [trainer.forward_backward(1, samples(steps[0]))]
-    first = shards(trainer.masters.grads)
+    first = shards(trainer.grads)
     norms = [trainer.update(1, losses[0])]
     for number, step in enumerate(steps[1:], 2):
         metrics = trainer.step(number, samples(step))

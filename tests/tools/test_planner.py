@@ -10,7 +10,7 @@ import pytest
 
 from polyshard.core.pipeline.placement import Placement
 from polyshard.tools.planner.costs import Workload
-from polyshard.tools.planner.estimate import Layout
+from polyshard.tools.planner.estimate import Plan
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from tests import runs
@@ -43,18 +43,18 @@ def prepared(model, **parallel):
 
 
 def _count(mesh, case):
-    """What a real step holds, and what it hands to collectives beyond single numbers."""
+    """What a real step holds, and what it hands to collectives beyond single numbers and counts."""
     config, work = prepared(**case)
     trainer, sent = Run(config, work.spec, None, None, None, None).trainer(mesh), Counter()
     masters, groups, depth = (
         trainer.masters,
-        {id(g): (k[0], g) for k, g in mesh._groups.items()},
+        {id(g): (k[0][0], g) for k, g in mesh._groups.items()},
         [],
     )
 
     def counting(axis, group, method, factor):
         def call(x, *rest):
-            if not depth and math.prod(x.shape) > 1:
+            if not depth and math.prod(x.shape) > 1 and x.element_size() < 8:
                 sent[axis] += x.nbytes * factor
             depth.append(None)
             try:
@@ -76,8 +76,8 @@ def _count(mesh, case):
     }
     held = [
         sum(x.nbytes for x in weights.values()),
-        sum(p.tensor.nbytes for p in masters.grads),
-        sum(p.tensor.nbytes for master in masters.all for p in master.moments),
+        sum(p.tensor.nbytes for p in trainer.grads),
+        sum(p.tensor.nbytes for state in masters.state.values() for p in state.values()),
     ]
     trainer.update(1, loss)
     for _, group in groups.values():
@@ -91,7 +91,7 @@ def _count(mesh, case):
 def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
     config, work = prepared(**case)
     placement = Placement(work.blocks, config.parallel.pp, None, config.parallel.stages_a_rank)
-    layout = Layout(work, config.parallel, placement, 2, config.train.recompute)
+    layout = Plan(work, config.parallel, placement, 2, config.train.recompute)
     for stage, shard, held, sent in torch_ranks.run(layout_of(case), _count, case):
         if shard == 0:
             memory, traffic = layout.memory_of(stage), layout.traffic_of(stage)

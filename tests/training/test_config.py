@@ -1,7 +1,6 @@
 import pytest
 
 from polyshard.training.config import TrainConfig, read_config
-from polyshard.training.rates import learning_rate
 
 MINIMAL = '[model]\ntype = "llama"\n[data]\npath = "é.txt"\n'
 
@@ -66,5 +65,5 @@ def test_mistakes_are_named(file, override, message):
 )
 def test_rates(schedule, shares):
     config = TrainConfig(steps=12, warmup_steps=2, lr=2.0, lr_schedule=schedule)
-    rates = [learning_rate(config, step) / 2 for step in (1, 2, 3, 8, 11, 12)]
+    rates = [config.learning_rate(step) / 2 for step in (1, 2, 3, 8, 11, 12)]
     assert rates == pytest.approx(shares, abs=1e-6)

@@ -73,7 +73,7 @@ def test_positions_outside_the_kept_tables_are_as_exact(mesh, ops):
 def _through_host(mesh, case):
     ops = copy.copy(mesh.backend)
     ops.through_host = True
-    shared = Mesh(ops, {axis: getattr(mesh, axis).size for axis in ("tp", "pp", "dp")})
+    shared = Mesh.of(ops, mesh.layout)
     assert any(isinstance(group, ThroughHost) for group in (shared.tp, shared.pp, shared.dp))
     told = shared.pp.broadcast(ops.tensor(np.array([shared.pp.rank + 1.0], np.float32)), 0)
     assert ops.numpy(told).item() == 1

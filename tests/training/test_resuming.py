@@ -68,8 +68,8 @@ def test_resuming_in_place_is_exact(backend, more):
 
 
 def test_the_loss_scale_is_resumed(monkeypatch):
-    monkeypatch.setattr("polyshard.training.trainer.LOSS_SCALE_PATIENCE", 3)
-    monkeypatch.setattr("polyshard.training.trainer.FIRST_LOSS_SCALE", 2.0)
+    monkeypatch.setattr("polyshard.core.optim.loss_scaling.LOSS_SCALE_PATIENCE", 3)
+    monkeypatch.setattr("polyshard.core.optim.loss_scaling.FIRST_LOSS_SCALE", 2.0)
     runs.train("train.precision=fp16", "train.stop_after=4")
     assert runs.train("train.precision=fp16") == runs.train("train.precision=fp16", "out=unbroken")
     assert column("run", "loss_scale") == [2, 2, 2, 4, 4, 4, 8, 8]

@@ -127,7 +127,7 @@ def test_every_layout_equals_one_process(ranks, case):
 def _held(mesh, zero):
     trainer = trainer_of(mesh, "gpt2", dp=4, zero=zero)
     trainer.forward_backward(1, samples("gpt2", 1))
-    state = [*trainer.tensors()["mean"], *trainer.masters.grads]
+    state = [*trainer.masters.tensors()["mean"], *trainer.grads]
     tensors = [p.tensor for p in trainer.masters.weights]
     return [sum(math.prod(x.shape) for x in each) for each in ([p.tensor for p in state], tensors)]
 
@@ -143,7 +143,7 @@ def _curve(mesh, precision, settings):
     trainer = trainer_of(mesh, "llama", precision=precision, **settings)
     trainer.config = trainer.config.model_copy(update={"micro_batch_size": 4})
     # Low enough that no step is skipped, which would put the curve a step behind.
-    trainer.masters.loss_scale = min(trainer.masters.loss_scale, 1024)
+    trainer.scaler.scale = min(trainer.scaler.scale, 1024)
     return [trainer.step(number, samples("llama", number % 6, 4)).loss for number in range(1, 101)]
 
 
@@ -160,7 +160,7 @@ def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout):
 
 def _overflow(mesh, layout):
     trainer = trainer_of(mesh, "llama", precision="fp16", zero=1, **degrees(layout))
-    trainer.masters.loss_scale = 64.0
+    trainer.scaler.scale = 64.0
     before = shards(trainer.masters.weights)
     victim = next(p for p in reversed(trainer.model.declared()) if p.name.endswith("norm.weight"))
     hook = victim.tensor.register_hook(lambda grad: grad * (math.inf if mesh.rank == 1 else 1))
@@ -178,9 +178,9 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(torch_ranks, layout):
 
 
 def test_the_loss_scale_grows_back(monkeypatch):
-    monkeypatch.setattr("polyshard.training.trainer.LOSS_SCALE_PATIENCE", 2)
+    monkeypatch.setattr("polyshard.core.optim.loss_scaling.LOSS_SCALE_PATIENCE", 2)
     trainer = trainer_of(polyshard.init("torch", device="cpu"), "llama", precision="fp16")
-    trainer.masters.loss_scale = 4.0
+    trainer.scaler.scale = 4.0
     scales = [trainer.step(n, samples("llama", n)).loss_scale for n in range(1, 6)]
     assert scales == [4, 4, 8, 8, 16]
 

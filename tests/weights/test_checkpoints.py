@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.weights import checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
@@ -26,7 +26,7 @@ def _relay(mesh, case, source, target):
         trainer.restore(checkpoint.Checkpoint(source))
     else:
         trainer.step(1, samples(case["model"], 1))
-    Saving(target, trainer.model, trainer.tensors(), None, trainer.state()).finish()
+    Saving(target, trainer.model, trainer.masters.tensors(), None, trainer.state()).finish()
 
 
 @pytest.mark.slow
@@ -110,7 +110,7 @@ def test_damage_is_named(tmp_path, name, damage, message):
     folder = shutil.copytree(VERSION_1 / "run/checkpoints/step-00000003", tmp_path / "a")
     damage(folder / name)
     with pytest.raises(ValueError, match=f"a is damaged: {name} .*{message}"):
-        polyshard.load(folder, blueprint())
+        polyshard.load(folder, shape_mesh())
 
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
@@ -118,4 +118,4 @@ def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     manifest["sha256"] = checkpoint.manifest_digest(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match="upgrade it"):
-        polyshard.load(tmp_path, blueprint())
+        polyshard.load(tmp_path, shape_mesh())

@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import polyshard
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.parallel.layout import Layout
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
 from polyshard.weights.stored import open_store
 from polyshard.weights.tensors import Weights
@@ -59,7 +60,7 @@ def test_a_rank_reads_only_its_slices(saved, tmp_path):
     tensors = {"transformer.wte.weight": table}
     folder = edited(saved, tmp_path, "gpt2", {"vocab_size": len(table)}, lambda t: t | tensors)
     spec = read_spec(folder)
-    (piece,) = build_empty(spec, blueprint({"tp": 4}, rank=2)).declared()[0].pieces
+    (piece,) = build_empty(spec, shape_mesh(Layout(tp=4), rank=2)).declared()[0].pieces
     weights = Weights(open_store(folder), spec)
     tracemalloc.start()
     block = weights.read(piece)
@@ -98,7 +99,7 @@ def _head_differs_in_its_last_row(tensors):
 )
 def test_what_would_change_the_result_is_refused(saved, tmp_path, config, tensors, message):
     with pytest.raises(ValueError, match=message):
-        polyshard.load(edited(saved, tmp_path, "llama", config, tensors), blueprint())
+        polyshard.load(edited(saved, tmp_path, "llama", config, tensors), shape_mesh())
 
 
 @pytest.mark.parametrize(
@@ -116,12 +117,12 @@ def test_missing_and_damaged_files_are_named(saved, tmp_path, name, content, mes
     if content:
         file.write_bytes(content)
     with pytest.raises(ValueError, match=message):
-        polyshard.load(file.parent, blueprint())
+        polyshard.load(file.parent, shape_mesh())
 
 
 def test_a_path_that_does_not_exist_is_named(tmp_path):
     with pytest.raises(ValueError, match="absent is not a folder"):
-        polyshard.load(tmp_path / "absent", blueprint())
+        polyshard.load(tmp_path / "absent", shape_mesh())
 
 
 def test_an_override_beats_the_config_in_either_spelling(saved):

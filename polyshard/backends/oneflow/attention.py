@@ -11,16 +11,13 @@ from polyshard.core.backend import Tensor
 
 class Fused(Kernel):
     name = "fused"
+    features = frozenset({"cached"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         return {
             "needs a GPU of compute capability 7 or 8": self.ops.capability[0] not in (7, 8),
             "needs fp16": needs.dtype != "float16",  # it takes fp32, and rounds it to TF32
             "needs a head width that is a multiple of 8": needs.head_dim % 8 > 0,
-            "has no backward pass": needs.backward,
-            "takes no bias": needs.bias,
-            "has no dropout": needs.dropout,
-            "needs as many queries as keys, if causal": needs.offset_causal,
         }
 
     def dense(self, call: Dense) -> Tensor:

@@ -16,11 +16,10 @@ class Flash(Kernel):
     """The ragged call serves dense batches too: the dense one takes no scale."""
 
     name = "flash"
+    features = frozenset({"backward", "dropout", "cached"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        return flash_limits(self.ops, needs) | {
-            "needs as many queries as keys, if causal": needs.offset_causal,
-        }
+        return flash_limits(self.ops, needs)
 
     def __call__(self, call: Call) -> Tensor:
         sequences = call.sequences

@@ -92,6 +92,9 @@ class PaddleBackend(Backend):
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
         return EagerParamBase.from_tensor(paddle.empty(list(shape), DTYPES[precision]))
 
+    def freeze(self, parameter: Tensor) -> None:
+        parameter.trainable = False
+
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         x.copy_(values.detach().contiguous(), False)
 

@@ -17,6 +17,7 @@ from polyshard.core.base.dropout_masks import AttentionDropout
 
 class SDPA(Kernel):
     name = "sdpa"
+    features = frozenset({"backward", "bias", "dropout", "cached", "offset_causal"})
     # On a GPU. Left to itself it may take cuDNN, which plans each new shape for half a second.
     engines: ClassVar[list[Any]] = [
         SDPBackend.FLASH_ATTENTION,
@@ -25,11 +26,10 @@ class SDPA(Kernel):
     ]
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        # It would accept the last three, and quietly hold all the scores.
+        # It would accept these, and quietly hold all the scores.
         on_gpu, trains_bias = self.ops.on_gpu, needs.bias and needs.backward
         is_odd = needs.head_dim % 8 > 0
         return {
-            "cannot apply portable dropout": needs.portable_dropout,
             "has no fused dropout on a CPU": needs.dropout and not on_gpu,
             "has no fused gradient of a bias on a CPU": trains_bias and not on_gpu,
             "needs a head width that is a multiple of 8 on a GPU": is_odd and on_gpu,
@@ -87,6 +87,7 @@ class CuDNN(SDPA):
     """SDPA with the freedom to take cuDNN, whose kernels are the fastest from Hopper on."""
 
     name = "cudnn"
+    features = frozenset({"backward", "dropout"})
     engines: ClassVar[list[Any]] = [SDPBackend.CUDNN_ATTENTION, *SDPA.engines]
 
     def limits(self, needs: Needs) -> dict[str, bool]:

@@ -6,7 +6,7 @@ import functools
 import importlib
 import itertools
 import logging
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ def optional(module: str) -> Any:
 
 class FlashAttn(Kernel):
     name = "flash-attn"
+    features = frozenset({"backward", "dropout", "cached", "offset_causal"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         return flash_limits(self.ops, needs) | {
@@ -89,7 +90,7 @@ class FlashAttn(Kernel):
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
 
-class _Ragged(Kernel):
+class _Ragged(Kernel, ABC):
     """An operator that SDPA itself calls, for dense and for nested tensors.
 
     SDPA takes neither packed rows nor the lengths in a cache. `varlen_attn` does, but only from
@@ -124,6 +125,7 @@ class Varlen(_Ragged):
     """PyTorch's own build of FlashAttention 2."""
 
     name = "varlen"
+    features = frozenset({"backward", "dropout", "cached", "offset_causal"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         is_wide = needs.head_dim > 192 and self.ops.capability not in ((8, 0), (9, 0))
@@ -144,6 +146,7 @@ class Efficient(_Ragged):
     """The memory-efficient kernel, which also serves fp32 and GPUs before compute capability 8."""
 
     name = "efficient"
+    features = frozenset({"backward", "cached", "offset_causal"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         is_old = self.ops.capability < (8, 0)
@@ -152,8 +155,6 @@ class Efficient(_Ragged):
             "needs fp32, fp16 or, from compute capability 8.0, bf16": needs.dtype == "float64"
             or (needs.dtype == "bfloat16" and is_old),
             "needs a head width that is a multiple of 8": needs.head_dim % 8 > 0,
-            "takes no bias": needs.bias,
-            "has no dropout": needs.dropout,
             "has no backward pass over a cache": needs.cached and needs.backward,
         }
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from polyshard.core.attention.call import Call, Dense
-from polyshard.core.attention.kernel import Kernel, Needs
+from polyshard.core.attention.kernel import FEATURES, Kernel
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base.dropout_masks import Keys, send_keys
 
@@ -17,9 +17,7 @@ HIDDEN = -3e38  # added to a masked score. Unlike -inf, it can be multiplied by 
 
 class Blockwise(Kernel):
     name = "blockwise"
-
-    def limits(self, needs: Needs) -> dict[str, bool]:
-        return {}
+    features = frozenset(FEATURES)  # a new feature is implemented here first
 
     def __call__(self, call: Call) -> Tensor:
         # Traced, its loop would be unrolled for each length, which also crashes torch 2.11.

@@ -40,10 +40,7 @@ class Attend:
         return self.kernels[name](call)
 
     def _choose(self, needs: Needs) -> None:
-        refusals = {
-            name: next((reason for reason, holds in kernel.limits(needs).items() if holds), None)
-            for name, kernel in self.kernels.items()
-        }
+        refusals = {name: kernel.refusal(needs) for name, kernel in self.kernels.items()}
         able = [name for name, reason in refusals.items() if reason is None]
         name = able[0] if self.forced == "auto" else self.forced
         if name not in able:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from typing import ClassVar, NamedTuple
 
 from polyshard.core.attention.call import Call, Dense
@@ -10,9 +9,19 @@ from polyshard.core.backend import Backend, Tensor
 
 TILE = 256  # tokens
 
+# What a call may ask for beyond plain attention: a field of `Needs`, and its name in messages.
+FEATURES = {
+    "backward": "a backward pass",
+    "bias": "a bias",
+    "dropout": "dropout",
+    "portable_dropout": "portable dropout",
+    "cached": "a KV cache",
+    "offset_causal": "fewer queries than keys, if causal",
+}
+
 
 class Needs(NamedTuple):
-    """The features of a call that not every kernel has."""
+    """What decides whether a kernel can serve a call."""
 
     dtype: str  # such as "bfloat16"
     head_dim: int
@@ -49,15 +58,26 @@ def _is_regular(lengths: tuple[int, ...]) -> bool:
     return True
 
 
-class Kernel(ABC):
+class Kernel:
     name: ClassVar[str]
+    # The `FEATURES` that it implements. A call with any other never reaches it. This default is for
+    # kernels that were written when these were all, and it never grows.
+    features: ClassVar[frozenset[str]] = frozenset(
+        {"backward", "bias", "dropout", "portable_dropout", "cached", "offset_causal"}
+    )
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
 
-    @abstractmethod
     def limits(self, needs: Needs) -> dict[str, bool]:
-        """Each reason that it could have to refuse a call, and whether that reason holds."""
+        """Each other reason to refuse a call, such as its type, and whether that reason holds."""
+        return {}
+
+    def refusal(self, needs: Needs) -> str | None:
+        """Why it cannot serve such a call, if it cannot."""
+        reasons = [reason for reason, holds in self.limits(needs).items() if holds]
+        lacking = [name for name in FEATURES if getattr(needs, name) and name not in self.features]
+        return next(iter(reasons + [f"does not take {FEATURES[name]}" for name in lacking]), None)
 
     def __call__(self, call: Call) -> Tensor:
         """[queries, heads, dim]. A kernel that takes ragged sequences itself overrides this."""
@@ -75,6 +95,4 @@ def flash_limits(ops: Backend, needs: Needs) -> dict[str, bool]:
         "needs a GPU of compute capability 8.0 or more": ops.capability < (8, 0),
         "needs fp16 or bf16": needs.dtype not in ("float16", "bfloat16"),
         "needs a head width that is a multiple of 8, up to 256": needs.head_dim not in widths,
-        "takes no bias": needs.bias,
-        "cannot apply portable dropout": needs.portable_dropout,
     }

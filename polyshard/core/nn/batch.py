@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -17,8 +17,6 @@ from polyshard.core.attention.cache import Cache
 from polyshard.core.attention.call import Bounds, Sequences
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base import addressed, indices
-from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.parallel.sharding import divide
 
 IGNORE = -100
 
@@ -51,20 +49,45 @@ class Sample:
         return 0 if self.targets is None else int((self.targets != IGNORE).sum())
 
 
+class Objective(Protocol):
+    """What training minimises: a sum over micro-batches, divided once by a count over the step."""
+
+    @property
+    def reports(self) -> tuple[str, ...]:
+        """The names that it gives to `Batch.report`."""
+
+    def count(self, samples: Sequence[Sample]) -> int:
+        """What `samples` add to the divisor."""
+
+    def loss(self, head: Any, hidden: Tensor, batch: Batch) -> Tensor:
+        """The micro-batch's sum, as a scalar, from the `LMHead` and its input."""
+
+
+class Report(NamedTuple):
+    """A micro-batch's share of a named metric, which is an auxiliary loss if it has a weight."""
+
+    name: str
+    value: Tensor
+    weight: float
+
+
 @dataclass(frozen=True)
 class Step:
     """What all micro-batches of one optimizer step share."""
 
     seed: int = 0
     number: int = 0
-    target_count: int = 1  # over all micro-batches and replicas: the loss's one divisor
-    label_smoothing: float = 0.0
+    objective: Objective | None = None  # for batches that have targets
+    count: int = 1  # the objective's, over all micro-batches and replicas: the one divisor
     dropout: Literal["portable", "native", "off"] = "portable"
     one_backward: bool = False  # no graph is kept for a second, so a pass may reuse what it saved
 
 
 class Batch:
-    """`wanted` names the tensor to compute, and `given` those that need not be computed."""
+    """`wanted` names the tensor to compute, and `given` those that need not be computed.
+
+    Outside tensor-parallel regions, this rank has part `share[0]` of `share[1]` of the tokens.
+    """
 
     def __init__(
         self,
@@ -73,9 +96,11 @@ class Batch:
         cache: Cache | None = None,
         given: Mapping[str, Tensor] | None = None,
         wanted: str = "output",
+        share: tuple[int, int] = (0, 1),
     ) -> None:
         self.samples = [sample for sample in samples if len(sample.input_ids)]
-        self.step, self.cache = step, cache
+        self.step, self.cache, self.share = step, cache, share
+        self.reports: list[Report] = []
         self.given, self.wanted = dict(given or {}), wanted
         self.lengths = tuple(n for sample in self.samples for n in sample.lengths)
         if cache is None:
@@ -90,7 +115,27 @@ class Batch:
         self.targets = np.concatenate(targets) if targets else None
         self.target_count = sum(sample.target_count for sample in self.samples)
         sources = [sample.source for sample in self.samples if sample.source is not None]
-        self.source = Batch(sources, step) if sources else None
+        self.source = self.beside(sources) if sources else None
+
+    def beside(self, samples: Sequence[Sample]) -> Batch:
+        """Other sequences of this micro-batch, such as its sources."""
+        other = Batch(samples, self.step, share=self.share)
+        other.reports = self.reports
+        return other
+
+    def own(self, values: Array | Tensor) -> Array | Tensor:
+        """Of one value for each token, those that this rank has outside tensor-parallel regions."""
+        part, parts = self.share
+        count = values.shape[0] // parts
+        return values[part * count : (part + 1) * count] if parts > 1 else values
+
+    def report(self, name: str, total: Tensor, weight: float = 0) -> None:
+        """Log an fp32 scalar, and add `weight` times it to what is minimised.
+
+        Like the loss, `total` is a sum over this micro-batch, is the same on all tensor-parallel
+        ranks, and is divided by the step's count.
+        """
+        self.reports.append(Report(name, total * (1 / max(self.step.count, 1)), weight))
 
     @cached_property
     def target_rows(self) -> Array:
@@ -139,38 +184,6 @@ class Batch:
                 for s in self.samples
             ]
         )
-
-
-def micro_batches(mesh: Mesh, samples: Sequence[Sample], size: int, step: Step) -> list[Batch]:
-    """This replica's share of all replicas' `samples`.
-
-    Fillers, which have no targets and so change no result, give every replica as many
-    micro-batches, and give each a number of tokens that can be divided along the sequence.
-    """
-    shares = divide(len(samples), mesh.dp.size)
-    mine = [samples[i] for i in shares[mesh.dp.rank]]
-    multiple = mesh.tp.size if mesh.sequence else 1
-    groups = (mine[start : start + size] for start in range(0, len(shares[0]), size))
-    return [Batch(_filled(group, multiple, samples[0]), step) for group in groups]
-
-
-def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
-    totals = [sum(len(sample.input_ids) for sample in samples)]
-    if like.source is not None:  # an encoder may also write a fixed number of rows a sample
-        totals += [sum(len(s.source.input_ids) for s in samples if s.source), len(samples)]
-    if samples and not any(total % multiple for total in totals):
-        return samples
-    count = 1 if like.source is None else -len(samples) % multiple or multiple
-
-    def blanks(total: int) -> list[Sample]:
-        last = (1 - count - total) % multiple or multiple
-        return [Sample.blank(-1, length) for length in [1] * (count - 1) + [last]]
-
-    sources = blanks(totals[1]) if like.source is not None else [None]
-    return samples + [
-        replace(blank, targets=np.full(len(blank.input_ids), IGNORE), source=source)
-        for blank, source in zip(blanks(totals[0]), sources, strict=True)
-    ]
 
 
 def shift(labels: Array) -> Array:

@@ -21,7 +21,6 @@ class Dropout(Module):
         self.p = p
         self.first = features.ranges[mesh.tp.rank].start if features else 0
         self.is_inside = features is not None  # a tensor-parallel region, which has all tokens
-        self.site = ""  # the layer's path, given by the model that holds it
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self._acts_on(batch):
@@ -39,17 +38,19 @@ class Dropout(Module):
         return self.training and self.p > 0 and batch.step.dropout != "off"
 
     def _drop(self, x: Tensor, batch: Batch) -> Tensor:
-        tokens = batch.keys if self.is_inside else self.mesh.own_tokens(batch.keys)
-        rows = addressed.mix(tokens, addressed.key(self.site))
+        tokens = batch.keys if self.is_inside else batch.own(batch.keys)
+        rows = addressed.mix(tokens, addressed.key(self.bound_path))
         if batch.step.dropout == "native":
             return self.ops.dropout(x, self.p, _seed(rows[0]) + self.first)
-        stream = addressed.key(batch.step.seed, batch.step.number, self.site)
+        stream = addressed.key(batch.step.seed, batch.step.number, self.bound_path)
         columns = addressed.mix(stream, self.first + np.arange(x.shape[-1]))
         keys = send_keys(self.ops, rows[:, None], columns[None, :], self.p, x)
         return self.ops.dropout_mask(keys, self.p, x)(x)
 
     def _attention_mask(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout:
-        rows, columns = (addressed.mix(b.keys, addressed.key(self.site)) for b in (queries, keys))
+        rows, columns = (
+            addressed.mix(b.keys, addressed.key(self.bound_path)) for b in (queries, keys)
+        )
         rows = addressed.mix(rows[:, None], np.asarray(heads))
         seed = _seed(rows[0, 0]) if queries.step.dropout == "native" else None
         return AttentionDropout(self.p, rows, columns, seed)

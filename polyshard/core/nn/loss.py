@@ -82,7 +82,7 @@ class ParallelCrossEntropy(Module):
 
 
 class LMHead(Module):
-    """The output projection: the logits, or for a batch with targets its share of the loss.
+    """The output projection: the logits, or for a batch with targets its objective's loss.
 
     In generation it computes the logits of each sequence's last token only.
     """
@@ -104,29 +104,38 @@ class LMHead(Module):
         )
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
-        ops, tp = self.ops, self.mesh.tp
+        ops = self.ops
         hidden = mappings.enter(self.mesh, hidden if self.scale == 1 else hidden * self.scale)
         if batch.cache is not None and batch.tokens > len(batch.lengths):
             hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
         if batch.targets is None:
-            return mappings.gather_from(tp, ops.linear(hidden, self.weight), self.part)
+            return self.logits(hidden)
         return ops.uncompiled(self._loss)(hidden, batch)
 
     def _loss(self, hidden: Tensor, batch: Batch) -> Tensor:
+        step = batch.step
+        assert step.objective is not None, "a step with targets has an objective"
+        return step.objective.loss(self, hidden, batch) * (1 / max(step.count, 1))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return mappings.gather_from(self.mesh.tp, self.ops.linear(hidden, self.weight), self.part)
+
+    def cross_entropy(self, hidden: Tensor, batch: Batch, smoothing: float = 0) -> Tensor:
+        """The sum over the batch's targets."""
         ops, tp, step = self.ops, self.mesh.tp, batch.step
         if len(batch.target_rows) < batch.tokens:
             hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
         head_loss = _HeadLoss(
             ops,
-            _softmax(tp, self.part.ranges[tp.rank], self.part.size, step.label_smoothing),
+            _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing),
             on_device(ops, batch.target_ids, hidden),
             self._chunk(),
             with_gradients=ops.is_recording(),
             is_trained=ops.requires_grad(self.weight),
             in_place=step.one_backward,
         )
-        share = 1 / max(step.target_count, 1) if batch.target_count else 0.0
-        return ops.apply(head_loss, hidden, self.weight) * share
+        total = ops.apply(head_loss, hidden, self.weight)
+        return total if batch.target_count else total * 0.0
 
     def _chunk(self) -> int:
         """The rows of logits to hold at a time. A GPU's matmuls want whole tiles of them."""

@@ -17,6 +17,7 @@ class Module:
 
     training: bool
     weight: Tensor
+    bound_path = ""  # where it was when its model was built
 
     def __new__(cls, mesh: Mesh | None = None, *args: Any, **kwargs: Any) -> Any:
         if hasattr(cls, "_neutral"):  # native already, as in a deep copy
@@ -42,11 +43,13 @@ class Module:
     def declare(self, name: str, sharding: Sharding) -> Tensor:
         """This rank's share of a parameter, for the caller to store as `self.<name>`."""
         self.shardings[name] = sharding
-        tensor = self.ops.parameter(sharding.local_shape(self.mesh.tp.rank), self.mesh.precision)
-        if self.mesh.fills_layers:
+        mesh = self.mesh
+        shape = sharding.local_shape(mesh.group(sharding.sharded_axis).rank)
+        tensor = self.ops.parameter(shape, mesh.precision)
+        if mesh.layer_numbers:
             # A layer in a user's module cannot know its path. Its address is its turn instead.
-            path = f"stage{self.mesh.pp.rank}.{next(self.mesh.layer_numbers)}.layer.{name}"
-            Parameter(self.mesh, path, tensor, sharding).initialise(seed=0)
+            path = f"stage{mesh.pp.rank}.{next(mesh.layer_numbers)}.layer.{name}"
+            Parameter(mesh, path, tensor, sharding).initialise(seed=0)
         return tensor
 
     def declare_copy(self, name: str, shape: Shape, *, mean: float = 0, std: float = 0) -> Tensor:
@@ -90,15 +93,25 @@ class Layers(Container):
 
 
 def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[Parameter]:
-    """Each tensor once, and then any that a user has added, taken to be whole on every rank."""
-    found: dict[int, Parameter] = {}
+    """`declared`, and then any other parameter in `module`, each tensor once.
+
+    One that is in none of our layers is taken to be whole on every rank.
+    """
+    ops, found = mesh.backend, dict[int, Parameter]()
+
+    def add(name: str, tensor: Tensor, sharding: Sharding) -> None:
+        found[id(tensor)] = Parameter(mesh, name, tensor, sharding, (), ops.requires_grad(tensor))
+
     for parameter in declared:
         found.setdefault(id(parameter.tensor), parameter)
+    for path, layer in walk(ops, module, "model"):
+        for leaf, sharding in layer.shardings.items():
+            if id(tensor := getattr(layer, leaf)) not in found:
+                add(f"{path}.{leaf}", tensor, sharding)
     for name, tensor in module.named_parameters():
         if id(tensor) not in found:
             shape = tuple(tensor.shape) or (1,)
-            whole = Sharding(shape, 0, (Split.copies(shape[0], mesh.tp.size),))
-            found[id(tensor)] = Parameter(mesh, name, tensor, whole)
+            add(name, tensor, Sharding(shape, 0, (Split.copies(shape[0], mesh.tp.size),)))
     return list(found.values())
 
 

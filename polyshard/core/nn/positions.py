@@ -9,6 +9,7 @@ import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base.indices import on_device
+from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 
@@ -43,11 +44,11 @@ class LearnedPositions(Module):
         super().__init__(mesh)
         self.weight = self.declare_copy("weight", (count, width), std=std)
 
-    def forward(self, x: Tensor, position_ids: Array) -> Tensor:
-        return x + self.ops.uncompiled(self.rows)(position_ids)
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        return x + self.ops.uncompiled(self.rows)(batch)
 
-    def rows(self, position_ids: Array) -> Tensor:
-        index = self.mesh.own_tokens(on_device(self.ops, position_ids, self.weight))
+    def rows(self, batch: Batch) -> Tensor:
+        index = batch.own(on_device(self.ops, batch.position_ids, self.weight))
         return self.ops.take_rows(self.weight, index)
 
 
@@ -64,6 +65,6 @@ class SinusoidalPositions(Module):
 
         self.tables = PositionTables(self.ops, compute)
 
-    def forward(self, x: Tensor, position_ids: Array) -> Tensor:
-        (rows,) = self.ops.uncompiled(self.tables.rows)(position_ids, x)
-        return x + self.mesh.own_tokens(rows)
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        (rows,) = self.ops.uncompiled(self.tables.rows)(batch.position_ids, x)
+        return x + batch.own(rows)

@@ -31,6 +31,14 @@ def fill(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
         yield bucket
 
 
+def by_group(pairs: Iterable[tuple[Group, T]]) -> list[tuple[Group, list[T]]]:
+    """Each group's items. All ranks take their groups in one order, so none can deadlock."""
+    found: dict[Group, list[T]] = {}
+    for group, item in pairs:
+        found.setdefault(group, []).append(item)
+    return sorted(found.items(), key=lambda pair: pair[0].ranks)
+
+
 def share_shape(shape: Sequence[int], ranks: int) -> Shape:
     return -(-shape[0] // ranks), *shape[1:]
 

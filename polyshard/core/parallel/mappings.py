@@ -14,14 +14,14 @@ from polyshard.core.parallel.sharding import Split
 
 def enter(mesh: Mesh, x: Tensor) -> Tensor:
     """Give every tensor-parallel rank all of `x`: a copy, or the ranks' tokens joined."""
-    if not mesh.sequence:
+    if not mesh.layout.sequence:
         return copy_to(mesh.tp, x)
     return _map(mesh.tp, x, partial(_join_tokens, mesh.tp), partial(_sum_tokens, mesh.tp))
 
 
 def leave(mesh: Mesh, x: Tensor) -> Tensor:
     """Sum the ranks' partial results: for all tokens, or for this rank's."""
-    if not mesh.sequence:
+    if not mesh.layout.sequence:
         return reduce_from(mesh.tp, x)
     return _map(mesh.tp, x, partial(_sum_tokens, mesh.tp), partial(_join_tokens, mesh.tp))
 

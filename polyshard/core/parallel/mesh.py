@@ -2,64 +2,84 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from polyshard.core.attention.choice import Attend
-from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
+from polyshard.core.parallel.layout import AXES, BATCH_AXES, REPLICA_AXES, Layout
 from polyshard.core.registry import find_backend
 
-# Slowest first. Tensor-parallel ranks talk most, so they are neighbours and share a host.
-AXES = ("pp", "dp", "tp")
 KERNEL_CHOICES = ("auto", "plain")
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Mesh:
-    """A backend, its device, and this rank's group along each axis: `tp`, `pp` and `dp`."""
+    """A backend, its device, and this rank's process groups. `replace` keeps the groups."""
 
-    # How a trainer runs its model. Meshes from `init` keep these values.
-    precision = "fp32"  # of the model's tensors
-    sequence = False  # between tensor-parallel regions, each rank has a share of the tokens
-    zero = 0  # how much of the state replicas divide; see `Masters`
-    fills_layers = True  # unless their model will name and fill their parameters
+    backend: Backend
+    layout: Layout
+    attend: Attend
+    world: Group
+    precision: str = "fp32"  # of the parameters that layers declare
+    # Numbers the layers that fill themselves. None inside a model, which names and fills them.
+    layer_numbers: Iterator[int] | None = field(default_factory=itertools.count)
+    _groups: dict[Hashable, Group] = field(default_factory=dict)
 
-    def __init__(
-        self,
-        backend: Backend,
-        degrees: Mapping[str, int],
-        attention: str = "auto",
-        world: Group | None = None,
-    ) -> None:
-        self.backend = backend
-        self.world = world or Solo(backend, [backend.job.rank])
-        self.attend = Attend(backend, attention)
-        self.device = backend.device
-        self.rank = backend.job.rank
-        self.size = backend.job.size
-        self.layer_numbers = itertools.count()
-        self._grid = np.arange(self.size).reshape([degrees[axis] for axis in AXES])
-        self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
-        self.pp, self.dp, self.tp = (self.group(axis, range(degrees[axis])) for axis in AXES)
+    tp: Group = field(init=False)
+    pp: Group = field(init=False)
+    dp: Group = field(init=False)
+    batch_group: Group = field(init=False)  # divides a step's samples
+    replica_group: Group = field(init=False)  # sums the loss and gradients, and shards ZeRO's state
 
-    def group(self, axis: str, positions: Sequence[int]) -> Group:
-        """The ranks at `positions` on this rank's line along `axis`.
+    def __post_init__(self) -> None:
+        spans = {axis: (axis,) for axis in AXES}
+        purposes = {"batch_group": BATCH_AXES, "replica_group": REPLICA_AXES}
+        for name, axes in {**spans, **purposes}.items():
+            object.__setattr__(self, name, self.group(*axes))
+
+    @classmethod
+    def of(
+        cls, backend: Backend, layout: Layout, attention: str = "auto", world: Group | None = None
+    ) -> Mesh:
+        world = world or Solo(backend, [backend.job.rank])
+        return cls(backend, layout, Attend(backend, attention), world)
+
+    @property
+    def device(self) -> str:
+        return self.backend.device
+
+    @property
+    def rank(self) -> int:
+        return self.backend.job.rank
+
+    @property
+    def size(self) -> int:
+        return self.backend.job.size
+
+    def group(self, *axes: str, positions: Sequence[int] = ()) -> Group:
+        """The ranks that differ from this one along `axes` only, or those of them at `positions`.
 
         Every rank of the job must ask for the same groups in the same order, member or not.
         """
-        key = axis, tuple(positions)
+        degrees = self.layout.degrees
+        count = math.prod(degrees[axis] for axis in axes)
+        key = axes, tuple(positions) if len(positions) < count else (), *degrees.values()
         if key not in self._groups:
-            dim = AXES.index(axis)
-            for line in np.moveaxis(self._grid, dim, -1).reshape(-1, self._grid.shape[dim]):
-                ranks = [int(line[position]) for position in positions]
+            dims = [AXES.index(axis) for axis in axes]
+            for line in np.moveaxis(self.layout.grid, dims, range(-len(dims), 0)).reshape(
+                -1, count
+            ):
+                ranks = (line[list(positions)] if positions else line).tolist()
                 if len(ranks) == 1:
                     group: Group = Solo(self.backend, ranks)
                 elif tuple(ranks) == self.world.ranks:
@@ -70,27 +90,18 @@ class Mesh:
                     self._groups[key] = group
         return self._groups[key]
 
-    def but(self, **changes: Any) -> Mesh:
-        """The same ranks and groups, with other settings."""
-        mesh = copy.copy(self)
-        vars(mesh).update(changes)
-        return mesh
-
-    def own_tokens(self, values: Array | Tensor) -> Array | Tensor:
-        """Of one value for each token, those that this rank has between tensor-parallel regions."""
-        count = values.shape[0] // self.tp.size
-        return (
-            values[self.tp.rank * count : (self.tp.rank + 1) * count] if self.sequence else values
-        )
+    def all_reduce(self, x: Tensor, axes: Collection[str] = AXES) -> Tensor:
+        """The sum of `x` along each of `axes` in turn."""
+        for axis in self.layout.degrees:
+            x = self.group(axis).all_reduce(x) if axis in axes else x
+        return x
 
     def __deepcopy__(self, memo: object) -> Mesh:
         return self
 
     def __repr__(self) -> str:
-        return (
-            f"Mesh({self.backend.name}, {self.device}, rank={self.rank}, "
-            f"tp={self.tp.size}, pp={self.pp.size}, dp={self.dp.size})"
-        )
+        degrees = ", ".join(f"{axis}={degree}" for axis, degree in self.layout.degrees.items())
+        return f"Mesh({self.backend.name}, {self.device}, rank={self.rank}, {degrees})"
 
 
 def init(
@@ -108,31 +119,31 @@ def init(
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
     With `kernels` at "plain", only the framework's stock operations are used.
     """
-    return join(backend, {"tp": tp, "pp": pp, "dp": dp}, device, attention, kernels=kernels)
+    return join(backend, Layout(tp, pp, dp), device, attention, kernels=kernels)
 
 
 def join(
     backend: str,
-    degrees: Mapping[str, int],
+    layout: Layout,
     device: str,
     attention: str,
     job: Job | None = None,
     settings: Mapping[str, Any] | None = None,
     kernels: str = "auto",
 ) -> Mesh:
-    """Checks that all ranks have the same degrees and `settings`, before those can cause a hang."""
+    """Start the backend. Ranks that differ in degrees or `settings` get an error, not a hang."""
     check_device(device)
     if kernels not in KERNEL_CHOICES:
         raise InputError(f"kernels is {kernels!r}; {suggest(str(kernels), KERNEL_CHOICES)}")
     plugin = find_backend(backend)
     job = job or plugin.joined() or Job.current()
-    check_degrees(degrees, job)
+    layout.check(job)
     ops = plugin.start(job, device)
     if kernels == "plain":
         ops.use_plain_kernels()
     if job.size == 1:
-        return Mesh(ops, degrees, attention)
-    world, mine = ops.new_group(range(job.size)), {**degrees, **(settings or {})}
+        return Mesh.of(ops, layout, attention)
+    world, mine = ops.new_group(range(job.size)), {**layout.degrees, **(settings or {})}
     told = world.exchange([job.local_rank, mine])
     for rank, (local_rank, theirs) in enumerate(told):
         for key in {**told[0][1], **theirs}:
@@ -141,28 +152,15 @@ def join(
                     f"the ranks disagree: {key} is {first!r} on rank 0 and {theirs.get(key)!r} on "
                     f"rank {rank}; give every host the same files and arguments"
                 )
-        if local_rank < rank % degrees["tp"]:
+        if local_rank < rank % layout.tp:
             raise InputError(
-                f"tp is {degrees['tp']}, which puts ranks {rank - 1} and {rank} in one "
+                f"tp is {layout.tp}, which puts ranks {rank - 1} and {rank} in one "
                 "tensor-parallel group across two hosts; use a tp that divides each host's ranks"
             )
-    return Mesh(ops, degrees, attention, world)
+    return Mesh.of(ops, layout, attention, world)
 
 
 def check_mesh(mesh: object, function: str, place: str = "second") -> Mesh:
     if not isinstance(mesh, Mesh):
         raise InputError(f"{function} takes the mesh from polyshard.init() {place}, not {mesh!r}")
     return mesh
-
-
-def check_degrees(degrees: Mapping[str, int], job: Job) -> None:
-    for axis, degree in degrees.items():
-        if not isinstance(degree, int) or degree < 1:
-            raise InputError(f"{axis} is {degree!r}; it must be a whole number, 1 or more")
-    ranks = math.prod(degrees.values())
-    if ranks != job.size:
-        layout = " x ".join(f"{axis}={degree}" for axis, degree in degrees.items())
-        raise InputError(
-            f"{layout} needs {ranks} rank(s) and this job has {job.size}; start it with "
-            f"`polyshard launch --nproc {ranks}`, or choose degrees whose product is {job.size}"
-        )

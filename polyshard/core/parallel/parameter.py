@@ -6,13 +6,15 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.base import addressed
 from polyshard.core.errors import InputError
+from polyshard.core.group import Group
+from polyshard.core.parallel import buckets
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Piece, Sharding
 
@@ -28,27 +30,64 @@ class Parameter:
     tensor: Tensor
     sharding: Sharding
     stages: tuple[int, ...] = ()  # the pipeline ranks that each hold a copy, if several do
+    trainable: bool = True
     rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
 
     @functools.cached_property
     def shape(self) -> Shape:
-        """Of this tensor-parallel rank's part."""
-        return self.sharding.local_shape(self.mesh.tp.rank)
+        """Of this rank's shard, before ZeRO divides its rows."""
+        return self.sharding.local_shape(self._shard)
 
     @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @functools.cached_property
+    def _shard(self) -> int:
+        return self.mesh.group(self.sharding.sharded_axis).rank
+
+    @property
+    def pieces(self) -> list[Piece]:
+        pieces = self.sharding.pieces(self.name, self._shard)
+        if self.rows is None:
+            return pieces
+        return [part for piece in pieces if (part := piece.within(self.rows))]
+
+    @functools.cached_property
+    def replicas(self) -> Group:
+        """The ranks that hold this shard and see other tokens. ZeRO divides state among them."""
+        return self.mesh.group(*self.sharding.replicated_axes)
+
+    @functools.cached_property
+    def other_holders(self) -> dict[str, Group]:
+        """By axis, the ranks beyond the replicas that each have a part of the gradient."""
+        mesh, holders = self.mesh, {}
+        if mesh.layout.sequence and self.sharding.is_copied:  # each used it on its own tokens
+            holders["tp"] = mesh.tp
+        if self.stages:
+            holders["pp"] = mesh.group("pp", positions=self.stages)
+        return holders
 
     @property
     def on_first_stage(self) -> bool:
         return not self.stages or self.stages[0] == self.mesh.pp.rank
 
     @property
-    def pieces(self) -> list[Piece]:
-        pieces = self.sharding.pieces(self.name, self.mesh.tp.rank)
-        if self.rows is None:
-            return pieces
-        return [part for piece in pieces if (part := piece.within(self.rows))]
+    def own_rows(self) -> range:
+        """The rows that this replica saves, and that it keeps under ZeRO."""
+        return buckets.own_rows(self.replicas, self.shape[0])
+
+    def as_state(self, tensor: Tensor) -> Parameter:
+        """`tensor` as a gradient, master weight or moment: under ZeRO, of this replica's rows."""
+        return replace(self, tensor=tensor, rows=self.own_rows if self.mesh.layout.zero else None)
+
+    def to_save(self) -> Parameter | None:
+        """This rank's rows of a checkpoint, if it has any. Each value is saved by one rank."""
+        if not (self.on_first_stage and (rows := self.own_rows)):
+            return None
+        held = self.mesh.backend.detach(self.tensor)
+        mine = self if self.rows else replace(self, tensor=held[rows.start : rows.stop], rows=rows)
+        return mine if any(piece.first for piece in mine.pieces) else None
 
     def fill(self, read: Callable[[Piece], Array]) -> None:
         """From a reader of blocks of logical tensors."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass, replace
 
 from polyshard.core.backend import Shape
 from polyshard.core.errors import InputError
+from polyshard.core.parallel.layout import REPLICA_AXES
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,13 @@ class Split:
 
 def divide(size: int, count: int) -> list[range]:
     """`count` consecutive ranges that cover `size`, the first ones longer by one if need be."""
+    return [part_of(size, count, i) for i in range(count)]
+
+
+def part_of(size: int, count: int, i: int) -> range:
+    """`divide(size, count)[i]`, without the others."""
     base, extra = divmod(size, count)
-    edges = [i * base + min(i, extra) for i in range(count + 1)]
-    return [range(*pair) for pair in itertools.pairwise(edges)]
+    return range(i * base + min(i, extra), (i + 1) * base + min(i + 1, extra))
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[Split, Split]:
@@ -75,7 +79,7 @@ class Piece:
     shape: Shape  # of the whole logical tensor
     index: tuple[slice, ...]  # into the logical tensor
     local: tuple[slice, ...]  # into the parameter
-    first: bool  # no lower tensor-parallel rank holds it too
+    first: bool  # no lower rank of the sharded axis holds it too
     std: float  # of its initial values
     transposed: bool  # the parameter holds the block's transpose
 
@@ -104,6 +108,8 @@ class Sharding:
     mean: float = 0.0  # of the initial values
     std: float | tuple[float, ...] = 0.0  # or one for each part
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
+    sharded_axis: str = "tp"  # whose ranks the parts are split over
+    replicated_axes: tuple[str, ...] = REPLICA_AXES  # whose ranks hold copies, and sum the gradient
 
     def __post_init__(self) -> None:
         if any(size < 1 for size in self.shape):

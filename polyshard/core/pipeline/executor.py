@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
 
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
-from polyshard.core.parallel import gradients
+from polyshard.core.nn.batch import Batch, Report
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.schedules import Kind, Pipeline, Schedule
@@ -19,17 +17,26 @@ from polyshard.core.pipeline.tape import BlockHooks, Tape
 class Executor:
     """The state of some micro-batches on their way through one rank's stages."""
 
-    def __init__(self, model: Stage, batches: Sequence[Batch], hooks: BlockHooks | None = None):
+    def __init__(
+        self,
+        model: Stage,
+        batches: Sequence[Batch],
+        hooks: BlockHooks | None = None,
+        recomputed: Collection[str] = (),
+        loss_scale: float = 1.0,
+    ) -> None:
         self.model, self.batches, self.hooks = model, batches, hooks or BlockHooks()
+        self.recomputed, self.loss_scale = recomputed, loss_scale
         self.ops, self.pp = model.ops, model.mesh.pp
         self.is_last = self.pp.rank == self.pp.size - 1
         self.like = model.some_weight()  # activations travel in the weights' type
         self.routes = [model.routes(batch) for batch in batches]
-        # By micro-batch and stage. A pass leaves its tensors in `pending_tensors` to be sent.
+        # These two are by micro-batch and stage. A pass leaves its tensors pending, to be sent.
         self.pending_tensors: dict[tuple[int, int], dict[str, Tensor]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
         self.results: list[Tensor] = []  # the last stage's outputs, detached
-        self.result_grad: Tensor | None = None  # by default, that of a loss
+        self.result_grad: Tensor | None = None  # by default the loss scale, for a loss
+        self.reports: list[Report] = []
         # Messages under way: what waits for each that comes in, and by direction for those that go.
         self._incoming: dict[tuple[int, int], dict[str, Callable[[], Tensor]]] = {}
         self._outgoing: dict[int, list[Callable[[], object]]] = {+1: [], -1: []}
@@ -46,38 +53,61 @@ class Executor:
                 case Kind.SEND_OUTPUT:
                     self._send(i, stage, route.leaving, +1)
                 case Kind.RECV_GRAD:
-                    self._recv(i, stage, route.leaving, +1)
+                    self._recv(i, stage, route.with_gradients(route.leaving), +1)
                 case Kind.BACKWARD:
                     self._backward(i, stage)
                 case Kind.SEND_GRAD:
-                    self._send(i, stage, route.entering, -1)
+                    self._send(i, stage, route.with_gradients(route.entering), -1)
         for direction in self._outgoing:
             self._finish_sends(direction)
 
+    @property
+    def metric_names(self) -> list[str]:
+        """Known from the declarations, so every rank has the same list."""
+        objective = self.batches[0].step.objective
+        names = [name for block in self.model.placement.blocks for name in block.reports]
+        return list(dict.fromkeys(["loss", *(objective.reports if objective else ()), *names]))
+
+    def metrics(self) -> Tensor:
+        """A vector of the objective's loss and of each other name in `metric_names`."""
+        terms: dict[str, list[Tensor]] = {name: [] for name in self.metric_names}
+        for name, value, _ in self.reports:
+            if name == "loss" or name not in terms:
+                raise InputError(f"a layer reports {name!r}; list it in its block's `reports`")
+            terms[name].append(value)
+        return self._totals(list((terms | {"loss": self.results}).values()))
+
     def total_loss(self) -> Tensor:
-        """Of all micro-batches and replicas, on every rank."""
+        """What is minimised, as a scalar: the objective's loss and the auxiliary losses."""
+        auxiliary = [report.value * report.weight for report in self.reports]
+        return self._totals([self.results + auxiliary]).reshape([])
+
+    def _totals(self, terms: Sequence[Sequence[Tensor]]) -> Tensor:
+        """Each list's sum over all micro-batches, stages and replicas, on every rank."""
         ops, mesh = self.ops, self.model.mesh
-        total = sum(self.results, ops.widen(ops.zeros([1], self.like)))
-        return mesh.dp.all_reduce(mesh.pp.all_reduce(total)).reshape([])
+        sums = [sum(each, ops.widen(ops.zeros([1], self.like))) for each in terms]
+        totals = ops.concat(sums, 0) if len(sums) > 1 else sums[0]
+        return mesh.replica_group.all_reduce(mesh.pp.all_reduce(totals))
 
     def _forward(self, i: int, stage: int) -> None:
         self.batches[i].stage(self.ops, self.like)
-        tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.hooks)
-        tensors = tape.forward(self.routes[i][stage].blocks, self._received(i, stage))
+        tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.hooks, self.recomputed)
+        tensors = tape.forward(self.routes[i][stage], self._received(i, stage))
+        self.reports += tape.reports
         if stage == len(self.routes[i]) - 1:
             self.results.append(self.ops.detach(tensors[self.batches[i].wanted]))
         else:
             self.pending_tensors[i, stage] = tensors
 
     def _backward(self, i: int, stage: int) -> None:
+        ops, batch, grad = self.ops, self.batches[i], self.result_grad
+        if grad is None:
+            grad = ops.widen(ops.zeros([], self.like)) + self.loss_scale
         if stage == len(self.routes[i]) - 1:
-            grad = self.result_grad
-            if grad is None:
-                grad = self.ops.zeros([], self.results[i]) + self.hooks.loss_scale
-            grads = {self.batches[i].wanted: self.ops.cast(grad, self.results[i])}
+            grads = {batch.wanted: ops.cast(grad, self.results[i])}
         else:
             grads = self._received(i, stage)
-        grads = self.tapes.pop((i, stage)).backward(grads)
+        grads = self.tapes.pop((i, stage)).backward(grads, None if batch.targets is None else grad)
         if stage > 0:
             self.pending_tensors[i, stage] = grads
 
@@ -110,58 +140,5 @@ class Executor:
 
     def shape(self, block: Block, i: int) -> Shape:
         assert block.shape is not None, "placement sends only what has a shape"
-        mesh, (tokens, *rest) = self.model.mesh, block.shape(self.batches[i])
-        return tokens // mesh.tp.size if mesh.sequence else tokens, *rest
-
-
-def call(stage: Stage, batch: Batch) -> Tensor:
-    """The wanted tensor on every stage, as if one differentiable module had made it.
-
-    A loss is that of all replicas together. Its backward pass runs the pipeline backwards and
-    reduces the gradients. Those that come from any other result are averaged over replicas, and
-    so should those be that leave through the batch's given tensors.
-    """
-    if stage.mesh.pp.size == stage.mesh.dp.size == 1:
-        return stage.run(batch)
-    return stage.ops.uncompiled(_call_across_ranks)(stage, batch)
-
-
-def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:
-    ops, pp, given = stage.ops, stage.mesh.pp, batch.given
-    batch.given = {name: ops.detach(x, requires_grad=True) for name, x in given.items()}
-    executor = Executor(stage, [batch])
-    executor.run(schedules.forward_only)
-    if batch.targets is not None:
-        result, share = executor.total_loss(), 1.0
-    else:
-        shape = executor.shape(stage.routes(batch)[-1].leaving[0], 0)
-        result = executor.results[0] if executor.is_last else ops.zeros(shape, executor.like)
-        result = ops.cast(result, executor.like) if pp.size > 1 else result  # as under autocast
-        result, share = pp.broadcast(result, pp.size - 1), 1 / stage.mesh.dp.size
-    if not ops.is_recording():
-        return result
-    result = ops.detach(result, requires_grad=True)
-    return ops.apply(_Resume(executor, share), result, *given.values())
-
-
-@dataclass(frozen=True)
-class _Resume:
-    """Hangs the rest of the schedule on a result's backward pass."""
-
-    executor: Executor
-    share: float
-
-    def forward(self, result: Tensor, *given: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return result, ()
-
-    def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        executor, model, mesh = self.executor, self.executor.model, self.executor.model.mesh
-        if executor.result_grad is not None:
-            raise InputError(
-                "with pp or dp above 1 a result takes one backward; call the model again"
-            )
-        executor.result_grad = grad * self.share
-        with gradients.reducing(mesh, model.all_parameters()):
-            executor.run(schedules.backward_only)
-        parts = (gradients.or_zeros(model.ops, x) for x in executor.batches[0].given.values())
-        return grad, *(mesh.pp.all_reduce(part) * mesh.dp.size for part in parts)
+        tokens, *rest = block.shape(self.batches[i])
+        return tokens // self.batches[i].share[1], *rest

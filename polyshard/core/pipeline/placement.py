@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyshard.core.backend import Shape
 from polyshard.core.errors import InputError
@@ -29,6 +29,7 @@ class Block:
     cost: float = 0  # multiply-adds a token
     is_layer: bool = False  # a stage may begin here
     stored_as: str | None = None  # if not as its path
+    reports: tuple[str, ...] = ()  # the names that its module gives to `Batch.report`
 
     @property
     def name(self) -> str:
@@ -40,6 +41,13 @@ class Block:
         return [read for read in self.reads if isinstance(read, str)]
 
 
+class Frozen(NamedTuple):
+    """What a run does not train."""
+
+    parameters: frozenset[str] = frozenset()  # by name
+    blocks: frozenset[str] = frozenset()  # the paths of those in which nothing trains
+
+
 @dataclass(frozen=True)
 class Route:
     """One stage's part in computing one tensor."""
@@ -47,6 +55,11 @@ class Route:
     blocks: list[Block]
     entering: list[Block]  # the earlier ones whose results it, or a later stage, reads
     leaving: list[Block]  # from the last stage, the one that writes the result
+    # The paths, over all stages, of the blocks that train or that read what a trained one wrote.
+    differentiated: frozenset[str]
+
+    def with_gradients(self, blocks: Sequence[Block]) -> list[Block]:
+        return [block for block in blocks if block.path in self.differentiated]
 
 
 class Placement:
@@ -61,7 +74,9 @@ class Placement:
         ranks: int,
         layers: Sequence[int] | None = None,
         chunks: int = 1,
+        frozen: Frozen | None = None,
     ) -> None:
+        self.frozen = frozen or Frozen()
         self.ranks, self.chunks, stages = ranks, chunks, ranks * chunks
         # A unit is a layer with the small blocks before it. What follows the last layer is a
         # unit too, since the output head can outweigh many layers.
@@ -108,7 +123,7 @@ class Placement:
         return self._routes[key]
 
     def _find_routes(self, wanted: str, given: Collection[str]) -> list[Route]:
-        needed, routes = {wanted}, []
+        needed, routes, differentiated = {wanted}, [], self._differentiated()
 
         def writers(stage: int) -> list[Block]:
             latest = {b.writes: b for b in itertools.chain(*self.stages[:stage])}
@@ -120,8 +135,24 @@ class Placement:
                 if block.writes in needed:
                     live.append(block)
                     needed = needed - {block.writes} | set(block.inputs).difference(given)
-            routes.append(Route(live[::-1], writers(stage), leaving))
+            routes.append(Route(live[::-1], writers(stage), leaving, differentiated))
         return routes[::-1]
+
+    def _differentiated(self) -> frozenset[str]:
+        paths, has_gradient = set(), dict[str, bool]()
+        for block in itertools.chain(*self.stages):
+            trains = block.path not in self.frozen.blocks
+            has_gradient[block.writes] = trains or any(map(has_gradient.get, block.inputs))
+            if has_gradient[block.writes]:
+                paths.add(block.path)
+        return frozenset(paths)
+
+    def recomputed(self, recompute: bool | int) -> set[str]:
+        """For activation checkpointing, the paths of all layers, or of each stage's first few."""
+        layers = ([block.path for block in stage if block.is_layer] for stage in self.stages)
+        return {
+            path for each in layers for path in each[: None if recompute is True else recompute]
+        }
 
     def stages_of(self, rank: int) -> list[list[Block]]:
         return self.stages[rank :: self.ranks]

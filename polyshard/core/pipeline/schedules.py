@@ -1,5 +1,6 @@
 """Pipeline schedules: pure functions that order each rank's forward and backward passes.
 
+GPipe and 1F1B leave a bubble of (pp - 1) / micro-batches, which interleaving divides by `chunks`.
 Rank r of n holds stages r, r + n and so on, `chunks` of them. A schedule says nothing of messages:
 `actions` derives those, in an order that cannot deadlock even if every send blocks.
 """

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from polyshard.core.backend import Shape, Tensor
+from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.sharding import Sharding
 from polyshard.core.pipeline.placement import Block, Placement, Route
 
 
@@ -29,31 +30,40 @@ class Stage(Module):
         # A group for each link: on Paddle, a chain of sends within one group hangs.
         size = mesh.pp.size
         links = range(size if placement.chunks > 1 else size - 1)
-        self._links = [mesh.group("pp", sorted((i, (i + 1) % size))) for i in links]
+        self._links = [mesh.group("pp", positions=sorted((i, (i + 1) % size))) for i in links]
         for holders in placement.holders.values():
             if len(holders) > 1:
-                mesh.group("pp", holders)
+                mesh.group("pp", positions=holders)
 
+        self.bound: dict[str, Sharding] = {}  # by each parameter's name, which is fixed here
         weights: dict[str, Tensor] = {}
-        buffers: list[dict[tuple[Shape, int], Tensor]] = [{}, {}, {}]
+        buffers: list[dict[Hashable, Tensor]] = [{}, {}, {}]
         for block, turn in zip(self.blocks, buffer_turns(self.blocks), strict=True):
-            module = block.build(mesh.but(fills_layers=False))
-            if mesh.zero == 3:
+            module = block.build(replace(mesh, layer_numbers=None))
+            self._bind(block, module)
+            if mesh.layout.zero == 3:
                 self._share_buffers(module, buffers[turn])
             elif "weight" in module.shardings:
                 module.weight = weights.setdefault(block.name, module.weight)
             self._attach(block.path, module)
-            for path, part in walk(self.ops, module, block.path):
-                if isinstance(part, Dropout):
-                    part.site = path
 
-    def _share_buffers(self, module: Module, buffers: dict[tuple[Shape, int], Tensor]) -> None:
-        """The nth parameter of a shape is one tensor in all blocks that use these `buffers`."""
-        seen: Counter[Shape] = Counter()
-        for _, part in walk(self.ops, module, ""):
+    def _bind(self, block: Block, module: Module) -> None:
+        """Name the block's layers and parameters, and freeze those that do not train."""
+        for path, part in walk(self.ops, module, ""):
+            part.bound_path = block.path + path
             for leaf, sharding in part.shardings.items():
-                seen[shape := sharding.local_shape(self.mesh.tp.rank)] += 1
-                setattr(part, leaf, buffers.setdefault((shape, seen[shape]), getattr(part, leaf)))
+                self.bound[name := f"{block.name}{path}.{leaf}"] = sharding
+                if name in self.placement.frozen.parameters:
+                    self.ops.freeze(getattr(part, leaf))
+
+    def _share_buffers(self, module: Module, buffers: dict[Hashable, Tensor]) -> None:
+        """The nth parameter of a kind is one tensor in all blocks that use these `buffers`."""
+        seen: Counter[Hashable] = Counter()
+        for _, part in walk(self.ops, module, ""):
+            for leaf in part.shardings:
+                tensor = getattr(part, leaf)
+                seen[kind := (tuple(tensor.shape), self.ops.requires_grad(tensor))] += 1
+                setattr(part, leaf, buffers.setdefault((kind, seen[kind]), tensor))
 
     def link(self, direction: int) -> Group:
         """To the next rank of the pipeline, or with -1 to the previous one."""
@@ -63,11 +73,14 @@ class Stage(Module):
         return self.placement.routes(batch.wanted, batch.given)
 
     def run(self, batch: Batch) -> Tensor:
-        """The wanted tensor, where this is the only stage."""
+        """The wanted tensor, where this is the only stage. A loss includes auxiliary losses."""
         tensors = {"batch": batch, **batch.given}
         for block in self.ops.uncompiled(self._begin)(batch):
             tensors[block.writes] = self.run_block(block, batch, tensors)
-        return tensors[batch.wanted]
+        result = tensors[batch.wanted]
+        for report in batch.reports if batch.targets is not None else ():
+            result = result + report.value * report.weight
+        return result
 
     def _begin(self, batch: Batch) -> list[Block]:
         batch.stage(self.ops, self.some_weight())
@@ -78,16 +91,26 @@ class Stage(Module):
         return self.module_of(block)(*inputs)
 
     def declared(self, blocks: Sequence[Block] | None = None) -> list[Parameter]:
-        """Every parameter once, under its logical name."""
+        """Every parameter that the model was built with, once, under its bound name."""
         found: dict[str, Parameter] = {}
         for block in blocks or self.blocks:
             holders = self.placement.holders[block.name]
             stages = holders if len(holders) > 1 else ()
-            for path, module in walk(self.ops, self.module_of(block), block.name):
+            for path, module in self._unwrapped(self.module_of(block), block.path):
                 for leaf, sharding in module.shardings.items():
-                    name, tensor = f"{path}.{leaf}", getattr(module, leaf)
-                    found.setdefault(name, Parameter(self.mesh, name, tensor, sharding, stages))
+                    name = f"{block.name}{path.removeprefix(block.path)}.{leaf}"
+                    if name in self.bound and name not in found:
+                        trains = self.ops.requires_grad(tensor := getattr(module, leaf))
+                        found[name] = Parameter(self.mesh, name, tensor, sharding, stages, trains)
         return list(found.values())
+
+    def _unwrapped(self, module: Any, path: str) -> Iterator[tuple[str, Module]]:
+        """Like `walk`, but a layer that a user has wrapped keeps the path that it was built at."""
+        inside = (part for _, part in walk(self.ops, module, "") if part.bound_path == path)
+        if isinstance(module := next(inside, module), Module):
+            yield path, module
+        for name, child in self.ops.children(module):
+            yield from self._unwrapped(child, f"{path}.{name}")
 
     def all_parameters(self) -> list[Parameter]:
         return with_added(self.mesh, self, self.declared())

@@ -1,87 +1,108 @@
-"""Backpropagation between blocks. Each block has an autograd graph of its own.
+"""Backpropagation between blocks, and activation checkpointing.
 
-Stepping through them is what lets weights be fetched, activations recomputed and gradients sent
-off a block at a time, without any framework's hooks.
+Each block has an autograd graph of its own. Stepping through them lets weights be all-gathered,
+activations recomputed and gradients reduced a block at a time, without any framework's hooks.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.batch import Batch
-from polyshard.core.pipeline.placement import Block
+from polyshard.core.nn.batch import Batch, Report
+from polyshard.core.pipeline.placement import Block, Route
 from polyshard.core.pipeline.stage import Stage
 
 
 class BlockHooks:
-    """Looks after parameters while blocks run. This one leaves them to the framework."""
+    """Called around each block's passes. Which calls are made never depends on the data."""
 
-    loss_scale = 1.0
+    def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
+        """Before a forward or a backward pass, with the blocks whose passes follow it."""
 
-    def provide(self, block: Block, upcoming: Iterable[Block]) -> None:
-        """Called before each of its passes, with the blocks that are to follow it."""
-
-    def collect(self, block: Block) -> None:
-        """Called after each of its backward passes."""
-
-    def recomputes(self, block: Block) -> bool:
-        return False
+    def after_backward(self, block: Block) -> None:
+        """Once the block's parameters have this micro-batch's gradients."""
 
     def observe(self, what: str, block: Block, batch: Batch, x: Tensor) -> None:
-        """Called with its "output", and the "input gradient" of the tensor that it rewrites."""
+        """With the block's "output", and the "input gradient" of the tensor that it rewrites."""
+
+
+class _Entry(NamedTuple):
+    block: Block
+    inputs: dict[str, Any]
+    results: tuple[Tensor, list[Report]] | None  # None if they are to be recomputed
 
 
 class Tape:
-    """One micro-batch's way through some blocks."""
+    """One micro-batch's way through one stage. Blocks in `recomputed` keep only their inputs."""
 
-    def __init__(self, stage: Stage, batch: Batch, hooks: BlockHooks) -> None:
-        self.stage, self.batch, self.hooks = stage, batch, hooks
-        self.entries: list[tuple[Block, dict[str, Any], Tensor | None]] = []
+    def __init__(
+        self, stage: Stage, batch: Batch, hooks: BlockHooks, recomputed: Collection[str]
+    ) -> None:
+        self.stage, self.batch, self.hooks, self.recomputed = stage, batch, hooks, recomputed
+        self.entries: list[_Entry] = []
+        self.reports: list[Report] = []  # detached, and of the first forward pass only
 
-    def forward(self, blocks: Sequence[Block], received: Mapping[str, Tensor]) -> dict[str, Any]:
-        """The named tensors after `blocks`."""
+    def forward(self, route: Route, received: Mapping[str, Tensor]) -> dict[str, Any]:
+        """The named tensors after the route's blocks."""
         ops, batch = self.stage.ops, self.batch
         is_recording, tensors = ops.is_recording(), {"batch": batch, **batch.given, **received}
-        needs_grad = set(received)
-        for i, block in enumerate(blocks):
-            self.hooks.provide(block, blocks[i + 1 :])
-            if not is_recording:
-                tensors[block.writes] = self.stage.run_block(block, batch, tensors)
-                continue
+        needs_grad = {block.writes for block in route.with_gradients(route.entering)}
+        for i, block in enumerate(route.blocks):
+            self.hooks.before_pass(block, route.blocks[i + 1 :])
+            has_backward = is_recording and block.path in route.differentiated
             inputs = {name: tensors[name] for name in block.inputs}
-            for name in needs_grad & inputs.keys():
+            for name in needs_grad & inputs.keys() if has_backward else ():
                 inputs[name] = ops.detach(inputs[name], requires_grad=True)
-            later = self.hooks.recomputes(block)
+            later = has_backward and block.path in self.recomputed
             with ops.no_grad() if later else nullcontext():
-                output = tensors[block.writes] = self.stage.run_block(block, batch, inputs)
-            self.hooks.observe("output", block, batch, output)
+                output, reports = self._run(block, inputs)
+            tensors[block.writes] = output
+            self.reports += [each._replace(value=ops.detach(each.value)) for each in reports]
+            if is_recording:
+                self.hooks.observe("output", block, batch, output)
             needs_grad.discard(block.writes)
-            if later or (not isinstance(output, tuple) and ops.requires_grad(output)):
-                needs_grad.add(block.writes)
-                self.entries.append((block, inputs, None if later else output))
+            if has_backward and not isinstance(output, tuple):
+                if later or ops.requires_grad(output):
+                    needs_grad.add(block.writes)
+                elif not reports:  # it stays on the tape for the hooks alone
+                    inputs, output = {}, None
+                self.entries.append(_Entry(block, inputs, None if later else (output, reports)))
         return tensors
 
-    def backward(self, grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        """From the gradients of the last named tensors to those of the first, in place."""
+    def backward(self, grads: dict[str, Tensor], loss_grad: Tensor | None) -> dict[str, Tensor]:
+        """From the gradients of the last named tensors to those of the first, in place.
+
+        Auxiliary losses start from `loss_grad`, which is None if the result is not a loss.
+        """
         ops = self.stage.ops
         while self.entries:
-            block, inputs, output = self.entries.pop()
-            if (grad := grads.pop(block.writes, None)) is None:
-                continue
-            self.hooks.provide(block, (entry[0] for entry in reversed(self.entries)))
-            if output is None:
-                output = self.stage.run_block(block, self.batch, inputs)
-            if not any(output is x for x in inputs.values()):  # as that of an idle dropout is
-                ops.backward([output], [grad])
-            self.hooks.collect(block)
+            block, inputs, results = self.entries.pop()
+            self.hooks.before_pass(block, (entry.block for entry in reversed(self.entries)))
+            output, reports = results or self._run(block, inputs)
+            grad = grads.pop(block.writes, None)
+            is_idle = any(output is x for x in inputs.values())  # as a dropout of 0 is
+            roots = [] if grad is None or output is None or is_idle else [(output, grad)]
+            for report in reports:
+                if report.weight and loss_grad is not None:
+                    roots.append((report.value, ops.cast(loss_grad * report.weight, report.value)))
+            if roots := [root for root in roots if ops.requires_grad(root[0])]:
+                ops.backward(*zip(*roots, strict=True))
+            self.hooks.after_backward(block)
             for name, x in inputs.items():
                 if name == "batch" or name in self.batch.given or isinstance(x, tuple):
                     continue
-                if (part := grad if output is x else ops.grad(x)) is not None:
+                parts = grad if output is x else None, ops.grad(x)
+                for part in (part for part in parts if part is not None):
                     grads[name] = grads[name] + part if name in grads else part
-                    if name == block.writes:
-                        self.hooks.observe("input gradient", block, self.batch, part)
+                if name == block.writes and name in grads:
+                    self.hooks.observe("input gradient", block, self.batch, grads[name])
         return grads
+
+    def _run(self, block: Block, inputs: Mapping[str, Any]) -> tuple[Tensor, list[Report]]:
+        output = self.stage.run_block(block, self.batch, inputs)
+        reports = self.batch.reports.copy()
+        self.batch.reports.clear()
+        return output, reports

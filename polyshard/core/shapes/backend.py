@@ -1,250 +1,237 @@
-"""A backend whose tensors are only shapes. Running a block on it shows what the block costs."""
+"""The contract on tensors that are only shapes.
+
+Building a model on it checks a layout, and shows what any rank would hold, before a process starts.
+Running a block on it shows the memory and the traffic that the block costs.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
+import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
 import numpy as np
 
+from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call
-from polyshard.core.attention.kernel import Kernel, Needs
-from polyshard.core.backend import Array, Backend, Function, Shape
+from polyshard.core.attention.kernel import Kernel
+from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
+from polyshard.core.base.dropout_masks import Keys
 from polyshard.core.base.kernels import Softmax
-from polyshard.core.group import Group, Solo
+from polyshard.core.group import Group
 from polyshard.core.job import Job
-from polyshard.core.shapes.mesh import Blueprint
-
-ITEM_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2}
-
-
-@dataclass
-class Ledger:
-    live: int = 0  # bytes of all tensors
-    peak: int = 0
-    saved: list[Sketch] = field(default_factory=list)  # what autograd would keep alive
-    sent: float = 0  # bytes
+from polyshard.core.parallel.layout import Layout
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.shapes.group import ShapeGroup
+from polyshard.core.shapes.tensor import Ledger, Node, ShapeTensor, Storage
 
 
-class Sketch:
-    def __init__(self, ops: Sketcher, shape: Sequence[int], dtype: int, base: Any = None) -> None:
-        """`dtype` is the size of an item. With a `base` it is a view, and takes no memory."""
-        self.ops, self.shape, self.dtype, self.base = ops, tuple(map(int, shape)), dtype, base
-        self.ndim, self.nbytes = len(shape), math.prod(self.shape) * dtype
-        if base is None:
-            ops.ledger.live += self.nbytes
-            ops.ledger.peak = max(ops.ledger.peak, ops.ledger.live)
-
-    def __del__(self) -> None:
-        if self.base is None:
-            self.ops.ledger.live -= self.nbytes
-
-    def like(self, shape: Sequence[int] | None = None, *, view: bool = False) -> Sketch:
-        return Sketch(
-            self.ops, self.shape if shape is None else shape, self.dtype, self if view else None
-        )
-
-    def reshape(self, shape: Sequence[int]) -> Sketch:
-        rest = math.prod(self.shape) // abs(math.prod(shape))
-        return self.like([rest if size == -1 else size for size in shape], view=True)
-
-    def __getitem__(self, index: Any) -> Sketch:
-        return self.like(np.broadcast_to(False, self.shape)[index].shape, view=True)
-
-    def __add__(self, other: Any) -> Sketch:
-        return self.like(np.broadcast_shapes(self.shape, getattr(other, "shape", ())))
-
-    def __iadd__(self, other: Any) -> Sketch:
-        return self
-
-    def __mul__(self, other: Any) -> Sketch:
-        if isinstance(other, Sketch):
-            self.ops.save(self, other)
-        return self.__add__(other)
-
-    def __neg__(self) -> Sketch:
-        return self.like()
-
-    __radd__ = __sub__ = __rsub__ = __ge__ = __gt__ = __le__ = __lt__ = __add__
-    __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __mul__
+def shape_mesh(
+    layout: Layout | None = None, rank: int = 0, device: str = "cuda", is_fused: bool = False
+) -> Mesh:
+    layout = layout or Layout()
+    return Mesh.of(ShapeBackend(Job(rank, layout.size), device, is_fused), layout)
 
 
-class Sketcher(Blueprint):
-    linear, rms_norm, rope = Backend.linear, Backend.rms_norm, Backend.rope
-    constant, accumulate = Backend.constant, Backend.accumulate
-    is_plain = False
+class ShapeModule:
+    training = True
 
-    class Module:
-        training = True
+    def __call__(self: Any, *inputs: Any, **named: Any) -> Any:
+        return self.forward(*inputs, **named)
 
-        def __call__(self, *inputs: Any) -> Any:
-            return cast(Any, self).forward(*inputs)
+    def named_children(self) -> list[tuple[str, ShapeModule]]:
+        return [item for item in vars(self).items() if isinstance(item[1], ShapeModule)]
 
-    def __init__(self, job: Job, on_gpu: bool, is_fused: bool) -> None:
-        super().__init__(job)
-        self.is_fused = is_fused
-        self.on_gpu, self.ledger, self.recording = on_gpu, Ledger(), True
-        self.backward_passes: list[tuple[Function, Sketch, Sequence[Sketch]]] = []
-        self.gelu = self.gelu_tanh = self.relu = self.silu = self.exp = self._unary
-        self.log = self.rsqrt = self.softmax = self._unary
+    def named_parameters(self) -> Iterator[tuple[str, ShapeTensor]]:
+        yield from (item for item in vars(self).items() if isinstance(item[1], ShapeTensor))
+        for prefix, child in self.named_children():
+            yield from ((f"{prefix}.{name}", x) for name, x in child.named_parameters())
 
-    def save(self, *xs: Sketch) -> None:
-        if self.recording:
-            self.ledger.saved += xs
+    def eval(self) -> None:
+        self.training = False
+        for _, child in self.named_children():
+            child.eval()
+
+
+class ShapeBackend(Backend):
+    """Parameters and their gradients take no memory in its ledger, and every value reads as 1."""
+
+    name = "shapes"
+    Module = ShapeModule
+
+    def __init__(self, job: Job, device: str, is_fused: bool = False) -> None:
+        super().__init__(job, device)
+        self.is_fused, self.ledger = is_fused, Ledger()
+
+    def version(self) -> str:
+        return "1"
+
+    def gpus(self) -> list[str]:
+        return ["shapes"]
+
+    def precisions(self) -> list[str]:
+        return list(DTYPES)
 
     def new_group(self, ranks: Sequence[int]) -> Group:
-        return _Counting(cast(Backend, self), ranks)
+        return ShapeGroup(self, ranks)
 
-    def attention_kernels(self) -> Sequence[Kernel]:
-        return (_Fused(cast(Backend, self)),)
+    def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
+        x = ShapeTensor(self.ledger, shape, DTYPES[precision], Storage(self.ledger, 0))
+        return self.detach(x, requires_grad=True)
 
-    def parameter(self, shape: Shape, precision: str) -> Any:
-        return Sketch(self, shape, ITEM_SIZES[precision], base=self)
+    def freeze(self, parameter: Tensor) -> None:
+        parameter.node = None
 
-    def uncompiled(self, function: Any) -> Any:
-        return function
+    # Autograd
 
-    def apply(self, function: Function, *inputs: Sketch) -> Sketch:
-        self.recording = False
-        output, saved = function.forward(*inputs)
-        self.recording = True
-        self.save(*saved)
-        self.backward_passes.append(
-            (function, Sketch(self, output.shape, output.dtype, self), saved)
-        )
-        return cast(Sketch, output)
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        with self.no_grad():
+            output, saved = function.forward(*inputs)
+        return output.detached().made_from(*inputs, saved=saved, function=function)
+
+    def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        """Only hand-written gradients run. The framework's own are taken to need no temporaries."""
+        pending, seen = [x.node for x in outputs], set()
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                pending += node.parents
+                node.is_reached = not node.parents
+                if node.function:
+                    node.function.backward(node.grad, *node.saved)
+
+    @contextmanager
+    def no_grad(self) -> Iterator[None]:
+        before, self.ledger.is_recording = self.ledger.is_recording, False
+        try:
+            yield
+        finally:
+            self.ledger.is_recording = before
 
     def is_recording(self) -> bool:
-        return True
+        return self.ledger.is_recording
 
-    def requires_grad(self, x: Sketch) -> bool:
-        return True
-
-    def detach(self, x: Sketch) -> Sketch:
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor:
+        x = x.detached()
+        x.node = Node(x.weightless()) if requires_grad else None
         return x
 
-    def host(self, x: Array) -> Array:
-        return x
+    def requires_grad(self, x: Tensor) -> bool:
+        return x.node is not None
 
-    def tensor(self, values: Array, like: Sketch) -> Sketch:
-        return Sketch(
-            self, values.shape, like.dtype if values.dtype.kind == "f" else values.itemsize
+    def grad(self, x: Tensor) -> Tensor | None:
+        return x.node.grad if x.node and x.node.is_reached else None
+
+    def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
+        if x.node:
+            x.node.is_reached = grad is not None
+
+    # Tensors
+
+    def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        return ShapeTensor(
+            self.ledger,
+            values.shape,
+            like.dtype if like and values.dtype.kind == "f" else values.dtype,
         )
 
-    def tensors(self, arrays: Sequence[Array], like: Sketch) -> list[Sketch]:
-        return [self.tensor(array, like) for array in arrays]
+    def numpy(self, x: Tensor) -> Array:
+        return np.ones(x.shape, self.widen(x).dtype)
 
-    def arange(self, count: int, like: Sketch) -> Sketch:
-        return Sketch(self, [count], 8)
+    def overwrite(self, x: Tensor, values: Tensor) -> None:
+        if x.shape != values.shape:
+            raise ValueError(f"cannot write {values.shape} over {x.shape}")
 
-    def zeros(self, shape: Sequence[int], like: Sketch) -> Sketch:
-        return like.like(shape)
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return like.new(shape)
 
-    def cast(self, x: Sketch, like: Sketch) -> Sketch:
-        return x if x.dtype == like.dtype else like.like(x.shape)
+    def cast(self, x: Tensor, like: Tensor) -> Tensor:
+        return x if x.dtype == like.dtype else like.new(x.shape).made_from(x)
 
-    def widen(self, x: Sketch) -> Sketch:
-        return x if x.dtype == 4 else Sketch(self, x.shape, 4)
+    def widen(self, x: Tensor) -> Tensor:
+        return x.new(dtype=np.float32).made_from(x) if x.dtype.itemsize == 2 else x
 
-    def concat(self, xs: Sequence[Sketch], dim: int) -> Sketch:
-        return xs[0].like(_resized(xs[0], dim, sum(x.shape[dim] for x in xs)))
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor:
+        return xs[0].new(_resized(xs[0], dim, sum(x.shape[dim] for x in xs))).made_from(*xs)
 
-    def split(self, x: Sketch, sizes: Sequence[int], dim: int) -> list[Sketch]:
-        return [x.like(_resized(x, dim, size), view=True) for size in sizes]
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        return [x.view(_resized(x, dim, size)) for size in sizes]
 
-    def permute(self, x: Sketch, dims: Sequence[int]) -> Sketch:
-        return x.like([x.shape[dim] for dim in dims], view=True)
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        return x.view([x.shape[dim] for dim in dims])
 
-    def take_rows(self, x: Sketch, index: Sketch) -> Sketch:
-        return x.like([*index.shape, *x.shape[1:]])
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        return x.new([*index.shape, *x.shape[1:]]).made_from(x)
 
-    def put_rows(self, x: Sketch, index: Sketch, rows: Sketch) -> Sketch:
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return x
 
-    def sum(self, x: Sketch, dim: int) -> Sketch:
-        return x.like(_resized(x, dim, 1))
+    def sum(self, x: Tensor, dim: int) -> Tensor:
+        return x.new(_resized(x, dim, 1)).made_from(x)
 
     max = sum
 
-    def matmul(self, a: Sketch, b: Sketch, *, ta: bool = False, tb: bool = False) -> Sketch:
-        self.save(a, b)
-        rows = [*a.shape[:-2], a.shape[-1]] if ta else a.shape[:-1]
-        return a.like([*rows, b.shape[-2 if tb else -1]])
+    def exp(self, x: Tensor) -> Tensor:
+        return x.new().made_from(x, saved=[x])
 
-    def add_outer(self, total: Sketch, a: Sketch, b: Sketch) -> Sketch:
+    log = rsqrt = softmax = relu = silu = gelu = gelu_tanh = exp
+
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        rows = [*a.shape[:-2], a.shape[-1]] if ta else a.shape[:-1]
+        saved = [x for x, other in ((a, b), (b, a)) if other.node]  # so none for a frozen weight
+        return a.new([*rows, b.shape[-2 if tb else -1]]).made_from(a, b, saved=saved)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return x.new().made_from(x, weight, bias, saved=[x])
+
+    def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
+        return self.exp(x)
+
+    # Kernels that need fewer temporaries than their plain forms: everywhere, or if `is_fused`
+
+    def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return total
 
-    def sum_outer(self, total: Sketch | None, a: Sketch, b: Sketch) -> Any:
+    def swiglu(self, x: Tensor) -> Tensor:
+        return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])
+
+    def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         if not self.is_fused:
-            return Backend.sum_outer(cast(Backend, self), total, a, b)
-        return total or Sketch(self, [a.shape[1], b.shape[1]], 4)
+            return super().sum_outer(total, a, b)
+        return total or a.new([a.shape[1], b.shape[1]], np.float32)
 
-    def scale(self, x: Sketch, factor: Sketch, like: Sketch) -> Any:
-        if self.is_fused:
-            return like.like(x.shape)
-        return Backend.scale(cast(Backend, self), x, factor, like)
+    def scale(self, x: Tensor, factor: Tensor, like: Tensor) -> Tensor:
+        return like.new(x.shape) if self.is_fused else super().scale(x, factor, like)
 
-    def dropout_mask(self, *arguments: Any) -> Any:
-        return (
-            Sketch.like if self.is_fused else Backend.dropout_mask(cast(Backend, self), *arguments)
-        )
-
-    def cross_entropy(self, logits: Sketch, targets: Sketch, softmax: Softmax, wanted: bool) -> Any:
+    def dropout_mask(self, keys: Keys, p: float, like: Tensor) -> Callable[[Tensor], Tensor]:
         if not self.is_fused:
-            return Backend.cross_entropy(cast(Backend, self), logits, targets, softmax, wanted)
-        losses = Sketch(self, [logits.shape[0], 1], 4)
-        return softmax.combine(losses, losses)[0] if softmax.combine else losses, logits.like()
+            return super().dropout_mask(keys, p, like)
+        return lambda x: x.new().made_from(x)
 
-    def layer_norm(self, x: Sketch, *rest: Any) -> Sketch:
-        return self._unary(x)
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if not self.is_fused:
+            return super().cross_entropy(logits, targets, softmax, with_gradient)
+        losses = logits.new([logits.shape[0], 1], np.float32)
+        losses = softmax.combine(losses, losses)[0] if softmax.combine else losses
+        return losses, logits.new() if with_gradient else None
 
-    dropout = layer_norm
-
-    def swiglu(self, x: Sketch) -> Sketch:
-        self.save(x)
-        return x.like(_resized(x, -1, x.shape[-1] // 2))
-
-    def _unary(self, x: Sketch) -> Sketch:
-        self.save(x)
-        return x.like()
+    def attention_kernels(self) -> Sequence[Kernel]:
+        return (_Attention(self),)
 
 
-def _resized(x: Sketch, dim: int, size: int) -> list[int]:
+def _resized(x: ShapeTensor, dim: int, size: int) -> list[int]:
     return [size if i == dim % x.ndim else old for i, old in enumerate(x.shape)]
 
 
-class _Fused(Kernel):
+class _Attention(Kernel):
     """Like every real kernel, it keeps its inputs and its output, and no scores."""
 
-    name = "sketch"
+    name = "shapes"
+    features = Blockwise.features
 
-    def limits(self, needs: Needs) -> dict[str, bool]:
-        return {}
-
-    def __call__(self, call: Call) -> Sketch:
-        cast(Sketcher, self.ops).save(call.q, call.k, call.v, out := call.q.like())
-        return cast(Sketch, out)
-
-
-def ring(ranks: int) -> float:
-    """The share of a whole tensor that each rank sends in a ring's gather or scatter."""
-    return (ranks - 1) / ranks
-
-
-class _Counting(Solo):
-    def _count(self, nbytes: float) -> None:
-        cast(Sketcher, self.backend).ledger.sent += nbytes * ring(self.size)
-
-    def all_reduce(self, x: Sketch) -> Sketch:
-        self._count(2 * x.nbytes)
-        return x
-
-    def all_gather(self, x: Sketch) -> Sketch:
-        self._count(self.size * x.nbytes)
-        return x.like([self.size, *x.shape])
-
-    def begin_reduce_scatter(self, x: Sketch) -> Any:
-        self._count(x.nbytes)
-        return lambda: x.like(x.shape[1:])
+    def __call__(self, call: Call) -> Tensor:
+        inputs, out = (call.q, call.k, call.v), call.q.new()
+        return out.made_from(*inputs, call.bias, saved=[*inputs, out])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import PositiveInt
 
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.backend import Tensor
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
@@ -51,11 +51,8 @@ class Seq2SeqSpec(EncoderDecoderSpec):
                 return SinusoidalPositions(mesh, self.width)
             return LearnedPositions(mesh, self.positions, self.width, 0.5**0.5)  # a sinusoid's
 
-        def position_ids(batch: Batch) -> Array:
-            return half.tokens(batch).position_ids
-
         return [
-            half.block("embed_positions", positions, half.stream, position_ids),
+            half.block("embed_positions", positions, half.stream, half.tokens),
             half.dropout("dropout", self.dropout_rate),
         ]
 

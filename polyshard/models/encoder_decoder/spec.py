@@ -142,7 +142,7 @@ class EncoderDecoderSpec(Spec):
         """The rows of the encoder's output."""
         if self.hidden_steps is None:
             return source(batch)
-        return Batch([Sample.blank(s.number, self.hidden_steps) for s in batch.samples], batch.step)
+        return batch.beside([Sample.blank(s.number, self.hidden_steps) for s in batch.samples])
 
     def attention_work(self, batch: Batch) -> float:
         memory, causal = self.memory(batch), self.decoder_mask_type == "causal"

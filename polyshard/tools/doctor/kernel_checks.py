@@ -119,7 +119,7 @@ def _attention(kernel: Kernel, sequences: Sequences, new: Inputs) -> Sequence[Te
         make, keys = new, len(sequences.slots) * sequences.capacity
     q, k, v = make(sum(sequences.queries), 4, 64), make(keys, 2, 64), make(keys, 2, 64)
     call = Call(q, k, v, sequences, 0.3)
-    if any(kernel.limits(Needs.of(kernel.ops, call)).values()):
+    if kernel.refusal(Needs.of(kernel.ops, call)):
         return []
     return new.with_gradients(kernel(call))
 

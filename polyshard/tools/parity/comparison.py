@@ -15,7 +15,7 @@ from rich.table import Table
 
 from polyshard.console import log
 from polyshard.core.errors import InputError
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
@@ -122,8 +122,8 @@ def compare(
                 with_dropout=with_dropout,
                 by_transformers=target.is_transformers,
             )
-            degrees = target.config.parallel.degrees
-            launcher.launch_module(recording.__name__, job, degrees, python=target.python)
+            layout = target.config.parallel.layout
+            launcher.launch_module(recording.__name__, job, layout, python=target.python)
         differences = {
             name: [d for step in range(1, steps + 1) for d in _step(spec, folders[0], folder, step)]
             for name, folder in zip(names[1:], folders[1:], strict=True)
@@ -133,7 +133,7 @@ def compare(
 
 def _step(spec: Spec, first: Path, second: Path, step: int) -> Iterator[Difference]:
     """Forward through the blocks and back again: a fault shows first where it is."""
-    model, ours, theirs = build_empty(spec, blueprint()), Trace(first, step), Trace(second, step)
+    model, ours, theirs = build_empty(spec, shape_mesh()), Trace(first, step), Trace(second, step)
 
     def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
         keys = [(what, name) for name in dict.fromkeys(names)]

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.registry import discover, find_backend
-from polyshard.core.shapes.mesh import blueprint
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.training.config import ParallelConfig, RunConfig, read_config, refuse_layout
 from polyshard.training.run import arranged, describe_model
 
@@ -60,7 +60,7 @@ class Target:
 
     def _check(self) -> None:
         spec, parallel = describe_model(self.config)[0], self.config.parallel
-        arranged(spec, blueprint(parallel.degrees), parallel)
+        arranged(spec, shape_mesh(parallel.layout), parallel)
         if self.is_transformers:
             spec.huggingface_config()
         if self.python == sys.executable:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from polyshard.core.backend import Backend
-from polyshard.core.job import Job
-from polyshard.core.nn.batch import Batch, Sample, Step, micro_batches
-from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.nn.objectives import NextToken
+from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
-from polyshard.core.shapes.backend import Sketch, Sketcher
+from polyshard.core.pipeline.micro_batches import LocalBatch
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
+from polyshard.models.freezing import find_frozen
 from polyshard.training.config import TrainConfig
 
 
@@ -31,8 +32,8 @@ class Cost:
     sent_backward: float
 
     @functools.cached_property
-    def size(self) -> int:
-        return sum(p.size for p in self.parameters)
+    def trainable_size(self) -> int:
+        return sum(p.size for p in self.parameters if p.trainable)
 
 
 class Workload:
@@ -43,7 +44,8 @@ class Workload:
     ) -> None:
         self.spec, self.train, self.length = spec, train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
-        self.blocks = spec.blocks()
+        self.blocks, self.frozen = spec.blocks(), find_frozen(spec, train.freeze)
+        self.optimizer = train.make_optimizer()
         blank = Sample.blank(0, length)
         source = spec.source(0, blank.input_ids)
         self.sample = replace(blank, targets=np.zeros(length, np.int64), source=source)
@@ -51,24 +53,22 @@ class Workload:
         self.costs = functools.cache(self._costs)
 
     def _costs(self, tp: int, sequence: bool, samples: int) -> dict[str, Cost]:
-        ops = Sketcher(Job(size=tp), self.on_gpu, self.is_fused)
-        mesh = Mesh(cast(Backend, ops), {"tp": tp, "pp": 1, "dp": 1})
-        model = build_empty(self.spec, mesh.but(precision=self.train.precision, sequence=sequence))
-        step = Step(dropout=self.train.dropout)
-        (batch,) = micro_batches(model.mesh, [self.sample] * samples, samples, step)
-        ledger, costs, outputs = ops.ledger, {}, []
+        layout, device = Layout(tp=tp, sequence=sequence), "cuda" if self.on_gpu else "cpu"
+        mesh = replace(shape_mesh(layout, 0, device, self.is_fused), precision=self.train.precision)
+        model, ops = build_empty(self.spec, mesh, frozen=self.frozen), mesh.backend
+        step = Step(objective=NextToken(self.train.label_smoothing), dropout=self.train.dropout)
+        (batch,) = LocalBatch(mesh, [self.sample] * samples).micro_batches(samples, step)
+        ledger, costs, outputs = model.some_weight().ledger, {}, []
         tensors: dict[str, Any] = {"batch": batch}
         for block in model.blocks:
-            before = ledger.peak = ledger.live
-            ledger.sent, ops.backward_passes, ops.recording = 0, [], True
+            before, ledger.peak, ledger.sent = ledger.live, ledger.live, 0
             outputs.append(output := model.run_block(block, batch, tensors))
-            tensors[block.writes] = output
-            kept, forward, ledger.sent, ops.recording = ledger.live - before, ledger.sent, 0, False
-            for function, grad, saved in ops.backward_passes:
-                function.backward(grad, *saved)
-            size = output.nbytes if isinstance(output, Sketch) else 0
-            passing = ledger.peak - before - kept
-            costs[block.path] = Cost(
-                model.declared([block]), size, kept, passing, forward, ledger.sent
-            )
+            kept, forward, ledger.sent, size = ledger.live - before, ledger.sent, 0, 0
+            if not isinstance(output, tuple):
+                if has_backward := ops.requires_grad(output):
+                    ops.backward([output], [output])
+                size, output = output.nbytes, ops.detach(output, requires_grad=has_backward)
+            tensors[block.writes], passing = output, ledger.peak - before - kept
+            parameters = model.declared([block])
+            costs[block.path] = Cost(parameters, size, kept, passing, forward, ledger.sent)
         return costs

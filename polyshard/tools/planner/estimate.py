@@ -10,15 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from polyshard.core.backend import Shape
+import numpy as np
+
+from polyshard.core.backend import DTYPES, Shape
 from polyshard.core.parallel import buckets
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.schedules import SCHEDULES, Kind, Pipeline, Schedule, timeline
 from polyshard.core.pipeline.stage import buffer_turns
-from polyshard.core.shapes.backend import ITEM_SIZES, ring
+from polyshard.core.shapes.group import ring
 from polyshard.tools.planner.costs import Cost, Workload
 from polyshard.training.config import ParallelConfig
-from polyshard.training.trainer import recomputed
 
 # Only the order of the list rests on these: a device's FLOP/s for each size of item, and bytes a
 # second within a host and between hosts.
@@ -48,14 +49,19 @@ class Traffic:
 
 @dataclass(frozen=True)
 class _Holding:
-    """Counts of one rank's parameter values. All but the first two are of its replica's share."""
+    """Counts of one rank's parameter values. A "slice" is what ZeRO leaves to this replica."""
 
     whole: int
-    buffers: int  # that its blocks take turns in, at level 3
-    share: int
-    used: int  # a tied one counted for each block that uses it
-    copied: int  # on every tensor-parallel rank
-    tied: float  # times the part of it that a ring over its holders sends
+    buffers: int  # that its blocks take turns in, at ZeRO-3
+    frozen_slices: int
+    gathered_slices: int  # at ZeRO-3, for a micro-batch: once for each pass of each block
+    # The others count trainable values only.
+    trainable: int
+    slices: int
+    state: int  # the optimizer's
+    used_slices: int  # a tied one counted for each block that uses it
+    copied_slices: int  # on every tensor-parallel rank
+    tied_slices: float  # times the part of it that a ring over its holders sends
 
 
 @functools.cache
@@ -64,26 +70,32 @@ def _holding(
 ) -> _Holding:
     costs, blocks = work.costs(tp, sequence, 1), list(itertools.chain(*placement.stages_of(rank)))
     uses = [
-        (p, math.prod(buckets.share_shape(p.shape, replicas)), len(placement.holders[block.name]))
+        (p, math.prod(buckets.share_shape(p.shape, replicas)), block)
         for block in blocks
         for p in costs[block.path].parameters
     ]
     held = {use[0].name: use for use in uses}.values()
-    buffers: Counter[tuple[int, Shape]] = Counter()
+    trained = [use for use in held if use[0].trainable]
+    differentiated = placement.routes()[0].differentiated
+    buffers: Counter[tuple[int, Shape, bool]] = Counter()
     distinct = list({block.path: block for block in blocks}.values())
     for block, turn in zip(distinct, buffer_turns(distinct), strict=True):
-        buffers |= Counter((turn, p.shape) for p in costs[block.path].parameters)
+        buffers |= Counter((turn, p.shape, p.trainable) for p in costs[block.path].parameters)
     return _Holding(
         whole=sum(p.size for p, _, _ in held),
-        buffers=sum(math.prod(shape) * n for (_, shape), n in buffers.items()),
-        share=sum(share for _, share, _ in held),
-        used=sum(share for _, share, _ in uses),
-        copied=sum(share for p, share, _ in held if p.sharding.is_copied),
-        tied=sum(share * ring(holders) for _, share, holders in held),
+        buffers=sum(math.prod(shape) * n for (_, shape, _), n in buffers.items()),
+        frozen_slices=sum(n for p, n, _ in held if not p.trainable),
+        gathered_slices=sum(n * (1 + (block.path in differentiated)) for _, n, block in uses),
+        trainable=sum(p.size for p, _, _ in trained),
+        slices=sum(n for _, n, _ in trained),
+        state=sum(n * len(work.optimizer.state_names(p)) for p, n, _ in trained),
+        used_slices=sum(n for p, n, _ in uses if p.trainable),
+        copied_slices=sum(n for p, n, _ in trained if p.sharding.is_copied),
+        tied_slices=sum(n * ring(len(placement.holders[block.name])) for _, n, block in trained),
     )
 
 
-class Layout:
+class Plan:
     def __init__(
         self,
         work: Workload,
@@ -93,12 +105,15 @@ class Layout:
         recompute: bool | int,
     ) -> None:
         self.work, self.parallel, self.placement = work, parallel, placement
-        self.recompute, self.recomputed = recompute, recomputed(placement, recompute)
+        self.recompute, self.recomputed = recompute, placement.recomputed(recompute)
         samples = -(-work.train.batch_size // parallel.dp)
         self.micro_batch_size = size = min(micro_batch_size, samples)
         self.sizes = Counter([size] * (samples // size) + [samples % size] * bool(samples % size))
         self.pipeline = Pipeline(parallel.pp, placement.chunks, self.sizes.total())
-        self.schedule, self.item = SCHEDULES[parallel.schedule], ITEM_SIZES[work.train.precision]
+        self.schedule, self.item = (
+            SCHEDULES[parallel.schedule],
+            np.dtype(DTYPES[work.train.precision]).itemsize,
+        )
         self.costs = self._costs(size)
 
     def _costs(self, samples: int) -> dict[str, Cost]:
@@ -115,23 +130,23 @@ class Layout:
 
     def memory_of(self, rank: int) -> Memory:
         zero, held = self.parallel.zero, self._holding(rank)
-        whole, share, computing = held.whole, held.share, held.buffers if zero == 3 else held.whole
-        weights = computing * self.item + 4 * share * (zero == 3 or self.item < 4)
-        gradients = 4 * (share if zero >= 2 else whole)
-
-        costs = [
-            [(self.costs[block.path], block.path in self.recomputed) for block in blocks]
-            for blocks in self.placement.stages_of(rank)
-        ]
-        kept = tuple(sum(c.output if again else c.kept for c, again in stage) for stage in costs)
-        # A backward pass also holds the gradients of its block's activations, in turn, and weights.
-        passing = max(
-            c.passing + c.kept * again + self.item * c.size for stage in costs for c, again in stage
-        )
+        computing = held.buffers + held.frozen_slices if zero == 3 else held.whole
+        weights = computing * self.item + 4 * held.slices * (zero == 3 or self.item < 4)
+        gradients, state = 4 * (held.slices if zero >= 2 else held.trainable), 4 * held.state
+        kept, passing = [], 0
+        for route in self.placement.routes()[rank :: self.parallel.pp]:
+            kept.append(0)
+            for block in route.blocks:
+                cost, again = self.costs[block.path], block.path in self.recomputed
+                if has_backward := block.path in route.differentiated or not block.shape:
+                    kept[-1] += cost.output if again else cost.kept
+                # A pass also holds what was not kept for it, and its weights' gradients.
+                own = cost.kept * (again or not has_backward) + self.item * cost.trainable_size
+                passing = max(passing, cost.passing + own)
         activations = _most_held(self.schedule, self.pipeline, rank, kept)
         both = max if self.pipeline.micro_batches == 1 else sum
-        peak = weights + 8 * share + both([activations, gradients]) + passing
-        return Memory(weights, gradients, 8 * share, activations + passing, peak)
+        peak = weights + state + both([activations, gradients]) + passing
+        return Memory(weights, gradients, state, activations + passing, peak)
 
     @cached_property
     def traffic(self) -> Traffic:
@@ -146,22 +161,24 @@ class Layout:
             costs = self._costs(samples)
             for stage in range(rank, len(placement.stages), parallel.pp):
                 route = placement.routes()[stage]
+                again = self.recomputed & route.differentiated
                 for block in route.blocks:
-                    cost, passes = costs[block.path], 1 + (block.path in self.recomputed)
+                    cost, passes = costs[block.path], 1 + (block.path in again)
                     tp += times * (cost.sent_forward * passes + cost.sent_backward)
-                crossing = route.entering + route.leaving * (stage < len(placement.stages) - 1)
+                crossing = route.with_gradients(route.entering)
+                crossing += route.leaving * (stage < len(placement.stages) - 1)
                 pp += times * sum(costs[block.path].output for block in crossing)
 
         held = self._holding(rank)
-        tp += 8 * held.copied * ring(parallel.tp) * parallel.sequence
-        pp += 8 * held.tied
+        tp += 8 * held.copied_slices * ring(parallel.tp) * parallel.sequence
+        pp += 8 * held.tied_slices
         spread = ring(parallel.dp) * (parallel.dp if parallel.zero else 1)
-        once, each_pass = held.share * spread, count * held.used * spread
+        once, each_pass = held.slices * spread, count * held.used_slices * spread
         dp = (
             8 * once,
             4 * once + self.item * once,
             4 * each_pass + self.item * once,
-            4 * each_pass + 2 * self.item * each_pass,
+            4 * each_pass + self.item * count * held.gathered_slices * spread,
         )[parallel.zero]
         return Traffic(tp, pp, dp)
 
@@ -171,7 +188,7 @@ class Layout:
 
     @property
     def bubble(self) -> float:
-        """The share of the ranks' time in which they wait for another stage."""
+        """The pipeline bubble: the share of the ranks' time spent waiting for another stage."""
         return _bubble(self.schedule, self.pipeline, self.stage_costs)
 
     def seconds(self, per_host: int) -> float:

@@ -11,7 +11,7 @@ from polyshard.core.pipeline.placement import Placement
 from polyshard.core.registry import discover
 from polyshard.data.samples import DEFAULT_SEQ_LEN
 from polyshard.tools.planner.costs import Workload
-from polyshard.tools.planner.estimate import Layout
+from polyshard.tools.planner.estimate import Plan
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.run import describe_model
 
@@ -31,16 +31,14 @@ class Planner:
         is_fused = on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses
         self.work, self.per_host = Workload(spec, train, length, on_gpu, is_fused), per_host
         self.placement = functools.cache(
-            lambda ranks, chunks: Placement(self.work.blocks, ranks, None, chunks)
+            lambda ranks, chunks: Placement(self.work.blocks, ranks, None, chunks, self.work.frozen)
         )
 
-    def layout(
-        self, parallel: ParallelConfig, micro_batch_size: int, recompute: bool | int
-    ) -> Layout:
+    def plan(self, parallel: ParallelConfig, micro_batch_size: int, recompute: bool | int) -> Plan:
         placement = self.placement(parallel.pp, parallel.stages_a_rank)
-        return Layout(self.work, parallel, placement, micro_batch_size, recompute)
+        return Plan(self.work, parallel, placement, micro_batch_size, recompute)
 
-    def best(self, devices: int, memory: int) -> list[Layout]:
+    def best(self, devices: int, memory: int) -> list[Plan]:
         """For each choice of degrees, the quickest way to fit. The quickest of those first."""
         found = []
         for ways in self._ways(devices):
@@ -50,10 +48,10 @@ class Planner:
             raise InputError(self._advice(devices, memory))
         return sorted(found, key=self._rank)
 
-    def _rank(self, layout: Layout) -> tuple[float, int]:
-        return float(f"{layout.seconds(self.per_host):.3g}"), layout.memory.peak
+    def _rank(self, plan: Plan) -> tuple[float, int]:
+        return float(f"{plan.seconds(self.per_host):.3g}"), plan.memory.peak
 
-    def _ways(self, devices: int, leanest: bool = False) -> Iterator[list[Layout]]:
+    def _ways(self, devices: int, leanest: bool = False) -> Iterator[list[Plan]]:
         work, layers = self.work, sum(block.is_layer for block in self.work.blocks)
         for tp, pp in itertools.product(range(1, self.per_host + 1), range(1, layers + 1)):
             dp, rest = divmod(devices, tp * pp)
@@ -76,7 +74,7 @@ class Planner:
             # Dividing the sequence saves memory, and sends no more activations.
             degrees = {"tp": tp, "pp": pp, "dp": dp, "sequence": tp > 1}
             yield [
-                self.layout(ParallelConfig.parse(degrees | {"schedule": s, "zero": zero}), *others)
+                self.plan(ParallelConfig.parse(degrees | {"schedule": s, "zero": zero}), *others)
                 for s, zero, *others in choices
             ]
 

@@ -59,7 +59,7 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
 
 class _Planner:
     def __init__(self, model: Any, mesh: Mesh) -> None:
-        self.model, self.mesh = model, mesh.but(fills_layers=False)
+        self.model, self.mesh = model, replace(mesh, layer_numbers=None)
         self.whole: dict[str, set[torch.nn.Parameter]] = {"inside": set(), "outside": set()}
         heads = model.config.num_attention_heads
         kv_heads = getattr(model.config, "num_key_value_heads", None) or heads

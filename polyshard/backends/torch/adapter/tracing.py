@@ -19,6 +19,7 @@ from polyshard.core.nn.batch import Sample
 def trace(
     folder: Path,
     paths: Sequence[str],
+    frozen: Sequence[str],
     steps: Iterable[tuple[Sequence[Sample], AdamStep]],
     smoothing: float,
     max_norm: float,
@@ -45,6 +46,8 @@ def trace(
     for path, module in model.named_modules():
         if path in paths:
             module.register_forward_hook(partial(watch, path))
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
     groups = [
         {"params": [p for p in model.parameters() if (p.ndim > 1) == m]} for m in (True, False)
     ]

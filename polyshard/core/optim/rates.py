@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from polyshard.training.config import TrainConfig
-
 # The share of the peak rate, given the share of the steps after warm-up that are done.
 _DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda done: 1.0,
@@ -16,9 +14,8 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def learning_rate(config: TrainConfig, step: int) -> float:
+def learning_rate(schedule: str, peak: float, step: int, warmup: int, steps: int) -> float:
     """The rate of `step`, from 1. Neither the first nor the last step is wasted on a rate of 0."""
-    if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
-    done = (step - 1 - config.warmup_steps) / (config.steps - config.warmup_steps)
-    return config.lr * _DECAYS[config.lr_schedule](done)
+    if step <= warmup:
+        return peak * step / warmup
+    return peak * _DECAYS[schedule]((step - 1 - warmup) / (steps - warmup))

@@ -1,0 +1,61 @@
+"""How a run is divided: the axes of parallelism, what each is for, and their degrees."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.core.job import Job
+
+# Slowest first. Tensor-parallel ranks talk most, so they are neighbours and share a host.
+AXES = ("pp", "dp", "tp")
+
+# Code that needs ranks for a purpose names the purpose. A new axis joins those that it serves.
+BATCH_AXES = ("dp",)  # along these, each rank takes its own samples of a step
+REPLICA_AXES = ("dp",)  # along these, ranks have the same weights and see different tokens
+
+
+@dataclass(frozen=True)
+class Layout:
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+    sequence: bool = (
+        False  # sequence parallelism: outside tensor-parallel regions, tp splits tokens
+    )
+    zero: int = 0  # the ZeRO level; see `zero.py`
+
+    def __post_init__(self) -> None:
+        for axis, degree in self.degrees.items():
+            if not isinstance(degree, int) or degree < 1:
+                raise InputError(f"{axis} is {degree!r}; it must be a whole number, 1 or more")
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if name in AXES}
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.degrees.values())
+
+    @property
+    def grid(self) -> Array:
+        """The ranks, with a dimension for each of `AXES`."""
+        return np.arange(self.size).reshape([self.degrees[axis] for axis in AXES])
+
+    def rank_at(self, **positions: int) -> int:
+        """The first rank that has those positions along those axes."""
+        return int(self.grid[tuple(positions.get(axis, 0) for axis in AXES)])
+
+    def check(self, job: Job) -> None:
+        if self.size != job.size:
+            product = " x ".join(f"{axis}={degree}" for axis, degree in self.degrees.items())
+            raise InputError(
+                f"{product} needs {self.size} rank(s) and this job has {job.size}; start it with "
+                f"`polyshard launch --nproc {self.size}`, or choose degrees whose product is "
+                f"{job.size}"
+            )

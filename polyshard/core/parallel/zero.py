@@ -1,0 +1,66 @@
+"""ZeRO: each data-parallel rank keeps a slice of every parameter's rows.
+
+    level   weights   gradients   optimizer state and master weights
+    0       whole     whole       whole
+    1       whole     whole       a slice
+    2       whole     a slice     a slice
+    3       a slice   a slice     a slice
+
+At level 3, which is also known as FSDP, the model's own tensors are buffers that its blocks take
+turns in. A block's weights are all-gathered into them before each of its passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from polyshard.core.backend import Shape, Tensor
+from polyshard.core.parallel import buckets
+from polyshard.core.parallel.parameter import Parameter
+
+
+def state_shape(p: Parameter) -> Shape:
+    """Of this rank's reduced gradient, master weight and optimizer state."""
+    if p.mesh.layout.zero:
+        return buckets.share_shape(p.shape, p.replicas.size)
+    return tuple(p.tensor.shape)
+
+
+def begin_gather(slices: Iterable[tuple[Parameter, Tensor]]) -> list[Callable[[], None]]:
+    """All-gather each slice, of any floating type, into its parameter. Returns what to wait for."""
+    waits = []
+    for group, pairs in buckets.by_group((pair[0].replicas, pair) for pair in slices):
+        ops = group.backend
+        with ops.no_grad():
+            shares = [ops.cast(x, p.tensor) for p, x in pairs]
+            waits.append(buckets.begin_gather(group, shares, [p.tensor for p, _ in pairs]))
+    return waits
+
+
+class Prefetcher:
+    """At ZeRO-3, all-gathers the next layer's weights while one block computes.
+
+    `slices` has each block's parameters with this rank's slices, by the block's path.
+    """
+
+    def __init__(
+        self, slices: Mapping[str, Sequence[tuple[Parameter, Tensor]]], layers: Collection[str]
+    ) -> None:
+        self.slices, self.layers = slices, layers
+        self._arriving: dict[str, list[Callable[[], None]]] = {}
+
+    def fetch(self, path: str, upcoming: Iterable[str]) -> None:
+        """Wait for one block's weights, having asked for those up to the next layer's."""
+        wanted: list[str] = []
+        taken: set[int] = set()
+        for each in (path, *upcoming):
+            buffers = {id(p.tensor) for p, _ in self.slices[each]}
+            if buffers & taken or any(earlier in self.layers for earlier in wanted[1:]):
+                break
+            wanted.append(each)
+            taken |= buffers
+        for each in wanted:
+            if each not in self._arriving:
+                self._arriving[each] = begin_gather(self.slices[each])
+        for wait in self._arriving.pop(path):
+            wait()

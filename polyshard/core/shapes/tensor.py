@@ -1,0 +1,118 @@
+"""Tensors with a shape, a type and no values, and a count of the memory that they would take."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from polyshard.core.backend import Function
+
+DType: TypeAlias = "np.dtype[Any]"
+
+
+@dataclass
+class Ledger:
+    """One backend's state. All figures are in bytes."""
+
+    live: int = 0
+    peak: int = 0
+    sent: float = 0
+    is_recording: bool = True
+
+
+class Storage:
+    """Counts as live for as long as a tensor, a view of it or an autograd graph holds it."""
+
+    def __init__(self, ledger: Ledger, nbytes: int) -> None:
+        self.ledger, self.nbytes = ledger, nbytes
+        ledger.live += nbytes
+        ledger.peak = max(ledger.peak, ledger.live)
+
+    def __del__(self) -> None:
+        self.ledger.live -= self.nbytes
+
+
+@dataclass(eq=False)
+class Node:
+    """A tensor's place in the autograd graph. A leaf has no parents."""
+
+    grad: ShapeTensor  # takes no memory
+    parents: Sequence[Node] = ()
+    saved: Sequence[ShapeTensor] = ()
+    function: Function | None = None
+    is_reached: bool = False  # of a leaf: whether it has a gradient
+
+
+class ShapeTensor:
+    def __init__(
+        self, ledger: Ledger, shape: Sequence[int], dtype: Any, storage: Storage | None = None
+    ) -> None:
+        self.ledger, self.shape, self.dtype = ledger, tuple(map(int, shape)), np.dtype(dtype)
+        self.ndim, self.nbytes = len(shape), math.prod(self.shape) * self.dtype.itemsize
+        self.storage = storage or Storage(ledger, self.nbytes)
+        self.node: Node | None = None
+
+    def new(self, shape: Sequence[int] | None = None, dtype: Any = None) -> ShapeTensor:
+        shape, dtype = (
+            self.shape if shape is None else shape,
+            self.dtype if dtype is None else dtype,
+        )
+        return ShapeTensor(self.ledger, shape, dtype)
+
+    def view(self, shape: Sequence[int]) -> ShapeTensor:
+        return ShapeTensor(self.ledger, shape, self.dtype, self.storage).made_from(self)
+
+    def detached(self) -> ShapeTensor:
+        return ShapeTensor(self.ledger, self.shape, self.dtype, self.storage)
+
+    def weightless(self) -> ShapeTensor:
+        return ShapeTensor(self.ledger, self.shape, self.dtype, Storage(self.ledger, 0))
+
+    def made_from(
+        self, *inputs: Any, saved: Sequence[ShapeTensor] = (), function: Function | None = None
+    ) -> ShapeTensor:
+        """This tensor, recorded as the result of `inputs` if any of them needs a gradient."""
+        parents = [x.node for x in inputs if isinstance(x, ShapeTensor) and x.node]
+        if parents and self.ledger.is_recording:
+            self.node = Node(self.weightless(), parents, [x.detached() for x in saved], function)
+        return self
+
+    def reshape(self, shape: Sequence[int]) -> ShapeTensor:
+        rest = math.prod(self.shape) // abs(math.prod(shape))
+        shape = [rest if size == -1 else size for size in shape]
+        if math.prod(shape) != math.prod(self.shape):
+            raise ValueError(f"cannot reshape {self.shape} to {shape}")
+        return self.view(shape)
+
+    def __getitem__(self, index: Any) -> ShapeTensor:
+        return self.view(np.broadcast_to(False, self.shape)[index].shape)
+
+    def _broadcast(self, other: Any, dtype: Any = None) -> ShapeTensor:
+        types = [x.dtype for x in (self, other) if isinstance(x, ShapeTensor)]
+        widest = max(types, key=lambda each: (each.kind not in "biu", each.itemsize))
+        shape = np.broadcast_shapes(self.shape, getattr(other, "shape", ()))
+        return self.new(shape, dtype or widest)
+
+    def __add__(self, other: Any) -> ShapeTensor:
+        return self._broadcast(other).made_from(self, other)
+
+    def __iadd__(self, other: Any) -> ShapeTensor:
+        return self.made_from(self, other)
+
+    def __mul__(self, other: Any) -> ShapeTensor:
+        saved = (self, other) if isinstance(other, ShapeTensor) else ()
+        return self._broadcast(other).made_from(self, other, saved=saved)
+
+    def __neg__(self) -> ShapeTensor:
+        return self.new().made_from(self)
+
+    def __lt__(self, other: Any) -> ShapeTensor:
+        return self._broadcast(other, bool)
+
+    __radd__ = __sub__ = __rsub__ = __add__
+    __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __mul__
+    __le__ = __gt__ = __ge__ = __lt__

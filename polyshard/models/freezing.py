@@ -1,0 +1,58 @@
+"""From the patterns of `train.freeze` to the parameters and blocks that do not train."""
+
+from __future__ import annotations
+
+import difflib
+import itertools
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from polyshard.core.errors import InputError
+from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.pipeline.placement import Frozen
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models.build import build_empty
+from polyshard.models.spec import Spec
+
+
+def find_frozen(spec: Spec, patterns: Sequence[str]) -> Frozen:
+    """A pattern matches a logical name, or the path of a module above it.
+
+    A tied weight has several names, and is frozen if any of them matches.
+    """
+    if not patterns:
+        return Frozen()
+    model = build_empty(spec, shape_mesh())
+    names: dict[str, set[str]] = {}  # from a logical name to all that a pattern may match
+    for block in model.blocks:
+        for piece in (piece for p in model.declared([block]) for piece in p.pieces):
+            for name in (piece.name, block.path + piece.name.removeprefix(block.name)):
+                paths = itertools.accumulate(name.split("."), "{}.{}".format)
+                names.setdefault(piece.name, set()).update(paths)
+    matched: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in names if any(fnmatchcase(x, pattern) for x in names[name])}
+        if not found:
+            paths_known = sorted(set().union(*names.values()))
+            ends = [path for path in paths_known if fnmatchcase(path, f"*.{pattern}")]
+            close = difflib.get_close_matches(pattern, paths_known, n=1, cutoff=0)[0]
+            raise InputError(
+                f"train.freeze has {pattern!r}, which matches no weight of this {spec.model_type}; "
+                f"did you mean {f'*.{pattern}' if ends else close!r}?"
+            )
+        matched |= found
+    if matched == names.keys():
+        raise InputError("train.freeze matches every weight, so nothing would train; narrow it")
+    parameters = frozenset(p.name for p in model.declared() if _is_frozen(p, matched))
+    blocks = (b for b in model.blocks if all(p.name in parameters for p in model.declared([b])))
+    return Frozen(parameters, frozenset(block.path for block in blocks))
+
+
+def _is_frozen(parameter: Parameter, matched: set[str]) -> bool:
+    parts = {piece.name for piece in parameter.pieces}
+    if parts & matched and parts - matched:
+        raise InputError(
+            f"train.freeze matches {min(parts & matched)} and not {min(parts - matched)}, which "
+            "are fused into one tensor; freeze both or neither"
+        )
+    return parts <= matched
