@@ -1,37 +1,44 @@
 """What a backend or a model in another package is written with."""
 
-from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import Backend
+from polyshard.core.attention.call import Call, Dense
+from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
+from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
+from polyshard.core.base.addressed import uniform_on_device
+from polyshard.core.base.host import cpu_has
 from polyshard.core.base.kernels import AdamStep
+from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.inference import InferenceBackend
-from polyshard.core.nn.attention import DotProductAttention
+from polyshard.core.job import Job, environment
+from polyshard.core.nn.attention import DotProductAttention, project_heads
+from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import LayerNorm, RMSNorm
+from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.nn.rope import RotaryEmbedding
+from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.registry import BackendPlugin, hookimpl
-from polyshard.models.spec import Spec
+from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
+from polyshard.settings import Probability
 
-__all__ = [
-    "AdamStep",
-    "Backend",
-    "BackendPlugin",
-    "Block",
-    "DotProductAttention",
-    "Dropout",
-    "Group",
-    "InferenceBackend",
-    "Kernel",
-    "LayerNorm",
-    "Module",
-    "RMSNorm",
-    "RotaryEmbedding",
-    "Spec",
-    "Split",
-    "ThroughHost",
-    "hookimpl",
-    "split_heads",
+# fmt: off
+__all__ = [  # noqa: RUF022
+    # For any plugin
+    "Array", "InputError", "RunError", "Shape", "Tensor", "hookimpl",
+    # For a backend
+    "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "Group", "InferenceBackend",
+    "Job", "ThroughHost", "cpu_has", "environment", "uniform_on_device",
+    # For its attention kernels
+    "Call", "Dense", "Kernel", "Needs", "flash_limits",
+    # For a model's spec
+    "Activation", "Block", "Probability", "RopeScaling", "Spec", "input_ids", "position_ids",
+    "unfold_rope_parameters",
+    # For its layers
+    "Batch", "DotProductAttention", "Dropout", "LayerNorm", "LearnedPositions", "Mesh", "Module",
+    "RMSNorm", "RotaryEmbedding", "Split", "activation", "gated", "project_heads", "split_heads",
 ]
+# fmt: on

@@ -164,15 +164,6 @@ class OneFlowBackend(Backend):
     def cumsum(self, x: Tensor) -> Tensor:
         return flow.cumsum(x, 1)
 
-    def exp(self, x: Tensor) -> Tensor:
-        return x.exp()
-
-    def log(self, x: Tensor) -> Tensor:
-        return x.log()
-
-    def rsqrt(self, x: Tensor) -> Tensor:
-        return x.rsqrt()
-
     def softmax(self, x: Tensor) -> Tensor:
         if x.is_cuda:
             return F.softmax(x, -1)
@@ -195,14 +186,8 @@ class OneFlowBackend(Backend):
             return by_rows(self.threads, work, lambda rows: product(rows, b), a)
         return by_rows(self.threads, work, lambda rows: product(rows.T, b), a.T)
 
-    def relu(self, x: Tensor) -> Tensor:
-        return F.relu(x)
-
-    def silu(self, x: Tensor) -> Tensor:
-        return F.silu(x)
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return F.gelu(x)
+    exp, log, rsqrt = map(staticmethod, (flow.exp, flow.log, flow.rsqrt))
+    relu, silu, gelu = map(staticmethod, (F.relu, F.silu, F.gelu))
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")

@@ -17,7 +17,7 @@ from polyshard.backends.paddle.attention import Flash
 from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
-from polyshard.core.base import addressed
+from polyshard.core.base.addressed import uniform_on_device
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
@@ -215,29 +215,14 @@ class PaddleBackend(Backend):
     def cumsum(self, x: Tensor) -> Tensor:
         return x.cumsum(1)
 
-    def exp(self, x: Tensor) -> Tensor:
-        return x.exp()
-
-    def log(self, x: Tensor) -> Tensor:
-        return x.log()
-
-    def rsqrt(self, x: Tensor) -> Tensor:
-        return x.rsqrt()
-
     def softmax(self, x: Tensor) -> Tensor:
         return F.softmax(x, -1)
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         return paddle.matmul(a, b, ta, tb)
 
-    def relu(self, x: Tensor) -> Tensor:
-        return F.relu(x)
-
-    def silu(self, x: Tensor) -> Tensor:
-        return F.silu(x)
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return F.gelu(x)
+    exp, log, rsqrt = map(staticmethod, (paddle.exp, paddle.log, paddle.rsqrt))
+    relu, silu, gelu = map(staticmethod, (F.relu, F.silu, F.gelu))
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate=True)
@@ -286,7 +271,7 @@ class PaddleBackend(Backend):
     def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
         if _IS_OLD:  # it has no shifts
             return super().uniform(streams, count, like)
-        return addressed.uniform_on_device(self, streams, count, like)
+        return uniform_on_device(self, streams, count, like)
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return (Flash(self),)

@@ -196,15 +196,6 @@ class TorchBackend(FastKernels):
     def cumsum(self, x: Tensor) -> Tensor:
         return x.cumsum(1)
 
-    def exp(self, x: Tensor) -> Tensor:
-        return x.exp()
-
-    def log(self, x: Tensor) -> Tensor:
-        return x.log()
-
-    def rsqrt(self, x: Tensor) -> Tensor:
-        return x.rsqrt()
-
     def softmax(self, x: Tensor) -> Tensor:
         return x.softmax(-1)
 
@@ -212,14 +203,8 @@ class TorchBackend(FastKernels):
         a, b = a.mT if ta else a, b.mT if tb else b
         return self.linear(a, b.mT) if b.ndim == 2 and not self.is_plain else a @ b
 
-    def relu(self, x: Tensor) -> Tensor:
-        return F.relu(x)
-
-    def silu(self, x: Tensor) -> Tensor:
-        return F.silu(x)
-
-    def gelu(self, x: Tensor) -> Tensor:
-        return F.gelu(x)
+    exp, log, rsqrt = map(staticmethod, (torch.exp, torch.log, torch.rsqrt))
+    relu, silu, gelu = staticmethod(F.relu), staticmethod(F.silu), staticmethod(F.gelu)  # type: ignore[assignment]
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate="tanh")

@@ -109,16 +109,13 @@ class LMHead(Module):
         if batch.cache is not None and batch.tokens > len(batch.lengths):
             hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
         if batch.targets is None:
-            return self.logits(hidden)
+            return mappings.gather_from(self.mesh.tp, ops.linear(hidden, self.weight), self.part)
         return ops.uncompiled(self._loss)(hidden, batch)
 
     def _loss(self, hidden: Tensor, batch: Batch) -> Tensor:
         step = batch.step
         assert step.objective is not None, "a step with targets has an objective"
         return step.objective.loss(self, hidden, batch) * (1 / max(step.count, 1))
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return mappings.gather_from(self.mesh.tp, self.ops.linear(hidden, self.weight), self.part)
 
     def cross_entropy(self, hidden: Tensor, batch: Batch, smoothing: float = 0) -> Tensor:
         """The sum over the batch's targets."""

@@ -35,6 +35,9 @@ class Mesh:
     layer_numbers: Iterator[int] | None = field(default_factory=itertools.count)
     _groups: dict[Hashable, Group] = field(default_factory=dict)
 
+    device: str = field(init=False)
+    rank: int = field(init=False)
+    size: int = field(init=False)
     tp: Group = field(init=False)
     pp: Group = field(init=False)
     dp: Group = field(init=False)
@@ -42,10 +45,10 @@ class Mesh:
     replica_group: Group = field(init=False)  # sums the loss and gradients, and shards ZeRO's state
 
     def __post_init__(self) -> None:
-        spans = {axis: (axis,) for axis in AXES}
-        purposes = {"batch_group": BATCH_AXES, "replica_group": REPLICA_AXES}
-        for name, axes in {**spans, **purposes}.items():
-            object.__setattr__(self, name, self.group(*axes))
+        derived, job = vars(self), self.backend.job
+        derived.update(device=self.backend.device, rank=job.rank, size=job.size)
+        derived.update({axis: self.group(axis) for axis in AXES})
+        derived.update(batch_group=self.group(*BATCH_AXES), replica_group=self.group(*REPLICA_AXES))
 
     @classmethod
     def of(
@@ -53,18 +56,6 @@ class Mesh:
     ) -> Mesh:
         world = world or Solo(backend, [backend.job.rank])
         return cls(backend, layout, Attend(backend, attention), world)
-
-    @property
-    def device(self) -> str:
-        return self.backend.device
-
-    @property
-    def rank(self) -> int:
-        return self.backend.job.rank
-
-    @property
-    def size(self) -> int:
-        return self.backend.job.size
 
     def group(self, *axes: str, positions: Sequence[int] = ()) -> Group:
         """The ranks that differ from this one along `axes` only, or those of them at `positions`.

@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from polyshard.core.backend import Function
-
-DType: TypeAlias = "np.dtype[Any]"
 
 
 @dataclass
