@@ -49,6 +49,7 @@ bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/state_memory.py
 	$(BIN)/python benchmarks/data_scale.py
+	$(BIN)/python benchmarks/host_scale.py
 
 # The main job in fresh environments: the newest versions, the oldest, and some between.
 test-versions: setup

@@ -22,7 +22,7 @@ def prepare(path):
     tokenizer, config = polyshard.load_tokenizer(TOKENIZER), DataConfig(path=path)
     start = time.perf_counter()
     dataset = read_data(config.path, config, polyshard.LlamaSpec(vocab_size=49152), tokenizer)
-    dataset.step(0, 1, 32)
+    dataset.step(0, 1, 32)[:]
     print(f"{time.perf_counter() - start:6.1f} s {resident('VmHWM') >> 20:5} MiB")
 
 

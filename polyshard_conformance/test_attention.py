@@ -31,11 +31,13 @@ def test_causality_aligns_to_the_last_key(mesh, ops):
     )
 
 
-def test_blockwise_computes_in_fp32_for_fp16(mesh, ops):
-    half = ops.tensor(np.zeros(1, np.float16))
+def test_blockwise_computes_in_fp32_for_fp16(mesh, ops, monkeypatch):
+    half, types, softmax = ops.tensor(np.zeros(1, np.float16)), set(), ops.softmax
+    monkeypatch.setattr(ops, "softmax", lambda x: types.add(x.dtype) or softmax(x))
     assert Case((9,), (9,)).check(
         mesh.attend.kernels["blockwise"], lambda x: ops.cast(x, half), 2e-3
     )
+    assert types == {ops.widen(half).dtype} != {half.dtype}
 
 
 @pytest.mark.trains

@@ -118,8 +118,8 @@ def test_gelu_at_one(ops):
 
 
 def test_floats_take_the_type_of_their_neighbour(ops):
-    x = ops.tensor(X)
-    assert ops.tensor(np.ones(2), x).dtype == ops.zeros([2], x).dtype == x.dtype
+    for x in (ops.tensor(X), ops.tensor(X.astype(np.float16))):
+        assert ops.tensor(np.ones(2), x).dtype == ops.zeros([2], x).dtype == x.dtype
     assert ops.numpy(ops.tensor(INDEX, x)).dtype == np.int64
     assert ops.numpy(ops.widen(ops.tensor(X.astype(np.float16))) * 1.0).dtype == np.float32
 

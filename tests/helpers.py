@@ -93,6 +93,22 @@ def cli(*arguments, **options):
     return subprocess.run(command(*arguments), **options)
 
 
+def install(folder, *packages):
+    """Without their dependencies, into a folder for PYTHONPATH."""
+    from uv import find_uv_bin
+
+    words = [
+        find_uv_bin(),
+        "pip",
+        "install",
+        "--python",
+        sys.executable,
+        "--no-deps",
+        "--reinstall",
+    ]
+    subprocess.run([*words, "--target", folder, *packages], check=True, timeout=240)
+
+
 def cli_here(*arguments):
     """In this process, which saves starting one."""
     app([*map(str, arguments)], standalone_mode=False)

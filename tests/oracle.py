@@ -3,6 +3,8 @@
 They are imported inside the functions, so that ranks can import a test module quickly.
 """
 
+import re
+
 import numpy as np
 
 _GPT2 = {"vocab_size": 32, "n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 16}
@@ -130,11 +132,13 @@ def gradients(model):
     }
 
 
-def train(source, steps, config):
+def train(source, steps, config, frozen=None):
     """Each step's loss and gradient norm, the first step's gradients, and the last weights."""
     import torch
 
     model = load(source)
+    for name, p in model.named_parameters():
+        p.requires_grad_(not (frozen and re.search(frozen, name)))
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1]},
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},

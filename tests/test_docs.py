@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import typer
 
+import polyshard.plugins
 from polyshard.cli import app
 from polyshard.data.config import DataConfig
 from polyshard.training.config import ParallelConfig, TrainConfig, read_config
@@ -40,6 +41,8 @@ def test_commands_configs_and_links(page, tmp_path):
         if program == "polyshard":
             commands[name].make_context(name, arguments[:])
         assert all((ROOT / word).exists() for word in arguments if word.startswith("examples/"))
+    for name in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
+        assert (ROOT / name).exists() or (ROOT / "polyshard" / name).exists(), name
     for text in samples(page, "toml"):
         (tmp_path / "run.toml").write_text(text)
         read_config(tmp_path / "run.toml")
@@ -57,3 +60,9 @@ def test_every_config_key_is_documented():
         key for section in (DataConfig, ParallelConfig, TrainConfig) for key in section.model_fields
     ]
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_every_name_for_plugins_is_documented():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/adding-*.md"))
+    names = polyshard.plugins.__all__
+    assert [name for name in names if not re.search(rf"`@?{name}\b", text)] == []

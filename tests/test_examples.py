@@ -80,7 +80,7 @@ def test_the_users_own_module_in_their_own_process_group():
 
 
 @pytest.mark.parametrize(
-    ("steps", "least"), [(1, 0), pytest.param(600, 95, marks=pytest.mark.long)]
+    ("steps", "least"), [(250, 50), pytest.param(600, 95, marks=pytest.mark.long)]
 )
 @pytest.mark.dealt
 def test_dates_are_learned(backend, steps, least):

@@ -141,7 +141,7 @@ def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
 
 
 @pytest.mark.skipif("paddle" not in BACKENDS, reason="it is not among the backends to test")
-@pytest.mark.parametrize("versions", ["newest", long("oldest")])
+@pytest.mark.parametrize("versions", ["newest", "oldest"])
 def test_paddle_alone(versions, origins, fresh, tmp_path):
     polyshard = fresh(OLDEST if versions == "oldest" else NEWER)
     (tmp_path / "pins").write_text(oldest() if versions == "oldest" else "")
@@ -152,7 +152,6 @@ def test_paddle_alone(versions, origins, fresh, tmp_path):
     main_job(polyshard, "distilbert/distilgpt2", "paddle", "fp32")
 
 
-@pytest.mark.long
 @pytest.mark.only("oneflow")
 def test_oneflow_alone(backend, origins, fresh):
     (polyshard := fresh(OLDEST)).install(origins[0], backend)

@@ -1,18 +1,19 @@
 """Backends and models from other packages, found by their entry points alone."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from uv import find_uv_bin
 
+import polyshard.plugins
 from polyshard.models import find_plugins
 from polyshard.testing import assert_parity
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import cli
+from tests.helpers import cli, install
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project", "plugins")]
@@ -42,17 +43,41 @@ MODULES = {
 }
 
 
+def copy_as_plugins(folder):
+    """Our Paddle backend and our LLaMA under other names, importing public names only."""
+
+    def public(found):
+        module, names = found[1], re.findall(r"\w+", found[2])
+        if module.startswith("backends.paddle"):
+            return found[0].replace("polyshard.backends.paddle", "own_paddle")
+        homes = (
+            "polyshard" if name in polyshard.__all__ else "polyshard.plugins" for name in names
+        )
+        assert set(names) <= {*polyshard.__all__, *polyshard.plugins.__all__}
+        return "; ".join(map("from {} import {}".format, homes, names))
+
+    def copy(source, target, old, new):
+        text = re.sub(r"from polyshard\.(\S+) import (\([^)]*\)|.*)", public, source.read_text())
+        target.write_text(text.replace(old, new))
+
+    package = Path(polyshard.__file__).parent
+    (folder / "own_paddle").mkdir()
+    for source in package.glob("backends/paddle/*.py"):
+        copy(source, folder / "own_paddle" / source.name, 'Plugin("paddle"', 'Plugin("own-paddle"')
+    copy(package / "models/llama.py", llama := folder / "own_llama.py", '"llama"', '"own-llama"')
+    hook = "from polyshard.plugins import hookimpl\npolyshard_model = hookimpl(lambda: LlamaSpec)"
+    llama.write_text(f"{llama.read_text()}\n{hook}\n")
+
+
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
-    install = [find_uv_bin(), "pip", "install", "--python", sys.executable, "--no-deps"]
-    packages = [EXAMPLES / "numpy_backend", EXAMPLES / "model_plugin"]
-    subprocess.run(
-        [*install, "--reinstall", "--target", folder, *packages], check=True, timeout=240
-    )
+    install(folder, EXAMPLES / "numpy_backend", EXAMPLES / "model_plugin")
+    copy_as_plugins(folder)
     (info := folder / "faults-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faults\nVersion: 1\n")
     lines = [f"{name} = fault_{name}" for name in MODULES]
+    lines += ["own-paddle = own_paddle", "own-llama = own_llama"]
     (info / "entry_points.txt").write_text("\n".join(["[polyshard]", *lines]))
     for name, code in MODULES.items():
         (folder / f"fault_{name}.py").write_text(code)
@@ -91,11 +116,23 @@ def test_broken_plugins_are_named_and_break_no_other():
     assert {"numpy", "side-by-side"} <= {*backends, *models}
 
 
-def test_a_model_from_outside_trains_resumes_and_divides():
+def test_a_model_from_outside_trains_resumes_and_divides(capsys):
     model = 'model={type = "side-by-side", hidden_size = 16}'
     runs.train(model, "train.stop_after=3")
     assert_close(runs.train(model), runs.train(model, "out=unbroken"), 0)
+    assert "resuming after step 3" in capsys.readouterr().err
     assert_parity("run.toml", "paddle", "paddle:tp=2,sequence=true", overrides=[model])
+
+
+def test_our_own_backend_and_model_can_be_written_as_plugins():
+    fields = "hidden_size=16, intermediate_size=9, num_hidden_layers=2, num_attention_heads=2, "
+    fields += 'num_key_value_heads=1, rope_scaling={rope_type="linear", factor=2.0}'
+    model, flags = f'model={{type="own-llama", {fields}}}', ("--tp=2", "--backend=own-paddle")
+    done = cli("train", "run.toml", model, "data.seq_len=32", "out=own", *flags)
+    assert done.returncode == 0, done.stderr
+    assert_close(
+        runs.column("own", "loss"), runs.train(model.replace("own-", ""), "data.seq_len=32")
+    )
 
 
 def test_parity_names_the_layer_of_a_planted_fault():

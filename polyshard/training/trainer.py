@@ -14,7 +14,7 @@ from polyshard.core.nn.batch import Batch, Objective, Sample, Step
 from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.loss_scaling import LossScaler
 from polyshard.core.optim.master_weights import MasterWeights
-from polyshard.core.optim.optimizer import Update
+from polyshard.core.optim.optimizer import Optimizer, Update
 from polyshard.core.parallel.grad_norm import clipping, squared_norm
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.reducer import Reducer
@@ -55,10 +55,19 @@ class Metrics:
 class Trainer(BlockHooks):
     """Joins the parts of a step: the executor, the reducer, the optimizer and ZeRO."""
 
-    def __init__(self, model: Model, config: TrainConfig, schedule: str = "1f1b") -> None:
+    def __init__(
+        self,
+        model: Model,
+        config: TrainConfig,
+        schedule: str = "1f1b",
+        objective: Objective | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> None:
         self.model, self.config, self.schedule = model, config, schedules.SCHEDULES[schedule]
-        self.objective: Objective = NextToken(config.label_smoothing)
-        self.masters = MasterWeights(model.mesh, model.declared(), config.make_optimizer())
+        self.objective = objective or NextToken(config.label_smoothing)
+        self.masters = MasterWeights(
+            model.mesh, model.declared(), optimizer or config.make_optimizer()
+        )
         self.scaler, self.updates = LossScaler(model.mesh.precision), 0
         self.recomputed = model.placement.recomputed(config.recompute)
         self.held = {block.path: model.declared([block]) for block in model.blocks}

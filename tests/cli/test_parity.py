@@ -40,6 +40,7 @@ def test_equal_targets_with_dropout_on():
 def test_against_transformers(model):
     Path("a.csv").write_text("source,target\none,eins\nseventeen,siebzehn\nsix,sechs")
     settings = [f"model={model}", "data.path=a.csv", f"data.pack={str('llama' in model).lower()}"]
+    settings += ["train.freeze=*.1.*norm"]
     done = cli("parity", "run.toml", *settings, "--on=transformers", "--on=oneflow")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("all targets equal transformers within 0.0001\n")

@@ -26,6 +26,7 @@ def test_flags_choose_the_backend_and_layout_and_not_the_result():
     assert done.stdout.startswith("step 8: loss ")
     assert len(done.stdout.splitlines()) == 1
     assert done.stderr.startswith("gpt2 with 11,200 parameters")  # and no framework's chatter
+    assert f"\n{QUICK} " in done.stderr
     assert done.stderr.count("wte, wpe, drop, h.0") == done.stderr.count("h.1, ln_f, lm_head") == 1
     assert column("run", "step") == list(range(1, 9))
     assert min(column("run", "tokens_per_s")) > 0
@@ -112,4 +113,5 @@ def test_a_run_that_diverges_stops_and_keeps_its_metrics():
     done = cli("train", "run.toml", "train.lr=1e30")
     assert done.returncode == 1
     assert "try a train.lr below" in done.stderr
+    assert column("run", "step") == [1]
     assert np.isfinite(column("run", "loss")).all()

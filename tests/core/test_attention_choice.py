@@ -1,9 +1,12 @@
 import logging
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
+from polyshard.core.attention import kernel
+from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.choice import Attend
+from polyshard.core.attention.kernel import Kernel, Needs
 from polyshard_conformance.attention_cases import Case
 
 
@@ -26,3 +29,27 @@ def test_forcing_a_kernel_that_cannot_serve_is_an_error(ops):
     forced = Attend(ops, "blockwise")
     forced(call)
     assert [kernel.name for kernel in forced.chosen.values()] == ["blockwise"]
+
+
+def test_a_kernel_gets_no_feature_that_is_newer_than_itself(ops, monkeypatch):
+    class Released(Kernel):
+        """As the first release's plugins are written: it lists what it cannot do."""
+
+        name = "released"
+
+        def limits(self, needs):
+            return {"takes no bias": needs.bias}
+
+    needs = Needs.of(ops, Case((4,), (4,), p=0.5).call(ops)[0])
+    assert Released(ops).refusal(needs) is None
+    assert Released(ops).refusal(needs._replace(bias=True)) == "takes no bias"
+    monkeypatch.setitem(kernel.FEATURES, "regular", "a new feature")  # a field that it never saw
+    assert Released(ops).refusal(needs._replace(regular=True)) == "does not take a new feature"
+
+
+def test_every_option_of_a_call_is_a_feature():
+    """Whoever adds one to a call must also keep it from the kernels that would ignore it."""
+    options = {field.name for kind in (Call, Sequences) for field in fields(kind)}
+    plain = {"q", "k", "v", "scale", "sequences", "queries", "keys", "causal", "staged"}
+    assert options - plain - {"slots", "capacity"} <= kernel.FEATURES.keys() <= {*Needs._fields}
+    assert len(Kernel.features) == 6

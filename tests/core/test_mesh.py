@@ -19,6 +19,16 @@ def test_tensor_parallel_ranks_are_neighbours():
     mesh = shape_mesh(Layout(tp=2, pp=3, dp=2), rank=7)
     assert (mesh.tp.ranks, mesh.dp.ranks, mesh.pp.ranks) == ((6, 7), (5, 7), (3, 7, 11))
     assert (mesh.tp.rank, mesh.dp.rank, mesh.pp.rank) == (1, 1, 1)
+    assert mesh.layout.rank_at(pp=1, dp=1, tp=1) == 7
+
+
+def test_a_group_may_span_axes_and_a_mesh_does_not_change():
+    mesh = shape_mesh(Layout(tp=2, pp=3, dp=2), rank=7)
+    assert mesh.group("dp", "tp").ranks == (4, 5, 6, 7)
+    assert mesh.group("pp", positions=(0, 1)).ranks == (3, 7)
+    assert mesh.batch_group is mesh.replica_group is replace(mesh, precision="bf16").dp
+    with pytest.raises(AttributeError):
+        mesh.precision = "bf16"
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ SPECS = {
         **SIZES, intermediate_size=96, num_key_value_heads=2, initializer_range=0.1
     ),
     "gpt2": polyshard.GPT2Spec(**SIZES, initializer_range=0.1),
-    "t5": polyshard.T5Spec(**HALVES, feed_forward_proj="gated-gelu"),
+    "t5": polyshard.T5Spec(**HALVES, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     "seq2seq": polyshard.Seq2SeqSpec(**HALVES, dropout_rate=0.0),
     "perceiver": polyshard.Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=8),
 }

@@ -23,6 +23,7 @@ def test_a_run_resumes_on_another_layout_and_then_generates(tmp_path, monkeypatc
     cli_here(*TRAIN, *SETTINGS, "out=run", "train.stop_after=3")
     done = cli(*TRAIN, *SETTINGS, "out=run", "--dp=2", "parallel.zero=1")
     assert done.returncode == 0, done.stderr
+    assert "resuming after step 3" in done.stderr
     np.testing.assert_allclose(column("run", "loss"), column("whole", "loss"), 0.01)
 
     cli_here("export", "run", "exported", "--dtype=bf16")

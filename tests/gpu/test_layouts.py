@@ -2,6 +2,7 @@
 
 import pytest
 
+import polyshard
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests.gpu.cases import merged, on_the_cpu, train
@@ -29,4 +30,16 @@ def test_two_ranks(ranks, layout, name, parallel):
 
 @pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,dp=2"])
 def test_four_ranks(ranks, layout):
-    check(ranks, layout, "llama", zero=3)
+    check(ranks, layout, "llama", sequence=True, zero=3 * ("dp" in layout))
+
+
+@pytest.mark.parametrize("layout", ["pp=2", "dp=2"])
+def test_frozen_weights_on_two_ranks(ranks, layout):
+    options = {"micro_batch_size": 1, "freeze": ["model.embed_tokens", "model.layers.0"]}
+    results = ranks.run(
+        layout, train, "llama", degrees(layout) | {"zero": 3 * ("dp" in layout)}, options
+    )
+    assert_close(
+        merged(results),
+        merged([train(polyshard.init("torch", device="cpu"), "llama", None, options)]),
+    )

@@ -62,6 +62,7 @@ def test_generation_equals_the_cpus(mesh, name, sampling):
         polyshard.generate(polyshard.build(SPECS[name], m), ROWS, **options) for m in meshes
     )
     assert ours == cpus
+    assert len({tuple(ids) for ids in cpus}) > 1
 
 
 @pytest.mark.parametrize("how", ["load", "autocast"])

@@ -124,6 +124,7 @@ def test_train_and_eval_switch_dropout(mesh, ops, saved):
     assert np.array_equal(ops.numpy(model(IDS).logits), expected)
 
 
+@pytest.mark.only("paddle", "oneflow")
 def test_two_backends_take_turns_in_one_process(mesh, saved):
     models = [
         polyshard.load(saved("llama"), m) for m in (mesh, polyshard.init("torch", device="cpu"))

@@ -245,7 +245,7 @@ def _new_with_dropout(mesh, name):
     return mesh.backend.numpy(loss).item(), shards(model.declared(), gradients=True)
 
 
-@pytest.mark.layouts("tp=1", "tp=2,pp=2")
+@pytest.mark.layouts("tp=2", "tp=2,pp=2")
 @pytest.mark.parametrize("name", ["post-norm", "perceiver-t5"])
 @pytest.mark.dealt
 def test_a_new_model_with_dropout_is_the_same_everywhere(ranks, layout, name):

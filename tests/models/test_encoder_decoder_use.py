@@ -25,12 +25,15 @@ def uncached(ops, logits_after, opening, ends):
 @pytest.mark.parametrize("name", ["pre-norm", "perceiver-t5"])
 def test_cached_generation_projects_the_source_once(mesh, ops, backend, name):
     model, calls = model_of(mesh, name), []
+    if name == "perceiver-t5":  # or its tied head would only repeat the start token
+        ops.assign(model.decoder.final_layer_norm.weight, np.full(16, -1, np.float32))
 
     def alone(ends):
         return [uncached(ops, lambda ids, s=s: model([s], None, ids), [0], ends) for s in SOURCES]
 
     ends = [alone([])[1][2]]
     expected = alone(ends)
+    assert len({len(ids) for ids in expected}) > 1
     layers = model.decoder.layers if name == "pre-norm" else model.decoder.block
     kv = (
         layers[1].cross_attn.sublayer.kv

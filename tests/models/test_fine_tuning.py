@@ -82,7 +82,7 @@ def test_layers_are_indexed_over_the_whole_model():
         layers[0]
 
 
-def test_a_fused_projections_wrapper_needs_only_forward_and_split(mesh, ops, saved):
+def test_a_wrapped_layer_keeps_its_name(mesh, ops, saved, tmp_path):
     class Wrapper(ops.Module):
         def __init__(self, inner):
             super().__init__()
@@ -98,3 +98,28 @@ def test_a_fused_projections_wrapper_needs_only_forward_and_split(mesh, ops, sav
     expected, attention = ops.numpy(model(IDS).logits), model.model.layers[0].self_attn
     attention.qkv_proj = Wrapper(attention.qkv_proj)
     assert_close(ops.numpy(model(IDS).logits), expected, 0)
+    names = [p.name for p in model.declared()]
+    model.model.layers[1].mlp = Wrapper(Wrapper(model.model.layers[1].mlp))
+    model.model.norm = Wrapper(model.model.norm)
+    assert sorted(p.name for p in model.declared()) == sorted(names)
+    polyshard.save(model, tmp_path / "wrapped")
+    assert_close(ops.numpy(polyshard.load(tmp_path / "wrapped", mesh)(IDS).logits), expected, 0)
+
+
+def test_a_replaced_layer_is_saved_as_it_now_is_or_refused(mesh, ops, saved, tmp_path):
+    model = polyshard.load(saved("llama"), mesh)
+    first, second = model.model.layers
+    first.mlp, second.mlp = second.mlp, first.mlp
+    first.self_attn.o_proj = polyshard.RowParallelLinear(mesh, 16, 16, bias=False)
+    polyshard.save(model, tmp_path / "changed")
+    loaded = polyshard.load(tmp_path / "changed", mesh)
+    assert_close(ops.numpy(loaded(IDS).logits), ops.numpy(model(IDS).logits), 0)
+
+    for layer, message in [
+        (polyshard.RowParallelLinear(mesh, 16, 16), "no place for the added parameter"),
+        (polyshard.RowParallelLinear(mesh, 16, 8, bias=False), "o_proj.weight has been removed or"),
+        (ops.Module(), "o_proj.weight has been removed or reshaped"),
+    ]:
+        first.self_attn.o_proj = layer
+        with pytest.raises(ValueError, match=message):
+            polyshard.save(model, tmp_path / "refused")

@@ -177,3 +177,6 @@ def test_dropout_acts_repeats_and_keeps_copies_equal(ranks, layout, saved, name,
     first, again = (combine(ranks.run(layout, _train, source, STEPS, config)) for _ in range(2))
     assert first["losses"] == again["losses"]
     assert abs(first["losses"][0] - expected_run(saved(name))["losses"][0]) > 1e-3
+    if (dropout, name) == ("native", "gpt2"):
+        portable = combine(ranks.run(layout, _train, source, STEPS, CONFIG))
+        assert first["losses"] != portable["losses"]

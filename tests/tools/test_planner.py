@@ -15,7 +15,7 @@ from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from tests import runs
 from tests.helpers import QUICK, cli, cli_here, refusal
-from tests.training.test_scaling import SPECS, layout_of
+from tests.training.test_scaling import SPECS, layout_of, patterns
 
 ROOT = Path(__file__).parents[2]
 CASES = [
@@ -25,12 +25,17 @@ CASES = [
     {"model": "gpt2", "pp": 2, "dp": 2, "zero": 3, "schedule": "interleaved", "recompute": True},
     {"model": "t5", "pp": 2, "dp": 2, "zero": 2},
     {"model": "perceiver", "tp": 2, "dp": 2},
+    *({"model": "gpt2", "pp": 2, "dp": 2, "zero": zero, "freeze": "early"} for zero in range(4)),
+    {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "freeze": "early", "precision": "bf16"},
+    {"model": "gpt2", "tp": 2, "dp": 2, "sequence": True, "freeze": "vectors", "zero": 2},
+    {"model": "t5", "tp": 2, "pp": 2, "freeze": "early", "recompute": True, "precision": "bf16"},
 ]
 
 
 def prepared(model, **parallel):
     train = {key: parallel.pop(key) for key in ("recompute", "precision") if key in parallel}
     train |= {"batch_size": 10, "micro_batch_size": 2}
+    train["freeze"] = patterns(model, parallel.pop("freeze", "nothing"))
     sections = {
         "out": "-",
         "model": {},
@@ -90,7 +95,8 @@ def _count(mesh, case):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
 def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
     config, work = prepared(**case)
-    placement = Placement(work.blocks, config.parallel.pp, None, config.parallel.stages_a_rank)
+    stages = config.parallel.pp, None, config.parallel.stages_a_rank
+    placement = Placement(work.blocks, *stages, work.frozen)
     layout = Plan(work, config.parallel, placement, 2, config.train.recompute)
     for stage, shard, held, sent in torch_ranks.run(layout_of(case), _count, case):
         if shard == 0:

@@ -59,20 +59,22 @@ def test_a_relay_over_frameworks_and_layouts_is_the_unbroken_run():
 
 
 @pytest.mark.parametrize("more", ["seed=1", "train.dropout=native"])
-def test_resuming_in_place_is_exact(backend, more):
+def test_resuming_in_place_is_exact(backend, more, capsys):
     common = [f"backend={backend}", "train.steps=15", "train.batch_size=2", more]
     assert len(runs.train(*common, "train.stop_after=7")) == 7
     assert runs.train(*common) == runs.train(*common, "out=unbroken")
     assert column("run", "lr") == column("unbroken", "lr")
+    assert "resuming after step 7" in capsys.readouterr().err
     assert_close(runs.stored("run"), runs.stored("unbroken"), 0)
 
 
-def test_the_loss_scale_is_resumed(monkeypatch):
+def test_the_loss_scale_is_resumed(monkeypatch, capsys):
     monkeypatch.setattr("polyshard.core.optim.loss_scaling.LOSS_SCALE_PATIENCE", 3)
     monkeypatch.setattr("polyshard.core.optim.loss_scaling.FIRST_LOSS_SCALE", 2.0)
     runs.train("train.precision=fp16", "train.stop_after=4")
     assert runs.train("train.precision=fp16") == runs.train("train.precision=fp16", "out=unbroken")
     assert column("run", "loss_scale") == [2, 2, 2, 4, 4, 4, 8, 8]
+    assert "resuming after step 4" in capsys.readouterr().err
 
 
 def test_old_checkpoints_are_pruned_and_a_finished_run_is_left_alone(capsys):
@@ -110,11 +112,12 @@ def test_another_model_or_data_set_is_refused(change, message):
     assert column("run", "loss") == losses
 
 
-def test_a_run_and_its_data_may_move():
+def test_a_run_and_its_data_may_move(capsys):
     runs.train("train.stop_after=2")
     Path("run").rename("moved")
     Path("copy.txt").write_bytes(Path("text.txt").read_text().encode("utf-16"))
     assert runs.train("out=moved", "data.path=copy.txt") == runs.train()
+    assert "resuming after step 2" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_is_named_kept_and_passed_over(capsys):

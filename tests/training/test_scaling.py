@@ -10,10 +10,12 @@ import pytest
 import polyshard
 from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models.build import build_empty
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
-from polyshard_conformance.ranks import degrees
+from polyshard_conformance.ranks import Ranks, degrees
 from tests import oracle
 from tests.helpers import long, merge, shards
 
@@ -38,19 +40,41 @@ AXES = {
     "sequence": [False, True],
     "schedule": ["1f1b", "gpipe", "interleaved"],
     "recompute": [False, True, 1],
+    "freeze": ["nothing", "early", "vectors"],
 }
+NEEDS = {"zero": "dp", "sequence": "tp", "schedule": "pp"}  # to be above 1, or it does nothing
+
+
+def acting(case):
+    return {key: value for key, value in case.items() if key not in NEEDS or case[NEEDS[key]] > 1}
+
+
+def pairs_of(case):
+    return set(itertools.combinations(map(repr, acting(case).items()), 2))
 
 
 def pairwise():
-    """Cases of 2 or 4 ranks in which every two values meet, chosen greedily."""
+    """Cases of 2 or 4 ranks in which every two values meet and both act, chosen greedily."""
     cases = [dict(zip(AXES, each, strict=True)) for each in itertools.product(*AXES.values())]
-    cases = [case for case in cases if case["tp"] * case["pp"] * case["dp"] in (2, 4)]
-    pairs = [set(itertools.combinations(map(repr, case.items()), 2)) for case in cases]
+    cases = {repr(acting(c)): acting(c) for c in cases if c["tp"] * c["pp"] * c["dp"] in (2, 4)}
+    cases, pairs = list(cases.values()), list(map(pairs_of, cases.values()))
     left = set().union(*pairs)
     while left:
         best = max(range(len(cases)), key=lambda i: len(pairs[i] & left))
         left -= pairs[best]
         yield cases[best]
+
+
+def patterns(model, freeze):
+    """The early ones are all blocks before the last layer, so a first stage trains nothing."""
+    blocks = SPECS[model].blocks()
+    if freeze == "early":
+        model = build_empty(SPECS[model], shape_mesh())
+        last = [i for i, block in enumerate(blocks) if block.is_layer][-2]
+        return [block.path for block in blocks[: last + 1] if model.declared([block])]
+    return {"nothing": [], "vectors": ["*.ln_1", "*.bias"] if model == "gpt2" else ["*norm"]}[
+        freeze
+    ]
 
 
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
@@ -62,7 +86,7 @@ MORE = [
     {"model": "gpt2", "pp": 4, "schedule": "interleaved"},
     {"model": "t5", "pp": 2, "schedule": "interleaved", "chunks": 3},
     {"model": "one-kv", "tp": 4, "sequence": True},
-    {"model": "llama", **EVERYTHING},
+    {"model": "llama", **EVERYTHING},  # on one rank, where they must be harmless
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
@@ -96,6 +120,7 @@ def samples(name, number, count=None):
 def trainer_of(mesh, model, **settings):
     train = {"lr": 3e-3, "eps": 1e-5, "micro_batch_size": 1 + mesh.size // 4, "clip_norm": 0.5}
     train |= {key: settings.pop(key) for key in ("recompute", "precision") if key in settings}
+    train["freeze"] = patterns(model, settings.pop("freeze", "nothing"))
     config = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": settings, "train": train}
     return Run(RunConfig.parse(config), SPECS[model], None, None, None, None).trainer(mesh)
 
@@ -107,8 +132,9 @@ def _train(mesh, case):
 
 
 @functools.cache
-def alone(model):
-    metrics, weights = _train(polyshard.init("torch", device="cpu"), {"model": model})
+def alone(model, freeze="nothing"):
+    case = {"model": model, "freeze": freeze}
+    metrics, weights = _train(polyshard.init("torch", device="cpu"), case)
     return metrics, merge([weights])
 
 
@@ -116,12 +142,33 @@ def layout_of(case):
     return ",".join(f"{axis}={case.get(axis, 1)}" for axis in ("tp", "pp", "dp"))
 
 
+def check_against_one_process(ranks, case):
+    metrics, weights = zip(*ranks.run(layout_of(case), _train, case), strict=True)
+    expected = alone(case["model"], case.get("freeze", "nothing"))
+    assert all(each == metrics[0] for each in metrics), case
+    assert_close({str(case): metrics[0]}, {str(case): expected[0]})
+    assert_close(merge(weights), expected[1])  # and tied copies agree to the bit
+
+
 @pytest.mark.slow
 def test_every_layout_equals_one_process(ranks, case):
-    metrics, weights = zip(*ranks.run(layout_of(case), _train, case), strict=True)
-    assert all(each == metrics[0] for each in metrics)
-    assert_close(metrics[0], alone(case["model"])[0])
-    assert_close(merge(weights), alone(case["model"])[1])  # and tied copies agree to the bit
+    check_against_one_process(ranks, case)
+
+
+@pytest.mark.slow
+def test_all_three_axes_at_once_equal_one_process(backend):
+    options = itertools.cycle(
+        [
+            EVERYTHING,
+            {"zero": 2, "schedule": "gpipe", "sequence": True, "freeze": "early"},
+            {"zero": 1, "recompute": 1},
+            {},
+            EVERYTHING | {"freeze": "vectors"},
+        ]
+    )
+    with Ranks(backend) as ranks:  # eight of them, which no other test keeps waiting
+        for model, more in zip([*SPECS, *SPECS], options, strict=False):
+            check_against_one_process(ranks, {"model": model, "tp": 2, "pp": 2, "dp": 2} | more)
 
 
 def _held(mesh, zero):
@@ -148,7 +195,7 @@ def _curve(mesh, precision, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.layouts("tp=1", long("dp=2"))
+@pytest.mark.layouts(long("tp=1"), "dp=2")
 def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout):
     settings = degrees(layout) | {"zero": 2}
     exact = torch_ranks.run(layout, _curve, "fp32", settings)[0]

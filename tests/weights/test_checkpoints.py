@@ -13,7 +13,6 @@ from tests import oracle, runs
 from tests.helpers import dealt, long, merge, shards
 from tests.training.test_scaling import layout_of, samples, trainer_of
 
-VERSION_1 = Path(__file__).with_name("version-1")
 IDS = np.arange(12).reshape(2, 6)
 
 
@@ -81,13 +80,16 @@ def test_saving_never_replaces_or_leaves_out(mesh, saved, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_version_1_opens_and_goes_on_as_it_did(backend, tmp_path, monkeypatch):
+@pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
+def test_each_version_opens_and_goes_on_as_it_did(backend, version, tmp_path, monkeypatch, capsys):
     """Its run was saved at step 3 by four ranks. expected.json has the unbroken run's losses."""
-    monkeypatch.chdir(shutil.copytree(VERSION_1, tmp_path / "copy"))
+    fixture = Path(__file__).with_name(f"version-{version}")
+    monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
     expected = json.loads(Path("expected.json").read_text())
     model = polyshard.load("run", polyshard.init(backend, device="cpu"))
     assert_close(model.ops.numpy(model(IDS, labels=IDS).loss), expected["loss_at_step_3"])
     assert_close(runs.train(f"backend={backend}"), expected["losses"])
+    assert "resuming after step 3" in capsys.readouterr().err
 
 
 def flip(path, at=-1):
@@ -107,7 +109,9 @@ def flip(path, at=-1):
     ],
 )
 def test_damage_is_named(tmp_path, name, damage, message):
-    folder = shutil.copytree(VERSION_1 / "run/checkpoints/step-00000003", tmp_path / "a")
+    folder = shutil.copytree(
+        Path(__file__).with_name("version-1") / "run/checkpoints/step-00000003", tmp_path / "a"
+    )
     damage(folder / name)
     with pytest.raises(ValueError, match=f"a is damaged: {name} .*{message}"):
         polyshard.load(folder, shape_mesh())

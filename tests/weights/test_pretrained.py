@@ -51,15 +51,9 @@ def _generate(mesh, name, prompts):
     )
 
 
-ALWAYS = dict(zip(DECODERS + T5S, ["pp=2", "tp=2", "tp=2", "pp=2"], strict=True))
-CASES = [
-    pytest.param(name, layout, marks=pytest.mark.dealt if layout == always else pytest.mark.long)
-    for name, always in ALWAYS.items()
-    for layout in ("tp=1", "tp=2", "pp=2")
-]
-
-
-@pytest.mark.parametrize(("name", "layout"), CASES)
+@pytest.mark.layouts("tp=1", "tp=2", "pp=2")
+@pytest.mark.parametrize("name", DECODERS + T5S)
+@pytest.mark.dealt
 def test_a_mixed_batch_gets_transformers_greedy_tokens(ranks, layout, name):
     prompts, tokens = prompts_and_greedy_tokens(name)
     assert all(result == tokens for result in ranks.run(layout, _generate, name, prompts))

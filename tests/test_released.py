@@ -1,0 +1,71 @@
+"""What was written against the first release, or by it, still works and gives the same numbers.
+
+`released/` is never edited. It holds the examples of commit 19f6e10, a run that this commit saved
+at step 3 on Paddle with tp=2, dp=2 and ZeRO-2, and the losses that it gave for each.
+"""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from polyshard_conformance.checks import assert_close
+from tests.helpers import cli, column, command, install
+from tests.test_examples import curve, run
+
+pytestmark = pytest.mark.slow
+
+RELEASED = Path(__file__).with_name("released")
+EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(project, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASED, project / "copy"))
+
+
+@pytest.mark.parametrize(
+    "flags", ["--backend=torch --pp=2", "--backend=oneflow --dp=3 parallel.zero=3"]
+)
+def test_its_run_resumes_on_another_backend_and_layout(flags):
+    done = cli("train", "run.toml", *flags.split())
+    assert done.returncode == 0, done.stderr
+    assert "resuming after step 3" in done.stderr
+    assert_close(column("run", "loss"), EXPECTED["run"])
+
+
+def test_its_loops(backend):
+    losses = curve(sys.executable, f"examples/loop_{backend}.py", "--device=cpu")
+    assert_close(losses, EXPECTED["loop"], 1e-4)
+
+
+def test_its_own_module():
+    losses = curve(*command("launch", "--nproc=2"), "examples/own_module.py")
+    assert_close(losses, EXPECTED["own_module"], 1e-4)
+
+
+def test_its_plugins_and_configs(monkeypatch):
+    install(site := Path("site").resolve(), "examples/model_plugin", "examples/numpy_backend")
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
+    settings = 'model={type="side-by-side"}', "data.path=run.toml", "data.seq_len=16", "device=cpu"
+    flags = "train.steps=4", "out=side", "--backend=paddle", "--tp=2", "parallel.sequence=true"
+    run(*command("train", "examples/tiny-llama.toml", *settings, *flags))
+    assert_close(column("side", "loss"), EXPECTED["plugin"])
+
+    generate = command("generate", "side", "--prompt=out", "--max-new-tokens=5", "--json")
+    assert run(*generate, "--backend=numpy") == run(*generate, "--backend=paddle")
+    plan = run(*command("plan", "examples/llama-70b.toml", "--devices=64", "--memory=80GiB"))
+    assert "--tp" in plan
+
+
+@pytest.mark.parametrize(
+    ("script", "ending"),
+    [
+        pytest.param(*case, marks=pytest.mark.long)
+        for case in (("dates.py", "exact match"), ("demo.py", "all steps"))
+    ],
+)
+def test_its_longer_scripts(script, ending):
+    assert ending in run(sys.executable, f"examples/{script}")
