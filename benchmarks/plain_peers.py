@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 from work import BETAS, CLIP, DECAY, EPS, LR
 
-from polyshard.core.base.host import cpu_has
+from polyshard.core.base.devices import cpu_has
 from polyshard.core.nn.batch import shift
 
 

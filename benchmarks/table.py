@@ -18,7 +18,7 @@ from side import Side
 from work import TOLERANCES, works
 
 from polyshard.core.backend import DTYPES
-from polyshard.core.base import host
+from polyshard.core.base.devices import reuse_memory
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def main():
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
-    host.reuse_memory()  # or page faults would count against the matmul rate
+    reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
     on_gpu, line = options.device == "cuda", "{:<18}{:>12}{:>12}{:>9}{:>16}{:>22}".format
     print(line("row", "tokens/s", "the peer's", "ratio", "range", "of the best matmul"), flush=True)

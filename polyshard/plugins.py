@@ -2,13 +2,12 @@
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
-from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, Array, Backend, Function, InferenceBackend, Shape, Tensor
 from polyshard.core.base.addressed import uniform_on_device
-from polyshard.core.base.host import cpu_has
+from polyshard.core.base.devices import cpu_has
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group, ThroughHost
-from polyshard.core.inference import InferenceBackend
 from polyshard.core.job import Job, environment
 from polyshard.core.nn.attention import DotProductAttention, project_heads
 from polyshard.core.nn.batch import Batch

@@ -42,6 +42,8 @@ def _other_types(mesh):
     half = ops.tensor(np.array([1.5, 100.0], np.float16))
     total = tp.all_reduce(half)
     assert total.dtype == half.dtype
+    counts = tp.all_reduce(ops.tensor(np.array([[2**40 + tp.rank, 1]])))
+    assert ops.numpy(counts).tolist() == [[2**41 + 1, 2]]
     return ops.numpy(total), ops.numpy(tp.all_gather(ops.tensor(np.array([2**40 + tp.rank]))))
 
 

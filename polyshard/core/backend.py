@@ -9,20 +9,20 @@ import resource
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import MethodType
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
-from polyshard.core.base import addressed, dropout_masks, host, kernels
-from polyshard.core.base.devices import choose_gpu
+from polyshard.core.base import addressed, dropout_masks, kernels
+from polyshard.core.base.devices import choose_gpu, reuse_memory
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.job import Job
 from polyshard.core.tensors import Array, Function, Shape, Tensor, TensorOps
 
-__all__ = ["DTYPES", "KERNELS", "AdamStep", "Array", "Backend", "Function", "Shape", "Tensor"]
+__all__ = ["DTYPES", "AdamStep", "Array", "Backend", "Function", "Shape", "Tensor"]
 
 T = TypeVar("T")
 
@@ -56,7 +56,7 @@ class Backend(TensorOps):
         self.device = f"cuda:{self.gpu}" if self.on_gpu else "cpu"
         self.through_host = is_named and job.size > 1  # NCCL refuses two ranks on one GPU
         if not self.on_gpu:
-            host.reuse_memory()
+            reuse_memory()
         self.capability = (0, 0)  # a backend on a GPU sets its CUDA compute capability
 
     def __deepcopy__(self, memo: object) -> Backend:
@@ -238,3 +238,32 @@ class Backend(TensorOps):
     def attention_kernels(self) -> Sequence[Any]:
         """The framework's own `Kernel`s, best first. The blockwise one serves what they refuse."""
         return ()
+
+
+class InferenceBackend(Backend):
+    """For a framework without autograd or communication, which can leave those members out."""
+
+    trains = False
+
+    def new_group(self, ranks: Sequence[int]) -> NoReturn:
+        raise InputError(f"backend {self.name!r} runs in one process; leave tp, pp and dp at 1")
+
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        return function.forward(*inputs)[0]
+
+    def no_grad(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def is_recording(self) -> bool:
+        return False
+
+    def requires_grad(self, x: Tensor) -> bool:
+        return False
+
+    def detach(self, x: Tensor, *, requires_grad: bool = False) -> Tensor:
+        return self._refuse() if requires_grad else x
+
+    def _refuse(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise InputError(f"backend {self.name!r} is for inference only; train with another")
+
+    backward = grad = set_grad = dropout = adamw = _refuse

@@ -5,8 +5,6 @@ alike: arithmetic and comparison operators with broadcasting, basic slicing, `.s
 and `.reshape([...])`.
 """
 
-from __future__ import annotations
-
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

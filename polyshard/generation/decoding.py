@@ -162,7 +162,8 @@ def _sources(
             raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
         given = {"memory": model.ops.concat([states[i] for i in mine], 0)} if mine else {}
         return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
-    model.check_whole()
+    model.check_half("encoder")
+    model.check_half("decoder")
     return [model.spec.source(slot, prompts[i]) for slot, i in enumerate(mine)], {}
 
 

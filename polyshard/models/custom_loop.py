@@ -54,7 +54,8 @@ def clip_grad_norm(model: Any, max_norm: float) -> float:
     ops, parameters = mesh.backend, _parameters(mesh, model)
     held = [(p, grad) for p in parameters if (grad := ops.grad(p.tensor)) is not None]
     with ops.no_grad():
-        square = squared_norm(mesh, [replace(p, tensor=grad) for p, grad in held])
+        grads = [replace(p, tensor=grad) for p, grad in held]
+        square = squared_norm(mesh, grads, each_replica=not isinstance(model, Stage))
         norm = math.sqrt(ops.numpy(square).item())
         if (factor := clipping(norm, max_norm)) < 1:
             for p, grad in held:

@@ -1,7 +1,5 @@
 """From the patterns of `train.freeze` to the parameters and blocks that do not train."""
 
-from __future__ import annotations
-
 import difflib
 import itertools
 from collections.abc import Sequence
@@ -25,10 +23,11 @@ def find_frozen(spec: Spec, patterns: Sequence[str]) -> Frozen:
     model = build_empty(spec, shape_mesh())
     names: dict[str, set[str]] = {}  # from a logical name to all that a pattern may match
     for block in model.blocks:
-        for piece in (piece for p in model.declared([block]) for piece in p.pieces):
-            for name in (piece.name, block.path + piece.name.removeprefix(block.name)):
-                paths = itertools.accumulate(name.split("."), "{}.{}".format)
-                names.setdefault(piece.name, set()).update(paths)
+        for p in model.declared([block]):
+            for piece, name in ((x, name) for x in p.pieces for name in (x.name, p.name)):
+                for alias in (name, block.path + name.removeprefix(block.name)):
+                    paths = itertools.accumulate(alias.split("."), "{}.{}".format)
+                    names.setdefault(piece.name, set()).update(paths)
     matched: set[str] = set()
     for pattern in patterns:
         found = {name for name in names if any(fnmatchcase(x, pattern) for x in names[name])}

@@ -41,8 +41,8 @@ class Model(Stage):
         """A call's real tokens, and where they stand in its padded output."""
         raise NotImplementedError
 
-    def check_whole(self) -> None:
-        """Refuse a model of which only a part was built."""
+    def check_half(self, name: str) -> None:
+        """Refuse an encoder-decoder that was built without that half."""
 
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"

@@ -15,20 +15,17 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.data.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
-from polyshard.training.config import Degrees, Engine, Precision
+from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
 from polyshard.weights.stored import load, load_tokenizer
 from polyshard.weights.tokenizer import Tokenizer
 
 
-class Request(Engine, Degrees):
-    model: str
+class Request(ModelRequest):
     prompts: list[str]
     generation: Generation
     tokenizer: str | None
     chat: bool
-    as_json: bool
-    precision: Precision = "fp32"
 
 
 @dataclass(frozen=True)

@@ -64,12 +64,17 @@ class Engine(Settings):
         return self
 
     def join(
-        self,
-        layout: Layout,
-        job: Job | None = None,
-        settings: Mapping[str, Any] | None = None,
+        self, layout: Layout, job: Job | None = None, settings: Mapping[str, Any] | None = None
     ) -> Mesh:
         return join(self.backend, layout, self.device, self.attention, job, settings, self.kernels)
+
+
+class ModelRequest(Engine, Degrees):
+    """What the commands that run a stored model have in common."""
+
+    model: str
+    as_json: bool
+    precision: Precision = "fp32"
 
 
 class ParallelConfig(Degrees):

@@ -12,7 +12,7 @@ from pydantic import PositiveInt
 from polyshard.console import Progress, log, show_logs
 from polyshard.data.config import DataConfig
 from polyshard.data.samples import Dataset, read_data
-from polyshard.training.config import Degrees, Engine, Precision
+from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
 from polyshard.training.trainer import evaluate
 from polyshard.weights.checkpoint import Checkpoint
@@ -21,12 +21,9 @@ from polyshard.weights.stored import find_tokenizer, load, load_tokenizer
 _INHERITED = ("seq_len", "pack", "overlong")
 
 
-class Request(Engine, Degrees):
-    model: str
+class Request(ModelRequest):
     data: DataConfig
     micro_batch_size: PositiveInt
-    as_json: bool
-    precision: Precision = "fp32"
 
 
 @dataclass(frozen=True)

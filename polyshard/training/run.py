@@ -64,8 +64,8 @@ class Run:
             spec, tokenizer = describe_model(config)
             weights = Weights(open_store(source), spec) if source else None
             origin = weights and fingerprint(weights)
-        arranged(spec, shape_mesh(config.parallel.layout), config.parallel)
-        find_frozen(spec, config.train.freeze)
+        frozen = find_frozen(spec, config.train.freeze)
+        arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         dataset = read_data(data.path, data, spec, tokenizer)
         validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
         return cls(config, spec, tokenizer, weights, dataset, validation, origin)

@@ -83,7 +83,7 @@ class Trainer(BlockHooks):
 
         # What `forward_backward` leaves for `update` and for the step's metrics.
         self.reducer, self.grads, self.norm = Reducer([]), list[Parameter](), 0.0
-        self.count, self.tokens, self.multiply_adds = 0, 0.0, 0.0
+        self.count, self.tokens, self.multiply_adds = 0, 0, 0
         self.reported: dict[str, float] = {}
 
     def step(self, number: int, samples: Sequence[Sample]) -> Metrics:
@@ -92,7 +92,8 @@ class Trainer(BlockHooks):
         loss = self.forward_backward(number, samples)
         norm = self.update(number, loss)
         seconds, lr = time.perf_counter() - start, self.config.learning_rate(number)
-        speeds = self.tokens / seconds, 6 * self.multiply_adds / seconds
+        flops = 6 * self.multiply_adds * self.model.placement.work_left
+        speeds = self.tokens / seconds, flops / seconds
         memory = self.model.ops.peak_memory()
         return Metrics(number, loss, norm, lr, *speeds, memory, self.count, scale, self.reported)
 
@@ -123,13 +124,12 @@ class Trainer(BlockHooks):
         return self.reported.pop("loss")
 
     def _count(self, local: LocalBatch) -> None:
-        mine = [self.objective.count(local.samples), 0.0, 0.0]
+        mine = [self.objective.count(local.samples), 0, 0]
         if local.samples:
             batch = Batch(local.samples, Step())
             tokens = batch.tokens + (batch.source.tokens if batch.source else 0)
-            mine[1:] = tokens, self.model.spec.multiply_adds(batch)
-        count, self.tokens, self.multiply_adds = local.totals(*mine)
-        self.count = int(count)
+            mine[1:] = tokens, round(self.model.spec.multiply_adds(batch))
+        self.count, self.tokens, self.multiply_adds = local.totals(*mine)
 
     def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
         if self.prefetcher:
@@ -187,7 +187,7 @@ def evaluate(
             executor.run(schedules.forward_only)
         values = model.ops.numpy(executor.metrics()).tolist()
         sums.update(dict(zip(executor.metric_names, values, strict=True)))
-        count += int(local.totals(objective.count(local.samples))[0])
+        count += local.totals(objective.count(local.samples))[0]
         on_progress(start + len(samples))
     means = {name: total / max(count, 1) for name, total in sums.items()}
     if not math.isfinite(loss := means["loss"]):

@@ -34,8 +34,8 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
             raise InputError(f"tokenizer is {tokenizer!r}; give one from polyshard.load_tokenizer")
         for extra in model.all_parameters()[len(model.declared()) :]:
             raise InputError(
-                f"a checkpoint has no place for the added parameter {extra.name}; merge it into "
-                "the model's own, or save the state_dict instead"
+                f"a checkpoint has no place for the {extra.name}; merge it into the model's own, "
+                "or save the state_dict instead"
             )
         found = {p.name: p.sharding.pieces(p.name, 0) for p in model.declared()}
         for name, sharding in model.bound.items():

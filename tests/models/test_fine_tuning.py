@@ -47,29 +47,41 @@ def test_the_rest_keep_their_gradients(ranks, layout, saved, pattern):
     assert_close(merge(ranks.run(layout, _frozen, saved("gpt2"), pattern)), expected)
 
 
-def _adapted(mesh, source):
-    ops, model = mesh.backend, polyshard.load(source, mesh)
+def _adapted(mesh, source, precision="fp32"):
+    ops, model = mesh.backend, polyshard.load(source, mesh, precision=precision)
 
     class Adapter(ops.Module):
         def __init__(self, inner):
             super().__init__()
-            self.inner, self.gain, self.unused = inner, ops.parameter((16,)), ops.parameter((2,))
-            ops.assign(self.gain, np.ones(16, np.float32))
+            self.inner, self.unused = inner, ops.parameter((2,))
+            self.weight, self.scalar = ops.parameter((16,)), ops.parameter(())  # in fp32
+            for p in (self.weight, self.scalar):
+                ops.assign(p, np.ones(tuple(p.shape), np.float32))
 
         def forward(self, x):
-            return self.inner(x) * self.gain
+            return ops.cast(self.inner(x) * self.weight * self.scalar, x)
 
     mlp = model.transformer.h[0].mlp
-    mlp.c_proj = Adapter(mlp.c_proj)
+    mlp.c_proj = adapter = Adapter(mlp.c_proj)
     _backward(model)
-    return [ops.numpy(ops.grad(p)) for p in (mlp.c_proj.gain, mlp.c_proj.inner.weight)]
+    names = {"own": adapter.weight, "scalar": adapter.scalar, "wrapped": adapter.inner.bias}
+    grads = {name: ops.numpy(ops.grad(p)) for name, p in names.items()}
+    grads["wrapped weight"] = ops.grad(adapter.inner.weight) is not None
+    return grads | {"norm": polyshard.clip_grad_norm(model, np.inf)}
 
 
-@pytest.mark.layouts("dp=2")
+@pytest.mark.layouts("dp=2", "tp=2")
 def test_a_users_wrapper_is_reduced_too(ranks, layout, saved):
     (alone,) = ranks.run("tp=1", _adapted, saved("gpt2"))
     for grads in ranks.run(layout, _adapted, saved("gpt2")):
-        assert_close(dict(enumerate(grads)), dict(enumerate(alone)))
+        assert_close(grads, alone)
+
+
+@pytest.mark.layouts("dp=2")
+def test_an_fp32_wrapper_trains_in_a_bf16_model(torch_ranks, layout, saved):
+    (alone,) = torch_ranks.run("tp=1", _adapted, saved("gpt2"), "bf16")
+    for grads in torch_ranks.run(layout, _adapted, saved("gpt2"), "bf16"):
+        assert_close(grads, alone, 2**-7)  # the last bit of a bf16 number
 
 
 def test_layers_are_indexed_over_the_whole_model():

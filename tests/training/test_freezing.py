@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import polyshard
+from polyshard.core.pipeline.placement import Placement
 from polyshard.models.freezing import find_frozen
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
@@ -19,7 +20,10 @@ from tests.training.test_scaling import SPECS, trainer_of
 
 CASES = {  # the patterns, and the same as a regular expression
     "gpt2": (["lm_head", "*.wpe", "transformer.h.0.*", "*.ln_2.weight"], r"wte|wpe|h\.0|ln_2\.w"),
-    "llama-odd": (["*.[qkv]_proj", "model.layers.2", "*_proj.bias"], r"[qkv]_proj|\.2\.|bias"),
+    "llama-odd": (
+        ["*.0.*.[qkv]_proj", "*.1.*.qkv_proj", "model.layers.2", "*_proj.bias"],
+        r"[qkv]_proj|\.2\.|bias",
+    ),
 }
 
 
@@ -94,6 +98,19 @@ def test_the_planner_counts_less(capsys):
     assert (part["weights"], part["gradients"]) == (whole["weights"], trained)
     assert part["optimizer"] == 2 * trained
     assert part["activations"] < whole["activations"]
+
+
+def test_frozen_layers_count_for_less_work():
+    def work(*patterns):
+        frozen = find_frozen(SPECS["gpt2"], patterns)
+        placement = Placement(blocks := SPECS["gpt2"].blocks(), 1, frozen=frozen)
+        return [placement.work([b]) / b.cost for b in blocks if b.is_layer], placement.recomputed(
+            True
+        )
+
+    assert work()[0] == [1] * 5
+    shares, recomputed = work("*.wte", "*.wpe", "*.h.[02]")
+    assert (shares, len(recomputed)) == ([1 / 3, 1, 2 / 3, 1, 1], 4)
 
 
 @pytest.mark.parametrize(

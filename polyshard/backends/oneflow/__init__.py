@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from polyshard.core.backend import Backend
-from polyshard.core.base.host import cpu_has
+from polyshard.core.base.devices import cpu_has
 from polyshard.core.errors import RunError
 from polyshard.core.job import Job, environment
 from polyshard.core.registry import BackendPlugin, hookimpl

@@ -5,7 +5,7 @@ import os
 import warnings
 
 from polyshard.core.backend import Backend
-from polyshard.core.base.host import cpu_has
+from polyshard.core.base.devices import cpu_has
 from polyshard.core.job import Job, environment
 from polyshard.core.registry import BackendPlugin, hookimpl
 

@@ -107,7 +107,7 @@ class FastKernels(Backend):
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or x.shape[0] == 1:  # for one token, calls are the cost
             return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-        return self.apply((fused.Rope if self._fuses(x) else kernels.Rope)(cos, sin), x)
+        return self.apply(kernels.Rope((fused if self._fuses(x) else kernels).rope, cos, sin), x)
 
     def swiglu(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():

@@ -166,18 +166,6 @@ class SwiGLU:
 
 
 @dataclass(frozen=True)
-class Rope:
-    cos: Tensor
-    sin: Tensor
-
-    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return rope(x, self.cos, self.sin, 1), ()
-
-    def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return (rope(grad, self.cos, self.sin, -1),)
-
-
-@dataclass(frozen=True)
 class Dropout:
     """The mask is never stored: both passes hash it again from the keys."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -32,22 +32,24 @@ class SwiGLU:
 
 @dataclass(frozen=True)
 class Rope:
-    """As the contract's own."""
+    """As the contract's own. `turn` is `rope` below, or its compiled form."""
 
+    turn: Callable[[Tensor, Tensor, Tensor, int], Tensor]
     cos: Tensor
     sin: Tensor
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return self._turned(x, 1), ()
+        return self.turn(x, self.cos, self.sin, 1), ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return (self._turned(grad, -1),)
+        return (self.turn(grad, self.cos, self.sin, -1),)
 
-    def _turned(self, x: Tensor, sign: int) -> Tensor:
-        y, halves = x * self.cos, x.chunk(2, -1)[::-1]
-        for out, other, sin in zip(y.chunk(2, -1), halves, self.sin.chunk(2, -1), strict=True):
-            out.addcmul_(other, sin, value=sign)
-        return y
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    y, halves = x * cos, x.chunk(2, -1)[::-1]
+    for out, other, half in zip(y.chunk(2, -1), halves, sin.chunk(2, -1), strict=True):
+        out.addcmul_(other, half, value=sign)
+    return y
 
 
 @dataclass(frozen=True)

@@ -58,15 +58,10 @@ class Sequences:
             runs.append((runs.pop()[0] + 1 if is_same else 1, n_q, n_k))
         return runs
 
-    def edges(self) -> tuple[Array, Array]:
-        """Where each sequence's queries and keys begin and end, when laid end to end."""
-        queries, keys = (np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys))
-        return queries, keys
-
     def bounds(self) -> Bounds:
         if self.staged:
             return self.staged
-        queries, keys = self.edges()
+        queries, keys = (np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys))
         if self.slots:
             keys = np.array([*self.slots, max(self.slots) + 1], np.int32) * np.int32(self.capacity)
         return Bounds(queries, keys, np.array(self.keys, np.int32))

@@ -100,11 +100,13 @@ def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[P
     ops, found = mesh.backend, dict[int, Parameter]()
 
     def add(name: str, tensor: Tensor, sharding: Sharding) -> None:
-        found[id(tensor)] = Parameter(mesh, name, tensor, sharding, (), ops.requires_grad(tensor))
+        # Marked, since a wrapper's own `weight` has the path that the wrapped one is bound to.
+        name, trains = f"added parameter {name.lstrip('.')}", ops.requires_grad(tensor)
+        found[id(tensor)] = Parameter(mesh, name, tensor, sharding, (), trains)
 
     for parameter in declared:
         found.setdefault(id(parameter.tensor), parameter)
-    for path, layer in walk(ops, module, "model"):
+    for path, layer in walk(ops, module, ""):
         for leaf, sharding in layer.shardings.items():
             if id(tensor := getattr(layer, leaf)) not in found:
                 add(f"{path}.{leaf}", tensor, sharding)

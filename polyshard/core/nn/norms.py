@@ -16,9 +16,7 @@ class _Norm(Module):
     def __init__(self, mesh: Mesh, width: int, eps: float, gain: float, inside: bool) -> None:
         super().__init__(mesh)
         self.eps = eps
-        self.is_summed = (
-            inside and not mesh.layout.sequence
-        )  # which sums every whole parameter's anyway
+        self.is_summed = inside and not mesh.layout.sequence  # or else the reducer sums it
         self.weight = self.declare_copy("weight", (width,), mean=gain)
 
     def _shared(self, parameter: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """What a model is trained to minimise. `Objective`, in `batch.py`, says what one must supply."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar

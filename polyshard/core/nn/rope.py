@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +12,10 @@ from polyshard.core.nn.positions import PositionTables
 from polyshard.core.parallel.mesh import Mesh
 
 
-class Scaling(Protocol):
-    def stretch(self, frequencies: Array) -> Array: ...
-
-
 class RotaryEmbedding(Module):
     """The tables for `Backend.rope`, from fp64 angles: narrow ones blur nearby positions."""
 
-    def __init__(self, mesh: Mesh, dim: int, theta: float, scaling: Scaling | None) -> None:
+    def __init__(self, mesh: Mesh, dim: int, theta: float, scaling: Any) -> None:
         super().__init__(mesh)
         frequencies = theta ** -(np.arange(0, dim, 2) / dim)
         self.frequencies = scaling.stretch(frequencies) if scaling else frequencies

@@ -1,7 +1,5 @@
 """AdamW, with weight decay on matrices only."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

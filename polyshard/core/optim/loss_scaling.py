@@ -1,7 +1,5 @@
 """Dynamic loss scaling, which keeps fp16's gradients within its range."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

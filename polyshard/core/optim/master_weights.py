@@ -27,9 +27,8 @@ class MasterWeights:
         fp32 = self.ops.tensor(np.zeros(1, np.float32))
 
         def zeros(p: Parameter) -> Parameter:
-            return p.as_state(
-                self.ops.zeros(zero.state_shape(p), fp32 if p.trainable else p.tensor)
-            )
+            like = fp32 if p.trainable else p.tensor
+            return p.as_state(self.ops.zeros(zero.state_shape(p), like))
 
         for p in parameters:
             is_apart = mesh.layout.zero == 3 or (p.trainable and mesh.precision != "fp32")

@@ -1,7 +1,5 @@
 """What an optimizer supplies. It sees one rank's share, and names the state that it keeps."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The norm of the whole model's gradient over all ranks, and clipping by it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,22 +10,25 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 
 
-def squared_norm(mesh: Mesh, grads: Iterable[Parameter]) -> Tensor:
-    """Of the whole model's reduced gradient, each value counted once. It stays on the device."""
+def squared_norm(mesh: Mesh, grads: Iterable[Parameter], each_replica: bool = False) -> Tensor:
+    """Of the whole model's reduced gradient, each value counted once. It stays on the device.
+
+    With `each_replica`, for gradients that we have not reduced, a replica measures its own.
+    """
     ops, blocks, counts = mesh.backend, [], [0]
-    for grad in (grad for grad in grads if grad.on_first_stage):
-        pieces = grad.pieces
-        if all(piece.first for piece in pieces):
-            blocks.append(grad.tensor)
-            counts.append(1)
-        else:  # a copy adds nothing, unless it has overflowed
-            blocks += [grad.tensor[piece.local] for piece in pieces]
-            counts += [piece.first for piece in pieces]
+    for grad in grads:
+        if not grad.is_first_copy or (
+            grad.replicas.rank and grad.rows is None and not each_replica
+        ):
+            continue
+        firsts = [piece.first for piece in grad.pieces]  # a copy adds nothing, unless it overflowed
+        is_mixed = len(set(firsts)) > 1
+        blocks += [grad.tensor[piece.local] for piece in grad.pieces] if is_mixed else [grad.tensor]
+        counts += firsts if is_mixed else [all(firsts)]
     weights = ops.tensor(np.array(counts, np.float32))
     squares = [ops.zeros([1], weights)]
     squares += [ops.cast(ops.squared_norms(blocks), weights)] if blocks else []
-    # Without ZeRO, every replica has the whole gradient.
-    axes = [axis for axis in AXES if mesh.layout.zero or axis not in REPLICA_AXES]
+    axes = set(AXES).difference(REPLICA_AXES if each_replica else ())
     return mesh.all_reduce(ops.sum(ops.concat(squares, 0) * weights, 0), axes)
 
 

@@ -1,7 +1,5 @@
 """How a run is divided: the axes of parallelism, what each is for, and their degrees."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
@@ -24,9 +22,7 @@ class Layout:
     tp: int = 1
     pp: int = 1
     dp: int = 1
-    sequence: bool = (
-        False  # sequence parallelism: outside tensor-parallel regions, tp splits tokens
-    )
+    sequence: bool = False  # sequence parallelism: tp also divides the tokens between its regions
     zero: int = 0  # the ZeRO level; see `zero.py`
 
     def __post_init__(self) -> None:

@@ -46,6 +46,7 @@ class Mesh:
 
     def __post_init__(self) -> None:
         derived, job = vars(self), self.backend.job
+        self.layout.check(job)
         derived.update(device=self.backend.device, rank=job.rank, size=job.size)
         derived.update({axis: self.group(axis) for axis in AXES})
         derived.update(batch_group=self.group(*BATCH_AXES), replica_group=self.group(*REPLICA_AXES))
@@ -66,10 +67,8 @@ class Mesh:
         count = math.prod(degrees[axis] for axis in axes)
         key = axes, tuple(positions) if len(positions) < count else (), *degrees.values()
         if key not in self._groups:
-            dims = [AXES.index(axis) for axis in axes]
-            for line in np.moveaxis(self.layout.grid, dims, range(-len(dims), 0)).reshape(
-                -1, count
-            ):
+            dims, last = [AXES.index(axis) for axis in axes], range(-len(axes), 0)
+            for line in np.moveaxis(self.layout.grid, dims, last).reshape(-1, count):
                 ranks = (line[list(positions)] if positions else line).tolist()
                 if len(ranks) == 1:
                     group: Group = Solo(self.backend, ranks)

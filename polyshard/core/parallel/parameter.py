@@ -15,6 +15,7 @@ from polyshard.core.base import addressed
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel import buckets
+from polyshard.core.parallel.layout import AXES
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Piece, Sharding
 
@@ -69,8 +70,12 @@ class Parameter:
         return holders
 
     @property
-    def on_first_stage(self) -> bool:
-        return not self.stages or self.stages[0] == self.mesh.pp.rank
+    def is_first_copy(self) -> bool:
+        """Whether no earlier rank holds this shard too, other than its replicas."""
+        mesh, sharding = self.mesh, self.sharding
+        others = set(AXES) - {"pp", sharding.sharded_axis, *sharding.replicated_axes}
+        is_first_stage = not self.stages or self.stages[0] == mesh.pp.rank
+        return is_first_stage and not any(mesh.group(axis).rank for axis in others)
 
     @property
     def own_rows(self) -> range:
@@ -83,7 +88,7 @@ class Parameter:
 
     def to_save(self) -> Parameter | None:
         """This rank's rows of a checkpoint, if it has any. Each value is saved by one rank."""
-        if not (self.on_first_stage and (rows := self.own_rows)):
+        if not (self.is_first_copy and (rows := self.own_rows)):
             return None
         held = self.mesh.backend.detach(self.tensor)
         mine = self if self.rows else replace(self, tensor=held[rows.start : rows.stop], rows=rows)

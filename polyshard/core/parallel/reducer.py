@@ -1,11 +1,9 @@
 """Gradient reduction: an all-reduce, or under ZeRO a reduce-scatter, over all who hold a copy.
 
-The collectives follow from the parameters' declarations, and never from the data. A rank that has
-no gradient for a parameter sends zeros. A parameter that no rank has used ends with no gradient,
-so that weight decay does not move it.
+The groups follow from the parameters' declarations, and all members make the same calls: a rank
+that has no gradient for a parameter sends zeros. A parameter that no rank has used ends with no
+gradient, so that weight decay does not move it.
 """
-
-from __future__ import annotations
 
 import itertools
 from collections import Counter, deque
@@ -121,7 +119,7 @@ def reduced_in_place(parameters: Sequence[Parameter]) -> Iterator[None]:
     ops = parameters[0].mesh.backend
     shared = [p for p in parameters if p.replicas.size > 1 or p.other_holders]
     for p in shared:  # what was reduced earlier must enter the sum once
-        if p.replicas.rank > 0 or not p.on_first_stage:
+        if p.replicas.rank > 0 or (p.stages and p.other_holders["pp"].rank > 0):
             ops.set_grad(p.tensor, None)
     yield
     frozen = {p.name for p in shared if not p.trainable}
@@ -132,5 +130,7 @@ def reduced_in_place(parameters: Sequence[Parameter]) -> Iterator[None]:
             ops.set_grad(p.tensor, None)
     tensors = {p.name: p.tensor for p in shared}
     with ops.no_grad():
-        for grad in Reducer([p for p in shared if p.name not in frozen]).finish():
-            ops.set_grad(tensors[grad.name], grad.tensor)
+        for dtype in sorted({str(x.dtype) for x in tensors.values()}):  # a bucket has one type
+            alike = [p for p in shared if p.name not in frozen and str(p.tensor.dtype) == dtype]
+            for grad in Reducer(alike).finish():
+                ops.set_grad(tensors[grad.name], grad.tensor)

@@ -10,8 +10,6 @@ At level 3, which is also known as FSDP, the model's own tensors are buffers tha
 turns in. A block's weights are all-gathered into them before each of its passes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from polyshard.core.backend import Shape, Tensor

@@ -1,7 +1,5 @@
 """Calling a model that is divided among ranks as if it were one differentiable module."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

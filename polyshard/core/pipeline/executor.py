@@ -79,7 +79,7 @@ class Executor:
 
     def total_loss(self) -> Tensor:
         """What is minimised, as a scalar: the objective's loss and the auxiliary losses."""
-        auxiliary = [report.value * report.weight for report in self.reports]
+        auxiliary = [report.value * report.weight for report in self.reports if report.weight]
         return self._totals([self.results + auxiliary]).reshape([])
 
     def _totals(self, terms: Sequence[Sequence[Tensor]]) -> Tensor:
@@ -112,11 +112,8 @@ class Executor:
             self.pending_tensors[i, stage] = grads
 
     def _send(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
-        ops, link, tensors = (
-            self.ops,
-            self.model.link(direction),
-            self.pending_tensors.pop((i, stage)),
-        )
+        ops, link = self.ops, self.model.link(direction)
+        tensors = self.pending_tensors.pop((i, stage))
         self._finish_sends(direction)  # so that a link holds on to one pass's tensors at most
         for block in blocks:
             if (x := tensors.get(block.writes)) is None:  # a gradient that nothing here added to

@@ -1,7 +1,5 @@
 """From a step's samples to this rank's micro-batches."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -22,12 +20,14 @@ class LocalBatch:
         self._most = len(part_of(len(samples), group.size, 0))  # that any rank has
         self._like = self.samples[0] if self.samples else samples[0]
 
-    def totals(self, *counts: float) -> list[float]:
+    def totals(self, *counts: int) -> list[int]:
         """Each of this rank's `counts`, summed over the ranks that share the step."""
         ops, group = self.mesh.backend, self.mesh.batch_group
         if group.size == 1:
             return list(counts)
-        return list(ops.numpy(group.all_reduce(ops.tensor(np.array(counts, np.float64)))).tolist())
+        halves = np.array([divmod(count, 2**32) for count in counts])  # FLOPs can overflow int64
+        sums = ops.numpy(group.all_reduce(ops.tensor(halves))).tolist()
+        return [high * 2**32 + low for high, low in sums]
 
     def micro_batches(self, size: int, step: Step) -> list[Batch]:
         """Fillers, which have no targets and so change no result, give every replica as many, and

@@ -147,12 +147,26 @@ class Placement:
                 paths.add(block.path)
         return frozenset(paths)
 
+    def work(self, blocks: Sequence[Block]) -> float:
+        """Their cost, less the thirds that freezing saves: gradients of weights, and of inputs."""
+        differentiated, frozen = self.routes()[0].differentiated, self.frozen.blocks
+        return (
+            sum(b.cost * (2 + (b.path in differentiated) - (b.path in frozen)) for b in blocks) / 3
+        )
+
+    @functools.cached_property
+    def work_left(self) -> float:
+        """The share of a step's work that freezing leaves."""
+        whole = sum(block.cost for block in self.blocks)
+        return self.work(self.blocks) / whole if whole else 1
+
     def recomputed(self, recompute: bool | int) -> set[str]:
         """For activation checkpointing, the paths of all layers, or of each stage's first few."""
         layers = ([block.path for block in stage if block.is_layer] for stage in self.stages)
-        return {
+        first = {
             path for each in layers for path in each[: None if recompute is True else recompute]
         }
+        return first & self.routes()[0].differentiated
 
     def stages_of(self, rank: int) -> list[list[Block]]:
         return self.stages[rank :: self.ranks]

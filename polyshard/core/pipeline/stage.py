@@ -79,7 +79,7 @@ class Stage(Module):
             tensors[block.writes] = self.run_block(block, batch, tensors)
         result = tensors[batch.wanted]
         for report in batch.reports if batch.targets is not None else ():
-            result = result + report.value * report.weight
+            result = result + report.value * report.weight if report.weight else result
         return result
 
     def _begin(self, batch: Batch) -> list[Block]:

@@ -4,8 +4,6 @@ Each block has an autograd graph of its own. Stepping through them lets weights 
 activations recomputed and gradients reduced a block at a time, without any framework's hooks.
 """
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -56,7 +54,7 @@ class Tape:
             inputs = {name: tensors[name] for name in block.inputs}
             for name in needs_grad & inputs.keys() if has_backward else ():
                 inputs[name] = ops.detach(inputs[name], requires_grad=True)
-            later = has_backward and block.path in self.recomputed
+            later = is_recording and block.path in self.recomputed
             with ops.no_grad() if later else nullcontext():
                 output, reports = self._run(block, inputs)
             tensors[block.writes] = output
@@ -64,11 +62,12 @@ class Tape:
             if is_recording:
                 self.hooks.observe("output", block, batch, output)
             needs_grad.discard(block.writes)
-            if has_backward and not isinstance(output, tuple):
-                if later or ops.requires_grad(output):
+            if has_backward:
+                if isinstance(output, tuple) or not (later or ops.requires_grad(output)):
+                    # It stays on the tape for the hooks, and for any auxiliary loss.
+                    inputs, output = inputs if reports else {}, None
+                else:
                     needs_grad.add(block.writes)
-                elif not reports:  # it stays on the tape for the hooks alone
-                    inputs, output = {}, None
                 self.entries.append(_Entry(block, inputs, None if later else (output, reports)))
         return tensors
 

@@ -23,8 +23,7 @@ from polyshard.core.group import Group
 from polyshard.core.job import Job
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.shapes.group import ShapeGroup
-from polyshard.core.shapes.tensor import Ledger, Node, ShapeTensor, Storage
+from polyshard.core.shapes.tensor import Ledger, Node, ShapeGroup, ShapeTensor, Storage
 
 
 def shape_mesh(
@@ -130,11 +129,8 @@ class ShapeBackend(Backend):
     # Tensors
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
-        return ShapeTensor(
-            self.ledger,
-            values.shape,
-            like.dtype if like and values.dtype.kind == "f" else values.dtype,
-        )
+        dtype = like.dtype if like and values.dtype.kind == "f" else values.dtype
+        return ShapeTensor(self.ledger, values.shape, dtype)
 
     def numpy(self, x: Tensor) -> Array:
         return np.ones(x.shape, self.widen(x).dtype)

@@ -1,15 +1,16 @@
-"""Tensors with a shape, a type and no values, and a count of the memory that they would take."""
+"""Tensors with no values, and a ledger of the bytes that they would hold and send."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from polyshard.core.backend import Function
+from polyshard.core.group import Group
 
 
 @dataclass
@@ -55,11 +56,7 @@ class ShapeTensor:
         self.node: Node | None = None
 
     def new(self, shape: Sequence[int] | None = None, dtype: Any = None) -> ShapeTensor:
-        shape, dtype = (
-            self.shape if shape is None else shape,
-            self.dtype if dtype is None else dtype,
-        )
-        return ShapeTensor(self.ledger, shape, dtype)
+        return ShapeTensor(self.ledger, self.shape if shape is None else shape, dtype or self.dtype)
 
     def view(self, shape: Sequence[int]) -> ShapeTensor:
         return ShapeTensor(self.ledger, shape, self.dtype, self.storage).made_from(self)
@@ -114,3 +111,28 @@ class ShapeTensor:
     __radd__ = __sub__ = __rsub__ = __add__
     __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __mul__
     __le__ = __gt__ = __ge__ = __lt__
+
+
+def ring(ranks: int) -> float:
+    """The share of a whole tensor that each rank sends in a ring's all-gather or reduce-scatter."""
+    return (ranks - 1) / ranks
+
+
+class ShapeGroup(Group):
+    def all_reduce(self, x: ShapeTensor) -> ShapeTensor:
+        x.ledger.sent += 2 * x.nbytes * ring(self.size)
+        return x
+
+    def all_gather(self, x: ShapeTensor) -> ShapeTensor:
+        x.ledger.sent += self.size * x.nbytes * ring(self.size)
+        return x.new([self.size, *x.shape])
+
+    def begin_reduce_scatter(self, x: ShapeTensor) -> Callable[[], ShapeTensor]:
+        x.ledger.sent += x.nbytes * ring(self.size)
+        return lambda: x.new(x.shape[1:])
+
+    def send(self, x: ShapeTensor, peer: int) -> None:
+        x.ledger.sent += x.nbytes
+
+    def recv(self, shape: Sequence[int], like: ShapeTensor, peer: int) -> ShapeTensor:
+        return like.new(shape)

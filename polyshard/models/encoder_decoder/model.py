@@ -11,7 +11,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import IGNORE, Batch, Sample, shift
 from polyshard.core.nn.layers import check_ids
 from polyshard.models import padding
-from polyshard.models.encoder_decoder.spec import HALVES, EncoderDecoderSpec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.model import Model, Output
 from polyshard.models.padding import in_use, read_ids, read_mask, read_states
 
@@ -74,10 +74,6 @@ class EncoderDecoder(Model):
         if not self.has_half(name):
             other = "decode" if name == "encoder" else "encode"
             raise InputError(f"this model has no {name}; call its {other}, or load both halves")
-
-    def check_whole(self) -> None:
-        for name in HALVES:
-            self.check_half(name)
 
     def _for_encoder(self, input_ids: Tensor, mask: Tensor | None) -> tuple[Batch, Array]:
         ids, seen = self._input(input_ids, mask)

@@ -17,7 +17,7 @@ from polyshard.core.parallel import buckets
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.schedules import SCHEDULES, Kind, Pipeline, Schedule, timeline
 from polyshard.core.pipeline.stage import buffer_turns
-from polyshard.core.shapes.group import ring
+from polyshard.core.shapes.tensor import ring
 from polyshard.tools.planner.costs import Cost, Workload
 from polyshard.training.config import ParallelConfig
 
@@ -110,11 +110,8 @@ class Plan:
         self.micro_batch_size = size = min(micro_batch_size, samples)
         self.sizes = Counter([size] * (samples // size) + [samples % size] * bool(samples % size))
         self.pipeline = Pipeline(parallel.pp, placement.chunks, self.sizes.total())
-        self.schedule, self.item = (
-            SCHEDULES[parallel.schedule],
-            np.dtype(DTYPES[work.train.precision]).itemsize,
-        )
-        self.costs = self._costs(size)
+        self.item = np.dtype(DTYPES[work.train.precision]).itemsize
+        self.schedule, self.costs = SCHEDULES[parallel.schedule], self._costs(size)
 
     def _costs(self, samples: int) -> dict[str, Cost]:
         return self.work.costs(self.parallel.tp, self.parallel.sequence, samples)
@@ -161,9 +158,8 @@ class Plan:
             costs = self._costs(samples)
             for stage in range(rank, len(placement.stages), parallel.pp):
                 route = placement.routes()[stage]
-                again = self.recomputed & route.differentiated
                 for block in route.blocks:
-                    cost, passes = costs[block.path], 1 + (block.path in again)
+                    cost, passes = costs[block.path], 1 + (block.path in self.recomputed)
                     tp += times * (cost.sent_forward * passes + cost.sent_backward)
                 crossing = route.with_gradients(route.entering)
                 crossing += route.leaving * (stage < len(placement.stages) - 1)
@@ -184,7 +180,7 @@ class Plan:
 
     @cached_property
     def stage_costs(self) -> tuple[float, ...]:
-        return tuple(sum(block.cost for block in stage) or 1 for stage in self.placement.stages)
+        return tuple(self.placement.work(stage) or 1 for stage in self.placement.stages)
 
     @property
     def bubble(self) -> float:
@@ -196,7 +192,8 @@ class Plan:
         repeated = (block for block in blocks if block.path in self.recomputed)
         again = sum(block.cost for block in repeated) / sum(block.cost for block in blocks)
         samples = sum(size * times for size, times in self.sizes.items())
-        flops = samples * self.work.multiply_adds * (6 + 2 * again) / (parallel.tp * parallel.pp)
+        each = self.work.multiply_adds * (6 * self.placement.work_left + 2 * again)
+        flops = samples * each / (parallel.tp * parallel.pp)
         ranks = parallel.tp * parallel.dp
         dp_rate, pp_rate = (NEAR if n <= per_host else FAR for n in (ranks, ranks * parallel.pp))
         busy = flops / FLOPS[self.item] + traffic.tp / NEAR + traffic.pp / pp_rate
