@@ -11,25 +11,12 @@ from polyshard.models.transformers_adapter import patch, shard, unpatch
 from polyshard.weights.saving import save
 from polyshard.weights.stored import load, load_tokenizer
 
-__all__ = [
-    "ColumnParallelLinear",
-    "GPT2Spec",
-    "LlamaSpec",
-    "ParallelCrossEntropy",
-    "RowParallelLinear",
-    "Seq2SeqSpec",
-    "T5Spec",
-    "VocabParallelEmbedding",
-    "build",
-    "clip_grad_norm",
-    "forward_backward",
-    "gather_state_dict",
-    "generate",
-    "init",
-    "load",
-    "load_tokenizer",
-    "patch",
-    "save",
-    "shard",
-    "unpatch",
+# fmt: off
+__all__ = [  # noqa: RUF022
+    "init", "build", "load", "save", "load_tokenizer", "generate",
+    "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "T5Spec",
+    "forward_backward", "clip_grad_norm", "gather_state_dict",
+    "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "ParallelCrossEntropy",
+    "shard", "patch", "unpatch",
 ]
+# fmt: on

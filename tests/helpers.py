@@ -64,7 +64,7 @@ def shards(parameters, gradients=False):
     """On a rank: its blocks of the logical tensors, for `merge`."""
     if gradients:
         parameters = [replace(p, tensor=p.mesh.backend.grad(p.tensor)) for p in parameters]
-    return [block for p in parameters for block in p.blocks()]
+    return [block for p in parameters for block in p.begin_blocks()()]
 
 
 def merge(ranks):

@@ -52,17 +52,17 @@ class Group(ABC):
         return lambda: total
 
     def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
-        """Likewise, for this member's entry of the sum of [size, ...]. May overwrite `x`."""
+        """Begin to find this member's entry of the sum of [size, ...]. May overwrite `x`."""
         wait = self.begin_all_reduce(x)
         return lambda: wait()[self.rank] * 1  # a copy, which does not keep the rest alive
 
     def begin_all_gather(self, x: Tensor, into: Tensor) -> Callable[[], object]:
-        """Likewise, to `overwrite` a dense tensor with every member's rows, end to end."""
+        """Begin to `overwrite` a dense tensor with every member's rows, end to end."""
         self.backend.overwrite(into, self.all_gather(x).reshape(list(into.shape)))
         return lambda: None
 
     def begin_send(self, x: Tensor, peer: int) -> Callable[[], object]:
-        """Likewise. Nothing may change `x` until the wait has returned."""
+        """Begin a send. Nothing may change `x` until the wait has returned."""
         self.send(x, peer)
         return lambda: None
 

@@ -93,7 +93,7 @@ class Spec(Settings):
         }
 
     def multiply_adds(self, batch: Batch) -> float:
-        """Of a forward pass's matmuls."""
+        """The multiply-adds of a forward pass's matmuls."""
         rows = ((block.cost, block.shape(batch)) for block in self.blocks() if block.shape)
         weights = sum(cost * (shape[0] if shape else batch.target_count) for cost, shape in rows)
         return weights + self.attention_work(batch)
@@ -108,7 +108,7 @@ class Spec(Settings):
     @property
     @abstractmethod
     def width(self) -> int:
-        """Of the residual stream."""
+        """The width of the residual stream."""
 
     def half_blocks(self, name: str) -> list[Block]:
         """The blocks of only the "encoder" or only the "decoder"."""

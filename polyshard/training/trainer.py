@@ -71,12 +71,8 @@ class Trainer(BlockHooks):
         self.scaler, self.updates = LossScaler(model.mesh.precision), 0
         self.recomputed = model.placement.recomputed(config.recompute)
         self.held = {block.path: model.declared([block]) for block in model.blocks}
-        slices = {
-            path: [(p, self.masters.by_name[p.name].tensor) for p in parameters]
-            for path, parameters in self.held.items()
-        }
         layers = {block.path for block in model.blocks if block.is_layer}
-        self.prefetcher = Prefetcher(slices, layers) if model.mesh.layout.zero == 3 else None
+        self.prefetcher = Prefetcher(self.held, self.masters.by_name, layers)
         for block in model.blocks if config.compile else ():
             if block.is_layer:
                 model.ops.compile(model.module_of(block))
@@ -132,7 +128,7 @@ class Trainer(BlockHooks):
         self.count, self.tokens, self.multiply_adds = local.totals(*mine)
 
     def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
-        if self.prefetcher:
+        if self.model.mesh.layout.zero == 3:
             self.prefetcher.fetch(block.path, (each.path for each in upcoming))
 
     def after_backward(self, block: Block) -> None:

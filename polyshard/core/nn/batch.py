@@ -171,7 +171,7 @@ class Batch:
             batch.sequences = replace(batch.sequences, staged=bounds)
 
     def pairs(self, other: Batch) -> int:
-        """Of a token here and one in the same sequence of `other`."""
+        """Count the pairs of a token here and one in the same sequence of `other`."""
         return sum(a * b for a, b in zip(self.lengths, other.lengths, strict=True))
 
     @cached_property

@@ -14,7 +14,7 @@ from polyshard.core.parallel.sharding import Split
 
 
 class Dropout(Module):
-    """Of [tokens, features]: this rank's share of `features` if that is given, else all of them."""
+    """Drops from [tokens, features], which holds this rank's share of `features` if given."""
 
     def __init__(self, mesh: Mesh, p: float, features: Split | None = None) -> None:
         super().__init__(mesh)

@@ -1,4 +1,4 @@
-"""Several tensors in one collective, whole or with their rows divided among its ranks.
+"""Buckets: several tensors in one all-reduce, or for ZeRO in one reduce-scatter or all-gather.
 
 A share is ceil(rows / ranks) rows on every rank. Past the tensor's end it holds zeros.
 """
@@ -49,7 +49,7 @@ def own_rows(group: Group, rows: int) -> range:
 
 
 def share_of(group: Group, x: Tensor) -> Tensor:
-    """A copy of this rank's."""
+    """A copy of this rank's share of `x`."""
     ops, rows = group.backend, own_rows(group, x.shape[0])
     shape = share_shape(x.shape, group.size)
     if not rows:
@@ -64,7 +64,7 @@ def begin_sum(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
 
 
 def begin_sum_shares(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-    """This rank's share of each sum."""
+    """Begin a reduce-scatter, which gives this rank its share of each sum."""
     ops, shapes = group.backend, [share_shape(x.shape, group.size) for x in xs]
     padded = [_padded(ops, x, shape[0] * group.size) for x, shape in zip(xs, shapes, strict=True)]
     wait = group.begin_reduce_scatter(_joined(ops, padded, group.size))

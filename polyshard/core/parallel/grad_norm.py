@@ -11,7 +11,7 @@ from polyshard.core.parallel.parameter import Parameter
 
 
 def squared_norm(mesh: Mesh, grads: Iterable[Parameter], each_replica: bool = False) -> Tensor:
-    """Of the whole model's reduced gradient, each value counted once. It stays on the device.
+    """The whole model's squared gradient norm, each value counted once. It stays on the device.
 
     With `each_replica`, for gradients that we have not reduced, a replica measures its own.
     """

@@ -1,4 +1,4 @@
-"""Communication as differentiable operations. Each one's gradient is its conjugate."""
+"""Tensor and sequence parallelism's all-reduce, all-gather and reduce-scatter, with gradients."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class Parameter:
 
     @functools.cached_property
     def shape(self) -> Shape:
-        """Of this rank's shard, before ZeRO divides its rows."""
+        """The shape of this rank's shard, before ZeRO divides its rows."""
         return self.sharding.local_shape(self._shard)
 
     @functools.cached_property
@@ -95,7 +95,7 @@ class Parameter:
         return mine if any(piece.first for piece in mine.pieces) else None
 
     def fill(self, read: Callable[[Piece], Array]) -> None:
-        """From a reader of blocks of logical tensors."""
+        """Write the tensor's values, from a reader of blocks of logical tensors."""
         ops, rows = self.mesh.backend, self.tensor.shape[0]
         values = np.zeros(tuple(self.tensor.shape), ops.host_type(self.tensor))
         # For a 16-bit parameter, a file in a wider type is read and rounded a slab at a time.
@@ -105,12 +105,8 @@ class Parameter:
                 _round_into(values[start:][piece.local], piece, read(piece))
         ops.assign(self.tensor, values)
 
-    def blocks(self) -> list[tuple[Piece, Array]]:
-        """The reverse of `fill`: a copy of each piece, on the host."""
-        return self.begin_blocks()()
-
     def begin_blocks(self) -> Callable[[], list[tuple[Piece, Array]]]:
-        """Take a snapshot. Any thread may call the result, which waits for it and cuts it up."""
+        """Take a snapshot. Any thread may call the result for a copy of each piece, on the host."""
         wait, pieces = self.mesh.backend.snapshot(self.tensor), self.pieces
 
         def cut() -> list[tuple[Piece, Array]]:

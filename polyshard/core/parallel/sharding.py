@@ -117,7 +117,7 @@ class Sharding:
 
     @property
     def is_copied(self) -> bool:
-        """Whether every rank holds all of it."""
+        """Whether every rank of the sharded axis holds all of it."""
         return all(len(held) == part.size for part in self.parts for held in part.ranges)
 
     def local_shape(self, rank: int) -> Shape:

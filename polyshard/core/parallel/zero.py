@@ -10,7 +10,7 @@ At level 3, which is also known as FSDP, the model's own tensors are buffers tha
 turns in. A block's weights are all-gathered into them before each of its passes.
 """
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.parallel import buckets
@@ -18,7 +18,7 @@ from polyshard.core.parallel.parameter import Parameter
 
 
 def state_shape(p: Parameter) -> Shape:
-    """Of this rank's reduced gradient, master weight and optimizer state."""
+    """The shape of this rank's reduced gradient, master weight and optimizer state."""
     if p.mesh.layout.zero:
         return buckets.share_shape(p.shape, p.replicas.size)
     return tuple(p.tensor.shape)
@@ -38,13 +38,13 @@ def begin_gather(slices: Iterable[tuple[Parameter, Tensor]]) -> list[Callable[[]
 class Prefetcher:
     """At ZeRO-3, all-gathers the next layer's weights while one block computes.
 
-    `slices` has each block's parameters with this rank's slices, by the block's path.
+    `held` has each block's parameters by its path, and `slices` this rank's rows by their names.
     """
 
     def __init__(
-        self, slices: Mapping[str, Sequence[tuple[Parameter, Tensor]]], layers: Collection[str]
+        self, held: Mapping[str, list[Parameter]], slices: Mapping[str, Parameter], layers: set[str]
     ) -> None:
-        self.slices, self.layers = slices, layers
+        self.held, self.slices, self.layers = held, slices, layers
         self._arriving: dict[str, list[Callable[[], None]]] = {}
 
     def fetch(self, path: str, upcoming: Iterable[str]) -> None:
@@ -52,13 +52,14 @@ class Prefetcher:
         wanted: list[str] = []
         taken: set[int] = set()
         for each in (path, *upcoming):
-            buffers = {id(p.tensor) for p, _ in self.slices[each]}
+            buffers = {id(p.tensor) for p in self.held[each]}
             if buffers & taken or any(earlier in self.layers for earlier in wanted[1:]):
                 break
             wanted.append(each)
             taken |= buffers
         for each in wanted:
             if each not in self._arriving:
-                self._arriving[each] = begin_gather(self.slices[each])
+                pairs = ((p, self.slices[p.name].tensor) for p in self.held[each])
+                self._arriving[each] = begin_gather(pairs)
         for wait in self._arriving.pop(path):
             wait()

@@ -1,4 +1,4 @@
-"""Runs any schedule on any stage."""
+"""Runs a pipeline schedule on this rank's stages: their passes, sends and receives."""
 
 from __future__ import annotations
 

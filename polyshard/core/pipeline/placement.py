@@ -33,7 +33,7 @@ class Block:
 
     @property
     def name(self) -> str:
-        """Of its parameters. Blocks of one name share their weight."""
+        """The prefix of its parameters' names. Blocks of one name share their weight."""
         return self.stored_as or self.path
 
     @property
@@ -116,7 +116,7 @@ class Placement:
                 self.stages[-1].append(block)
 
     def routes(self, wanted: str = "output", given: Collection[str] = ()) -> list[Route]:
-        """Each stage's, without the blocks that `wanted` does not need when `given` is at hand."""
+        """Each stage's route, without the blocks that `wanted` does not need if it has `given`."""
         key = wanted, *given
         if key not in self._routes:
             self._routes[key] = self._find_routes(wanted, given)

@@ -53,7 +53,7 @@ class Recording(Settings):
                 samples = run.dataset.step(config.seed, number, config.train.batch_size)
                 loss = trainer.forward_backward(number, samples)
                 for grad in (g for g in trainer.grads if g.rows is not None or not g.replicas.rank):
-                    for piece, values in grad.blocks():
+                    for piece, values in grad.begin_blocks()():
                         start = [part.start for part in piece.index]
                         writer.add_block(
                             "gradient", piece.name, start, values / trainer.scaler.scale

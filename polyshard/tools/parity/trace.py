@@ -35,7 +35,7 @@ class TraceWriter:
 
 
 class Trace:
-    """One step's."""
+    """What all ranks of one target saw in one step."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self.places: dict[tuple[str, str], list[tuple[int | list[int], Path, str]]] = {}

@@ -122,7 +122,7 @@ class Plan:
 
     @cached_property
     def memory(self) -> Memory:
-        """Of the fullest rank."""
+        """The memory of the fullest rank."""
         return max(map(self.memory_of, range(self.parallel.pp)), key=lambda memory: memory.peak)
 
     def memory_of(self, rank: int) -> Memory:
@@ -147,7 +147,7 @@ class Plan:
 
     @cached_property
     def traffic(self) -> Traffic:
-        """Of the busiest rank."""
+        """The traffic of the busiest rank."""
         each = map(self.traffic_of, range(self.parallel.pp))
         return max(each, key=lambda traffic: traffic.tp + traffic.pp + traffic.dp)
 

@@ -163,18 +163,13 @@ def _attention(
         x = x.transpose(1, 2).flatten(0, 1).to(v.dtype)
         return x if rows is None else x[rows]
 
-    padded = (
-        q.new_zeros([batch * length, heads, dim], dtype=v.dtype)
-        if layout.queries is not None
-        else None
-    )
     q, k, v = real(q, layout.queries), real(k, layout.keys), real(v, layout.keys)
     out = q
     if len(q):  # a chunk of a prefill may be all padding
         drop = _dropout(dropout, len(q), heads, len(k)) if dropout else None
         out = _attend(q.device)(Call(q, k, v, layout.sequences, scaling, bias, drop))
-    if padded is not None:
-        out = padded.index_put((layout.queries,), out)
+    if layout.queries is not None:
+        out = out.new_zeros([batch * length, heads, dim]).index_put((layout.queries,), out)
     return out.reshape(batch, length, heads, dim), None
 
 
