@@ -25,7 +25,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 check: lint
-	$(PYTEST) -m "not slow and not gpu"
+	$(PYTEST) -n 2 --dist loadgroup -m "not slow and not gpu"
 
 test: lint
 	$(PYTEST) -n 2 --dist loadgroup

@@ -1,5 +1,7 @@
 """The shape-only backend, which plans and checks layouts, gives this backend's shapes and types."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -28,9 +30,9 @@ WITHOUT_GRADIENTS = {
 }
 
 
-@pytest.fixture(params=[False, True], ids=["plain", "fused"])
-def shapes(request):
-    return shape_mesh(is_fused=request.param).backend
+@pytest.fixture
+def shapes():
+    return shape_mesh().backend
 
 
 def described(tensors):
@@ -62,7 +64,8 @@ def test_the_other_operations(ops, shapes, name):
 @pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.trains
 def test_kernels(ops, shapes, name):
-    for precision in ops.precisions():
+    for precision, is_fused in itertools.product(ops.precisions(), [False, True]):
+        shapes.is_fused = is_fused
         ours, theirs = (CASES[name](each, Inputs(each, precision)) for each in (shapes, ops))
         assert described(ours) == described(theirs)
 

@@ -63,7 +63,7 @@ class OneFlowBackend(Backend):
 
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
         dtype = getattr(flow, DTYPES[precision])
-        return flow.nn.Parameter(flow.empty(*shape, dtype=dtype, device=self.device))
+        return flow.nn.Parameter(flow.empty(tuple(shape), dtype=dtype, device=self.device))
 
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         with flow.no_grad():
