@@ -8,7 +8,7 @@ PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint check test test-all test-kills test-two-hosts test-paddle-gpu
-.PHONY: test-versions bench bench-gpu-costs bench-memory gpu pins
+.PHONY: test-versions bench bench-window bench-gpu-costs bench-memory gpu pins
 
 setup: $(READY)
 
@@ -37,6 +37,9 @@ test-all: lint
 PRECISION ?= fp32
 bench: .venv/paddleformers
 	$(BIN)/python benchmarks/table.py --precision $(PRECISION) $(ROWS)
+
+bench-window: setup
+	$(BIN)/python benchmarks/attention_window.py
 
 bench-gpu-costs: setup
 	$(BIN)/python benchmarks/gpu_costs.py

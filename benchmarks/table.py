@@ -36,6 +36,8 @@ PADDLE, ONEFLOW, MICRO = {"backend": "paddle"}, {"backend": "oneflow"}, {"micro_
 SLOW = {"warmup": 1, "rounds": 3}
 ROWS = {
     "torch": Row("llama"),
+    "qwen3": Row("qwen3"),
+    "gemma3_text": Row("gemma3_text"),
     "narrow": Row("narrow"),
     "wide": Row("wide"),
     "padded": Row("padded"),
@@ -76,7 +78,8 @@ def measure(row, work, rounds, rate):
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(work.model, dict):
             torch.manual_seed(0)
-            model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**work.model))
+            config = transformers.AutoConfig.for_model(**{"model_type": "llama"} | work.model)
+            model = transformers.AutoModelForCausalLM.from_config(config)
             model.save_pretrained(folder)
             state = 3 * 4 * model.num_parameters()  # bytes of weights and both moments
             del model

@@ -10,7 +10,7 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # of the relative difference between 
 
 @dataclass(frozen=True)
 class Work:
-    model: dict | str  # a LLaMA's fields, or a hub name
+    model: dict | str  # a config's fields, by default a LLaMA's, or a hub name
     lengths: tuple  # real tokens in each row
     targets: tuple = ()  # of an encoder-decoder's rows
     new_tokens: int = 0  # to generate, instead of training
@@ -68,8 +68,13 @@ def works(on_gpu):
     model = llama(2048, 5632, 8, 16, 8, 32768) if on_gpu else llama(512, 1408, 4, 8, 4, 16384)
     length = 2048 if on_gpu else 512
     times = 8 if on_gpu else 1
+    width = model["hidden_size"] // model["num_attention_heads"]
+    gemma = {"model_type": "gemma3_text", "head_dim": width, "query_pre_attn_scalar": width}
+    gemma |= {"sliding_window": length // 4, "sliding_window_pattern": 4}
     return {
         "llama": Work(model, (length,) * 4),
+        "qwen3": Work(model | {"model_type": "qwen3", "head_dim": width}, (length,) * 4),
+        "gemma3_text": Work(model | gemma, (length,) * 4),
         "padded": Work(model, tuple(length * n // 16 for n in (16, 9, 5, 2))),
         "narrow": Work(llama(256, 704, 8, 4, 4, 4096), (128,) * 16 * times),
         "wide": Work(llama(1024, 2816, 2, 16, 4, 8192), (1024,) * times),

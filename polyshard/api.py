@@ -4,9 +4,22 @@ from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, Vo
 from polyshard.core.nn.loss import ParallelCrossEntropy
 from polyshard.core.parallel.mesh import init
 from polyshard.generation.decoding import generate
-from polyshard.models import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
 from polyshard.models.build import build
 from polyshard.models.custom_loop import clip_grad_norm, forward_backward, gather_state_dict
+from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
+from polyshard.models.encoder_decoder.t5 import T5Spec
+from polyshard.models.families.ernie4_5 import Ernie4_5Spec
+from polyshard.models.families.gemma2 import Gemma2Spec
+from polyshard.models.families.gemma3 import Gemma3TextSpec
+from polyshard.models.families.granite import GraniteSpec
+from polyshard.models.families.llama import LlamaSpec
+from polyshard.models.families.mistral import MistralSpec
+from polyshard.models.families.olmo2 import Olmo2Spec
+from polyshard.models.families.phi3 import Phi3Spec
+from polyshard.models.families.qwen2 import Qwen2Spec
+from polyshard.models.families.qwen3 import Qwen3Spec
+from polyshard.models.families.smollm3 import SmolLM3Spec
+from polyshard.models.gpt import GPT2Spec
 from polyshard.models.transformers_adapter import patch, shard, unpatch
 from polyshard.weights.saving import save
 from polyshard.weights.stored import load, load_tokenizer
@@ -14,7 +27,9 @@ from polyshard.weights.stored import load, load_tokenizer
 # fmt: off
 __all__ = [  # noqa: RUF022
     "init", "build", "load", "save", "load_tokenizer", "generate",
-    "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "T5Spec",
+    "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "T5Spec", "Ernie4_5Spec", "Gemma2Spec",
+    "Gemma3TextSpec", "GraniteSpec", "MistralSpec", "Olmo2Spec", "Phi3Spec", "Qwen2Spec",
+    "Qwen3Spec", "SmolLM3Spec",
     "forward_backward", "clip_grad_norm", "gather_state_dict",
     "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "ParallelCrossEntropy",
     "shard", "patch", "unpatch",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import os
 import re
 import sys
 import time
@@ -11,6 +13,10 @@ from typing import Any, cast
 
 from rich import progress
 from rich.console import Console
+
+from polyshard.core.job import Job
+
+WARNED = "POLYSHARD_WARNED"  # set for ranks whose launcher has already read what they read
 
 
 class _Stream:
@@ -47,6 +53,13 @@ def plain(text: str) -> str:
 
 def log(text: str) -> None:
     stderr.print(plain(text), soft_wrap=True)
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    """Once for a whole job: by the command that launches its ranks, or else by rank 0."""
+    if WARNED not in os.environ and Job.current().rank == 0:
+        logging.getLogger("polyshard").warning("%s", plain(text))
 
 
 class _Handler(logging.Handler):

@@ -13,13 +13,14 @@ from polyshard.core.nn.attention import DotProductAttention, project_heads
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.norms import LayerNorm, RMSNorm
+from polyshard.core.nn.norms import LayerNorm, ParallelRMSNorm, RMSNorm, ZeroCenteredRMSNorm
 from polyshard.core.nn.positions import LearnedPositions
-from polyshard.core.nn.rope import RotaryEmbedding
+from polyshard.core.nn.rope import RotaryEmbedding, Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.registry import BackendPlugin, hookimpl
+from polyshard.models.decoder import DecoderLayer, DecoderSpec, SlidingSpec
 from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
 from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
 from polyshard.settings import Probability
@@ -33,7 +34,10 @@ __all__ = [  # noqa: RUF022
     "Job", "ThroughHost", "cpu_has", "environment", "uniform_on_device",
     # For its attention kernels
     "Call", "Dense", "Kernel", "Needs", "flash_limits",
-    # For a model's spec
+    # For a family of the decoder
+    "DecoderLayer", "DecoderSpec", "ParallelRMSNorm", "Rotation", "SlidingSpec",
+    "ZeroCenteredRMSNorm",
+    # For another model's spec
     "Activation", "Block", "Probability", "RopeScaling", "Spec", "input_ids", "position_ids",
     "unfold_rope_parameters",
     # For its layers

@@ -23,12 +23,17 @@ class Settings(BaseModel):
         """`values`, with other accepted spellings turned into the fields' own."""
         return dict(values)
 
+    @classmethod
+    def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """All of the normalised `values`, with the defaults that depend on others among them."""
+        return dict(values)
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        values = cls.normalise(values)
+        values = cls.completed(cls.normalise(values))
         for key in values:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")

@@ -22,6 +22,8 @@ class Case:
     p: float = 0.0
     slots: tuple | None = None
     backward: bool = True
+    window: int | None = None
+    softcap: float | None = None
 
     @classmethod
     def draw(cls, seed, longest=300):
@@ -46,6 +48,8 @@ class Case:
             p=pick(0.0, 0.0, 0.3),
             slots=tuple(slots.tolist()) if cached else None,
             backward=not cached and pick(True, True, False),
+            window=pick(None, None, 1, 2, top // 2) if causal else None,
+            softcap=pick(None, None, None, 0.7),
         )
 
     @property
@@ -74,11 +78,14 @@ class Case:
             rows = sum(self.queries[:i]) + np.arange(n_q)
             columns = sum(self.keys[:i]) + np.arange(n_k)
             scores = 0.3 * torch.einsum("qhd,khd->hqk", q[rows], k[columns])
+            if self.softcap:
+                scores = self.softcap * (scores / self.softcap).tanh()
             if bias is not None:
                 scores = scores + bias[i % len(bias), :, :n_q, :n_k]
             if self.causal:
-                future = np.arange(n_k) > np.arange(n_k - n_q, n_k)[:, None]
-                scores = scores.masked_fill(torch.tensor(future), -torch.inf)
+                behind = np.arange(n_k - n_q, n_k)[:, None] - np.arange(n_k)
+                hidden = (behind < 0) | (behind >= (self.window or n_k))
+                scores = scores.masked_fill(torch.tensor(hidden), -torch.inf)
             weights = scores.softmax(-1)
             if dropout:
                 a, b = (
@@ -103,7 +110,8 @@ class Case:
                 arrays[i] = cache.reshape(-1, *shape[2:])
         leaves = [leaf(ops, array) if self.backward else ops.tensor(array) for array in arrays]
         q, k, v, *bias = map(convert, leaves)
-        return Call(q, k, v, sequences, 0.3, *bias, dropout=self.dropout()), leaves
+        options = {"dropout": self.dropout(), "window": self.window, "softcap": self.softcap}
+        return Call(q, k, v, sequences, 0.3, *bias, **options), leaves
 
     def check(self, kernel, convert=lambda x: x, tolerance=1e-5):
         """Whether the kernel takes this case. If it does, it must be right."""

@@ -46,3 +46,17 @@ def test_blockwise_skips_masked_blocks_and_never_holds_all_scores(mesh, ops, mon
     monkeypatch.setattr(ops, "softmax", lambda x: shapes.append(tuple(x.shape)) or softmax(x))
     Case((3 * size,), (3 * size,), kv_heads=1, group=1).check(mesh.attend.kernels["blockwise"])
     assert shapes == [(1, size, 3 * size), (1, size, 2 * size), (1, size, size)] * 2
+
+
+@pytest.mark.parametrize("window", [1, 128, 150])
+def test_a_window_over_several_blocks_of_queries(mesh, window):
+    for case in Case((400,), (400,), window=window), Case((270,), (530,), window=window):
+        assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
+
+
+def test_blockwise_skips_the_blocks_outside_a_window(mesh, ops, monkeypatch):
+    widths, softmax, size = [], ops.softmax, blockwise.BLOCK
+    monkeypatch.setattr(ops, "softmax", lambda x: widths.append(x.shape[2]) or softmax(x))
+    case = Case((3 * size,), (3 * size,), window=9, backward=False)
+    case.check(mesh.attend.kernels["blockwise"])
+    assert widths == [size + 9, size + 9, size]

@@ -30,7 +30,8 @@ def fp64():
 
     def cross_entropy(logits, targets, softmax, with_gradient):
         options = {"label_smoothing": softmax.smoothing, "reduction": "none"}
-        losses = F.cross_entropy(logits.requires_grad_(), targets, **options)
+        x, cap = logits.requires_grad_(), softmax.cap
+        losses = F.cross_entropy(cap * (x / cap).tanh() if cap else x, targets, **options)
         return losses[:, None], *torch.autograd.grad(losses.sum(), logits)
 
     def dropout_mask(keys, p, like):

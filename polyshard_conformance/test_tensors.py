@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from polyshard.core.backend import Backend
 from polyshard.core.base.kernels import AdamStep
 from polyshard_conformance.checks import assert_close, assert_differentiates_like, leaf, random
 
@@ -37,6 +38,8 @@ OPERATIONS = {  # ours, torch's, inputs
     ),
     "exp": (lambda ops, x: ops.exp(x), lambda t, x: x.exp(), [X]),
     "log": (lambda ops, x: ops.log(x), lambda t, x: x.log(), [X * X + 1]),
+    "tanh": (lambda ops, x: ops.tanh(x), lambda t, x: x.tanh(), [X * 9]),
+    "default tanh": (Backend.tanh, lambda t, x: x.tanh(), [X * 9]),
     "rsqrt": (lambda ops, x: ops.rsqrt(x), lambda t, x: x.rsqrt(), [X * X + 1]),
     "softmax": (lambda ops, x: ops.softmax(x), lambda t, x: x.softmax(-1), [X * 30]),
     "matmul": (

@@ -3,6 +3,7 @@
 They are imported inside the functions, so that ranks can import a test module quickly.
 """
 
+import copy
 import re
 
 import numpy as np
@@ -75,12 +76,76 @@ MODELS = {
 }
 
 
+def _family(kind, heads, kv_heads, **fields):
+    sizes = {"vocab_size": 37, "intermediate_size": 27, "num_hidden_layers": 3, "pad_token_id": 3}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    sizes |= {"hidden_size": 6 * heads, "max_position_embeddings": 48, "rms_norm_eps": 1e-3}
+    return kind, sizes | fields
+
+
+def _rope(kind, **values):
+    return {"rope_type": kind, "rope_theta": 50.0, **values}
+
+
+_SLIDES, _FULL, _ORIGINAL = (
+    "sliding_attention",
+    "full_attention",
+    "original_max_position_embeddings",
+)
+_YARN = _rope("yarn", factor=4.0, beta_fast=2.0, beta_slow=0.25, **{_ORIGINAL: 12})
+_LONGROPE = _rope("longrope", short_factor=[1.1, 1.5, 2], long_factor=[2.0, 5, 9], **{_ORIGINAL: 6})
+
+# Windows and longrope's original length are shorter than the samples, and longer than some.
+FAMILIES = {
+    "qwen2": _family(
+        "qwen2", 3, 1, use_sliding_window=True, sliding_window=3, max_window_layers=1,
+        rope_parameters=_YARN, tie_word_embeddings=True,
+    ),
+    "qwen3": _family(
+        "qwen3", 6, 3, head_dim=8, attention_bias=True, use_sliding_window=True, sliding_window=4,
+        layer_types=[_SLIDES, _FULL, _SLIDES], hidden_act="gelu",
+        rope_parameters=_YARN | {"truncate": False, "mscale": 0.7, "mscale_all_dim": 1.3},
+    ),
+    "mistral": _family("mistral", 5, 1, head_dim=4, sliding_window=2),
+    "ministral": _family(
+        "ministral", 4, 2, head_dim=6, sliding_window=2, layer_types=[_FULL, _SLIDES, _FULL]
+    ),
+    "gemma2": _family(
+        "gemma2", 3, 3, head_dim=10, sliding_window=4, query_pre_attn_scalar=7,
+        attn_logit_softcapping=1.5, final_logit_softcapping=2.5, attention_bias=True,
+    ),
+    "gemma3_text": _family(
+        "gemma3_text", 3, 1, head_dim=8, sliding_window=3, sliding_window_pattern=2,
+        query_pre_attn_scalar=40, final_logit_softcapping=3.0, hidden_activation="silu",
+        rope_parameters={_FULL: _rope("linear", factor=3.0), _SLIDES: _YARN | {"rope_theta": 9.0}},
+    ),
+    "phi3": _family(
+        "phi3", 3, 1, hidden_size=30, sliding_window=5, **{_ORIGINAL: 6},
+        rope_parameters=_LONGROPE | {"partial_rotary_factor": 0.6},
+    ),
+    "olmo2": _family("olmo2", 6, 3, attention_bias=True, rope_parameters=_rope("default")),
+    "olmo2-one-kv": _family("olmo2", 3, 1, tie_word_embeddings=True, rope_parameters=_LONGROPE),
+    "smollm3": _family(
+        "smollm3", 3, 3, no_rope_layers=[0, 1, 0], use_sliding_window=True, sliding_window=3,
+        mlp_bias=True,
+    ),
+    "granite": _family(
+        "granite", 3, 1, embedding_multiplier=3.3, attention_multiplier=0.21, logits_scaling=1.7,
+        residual_multiplier=0.6, attention_bias=True, tie_word_embeddings=True,
+    ),
+    "ernie4_5": _family(
+        "ernie4_5", 4, 2, head_dim=10, use_bias=True, rope_parameters=_rope("linear", factor=2.0)
+    ),
+}  # fmt: skip
+MODELS |= FAMILIES
+
+
 def make(name):
     """With random biases and norm weights: their usual 0 and 1 hide mistakes."""
     import torch
     import transformers
 
-    kind, fields = MODELS[name]
+    kind, fields = copy.deepcopy(MODELS[name])  # transformers writes into its RoPE parameters
     config = transformers.AutoConfig.for_model(
         kind, **{"bos_token_id": 0, "eos_token_id": 1} | fields
     )
@@ -90,16 +155,17 @@ def make(name):
     generator = torch.Generator().manual_seed(0)
     for key, parameter in model.named_parameters():
         is_norm = parameter.ndim == 1 and key.endswith("weight")
-        parameter.data.normal_(float(is_norm), 0.2, generator=generator)
+        parameter.data.normal_(float(is_norm and "gemma" not in kind), 0.2, generator=generator)
     return model
 
 
 def load(source, dtype="float64"):
     import transformers
 
-    return _auto(transformers.AutoConfig.from_pretrained(source)).from_pretrained(
-        source, dtype=dtype
-    )
+    config = transformers.AutoConfig.from_pretrained(source)
+    # Only eager attention has every family's features: SDPA leaves out a cap on the scores.
+    kernel = "eager" if config.model_type in FAMILIES else None
+    return _auto(config).from_pretrained(source, dtype=dtype, attn_implementation=kernel)
 
 
 def _auto(config):

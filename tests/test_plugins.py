@@ -44,12 +44,13 @@ MODULES = {
 
 
 def copy_as_plugins(folder):
-    """Our Paddle backend and our LLaMA under other names, importing public names only."""
+    """Our Paddle backend and our families under other names, importing public names only."""
 
     def public(found):
         module, names = found[1], re.findall(r"\w+", found[2])
-        if module.startswith("backends.paddle"):
-            return found[0].replace("polyshard.backends.paddle", "own_paddle")
+        for ours, own in (("backends.paddle", "own_paddle"), ("models.families", "own_families")):
+            if module.startswith(ours):
+                return found[0].replace(f"polyshard.{ours}", own)
         homes = (
             "polyshard" if name in polyshard.__all__ else "polyshard.plugins" for name in names
         )
@@ -64,9 +65,14 @@ def copy_as_plugins(folder):
     (folder / "own_paddle").mkdir()
     for source in package.glob("backends/paddle/*.py"):
         copy(source, folder / "own_paddle" / source.name, 'Plugin("paddle"', 'Plugin("own-paddle"')
-    copy(package / "models/llama.py", llama := folder / "own_llama.py", '"llama"', '"own-llama"')
-    hook = "from polyshard.plugins import hookimpl\npolyshard_model = hookimpl(lambda: LlamaSpec)"
-    llama.write_text(f"{llama.read_text()}\n{hook}\n")
+    (folder / "own_families").mkdir()
+    for source in package.glob("models/families/*.py"):
+        copy(source, folder / "own_families" / source.name, 'model_type = "', 'model_type = "own-')
+    (folder / "own_gemma3.py").write_text(
+        "from own_families.gemma3 import Gemma3TextSpec\n"
+        "from polyshard.plugins import hookimpl\n"
+        "polyshard_model = hookimpl(lambda: Gemma3TextSpec)\n"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +83,7 @@ def site(tmp_path_factory):
     (info := folder / "faults-1.dist-info").mkdir()
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: faults\nVersion: 1\n")
     lines = [f"{name} = fault_{name}" for name in MODULES]
-    lines += ["own-paddle = own_paddle", "own-llama = own_llama"]
+    lines += ["own-paddle = own_paddle", "own-gemma3 = own_gemma3"]
     (info / "entry_points.txt").write_text("\n".join(["[polyshard]", *lines]))
     for name, code in MODULES.items():
         (folder / f"fault_{name}.py").write_text(code)
@@ -108,6 +114,13 @@ def test_the_numpy_backend_generates_and_does_not_train():
     assert "'numpy' is for inference only" in done.stderr
 
 
+@pytest.mark.parametrize("name", ["gemma2", "phi3", "ernie4_5"])
+def test_a_backend_that_is_older_than_windows_and_caps_runs_them(saved, name):
+    model, prompts = polyshard.load(saved(name), polyshard.init("numpy")), [[5, 9, 2, 30, 17]]
+    tokens = polyshard.generate(model, prompts, max_new_tokens=6, prefill_chunk=3)
+    assert tokens == oracle.greedy(oracle.load(saved(name)), prompts, 6)
+
+
 def test_broken_plugins_are_named_and_break_no_other():
     backends, models, broken = find_plugins()
     assert broken["broken"] == "SystemExit: it needs a licence"
@@ -124,10 +137,11 @@ def test_a_model_from_outside_trains_resumes_and_divides(capsys):
     assert_parity("run.toml", "paddle", "paddle:tp=2,sequence=true", overrides=[model])
 
 
-def test_our_own_backend_and_model_can_be_written_as_plugins():
+def test_our_own_backend_and_families_can_be_written_as_plugins():
     fields = "hidden_size=16, intermediate_size=9, num_hidden_layers=2, num_attention_heads=2, "
+    fields += "head_dim=8, sliding_window=5, sliding_window_pattern=2, "
     fields += 'num_key_value_heads=1, rope_scaling={rope_type="linear", factor=2.0}'
-    model, flags = f'model={{type="own-llama", {fields}}}', ("--tp=2", "--backend=own-paddle")
+    model, flags = f'model={{type="own-gemma3_text", {fields}}}', ("--tp=2", "--backend=own-paddle")
     done = cli("train", "run.toml", model, "data.seq_len=32", "out=own", *flags)
     assert done.returncode == 0, done.stderr
     assert_close(

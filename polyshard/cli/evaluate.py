@@ -13,6 +13,7 @@ def evaluate(
     column: Annotated[list[str] | None, Option(help="Such as text=body, or source=1.")] = None,
     micro_batch_size: Annotated[int, Option(help="Samples in one pass.")] = 4,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = "main",
     as_json: Annotated[bool, Option("--json", help='{"loss", "perplexity", "tokens"}.')] = False,
     backend: options.Backend = "torch",
     tp: options.TP = 1,
@@ -34,7 +35,7 @@ def evaluate(
         {"model": model, "data": source | {"columns": columns}, "as_json": as_json}
         | {"micro_batch_size": micro_batch_size, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp}
+        | {"tp": tp, "pp": pp, "dp": dp, "revision": revision}
     )
     is_rank = launcher.is_rank(request.layout)
     prepared = evaluation.Evaluation.prepare(request)

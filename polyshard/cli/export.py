@@ -11,12 +11,14 @@ def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. [default: as stored]")] = None,
     max_shard_size: Annotated[str, Option(help="Of one file of weights.")] = "5GB",
+    revision: options.Revision = "main",
 ) -> None:
     """Write a model as a Hugging Face folder."""
     from polyshard.console import plain, show_logs
     from polyshard.weights.export import export
-    from polyshard.weights.hub import expand
+    from polyshard.weights.hub import expand, pin
 
     show_logs()
-    origin = export(model, expand(folder), dtype, options.size("--max-shard-size", max_shard_size))
+    size = options.size("--max-shard-size", max_shard_size)
+    origin = export(pin(model, revision), expand(folder), dtype, size)
     print(plain(f"exported {origin} to {folder}"))

@@ -21,6 +21,7 @@ def generate(
     prefill_chunk: Annotated[int, Option(help="Tokens of a prompt in one pass.")] = 512,
     chat: Annotated[bool, Option("--chat", help="Put each prompt in the chat template.")] = False,
     tokenizer: options.Tokenizer = None,
+    revision: options.Revision = "main",
     as_json: Annotated[bool, Option("--json", help='A line a prompt: {"ids", "text"}.')] = False,
     backend: options.Backend = "torch",
     tp: options.TP = 1,
@@ -49,7 +50,7 @@ def generate(
         {"model": model, "prompts": prompt, "generation": generation, "tokenizer": tokenizer}
         | {"chat": chat, "as_json": as_json, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp}
+        | {"tp": tp, "pp": pp, "dp": dp, "revision": revision}
     )
     is_rank = launcher.is_rank(request.layout)
     prepared = Prompting.prepare(request)

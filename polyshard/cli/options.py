@@ -20,6 +20,7 @@ Model = Annotated[
     str,
     Argument(metavar="MODEL", help="A hub name, Hugging Face folder, checkpoint or run folder."),
 ]
+Revision = Annotated[str, Option(help="Of a model on the hub: a branch, a tag or a commit.")]
 Tokenizer = Annotated[str | None, Option(help="In place of the model's own.")]
 Config = Annotated[Path, Argument(metavar="RUN.toml")]
 Overrides = Annotated[list[str] | None, Argument(metavar="[section.key=value ...]")]

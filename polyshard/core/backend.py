@@ -228,7 +228,11 @@ class Backend(TensorOps):
         self, logits: Tensor, targets: Tensor, softmax: kernels.Softmax, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Each row's loss, [rows, 1] in at least fp32, and its gradient in the logits' type."""
-        return kernels.cross_entropy(self, logits, targets, softmax, with_gradient)
+        if not (cap := softmax.cap):
+            return kernels.cross_entropy(self, logits, targets, softmax, with_gradient)
+        tanh = self.tanh(self.widen(logits) * (1 / cap))
+        losses, grad = kernels.cross_entropy(self, tanh * cap, targets, softmax, with_gradient)
+        return losses, None if grad is None else self.cast(grad * (1 - tanh * tanh), logits)
 
     def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
         """`addressed.uniform` of each stream's first `count` hashes, in the type of `like`."""

@@ -73,11 +73,14 @@ class Plugins(NamedTuple):
     models: dict[str, Any]
     broken: dict[str, str]  # the error of each plugin that failed to describe itself
 
-    def unknown(self, what: str, name: object, choices: Iterable[str]) -> InputError:
+    def unknown(
+        self, what: str, name: object, choices: Iterable[str], lists_all: bool = False
+    ) -> InputError:
         if name in list(self.broken):
             error = self.broken[str(name)]
             return InputError(f"the plugin {name!r} is broken ({error}); reinstall its package")
-        return InputError(f"{what} {name!r}; {suggest(str(name), choices)}")
+        # A model's near namesake, such as qwen3 for qwen3_next, is seldom what was meant.
+        return InputError(f"{what} {name!r}; {suggest('' if lists_all else str(name), choices)}")
 
 
 def discover() -> Plugins:

@@ -9,6 +9,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -174,6 +175,9 @@ class TensorOps(ABC):
     @abstractmethod
     def rsqrt(self, x: Tensor) -> Tensor: ...
 
+    def tanh(self, x: Tensor) -> Tensor:
+        return self.apply(_Tanh(self), x)
+
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:
         """Along the last dimension. Values below 1e-27 need not be exact: take no log of them."""
@@ -196,3 +200,17 @@ class TensorOps(ABC):
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class _Tanh:
+    """From `exp`, in fp32. Autograd's own gradient of this form would be NaN for a large `x`."""
+
+    ops: TensorOps
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        y = self.ops.cast(1 - 2 / (self.ops.exp(self.ops.widen(x) * 2) + 1), x)
+        return y, (y,)
+
+    def backward(self, grad: Tensor, y: Tensor) -> Sequence[Tensor]:
+        return (grad * (1 - y * y),)

@@ -95,7 +95,7 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
     for content in encoder.tokenizer.files.values() if encoder.tokenizer else ():
         key.update(content)
     start = spec.has_encoder and tuple(spec.shift_right(np.full(2, IGNORE)).tolist())
-    rules = _VERSION, spec.vocab_size, spec.positions, spec.end_tokens, start, encoder.renames
+    rules = _VERSION, spec.vocab_size, spec.longest, spec.end_tokens, start, encoder.renames
     key.update(repr(rules).encode())
     return key.hexdigest()[:32]
 

@@ -187,8 +187,8 @@ def read_data(
     else:
         length = packed_length if config.pack else config.seq_len or spec.positions
         limit = f"the model's {length} positions; shorten the row"
-        if length < spec.positions:
-            limit = f"data.seq_len ({length}); raise that up to {spec.positions}"
+        if length < spec.longest:
+            limit = f"data.seq_len ({length}); raise that up to {spec.longest}"
         overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
         dataset = Examples(tokens, length, bool(config.pack), overlong, limit, spec.end_tokens)
     if 0 < len(texts := [path for path in files if is_plain_text(path)]) < len(files):

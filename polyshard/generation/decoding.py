@@ -49,12 +49,12 @@ class Generation(Sampling):
             check_ids(prompt, spec.vocab_size, "token id")
             spec.check_length(len(prompt), f"the length of prompt {number}")
             taken = len(spec.opening(prompt))
-            room = spec.positions - taken + 1  # the last new token is never fed back
+            room = spec.longest - taken + 1  # the last new token is never fed back
             budgets.append(self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
             if budgets[-1] > room:
                 raise InputError(
                     f"max_new_tokens is {budgets[-1]}, but prompt {number} takes {taken} of "
-                    f"the model's {spec.positions} positions; use {room} or fewer"
+                    f"the model's {spec.longest} positions; use {room} or fewer"
                 )
         return budgets
 
@@ -117,6 +117,7 @@ def stream(
     cache = Cache(ops, len(mine), max((limits[i] for i in mine), default=1) - 1)
     sources, given = _sources(model, prompts, states, mine)
 
+    switches = {scaling.switch for scaling in model.spec.rope_scalings}
     fed = dict.fromkeys(range(len(texts)), 0)  # tokens in the cache, for each unfinished prompt
     while fed:
         # A pass gives each prompt its next chunk, which after its prefill is one token.
@@ -125,7 +126,7 @@ def stream(
         }
         fed = {i: span.stop for i, span in spans.items()}
         samples = [
-            Sample(slot, np.array(texts[i][at.start : at.stop]), np.array(at), None, sources[slot])
+            _chunk(slot, texts[i], at, sources[slot])
             for slot, i in enumerate(mine)
             if (at := spans.get(i))
         ]
@@ -146,7 +147,16 @@ def stream(
             texts[i].append(int(picks[i]))
             if is_last := texts[i][-1] in ends or len(texts[i]) == limits[i]:
                 del fed[i]
+            elif fed[i] in switches:  # from here on RoPE turns all its keys by other angles
+                fed[i] = 0
+                if i in mine:
+                    cache.filled[i - mine.start] = 0
             yield i, texts[i][-1], is_last
+
+
+def _chunk(slot: int, text: list[int], at: range, source: Sample | None) -> Sample:
+    ids = np.array(text[at.start : at.stop])
+    return Sample(slot, ids, np.array(at), None, source, extent=len(text))
 
 
 def _sources(

@@ -16,8 +16,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TypeAlias
 
+from polyshard.console import WARNED
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.job import PORTS, Job
+from polyshard.core.job import PORTS, Job, environment
 from polyshard.core.parallel.layout import Layout
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest
@@ -66,7 +67,8 @@ def launch_module(
     """Run `module` on every rank, with one argument: a JSON file of `settings`."""
     with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
         file.write(settings.model_dump_json().encode())
-        launch(["-m", module, file.name], layout.size, saves, python)
+        with environment(**{WARNED: "1"}):
+            launch(["-m", module, file.name], layout.size, saves, python)
 
 
 def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Process:

@@ -32,6 +32,11 @@ class GPT2Spec(Spec):
     prefix = "transformer."
     positions_field = "n_positions"
     fixed = Spec.fixed | {"pruned_heads": None}
+    harmless = frozenset(
+        {"n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_type"}
+        | {"summary_activation", "summary_first_dropout", "summary_proj_to_labels"}
+        | {"summary_use_proj"}
+    )
     aliases = Spec.aliases | {
         "hidden_size": "n_embd",
         "max_position_embeddings": "n_positions",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
 from pydantic import PositiveInt
 
@@ -14,6 +14,11 @@ from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.loss import LMHead
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
+from polyshard.models.rope_scaling import (
+    ORIGINAL,
+    RopeScaling,
+    with_lengths,
+)
 from polyshard.settings import Settings
 
 Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
@@ -57,6 +62,9 @@ class Spec(Settings):
     has_encoder: ClassVar[bool] = False  # so that every sample has a source
     # Settings that change the mathematics, each with the only value that is implemented.
     fixed: ClassVar[dict[str, Any]] = {"quantization_config": None, "is_causal": True}
+    # Keys of its config.json that change nothing, beyond those that any config may have.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    token_ids: ClassVar[dict[str, int]] = {}  # what a config.json means by leaving these out
 
     vocab_size: PositiveInt
     tie_word_embeddings: bool
@@ -66,15 +74,29 @@ class Spec(Settings):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        for key, only in cls.fixed.items():
+        fixed = {key: only for key, only in cls.fixed.items() if key not in cls.model_fields}
+        for key, only in fixed.items():
             if values.get(key) not in (only, None, {}):
                 works = "leave it out" if only is None else f"only {only!r} is"
                 raise InputError(f"{key} is {values[key]!r}, which is not supported; {works}")
-        values = {key: value for key, value in values.items() if key not in cls.fixed}
+        values = {key: value for key, value in values.items() if key not in fixed}
         for alias in sorted(cls.aliases.keys() & values.keys()):
             value, field = values.pop(alias), cls.aliases[alias]
             if values.setdefault(field, value) != value:
                 raise InputError(f"{alias} and {field} are one setting, and differ; keep one")
+        return values
+
+    @classmethod
+    def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        fields, values = cls.model_fields, dict(values)
+        known = {name: field.default for name, field in fields.items()} | values
+        for name, field in fields.items():
+            is_scaling = RopeScaling in (field.annotation, *get_args(field.annotation))
+            if is_scaling and isinstance(table := values.get(name), Mapping):
+                lengths = known.get(cls.positions_field), known.get(ORIGINAL)
+                values[name] = with_lengths(table, *lengths)
+                if ORIGINAL in values[name] and ORIGINAL not in fields:
+                    values.pop(ORIGINAL, None)
         return values
 
     @classmethod
@@ -137,15 +159,24 @@ class Spec(Settings):
         )
 
     def check_length(self, length: int, what: str) -> None:
-        if length > self.positions:
+        if length > self.longest:
             raise InputError(
-                f"{what} is {length}, beyond the model's {self.positions} positions "
-                f"({self.positions_field}); use {self.positions} or fewer"
+                f"{what} is {length}, beyond the model's {self.longest} positions "
+                f"({self.positions_field}); use {self.longest} or fewer"
             )
 
     @property
     def positions(self) -> int:
         return int(getattr(self, self.positions_field, 2**31))
+
+    @property
+    def rope_scalings(self) -> list[RopeScaling]:
+        return [value for _, value in self if isinstance(value, RopeScaling)]
+
+    @property
+    def longest(self) -> int:
+        """The longest sequence that it takes: its `positions`, or what RoPE stretches them to."""
+        return max([self.positions, *(each.reach(self.positions) for each in self.rope_scalings)])
 
     @property
     def end_tokens(self) -> list[int]:
@@ -156,7 +187,12 @@ class Spec(Settings):
         return batch.tokens, self.width
 
     def head(
-        self, embedding: str, std: float, scale: float = 1, padding: int | None = None
+        self,
+        embedding: str,
+        std: float,
+        scale: float = 1,
+        padding: int | None = None,
+        cap: float | None = None,
     ) -> Block:
         """If it is tied, a copy on another stage must start as `embedding` does."""
         zero_row = (
@@ -164,7 +200,7 @@ class Spec(Settings):
         )
         return Block(
             "lm_head",
-            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale, zero_row),
+            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale, zero_row, cap),
             reads=("hidden", "batch"),
             writes="output",
             shape=lambda batch: (batch.tokens, self.vocab_size) if batch.targets is None else (),

@@ -17,7 +17,7 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None = None) -> An
 
 
 def patch(model: Any) -> Any:
-    """Give a LLaMA fused attention and norms in place, and return it."""
+    """Give a decoder fused attention and norms in place, and return it."""
     return _adapter(model).patch(model)
 
 

@@ -17,7 +17,7 @@ from polyshard.data.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
 from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
-from polyshard.weights.stored import load, load_tokenizer
+from polyshard.weights.stored import load, load_tokenizer, tokenizer_for
 from polyshard.weights.tokenizer import Tokenizer
 
 
@@ -38,8 +38,8 @@ class Prompting:
 
     @classmethod
     def prepare(cls, request: Request) -> Prompting:
-        spec = check_model(request.model, request.backend, request.layout).spec()
-        tokenizer, prompts = load_tokenizer(request.tokenizer or request.model), []
+        store, prompts = check_model(request), []
+        tokenizer = tokenizer_for(store.source, request.tokenizer) or load_tokenizer(store.source)
         for number, text in enumerate(request.prompts, 1):
             if not text:  # a start token or a template would hide it
                 raise InputError(f"prompt {number} is empty; give it some text")
@@ -48,7 +48,7 @@ class Prompting:
             turn = [{"role": "user", "content": text}]
             ids = tokenizer.encode_chat(turn) if request.chat else tokenizer.encode(text)
             prompts.append(np.array(ids, np.int64))
-        request.generation.budgets(spec, prompts)
+        request.generation.budgets(store.spec(), prompts)
         return cls(request, tokenizer, prompts)
 
     def run(self) -> None:
@@ -56,7 +56,7 @@ class Prompting:
         mesh = request.join(request.layout)
         if mesh.rank == 0:
             show_logs()
-        model = load(request.model, mesh, precision=request.precision)
+        model = load(request.model, mesh, precision=request.precision, revision=request.revision)
         tokens = stream(model, self.prompts, request.generation)
         if mesh.rank == 0:
             continues = not request.chat and not model.spec.has_encoder

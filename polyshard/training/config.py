@@ -37,7 +37,8 @@ else:
 
 
 _LONGEST = 1 << 20  # characters
-_PATHS = ("out", "data.path", "data.validation", "data.tokenizer", "model.from")  # out=2024 is one
+# Names, even where they read as a number: out=2024, or a commit such as 12e4567.
+_NAMES = ("out", "data.path", "data.validation", "data.tokenizer", "model.from", "model.revision")
 
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16"]
 
@@ -75,6 +76,7 @@ class ModelRequest(Engine, Degrees):
     model: str
     as_json: bool
     precision: Precision = "fp32"
+    revision: str = "main"
 
 
 class ParallelConfig(Degrees):
@@ -207,7 +209,7 @@ def _value(name: str, text: str) -> Any:
         value = tomllib.loads(f"value = {text}")["value"]
     except (ValueError, RecursionError):
         return text
-    return text if name in _PATHS and not isinstance(value, str | list) else value
+    return text if name in _NAMES and not isinstance(value, str | list) else value
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -16,7 +16,7 @@ from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
 from polyshard.training.trainer import evaluate
 from polyshard.weights.checkpoint import Checkpoint
-from polyshard.weights.stored import find_tokenizer, load, load_tokenizer
+from polyshard.weights.stored import load, tokenizer_for
 
 _INHERITED = ("seq_len", "pack", "overlong")
 
@@ -35,13 +35,12 @@ class Evaluation:
 
     @classmethod
     def prepare(cls, request: Request) -> Evaluation:
-        store, data = check_model(request.model, request.backend, request.layout), request.data
+        store, data = check_model(request), request.data
         if isinstance(store, Checkpoint) and store.training:  # read as the run read its own data
             trained = store.training["config"]["data"]
             unset = {key: trained[key] for key in _INHERITED if getattr(data, key) is None}
             data = data.model_copy(update=unset)
-        name = data.tokenizer
-        tokenizer = load_tokenizer(name) if name else find_tokenizer(request.model)
+        tokenizer = tokenizer_for(store.source, data.tokenizer)
         return cls(request, read_data(data.path, data, store.spec(), tokenizer))
 
     def run(self) -> None:
@@ -49,7 +48,8 @@ class Evaluation:
         mesh = request.join(request.layout)
         if mesh.rank == 0:
             show_logs()
-        model, total = load(request.model, mesh, precision=request.precision), len(dataset)
+        model = load(request.model, mesh, precision=request.precision, revision=request.revision)
+        total = len(dataset)
         if mesh.rank > 0:
             evaluate(model, dataset, request.micro_batch_size)
             return

@@ -73,6 +73,7 @@ class RunFolder(ExitStack):
 
             resolved = self.run.config.model_dump()
             resolved["model"] |= {"type": self.run.spec.model_type, **self.run.spec.model_dump()}
+            resolved["model"] |= {"commit": self.run.commit} if self.run.commit else {}
             text = json.dumps(resolved | {"identity": self.run.identity}, indent=2) + "\n"
             durable.write(self.path / "run.json", text.encode())
         if resumed and resumed.training:

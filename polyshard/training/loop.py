@@ -126,6 +126,7 @@ class Loop(ExitStack):
             "samples": self.done * self.config.batch_size,
             "identity": run.identity,
             "config": run.config.model_dump(),
+            "commit": run.commit,
         }
         path = step_path(self.folder.path, self.done)
         self.saving = Saving(path, trainer.model, trainer.masters.tensors(), run.tokenizer, state)

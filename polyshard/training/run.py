@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.errors import InputError
-from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
@@ -22,11 +21,11 @@ from polyshard.models import Spec, find_model
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.model import Model
-from polyshard.training.config import ParallelConfig, RunConfig, flatten
+from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
 from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, manifest_digest, newest_intact
-from polyshard.weights.hub import expand
-from polyshard.weights.stored import find_tokenizer, load_tokenizer, open_store
+from polyshard.weights.hub import HubModel, Source, expand, pin
+from polyshard.weights.stored import load_tokenizer, open_store, tokenizer_for
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
 
@@ -42,6 +41,7 @@ class Run:
     dataset: Dataset
     validation: Dataset | None
     origin: str | None = None  # tells the model that it began from, wherever that lies, from others
+    commit: str | None = None  # of that model, if it is on the hub
 
     @classmethod
     def prepare(cls, config: RunConfig) -> Run:
@@ -55,20 +55,23 @@ class Run:
     @classmethod
     def read(cls, config: RunConfig) -> Run:
         """Whether or not its backend is installed here."""
-        source, data = config.model.get("from"), config.data
-        if own := _stand_in(config):
-            model = config.model | {"from": str(own.source)}
-            spec, tokenizer = describe_model(config.model_copy(update={"model": model}))
+        own, data = _own_checkpoint(config), config.data
+        # A run keeps to the commit that it began from, wherever its branch has moved since.
+        commit = own.manifest["training"].get("commit") if own else None
+        if own and not _still_opens(config.model["from"], commit or config.model.get("revision")):
+            spec, tokenizer = describe_model(config, own.source)
             weights, origin = None, own.manifest["training"]["identity"][f"model.{_ORIGIN}"]
         else:
-            spec, tokenizer = describe_model(config)
+            source = _source(config, commit)
+            commit = source.commit if isinstance(source, HubModel) else None
+            spec, tokenizer = describe_model(config, source)
             weights = Weights(open_store(source), spec) if source else None
             origin = weights and fingerprint(weights)
         frozen = find_frozen(spec, config.train.freeze)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         dataset = read_data(data.path, data, spec, tokenizer)
         validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
-        return cls(config, spec, tokenizer, weights, dataset, validation, origin)
+        return cls(config, spec, tokenizer, weights, dataset, validation, origin, commit)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -92,9 +95,8 @@ class Run:
         trainer = Trainer(model, config.train, parallel.schedule)
         if resumed:
             trainer.restore(resumed)
-        elif "from" in config.model:
-            verified = open_store(config.model["from"], mesh.world)
-            Weights(verified, self.spec).fill(trainer.masters.weights)
+        elif source := _source(config, self.commit):
+            Weights(open_store(source, mesh.world), self.spec).fill(trainer.masters.weights)
         else:
             for parameter in trainer.masters.weights:
                 parameter.initialise(config.seed)
@@ -102,18 +104,30 @@ class Run:
         return trainer
 
 
-def _stand_in(config: RunConfig) -> Checkpoint | None:
-    """The run's own checkpoint, if the model that it began from has gone, or was a run itself."""
+def _source(config: RunConfig, commit: str | None = None) -> Source | None:
+    source, revision = config.model.get("from"), config.model.get("revision")
+    if not isinstance(source, str | None):
+        raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
+    if not source and revision is not None:
+        raise InputError("model.revision has no effect; name a model on the hub as model.from")
+    return pin(source, commit or revision) if source else None
+
+
+def _own_checkpoint(config: RunConfig) -> Checkpoint | None:
+    """The newest checkpoint of the run, if it began from the model that `config` names."""
     source, paths = config.model.get("from"), checkpoints_in(expand(config.out) / "checkpoints")
     if not isinstance(source, str) or not paths:
         return None
     own = newest_intact(paths)
-    if not own.training or own.training["config"]["model"] != config.model:
-        return None
+    return own if own.training and own.training["config"]["model"] == config.model else None
+
+
+def _still_opens(source: str, revision: str | None) -> bool:
+    """False if the model has gone, or was a run itself and so may have moved on."""
     with suppress(InputError):
-        if not isinstance(store := open_store(source), Checkpoint) and store.spec():
-            return None
-    return own
+        store = open_store(pin(source, revision))
+        return not isinstance(store, Checkpoint) and bool(store.spec())
+    return False
 
 
 def fingerprint(weights: Weights) -> str:
@@ -126,11 +140,11 @@ def fingerprint(weights: Weights) -> str:
     return digest.hexdigest()[:16]
 
 
-def check_model(source: str, backend: str, layout: Layout) -> Store:
-    """That it can be loaded under that layout."""
-    find_backend(backend).check_installed()
-    store = open_store(source)
-    build_empty(store.spec(), shape_mesh(layout))
+def check_model(request: ModelRequest) -> Store:
+    """That it can be loaded under the request's layout."""
+    find_backend(request.backend).check_installed()
+    store = open_store(pin(request.model, request.revision))
+    build_empty(store.spec(), shape_mesh(request.layout))
     Weights(store, store.spec())
     return store
 
@@ -143,19 +157,20 @@ def arranged(
     )
 
 
-def describe_model(config: RunConfig) -> tuple[Spec, Tokenizer | None]:
-    source, kind = config.model.get("from"), config.model.get("type")
-    fields = {key: value for key, value in config.model.items() if key not in ("from", "type")}
-    if not isinstance(source, str | None):
-        raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
-    tokenizer = load_tokenizer(config.data.tokenizer) if config.data.tokenizer else None
+def describe_model(
+    config: RunConfig, source: Source | None = None
+) -> tuple[Spec, Tokenizer | None]:
+    """The model's spec and tokenizer. `source` stands in for `model.from`."""
+    source, kind, name = source or _source(config), config.model.get("type"), config.data.tokenizer
+    fields = {k: v for k, v in config.model.items() if k not in ("from", "revision", "type")}
     if source:
         spec = open_store(source).spec(fields)
         if kind not in (None, spec.model_type):
             raise InputError(
                 f"model.type is {kind!r} but {source} is {spec.model_type!r}; remove it"
             )
-        return spec, tokenizer or find_tokenizer(source)
+        return spec, tokenizer_for(source, name)
+    tokenizer = load_tokenizer(name) if name else None
     if kind is None:
         raise InputError(
             '[model] needs from = "FOLDER OR HUB NAME", or type = "llama" and its fields'

@@ -24,7 +24,8 @@ def headline(run: Run, mesh: Mesh) -> str:
     options = [f"{axis}={degree}" for axis, degree in parallel.layout.degrees.items()]
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += ["kernels=plain"] * backend.is_plain
-    lines = [f"{run.spec.model_type} with {size}", f"data: {run.dataset}"]
+    commit = f", from commit {run.commit}" if run.commit else ""
+    lines = [f"{run.spec.model_type} with {size}{commit}", f"data: {run.dataset}"]
     lines += [f"validation: {run.validation}"] if run.validation else []
     where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
     return "\n".join([*lines, f"{where}; {' '.join(options)}"])

@@ -4,12 +4,43 @@ from __future__ import annotations
 
 import json
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from polyshard.core.errors import InputError
 
 Source: TypeAlias = "str | os.PathLike[str]"
+
+
+@dataclass(frozen=True)
+class HubModel:
+    """A source that is a repository on the hub, at one revision."""
+
+    name: str
+    revision: str  # as it was asked for
+    commit: str | None = None  # what that was then, so that all its files are of one commit
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    def __str__(self) -> str:
+        return self.name if self.revision == "main" else f"{self.name} at {self.revision!r}"
+
+
+def pin(source: Source, revision: str | None = None) -> Source:
+    """A name on the hub, with the commit that `revision` is now. A path has no revisions."""
+    if not isinstance(revision, str | None) or revision == "":
+        raise InputError(f"revision is {revision!r}; give a branch, a tag or a commit, in quotes")
+    if isinstance(source, HubModel):
+        return source
+    if expand(source).exists():
+        if revision not in (None, "main"):
+            raise InputError(f"revision is {revision!r}, and {source} is on disk; leave it out")
+        return source
+    model = HubModel(os.fspath(source), revision or "main")
+    config = fetch(model, "config.json", optional=True)
+    return replace(model, commit=config.parent.name) if config else model  # in snapshots/COMMIT
 
 
 def expand(path: Source) -> Path:
@@ -31,8 +62,9 @@ def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | No
     import huggingface_hub  # slow, and only needed here
     from huggingface_hub import errors
 
+    revision = (source.commit or source.revision) if isinstance(source, HubModel) else None
     try:
-        return Path(huggingface_hub.hf_hub_download(os.fspath(source), filename))
+        return Path(huggingface_hub.hf_hub_download(os.fspath(source), filename, revision=revision))
     except (
         errors.HFValidationError,
         errors.HfHubHTTPError,

@@ -8,7 +8,8 @@ from typing import Any
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.models import Spec, find_model
+from polyshard.models import Spec
+from polyshard.weights.config_json import read_fields
 from polyshard.weights.hub import Source, fetch, read_json
 from polyshard.weights.tensors import Header, Store, open_safetensors, read_slice
 
@@ -24,10 +25,7 @@ class HuggingFaceModel(Store):
                 "that save_pretrained wrote, or a run that has saved"
             )
         config = read_json(path)
-        spec = find_model(config.get("model_type"), str(path))
-        # What is left of a config after `normalise` has refused the unsupported is either a field,
-        # or (labels, versions, generation defaults) has no effect on the model's mathematics.
-        fields = {k: v for k, v in spec.normalise(config).items() if k in spec.model_fields}
+        spec, fields = read_fields(config, path)
         if path := fetch(self.source, "generation_config.json", optional=True):
             # It may list more end tokens.
             fields |= {k: v for k, v in read_json(path).items() if k == "eos_token_id"}

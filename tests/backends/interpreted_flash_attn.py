@@ -7,6 +7,8 @@ import os
 import sys
 from dataclasses import replace
 
+import pytest
+
 os.environ.update(TRITON_INTERPRET="1", FLASH_ATTENTION_TRITON_AMD_ENABLE="TRUE")
 
 import numpy as np
@@ -36,6 +38,7 @@ def kernel():
 
 
 def check_the_sweep(flash, draws):
+    plain = {"bias": None, "p": 0.0, "window": None, "softcap": None}
     cases = [
         Case((7, 7), (7, 7)),  # the dense call
         Case((5, 9), (5, 9)),  # the ragged one
@@ -43,10 +46,28 @@ def check_the_sweep(flash, draws):
         Case((4, 2), (3, 6), causal=False),
         Case((1, 1), (5, 9), slots=(2, 0), backward=False),  # the one over a cache
         Case((3, 3, 1), (5, 9, 4), slots=(2, 0, 1), backward=False),
-        *(replace(Case.draw(seed, longest=40), bias=None, p=0.0) for seed in range(draws)),
+        *(replace(Case.draw(seed, longest=40), **plain) for seed in range(draws)),
     ]
     for case in cases:
         assert case.check(flash, torch.Tensor.half, 5e-3), case
+
+
+def check_windows_and_caps(flash):
+    """These kernels ignore both, so they are refused. Shown here is what CUDA's would be given."""
+    from flash_attn.flash_attn_interface import flash_attn_gpu as kernels
+
+    class Reached(Exception):
+        pass
+
+    def reach(*arguments):
+        raise Reached(*(x for x in arguments if type(x) in (int, float)))
+
+    kernels.fwd = kernels.varlen_fwd = kernels.fwd_kvcache = reach
+    for case in Case((7, 7), (7, 7)), Case((5, 9), (5, 9)), Case((1,), (9,), slots=(0,)):
+        case = replace(case, window=4, softcap=0.7, backward=False)
+        assert not case.check(flash, torch.Tensor.half)
+        with pytest.raises(Reached, match=r"0\.3, 3, 0, 0\.7"):  # scale, before, after, cap
+            flash(case.call(flash.ops, torch.Tensor.half)[0])
 
 
 def check_native_dropout(flash):
@@ -61,3 +82,4 @@ if __name__ == "__main__":
     flash = kernel()
     check_the_sweep(flash, draws=int(sys.argv[1]))
     check_native_dropout(flash)
+    check_windows_and_caps(flash)

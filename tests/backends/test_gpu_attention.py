@@ -16,7 +16,7 @@ def by_their_arguments():
     import torch
     from torch.overrides import TorchFunctionMode
 
-    def attend(q, k, v, q_edges, k_edges, most_q, most_k, corner, scale, key_counts):
+    def attend(q, k, v, q_edges, k_edges, most_q, most_k, corner, scale, key_counts, left=None):
         assert {x.dtype for x in (q_edges, k_edges)} == {torch.int32}
         assert (len(q_edges), q_edges[-1]) == (len(k_edges), len(q))
         counts, outputs = k_edges.diff() if key_counts is None else key_counts, []
@@ -24,6 +24,7 @@ def by_their_arguments():
         for (a, b), start, count in zip(itertools.pairwise(q_edges), k_edges, counts, strict=False):
             seen = torch.ones(b - a, count, dtype=torch.bool)
             seen = seen.tril({"top": 0, "bottom": count - b + a}[corner]) if corner else seen
+            seen = seen if left is None else seen.tril(count - b + a).triu(count - b + a - left)
             inputs = (x.transpose(0, 1) for x in (q[a:b], k[start:][:count], v[start:][:count]))
             options = {"attn_mask": seen, "scale": scale, "enable_gqa": True}
             outputs.append(torch.nn.functional.scaled_dot_product_attention(*inputs, **options))
@@ -37,7 +38,12 @@ def by_their_arguments():
             on_meta = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
             shape = function(*on_meta, scale=kwargs["scale"])[0].shape  # its own checks
             if function is aten._flash_attention_forward:
-                out = attend(*args[:7], args[8] and "bottom", kwargs["scale"], kwargs["seqused_k"])
+                left, options = (
+                    kwargs.get("window_size_left"),
+                    (kwargs["scale"], kwargs["seqused_k"]),
+                )
+                assert kwargs.get("window_size_right") == (None if left is None else 0)
+                out = attend(*args[:7], args[8] and "bottom", *options, left)
             else:
                 assert args[0].shape[2] == args[1].shape[2]
                 assert args[10] == args[0].requires_grad
@@ -58,8 +64,9 @@ def test_the_ragged_operators_are_given_the_right_arguments(name, dtype, toleran
     kernel, dtype = as_if_on_a_gpu("torch").attend.kernels[name], getattr(torch, dtype)
     with by_their_arguments():
         for seed in range(60):
-            case = replace(Case.draw(seed, longest=30), bias=None, p=0.0)
-            assert case.check(kernel, lambda x: x.to(dtype), tolerance)
+            case = replace(Case.draw(seed, longest=30), bias=None, p=0.0, softcap=None)
+            is_served = case.check(kernel, lambda x: x.to(dtype), tolerance)
+            assert is_served == (name == "varlen" or not case.window)
 
 
 def sdpa_calls(note, case, kernel="sdpa"):

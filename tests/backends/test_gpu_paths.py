@@ -31,7 +31,8 @@ def test_flash_attn_equals_fp64_under_tritons_interpreter(draws):
 
 def test_sdpas_gpu_layouts_equal_fp64():
     sdpa = as_if_on_a_gpu("torch").attend.kernels["sdpa"]
-    assert sum(Case.draw(seed, longest=40).check(sdpa) for seed in range(100)) > 50
+    cases = (replace(Case.draw(seed, longest=40), window=None, softcap=None) for seed in range(100))
+    assert sum(case.check(sdpa) for case in cases) > 50
 
 
 @on_linux
@@ -43,7 +44,7 @@ def test_sdpas_gpu_layouts_equal_fp64():
         ("float16", "blockwise", {"blockwise"}),
     ],
 )
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text"])
 def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention, used):
     """They refuse any operation that mixes devices."""
     import torch
@@ -58,6 +59,9 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
     common = {"vocab_size": 50, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     specs = {
         "llama": polyshard.LlamaSpec(**common, intermediate_size=32, num_key_value_heads=2),
+        "gemma3_text": polyshard.Gemma3TextSpec(
+            **common, head_dim=16, sliding_window=2, sliding_window_pattern=2
+        ),
         "gpt2": polyshard.GPT2Spec(**common, attn_pdrop=0.0),
     }
     ids, mask = np.arange(12).reshape(2, 6), np.array([[1] * 6, [0, 1, 1, 0, 1, 0]])
@@ -73,6 +77,8 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
             outputs.append(model.run(batch))
     assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
     assert all(x.is_cuda for x in outputs)
+    if (kind, dtype) == ("gemma3_text", "float32"):  # for which no fused kernel has a window
+        used = used | {"blockwise"}
     assert {kernel.name for kernel in mesh.attend.chosen.values()} == used
 
 

@@ -1,6 +1,7 @@
 """Sharded and patched models equal the originals.
 
-Both run in fp64: in fp32, transformers' own gradients of SmolLM2 are 2e-4 from the true ones.
+Both run in fp64: in fp32, transformers' own gradients of SmolLM2 are 2e-4 from the true ones. The
+small families run in fp32, since eager attention in fp64 gives NaN at padding.
 """
 
 import copy
@@ -36,10 +37,10 @@ def assert_near(actual, expected):
     assert np.abs(actual - expected).max() <= 2e-5 * max(1, np.abs(expected).max())
 
 
-def _shard(mesh, source):
+def _shard(mesh, source, dtype="float64"):
     import torch
 
-    original = oracle.load(source)
+    original = oracle.load(source, dtype)
     model = polyshard.shard(copy.deepcopy(original), mesh)
     assert model.num_parameters() < original.num_parameters()
     state = polyshard.gather_state_dict(model)
@@ -69,6 +70,32 @@ def _shard(mesh, source):
 )
 def test_a_sharded_model_equals_the_original(torch_ranks, saved, name):
     assert min(torch_ranks.run("tp=2", _shard, name if name in REAL else saved(name))) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", oracle.FAMILIES)
+def test_every_family_has_a_policy(torch_ranks, saved, name):
+    assert min(torch_ranks.run("tp=2", _shard, saved(name), "float32")) > 10
+
+
+def _shard_and_patch(mesh, source):
+    import torch
+
+    model = copy.deepcopy(polyshard.shard(oracle.load(source, "float32"), mesh))
+    behaviour(polyshard.patch(model))
+    with torch.no_grad():
+        return model(torch.tensor(IDS)).logits.numpy(), model.model.layers[
+            0
+        ].self_attn.config._attn_implementation
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["phi3", "olmo2"])
+def test_a_sharded_model_can_be_copied_and_patched(torch_ranks, saved, name):
+    expected = oracle.call(oracle.load(saved(name)), input_ids=IDS).logits.detach().numpy()
+    for logits, attention in torch_ranks.run("tp=2", _shard_and_patch, saved(name)):
+        assert_near(logits, expected)
+        assert attention == "polyshard"
 
 
 def _without_a_head_by_the_users_policy(mesh):
@@ -129,7 +156,7 @@ def test_sharding_twice_and_other_things_are_refused(saved):
         polyshard.shard(model, mesh)
     with pytest.raises(ValueError, match="not a transformers model"):
         polyshard.patch(polyshard.load(saved("llama"), mesh))
-    with pytest.raises(ValueError, match="only a llama"):
+    with pytest.raises(ValueError, match="a gpt2 cannot be patched; only a llama, "):
         polyshard.patch(oracle.load(saved("gpt2")))
 
 
@@ -153,12 +180,27 @@ def test_a_patched_model_equals_the_original_and_goes_back(saved, name, monkeypa
     assert np.array_equal(behaviour(model)[0], expected[0])
 
 
-def test_a_patched_model_takes_packing_masks_and_caches_of_every_kind(saved):
+@pytest.mark.parametrize("name", oracle.FAMILIES)
+def test_every_family_can_be_patched(saved, name):
+    model = oracle.load(saved(name), "float32")
+    expected, grads, before = behaviour(model), oracle.gradients(model), repr(model)
+    logits, tokens = behaviour(polyshard.patch(model))
+    assert repr(model).count("Fused") == before.count("RMSNorm")
+    assert_near(logits, expected[0])
+    assert tokens == expected[1]
+    for key, grad in oracle.gradients(model).items():
+        assert_near(grad, grads[key])
+    assert repr(polyshard.unpatch(model)) == before
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma2"])
+def test_a_patched_model_takes_packing_masks_and_caches_of_every_kind(saved, name):
     import torch
 
     def results(model):
         packed = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]] * 2), "use_cache": False}
         square = torch.tensor(random(2, 1, 8, 8) > 0) | torch.eye(8, dtype=torch.bool)
+        square = square if name == "llama" else torch.where(square, 0, -1e30)  # as eager takes it
         ids, mask = torch.tensor(IDS), torch.tensor(MASK)
         options = {"attention_mask": mask, "max_new_tokens": 4, "pad_token_id": 0}
         ways = [{"cache_implementation": "static"}, {"num_beams": 2}, {"prefill_chunk_size": 2}]
@@ -168,7 +210,7 @@ def test_a_patched_model_takes_packing_masks_and_caches_of_every_kind(saved):
             **{str(way): model.generate(ids, **options, **way) for way in ways},
         }
 
-    model = oracle.load(saved("llama"), "float32")
+    model = oracle.load(saved(name), "float32")
     expected = results(model)
     assert_close(results(polyshard.patch(model)), expected)
 

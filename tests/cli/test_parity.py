@@ -31,15 +31,19 @@ def test_equal_targets_with_dropout_on():
 @pytest.mark.parametrize(
     "model",
     [
-        '{type="llama", hidden_size=16, intermediate_size=9, num_hidden_layers=2, '
-        "num_attention_heads=2}",
+        long(
+            '{type="llama", hidden_size=16, intermediate_size=9, num_hidden_layers=2, '
+            "num_attention_heads=2}"
+        ),
+        '{type="gemma2", hidden_size=16, intermediate_size=9, num_hidden_layers=2, head_dim=4, '
+        "sliding_window=5, attn_logit_softcapping=0.1, initializer_range=0.3}",
         long('{type="t5", d_model=16, d_kv=4, d_ff=9, num_layers=2}'),
     ],
-    ids=["llama", "t5"],
+    ids=["llama", "gemma2", "t5"],
 )
 def test_against_transformers(model):
     Path("a.csv").write_text("source,target\none,eins\nseventeen,siebzehn\nsix,sechs")
-    settings = [f"model={model}", "data.path=a.csv", f"data.pack={str('llama' in model).lower()}"]
+    settings = [f"model={model}", "data.path=a.csv", f"data.pack={str('t5' not in model).lower()}"]
     settings += ["train.freeze=*.1.*norm"]
     done = cli("parity", "run.toml", *settings, "--on=transformers", "--on=oneflow")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -31,7 +31,7 @@ def test_forcing_a_kernel_that_cannot_serve_is_an_error(ops):
     assert [kernel.name for kernel in forced.chosen.values()] == ["blockwise"]
 
 
-def test_a_kernel_gets_no_feature_that_is_newer_than_itself(ops, monkeypatch):
+def test_a_kernel_gets_no_feature_that_is_newer_than_itself(ops):
     class Released(Kernel):
         """As the first release's plugins are written: it lists what it cannot do."""
 
@@ -43,8 +43,9 @@ def test_a_kernel_gets_no_feature_that_is_newer_than_itself(ops, monkeypatch):
     needs = Needs.of(ops, Case((4,), (4,), p=0.5).call(ops)[0])
     assert Released(ops).refusal(needs) is None
     assert Released(ops).refusal(needs._replace(bias=True)) == "takes no bias"
-    monkeypatch.setitem(kernel.FEATURES, "regular", "a new feature")  # a field that it never saw
-    assert Released(ops).refusal(needs._replace(regular=True)) == "does not take a new feature"
+    for option, name in (({"window": 2}, "a sliding window"), ({"softcap": 9.0}, "a cap on the")):
+        needs = Needs.of(ops, Case((4,), (4,), **option).call(ops)[0])
+        assert Released(ops).refusal(needs).startswith(f"does not take {name}")
 
 
 def test_every_option_of_a_call_is_a_feature():

@@ -12,10 +12,15 @@ from tests.helpers import merge, shards
 
 SIZES = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 HALVES = SIZES | {"d_ff": 96, "d_kv": 16}
+DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
+DECODER |= {"initializer_range": 0.1}
 SPECS = {
-    "llama": polyshard.LlamaSpec(
-        **SIZES, intermediate_size=96, num_key_value_heads=2, initializer_range=0.1
-    ),
+    "llama": polyshard.LlamaSpec(**DECODER),
+    "gemma2": polyshard.Gemma2Spec(**DECODER, sliding_window=40, attn_logit_softcapping=2.0),
+    "gemma3": polyshard.Gemma3TextSpec(**DECODER, sliding_window=40, sliding_window_pattern=2),
+    "olmo2": polyshard.Olmo2Spec(**DECODER),
+    "phi3": polyshard.Phi3Spec(**DECODER, partial_rotary_factor=0.5, sliding_window=40),
+    "ernie4_5": polyshard.Ernie4_5Spec(**DECODER),
     "gpt2": polyshard.GPT2Spec(**SIZES, initializer_range=0.1),
     "t5": polyshard.T5Spec(**HALVES, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     "seq2seq": polyshard.Seq2SeqSpec(**HALVES, dropout_rate=0.0),

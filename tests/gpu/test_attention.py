@@ -14,6 +14,9 @@ CHOSEN = [
     Case((65,), (577,), slots=(0,), backward=False),  # its last block of queries has one
     Case((65,), (577,), bias="shared", backward=False),
     Case((1, 1, 1), (150, 33, 7), slots=(2, 0, 1), backward=False),
+    Case((300, 300), (300, 300), window=100),
+    Case((65, 1), (164, 100), window=100, backward=False),  # a chunk of a prompt, out of a ring
+    Case((150, 33), (150, 33), window=40, softcap=0.7),
 ]
 
 

@@ -19,6 +19,7 @@ def check(ranks, layout, name, **parallel):
     ("layout", "name", "parallel"),
     [
         ("tp=2", "llama", {"sequence": True}),
+        ("tp=2", "olmo2", {"sequence": True}),
         ("pp=2", "llama", {"schedule": "interleaved"}),
         ("pp=2", "seq2seq", {}),
         *(("dp=2", "llama", {"zero": zero}) for zero in range(4)),

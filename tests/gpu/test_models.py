@@ -23,6 +23,8 @@ def test_training_equals_the_cpus(name, kernels):
     ("name", "options"),
     [
         ("llama", {"precision": "bf16"}),
+        ("gemma2", {"precision": "bf16"}),
+        ("gemma3", {"precision": "bf16"}),
         ("gpt2", {"precision": "bf16", "recompute": True}),
         ("seq2seq", {"precision": "bf16"}),
     ],
@@ -36,7 +38,8 @@ def test_native_dropout_repeats(mesh):
     assert_close(*(merged([train(mesh, "gpt2", None, {"dropout": "native"})]) for _ in range(2)))
 
 
-def test_micro_batches_never_make_the_host_wait(mesh, monkeypatch):
+@pytest.mark.parametrize("name", ["llama", "gemma3"])
+def test_micro_batches_never_make_the_host_wait(mesh, monkeypatch, name):
     import torch
 
     def watched(executor, schedule):
@@ -47,13 +50,13 @@ def test_micro_batches_never_make_the_host_wait(mesh, monkeypatch):
             watch("default")
 
     watch = torch.cuda.set_sync_debug_mode if mesh.backend.on_gpu else lambda mode: None
-    trainer, run = trainer_of(mesh, "llama", precision="bf16"), Executor.run
-    first = trainer.step(1, samples("llama"))  # which compiles
+    trainer, run = trainer_of(mesh, name, precision="bf16"), Executor.run
+    first = trainer.step(1, samples(name))  # which compiles
     monkeypatch.setattr(Executor, "run", watched)
-    assert trainer.step(2, samples("llama")).loss < first.loss
+    assert trainer.step(2, samples(name)).loss < first.loss
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "t5"])
 @pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9, "temperature": 0.8}])
 def test_generation_equals_the_cpus(mesh, name, sampling):
     meshes = mesh, polyshard.init("torch", device="cpu")

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from polyshard.core.pipeline.placement import Placement
+from polyshard.models import find_model
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
-from tests import runs
+from tests import oracle, runs
 from tests.helpers import QUICK, cli, cli_here, refusal
 from tests.training.test_scaling import SPECS, layout_of, patterns
 
@@ -25,6 +26,9 @@ CASES = [
     {"model": "gpt2", "pp": 2, "dp": 2, "zero": 3, "schedule": "interleaved", "recompute": True},
     {"model": "t5", "pp": 2, "dp": 2, "zero": 2},
     {"model": "perceiver", "tp": 2, "dp": 2},
+    {"model": "olmo2", "tp": 2, "pp": 2, "sequence": True, "recompute": True},
+    {"model": "olmo2-one-kv", "tp": 2, "sequence": True},
+    {"model": "gemma3_text", "tp": 2, "dp": 2, "zero": 3, "precision": "bf16"},
     *({"model": "gpt2", "pp": 2, "dp": 2, "zero": zero, "freeze": "early"} for zero in range(4)),
     {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "freeze": "early", "precision": "bf16"},
     {"model": "gpt2", "tp": 2, "dp": 2, "sequence": True, "freeze": "vectors", "zero": 2},
@@ -35,7 +39,7 @@ CASES = [
 def prepared(model, **parallel):
     train = {key: parallel.pop(key) for key in ("recompute", "precision") if key in parallel}
     train |= {"batch_size": 10, "micro_batch_size": 2}
-    train["freeze"] = patterns(model, parallel.pop("freeze", "nothing"))
+    train["freeze"] = patterns(model, parallel.pop("freeze")) if "freeze" in parallel else []
     sections = {
         "out": "-",
         "model": {},
@@ -44,7 +48,9 @@ def prepared(model, **parallel):
         "train": train,
     }
     config = RunConfig.parse(sections)
-    return config, Workload(SPECS[model], config.train, 7, on_gpu=False)
+    kind, fields = oracle.FAMILIES.get(model, (None, None))
+    spec = find_model(kind)(**fields) if kind else SPECS[model]
+    return config, Workload(spec, config.train, 7, on_gpu=False)
 
 
 def _count(mesh, case):
@@ -132,6 +138,14 @@ def test_its_flags_train(capsys):
         == 0
     )
     assert np.allclose(runs.column("run", "loss"), runs.train("out=alone"))
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gemma3_text", "phi3", "smollm3", "ernie4_5"])
+def test_a_family_is_planned_at_its_full_size(project, capsys, kind):
+    model = f'model={{type="{kind}", num_hidden_layers=6}}'
+    cli_here("plan", "run.toml", model, "--devices=2", "--memory=80GiB", "--json")
+    layouts = json.loads(capsys.readouterr().out)["layouts"]
+    assert {(each["tp"], each["pp"]) for each in layouts} == {(1, 1), (2, 1), (1, 2)}
 
 
 def test_fused_kernels_are_planned_to_keep_no_dropout_masks(project, capsys):

@@ -82,9 +82,15 @@ def _head_differs_in_its_last_row(tensors):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "mistral"}, None, "unsupported model type 'mistral'; choose from"),
+        ({"model_type": "qwen3_next"}, None, "type 'qwen3_next'; choose from .*gemma2.*qwen3"),
+        ({"model_type": "gemma3", "vision_config": {"a": 1}}, None, "multimodal.*'gemma3'.*_text"),
+        ({"audio_config": {"a": 1}}, None, "multimodal checkpoint: this 'llama' has audio_config"),
+        ({"quantization": {"bits": 4}}, None, "quantised checkpoint: its quantization is"),
+        ({"quantization_config": {"quant_method": "awq"}}, None, "quantization_config is 'awq'"),
+        ({"per_layer_config": {"1": {"hidden_act": "relu"}}}, None, "has a per_layer_config"),
+        ({"partial_rotary_factor": 0.5}, None, "partial_rotary_factor is 0.5"),
         ({"quantization_config": {"bits": 4}}, None, "quantization_config is"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, None, "'yarn' is not supp"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, None, "'dynamic' is not supp"),
         ({"rope_interleaved": True}, None, "rope_interleaved is True"),
         ({"intermediate_size": 30}, None, r"of shape \(24, 16\) where \(30, 16\) is needed"),
         ({"num_hidden_layers": 1}, None, "model.layers.1.* that the model has no place for"),

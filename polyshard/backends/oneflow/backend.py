@@ -186,7 +186,7 @@ class OneFlowBackend(Backend):
             return by_rows(self.threads, work, lambda rows: product(rows, b), a)
         return by_rows(self.threads, work, lambda rows: product(rows.T, b), a.T)
 
-    exp, log, rsqrt = map(staticmethod, (flow.exp, flow.log, flow.rsqrt))
+    exp, log, rsqrt, tanh = map(staticmethod, (flow.exp, flow.log, flow.rsqrt, flow.tanh))
     relu, silu, gelu = map(staticmethod, (F.relu, F.silu, F.gelu))
 
     def gelu_tanh(self, x: Tensor) -> Tensor:

@@ -221,7 +221,7 @@ class PaddleBackend(Backend):
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         return paddle.matmul(a, b, ta, tb)
 
-    exp, log, rsqrt = map(staticmethod, (paddle.exp, paddle.log, paddle.rsqrt))
+    exp, log, rsqrt, tanh = map(staticmethod, (paddle.exp, paddle.log, paddle.rsqrt, paddle.tanh))
     relu, silu, gelu = map(staticmethod, (F.relu, F.silu, F.gelu))
 
     def gelu_tanh(self, x: Tensor) -> Tensor:

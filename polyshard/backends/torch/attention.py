@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from polyshard.backends.torch.kernels import CausalAttention
+from polyshard.backends.torch.kernels import CausalAttention, WindowAttention
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
@@ -17,7 +17,7 @@ from polyshard.core.base.dropout_masks import AttentionDropout
 
 class SDPA(Kernel):
     name = "sdpa"
-    features = frozenset({"backward", "bias", "dropout", "cached", "offset_causal"})
+    features = frozenset({"backward", "bias", "dropout", "cached", "offset_causal", "window"})
     # On a GPU. Left to itself it may take cuDNN, which plans each new shape for half a second.
     engines: ClassVar[list[Any]] = [
         SDPBackend.FLASH_ATTENTION,
@@ -33,10 +33,13 @@ class SDPA(Kernel):
             "has no fused dropout on a CPU": needs.dropout and not on_gpu,
             "has no fused gradient of a bias on a CPU": trains_bias and not on_gpu,
             "needs a head width that is a multiple of 8 on a GPU": is_odd and on_gpu,
+            "has no window on a GPU, or beside a bias": needs.window and (on_gpu or needs.bias),
         }
 
     def __call__(self, call: Call) -> Tensor:
         sequences, slots, (tokens, _, dim) = call.sequences, call.sequences.slots, call.q.shape
+        if call.window:  # traced, its loop would be unrolled for each length
+            return self.ops.uncompiled(super().__call__)(call)
         if not slots or tokens > len(slots) or call.bias is not None or call.dropout:
             return super().__call__(call)
         # A decoding step, whose cost is its number of calls.
@@ -57,6 +60,10 @@ class SDPA(Kernel):
     def dense(self, call: Dense) -> Tensor:
         (batch, queries, heads, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
         q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
+        if call.window:
+            qkv = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
+            return self.ops.apply(WindowAttention(call.scale, call.window), *qkv).transpose(1, 2)
+
         mask, causal = call.bias, call.causal
         if causal and (mask is not None or queries < keys):  # is_causal would align to the top left
             future = q.new_full([queries, keys], -torch.inf).triu(keys - queries + 1)

@@ -203,7 +203,7 @@ class TorchBackend(FastKernels):
         a, b = a.mT if ta else a, b.mT if tb else b
         return self.linear(a, b.mT) if b.ndim == 2 and not self.is_plain else a @ b
 
-    exp, log, rsqrt = map(staticmethod, (torch.exp, torch.log, torch.rsqrt))
+    exp, log, rsqrt, tanh = map(staticmethod, (torch.exp, torch.log, torch.rsqrt, torch.tanh))
     relu, silu, gelu = staticmethod(F.relu), staticmethod(F.silu), staticmethod(F.gelu)  # type: ignore[assignment]
 
     def gelu_tanh(self, x: Tensor) -> Tensor:

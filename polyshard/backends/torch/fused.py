@@ -122,26 +122,36 @@ def scale(x: Tensor, factor: Tensor, dtype: Any) -> Tensor:
     return (_wide(x) * factor).to(dtype)
 
 
-@_operator("(Tensor logits, Tensor targets, float label, float spread) -> (Tensor, Tensor)")
+def _capped(logits: Tensor, cap: float) -> Tensor:
+    return (_wide(logits) / cap).tanh() * cap if cap else _wide(logits)
+
+
+@_operator(
+    "(Tensor logits, Tensor targets, float label, float spread, float cap) -> (Tensor, Tensor)"
+)
 def row_statistics(
-    logits: Tensor, targets: Tensor, label: float, spread: float
+    logits: Tensor, targets: Tensor, label: float, spread: float, cap: float
 ) -> tuple[Tensor, Tensor]:
     """The log-sum-exp, and the logit expected with `label` on the target and `spread` on all."""
-    x, targets = _wide(logits), targets[:, None]
+    x, targets = _capped(logits, cap), targets[:, None]
     top = x.amax(-1, keepdim=True)
     lse = top + (x - top).exp().sum(-1, keepdim=True).log()
     column = targets.clamp(0, x.shape[1] - 1)
-    expected = torch.where(column == targets, x.gather(1, column), 0) * label
+    expected = torch.where(column == targets, _capped(logits.gather(1, column), cap), 0) * label
     return lse, expected + x.sum(-1, keepdim=True) * spread if spread else expected
 
 
-@_operator("(Tensor logits, Tensor targets, Tensor lse, float label, float spread) -> Tensor")
+@_operator(
+    "(Tensor logits, Tensor targets, Tensor lse, float label, float spread, float cap) -> Tensor"
+)
 def logits_gradient(
-    logits: Tensor, targets: Tensor, lse: Tensor, label: float, spread: float
+    logits: Tensor, targets: Tensor, lse: Tensor, label: float, spread: float, cap: float
 ) -> Tensor:
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    probs = (_wide(logits) - lse).exp() - spread
-    return torch.where(is_target, probs - label, probs).to(logits.dtype)
+    x = _capped(logits, cap)
+    probs = (x - lse).exp() - spread
+    grad = torch.where(is_target, probs - label, probs)
+    return (grad * (1 - (x / cap).square()) if cap else grad).to(logits.dtype)
 
 
 def cross_entropy(
@@ -149,11 +159,11 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor | None]:
     """Two passes over the logits in their own type, with the ranks' exchange between them."""
     targets = targets - softmax.columns.start
-    weights = 1.0 - softmax.smoothing, softmax.smoothing / softmax.vocab_size
-    lse, expected = row_statistics(logits, targets, *weights)
+    scalars = 1.0 - softmax.smoothing, softmax.smoothing / softmax.vocab_size, softmax.cap or 0.0
+    lse, expected = row_statistics(logits, targets, *scalars)
     if softmax.combine:
         lse, expected = softmax.combine(lse, expected)
-    grad = logits_gradient(logits, targets, lse, *weights) if with_gradient else None
+    grad = logits_gradient(logits, targets, lse, *scalars) if with_gradient else None
     return lse - expected, grad
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -125,3 +125,48 @@ class CausalAttention:
     def _slices(self, q: Tensor) -> list[tuple[Any, Any]]:
         starts = range(0, q.shape[2], self.KEYS)
         return [(np.s_[:, :, start:], np.s_[:, :, start : start + self.KEYS]) for start in starts]
+
+
+@dataclass(frozen=True)
+class WindowAttention:
+    """SDPA's CPU kernel, on `QUERIES` queries at a time and only the keys in their windows.
+
+    Tensors are [batch, heads, length, dim], with adjacent features.
+    """
+
+    QUERIES: ClassVar[int] = 128
+
+    scale: float
+    window: int
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+        out, lses = torch.empty_like(q), []
+        for rows, keys, mask in self._blocks(q, k):
+            out[rows], lse = kernel(q[rows], k[keys], v[keys], attn_mask=mask, scale=self.scale)
+            lses.append(lse)
+        return out, (q, k, v, out, torch.cat(lses, 2))
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> Sequence[Tensor]:
+        kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+        wide = torch.promote_types(k.dtype, torch.float32)  # each key's gradient is a long sum
+        dq, (dk, dv) = torch.empty_like(q), (torch.zeros_like(x, dtype=wide) for x in (k, v))
+        for rows, keys, mask in self._blocks(q, k):
+            inputs = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
+            dq[rows], more_k, more_v = kernel(*inputs, 0.0, False, attn_mask=mask, scale=self.scale)
+            dk[keys].add_(more_k)
+            dv[keys].add_(more_v)
+        return dq, dk.to(k.dtype), dv.to(v.dtype)
+
+    def _blocks(self, q: Tensor, k: Tensor) -> Iterator[tuple[Any, Any, Tensor]]:
+        """Each block's queries, its keys, and its part of one band-shaped mask."""
+        step, window, offset = self.QUERIES, self.window, k.shape[2] - q.shape[2]
+        hidden = q.new_full([min(step, q.shape[2]), window + step], -torch.inf)
+        band = hidden.tril() + hidden.triu(window + 1)  # row i's own key is column window + i
+        for start in range(0, q.shape[2], step):
+            size, at = min(step, q.shape[2] - start), offset + start
+            before = min(window, at)
+            mask = band[:size, window - before : window + size].contiguous()
+            yield np.s_[:, :, start : start + size], np.s_[:, :, at - before : at + size], mask

@@ -30,14 +30,21 @@ def optional(module: str) -> Any:
 
 class FlashAttn(Kernel):
     name = "flash-attn"
-    features = frozenset({"backward", "dropout", "cached", "offset_causal"})
+    features = frozenset({"backward", "dropout", "cached", "offset_causal", "window", "softcap"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
+        interface = getattr(
+            self.ops.on_gpu and optional("flash_attn"), "flash_attn_interface", None
+        )
+        is_triton = getattr(interface, "USE_TRITON_ROCM", False)
         return flash_limits(self.ops, needs) | {
             "is not PyTorch's own, and kernels is 'plain'": self.ops.is_plain,
             "does not import": self.ops.on_gpu and optional("flash_attn") is None,
             "has no backward pass or dropout over a cache": needs.cached
             and (needs.backward or needs.dropout),
+            "ignores windows and caps in its Triton build": is_triton
+            and (needs.window or needs.softcap),
+            "has no dropout beside a cap on the scores": needs.softcap and needs.dropout,
         }
 
     def __call__(self, call: Call) -> Tensor:
@@ -64,9 +71,13 @@ class FlashAttn(Kernel):
     def _options(self, call: Call | Dense) -> dict[str, Any]:
         return {
             "dropout_p": seeded(call.dropout, call.q),
-            "softmax_scale": call.scale,
             "deterministic": torch.are_deterministic_algorithms_enabled(),
+            **self._scoring(call),
         }
+
+    def _scoring(self, call: Call | Dense) -> dict[str, Any]:
+        window = (call.window - 1, 0) if call.window else (-1, -1)  # keys before and after its own
+        return {"softmax_scale": call.scale, "window_size": window, "softcap": call.softcap or 0.0}
 
     def _over_cache(self, call: Call) -> Tensor:
         """Key lengths may differ within a launch, so a decoding step is one launch."""
@@ -82,8 +93,8 @@ class FlashAttn(Kernel):
                 v,
                 cache_seqlens=key_counts[first : first + count],
                 cache_batch_idx=slots[first : first + count],
-                softmax_scale=call.scale,
                 causal=sequences.causal,
+                **self._scoring(call),
             )
             outputs.append(out.flatten(0, 1))
             first, start = first + count, start + count * length
@@ -103,10 +114,10 @@ class _Ragged(Kernel, ABC):
 
     def __call__(self, call: Call) -> Tensor:
         sequences, q, group = call.sequences, call.q, call.q.shape[1] // call.k.shape[1]
-        if len(sequences.runs()) == 1 and not sequences.is_offset_causal:
+        if len(sequences.runs()) == 1 and not (sequences.is_offset_causal or call.window):
             return self.sdpa(call)  # which reaches the same kernel, and which compilers know
         queries, keys, key_counts = call.bounds(self.ops)
-        rows = group if max(sequences.queries) == 1 else 1
+        rows = group if max(sequences.queries) == 1 and not call.window else 1
         if rows > 1:  # a group's heads become rows, and read their keys once
             q, queries = _swap_heads(q.unflatten(1, (-1, group))).flatten(0, 1), queries * group
         bounds = queries, keys, max(sequences.queries) * rows, max(sequences.keys)
@@ -125,7 +136,7 @@ class Varlen(_Ragged):
     """PyTorch's own build of FlashAttention 2."""
 
     name = "varlen"
-    features = frozenset({"backward", "dropout", "cached", "offset_causal"})
+    features = frozenset({"backward", "dropout", "cached", "offset_causal", "window"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         is_wide = needs.head_dim > 192 and self.ops.capability not in ((8, 0), (9, 0))
@@ -136,14 +147,21 @@ class Varlen(_Ragged):
 
     def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
         p, causal = seeded(call.dropout, q), call.sequences.needs_mask
+        band = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
         out, *_ = torch.ops.aten._flash_attention_forward(
-            q, call.k, call.v, *bounds, p, causal, False, scale=call.scale, seqused_k=key_counts
+            *(q, call.k, call.v, *bounds, p, causal, False),
+            scale=call.scale,
+            seqused_k=key_counts,
+            **band,
         )
         return out
 
 
 class Efficient(_Ragged):
-    """The memory-efficient kernel, which also serves fp32 and GPUs before compute capability 8."""
+    """The memory-efficient kernel, which also serves fp32 and GPUs before compute capability 8.
+
+    Its operator takes a window, but PyTorch does not pass that on to its backward pass.
+    """
 
     name = "efficient"
     features = frozenset({"backward", "cached", "offset_causal"})

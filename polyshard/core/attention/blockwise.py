@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import FEATURES, Kernel
@@ -35,8 +36,16 @@ class Blockwise(Kernel):
             columns, p = drop.keys[:, None].repeat(kv_heads, 0), drop.p
             mask = send_keys(ops, rows, columns, p, call.q)
         sizes = batch, queries, keys, kv_heads, group
-        function = _Blocks(ops, *sizes, call.causal, call.scale, mask, p)
+        function = _Blocks(ops, *sizes, call.causal, call.window, call.scale, call.softcap, mask, p)
         return ops.cast(ops.apply(function, *inputs), call.q)
+
+
+class _Block(NamedTuple):
+    rows: slice  # of the folded queries
+    keys: range  # those that it sees
+    weights: Tensor
+    drop: Callable[[Tensor], Tensor]
+    tanh: Tensor | None  # of its scores over their cap, if they have one
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,9 @@ class _Blocks:
     kv_heads: int
     group: int
     causal: bool
+    window: int | None
     scale: float
+    softcap: float | None
     mask: Keys | None  # of dropout, for the rows of the folded queries
     p: float
 
@@ -64,8 +75,8 @@ class _Blocks:
         ops = self.ops
         q, k, v = (self._fold(x) for x in (q * self.scale, k, v))
         blocks = [
-            ops.matmul(drop(weights), _first(v, weights.shape[2]))
-            for _, weights, drop in self._weights(q, k, bias)
+            ops.matmul(block.drop(block.weights), _within(v, block.keys))
+            for block in self._blocks(q, k, bias)
         ]
         out = ops.concat(blocks[::-1], 1) if len(blocks) > 1 else blocks[0]
         return self._unfold(out, self.queries), (q, k, v, out, *bias)
@@ -75,71 +86,74 @@ class _Blocks:
     ) -> Sequence[Tensor]:
         ops, grad = self.ops, self._fold(grad)
         mean = ops.sum(grad * out, -1)  # of d_weights under the weights: softmax's second term
-        dq, dk, dv, d_bias = [], None, None, []
-        for rows, weights, drop in self._weights(q, k, bias):
-            d_out, seen = grad[:, rows], weights.shape[2]
-            d_scores = drop(ops.matmul(d_out, _first(v, seen), tb=True))
+        dq, dk, dv, d_bias = [], _KeySums(ops, self.keys), _KeySums(ops, self.keys), []
+        for rows, keys, weights, drop, tanh in self._blocks(q, k, bias):
+            d_out = grad[:, rows]
+            d_scores = drop(ops.matmul(d_out, _within(v, keys), tb=True))
             d_scores -= mean[:, rows]
             d_scores *= weights
-            dq.append(ops.matmul(d_scores, _first(k, seen)))
-            dk = self._add(dk, ops.matmul(d_scores, q[:, rows], ta=True))
-            dv = self._add(dv, ops.matmul(drop(weights), d_out, ta=True))
-            d_bias += [self._bias_gradient(d_scores, b) for b in bias]
+            d_bias += [self._bias_gradient(d_scores, keys, b) for b in bias]
+            if tanh is not None:
+                d_scores = d_scores * (1 - tanh * tanh)
+            dq.append(ops.matmul(d_scores, _within(k, keys)))
+            dk.add(ops.matmul(d_scores, q[:, rows], ta=True), keys)
+            dv.add(ops.matmul(drop(weights), d_out, ta=True), keys)
         grads = [self._unfold(ops.concat(dq[::-1], 1) * self.scale, self.queries)]
-        grads += [self._unfold(dk, self.keys), self._unfold(dv, self.keys)]
+        grads += [self._unfold(dk.total(), self.keys), self._unfold(dv.total(), self.keys)]
         return [*grads, ops.concat(d_bias[::-1], 2)] if bias else grads
 
-    def _weights(
-        self, q: Tensor, k: Tensor, bias: Sequence[Tensor]
-    ) -> Iterator[tuple[slice, Tensor, Callable[[Tensor], Tensor]]]:
-        """Each block's rows of `q`, its weights over the keys it sees, and its dropout.
-
-        The last comes first: it is the largest, so the others can reuse its memory.
-        """
-        ops, group = self.ops, self.group
-        is_large = q.shape[0] * group * BLOCK * self.keys > CACHED_SCORES and not ops.on_gpu
-        step = BLOCK // 2 if is_large else BLOCK
-        future = None
+    def _blocks(self, q: Tensor, k: Tensor, bias: Sequence[Tensor]) -> Iterator[_Block]:
+        """The last comes first: it is the largest, so the others can reuse its memory."""
+        ops, group, window = self.ops, self.group, self.window or self.keys
+        scores_held = q.shape[0] * group * BLOCK * min(self.keys, window + BLOCK)
+        step = BLOCK // 2 if scores_held > CACHED_SCORES and not ops.on_gpu else BLOCK
+        mask, tanh, offset = None, None, self.keys - self.queries
         for start in reversed(range(0, self.queries, step)):
             stop = min(start + step, self.queries)
-            size, rows = stop - start, slice(start * group, stop * group)
-            seen = self.keys - self.queries + stop if self.causal else self.keys
-            scores = ops.matmul(q[:, rows], _first(k, seen), tb=True)
+            size, rows, keys = stop - start, slice(start * group, stop * group), range(self.keys)
+            if self.causal:  # one key early, so that neighbouring blocks always share a key
+                keys = range(max(offset + start - window, 0), offset + stop)
+            seen, columns = len(keys), slice(keys.start, keys.stop)
+            scores = ops.matmul(q[:, rows], _within(k, keys), tb=True)
+            if self.softcap:
+                tanh = ops.tanh(scores * (1 / self.softcap))
+                scores = tanh * self.softcap
             for b in bias:
-                block = b[:, :, start:stop, :seen].reshape([-1, group, size, seen])
+                block = b[:, :, start:stop, columns].reshape([-1, group, size, seen])
                 block = ops.permute(block, [0, 2, 1, 3]).reshape([b.shape[0], -1, seen])
                 scores = (scores.reshape([self.batch, -1, seen]) + block).reshape(scores.shape)
             if self.causal:
-                if future is None or future.shape[1] != size:
-                    future = self._future(size, q)
-                mask = future
-                if seen > size:
-                    mask = ops.concat([ops.zeros([size * group, seen - size], q), mask], 1)
-                scores += mask
+                if mask is None or mask.shape[0] != size * group:
+                    mask = self._mask(size, seen, q)
+                scores += mask if mask.shape[1] == seen else mask[:, -seen:]
             weights = ops.softmax(scores)
             del scores
-            if keys := self.mask:
-                its = Keys(keys.rows[:, rows], keys.columns[:, :, :seen], keys.threshold)
-                yield rows, weights, ops.dropout_mask(its, self.p, weights)
-            else:
-                yield rows, weights, lambda x: x
+            yield _Block(rows, keys, weights, self._drop(rows, columns, weights), tanh)
 
-    def _future(self, size: int, like: Tensor) -> Tensor:
-        """The causal mask of a block against its own keys, made on the device."""
-        rows, columns = self.ops.arange(size * self.group, like), self.ops.arange(size, like)
-        return self.ops.cast(rows.reshape([-1, 1]) < columns * self.group, like) * HIDDEN
+    def _mask(self, size: int, keys: int, like: Tensor) -> Tensor:
+        """The mask of a block whose queries are the last `size` of `keys`, made on the device."""
+        ops, group = self.ops, self.group
+        rows = ops.arange(size * group, like).reshape([-1, 1]) + (keys - size) * group
+        columns = ops.arange(keys, like) * group
+        hidden = ops.cast(rows < columns, like)
+        if self.window:
+            hidden = hidden + ops.cast(rows >= columns + self.window * group, like)
+        return hidden * HIDDEN
 
-    def _bias_gradient(self, d_scores: Tensor, bias: Tensor) -> Tensor:
+    def _drop(self, rows: slice, columns: slice, like: Tensor) -> Callable[[Tensor], Tensor]:
+        if (keys := self.mask) is None:
+            return lambda x: x
+        its = Keys(keys.rows[:, rows], keys.columns[:, :, columns], keys.threshold)
+        return self.ops.dropout_mask(its, self.p, like)
+
+    def _bias_gradient(self, d_scores: Tensor, keys: range, bias: Tensor) -> Tensor:
         """One block's, in the bias's own layout."""
-        ops, seen = self.ops, d_scores.shape[2]
-        size = d_scores.shape[1] // self.group
-        grad = ops.permute(d_scores.reshape([-1, size, self.group, seen]), [0, 2, 1, 3])
-        grad = grad.reshape([self.batch, -1, size, seen])
+        ops, size = self.ops, d_scores.shape[1] // self.group
+        grad = ops.permute(d_scores.reshape([-1, size, self.group, len(keys)]), [0, 2, 1, 3])
+        grad = grad.reshape([self.batch, -1, size, len(keys)])
         if bias.shape[0] == 1:
             grad = ops.sum(grad, 0)
-        if seen < self.keys:
-            grad = ops.concat([grad, ops.zeros([*grad.shape[:3], self.keys - seen], grad)], 3)
-        return grad
+        return _padded(ops, grad, 3, keys.start, self.keys - keys.stop)
 
     def _fold(self, x: Tensor) -> Tensor:
         """[batch, length, heads, dim] -> [batch * kv_heads, length * group, dim]."""
@@ -154,15 +168,35 @@ class _Blocks:
             x = self.ops.permute(x.reshape([self.batch, self.kv_heads, length, -1]), [0, 2, 1, 3])
         return x.reshape([self.batch, length, -1, dim])
 
-    def _add(self, total: Tensor | None, more: Tensor) -> Tensor:
-        """The sum of two gradients, of which `more` may cover fewer keys."""
-        if total is None:
-            return more
-        seen = more.shape[1]
-        if seen == total.shape[1]:
-            return total + more
-        return self.ops.concat([total[:, :seen] + more, total[:, seen:]], 1)
+
+class _KeySums:
+    """A gradient of the keys or values, summed from overlapping ranges that move to the front."""
+
+    def __init__(self, ops: Backend, count: int) -> None:
+        self.ops, self.keys = ops, range(count)
+        self.parts: list[Tensor] = []  # the first covers `keys`, and the others are complete
+
+    def add(self, more: Tensor, keys: range) -> None:
+        if self.parts:
+            total, shared = self.parts.pop(0), keys.stop - self.keys.start
+            if shared < len(self.keys):
+                total, complete = self.ops.split(total, [shared, len(self.keys) - shared], 1)
+                self.parts.insert(0, self.ops.concat([complete], 1))  # a view would hold it all
+            more = _padded(self.ops, total, 1, len(keys) - shared, 0) + more
+        self.parts.insert(0, more)
+        self.keys = keys
+
+    def total(self) -> Tensor:
+        whole = self.ops.concat(self.parts, 1) if len(self.parts) > 1 else self.parts[0]
+        return _padded(self.ops, whole, 1, self.keys.start, 0)
 
 
-def _first(x: Tensor, keys: int) -> Tensor:
-    return x if x.shape[1] == keys else x[:, :keys]
+def _within(x: Tensor, keys: range) -> Tensor:
+    return x if x.shape[1] == len(keys) else x[:, keys.start : keys.stop]
+
+
+def _padded(ops: Backend, x: Tensor, dim: int, before: int, after: int) -> Tensor:
+    def zeros(count: int) -> list[Tensor]:
+        return [ops.zeros([*x.shape[:dim], count, *x.shape[dim + 1 :]], x)] if count else []
+
+    return ops.concat([*zeros(before), x, *zeros(after)], dim) if before or after else x

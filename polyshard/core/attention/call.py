@@ -48,6 +48,10 @@ class Sequences:
         """Whether a causal mask covers fewer queries than keys."""
         return self.needs_mask and self.queries != self.keys
 
+    def binding(self, window: int | None) -> int | None:
+        """`window`, unless every sequence is too short for it to hide a key."""
+        return window if window and max(self.keys) > window else None
+
     def runs(self) -> list[tuple[int, int, int]]:
         """(How many, queries, keys) of neighbours that have one shape, and consecutive slots."""
         # A loop, since a tracing compiler cannot follow `groupby` over lengths that are symbols.
@@ -75,7 +79,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Call:
-    """softmax(scale * q @ k.T + bias) @ v. Each KV head serves consecutive query heads."""
+    """softmax(cap(scale * q @ k.T) + bias) @ v. Each KV head serves consecutive query heads."""
 
     q: Tensor  # [queries, heads, dim]
     k: Tensor  # [keys, kv_heads, dim]
@@ -85,6 +89,8 @@ class Call:
     # [sequences or 1, heads, queries, keys]. A shorter sequence takes the top left corner.
     bias: Tensor | None = None
     dropout: AttentionDropout | None = None
+    window: int | None = None  # if causal: a query sees only this many keys, its own included
+    softcap: float | None = None  # cap(s) is softcap * tanh(s / softcap), or else s
 
     def runs(self, ops: Backend) -> Iterator[Dense]:
         """The call as dense ones. A full batch is one."""
@@ -107,8 +113,9 @@ class Call:
             dropout = self.dropout and self.dropout.of(
                 count, slice(q_start, q_stop), slice(k_start, k_stop)
             )
-            causal = sequences.causal if n_q > 1 else False  # a constant even if n_q is a symbol
-            yield Dense(qs[i], k, v, causal, self.scale, bias, dropout)
+            window = self.window if self.window and n_k > self.window else None
+            causal = sequences.causal if n_q > 1 or window else False  # a constant, if traced
+            yield Dense(qs[i], k, v, causal, self.scale, bias, dropout, window, self.softcap)
             first, q_start, k_start = first + count, q_stop, k_stop
 
     def bounds(self, ops: Backend) -> list[Tensor]:
@@ -142,6 +149,8 @@ class Dense:
     scale: float
     bias: Tensor | None  # [batch or 1, heads, queries, keys]
     dropout: AttentionDropout | None
+    window: int | None = None
+    softcap: float | None = None
 
 
 def _batches(ops: Backend, x: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:

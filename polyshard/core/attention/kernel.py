@@ -17,6 +17,8 @@ FEATURES = {
     "portable_dropout": "portable dropout",
     "cached": "a KV cache",
     "offset_causal": "fewer queries than keys, if causal",
+    "window": "a sliding window",
+    "softcap": "a cap on the scores",
 }
 
 
@@ -32,6 +34,8 @@ class Needs(NamedTuple):
     cached: bool
     offset_causal: bool  # a causal mask over fewer queries than keys
     regular: bool = False  # of a shape that recurs: no cache, and one length in whole tiles
+    window: bool = False
+    softcap: bool = False
 
     @classmethod
     def of(cls, ops: Backend, call: Call) -> Needs:
@@ -47,6 +51,8 @@ class Needs(NamedTuple):
             cached=sequences.slots is not None,
             offset_causal=sequences.is_offset_causal,
             regular=sequences.slots is None and _is_regular(sequences.queries + sequences.keys),
+            window=call.window is not None,
+            softcap=call.softcap is not None,
         )
 
 

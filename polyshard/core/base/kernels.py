@@ -72,6 +72,7 @@ class Softmax:
     smoothing: float = 0.0
     # From this rank's log-sum-exps and expected logits to those of whole rows, if it has a part.
     combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    cap: float | None = None  # the softmax is of cap * tanh(logits / cap)
 
 
 def cross_entropy(

@@ -9,6 +9,7 @@ import numpy as np
 
 from polyshard.core.attention.call import Call
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear
@@ -24,11 +25,21 @@ def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence
 
 class _Attention(Module):
     def __init__(
-        self, mesh: Mesh, heads: Split, scale: float, dropout: float, causal: bool = True
+        self,
+        mesh: Mesh,
+        heads: Split,
+        scale: float,
+        dropout: float,
+        causal: bool = True,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
     ) -> None:
         super().__init__(mesh)
+        if window is not None and not (causal and window > 0):
+            raise InputError(f"window is {window}; it needs causal attention, and 1 key or more")
         self.heads = heads.ranges[mesh.tp.rank]
-        self.scale, self.causal = scale, causal
+        self.scale, self.causal, self.window, self.softcap = scale, causal, window, softcap
         self.dropout = Dropout(mesh, dropout)
 
     def _attend(self, call: Call, masks: Sequence[Array | None]) -> Tensor:
@@ -54,7 +65,10 @@ class _Attention(Module):
 
 
 class DotProductAttention(_Attention):
-    """Within each sequence of a batch, for this rank's share of `heads`."""
+    """Within each sequence of a batch, for this rank's share of `heads`.
+
+    With a `window`, a query sees only that many keys. `softcap` bounds the scores, by a tanh.
+    """
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None = None
@@ -67,11 +81,16 @@ class DotProductAttention(_Attention):
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
         q, k = self.ops.cast(q, v), self.ops.cast(k, v)  # under autocast, RoPE has widened them
-        if batch.cache is not None:
-            k, v = batch.cache.write(id(self), batch.cache_rows, k, v)
         sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
+        if (cache := batch.cache) is not None:
+            # A bias is laid out by position, which a ring is not.
+            if self.window and self.window < cache.capacity and bias is None:
+                k, v, sequences = cache.slide(id(self), sequences, self.window, k, v)
+            else:
+                k, v = cache.write(id(self), batch.cache_rows, k, v)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
-        call = Call(q, k, v, sequences, self.scale, bias, dropout)
+        window = sequences.binding(self.window)
+        call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
         return self._attend(call, [sample.mask for sample in batch.samples])
 
 
@@ -93,5 +112,5 @@ class DotProductCrossAttention(_Attention):
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, source: Batch) -> Tensor:
         sequences = batch.sequences.over(source.sequences)
         dropout = self.dropout.for_attention(batch, source, self.heads)
-        call = Call(q, k, v, sequences, self.scale, dropout=dropout)
+        call = Call(q, k, v, sequences, self.scale, dropout=dropout, softcap=self.softcap)
         return self._attend(call, [sample.cross_mask for sample in batch.samples])

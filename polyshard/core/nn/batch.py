@@ -33,6 +33,7 @@ class Sample:
     # [1 or queries, keys], true where a query may see a key. None if it may see all.
     mask: Array | None = None
     cross_mask: Array | None = None  # over the source's keys
+    extent: int = 0  # in generation, the length of the text that these tokens are a chunk of
 
     @classmethod
     def blank(cls, number: int, length: int) -> Sample:
@@ -153,6 +154,13 @@ class Batch:
         """Each sequence's last token."""
         return np.asarray(np.cumsum(self.lengths) - 1)
 
+    @property
+    def extents(self) -> Array:
+        """For each token, the position at which its document ends."""
+        known = [sample.extent for sample in self.samples for _ in sample.lengths]
+        ends = np.asarray(self.position_ids)[np.asarray(self.last_rows)] + 1
+        return np.repeat(np.maximum(ends, known), self.lengths)
+
     def stage(self, ops: Backend, like: Tensor) -> None:
         """Send every index that blocks read to the device, in one copy that does not block."""
         if isinstance(self.input_ids, indices.Staged):
@@ -169,6 +177,10 @@ class Batch:
         for batch in batches if ops.on_gpu else ():  # no kernel on a CPU takes ragged sequences
             bounds = Bounds(next(staged), next(staged), next(staged))
             batch.sequences = replace(batch.sequences, staged=bounds)
+
+    def pairs_within(self, window: int | None) -> int:
+        """Count the pairs of tokens in one sequence, less those that a window keeps apart."""
+        return sum(n * n - max(n - (window or n), 0) ** 2 for n in self.lengths)
 
     def pairs(self, other: Batch) -> int:
         """Count the pairs of a token here and one in the same sequence of `other`."""

@@ -111,7 +111,10 @@ class RowParallelLinear(Module):
 
 
 class VocabParallelEmbedding(Module):
-    """A lookup table whose rows are divided over ranks. `padding_idx` gets no gradient."""
+    """A lookup table whose rows are divided over ranks. `padding_idx` gets no gradient.
+
+    The rows that it returns are multiplied by `scale`, which is first rounded to their type.
+    """
 
     def __init__(
         self,
@@ -121,10 +124,15 @@ class VocabParallelEmbedding(Module):
         padding_idx: int | None = None,
         *,
         std: float = 0.02,
+        scale: float = 1,
     ) -> None:
         super().__init__(mesh)
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise InputError(f"padding id {padding_idx} is outside 0 to {num_embeddings - 1}")
+            raise InputError(
+                f"padding id {padding_idx} is outside 0 to {num_embeddings - 1}; use one of those "
+                "as pad_token_id"
+            )
+        self._row_scale = scale
         self.part = Split.even(num_embeddings, mesh.tp.size, "vocabulary entries")
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
@@ -151,6 +159,8 @@ class VocabParallelEmbedding(Module):
             y = y * (1 - frozen) + ops.detach(y) * frozen
         if is_held is not None:
             y = mappings.leave(self.mesh, y * ops.cast(is_held, y).reshape([-1, 1]))
+        if self._row_scale != 1:
+            y = y * (ops.zeros([1], y) + self._row_scale)
         return y if shaped.ndim == 1 else y.reshape([*shaped.shape, self.embedding_dim])
 
     def extra_repr(self) -> str:

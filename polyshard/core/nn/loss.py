@@ -84,7 +84,8 @@ class ParallelCrossEntropy(Module):
 class LMHead(Module):
     """The output projection: the logits, or for a batch with targets its objective's loss.
 
-    In generation it computes the logits of each sequence's last token only.
+    In generation it computes the logits of each sequence's last token only. The logits are
+    multiplied by `scale`, and with a `cap` they become cap * tanh(logits / cap).
     """
 
     def __init__(
@@ -95,9 +96,10 @@ class LMHead(Module):
         std: float,
         scale: float = 1,
         zero_row: int | None = None,
+        cap: float | None = None,
     ) -> None:
         super().__init__(mesh)
-        self.scale = scale
+        self.scale, self.cap = scale, cap
         self.part = Split.even(vocab_size, mesh.tp.size, "vocabulary entries")
         self.weight = self.declare(
             "weight", Sharding((vocab_size, width), 0, (self.part,), std=std, zero_row=zero_row)
@@ -108,9 +110,12 @@ class LMHead(Module):
         hidden = mappings.enter(self.mesh, hidden if self.scale == 1 else hidden * self.scale)
         if batch.cache is not None and batch.tokens > len(batch.lengths):
             hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
-        if batch.targets is None:
-            return mappings.gather_from(self.mesh.tp, ops.linear(hidden, self.weight), self.part)
-        return ops.uncompiled(self._loss)(hidden, batch)
+        if batch.targets is not None:
+            return ops.uncompiled(self._loss)(hidden, batch)
+        logits = ops.linear(hidden, self.weight)
+        if self.cap:
+            logits = ops.tanh(logits * (1 / self.cap)) * self.cap
+        return mappings.gather_from(self.mesh.tp, logits, self.part)
 
     def _loss(self, hidden: Tensor, batch: Batch) -> Tensor:
         step = batch.step
@@ -124,7 +129,7 @@ class LMHead(Module):
             hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
         head_loss = _HeadLoss(
             ops,
-            _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing),
+            _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing, self.cap),
             on_device(ops, batch.target_ids, hidden),
             self._chunk(),
             with_gradients=ops.is_recording(),
@@ -146,8 +151,11 @@ class LMHead(Module):
         return f"{self.weight.shape[1]} -> {self.part.size}, local={tuple(self.weight.shape)}"
 
 
-def _softmax(tp: Group, columns: range, vocab_size: int, smoothing: float) -> Softmax:
-    return Softmax(columns, vocab_size, smoothing, partial(_combine, tp) if tp.size > 1 else None)
+def _softmax(
+    tp: Group, columns: range, vocab_size: int, smoothing: float, cap: float | None = None
+) -> Softmax:
+    combine = partial(_combine, tp) if tp.size > 1 else None
+    return Softmax(columns, vocab_size, smoothing, combine, cap)
 
 
 def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:

@@ -171,7 +171,7 @@ class ShapeBackend(Backend):
     def exp(self, x: Tensor) -> Tensor:
         return x.new().made_from(x, saved=[x])
 
-    log = rsqrt = softmax = relu = silu = gelu = gelu_tanh = exp
+    log = rsqrt = tanh = softmax = relu = silu = gelu = gelu_tanh = exp
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         rows = [*a.shape[:-2], a.shape[-1]] if ta else a.shape[:-1]

@@ -29,6 +29,7 @@ class T5Spec(EncoderDecoderSpec):
     model_type = "t5"
     architecture = "T5ForConditionalGeneration"
     fixed = EncoderDecoderSpec.fixed | {"pruned_heads": None}
+    harmless = frozenset({"n_positions", "classifier_dropout"})
 
     d_kv: PositiveInt | None = 64
     layer_norm_epsilon: PositiveFloat = 1e-6

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -55,7 +56,8 @@ def _dropout(ops: Backend, new: Inputs) -> Sequence[Tensor]:
 
 def _cross_entropy(ops: Backend, new: Inputs) -> Sequence[Tensor]:
     logits, targets = new(ROWS, 5003) * 4, ops.tensor(new.rng.integers(0, 5003, ROWS))
-    return ops.cross_entropy(logits, targets, Softmax(range(5003), 5003, 0.1), True)
+    softmaxes = (Softmax(range(5003), 5003, 0.1, cap=cap) for cap in (None, 5.0))
+    return [x for softmax in softmaxes for x in ops.cross_entropy(logits, targets, softmax, True)]
 
 
 def _adamw(ops: Backend, new: Inputs) -> Sequence[Tensor]:
@@ -103,6 +105,7 @@ CASES: dict[str, Case] = {
     "overwrite_all": _overwrite_all,
     "uniform": _uniform,
 }
+OPTIONS: list[dict[str, Any]] = [{}, {"window": 100}, {"softcap": 2.0}]
 ATTENTION = [
     Sequences((TILE, TILE), (TILE, TILE)),
     Sequences((150, 33, 7), (150, 33, 7)),
@@ -112,13 +115,15 @@ ATTENTION = [
 ]
 
 
-def _attention(kernel: Kernel, sequences: Sequences, new: Inputs) -> Sequence[Tensor]:
+def _attention(
+    kernel: Kernel, sequences: Sequences, options: dict[str, Any], new: Inputs
+) -> Sequence[Tensor]:
     """Nothing, if the kernel does not take such a call."""
     make, keys = new.leaf, sum(sequences.keys)
     if sequences.slots:
         make, keys = new, len(sequences.slots) * sequences.capacity
     q, k, v = make(sum(sequences.queries), 4, 64), make(keys, 2, 64), make(keys, 2, 64)
-    call = Call(q, k, v, sequences, 0.3)
+    call = Call(q, k, v, sequences, 0.3, **options)
     if kernel.refusal(Needs.of(kernel.ops, call)):
         return []
     return new.with_gradients(kernel(call))
@@ -140,8 +145,8 @@ def check_kernels(ops: Backend, plain: Backend) -> Iterator[Outcome]:
             if is_own and (ops.trains or name != "adamw"):
                 yield from compare(name, False, partial(case, ops), partial(case, plain))
         for kernel in ops.attention_kernels():
-            for sequences in ATTENTION:
-                forms = (partial(_attention, k, sequences) for k in (kernel, Blockwise(plain)))
+            for call in itertools.product(ATTENTION, OPTIONS):
+                forms = (partial(_attention, k, *call) for k in (kernel, Blockwise(plain)))
                 yield from compare(kernel.name, True, *forms)
 
 

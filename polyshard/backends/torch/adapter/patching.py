@@ -1,4 +1,4 @@
-"""Our attention and RMSNorm inside a transformers LLaMA."""
+"""Our attention and RMSNorm inside one of transformers' decoders."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from polyshard.backends.torch.adapter.policies import DECODERS
 from polyshard.backends.torch.backend import TorchBackend
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.choice import Attend
@@ -25,10 +25,10 @@ NAME = "polyshard"
 
 
 def patch(model: Any) -> Any:
-    if model.config.model_type != "llama":
-        raise InputError(f"only a llama can be patched, and this is a {model.config.model_type}")
+    if (kind := model.config.model_type) not in DECODERS:
+        raise InputError(f"a {kind} cannot be patched; only a {', '.join(DECODERS)} can")
     if not hasattr(base := model.base_model, "_before_patch"):
-        _check_causal(getattr(model.config, "is_causal", True))
+        _check_causal(model.config)
         AttentionInterface.register(NAME, _attention)
         AttentionMaskInterface.register(NAME, _mask)
         shared, own = base.config, copy.copy(base.config)  # other models may have the same one
@@ -38,7 +38,10 @@ def patch(model: Any) -> Any:
         hook = base.register_forward_pre_hook(_Checks(), with_kwargs=True)
         base._before_patch = own._attn_implementation, hook
         own._attn_implementation = NAME
-        _retype(model, LlamaRMSNorm, FusedLlamaRMSNorm)
+        for module in model.modules():
+            norm: type = type(module)
+            if norm.__name__.endswith("RMSNorm") and norm.__module__.startswith("transformers."):
+                module.__class__ = _fused(norm)
     return model
 
 
@@ -48,32 +51,43 @@ def unpatch(model: Any) -> Any:
     base.config._attn_implementation, hook = base._before_patch
     hook.remove()
     del base._before_patch
-    _retype(model, FusedLlamaRMSNorm, LlamaRMSNorm)
+    for module in model.modules():
+        if isinstance(module, _FusedRMSNorm):
+            module.__class__ = type(module).__bases__[1]
     return model
 
 
-def _check_causal(is_causal: bool | None) -> None:
-    if is_causal is False:
+def _check_causal(config: Any, is_causal: bool | None = None) -> None:
+    if (getattr(config, "is_causal", True) if is_causal is None else is_causal) is False:
         raise InputError("is_causal is False, and patched attention is causal; use the plain model")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise InputError(
+            "use_bidirectional_attention is set, which patched attention is not; use "
+            "the plain model"
+        )
 
 
-def _retype(model: Any, old: type, new: type) -> None:
-    for module in model.modules():
-        if type(module) is old:
-            module.__class__ = new
-
-
-class FusedLlamaRMSNorm(LlamaRMSNorm):
-    def forward(self, x: Tensor) -> Tensor:
+class _FusedRMSNorm:
+    def forward(self: Any, x: Tensor) -> Tensor:
         ops, rows = _attend(x.device).ops, x.flatten(0, -2)
-        return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
+        if hasattr(self, "variance_epsilon"):
+            return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
+        y = ops.rms_norm(ops.widen(rows), ops.widen(self.weight) + 1, self.eps)  # Gemma's
+        return y.to(x.dtype).view(x.shape)
+
+
+@functools.cache
+def _fused(norm: type) -> type:
+    fused = type(f"Fused{norm.__name__}", (_FusedRMSNorm, norm), {})
+    globals()[fused.__name__] = fused  # where pickle looks for it
+    return fused
 
 
 class _Checks:
     has_warned = False
 
     def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
-        _check_causal(keywords.get("is_causal", getattr(model.config, "is_causal", True)))
+        _check_causal(model.config, keywords.get("is_causal"))
         wants_weights = keywords.get("output_attentions", model.config.output_attentions)
         if wants_weights and not self.has_warned:
             self.has_warned = True
@@ -97,9 +111,13 @@ def _mask(
     mask_function: Any,
     attention_mask: Tensor | None = None,
     device: Any = None,
+    local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
-    """[batch, keys in use]: 0 at padding, and otherwise the number of the key's document."""
+    """[batch, 1, 1, keys in use]: 0 at padding, and otherwise the number of the key's document.
+
+    It has four dimensions so that transformers passes it on, if `generate` has made it ahead.
+    """
     keys = torch.arange(int(kv_offset), int(q_offset) + q_length, device=device)
     needed = batch_size, int(q_offset) + q_length
     if attention_mask is not None and (
@@ -109,7 +127,10 @@ def _mask(
     rows = torch.arange(batch_size, device=device)[:, None]
     joins_previous = mask_function(rows, rows * 0, keys[None], (keys[None] - 1).clamp(min=0))
     documents = 1 + (~joins_previous).expand(batch_size, -1).cumsum(1)
-    return documents if attention_mask is None else documents * attention_mask[:, keys]
+    mask = documents if attention_mask is None else documents * attention_mask[:, keys]
+    mask = mask.long()[:, None, None]
+    mask._window = local_size  # where a layer's own argument differs, eager attention follows this
+    return mask
 
 
 @dataclass(frozen=True)
@@ -123,7 +144,7 @@ class _Layout:
     @classmethod
     def of(cls, mask: Tensor, length: int) -> _Layout:
         if not hasattr(mask, "_layout"):
-            documents = mask.numpy(force=True).astype(np.int64)
+            documents = mask.numpy(force=True)[:, 0, 0]
             unique = np.where(documents, documents + np.arange(len(mask))[:, None] * 2**32, 0)
             asking = unique[:, -length:]
             seen = np.isin(unique, asking[asking > 0])
@@ -148,12 +169,15 @@ def _attention(
     mask: Tensor,
     dropout: float = 0.0,
     scaling: float = 1.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """From [batch, heads, length, dim] to [batch, length, heads, dim], with zeros at padding."""
-    (batch, heads, length, dim), bias = q.shape, None
-    if mask.ndim == 2:
-        layout, k, v = _Layout.of(mask, length), k[:, :, : mask.shape[1]], v[:, :, : mask.shape[1]]
+    (batch, heads, length, dim), bias, window = q.shape, None, None
+    if mask.dtype == torch.int64 and mask.shape[1:3] == (1, 1):
+        window = getattr(mask, "_window", sliding_window)
+        layout, k, v = _Layout.of(mask, length), k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
     else:  # the caller's own
         layout = _Layout(Sequences((length,) * batch, (k.shape[2],) * batch, False), None, None)
         bias = torch.where(mask, 0, torch.finfo(v.dtype).min) if mask.dtype == torch.bool else mask
@@ -167,7 +191,9 @@ def _attention(
     out = q
     if len(q):  # a chunk of a prefill may be all padding
         drop = _dropout(dropout, len(q), heads, len(k)) if dropout else None
-        out = _attend(q.device)(Call(q, k, v, layout.sequences, scaling, bias, drop))
+        window = layout.sequences.binding(window)
+        call = Call(q, k, v, layout.sequences, scaling, bias, drop, window, softcap)
+        out = _attend(q.device)(call)
     if layout.queries is not None:
         out = out.new_zeros([batch * length, heads, dim]).index_put((layout.queries,), out)
     return out.reshape(batch, length, heads, dim), None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,11 +16,14 @@ from polyshard.backends.torch.adapter.randomness import keep_in_step
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.nn.module import Module
+from polyshard.core.nn.norms import ParallelRMSNorm
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 
 _UNIT = "(heads|kv_heads|features)"
-_RULE = re.compile(f"embedding|head|group|inside|outside|(row|count) {_UNIT}|column( {_UNIT})+")
+_RULE = re.compile(
+    f"embedding|head|group|config|inside|outside|(row|count|norm) {_UNIT}|column( {_UNIT})+"
+)
 
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
@@ -123,9 +126,10 @@ class _Planner:
 
     def _new(self, old: Any, kind: str, *units: str) -> Any:
         mesh, rank = self.mesh, self.mesh.tp.rank
-        kinds = {"embedding": [torch.nn.Embedding], "count": [int], "group": [int]}
-        if type(old) not in kinds.get(kind, [torch.nn.Linear, Conv1D]):
+        if not _suits(old, kind):
             raise InputError(f"it is a {type(old).__name__}; shard the plain model first")
+        if kind == "config":
+            return _LocalConfig(self.model.base_model, self.units["heads"].widths[rank])
         if kind == "group":
             return self.units["heads"].widths[rank] // self.units["kv_heads"].widths[rank]
         if kind == "count":
@@ -135,10 +139,14 @@ class _Planner:
                 f"it is on {old.weight.device}; load the model on the CPU or {mesh.device}"
             )
         transposed, bias = isinstance(old, Conv1D), getattr(old, "bias", None) is not None
-        outputs, inputs = old.weight.shape[:: -1 if transposed else 1]
+        shape = old.weight.shape[:: -1 if transposed else 1]
+        outputs, inputs = shape[0], shape[-1]
         new: Module
         if kind == "embedding":
-            new = VocabParallelEmbedding(mesh, outputs, inputs, old.padding_idx)
+            scale = float(getattr(old, "embed_scale", 1))
+            new = VocabParallelEmbedding(mesh, outputs, inputs, old.padding_idx, scale=scale)
+        elif kind == "norm":
+            new = ParallelRMSNorm(mesh, self._parts(outputs, units)[0], old.variance_epsilon)
         elif kind == "row":
             (part,) = self._parts(inputs, units)
             new = RowParallelLinear(mesh, part, outputs, bias, input_is_parallel=True)
@@ -159,6 +167,31 @@ class _Planner:
         if rest:
             raise InputError(f"its {size} features are not a whole number of such heads")
         return [self.units[unit] * width for unit in units]
+
+
+def _suits(old: Any, kind: str) -> bool:
+    """Whether a rule knows all that `old` does. A user's subclass may do more."""
+    name = type(old).__name__ if type(old).__module__.startswith("transformers.") else ""
+    if kind == "norm":
+        return name.endswith("RMSNorm") and hasattr(old, "variance_epsilon")
+    if kind == "embedding":
+        return type(old) is torch.nn.Embedding or name.endswith("ScaledWordEmbedding")
+    if kind == "config":
+        return hasattr(old, "num_attention_heads")
+    return type(old) in ([int] if kind in ("count", "group") else [torch.nn.Linear, Conv1D])
+
+
+@dataclass(eq=False, repr=False)
+class _LocalConfig:
+    """Whatever config `model` has now, but for its number of heads."""
+
+    model: Any
+    num_attention_heads: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("__"):  # as a copy in the making is asked for
+            raise AttributeError(name)
+        return getattr(self.model.config, name)
 
 
 def _share(layer: Module, leaf: str, whole: torch.Tensor) -> torch.nn.Parameter:

@@ -31,9 +31,12 @@ def trace(
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    has_encoder = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
+    config = transformers.AutoConfig.from_pretrained(folder)
+    has_encoder = config.is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    model, number = auto.from_pretrained(folder, dtype=torch.float32), 0
+    # Its default attention silently leaves out a cap on the scores.
+    kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    model, number = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel), 0
 
     def tell(what: str, path: str, x: Tensor) -> None:
         observe(what, path, number, x.detach()[0].numpy().copy())

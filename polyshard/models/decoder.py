@@ -1,0 +1,302 @@
+"""The decoder of LLaMA and its descendants. A family in `families/` overrides what differs.
+
+Activations are [tokens, features]: a batch's real tokens, laid end to end.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.nn.attention import DotProductAttention, project_heads
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.norms import RMSNorm
+from polyshard.core.nn.rope import RotaryEmbedding, Rotation, rotate
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split, split_heads
+from polyshard.core.pipeline.placement import Block
+from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+from polyshard.models.spec import Activation, Spec, gated, input_ids, position_ids
+from polyshard.settings import Probability
+
+
+class DecoderLayer(Module):
+    def __init__(self, mesh: Mesh, spec: DecoderSpec, index: int) -> None:
+        super().__init__(mesh)
+        self.input_layernorm = spec.norm(mesh)
+        self.self_attn = spec.attention(mesh, index)
+        self.post_attention_layernorm = spec.norm(mesh)
+        self.mlp = spec.mlp(mesh, index)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, batch)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Attention(Module):
+    def __init__(self, mesh: Mesh, spec: DecoderSpec, index: int) -> None:
+        super().__init__(mesh)
+        heads, kv_heads = split_heads(spec.num_attention_heads, spec.kv_heads, mesh.tp.size)
+        dim, scale, dropout = spec.head_width, spec.score_scale, spec.attention_dropout
+        parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        self.head_dim, self.interleaved = dim, spec.interleaves_rope
+        self.qkv_proj = _project_in(mesh, spec, parts, spec.has_bias("qkv"))
+        self.q_norm, self.k_norm = spec.qk_norm(mesh, heads), spec.qk_norm(mesh, kv_heads)
+        self.attend = DotProductAttention(
+            mesh, heads, scale, dropout, window=spec.window(index), softcap=spec.score_cap
+        )
+        self.o_proj = _project_out(mesh, spec, heads * dim, spec.has_bias("o"))
+
+    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
+        q, k, v = project_heads(self.qkv_proj, x, self.head_dim)
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        if rotation is not None:
+            q, k = (rotate(self.ops, each, rotation, self.interleaved) for each in (q, k))
+        return self.o_proj(self.attend(q, k, v, batch))
+
+
+class MLP(Module):
+    def __init__(self, mesh: Mesh, spec: DecoderSpec) -> None:
+        super().__init__(mesh)
+        inner = Split.even(spec.intermediate_size, mesh.tp.size, "MLP features")
+        bias = spec.has_bias("mlp")
+        self.gate_up_proj = _project_in(mesh, spec, {"gate_proj": inner, "up_proj": inner}, bias)
+        self.act = gated(mesh, spec.activation)
+        self.down_proj = _project_out(mesh, spec, inner, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.act(self.gate_up_proj(x)))
+
+
+class DecoderSpec(Spec):
+    """Its fields are those that all families have, and its methods are where they may differ."""
+
+    prefix = "model."
+    positions_field = "max_position_embeddings"
+    fixed = Spec.fixed | {
+        "partial_rotary_factor": 1.0,
+        "rope_interleaved": False,
+        "sliding_window": None,
+    }
+    stores_fused: ClassVar[bool] = False  # whether files hold qkv_proj and gate_up_proj whole
+    interleaves_rope: ClassVar[bool] = False  # whether RoPE pairs features 2i and 2i + 1
+
+    vocab_size: PositiveInt = 32000
+    hidden_size: PositiveInt = 4096
+    intermediate_size: PositiveInt = 11008
+    num_hidden_layers: PositiveInt = 32
+    num_attention_heads: PositiveInt = 32
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: Activation = "silu"
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: RopeScaling | None = None
+    attention_dropout: Probability = 0.0
+    tie_word_embeddings: bool = False
+    initializer_range: NonNegativeFloat = 0.02
+
+    # The parts of the model
+
+    def layer(self, mesh: Mesh, index: int) -> Module:
+        return DecoderLayer(mesh, self, index)
+
+    def attention(self, mesh: Mesh, index: int) -> Module:
+        return Attention(mesh, self, index)
+
+    def mlp(self, mesh: Mesh, index: int) -> Module:
+        return MLP(mesh, self)
+
+    def norm(self, mesh: Mesh) -> Module:
+        return RMSNorm(mesh, self.width, self.rms_norm_eps)
+
+    def qk_norm(self, mesh: Mesh, heads: Split) -> Module | None:
+        """The norm of the queries or the keys, as [tokens, this rank's share of `heads`, dim]."""
+        return None
+
+    # Their settings
+
+    def rope(self, index: int) -> tuple[float, RopeScaling | None] | None:
+        """A layer's theta and scaling, or None if it has no RoPE."""
+        return self.rope_theta, self.rope_scaling
+
+    def window(self, index: int) -> int | None:
+        """The number of keys that a query sees in a layer, if that slides."""
+        return None
+
+    def has_bias(self, part: Literal["qkv", "o", "mlp"]) -> bool:
+        """A family has biases only if it declares these fields."""
+        return bool(getattr(self, "mlp_bias" if part == "mlp" else "attention_bias", False))
+
+    @property
+    def activation(self) -> Activation:
+        return self.hidden_act
+
+    @property
+    def embedding_scale(self) -> float:
+        return 1
+
+    @property
+    def score_scale(self) -> float:
+        return float(self.head_width**-0.5)
+
+    @property
+    def score_cap(self) -> float | None:
+        return None
+
+    @property
+    def logit_scale(self) -> float:
+        return 1
+
+    @property
+    def logit_cap(self) -> float | None:
+        return None
+
+    @property
+    def rotary_width(self) -> int:
+        return self.head_width
+
+    # What follows from those
+
+    @property
+    def width(self) -> int:
+        return self.hidden_size
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    def blocks(self) -> list[Block]:
+        std, padding = self.initializer_range, self.pad_token_id
+
+        def embedding(mesh: Mesh) -> Module:
+            sizes, scale = (self.vocab_size, self.width), self.embedding_scale
+            return VocabParallelEmbedding(mesh, *sizes, padding, std=std, scale=scale)
+
+        rotaries, rotations = self._rotaries()
+        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_width
+        return [
+            Block("model.embed_tokens", embedding, (input_ids,), "hidden", self.hidden),
+            *rotaries,
+            *(
+                Block(
+                    f"model.layers.{i}",
+                    partial(self.layer, index=i),
+                    reads=("hidden", rotation or (lambda batch: None), "batch"),
+                    writes="hidden",
+                    shape=self.hidden,
+                    cost=self.width * (attention + 3 * self.intermediate_size),
+                    is_layer=True,
+                )
+                for i, rotation in enumerate(rotations)
+            ),
+            Block("model.norm", self.norm, ("hidden",), "hidden", self.hidden),
+            self.head("model.embed_tokens", std, self.logit_scale, padding, self.logit_cap),
+        ]
+
+    def _rotaries(self) -> tuple[list[Block], list[str | None]]:
+        """A block for each distinct RoPE, and for each layer the name of the rotation it reads."""
+        ropes = [self.rope(i) for i in range(self.num_hidden_layers)]
+        kinds = [rope for i, rope in enumerate(ropes) if rope and rope not in ropes[:i]]
+        blocks = [
+            Block(
+                f"model.rotary_emb{i or ''}",
+                partial(RotaryEmbedding, dim=self.rotary_width, theta=theta, scaling=scaling),
+                reads=("hidden", position_ids, "batch"),
+                writes=f"rotation{i or ''}",
+            )
+            for i, (theta, scaling) in enumerate(kinds)
+        ]
+        return blocks, [blocks[kinds.index(rope)].writes if rope else None for rope in ropes]
+
+    def attention_work(self, batch: Batch) -> float:
+        windows = Counter(map(self.window, range(self.num_hidden_layers)))
+        pairs = sum(count * batch.pairs_within(window) for window, count in windows.items())
+        return self.num_attention_heads * self.head_width * pairs
+
+    def huggingface_config(self) -> dict[str, Any]:
+        sizes = {"head_dim": self.head_width, "num_key_value_heads": self.kv_heads}
+        return super().huggingface_config() | sizes
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return super().normalise(unfold_rope_parameters(values))
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> DecoderSpec:
+        heads, pairs = self.num_attention_heads, (self.rotary_width + 1) // 2
+        if heads % self.kv_heads:
+            raise InputError(
+                f"num_key_value_heads is {self.kv_heads}; it must divide num_attention_heads "
+                f"({heads}), as 1 and {heads} do"
+            )
+        if not 0 < 2 * pairs <= self.head_width or (not self.head_dim and self.hidden_size % heads):
+            raise InputError(
+                f"heads are {self.head_dim or self.hidden_size / heads:g} wide (head_dim, or else "
+                "hidden_size / num_attention_heads) and RoPE needs an even width; set head_dim to "
+                f"{self.head_width // 2 * 2 + 2}"
+            )
+        for scaling in self.rope_scalings:
+            scaling.check_pairs(pairs)
+        return self
+
+
+class SlidingSpec(DecoderSpec):
+    """A decoder in which `layer_types`, or else `slides`, says which layers have the window."""
+
+    sliding_window: PositiveInt | None = 4096
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def slides(self, index: int) -> bool:
+        return self.sliding_window is not None
+
+    def window(self, index: int) -> int | None:
+        types = self.layer_types
+        slides = self.slides(index) if types is None else types[index] == "sliding_attention"
+        if slides and self.sliding_window is None:
+            raise InputError(f"layer {index} slides; set sliding_window to a number of tokens")
+        return self.sliding_window if slides else None
+
+    def huggingface_config(self) -> dict[str, Any]:
+        config = super().huggingface_config()
+        if self.layer_types is None:  # even a null makes transformers take mistral for ministral
+            del config["layer_types"]
+        return config
+
+    @model_validator(mode="after")
+    def _layers_fit(self) -> SlidingSpec:
+        count = self.num_hidden_layers
+        if self.layer_types is not None and len(self.layer_types) != count:
+            raise InputError(
+                f"layer_types has {len(self.layer_types)} entries; give {count}, one for each layer"
+            )
+        for index in range(count):  # each may refuse
+            self.window(index)
+            self.rope(index)
+        return self
+
+
+def _project_in(
+    mesh: Mesh, spec: DecoderSpec, parts: dict[str, Split], bias: bool
+) -> ColumnParallelLinear:
+    outputs, std = list(parts.values()) if spec.stores_fused else parts, spec.initializer_range
+    return ColumnParallelLinear(mesh, spec.width, outputs, bias, gather_output=False, std=std)
+
+
+def _project_out(mesh: Mesh, spec: DecoderSpec, inputs: Split, bias: bool) -> RowParallelLinear:
+    std = spec.initializer_range
+    return RowParallelLinear(mesh, inputs, spec.width, bias, input_is_parallel=True, std=std)

@@ -1,0 +1,59 @@
+"""Gemma 3's text model: QK norms in place of the cap on scores, and a RoPE for each layer type."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from polyshard.core.errors import InputError
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.norms import ZeroCenteredRMSNorm
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
+from polyshard.models.families.gemma2 import GemmaSpec
+from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+
+_LOCAL = "rope_local_base_freq", "rope_local_scaling"
+
+
+class Gemma3TextSpec(GemmaSpec):
+    model_type = "gemma3_text"
+    architecture = "Gemma3ForCausalLM"
+    harmless = GemmaSpec.harmless | {"_sliding_window_pattern"}
+
+    vocab_size: PositiveInt = 262208
+    max_position_embeddings: PositiveInt = 131072
+    sliding_window_pattern: PositiveInt = 6
+    rope_theta: PositiveFloat = 1e6  # like rope_scaling, of the full layers only
+    rope_local_base_freq: PositiveFloat = 1e4
+    rope_local_scaling: RopeScaling | None = None
+
+    def qk_norm(self, mesh: Mesh, heads: Split) -> Module:
+        return ZeroCenteredRMSNorm(mesh, self.head_width, self.rms_norm_eps, inside=True)
+
+    def slides(self, index: int) -> bool:
+        return (index + 1) % self.sliding_window_pattern != 0
+
+    def rope(self, index: int) -> tuple[float, RopeScaling | None] | None:
+        local = self.rope_local_base_freq, self.rope_local_scaling
+        return local if self.window(index) else super().rope(index)
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """transformers 5 has a table of `rope_parameters` for each layer type."""
+        types = values.get("rope_parameters") or {}
+        if not (isinstance(types, dict) and {"full_attention", "sliding_attention"} >= {*types}):
+            raise InputError("rope_parameters must hold full_attention and sliding_attention")
+        values = {**values, "rope_parameters": types.get("sliding_attention")}
+        values = unfold_rope_parameters(values, *_LOCAL)
+        return super().normalise(values | {"rope_parameters": types.get("full_attention")})
+
+    def huggingface_config(self) -> dict[str, Any]:
+        config = super().huggingface_config()
+        tables = {"full_attention": ("rope_theta", "rope_scaling"), "sliding_attention": _LOCAL}
+        joined = {
+            kind: {"rope_type": "default", "rope_theta": config.pop(theta)}
+            | (config.pop(scaling) or {})
+            for kind, (theta, scaling) in tables.items()
+        }
+        return config | {"rope_parameters": joined}

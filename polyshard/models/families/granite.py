@@ -1,0 +1,50 @@
+"""Granite: LLaMA with a multiplier for the embeddings, the scores, each branch and the logits."""
+
+from __future__ import annotations
+
+from pydantic import PositiveFloat
+
+from polyshard.core.backend import Tensor
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.rope import Rotation
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.models.decoder import DecoderLayer, DecoderSpec
+
+
+class ScaledLayer(DecoderLayer):
+    def __init__(self, mesh: Mesh, spec: GraniteSpec, index: int) -> None:
+        super().__init__(mesh, spec, index)
+        self.multiplier = spec.residual_multiplier
+
+    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, batch) * self.multiplier
+        return x + self.mlp(self.post_attention_layernorm(x)) * self.multiplier
+
+
+class GraniteSpec(DecoderSpec):
+    model_type = "granite"
+    architecture = "GraniteForCausalLM"
+    token_ids = DecoderSpec.token_ids | {"bos_token_id": 1, "eos_token_id": 2}
+
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    embedding_multiplier: PositiveFloat = 1.0
+    attention_multiplier: PositiveFloat = 1.0
+    residual_multiplier: PositiveFloat = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    def layer(self, mesh: Mesh, index: int) -> Module:
+        return ScaledLayer(mesh, self, index)
+
+    @property
+    def embedding_scale(self) -> float:
+        return self.embedding_multiplier
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_multiplier  # in place of 1 / sqrt(head_dim)
+
+    @property
+    def logit_scale(self) -> float:
+        return 1 / self.logits_scaling

@@ -1,0 +1,12 @@
+"""LLaMA: the decoder as it stands."""
+
+from polyshard.models.decoder import DecoderSpec
+
+
+class LlamaSpec(DecoderSpec):
+    model_type = "llama"
+    architecture = "LlamaForCausalLM"
+    harmless = DecoderSpec.harmless | {"is_llama_config"}
+
+    attention_bias: bool = False
+    mlp_bias: bool = False

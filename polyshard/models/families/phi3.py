@@ -1,0 +1,75 @@
+"""Phi-3 and Phi-4: matrices that are fused on disk, partial RoPE, and dropout on each branch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.rope import Rotation
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.models.decoder import DecoderLayer, DecoderSpec
+from polyshard.settings import Probability
+
+
+class DropoutLayer(DecoderLayer):
+    def __init__(self, mesh: Mesh, spec: Phi3Spec, index: int) -> None:
+        super().__init__(mesh, spec, index)
+        self.resid_attn_dropout = Dropout(mesh, spec.resid_pdrop)
+        self.resid_mlp_dropout = Dropout(mesh, spec.resid_pdrop)
+
+    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
+        attended = self.self_attn(self.input_layernorm(x), rotation, batch)
+        x = x + self.resid_attn_dropout(attended, batch)
+        return x + self.resid_mlp_dropout(self.mlp(self.post_attention_layernorm(x)), batch)
+
+
+class Phi3Spec(DecoderSpec):
+    model_type = "phi3"
+    architecture = "Phi3ForCausalLM"
+    stores_fused = True
+    # Published configs have these, and transformers reads none of them.
+    harmless = DecoderSpec.harmless | {"embd_pdrop", "attention_bias", "mlp_bias", "lm_head_bias"}
+    token_ids = DecoderSpec.token_ids | {
+        "bos_token_id": 1,
+        "eos_token_id": 32000,
+        "pad_token_id": 32000,
+    }
+
+    vocab_size: PositiveInt = 32064
+    hidden_size: PositiveInt = 3072
+    intermediate_size: PositiveInt = 8192
+    max_position_embeddings: PositiveInt = 4096
+    original_max_position_embeddings: PositiveInt = 4096
+    rms_norm_eps: PositiveFloat = 1e-5
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
+    resid_pdrop: Probability = 0.0
+    sliding_window: PositiveInt | None = None
+
+    def layer(self, mesh: Mesh, index: int) -> Module:
+        return DropoutLayer(mesh, self, index)
+
+    def window(self, index: int) -> int | None:
+        return self.sliding_window
+
+    @property
+    def rotary_width(self) -> int:
+        return int(self.head_width * self.partial_rotary_factor)
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Here, "su" and "yarn" are older names of longrope."""
+        values = super().normalise(values)
+        if isinstance(scaling := values.get("rope_scaling"), Mapping):
+            kind = scaling.get("rope_type", scaling.get("type", "default"))
+            if kind not in ("default", "longrope", "su", "yarn"):
+                raise InputError(f"rope_type is {kind!r}; a phi3 takes 'default' or 'longrope'")
+            kind = kind if kind == "default" else "longrope"
+            values["rope_scaling"] = {**scaling, "type": kind, "rope_type": kind}
+        return values

@@ -1,0 +1,116 @@
+"""From a config.json to a spec's fields. Each key is used, harmless, refused, or named once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from polyshard.console import warn_once
+from polyshard.core.errors import InputError
+from polyshard.models import SPECS, Spec, find_model
+from polyshard.models.rope_scaling import unfold_rope_parameters
+
+# What any config may have, and no model computes with: records, labels, and options of a call.
+_HARMLESS = frozenset(
+    """
+    model_type architectures transformers_version transformers.js_config _name_or_path name_or_path
+    _commit_hash _from_model_config dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss
+    unsloth_version unsloth_fixed tokenizer_class prefix finetuning_task task_specific_params
+    problem_type id2label label2id num_labels _num_labels sep_token_id unk_token_id is_decoder
+    is_encoder_decoder use_cache output_past return_dict output_attentions output_hidden_states
+    gradient_checkpointing chunk_size_feed_forward pretraining_tp cache_implementation
+    attn_implementation _attn_implementation _attn_implementation_autoset
+    do_sample temperature top_k top_p typical_p min_length max_length num_beams num_beam_groups
+    diversity_penalty length_penalty repetition_penalty early_stopping no_repeat_ngram_size
+    encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
+    remove_invalid_values
+    """.split()  # noqa: SIM905
+)
+_OLDER_ROPE = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+_QUANTISED = ("quantization_config", "quantization", "compression_config")
+_MULTIMODAL = ("vision_config", "audio_config", "text_config", "thinker_config")
+# Keys that change the result of any of transformers' models that reads them, with their values
+# that change nothing. Of our own models we know which they read, and of a plugin's we do not.
+_NEUTRAL: dict[str, list[Any]] = {
+    "rope_scaling": [{"rope_type": "default"}, {"type": "default"}],
+    "partial_rotary_factor": [1],
+    "sliding_window": [],
+    "layer_types": [],
+    "attn_logit_softcapping": [],
+    "final_logit_softcapping": [],
+    "use_bidirectional_attention": [False],
+}
+
+
+def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict[str, Any]]:
+    spec = _spec_of(config, path)
+    fields, harmless = spec.model_fields, _HARMLESS | spec.harmless
+    try:
+        values = spec.completed(_with_its_rope(spec, spec.normalise(config)))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    unread = {
+        key: value
+        for key, value in values.items()
+        if key not in fields and key not in harmless and value not in (None, {})
+    }
+    if "per_layer_config" in unread:
+        raise InputError(f"{path} has a per_layer_config, which is not supported; leave it out")
+    if spec not in SPECS.values():
+        unread = _without_neutral(spec, unread, config, path)
+    if unread:
+        warn_once(f"{path}: {spec.model_type} does not use {', '.join(map(repr, unread))}")
+    return spec, spec.token_ids | {key: value for key, value in values.items() if key in fields}
+
+
+def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:
+    for key in filter(config.get, _QUANTISED):
+        method = config[key].get("quant_method") if isinstance(config[key], dict) else None
+        raise InputError(
+            f"{path} is of a quantised checkpoint: its {key} is {method or config[key]!r}; use the "
+            "model's fp32, bf16 or fp16 weights"
+        )
+    kind, parts = config.get("model_type"), list(filter(config.get, _MULTIMODAL))
+    try:
+        spec = find_model(kind, str(path))
+        if set(parts) <= spec.model_fields.keys() | spec.harmless:
+            return spec
+    except InputError:
+        if not parts:
+            raise
+    raise InputError(
+        f"{path} is of a multimodal checkpoint: this {kind!r} has {parts[0]}; save its language "
+        f"model alone, as one of {', '.join(sorted(SPECS))}"
+    )
+
+
+def _with_its_rope(spec: type[Spec], values: dict[str, Any]) -> dict[str, Any]:
+    """A plugin's spec may know only one of RoPE's two spellings, and the file have the other."""
+    if "rope_parameters" in spec.model_fields:
+        older = {key: values.pop(key, None) for key in _OLDER_ROPE if key not in spec.model_fields}
+        scaling = older.pop("rope_scaling", None) or {}
+        table = {key: value for key, value in older.items() if value is not None} | scaling
+        if table := (values.get("rope_parameters") or {}) | table:
+            values["rope_parameters"] = {"rope_type": table.get("type", "default")} | table
+    elif "rope_parameters" in values:
+        values = unfold_rope_parameters(values)
+        if values.get("rope_scaling") in _NEUTRAL["rope_scaling"]:
+            del values["rope_scaling"]
+        values = spec.normalise(values)
+    return values
+
+
+def _without_neutral(
+    spec: type[Spec], unread: Mapping[str, Any], config: Mapping[str, Any], path: Path
+) -> dict[str, Any]:
+    for key in sorted(unread.keys() & _NEUTRAL.keys()):
+        value = unread[key]
+        is_off = key == "sliding_window" and config.get("use_sliding_window") is False
+        is_uniform = key == "layer_types" and len({*map(str, value)}) < 2
+        if not (is_off or is_uniform or value in _NEUTRAL[key]):
+            raise InputError(
+                f"{path}: {key} is {value!r}, which the plugin for {spec.model_type} does not "
+                "implement; give its spec that field, or list the key in its `harmless`"
+            )
+    return {key: value for key, value in unread.items() if key not in _NEUTRAL}

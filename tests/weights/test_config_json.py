@@ -1,0 +1,287 @@
+"""A config.json means what it means to transformers, and none of its keys goes unnoticed."""
+
+import json
+import logging
+from typing import ClassVar
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.console import warn_once
+from polyshard.core.nn.attention import DotProductAttention
+from polyshard.core.nn.module import walk
+from polyshard.core.nn.rope import RotaryEmbedding
+from polyshard.core.registry import Plugins
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models import SPECS
+from polyshard.models.build import build_empty
+from polyshard.models.decoder import DecoderSpec
+from polyshard.plugins import Spec
+from polyshard_conformance.checks import assert_close
+from tests import oracle
+from tests.helpers import QUICK, cli, read_spec
+from tests.weights.test_huggingface import edited
+
+SIZES = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads"
+SIZES += " num_key_value_heads max_position_embeddings"
+
+
+def config(kind, *sizes, **fields):
+    usual = {"model_type": kind, "torch_dtype": "bfloat16", "use_cache": True}
+    return usual | dict(zip(SIZES.split(), sizes, strict=True)) | fields
+
+
+def longrope(kind):
+    """The published lists have 48 rising factors each, as these do."""
+    short, long = (np.geomspace(1, most, 48).tolist() for most in (3, 64))
+    return {"type": kind, "short_factor": short, "long_factor": long}
+
+
+GEMMA = {
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "cache_implementation": "hybrid",
+}
+PHI = {"original_max_position_embeddings": 4096, "embd_pdrop": 0.0, "attention_bias": False}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+# The settings of published models, in transformers 4's spelling, with which they were published.
+PUBLISHED = {
+    "Qwen2.5-1.5B-Instruct": config(
+        "qwen2", 151936, 1536, 8960, 28, 12, 2, 32768, rope_theta=1e6, tie_word_embeddings=True,
+        sliding_window=32768, use_sliding_window=False, max_window_layers=21,
+    ),
+    "Qwen3-0.6B": config(
+        "qwen3", 151936, 1024, 3072, 28, 16, 8, 40960, head_dim=128, rope_theta=1000000,
+        rope_scaling=None, sliding_window=None, use_sliding_window=False, max_window_layers=28,
+        tie_word_embeddings=True,
+    ),
+    "Qwen3-8B with yarn": config(
+        "qwen3", 151936, 4096, 12288, 36, 32, 8, 40960, rope_theta=1000000, rope_scaling=YARN
+    ),
+    "Mistral-7B-v0.1": config(
+        "mistral", 32000, 4096, 14336, 32, 32, 8, 32768, sliding_window=4096, rms_norm_eps=1e-5
+    ),
+    "Mistral-7B-v0.3": config(
+        "mistral", 32768, 4096, 14336, 32, 32, 8, 32768, sliding_window=None, rope_theta=1e6
+    ),
+    "Ministral-8B-Instruct": config(
+        "mistral", 131072, 4096, 12288, 36, 32, 8, 32768, head_dim=128, rope_theta=1e8,
+        sliding_window=32768, layer_types=["full_attention", *["sliding_attention"] * 3] * 9,
+    ),
+    "gemma-2-9b": config(
+        "gemma2", 256000, 3584, 14336, 42, 16, 8, 8192, **GEMMA, hidden_act="gelu_pytorch_tanh",
+        attn_logit_softcapping=50.0, final_logit_softcapping=30.0, query_pre_attn_scalar=256,
+        sliding_window=4096, sliding_window_size=4096,
+    ),
+    "gemma-3-1b-it": config(
+        "gemma3_text", 262144, 1152, 6912, 26, 4, 1, 32768, **GEMMA, attn_logit_softcapping=None,
+        rope_theta=1000000, rope_local_base_freq=10000, rope_scaling=None, sliding_window=512,
+        sliding_window_pattern=6, eos_token_id=[1, 106],
+    ),
+    "the text model of gemma-3-27b-it": config(
+        "gemma3_text", 262208, 5376, 21504, 62, 32, 16, 131072, head_dim=128, sliding_window=1024,
+        query_pre_attn_scalar=168, rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "Phi-3-mini-4k-instruct": config(
+        "phi3", 32064, 3072, 8192, 32, 32, 32, 4096, **PHI, sliding_window=2047, rope_scaling=None
+    ),
+    "Phi-3-mini-128k-instruct": config(
+        "phi3", 32064, 3072, 8192, 32, 32, 32, 131072, **PHI, rope_scaling=longrope("longrope"),
+        sliding_window=262144,
+    ),
+    "Phi-4-mini-instruct": config(
+        "phi3", 200064, 3072, 8192, 32, 24, 8, 131072, **PHI, rope_scaling=longrope("longrope"),
+        partial_rotary_factor=0.75, tie_word_embeddings=True, pad_token_id=199999, mlp_bias=False,
+    ),
+    "OLMo-2-1124-7B": config(
+        "olmo2", 100352, 4096, 11008, 32, 32, 32, 4096, rope_theta=500000, rms_norm_eps=1e-6,
+        pad_token_id=100277,
+    ),
+    "SmolLM3-3B": config(
+        "smollm3", 128256, 2048, 11008, 36, 16, 4, 65536, rope_theta=5e6, max_window_layers=28,
+        no_rope_layers=[1, 1, 1, 0] * 9, layer_types=["full_attention"] * 36, pretraining_tp=2,
+        sliding_window=None, use_sliding_window=False,
+    ),
+    "granite-3.3-8b-instruct": config(
+        "granite", 49159, 4096, 12800, 40, 32, 8, 131072, rope_theta=1e7, tie_word_embeddings=True,
+        embedding_multiplier=12.0, attention_multiplier=0.0078125, residual_multiplier=0.22,
+        logits_scaling=16.0, pad_token_id=0,
+    ),
+    "ERNIE-4.5-0.3B-PT": config(
+        "ernie4_5", 103424, 1024, 3072, 18, 16, 2, 131072, head_dim=128, rope_theta=500000,
+        use_bias=False,
+    ),
+}  # fmt: skip
+FAMILIES = [
+    kind for kind, spec in SPECS.items() if issubclass(spec, DecoderSpec) and kind != "llama"
+]
+# Ministral's own default, a head_dim of None, fails in transformers.
+BARE = {kind: {"model_type": kind} for kind in FAMILIES if kind != "ministral"}
+
+
+@pytest.fixture
+def warnings(caplog):
+    warn_once.cache_clear()
+    with caplog.at_level(logging.WARNING, "polyshard"):
+        yield lambda: [r.getMessage() for r in caplog.records if r.name == "polyshard"]
+
+
+def write(folder, values):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(values))
+    return folder
+
+
+def assert_same_meaning(spec, theirs):
+    """The fields, every tensor's shape, and each layer's window, scale and RoPE."""
+    import torch
+    import transformers
+
+    ours, fields = build_empty(spec, shape_mesh()), spec.huggingface_config()
+    unsettled = {"rope_scaling", "sliding_window", "no_rope_layers", "model_type", "architectures"}
+    shared = [key for key in fields.keys() - unsettled if key in theirs.to_dict()]
+    assert {key: fields[key] for key in shared} == {key: getattr(theirs, key) for key in shared}
+    assert len(shared) > 12
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(theirs)
+    shapes = {piece.name: piece.shape for p in ours.declared() for piece in p.pieces}
+    assert shapes == {name: tuple(p.shape) for name, p in model.named_parameters()}
+
+    rotary, positions = type(model.model.rotary_emb)(theirs), np.array([1, 30])
+    attends = [m for _, m in walk(ours.ops, ours, "") if isinstance(m, DotProductAttention)]
+    for i, (layer, attend) in enumerate(zip(model.model.layers, attends, strict=True)):
+        kind = theirs.layer_types[i] if hasattr(theirs, "layer_types") else "sliding_attention"
+        window = getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None
+        assert (attend.window, attend.scale) == (window, layer.self_attn.scaling)
+        assert bool(spec.rope(i)) == bool(getattr(layer.self_attn, "use_rope", True))
+        if rope := spec.rope(i):
+            options = {"layer_type": kind} if spec.model_type == "gemma3_text" else {}
+            sin = rotary(torch.zeros(1), torch.tensor(positions)[None], **options)[1][0]
+            mine = RotaryEmbedding(shape_mesh(), spec.rotary_width, *rope)
+            angles = positions[:, None] * np.atleast_2d(mine.frequencies)[0]
+            assert_close(np.sin(angles) * mine.gain, sin[:, : angles.shape[1]])
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, *BARE])
+def test_a_config_has_transformers_meaning_in_both_spellings(tmp_path, warnings, name):
+    import transformers
+
+    old, new = write(tmp_path / "old", (PUBLISHED | BARE)[name]), tmp_path / "new"
+    (theirs := transformers.AutoConfig.from_pretrained(old)).save_pretrained(new)
+    assert "rope_parameters" in json.loads((new / "config.json").read_text())
+    for folder in (old, new):
+        assert_same_meaning(read_spec(folder), theirs)
+    assert warnings() == []
+
+
+@pytest.mark.parametrize("kind", ["su", "yarn"])
+def test_phi3s_older_names_for_longrope(tmp_path, kind):
+    values = PUBLISHED["Phi-3-mini-128k-instruct"]
+    older = write(tmp_path / "older", values | {"rope_scaling": longrope(kind)})
+    assert read_spec(older) == read_spec(write(tmp_path, values))
+
+
+@pytest.mark.parametrize(
+    ("name", "unused"),
+    [
+        ("llama", {"final_logit_softcapping": 0.5, "layer_types": ["sliding_attention"] * 2}),
+        ("gemma3_text", {"attn_logit_softcapping": 0.5}),
+        ("ernie4_5", {"attention_dropout": 0.5, "\x1b[2Jnote": "a"}),
+    ],
+)
+def test_a_key_that_transformers_does_not_use_is_named_once(
+    saved, tmp_path, warnings, name, unused
+):
+    folder, ids = edited(saved, tmp_path, name, unused), np.arange(9)[None]
+    mesh = polyshard.init("torch", device="cpu")
+    for _ in range(2):
+        logits = polyshard.load(folder, mesh)(ids).logits.detach()
+    theirs = oracle.call(oracle.load(folder), input_ids=ids, use_cache=False).logits
+    assert_close(logits, theirs.detach())
+    (message,) = warnings()
+    assert message.endswith(f"{name} does not use {', '.join(map(repr, unused))}")
+
+
+@pytest.mark.slow
+def test_a_command_and_its_ranks_name_a_key_once_between_them(saved, tmp_path):
+    folder = edited(saved, tmp_path, "qwen3", {"flavour": "mint"})
+    flags = "--tokenizer=bytes", "--max-new-tokens=1", "--tp=2", f"--backend={QUICK}"
+    done = cli("generate", folder, "--prompt= ", *flags)
+    assert (done.returncode, done.stderr.count("flavour")) == (0, 1), done.stderr
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5-odd", "llama-odd"])
+def test_what_transformers_saves_needs_no_message(saved, warnings, name):
+    assert read_spec(saved(name)).model_type in name
+    assert warnings() == []
+
+
+def test_the_outer_original_length_wins_and_says_so(tmp_path, warnings):
+    values = PUBLISHED["Qwen3-8B with yarn"] | {"original_max_position_embeddings": 512}
+    assert read_spec(write(tmp_path, values)).rope_scaling.original_max_position_embeddings == 512
+    assert ["overrides the 32768" in message for message in warnings()] == [True]
+
+
+class Own(Spec):
+    """A plugin's spec, which knows none of transformers' spellings."""
+
+    model_type = "own"
+    vocab_size: int = 8
+    tie_word_embeddings: bool = False
+    width: ClassVar[int] = 4
+
+    def blocks(self):
+        return []
+
+
+class WithTheta(Own):
+    rope_theta: float = 1e4
+
+
+class WithParameters(Own):
+    rope_parameters: dict | None = None
+
+
+@pytest.fixture
+def read_as(tmp_path, monkeypatch):
+    def read(spec, **values):
+        plugins = Plugins({}, {spec.model_type: spec}, {})
+        monkeypatch.setattr("polyshard.models.discover", lambda: plugins)
+        return read_spec(write(tmp_path, {"model_type": spec.model_type} | values))
+
+    return read
+
+
+def test_a_plugin_gets_rope_in_the_spelling_that_it_has(read_as, warnings):
+    joined = {"rope_type": "default", "rope_theta": 5.0}
+    assert read_as(WithTheta, rope_parameters=joined).rope_theta == 5
+    assert read_as(WithParameters, rope_theta=5.0, rope_scaling=None).rope_parameters == joined
+    off = {"sliding_window": 9, "use_sliding_window": False, "layer_types": ["full_attention"] * 2}
+    read_as(WithTheta, **off, partial_rotary_factor=1.0)
+    assert [message.split(": ")[1] for message in warnings()] == [
+        "own does not use 'use_sliding_window'"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("values", "key"),
+    [
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_scaling"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"sliding_window": 4}, "sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+    ],
+)
+def test_a_plugin_is_not_given_a_config_that_it_would_get_wrong(read_as, values, key):
+    with pytest.raises(ValueError, match=f"{key} is .* the plugin for own does not implement"):
+        read_as(WithTheta, **values)
+
+
+def test_a_plugin_keeps_a_type_that_has_since_been_built_in(read_as, warnings):
+    class Earlier(Own):
+        model_type = "qwen2"
+
+    assert isinstance(read_as(Earlier), Earlier)
+    assert warnings() == ["a plugin provides 'qwen2'; uninstall it to use Polyshard's own"]

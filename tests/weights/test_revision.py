@@ -1,0 +1,117 @@
+"""Revisions of a model on the hub, which is here a server on this machine with two commits."""
+
+import json
+import threading
+import zlib
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import polyshard
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.weights.tokenizer import Bytes
+from polyshard_conformance.checks import assert_close
+from tests import runs
+from tests.helpers import cli_here, merge, refusal, shards
+
+OLD, NEW, NAME, NORM = "1" * 40, "2" * 40, "someone/tiny", "model.norm.weight"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """From each branch or tag to its commit. The final norm's weight is 1 in OLD, and 2 in NEW."""
+    from huggingface_hub import constants
+
+    refs, root = {"main": NEW, "v1": OLD}, tmp_path / "hub"
+    sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "vocab_size": 256}
+    spec = polyshard.LlamaSpec(**sizes, num_attention_heads=2, max_position_embeddings=32)
+    weights = merge([shards(polyshard.build(spec, polyshard.init(device="cpu")).declared())])
+    for commit in (OLD, NEW):
+        (root / commit).mkdir(parents=True)
+        (root / commit / "config.json").write_text(json.dumps(spec.huggingface_config()))
+        tensors = weights | {NORM: weights[NORM] * int(commit[0])}
+        save_file(tensors, root / commit / "model.safetensors")
+    for name, content in Bytes().files.items():  # the newer commit has lost its tokenizer
+        (root / OLD / name).write_bytes(content)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            revision, name = self.path.split("/")[-2:]
+            commit = refs.get(revision, revision)
+            content = file.read_bytes() if (file := root / commit / name).exists() else b""
+            self.send_response(200 if content else 404)
+            if not content:
+                missing = "Entry" if file.parent.exists() else "Revision"
+                self.send_header("X-Error-Code", f"{missing}NotFound")
+            self.send_header("X-Repo-Commit", commit)
+            self.send_header("ETag", f'"{zlib.crc32(content)}"')
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield refs
+        server.shutdown()
+
+
+def test_load_takes_a_branch_a_tag_or_a_commit(hub):
+    mesh = polyshard.init(device="cpu")
+    options = [{}, {"revision": "v1"}, {"revision": OLD}, {"revision": "main"}]
+    norms = [polyshard.load(NAME, mesh, **each).model.norm.weight[0].item() for each in options]
+    assert norms == [2, 1, 1, 2]
+    assert polyshard.load_tokenizer(NAME, revision="v1").encode("a") == [97]
+
+
+@pytest.mark.usefixtures("project")
+def test_the_commands_take_every_file_from_that_revision(hub, capsys):
+    cli_here("export", NAME, "exported", "--revision=v1")
+    assert load_file("exported/model.safetensors")[NORM][0] == 1
+    printed = []
+    for model in (["exported"], [NAME, "--revision=v1"]):
+        capsys.readouterr()
+        cli_here("eval", *model, "--data=text.txt", "--json", "--device=cpu")
+        options = "--prompt=a", "--max-new-tokens=3", "--device=cpu", f"--tokenizer={model[0]}"
+        cli_here("generate", *model, *options)
+        printed.append(capsys.readouterr().out)
+    assert printed[0] == printed[1] != ""
+    assert "has no tokenizer.json" in refusal(capsys, "generate", NAME, "--prompt=a")
+
+
+@pytest.mark.usefixtures("project")
+def test_a_run_records_its_commit_and_keeps_to_it_when_the_branch_moves(hub, capsys):
+    hub["main"], model = OLD, f'model={{from="{NAME}"}}'
+    runs.train(model, "train.stop_after=2")
+    hub["main"] = NEW
+    assert_close(runs.train(model), runs.train(model, "model.revision=v1", "out=tagged"), 0)
+    for folder in ("run", "tagged"):
+        assert json.loads(Path(folder, "run.json").read_text())["model"]["commit"] == OLD
+    assert capsys.readouterr().err.count(f"from commit {OLD}") == 3
+    other = refusal(capsys, "train", "run.toml", model, f"model.revision={NEW}")
+    assert "holds a different run" in other
+
+
+@pytest.mark.usefixtures("project")
+def test_a_revision_that_cannot_apply_is_refused(hub, saved, capsys):
+    with pytest.raises(ValueError, match=f"{NAME} at 'v9' is not a folder, and the .* hub did not"):
+        polyshard.load(NAME, shape_mesh(), revision="v9")
+    with pytest.raises(ValueError, match=r"revision is 'v1', and .* is on disk; leave it out"):
+        polyshard.load(saved("llama"), shape_mesh(), revision="v1")
+    with pytest.raises(ValueError, match="revision is 7; give a branch"):
+        polyshard.load(NAME, shape_mesh(), revision=7)
+    assert "model.revision has no effect" in refusal(
+        capsys, "train", "run.toml", "model.revision=v1"
+    )
