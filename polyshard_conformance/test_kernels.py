@@ -8,6 +8,7 @@ import pytest
 import polyshard
 from polyshard.core.backend import KERNELS
 from polyshard.core.base import addressed
+from polyshard.core.base.kernels import AdamStep
 from polyshard.tools.doctor.kernel_checks import CASES, TOLERANCES, Inputs
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import DEVICE
@@ -91,6 +92,20 @@ def test_both_forms_equal_fp64(ops, plain, name):
     for precision in ops.precisions():
         assert_equals_fp64(ops, name, precision)
         assert_equals_fp64(plain, name, precision)
+
+
+@pytest.mark.trains
+def test_adamw_rounds_a_value_alike_wherever_it_lies(ops):
+    """Or the copies of a KV head, in shards of different lengths, would drift apart."""
+
+    def updated(rows):
+        tensors = [ops.tensor(abs(random(300, seed=i)[rows])) for i in range(4)]
+        with ops.no_grad():
+            ops.adamw(*([x] for x in tensors), AdamStep(2, 0.1, (0.9, 0.95), 1e-5, 0.1, 0.7))
+        return ops.numpy(tensors[0])
+
+    parts = [updated(slice(start, start + 20)) for start in range(0, 300, 20)]
+    assert_close(np.concatenate(parts), updated(slice(None)), 0)
 
 
 def test_the_noise_of_sampling_is_exact(ops):

@@ -72,9 +72,7 @@ def merge(ranks):
     whole = {}
     for piece, block in (pair for blocks in ranks for pair in blocks):
         target = whole.setdefault(piece.name, np.full(piece.shape, np.nan, np.float32))[piece.index]
-        assert np.isnan(target).all() or np.array_equal(target, block), (
-            f"{piece.name}'s copies differ"
-        )
+        assert (np.isnan(target) | (target == block)).all(), f"{piece.name}'s copies differ"
         target[...] = block
     assert all(np.isfinite(values).all() for values in whole.values())
     return whole

@@ -14,8 +14,9 @@ from polyshard.testing import assert_parity
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import cli, install
+from tests.test_docs import ROOT, samples
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project", "plugins")]
 
 FAULTY = """
@@ -119,6 +120,19 @@ def test_a_backend_that_is_older_than_windows_and_caps_runs_them(saved, name):
     model, prompts = polyshard.load(saved(name), polyshard.init("numpy")), [[5, 9, 2, 30, 17]]
     tokens = polyshard.generate(model, prompts, max_new_tokens=6, prefill_chunk=3)
     assert tokens == oracle.greedy(oracle.load(saved(name)), prompts, 6)
+
+
+def test_the_manuals_short_family_equals_transformers(tmp_path, monkeypatch):
+    (tmp_path / "own_glm.py").write_text(*samples(ROOT / "docs/adding-a-model.md", "python"))
+    (info := tmp_path / "glm-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: glm\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[polyshard]\nglm = own_glm")
+    monkeypatch.syspath_prepend(tmp_path)
+    sizes = oracle.MODELS["llama"][1] | {"head_dim": 8, "pad_token_id": 0}
+    monkeypatch.setitem(oracle.MODELS, "glm", ("glm", sizes))
+    (reference := oracle.make("glm")).save_pretrained(tmp_path / "glm")
+    model, ids = polyshard.load(tmp_path / "glm", polyshard.init(device="cpu")), [[*range(9)]]
+    assert_close(model(ids).logits.detach(), oracle.call(reference, input_ids=ids).logits.detach())
 
 
 def test_broken_plugins_are_named_and_break_no_other():

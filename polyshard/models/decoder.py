@@ -48,7 +48,7 @@ class Attention(Module):
         dim, scale, dropout = spec.head_width, spec.score_scale, spec.attention_dropout
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.head_dim, self.interleaved = dim, spec.interleaves_rope
-        self.qkv_proj = _project_in(mesh, spec, parts, spec.has_bias("qkv"))
+        self.qkv_proj = _project_in(mesh, spec, "qkv_proj", parts, spec.has_bias("qkv"))
         self.q_norm, self.k_norm = spec.qk_norm(mesh, heads), spec.qk_norm(mesh, kv_heads)
         self.attend = DotProductAttention(
             mesh, heads, scale, dropout, window=spec.window(index), softcap=spec.score_cap
@@ -68,8 +68,8 @@ class MLP(Module):
     def __init__(self, mesh: Mesh, spec: DecoderSpec) -> None:
         super().__init__(mesh)
         inner = Split.even(spec.intermediate_size, mesh.tp.size, "MLP features")
-        bias = spec.has_bias("mlp")
-        self.gate_up_proj = _project_in(mesh, spec, {"gate_proj": inner, "up_proj": inner}, bias)
+        parts, bias = {"gate_proj": inner, "up_proj": inner}, spec.has_bias("mlp")
+        self.gate_up_proj = _project_in(mesh, spec, "gate_up_proj", parts, bias)
         self.act = gated(mesh, spec.activation)
         self.down_proj = _project_out(mesh, spec, inner, bias)
 
@@ -87,7 +87,7 @@ class DecoderSpec(Spec):
         "rope_interleaved": False,
         "sliding_window": None,
     }
-    stores_fused: ClassVar[bool] = False  # whether files hold qkv_proj and gate_up_proj whole
+    stores_fused: ClassVar[frozenset[str]] = frozenset()  # of qkv_proj and gate_up_proj
     interleaves_rope: ClassVar[bool] = False  # whether RoPE pairs features 2i and 2i + 1
 
     vocab_size: PositiveInt = 32000
@@ -291,9 +291,11 @@ class SlidingSpec(DecoderSpec):
 
 
 def _project_in(
-    mesh: Mesh, spec: DecoderSpec, parts: dict[str, Split], bias: bool
+    mesh: Mesh, spec: DecoderSpec, name: str, parts: dict[str, Split], bias: bool
 ) -> ColumnParallelLinear:
-    outputs, std = list(parts.values()) if spec.stores_fused else parts, spec.initializer_range
+    """One matmul. Unless files hold it under its own `name`, each part is a tensor there."""
+    outputs = list(parts.values()) if name in spec.stores_fused else parts
+    std = spec.initializer_range
     return ColumnParallelLinear(mesh, spec.width, outputs, bias, gather_output=False, std=std)
 
 

@@ -9,15 +9,17 @@ import polyshard
 from polyshard.core.attention.cache import Cache
 from polyshard.core.nn.batch import Batch, Sample, Step, shift
 from polyshard.models import SPECS
-from polyshard.training.config import RunConfig
+from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.run import Run
 from polyshard.weights.export import export
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests import oracle
 from tests.helpers import dealt, long, merge, read_spec, shards
-from tests.models.test_parity import CONFIG, STEPS
+from tests.models.test_parity import STEPS
 
+# Adam moves a weight by up to lr / eps times the rounding in its gradient, which here is 1e-6.
+CONFIG = TrainConfig(lr=3e-3, lr_schedule="constant", eps=1e-4, micro_batch_size=2)
 PROMPTS = [[5, 9, 2, 30, 17, 4, 11, 3, 8], [8], [21, 6, 6, 4, 13, 20], [14, 2, 7]]
 NEW_TOKENS = 8
 IDS = np.arange(18).reshape(2, 9) + 4

@@ -18,6 +18,8 @@ from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import Keys
 from polyshard.core.base.kernels import AdamStep, Softmax
 
+_VECTOR = 16  # fp32 values, in AVX-512
+
 
 class FastKernels(Backend):
     """The part of the torch backend that `kernels = "plain"` sets aside."""
@@ -73,13 +75,23 @@ class FastKernels(Backend):
         def scalar(value: float) -> Tensor:
             return torch.full([], value, dtype=torch.float32, device=params[0].device)
 
+        rows, tails = [], []
+        for row in zip(params, (grad.contiguous() for grad in grads), means, squares, strict=True):
+            # On a CPU it rounds the values after its last whole vector differently. Two copies of a
+            # KV head would then drift apart, if their ranks' shards had different lengths.
+            if row[0].is_cpu and (rest := row[0].numel() % _VECTOR):
+                flat = [x.detach().view(-1) for x in row]
+                rows += [
+                    [x[:-rest] for x in flat],
+                    [F.pad(x[-rest:], (0, _VECTOR - rest)) for x in flat],
+                ]
+                tails += [(x[-rest:], new[:rest]) for x, new in zip(flat, rows[-1], strict=True)]
+            else:
+                rows.append(list(row))
         torch._fused_adamw_(
-            params,
-            [grad.contiguous() for grad in grads],
-            means,
-            squares,
+            *zip(*rows, strict=True),
             [],
-            [scalar(step.count)] * len(params),
+            [scalar(step.count)] * len(rows),
             lr=step.lr,
             beta1=step.betas[0],
             beta2=step.betas[1],
@@ -89,6 +101,8 @@ class FastKernels(Backend):
             maximize=False,
             grad_scale=None if step.grad_scale == 1 else scalar(1 / step.grad_scale),  # a divisor
         )
+        for x, new in tails:
+            x.copy_(new)
 
     def overwrite_all(self, xs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         torch._foreach_copy_([x.data for x in xs], list(values))

@@ -33,7 +33,7 @@ class DropoutLayer(DecoderLayer):
 class Phi3Spec(DecoderSpec):
     model_type = "phi3"
     architecture = "Phi3ForCausalLM"
-    stores_fused = True
+    stores_fused = frozenset({"qkv_proj", "gate_up_proj"})
     # Published configs have these, and transformers reads none of them.
     harmless = DecoderSpec.harmless | {"embd_pdrop", "attention_bias", "mlp_bias", "lm_head_bias"}
     token_ids = DecoderSpec.token_ids | {
