@@ -11,7 +11,12 @@ from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import Needs
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
-BATCHES = {"dense": (8, 8, 8, 8), "ragged": (8, 5, 2, 1), "long": (32,)}  # lengths, in units
+BATCHES = {
+    "dense": (8, 8, 8, 8),
+    "ragged": (8, 5, 2, 1),
+    "long": (32,),
+    "window": (32,),
+}  # in units
 
 
 def measure(kernel, call):
@@ -41,9 +46,10 @@ def main():
         lengths = tuple(n * options.unit for n in units)
         like = {"device": mesh.device, "dtype": torch.bfloat16, "requires_grad": True}
         q, k, v = (torch.randn(sum(lengths), h, DIM, **like) for h in (HEADS, KV_HEADS, KV_HEADS))
-        call = Call(q, k, v, Sequences(lengths, lengths), DIM**-0.5)
-        # Two matmuls forward and four backward, each over half of the square.
-        flops = 6 * HEADS * DIM * sum(n * n for n in lengths)
+        window = 2 * options.unit if batch == "window" else None
+        call = Call(q, k, v, Sequences(lengths, lengths), DIM**-0.5, window=window)
+        # Two matmuls forward and four backward, each over what the mask leaves of the square.
+        flops = 6 * HEADS * DIM * sum(n * n - (n - (window or n)) ** 2 for n in lengths)
         for name, kernel in mesh.attend.kernels.items():
             if refusal := kernel.refusal(Needs.of(mesh.backend, call)):
                 print(f"{batch:<8}{name:<12}{refusal}")

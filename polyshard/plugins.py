@@ -20,8 +20,9 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.registry import BackendPlugin, hookimpl
-from polyshard.models.decoder import DecoderLayer, DecoderSpec, SlidingSpec
+from polyshard.models.decoder import DecoderLayer, DecoderSpec
 from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+from polyshard.models.sliding import SlidingSpec
 from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
 from polyshard.settings import Probability
 

@@ -54,7 +54,10 @@ class CausalLM(Model):
             check_ids(labels[labels != IGNORE], self.spec.vocab_size, "label")
             rows = zip(shift(labels), positions, real, strict=True)
             targets = [within_documents(row[at], places[at]) for row, places, at in rows]
-        samples = [Sample(i, ids[i, at], positions[i, at], targets[i]) for i, at in enumerate(real)]
+        samples = []
+        for i, at in enumerate(map(np.flatnonzero, real)):
+            columns = at if (np.diff(at) > 1).any() else None
+            samples.append(Sample(i, ids[i, at], positions[i, at], targets[i], columns=columns))
         return samples, real
 
     def _with_states(

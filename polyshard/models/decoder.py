@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from polyshard.console import warn_once
 from polyshard.core.backend import Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.nn.attention import DotProductAttention, project_heads
@@ -31,10 +32,10 @@ from polyshard.settings import Probability
 class DecoderLayer(Module):
     def __init__(self, mesh: Mesh, spec: DecoderSpec, index: int) -> None:
         super().__init__(mesh)
-        self.input_layernorm = spec.norm(mesh)
-        self.self_attn = spec.attention(mesh, index)
-        self.post_attention_layernorm = spec.norm(mesh)
-        self.mlp = spec.mlp(mesh, index)
+        self.input_layernorm = spec.make_norm(mesh)
+        self.self_attn = spec.make_attention(mesh, index)
+        self.post_attention_layernorm = spec.make_norm(mesh)
+        self.mlp = spec.make_mlp(mesh, index)
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotation, batch)
@@ -45,13 +46,13 @@ class Attention(Module):
     def __init__(self, mesh: Mesh, spec: DecoderSpec, index: int) -> None:
         super().__init__(mesh)
         heads, kv_heads = split_heads(spec.num_attention_heads, spec.kv_heads, mesh.tp.size)
-        dim, scale, dropout = spec.head_width, spec.score_scale, spec.attention_dropout
+        dim, scale, dropout = spec.head_width, spec.score_gain, spec.attention_dropout
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
         self.head_dim, self.interleaved = dim, spec.interleaves_rope
         self.qkv_proj = _project_in(mesh, spec, "qkv_proj", parts, spec.has_bias("qkv"))
-        self.q_norm, self.k_norm = spec.qk_norm(mesh, heads), spec.qk_norm(mesh, kv_heads)
+        self.q_norm, self.k_norm = spec.make_qk_norm(mesh, heads), spec.make_qk_norm(mesh, kv_heads)
         self.attend = DotProductAttention(
-            mesh, heads, scale, dropout, window=spec.window(index), softcap=spec.score_cap
+            mesh, heads, scale, dropout, window=spec.window_of(index), softcap=spec.score_cap
         )
         self.o_proj = _project_out(mesh, spec, heads * dim, spec.has_bias("o"))
 
@@ -70,7 +71,7 @@ class MLP(Module):
         inner = Split.even(spec.intermediate_size, mesh.tp.size, "MLP features")
         parts, bias = {"gate_proj": inner, "up_proj": inner}, spec.has_bias("mlp")
         self.gate_up_proj = _project_in(mesh, spec, "gate_up_proj", parts, bias)
-        self.act = gated(mesh, spec.activation)
+        self.act = gated(mesh, spec.gate_activation)
         self.down_proj = _project_out(mesh, spec, inner, bias)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -78,7 +79,10 @@ class MLP(Module):
 
 
 class DecoderSpec(Spec):
-    """Its fields are those that all families have, and its methods are where they may differ."""
+    """Its fields are those that all families have, and its methods are where they may differ.
+
+    No method is named like a key of any config, or it would hide a subclass's field of that name.
+    """
 
     prefix = "model."
     positions_field = "max_position_embeddings"
@@ -89,6 +93,7 @@ class DecoderSpec(Spec):
     }
     stores_fused: ClassVar[frozenset[str]] = frozenset()  # of qkv_proj and gate_up_proj
     interleaves_rope: ClassVar[bool] = False  # whether RoPE pairs features 2i and 2i + 1
+    needs_whole_heads: ClassVar[bool] = False  # in transformers, even beside a head_dim
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -108,29 +113,29 @@ class DecoderSpec(Spec):
 
     # The parts of the model
 
-    def layer(self, mesh: Mesh, index: int) -> Module:
+    def make_layer(self, mesh: Mesh, index: int) -> Module:
         return DecoderLayer(mesh, self, index)
 
-    def attention(self, mesh: Mesh, index: int) -> Module:
+    def make_attention(self, mesh: Mesh, index: int) -> Module:
         return Attention(mesh, self, index)
 
-    def mlp(self, mesh: Mesh, index: int) -> Module:
+    def make_mlp(self, mesh: Mesh, index: int) -> Module:
         return MLP(mesh, self)
 
-    def norm(self, mesh: Mesh) -> Module:
+    def make_norm(self, mesh: Mesh) -> Module:
         return RMSNorm(mesh, self.width, self.rms_norm_eps)
 
-    def qk_norm(self, mesh: Mesh, heads: Split) -> Module | None:
+    def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module | None:
         """The norm of the queries or the keys, as [tokens, this rank's share of `heads`, dim]."""
         return None
 
     # Their settings
 
-    def rope(self, index: int) -> tuple[float, RopeScaling | None] | None:
+    def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
         """A layer's theta and scaling, or None if it has no RoPE."""
         return self.rope_theta, self.rope_scaling
 
-    def window(self, index: int) -> int | None:
+    def window_of(self, index: int) -> int | None:
         """The number of keys that a query sees in a layer, if that slides."""
         return None
 
@@ -139,15 +144,15 @@ class DecoderSpec(Spec):
         return bool(getattr(self, "mlp_bias" if part == "mlp" else "attention_bias", False))
 
     @property
-    def activation(self) -> Activation:
+    def gate_activation(self) -> Activation:
         return self.hidden_act
 
     @property
-    def embedding_scale(self) -> float:
+    def embedding_gain(self) -> float:
         return 1
 
     @property
-    def score_scale(self) -> float:
+    def score_gain(self) -> float:
         return float(self.head_width**-0.5)
 
     @property
@@ -155,7 +160,7 @@ class DecoderSpec(Spec):
         return None
 
     @property
-    def logit_scale(self) -> float:
+    def logit_gain(self) -> float:
         return 1
 
     @property
@@ -184,7 +189,7 @@ class DecoderSpec(Spec):
         std, padding = self.initializer_range, self.pad_token_id
 
         def embedding(mesh: Mesh) -> Module:
-            sizes, scale = (self.vocab_size, self.width), self.embedding_scale
+            sizes, scale = (self.vocab_size, self.width), self.embedding_gain
             return VocabParallelEmbedding(mesh, *sizes, padding, std=std, scale=scale)
 
         rotaries, rotations = self._rotaries()
@@ -195,7 +200,7 @@ class DecoderSpec(Spec):
             *(
                 Block(
                     f"model.layers.{i}",
-                    partial(self.layer, index=i),
+                    partial(self.make_layer, index=i),
                     reads=("hidden", rotation or (lambda batch: None), "batch"),
                     writes="hidden",
                     shape=self.hidden,
@@ -204,13 +209,13 @@ class DecoderSpec(Spec):
                 )
                 for i, rotation in enumerate(rotations)
             ),
-            Block("model.norm", self.norm, ("hidden",), "hidden", self.hidden),
-            self.head("model.embed_tokens", std, self.logit_scale, padding, self.logit_cap),
+            Block("model.norm", self.make_norm, ("hidden",), "hidden", self.hidden),
+            self.head("model.embed_tokens", std, self.logit_gain, padding, self.logit_cap),
         ]
 
     def _rotaries(self) -> tuple[list[Block], list[str | None]]:
         """A block for each distinct RoPE, and for each layer the name of the rotation it reads."""
-        ropes = [self.rope(i) for i in range(self.num_hidden_layers)]
+        ropes = [self.rope_of(i) for i in range(self.num_hidden_layers)]
         kinds = [rope for i, rope in enumerate(ropes) if rope and rope not in ropes[:i]]
         blocks = [
             Block(
@@ -224,11 +229,16 @@ class DecoderSpec(Spec):
         return blocks, [blocks[kinds.index(rope)].writes if rope else None for rope in ropes]
 
     def attention_work(self, batch: Batch) -> float:
-        windows = Counter(map(self.window, range(self.num_hidden_layers)))
+        windows = Counter(map(self.window_of, range(self.num_hidden_layers)))
         pairs = sum(count * batch.pairs_within(window) for window, count in windows.items())
         return self.num_attention_heads * self.head_width * pairs
 
     def huggingface_config(self) -> dict[str, Any]:
+        if self.needs_whole_heads and self.hidden_size % self.num_attention_heads:
+            warn_once(
+                f"transformers will not load this {self.model_type}, since its num_attention_heads "
+                "does not divide its hidden_size"
+            )
         sizes = {"head_dim": self.head_width, "num_key_value_heads": self.kv_heads}
         return super().huggingface_config() | sizes
 
@@ -252,41 +262,6 @@ class DecoderSpec(Spec):
             )
         for scaling in self.rope_scalings:
             scaling.check_pairs(pairs)
-        return self
-
-
-class SlidingSpec(DecoderSpec):
-    """A decoder in which `layer_types`, or else `slides`, says which layers have the window."""
-
-    sliding_window: PositiveInt | None = 4096
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    def slides(self, index: int) -> bool:
-        return self.sliding_window is not None
-
-    def window(self, index: int) -> int | None:
-        types = self.layer_types
-        slides = self.slides(index) if types is None else types[index] == "sliding_attention"
-        if slides and self.sliding_window is None:
-            raise InputError(f"layer {index} slides; set sliding_window to a number of tokens")
-        return self.sliding_window if slides else None
-
-    def huggingface_config(self) -> dict[str, Any]:
-        config = super().huggingface_config()
-        if self.layer_types is None:  # even a null makes transformers take mistral for ministral
-            del config["layer_types"]
-        return config
-
-    @model_validator(mode="after")
-    def _layers_fit(self) -> SlidingSpec:
-        count = self.num_hidden_layers
-        if self.layer_types is not None and len(self.layer_types) != count:
-            raise InputError(
-                f"layer_types has {len(self.layer_types)} entries; give {count}, one for each layer"
-            )
-        for index in range(count):  # each may refuse
-            self.window(index)
-            self.rope(index)
         return self
 
 

@@ -97,7 +97,7 @@ class RopeScaling(Settings):
         stretched = (
             positions if self.rope_type == "linear" else self.original_max_position_embeddings
         )
-        return positions if self.rope_type == "default" else round(stretched * self.factor)
+        return round(min(stretched * self.factor, 2**31)) if _NEEDS[self.rope_type] else positions
 
     def check_pairs(self, pairs: int) -> None:
         if self.switch and not len(self.short_factor) == len(self.long_factor) == pairs:
@@ -108,7 +108,9 @@ class RopeScaling(Settings):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        values = {key: value for key, value in values.items() if value is not None}
+        # A null is a key left out, but transformers takes this one for false.
+        off = {"truncate": False} if values.get("truncate", True) is None else {}
+        values = {key: value for key, value in values.items() if value is not None} | off
         older = values.pop("type", None)
         kind = values.setdefault("rope_type", older or "default")
         if older not in (None, kind):
@@ -119,6 +121,13 @@ class RopeScaling(Settings):
             )
         return values
 
+    @classmethod
+    def unused(cls, table: Mapping[str, Any]) -> list[str]:
+        """The keys that the table's type neither reads nor has always let pass."""
+        table = cls.normalise(table)
+        kind = table.pop("rope_type")
+        return sorted(table.keys() - _NEEDS[kind] - _OPTIONS.get(kind, set()) - _NEEDS["llama3"])
+
     @model_validator(mode="after")
     def _complete(self) -> RopeScaling:
         given, kind = self.model_fields_set - {"rope_type"}, self.rope_type
@@ -126,8 +135,8 @@ class RopeScaling(Settings):
             raise InputError(f"rope_type {kind!r} needs {', '.join(sorted(missing))}")
         if "factor" in given - _NEEDS[kind] and self.factor != 1:
             raise InputError(f"factor is {self.factor} with no effect; set rope_type to 'linear'")
-        if idle := given - _NEEDS[kind] - _OPTIONS.get(kind, set()) - _NEEDS["llama3"]:
-            raise InputError(f"{min(idle)} has no effect if rope_type is {kind!r}; leave it out")
+        for key in self.unused({key: getattr(self, key) for key in self.model_fields_set}):
+            raise InputError(f"{key} has no effect if rope_type is {kind!r}; leave it out")
         if self.high_freq_factor <= self.low_freq_factor:
             raise InputError("high_freq_factor must be larger than low_freq_factor, as in 4 and 1")
         return self

@@ -90,14 +90,26 @@ class Spec(Settings):
     def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         fields, values = cls.model_fields, dict(values)
         known = {name: field.default for name, field in fields.items()} | values
-        for name, field in fields.items():
-            is_scaling = RopeScaling in (field.annotation, *get_args(field.annotation))
-            if is_scaling and isinstance(table := values.get(name), Mapping):
-                lengths = known.get(cls.positions_field), known.get(ORIGINAL)
-                values[name] = with_lengths(table, *lengths)
-                if ORIGINAL in values[name] and ORIGINAL not in fields:
-                    values.pop(ORIGINAL, None)
+        for name, table in cls.rope_tables(values).items():
+            values[name] = with_lengths(table, known.get(cls.positions_field), known.get(ORIGINAL))
+            if ORIGINAL in values[name] and ORIGINAL not in fields:
+                values.pop(ORIGINAL, None)
         return values
+
+    @classmethod
+    def rope_tables(cls, values: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+        """Those of `values` that are to become a `RopeScaling`."""
+        return {
+            name: table
+            for name, field in cls.model_fields.items()
+            if RopeScaling in (field.annotation, *get_args(field.annotation))
+            and isinstance(table := values.get(name), Mapping)
+        }
+
+    @classmethod
+    def overridden(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """A stored model's fields, with those that a user has `given`."""
+        return {**stored, **cls.normalise(given)}
 
     @classmethod
     def implied(

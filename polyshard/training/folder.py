@@ -126,8 +126,11 @@ class RunFolder(ExitStack):
         if before is None:
             raise InputError(f"{self.path} holds something other than a run; {elsewhere}")
         # A later release may give specs more fields, whose defaults change nothing.
+        fields = {key.split(".")[1] for key in before if key.startswith("model.")}
         keys = [
-            k for k in {**now, **before} if k in before or not k.startswith("model.") or "(" in k
+            k
+            for k in {**now, **before}
+            if not k.startswith("model.") or k.split(".")[1] in fields or "(" in k
         ]
         changes = [
             f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"

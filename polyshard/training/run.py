@@ -119,7 +119,8 @@ def _own_checkpoint(config: RunConfig) -> Checkpoint | None:
     if not isinstance(source, str) or not paths:
         return None
     own = newest_intact(paths)
-    return own if own.training and own.training["config"]["model"] == config.model else None
+    before = own.training["config"]["model"] if own.training else {}
+    return own if {"revision": "main"} | before == {"revision": "main"} | config.model else None
 
 
 def _still_opens(source: str, revision: str | None) -> bool:

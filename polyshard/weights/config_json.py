@@ -9,7 +9,7 @@ from typing import Any
 from polyshard.console import warn_once
 from polyshard.core.errors import InputError
 from polyshard.models import SPECS, Spec, find_model
-from polyshard.models.rope_scaling import unfold_rope_parameters
+from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
 
 # What any config may have, and no model computes with: records, labels, and options of a call.
 _HARMLESS = frozenset(
@@ -46,22 +46,27 @@ _NEUTRAL: dict[str, list[Any]] = {
 def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict[str, Any]]:
     spec = _spec_of(config, path)
     fields, harmless = spec.model_fields, _HARMLESS | spec.harmless
+    unread: dict[str, Any] = {}
     try:
-        values = spec.completed(_with_its_rope(spec, spec.normalise(config)))
+        values = _with_its_rope(spec, spec.normalise(config))
+        for name, table in spec.rope_tables(values).items():
+            unused = RopeScaling.unused(table)
+            values[name] = {key: value for key, value in table.items() if key not in unused}
+            unread |= {f"{name}.{key}": table[key] for key in unused}
+        # Only to see which keys are read: a default that follows an override is worked out later.
+        others = spec.completed(values).keys() - fields.keys()
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    unread = {
-        key: value
-        for key, value in values.items()
-        if key not in fields and key not in harmless and value not in (None, {})
-    }
+    for key, value in values.items():
+        if key in others and key not in harmless and value not in (None, {}):
+            unread[key] = value
     if "per_layer_config" in unread:
         raise InputError(f"{path} has a per_layer_config, which is not supported; leave it out")
     if spec not in SPECS.values():
         unread = _without_neutral(spec, unread, config, path)
     if unread:
         warn_once(f"{path}: {spec.model_type} does not use {', '.join(map(repr, unread))}")
-    return spec, spec.token_ids | {key: value for key, value in values.items() if key in fields}
+    return spec, spec.token_ids | {key: value for key, value in values.items() if key not in others}
 
 
 def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:

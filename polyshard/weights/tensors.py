@@ -53,7 +53,7 @@ class Store(ABC):
 
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
-        return kind.parse(fields | kind.normalise(overrides or {}), "model")
+        return kind.parse(kind.overridden(fields, overrides or {}), "model")
 
 
 class Weights:

@@ -79,6 +79,8 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
     assert all(x.is_cuda for x in outputs)
     if (kind, dtype) == ("gemma3_text", "float32"):  # for which no fused kernel has a window
         used = used | {"blockwise"}
+    if (kind, attention) == ("gemma3_text", "auto"):  # a window over gaps in a row is a bias
+        used = used | {"sdpa"}
     assert {kernel.name for kernel in mesh.attend.chosen.values()} == used
 
 

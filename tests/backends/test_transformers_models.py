@@ -5,6 +5,7 @@ small families run in fp32, since eager attention in fp64 gives NaN at padding.
 """
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -160,7 +161,7 @@ def test_sharding_twice_and_other_things_are_refused(saved):
         polyshard.patch(oracle.load(saved("gpt2")))
 
 
-@pytest.mark.parametrize("name", ["llama-odd", REAL[1]])
+@pytest.mark.parametrize("name", ["llama-odd", pytest.param(REAL[1], marks=pytest.mark.slow)])
 def test_a_patched_model_equals_the_original_and_goes_back(saved, name, monkeypatch):
     def exact(norm, x):  # its own rounds to fp32, whatever the model's type
         return x * (x.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt() * norm.weight
@@ -213,6 +214,12 @@ def test_a_patched_model_takes_packing_masks_and_caches_of_every_kind(saved, nam
     model = oracle.load(saved(name), "float32")
     expected = results(model)
     assert_close(results(polyshard.patch(model)), expected)
+
+
+def test_pickle_finds_the_norms_of_a_model_that_another_process_patched():
+    name = b"cpolyshard.backends.torch.adapter.patching\nFusedQwen2RMSNorm\n."
+    assert pickle.loads(name).__bases__[1].__name__ == "Qwen2RMSNorm"
+    assert pickle.loads(pickle.dumps(pickle.loads(name))) is pickle.loads(name)
 
 
 def test_asking_a_patched_model_for_attention_weights_warns_once(saved):

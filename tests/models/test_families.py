@@ -129,6 +129,20 @@ def test_logits_and_greedy_tokens_past_the_window(ranks, layout, sources):
         assert {n: pair[1] for n, pair in results.items()} == {n: p[1] for n, p in expected.items()}
 
 
+@pytest.mark.parametrize("name", ["mistral", "gemma2"])
+def test_padding_inside_a_row_counts_towards_the_window(mesh, ops, saved, name):
+    mask, reference = (
+        np.array([[1] * 9, [0, 1, 1, 1, 0, 0, 1, 1, 1]]),
+        oracle.load(saved(name), "float32"),
+    )
+    expected = oracle.call(reference, input_ids=IDS, attention_mask=mask).logits.detach()
+    assert_close(
+        ops.numpy(polyshard.load(saved(name), mesh)(IDS, mask).logits)[mask > 0], expected[mask > 0]
+    )
+    patched = oracle.call(polyshard.patch(reference), input_ids=IDS, attention_mask=mask).logits
+    assert_close(patched.detach()[mask > 0], expected[mask > 0])
+
+
 def test_the_cache_keeps_only_the_window(mesh, ops, saved):
     """Chunks shorter and longer than the window of 4, beside a slot that decodes."""
     model, cache = polyshard.load(saved("gemma2"), mesh), Cache(ops, 2, 20)

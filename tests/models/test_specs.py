@@ -37,6 +37,7 @@ def test_defaults_are_those_of_transformers(spec):
         {"rope_type": "llama3", **LLAMA3},
         {"rope_type": "yarn", "factor": 4.0},
         {"rope_type": "yarn", "factor": None, **ORIGINAL, "beta_fast": 8, "truncate": False},
+        {"rope_type": "yarn", "factor": 4.0, "truncate": None, "beta_slow": None},
         {"rope_type": "yarn", "factor": 40.0, **ORIGINAL, "mscale": 1.0, "mscale_all_dim": 0.7},
         {"rope_type": "yarn", "factor": 2.0, **ORIGINAL, "attention_factor": 0.9, "mscale": 2.0},
         {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 4},

@@ -280,3 +280,21 @@ def test_it_saves_even_if_nothing_reads_its_output_any_more():
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 130
     assert Path(f"run/checkpoints/step-{column('run', 'step')[-1]:08}").exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [
+        ("", ', rope_scaling={type="linear", factor=2}'),
+        (
+            ', rope_scaling={type="yarn", factor=2}',
+            ', rope_scaling={type="yarn", factor=2, mscale=2}',
+        ),
+    ],
+)
+def test_a_change_inside_ropes_table_is_a_different_run(before, now):
+    model = 'model={type="llama", hidden_size=8, intermediate_size=4, num_hidden_layers=1, '
+    model += "num_attention_heads=2, max_position_embeddings=32%s}"
+    runs.train(model % before, "train.stop_after=1")
+    with pytest.raises(ValueError, match=r"a different run: model\.rope_scaling\.\w+ was None"):
+        runs.train(model % now)

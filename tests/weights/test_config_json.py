@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +19,9 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import SPECS
 from polyshard.models.build import build_empty
 from polyshard.models.decoder import DecoderSpec
+from polyshard.models.sliding import SlidingSpec
 from polyshard.plugins import Spec
+from polyshard.settings import Settings
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import QUICK, cli, read_spec
@@ -154,8 +158,8 @@ def assert_same_meaning(spec, theirs):
         kind = theirs.layer_types[i] if hasattr(theirs, "layer_types") else "sliding_attention"
         window = getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None
         assert (attend.window, attend.scale) == (window, layer.self_attn.scaling)
-        assert bool(spec.rope(i)) == bool(getattr(layer.self_attn, "use_rope", True))
-        if rope := spec.rope(i):
+        assert bool(spec.rope_of(i)) == bool(getattr(layer.self_attn, "use_rope", True))
+        if rope := spec.rope_of(i):
             options = {"layer_type": kind} if spec.model_type == "gemma3_text" else {}
             sin = rotary(torch.zeros(1), torch.tensor(positions)[None], **options)[1][0]
             mine = RotaryEmbedding(shape_mesh(), spec.rotary_width, *rope)
@@ -221,6 +225,59 @@ def test_the_outer_original_length_wins_and_says_so(tmp_path, warnings):
     values = PUBLISHED["Qwen3-8B with yarn"] | {"original_max_position_embeddings": 512}
     assert read_spec(write(tmp_path, values)).rope_scaling.original_max_position_embeddings == 512
     assert ["overrides the 32768" in message for message in warnings()] == [True]
+
+
+def test_an_unused_key_of_rope_is_named(tmp_path, warnings):
+    values = PUBLISHED["Qwen3-8B with yarn"]
+    more = write(tmp_path / "more", values | {"rope_scaling": YARN | {"finetuned": True}})
+    assert read_spec(more) == read_spec(write(tmp_path, values))
+    assert [message.split(": ")[1] for message in warnings()] == [
+        "qwen3 does not use 'rope_scaling.finetuned'"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("scaling", "message"),
+    [({"type": "linear", "factor": 8.0}, "rename it"), (YARN | {"truncate": False}, "truncate")],
+)
+def test_what_transformers_would_drop_from_a_gemma3_is_refused(tmp_path, scaling, message):
+    with pytest.raises(ValueError, match=message):
+        read_spec(write(tmp_path, BARE["gemma3_text"] | {"rope_scaling": scaling}))
+
+
+@pytest.mark.parametrize("key", ["max_position_embeddings", "original_max_position_embeddings"])
+def test_an_override_means_what_an_edit_of_the_file_does(tmp_path, key):
+    values = PUBLISHED["Phi-4-mini-instruct"]
+    edit = read_spec(write(tmp_path / "edited", values | {key: 8192}))
+    assert read_spec(write(tmp_path, values), {key: 8192}) == edit != read_spec(tmp_path)
+
+
+def test_a_changed_rule_replaces_the_stored_list(saved):
+    def windows(**overrides):
+        return list(map(read_spec(saved("qwen3"), overrides).window_of, range(3)))
+
+    assert windows(sliding_window=5, use_sliding_window=True) == [5, None, 5]
+    assert windows(max_window_layers=1) == [None, 4, 4]
+    assert windows(use_sliding_window=False) == [None] * 3
+    assert read_spec(saved("smollm3"), {"no_rope_layer_interval": 2}).rope_of(0) is not None
+
+
+def test_an_export_that_transformers_would_not_load_says_so(warnings):
+    polyshard.Gemma2Spec(num_attention_heads=20).huggingface_config()
+    assert ["transformers will not load this gemma2" in each for each in warnings()] == [True]
+    fields = oracle.FAMILIES["phi3"][1] | {"hidden_size": 33, "head_dim": 10}
+    with pytest.raises(ValueError, match="no head_dim beside longrope"):
+        polyshard.Phi3Spec(**fields).huggingface_config()
+
+
+def test_the_decoder_hides_no_field_that_a_plugin_may_take_from_transformers():
+    import transformers
+
+    files = Path(transformers.__file__).parent.glob("models/*/configuration_*.py")
+    keys = {key for file in files for key in re.findall(r"\n    (\w+): \w.* = ", file.read_text())}
+    added = {*dir(SlidingSpec)} - {*dir(Settings), "model_type", "architecture", "prefix", "width"}
+    assert "logit_scale" in keys
+    assert not keys & added
 
 
 class Own(Spec):

@@ -96,7 +96,8 @@ def test_a_run_records_its_commit_and_keeps_to_it_when_the_branch_moves(hub, cap
     hub["main"], model = OLD, f'model={{from="{NAME}"}}'
     runs.train(model, "train.stop_after=2")
     hub["main"] = NEW
-    assert_close(runs.train(model), runs.train(model, "model.revision=v1", "out=tagged"), 0)
+    resumed = runs.train(model, "model.revision=main")
+    assert_close(resumed, runs.train(model, "model.revision=v1", "out=tagged"), 0)
     for folder in ("run", "tagged"):
         assert json.loads(Path(folder, "run.json").read_text())["model"]["commit"] == OLD
     assert capsys.readouterr().err.count(f"from commit {OLD}") == 3

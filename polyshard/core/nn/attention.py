@@ -89,9 +89,11 @@ class DotProductAttention(_Attention):
             else:
                 k, v = cache.write(id(self), batch.cache_rows, k, v)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
-        window = sequences.binding(self.window)
+        window, masks = sequences.binding(self.window), [sample.mask for sample in batch.samples]
+        if self.window and any(sample.columns is not None for sample in batch.samples):
+            window, masks = None, self.ops.uncompiled(batch.window_masks)(self.window)
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
-        return self._attend(call, [sample.mask for sample in batch.samples])
+        return self._attend(call, masks)
 
 
 class DotProductCrossAttention(_Attention):

@@ -34,6 +34,7 @@ class Sample:
     mask: Array | None = None
     cross_mask: Array | None = None  # over the source's keys
     extent: int = 0  # in generation, the length of the text that these tokens are a chunk of
+    columns: Array | None = None  # each token's place in a caller's row, if padding lies between
 
     @classmethod
     def blank(cls, number: int, length: int) -> Sample:
@@ -177,6 +178,15 @@ class Batch:
         for batch in batches if ops.on_gpu else ():  # no kernel on a CPU takes ragged sequences
             bounds = Bounds(next(staged), next(staged), next(staged))
             batch.sequences = replace(batch.sequences, staged=bounds)
+
+    def window_masks(self, window: int) -> list[Array | None]:
+        """Each document's mask, for a window in which the padding between its tokens counts."""
+        masks: list[Array | None] = []
+        for sample in self.samples:
+            columns = np.arange(len(sample.input_ids)) if sample.columns is None else sample.columns
+            for its in np.split(columns, np.cumsum(sample.lengths)[:-1]):
+                masks.append(its[:, None] - its < window if its[-1] - its[0] >= window else None)
+        return masks
 
     def pairs_within(self, window: int | None) -> int:
         """Count the pairs of tokens in one sequence, less those that a window keeps apart."""

@@ -12,15 +12,16 @@ from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import ZeroCenteredRMSNorm
 from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.models.decoder import DecoderLayer, SlidingSpec
+from polyshard.models.decoder import DecoderLayer
+from polyshard.models.sliding import SlidingSpec
 from polyshard.models.spec import Activation
 
 
 class SandwichLayer(DecoderLayer):
     def __init__(self, mesh: Mesh, spec: GemmaSpec, index: int) -> None:
         super().__init__(mesh, spec, index)
-        self.pre_feedforward_layernorm = spec.norm(mesh)
-        self.post_feedforward_layernorm = spec.norm(mesh)
+        self.pre_feedforward_layernorm = spec.make_norm(mesh)
+        self.post_feedforward_layernorm = spec.make_norm(mesh)
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         attended = self.self_attn(self.input_layernorm(x), rotation, batch)
@@ -31,6 +32,7 @@ class SandwichLayer(DecoderLayer):
 class GemmaSpec(SlidingSpec):
     """What Gemma 2 and Gemma 3 share."""
 
+    needs_whole_heads = True
     fixed = SlidingSpec.fixed | {"use_bidirectional_attention": False}
     harmless = SlidingSpec.harmless | {"hidden_act", "sliding_window_size"}
     token_ids = SlidingSpec.token_ids | {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": 2}
@@ -48,22 +50,22 @@ class GemmaSpec(SlidingSpec):
     query_pre_attn_scalar: PositiveInt = 256
     final_logit_softcapping: PositiveFloat | None = None
 
-    def layer(self, mesh: Mesh, index: int) -> Module:
+    def make_layer(self, mesh: Mesh, index: int) -> Module:
         return SandwichLayer(mesh, self, index)
 
-    def norm(self, mesh: Mesh) -> Module:
+    def make_norm(self, mesh: Mesh) -> Module:
         return ZeroCenteredRMSNorm(mesh, self.width, self.rms_norm_eps)
 
     @property
-    def activation(self) -> Activation:
+    def gate_activation(self) -> Activation:
         return self.hidden_activation
 
     @property
-    def embedding_scale(self) -> float:
+    def embedding_gain(self) -> float:
         return float(self.width**0.5)
 
     @property
-    def score_scale(self) -> float:
+    def score_gain(self) -> float:
         return float(self.query_pre_attn_scalar**-0.5)
 
     @property

@@ -28,15 +28,15 @@ class Gemma3TextSpec(GemmaSpec):
     rope_local_base_freq: PositiveFloat = 1e4
     rope_local_scaling: RopeScaling | None = None
 
-    def qk_norm(self, mesh: Mesh, heads: Split) -> Module:
+    def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module:
         return ZeroCenteredRMSNorm(mesh, self.head_width, self.rms_norm_eps, inside=True)
 
     def slides(self, index: int) -> bool:
         return (index + 1) % self.sliding_window_pattern != 0
 
-    def rope(self, index: int) -> tuple[float, RopeScaling | None] | None:
+    def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
         local = self.rope_local_base_freq, self.rope_local_scaling
-        return local if self.window(index) else super().rope(index)
+        return local if self.window_of(index) else super().rope_of(index)
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -44,9 +44,19 @@ class Gemma3TextSpec(GemmaSpec):
         types = values.get("rope_parameters") or {}
         if not (isinstance(types, dict) and {"full_attention", "sliding_attention"} >= {*types}):
             raise InputError("rope_parameters must hold full_attention and sliding_attention")
+        tables = [x for x in (values.get("rope_scaling"), *types.values()) if isinstance(x, dict)]
+        if any(not table.get("truncate", True) for table in tables):
+            raise InputError("transformers ignores truncate in a gemma3_text; leave it out")
         values = {**values, "rope_parameters": types.get("sliding_attention")}
         values = unfold_rope_parameters(values, *_LOCAL)
         return super().normalise(values | {"rope_parameters": types.get("full_attention")})
+
+    @classmethod
+    def implied(cls, config: Mapping[str, Any], tensors: object) -> dict[str, Any]:
+        older = config.get("rope_scaling")
+        if isinstance(older, dict) and "type" in older and "rope_type" not in older:
+            raise InputError("transformers ignores this rope_scaling's type; rename it rope_type")
+        return {}
 
     def huggingface_config(self) -> dict[str, Any]:
         config = super().huggingface_config()

@@ -34,17 +34,17 @@ class GraniteSpec(DecoderSpec):
     residual_multiplier: PositiveFloat = 1.0
     logits_scaling: PositiveFloat = 1.0
 
-    def layer(self, mesh: Mesh, index: int) -> Module:
+    def make_layer(self, mesh: Mesh, index: int) -> Module:
         return ScaledLayer(mesh, self, index)
 
     @property
-    def embedding_scale(self) -> float:
+    def embedding_gain(self) -> float:
         return self.embedding_multiplier
 
     @property
-    def score_scale(self) -> float:
+    def score_gain(self) -> float:
         return self.attention_multiplier  # in place of 1 / sqrt(head_dim)
 
     @property
-    def logit_scale(self) -> float:
+    def logit_gain(self) -> float:
         return 1 / self.logits_scaling

@@ -2,7 +2,7 @@
 
 from pydantic import PositiveInt
 
-from polyshard.models.decoder import SlidingSpec
+from polyshard.models.sliding import SlidingSpec
 
 
 class MistralSpec(SlidingSpec):

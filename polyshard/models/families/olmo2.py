@@ -17,10 +17,10 @@ from polyshard.models.decoder import DecoderSpec
 class PostNormLayer(Module):
     def __init__(self, mesh: Mesh, spec: Olmo2Spec, index: int) -> None:
         super().__init__(mesh)
-        self.self_attn = spec.attention(mesh, index)
-        self.post_attention_layernorm = spec.norm(mesh)
-        self.mlp = spec.mlp(mesh, index)
-        self.post_feedforward_layernorm = spec.norm(mesh)
+        self.self_attn = spec.make_attention(mesh, index)
+        self.post_attention_layernorm = spec.make_norm(mesh)
+        self.mlp = spec.make_mlp(mesh, index)
+        self.post_feedforward_layernorm = spec.make_norm(mesh)
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         x = x + self.post_attention_layernorm(self.self_attn(x, rotation, batch))
@@ -36,8 +36,8 @@ class Olmo2Spec(DecoderSpec):
     rms_norm_eps: PositiveFloat = 1e-5
     attention_bias: bool = False
 
-    def layer(self, mesh: Mesh, index: int) -> Module:
+    def make_layer(self, mesh: Mesh, index: int) -> Module:
         return PostNormLayer(mesh, self, index)
 
-    def qk_norm(self, mesh: Mesh, heads: Split) -> Module:
+    def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module:
         return ParallelRMSNorm(mesh, heads * self.head_width, self.rms_norm_eps)

@@ -52,15 +52,21 @@ class Phi3Spec(DecoderSpec):
     resid_pdrop: Probability = 0.0
     sliding_window: PositiveInt | None = None
 
-    def layer(self, mesh: Mesh, index: int) -> Module:
+    def make_layer(self, mesh: Mesh, index: int) -> Module:
         return DropoutLayer(mesh, self, index)
 
-    def window(self, index: int) -> int | None:
+    def window_of(self, index: int) -> int | None:
         return self.sliding_window
 
     @property
     def rotary_width(self) -> int:
         return int(self.head_width * self.partial_rotary_factor)
+
+    def huggingface_config(self) -> dict[str, Any]:
+        is_long = self.rope_scaling and self.rope_scaling.switch
+        if is_long and self.head_width != self.hidden_size // self.num_attention_heads:
+            raise InputError("transformers takes no head_dim beside longrope; use the checkpoint")
+        return super().huggingface_config()
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:

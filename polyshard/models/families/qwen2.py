@@ -3,7 +3,7 @@
 from pydantic import NonNegativeInt, PositiveInt
 
 from polyshard.core.errors import InputError
-from polyshard.models.decoder import SlidingSpec
+from polyshard.models.sliding import SlidingSpec
 
 
 class QwenSpec(SlidingSpec):
@@ -19,8 +19,8 @@ class QwenSpec(SlidingSpec):
     def slides(self, index: int) -> bool:
         return self.use_sliding_window and super().slides(index) and index >= self.max_window_layers
 
-    def window(self, index: int) -> int | None:
-        window = super().window(index)
+    def window_of(self, index: int) -> int | None:
+        window = super().window_of(index)
         if window and not self.use_sliding_window:
             raise InputError(f"layer_types says that layer {index} slides; set use_sliding_window")
         return window

@@ -16,5 +16,5 @@ class Qwen3Spec(QwenSpec):
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
 
-    def qk_norm(self, mesh: Mesh, heads: Split) -> Module:
+    def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module:
         return RMSNorm(mesh, self.head_width, self.rms_norm_eps, inside=True)

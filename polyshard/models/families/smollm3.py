@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from polyshard.core.errors import InputError
-from polyshard.models.decoder import SlidingSpec
 from polyshard.models.rope_scaling import RopeScaling
+from polyshard.models.sliding import SlidingSpec
 
 
 class SmolLM3Spec(SlidingSpec):
@@ -34,12 +34,12 @@ class SmolLM3Spec(SlidingSpec):
     no_rope_layers: list[Annotated[int, Field(ge=0, le=1)]] | None = None  # 1 where there is RoPE
     no_rope_layer_interval: PositiveInt = 4
 
-    def rope(self, index: int) -> tuple[float, RopeScaling | None] | None:
+    def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
         listed, count = self.no_rope_layers, self.num_hidden_layers
         if listed is not None and len(listed) < count:
             raise InputError(f"no_rope_layers has {len(listed)} entries; give {count}, one a layer")
         has_rope = listed[index] if listed else (index + 1) % self.no_rope_layer_interval
-        return super().rope(index) if has_rope else None
+        return super().rope_of(index) if has_rope else None
 
     def slides(self, index: int) -> bool:
-        return self.rope(index) is None and self.use_sliding_window and super().slides(index)
+        return self.rope_of(index) is None and self.use_sliding_window and super().slides(index)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 import functools
+import re
 import warnings
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -78,9 +80,17 @@ class _FusedRMSNorm:
 
 @functools.cache
 def _fused(norm: type) -> type:
-    fused = type(f"Fused{norm.__name__}", (_FusedRMSNorm, norm), {})
-    globals()[fused.__name__] = fused  # where pickle looks for it
-    return fused
+    return type(f"Fused{norm.__name__}", (_FusedRMSNorm, norm), {})
+
+
+def __getattr__(name: str) -> type:
+    """Pickle finds a patched model's norms here, by names such as FusedLlamaRMSNorm."""
+    if not (found := re.fullmatch(r"Fused((\w+)RMSNorm)", name)):
+        raise AttributeError(name)
+    family = found[2].lower()
+    return _fused(
+        getattr(import_module(f"transformers.models.{family}.modeling_{family}"), found[1])
+    )
 
 
 class _Checks:
@@ -140,6 +150,7 @@ class _Layout:
     sequences: Sequences
     queries: Tensor | None  # rows of the flattened batch, unless all are real
     keys: Tensor | None
+    has_gaps: bool = False  # whether there is padding between two tokens of a row
 
     @classmethod
     def of(cls, mask: Tensor, length: int) -> _Layout:
@@ -152,11 +163,12 @@ class _Layout:
                 tuple(np.unique(x, return_counts=True)[1].tolist())
                 for x in (asking[asking > 0], unique[seen])
             )
-            rows = (
+            query_rows, key_rows = (
                 None if real.all() else torch.tensor(np.flatnonzero(real), device=mask.device)
                 for real in (asking > 0, seen)
             )
-            mask._layout = cls(Sequences(queries, keys), *rows)
+            stretches = (np.diff(documents > 0, prepend=False) & (documents > 0)).sum(1)
+            mask._layout = cls(Sequences(queries, keys), query_rows, key_rows, stretches.max() > 1)
         layout: _Layout = mask._layout
         return layout
 
@@ -174,11 +186,13 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """From [batch, heads, length, dim] to [batch, length, heads, dim], with zeros at padding."""
-    (batch, heads, length, dim), bias, window = q.shape, None, None
+    (batch, heads, length, dim), bias, window, layout = q.shape, None, None, None
     if mask.dtype == torch.int64 and mask.shape[1:3] == (1, 1):
         window = getattr(mask, "_window", sliding_window)
         layout, k, v = _Layout.of(mask, length), k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
-    else:  # the caller's own
+        if window and window < mask.shape[3] and layout.has_gaps:
+            mask, window, layout = _by_columns(mask, length, window), None, None
+    if layout is None:  # a whole mask, such as the caller's own
         layout = _Layout(Sequences((length,) * batch, (k.shape[2],) * batch, False), None, None)
         bias = torch.where(mask, 0, torch.finfo(v.dtype).min) if mask.dtype == torch.bool else mask
         bias = bias.to(v.dtype).expand(-1, heads, -1, -1)
@@ -197,6 +211,13 @@ def _attention(
     if layout.queries is not None:
         out = out.new_zeros([batch * length, heads, dim]).index_put((layout.queries,), out)
     return out.reshape(batch, length, heads, dim), None
+
+
+def _by_columns(mask: Tensor, length: int, window: int) -> Tensor:
+    """The whole mask. transformers counts the padding inside a row as part of a window."""
+    columns = torch.arange(mask.shape[3], device=mask.device)
+    behind = columns[-length:, None] - columns
+    return (mask[..., -length:].mT == mask) & (behind >= 0) & (behind < window)
 
 
 def _dropout(p: float, queries: int, heads: int, keys: int) -> AttentionDropout:
