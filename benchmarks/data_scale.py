@@ -13,7 +13,7 @@ from side import resident
 
 import polyshard
 from polyshard.data.config import DataConfig
-from polyshard.data.samples import read_data
+from polyshard.data.reading import DataReader
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 
@@ -21,7 +21,7 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 def prepare(path):
     tokenizer, config = polyshard.load_tokenizer(TOKENIZER), DataConfig(path=path)
     start = time.perf_counter()
-    dataset = read_data(config.path, config, polyshard.LlamaSpec(vocab_size=49152), tokenizer)
+    dataset = DataReader(config, polyshard.LlamaSpec(vocab_size=49152), tokenizer).read(config.path)
     dataset.step(0, 1, 32)[:]
     print(f"{time.perf_counter() - start:6.1f} s {resident('VmHWM') >> 20:5} MiB")
 

@@ -21,12 +21,13 @@ from polyshard.models.families.qwen3 import Qwen3Spec
 from polyshard.models.families.smollm3 import SmolLM3Spec
 from polyshard.models.gpt import GPT2Spec
 from polyshard.models.transformers_adapter import patch, shard, unpatch
+from polyshard.training.start import train
 from polyshard.weights.saving import save
 from polyshard.weights.stored import load, load_tokenizer
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "init", "build", "load", "save", "load_tokenizer", "generate",
+    "init", "build", "load", "save", "load_tokenizer", "generate", "train",
     "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "T5Spec", "Ernie4_5Spec", "Gemma2Spec",
     "Gemma3TextSpec", "GraniteSpec", "MistralSpec", "Olmo2Spec", "Phi3Spec", "Qwen2Spec",
     "Qwen3Spec", "SmolLM3Spec",

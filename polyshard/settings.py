@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from polyshard.core.errors import InputError, suggest
 
 Probability = Annotated[float, Field(ge=0, lt=1)]
 S = TypeVar("S", bound="Settings")
+
+
+def _builtin(value: Any) -> Any:
+    """NumPy's numbers as Python's, which alone pass strict validation."""
+    if isinstance(value, list):
+        return [_builtin(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
 
 
 class Settings(BaseModel):
@@ -33,7 +41,7 @@ class Settings(BaseModel):
     def _known_keys(cls, values: Any) -> Any:
         if not isinstance(values, Mapping):
             return values
-        values = cls.completed(cls.normalise(values))
+        values = cls.completed(cls.normalise({key: _builtin(x) for key, x in values.items()}))
         for key in values:
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")

@@ -1,6 +1,8 @@
 """The `polyshard` command. One file a subcommand: parse, call, print."""
 
 import gc
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -15,6 +17,7 @@ from polyshard.cli.train import train
 from polyshard.console import stderr
 from polyshard.core.errors import InputError, RunError
 from polyshard.launch.failure import Stopped, leave
+from polyshard.weights import auto_tokenizer
 
 app = typer.Typer(
     help="One transformer definition, any framework, any parallel layout, the same run.",
@@ -23,6 +26,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"polyshard {version('polyshard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(train)
 app.command("eval")(evaluate)
 app.command()(generate)
@@ -34,6 +55,7 @@ app.command()(doctor)
 
 
 def main() -> None:
+    auto_tokenizer.imports_torch = False
     try:
         app(prog_name="polyshard")
     except (InputError, RunError) as error:

@@ -13,6 +13,7 @@ def evaluate(
     column: Annotated[list[str] | None, Option(help="Such as text=body, or source=1.")] = None,
     micro_batch_size: Annotated[int, Option(help="Samples in one pass.")] = 4,
     tokenizer: options.Tokenizer = None,
+    chat_template: Annotated[str | None, Option(help="A file, or a model that has one.")] = None,
     revision: options.Revision = "main",
     as_json: Annotated[bool, Option("--json", help='{"loss", "perplexity", "tokens"}.')] = False,
     backend: options.Backend = "torch",
@@ -32,7 +33,11 @@ def evaluate(
     columns = {ours: int(theirs) if theirs.isdecimal() else theirs for ours, _, theirs in pairs}
     source = {"path": data, "seq_len": seq_len, "overlong": overlong, "tokenizer": tokenizer}
     request = evaluation.Request.parse(
-        {"model": model, "data": source | {"columns": columns}, "as_json": as_json}
+        {
+            "model": model,
+            "data": source | {"columns": columns, "chat_template": chat_template},
+            "as_json": as_json,
+        }
         | {"micro_batch_size": micro_batch_size, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
         | {"tp": tp, "pp": pp, "dp": dp, "revision": revision}

@@ -7,7 +7,9 @@ from polyshard.cli import options
 
 def generate(
     model: options.Model,
-    prompt: Annotated[list[str], Option(help="Text to continue. Repeat it for a batch.")],
+    prompt: Annotated[
+        list[str] | None, Option(help="Text to continue. Repeat it for a batch.")
+    ] = None,
     max_new_tokens: Annotated[int | None, Option(help="[default: 64, or what fits]")] = None,
     temperature: Annotated[
         float | None, Option(help="Sample, instead of picking the best.")
@@ -19,7 +21,10 @@ def generate(
         list[int] | None, Option(help="An id to stop at, in place of the model's.")
     ] = None,
     prefill_chunk: Annotated[int, Option(help="Tokens of a prompt in one pass.")] = 512,
-    chat: Annotated[bool, Option("--chat", help="Put each prompt in the chat template.")] = False,
+    chat: Annotated[
+        bool, Option("--chat", help="Use the chat template. With no prompt, hold a conversation.")
+    ] = False,
+    system: Annotated[str | None, Option(help="The system message of a chat.")] = None,
     tokenizer: options.Tokenizer = None,
     revision: options.Revision = "main",
     as_json: Annotated[bool, Option("--json", help='A line a prompt: {"ids", "text"}.')] = False,
@@ -47,8 +52,8 @@ def generate(
         "prefill_chunk": prefill_chunk,
     }
     request = Request.parse(
-        {"model": model, "prompts": prompt, "generation": generation, "tokenizer": tokenizer}
-        | {"chat": chat, "as_json": as_json, "backend": backend, "device": device}
+        {"model": model, "prompts": prompt or [], "generation": generation, "tokenizer": tokenizer}
+        | {"chat": chat, "system": system, "as_json": as_json, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
         | {"tp": tp, "pp": pp, "dp": dp, "revision": revision}
     )
@@ -57,4 +62,4 @@ def generate(
     if is_rank:
         prepared.run()
     else:
-        launcher.launch_module(prompting.__name__, request, request.layout)
+        launcher.launch_module(prompting.__name__, request, request.layout, reads_input=not prompt)

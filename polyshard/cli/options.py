@@ -1,6 +1,7 @@
 """Arguments and flags that several commands take."""
 
-import re
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -22,13 +23,23 @@ Model = Annotated[
 ]
 Revision = Annotated[str, Option(help="Of a model on the hub: a branch, a tag or a commit.")]
 Tokenizer = Annotated[str | None, Option(help="In place of the model's own.")]
-Config = Annotated[Path, Argument(metavar="RUN.toml")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[section.key=value ...]")]
+Config = Annotated[list[str] | None, Argument(metavar="[RUN.toml] [section.key=value ...]")]
+
+
+def config_words(words: list[str] | None) -> tuple[Path | None, list[str]]:
+    """The config file, if the first word names one, and the overrides."""
+    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113  (never raises)
+        return Path(words[0]), words[1:]
+    return None, words or []
 
 
 def size(flag: str, text: str) -> int:
     """In bytes, from the likes of 80GiB and 500 MB."""
-    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?)b?|b)", text.strip().lower())
-    if not found or not float(found[1]):
-        raise InputError(f"{flag} is {text!r}; give a size with its unit, such as 2GB or 80GiB")
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+    from pydantic import ByteSize, TypeAdapter
+
+    with suppress(ValueError):
+        if text.strip()[-1:].isalpha():
+            spelled = text.strip().lower().removesuffix("b") + "b"
+            if found := TypeAdapter(ByteSize).validate_python(spelled):
+                return int(found)
+    raise InputError(f"{flag} is {text!r}; give a size with its unit, such as 2GB or 80GiB")

@@ -7,12 +7,11 @@ from polyshard.cli import options
 
 
 def parity(
-    config_file: options.Config,
     on: Annotated[
         list[str],
         Option(help="A target, such as torch, paddle:tp=2,pp=2 or transformers. Give two or more."),
     ],
-    overrides: options.Overrides = None,
+    words: options.Config = None,
     steps: Annotated[int, Option(help="Training steps to compare.")] = 3,
     tolerance: Annotated[float, Option(help="Of a tensor's relative difference.")] = 1e-4,
     as_json: Annotated[bool, Option("--json", help="Every difference, and no table.")] = False,
@@ -21,7 +20,7 @@ def parity(
     from polyshard.console import plain, stdout
     from polyshard.tools.parity.comparison import compare
 
-    comparison = compare(config_file, overrides or [], on, steps, tolerance)
+    comparison = compare(*options.config_words(words), on, steps, tolerance)
     if as_json:
         print(json.dumps(comparison.as_json()))
     else:

@@ -8,10 +8,9 @@ from polyshard.core.errors import InputError
 
 
 def plan(
-    config_file: options.Config,
     devices: Annotated[int, Option(help="How many there are, over all hosts.")],
     memory: Annotated[str, Option(help="Of one device, such as 80GiB.")],
-    overrides: options.Overrides = None,
+    words: options.Config = None,
     per_host: Annotated[int, Option(help="Devices in one host.")] = 8,
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
 ) -> None:
@@ -24,8 +23,9 @@ def plan(
     if min(devices, per_host) < 1:
         raise InputError(f"--devices is {devices} and --per-host {per_host}; use 1 or more")
     size = options.size("--memory", memory)
-    refuse_layout(overrides or [], "leave the layout to the planner")
-    config = read_config(config_file, overrides or [], needs_data=False)
+    file, overrides = options.config_words(words)
+    refuse_layout(overrides, "leave the layout to the planner")
+    config = read_config(file, overrides, needs_data=False)
     layouts = Planner(config, per_host).best(devices, size)
     if as_json:
         print(json.dumps({"layouts": [report.as_json(layout) for layout in layouts]}))

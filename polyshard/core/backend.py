@@ -94,6 +94,10 @@ class Backend(TensorOps):
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024
 
+    def record_operators(self) -> AbstractContextManager[list[dict[str, Any]]]:
+        """A list that on exit has the framework's own Chrome-trace events, timed from 1970."""
+        return nullcontext([])
+
     @abstractmethod
     def new_group(self, ranks: Sequence[int]) -> Any:
         """A `Group`. Every rank of the job calls this for every group, in one order."""

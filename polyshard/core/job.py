@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import re
@@ -85,6 +86,18 @@ class Job:
                 f"the first host, {self.host}, cannot be reached ({error.strerror}); "
                 "set MASTER_ADDR to its IPv4 address"
             ) from None
+
+    def check_port(self, port: int) -> None:
+        """On rank 0, that a framework will be able to listen there for the other ranks."""
+        try:
+            if self.rank == 0:
+                socket.create_server((self.own_address(), port)).close()
+        except OSError as error:
+            if error.errno in (errno.EADDRINUSE, errno.EACCES):
+                raise InputError(
+                    f"the ranks cannot meet at port {port} ({error.strerror}); end the job that "
+                    f"holds it, or set MASTER_PORT so that it and the next {PORTS - 1} are free"
+                ) from None
 
     @property
     def group_timeout(self) -> float:

@@ -15,6 +15,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from polyshard.core.errors import InputError
+
 Tensor: TypeAlias = Any
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -112,7 +114,14 @@ class TensorOps(ABC):
 
     def host(self, x: Tensor | Array) -> Array:
         """Ids, labels or a mask on the host, wherever they were."""
-        return np.asarray(x) if isinstance(x, np.ndarray | list | tuple) else self.numpy(x)
+        if not isinstance(x, np.ndarray | list | tuple) and hasattr(x, "shape"):
+            return self.numpy(x)
+        if (array := np.asarray(x)).ndim == 0 or array.dtype.kind not in "biuf":
+            raise InputError(
+                f"a tensor of numbers is needed, not {repr(x)[:40]}; turn text into ids first, as "
+                "with [polyshard.load_tokenizer(NAME).encode(text)]"
+            )
+        return array
 
     @abstractmethod
     def overwrite(self, x: Tensor, values: Tensor) -> None:

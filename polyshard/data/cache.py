@@ -2,55 +2,71 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
-import json
-import os
 import shutil
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from polyshard.console import Progress
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import IGNORE
-from polyshard.data.documents import Document, Encoder
+from polyshard.data.documents import Encoder
 from polyshard.data.files import beside, extension
-from polyshard.data.rows import place
-from polyshard.data.text import open_file
+from polyshard.data.formats.megatron import mapped_ids
+from polyshard.data.formats.text import open_file
+from polyshard.data.spliced import Spliced
+from polyshard.data.tally import place
+from polyshard.data.token_rows import Document
 from polyshard.weights import durable
-from polyshard.weights.hub import expand
+from polyshard.weights.checkpoint import describe
+from polyshard.weights.memo import cache_folder, sealed, unsealed
 
-_VERSION = 1  # of the files, and of the rules that turn data into tokens
+_VERSION = 2  # of the files, and of the rules that turn data into tokens
 # `ends` and `source_ends` have a number for each document. `notes` has three for each example:
 # the place of its first target, its file, and its line.
 _TYPES = dict.fromkeys(["ids", "targets", "positions", "source"], "<i4")
 _TYPES |= dict.fromkeys(["ends", "source_ends", "notes"], "<i8")
+_ALWAYS_VERIFIED = 1 << 25  # bytes. A larger file is hashed only if it has been written to
+_CACHED = -1  # in a stretch of ids, in place of the number of the Megatron file that has them
 
 
 class Tokens:
     """All documents end to end. Examples also have targets and positions, and pairs a source."""
 
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        summary = json.loads((folder / "summary.json").read_text())
-        self.files = files
+        summary, self.files = unsealed(folder / "summary.json"), files
         self.digest: str = summary["digest"]  # of the tokens, however their files were saved
-        self.empty: int = summary["empty"]
         self.given_as_ids: bool = summary["given_as_ids"]
+        self.has_chats: bool = summary["has_chats"]
+        self.columns: dict[str, bool] = summary["columns"]
+        self.notes = [
+            f"{count:,} {what}, the first {example + ' ' * bool(example)}at {place(files[i], line)}"
+            for what, (count, i, line, example) in summary["notes"].items()
+        ]
 
         def mapped(name: str) -> Array:
-            if (size := summary["sizes"][name]) != (folder / name).stat().st_size:
+            path, (entry, stamp) = folder / name, summary["files"][name]
+            is_trusted = entry["bytes"] > _ALWAYS_VERIFIED and _stamp(path) == stamp
+            if not is_trusted and describe(path) != entry:
                 raise ValueError(f"{name} has changed")
-            return np.asarray(np.memmap(folder / name, _TYPES[name], "r") if size else ())
+            return np.asarray(np.memmap(path, _TYPES[name], "r") if entry["bytes"] else ())
 
-        self.ids, self.targets, self.positions, self.source, *rest = map(mapped, _TYPES)
+        cached, self.targets, self.positions, self.source, *rest = map(mapped, _TYPES)
         self.ends, self.source_ends, notes = rest
         self.first_targets, self._places = notes[::3], notes.reshape(-1, 3)[:, 1:]
+        self.ids: Array | Spliced = cached
+        if any(file != _CACHED for file, _, _ in summary["stretches"]):
+            stretches = np.array(summary["stretches"])
+            arrays = [cached if i == _CACHED else mapped_ids(files[i], n) for i, _, n in stretches]
+            stretches[:, 0] = range(len(stretches))
+            self.ids = Spliced(arrays, stretches)
 
     def place(self, example: int | np.integer[Any]) -> str:
         file, number = self._places[example]
@@ -58,46 +74,41 @@ class Tokens:
 
 
 def tokenise(files: Sequence[Path], encoder: Encoder) -> Tokens:
-    root = os.environ.get("POLYSHARD_CACHE") or Path(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "polyshard"
-    )
-    folder = expand(root) / _key(files, encoder)
-    try:
+    folder = cache_folder() / _key(files, encoder)
+    with suppress(OSError, ValueError):
         return Tokens(folder, files)
-    except (OSError, ValueError):
-        pass
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with folder.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # one rank does the work, and the others wait
-            try:
+        with FileLock(folder.with_suffix(".lock")):  # one rank does the work, and the others wait
+            with suppress(OSError, ValueError):
                 return Tokens(folder, files)
-            except (OSError, ValueError):
-                shutil.rmtree(folder, ignore_errors=True)
-            shutil.rmtree(draft := folder.with_suffix(".partial"), ignore_errors=True)
-            with durable.folder(folder, draft):
-                _write(draft, files, encoder)
+            for path in (folder, draft := folder.with_suffix(".partial")):
+                shutil.rmtree(path, ignore_errors=True)
+            with durable.folder(folder, draft), _Writer(draft, files) as writer:
+                for each in _documents(files, encoder):
+                    writer.add(*each)
+                writer.summarise(encoder)
             return Tokens(folder, files)
     except OSError as error:
         raise InputError(
-            f"tokens cannot be cached in {folder.parent} ({error.strerror}); make room there, or "
-            "set POLYSHARD_CACHE to another folder"
+            f"tokens cannot be cached in {folder.parent} {durable.remedy(error)}, or set "
+            "POLYSHARD_CACHE to another folder"
         ) from None
 
 
+def _stamp(path: Path) -> list[int]:
+    stat = path.stat()
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
 def _key(files: Sequence[Path], encoder: Encoder) -> str:
-    spec, key = encoder.spec, hashlib.sha256()
-    for path in [*files, *(beside(f, ".idx") for f in files if extension(f) == ".bin")]:
-        stat = path.stat()
-        key.update(
-            repr((path.resolve(), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode()
-        )
-    for content in encoder.tokenizer.files.values() if encoder.tokenizer else ():
-        key.update(content)
+    spec, tokenizer, config = encoder.spec, encoder.tokenizer, encoder.config
+    indices = [beside(file, ".idx") for file in files if extension(file) == ".bin"]
+    stamps = [(path.resolve(), path.name, _stamp(path)) for path in [*files, *indices]]
     start = spec.has_encoder and tuple(spec.shift_right(np.full(2, IGNORE)).tolist())
-    rules = _VERSION, spec.vocab_size, spec.longest, spec.end_tokens, start, encoder.renames
-    key.update(repr(rules).encode())
-    return key.hexdigest()[:32]
+    rules = _VERSION, spec.vocab_size, spec.longest, encoder.end_tokens, start, encoder.lone_file
+    settings = tokenizer and tokenizer.stored.identity, config.columns, config.split_special_tokens
+    return hashlib.sha256(repr((stamps, rules, settings)).encode()).hexdigest()[:32]
 
 
 def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, int, Document]]:
@@ -105,6 +116,7 @@ def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, i
     with Progress(sum(sizes), quiet_at_first=True) as progress:
         before = 0
         for i, path in enumerate(files):
+            encoder.tally.file = i
             with open_file(path) as file:
                 for count, (number, document) in enumerate(encoder.documents(file)):
                     yield i, number, document
@@ -116,43 +128,70 @@ def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, i
             before += sizes[i]
 
 
-def _write(folder: Path, files: Sequence[Path], encoder: Encoder) -> None:
-    hashes = {name: hashlib.sha256() for name in _TYPES if name != "notes"}
-    sizes, empty, given_as_ids = dict.fromkeys(_TYPES, 0), 0, False
-    with ExitStack() as stack:
-        outputs = {name: stack.enter_context((folder / name).open("wb")) for name in _TYPES}
+class _Writer(ExitStack):
+    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
+        super().__init__()
+        self.folder, self.files = folder, files
+        self.outputs = {name: self.enter_context((folder / name).open("wb")) for name in _TYPES}
+        self.hashes = {name: hashlib.sha256() for name in _TYPES}
+        self.counts = dict.fromkeys(_TYPES, 0)  # of numbers, with the ids that stay in their files
+        self.stretches: list[list[int]] = []  # of the ids: a file, a start and a length
+        self.first: tuple[str, bool] | None = None  # a place, and whether it has targets
+        self.given_as_ids = False
 
-        def append(name: str, values: Array | int) -> None:
-            is_number = isinstance(values, int)
-            content = (
-                struct.pack("<q", values) if is_number else np.asarray(values, "<i4").tobytes()
+    def add(self, file: int, number: int, document: Document) -> None:
+        is_example, start = document.targets is not None, self.counts["ids"]
+        self.first = self.first or (place(self.files[file], number), is_example)
+        if is_example != self.first[1]:
+            places = [self.first[0], place(self.files[file], number)][:: 1 if is_example else -1]
+            raise InputError(
+                f"{place(self.files[file], number)}: plain text and examples with targets cannot "
+                f"share a data set, and {places[0]} is text while {places[1]} is an example; keep "
+                "one kind, or mix two paths with data.weights"
             )
-            sizes[name] += outputs[name].write(content)
-            if name in hashes:
-                hashes[name].update(content)
+        home = _CACHED if document.ends is None else file
+        if not self.stretches or self.stretches[-1][0] != home:
+            self.stretches.append([home, self.outputs["ids"].tell() // 4 * (home == _CACHED), 0])
+        self.stretches[-1][2] += len(document.ids)
+        self._append("ids", document.ids, keep=home == _CACHED)
+        if not document.continues:
+            self._append("ends", self.counts["ids"] if home == _CACHED else start + document.ends)  # type: ignore[operator]
+        if document.targets is not None:
+            given, counted = document.positions, np.flatnonzero(document.targets != IGNORE)
+            self._append("targets", document.targets)
+            self._append("positions", np.arange(len(document.ids)) if given is None else given)
+            self._append("notes", np.array([counted[0] if len(counted) else -1, file, number]))
+        if document.source is not None:
+            self._append("source", document.source)
+            self._append("source_ends", self.counts["source"])
+        self.given_as_ids |= document.given_as_ids
 
-        for file, number, document in _documents(files, encoder):
-            if len(document.ids) == 0:
-                empty += 1
-                continue
-            if sizes["ids"] and bool(sizes["targets"]) != (document.targets is not None):
-                raise InputError(
-                    f"{place(files[file], number)}: plain text and examples with targets cannot "
-                    "share a data set; keep one kind"
-                )
-            append("ids", document.ids)
-            if not document.continues:
-                append("ends", sizes["ids"] // 4)
-            if document.targets is not None:
-                given, counted = document.positions, np.flatnonzero(document.targets != IGNORE)
-                append("targets", document.targets)
-                append("positions", np.arange(len(document.ids)) if given is None else given)
-                for note in (int(counted[0]) if len(counted) else -1, file, number):
-                    append("notes", note)
-            if document.source is not None:
-                append("source", document.source)
-                append("source_ends", sizes["source"] // 4)
-            given_as_ids |= document.given_as_ids
-    digest = hashlib.sha256(b"".join(each.digest() for each in hashes.values())).hexdigest()
-    summary = {"digest": digest, "sizes": sizes, "empty": empty, "given_as_ids": given_as_ids}
-    (folder / "summary.json").write_text(json.dumps(summary))
+    def _append(self, name: str, values: Array | int, keep: bool = True) -> None:
+        if isinstance(values, int):
+            content, count = struct.pack("<q", values), 1
+        else:
+            content, count = np.asarray(values, _TYPES[name]).tobytes(), len(values)
+        self.hashes[name].update(content)
+        self.counts[name] += count
+        if keep:
+            self.outputs[name].write(content)
+
+    def summarise(self, encoder: Encoder) -> None:
+        self.close()
+        files = {}
+        for name, hashed in self.hashes.items():
+            path = self.folder / name
+            entry = {"bytes": path.stat().st_size, "sha256": hashed.hexdigest()}
+            is_whole = entry["bytes"] == self.counts[name] * np.dtype(_TYPES[name]).itemsize
+            files[name] = entry if is_whole else describe(path), _stamp(path)
+        content = b"".join(each.digest() for name, each in self.hashes.items() if name != "notes")
+        summary = {
+            "digest": hashlib.sha256(content).hexdigest(),
+            "files": files,
+            "stretches": self.stretches,
+            "given_as_ids": self.given_as_ids,
+            "has_chats": encoder.has_chats,
+            "columns": encoder.tally.columns,
+            "notes": encoder.tally.notes,
+        }
+        (self.folder / "summary.json").write_text(sealed(summary))

@@ -5,61 +5,95 @@ from __future__ import annotations
 import difflib
 import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from polyshard.core.errors import InputError
+from polyshard.data.tally import Tally
 
 Row: TypeAlias = dict[str, Any]
 Renames: TypeAlias = Mapping[str, str | int]  # from our name to the file's, or to a number from 1
 
-# A row is of the first kind whose columns it has.
-KINDS = (("input_ids",), ("messages",), ("prompt", "completion"), ("source", "target"), ("text",))
-LISTS = ("input_ids", "labels", "position_ids", "attention_mask", "messages")
-NAMES = (*LISTS, "prompt", "completion", "source", "target", "text")
+MASKS = ("completion_mask", "assistant_masks", "loss_mask")
+_BESIDE_IDS = ("labels", "position_ids", "attention_mask", "seq_lengths", *MASKS)
+_FOR_TEMPLATE = ("tools", "chat_template_kwargs")
+# A row is of the first kind whose columns it has. Each kind may have further ones.
+KINDS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("input_ids",): _BESIDE_IDS,
+    ("messages",): _FOR_TEMPLATE,
+    ("prompt", "completion"): _FOR_TEMPLATE,
+    ("source", "target"): (),
+    ("text",): (),
+    ("conversations",): ("system", *_FOR_TEMPLATE),
+    ("conversation",): ("system", *_FOR_TEMPLATE),
+    ("instruction", "output"): ("input", "system", "history"),
+    ("instruction", "response"): ("input", "context", "system"),
+}
+NAMES = tuple(dict.fromkeys(name for kind, more in KINDS.items() for name in (*kind, *more)))
+CHATS = ("messages", "conversations", "conversation")
+LISTS = ("input_ids", *_BESIDE_IDS, *CHATS, "history")
+
+
+class Columns:
+    """Picks our columns out of a file's rows. The others may be the user's notes."""
+
+    def __init__(self, renames: Renames, tally: Tally) -> None:
+        self.renames, self.tally = renames, tally
+        self._plan = functools.lru_cache(256)(self._choose)
+
+    def rename(self, name: str) -> str:
+        """Our name for a column. One whose own name was given to another gets none."""
+        name, chosen = plain_name(name), kind_of(self.renames)
+        for ours, theirs in self.renames.items():
+            if plain_name(str(theirs)) == name:
+                return ours
+        # Naming the `text` column wins over a `messages` column beside it.
+        is_rival = chosen and name in NAMES and name not in (*chosen, *KINDS[chosen])
+        return "" if name in self.renames or is_rival else name
+
+    def pick(self, row: Mapping[str, Any]) -> Row:
+        plan = self._plan(tuple(row), tuple(value is None for value in row.values()))
+        return {ours: "" if row[key] is None else row[key] for ours, key in plan.items()}
+
+    def used(self, names: Collection[str]) -> Collection[str]:
+        """Those of our `names` that a row's kind reads, which must include every renamed one."""
+        kind = kind_of(names)
+        used = (*kind, *KINDS[kind]) if kind else ()
+        for ours, theirs in self.renames.items():
+            if ours not in names or ours not in used:
+                why = "no such column" if ours not in names else "no column that goes with it"
+                raise InputError(
+                    f"data.columns.{ours} is {theirs!r}, and there is {why}; correct it"
+                )
+        return used
+
+    def _choose(self, keys: Sequence[str], nulls: Sequence[bool]) -> dict[str, str]:
+        """From our names to the keys of a row."""
+        named = {key: self.rename(key) for key in keys}
+        if self.renames:
+            self.used(named.values())
+        given = [(named[key], key) for key, is_null in zip(keys, nulls, strict=True) if not is_null]
+        # Where no kind is complete, null text is empty text.
+        texts = {name: key for key, name in named.items() if name not in LISTS}
+        if not (kind := kind_of(dict(given)) or kind_of(texts)):
+            raise InputError(missing(list(keys)))
+        given = [(name, key) for name, key in given if name in (*kind, *KINDS[kind])]
+        if len(dict(given)) < len(given):
+            raise InputError(f"has two spellings of one column among {brief(list(keys))}; keep one")
+        plan = {name: texts[name] for name in kind if name in texts} | dict(given)
+        for key, name in named.items():
+            self.tally.column(key, key in plan.values() or name in KINDS[kind])
+            if "input_ids" in plan and name not in NAMES:
+                for meant in difflib.get_close_matches(name, _BESIDE_IDS, 1, cutoff=0.8):
+                    if meant not in plan and meant != "seq_lengths":
+                        raise InputError(
+                            f"has {name!r}, which would be ignored; did you mean {meant!r}?"
+                        )
+        return plan
 
 
 def kind_of(columns: Collection[str]) -> tuple[str, ...] | None:
     return next((kind for kind in KINDS if all(name in columns for name in kind)), None)
-
-
-def rename(name: str, renames: Renames) -> str:
-    """Our name for a column. One whose own name was given to another gets none."""
-    name = _plain(name)
-    for ours, theirs in renames.items():
-        if _plain(str(theirs)) == name:
-            return ours
-    return "" if name in renames or (renames and name in _other_kinds(renames)) else name
-
-
-def used(names: Collection[str], renames: Renames) -> Collection[str]:
-    """Those of a row's columns that its kind reads, which must include every renamed one."""
-    kind = kind_of(names) or ()
-    kind = LISTS[:4] if kind == ("input_ids",) else kind
-    for ours, theirs in renames.items():
-        if ours not in names or ours not in kind:
-            why = "no such column" if ours not in names else "no column that goes with it"
-            raise InputError(f"data.columns.{ours} is {theirs!r}, and there is {why}; correct it")
-    return kind
-
-
-def tidy(row: Mapping[str, Any], renames: Renames) -> Row:
-    """Our columns of `row`. The others may be the user's notes."""
-    named = [(rename(key, renames), value) for key, value in row.items()]
-    given = [(name, value) for name, value in named if name in NAMES and value is not None]
-    if len(ours := dict(given)) < len(given):
-        raise InputError(f"has two spellings of one column among {brief(list(row))}; keep one")
-    if renames:
-        used([name for name, _ in named], renames)
-    if kind_of(ours) is None:  # null text is an empty row
-        ours = {name: "" for name, _ in named if name in NAMES and name not in LISTS} | ours
-    if kind_of(ours) is None:
-        raise InputError(missing(list(row)))
-    if "input_ids" in ours:
-        for name, _ in named:
-            if name not in NAMES and (meant := _misspelt(name)) and meant not in ours:
-                raise InputError(f"has {name!r}, which would be ignored; did you mean {meant!r}?")
-    return ours
 
 
 def missing(found: list[str]) -> str:
@@ -75,17 +109,6 @@ def brief(value: object) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def _other_kinds(renames: Renames) -> set[str]:
-    """So that naming the `text` column wins over a `messages` column beside it."""
-    chosen = kind_of(renames)
-    return {name for kind in KINDS if chosen and kind != chosen for name in kind}
-
-
 @functools.lru_cache(1024)
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b \t\xa0").casefold())
-
-
-@functools.lru_cache(1024)
-def _misspelt(name: str) -> str | None:
-    return next(iter(difflib.get_close_matches(name, LISTS[1:4], cutoff=0.8)), None)

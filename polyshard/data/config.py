@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.errors import InputError, suggest
 from polyshard.data.columns import NAMES
@@ -16,12 +16,17 @@ Paths: TypeAlias = Annotated[list[str], Field(min_length=1)]
 
 class DataConfig(Settings):
     path: Paths
+    weights: list[PositiveFloat] | None = None
     validation: Paths | None = None
+    validation_split: Annotated[float, Field(ge=0, lt=1)] | None = None
     tokenizer: str | None = None
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    split_special_tokens: bool = False
     seq_len: PositiveInt | None = None
     pack: bool | None = None
     overlong: Literal["truncate", "drop", "error"] | None = None
     columns: dict[str, str | int] = Field({})
+    allow_change: bool = False
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -37,4 +42,15 @@ class DataConfig(Settings):
                 raise InputError(f"unknown column {name!r}; {suggest(name, NAMES)}")
             if isinstance(theirs, int) and theirs < 1:
                 raise InputError(f"columns.{name} is {theirs}; count the columns from 1")
+        return self
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> DataConfig:
+        if self.validation and self.validation_split:
+            raise InputError("validation and validation_split are both set; keep one")
+        if self.weights is not None and len(self.weights) != len(self.path):
+            raise InputError(
+                f"weights has {len(self.weights)} number(s) for {len(self.path)} path(s); give "
+                "one for each"
+            )
         return self

@@ -5,87 +5,100 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE, shift, within_documents
+from polyshard.core.nn.batch import IGNORE, shift
 from polyshard.core.nn.layers import check_ids
-from polyshard.data import columns
-from polyshard.data.columns import Renames, Row
+from polyshard.data.answers import Answers
+from polyshard.data.columns import Columns, Row, kind_of
+from polyshard.data.config import DataConfig
 from polyshard.data.files import extension
-from polyshard.data.megatron import megatron_documents
-from polyshard.data.rows import json_rows, located, parquet_rows
-from polyshard.data.tables import table_rows
-from polyshard.data.text import NOT_TEXT, TextFile
+from polyshard.data.formats.arrow import arrow_rows
+from polyshard.data.formats.json_rows import json_rows
+from polyshard.data.formats.megatron import megatron_blocks
+from polyshard.data.formats.tables import table_rows
+from polyshard.data.formats.text import TextFile
+from polyshard.data.messages import instruction_pair, is_conversation, read_conversation, text_of
+from polyshard.data.special_tokens import TypedTokens
+from polyshard.data.tally import Tally, located
+from polyshard.data.token_rows import Document, from_ids
 from polyshard.models import Spec
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.weights.chat import Span
+from polyshard.weights.tokenizer import Encoded, Tokenizer
+
+EMPTY = "empty row(s) or file(s) left out"
 
 _READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], json_rows)
-_READERS |= {".csv": table_rows, ".tsv": table_rows, ".parquet": parquet_rows}
+_READERS |= dict.fromkeys([".csv", ".tsv"], table_rows)
+_READERS |= dict.fromkeys([".parquet", ".arrow", ".feather"], arrow_rows)
 _BATCH = 1 << 19  # characters tokenised at a time
-_LOOKS_LIKE_ROWS = re.compile(r'[\s\[]*\{[^\n]{0,999}"(input_ids|messages|prompt|text|source)"\s*:')
-
-Encoded: TypeAlias = tuple[Array, Array]  # ids, and where each ends in its text
-
-
-@dataclass(frozen=True)
-class Document:
-    """Text, of which every token is a target, or else an example, which lists its targets."""
-
-    ids: Array
-    targets: Array | None = None
-    positions: Array | None = None
-    source: Array | None = None
-    given_as_ids: bool = False
-    continues: bool = False  # a long text comes in several
+_LOOKS_LIKE_ROWS = re.compile(
+    r'[\s\[]*\{[^\n]{0,999}"(input_ids|messages|conversations|instruction|prompt|text|source)"\s*:'
+)
 
 
 @dataclass(frozen=True)
 class _Pending:
     """A row that waits for its texts to be tokenised, in a batch with other rows'."""
 
-    number: int
     texts: Sequence[str]
     finish: Callable[..., Document]  # takes an `Encoded` for each
-    special: bool = True  # whether the tokenizer adds its own first and last tokens
+    spans: Sequence[Span] = ()  # the characters of each text that are to be learned
 
 
-@dataclass(frozen=True)
+@dataclass
 class Encoder:
     spec: Spec
     tokenizer: Tokenizer | None
-    renames: Renames
+    config: DataConfig
     lone_file: bool  # its text needs no end token to part it from the next
+    tally: Tally = field(default_factory=Tally)
+    has_chats: bool = False
 
     def documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:
-        """Each with its place in the file. One without ids stands for an empty row."""
+        """Each with its place in the file."""
         kind = extension(file.path)
         if kind == ".bin":
-            found = ((n, Document(ids)) for n, ids in megatron_documents(file))
+            found = self._in_place(file)
         elif kind in _READERS:
-            found = (each for each in self._rows(file.path, _READERS[kind](file, self.renames)))
+            found = self._rows(
+                file.path, _READERS[kind](file, Columns(self.config.columns, self.tally))
+            )
         else:
             found = ((0, document) for document in self._whole(file))
         for number, document in found:
-            with located(file.path, number):
-                self._check(document)
-            yield number, document
+            if len(document.ids):
+                with located(file.path, number):
+                    self._check(document)
+                yield number, document
+            else:
+                self.tally.note(number, EMPTY)
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """The model's. The first is appended to texts: the tokenizer's own, if that is one."""
+        own = self.tokenizer and self.tokenizer.end_token
+        return sorted(self.spec.end_tokens, key=lambda token: token != own)
 
     def _check(self, document: Document) -> None:
         spec = self.spec
-        if spec.has_encoder and document.source is None and len(document.ids):
+        if spec.has_encoder and document.source is None:
             raise InputError(
                 f"a {spec.model_type} learns from pairs; give rows of source and target, or of "
                 "input_ids and labels"
             )
-        for ids in (document.ids, document.source):
+        last = (
+            None if document.source is None or document.targets is None else document.targets[-1:]
+        )
+        for ids in () if document.given_as_ids else (document.ids, document.source, last):
             if ids is not None and len(ids) and not 0 <= ids.min() <= ids.max() < spec.vocab_size:
-                if document.given_as_ids or self.tokenizer is None:
+                if self.tokenizer is None or document.ends is not None:
                     check_ids(ids, spec.vocab_size, "token id")
                     return
                 raise InputError(
@@ -102,149 +115,133 @@ class Encoder:
             )
         return self.tokenizer
 
+    @cached_property
+    def _typed(self) -> TypedTokens:
+        return TypedTokens(self._tokenizer, self.tally, self.config.split_special_tokens)
+
+    @cached_property
+    def _answers(self) -> Answers:
+        return Answers(self._tokenizer.chat)
+
+    def _in_place(self, file: TextFile) -> Iterator[tuple[int, Document]]:
+        for number, ids, ends in megatron_blocks(file):
+            if (is_empty := np.diff(ends, prepend=0) == 0).any():
+                self.tally.note(number + int(is_empty.argmax()), EMPTY, int(is_empty.sum()))
+            if len(ids):
+                first_bad = ((ids < 0) | (ids >= self.spec.vocab_size)).argmax()
+                number += int(np.searchsorted(ends, first_bad, "right"))
+                yield number, Document(ids, ends=ends[~is_empty])
+
     def _whole(self, file: TextFile) -> Iterator[Document]:
         chunks = file.chunks()
         first = next(chunks, "")
         with located(file.path, 0):
-            tokenizer = self._tokenizer
+            typed = self._typed
             if _LOOKS_LIKE_ROWS.match(first):
                 raise InputError("seems to hold rows of JSON; give its name the extension .jsonl")
-        pieces = tokenizer.encode_stream(itertools.chain([first], chunks)) if first else iter(())
-        return self._long(pieces, ended=not self.lone_file)
+        texts = typed.checked_stream(itertools.chain([first], chunks))
+        return self._long(texts, ended=not self.lone_file)
 
-    def _long(self, pieces: Iterable[Array], ended: bool) -> Iterator[Document]:
-        last = np.zeros(0, np.int32)
-        for ids in filter(len, pieces):
+    def _long(self, texts: Iterable[str], ended: bool) -> Iterator[Document]:
+        tokenizer, last = self._tokenizer, np.zeros(0, np.int32)
+        for ids in filter(len, tokenizer.encode_stream(texts)):
             if len(last):
                 yield Document(last, continues=True)
-            last = ids
-        yield Document(self._ended(last) if ended and len(last) else last)
+            last = ids if len(last) else tokenizer.opened(ids)
+        close = self._ended if ended else tokenizer.closed
+        yield Document(close(last) if len(last) else last)
 
     def _rows(self, path: Path, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Document]]:
-        batch: list[_Pending] = []
+        batch: list[tuple[int, _Pending]] = []
         size = 0
         for number, row in rows:
             with located(path, number):
-                pending = self._pending(number, row)
+                if (pending := self._pending(number, row)) is None:
+                    continue
             length = sum(map(len, pending.texts))
-            is_long = length > _BATCH and columns.kind_of(row) == ("text",)
+            is_long = length > _BATCH and "text" in row
             if batch and (size > _BATCH or is_long):
                 yield from self._finish(batch)
                 batch, size = [], 0
             if is_long:
-                pieces = self._tokenizer.encode_stream(pending.texts)
-                yield from ((number, piece) for piece in self._long(pieces, ended=True))
+                yield from ((number, piece) for piece in self._long(pending.texts, ended=True))
             else:
-                batch.append(pending)
+                batch.append((number, pending))
                 size += length or _BATCH + 1  # a row of ids has nothing to wait for
         yield from self._finish(batch)
 
-    def _finish(self, batch: Sequence[_Pending]) -> Iterator[tuple[int, Document]]:
-        for special, same in itertools.groupby(batch, lambda pending: pending.special):
-            rows = list(same)
-            texts = [text for pending in rows for text in pending.texts]
-            encoded = iter(self._tokenizer.encode_batch(texts, special) if texts else ())
-            for pending in rows:
-                yield pending.number, pending.finish(*itertools.islice(encoded, len(pending.texts)))
+    def _finish(self, batch: Sequence[tuple[int, _Pending]]) -> Iterator[tuple[int, Document]]:
+        texts = [text for _, pending in batch for text in pending.texts]
+        spans = [pending.spans for _, pending in batch for _ in pending.texts]
+        encoded = iter(self._tokenizer.encode_batch(texts, spans) if texts else ())
+        for number, pending in batch:
+            yield number, pending.finish(*itertools.islice(encoded, len(pending.texts)))
 
-    def _pending(self, number: int, row: Row) -> _Pending:
-        kind = columns.kind_of(row) or ()
-        if kind == ("input_ids",):
-            document = self._from_ids(row)
-            return _Pending(number, (), lambda: document)
-        chat = self._tokenizer.chat
-        if kind == ("messages",):
-            whole, spans = chat.answers(_messages(row["messages"]))
-            return _Pending(number, [whole], lambda e: self._answers(e, spans), special=False)
-        texts = [_text(name, row[name]) for name in kind]
-        is_pair = self.spec.has_encoder and len(texts) == 2
+    def _pending(self, number: int, row: Row) -> _Pending | None:
+        """None for a row that is left out."""
+        if "input_ids" in row:
+            document = from_ids(row, self.spec)
+            return _Pending((), lambda: document)
+        row, note = self._typed.checked(row, number), partial(self.tally.note, number)
+        is_pair = self.spec.has_encoder
+        if is_conversation(row) or (
+            "instruction" in row and self._tokenizer.chat.templates and not is_pair
+        ):
+            return self._conversation(row, note)
+        if "instruction" in row:  # with no template to part them
+            request, answer = instruction_pair(row)
+            request = "\n\n".join(filter(None, [text_of("system", row.get("system", "")), request]))
+            texts = [request + "\n\n" * (not is_pair), answer]
+        else:
+            texts = [text_of(name, row[name]) for name in kind_of(row) or ()]
+            for name in ("tools", "chat_template_kwargs"):
+                if row.get(name):
+                    note(f"row(s) of plain text with {name}, which only messages can use")
         if not texts[-1].strip() or (is_pair and not texts[0].strip()):
-            return _Pending(number, (), lambda: Document(np.zeros(0, np.int32)))
-        if is_pair:
-            return _Pending(number, texts, lambda a, b: self._pair(a[0], self._ended(b[0])))
+            note(EMPTY)
+            return None
         if len(texts) == 1:
-            return _Pending(number, texts, lambda e: Document(self._ended(e[0])))
-        # Tokenised as one text, as the model will meet it.
-        span = len(texts[0]), len(whole := "".join(texts))
-        return _Pending(number, [whole], lambda e: self._answers(e, [span], ended=True))
+            return _Pending(texts, lambda e: Document(self._ended(self._tokenizer.opened(e[0]))))
+        if is_pair:
+            return _Pending(texts, self._pair)
+        if not texts[0]:
+            note("row(s) with an empty or null prompt (nothing predicts the first token of a row)")
+        whole = "".join(texts)  # tokenised as one text, as the model will meet it
+        return _Pending([whole], self._completion, [(len(texts[0]), len(whole))])
 
-    def _ended(self, ids: Array) -> Array:
-        ends = self.spec.end_tokens
-        return np.append(ids, ends[0]) if ends and not np.isin(ids[-1:], ends).any() else ids
+    def _conversation(self, row: Row, note: Callable[[str], None]) -> _Pending | None:
+        conversation, self.has_chats = read_conversation(row, note), True
+        whole, spans = self._answers.locate(conversation, note)
+        if not any(start < stop for start, stop in spans):
+            note("row(s) dropped because no turn has a loss")
+            return None
+        return _Pending([whole], _chat, spans)
 
-    def _answers(
-        self, encoded: Encoded, spans: Sequence[tuple[int, int]], ended: bool = False
-    ) -> Document:
-        ids, ends = encoded
-        ends = np.maximum.accumulate(ends)  # a token added after the text belongs to its end
-        counted = np.any([(start < ends) & (ends <= stop) for start, stop in spans], 0)
-        labels = np.where(counted, ids, IGNORE)
-        if ended:
-            ids = self._ended(ids)
-            labels = np.append(labels, ids[len(labels) :])
+    def _completion(self, encoded: Encoded) -> Document:
+        plain, ((start, _),) = encoded
+        opened = self._tokenizer.opened(plain)
+        labels = (ids := self._ended(opened)).copy()
+        labels[: start + len(opened) - len(plain)] = IGNORE
         return Document(ids, shift(labels))
 
-    def _pair(self, source: Array, labels: Array, given_as_ids: bool = False) -> Document:
-        if not given_as_ids:  # the last is not among the inputs
-            self._check(Document(labels, source=source))
-        return Document(self.spec.shift_right(labels), labels, None, source, given_as_ids)
+    def _pair(self, source: Encoded, target: Encoded) -> Document:
+        tokenizer = self._tokenizer
+        labels = self._ended(tokenizer.opened(target[0]))
+        read = tokenizer.closed(tokenizer.opened(source[0]))
+        return Document(self.spec.shift_right(labels), labels, None, read)
 
-    def _from_ids(self, row: Row) -> Document:
-        ids = _integers(row, "input_ids")
-        if "attention_mask" in row and (_integers(row, "attention_mask", len(ids)) != 1).any():
-            raise InputError(
-                "has padding in its attention_mask; rows may differ in length, so remove it"
-            )
-        is_pair = self.spec.has_encoder
-        if is_pair and ("labels" not in row or "position_ids" in row):
-            raise InputError("an encoder-decoder's row has labels, and no position_ids")
-        labels = _integers(row, "labels", None if is_pair else len(ids)) if "labels" in row else ids
-        check_ids(ids, self.spec.vocab_size, "token id")
-        check_ids(labels[labels != IGNORE], self.spec.vocab_size, "label")
-        if is_pair:
-            return self._pair(ids, labels, given_as_ids=True)
-        if "position_ids" not in row:
-            return Document(ids, shift(labels), given_as_ids=True)
-        positions = _integers(row, "position_ids", len(ids))
-        if positions.min() < 0:
-            raise InputError("has negative position_ids; count each document's from 0")
-        self.spec.check_length(positions.max() + 1, "the length that its position_ids reach")
-        return Document(ids, within_documents(shift(labels), positions), positions, None, True)
+    def _ended(self, ids: Array) -> Array:
+        ids, ends = self._tokenizer.closed(ids), self.end_tokens
+        return ids if not ends or (len(ids) and ids[-1] in ends) else np.append(ids, ends[0])
+
+
+def _chat(encoded: Encoded) -> Document:
+    ids, spans = encoded
+    labels = np.full_like(ids, IGNORE)
+    for start, stop in spans:
+        labels[start:stop] = ids[start:stop]
+    return Document(ids, shift(labels))
 
 
 def is_plain_text(path: Path) -> bool:
     return extension(path) not in (".bin", *_READERS)
-
-
-def _text(name: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name} is {columns.brief(value)}; it must be text, in double quotes")
-    if NOT_TEXT.search(value.replace("\0", "")):
-        raise InputError(f"{name} has half of a surrogate pair; remove or complete its \\u escape")
-    return value
-
-
-def _messages(value: Any) -> list[dict[str, Any]]:
-    example = 'like {"role": "assistant", "content": "..."}'
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise InputError(f"messages must be a list of objects, each {example}")
-    messages = [{columns.rename(k, {}): v for k, v in message.items()} for message in value]
-    for message in messages:
-        message["role"] = _text("a message's role", message.get("role")).strip().lower()
-        _text("a message's content", message.get("content"))
-    if not any(message["role"] == "assistant" for message in messages):
-        raise InputError(f"has no answer to learn from; add a message {example}")
-    return messages
-
-
-def _integers(row: Row, key: str, length: int | None = None) -> Array:
-    values = row[key]
-    if (
-        not isinstance(values, list)
-        or set(map(type, values)) != {int}
-        or max(max(values), -min(values)) >> 31
-    ):
-        raise InputError(f"{key} must be a list of one or more integers, such as [1, 2, 3]")
-    if length not in (None, len(values)):
-        raise InputError(f"has {len(values)} {key} for {length} input_ids; give one for each")
-    return np.array(values, np.int64)

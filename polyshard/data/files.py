@@ -1,44 +1,65 @@
-"""Which files a path, a folder or a glob means, and what each holds."""
+"""Which files a path, a folder, a glob or an address on the hub means, and what each holds."""
 
 from __future__ import annotations
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote
 
 from polyshard.core.errors import InputError
-from polyshard.weights.hub import expand
+from polyshard.weights.checkpoint import RUN_ENTRIES
+from polyshard.weights.hub import expand, explain, read_json
+from polyshard.weights.memo import cache_folder
 
-_CLUTTER = {"__macosx", "desktop.ini", "thumbs.db"}
+# The names of a data set's splits, in the order of preference.
+TRAIN, VALIDATION = ("train",), ("validation", "valid", "val", "dev", "test", "eval")
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_ROWS = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".bin")
+_SCRIPTS = (".py", ".pyc", ".sh", ".ipynb", ".toml", ".yaml", ".yml")
+_CLUTTER = {"__macosx", "__pycache__", "desktop.ini", "thumbs.db"}
+_NOT_DATA = re.compile(
+    r"(readme|licen[cs]e|copying|notice|citation|changelog|dataset_infos?)(\.\w+)?"
+    r"|.*(~|\.(bak|orig|swp|tmp|partial))",
+    re.IGNORECASE,
+)
+_ON_THE_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/*(.*)")
 
 
-def find_files(patterns: Sequence[str]) -> list[Path]:
-    """Each once, in the order of the patterns and then of their names."""
+@dataclass
+class Files:
+    used: list[Path] = field(default_factory=list)
+    ignored: list[Path] = field(default_factory=list)
+
+
+def find_files(
+    patterns: Sequence[str], splits: Sequence[str] = TRAIN, out: Path | None = None
+) -> Files:
+    """Each once, in the order of the patterns and then of their names. `out` is a run folder."""
+    search = _Search(splits, out and out.resolve())
     found: dict[Path, Path] = {}
     for pattern in patterns:
-        path = expand(pattern)
-        if path.exists():
-            matches = [path]
-        elif (tokens := Path(f"{path}.bin")).exists():  # Megatron names the pair by its prefix
-            matches = [tokens]
-        else:
-            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-        if not matches:
-            raise InputError(f"{pattern} does not exist; paths are relative to {Path.cwd()}")
-        files = [file for match in matches for file in _walk(match)]
+        files = search.on_the_hub(pattern) if "://" in pattern else search.on_disk(pattern)
         if not files:
-            raise InputError(f"{pattern} holds no files; name a file, or a folder with some")
+            but = (
+                f" but {search.ignored[-1]}, which is not taken for data" if search.ignored else ""
+            )
+            raise InputError(f"{pattern} holds no files{but}; name a file, or a folder with some")
         for file in files:
             file = beside(file, ".bin") if extension(file) == ".idx" else file
             found.setdefault(file.resolve(), file)
-    return list(found.values())
+    ignored = [path for path in dict.fromkeys(search.ignored) if path.resolve() not in found]
+    return Files(list(found.values()), ignored)
 
 
 def extension(path: Path) -> str:
     """In lower case, and without that of a compression."""
     name = Path(path.name.lower())
-    return Path(name.stem).suffix if name.suffix in (".gz", ".bz2", ".xz") else name.suffix
+    return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
 
 
 def beside(path: Path, suffix: str) -> Path:
@@ -49,12 +70,112 @@ def beside(path: Path, suffix: str) -> Path:
     raise InputError(f"{path} has no {path.stem}{suffix} beside it; Megatron data needs both")
 
 
-def _walk(path: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
-    if path.is_file():
-        yield path
-    elif not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
-        raise InputError(f"{path} cannot be read as a file or a folder; save the data to a file")
-    elif path.resolve() not in parents:  # a link may lead back up
-        for child in sorted(path.iterdir()):
-            if not child.name.startswith((".", "~$")) and child.name.lower() not in _CLUTTER:
-                yield from _walk(child, (*parents, path.resolve()))
+@dataclass
+class _Search:
+    splits: Sequence[str]
+    out: Path | None
+    ignored: list[Path] = field(default_factory=list)
+
+    def on_disk(self, pattern: str) -> list[Path]:
+        path = expand(pattern)
+        if path.is_file():
+            return [path]
+        if path.exists():
+            matches = [path]
+        elif (tokens := Path(f"{path}.bin")).exists():  # Megatron names the pair by its prefix
+            return [tokens]
+        elif not (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
+            raise InputError(f"{pattern} does not exist; paths are relative to {Path.cwd()}")
+        root = next(p for p in (path, *path.parents) if p.exists()).resolve()
+        files = [file for match in matches for file in self._walk(match, root)]
+        return self._only_data(files, asked=extension(path) if not path.exists() else "")
+
+    def on_the_hub(self, address: str) -> list[Path]:
+        if not (parts := _ON_THE_HUB.fullmatch(address)):
+            raise InputError(
+                f"{address} is neither a path nor like hf://datasets/ORG/NAME[@REVISION][/PATH]; "
+                "download it, and name the file"
+            )
+        from huggingface_hub import snapshot_download
+
+        name, revision, inside = parts[1], parts[2] and unquote(parts[2]), parts[3].rstrip("/")
+        wanted = [inside, f"{inside}/*", inside.replace("**/", "")] if inside else None
+        try:
+            root = snapshot_download(
+                name, repo_type="dataset", revision=revision, allow_patterns=wanted
+            )
+        except Exception as error:  # those of its HTTP client have no common base with its own
+            reason, fix = explain(error, "check its name and revision")
+            raise InputError(f"the hub did not give {address} ({reason}); {fix}") from None
+        path = Path(str(root), inside)
+        if not path.exists() and not any(Path(str(root)).glob(inside or "*")):
+            raise InputError(f"{address} matches no file of {name}; correct the path")
+        files = self.on_disk(str(path))
+        if not path.is_dir():
+            return files
+        # As in the datasets library, a file's split is a word in its path.
+        words = {file: re.split(r"[^a-z]+", str(file.relative_to(path)).lower()) for file in files}
+        splits = {s: [f for f in files if s in words[f]] for s in (*TRAIN, *VALIDATION)}
+        if not any(splits.values()):
+            return files
+        chosen = splits[self._split([s for s in splits if splits[s]], address)]
+        self.ignored += sorted(set(files) - set(chosen))
+        return chosen
+
+    def _split(self, names: Sequence[str], where: object) -> str:
+        if fitting := names if len(names) == 1 else [x for x in self.splits if x in names]:
+            return fitting[0]
+        raise InputError(
+            f"{where} has the splits {', '.join(names)}, and none is called {self.splits[0]}; "
+            "name the folder or the files of one"
+        )
+
+    def _walk(self, path: Path, root: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
+        if self._is_ours(path, root):
+            return
+        if path.is_file():
+            yield path
+        elif not path.is_dir() or not os.access(path, os.R_OK | os.X_OK):
+            raise InputError(
+                f"{path} cannot be read as a file or a folder; save the data to a file"
+            )
+        elif path.resolve() not in parents:  # a link may lead back up
+            for child in self._children(path):
+                yield from self._walk(child, root, (*parents, path.resolve()))
+
+    def _children(self, folder: Path) -> list[Path]:
+        """A folder that `save_to_disk` wrote lists its own splits or files."""
+        if (index := folder / "dataset_dict.json").is_file():
+            names = [str(name) for name in read_json(index).get("splits", ())]
+            chosen = self._split(names, folder)
+            self.ignored += [folder / name for name in names if name != chosen]
+            return [folder / chosen]
+        if (index := folder / "state.json").is_file() and any(folder.glob("*.arrow")):
+            return [folder / entry["filename"] for entry in read_json(index).get("_data_files", ())]
+        children = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
+        return sorted(path for path in children if path.name.lower() not in _CLUTTER)
+
+    def _is_ours(self, path: Path, root: Path) -> bool:
+        """Whether it is in the token cache or a run folder. Of `root`, only a run's entries are."""
+        real = path.parent.resolve() / path.name
+        for each in (real, *real.parents):
+            if each == root or not each.is_relative_to(root):
+                break
+            if each in (self.out, cache_folder().resolve()) or _is_run(each):
+                return True
+            if each.name in RUN_ENTRIES and (each.parent == self.out or _is_run(each.parent)):
+                return True
+        return False
+
+    def _only_data(self, files: list[Path], asked: str) -> list[Path]:
+        """Without notes, backups and scripts, unless a glob has `asked` for that extension."""
+        data = [f for f in files if not _NOT_DATA.fullmatch(f.name) or extension(f) == asked != ""]
+        others = [file for file in data if extension(file) not in _SCRIPTS]
+        is_code = len(data) > 2 * len(others) and not any(extension(f) in _ROWS for f in others)
+        kept = data if is_code else others
+        self.ignored += sorted(set(files) - set(kept))
+        return kept
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / "metrics.jsonl").is_file() and (folder / "run.json").is_file()

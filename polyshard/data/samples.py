@@ -13,12 +13,8 @@ from polyshard.core.backend import Array
 from polyshard.core.base import addressed
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import IGNORE, Sample, within_documents
-from polyshard.data.cache import Tokens, tokenise
-from polyshard.data.config import DataConfig
-from polyshard.data.documents import Encoder, is_plain_text
-from polyshard.data.files import find_files
-from polyshard.models import Spec
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.data.cache import Tokens
+from polyshard.data.spliced import Spliced
 
 DEFAULT_SEQ_LEN = 512
 
@@ -39,10 +35,11 @@ class Samples(Sequence[Sample]):
 
 
 class Dataset(ABC):
-    def __init__(self, tokens: Tokens, length: int, pack: bool) -> None:
-        self.tokens, self.length = tokens, length
-        self.settings: dict[str, Any] = {"seq_len": length, "pack": pack}  # that shape its samples
-        self.notes = [f"{tokens.empty:,} empty row(s) or file(s) left out"] if tokens.empty else []
+    def __init__(self, digest: str, token_count: int, settings: dict[str, Any]) -> None:
+        self.digest, self.token_count = digest, token_count
+        self.settings = settings  # those that shape its samples
+        self.notes: list[str] = []  # for the summary
+        self.has_chats = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -55,41 +52,44 @@ class Dataset(ABC):
         """The samples of `step`, from 1. Each epoch is a fresh shuffle; a batch may span two."""
 
         def read(numbers: Array) -> list[Sample]:
-            epochs, places = np.divmod((step - 1) * batch_size + numbers, size := len(self))
-            order = addressed.shuffled(addressed.mix(addressed.key(seed), epochs), places, size)
+            order = self.order(addressed.key(seed), (step - 1) * batch_size + numbers)
             return list(map(self.sample, order.tolist(), numbers.tolist()))
 
         return Samples(batch_size, read)
+
+    def order(self, stream: int, draws: Array) -> Array:
+        """The index of the sample that each of the run's `draws` gets."""
+        epochs, places = np.divmod(draws, size := len(self))
+        return addressed.shuffled(addressed.mix(stream, epochs), places, size)
 
     def in_order(self, start: int, most: int) -> Samples:
         size = min(most, len(self) - start)
         return Samples(size, lambda places: [self.sample(i, i) for i in (start + places).tolist()])
 
     def __str__(self) -> str:
-        tokens = self.tokens
-        count = len(tokens.ids) + len(tokens.source)
-        size = (
-            f"{len(self):,} samples of {count:,} tokens in all, from {len(tokens.files):,} file(s)"
-        )
-        return "; ".join([size, *self.notes])
+        size = f"{len(self):,} samples of {self.token_count:,} tokens in all"
+        return "\n  ".join([size, *self.notes])
 
 
 class Windows(Dataset):
     """Text, cut every `length` tokens. Each token but a document's first is a target once."""
 
-    def __init__(self, tokens: Tokens, length: int, pack: bool) -> None:
-        super().__init__(tokens, length, pack)
+    def __init__(
+        self, digest: str, ids: Array | Spliced, ends: Array, length: int, pack: bool
+    ) -> None:
+        super().__init__(digest, len(ids), {"seq_len": length, "pack": pack})
+        self.ids, self.ends, self.length = ids, ends, length
         # Windows never cross these. Packed, they run on from one document into the next.
-        self.edges = np.append(0, tokens.ends[-1:] if pack else tokens.ends)
+        self.edges = np.append(0, ends[-1:] if pack else ends)
         self.firsts = np.append(0, np.cumsum(-(-(np.diff(self.edges) - 1) // length)))
 
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
     def sample(self, index: int, number: int) -> Sample:
-        stretch, ends = np.searchsorted(self.firsts, index, "right") - 1, self.tokens.ends
+        stretch, ends = np.searchsorted(self.firsts, index, "right") - 1, self.ends
         start = self.edges[stretch] + (index - self.firsts[stretch]) * self.length
-        ids = self.tokens.ids[start : min(start + self.length + 1, self.edges[stretch + 1])]
+        ids = self.ids[start : min(start + self.length + 1, self.edges[stretch + 1])]
         first, last = np.searchsorted(ends, [start, start + len(ids) - 1], "right")
         begins = np.zeros(len(ids), np.int64)
         begins[ends[first:last] - start] = ends[first:last] - start
@@ -99,23 +99,28 @@ class Windows(Dataset):
 
 
 class Examples(Dataset):
-    """One a sample, or packed, as many in a row as fit in `length`."""
+    """One a sample, or packed, as many in a row as fit in `length`.
+
+    Only the rows that are `chosen` count.
+    """
 
     def __init__(
         self,
         tokens: Tokens,
+        chosen: Array,
         length: int,
         pack: bool,
         overlong: str,
         limit: str,
         end_tokens: list[int],
     ) -> None:
-        super().__init__(tokens, length, pack)
-        self.end_tokens = end_tokens
-        lengths = longest = np.diff(tokens.ends, prepend=0)
-        if len(tokens.source):
-            longest = np.maximum(lengths, np.diff(tokens.source_ends, prepend=0))
-        dropped = long = longest > length
+        lengths = np.diff(tokens.ends, prepend=0)
+        sources = np.diff(tokens.source_ends, prepend=0) if len(tokens.source) else 0
+        count = int((lengths + sources)[chosen].sum())
+        super().__init__(tokens.digest, count, {"seq_len": length, "pack": pack})
+        self.tokens, self.length, self.end_tokens = tokens, length, end_tokens
+        self.has_chats, longest = tokens.has_chats, np.maximum(lengths, sources)
+        dropped = long = chosen & (longest > length)
         if long.any():
             self.settings["overlong"] = overlong
         elif not pack:
@@ -127,13 +132,16 @@ class Examples(Dataset):
             )
         if overlong == "truncate":
             dropped = long & (tokens.first_targets >= length)  # nothing would be left to predict
-        for what, rows in (("truncated", long & ~dropped), ("dropped", dropped)):
+        why = " (no target would be left)" * (overlong == "truncate")
+        for what, rows, reason in (
+            (f"of over {length:,} tokens truncated", long & ~dropped, ""),
+            (f"of over {length:,} tokens dropped", dropped, why),
+            ("without a target", chosen & (tokens.first_targets < 0), ""),
+        ):
             if rows.any():
-                self.notes.append(
-                    f"{rows.sum():,} row(s) of over {length:,} tokens {what}, "
-                    f"the first at {tokens.place(rows.argmax())}"
-                )
-        self.kept = np.flatnonzero(~dropped)
+                first = tokens.place(rows.argmax())
+                self.notes.append(f"{rows.sum():,} row(s) {what}, the first at {first}{reason}")
+        self.kept = np.flatnonzero(chosen & ~dropped)
         if (tokens.first_targets[self.kept] < 0).all():
             self.kept = self.kept[:0]
         self.edges: Sequence[int] = range(len(self.kept) + 1)
@@ -154,7 +162,7 @@ class Examples(Dataset):
     def sample(self, index: int, number: int) -> Sample:
         tokens, rows = self.tokens, self.kept[self.edges[index] : self.edges[index + 1]]
 
-        def gather(values: Array, ends: Array) -> Array:
+        def gather(values: Array | Spliced, ends: Array) -> Array:
             parts = [values[ends[row - 1] if row else 0 : ends[row]][: self.length] for row in rows]
             return np.concatenate(parts, dtype=np.int64)
 
@@ -169,36 +177,3 @@ class Examples(Dataset):
         return Sample(
             number, ids, positions, targets, Sample(number, source, np.arange(len(source)), None)
         )
-
-
-def read_data(
-    paths: Sequence[str], config: DataConfig, spec: Spec, tokenizer: Tokenizer | None
-) -> Dataset:
-    if config.seq_len:
-        spec.check_length(config.seq_len, "data.seq_len")
-    files = find_files(paths)
-    tokens = tokenise(files, Encoder(spec, tokenizer, config.columns, len(files) == 1))
-    packed_length = config.seq_len or min(DEFAULT_SEQ_LEN, spec.positions)
-    dataset: Dataset
-    if not len(tokens.targets):
-        dataset = Windows(tokens, packed_length, config.pack is not False)
-    elif config.pack and len(tokens.source):
-        raise InputError("data.pack is for decoders; pairs are never padded, so leave it out")
-    else:
-        length = packed_length if config.pack else config.seq_len or spec.positions
-        limit = f"the model's {length} positions; shorten the row"
-        if length < spec.longest:
-            limit = f"data.seq_len ({length}); raise that up to {spec.longest}"
-        overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
-        dataset = Examples(tokens, length, bool(config.pack), overlong, limit, spec.end_tokens)
-    if 0 < len(texts := [path for path in files if is_plain_text(path)]) < len(files):
-        dataset.notes.append(
-            f"{len(texts):,} of the files read as plain text, the first {texts[0]}"
-        )
-    if len(dataset) == 0 or len(tokens.ids) == len(tokens.ends) > len(tokens.source):
-        notes = "".join(f" ({note})" for note in dataset.notes)
-        raise InputError(
-            f"{', '.join(paths)} has nothing to predict{notes}; give text of 2 tokens or more, or "
-            "rows with a label after the first token"
-        )
-    return dataset

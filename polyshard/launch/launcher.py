@@ -11,14 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from polyshard.console import WARNED
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.job import PORTS, Job, environment
+from polyshard.core.job import PORTS, Job, cores, environment
 from polyshard.core.parallel.layout import Layout
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest
@@ -31,22 +31,41 @@ _GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
 
 
 def launch(
-    program: Sequence[str], ranks: int, saves: bool = False, python: str = sys.executable
+    program: Sequence[str],
+    ranks: int,
+    saves: bool = False,
+    python: str = sys.executable,
+    *,
+    reads_input: bool = False,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> None:
     """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank.
 
-    If it `saves` when told to stop, it is given the time to.
+    If it `saves` when told to stop, it is given the time to. If it `reads_input`, rank 0 gets this
+    process's. `meanwhile` is called many times a second, and once more at the end.
     """
+    if ranks > max(16, 4 * cores()):  # a few may share a core, if slowly
+        refuse_excess(f"{ranks} ranks need a core each, and this host has {cores()}")
     port, processes = _free_ports(), []
     with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, StopRequest() as stop:
         reports = [Path(folder) / f"{rank}.json" for rank in range(ranks)]
         try:
             for rank, report in enumerate(reports):
                 job = Job(rank, ranks, rank, ranks, port=port)
-                processes.append(_start(python, program, job, report))
-            _watch(processes, reports, stop, saves)
+                processes.append(_start(python, program, job, report, reads_input and rank == 0))
+            _watch(processes, reports, stop, saves, meanwhile)
         finally:
             _end(processes, 0 if saves else _GRACE_SECONDS)
+    meanwhile()
+
+
+def refuse_excess(need: str) -> None:
+    """Refuse a job that is too large for this host, unless the user insists."""
+    if os.environ.get("POLYSHARD_OVERCOMMIT") != "1":
+        raise InputError(
+            f"{need}; make the job smaller, see what fits with `polyshard plan`, or set "
+            "POLYSHARD_OVERCOMMIT=1 to try all the same"
+        )
 
 
 def is_rank(layout: Layout) -> bool:
@@ -57,21 +76,18 @@ def is_rank(layout: Layout) -> bool:
     return job.size == layout.size
 
 
-def launch_module(
-    module: str,
-    settings: Settings,
-    layout: Layout,
-    saves: bool = False,
-    python: str = sys.executable,
-) -> None:
-    """Run `module` on every rank, with one argument: a JSON file of `settings`."""
+def launch_module(module: str, settings: Settings, layout: Layout, **options: Any) -> None:
+    """Run `module` on every rank, with one argument: a JSON file of `settings`.
+
+    The `options` are those of `launch`.
+    """
     with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
-        file.write(settings.model_dump_json().encode())
+        file.write(settings.model_dump_json(exclude_unset=True).encode())
         with environment(**{WARNED: "1"}):
-            launch(["-m", module, file.name], layout.size, saves, python)
+            launch(["-m", module, file.name], layout.size, **options)
 
 
-def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Process:
+def _start(python: str, program: Sequence[str], job: Job, report: Path, reads: bool) -> Process:
     defaults = {
         "OMP_NUM_THREADS": str(job.threads),
         "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
@@ -81,13 +97,17 @@ def _start(python: str, program: Sequence[str], job: Job, report: Path) -> Proce
     return subprocess.Popen(
         command,
         env=defaults | dict(os.environ) | job.variables(),
-        stdin=subprocess.DEVNULL,
+        stdin=None if reads else subprocess.DEVNULL,
         start_new_session=True,
     )
 
 
 def _watch(
-    processes: Sequence[Process], reports: Sequence[Path], stop: StopRequest, saves: bool
+    processes: Sequence[Process],
+    reports: Sequence[Path],
+    stop: StopRequest,
+    saves: bool,
+    meanwhile: Callable[[], None],
 ) -> None:
     """Return when all ranks have succeeded, or raise the error that came first.
 
@@ -103,6 +123,7 @@ def _watch(
             _signal(processes, signal.SIGTERM)
         reported = any(report.exists() for report in reports)
         time.sleep(_POLL_SECONDS * (4 if reported else 1))
+        meanwhile()
         # A peer's death makes OneFlow abort, so an abort is the last suspect.
         dead = [
             (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()

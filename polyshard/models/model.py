@@ -35,6 +35,7 @@ class Model(Stage):
         super().__init__(mesh, placement)
         self.spec = spec
         self.seed = seed
+        self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
         self.calls = 0  # in training mode; the step in a dropout mask's address
 
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:

@@ -3,22 +3,34 @@
 from __future__ import annotations
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from pydantic import model_validator
 
-from polyshard.console import plain, show_logs
+from polyshard.console import log, plain, show_logs, stderr
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.data.text import NOT_TEXT
+from polyshard.core.job import Job
+from polyshard.data.formats.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
+from polyshard.models import Spec
+from polyshard.models.model import Model
 from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
-from polyshard.weights.stored import load, load_tokenizer, tokenizer_for
+from polyshard.weights import auto_tokenizer
+from polyshard.weights.stored import load, load_tokenizer, tokenizer_for, with_end_tokens
 from polyshard.weights.tokenizer import Tokenizer
+
+_LONGEST_ANSWER = 512  # tokens, by default, in a conversation
+_THINKING_SECONDS = 10**6  # that the other ranks wait for the user's next message
+# The end of a text that later tokens may change: part of a character, or a space that some
+# tokenizers remove before punctuation and contractions.
+_UNSETTLED = re.compile(r"( (n'?|'[rv]?)?|\N{REPLACEMENT CHARACTER})*\Z")
 
 
 class Request(ModelRequest):
@@ -26,6 +38,21 @@ class Request(ModelRequest):
     generation: Generation
     tokenizer: str | None
     chat: bool
+    system: str | None = None
+
+    @model_validator(mode="after")
+    def _has_work(self) -> Request:
+        if not self.chat and self.system is not None:
+            raise InputError("--system has no effect; add --chat")
+        if not self.chat and not self.prompts:
+            raise InputError("there is nothing to continue; give --prompt, or --chat to converse")
+        return self
+
+    @property
+    def opening(self) -> list[dict[str, str]]:
+        if self.system is None:
+            return []
+        return [{"role": "system", "content": _typed(self.system, "--system")}]
 
 
 @dataclass(frozen=True)
@@ -33,6 +60,7 @@ class Prompting:
     """A request, checked against its model and layout. Needs no framework and no ranks."""
 
     request: Request
+    spec: Spec  # which ends a text at the tokenizer's end tokens too
     tokenizer: Tokenizer
     prompts: list[Array]
 
@@ -40,34 +68,88 @@ class Prompting:
     def prepare(cls, request: Request) -> Prompting:
         store, prompts = check_model(request), []
         tokenizer = tokenizer_for(store.source, request.tokenizer) or load_tokenizer(store.source)
-        for number, text in enumerate(request.prompts, 1):
+        turn_end = tokenizer.turn_end if request.chat else None
+        spec = with_end_tokens(store.spec(), tokenizer.end_token, turn_end)
+        for number, text in enumerate(request.prompts or ["Hello"], 1):  # a trial of the template
             if not text:  # a start token or a template would hide it
                 raise InputError(f"prompt {number} is empty; give it some text")
-            if NOT_TEXT.search(text):
-                raise InputError(f"prompt {number} has bytes that are not UTF-8; retype it")
-            turn = [{"role": "user", "content": text}]
-            ids = tokenizer.encode_chat(turn) if request.chat else tokenizer.encode(text)
-            prompts.append(np.array(ids, np.int64))
-        request.generation.budgets(store.spec(), prompts)
-        return cls(request, tokenizer, prompts)
+            turn = {"role": "user", "content": _typed(text, f"prompt {number}")}
+            if request.chat:
+                prompts.append(np.array(tokenizer.encode_chat([*request.opening, turn]), np.int64))
+            else:
+                prompts.append(tokenizer.closed(tokenizer.opened(_ids(tokenizer, text))))
+        request.generation.budgets(spec, prompts)
+        return cls(request, spec, tokenizer, prompts)
 
     def run(self) -> None:
         request = self.request
-        mesh = request.join(request.layout)
+        job = None if request.prompts else replace(Job.current(), timeout=_THINKING_SECONDS)
+        mesh = request.join(request.layout, job)
         if mesh.rank == 0:
             show_logs()
         model = load(request.model, mesh, precision=request.precision, revision=request.revision)
-        tokens = stream(model, self.prompts, request.generation)
-        if mesh.rank == 0:
-            continues = not request.chat and not model.spec.has_encoder
-            contexts: list[list[int]] = [
-                prompt[-4:].tolist() if continues else [] for prompt in self.prompts
-            ]
-            ends = model.spec.end_tokens
-            print_continuations(tokens, self.tokenizer, contexts, ends, as_json=request.as_json)
+        ends = {"end_tokens": request.generation.ends(self.spec) or None}
+        if request.prompts:
+            self._answer(model, self.prompts, request.generation.model_copy(update=ends))
         else:
-            for _ in tokens:
-                pass
+            self._converse(model, request.generation.model_copy(update=ends))
+
+    def _answer(self, model: Model, prompts: Sequence[Array], settings: Generation) -> list[str]:
+        """The new texts, on rank 0."""
+        tokens = stream(model, prompts, settings)
+        if model.mesh.rank > 0:
+            return ["" for _ in tokens]
+        continues = not self.request.chat and not self.spec.has_encoder
+        context = _ids(self.tokenizer, "a").tolist() if continues else []
+        contexts, ends = [context] * len(prompts), self.spec.end_tokens
+        return print_continuations(
+            tokens, self.tokenizer, contexts, ends, as_json=self.request.as_json
+        )
+
+    def _converse(self, model: Model, settings: Generation) -> None:
+        world, messages, ids = model.mesh.world, self.request.opening, list[int]()
+
+        def listen() -> None:
+            ids.clear()
+            if world.rank == 0 and (text := _next_message()):
+                messages.append({"role": "user", "content": text})
+                ids.extend(self.tokenizer.encode_chat(messages))
+                self.spec.check_length(len(ids), "the length of the conversation")
+
+        if world.rank == 0 and sys.stdin and sys.stdin.isatty():
+            log("Type a message and press Enter. Ctrl-D ends the conversation.")
+        while True:
+            world.together(listen)
+            if not (prompt := world.exchange(ids)[0]):
+                return
+            room = self.spec.longest - len(prompt) + 1
+            most = {"max_new_tokens": min(settings.max_new_tokens or _LONGEST_ANSWER, room)}
+            texts = self._answer(model, [np.array(prompt)], settings.model_copy(update=most))
+            messages.append({"role": "assistant", "content": texts[0]})
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> Array:
+    return tokenizer.encode_batch([text], [()])[0][0].astype(np.int64)
+
+
+def _typed(text: str, what: str) -> str:
+    if NOT_TEXT.search(text):
+        raise InputError(f"{what} has bytes that are not UTF-8; retype it")
+    return text
+
+
+def _next_message() -> str | None:
+    """The next line of input that is not blank."""
+    while sys.stdin:
+        if sys.stdin.isatty():
+            stderr.print("> ", end="")
+        try:
+            line = sys.stdin.readline()
+        except UnicodeError:
+            line = "\udcff"
+        if not line or line.strip():
+            return _typed(line.rstrip("\r\n"), "the message")
+    return None
 
 
 def print_continuations(
@@ -77,7 +159,7 @@ def print_continuations(
     ends: Sequence[int] = (),
     *,
     as_json: bool,
-) -> None:
+) -> list[str]:
     """In the prompts' order: the first unfinished one as it grows, later ones in their turn.
 
     Each is decoded after its context, since some tokenizers drop the first space of a text.
@@ -87,8 +169,10 @@ def print_continuations(
     def text(i: int) -> str:
         new = [token for token in ids[i] if token not in ends]
         before, whole = tokenizer.decode(contexts[i]), tokenizer.decode(contexts[i] + new)
-        found = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new)
-        return plain(found) if sys.stdout.isatty() and not as_json else found
+        return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new)
+
+    def show(text: str, end: str) -> None:
+        print(plain(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
     finished, turn, shown = set(), 0, 0
     for index, token, is_last in tokens:
@@ -97,13 +181,15 @@ def print_continuations(
             finished.add(index)
         while turn in finished:
             row = {"ids": ids[turn], "text": text(turn)}
-            print(json.dumps(row) if as_json else text(turn)[shown:], flush=True)
+            show(json.dumps(row) if as_json else text(turn)[shown:], "\n")
             turn, shown = turn + 1, 0
         if index == turn and not as_json:
-            whole = text(turn).rstrip("\N{REPLACEMENT CHARACTER}")  # the rest of it is to come
-            print(whole[shown:], end="", flush=True)
-            shown = max(shown, len(whole))
+            settled = _UNSETTLED.sub("", text(turn))
+            show(settled[shown:], "")
+            shown = max(shown, len(settled))
+    return [text(i) for i in range(len(ids))]
 
 
 if __name__ == "__main__":  # a rank that `polyshard generate` started
+    auto_tokenizer.imports_torch = False
     Prompting.prepare(Request.model_validate_json(Path(sys.argv[1]).read_bytes())).run()

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import os
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
+import numpy as np
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -27,7 +30,7 @@ from polyshard.core.optim.adamw import AdamW
 from polyshard.core.parallel.layout import BATCH_AXES, Layout
 from polyshard.core.parallel.mesh import Mesh, join
 from polyshard.data.config import DataConfig
-from polyshard.data.text import open_file
+from polyshard.data.formats.text import open_file
 from polyshard.settings import Probability, Settings
 
 if sys.version_info >= (3, 11):
@@ -38,7 +41,10 @@ else:
 
 _LONGEST = 1 << 20  # characters
 # Names, even where they read as a number: out=2024, or a commit such as 12e4567.
-_NAMES = ("out", "data.path", "data.validation", "data.tokenizer", "model.from", "model.revision")
+_NAMES = ["out", "model.from", "model.revision"]
+_NAMES += ["data.path", "data.validation", "data.tokenizer", "data.chat_template"]
+_ALTERNATIVES = ("steps", "epochs"), ("warmup_steps", "warmup_ratio")
+_LEAST_EPS = 1.2e-38  # the smallest normal fp32 number
 
 Precision: TypeAlias = Literal["fp32", "bf16", "fp16"]
 
@@ -100,11 +106,14 @@ class ParallelConfig(Degrees):
 
 class TrainConfig(Settings):
     steps: PositiveInt = 100
+    epochs: PositiveFloat | None = None
     batch_size: PositiveInt = 32
     micro_batch_size: PositiveInt = 4
     lr: NonNegativeFloat = 3e-4
     lr_schedule: Literal["constant", "cosine", "linear", "wsd"] = "cosine"
+    min_lr: NonNegativeFloat = 0.0
     warmup_steps: NonNegativeInt = 0
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
     betas: list[Probability] = Field([0.9, 0.95], min_length=2, max_length=2)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.1
@@ -120,6 +129,8 @@ class TrainConfig(Settings):
     stop_after: PositiveInt | None = None
     eval_every: PositiveInt | None = None
     tensorboard: bool = False
+    report_to: list[Literal["wandb", "mlflow"]] = Field([])
+    profile: list[PositiveInt] = Field([], max_length=2)
 
     @field_validator("recompute", mode="before")
     @classmethod
@@ -128,16 +139,46 @@ class TrainConfig(Settings):
             raise InputError(f"is {value!r}; give true, or a number of layers a stage, such as 2")
         return value
 
-    @field_validator("freeze", mode="before")
+    @field_validator("freeze", "report_to", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
         return [value] if isinstance(value, str) else value
 
+    @model_validator(mode="after")
+    def _keys_agree(self) -> TrainConfig:
+        for usual, other in _ALTERNATIVES:
+            if usual in self.model_fields_set and getattr(self, other) is not None:
+                raise InputError(f"{usual} and {other} are both set; keep one")
+        if self.min_lr > self.lr:
+            raise InputError(f"min_lr is {self.min_lr:g}, above lr; use {self.lr:g} or less")
+        if self.min_lr and self.lr_schedule == "constant":
+            raise InputError('min_lr has no effect on lr_schedule "constant"; leave it out')
+        if self.eps < _LEAST_EPS:
+            raise InputError(f"eps is {self.eps:g}, which is 0 in fp32; use one such as 1e-8")
+        if self.profile != sorted(self.profile):
+            raise InputError(f"profile is {self.profile}; give the first step, then the last")
+        return self
+
+    def for_samples(self, count: int) -> TrainConfig:
+        """With `steps` and `warmup_steps` worked out, for a data set of `count` samples."""
+        steps = _ceil(self.epochs * count / self.batch_size) if self.epochs else self.steps
+        warmup = _ceil(self.warmup_ratio * steps) if self.warmup_ratio else self.warmup_steps
+        if self.profile and self.profile[0] > steps:
+            raise InputError(
+                f"train.profile is {self.profile}, after the last step; use {steps} or less"
+            )
+        return self.model_copy(update={"steps": steps, "warmup_steps": warmup})
+
     def learning_rate(self, step: int) -> float:
-        return rates.learning_rate(self.lr_schedule, self.lr, step, self.warmup_steps, self.steps)
+        span = self.warmup_steps, self.steps
+        return rates.learning_rate(self.lr_schedule, self.lr, step, *span, self.min_lr)
 
     def make_optimizer(self) -> AdamW:
         return AdamW((self.betas[0], self.betas[1]), self.eps, self.weight_decay)
+
+
+def _ceil(steps: float) -> int:
+    return max(1, math.ceil(round(steps, 9)))  # 0.07 * 100 is a little over 7
 
 
 class RunConfig(Engine):
@@ -158,8 +199,10 @@ class RunConfig(Engine):
 
     @model_validator(mode="after")
     def _sections_fit(self) -> RunConfig:
-        if self.train.eval_every and not self.data.validation:
-            raise InputError("train.eval_every has no effect; name a file as data.validation")
+        if self.train.eval_every and not (self.data.validation or self.data.validation_split):
+            raise InputError(
+                "train.eval_every has no effect; set data.validation or data.validation_split"
+            )
         replicas = math.prod(self.parallel.layout.degrees[axis] for axis in BATCH_AXES)
         if self.train.batch_size < replicas:
             raise InputError(
@@ -169,19 +212,17 @@ class RunConfig(Engine):
         return self
 
 
-def read_config(path: Path, overrides: Sequence[str] = (), needs_data: bool = True) -> RunConfig:
-    """`overrides` are `section.key=value`, where the value is TOML or else a bare string."""
-    with open_file(path) as file:
-        text = next(file.chunks(_LONGEST + 1), "")
-    if len(text) > _LONGEST:
-        raise InputError(f"{path} is longer than {_LONGEST:,} characters; give the run's config")
-    try:
-        values = tomllib.loads(text)
-    except RecursionError:
-        raise InputError(f"{path} nests too deeply; a config needs three levels") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-    values.setdefault("out", f"runs/{path.stem}")
+def read_config(
+    source: Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), needs_data: bool = True
+) -> RunConfig:
+    """`source` is a TOML file, or its content.
+
+    `overrides` are `section.key=value`, where the value is TOML or else a bare string.
+    """
+    if isinstance(source, Path):
+        values: dict[str, Any] = {"out": f"runs/{source.stem}"} | _read_toml(source)
+    else:
+        values = _as_toml(source or {})
     for override in overrides:
         name, equals, text = override.partition("=")
         *sections, key = name.strip().split(".")
@@ -195,7 +236,44 @@ def read_config(path: Path, overrides: Sequence[str] = (), needs_data: bool = Tr
         table[key] = _value(name.strip(), text)
     if not needs_data and isinstance(data := values.setdefault("data", {}), dict):
         data.setdefault("path", "unused")
-    return RunConfig.parse(values)
+    if not isinstance(source, Path) and not {"model", "data"} <= values.keys():
+        raise InputError(
+            "a run needs a model and data; name a config file, or set them, as with "
+            "model.from=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl"
+        )
+    config = RunConfig.parse({"out": "runs"} | values)
+    return config if "out" in values else config.model_copy(update={"out": _default_out(config)})
+
+
+def _default_out(config: RunConfig) -> str:
+    """Named after the model and the data, so that the same command resumes."""
+    model, data = config.model.get("from") or config.model.get("type"), Path(config.data.path[0])
+    name = f"{Path(str(model)).name}-{data.name.partition('.')[0].strip('*') or data.parent.name}"
+    return "runs/" + re.sub(r"[^\w.-]+", "-", name).strip("-")
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    with open_file(path) as file:
+        text = next(file.chunks(_LONGEST + 1), "")
+    if len(text) > _LONGEST:
+        raise InputError(f"{path} is longer than {_LONGEST:,} characters; give the run's config")
+    try:
+        return dict(tomllib.loads(text))
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply; a config needs three levels") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from None
+
+
+def _as_toml(value: Any) -> Any:
+    """A copy of what a program has given, in the types that a file would have given."""
+    if isinstance(value, Mapping):
+        return {key: _as_toml(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_toml(item) for item in value]
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def refuse_layout(overrides: Sequence[str], instead: str) -> None:

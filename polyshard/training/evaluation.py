@@ -11,14 +11,16 @@ from pydantic import PositiveInt
 
 from polyshard.console import Progress, log, show_logs
 from polyshard.data.config import DataConfig
-from polyshard.data.samples import Dataset, read_data
+from polyshard.data.reading import DataReader
+from polyshard.data.samples import Dataset
 from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
 from polyshard.training.trainer import evaluate
+from polyshard.weights import auto_tokenizer
 from polyshard.weights.checkpoint import Checkpoint
-from polyshard.weights.stored import load, tokenizer_for
+from polyshard.weights.stored import load, tokenizer_for, with_chat_template, with_end_tokens
 
-_INHERITED = ("seq_len", "pack", "overlong")
+_INHERITED = ("seq_len", "pack", "overlong", "split_special_tokens")
 
 
 class Request(ModelRequest):
@@ -38,10 +40,15 @@ class Evaluation:
         store, data = check_model(request), request.data
         if isinstance(store, Checkpoint) and store.training:  # read as the run read its own data
             trained = store.training["config"]["data"]
-            unset = {key: trained[key] for key in _INHERITED if getattr(data, key) is None}
+            unset = {
+                key: trained[key] for key in trained.keys() & _INHERITED if not getattr(data, key)
+            }
             data = data.model_copy(update=unset)
-        tokenizer = tokenizer_for(store.source, data.tokenizer)
-        return cls(request, read_data(data.path, data, store.spec(), tokenizer))
+        spec, tokenizer = store.spec(), tokenizer_for(store.source, data.tokenizer)
+        if tokenizer and (data.tokenizer or not isinstance(store, Checkpoint)):
+            spec = with_end_tokens(spec, tokenizer.end_token)  # as a run from this model would
+        reader = DataReader(data, spec, with_chat_template(tokenizer, data.chat_template))
+        return cls(request, reader.read(data.path))
 
     def run(self) -> None:
         request, dataset = self.request, self.dataset
@@ -66,4 +73,5 @@ class Evaluation:
 
 
 if __name__ == "__main__":  # a rank that `polyshard eval` started
+    auto_tokenizer.imports_torch = False
     Evaluation.prepare(Request.model_validate_json(Path(sys.argv[1]).read_bytes())).run()

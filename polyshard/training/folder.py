@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import fcntl
 import json
+import os
+import re
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from polyshard.console import log
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group
 from polyshard.training.config import flatten
+from polyshard.training.identity import compare
 from polyshard.training.run import Run
 from polyshard.weights import durable
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact
@@ -25,19 +32,39 @@ class RunFolder(ExitStack):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self.run, self.path = run, expand(run.config.out)
-        self.metrics = self.path / "metrics.jsonl"
+        self.metrics, self.lock = self.path / "metrics.jsonl", self.path / "lock"
+        self.held: os.stat_result | None = None  # of the lock, once this process has it
+        self.key = uuid.uuid4().hex[:16]  # by which trackers know the run
+
+    @cached_property
+    def resolved(self) -> dict[str, Any]:
+        """The config with every default filled in."""
+        run, resolved = self.run, self.run.config.model_dump()
+        resolved["model"] |= {"type": run.spec.model_type, **run.spec.model_dump()}
+        resolved["model"] |= {"commit": run.commit} if run.commit else {}
+        return resolved
 
     def check(self) -> None:
         """What can be known before ranks start. Changes nothing."""
         durable.check_writable(self.path)
-        if (self.path / "lock").exists():
-            with self._lock():
+        durable.check_writable(self.path / "checkpoints")
+        paths, described = self._checkpoints(), self._described()
+        replaced = ["run.json", "lock"] if not described else []
+        if not described and not paths:
+            replaced += ["metrics.jsonl", "loss.png", "trace.json", "checkpoints"]
+        for path in (self.path / name for name in replaced):
+            if path.exists() and (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+                raise InputError(
+                    f"{self.path} holds something other than a run, and a run would write to "
+                    f"{path}; move that away, or start the run with out={self.path}-2"
+                )
+        if self.lock.exists():
+            with self._locked():
                 pass
-        if paths := self._checkpoints():
-            self._compare(newest_intact(paths))
+        if paths:
+            compare(self.run, newest_intact(paths).training)
         elif self.metrics.exists() and self.metrics.stat().st_size:
-            described = self.path / "run.json"
-            self._compare_to(read_json(described).get("identity") if described.exists() else None)
+            compare(self.run, described)
 
     def open(self, world: Group) -> Checkpoint | None:
         """Take the folder, and find the checkpoint to go on from. Every rank calls this."""
@@ -46,7 +73,8 @@ class RunFolder(ExitStack):
             if world.rank == 0:
                 with self.writing():
                     self.path.mkdir(parents=True, exist_ok=True)
-                    self.enter_context(self._lock())
+                    self.enter_context(self._locked())
+                    self.held = self.lock.stat()
 
         world.together(take)
         paths = self._checkpoints()
@@ -54,15 +82,16 @@ class RunFolder(ExitStack):
             raise InputError(f"{self.path} is not the same folder on all hosts; use a shared one")
         resumed = newest_intact(paths, world, with_optimizer=True) if paths else None
         if resumed:
-            self._compare(resumed)
+            compare(self.run, resumed.training)
         return resumed
 
     def rewind(self, resumed: Checkpoint | None) -> None:
         """On rank 0: set aside whatever is newer than `resumed`, and record the config."""
         step = resumed.training["step"] if resumed and resumed.training else 0
         with self.writing():
-            for path in self.path.glob("checkpoints/*.partial"):
-                shutil.rmtree(path)
+            for path in self.path.glob("checkpoints/step-*.partial"):
+                if re.fullmatch(r"step-\d+\.partial", path.name):
+                    shutil.rmtree(path)
             for path in self._checkpoints() if resumed else ():
                 if resumed and path == resumed.source:
                     break
@@ -71,15 +100,15 @@ class RunFolder(ExitStack):
             lines = self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []
             durable.write(self.metrics, b"".join(line for line in lines if _step_of(line) <= step))
 
-            resolved = self.run.config.model_dump()
-            resolved["model"] |= {"type": self.run.spec.model_type, **self.run.spec.model_dump()}
-            resolved["model"] |= {"commit": self.run.commit} if self.run.commit else {}
-            text = json.dumps(resolved | {"identity": self.run.identity}, indent=2) + "\n"
-            durable.write(self.path / "run.json", text.encode())
+            self.key = self._described().get("id", self.key) if resumed else self.key
+            described = self.resolved | {"identity": self.run.identity, "id": self.key}
+            durable.write(self.path / "run.json", json.dumps(described, indent=2).encode() + b"\n")
         if resumed and resumed.training:
             log(f"resuming after step {step}, from {resumed.source}")
+            for change in compare(self.run, resumed.training):
+                log(f"{change}, which data.allow_change permits")
             before, now = (
-                flatten(c["train"], "train.") for c in (resumed.training["config"], resolved)
+                flatten(c["train"], "train.") for c in (resumed.training["config"], self.resolved)
             )
             for key in (key for key in now if before.get(key, now[key]) != now[key]):
                 log(f"{key} was {before[key]}, and is now {now[key]}")
@@ -91,57 +120,53 @@ class RunFolder(ExitStack):
             for path in self._checkpoints()[self.run.config.train.keep :]:
                 shutil.rmtree(path.rename(f"{path}.partial"))  # half gone, it would seem damaged
 
+    def check_held(self) -> None:
+        """A folder that was deleted may since have become another run's."""
+        with suppress(OSError):
+            if self.held is None or os.path.samestat(self.held, self.lock.stat()):
+                return
+        raise RunError(
+            f"{self.path} or its lock was deleted, moved or replaced during the run, which stops "
+            "and writes nothing more there; start it again with an out of its own"
+        )
+
     @contextmanager
     def writing(self) -> Iterator[None]:
+        self.check_held()
         try:
             yield
         except OSError as error:
             raise RunError(
-                f"{self.path} could not be written to ({error.strerror}); its checkpoints are "
-                "unharmed, so make room and run again"
+                f"{self.path} could not be written to {durable.remedy(error)} and run again; its "
+                "checkpoints are unharmed"
             ) from None
+
+    def last_metrics(self) -> dict[str, Any]:
+        lines = self.metrics.read_bytes().splitlines()
+        return dict(json.loads(lines[-1])) if lines else {}
+
+    def _described(self) -> dict[str, Any]:
+        """The content of run.json, if a run wrote that."""
+        with suppress(InputError):
+            if isinstance((described := read_json(self.path / "run.json")).get("identity"), dict):
+                return described
+        return {}
 
     def _checkpoints(self) -> list[Path]:
         if checkpoints_in(self.path) == [self.path]:
             raise InputError(f"out is a checkpoint, {self.path}; give that as model.from instead")
         return checkpoints_in(self.path / "checkpoints")  # copies elsewhere are the user's
 
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        """The system releases it however this process ends."""
-        with (self.path / "lock").open("a") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(
-                    f"another run is using {self.path}; wait for it, or use out={self.path}-2"
-                ) from None
-            yield
-
-    def _compare(self, checkpoint: Checkpoint) -> None:
-        self._compare_to(checkpoint.training["identity"] if checkpoint.training else None)
-
-    def _compare_to(self, before: dict[str, object] | None) -> None:
-        elsewhere, now = f"start a new run with out={self.path}-2", self.run.identity
-        if before is None:
-            raise InputError(f"{self.path} holds something other than a run; {elsewhere}")
-        # A later release may give specs more fields, whose defaults change nothing.
-        fields = {key.split(".")[1] for key in before if key.startswith("model.")}
-        keys = [
-            k
-            for k in {**now, **before}
-            if not k.startswith("model.") or k.split(".")[1] in fields or "(" in k
-        ]
-        changes = [
-            f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
-            for key in keys
-            if before.get(key) != now.get(key)
-        ]
-        if changes:
+    def _locked(self) -> AbstractContextManager[object]:
+        """The system releases the lock however this process ends."""
+        try:
+            return FileLock(self.lock).acquire(timeout=0)
+        except Timeout:
             raise InputError(
-                f"{self.path} holds a different run: {', '.join(changes[:6])}; "
-                f"undo that to resume, or {elsewhere}"
-            )
+                f"another run is using {self.path}; wait for it, or use out={self.path}-2"
+            ) from None
+        except OSError as error:
+            raise InputError(f"{self.lock} cannot be locked {durable.remedy(error)}") from None
 
 
 def _step_of(line: bytes) -> float:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from signal import NSIG
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,32 +16,36 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest, Watchdog
 from polyshard.training import summary
-from polyshard.training.config import RunConfig, flatten
+from polyshard.training.config import flatten
 from polyshard.training.folder import RunFolder
 from polyshard.training.metrics import Recorder
+from polyshard.training.profile import Profile
 from polyshard.training.run import Run
 from polyshard.training.trainer import Diverged, evaluate
+from polyshard.weights import durable
 from polyshard.weights.checkpoint import step_path
 from polyshard.weights.saving import Saving
 
-_BY_HOST = ("out", "model.from", "data.path", "data.validation", "data.tokenizer")  # may differ
+OnStep: TypeAlias = Callable[[dict[str, Any]], object]
+
+_BY_HOST = ["out", "model.from"]  # paths, which may differ between hosts
+_BY_HOST += ["data.path", "data.validation", "data.tokenizer", "data.chat_template"]
 _DISK_SECONDS = 120  # the least time to load or save, however short a step's time-out is
 
 
-def train(run: Run) -> None:
+def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
+    """Rank 0 gives `on_step` each step's metrics, and every rank returns the last of them."""
     config = run.config
     job = replace(Job.current(), timeout=config.parallel.timeout)
     settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in _BY_HOST}
-    settings |= run.identity | {"data.validation": run.validation and run.validation.tokens.digest}
+    settings |= run.identity | {"data.validation": run.validation and run.validation.digest}
     with Watchdog(job) as watchdog, RunFolder(run) as folder:
         mesh = config.join(config.parallel.layout, job, settings)
         if mesh.rank == 0:
             show_logs()
         watchdog.beat("loading the model", at_least=_DISK_SECONDS)
         with Loop(run, mesh, folder, watchdog) as loop:
-            signal = loop.run_to_end()
-    if signal:
-        raise Stopped(signal)
+            return loop.run_to_end(on_step)
 
 
 class Loop(ExitStack):
@@ -60,18 +63,23 @@ class Loop(ExitStack):
             stderr.print(plain(summary.headline(run, mesh)), soft_wrap=True)
             stderr.print(summary.rank_table(run))
             folder.rewind(resumed)
+            if self.config.profile and self.config.profile[-1] <= self.done < self.last:
+                log("the steps of train.profile are past, so none will be traced")
             if self.done < self.last:
                 self.recorder = self.enter_context(Recorder(folder, self.done, self.last))
 
-    def run_to_end(self) -> int:
-        """Returns the signal that stopped it early, if one did."""
+    def run_to_end(self, on_step: OnStep | None) -> dict[str, Any]:
         line, signal, every = {}, 0, self.config.save_every
         stop = self.enter_context(StopRequest())
         while self.done < self.last and not signal:
-            line = self._step(self.done + 1)
+            self._profile(self.done + 1)
+            with self.trainer.span(f"step {self.done + 1}"):
+                line = self._step(self.done + 1)
             self.done += 1
             if self.recorder:
                 self.recorder.record(line)
+                if on_step:
+                    on_step(dict(line))
             signal, is_writing = self.sync_stop_flags(stop.signal)
             if signal and self.recorder:
                 log(f"saving step {self.done} and stopping; Ctrl-C again stops without saving")
@@ -80,10 +88,29 @@ class Loop(ExitStack):
             elif not is_writing:
                 self._finish_saving()
         self._finish_saving()
+        self._profile(None)
         if self.mesh.rank == 0:
             self._conclude(line)
-        self.mesh.world.exchange(None)  # nobody leaves, and ends the job, before that is said
-        return signal if self.done < self.last else 0
+            line = line or self.folder.last_metrics()
+        # Nobody leaves, and ends the job, before that is said.
+        line = self.mesh.world.exchange(None if self.mesh.rank else line)[0]
+        if signal and self.done < self.last:
+            raise Stopped(signal)
+        return dict(line)
+
+    def _profile(self, upcoming: int | None) -> None:
+        """Begin or end the trace, if the `upcoming` step is the first in it or after it."""
+        steps, trainer = self.config.profile, self.trainer
+        is_traced = steps and upcoming and steps[0] <= upcoming <= steps[-1]
+        if is_traced and not trainer.profile:
+            trainer.profile = self.enter_context(Profile(self.mesh))
+        elif trainer.profile and not is_traced:
+            self.watchdog.beat("writing the trace", at_least=_DISK_SECONDS)
+            trace, trainer.profile = trainer.profile.finish(), None
+            if self.mesh.rank == 0:
+                with self.folder.writing():
+                    durable.write(path := self.folder.path / "trace.json", trace)
+                log(f"wrote {path}, which Perfetto opens")
 
     def _step(self, number: int) -> dict[str, Any]:
         run, config, trainer = self.run, self.config, self.trainer
@@ -118,6 +145,7 @@ class Loop(ExitStack):
     def _save(self) -> None:
         self._finish_saving()
         self.watchdog.beat(f"saving step {self.done}", at_least=_DISK_SECONDS)
+        self.mesh.world.together(self.folder.check_held)
         if self.recorder:
             self.recorder.sync()
         run, trainer = self.run, self.trainer
@@ -129,12 +157,13 @@ class Loop(ExitStack):
             "commit": run.commit,
         }
         path = step_path(self.folder.path, self.done)
-        self.saving = Saving(path, trainer.model, trainer.masters.tensors(), run.tokenizer, state)
+        self.saving = Saving(path, trainer.model, trainer.masters.tensors(), run.extras, state)
 
     def _finish_saving(self) -> None:
         saving, self.saving = self.saving, None
         if saving:
             self.watchdog.beat(f"writing {saving.path}", at_least=_DISK_SECONDS)
+            self.mesh.world.together(self.folder.check_held)
             saving.finish()
             if self.mesh.rank == 0:
                 self.folder.prune()
@@ -149,7 +178,3 @@ class Loop(ExitStack):
             self.recorder.close()
         saved = step_path(self.folder.path, self.done)
         stdout.print(plain(f"step {self.done}: {outcome}; saved in {saved}"), soft_wrap=True)
-
-
-if __name__ == "__main__":  # a rank that `polyshard train` started
-    train(Run.prepare(RunConfig.model_validate_json(Path(sys.argv[1]).read_bytes())))

@@ -1,4 +1,4 @@
-"""What rank 0 reports: metrics.jsonl, TensorBoard's events, a plot, and the console's progress."""
+"""What rank 0 reports: metrics.jsonl, the trackers' records, a plot, and the progress bar."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 from polyshard.console import Progress, log
 from polyshard.training.folder import RunFolder
+from polyshard.training.trackers import Trackers
 from polyshard.weights import durable
 
 
@@ -27,6 +28,8 @@ class Recorder(ExitStack):
 
             board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
             self.board = self.enter_context(board)
+        self.trackers = Trackers(config.report_to, folder.path, folder.resolved, folder.key)
+        self.callback(self.trackers.close)
 
     def record(self, line: dict[str, Any]) -> None:
         step, content = line["step"], json.dumps(line).encode() + b"\n"
@@ -36,6 +39,7 @@ class Recorder(ExitStack):
         for name, value in line.items():
             if self.board and name != "step" and value is not None:
                 self.board.add_scalar(name, value, step)
+        self.trackers.record(line)
         self.progress.show(
             step,
             f"step {step}/{self.folder.run.config.train.steps}  loss {line['loss']:.4f}  "

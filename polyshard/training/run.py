@@ -16,69 +16,89 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.data.samples import Dataset, read_data
-from polyshard.models import Spec, find_model
+from polyshard.data.reading import DataReader
+from polyshard.data.samples import Dataset
+from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.model import Model
+from polyshard.training.capacity import check_memory
 from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
+from polyshard.training.model_source import describe_model, source_of
 from polyshard.training.trainer import Trainer
-from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, manifest_digest, newest_intact
-from polyshard.weights.hub import HubModel, Source, expand, pin
-from polyshard.weights.stored import load_tokenizer, open_store, tokenizer_for
+from polyshard.weights import memo
+from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact
+from polyshard.weights.hub import HubModel, expand, pin
+from polyshard.weights.saving import extra_files
+from polyshard.weights.stored import holds_model, open_store, with_end_tokens
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
 
+TOKENS = "path (its tokens)"
 _ORIGIN = "from (its weights)"
+_PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"}  # by extra
 
 
 @dataclass(frozen=True)
 class Run:
-    config: RunConfig
+    config: RunConfig  # with its number of steps worked out
     spec: Spec
     tokenizer: Tokenizer | None
     weights: Weights | None
     dataset: Dataset
     validation: Dataset | None
+    extras: dict[str, bytes]  # the files that go into each checkpoint
     origin: str | None = None  # tells the model that it began from, wherever that lies, from others
     commit: str | None = None  # of that model, if it is on the hub
 
     @classmethod
     def prepare(cls, config: RunConfig) -> Run:
+        """To be trained on this host."""
         find_backend(config.backend).check_trains()
-        if config.train.tensorboard and not find_spec("tensorboardX"):
-            raise InputError(
-                "train.tensorboard needs more; run: pip install 'polyshard[tensorboard]'"
-            )
-        return cls.read(config)
+        for extra in [*config.train.report_to, *["tensorboard"] * config.train.tensorboard]:
+            if not find_spec(_PACKAGES[extra]):
+                raise InputError(
+                    f"reporting to {extra} needs more; run: pip install 'polyshard[{extra}]'"
+                )
+        return cls.read(config, must_fit=True)
 
     @classmethod
-    def read(cls, config: RunConfig) -> Run:
+    def read(cls, config: RunConfig, must_fit: bool = False) -> Run:
         """Whether or not its backend is installed here."""
-        own, data = _own_checkpoint(config), config.data
+        _check_apart(config)
+        own, named = _own_checkpoint(config), config.model.get("from")
+        vocab_size = own.fields()[1].get("vocab_size") if own else None
         # A run keeps to the commit that it began from, wherever its branch has moved since.
         commit = own.manifest["training"].get("commit") if own else None
-        if own and not _still_opens(config.model["from"], commit or config.model.get("revision")):
-            spec, tokenizer = describe_model(config, own.source)
-            weights, origin = None, own.manifest["training"]["identity"][f"model.{_ORIGIN}"]
+        if own and named and not _still_opens(named, commit or config.model.get("revision")):
+            spec, tokenizer = describe_model(config, own.source, vocab_size)
+            weights, generation = None, own.generation_config
+            origin = own.manifest["training"]["identity"][f"model.{_ORIGIN}"]
         else:
-            source = _source(config, commit)
+            source = source_of(config, commit)
             commit = source.commit if isinstance(source, HubModel) else None
-            spec, tokenizer = describe_model(config, source)
+            spec, tokenizer = describe_model(config, source, vocab_size)
             weights = Weights(open_store(source), spec) if source else None
-            origin = weights and fingerprint(weights)
+            origin = fingerprint(weights) if weights else None
+            generation = weights.store.generation_config if weights else {}
         frozen = find_frozen(spec, config.train.freeze)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
-        dataset = read_data(data.path, data, spec, tokenizer)
-        validation = read_data(data.validation, data, spec, tokenizer) if data.validation else None
-        return cls(config, spec, tokenizer, weights, dataset, validation, origin, commit)
+        if must_fit:
+            check_memory(config, spec, frozen)
+        reader = DataReader(config.data, spec, tokenizer, expand(config.out))
+        data, validation = reader.for_training()
+        if tokenizer and data.has_chats and "eos_token_id" not in config.model:
+            spec = with_end_tokens(spec, tokenizer.turn_end)
+        config = config.model_copy(update={"train": config.train.for_samples(len(data))})
+        extras = extra_files(tokenizer, generation)
+        return cls(config, spec, tokenizer, weights, data, validation, extras, origin, commit)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What must stay as it is when the run is resumed."""
         model = {"type": self.spec.model_type, **self.spec.model_dump()}
         model |= {_ORIGIN: self.origin} if self.origin else {}
-        data = {"path (its tokens)": self.dataset.tokens.digest[:16], **self.dataset.settings}
+        data = {TOKENS: self.dataset.digest[:16], **self.dataset.settings}
         train: dict[str, Any] = {"batch_size": self.config.train.batch_size}
         train |= {"freeze": sorted(self.config.train.freeze)} if self.config.train.freeze else {}
         return flatten({"model": model, "data": data, "seed": self.config.seed, "train": train})
@@ -95,7 +115,7 @@ class Run:
         trainer = Trainer(model, config.train, parallel.schedule)
         if resumed:
             trainer.restore(resumed)
-        elif source := _source(config, self.commit):
+        elif source := source_of(config, self.commit):
             Weights(open_store(source, mesh.world), self.spec).fill(trainer.masters.weights)
         else:
             for parameter in trainer.masters.weights:
@@ -104,23 +124,31 @@ class Run:
         return trainer
 
 
-def _source(config: RunConfig, commit: str | None = None) -> Source | None:
-    source, revision = config.model.get("from"), config.model.get("revision")
-    if not isinstance(source, str | None):
-        raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
-    if not source and revision is not None:
-        raise InputError("model.revision has no effect; name a model on the hub as model.from")
-    return pin(source, commit or revision) if source else None
+def _check_apart(config: RunConfig) -> None:
+    """Whoever opens a folder with both a model and a run cannot know which of them is meant."""
+    out, source = expand(config.out), config.model.get("from")
+    if holds_model(out) and (paths := checkpoints_in(out / "checkpoints")):
+        raise InputError(
+            f"{out} holds both a model, in config.json and its safetensors, and a run, in "
+            f"{paths[0]}; to resume, move checkpoints, metrics.jsonl and run.json to a new folder, "
+            "and give that as out"
+        )
+    is_source = source and isinstance(source, str) and expand(source).resolve() == out.resolve()
+    if holds_model(out) or is_source:
+        raise InputError(
+            f"out is {out}, which holds a model or is model.from; give the run a folder of its "
+            f"own, as with out={out.resolve()}-tuned"
+        )
 
 
 def _own_checkpoint(config: RunConfig) -> Checkpoint | None:
-    """The newest checkpoint of the run, if it began from the model that `config` names."""
-    source, paths = config.model.get("from"), checkpoints_in(expand(config.out) / "checkpoints")
-    if not isinstance(source, str) or not paths:
+    """The newest checkpoint of the run, if it began from the model that `config` describes."""
+    if not (paths := checkpoints_in(expand(config.out) / "checkpoints")):
         return None
     own = newest_intact(paths)
-    before = own.training["config"]["model"] if own.training else {}
-    return own if {"revision": "main"} | before == {"revision": "main"} | config.model else None
+    before = own.training["config"]["model"] if own.training else None
+    is_same = before and {"revision": "main"} | before == {"revision": "main"} | config.model
+    return own if is_same else None
 
 
 def _still_opens(source: str, revision: str | None) -> bool:
@@ -133,7 +161,7 @@ def _still_opens(source: str, revision: str | None) -> bool:
 
 def fingerprint(weights: Weights) -> str:
     if isinstance(store := weights.store, Checkpoint):
-        return manifest_digest(store.manifest)[:16]
+        return memo.digest(store.manifest)[:16]
     digest = hashlib.sha256()
     for name in weights.names.values():
         corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
@@ -156,28 +184,3 @@ def arranged(
     return build_empty(
         spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank, frozen=frozen
     )
-
-
-def describe_model(
-    config: RunConfig, source: Source | None = None
-) -> tuple[Spec, Tokenizer | None]:
-    """The model's spec and tokenizer. `source` stands in for `model.from`."""
-    source, kind, name = source or _source(config), config.model.get("type"), config.data.tokenizer
-    fields = {k: v for k, v in config.model.items() if k not in ("from", "revision", "type")}
-    if source:
-        spec = open_store(source).spec(fields)
-        if kind not in (None, spec.model_type):
-            raise InputError(
-                f"model.type is {kind!r} but {source} is {spec.model_type!r}; remove it"
-            )
-        return spec, tokenizer_for(source, name)
-    tokenizer = load_tokenizer(name) if name else None
-    if kind is None:
-        raise InputError(
-            '[model] needs from = "FOLDER OR HUB NAME", or type = "llama" and its fields'
-        )
-    if tokenizer:
-        fields.setdefault("vocab_size", tokenizer.vocab_size)
-    if tokenizer and tokenizer.end_token is not None:
-        fields.setdefault("eos_token_id", tokenizer.end_token)
-    return find_model(kind, "model.type").parse(fields, "model"), tokenizer

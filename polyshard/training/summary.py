@@ -1,6 +1,8 @@
-"""The start-up summary: what sits on which rank."""
+"""The start-up summary: the model, the data, and what sits on which rank."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 from rich import box
 from rich.table import Table
@@ -25,10 +27,38 @@ def headline(run: Run, mesh: Mesh) -> str:
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += ["kernels=plain"] * backend.is_plain
     commit = f", from commit {run.commit}" if run.commit else ""
-    lines = [f"{run.spec.model_type} with {size}{commit}", f"data: {run.dataset}"]
+    lines = [
+        f"{run.spec.model_type} with {size}{commit}",
+        *_adjustments(run),
+        f"data: {run.dataset}",
+    ]
     lines += [f"validation: {run.validation}"] if run.validation else []
+    train = run.config.train
+    lines.append(
+        f"{train.steps:,} step(s) of {train.batch_size:,} sample(s), which is "
+        f"{train.steps * train.batch_size / len(run.dataset):,.2f} epoch(s); "
+        f"{train.warmup_steps:,} of them warm up"
+    )
     where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
     return "\n".join([*lines, f"{where}; {' '.join(options)}"])
+
+
+def _adjustments(run: Run) -> Iterator[str]:
+    if run.weights and run.weights.has_grown:
+        yield (
+            f"the vocabulary grows from {run.weights.stored_vocab_size:,} to "
+            f"{run.spec.vocab_size:,} tokens; each new row of the embedding and the head starts as "
+            "the mean of the old ones"
+        )
+    if (
+        run.tokenizer
+        and run.dataset.has_chats
+        and run.tokenizer.turn_end not in run.spec.end_tokens
+    ):
+        yield (
+            "the chat template closes an answer with none of the model's end tokens, so the model "
+            "will not learn to stop; use the tokenizer that the template was written for"
+        )
 
 
 def rank_table(run: Run) -> Table:

@@ -6,6 +6,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -27,6 +28,7 @@ from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Dataset
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
+from polyshard.training.profile import Profile
 from polyshard.weights.checkpoint import Checkpoint
 
 
@@ -69,6 +71,7 @@ class Trainer(BlockHooks):
             model.mesh, model.declared(), optimizer or config.make_optimizer()
         )
         self.scaler, self.updates = LossScaler(model.mesh.precision), 0
+        self.profile: Profile | None = None  # during the steps that are traced
         self.recomputed = model.placement.recomputed(config.recompute)
         self.held = {block.path: model.declared([block]) for block in model.blocks}
         layers = {block.path for block in model.blocks if block.is_layer}
@@ -86,7 +89,8 @@ class Trainer(BlockHooks):
         """One update. Of the whole step's `samples`, this rank reads only its own."""
         start, scale = time.perf_counter(), self.scaler.scale
         loss = self.forward_backward(number, samples)
-        norm = self.update(number, loss)
+        with self.span("optimizer"):
+            norm = self.update(number, loss)
         seconds, lr = time.perf_counter() - start, self.config.learning_rate(number)
         flops = 6 * self.multiply_adds * self.model.placement.work_left
         speeds = self.tokens / seconds, flops / seconds
@@ -96,8 +100,9 @@ class Trainer(BlockHooks):
     def forward_backward(self, number: int, samples: Sequence[Sample]) -> float:
         """Leave the step's reduced gradient in `grads`, and return its loss."""
         model, config, ops = self.model, self.config, self.model.ops
-        local = LocalBatch(model.mesh, samples)
-        self._count(local)
+        with self.span("read samples"):
+            local = LocalBatch(model.mesh, samples)
+            self._count(local)
         self.grads, self.reported = [], {}
         if not self.count:
             return 0.0
@@ -110,7 +115,8 @@ class Trainer(BlockHooks):
         self.reducer = Reducer(trainable, Counter(uses * len(batches)))
         executor = Executor(model, batches, self, self.recomputed, self.scaler.scale)
         executor.run(self.schedule)
-        self.grads = self.reducer.finish()
+        with self.span("reduce gradients"):
+            self.grads = self.reducer.finish()
 
         square = squared_norm(model.mesh, self.grads)
         figures = ops.concat([square, ops.cast(executor.metrics(), square)], 0)
@@ -130,6 +136,9 @@ class Trainer(BlockHooks):
     def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
         if self.model.mesh.layout.zero == 3:
             self.prefetcher.fetch(block.path, (each.path for each in upcoming))
+
+    def span(self, name: str, **details: Any) -> AbstractContextManager[Any]:
+        return self.profile.span(name, details) if self.profile else nullcontext()
 
     def after_backward(self, block: Block) -> None:
         self.reducer.collect(p for p in self.held[block.path] if p.trainable)
@@ -187,5 +196,5 @@ def evaluate(
         on_progress(start + len(samples))
     means = {name: total / max(count, 1) for name, total in sums.items()}
     if not math.isfinite(loss := means["loss"]):
-        raise RunError(f"the loss over {dataset.tokens.files[0]} is {loss}; check the weights")
+        raise RunError(f"the loss over the data to evaluate is {loss}; check the weights")
     return means | {"perplexity": math.exp(min(loss, 709)), "tokens": count}

@@ -1,95 +1,61 @@
-"""A model's chat template, rendered as transformers renders it, in Jinja's sandbox."""
+"""A tokenizer's chat templates, which transformers renders in Jinja's sandbox."""
 
 from __future__ import annotations
 
-import json
-import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from functools import cached_property, partial
-from typing import Any, NoReturn, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 from polyshard.core.errors import InputError
+from polyshard.weights.auto_tokenizer import import_transformers
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
-
-# These only mark the assistant's words, which `Chat.answers` finds without them.
-_GENERATION_TAGS = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-
-_TRAINING_DAY = datetime(2025, 1, 1)  # some templates print the date, and data must not change
+Span: TypeAlias = tuple[int, int]  # a start, and a stop that is not included
 
 
+class TemplateFailed(InputError):
+    pass
+
+
+@dataclass(frozen=True)
 class Chat:
-    """`config` is tokenizer_config.json, and `template` chat_template.jinja, which beats it."""
+    name: str
+    templates: Mapping[str, str]  # "default", and perhaps "tool_use"
+    special: Mapping[str, Any]  # variables of every template, such as `bos_token`
 
-    def __init__(self, name: str, config: Mapping[str, Any], template: str | None = None) -> None:
-        self.name = name
-        self.source = template or config.get("chat_template")
-        self.special = {
-            key: token.get("content") if isinstance(token, dict) else token
-            for key, token in config.items()
-            if key.endswith("_token") and isinstance(token, str | dict)
-        }
+    def template(self, options: Mapping[str, Any]) -> str:
+        has_tools = options.get("tools") is not None and "tool_use" in self.templates
+        if found := self.templates.get("tool_use" if has_tools else "default"):
+            return found
+        raise InputError(
+            f"{self.name} has no chat template; take an instruction-tuned model's tokenizer, or in "
+            "training name a .jinja file or such a model as data.chat_template"
+        )
 
     def render(
-        self, messages: Messages, *, as_prompt: bool = True, day: datetime | None = None
-    ) -> str:
-        from jinja2 import TemplateError
+        self,
+        messages: Messages,
+        options: Mapping[str, Any],
+        *,
+        as_prompt: bool = False,
+        tagged: bool = False,
+    ) -> tuple[str, list[Span]]:
+        """The text and, if the template is `tagged`, what its generation tags enclose.
 
+        `options` are those of `apply_chat_template`, such as `tools`.
+        """
+        template, utils = self.template(options), import_transformers().utils.chat_template_utils
         try:
-            text: str = self._template.render(
-                messages=messages,
+            texts, spans = utils.render_jinja_template(
+                conversations=[messages],
+                chat_template=template,
                 add_generation_prompt=as_prompt,
-                strftime_now=(day or datetime.now()).strftime,
+                return_assistant_tokens_mask=tagged,
+                **{**self.special, **options},
             )
-        except (TemplateError, TypeError) as error:
-            raise InputError(
-                f"the chat template of {self.name} failed ({error}); give plain text instead"
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise TemplateFailed(
+                f"the chat template of {self.name} failed ({error}); give the messages as it "
+                "expects them, or use another template"
             ) from None
-        return text
-
-    def answers(self, messages: Messages) -> tuple[str, list[tuple[int, int]]]:
-        """The whole conversation, and the span of each of the assistant's turns in it."""
-        render = partial(self.render, day=_TRAINING_DAY)
-        whole, spans = render(messages, as_prompt=False), []
-        for i, message in enumerate(messages):
-            if message["role"] == "assistant":
-                before = render(messages[:i])
-                after = render(messages[: i + 1], as_prompt=False)
-                if not (whole.startswith(after) and after.startswith(before)):
-                    raise InputError(
-                        f"the chat template of {self.name} rewrites earlier turns, so the answers "
-                        "cannot be located; give rows of prompt and completion instead"
-                    )
-                spans.append((len(before), len(after)))
-        return whole, spans
-
-    @cached_property
-    def _template(self) -> Any:
-        from jinja2 import TemplateError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-        def raise_exception(message: str) -> NoReturn:
-            raise TemplateError(message)
-
-        source = self.source
-        if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}.get("default")
-        if not isinstance(source, str):
-            raise InputError(
-                f"{self.name} has no chat template; give plain text instead, or use an "
-                "instruction-tuned model's tokenizer"
-            )
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        jinja.filters["tojson"] = lambda x, **options: json.dumps(
-            x, **{"ensure_ascii": False} | options
-        )
-        source = _GENERATION_TAGS.sub(
-            lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source
-        )
-        helpers = {"raise_exception": raise_exception}
-        return jinja.from_string(
-            source, {"tools": None, "documents": None, **helpers, **self.special}
-        )
+        return texts[0], spans[0] if tagged else []

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -18,9 +17,13 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.models import Spec, find_model
+from polyshard.weights.memo import unsealed
 from polyshard.weights.tensors import Header, Store, read_slice
 
 FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 2, "manifest.json"
+# What a run writes into its folder.
+RUN_ENTRIES = ["run.json", "metrics.jsonl", "checkpoints", "loss.png", "trace.json", "lock"]
+RUN_ENTRIES += ["tensorboard", "wandb", "mlruns"]
 
 logger = logging.getLogger("polyshard")
 
@@ -37,12 +40,9 @@ class Checkpoint(Store):
     def __init__(self, path: Path) -> None:
         self.source = path
         try:
-            self.manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
-            is_whole = self.manifest.pop("sha256") == manifest_digest(self.manifest)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            is_whole = False
-        if not is_whole:
-            raise self._damaged(f"{MANIFEST} is missing or has changed")
+            self.manifest = unsealed(path / MANIFEST)
+        except (OSError, ValueError):
+            raise self._damaged(f"{MANIFEST} is missing or has changed") from None
         if (version := self.manifest["version"]) > VERSION:
             raise InputError(
                 f"{path} has format version {version}, and this Polyshard reads up to {VERSION}; "
@@ -161,11 +161,6 @@ def describe(path: Path) -> dict[str, Any]:
             digest.update(chunk)
             size += len(chunk)
     return {"bytes": size, "sha256": digest.hexdigest()}
-
-
-def manifest_digest(manifest: Mapping[str, Any]) -> str:
-    text = json.dumps(manifest, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _slices(start: Array, stop: Array) -> tuple[slice, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -9,6 +10,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from polyshard.core.errors import InputError
+
+_REMEDIES = {
+    (errno.ENOSPC, errno.EDQUOT, errno.EFBIG): "make room there",
+    (errno.EACCES, errno.EPERM, errno.EROFS): "make the folder writable",
+    (errno.ENOENT, errno.ENOTDIR, errno.EEXIST): "restore the folder",
+}
 
 
 def check_free(path: Path) -> None:
@@ -24,6 +31,15 @@ def check_writable(path: Path) -> None:
         raise InputError(
             f"{path} cannot be used, as {nearest} is not a writable folder; name another"
         )
+
+
+def remedy(error: BaseException) -> str:
+    """Why a write failed, and what to do, as in "(No space left on device); make room there"."""
+    reason = getattr(error, "strerror", None) or str(error)
+    for codes, fix in _REMEDIES.items():  # safetensors gives only the text of the cause
+        if any(os.strerror(code) in reason for code in codes):
+            return f"({reason}); {fix}"
+    return f"({reason}); repair that"
 
 
 def share(path: Path) -> None:

@@ -12,13 +12,17 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from polyshard.console import warn_once
 from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError, suggest
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models import Spec
 from polyshard.weights import durable
 from polyshard.weights.hub import Source
+from polyshard.weights.saving import extra_files
 from polyshard.weights.stored import find_tokenizer, open_store
-from polyshard.weights.tensors import Weights
+from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.tokenizer import HuggingFace, read_tokenizer
 
 _STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -27,7 +31,7 @@ def export(source: Source, folder: Path, dtype: str | None, shard_bytes: int) ->
     """In the type that the weights are stored in, unless given. Returns where they came from."""
     durable.check_free(folder)
     store = open_store(source, shape_mesh().world)
-    spec = store.spec()
+    spec, tokenizer = store.spec(), find_tokenizer(store.source)
     config, weights = spec.huggingface_config(), Weights(store, spec)
     if dtype is not None and dtype not in [*DTYPES, *DTYPES.values()]:
         raise InputError(f"unknown dtype {dtype!r}; {suggest(dtype, DTYPES)}")
@@ -35,7 +39,7 @@ def export(source: Source, folder: Path, dtype: str | None, shard_bytes: int) ->
         name: np.dtype(DTYPES.get(dtype or "", dtype) or _STORED[store.headers[stored_as].dtype])
         for name, stored_as in weights.names.items()
     }
-    tokenizer = find_tokenizer(store.source)
+    extras = extra_files(tokenizer, _generation_config(store, spec))
 
     shards: list[dict[str, int]] = [{}]  # the bytes of each tensor
     for name, stored_as in weights.names.items():
@@ -64,11 +68,32 @@ def export(source: Source, folder: Path, dtype: str | None, shard_bytes: int) ->
                 del tensors
             for file, document in documents.items():
                 (draft / file).write_text(json.dumps(document, indent=2, sort_keys=True) + "\n")
-            for file, content in tokenizer.files.items() if tokenizer else ():
+            for file, content in extras.items():
                 (draft / file).write_bytes(content)
     except (OSError, SafetensorError) as error:
-        raise RunError(f"{folder} could not be written ({error}); make room there") from None
+        raise RunError(f"{folder} could not be written {durable.remedy(error)}") from None
+    if isinstance(tokenizer, HuggingFace):
+        _check_tokenizer(tokenizer, folder)
     return store.source
+
+
+def _generation_config(store: Store, spec: Spec) -> dict[str, Any]:
+    """The stored settings, with the end tokens that the model has now."""
+    if not store.generation_config:  # transformers then takes them from config.json
+        return {}
+    ends = {} if spec.eos_token_id is None else {"eos_token_id": spec.eos_token_id}
+    return store.generation_config | ends
+
+
+def _check_tokenizer(tokenizer: HuggingFace, folder: Path) -> None:
+    """For some model types, transformers overrules the class that a tokenizer's files name."""
+    found, probe = read_tokenizer(folder), " It's 2024,\n\n  déjà 日本!"
+    is_other = isinstance(found, HuggingFace) and found.kind != tokenizer.kind
+    if found and is_other and found.encode(probe) != tokenizer.encode(probe):
+        warn_once(
+            f"beside this model type, AutoTokenizer changes the tokenizer's ids; read it with "
+            f"transformers.{tokenizer.kind}.from_pretrained instead"
+        )
 
 
 def _converted(weights: Weights, name: str, kind: np.dtype[Any]) -> Array:

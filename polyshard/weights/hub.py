@@ -51,7 +51,8 @@ def expand(path: Source) -> Path:
 def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | None:
     """The local path of one of the model's files, or None if it has no such file.
 
-    Offline, an `optional` file that is not in the cache counts as absent.
+    Only the hub's "not found" means that a file is absent. With HF_HUB_OFFLINE set, so does an
+    `optional` file that is not in the cache.
     """
     folder = expand(source)
     if folder.is_dir():
@@ -59,30 +60,57 @@ def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | No
     if folder.exists():
         raise InputError(f"{source} is a file; give the folder that holds config.json")
 
-    import huggingface_hub  # slow, and only needed here
+    import huggingface_hub as hub  # slow, and only needed here
     from huggingface_hub import errors
 
-    revision = (source.commit or source.revision) if isinstance(source, HubModel) else None
+    name, model = os.fspath(source), source if isinstance(source, HubModel) else None
+    revision = (model.commit or model.revision) if model else None
     try:
-        return Path(huggingface_hub.hf_hub_download(os.fspath(source), filename, revision=revision))
-    except (
-        errors.HFValidationError,
-        errors.HfHubHTTPError,
-        errors.EntryNotFoundError,
-        OSError,
-    ) as error:
-        # A mirror answers a bare 404, which the client reports as a failure to connect.
-        unanswered = isinstance(error, errors.LocalEntryNotFoundError)
-        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-        if isinstance(error, errors.EntryNotFoundError) and (
-            optional or status == 404 or not unanswered
-        ):
+        if model and model.commit:  # what a commit lacks, it lacks for ever
+            cached = hub.try_to_load_from_cache(name, filename, revision=revision)
+            if cached is hub._CACHED_NO_EXIST:
+                return None
+        return Path(hub.hf_hub_download(name, filename, revision=revision))
+    except Exception as error:  # those of its HTTP client have no common base with its own
+        is_answer = not isinstance(error, errors.LocalEntryNotFoundError) or _status(error) == 404
+        is_offline = optional and hub.constants.HF_HUB_OFFLINE
+        if isinstance(error, errors.EntryNotFoundError) and (is_answer or is_offline):
             return None
-        reason = str(error).strip().splitlines()[0]
+        reason, fix = explain(
+            error, "give a folder with that file, or a name such as distilbert/distilgpt2"
+        )
         raise InputError(
             f"{source} is not a folder, and the Hugging Face hub did not give its {filename} "
-            f"({reason}); give a folder with that file, or a name such as distilbert/distilgpt2"
+            f"({reason}); {fix}"
         ) from None
+
+
+def explain(error: Exception, if_unknown: str) -> tuple[str, str]:
+    """Why a request to the hub failed, and what to do. `if_unknown` is the fix for a wrong name."""
+    from huggingface_hub import errors
+
+    cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+    reason = (str(cause or error).strip() or type(cause or error).__name__).splitlines()[0]
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return "the repository is gated", f"accept its terms on its page, then {log_in}"
+    if _status(error) in (401, 403):
+        return reason, f"{if_unknown}; if it is private, {log_in}"
+    if _status(error) == 404 or isinstance(error, errors.HFValidationError):
+        return reason, if_unknown
+    if isinstance(cause, errors.OfflineModeIsEnabled):
+        return "it is not in the cache", f"unset HF_HUB_OFFLINE, or {if_unknown}"
+    if isinstance(error, OSError) and error.errno and not cause:
+        return reason, "set HF_HOME to a writable folder with room"
+    return f"the hub or the connection failed: {reason}", (
+        "try again, or set HF_HUB_OFFLINE=1 to use what has been downloaded"
+    )
+
+
+def _status(error: Exception) -> int | None:
+    """The client reports some answers, such as a mirror's bare 404, as a failure to connect."""
+    response = getattr(error, "response", getattr(error.__cause__, "response", None))
+    return getattr(response, "status_code", None)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -26,9 +26,8 @@ class HuggingFaceModel(Store):
             )
         config = read_json(path)
         spec, fields = read_fields(config, path)
-        if path := fetch(self.source, "generation_config.json", optional=True):
-            # It may list more end tokens.
-            fields |= {k: v for k, v in read_json(path).items() if k == "eos_token_id"}
+        if (ends := self.generation_config.get("eos_token_id")) is not None:  # it may list more
+            fields["eos_token_id"] = ends
         return spec, fields | spec.implied(config, lambda: self.headers)
 
     @cached_property

@@ -20,6 +20,8 @@ from polyshard.core.parallel.sharding import Piece
 from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable
 from polyshard.weights.hub import Source, expand
+from polyshard.weights.memo import sealed
+from polyshard.weights.tensors import GENERATION
 from polyshard.weights.tokenizer import Tokenizer
 
 Snapshot: TypeAlias = Callable[[], list[tuple[Piece, Array]]]  # of one parameter
@@ -49,7 +51,14 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
 
     world.together(check)
     draft = path.with_name(f".{path.name}.polyshard-partial")  # no folder of the user's
-    Saving(path, model, {"weight": model.declared()}, tokenizer, draft=draft).finish()
+    extras = extra_files(tokenizer, model.generation_config)
+    Saving(path, model, {"weight": model.declared()}, extras, draft=draft).finish()
+
+
+def extra_files(tokenizer: Tokenizer | None, generation: Mapping[str, Any]) -> dict[str, bytes]:
+    """The files that go with a model's weights."""
+    files = {GENERATION: json.dumps(generation, indent=2).encode()} if generation else {}
+    return files | (tokenizer.files if tokenizer else {})
 
 
 class Saving:
@@ -60,13 +69,13 @@ class Saving:
         path: Path,
         model: Model,
         tensors: Mapping[str, Sequence[Parameter]],
-        tokenizer: Tokenizer | None,
+        extras: Mapping[str, bytes],
         training: Mapping[str, Any] | None = None,
         draft: Path | None = None,
     ) -> None:
         self.path, self.draft = path, draft or path.with_name(f"{path.name}.partial")
         self.world = model.mesh.world
-        self.extras = tokenizer.files if tokenizer and self.world.rank == 0 else {}
+        self.extras = extras if self.world.rank == 0 else {}
         self.manifest = {
             "format": checkpoint.FORMAT,
             "version": checkpoint.VERSION,
@@ -101,8 +110,8 @@ class Saving:
             return action(*arguments)
         except (OSError, SafetensorError) as error:
             raise RunError(
-                f"{self.path} could not be written ({getattr(error, 'strerror', None) or error}); "
-                "earlier checkpoints are unharmed, so make room and run again"
+                f"{self.path} could not be written {durable.remedy(error)} and run again; "
+                "earlier checkpoints are unharmed"
             ) from None
 
     def _clear(self) -> None:
@@ -147,8 +156,7 @@ class Saving:
                 entry["kinds"] = list(dict.fromkeys(shard["kinds"][name]))
                 entry["blocks"].append([number, start, stop])
         manifest = self.manifest | {"files": files, "tensors": tensors}
-        manifest["sha256"] = checkpoint.manifest_digest(manifest)
-        (self.draft / checkpoint.MANIFEST).write_text(json.dumps(manifest) + "\n")
+        (self.draft / checkpoint.MANIFEST).write_text(sealed(manifest))
         durable.publish(self.draft, self.path)
         durable.sync(self.path.parent.parent)  # the folder between may be new too
 

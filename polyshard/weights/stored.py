@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.weights.checkpoint import checkpoints_in, newest_intact
-from polyshard.weights.hub import Source, expand, pin
+from polyshard.weights.hub import Source, expand, pin, read_json
 from polyshard.weights.huggingface import HuggingFaceModel
 from polyshard.weights.tensors import Store, Weights
-from polyshard.weights.tokenizer import Tokenizer, read_tokenizer
+from polyshard.weights.tokenizer import HuggingFace, Tokenizer, read_tokenizer
 
 
 def load(
@@ -42,6 +44,7 @@ def load(
     weights = Weights(store, spec, half)
     model = build_empty(spec, replace(mesh, precision=precision), layers=layers, half=half)
     weights.fill(model.declared())
+    model.generation_config = store.generation_config
     model.eval()
     return model
 
@@ -50,7 +53,10 @@ def load_tokenizer(source: Source, *, revision: str = "main") -> Tokenizer:
     """`source` is "bytes", a tokenizer.json, or whatever `load` takes."""
     source = source if source == "bytes" else pin(source, revision)
     if (tokenizer := find_tokenizer(source)) is None:
-        raise InputError(f'{source} has no tokenizer.json; name one as the tokenizer, or "bytes"')
+        raise InputError(
+            f"{source} has no tokenizer.json or other vocabulary; name the tokenizer that it was "
+            'trained with, which may be "bytes"'
+        )
     return tokenizer
 
 
@@ -65,9 +71,57 @@ def tokenizer_for(model: Source, name: str | None) -> Tokenizer | None:
     return load_tokenizer(model if name == os.fspath(model) else name)
 
 
+def with_chat_template(tokenizer: Tokenizer | None, source: str | None) -> Tokenizer | None:
+    """`source` is a file of Jinja, or whatever has a tokenizer with a template."""
+    if source is None:
+        return tokenizer
+    if tokenizer is None:
+        raise InputError("data.chat_template needs a tokenizer; set data.tokenizer")
+    if (path := expand(source)).is_file() and path.suffix != ".json":
+        try:
+            templates = {"default": path.read_text("utf-8-sig")}
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{path} cannot be read ({error}); save it as UTF-8") from None
+    elif path.is_file():
+        found = read_json(path).get("chat_template") or []
+        templates = (
+            {"default": found}
+            if isinstance(found, str)
+            else {x["name"]: x["template"] for x in found}
+        )
+    elif not path.exists() and (path.suffix in (".jinja", ".j2", ".json") or "{" in source):
+        raise InputError(f"data.chat_template: {source} does not exist; name a file or a model")
+    else:
+        templates = dict(load_tokenizer(source).chat.templates)
+    if "messages" not in templates.get("default", ""):
+        raise InputError(
+            f"data.chat_template: {source} has no chat template; name a file of Jinja that renders "
+            "`messages`, or an instruction-tuned model"
+        )
+    return HuggingFace(tokenizer.stored.with_templates(templates))
+
+
+def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
+    """`spec`, which also ends a text at each of `tokens` that is in its vocabulary."""
+    new = (token for token in tokens if token is not None and token < spec.vocab_size)
+    if (ends := list(dict.fromkeys([*spec.end_tokens, *new]))) == spec.end_tokens:
+        return spec
+    return spec.model_copy(update={"eos_token_id": ends if len(ends) > 1 else ends[0]})
+
+
 def open_store(source: Source, world: Group | None = None) -> Store:
     """With a `world`, whose ranks all call this, a checkpoint's checksums are verified."""
     folder = expand(source)
-    if not (folder / "config.json").exists() and (paths := checkpoints_in(folder)):
-        return newest_intact(paths, world)
-    return HuggingFaceModel(pin(source))
+    if not (paths := checkpoints_in(folder)) or (holds_model(folder) and paths == [folder]):
+        return HuggingFaceModel(pin(source))
+    if holds_model(folder):
+        raise InputError(
+            f"{folder} holds both a model, in config.json and its safetensors, and a run, in "
+            f"{paths[0]}; name that checkpoint, or move the run's files to a folder of their own"
+        )
+    return newest_intact(paths, world)
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether it is a Hugging Face folder."""
+    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
-from polyshard.weights.hub import Source
+from polyshard.weights.hub import Source, fetch, read_json
+
+GENERATION = "generation_config.json"
 
 # What older versions of transformers saved among the weights, and no version reads.
 _UNUSED = re.compile(
@@ -51,16 +54,26 @@ class Store(ABC):
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         """Its kind of spec, and that one's fields."""
 
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The settings of transformers' `generate`, which travel with the model."""
+        return read_json(path) if (path := fetch(self.source, GENERATION, optional=True)) else {}
+
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
         return kind.parse(kind.overridden(fields, overrides or {}), "model")
 
 
 class Weights:
-    """A store's tensors, their headers checked against a spec."""
+    """A store's tensors, their headers checked against a spec.
+
+    The spec may have a larger vocabulary. Each new token then starts as the mean of the old ones.
+    """
 
     def __init__(self, store: Store, spec: Spec, half: str | None = None) -> None:
-        self.store = store
+        self.store, (kind, fields) = store, store.fields()
+        self.stored_vocab_size = fields.get("vocab_size", kind.model_fields["vocab_size"].default)
+        self.has_grown = False
         whole = build_empty(spec, shape_mesh())
         wanted = build_empty(spec, shape_mesh(), half=half) if half else whole
         self.names = {  # from a logical name to the name in the files
@@ -76,7 +89,15 @@ class Weights:
             parameter.fill(self.read)
 
     def read(self, piece: Piece) -> Array:
-        return self.store.read(self.names[piece.name], piece.index)
+        name, (rows, *rest) = self.names[piece.name], piece.index
+        if rows.stop <= (old := self.store.headers[name].shape[0]):
+            return self.store.read(name, piece.index)
+        total = sum(block.sum(0, np.float64) for block in self._blocks(name))
+        values = np.empty([part.stop - part.start for part in piece.index], np.float32)
+        values[:] = (total / old)[tuple(rest)]  # type: ignore[index]
+        if rows.start < old:
+            values[: old - rows.start] = self.store.read(name, (slice(rows.start, old), *rest))
+        return values
 
     def _find(self, piece: Piece, whole: Model) -> str:
         store = self.store
@@ -85,26 +106,30 @@ class Weights:
             raise self._mismatch(f"has no tensor {piece.name}")
         for name in names:
             shape, dtype = store.headers[name]
-            if shape != piece.shape:
+            is_vocabulary = shape[:1] == (self.stored_vocab_size,) and shape[1:] == piece.shape[1:]
+            if is_vocabulary and shape[0] < piece.shape[0] == whole.spec.vocab_size:
+                self.has_grown = True
+            elif shape != piece.shape:
                 raise self._mismatch(f"has {name} of shape {shape} where {piece.shape} is needed")
             if dtype not in _FLOATS:
                 raise InputError(
                     f"{store.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
                 )
-            if name != names[0] and not self._are_equal(names[0], name, shape):
+            if name != names[0] and not all(
+                map(np.array_equal, self._blocks(names[0]), self._blocks(name))
+            ):
                 raise InputError(
                     f"{store.source} has different {names[0]} and {name} though its config ties "
                     "them; set tie_word_embeddings to false"
                 )
         return names[0]
 
-    def _are_equal(self, name: str, other: str, shape: Shape) -> bool:
-        read, (rows, columns) = self.store.read, shape
-        blocks = (
-            (slice(start, min(start + 4096, rows)), slice(0, columns))
-            for start in range(0, rows, 4096)
-        )
-        return all(np.array_equal(read(name, at), read(other, at)) for at in blocks)
+    def _blocks(self, name: str) -> Iterator[Array]:
+        """A whole tensor, some thousand rows at a time."""
+        rows, *rest = self.store.headers[name].shape
+        for start in range(0, rows, 4096):
+            index = slice(start, min(start + 4096, rows)), *(slice(0, size) for size in rest)
+            yield self.store.read(name, index)
 
     def _mismatch(self, what: str) -> InputError:
         return InputError(

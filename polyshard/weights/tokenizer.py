@@ -1,28 +1,32 @@
-"""Between text and token ids: bytes, or a Hugging Face tokenizer."""
+"""Between text and token ids: bytes, or any tokenizer that transformers reads."""
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import json
+import operator
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.errors import InputError
-from polyshard.weights.chat import Chat, Messages
-from polyshard.weights.hub import Source, expand, fetch, read_json
+from polyshard.weights.auto_tokenizer import CONFIG, GENERIC, JSON, TokenizerFiles
+from polyshard.weights.chat import Chat, Messages, Span, TemplateFailed
+from polyshard.weights.hub import Source
+from polyshard.weights.memo import remembered
 
-FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-)
+T = TypeVar("T")
+Encoded: TypeAlias = tuple[Array, list[Span]]  # ids, and the tokens of each span of the text
+
+# Put inside the spelling of a special token, this noncharacter keeps it from being one.
+BREAK = "\ufdd0"
 _PIECE, _MARGIN = 1 << 15, 1 << 10  # characters
 _PIECES = 16  # encoded at a time, in parallel
 _SEAM = re.compile(r"\S(?=\s)")  # the end of a word
@@ -31,28 +35,70 @@ _SEAM = re.compile(r"\S(?=\s)")  # the end of a word
 class Tokenizer(ABC):
     vocab_size: int
     end_token: int | None = None
+    edges: Sequence[list[int]] = ([], [])  # the tokens that it puts before and after a text
+    special: Sequence[str] = ()  # the spellings of its control tokens
     chat: Chat
-    files: dict[str, bytes]  # from which transformers, or `load_tokenizer`, makes it again
+    stored: TokenizerFiles
+
+    @property
+    def files(self) -> dict[str, bytes]:
+        """The files from which transformers, or `load_tokenizer`, makes it again."""
+        return self.stored.contents
+
+    @property
+    def turn_end(self) -> int | None:
+        """The control token with which its chat template closes an answer."""
+        return None
 
     def encode(self, text: str) -> list[int]:
-        return list(np.concatenate(list(self.encode_stream([text]))).tolist())
+        return [*self.edges[0], *self._plain(text), *self.edges[1]]
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """A prompt for the assistant's next turn. A message has a `role` and a `content`."""
-        ((ids, _),) = self.encode_batch([self.chat.render(messages)], special=False)
-        return list(ids.tolist())
+    def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
+        """A prompt for the assistant's next turn. The template gets `options`, such as `tools`."""
+        return self._plain(self.chat.render(messages, options, as_prompt=True)[0])
 
-    @abstractmethod
-    def encode_batch(self, texts: Sequence[str], special: bool) -> list[tuple[Array, Array]]:
-        """Each text's ids, and where in the text each token ends. Added ones end at 0."""
+    def opened(self, ids: Array) -> Array:
+        """With the tokens that go before a text, unless it begins with them already."""
+        first = self.edges[0]
+        return ids if ids[: len(first)].tolist() == first else np.concatenate([first, ids])
 
-    @abstractmethod
+    def closed(self, ids: Array) -> Array:
+        """With the tokens that go after a text, unless it ends with them already."""
+        last = self.edges[1]
+        return ids if ids[len(ids) - len(last) :].tolist() == last else np.concatenate([ids, last])
+
+    def encode_batch(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        """Without `edges`. A token belongs to a span of characters if it has any of them."""
+        found = []
+        for text, own in zip(texts, spans, strict=True):
+            ids = self._plain(text)
+            cuts = [_common(ids, self._plain(text[:at])) for span in own for at in span]
+            found.append((np.array(ids, np.int32), list(zip(cuts[::2], cuts[1::2], strict=True))))
+        return found
+
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Array]:
-        """The ids of one text of any length, in bounded memory."""
+        """The ids of one text of any length, without `edges`."""
+        yield np.array(self._plain("".join(chunks)), np.int32)
+
+    def spell(self, ids: Sequence[int], cuts: Sequence[int]) -> list[str]:
+        """The text of `ids` with its special tokens, in parts that end after `cuts` tokens."""
+        whole = self._spelling(ids)
+        ends = (_common(whole, self._spelling(ids[:cut])) for cut in cuts)
+        bounds = itertools.accumulate([0, *ends, len(whole)], max)
+        return [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+    def obey_breaks(self) -> None:  # noqa: B027
+        """From now on, `BREAK` in a text only keeps the special token around it text."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """Without special tokens."""
+        """The text of `ids`, without special tokens."""
+
+    @abstractmethod
+    def _plain(self, text: str) -> list[int]: ...
+
+    def _spelling(self, ids: Sequence[int]) -> str:
+        return self.decode(ids)
 
 
 class Bytes(Tokenizer):
@@ -68,12 +114,16 @@ class Bytes(Tokenizer):
         twin = Tokenizer(models.BPE(vocab, []))
         twin.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         twin.decoder = decoders.ByteLevel()
-        config = json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"})
-        self.files = {FILES[0]: twin.to_str().encode(), FILES[1]: config.encode()}
-        self.chat = Chat("the bytes tokenizer", {})
+        config = json.dumps({"tokenizer_class": GENERIC})
+        contents = {JSON: twin.to_str().encode(), CONFIG: config.encode()}
+        self.stored = TokenizerFiles("the bytes tokenizer", contents)
+        self.chat = Chat(self.stored.name, {}, {})
 
-    def encode_batch(self, texts: Sequence[str], special: bool) -> list[tuple[Array, Array]]:
-        return [(ids, (ids & 0xC0 != 0x80).cumsum()) for ids in self.encode_stream(texts)]
+    def encode_batch(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        return [
+            (ids, [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in own])
+            for text, ids, own in zip(texts, self.encode_stream(texts), spans, strict=True)
+        ]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Array]:
         return (np.frombuffer(chunk.encode(), np.uint8).astype(np.int32) for chunk in chunks)
@@ -81,49 +131,142 @@ class Bytes(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return bytes(i if i < 256 else 0xFF for i in ids).decode(errors="replace")
 
+    def _plain(self, text: str) -> list[int]:
+        return list(text.encode())
+
 
 class HuggingFace(Tokenizer):
-    def __init__(self, source: Source, path: Path) -> None:
-        import tokenizers
+    """What a rank needs to know of it is remembered, so one that reads cached tokens never
+    imports transformers."""
 
-        try:
-            self.tokenizer = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # it raises nothing narrower
-            raise InputError(
-                f"{path} is not a tokenizer ({error}); name a tokenizer.json"
-            ) from None
-        self.tokenizer.no_truncation()  # a saved tokenizer may carry either setting
-        self.tokenizer.no_padding()
-        self.vocab_size = self.tokenizer.get_vocab_size()
-        paths = [path, *(fetch(source, name, optional=True) for name in FILES[1:])]
-        self.files = {n: p.read_bytes() for n, p in zip(FILES, paths, strict=True) if p}
-        config = {k: v for p in (paths[2], paths[1]) if p for k, v in read_json(p).items()}
-        template = self.files.get(FILES[3], b"").decode("utf-8-sig", "replace")
-        self.chat = Chat(os.fspath(source), config, template)
-        self.end_token = self.tokenizer.token_to_id(self.chat.special.get("eos_token") or "")
+    def __init__(self, stored: TokenizerFiles) -> None:
+        self.stored, self.obeys_breaks = stored, False
+        facts = self._remembered("facts", self._facts)
+        self.vocab_size, self.end_token = facts["size"], facts["end"]
+        self.edges, self.special, self.kind = facts["edges"], facts["special"], facts["class"]
+        self.chat = Chat(stored.name, facts["templates"], facts["variables"])
 
-    def encode_batch(self, texts: Sequence[str], special: bool) -> list[tuple[Array, Array]]:
+    @cached_property
+    def auto(self) -> Any:
+        return self.stored.load()
+
+    @cached_property
+    def files(self) -> dict[str, bytes]:
+        """They name the class, which would otherwise depend on the config.json beside them."""
+        return self.stored.configured(tokenizer_class=self.kind).contents
+
+    @cached_property
+    def turn_end(self) -> int | None:
+        def find() -> int | None:
+            turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": BREAK}]
+            with suppress(TemplateFailed):
+                tail = self._plain(self.chat.render(turns, {})[0].partition(BREAK)[2])
+                first = next((i for i in tail if self._spelling([i]).strip()), None)
+                return first if first in self.auto.added_tokens_decoder else None
+            return None
+
+        return self._remembered("turn end", find) if "default" in self.chat.templates else None
+
+    def encode_batch(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
+        if self._fast is None:
+            return super().encode_batch(texts, spans)
+        encode = self._fast.encode_batch if any(spans) else self._fast.encode_batch_fast
         return [
-            (np.array(e.ids, np.int32), np.array([end for _, end in e.offsets], np.int64))
-            for e in self.tokenizer.encode_batch(list(texts), add_special_tokens=special)
+            (np.array(e.ids, np.int32), [_tokens_of(e, *span) for span in own])
+            for e, own in zip(encode(list(texts), add_special_tokens=False), spans, strict=True)
         ]
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Array]:
+        if self._fast is None:
+            yield from super().encode_stream(chunks)
+            return
         # An encoding takes over a hundred times its text's memory. So a long text goes in pieces,
         # each with enough of its neighbours that the tokens at its ends are the whole text's.
-        probe = self.tokenizer.encode("a")
-        added = [i for i, sequence in enumerate(probe.sequence_ids) if sequence is None]
-        first = next(i for i in itertools.count() if i not in added)
-        yield np.array(probe.ids[:first], np.int32)
         pieces = _pieces(chunks)
         while batch := list(itertools.islice(pieces, _PIECES)):
-            encoded = self.encode_batch([text for text, _, _ in batch], special=False)
-            for (_, start, stop), (ids, ends) in zip(batch, encoded, strict=True):
-                yield ids[(start < ends) & (ends <= stop)]
-        yield np.array([probe.ids[i] for i in added[first:]], np.int32)
+            texts = [text for text, _, _ in batch]
+            encodings = self._fast.encode_batch(texts, add_special_tokens=False)
+            for (_, start, stop), e in zip(batch, encodings, strict=True):
+                yield np.array(e.ids[_ending_by(e, start) : _ending_by(e, stop)], np.int32)
+
+    def spell(self, ids: Sequence[int], cuts: Sequence[int]) -> list[str]:
+        spell = super().spell
+        return self._remembered(["spell", ids, cuts], lambda: spell(ids, cuts))
+
+    def obey_breaks(self) -> None:
+        if not self.obeys_breaks:
+            self.obeys_breaks = True
+            vars(self).pop("_fast", None)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(list(ids)))
+        return str(self.auto.decode(self._known(ids), skip_special_tokens=True))
+
+    @cached_property
+    def _fast(self) -> Any:
+        """Its `tokenizers.Tokenizer`, unless it is written in Python."""
+        if (fast := getattr(self.auto, "backend_tokenizer", None)) is None:
+            return None
+        if self.obeys_breaks:  # special tokens are picked out first, and then the breaks go
+            parts = json.loads(fast.to_str())
+            drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
+            steps = [drop, *filter(None, [parts["normalizer"]])]
+            parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
+            for token in parts["added_tokens"]:
+                token["normalized"] &= token["content"] not in self.special
+            fast = fast.from_str(json.dumps(parts))
+        fast.no_truncation()  # a saved tokenizer may carry either setting
+        fast.no_padding()
+        fast.encode_special_tokens = self.auto.split_special_tokens
+        return fast
+
+    def _plain(self, text: str) -> list[int]:
+        if self._fast is not None:
+            return [i for ids in self.encode_stream([text]) for i in ids.tolist()]
+        parts = text.split(BREAK) if self.obeys_breaks else [text]
+        return [
+            i for x in parts for i in self.auto.encode(x, add_special_tokens=False, verbose=False)
+        ]
+
+    def _spelling(self, ids: Sequence[int]) -> str:
+        return str(self.auto.decode(self._known(ids), clean_up_tokenization_spaces=False))
+
+    def _known(self, ids: Sequence[int]) -> list[int]:
+        return [int(i) for i in ids if i < self.vocab_size]  # a model may have spare rows
+
+    def _remembered(self, what: Any, compute: Callable[[], T]) -> T:
+        return remembered([self.stored.identity, what], compute)
+
+    def _facts(self) -> dict[str, Any]:
+        auto = self.auto
+        inner, whole = (auto.encode("a", add_special_tokens=added) for added in (False, True))
+        first = next(i for i in range(len(whole) + 1) if whole[i : i + len(inner)] == inner)
+        templates, added = auto.chat_template or {}, auto.added_tokens_decoder.values()
+        kind = type(auto).__name__
+        return {
+            "class": GENERIC if kind == "TokenizersBackend" else kind,
+            "size": max(auto.get_vocab().values(), default=0) + 1,
+            "end": auto.eos_token_id,
+            "edges": [whole[:first], whole[first + len(inner) :]],
+            "special": sorted({*auto.all_special_tokens, *(t.content for t in added if t.special)}),
+            "templates": {"default": templates} if isinstance(templates, str) else templates,
+            "variables": auto.special_tokens_map,
+        }
+
+
+def _common(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of their common start."""
+    return sum(itertools.takewhile(bool, map(operator.eq, a, b)))
+
+
+def _ending_by(encoding: Any, at: int) -> int:
+    """How many tokens end at or before character `at`."""
+    return bisect.bisect(range(len(encoding)), at, key=lambda i: encoding.token_to_chars(i)[1])
+
+
+def _tokens_of(encoding: Any, start: int, stop: int) -> Span:
+    first, last = _ending_by(encoding, start), _ending_by(encoding, stop)
+    straddles = start < stop and last < len(encoding) and encoding.token_to_chars(last)[0] < stop
+    return first, last + straddles
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, int, int]]:
@@ -145,7 +288,6 @@ def read_tokenizer(source: Source) -> Tokenizer | None:
     """`source` is "bytes", a tokenizer.json, or a folder or hub repository that may have one."""
     if os.fspath(source) == "bytes":
         return Bytes()
-    if (file := expand(source)).is_file():
-        return HuggingFace(file.parent, file)
-    path = fetch(source, FILES[0])
-    return HuggingFace(source, path) if path else None
+    if (stored := TokenizerFiles.find(source)) is None:
+        return None
+    return as_bytes if stored.contents == (as_bytes := Bytes()).files else HuggingFace(stored)

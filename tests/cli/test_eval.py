@@ -6,7 +6,7 @@ import pytest
 
 import polyshard
 from polyshard.data.config import DataConfig
-from polyshard.data.samples import read_data
+from polyshard.data.reading import DataReader
 from polyshard.training.trainer import evaluate
 from tests import oracle, runs
 from tests.helpers import QUICK, cli, cli_here
@@ -16,7 +16,9 @@ ROWS = [np.arange(n) * 7 % 32 for n in (3, 9, 6, 2, 8)]
 
 def _evaluate(mesh, source, path):
     model, config = polyshard.load(source, mesh), DataConfig(path=str(path))
-    return evaluate(model.train() or model, read_data(config.path, config, model.spec, None), 1)
+    return evaluate(
+        model.train() or model, DataReader(config, model.spec, None).read(config.path), 1
+    )
 
 
 @pytest.mark.layouts("tp=1", "dp=2", "dp=4", "pp=2,dp=2", "tp=2,pp=2")

@@ -10,7 +10,7 @@ import polyshard
 from polyshard.core.base import addressed
 from polyshard.data import documents
 from polyshard.data.config import DataConfig
-from polyshard.data.samples import read_data
+from polyshard.data.reading import DataReader
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -27,7 +27,7 @@ def read(path, content=None, spec=DECODER, tokenizer=BYTES, **settings):
     if content is not None:
         Path(path).write_bytes(content.encode() if isinstance(content, str) else content)
     config = DataConfig.parse({"path": path, **settings})
-    return read_data(config.path, config, spec, tokenizer)
+    return DataReader(config, spec, tokenizer).for_training()[0]
 
 
 def listed(dataset, field="input_ids"):
@@ -52,9 +52,9 @@ def test_packed_documents_have_their_own_positions_and_do_not_predict_each_other
 
 def test_a_long_text_in_a_row_is_one_document(monkeypatch):
     rows = [{"text": "ab"}, {"text": "x" * 50}, {"text": "cd"}]
-    expected = read("a.jsonl", rows).tokens.digest
+    expected = read("a.jsonl", rows).digest
     monkeypatch.setattr(documents, "_BATCH", 9)
-    assert read("b.jsonl", rows).tokens.digest == expected
+    assert read("b.jsonl", rows).digest == expected
 
 
 def test_folders_globs_and_lists_are_read_in_order_and_once():
@@ -155,7 +155,7 @@ SAVED = {
 def test_files_as_people_save_them_give_the_same_tokens(name):
     dataset = read(name, SAVED[name], T5)
     assert learned(dataset) == [f"{target}\1" for _, target in PAIRS]
-    assert dataset.tokens.digest == read("clean.jsonl", ROWS, T5).tokens.digest
+    assert dataset.digest == read("clean.jsonl", ROWS, T5).digest
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
@@ -176,7 +176,7 @@ def test_parquet_with_columns_of_other_names():
     sources, targets = zip(*PAIRS, strict=True)
     parquet.write_table(pa.table({"EN": sources, "de": targets, "source": [1, 2]}), "a.parquet")
     dataset = read("a.parquet", spec=T5, columns={"source": "en", "target": "de"})
-    assert dataset.tokens.digest == read("clean.jsonl", ROWS, T5).tokens.digest
+    assert dataset.digest == read("clean.jsonl", ROWS, T5).digest
     parquet.write_table(pa.table({"input_ids": [[1, 2], [3, 999]]}), "a.parquet")
     with pytest.raises(ValueError, match=r"a\.parquet, row 2: token id 999"):
         read("a.parquet")

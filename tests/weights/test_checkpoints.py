@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.weights import checkpoint
+from polyshard.weights import checkpoint, memo
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import dealt, long, merge, shards
@@ -119,7 +119,7 @@ def test_damage_is_named(tmp_path, name, damage, message):
 
 def test_a_newer_format_is_not_taken_for_damage(tmp_path):
     manifest = {"version": checkpoint.VERSION + 1}
-    manifest["sha256"] = checkpoint.manifest_digest(manifest)
+    manifest["sha256"] = memo.digest(manifest)
     (tmp_path / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(ValueError, match="upgrade it"):
         polyshard.load(tmp_path, shape_mesh())

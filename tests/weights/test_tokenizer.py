@@ -74,4 +74,4 @@ def test_end_tokens_come_from_the_generation_config(saved, tmp_path):
 def test_a_long_text_in_pieces_gives_the_whole_texts_ids(name, monkeypatch):
     monkeypatch.setattr("polyshard.weights.tokenizer._PIECE", 997)
     tokenizer, text = polyshard.load_tokenizer(name), "\n".join(topics.values())[:100_000] + "日本 "
-    assert tokenizer.encode(text) == tokenizer.tokenizer.encode(text).ids
+    assert tokenizer.encode(text) == tokenizer.auto.encode(text)

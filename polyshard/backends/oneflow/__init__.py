@@ -45,6 +45,7 @@ def _load(job: Job) -> type[Backend]:
     variables["OMP_NUM_THREADS"] = str(job.threads)
     if job.size > 1 and "oneflow" not in sys.modules:
         job = replace(job, port=job.port + 2)  # under torchrun, MASTER_PORT itself is taken
+        job.check_port(job.port)
         variables.update(job.variables())
         variables.update(dict.fromkeys(["http_proxy", "https_proxy"]))  # its gRPC would use them
         if job.rank > 0:

@@ -29,6 +29,7 @@ def join(backend: Backend) -> None:
     job.choose_gloo_interface()
     # Under torchrun, MASTER_PORT itself is taken. Paddle's own launcher has left it for Paddle.
     port = job.port if "PADDLE_LOCAL_RANK" in os.environ else job.port + 1
+    job.check_port(port)
     os.environ.update(  # these it reads again later
         PADDLE_DISTRI_BACKEND="nccl" if backend.uses_nccl else "gloo",
         PADDLE_TRAINER_ID=str(job.rank),

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
 
 import ml_dtypes
@@ -69,6 +72,18 @@ class TorchBackend(FastKernels):
 
     def peak_memory(self) -> int:
         return int(torch.cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
+
+    @contextmanager
+    def record_operators(self) -> Iterator[list[dict[str, Any]]]:
+        events: list[dict[str, Any]] = []
+        with torch.profiler.profile() as profiler:
+            yield events
+        with tempfile.TemporaryDirectory() as folder:
+            profiler.export_chrome_trace(f"{folder}/trace.json")
+            trace = json.loads(Path(folder, "trace.json").read_bytes())
+        base = trace.get("baseTimeNanoseconds", 0) // 1000
+        spans = (e for e in trace["traceEvents"] if e["ph"] == "X" and e.get("cat") != "Trace")
+        events += [span | {"ts": span["ts"] + base} for span in spans]
 
     def new_group(self, ranks: Sequence[int]) -> Group:
         return ThroughHost.if_needed(TorchGroup(self, ranks))

@@ -30,7 +30,9 @@ def join(backend: Backend) -> None:
         return
     job.choose_gloo_interface()
     options = {"rank": job.rank, "world_size": job.size, "timeout": _timeout(job)}
-    if job.is_on_loopback and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if has_own_store := os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        job.check_port(job.port)
+    if job.is_on_loopback and has_own_store:
         # Left to itself, the store listens on every interface.
         server = socket.create_server((job.host, job.port)).detach() if job.rank == 0 else None
         options["store"] = dist.TCPStore(

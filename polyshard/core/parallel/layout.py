@@ -27,8 +27,9 @@ class Layout:
 
     def __post_init__(self) -> None:
         for axis, degree in self.degrees.items():
-            if not isinstance(degree, int) or degree < 1:
+            if not isinstance(degree, int | np.integer) or degree < 1:
                 raise InputError(f"{axis} is {degree!r}; it must be a whole number, 1 or more")
+            object.__setattr__(self, axis, int(degree))
 
     @property
     def degrees(self) -> dict[str, int]:

@@ -44,22 +44,26 @@ class Executor:
     def run(self, schedule: Schedule) -> None:
         pipeline = Pipeline(self.pp.size, self.model.placement.chunks, len(self.batches))
         for kind, i, stage in schedules.actions(schedule, pipeline)[self.pp.rank]:
-            route = self.routes[i][stage]
-            match kind:
-                case Kind.RECV_INPUT:
-                    self._recv(i, stage, route.entering, -1)
-                case Kind.FORWARD:
-                    self._forward(i, stage)
-                case Kind.SEND_OUTPUT:
-                    self._send(i, stage, route.leaving, +1)
-                case Kind.RECV_GRAD:
-                    self._recv(i, stage, route.with_gradients(route.leaving), +1)
-                case Kind.BACKWARD:
-                    self._backward(i, stage)
-                case Kind.SEND_GRAD:
-                    self._send(i, stage, route.with_gradients(route.entering), -1)
+            with self.hooks.span(kind.name.lower(), micro_batch=i, stage=stage):
+                self._perform(kind, i, stage)
         for direction in self._outgoing:
             self._finish_sends(direction)
+
+    def _perform(self, kind: Kind, i: int, stage: int) -> None:
+        route = self.routes[i][stage]
+        match kind:
+            case Kind.RECV_INPUT:
+                self._recv(i, stage, route.entering, -1)
+            case Kind.FORWARD:
+                self._forward(i, stage)
+            case Kind.SEND_OUTPUT:
+                self._send(i, stage, route.leaving, +1)
+            case Kind.RECV_GRAD:
+                self._recv(i, stage, route.with_gradients(route.leaving), +1)
+            case Kind.BACKWARD:
+                self._backward(i, stage)
+            case Kind.SEND_GRAD:
+                self._send(i, stage, route.with_gradients(route.entering), -1)
 
     @property
     def metric_names(self) -> list[str]:
@@ -133,7 +137,10 @@ class Executor:
         }
 
     def _received(self, i: int, stage: int) -> dict[str, Tensor]:
-        return {name: wait() for name, wait in self._incoming.pop((i, stage), {}).items()}
+        if not (incoming := self._incoming.pop((i, stage), {})):
+            return {}
+        with self.hooks.span("wait for the neighbouring stage"):
+            return {name: wait() for name, wait in incoming.items()}
 
     def shape(self, block: Block, i: int) -> Shape:
         assert block.shape is not None, "placement sends only what has a shape"

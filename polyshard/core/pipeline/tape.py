@@ -5,7 +5,7 @@ activations recomputed and gradients reduced a block at a time, without any fram
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
@@ -25,6 +25,10 @@ class BlockHooks:
 
     def observe(self, what: str, block: Block, batch: Batch, x: Tensor) -> None:
         """With the block's "output", and the "input gradient" of the tensor that it rewrites."""
+
+    def span(self, name: str, **details: Any) -> AbstractContextManager[Any]:
+        """Around each piece of work that a profile shows."""
+        return nullcontext()
 
 
 class _Entry(NamedTuple):
@@ -88,7 +92,8 @@ class Tape:
                 if report.weight and loss_grad is not None:
                     roots.append((report.value, ops.cast(loss_grad * report.weight, report.value)))
             if roots := [root for root in roots if ops.requires_grad(root[0])]:
-                ops.backward(*zip(*roots, strict=True))
+                with self.hooks.span(f"{block.path} backward"):
+                    ops.backward(*zip(*roots, strict=True))
             self.hooks.after_backward(block)
             for name, x in inputs.items():
                 if name == "batch" or name in self.batch.given or isinstance(x, tuple):
@@ -101,7 +106,8 @@ class Tape:
         return grads
 
     def _run(self, block: Block, inputs: Mapping[str, Any]) -> tuple[Tensor, list[Report]]:
-        output = self.stage.run_block(block, self.batch, inputs)
+        with self.hooks.span(block.path):
+            output = self.stage.run_block(block, self.batch, inputs)
         reports = self.batch.reports.copy()
         self.batch.reports.clear()
         return output, reports

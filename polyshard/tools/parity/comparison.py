@@ -94,7 +94,7 @@ class Comparison:
 
 
 def compare(
-    path: Path, overrides: Sequence[str], names: Sequence[str], steps: int, tolerance: float
+    path: Path | None, overrides: Sequence[str], names: Sequence[str], steps: int, tolerance: float
 ) -> Comparison:
     if len(set(names)) < max(2, len(names)):
         raise InputError("parity needs two or more different targets, as in --on torch --on paddle")
@@ -103,9 +103,9 @@ def compare(
     targets = [Target.parse(name, path, overrides) for name in names]
     if steps < 1:
         raise InputError(f"steps is {steps}; use 1 or more")
-    if (most := targets[0].config.train.steps) < steps:
+    spec, most = (run := Run.read(targets[0].config)).spec, run.config.train.steps
+    if most < steps:
         log(f"the run has only {(steps := most)} step(s)")
-    spec = Run.read(targets[0].config).spec
     with_dropout = targets[0].config.train.dropout == "portable"
     with_dropout &= not any(target.is_transformers for target in targets)
     if not with_dropout:

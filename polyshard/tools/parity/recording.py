@@ -65,7 +65,7 @@ class Recording(Settings):
                 writer.end_step(number, loss, norm)
 
     def _by_transformers(self, run: Run, trainer: Trainer, writer: TraceWriter) -> None:
-        config, train, folder = self.config, self.config.train, Path(self.folder)
+        config, train, folder = run.config, run.config.train, Path(self.folder)
         save(trainer.model, folder / "start")
         export(folder / "start", folder / "exported", None, 5 * 10**9)
         # Only these modules mean the same there: the others add positions, or drop out.

@@ -9,14 +9,14 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.registry import discover, find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.training.config import ParallelConfig, RunConfig, read_config, refuse_layout
-from polyshard.training.run import arranged, describe_model
+from polyshard.training.model_source import describe_model
+from polyshard.training.run import arranged
 
 TRANSFORMERS = "transformers"
 # Adam divides by a gradient's size. With a smaller eps, rounding in one that is nearly zero moves
@@ -34,7 +34,7 @@ class Target:
     python: str
 
     @classmethod
-    def parse(cls, text: str, path: Path, overrides: Sequence[str]) -> Target:
+    def parse(cls, text: str, path: Path | None, overrides: Sequence[str]) -> Target:
         """The layout is the target's alone: the config's own [parallel] is set aside."""
         refuse_layout(overrides, "give each target its layout, as in --on torch:tp=2")
         backend, _, listed = text.partition(":")
@@ -65,10 +65,6 @@ class Target:
             spec.huggingface_config()
         if self.python == sys.executable:
             find_backend(self.config.backend).check_trains()
-            if self.is_transformers and not find_spec(TRANSFORMERS):
-                raise InputError(
-                    "transformers is missing; run: pip install 'polyshard[transformers]'"
-                )
         elif not shutil.which(self.python) or _fails(self.python, "-I", "-c", "import polyshard"):
             raise InputError(f"{self.python} is not a Python with polyshard; install it there")
 

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from typing import Any
 
+from pydantic import ByteSize
 from rich import box
 from rich.table import Table
 
 from polyshard.core.parallel.layout import AXES
 from polyshard.core.pipeline.schedules import Kind, timeline
 from polyshard.tools.planner.estimate import Plan, shortened
-from polyshard.tools.planner.search import UNITS, in_units
+from polyshard.tools.planner.search import in_units
 from polyshard.training.summary import describe
 
 _WIDTH, _ROWS = 72, 16  # of the drawing
@@ -44,7 +45,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
 
 def table(plans: Sequence[Plan]) -> Table:
     unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in plans)))
-    size = 1024 ** UNITS.index(unit)
+    size = ByteSize.byte_sizes[unit.lower()]
     names = "tp pp dp zero micro also weights grads optim activ peak sent bubble"
     caption = f"{unit} on the fullest rank, and sent in a step. i: interleaved, r: recomputed"
     found = Table(caption=caption, box=box.SIMPLE_HEAD, padding=0, show_edge=False)

@@ -6,6 +6,8 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from pydantic import ByteSize
+
 from polyshard.core.errors import InputError
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.registry import discover
@@ -13,9 +15,7 @@ from polyshard.data.samples import DEFAULT_SEQ_LEN
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.training.config import ParallelConfig, RunConfig
-from polyshard.training.run import describe_model
-
-UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+from polyshard.training.model_source import describe_model
 
 
 class Planner:
@@ -97,5 +97,4 @@ class Planner:
 
 
 def in_units(size: float) -> str:
-    power = min(max(int(size).bit_length() - 1, 0) // 10, 4)
-    return f"{size / 1024**power:.{1 if power else 0}f}{UNITS[power]}"
+    return ByteSize(size).human_readable()

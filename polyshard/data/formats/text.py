@@ -8,6 +8,7 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,11 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
 LONGEST_LINE = 1 << 25  # characters
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as surrogates
 
@@ -23,6 +29,24 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
+    # The Pile and its like were compressed with the largest window.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: zstd.open(
+        raw, options={zstd.DecompressionParameter.window_log_max: 31}
+    ),
+}
+_TEXT = "give text, or rows in JSON, CSV, Parquet or Arrow"
+# How files begin that get mistaken for data, what they are, and what to do.
+_MISTAKEN = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the file itself; run `git lfs pull`",
+    rb"PK\x03\x04.*(_Types|mimetypeapp|xl/|docProps)": "an office file; save it as CSV or text",
+    rb"PK\x03\x04|PK\x05\x06": "a zip archive; unpack it first",
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar[\0 ]": "an archive; unpack it first",
+    rb"\x89PNG": f"a PNG image; {_TEXT}",
+    rb"\xff\xd8\xff|GIF8[79]a|RIFF....WEBP": f"an image; {_TEXT}",
+    rb"%PDF-\d": "a PDF document; extract its text first",
+    rb"\x80[\x02-\x05]": f"a pickle, which is never loaded; {_TEXT}",
+    rb"\x93NUMPY": f"a NumPy array; {_TEXT}",
+    rb"SQLite format 3\0": f"an SQLite database; {_TEXT}",
 }
 
 
@@ -37,6 +61,12 @@ class TextFile:
         """With their ends, all of which have become a line feed."""
         return self._read(lambda file: file.readline(LONGEST_LINE + 1))
 
+    def refuse_mistaken(self, stream: Any) -> None:
+        start = stream.peek(512)[:512]
+        for magic, what in _MISTAKEN.items():
+            if re.match(magic, start, re.DOTALL):
+                raise InputError(f"{self.path} is {what}")
+
     def _read(self, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
         stream: Any = self.raw
         if stream.seekable():
@@ -44,6 +74,7 @@ class TextFile:
         for magic, decompress in _COMPRESSIONS.items():
             if re.match(magic, self.raw.peek(10)):
                 stream = decompress(self.raw)
+        self.refuse_mistaken(stream)
         encoding = _encoding(stream.peek(64)[:64])
         errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
         file, line = io.TextIOWrapper(stream, encoding, errors), 1
@@ -80,7 +111,7 @@ def open_file(path: Path) -> Iterator[TextFile]:
     try:
         with raw:
             yield TextFile(path, raw)
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise InputError(f"{path} is damaged or cut short ({error}); copy it again") from None
 
 

@@ -7,27 +7,35 @@ import itertools
 from collections.abc import Iterator
 
 from polyshard.core.errors import InputError
-from polyshard.data import columns
-from polyshard.data.columns import Renames, Row
+from polyshard.data.columns import LISTS, Columns, Row, brief, kind_of
 from polyshard.data.files import extension
-from polyshard.data.rows import located, parse
-from polyshard.data.text import LONGEST_LINE, TextFile
+from polyshard.data.formats.json_rows import parse
+from polyshard.data.formats.text import LONGEST_LINE, TextFile
+from polyshard.data.tally import located
 
 _DELIMITERS = ",\t;|"
 _PREAMBLE = 100  # lines that may stand above the header
 
 
-def table_rows(file: TextFile, renames: Renames) -> Iterator[tuple[int, Row]]:
+def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    skipped, delimiter, header = _header(file, renames)
+    skipped, delimiter, titles = _header(file, columns)
+    header = [columns.rename(title) for title in titles]
     with located(file.path, skipped):
-        used = columns.used(header, renames)
-    needed = max(i for i, name in enumerate(header, 1) if name in used)
+        used = columns.used(header)
+        if len(ours := [name for name in header if name in used]) > len(set(ours)):
+            raise InputError("names a column twice; keep one")
+    if skipped > 1:
+        columns.tally.note(1, "line(s) above the header skipped", skipped - 1)
+    for title in filter(str.strip, titles):
+        columns.tally.column(title, False)
+    needed = max(i for i, name in enumerate(header, 1) if name in (kind_of(header) or ()))
     # Scripts write tabs without quoting, and then a sentence may well begin with a quotation mark.
     quoted = delimiter != "\t" or _is_quoted(file, skipped, needed)
     for number, cells in _records(file, skipped, delimiter, quoted):
-        if skipped and len(header) > 1 and [columns.rename(c, renames) for c in cells] == header:
-            continue  # as where files were joined
+        if skipped and len(header) > 1 and list(map(columns.rename, cells)) == header:
+            columns.tally.note(number, "repeat(s) of the header skipped")  # files were joined
+            continue
         with located(file.path, number):
             if len(cells) < needed or any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(
@@ -35,35 +43,32 @@ def table_rows(file: TextFile, renames: Renames) -> Iterator[tuple[int, Row]]:
                     f"put a cell that holds {delimiter!r} in double quotes"
                 )
             row = {
-                name: (parse(cell) if cell else None) if name in columns.LISTS else cell
-                for name, cell in zip(header, cells, strict=False)
+                title: (parse(cell) if cell else None) if name in LISTS else cell
+                for title, name, cell in itertools.zip_longest(titles, header, cells, fillvalue="")
                 if name in used
             }
-            row = columns.tidy(row, {})
+            row = columns.pick(row)
         yield number, row
 
 
-def _header(file: TextFile, renames: Renames) -> tuple[int, str, list[str]]:
-    """How many lines stand before the rows, the delimiter, and our name for each column."""
+def _header(file: TextFile, columns: Columns) -> tuple[int, str, list[str]]:
+    """How many lines stand before the rows, the delimiter, and each column's title."""
     lines = [line[: 1 << 16].rstrip("\n") for line in itertools.islice(file.lines(), _PREAMBLE)]
     delimiters = dict.fromkeys(("\t" if extension(file.path) == ".tsv" else ",") + _DELIMITERS)
-    if any(isinstance(theirs, int) for theirs in renames.values()):
+    if any(isinstance(theirs, int) for theirs in columns.renames.values()):
         delimiter, width = _numbered(file, lines, list(delimiters))
-        return 0, delimiter, [columns.rename(str(i + 1), renames) for i in range(width)]
+        return 0, delimiter, [str(i + 1) for i in range(width)]
     for (skipped, line), delimiter in itertools.product(enumerate(lines, 1), delimiters):
-        header = [columns.rename(cell, renames) for cell in _cells(line, delimiter)]
-        if kind := columns.kind_of(header):
+        header = _cells(line, delimiter)
+        if kind := kind_of([columns.rename(title) for title in header]):
             above = _cells(lines[skipped - 2], delimiter) if skipped > 1 else []
             if len(kind) == 1 < len(above) == len(header) and all(above):
                 break  # a row that happens to hold that one word, under a header of other names
-            ours = [name for name in header if name in columns.NAMES]
-            if len(set(ours)) < len(ours):
-                raise InputError(f"{file.path}, line {skipped}: names a column twice; keep one")
             return skipped, delimiter, header
     first = next((line.strip() for line in lines if line.strip()), "")
     raise InputError(
         f"{file.path} has no header that names source and target, prompt and completion, or text "
-        f"(it begins {columns.brief(first)}); name the columns, as with data.columns.source=NAME, "
+        f"(it begins {brief(first)}); name the columns, as with data.columns.source=NAME, "
         "or without a header number them, as with data.columns.source=1 data.columns.target=2"
     )
 

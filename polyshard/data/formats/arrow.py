@@ -1,0 +1,76 @@
+"""Rows of Parquet and Arrow files, each with its number."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from polyshard.core.errors import InputError
+from polyshard.data.columns import NAMES, Columns, Row, kind_of, missing
+from polyshard.data.files import extension
+from polyshard.data.formats.text import TextFile
+from polyshard.data.tally import located
+
+_ROWS = 256  # converted at a time
+
+
+def arrow_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
+    try:
+        import pyarrow
+        from pyarrow import ipc, parquet
+    except ImportError:
+        raise InputError(
+            f"{file.path} needs pyarrow; run: pip install 'polyshard[parquet]'"
+        ) from None
+    file.refuse_mistaken(file.raw)
+    is_parquet = extension(file.path) == ".parquet"
+    try:
+        if is_parquet:
+            table = parquet.ParquetFile(file.raw, buffer_size=1 << 20, pre_buffer=False)
+            wanted = _wanted(file, table.schema_arrow, columns)
+            batches = table.iter_batches(_ROWS, columns=wanted)
+        elif file.raw.peek(6).startswith(b"ARROW1"):
+            table = ipc.open_file(file.raw)
+            wanted = _wanted(file, table.schema, columns)
+            batches = map(table.get_batch, range(table.num_record_batches))
+        else:  # as `save_to_disk` writes it
+            batches = ipc.open_stream(file.raw)
+            wanted = _wanted(file, batches.schema, columns)
+        rows = itertools.chain.from_iterable(_rows(batch.select(wanted)) for batch in batches)
+        for number, row in enumerate(rows, 1):
+            with located(file.path, number):
+                row = columns.pick(row)
+            yield number, row
+    except (pyarrow.ArrowException, json.JSONDecodeError) as error:
+        kind = "a Parquet" if is_parquet else "an Arrow"
+        raise InputError(f"{file.path} is not {kind} file ({error}); copy it again") from None
+
+
+def _wanted(file: TextFile, schema: Any, columns: Columns) -> list[str]:
+    for name in schema.names:
+        columns.tally.column(name, False)
+    wanted = [name for name in schema.names if columns.rename(name) in NAMES]
+    if kind_of([columns.rename(name) for name in wanted]) is None:
+        raise InputError(f"{file.path} {missing(schema.names)}")
+    return wanted
+
+
+def _rows(batch: Any) -> Iterator[Row]:
+    nested = [f for f in batch.schema if any(x in str(f.type) for x in ("struct<", "json", "map<"))]
+    for start in range(0, len(batch), _ROWS):
+        for row in batch.slice(start, _ROWS).to_pylist():
+            yield row | {field.name: _as_json(row[field.name], field.type) for field in nested}
+
+
+def _as_json(value: Any, kind: Any) -> Any:
+    """The value as it was before Arrow gave every object the keys of all, with nulls."""
+    if isinstance(value, dict):
+        return {k: _as_json(v, kind.field(k).type) for k, v in value.items() if v is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
+        return {key: _as_json(item, kind.item_type) for key, item in value}
+    if isinstance(value, list):
+        return [_as_json(item, kind.value_type) for item in value]
+    is_json = getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads(value) if is_json and value is not None else value

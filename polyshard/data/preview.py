@@ -1,0 +1,67 @@
+"""What the summary shows of a data set: its files and columns, and one sample."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.nn.batch import IGNORE, Sample
+from polyshard.data.cache import Tokens
+from polyshard.data.documents import is_plain_text
+from polyshard.data.files import Files
+from polyshard.weights.tokenizer import Tokenizer
+
+_NAMED = 12  # files or columns in a list
+_STRETCHES, _CHARACTERS = 12, 300  # of a sample, and of each of its stretches
+
+
+def inventory(files: Files, tokens: Tokens) -> list[str]:
+    used = [repr(name) for name, is_used in tokens.columns.items() if is_used]
+    ignored = [repr(name) for name, is_used in tokens.columns.items() if not is_used]
+    texts = [path for path in files.used if is_plain_text(path)]
+    lists: dict[str, Sequence[object]] = {
+        "files used": files.used,
+        "files read as plain text": texts if len(texts) < len(files.used) else (),
+        "files ignored": files.ignored,
+        "columns used": used,
+        "columns ignored": ignored,
+    }
+    return [f"{title}: {_listed(names)}" for title, names in lists.items() if names]
+
+
+def _listed(names: Sequence[object]) -> str:
+    more = f" and {len(names) - _NAMED:,} more" if len(names) > _NAMED else ""
+    return ", ".join(map(str, names[:_NAMED])) + more
+
+
+def marked_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
+    assert sample.targets is not None
+    is_target = sample.targets != IGNORE
+    if sample.source:
+        source = sample.source.input_ids
+        read = _shown(source, np.zeros(len(source), bool), tokenizer)
+        text = f"{read} -> {_shown(sample.targets[is_target], is_target[is_target], tokenizer)}"
+    else:
+        following = np.where(is_target, sample.targets, np.roll(sample.input_ids, -1))
+        length = len(following) + is_target[-1]
+        ids = np.append(sample.input_ids[0], following)[:length]
+        text = _shown(ids, np.append(False, is_target)[:length], tokenizer)
+    return f"a sample, with its targets in \u27e6\u27e7: {text}"
+
+
+def _shown(ids: Array, is_target: Array, tokenizer: Tokenizer | None) -> str:
+    cuts = (np.flatnonzero(np.diff(is_target)) + 1).tolist()
+    if is_cut := len(cuts) >= _STRETCHES:
+        ids, cuts = ids[: cuts[_STRETCHES - 1]], cuts[: _STRETCHES - 1]
+    if tokenizer and ids.max(initial=0) < tokenizer.vocab_size:
+        texts = tokenizer.spell(ids.tolist(), cuts)
+    else:
+        texts = [" ".join(map(str, part)) for part in np.split(ids, cuts)]
+    shown = ""
+    for start, text in zip([0, *cuts], texts, strict=True):
+        if len(text) > _CHARACTERS:
+            text = f"{text[: _CHARACTERS // 2]} ... {text[-_CHARACTERS // 2 :]}"
+        shown += f"\u27e6{text}\u27e7" if is_target[start : start + 1].any() else text
+    return shown.replace("\n", "\\n") + " ..." * is_cut

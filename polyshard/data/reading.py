@@ -1,0 +1,131 @@
+"""From the [data] section to the data sets of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.base import addressed
+from polyshard.core.errors import InputError
+from polyshard.data.cache import Tokens, tokenise
+from polyshard.data.config import DataConfig
+from polyshard.data.documents import Encoder
+from polyshard.data.files import TRAIN, VALIDATION, find_files
+from polyshard.data.mixture import Mixture
+from polyshard.data.preview import inventory, marked_sample
+from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Windows
+from polyshard.data.spliced import Spliced
+from polyshard.models import Spec
+from polyshard.weights.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class DataReader:
+    config: DataConfig
+    spec: Spec
+    tokenizer: Tokenizer | None
+    out: Path | None = None  # the run's folder, which is never data
+
+    def for_training(self) -> tuple[Dataset, Dataset | None]:
+        """The samples to train on, and any to validate with."""
+        config, share = self.config, self.config.validation_split
+        groups = [[path] for path in config.path] if config.weights else [config.path]
+        train, *held = zip(*(self._parts(paths, TRAIN, share) for paths in groups), strict=True)
+        dataset, validation = train[0], held[0][0] if held else None
+        if config.weights:
+            dataset = Mixture(train, config.weights)
+            for path, part, weight in zip(config.path, train, config.weights, strict=True):
+                title = f"{weight / sum(config.weights):.1%} of the draws from {path}"
+                dataset.notes.append(f"{title}: {part}".replace("\n", "\n  "))
+            if held:
+                validation = Mixture(held[0], config.weights)
+                validation.notes = [note for part in held[0] for note in part.notes]
+        if share:
+            dataset.settings["validation_split"] = share
+        return dataset, self.read(config.validation) if config.validation else validation
+
+    def read(self, paths: Sequence[str]) -> Dataset:
+        """To measure a loss on."""
+        return self._parts(paths, VALIDATION, None)[0]
+
+    def _parts(
+        self, paths: Sequence[str], splits: Sequence[str], share: float | None
+    ) -> list[Dataset]:
+        """The data, and after it any `share` that has been taken out."""
+        if self.config.seq_len:
+            self.spec.check_length(self.config.seq_len, "data.seq_len")
+        files, name = find_files(paths, splits, self.out), ", ".join(paths)
+        lone_file = len(files.used) == 1 and not self.config.weights
+        tokens = tokenise(files.used, Encoder(self.spec, self.tokenizer, self.config, lone_file))
+        is_too_short = len(tokens.ids) == len(tokens.ends) > len(tokens.source)
+        parts = (
+            self._examples(tokens, share) if len(tokens.targets) else self._windows(tokens, share)
+        )
+        parts[0].notes[:0] = tokens.notes
+        for part, which in zip(parts, (name, f"the validation_split of {name}"), strict=False):
+            if is_too_short or not len(part):
+                notes = "".join(f" ({note})" for note in part.notes)
+                more = ", or change data.validation_split" * bool(share)
+                raise InputError(
+                    f"{which} has nothing to predict{notes}; give text of 2 tokens or more, or "
+                    f"rows with a label after the first token{more}"
+                )
+        parts[0].notes[:0] = inventory(files, tokens)
+        parts[0].notes.append(marked_sample(parts[0].sample(0, 0), self.tokenizer))
+        return parts
+
+    @property
+    def _packed_length(self) -> int:
+        return self.config.seq_len or min(DEFAULT_SEQ_LEN, self.spec.positions)
+
+    def _windows(self, tokens: Tokens, share: float | None) -> list[Dataset]:
+        ids, ends, cut = (
+            tokens.ids,
+            tokens.ends,
+            (self._packed_length, self.config.pack is not False),
+        )
+        if not share or not len(ends):
+            return [Windows(tokens.digest, ids, ends, *cut)]
+        if is_one := len(ends) == 1:
+            ends = np.array([max(1, len(ids) - max(2, round(share * len(ids)))), len(ids)])
+        held = np.array([False, True]) if is_one else _held_out(len(ends), share)
+        edges, parts = np.append(0, ends), list[Dataset]()
+        for chosen in (~held, held):
+            bounds = edges[np.flatnonzero(np.diff(chosen, prepend=False, append=False))]
+            starts, lengths = bounds[::2], bounds[1::2] - bounds[::2]  # of runs of documents
+            view = Spliced([ids], np.stack([0 * starts, starts, lengths], 1))
+            parts.append(Windows(tokens.digest, view, np.diff(edges)[chosen].cumsum(), *cut))
+        what = "the end of the one document" if is_one else f"{held.sum():,} document(s)"
+        parts[1].notes.append(f"held out from {tokens.files[0]}: {what}")
+        return parts
+
+    def _examples(self, tokens: Tokens, share: float | None) -> list[Dataset]:
+        config, spec = self.config, self.spec
+        if config.pack and len(tokens.source):
+            raise InputError("data.pack is for decoders; pairs are never padded, so leave it out")
+        length = self._packed_length if config.pack else config.seq_len or spec.positions
+        limit = f"the model's {length} positions; shorten the row"
+        if length < spec.longest:
+            limit = f"data.seq_len ({length}); raise that up to {spec.longest}"
+        overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
+        held = _held_out(len(tokens.ends), share)
+        parts: list[Dataset] = [
+            Examples(tokens, chosen, length, bool(config.pack), overlong, limit, spec.end_tokens)
+            for chosen in (~held, held)[: 2 if share else 1]
+        ]
+        if share:
+            parts[1].notes.insert(0, f"held out from {tokens.files[0]}: {held.sum():,} row(s)")
+        return parts
+
+
+def _held_out(count: int, share: float | None) -> Array:
+    """Which rows validate. No seed changes that, so that all runs on the data can be compared."""
+    size = min(max(1, round(share * count)), count - 1) if share else 0
+    streams = np.full(size, addressed.key("validation"), np.uint64)
+    held = np.zeros(count, bool)
+    held[addressed.shuffled(streams, np.arange(size), count)] = True
+    return held

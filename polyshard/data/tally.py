@@ -1,0 +1,44 @@
+"""Where a row stands in its file, and counts of what the summary should tell about the rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from polyshard.core.errors import InputError
+from polyshard.data.files import extension
+
+_UNITS = {".parquet": "row", ".arrow": "row", ".feather": "row", ".bin": "document"}
+_MOST = 200  # kinds of note, and names of columns
+
+
+@dataclass
+class Tally:
+    file: int = 0  # the one that is being read
+    # For each remark: how often it applies, the file and line of the first time, and an example.
+    notes: dict[str, list[Any]] = field(default_factory=dict)
+    columns: dict[str, bool] = field(default_factory=dict)  # whether any row has used each
+
+    def note(self, number: int, what: str, count: int = 1, example: str = "") -> None:
+        """`what` follows a number, as "empty row(s) left out" does."""
+        if what in self.notes or len(self.notes) < _MOST:
+            self.notes.setdefault(what, [0, self.file, number, example])[0] += count
+
+    def column(self, name: str, is_used: bool) -> None:
+        if is_used or len(self.columns) < _MOST:
+            self.columns[name] = self.columns.get(name, False) or is_used
+
+
+def place(path: Path, number: int) -> str:
+    return f"{path}, {_UNITS.get(extension(path), 'line')} {number}" if number else str(path)
+
+
+@contextmanager
+def located(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place(path, number)}: {error}") from None

@@ -1,0 +1,57 @@
+"""Refusing at once a run that this host cannot hold. Each need is a lower bound."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ByteSize
+
+from polyshard.core.job import Job
+from polyshard.core.pipeline.placement import Frozen
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.launch.launcher import refuse_excess
+from polyshard.models import Spec
+from polyshard.models.build import build_empty
+from polyshard.training.config import RunConfig
+
+_MOST_LAYERS = 10_000
+_MOST_SAMPLES = 1 << 20  # of one step on one rank, which holds them all
+_LARGEST_GPU = 1 << 40  # bytes; no framework has started yet to tell the real size
+_GPU_DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
+
+
+def check_depth(fields: Mapping[str, Any]) -> None:
+    """Before the model is described, which takes time for each layer."""
+    for name, count in fields.items():
+        if name.endswith(("layer", "layers")) and isinstance(count, int) and count > _MOST_LAYERS:
+            refuse_excess(f"model.{name} is {count:,}, and the limit is {_MOST_LAYERS:,} layers")
+
+
+def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
+    parallel, job, batch_size = config.parallel, Job.current(), config.train.batch_size
+    if (samples := batch_size // parallel.dp) > _MOST_SAMPLES:
+        refuse_excess(
+            f"train.batch_size is {batch_size:,}, so a rank needs {samples:,} samples in memory at "
+            f"once, and the limit is {_MOST_SAMPLES:,} (it counts samples, not tokens)"
+        )
+    parameters = build_empty(spec, shape_mesh(), frozen=frozen).declared()
+    count, trainable = (sum(p.size for p in parameters if p.trainable >= x) for x in (False, True))
+    width = 4 if config.train.precision == "fp32" else 2
+    # Weights, gradients and AdamW's moments, with the ZeRO level from which each is sharded.
+    parts = (count * width, 3), (trainable * width, 2), (trainable * 8, 1)
+    total = sum(size * (1 if parallel.zero >= level else parallel.dp) for size, level in parts)
+    may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    if config.device == "cpu" or (config.device == "auto" and not may_have_gpu):
+        need = total * (job.local_size if job.least_gpus is None else 1) // job.size
+        owner, there = "this host has", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        need, owner, there = total // parallel.layout.size, "no GPU has more than", _LARGEST_GPU
+    if need > there:
+        refuse_excess(
+            f"training {count:,} parameters in this layout needs over "
+            f"{ByteSize(need).human_readable()} of memory, and {owner} "
+            f"{ByteSize(there).human_readable()}"
+        )
