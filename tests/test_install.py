@@ -99,7 +99,7 @@ def fresh(tmp_path):
 def oldest():
     """The least version of everything that pyproject.toml gives a range."""
     text = (ROOT / "pyproject.toml").read_text().partition("[project.scripts]")[0]
-    return "\n".join(f"{n}=={v}" for n, v in re.findall(r'"([\w-]+)>=([\d.]+)', text))
+    return "\n".join(f"{n}=={v}" for n, v in re.findall(r'"([\w.-]+)>=([\d.]+)', text))
 
 
 def main_job(polyshard, model, backend, precision, *settings):
@@ -163,9 +163,8 @@ def test_oneflow_alone(backend, origins, fresh):
 @pytest.mark.parametrize("versions", ["newest", "oldest"])
 def test_the_other_extras(versions, origins, fresh, tmp_path):
     polyshard = fresh(OLDEST if versions == "oldest" else NEWER)
-    needed_newer = r"(huggingface-hub|tokenizers)==.*"  # by every transformers that we take
-    (tmp_path / "pins").write_text(re.sub(needed_newer, "", oldest()) * (versions == "oldest"))
-    extras = "torch,transformers,parquet,plot,tensorboard,conformance"
+    (tmp_path / "pins").write_text(oldest() * (versions == "oldest"))
+    extras = "torch,transformers,parquet,plot,tensorboard,wandb,mlflow,conformance"
     polyshard.install(origins[0], extras, "--constraint=pins")
     parquet.write_table(pyarrow.table({"text": ["ab " * 99]}), tmp_path / "a.parquet")
     config, settings = ROOT / "examples/tiny-llama.toml", ("data.path=a.parquet", "data.seq_len=16")

@@ -95,8 +95,8 @@ class Job:
         except OSError as error:
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
                 raise InputError(
-                    f"the ranks cannot meet at port {port} ({error.strerror}); end the job that "
-                    f"holds it, or set MASTER_PORT so that it and the next {PORTS - 1} are free"
+                    f"the ranks cannot meet at port {port} ({os.strerror(error.errno)}); end the job "
+                    f"that has it, or set MASTER_PORT so that it and the next {PORTS - 1} are free"
                 ) from None
 
     @property

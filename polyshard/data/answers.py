@@ -25,8 +25,18 @@ _FIXED_DAY = {"strftime_now": datetime(2025, 1, 1).strftime}  # data must not ch
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _CONTROL = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]")  # how special tokens are spelled
 _UNIT = re.compile(rf"{_CONTROL.pattern}|\w+|.", re.DOTALL)
+_NULL = re.compile("None|null")
 _MARK, _MARKS = "\ufdd1{}\ufdd2", re.compile("\ufdd1(\\d+)\ufdd2")  # of noncharacters
 _PROBE = [{"role": "user", "content": "Qq"}, {"role": "assistant", "content": "Zz"}]
+
+
+class _MarkedText(str):
+    """Marks do not count in a comparison, by which Mistral's templates find a user's last turn."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and _MARKS.sub("", self) == _MARKS.sub("", other)
+
+    __hash__ = str.__hash__
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,10 @@ class Answers:
                 note(f"row(s) with {name}, which the chat template leaves out")
         is_tagged = bool(_GENERATION_TAG.search(template))
         messages, whole, tagged = self._render_whole(row.messages, options, is_tagged)
+        system = messages[0].get("content") if messages[0]["role"] == "system" else None
+        words = re.findall(r"(?<!\S)\w{4,}", system) if isinstance(system, str) else []
+        if words and not all(word in whole for word in words[:5]):
+            note("row(s) with a system message, which the chat template leaves out")
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         if is_tagged and answers == row.learned:
             return whole, tagged
@@ -88,7 +102,7 @@ class Answers:
                 continue
             if any(message.get("content", "") is None for message in messages):
                 blank = self._try(_filled(messages, {"content": ""}), options)
-                if blank is not None and whole.count("None") > blank.count("None"):
+                if blank is not None and len(_NULL.findall(whole)) > len(_NULL.findall(blank)):
                     continue  # it has printed the null
             return messages, whole, spans
         raise errors[0]
@@ -98,10 +112,9 @@ class Answers:
         joined = [m | {"content": _joined(m)} if _has_parts(m) else m for m in given]
         first = [given] if joined != given and self._takes_parts else []
         for messages in (*first, joined):
-            yield messages
-            for content in ({}, {"content": None}, {"content": ""}):
-                yield _filled(messages, content)
-                yield [_with_calls(m, _parse_arguments) for m in _filled(messages, content)]
+            for arguments in (dict, _other_arguments):
+                for content in ({"content": None}, {}, {"content": ""}):
+                    yield [_with_calls(m, arguments) for m in _filled(messages, content)]
 
     def _spans(
         self, messages: list[Message], options: Mapping[str, Any], whole: str, answers: list[int]
@@ -128,7 +141,7 @@ class Answers:
         self, messages: list[Message], options: Mapping[str, Any], whole: str, i: int
     ) -> Span | None:
         """What message i adds to its prompt, if nothing before or after changes that text."""
-        before = self._try(messages[:i], options, as_prompt=True)
+        before = self._try(messages[:i], options, as_prompt=True) if i else None
         after = whole if i + 1 == len(messages) else self._try(messages[: i + 1], options)
         if before is None or after is None or not after.startswith(before):
             return None
@@ -137,12 +150,12 @@ class Answers:
     def _between_marks(
         self, marked: list[Message], options: Mapping[str, Any], whole: _Marked, i: int
     ) -> Span:
-        text, (header, _) = whole.text, self._frame
-        if (prompt := self._try(marked[:i], options, as_prompt=True)) is not None:
+        text, (header, trailer) = whole.text, self._frame
+        if i and (prompt := self._try(marked[:i], options, as_prompt=True)) is not None:
             before = _Marked.of(prompt)
             here, there = whole.shared(before, range(2 * i)) or (0, 0)
             start = here + _agreeing(text[here:], before.text[there:])
-        else:  # the template refuses a conversation that stops there
+        else:  # there is no prompt, or the template refuses one that stops there
             here = max((at for n, at in whole.marks.items() if n < 2 * i), default=0)
             start = max(here, text.find(header, here, whole.marks.get(2 * i, len(text))))
         after = _Marked.of(self._try(marked[: i + 1], options) or "")
@@ -151,7 +164,7 @@ class Answers:
         else:
             end = whole.marks.get(2 * i, start + len(header) * text.startswith(header, start))
             closing = (self._try(_PROBE, {}) or "").partition("Zz")[2]
-        stop = end + _agreeing(text[end:], closing)
+        stop = end + _agreeing(text[end:], closing.removesuffix(trailer))
         if stop == end and _CONTROL.match(closing) and (other := _CONTROL.match(text, end)):
             stop = other.end()  # the last turn alone is closed by another token
         return min(start, stop), stop
@@ -160,7 +173,8 @@ class Answers:
     def _frame(self) -> tuple[str, str]:
         """The header of an answer, and any header that the template ends every text with."""
         asked, prompt = (self._try(_PROBE[:1], {}, as_prompt) for as_prompt in (False, True))
-        opening, found, closing = (self._try(_PROBE, {}) or "").rpartition("Zz")
+        opening, found, _ = (self._try([*_PROBE, _PROBE[0]], {}) or "").rpartition("Zz")
+        closing = (self._try(_PROBE, {}) or "").rpartition("Zz")[2]
         if not (asked and prompt and found):
             return "", ""
         if prompt != asked:
@@ -223,9 +237,12 @@ def _with_calls(message: Message, change: Callable[[Message], Message]) -> Messa
     return message | {"tool_calls": list(map(changed, calls))}
 
 
-def _parse_arguments(call: Message) -> Message:
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        return call | {"arguments": json.loads(call["arguments"])}
+def _other_arguments(call: Message) -> Message:
+    """With its arguments as an object if they are a string of JSON, and the reverse."""
+    if isinstance(arguments := call.get("arguments"), dict):
+        return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
+    with suppress(ValueError, TypeError, RecursionError):
+        return call | {"arguments": json.loads(call.get("arguments", ""))}
     return call
 
 
@@ -233,7 +250,7 @@ def _marked(message: Message, i: int) -> Message:
     def mark(text: Any, number: int) -> Any:
         if not isinstance(text, str) or not (kept := text.rstrip()):
             return text  # a template may trim it, or ask whether it is empty
-        return kept + _MARK.format(number) + text[len(kept) :]
+        return _MarkedText(kept + _MARK.format(number) + text[len(kept) :])
 
     content = message.get("content")
     if content and _has_parts(message):

@@ -56,12 +56,12 @@ def _shown(ids: Array, is_target: Array, tokenizer: Tokenizer | None) -> str:
     if is_cut := len(cuts) >= _STRETCHES:
         ids, cuts = ids[: cuts[_STRETCHES - 1]], cuts[: _STRETCHES - 1]
     if tokenizer and ids.max(initial=0) < tokenizer.vocab_size:
-        texts = tokenizer.spell(ids.tolist(), cuts)
+        texts, gap = tokenizer.spell(ids.tolist(), cuts), ""
     else:
-        texts = [" ".join(map(str, part)) for part in np.split(ids, cuts)]
-    shown = ""
+        texts, gap = [" ".join(map(str, part)) for part in np.split(ids, cuts)], " "
+    shown = []
     for start, text in zip([0, *cuts], texts, strict=True):
         if len(text) > _CHARACTERS:
             text = f"{text[: _CHARACTERS // 2]} ... {text[-_CHARACTERS // 2 :]}"
-        shown += f"\u27e6{text}\u27e7" if is_target[start : start + 1].any() else text
-    return shown.replace("\n", "\\n") + " ..." * is_cut
+        shown.append(f"\u27e6{text}\u27e7" if is_target[start : start + 1].any() else text)
+    return gap.join(shown).replace("\n", "\\n") + " ..." * is_cut

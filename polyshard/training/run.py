@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
@@ -47,7 +47,7 @@ class Run:
     weights: Weights | None
     dataset: Dataset
     validation: Dataset | None
-    extras: dict[str, bytes]  # the files that go into each checkpoint
+    extras: dict[str, bytes] = field(default_factory=dict)  # files for each checkpoint
     origin: str | None = None  # tells the model that it began from, wherever that lies, from others
     commit: str | None = None  # of that model, if it is on the hub
 

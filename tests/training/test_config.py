@@ -44,6 +44,16 @@ def test_a_config_saved_on_windows_is_the_same(file, encoding):
         ("data.columns.txt=body", "did you mean 'text'"),
         ("parallel.dp=64", "use 64 or more"),
         ("train.precision=fp8", "should be 'fp32', 'bf16' or 'fp16'"),
+        ("train={steps=5, epochs=1}", "steps and epochs are both set"),
+        ("train={warmup_steps=5, warmup_ratio=0.1}", "warmup_steps and warmup_ratio are both set"),
+        ("train.min_lr=1", "above lr; use 0.0003 or less"),
+        ('train={min_lr=1e-5, lr_schedule="constant"}', "min_lr has no effect"),
+        ("train.eps=1e-50", "eps is 1e-50, which is 0 in fp32"),
+        ("train.profile=[3, 2]", "the first step, then the last"),
+        ("train.report_to=comet", "should be 'wandb' or 'mlflow'"),
+        ("data.weights=[1, 2]", r"has 2 number\(s\) for 1 path"),
+        ("data.weights=[0]", "greater than 0"),
+        ('data={path="a", validation="b", validation_split=0.1}', "both set"),
         ("train=5", "a table of keys"),
         ("out.x=1", "out is a value"),
         ("train.steps", "write it like train.steps=10"),
@@ -67,3 +77,11 @@ def test_rates(schedule, shares):
     config = TrainConfig(steps=12, warmup_steps=2, lr=2.0, lr_schedule=schedule)
     rates = [config.learning_rate(step) / 2 for step in (1, 2, 3, 8, 11, 12)]
     assert rates == pytest.approx(shares, abs=1e-6)
+
+
+def test_epochs_a_warmup_ratio_and_a_least_rate():
+    given = {"epochs": 2.5, "batch_size": 4, "warmup_ratio": 0.07, "lr": 3.0, "min_lr": 1.0}
+    config = TrainConfig(**given, lr_schedule="linear").for_samples(159)
+    assert (config.steps, config.warmup_steps) == (100, 7)
+    rates = [config.learning_rate(step) for step in (1, 7, 8, 39, 101)]
+    assert rates == pytest.approx([3 / 7, 3, 3, 1 + 2 * 2 / 3, 1])

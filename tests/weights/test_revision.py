@@ -1,9 +1,6 @@
-"""Revisions of a model on the hub, which is here a server on this machine with two commits."""
+"""Revisions and failures of the hub, which is here a server on this machine with two commits."""
 
 import json
-import threading
-import zlib
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -14,16 +11,15 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.weights.tokenizer import Bytes
 from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import cli_here, merge, refusal, shards
+from tests.helpers import cli_here, merge, read_spec, refusal, shards
+from tests.hub import Hub, serving
 
 OLD, NEW, NAME, NORM = "1" * 40, "2" * 40, "someone/tiny", "model.norm.weight"
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """From each branch or tag to its commit. The final norm's weight is 1 in OLD, and 2 in NEW."""
-    from huggingface_hub import constants
-
+    """The final norm's weight is 1 in OLD, and 2 in NEW."""
     refs, root = {"main": NEW, "v1": OLD}, tmp_path / "hub"
     sizes = {"hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "vocab_size": 256}
     spec = polyshard.LlamaSpec(**sizes, num_attention_heads=2, max_position_embeddings=32)
@@ -35,37 +31,8 @@ def hub(tmp_path, monkeypatch):
         save_file(tensors, root / commit / "model.safetensors")
     for name, content in Bytes().files.items():  # the newer commit has lost its tokenizer
         (root / OLD / name).write_bytes(content)
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            revision, name = self.path.split("/")[-2:]
-            commit = refs.get(revision, revision)
-            content = file.read_bytes() if (file := root / commit / name).exists() else b""
-            self.send_response(200 if content else 404)
-            if not content:
-                missing = "Entry" if file.parent.exists() else "Revision"
-                self.send_header("X-Error-Code", f"{missing}NotFound")
-            self.send_header("X-Repo-Commit", commit)
-            self.send_header("ETag", f'"{zlib.crc32(content)}"')
-            self.send_header("Content-Length", str(len(content)))
-            self.end_headers()
-            self.wfile.write(content if self.command == "GET" else b"")
-
-        do_HEAD = do_GET
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        yield refs
-        server.shutdown()
+    with serving(Hub(root, refs), monkeypatch) as served:
+        yield served
 
 
 def test_load_takes_a_branch_a_tag_or_a_commit(hub):
@@ -93,9 +60,9 @@ def test_the_commands_take_every_file_from_that_revision(hub, capsys):
 
 @pytest.mark.usefixtures("project")
 def test_a_run_records_its_commit_and_keeps_to_it_when_the_branch_moves(hub, capsys):
-    hub["main"], model = OLD, f'model={{from="{NAME}"}}'
+    hub.refs["main"], model = OLD, f'model={{from="{NAME}"}}'
     runs.train(model, "train.stop_after=2")
-    hub["main"] = NEW
+    hub.refs["main"] = NEW
     resumed = runs.train(model, "model.revision=main")
     assert_close(resumed, runs.train(model, "model.revision=v1", "out=tagged"), 0)
     for folder in ("run", "tagged"):
@@ -116,3 +83,27 @@ def test_a_revision_that_cannot_apply_is_refused(hub, saved, capsys):
     assert "model.revision has no effect" in refusal(
         capsys, "train", "run.toml", "model.revision=v1"
     )
+
+
+def test_only_not_found_means_that_a_file_is_absent(hub):
+    (hub.root / NEW / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    hub.faults["generation_config.json"] = "busy"
+    with pytest.raises(
+        ValueError, match=r"did not give its generation_config.json .*503.*try again"
+    ):
+        read_spec(NAME)
+    hub.faults.clear()
+    assert read_spec(NAME).end_tokens == [2, 7]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "message"),
+    [
+        ("config.json", "gated", "is gated.*accept its terms.*hf auth login"),
+        ("model.safetensors", "cut", "its model.safetensors .*the connection failed.*try again"),
+    ],
+)
+def test_a_failed_download_says_what_to_do(hub, name, fault, message):
+    hub.faults[name] = fault
+    with pytest.raises(ValueError, match=message):
+        polyshard.load(NAME, shape_mesh())

@@ -1,9 +1,14 @@
 import json
+import shutil
+from functools import partial
 from pydoc_data.topics import topics
 
 import pytest
 
 import polyshard
+from polyshard.tools.prompting import print_continuations
+from polyshard.weights.export import export
+from tests import chats
 from tests.helpers import read_spec
 from tests.weights.test_huggingface import edited
 
@@ -25,7 +30,7 @@ def render_chat(folder, messages):
         polyshard.load_tokenizer("bytes").files["tokenizer.json"]
     )
     tokenizer = polyshard.load_tokenizer(folder)
-    return bytes(tokenizer.encode_chat(messages)).decode()
+    return tokenizer.spell(tokenizer.encode_chat(messages), [])[0]
 
 
 TEMPLATE = """{{ bos_token }}
@@ -75,3 +80,117 @@ def test_a_long_text_in_pieces_gives_the_whole_texts_ids(name, monkeypatch):
     monkeypatch.setattr("polyshard.weights.tokenizer._PIECE", 997)
     tokenizer, text = polyshard.load_tokenizer(name), "\n".join(topics.values())[:100_000] + "日本 "
     assert tokenizer.encode(text) == tokenizer.auto.encode(text)
+
+
+def _pieces(folder, **config):
+    """As LLaMA 2's: a space in front of the text, and a token for each byte of a rare letter."""
+    from tokenizers import Tokenizer, decoders, models, normalizers
+
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ax", "▁x"]
+    vocab = {name: i for i, name in enumerate(names)}
+    made = Tokenizer(models.BPE(vocab, [("▁", "x")], byte_fallback=True))
+    made.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    made.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1)])
+    made.add_special_tokens(names[:3])
+    made.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "LlamaTokenizer"} | config
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def _byt5(folder):
+    import transformers
+
+    transformers.ByT5Tokenizer().save_pretrained(folder)
+
+
+def _vocabulary_and_merges(folder):
+    from tokenizers import models, pre_tokenizers
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    models.BPE({x: i for i, x in enumerate([*letters, "Ġx"])}, [("Ġ", "x")]).save(str(folder))
+
+
+def _sentencepiece(folder):
+    import sentencepiece
+
+    with (folder / "tokenizer.model").open("wb") as file:
+        options = {"model_type": "bpe", "vocab_size": 320, "byte_fallback": True, "minloglevel": 2}
+        lines = iter(topics["types"].splitlines()[:30])
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines, model_writer=file, **options
+        )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+
+
+def _several_templates(folder):
+    import transformers
+
+    auto = transformers.AutoTokenizer.from_pretrained(chats.write_tokenizer(folder))
+    auto.chat_template = {"default": "{{ messages }}", "tool_use": "{{ tools }}", "rag": "r"}
+    auto.save_pretrained(folder)
+
+
+KINDS = {
+    "not legacy": ("llama", partial(_pieces, legacy=False)),
+    "legacy": ("llama", partial(_pieces, legacy=True, add_bos_token=True, add_eos_token=True)),
+    "ByT5": ("t5", _byt5),
+    "vocab.json": ("gpt2", _vocabulary_and_merges),
+    "tokenizer.model": ("llama", _sentencepiece),
+    "several templates": ("llama", _several_templates),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tokenizer_is_transformers_own_and_survives_saving_and_export(saved, tmp_path, kind):
+    import transformers
+
+    name, write = KINDS[kind]
+    write(folder := shutil.copytree(saved(name), tmp_path / "source"))
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_p": 0.5}')
+    model = polyshard.load(folder, polyshard.init(device="cpu"))
+    polyshard.save(model, tmp_path / "kept", polyshard.load_tokenizer(folder))
+    export(tmp_path / "kept", tmp_path / "exported", None, 10**9)
+
+    text, right = " x</s>\nx 鳥 a .", transformers.AutoTokenizer.from_pretrained(folder)
+    ids = right.encode(text)
+    for each in (folder, tmp_path / "kept", tmp_path / "exported"):
+        tokenizer = polyshard.load_tokenizer(each)
+        assert (tokenizer.encode(text), tokenizer.end_token) == (ids, right.eos_token_id)
+        assert tokenizer.decode(ids) == right.decode(ids, skip_special_tokens=True)
+    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
+    assert (exported.encode(text), exported.chat_template) == (ids, right.chat_template)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path / "exported").top_p == 0.5
+
+
+@pytest.mark.parametrize("text", ["é鳥 x", " x 犬猫"])
+def test_streamed_text_is_the_decoded_text(tmp_path, capsys, text):
+    _pieces(tmp_path)
+    tokenizer = polyshard.load_tokenizer(tmp_path)
+    context, ids = tokenizer.encode("a"), tokenizer.encode(f"a{text}")
+    new = ids[len(context) :]
+    tokens = [(0, token, i == len(new)) for i, token in enumerate(new, 1)]
+    print_continuations(tokens, tokenizer, [context], as_json=False)
+    assert capsys.readouterr().out == f"{text}\n"
+
+
+def test_a_space_that_is_cleaned_up_later_is_not_streamed(tmp_path, capsys):
+    _byt5(tmp_path)
+    tokenizer = polyshard.load_tokenizer(tmp_path)
+    tokenizer.auto.clean_up_tokenization_spaces = True
+    ids = tokenizer.encode("do n't go , I 've")
+    tokens = [(0, token, i == len(ids)) for i, token in enumerate(ids, 1)]
+    print_continuations(tokens, tokenizer, [[]], as_json=False)
+    assert capsys.readouterr().out == "don't go, I've\n"
+
+
+def test_a_tokenizers_own_code_is_never_run(tmp_path):
+    chats.write_tokenizer(tmp_path, auto_map={"AutoTokenizer": ["own.Own", None]})
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert polyshard.load_tokenizer(tmp_path).encode("a") == [chats.START, 97]
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match="is code of its own, which is never run"):
+        polyshard.load_tokenizer(tmp_path)
+    assert not (tmp_path / "ran").exists()

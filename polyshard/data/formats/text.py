@@ -17,11 +17,6 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
 LONGEST_LINE = 1 << 25  # characters
 NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as surrogates
 
@@ -29,11 +24,9 @@ _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9]1AY&SY": bz2.open,
     rb"\xfd7zXZ": lzma.open,
-    # The Pile and its like were compressed with the largest window.
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: zstd.open(
-        raw, options={zstd.DecompressionParameter.window_log_max: 31}
-    ),
 }
+_ZSTD = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")  # or a frame to skip
+_DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError
 _TEXT = "give text, or rows in JSON, CSV, Parquet or Arrow"
 # How files begin that get mistaken for data, what they are, and what to do.
 _MISTAKEN = {
@@ -53,6 +46,7 @@ _MISTAKEN = {
 class TextFile:
     def __init__(self, path: Path, raw: io.BufferedReader) -> None:
         self.path, self.raw = path, raw
+        self.damage: tuple[type[Exception], ...] = _DAMAGE  # what its readers raise
 
     def chunks(self, size: int = 1 << 18) -> Iterator[str]:
         return self._read(lambda file: file.read(size))
@@ -67,6 +61,15 @@ class TextFile:
             if re.match(magic, start, re.DOTALL):
                 raise InputError(f"{self.path} is {what}")
 
+    def _from_zstd(self) -> Any:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        self.damage = (*_DAMAGE, zstd.ZstdError)
+        # Large corpora are often compressed with the largest window.
+        return zstd.open(self.raw, options={zstd.DecompressionParameter.window_log_max: 31})
+
     def _read(self, read: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
         stream: Any = self.raw
         if stream.seekable():
@@ -74,6 +77,8 @@ class TextFile:
         for magic, decompress in _COMPRESSIONS.items():
             if re.match(magic, self.raw.peek(10)):
                 stream = decompress(self.raw)
+        if _ZSTD.match(self.raw.peek(4)):
+            stream = self._from_zstd()
         self.refuse_mistaken(stream)
         encoding = _encoding(stream.peek(64)[:64])
         errors = "surrogateescape" if encoding == "utf-8-sig" else "surrogatepass"
@@ -108,10 +113,11 @@ def open_file(path: Path) -> Iterator[TextFile]:
         raise InputError(
             f"{path} cannot be read ({error.strerror}); name a readable file"
         ) from None
+    file = TextFile(path, raw)
     try:
         with raw:
-            yield TextFile(path, raw)
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+            yield file
+    except file.damage as error:
         raise InputError(f"{path} is damaged or cut short ({error}); copy it again") from None
 
 
