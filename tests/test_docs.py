@@ -36,7 +36,7 @@ def test_python_samples(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_configs_and_links(page, tmp_path):
     commands = typer.main.get_command(app).commands
-    for line in "".join(samples(page, "sh")).splitlines():
+    for line in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
         program, name, *arguments = shlex.split(line, comments=True)
         if program == "polyshard":
             commands[name].make_context(name, arguments[:])
@@ -47,6 +47,8 @@ def test_commands_configs_and_links(page, tmp_path):
         (tmp_path / "run.toml").write_text(text)
         read_config(tmp_path / "run.toml")
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        if name.startswith("https://"):
+            continue
         target = page.parent / (name or page.name)
         assert target.exists()
         if anchor:

@@ -96,7 +96,7 @@ class Job:
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
                 raise InputError(
                     f"the ranks cannot meet at port {port} ({os.strerror(error.errno)}); end the job "
-                    f"that has it, or set MASTER_PORT so that it and the next {PORTS - 1} are free"
+                    f"that has it, or set MASTER_PORT to the first of {PORTS} free ports"
                 ) from None
 
     @property

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from polyshard_conformance.ranks import DEVICE
+from tests.chats import write_model, write_tokenizer
 from tests.helpers import cli, cli_here, column
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +37,20 @@ def test_a_run_resumes_on_another_layout_and_then_generates(tmp_path, monkeypatc
     prompts = "--prompt=The", "--prompt=Apache License", "--max-new-tokens=5", "--top-p=0.9"
     cli_here("generate", "exported", *prompts, "--json", WHERE, "--precision=bf16")
     assert [len(json.loads(x)["ids"]) for x in capsys.readouterr().out.splitlines()] == [5, 5]
+
+
+def test_a_run_on_chats_grows_its_vocabulary_and_is_traced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = write_tokenizer(write_model(vocab_size=258))
+    run = "train", f"model.from={model}", f"data.path={ROOT / 'examples/chats.jsonl'}"
+    run += "train.epochs=0.5", "train.batch_size=4"
+    cli_here(*run, "out=exact", "--device=cpu")
+    cli_here(*run, "out=run", WHERE, "train.precision=bf16", "train.profile=[2, 3]")
+    np.testing.assert_allclose(column("run", "loss"), column("exact", "loss"), 0.01)
+    kinds = {
+        event.get("cat") for event in json.loads(Path("run/trace.json").read_text())["traceEvents"]
+    }
+    assert ("cpu_op" if DEVICE == "cpu" else "kernel") in kinds
 
 
 def test_compiled_layers_change_nothing(tmp_path, monkeypatch):
