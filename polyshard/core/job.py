@@ -95,8 +95,8 @@ class Job:
         except OSError as error:
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
                 raise InputError(
-                    f"the ranks cannot meet at port {port} ({os.strerror(error.errno)}); end the job "
-                    f"that has it, or set MASTER_PORT to the first of {PORTS} free ports"
+                    f"the ranks cannot meet at port {port} ({os.strerror(error.errno)}); end the "
+                    f"job that has it, or set MASTER_PORT to the first of {PORTS} free ports"
                 ) from None
 
     @property

@@ -8,6 +8,7 @@ renderings are compared with the whole one only from the nearest mark on.
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -26,7 +27,7 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _CONTROL = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]")  # how special tokens are spelled
 _UNIT = re.compile(rf"{_CONTROL.pattern}|\w+|.", re.DOTALL)
 _NULL = re.compile("None|null")
-_MARK, _MARKS = "\ufdd1{}\ufdd2", re.compile("\ufdd1(\\d+)\ufdd2")  # of noncharacters
+_MARK, _MARKS = "\ufdd1{}\ufdd2", re.compile("\ufdd1([\\d.]+)\ufdd2")  # of noncharacters
 _PROBE = [{"role": "user", "content": "Qq"}, {"role": "assistant", "content": "Zz"}]
 
 
@@ -41,7 +42,10 @@ class _MarkedText(str):
 
 @dataclass(frozen=True)
 class _Marked:
-    """A rendering without its marks, and where each of them stood. Message i has 2i and 2i + 1."""
+    """A rendering without its marks, and where each of them stood.
+
+    Mark 2i ends the content of message i, and mark 2i + 1 the name of the last tool that it calls.
+    """
 
     text: str
     marks: dict[int, int]
@@ -49,11 +53,11 @@ class _Marked:
     @classmethod
     def of(cls, rendered: str) -> _Marked:
         first, *rest = _MARKS.split(rendered)
-        text, marks = first, {}
-        for number, following in zip(rest[::2], rest[1::2], strict=True):
-            marks[int(number)] = len(text)
+        text, places = first, dict[str, int]()
+        for mark, following in zip(rest[::2], rest[1::2], strict=True):
+            places.setdefault(mark, len(text))  # a tool's result may repeat the call's name
             text += following
-        return cls(text, marks)
+        return cls(text, {int(mark.partition(".")[0]): at for mark, at in places.items()})
 
     def shared(self, other: _Marked, numbers: range) -> tuple[int, int] | None:
         """Where the last of those marks that both have stands in each."""
@@ -67,14 +71,10 @@ class Answers:
 
     def locate(self, row: Conversation, note: Callable[[str], None]) -> tuple[str, list[Span]]:
         template, options = self.chat.template(row.options), _FIXED_DAY | row.options
-        for name, is_given in (
-            ("tools", row.options.get("tools")),
-            ("tool_calls", any(message.get("tool_calls") for message in row.messages)),
-        ):
-            if is_given and name not in template:
-                note(f"row(s) with {name}, which the chat template leaves out")
+        if row.options.get("tools") and "tools" not in template:
+            note("row(s) with tools, which the chat template leaves out")
         is_tagged = bool(_GENERATION_TAG.search(template))
-        messages, whole, tagged = self._render_whole(row.messages, options, is_tagged)
+        messages, whole, tagged = self._render_whole(row.messages, options, is_tagged, note)
         system = messages[0].get("content") if messages[0]["role"] == "system" else None
         words = re.findall(r"(?<!\S)\w{4,}", system) if isinstance(system, str) else []
         if words and not all(word in whole for word in words[:5]):
@@ -90,10 +90,14 @@ class Answers:
         return whole, [(a, b) for a, b in tagged if not any(a < y and x < b for x, y in silent)]
 
     def _render_whole(
-        self, given: list[Message], options: Mapping[str, Any], is_tagged: bool
+        self,
+        given: list[Message],
+        options: Mapping[str, Any],
+        is_tagged: bool,
+        note: Callable[[str], None],
     ) -> tuple[list[Message], str, list[Span]]:
-        """In the first form of the messages that the template can take."""
-        errors = []
+        """In the first form of the messages that the template takes, if possible with its calls."""
+        errors, without_calls = [], []
         for messages in self._forms(given):
             try:
                 whole, spans = self.chat.render(messages, options, tagged=is_tagged)
@@ -104,8 +108,21 @@ class Answers:
                 blank = self._try(_filled(messages, {"content": ""}), options)
                 if blank is not None and len(_NULL.findall(whole)) > len(_NULL.findall(blank)):
                     continue  # it has printed the null
-            return messages, whole, spans
-        raise errors[0]
+            if self._shows_calls(messages, options):
+                return messages, whole, spans
+            without_calls.append((messages, whole, spans))
+            if "tool_calls" not in self.chat.template(options):
+                break
+        if not without_calls:
+            raise errors[0]
+        note("row(s) with tool_calls, which the chat template leaves out")
+        return without_calls[0]
+
+    def _shows_calls(self, messages: list[Message], options: Mapping[str, Any]) -> bool:
+        if not (calls := {2 * i + 1 for i, m in enumerate(messages) if m.get("tool_calls")}):
+            return True
+        text = self._try([_marked(message, i) for i, message in enumerate(messages)], options)
+        return text is None or calls <= _Marked.of(text).marks.keys()
 
     def _forms(self, given: list[Message]) -> Iterator[list[Message]]:
         """Templates disagree on content in parts, on a call's arguments, and on no content."""
@@ -247,15 +264,19 @@ def _other_arguments(call: Message) -> Message:
 
 
 def _marked(message: Message, i: int) -> Message:
-    def mark(text: Any, number: int) -> Any:
+    def mark(text: Any, number: object) -> Any:
         if not isinstance(text, str) or not (kept := text.rstrip()):
             return text  # a template may trim it, or ask whether it is empty
         return _MarkedText(kept + _MARK.format(number) + text[len(kept) :])
 
-    content = message.get("content")
+    content, count = message.get("content"), itertools.count()
+    if message.get("tool_calls") and str(content).rstrip().endswith("</think>"):
+        content = None  # a mark would be an answer between the reasoning and the call
     if content and _has_parts(message):
         *others, last = content
         message = message | {"content": [*others, last | {"text": mark(last["text"], 2 * i)}]}
     elif content:
         message = message | {"content": mark(content, 2 * i)}
-    return _with_calls(message, lambda call: call | {"name": mark(call.get("name"), 2 * i + 1)})
+    return _with_calls(
+        message, lambda call: call | {"name": mark(call.get("name"), f"{2 * i + 1}.{next(count)}")}
+    )

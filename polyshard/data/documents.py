@@ -24,7 +24,13 @@ from polyshard.data.formats.json_rows import json_rows
 from polyshard.data.formats.megatron import megatron_blocks
 from polyshard.data.formats.tables import table_rows
 from polyshard.data.formats.text import TextFile
-from polyshard.data.messages import instruction_pair, is_conversation, read_conversation, text_of
+from polyshard.data.messages import (
+    instruction_pair,
+    is_conversation,
+    read_conversation,
+    text_of,
+    with_turns_parsed,
+)
 from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located
 from polyshard.data.token_rows import Document, from_ids
@@ -184,9 +190,12 @@ class Encoder:
             return _Pending((), lambda: document)
         row, note = self._typed.checked(row, number), partial(self.tally.note, number)
         is_pair = self.spec.has_encoder
-        if is_conversation(row) or (
-            "instruction" in row and self._tokenizer.chat.templates and not is_pair
-        ):
+        if can_chat := bool(self._tokenizer.chat.templates) and not is_pair:
+            row = with_turns_parsed(row)
+        if is_conversation(row) or ("instruction" in row and can_chat):
+            if any(row.get(name) == "" for name in ("completion", "output", "response")):
+                note(EMPTY)
+                return None
             return self._conversation(row, note)
         if "instruction" in row:  # with no template to part them
             request, answer = instruction_pair(row)

@@ -16,7 +16,8 @@ from polyshard.weights.hub import expand, explain, read_json
 from polyshard.weights.memo import cache_folder
 
 # The names of a data set's splits, in the order of preference.
-TRAIN, VALIDATION = ("train",), ("validation", "valid", "val", "dev", "test", "eval")
+TRAIN = ("train", "training")
+VALIDATION = ("validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation")
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _ROWS = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".bin")
@@ -115,19 +116,24 @@ class _Search:
             return files
         # As in the datasets library, a file's split is a word in its path.
         words = {file: re.split(r"[^a-z]+", str(file.relative_to(path)).lower()) for file in files}
-        splits = {s: [f for f in files if s in words[f]] for s in (*TRAIN, *VALIDATION)}
-        if not any(splits.values()):
-            return files
-        chosen = splits[self._split([s for s in splits if splits[s]], address)]
+        splits: dict[str, list[Path]] = {}
+        for file in files:
+            split = next((word for word in words[file] if word in (*TRAIN, *VALIDATION)), "unnamed")
+            splits.setdefault(split, []).append(file)
+        chosen = splits[self._split(list(splits), address)] if splits else []
         self.ignored += sorted(set(files) - set(chosen))
         return chosen
 
     def _split(self, names: Sequence[str], where: object) -> str:
-        if fitting := names if len(names) == 1 else [x for x in self.splits if x in names]:
+        """One with a fitting name, or else the only one that is not named for the other purpose."""
+        plain = [name for name in names if name not in (*TRAIN, *VALIDATION)]
+        if fitting := [name for name in self.splits if name in names] or plain * (len(plain) == 1):
             return fitting[0]
         raise InputError(
-            f"{where} has the splits {', '.join(names)}, and none is called {self.splits[0]}; "
+            f"{where} has the split(s) {', '.join(names)}, and none is called {self.splits[0]}; "
             "name the folder or the files of one"
+            + ", or set data.validation_split"
+            * (self.splits != TRAIN)
         )
 
     def _walk(self, path: Path, root: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:

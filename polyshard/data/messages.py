@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import difflib
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -18,6 +20,8 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipyth
 _OTHER_NAMES = dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant")
 _OTHER_NAMES |= {"human": "user", "prompter": "user", "observation": "tool"}
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
+_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # as trainers spell it
+_LIST_OF_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
 _EXAMPLE = 'like {"role": "assistant", "content": "..."}'
 
 
@@ -32,6 +36,17 @@ def is_conversation(row: Row) -> bool:
     return any(name in row for name in CHATS) or any(
         isinstance(row.get(name), list) for name in ("prompt", "completion", "history")
     )
+
+
+def with_turns_parsed(row: Row) -> Row:
+    """A table keeps a prompt or a completion that is a list of messages as JSON in a string."""
+    for name in ("prompt", "completion"):
+        if isinstance(text := row.get(name), str) and _LIST_OF_TURNS.match(text):
+            with suppress(InputError):
+                turns = _parsed(name, text, list)
+                if all(isinstance(turn, dict) and "role" in turn for turn in turns):
+                    row = row | {name: turns}
+    return row
 
 
 def read_conversation(row: Row, note: Callable[[str], None]) -> Conversation:
@@ -49,9 +64,15 @@ def read_conversation(row: Row, note: Callable[[str], None]) -> Conversation:
     if not answers:
         raise InputError(f"has no answer to learn from; add a message {_EXAMPLE}")
     options = _parsed("chat_template_kwargs", row.get("chat_template_kwargs") or {}, dict)
-    if row.get("tools", "") != "":
-        options = {"tools": _parsed("tools", row["tools"], list), **options}
-    return Conversation(messages, options, [i for i in answers if _is_learned(messages[i])])
+    if not isinstance(tools := row.get("tools", ""), str) or tools.lstrip().startswith(("[", "{")):
+        options = {"tools": _parsed("tools", tools, list), **options}
+    elif tools.strip() not in ("", "null"):
+        note("row(s) whose tools are not JSON, and so are not given to the chat template")
+    learned = [i for i in answers if _is_learned(messages[i])]
+    for answer in (messages[i] for i in learned):
+        if not (answer.get("content") or answer.get("tool_calls")):
+            note("empty answer(s), which teach the model to say nothing")
+    return Conversation(messages, options, learned)
 
 
 def instruction_pair(row: Row) -> tuple[str, str]:
@@ -76,7 +97,9 @@ def _parsed(name: str, value: Any, kind: type) -> Any:
         try:
             value = json.loads(value, strict=False)
         except ValueError:
-            raise InputError(f"{name} is {brief(value)}, which is not JSON; correct it") from None
+            is_python = re.match(r"[\s\[]*\{'", value)
+            fix = "write it with json.dumps, not as Python prints it" if is_python else "correct it"
+            raise InputError(f"{name} is {brief(value)}, which is not JSON; {fix}") from None
     if not isinstance(value, kind):
         raise InputError(
             f"{name} is {brief(value)}; it must be {'a list' if kind is list else 'an object'}"
@@ -112,13 +135,15 @@ def _message(given: Any, note: Callable[[str], None]) -> Message:
     message["role"] = role = _OTHER_NAMES.get(written, written)
     if role not in _ROLES:
         for meant in difflib.get_close_matches(role, _ROLES, 1, cutoff=0.72):
-            if not role.startswith(f"{meant}_"):
+            if not re.match(rf"{meant}[\W\d_]", role):  # as in user2
                 raise InputError(f"has a message whose role is {role!r}; did you mean {meant!r}?")
         note(f"turn(s) with the role {brief(role)}, which has no loss")
     if written == "function_call" and "tool_calls" not in message:
         calls = _parsed("a function_call", message.pop("content", None), object)
         calls = calls if isinstance(calls, list) else [calls]
         message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+    elif isinstance(call := message.get("function_call"), dict):  # OpenAI's older form
+        message.setdefault("tool_calls", [{"type": "function", "function": call}])
     _check_content(message)
     return message
 
@@ -127,7 +152,7 @@ def _check_content(message: Message) -> None:
     content = message.get("content")
     if isinstance(content, str) or (message["role"] in ("tool", "ipython") and content is not None):
         return
-    if content is None and (message.get("tool_calls") or message.get("function_call")):
+    if content is None and message.get("tool_calls"):
         return
     if not isinstance(content, list):
         text_of("a message's content", content)
@@ -140,8 +165,11 @@ def _check_content(message: Message) -> None:
 
 
 def _is_learned(message: Message) -> bool:
-    flags = {key: message[key] for key in ("weight", "train") if key in message}
+    flags = {key: message[key] for key in _FLAGS if key in message}
     for key, flag in flags.items():
         if flag not in (0, 1):
-            raise InputError(f"a message's {key} is {brief(flag)}; use 1 to learn it, or else 0")
-    return all(flags.values())
+            learn = int(key != "masked")
+            raise InputError(
+                f"a message's {key} is {brief(flag)}; use {learn} to learn it, or else {1 - learn}"
+            )
+    return all(flag != (key == "masked") for key, flag in flags.items())

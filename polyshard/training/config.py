@@ -106,7 +106,7 @@ class ParallelConfig(Degrees):
 
 class TrainConfig(Settings):
     steps: PositiveInt = 100
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[float, Field(gt=0, le=10**9)] | None = None
     batch_size: PositiveInt = 32
     micro_batch_size: PositiveInt = 4
     lr: NonNegativeFloat = 3e-4

@@ -19,7 +19,8 @@ from polyshard.console import log
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group
 from polyshard.training.config import flatten
-from polyshard.training.identity import compare
+from polyshard.training.identity import compare, compare_validation
+from polyshard.training.profile import is_our_trace
 from polyshard.training.run import Run
 from polyshard.weights import durable
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact
@@ -51,7 +52,9 @@ class RunFolder(ExitStack):
         paths, described = self._checkpoints(), self._described()
         replaced = ["run.json", "lock"] if not described else []
         if not described and not paths:
-            replaced += ["metrics.jsonl", "loss.png", "trace.json", "checkpoints"]
+            replaced += ["metrics.jsonl", "loss.png", "checkpoints"]
+        if self.run.config.train.profile and not is_our_trace(self.path / "trace.json"):
+            replaced.append("trace.json")
         for path in (self.path / name for name in replaced):
             if path.exists() and (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
                 raise InputError(
@@ -107,6 +110,8 @@ class RunFolder(ExitStack):
             log(f"resuming after step {step}, from {resumed.source}")
             for change in compare(self.run, resumed.training):
                 log(f"{change}, which data.allow_change permits")
+            if warning := compare_validation(self.run, resumed.training):
+                log(warning)
             before, now = (
                 flatten(c["train"], "train.") for c in (resumed.training["config"], self.resolved)
             )

@@ -41,3 +41,14 @@ def compare(run: Run, stored: Mapping[str, Any] | None) -> list[str]:
     raise InputError(
         f"{out} holds a different run: {what}{cause}; undo that to resume, {go_on}or {elsewhere}"
     )
+
+
+def compare_validation(run: Run, stored: Mapping[str, Any]) -> str | None:
+    """A warning if the validation data is not the checkpoint's. It does not affect training."""
+    if run.validation is None:
+        return None
+    if "validation" not in stored and stored["config"]["data"].get("validation"):
+        return "an earlier release tokenised the validation data, so val_loss may jump here"
+    if stored.get("validation") not in (None, run.validation.digest):
+        return "the validation data has changed, so val_loss cannot be compared with earlier steps'"
+    return None

@@ -155,6 +155,7 @@ class Loop(ExitStack):
             "identity": run.identity,
             "config": run.config.model_dump(),
             "commit": run.commit,
+            "validation": run.validation and run.validation.digest,
         }
         path = step_path(self.folder.path, self.done)
         self.saving = Saving(path, trainer.model, trainer.masters.tensors(), run.extras, state)

@@ -5,10 +5,20 @@ from __future__ import annotations
 import json
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from polyshard.core.parallel.mesh import Mesh
+
+_HEAD = {"otherData": {"writer": "polyshard"}, "displayTimeUnit": "ms"}
+
+
+def is_our_trace(path: Path) -> bool:
+    opening = json.dumps(_HEAD)[:-1].encode()
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(opening)) == opening
+    return False
 
 
 class Profile(ExitStack):
@@ -41,7 +51,7 @@ class Profile(ExitStack):
             events.append(event | {"pid": 0, "tid": thread})
         first = min((event["ts"] for event in events if "ts" in event), default=0)
         events = [event | {"ts": event.get("ts", first) - first} for event in events]
-        return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()
+        return json.dumps(_HEAD | {"traceEvents": events}).encode()
 
     def _now(self) -> int:
         """In microseconds since 1970, so that ranks agree as well as their clocks do."""

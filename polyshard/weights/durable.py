@@ -64,7 +64,7 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def write(path: Path, content: bytes) -> None:
-    draft = path.with_name(f"{path.name}.partial")
+    draft = path.with_name(f".{path.name}.polyshard-draft")
     try:
         draft.write_bytes(content)
         publish(draft, path)

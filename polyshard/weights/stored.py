@@ -83,16 +83,20 @@ def with_chat_template(tokenizer: Tokenizer | None, source: str | None) -> Token
         except (OSError, UnicodeError) as error:
             raise InputError(f"{path} cannot be read ({error}); save it as UTF-8") from None
     elif path.is_file():
-        found = read_json(path).get("chat_template") or []
-        templates = (
-            {"default": found}
-            if isinstance(found, str)
-            else {x["name"]: x["template"] for x in found}
-        )
+        found = read_json(path).get("chat_template")
+        if isinstance(found, list):
+            found = {x.get("name"): x.get("template") for x in found if isinstance(x, dict)}
+        named = found if isinstance(found, dict) else {"default": found}
+        templates = {name: text for name, text in named.items() if isinstance(text, str)}
     elif not path.exists() and (path.suffix in (".jinja", ".j2", ".json") or "{" in source):
         raise InputError(f"data.chat_template: {source} does not exist; name a file or a model")
     else:
-        templates = dict(load_tokenizer(source).chat.templates)
+        try:
+            templates = dict(load_tokenizer(source).chat.templates)
+        except InputError as error:
+            raise InputError(
+                f"data.chat_template names a .jinja file or a model: {error}"
+            ) from None
     if "messages" not in templates.get("default", ""):
         raise InputError(
             f"data.chat_template: {source} has no chat template; name a file of Jinja that renders "

@@ -159,7 +159,7 @@ def test_earlier_reasoning_is_learned_as_it_is_rendered():
 
 
 @pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "qwen3_training", "phi3"])
-@pytest.mark.parametrize("flag", [{"weight": 0}, {"weight": 0.0}, {"train": False}])
+@pytest.mark.parametrize("flag", [{"weight": 0.0}, {"train": False}, {"loss": 0}, {"masked": True}])
 def test_a_turn_can_be_left_without_a_loss(name, flag):
     for i, other in ((1, "None left."), (3, "Nine.")):
         messages = [m | flag if n == i else m | {"weight": None} for n, m in enumerate(PLAIN)]
@@ -200,8 +200,11 @@ def test_a_template_for_tools_is_taken_for_rows_that_have_them():
 def test_a_call_needs_no_content(name, content):
     messages = [m | content if "tool_calls" in m else m for m in WITH_A_CALL]
     template = published(name) if name else TEMPLATE
-    if name != "deepseekv3" or content != {"content": ""}:
-        call, *answers = stretches(*prepared([{"messages": messages, "tools": TOOLS}], template))
+    dataset, auto = prepared([{"messages": messages, "tools": TOOLS}], template)
+    if "with tool_calls, which the chat template leaves out" in str(dataset):
+        assert (name, content) == ("deepseekv3", {"content": ""})
+    else:
+        call, *answers = stretches(dataset, auto)
         assert '{"part": "bolt"}' in call
         assert "None" not in call
         assert len(answers) == 2
@@ -231,6 +234,12 @@ SHAREGPT = [{"from": ("human", "gpt")[i % 2], "value": m["content"]} for i, m in
         ({"messages": json.dumps(PLAIN), "prompt": "Bolts?"}, PLAIN),
         ({"prompt": ONE[:1], "completion": ONE[1:]}, ONE),
         ({"prompt": ONE[:1], "completion": "Nine."}, ONE),
+        ({"prompt": json.dumps(ONE[:1]), "completion": json.dumps(ONE[1:])}, ONE),
+        ({"messages": PLAIN, "tools": "null"}, PLAIN),
+        (
+            {"messages": [PLAIN[0], {"role": "assistant", "function_call": CALL["function"]}]},
+            WITH_A_CALL[:2],
+        ),
         (
             {"prompt": PLAIN[:3], "completion": PLAIN[3:]},
             [PLAIN[0], PLAIN[1] | {"weight": 0}, *PLAIN[2:]],
@@ -258,7 +267,7 @@ SHAREGPT = [{"from": ("human", "gpt")[i % 2], "value": m["content"]} for i, m in
             WITH_A_CALL,
         ),
     ],
-    ids=range(12),
+    ids=range(15),
 )
 def test_other_layouts_are_the_same_chat(row, messages):
     assert prepared([row])[0].digest == prepared([{"messages": messages}])[0].digest
@@ -303,9 +312,41 @@ def test_a_bad_turn_is_reported_with_its_line(message, error):
         prepared([{"messages": PLAIN}, {"messages": [*PLAIN, message]}])
 
 
-def test_a_role_of_the_users_own_is_named():
-    dataset, _ = prepared([{"messages": [{"role": "narrator", "content": "Dusk."}, *PLAIN]}])
-    assert "1 turn(s) with the role 'narrator', which has no loss" in str(dataset)
+@pytest.mark.parametrize("role", ["narrator", "user2"])
+def test_a_role_of_the_users_own_is_named(role):
+    dataset, _ = prepared([{"messages": [{"role": role, "content": "Dusk."}, *PLAIN]}])
+    assert f"1 turn(s) with the role '{role}', which has no loss" in str(dataset)
+
+
+def test_empty_answers_and_tools_in_prose_are_counted():
+    rows = [{"instruction": "Count.", "output": output} for output in (None, "")]
+    dataset, _ = prepared([*rows, {"messages": turns("Q", ""), "tools": "a hammer"}])
+    assert len(dataset) == 1
+    for note in ("2 empty row(s)", "1 empty answer(s)", "1 row(s) whose tools are not JSON"):
+        assert note in str(dataset)
+    with pytest.raises(ValueError, match=r"write it with json\.dumps"):
+        prepared([{"messages": str(PLAIN)}])
+
+
+def test_reasoning_may_lead_straight_to_a_call():
+    messages = [*WITH_A_CALL]
+    messages[1] = messages[1] | {"content": "<think>\nlook\n</think>"}
+    call, *_ = stretches(*prepared([{"messages": messages}], published("qwen3")))
+    assert call.startswith("<tool_call>")
+    assert call.endswith("</tool_call><|im_end|>\n")
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "deepseek_r1_distill"])
+def test_a_call_is_learned_and_its_result_is_not(name):
+    messages = [*WITH_A_CALL]
+    messages[1:3] = [
+        {"role": "assistant", "tool_calls": [CALL | {"id": "c1"}]},
+        {"role": "tool", "content": "RESULT", "tool_call_id": "c1"},
+    ]
+    dataset, auto = prepared([{"messages": messages}], published(name))
+    learned = "".join(stretches(dataset, auto))
+    assert all(text in learned for text in ("stock", "bolt", "Nine.", "None left."))
+    assert not any(text in learned for text in ("RESULT", "Nuts?"))
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def test_arrow_files_and_saved_data_sets():
     assert "files ignored: saved/test" in str(read("saved"))
     assert validation("saved") == ["6\1"]
     DatasetDict(a=splits["test"], b=splits["train"]).save_to_disk("unclear")
-    with pytest.raises(ValueError, match="has the splits a, b, and none is called train"):
+    with pytest.raises(ValueError, match=r"has the split\(s\) a, b, and none is called train"):
         read("unclear")
     with pytest.raises(ValueError, match="is not an Arrow file"):
         read("file.arrow", "text")
@@ -80,6 +80,25 @@ def test_a_data_set_on_the_hub(tmp_path, monkeypatch):
         }.items():
             with pytest.raises(ValueError, match=message):
                 read(path)
+
+
+@pytest.mark.parametrize("names", [("training", "test"), ("data", "eval"), ("train",), ("test",)])
+def test_a_split_is_never_taken_for_the_other_purpose(names, tmp_path, monkeypatch):
+    (folder := tmp_path / "hub" / ("3" * 40)).mkdir(parents=True)
+    for name in names:
+        write_rows(folder / f"{name}.jsonl", OTHER if name in ("test", "eval") else ROWS)
+    address = f"hf://datasets/someone/{'-'.join(names)}"
+    with serving(Hub(folder.parent, {"main": folder.name}), monkeypatch):
+        if names == ("test",):
+            with pytest.raises(ValueError, match="none is called train"):
+                read(address)
+        else:
+            assert learned(read(address)) == ["1\1", "2\1"]
+        if names == ("train",):
+            with pytest.raises(ValueError, match="none is called validation"):
+                validation(address)
+        else:
+            assert validation(address) == ["6\1"]
 
 
 def test_the_summary_names_columns_and_shows_a_sample():

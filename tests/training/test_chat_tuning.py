@@ -147,12 +147,13 @@ def test_new_rows_are_the_mean_of_the_old_in_any_layout(ranks, layout, saved, na
     assert_close(grown, stored, 1e-7)
 
 
-@pytest.mark.parametrize("source", ["own.jinja", "other"])
+@pytest.mark.parametrize("source", ["own.jinja", "own.json", "other"])
 def test_a_chat_template_comes_from_a_file_or_a_model_and_is_kept(source, capsys):
     template = TEMPLATE.replace("{{ m.role }}", "{{ m.role }}!").replace(
         "assistant\n", "assistant!\n"
     )
     Path("own.jinja").write_text(template)
+    chats.write_rows("own.json", [{"chat_template": {"default": template}}])
     chats.write_tokenizer("other", template)
     tune(f"data.chat_template={source}", "train.steps=2", "train.stop_after=1")
     assert "assistant!\\n\u27e6yes<|close|>\u27e7" in capsys.readouterr().err
@@ -170,6 +171,7 @@ def test_a_template_that_the_model_could_not_stop_in_is_pointed_out(capsys):
     for source, message in {
         "absent.jinja": "does not exist",
         "text.txt": "has no chat template",
+        "chatml": "data.chat_template names a .jinja file or a model",
     }.items():
         assert message in refusal(capsys, "train", "run.toml", f"data.chat_template={source}")
 

@@ -59,6 +59,24 @@ def test_resuming_removes_only_its_own_drafts():
     assert len(list(Path("run/checkpoints").glob("*.partial"))) == 2
 
 
+def test_only_the_runs_own_trace_is_replaced(capsys):
+    for step in (1, 2):
+        runs.train(f"train.stop_after={step}", f"train.profile=[{step}]")
+    for name in ("trace.json", "run.json.partial"):
+        Path("run", name).write_text("mine")
+    capsys.readouterr()
+    assert "write to run/trace.json" in refusal(capsys, "train", "run.toml", "train.profile=[3]")
+    runs.train()
+    assert {Path("run", x).read_text() for x in ("trace.json", "run.json.partial")} == {"mine"}
+
+
+def test_a_change_of_validation_data_is_reported(capsys):
+    for step, text in enumerate(["one two", "one two", "three four"], 1):
+        Path("held.txt").write_text(text)
+        runs.train("data.validation=held.txt", f"train.stop_after={step}")
+        assert ("the validation data has changed" in capsys.readouterr().err) == (step == 3)
+
+
 def test_a_model_and_a_run_never_share_a_folder(saved, capsys):
     before = contents(shutil.copytree(saved("gpt2"), "base"))
     for model in ('model={from="base"}', "seed=0"):
