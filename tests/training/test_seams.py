@@ -148,7 +148,7 @@ def _train(mesh, settings, folder):
     """The second step is another trainer's, from a checkpoint."""
     trainer = trainer_of(mesh, dict(settings))
     lines = [trainer.step(1, SAMPLES).as_line()]
-    Saving(folder, trainer.model, trainer.masters.tensors(), None, trainer.state()).finish()
+    Saving(folder, trainer.model, trainer.masters.tensors(), {}, trainer.state()).finish()
     trainer = trainer_of(mesh, dict(settings))
     trainer.restore(Checkpoint(folder))
     trainer.masters.publish()

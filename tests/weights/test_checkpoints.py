@@ -25,7 +25,7 @@ def _relay(mesh, case, source, target):
         trainer.restore(checkpoint.Checkpoint(source))
     else:
         trainer.step(1, samples(case["model"], 1))
-    Saving(target, trainer.model, trainer.masters.tensors(), None, trainer.state()).finish()
+    Saving(target, trainer.model, trainer.masters.tensors(), {}, trainer.state()).finish()
 
 
 @pytest.mark.slow
