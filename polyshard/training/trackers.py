@@ -1,15 +1,24 @@
-"""Weights & Biases and MLflow. Each works in a thread, and can neither slow nor end the run."""
+"""Weights & Biases and MLflow, which can neither slow nor end the run.
+
+Each has a process of its own. A thread would not do: when Python exits, wandb waits for its server
+without a limit.
+"""
 
 from __future__ import annotations
 
+import json
 import os
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
+
+from pydantic import BaseModel
 
 from polyshard.console import log
 from polyshard.training.config import flatten
@@ -17,11 +26,11 @@ from polyshard.training.config import flatten
 _PATIENCE = 30  # seconds that the end of a run waits for its trackers
 
 
-@dataclass(frozen=True)
-class _Run:
+class _Run(BaseModel):
     folder: Path
     config: dict[str, Any]
     key: str  # the same whenever the run is resumed
+    patience: float
 
 
 def _to_wandb(run: _Run, lines: Iterable[dict[str, Any]]) -> None:
@@ -69,35 +78,66 @@ _TRACKERS = {"wandb": _to_wandb, "mlflow": _to_mlflow}
 
 
 class Trackers:
+    """Sends the trackers' processes lines of JSON: the run, each step's metrics, and null."""
+
     def __init__(
         self, names: Iterable[str], folder: Path, config: dict[str, Any], key: str
     ) -> None:
-        self.queues: dict[str, SimpleQueue[Any]] = {name: SimpleQueue() for name in names}
-        run = _Run(folder.resolve(), config, key)
-        self.threads = [
-            threading.Thread(target=self._report, args=(name, run), name=name, daemon=True)
-            for name in list(self.queues)
-        ]
-        for thread in self.threads:
-            thread.start()
+        self.processes = {
+            name: subprocess.Popen(
+                [sys.executable, "-m", __name__, name],
+                stdin=subprocess.PIPE,
+                stdout=2,  # standard output is for the run's result
+                start_new_session=True,  # Ctrl-C must not cost it the last steps
+            )
+            for name in dict.fromkeys(names)
+        }
+        self._send(
+            {"folder": str(folder.resolve()), "config": config, "key": key, "patience": _PATIENCE}
+        )
 
-    def record(self, line: dict[str, Any] | None) -> None:
-        """None ends them."""
-        for queue in list(self.queues.values()):
-            queue.put(line and {name: x for name, x in line.items() if x is not None})
+    def record(self, line: dict[str, Any]) -> None:
+        self._send({name: x for name, x in line.items() if x is not None})
 
     def close(self) -> None:
-        self.record(None)
-        deadline = time.monotonic() + _PATIENCE
-        for thread in self.threads:
-            thread.join(max(0, deadline - time.monotonic()))
-            if thread.is_alive():
-                log(f"{thread.name} does not answer; metrics.jsonl has every step")
+        self._send(None)
+        while self.processes:
+            name, process = self.processes.popitem()
+            with suppress(BrokenPipeError), process:  # which waits for it
+                pass
+            if code := process.wait():
+                log(f"{name} ended with the code {code}; metrics.jsonl has every step")
 
-    def _report(self, name: str, run: _Run) -> None:
-        try:
-            _TRACKERS[name](run, iter(self.queues[name].get, None))
-        except (Exception, SystemExit) as error:
-            del self.queues[name]
-            reason = " ".join(str(error).split())[:300] or type(error).__name__
-            log(f"{name} failed ({reason}); the run goes on, and metrics.jsonl has every step")
+    def _send(self, value: object) -> None:
+        for process in self.processes.values():
+            assert process.stdin
+            with suppress(BrokenPipeError):  # it has failed, and said so
+                process.stdin.write(json.dumps(value).encode() + b"\n")
+                process.stdin.flush()
+
+
+def _serve(name: str) -> None:
+    run, lines = _Run(**json.loads(sys.stdin.readline())), SimpleQueue[Any]()
+
+    def give_up(why: str) -> NoReturn:
+        log(f"{name} {why} metrics.jsonl has every step")
+        os._exit(0)  # without the tracker's exit hooks
+
+    def listen() -> None:
+        """Keep the pipe empty, and end this process soon after the run, however that ended."""
+        while (line := sys.stdin.readline()).endswith("}\n"):
+            lines.put(json.loads(line))
+        lines.put(None)
+        time.sleep(run.patience)
+        give_up("does not answer;")
+
+    threading.Thread(target=listen, daemon=True).start()
+    try:
+        _TRACKERS[name](run, iter(lines.get, None))
+    except (Exception, SystemExit) as error:
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        give_up(f"failed ({reason}); the run goes on, and")
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1])

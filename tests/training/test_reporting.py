@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -131,6 +132,25 @@ def test_a_tracker_that_fails_does_not_end_the_run(monkeypatch):
     done = cli("train", "run.toml", 'train.report_to=["wandb", "mlflow"]', f"backend={QUICK}")
     assert (done.returncode, len(column("run", "loss"))) == (0, 8), done.stderr
     assert done.stderr.count("the run goes on") == 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("trackers")
+def test_a_server_that_never_answers_does_not_keep_the_process_alive(monkeypatch):
+    script = "import polyshard.training.trackers; polyshard.training.trackers._PATIENCE = 10\n"
+    script += "polyshard.train('run.toml')"
+    config = Path("run.toml")
+    config.write_text(config.read_text() + 'report_to = ["wandb", "mlflow"]\n')
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for name in ("WANDB_BASE_URL", "MLFLOW_TRACKING_URI"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        done = subprocess.run(
+            [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
+        )
+    assert (done.returncode, len(column("run", "loss"))) == (0, 8), done.stderr
+    assert done.stderr.count("does not answer") == 2
 
 
 @pytest.mark.slow
