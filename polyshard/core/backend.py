@@ -32,7 +32,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all fr
 KERNELS = (
     *("linear", "add_outer", "sum_outer", "rms_norm", "rope", "swiglu", "dropout_mask"),
     *("cross_entropy", "scale", "accumulate", "sum_squares", "squared_norms", "adamw"),
-    *("overwrite_all", "uniform"),
+    *("overwrite_all", "uniform", "add_linear"),
 )
 
 
@@ -158,6 +158,10 @@ class Backend(TensorOps):
         """`weight` is [out, in] on every backend."""
         y = self.matmul(x, weight, tb=True)
         return y if bias is None else y + bias
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """`total + linear(x, weight)`, recorded by autograd. May overwrite `total`."""
+        return total + self.linear(x, weight)
 
     def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
         """`total + a.T @ b`. May overwrite `total`."""

@@ -1,4 +1,4 @@
-"""Finding backends, the built-in ones included, and models through the `polyshard` entry points."""
+"""Finding backends, the built-in ones included, and other plugins through their entry points."""
 
 from __future__ import annotations
 
@@ -67,10 +67,20 @@ class Hooks:
     def polyshard_model(self) -> type | None:
         """The `Spec` of the model that this plugin provides."""
 
+    @hookspec
+    def polyshard_objective(self) -> type | None:
+        """The subclass of `NextToken` or `DPO` that this plugin provides."""
+
+    @hookspec
+    def polyshard_optimizer(self) -> type | None:
+        """The `Optimizer` that this plugin provides."""
+
 
 class Plugins(NamedTuple):
     backends: dict[str, BackendPlugin]
     models: dict[str, Any]
+    objectives: dict[str, Any]
+    optimizers: dict[str, Any]
     broken: dict[str, str]  # the error of each plugin that failed to describe itself
 
     def unknown(
@@ -84,7 +94,7 @@ class Plugins(NamedTuple):
 
 
 def discover() -> Plugins:
-    found = Plugins({}, {}, {})
+    found = Plugins({}, {}, {}, {}, {})
     entries = [EntryPoint(name, module, "polyshard") for name, module in _BUILT_IN.items()]
     entries += [e for e in entry_points(group="polyshard") if e.value not in _BUILT_IN.values()]
     for entry in entries:
@@ -93,17 +103,22 @@ def discover() -> Plugins:
         try:
             manager.register(entry.load())
             manager.check_pending()
-            backends = {plugin.name: plugin for plugin in manager.hook.polyshard_backend()}
-            models = {spec.model_type: spec for spec in manager.hook.polyshard_model()}
-            if not backends and not models:
-                raise LookupError("it provides no backend and no model")
-            for name in backends.keys() & found.backends | models.keys() & found.models:
+            provided = (
+                {plugin.name: plugin for plugin in manager.hook.polyshard_backend()},
+                {spec.model_type: spec for spec in manager.hook.polyshard_model()},
+                {kind.name: kind for kind in manager.hook.polyshard_objective()},
+                {kind.name: kind for kind in manager.hook.polyshard_optimizer()},
+            )
+            if not any(provided):
+                raise LookupError("it provides no backend and no model, objective or optimizer")
+            tables: list[tuple[dict[str, Any], dict[str, Any]]] = list(zip(found, provided, strict=False))
+            for name in (name for known, new in tables for name in new.keys() & known):
                 raise LookupError(f"another plugin already provides {name!r}")
         except (Exception, SystemExit) as error:
             found.broken[entry.name] = f"{type(error).__name__}: {error}"
         else:
-            found.backends.update(backends)
-            found.models.update(models)
+            for known, new in tables:
+                known.update(new)
     return found
 
 

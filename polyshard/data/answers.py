@@ -70,15 +70,9 @@ class Answers:
         self.chat = chat
 
     def locate(self, row: Conversation, note: Callable[[str], None]) -> tuple[str, list[Span]]:
-        template, options = self.chat.template(row.options), _FIXED_DAY | row.options
-        if row.options.get("tools") and "tools" not in template:
-            note("row(s) with tools, which the chat template leaves out")
-        is_tagged = bool(_GENERATION_TAG.search(template))
-        messages, whole, tagged = self._render_whole(row.messages, options, is_tagged, note)
-        system = messages[0].get("content") if messages[0]["role"] == "system" else None
-        words = re.findall(r"(?<!\S)\w{4,}", system) if isinstance(system, str) else []
-        if words and not all(word in whole for word in words[:5]):
-            note("row(s) with a system message, which the chat template leaves out")
+        options = _FIXED_DAY | row.options
+        is_tagged = bool(_GENERATION_TAG.search(self.chat.template(options)))
+        messages, whole, tagged = self._render_row(row, is_tagged, note)
         answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
         if is_tagged and answers == row.learned:
             return whole, tagged
@@ -88,6 +82,28 @@ class Answers:
         silent = [span for i, span in spans.items() if i not in row.learned]
         silent += [(0, spans[i][0] - 1) for i in answers[:1] if i not in row.learned]
         return whole, [(a, b) for a, b in tagged if not any(a < y and x < b for x, y in silent)]
+
+    def with_prompt(
+        self, row: Conversation, turns: int, note: Callable[[str], None]
+    ) -> tuple[str, str]:
+        """The text that prompts for the last `turns` messages, and the whole text."""
+        messages, whole, _ = self._render_row(row, False, note)
+        prompt, _ = self.chat.render(messages[:-turns], _FIXED_DAY | row.options, as_prompt=True)
+        return prompt, whole
+
+    def _render_row(
+        self, row: Conversation, is_tagged: bool, note: Callable[[str], None]
+    ) -> tuple[list[Message], str, list[Span]]:
+        """It notes what the template leaves out."""
+        options = _FIXED_DAY | row.options
+        if row.options.get("tools") and "tools" not in self.chat.template(options):
+            note("row(s) with tools, which the chat template leaves out")
+        messages, whole, tagged = self._render_whole(row.messages, options, is_tagged, note)
+        system = messages[0].get("content") if messages[0]["role"] == "system" else None
+        words = re.findall(r"(?<!\S)\w{4,}", system) if isinstance(system, str) else []
+        if words and not all(word in whole for word in words[:5]):
+            note("row(s) with a system message, which the chat template leaves out")
+        return messages, whole, tagged
 
     def _render_whole(
         self,

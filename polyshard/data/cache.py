@@ -38,7 +38,10 @@ _CACHED = -1  # in a stretch of ids, in place of the number of the Megatron file
 
 
 class Tokens:
-    """All documents end to end. Examples also have targets and positions, and pairs a source."""
+    """All documents end to end. Examples also have targets and positions, and perhaps a source.
+
+    A preference pair is two examples in a row: the chosen, and then the rejected.
+    """
 
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         summary, self.files = unsealed(folder / "summary.json"), files
@@ -108,7 +111,8 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
     start = spec.has_encoder and tuple(spec.shift_right(np.full(2, IGNORE)).tolist())
     rules = _VERSION, spec.vocab_size, spec.longest, encoder.end_tokens, start, encoder.lone_file
     settings = tokenizer and tokenizer.stored.identity, config.columns, config.split_special_tokens
-    return hashlib.sha256(repr((stamps, rules, settings)).encode()).hexdigest()[:32]
+    key = (stamps, rules, settings, "pairs") if encoder.pairs else (stamps, rules, settings)
+    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, int, Document]]:

@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,15 @@ from polyshard.data.messages import (
     text_of,
     with_turns_parsed,
 )
+from polyshard.data.preferences import (
+    NEEDS_PAIRS,
+    NO_TOKENS,
+    PreferenceColumns,
+    answer_documents,
+    chat_preference,
+    is_chat,
+    text_preference,
+)
 from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located
 from polyshard.data.token_rows import Document, from_ids
@@ -54,7 +63,7 @@ class _Pending:
     """A row that waits for its texts to be tokenised, in a batch with other rows'."""
 
     texts: Sequence[str]
-    finish: Callable[..., Document]  # takes an `Encoded` for each
+    finish: Callable[..., Document | list[Document]]  # takes an `Encoded` for each
     spans: Sequence[Span] = ()  # the characters of each text that are to be learned
 
 
@@ -64,18 +73,26 @@ class Encoder:
     tokenizer: Tokenizer | None
     config: DataConfig
     lone_file: bool  # its text needs no end token to part it from the next
+    pairs: bool = False  # each row is a preference, and gives two documents
     tally: Tally = field(default_factory=Tally)
     has_chats: bool = False
 
     def documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:
         """Each with its place in the file."""
         kind = extension(file.path)
+        if self.pairs and kind not in _READERS:
+            what = "Megatron's token ids" if kind == ".bin" else "plain text"
+            raise InputError(
+                f"{file.path} is read as {what}, and {NEEDS_PAIRS}; give them in a .jsonl, .csv "
+                "or .parquet file, or leave train.objective out"
+            )
         if kind == ".bin":
             found = self._in_place(file)
         elif kind in _READERS:
-            found = self._rows(
-                file.path, _READERS[kind](file, Columns(self.config.columns, self.tally))
+            columns = (PreferenceColumns if self.pairs else Columns)(
+                self.config.columns, self.tally
             )
+            found = self._rows(file.path, _READERS[kind](file, columns))
         else:
             found = ((0, document) for document in self._whole(file))
         for number, document in found:
@@ -167,21 +184,26 @@ class Encoder:
             length = sum(map(len, pending.texts))
             is_long = length > _BATCH and "text" in row
             if batch and (size > _BATCH or is_long):
-                yield from self._finish(batch)
+                yield from self._finish(path, batch)
                 batch, size = [], 0
             if is_long:
                 yield from ((number, piece) for piece in self._long(pending.texts, ended=True))
             else:
                 batch.append((number, pending))
                 size += length or _BATCH + 1  # a row of ids has nothing to wait for
-        yield from self._finish(batch)
+        yield from self._finish(path, batch)
 
-    def _finish(self, batch: Sequence[tuple[int, _Pending]]) -> Iterator[tuple[int, Document]]:
+    def _finish(
+        self, path: Path, batch: Sequence[tuple[int, _Pending]]
+    ) -> Iterator[tuple[int, Document]]:
         texts = [text for _, pending in batch for text in pending.texts]
         spans = [pending.spans for _, pending in batch for _ in pending.texts]
         encoded = iter(self._tokenizer.encode_batch(texts, spans) if texts else ())
         for number, pending in batch:
-            yield number, pending.finish(*itertools.islice(encoded, len(pending.texts)))
+            with located(path, number):
+                made = pending.finish(*itertools.islice(encoded, len(pending.texts)))
+            for document in made if isinstance(made, list) else [made]:
+                yield number, document
 
     def _pending(self, number: int, row: Row) -> _Pending | None:
         """None for a row that is left out."""
@@ -189,6 +211,8 @@ class Encoder:
             document = from_ids(row, self.spec)
             return _Pending((), lambda: document)
         row, note = self._typed.checked(row, number), partial(self.tally.note, number)
+        if self.pairs:
+            return self._preference(row, cache(note))  # both answers may give the same note
         is_pair = self.spec.has_encoder
         if can_chat := bool(self._tokenizer.chat.templates) and not is_pair:
             row = with_turns_parsed(row)
@@ -225,6 +249,34 @@ class Encoder:
             note("row(s) dropped because no turn has a loss")
             return None
         return _Pending([whole], _chat, spans)
+
+    def _preference(self, row: Row, note: Callable[[str], None]) -> _Pending:
+        tokenizer, has_encoder = self._tokenizer, self.spec.has_encoder
+        if not (as_chat := is_chat(row, bool(tokenizer.chat.templates) and not has_encoder)):
+            texts = text_preference(row, note, has_encoder)
+        elif has_encoder:
+            raise InputError(
+                f"has messages, which a {self.spec.model_type} cannot learn from; give prompt, "
+                "chosen and rejected as text"
+            )
+        else:
+            texts, self.has_chats = chat_preference(row, note, self._answers), True
+        if texts.chosen == texts.rejected:
+            note("row(s) whose chosen and rejected are the same, which teach nothing")
+
+        def finish(prompt: Encoded, *answers: Encoded) -> list[Document]:
+            if has_encoder:
+                documents = [self._pair(prompt, answer) for answer in answers]
+                if all(len(document.ids) for document in documents):
+                    return documents
+                note(NO_TOKENS)
+                return []
+            if as_chat:
+                return answer_documents(prompt[0], [ids for ids, _ in answers], note)
+            wholes = [self._ended(tokenizer.opened(ids)) for ids, _ in answers]
+            return answer_documents(tokenizer.opened(prompt[0]), wholes, note)
+
+        return _Pending(texts, finish)
 
     def _completion(self, encoded: Encoded) -> Document:
         plain, ((start, _),) = encoded

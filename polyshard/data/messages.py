@@ -16,12 +16,17 @@ from polyshard.data.formats.json_rows import check_depth
 
 Message: TypeAlias = dict[str, Any]
 
+EMPTY_ANSWER = "empty answer(s), which teach the model to say nothing"
+
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OTHER_NAMES = dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", "function_call"], "assistant")
 _OTHER_NAMES |= {"human": "user", "prompter": "user", "observation": "tool"}
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
 _FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # as trainers spell it
 _LIST_OF_TURNS = re.compile(r'\s*\[\s*\{\s*"(role|content)"')
+_NAMES_A_ROLE = re.compile(
+    rf"""["'](role|from)["']\s*:\s*["']({"|".join([*_ROLES, *_OTHER_NAMES])})["']""", re.IGNORECASE
+)
 _EXAMPLE = 'like {"role": "assistant", "content": "..."}'
 
 
@@ -49,6 +54,27 @@ def with_turns_parsed(row: Row) -> Row:
     return row
 
 
+def as_turns(name: str, value: Any) -> Any:
+    """A list, if `value` is one message or a string that holds messages. Otherwise it is kept."""
+    if isinstance(value, str):
+        ends = (text := value.strip())[:1] + text[-1:]
+        if ends in ("[]", "{}") and "{" in text[:20] and _NAMES_A_ROLE.search(text):
+            parsed = _parsed(name, text, object)
+            turns = parsed if isinstance(parsed, list) else [parsed]
+            return turns if all(map(_is_turn, turns)) else value
+    return [value] if _is_turn(value) else value
+
+
+def _is_turn(value: Any) -> bool:
+    keys = {_KEYS.get(plain_name(key), key) for key in value} if isinstance(value, dict) else set()
+    return "role" in keys and bool(keys & {"content", "tool_calls"})
+
+
+def read_turns(value: str | list[Any], role: str, note: Callable[[str], None]) -> list[Message]:
+    """A text is one turn of `role`."""
+    return [_message(turn, note) for turn in _turns(value, role)]
+
+
 def read_conversation(row: Row, note: Callable[[str], None]) -> Conversation:
     if "prompt" in row:  # its answers are context, as in TRL
         given, rest = _turns(row["prompt"], "user"), _turns(row["completion"], "assistant")
@@ -71,7 +97,7 @@ def read_conversation(row: Row, note: Callable[[str], None]) -> Conversation:
     learned = [i for i in answers if _is_learned(messages[i])]
     for answer in (messages[i] for i in learned):
         if not (answer.get("content") or answer.get("tool_calls")):
-            note("empty answer(s), which teach the model to say nothing")
+            note(EMPTY_ANSWER)
     return Conversation(messages, options, learned)
 
 

@@ -37,6 +37,25 @@ def _listed(names: Sequence[object]) -> str:
 
 
 def marked_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
+    return f"a sample, with its targets in \u27e6\u27e7: {_marked(sample, tokenizer)}"
+
+
+def marked_pair(pair: Sample, tokenizer: Tokenizer | None) -> str:
+    chosen, rejected = (_marked(_document(pair, i), tokenizer) for i in range(2))
+    return (
+        f"a pair, with its targets in \u27e6\u27e7:\n    chosen: {chosen}\n    rejected: {rejected}"
+    )
+
+
+def _document(sample: Sample, i: int) -> Sample:
+    start = sum(sample.lengths[:i])
+    own = slice(start, start + sample.lengths[i])
+    targets = None if sample.targets is None else sample.targets[own]
+    source = sample.source and _document(sample.source, i)
+    return Sample(sample.number, sample.input_ids[own], sample.position_ids[own], targets, source)
+
+
+def _marked(sample: Sample, tokenizer: Tokenizer | None) -> str:
     assert sample.targets is not None
     is_target = sample.targets != IGNORE
     if sample.source:
@@ -48,7 +67,7 @@ def marked_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
         length = len(following) + is_target[-1]
         ids = np.append(sample.input_ids[0], following)[:length]
         text = _shown(ids, np.append(False, is_target)[:length], tokenizer)
-    return f"a sample, with its targets in \u27e6\u27e7: {text}"
+    return text
 
 
 def _shown(ids: Array, is_target: Array, tokenizer: Tokenizer | None) -> str:

@@ -16,8 +16,8 @@ from polyshard.data.config import DataConfig
 from polyshard.data.documents import Encoder
 from polyshard.data.files import TRAIN, VALIDATION, find_files
 from polyshard.data.mixture import Mixture
-from polyshard.data.preview import inventory, marked_sample
-from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Windows
+from polyshard.data.preview import inventory, marked_pair, marked_sample
+from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Windows
 from polyshard.data.spliced import Spliced
 from polyshard.models import Spec
 from polyshard.weights.tokenizer import Tokenizer
@@ -29,6 +29,7 @@ class DataReader:
     spec: Spec
     tokenizer: Tokenizer | None
     out: Path | None = None  # the run's folder, which is never data
+    pairs: bool = False  # each sample is a preference pair, for DPO
 
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         """The samples to train on, and any to validate with."""
@@ -56,11 +57,17 @@ class DataReader:
         self, paths: Sequence[str], splits: Sequence[str], share: float | None
     ) -> list[Dataset]:
         """The data, and after it any `share` that has been taken out."""
+        if self.pairs and self.config.pack:
+            raise InputError(
+                'data.pack is true, and with train.objective="dpo" each sample is one pair; pairs '
+                "are never padded, so leave it out"
+            )
         if self.config.seq_len:
             self.spec.check_length(self.config.seq_len, "data.seq_len")
         files, name = find_files(paths, splits, self.out), ", ".join(paths)
         lone_file = len(files.used) == 1 and not self.config.weights
-        tokens = tokenise(files.used, Encoder(self.spec, self.tokenizer, self.config, lone_file))
+        encoder = Encoder(self.spec, self.tokenizer, self.config, lone_file, self.pairs)
+        tokens = tokenise(files.used, encoder)
         is_too_short = len(tokens.ids) == len(tokens.ends) > len(tokens.source)
         parts = (
             self._examples(tokens, share) if len(tokens.targets) else self._windows(tokens, share)
@@ -70,12 +77,13 @@ class DataReader:
             if is_too_short or not len(part):
                 notes = "".join(f" ({note})" for note in part.notes)
                 more = ", or change data.validation_split" * bool(share)
-                raise InputError(
-                    f"{which} has nothing to predict{notes}; give text of 2 tokens or more, or "
-                    f"rows with a label after the first token{more}"
-                )
+                fix = "give text of 2 tokens or more, or rows with a label after the first token"
+                if self.pairs:
+                    fix = "give pairs that fit in data.seq_len, or raise that"
+                raise InputError(f"{which} has nothing to predict{notes}; {fix}{more}")
         parts[0].notes[:0] = inventory(files, tokens)
-        parts[0].notes.append(marked_sample(parts[0].sample(0, 0), self.tokenizer))
+        marked = marked_pair if self.pairs else marked_sample
+        parts[0].notes.append(marked(parts[0].sample(0, 0), self.tokenizer))
         return parts
 
     @property
@@ -112,9 +120,10 @@ class DataReader:
         if length < spec.longest:
             limit = f"data.seq_len ({length}); raise that up to {spec.longest}"
         overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
-        held = _held_out(len(tokens.ends), share)
+        kind = Pairs if self.pairs else Examples
+        held = _held_out(len(tokens.ends) // kind.per_row, share)
         parts: list[Dataset] = [
-            Examples(tokens, chosen, length, bool(config.pack), overlong, limit, spec.end_tokens)
+            kind(tokens, chosen, length, bool(config.pack), overlong, limit, spec.end_tokens)
             for chosen in (~held, held)[: 2 if share else 1]
         ]
         if share:

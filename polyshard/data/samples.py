@@ -104,6 +104,8 @@ class Examples(Dataset):
     Only the rows that are `chosen` count.
     """
 
+    per_row = 1  # documents, to each of which `length` applies
+
     def __init__(
         self,
         tokens: Tokens,
@@ -116,10 +118,11 @@ class Examples(Dataset):
     ) -> None:
         lengths = np.diff(tokens.ends, prepend=0)
         sources = np.diff(tokens.source_ends, prepend=0) if len(tokens.source) else 0
-        count = int((lengths + sources)[chosen].sum())
+        count = int((lengths + sources).reshape(-1, self.per_row)[chosen].sum())
         super().__init__(tokens.digest, count, {"seq_len": length, "pack": pack})
         self.tokens, self.length, self.end_tokens = tokens, length, end_tokens
-        self.has_chats, longest = tokens.has_chats, np.maximum(lengths, sources)
+        self.has_chats, first_targets = tokens.has_chats, tokens.first_targets[:: self.per_row]
+        longest = np.maximum(lengths, sources).reshape(-1, self.per_row).max(1)
         dropped = long = chosen & (longest > length)
         if long.any():
             self.settings["overlong"] = overlong
@@ -127,22 +130,22 @@ class Examples(Dataset):
             del self.settings["seq_len"]
         if long.any() and overlong == "error":
             raise InputError(
-                f"{tokens.place(long.argmax())}: has {longest[long][0]} tokens, more than {limit}, "
+                f"{self._place(long)}: has {longest[long][0]} tokens, more than {limit}, "
                 'or set data.overlong to "truncate" or "drop"'
             )
         if overlong == "truncate":
-            dropped = long & (tokens.first_targets >= length)  # nothing would be left to predict
+            dropped = long & (first_targets >= self._predicting)
         why = " (no target would be left)" * (overlong == "truncate")
         for what, rows, reason in (
             (f"of over {length:,} tokens truncated", long & ~dropped, ""),
             (f"of over {length:,} tokens dropped", dropped, why),
-            ("without a target", chosen & (tokens.first_targets < 0), ""),
+            ("without a target", chosen & (first_targets < 0), ""),
         ):
             if rows.any():
-                first = tokens.place(rows.argmax())
+                first = self._place(rows)
                 self.notes.append(f"{rows.sum():,} row(s) {what}, the first at {first}{reason}")
         self.kept = np.flatnonzero(chosen & ~dropped)
-        if (tokens.first_targets[self.kept] < 0).all():
+        if (first_targets[self.kept] < 0).all():
             self.kept = self.kept[:0]
         self.edges: Sequence[int] = range(len(self.kept) + 1)
         if pack:
@@ -160,7 +163,19 @@ class Examples(Dataset):
         return len(self.edges) - 1
 
     def sample(self, index: int, number: int) -> Sample:
-        tokens, rows = self.tokens, self.kept[self.edges[index] : self.edges[index + 1]]
+        return self._gathered(self.kept[self.edges[index] : self.edges[index + 1]], number)
+
+    @property
+    def _predicting(self) -> int:
+        """How many positions of a truncated document keep their targets."""
+        return self.length
+
+    def _place(self, rows: Array) -> str:
+        """Where the first of the marked rows stands."""
+        return self.tokens.place(rows.argmax() * self.per_row)
+
+    def _gathered(self, rows: Array, number: int) -> Sample:
+        tokens = self.tokens
 
         def gather(values: Array | Spliced, ends: Array) -> Array:
             parts = [values[ends[row - 1] if row else 0 : ends[row]][: self.length] for row in rows]
@@ -172,8 +187,25 @@ class Examples(Dataset):
         if not len(tokens.source):
             return Sample(number, ids, positions, targets)
         source = gather(tokens.source, tokens.source_ends)
+        size = len(source) // len(rows)  # only a pair has two, and they are the same
         if (last := tokens.source[tokens.source_ends[rows[0]] - 1]) in self.end_tokens:
-            source[-1] = last  # a source that is cut still ends as the model expects
-        return Sample(
-            number, ids, positions, targets, Sample(number, source, np.arange(len(source)), None)
-        )
+            source[size - 1 :: size] = last  # a source that is cut still ends as the model expects
+        read = Sample(number, source, np.tile(np.arange(size), len(rows)), None)
+        return Sample(number, ids, positions, targets, read)
+
+
+class Pairs(Examples):
+    """A sample is two documents: a prompt with its chosen answer, then with its rejected one."""
+
+    per_row = 2
+
+    def sample(self, index: int, number: int) -> Sample:
+        pair = self._gathered(2 * self.kept[index] + np.arange(2), number)
+        assert pair.targets is not None
+        pair.targets[pair.position_ids >= self._predicting] = IGNORE
+        return pair
+
+    @property
+    def _predicting(self) -> int:
+        """As in TRL, a token that truncation removes is not a target."""
+        return self.length if len(self.tokens.source) else self.length - 1

@@ -1,4 +1,4 @@
-"""From the patterns of `train.freeze` to the parameters and blocks that do not train."""
+"""From `train.freeze` and an adapter to the parameters and blocks that do not train."""
 
 import difflib
 import itertools
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from polyshard.core.errors import InputError
+from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
@@ -13,14 +14,14 @@ from polyshard.models.build import build_empty
 from polyshard.models.spec import Spec
 
 
-def find_frozen(spec: Spec, patterns: Sequence[str]) -> Frozen:
+def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = None) -> Frozen:
     """A pattern matches a logical name, or the path of a module above it.
 
     A tied weight has several names, and is frozen if any of them matches.
     """
-    if not patterns:
+    if not patterns and not adapter:
         return Frozen()
-    model = build_empty(spec, shape_mesh())
+    model = build_empty(spec, shape_mesh(), frozen=Frozen(adapter=adapter))
     names: dict[str, set[str]] = {}  # from a logical name to all that a pattern may match
     for block in model.blocks:
         for p in model.declared([block]):
@@ -28,7 +29,7 @@ def find_frozen(spec: Spec, patterns: Sequence[str]) -> Frozen:
                 for alias in (name, block.path + name.removeprefix(block.name)):
                     paths = itertools.accumulate(alias.split("."), "{}.{}".format)
                     names.setdefault(piece.name, set()).update(paths)
-    matched: set[str] = set()
+    matched = {name for name in names if adapter and not adapter.owns(name)}
     for pattern in patterns:
         found = {name for name in names if any(fnmatchcase(x, pattern) for x in names[name])}
         if not found:
@@ -43,8 +44,14 @@ def find_frozen(spec: Spec, patterns: Sequence[str]) -> Frozen:
     if matched == names.keys():
         raise InputError("train.freeze matches every weight, so nothing would train; narrow it")
     parameters = frozenset(p.name for p in model.declared() if _is_frozen(p, matched))
-    blocks = (b for b in model.blocks if all(p.name in parameters for p in model.declared([b])))
-    return Frozen(parameters, frozenset(block.path for block in blocks))
+    trained = {b.path: [p for p in model.declared([b]) if p.name not in parameters] for b in model.blocks}
+    blocks = frozenset(path for path, held in trained.items() if not held)
+    adapted = frozenset(
+        path
+        for path, held in trained.items()
+        if adapter and all(p.name.endswith(FACTORS) or len(p.shape) == 1 for p in held)
+    )
+    return Frozen(parameters, blocks, adapter, adapted)
 
 
 def _is_frozen(parameter: Parameter, matched: set[str]) -> bool:

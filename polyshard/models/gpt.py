@@ -126,6 +126,7 @@ class Attention(Module):
         if cross:
             self.q_attn = _project_in(mesh, spec, [heads * self.head_dim])
         self.c_attn = _project_in(mesh, spec, [heads * self.head_dim] * (2 if cross else 3))
+        self.c_attn.reads_source = cross
         kind = DotProductCrossAttention if cross else DotProductAttention
         self.attend = kind(mesh, heads, scale, spec.attn_pdrop)
         self.c_proj = _project_out(mesh, spec, heads * self.head_dim)

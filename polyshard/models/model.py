@@ -36,6 +36,7 @@ class Model(Stage):
         self.spec = spec
         self.seed = seed
         self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
+        self.base: Any = None  # the store of the weights that it was loaded from
         self.calls = 0  # in training mode; the step in a dropout mask's address
 
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:

@@ -118,6 +118,10 @@ class Spec(Settings):
         """The fields that a saved config leaves to the names of the tensors beside it."""
         return {}
 
+    def with_untied_head(self) -> Spec:
+        """The same model, whose head is a tensor of its own."""
+        return self.model_copy(update={"tie_word_embeddings": False})
+
     def huggingface_config(self) -> dict[str, Any]:
         if not self.architecture:
             raise InputError(f"transformers has no {self.model_type} model; use the checkpoint")

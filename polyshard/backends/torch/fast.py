@@ -36,6 +36,11 @@ class FastKernels(Backend):
 
     linear, add_outer = staticmethod(gemm.linear), staticmethod(gemm.add_outer)
 
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        if total.ndim != 2 or not total.dtype == x.dtype == weight.dtype:
+            return super().add_linear(total, x, weight)
+        return total.addmm_(x, weight.mT)
+
     def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         if a.is_cpu or a.itemsize > 2 or self.capability < (8, 0):
             return super().sum_outer(total, a, b)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -54,16 +55,30 @@ def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) 
 
 def normal(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:
     """The block `index` of a standard normal tensor of `shape`, without making the rest."""
+
+    def box_muller(bits: Array) -> Array:
+        high, low = bits >> np.uint64(32), bits & np.uint64(0xFFFFFFFF)
+        radius = np.sqrt(-2 * np.log((high + 0.5) / 2**32))
+        return np.asarray(radius * np.cos(low * (2 * math.pi / 2**32)))
+
+    return _block(stream, shape, index, box_muller)
+
+
+def standard_uniform(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:
+    """Like `normal`, with the same mean and deviation."""
+    return _block(stream, shape, index, lambda bits: (uniform(bits) - 0.5) * math.sqrt(12))
+
+
+def _block(
+    stream: int, shape: Shape, index: tuple[slice, ...], convert: Callable[[Array], Array]
+) -> Array:
     axes = [np.arange(size)[part] for size, part in zip(shape, index, strict=True)]
     values = np.empty([len(axis) for axis in axes], np.float32)
     rows = max(1, _CHUNK // math.prod(values.shape[1:]))
     for start in range(0, len(values), rows):
         grid = np.ix_(axes[0][start : start + rows], *axes[1:])
         bits = mix(stream, sum(at * math.prod(shape[dim + 1 :]) for dim, at in enumerate(grid)))
-        # Box-Muller, on the two halves of each hash.
-        high, low = bits >> np.uint64(32), bits & np.uint64(0xFFFFFFFF)
-        radius = np.sqrt(-2 * np.log((high + 0.5) / 2**32))
-        values[start : start + rows] = radius * np.cos(low * (2 * math.pi / 2**32))
+        values[start : start + rows] = convert(bits)
     return values
 
 

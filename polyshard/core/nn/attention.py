@@ -9,6 +9,7 @@ import numpy as np
 
 from polyshard.core.attention.call import Call
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.base.indices import on_device
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
@@ -81,6 +82,19 @@ class DotProductAttention(_Attention):
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
         q, k = self.ops.cast(q, v), self.ops.cast(k, v)  # under autocast, RoPE has widened them
+        if batch.spread is None:
+            return self._within_sequences(q, k, v, batch, bias)
+        ops = self.ops
+        spread, computed = (on_device(ops, rows, v) for rows in (batch.spread, batch.computed))
+        q, k, v = (
+            ops.take_rows(x.reshape([batch.tokens, -1]), spread).reshape([-1, *x.shape[1:]])
+            for x in (q, k, v)
+        )
+        return ops.take_rows(self._within_sequences(q, k, v, batch, bias), computed)
+
+    def _within_sequences(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
+    ) -> Tensor:
         sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
         if (cache := batch.cache) is not None:
             # A bias is laid out by position, which a ring is not.

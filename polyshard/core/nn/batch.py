@@ -35,6 +35,10 @@ class Sample:
     cross_mask: Array | None = None  # over the source's keys
     extent: int = 0  # in generation, the length of the text that these tokens are a chunk of
     columns: Array | None = None  # each token's place in a caller's row, if padding lies between
+    # Of a pair of documents: their answers' log-probabilities under a reference model, and how many
+    # first tokens of the second are not computed, since the first has them too.
+    reference: Array | None = None
+    shared: int = 0
 
     @classmethod
     def blank(cls, number: int, length: int) -> Sample:
@@ -45,6 +49,14 @@ class Sample:
     def lengths(self) -> list[int]:
         starts = np.flatnonzero(np.diff(self.position_ids) <= 0) + 1
         return [int(n) for n in np.diff(starts, prepend=0, append=len(self.input_ids))]
+
+    @property
+    def computed(self) -> Array:
+        """For each token, the one that is computed in its place: itself, unless it is shared."""
+        places = np.arange(len(self.input_ids))
+        if self.shared:
+            places[self.lengths[0] :][: self.shared] = np.arange(self.shared)
+        return places
 
     @property
     def target_count(self) -> int:
@@ -83,6 +95,7 @@ class Step:
     count: int = 1  # the objective's, over all micro-batches and replicas: the one divisor
     dropout: Literal["portable", "native", "off"] = "portable"
     one_backward: bool = False  # no graph is kept for a second, so a pass may reuse what it saved
+    with_adapter: bool = True  # without it, a model with LoRA is its base
 
 
 class Batch:
@@ -110,14 +123,25 @@ class Batch:
         else:
             slots = [sample.number for sample in samples]
             self.sequences, self.cache_rows = cache.advance(slots, self.lengths)
-        self.tokens, self.is_ragged = sum(self.lengths), len(set(self.lengths)) > 1
-        self.input_ids = np.concatenate([sample.input_ids for sample in samples])
-        self.position_ids = np.concatenate([sample.position_ids for sample in samples])
+        # Shared tokens have one row, which only attention spreads to each of their sequences.
+        self.computed: Any = slice(None)  # the sequences' tokens that have a row
+        self.spread: Array | None = None  # each token's row
+        if any(sample.shared for sample in self.samples):
+            starts = np.cumsum([0, *(len(sample.input_ids) for sample in self.samples)])
+            places = [start + s.computed for start, s in zip(starts, self.samples, strict=False)]
+            self.computed, self.spread = np.unique(np.concatenate(places), return_inverse=True)
+        self.is_ragged = len(set(self.lengths)) > 1 or self.spread is not None
+        self.input_ids = self._rows([sample.input_ids for sample in samples])
+        self.position_ids = self._rows([sample.position_ids for sample in samples])
+        self.tokens = len(self.input_ids)
         targets = [sample.targets for sample in samples if sample.targets is not None]
-        self.targets = np.concatenate(targets) if targets else None
+        self.targets = self._rows(targets) if targets else None
         self.target_count = sum(sample.target_count for sample in self.samples)
         sources = [sample.source for sample in self.samples if sample.source is not None]
         self.source = self.beside(sources) if sources else None
+
+    def _rows(self, values: Sequence[Array]) -> Array:
+        return np.asarray(np.concatenate(values)[self.computed])
 
     def beside(self, samples: Sequence[Sample]) -> Batch:
         """Other sequences of this micro-batch, such as its sources."""
@@ -170,6 +194,7 @@ class Batch:
         names = [(batch, name) for batch in batches for name in ("input_ids", "position_ids")]
         names += [(self, "target_rows"), (self, "target_ids")] * (self.targets is not None)
         names += [(self, "cache_rows"), (self, "last_rows")] * (self.cache is not None)
+        names += [(self, "computed"), (self, "spread")] * (self.spread is not None)
         arrays = [getattr(*name).astype(np.int64, copy=False) for name in names]
         arrays += [array for batch in batches if ops.on_gpu for array in batch.sequences.bounds()]
         staged = iter(indices.stage(ops, arrays, like))
@@ -200,7 +225,7 @@ class Batch:
     def keys(self) -> Array:
         """For each token, a hash of (seed, step, sample, place in the sample)."""
         seed, step = self.step.seed, self.step.number
-        return np.concatenate(
+        return self._rows(
             [
                 addressed.mix(addressed.key(seed, step, s.number), np.arange(len(s.input_ids)))
                 for s in self.samples

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -15,7 +16,34 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split
 
 
-class ColumnParallelLinear(Module):
+class LowRank(Protocol):
+    """What LoRA adds to a layer's output: `down(x) @ up(x).T`, on this rank's shard."""
+
+    @property
+    def is_on(self) -> bool: ...
+
+    def down(self, x: Tensor) -> Tensor: ...
+
+    def table(self, like: Tensor) -> Tensor:
+        """An embedding's, whose rows take the place of `down`."""
+
+    def up(self, like: Tensor) -> Tensor: ...
+
+
+class Projection(Module):
+    """A layer with a matrix that LoRA can adapt."""
+
+    lora: LowRank | None = None
+    reads_source = False  # whether its input is the sequence that cross-attention attends to
+
+    def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        y = self.ops.linear(x, weight, bias)
+        if self.lora is None or not self.lora.is_on:
+            return y
+        return self.ops.add_linear(y, self.lora.down(x), self.lora.up(y))
+
+
+class ColumnParallelLinear(Projection):
     """`y = x @ weight.T + bias`, each rank computing some of the output features.
 
     A sequence of sizes as `out_features` fuses several projections into one matmul: every rank
@@ -53,10 +81,10 @@ class ColumnParallelLinear(Module):
         tp = self.mesh.tp
         _check_width(self, x, self.in_features)
         if tp.size == 1:
-            return self.ops.linear(x, self.weight, self.bias)
+            return self.project(x, self.weight, self.bias)
         weight = mappings.share_rows(tp, self.weight, self.parts)
         bias = None if self.bias is None else mappings.share_rows(tp, self.bias, self.parts)
-        y = self.ops.linear(mappings.enter(self.mesh, x), weight, bias)
+        y = self.project(mappings.enter(self.mesh, x), weight, bias)
         if not self.gather_output:
             return y
         pairs = zip(self.ops.split(y, self.widths, -1), self.parts, strict=True)
@@ -71,7 +99,7 @@ class ColumnParallelLinear(Module):
         return f"{self.in_features} -> {self.out_features}, local={tuple(self.weight.shape)}"
 
 
-class RowParallelLinear(Module):
+class RowParallelLinear(Projection):
     """`y = x @ weight.T + bias`, each rank multiplying some of the input features.
 
     With `input_is_parallel`, `x` holds this rank's features only. Every rank gets the whole `y`.
@@ -100,17 +128,17 @@ class RowParallelLinear(Module):
         tp, weight = self.mesh.tp, self.weight
         _check_width(self, x, weight.shape[1] if self.input_is_parallel else self.in_features)
         if tp.size == 1:
-            return self.ops.linear(x, weight, self.bias)
+            return self.project(x, weight, self.bias)
         if not self.input_is_parallel:
             x = mappings.scatter_to(tp, x, self.part)
-        y = mappings.leave(self.mesh, self.ops.linear(x, weight))
+        y = mappings.leave(self.mesh, self.project(x, weight))
         return y if self.bias is None else y + self.bias  # after the sum, so that it counts once
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, local={tuple(self.weight.shape)}"
 
 
-class VocabParallelEmbedding(Module):
+class VocabParallelEmbedding(Projection):
     """A lookup table whose rows are divided over ranks. `padding_idx` gets no gradient.
 
     The rows that it returns are multiplied by `scale`, which is first rounded to their type.
@@ -153,10 +181,17 @@ class VocabParallelEmbedding(Module):
         given = input_ids if isinstance(input_ids, Staged) else shaped.astype(np.int64)
         ids = on_device(ops, given, weight).reshape([-1])
         rows, is_held = within(ops, ids, self.part.ranges[tp.rank]) if tp.size > 1 else (ids, None)
-        y = ops.take_rows(weight, rows)
-        if (pad := self.padding_idx) is not None and pad in shaped:
+
+        def look_up(table: Tensor) -> Tensor:
+            y = ops.take_rows(table, rows)
+            if (pad := self.padding_idx) is None or pad not in shaped:
+                return y
             frozen = ops.cast(within(ops, ids, range(pad, pad + 1))[1], y).reshape([-1, 1])
-            y = y * (1 - frozen) + ops.detach(y) * frozen
+            return y * (1 - frozen) + ops.detach(y) * frozen
+
+        y = look_up(weight)
+        if self.lora is not None and self.lora.is_on:
+            y = ops.add_linear(y, look_up(self.lora.table(y)), self.lora.up(y))
         if is_held is not None:
             y = mappings.leave(self.mesh, y * ops.cast(is_held, y).reshape([-1, 1]))
         if self._row_scale != 1:

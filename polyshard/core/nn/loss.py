@@ -14,7 +14,7 @@ from polyshard.core.base.kernels import Softmax
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import IGNORE, Batch
-from polyshard.core.nn.layers import check_ids
+from polyshard.core.nn.layers import Projection, check_ids
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
@@ -81,7 +81,7 @@ class ParallelCrossEntropy(Module):
         return ops.sum(losses, 0).reshape([])
 
 
-class LMHead(Module):
+class LMHead(Projection):
     """The output projection: the logits, or for a batch with targets its objective's loss.
 
     In generation it computes the logits of each sequence's last token only. The logits are
@@ -112,7 +112,7 @@ class LMHead(Module):
             hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
         if batch.targets is not None:
             return ops.uncompiled(self._loss)(hidden, batch)
-        logits = ops.linear(hidden, self.weight)
+        logits = self.project(hidden, self.weight)
         if self.cap:
             logits = ops.tanh(logits * (1 / self.cap)) * self.cap
         return mappings.gather_from(self.mesh.tp, logits, self.part)
@@ -124,20 +124,28 @@ class LMHead(Module):
 
     def cross_entropy(self, hidden: Tensor, batch: Batch, smoothing: float = 0) -> Tensor:
         """The sum over the batch's targets."""
-        ops, tp, step = self.ops, self.mesh.tp, batch.step
+        chunks, *inputs = self._prepare(hidden, batch, smoothing)
+        total = self.ops.apply(_SummedLoss(chunks, batch.step.one_backward), *inputs)
+        return total if batch.target_count else total * 0.0
+
+    def token_losses(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """The cross-entropy at each of the batch's `target_rows`, as [targets, 1] in fp32."""
+        chunks, *inputs = self._prepare(hidden, batch, 0)
+        return self.ops.apply(_TokenLosses(chunks), *inputs)
+
+    def _prepare(
+        self, hidden: Tensor, batch: Batch, smoothing: float
+    ) -> tuple[_Chunks, Tensor, Tensor]:
+        ops, tp, weight = self.ops, self.mesh.tp, self.weight
+        if self.lora is not None and self.lora.is_on:  # its rank counts as more features
+            hidden = ops.concat([hidden, ops.cast(self.lora.down(hidden), hidden)], 1)
+            weight = ops.concat([weight, self.lora.up(weight)], 1)
         if len(batch.target_rows) < batch.tokens:
             hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
-        head_loss = _HeadLoss(
-            ops,
-            _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing, self.cap),
-            on_device(ops, batch.target_ids, hidden),
-            self._chunk(),
-            with_gradients=ops.is_recording(),
-            is_trained=ops.requires_grad(self.weight),
-            in_place=step.one_backward,
-        )
-        total = ops.apply(head_loss, hidden, self.weight)
-        return total if batch.target_count else total * 0.0
+        softmax = _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing, self.cap)
+        targets = on_device(ops, batch.target_ids, hidden)
+        flags = ops.is_recording(), ops.requires_grad(weight)
+        return _Chunks(ops, softmax, targets, self._chunk(), *flags), hidden, weight
 
     def _chunk(self) -> int:
         """The rows of logits to hold at a time. A GPU's matmuls want whole tiles of them."""
@@ -182,44 +190,74 @@ class _RowLosses:
 
 
 @dataclass(frozen=True)
-class _HeadLoss:
-    """Projection and summed loss, a chunk of rows at a time.
-
-    The result is a scalar, so each chunk's gradients are known up to a factor while its logits
-    are still at hand. Nothing of their size is saved, and nothing is computed twice.
-    """
+class _Chunks:
+    """Projection and cross-entropy, `size` rows at a time. Nothing of the logits' size is saved."""
 
     ops: Backend
     softmax: Softmax
     targets: Tensor
-    chunk: int
-    with_gradients: bool
+    size: int
+    is_recorded: bool
     is_trained: bool  # the weight
-    in_place: bool
 
-    def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+    def run(
+        self, hidden: Tensor, weight: Tensor, with_gradients: bool, factors: Tensor | None = None
+    ) -> tuple[Tensor, Sequence[Tensor]]:
+        """Each row's loss, and the gradients. In the weight's, rows count by their `factors`."""
         ops, count = self.ops, hidden.shape[0]
         losses, d_hidden, d_weight = [], [], None
-        for start in range(0, count, self.chunk):
-            rows = slice(start, min(start + self.chunk, count))
+        for start in range(0, count, self.size):
+            rows = slice(start, min(start + self.size, count))
             x = hidden[rows]
             loss, d_logits = ops.cross_entropy(
-                ops.linear(x, weight), self.targets[rows], self.softmax, self.with_gradients
+                ops.linear(x, weight), self.targets[rows], self.softmax, with_gradients
             )
             losses.append(loss)
             if d_logits is not None:
                 d_hidden.append(ops.matmul(d_logits, weight))
                 if self.is_trained:  # in fp32, or each chunk would add its rounding error
+                    x = x if factors is None else ops.widen(x) * factors[rows]
                     d_weight = ops.sum_outer(d_weight, d_logits, ops.cast(x, d_logits))
             del d_logits  # before the next chunk's logits are made
-        saved = [ops.concat(d_hidden, 0)] if d_hidden else []
-        if self.with_gradients:
-            saved.append(d_weight if self.is_trained else weight)  # a frozen one's is dropped
-        return ops.sum(ops.concat(losses, 0), 0).reshape([]), saved
+        d_weight = d_weight if self.is_trained else weight  # a frozen one's is dropped
+        return ops.concat(losses, 0), [ops.concat(d_hidden, 0), d_weight] if d_hidden else []
+
+
+@dataclass(frozen=True)
+class _SummedLoss:
+    """The result is a scalar, so the forward pass knows the gradients up to a factor."""
+
+    chunks: _Chunks
+    in_place: bool
+
+    def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        losses, grads = self.chunks.run(hidden, weight, self.chunks.is_recorded)
+        return self.chunks.ops.sum(losses, 0).reshape([]), grads
 
     def backward(self, grad: Tensor, d_hidden: Tensor, d_weight: Tensor) -> Sequence[Tensor]:
-        if self.is_trained and self.in_place and d_weight.dtype == d_hidden.dtype:
-            d_weight *= self.ops.cast(grad, d_weight)
-        elif self.is_trained:
-            d_weight = self.ops.scale(d_weight, grad, d_hidden)
-        return self.ops.scale(d_hidden, grad, d_hidden), d_weight
+        ops, is_trained = self.chunks.ops, self.chunks.is_trained
+        if is_trained and self.in_place and d_weight.dtype == d_hidden.dtype:
+            d_weight *= ops.cast(grad, d_weight)
+        elif is_trained:
+            d_weight = ops.scale(d_weight, grad, d_hidden)
+        return ops.scale(d_hidden, grad, d_hidden), d_weight
+
+
+@dataclass(frozen=True)
+class _TokenLosses:
+    """A trained weight's gradient needs each row's factor, so then the logits are made again."""
+
+    chunks: _Chunks
+
+    def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        chunks = self.chunks
+        losses, grads = chunks.run(hidden, weight, chunks.is_recorded and not chunks.is_trained)
+        return losses, grads or (hidden, weight)
+
+    def backward(self, grad: Tensor, *saved: Tensor) -> Sequence[Tensor]:
+        ops, (d_hidden, d_weight) = self.chunks.ops, saved
+        if self.chunks.is_trained:
+            hidden, weight = map(ops.detach, saved)
+            d_hidden, d_weight = self.chunks.run(hidden, weight, True, grad)[1]
+            d_weight = ops.cast(d_weight, weight)
+        return ops.cast(ops.widen(d_hidden) * grad, d_hidden), d_weight

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from polyshard.core.backend import Tensor
 from polyshard.core.nn.batch import Batch, Sample
@@ -13,8 +13,15 @@ from polyshard.core.nn.loss import LMHead
 class NextToken:
     """The mean cross-entropy of all targets."""
 
-    label_smoothing: float = 0.0
+    name: ClassVar[str] = "next-token"  # as `train.objective` has it
     reports: ClassVar[tuple[str, ...]] = ()
+
+    label_smoothing: float = 0.0
+
+    @classmethod
+    def from_config(cls, train: Any) -> "NextToken":
+        """`train` has the keys of the [train] section as attributes."""
+        return cls(train.label_smoothing)
 
     def count(self, samples: Sequence[Sample]) -> int:
         return sum(sample.target_count for sample in samples)

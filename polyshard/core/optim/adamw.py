@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
@@ -10,9 +11,15 @@ from polyshard.core.parallel.parameter import Parameter
 
 @dataclass(frozen=True)
 class AdamW(Optimizer):
+    name: ClassVar[str] = "adamw"
+
     betas: tuple[float, float]
     eps: float
     weight_decay: float
+
+    @classmethod
+    def from_config(cls, train: Any) -> "AdamW":
+        return cls((train.betas[0], train.betas[1]), train.eps, train.weight_decay)
 
     def state_names(self, parameter: Parameter) -> Sequence[str]:
         return "mean", "square"

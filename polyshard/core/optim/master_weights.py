@@ -56,7 +56,10 @@ class MasterWeights:
         """One step of the optimizer. It empties `grads`, so that they are freed as it goes."""
         # Without master weights, ZeRO updates copies of its rows, so it takes a bucket at a time.
         copies = self.mesh.layout.zero in (1, 2) and self.mesh.precision == "fp32"
-        pending = list(buckets.fill(grads, lambda grad: grad.size * copies))
+        # Shards may differ in size, so those that the optimizer gathers all go in one.
+        is_whole = self.optimizer.needs_whole
+        pending = list(buckets.fill((g for g in grads if not is_whole(g)), lambda g: g.size * copies))
+        pending += filter(None, [list(filter(is_whole, grads))])
         grads.clear()
         while pending:
             with self.ops.no_grad():

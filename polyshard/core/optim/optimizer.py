@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from polyshard.core.backend import Tensor
 from polyshard.core.parallel.parameter import Parameter
@@ -24,6 +24,17 @@ class Slot(NamedTuple):
 
 
 class Optimizer(ABC):
+    name: ClassVar[str]  # as `train.optimizer` has it
+
+    @classmethod
+    def from_config(cls, train: Any) -> "Optimizer":
+        """`train` has the keys of the [train] section as attributes."""
+        return cls()
+
+    def needs_whole(self, parameter: Parameter) -> bool:
+        """Whether its update gathers the parameter from the ranks that share it."""
+        return False
+
     @abstractmethod
     def state_names(self, parameter: Parameter) -> Sequence[str]:
         """Each is a tensor like the parameter that starts at zero, and a kind in checkpoints."""

@@ -33,23 +33,25 @@ class Parameter:
     stages: tuple[int, ...] = ()  # the pipeline ranks that each hold a copy, if several do
     trainable: bool = True
     rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
+    in_layer: bool = False  # rather than in an embedding, the head or another block
 
     @functools.cached_property
     def shape(self) -> Shape:
         """The shape of this rank's shard, before ZeRO divides its rows."""
-        return self.sharding.local_shape(self._shard)
+        return self.sharding.local_shape(self.shards.rank)
 
     @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 
     @functools.cached_property
-    def _shard(self) -> int:
-        return self.mesh.group(self.sharding.sharded_axis).rank
+    def shards(self) -> Group:
+        """The ranks that its parts are split over."""
+        return self.mesh.group(self.sharding.sharded_axis)
 
     @property
     def pieces(self) -> list[Piece]:
-        pieces = self.sharding.pieces(self.name, self._shard)
+        pieces = self.sharding.pieces(self.name, self.shards.rank)
         if self.rows is None:
             return pieces
         return [part for piece in pieces if (part := piece.within(self.rows))]
@@ -118,11 +120,12 @@ class Parameter:
 
     def initialise(self, seed: int) -> None:
         mean = self.sharding.mean
+        standard = addressed.standard_uniform if self.sharding.uniform else addressed.normal
 
         def draw(piece: Piece) -> Array:
             if piece.std == 0:
                 return np.array(mean)
-            values = addressed.normal(addressed.key(seed, piece.name), piece.shape, piece.index)
+            values = standard(addressed.key(seed, piece.name), piece.shape, piece.index)
             values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
             return mean + piece.std * values
 

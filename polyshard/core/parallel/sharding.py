@@ -110,6 +110,7 @@ class Sharding:
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
     sharded_axis: str = "tp"  # whose ranks the parts are split over
     replicated_axes: tuple[str, ...] = REPLICA_AXES  # whose ranks hold copies, and sum the gradient
+    uniform: bool = False  # whether the initial values are, instead of normal
 
     def __post_init__(self) -> None:
         if any(size < 1 for size in self.shape):

@@ -40,12 +40,13 @@ class LocalBatch:
 
 
 def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
-    totals = [sum(len(sample.input_ids) for sample in samples)]
-    if like.source is not None:  # an encoder may also write a fixed number of rows a sample
-        totals += [sum(len(s.source.input_ids) for s in samples if s.source), len(samples)]
+    totals = [sum(len(sample.input_ids) - sample.shared for sample in samples)]
+    if like.source is not None:  # an encoder may also write a fixed number of rows a document
+        documents = sum(len(sample.lengths) for sample in samples)
+        totals += [sum(len(s.source.input_ids) for s in samples if s.source), documents]
     if samples and not any(total % multiple for total in totals):
         return samples
-    count = 1 if like.source is None else -len(samples) % multiple or multiple
+    count = 1 if like.source is None else -documents % multiple or multiple
 
     def blanks(total: int) -> list[Sample]:
         last = (1 - count - total) % multiple or multiple

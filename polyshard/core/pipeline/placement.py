@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from polyshard.core.backend import Shape
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.lora import Adapter
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 
@@ -46,6 +47,8 @@ class Frozen(NamedTuple):
 
     parameters: frozenset[str] = frozenset()  # by name
     blocks: frozenset[str] = frozenset()  # the paths of those in which nothing trains
+    adapter: Adapter | None = None  # that trains in place of the base
+    adapted: frozenset[str] = frozenset()  # the blocks in which no matrix of the base trains
 
 
 @dataclass(frozen=True)
@@ -149,7 +152,7 @@ class Placement:
 
     def work(self, blocks: Sequence[Block]) -> float:
         """Their cost, less the thirds that freezing saves: gradients of weights, and of inputs."""
-        differentiated, frozen = self.routes()[0].differentiated, self.frozen.blocks
+        differentiated, frozen = self.routes()[0].differentiated, self.frozen.blocks | self.frozen.adapted
         return (
             sum(b.cost * (2 + (b.path in differentiated) - (b.path in frozen)) for b in blocks) / 3
         )

@@ -11,6 +11,7 @@ from typing import Any
 from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.lora import Running
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
@@ -23,9 +24,8 @@ class Stage(Module):
 
     def __init__(self, mesh: Mesh, placement: Placement) -> None:
         super().__init__(mesh)
-        self.placement = placement
-        stages = placement.stages_of(mesh.pp.rank)
-        self.blocks = list({block.path: block for stage in stages for block in stage}.values())
+        self._place(placement)
+        self._running = Running()
 
         # A group for each link: on Paddle, a chain of sends within one group hangs.
         size = mesh.pp.size
@@ -40,15 +40,29 @@ class Stage(Module):
         buffers: list[dict[Hashable, Tensor]] = [{}, {}, {}]
         for block, turn in zip(self.blocks, buffer_turns(self.blocks), strict=True):
             module = block.build(replace(mesh, layer_numbers=None))
-            self._bind(block, module)
+            self._bind(block, module, mesh.precision)
             if mesh.layout.zero == 3:
                 self._share_buffers(module, buffers[turn])
             elif "weight" in module.shardings:
                 module.weight = weights.setdefault(block.name, module.weight)
             self._attach(block.path, module)
 
-    def _bind(self, block: Block, module: Module) -> None:
-        """Name the block's layers and parameters, and freeze those that do not train."""
+    def _place(self, placement: Placement) -> None:
+        self.placement, self.adapter = placement, placement.frozen.adapter
+        stages = placement.stages_of(self.mesh.pp.rank)
+        self.blocks = list({block.path: block for stage in stages for block in stage}.values())
+
+    def adapt(self, placement: Placement) -> None:
+        """Take on a placement of the same layers that has an adapter, with factors in fp32."""
+        self._place(placement)
+        for block in self.blocks:
+            self._bind(block, self.module_of(block), "fp32")
+
+    def _bind(self, block: Block, module: Module, precision: str) -> None:
+        """Add any adapter, name the layers and parameters, and freeze those that do not train."""
+        if self.adapter:
+            mesh = replace(self.mesh, layer_numbers=None, precision=precision)
+            self.adapter.attach(module, block.path, self._running, mesh)
         for path, part in walk(self.ops, module, ""):
             part.bound_path = block.path + path
             for leaf, sharding in part.shardings.items():
@@ -88,7 +102,13 @@ class Stage(Module):
 
     def run_block(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> Tensor:
         inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
-        return self.module_of(block)(*inputs)
+        if self.adapter is None:
+            return self.module_of(block)(*inputs)
+        self._running.batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
+        try:
+            return self.module_of(block)(*inputs)
+        finally:
+            self._running.batches = []
 
     def declared(self, blocks: Sequence[Block] | None = None) -> list[Parameter]:
         """Every parameter that the model was built with, once, under its bound name."""
@@ -101,7 +121,9 @@ class Stage(Module):
                     name = f"{block.name}{path.removeprefix(block.path)}.{leaf}"
                     if name in self.bound and name not in found:
                         trains = self.ops.requires_grad(tensor := getattr(module, leaf))
-                        found[name] = Parameter(self.mesh, name, tensor, sharding, stages, trains)
+                        found[name] = Parameter(
+                            self.mesh, name, tensor, sharding, stages, trains, None, block.is_layer
+                        )
         return list(found.values())
 
     def _unwrapped(self, module: Any, path: str) -> Iterator[tuple[str, Module]]:

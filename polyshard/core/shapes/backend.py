@@ -189,6 +189,9 @@ class ShapeBackend(Backend):
     def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return total
 
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return total.detached().made_from(total, x, weight, saved=[x, weight])
+
     def swiglu(self, x: Tensor) -> Tensor:
         return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import NAMES, Columns, Row, kind_of, missing
+from polyshard.data.columns import Columns, Row
 from polyshard.data.files import extension
 from polyshard.data.formats.text import TextFile
 from polyshard.data.tally import located
@@ -51,9 +51,11 @@ def arrow_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
 def _wanted(file: TextFile, schema: Any, columns: Columns) -> list[str]:
     for name in schema.names:
         columns.tally.column(name, False)
-    wanted = [name for name in schema.names if columns.rename(name) in NAMES]
-    if kind_of([columns.rename(name) for name in wanted]) is None:
-        raise InputError(f"{file.path} {missing(schema.names)}")
+    wanted = [name for name in schema.names if columns.rename(name) in columns.names]
+    if columns.kind([columns.rename(name) for name in wanted]) is None:
+        with located(file.path, 0):
+            columns.check_objective(schema.names)
+        raise InputError(f"{file.path} {columns.missing(schema.names)}")
     return wanted
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import Columns, Row, kind_of
+from polyshard.data.columns import Columns, Row
 from polyshard.data.formats.text import LONGEST_LINE, TextFile
 from polyshard.data.tally import located, place
 
@@ -55,10 +55,10 @@ def _refuse_nested(value: Row, columns: Columns, is_alone: bool) -> None:
             if isinstance(inner, dict):
                 yield from nested(inner, here)
             first = inner[0] if isinstance(inner, list) and inner else None
-            if isinstance(first, dict) and kind_of([columns.rename(name) for name in first]):
+            if isinstance(first, dict) and columns.kind([columns.rename(name) for name in first]):
                 yield here
 
-    kind = kind_of([columns.rename(key) for key in value])
+    kind = columns.kind([columns.rename(key) for key in value])
     for path in nested(value, "") if not kind or (is_alone and kind == ("text",)) else ():
         raise InputError(
             f"has its rows nested in {path[1:]}; write them one a line, as with "

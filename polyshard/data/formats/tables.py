@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import LISTS, Columns, Row, brief, kind_of
+from polyshard.data.columns import Columns, Row, brief
 from polyshard.data.files import extension
 from polyshard.data.formats.json_rows import parse
 from polyshard.data.formats.text import LONGEST_LINE, TextFile
@@ -22,6 +22,7 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     skipped, delimiter, titles = _header(file, columns)
     header = [columns.rename(title) for title in titles]
     with located(file.path, skipped):
+        columns.check_objective(titles)
         used = columns.used(header)
         if len(ours := [name for name in header if name in used]) > len(set(ours)):
             raise InputError("names a column twice; keep one")
@@ -29,7 +30,7 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
         columns.tally.note(1, "line(s) above the header skipped", skipped - 1)
     for title in filter(str.strip, titles):
         columns.tally.column(title, False)
-    needed = max(i for i, name in enumerate(header, 1) if name in (kind_of(header) or ()))
+    needed = max(i for i, name in enumerate(header, 1) if name in (columns.kind(header) or ()))
     # Scripts write tabs without quoting, and then a sentence may well begin with a quotation mark.
     quoted = delimiter != "\t" or _is_quoted(file, skipped, needed)
     for number, cells in _records(file, skipped, delimiter, quoted):
@@ -43,7 +44,7 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
                     f"put a cell that holds {delimiter!r} in double quotes"
                 )
             row = {
-                title: (parse(cell) if cell else None) if name in LISTS else cell
+                title: (parse(cell) if cell else None) if name in columns.lists else cell
                 for title, name, cell in itertools.zip_longest(titles, header, cells, fillvalue="")
                 if name in used
             }
@@ -60,12 +61,14 @@ def _header(file: TextFile, columns: Columns) -> tuple[int, str, list[str]]:
         return 0, delimiter, [str(i + 1) for i in range(width)]
     for (skipped, line), delimiter in itertools.product(enumerate(lines, 1), delimiters):
         header = _cells(line, delimiter)
-        if kind := kind_of([columns.rename(title) for title in header]):
+        if kind := columns.kind([columns.rename(title) for title in header]):
             above = _cells(lines[skipped - 2], delimiter) if skipped > 1 else []
             if len(kind) == 1 < len(above) == len(header) and all(above):
                 break  # a row that happens to hold that one word, under a header of other names
             return skipped, delimiter, header
     first = next((line.strip() for line in lines if line.strip()), "")
+    with located(file.path, 1 + next((i for i, line in enumerate(lines) if line.strip()), 0)):
+        columns.check_objective(max((_cells(first, d) for d in delimiters), key=len))
     raise InputError(
         f"{file.path} has no header that names source and target, prompt and completion, or text "
         f"(it begins {brief(first)}); name the columns, as with data.columns.source=NAME, "

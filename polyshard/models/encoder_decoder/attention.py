@@ -61,6 +61,7 @@ class CrossAttention(Module):
         self.dim = heads.dim
         self.q = heads.project_in(mesh, "q")
         self.kv = heads.project_in(mesh, "kv")
+        self.kv.reads_source = True
         self.attend = DotProductCrossAttention(mesh, heads.split(mesh), heads.scale, heads.dropout)
         self.o = heads.project_out(mesh)
 

@@ -142,7 +142,8 @@ class EncoderDecoderSpec(Spec):
         """The rows of the encoder's output."""
         if self.hidden_steps is None:
             return source(batch)
-        return batch.beside([Sample.blank(s.number, self.hidden_steps) for s in batch.samples])
+        numbers = (sample.number for sample in batch.samples for _ in sample.lengths)
+        return batch.beside([Sample.blank(number, self.hidden_steps) for number in numbers])
 
     def attention_work(self, batch: Batch) -> float:
         memory, causal = self.memory(batch), self.decoder_mask_type == "causal"

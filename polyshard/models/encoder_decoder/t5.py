@@ -21,7 +21,7 @@ from polyshard.core.pipeline.placement import Block
 from polyshard.models.encoder_decoder.attention import CrossAttention, Heads, SelfAttention
 from polyshard.models.encoder_decoder.relative_bias import RelativeBias
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, encoder_family
-from polyshard.models.spec import Activation, activation, gated
+from polyshard.models.spec import Activation, Spec, activation, gated
 
 
 @encoder_family
@@ -87,6 +87,10 @@ class T5Spec(EncoderDecoderSpec):
         fans = {"q": width * dim, "k": width, "v": width, "o": count * dim}  # q's is the scale
         stds = {name: self.std(fan) for name, fan in fans.items()}
         return Heads(width, count, dim, 1.0, self.dropout_rate, False, stds)
+
+    def with_untied_head(self) -> Spec:
+        untied = super().with_untied_head()
+        return untied.model_copy(update={"scale_decoder_outputs": self.scales[2] != 1})
 
     def huggingface_config(self) -> dict[str, Any]:
         config = super().huggingface_config()

@@ -1,0 +1,69 @@
+"""Direct preference optimisation, with the sigmoid loss. A sample is a pair of two documents."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.nn.batch import Batch, Sample
+from polyshard.core.nn.loss import LMHead
+
+
+@dataclass(frozen=True)
+class DPO:
+    """The mean over pairs of -log sigmoid(the chosen answer's reward - the rejected one's).
+
+    A reward is beta times the answer's log-probability, less that under the reference.
+    """
+
+    name: ClassVar[str] = "dpo"
+    reports: ClassVar[tuple[str, ...]] = tuple(
+        f"reward_{name}" for name in ("chosen", "rejected", "margin", "accuracy")
+    )
+
+    beta: float = 0.1
+
+    @classmethod
+    def from_config(cls, train: Any) -> DPO:
+        return cls(train.dpo_beta)
+
+    def count(self, samples: Sequence[Sample]) -> int:
+        return len(samples)
+
+    def loss(self, head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
+        ops, sums = head.ops, log_probabilities(head, hidden, batch)
+        fp32 = ops.widen(ops.zeros([1], hidden))
+        known = [sample.reference for sample in batch.samples if sample.number >= 0]
+        # A batch of fillers has one row that counts for nothing, to keep its backward pass whole.
+        rewards = (sums - ops.tensor(np.array(known or [[0.0, 0.0]]), sums)) * self.beta
+        chosen, rejected = ops.split(rewards, [1, 1], 1)
+
+        def total(values: Tensor) -> Tensor:
+            return ops.cast(ops.sum(values, 0) * float(bool(known)), fp32).reshape([])
+
+        figures = chosen, rejected, chosen - rejected, ops.cast(chosen > rejected, sums)
+        for name, values in zip(DPO.reports, figures, strict=True):
+            batch.report(name, total(ops.detach(values)))
+        return total(self.pair_losses(ops, chosen, rejected))
+
+    def pair_losses(self, ops: Backend, chosen: Tensor, rejected: Tensor) -> Tensor:
+        """From the rewards, which like the result are [pairs, 1]."""
+        lead = rejected - chosen
+        top = ops.detach(ops.relu(lead))  # so that neither power overflows
+        return top + ops.log(ops.exp(-top) + ops.exp(lead - top))
+
+
+def log_probabilities(head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
+    """[pairs, 2], in fp64: fp32 would round a long answer's sum by more than a reward changes."""
+    ops = head.ops
+    answers = np.repeat(np.arange(len(batch.lengths)), batch.lengths)[batch.computed]
+    pairs = max(1, sum(sample.number >= 0 for sample in batch.samples))
+    owners = ops.tensor(answers[np.asarray(batch.target_rows)][None])
+    is_own = ops.arange(2 * pairs, owners).reshape([-1, 1]) == owners
+    signs = ops.cast(is_own, ops.tensor(np.zeros(1, np.float64))) * -1.0
+    losses = ops.cast(head.token_losses(hidden, batch), signs).reshape([1, -1])
+    return ops.sum(signs * losses, 1).reshape([pairs, 2])

@@ -1,0 +1,184 @@
+"""LoRA: a frozen matrix W acts as W + scale * B @ A, where A and B have a low rank and train.
+
+Each logical matrix has its own factors, under PEFT's names, whether or not it is fused here. The
+factor on the divided side of a layer is divided like it, and the other is copied. So the update
+joins the layer's own all-reduce, and tensor parallelism sends no more activations.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.layers import Projection, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.module import Container, Module, walk
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Sharding, Split
+
+FACTORS = ".lora_A.weight", ".lora_B.weight"  # how their names end
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """Where a model has LoRA. Modules are named by their paths in Hugging Face's model."""
+
+    ranks: Mapping[str, int]  # of each target
+    alphas: Mapping[str, float]
+    dropout: float = 0.0
+    rslora: bool = False
+    also_train: Sequence[str] = ()  # layers that train whole
+
+    def scale(self, target: str) -> float:
+        rank = self.ranks[target]
+        return self.alphas[target] / (math.sqrt(rank) if self.rslora else rank)
+
+    def owns(self, name: str) -> bool:
+        """Whether a logical tensor is the adapter's, and not the base's."""
+        return name.endswith(FACTORS) or name.rpartition(".")[0] in self.also_train
+
+    def attach(self, module: Module, path: str, running: Running, mesh: Mesh) -> None:
+        """Give the targets in a block their factors, not yet filled."""
+        found = dict(walk(mesh.backend, module, path))
+        for at, layer in found.items():
+            if not isinstance(layer, Projection):
+                continue
+            parts: list[_Target | Split] = []
+            for name, splits in matrices(layer, at).items():
+                if name not in self.ranks:
+                    parts += splits
+                    continue
+                host: Any = layer
+                if name != at:
+                    parent, _, leaf = name.rpartition(".")
+                    setattr(found[parent], leaf, host := Container(mesh))
+                _add_factors(host, mesh, layer, splits, self.ranks[name], self.dropout)
+                parts.append(_Target(host, self.scale(name)))
+            if any(isinstance(part, _Target) for part in parts):
+                layer.lora = _Branch(mesh, parts, running, layer.reads_source)
+
+
+def matrices(layer: Module, path: str) -> dict[str, tuple[Split, ...]]:
+    """The paths of a layer's logical matrices, and how each is divided."""
+    sharding, parent = layer.shardings["weight"], path.rpartition(".")[0]
+    named = zip(sharding.modules, sharding.parts, strict=False)
+    return {f"{parent}.{name}": (part,) for name, part in named} or {path: sharding.parts}
+
+
+@dataclass
+class Running:
+    """The batches that the running block was given, since a linear layer is called without them."""
+
+    batches: list[Batch] = field(default_factory=list)
+
+    def rows_of(self, x: Tensor, is_source: bool) -> Batch:
+        """The batch whose tokens are the rows of `x`."""
+        own, *others = self.batches or [None]
+        batch = (others[0] if others else own and own.source) if is_source else own
+        if batch is None or batch.tokens != x.shape[0]:
+            raise InputError(
+                "LoRA's dropout does not know which tokens this layer was given; call the whole "
+                "model, or set its dropout to 0"
+            )
+        return batch
+
+
+class Factor(Module):
+    """A or B. It acts inside a tensor-parallel region, so copies of it sum their gradients."""
+
+    def __init__(self, mesh: Mesh, sharding: Sharding) -> None:
+        super().__init__(mesh)
+        self.weight = self.declare("weight", sharding)
+
+    def forward(self, like: Tensor) -> Tensor:
+        tp, sharding, weight = self.mesh.tp, self.shardings["weight"], self.weight
+        if not sharding.is_copied:
+            weight = mappings.share_rows(tp, weight, sharding.parts)
+        elif not self.mesh.layout.sequence:  # or else the reducer sums it
+            weight = mappings.copy_to(tp, weight)
+        return self.ops.cast(weight, like)
+
+    def extra_repr(self) -> str:
+        return f"local={tuple(self.weight.shape)}"
+
+
+def _add_factors(
+    host: Any, mesh: Mesh, layer: Module, splits: tuple[Split, ...], rank: int, dropout: float
+) -> None:
+    """They start as PEFT's do: one is zero, so that the model is still its base."""
+    shape, size = layer.shardings["weight"].shape, sum(split.size for split in splits)
+
+    def whole(count: int) -> tuple[Split, ...]:
+        return (Split.copies(count, mesh.tp.size),)
+
+    if isinstance(layer, VocabParallelEmbedding):
+        a = Sharding((size, rank), 0, splits, transposed=True)
+        b = Sharding((shape[1], rank), 0, whole(shape[1]), std=1)
+    else:
+        is_row = isinstance(layer, RowParallelLinear)
+        inputs, outputs = (splits, whole(shape[0])) if is_row else (whole(shape[1]), splits)
+        a = Sharding((rank, shape[1]), 1, inputs, std=(3 * shape[1]) ** -0.5, uniform=True)
+        b = Sharding((shape[0] if is_row else size, rank), 0, outputs)
+        host.lora_dropout = Dropout(mesh, dropout, inputs[0])
+        if not layer.training:
+            host.lora_dropout.eval()
+    host.lora_A, host.lora_B = Factor(mesh, a), Factor(mesh, b)
+
+
+@dataclass(frozen=True)
+class _Target:
+    host: Any  # the module that holds its factors
+    scale: float
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """One layer's `LowRank`. The factors of its fused parts act as one pair of matrices."""
+
+    mesh: Mesh
+    parts: Sequence[_Target | Split]  # a `Split` for each that has no adapter
+    running: Running
+    reads_source: bool
+
+    @property
+    def is_on(self) -> bool:
+        return all(batch.step.with_adapter for batch in self.running.batches)
+
+    @property
+    def _hosts(self) -> list[Any]:
+        return [part.host for part in self.parts if isinstance(part, _Target)]
+
+    def table(self, like: Tensor) -> Tensor:
+        return self._hosts[0].lora_A(like)
+
+    def down(self, x: Tensor) -> Tensor:
+        ops, hosts = self.mesh.backend, self._hosts
+        if (dropout := hosts[0].lora_dropout).training and dropout.p:
+            batch = self.running.rows_of(x, self.reads_source)
+            if batch.step.dropout != "off":  # each target has a mask of its own
+                each = [ops.linear(h.lora_dropout(x, batch), h.lora_A(x)) for h in hosts]
+                return self._joined(each, -1)
+        return ops.linear(x, self._joined([host.lora_A(x) for host in hosts], 0))
+
+    def up(self, like: Tensor) -> Tensor:
+        ops, rows, before = self.mesh.backend, [], 0
+        total = sum(host.lora_B.weight.shape[1] for host in self._hosts)
+        for part in self.parts:  # block-diagonal, so that the output is passed over once
+            if isinstance(part, Split):
+                rows.append(ops.zeros([part.widths[self.mesh.tp.rank], total], like))
+                continue
+            b = part.host.lora_B(like) * part.scale
+            gaps = before, total - before - b.shape[1]
+            left, right = ([ops.zeros([b.shape[0], n], b)] if n else [] for n in gaps)
+            rows.append(self._joined([*left, b, *right], 1))
+            before += b.shape[1]
+        return self._joined(rows, 0)
+
+    def _joined(self, xs: Sequence[Tensor], dim: int) -> Tensor:
+        return self.mesh.backend.concat(xs, dim) if len(xs) > 1 else xs[0]

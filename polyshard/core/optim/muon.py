@@ -1,0 +1,119 @@
+"""Muon: momentum, orthogonalised by Newton-Schulz iterations, for the matrices of the layers.
+
+The iterations need a whole logical matrix. Each parameter is gathered on one of the ranks that hold
+a part or a copy of it, those ranks iterate side by side, and each then broadcasts its result.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.optim.adamw import AdamW
+from polyshard.core.optim.optimizer import Optimizer, Slot, Update
+from polyshard.core.parallel import buckets
+from polyshard.core.parallel.parameter import Parameter
+
+MOMENTUM, ITERATIONS, EPS = 0.95, 5, 1e-7
+COEFFICIENTS = 3.4445, -4.7750, 2.0315
+RMS = 0.2  # of an update, which is about AdamW's, so that one learning rate serves both
+
+
+@dataclass(frozen=True)
+class Muon(Optimizer):
+    name: ClassVar[str] = "muon"
+
+    adamw: AdamW  # for embeddings, the head and vectors. Its weight decay is Muon's too
+
+    @classmethod
+    def from_config(cls, train: Any) -> Muon:
+        return cls(AdamW.from_config(train))
+
+    def needs_whole(self, parameter: Parameter) -> bool:
+        return parameter.in_layer and len(parameter.shape) == 2
+
+    def state_names(self, parameter: Parameter) -> Sequence[str]:
+        return ("momentum",) if self.needs_whole(parameter) else self.adamw.state_names(parameter)
+
+    def update(self, slots: Sequence[Slot], update: Update) -> None:
+        self.adamw.update([slot for slot in slots if not self.needs_whole(slot.parameter)], update)
+        # By size, so that the ranks of one round have about the same work.
+        matrices = [slot for slot in slots if self.needs_whole(slot.parameter)]
+        matrices.sort(key=lambda slot: math.prod(slot.parameter.sharding.shape))
+        for replicas, alike in buckets.by_group((s.parameter.replicas, s) for s in matrices):
+            holders = replicas.size * alike[0].parameter.shards.size
+            for start in range(0, len(alike), holders):
+                self._round(alike[start : start + holders], update)
+
+    def _round(self, slots: Sequence[Slot], update: Update) -> None:
+        """At most one parameter for each rank."""
+        ops, shards, mine = slots[0].parameter.mesh.backend, slots[0].parameter.shards, None
+        owners = [divmod(turn, shards.size) for turn in range(len(slots))]
+        for (p, _, grad, state), (replica, shard) in zip(slots, owners, strict=True):
+            grad = grad * (update.grad_scale * (1 - MOMENTUM))
+            ops.overwrite(state["momentum"], state["momentum"] * MOMENTUM + grad)
+            x = state["momentum"] * MOMENTUM + grad  # Nesterov's
+            if p.rows is not None:
+                x = p.replicas.all_gather(x).reshape([-1, p.shape[1]])[: p.shape[0]]
+            if p.replicas.rank == replica:
+                x = shards.all_gather(_padded(p, x))
+                mine = (p, x) if shards.rank == shard else mine
+        result = _orthogonalised(*mine) if mine else None
+        for (p, weight, _, _), (replica, shard) in zip(slots, owners, strict=True):
+            x = ops.zeros(p.shape, weight)
+            if p.replicas.rank == replica:
+                x = result if shards.rank == shard else ops.zeros(_stacked_shape(p), weight)
+                x = shards.broadcast(x, shard)[shards.rank][: p.shape[0], : p.shape[1]]
+            x = p.replicas.broadcast(x, replica)
+            x = x if p.rows is None else buckets.share_of(p.replicas, x)
+            decayed = weight * (1 - update.lr * self.adamw.weight_decay)
+            ops.overwrite(weight, decayed - x * update.lr)
+
+
+def newton_schulz(ops: Backend, x: Tensor) -> Tensor:
+    """`x` with its singular values brought near 1.
+
+    In fp32, since bf16 would turn the rounding by which layouts differ into a difference of 1%.
+    """
+    (a, b, c), is_tall = COEFFICIENTS, x.shape[0] > x.shape[1]
+    square = ops.sum_squares(x).reshape([1])
+    x = x * ops.rsqrt(ops.max(ops.concat([square, ops.zeros([1], x) + EPS**2], 0), 0))
+    for _ in range(ITERATIONS):
+        gram = ops.matmul(x, x, ta=is_tall, tb=not is_tall)  # the smaller of the two
+        factor = gram * b + ops.matmul(gram, gram) * c
+        x = x * a + (ops.matmul(x, factor) if is_tall else ops.matmul(factor, x))
+    return x
+
+
+def _orthogonalised(p: Parameter, stacked: Tensor) -> Tensor:
+    """From all the padded shards of a parameter to all those of its update."""
+    ops, sharding, ranks = p.mesh.backend, p.sharding, range(p.shards.size)
+    dim, pieces = sharding.dim, [sharding.pieces(p.name, rank) for rank in ranks]
+    along, whole = -1 - dim if sharding.transposed else dim, {}
+    for name in dict.fromkeys(piece.name for piece in pieces[0]):
+        held = {
+            piece.index[along].start: stacked[rank][piece.local]
+            for rank in ranks
+            for piece in pieces[rank]
+            if piece.name == name and piece.first
+        }
+        x = ops.concat([held[start] for start in sorted(held)], dim)
+        whole[name] = newton_schulz(ops, x) * (RMS * math.sqrt(max(x.shape)))
+    order = -1 if sharding.transposed else 1
+    blocks = ([whole[piece.name][piece.index[::order]] for piece in own] for own in pieces)
+    shards = [_padded(p, ops.concat(own, dim)) for own in blocks]
+    return ops.concat(shards, 0).reshape(_stacked_shape(p))
+
+
+def _stacked_shape(p: Parameter) -> list[int]:
+    return [p.shards.size, *max(map(p.sharding.local_shape, range(p.shards.size)))]
+
+
+def _padded(p: Parameter, x: Tensor) -> Tensor:
+    """A shard, in the shape of the largest."""
+    ops, dim, shape = p.mesh.backend, p.sharding.dim, _stacked_shape(p)[1:]
+    shape[dim] -= x.shape[dim]
+    return ops.concat([x, ops.zeros(shape, x)], dim) if shape[dim] else x
