@@ -4,6 +4,7 @@ from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, Vo
 from polyshard.core.nn.loss import ParallelCrossEntropy
 from polyshard.core.parallel.mesh import init
 from polyshard.generation.decoding import generate
+from polyshard.models.adapters import add_lora
 from polyshard.models.build import build
 from polyshard.models.custom_loop import clip_grad_norm, forward_backward, gather_state_dict
 from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
@@ -27,7 +28,7 @@ from polyshard.weights.stored import load, load_tokenizer
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "init", "build", "load", "save", "load_tokenizer", "generate", "train",
+    "init", "build", "load", "save", "load_tokenizer", "generate", "train", "add_lora",
     "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "T5Spec", "Ernie4_5Spec", "Gemma2Spec",
     "Gemma3TextSpec", "GraniteSpec", "MistralSpec", "Olmo2Spec", "Phi3Spec", "Qwen2Spec",
     "Qwen3Spec", "SmolLM3Spec",

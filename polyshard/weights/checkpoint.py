@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,8 +17,11 @@ import numpy as np
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
+from polyshard.core.nn.lora import Adapter
 from polyshard.models import Spec, find_model
-from polyshard.weights.memo import unsealed
+from polyshard.weights import memo
+from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, pin
+from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.tensors import Header, Store, read_slice
 
 FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 2, "manifest.json"
@@ -40,7 +44,7 @@ class Checkpoint(Store):
     def __init__(self, path: Path) -> None:
         self.source = path
         try:
-            self.manifest = unsealed(path / MANIFEST)
+            self.manifest = memo.unsealed(path / MANIFEST)
         except (OSError, ValueError):
             raise self._damaged(f"{MANIFEST} is missing or has changed") from None
         if (version := self.manifest["version"]) > VERSION:
@@ -59,6 +63,37 @@ class Checkpoint(Store):
     def training(self) -> dict[str, Any] | None:
         """What a run needs to go on, unless this holds weights only."""
         return self.manifest.get("training")
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        stored = self.manifest.get("adapter")
+        return stored and Adapter(**stored | {"also_train": tuple(stored["also_train"])})
+
+    @cached_property
+    def base(self) -> Store | None:
+        """It is looked for where it was, and where it would be if it had moved with this."""
+        if not (stored := self.manifest.get("base")):
+            return None
+        name, commit, problem = stored["source"], stored["commit"], "is not there any more"
+        places: Sequence[Source] = [HubModel(name, commit, commit)]
+        if not commit:
+            beside = os.path.normpath(self.source.resolve() / stored["relative"])
+            places = [path for path in (Path(name), Path(beside)) if path.exists()]
+        for place in places:
+            try:
+                if (base := open_base(place)).digest == stored["digest"]:
+                    return base
+                problem = "has other weights now"
+            except InputError as error:
+                problem = f"does not open ({error})"
+        raise InputError(
+            f"{self.source} holds an adapter, whose base {name} {problem}; put the model that it "
+            "was trained on at that path, or a link to it"
+        )
+
+    @cached_property
+    def digest(self) -> str:
+        return memo.digest(self.manifest)[:16]
 
     def kinds(self, name: str) -> list[str]:
         """What is stored of a tensor: its "weight", and any state of its optimizer."""
@@ -144,6 +179,37 @@ def newest_intact(
             if world and world.rank == 0:
                 logger.warning("%s; trying the one before it", error)
     raise ValueError("there are no checkpoints to choose from")
+
+
+def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | None:
+    """The newest intact one at `source`, unless that is something else."""
+    folder = expand(source)
+    if not (paths := checkpoints_in(folder)) or (holds_model(folder) and paths == [folder]):
+        return None
+    if holds_model(folder) or (folder / ADAPTER_CONFIG).exists():
+        raise InputError(
+            f"{folder} holds both a model, in config.json and its safetensors, and a run, in "
+            f"{paths[0]}; name that checkpoint, or move the run's files to a folder of their own"
+        )
+    return newest_intact(paths, world)
+
+
+def open_base(source: Source) -> Store:
+    base = open_checkpoint(source) or HuggingFaceModel(pin(source))
+    if base.adapter:
+        raise InputError(f"{source} is an adapter itself; merge it with `polyshard export`")
+    return base
+
+
+def describe_base(base: Store, checkpoint: Path) -> dict[str, Any]:
+    """What a manifest says of it."""
+    if isinstance(base.source, HubModel):
+        where = {"source": base.source.name, "relative": None, "commit": base.source.commit}
+    else:
+        path = expand(base.source).resolve()
+        relative = os.path.relpath(path, checkpoint.resolve())
+        where = {"source": str(path), "relative": relative, "commit": None}
+    return where | {"digest": base.digest}
 
 
 def file_name(kind: str, shard: int) -> str:

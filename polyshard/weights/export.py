@@ -1,12 +1,14 @@
-"""Writing a Hugging Face folder, a shard at a time and with no framework."""
+"""Writing a Hugging Face or PEFT folder, a shard at a time and with no framework."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from safetensors import SafetensorError
@@ -15,54 +17,50 @@ from safetensors.numpy import save_file
 from polyshard.console import warn_once
 from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError, suggest
+from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
-from polyshard.weights import durable
-from polyshard.weights.hub import Source
+from polyshard.models.adapters import Modules
+from polyshard.weights import durable, peft
+from polyshard.weights.checkpoint import Checkpoint, describe_base
+from polyshard.weights.hub import ADAPTER_CONFIG, Source
 from polyshard.weights.saving import extra_files
 from polyshard.weights.stored import find_tokenizer, open_store
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import HuggingFace, read_tokenizer
 
 _STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+# Fields in which a run may differ from its base without changing what the adapter computes.
+_FREE = re.compile(r".*(_token_id|dropout|pdrop|dropout_rate)|vocab_size")
+
+Files: TypeAlias = dict[str, dict[str, str]]  # for each, from its keys to logical names
 
 
-def export(source: Source, folder: Path, dtype: str | None, shard_bytes: int) -> Source:
+def export(
+    source: Source, folder: Path, dtype: str | None, shard_bytes: int, adapter_only: bool = False
+) -> Source:
     """In the type that the weights are stored in, unless given. Returns where they came from."""
     durable.check_free(folder)
+    if dtype is not None and dtype not in [*DTYPES, *DTYPES.values()]:
+        raise InputError(f"unknown dtype {dtype!r}; {suggest(dtype, DTYPES)}")
     store = open_store(source, shape_mesh().world)
     spec, tokenizer = store.spec(), find_tokenizer(store.source)
     config, weights = spec.huggingface_config(), Weights(store, spec)
-    if dtype is not None and dtype not in [*DTYPES, *DTYPES.values()]:
-        raise InputError(f"unknown dtype {dtype!r}; {suggest(dtype, DTYPES)}")
-    kinds = {
-        name: np.dtype(DTYPES.get(dtype or "", dtype) or _STORED[store.headers[stored_as].dtype])
-        for name, stored_as in weights.names.items()
-    }
     extras = extra_files(tokenizer, _generation_config(store, spec))
-
-    shards: list[dict[str, int]] = [{}]  # the bytes of each tensor
-    for name, stored_as in weights.names.items():
-        size = math.prod(store.headers[stored_as].shape) * kinds[name].itemsize
-        if shards[-1] and sum(shards[-1].values()) + size > shard_bytes:
-            shards.append({})
-        shards[-1][name] = size
-    count = len(shards)
-    names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-    files = dict(zip(names if count > 1 else ["model.safetensors"], shards, strict=True))
-    documents: dict[str, Any] = {"config.json": config | {"dtype": next(iter(kinds.values())).name}}
-    if count > 1:
-        documents["model.safetensors.index.json"] = {
-            "metadata": {"total_size": sum(sum(shard.values()) for shard in shards)},
-            "weight_map": {name: file for file, shard in files.items() for name in shard},
-        }
+    # Rounding to a 16-bit base's type would lose much of what an adapter adds to it.
+    dtype = DTYPES.get(dtype or "", dtype) or ("float32" if store.adapter else None)
+    kinds = {name: np.dtype(dtype or _STORED[x.header.dtype]) for name, x in weights.places.items()}
+    files, documents = _as_adapter(weights) if adapter_only else _as_model(weights, kinds, shard_bytes)
+    if not adapter_only:
+        documents["config.json"] = config | {"dtype": next(iter(kinds.values())).name}
+    read = weights.whole if adapter_only or not store.adapter else _merging(weights, store.adapter)
 
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
     try:
         with durable.folder(folder, draft):
             for file, shard in files.items():
-                tensors = {name: _converted(weights, name, kinds[name]) for name in shard}
+                tensors = {key: _converted(x, read(x), kinds[x]) for key, x in shard.items()}
                 save_file(tensors, draft / file, {"format": "pt"})
                 durable.share(draft / file)
                 del tensors
@@ -75,6 +73,66 @@ def export(source: Source, folder: Path, dtype: str | None, shard_bytes: int) ->
     if isinstance(tokenizer, HuggingFace):
         _check_tokenizer(tokenizer, folder)
     return store.source
+
+
+def _as_model(
+    weights: Weights, kinds: Mapping[str, np.dtype[Any]], shard_bytes: int
+) -> tuple[Files, dict[str, Any]]:
+    shards: list[dict[str, int]] = [{}]  # the bytes of each tensor
+    for name in (name for name in weights.places if not name.endswith(FACTORS)):
+        size = math.prod(weights.pieces[name].shape) * kinds[name].itemsize
+        if shards[-1] and sum(shards[-1].values()) + size > shard_bytes:
+            shards.append({})
+        shards[-1][name] = size
+    if (count := len(shards)) == 1:
+        return {"model.safetensors": {name: name for name in shards[0]}}, {}
+    files = {
+        f"model-{i:05}-of-{count:05}.safetensors": {name: name for name in shard}
+        for i, shard in enumerate(shards, 1)
+    }
+    index = {
+        "metadata": {"total_size": sum(sum(shard.values()) for shard in shards)},
+        "weight_map": {name: file for file, shard in files.items() for name in shard},
+    }
+    return files, {"model.safetensors.index.json": index}
+
+
+def _merging(weights: Weights, adapter: Adapter) -> Callable[[str], Array]:
+    modules = Modules(weights.spec)
+
+    def read(name: str) -> Array:
+        path, values = name.removesuffix(".weight"), weights.whole(name)
+        if path not in adapter.ranks:
+            return values
+        a, b = (weights.whole(path + factor).astype(np.float32) for factor in FACTORS)
+        is_transposed = path in modules.transposed or path in modules.embeddings
+        b = b * adapter.scale(path)
+        return np.asarray(values.astype(np.float32) + (a.T @ b.T if is_transposed else b @ a))
+
+    return read
+
+
+def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
+    source, adapter, base = weights.store.source, weights.adapter, weights.base
+    if not adapter:
+        raise InputError(f"{source} has no adapter; leave out --adapter, or train with [lora]")
+    if not base:
+        raise InputError(f"{source} was not trained from a stored model, so its adapter has no base; leave out --adapter")
+    modules, original = Modules(weights.spec), base.spec()
+    ours, theirs = weights.spec.model_dump(), Modules(original).spec_with(adapter).model_dump()
+    for key in (key for key in ours if ours[key] != theirs[key] and not _FREE.fullmatch(key)):
+        warn_once(f"the adapter was trained with {key}={ours[key]!r}; load its base with that too")
+    if isinstance(base, Checkpoint):
+        warn_once(f"its base is the checkpoint {base.source}; export that too, for PEFT to load")
+    names = [name for name in weights.places if not weights.is_in_base(name)]
+    if weights.spec.vocab_size != original.vocab_size:
+        tables = {f"{path}.weight" for path in (*modules.embeddings, *modules.heads)}
+        names += [name for name in weights.places if name in tables]
+        warn_once(f"call resize_token_embeddings({weights.spec.vocab_size}) on the base before PEFT loads this")
+    where = describe_base(base, Path())
+    config = peft.peft_config(adapter, modules, where["source"], where["commit"])
+    keys = {peft.peft_key(name, modules, adapter): name for name in names}
+    return {peft.WEIGHTS: keys}, {ADAPTER_CONFIG: config}
 
 
 def _generation_config(store: Store, spec: Spec) -> dict[str, Any]:
@@ -96,10 +154,7 @@ def _check_tokenizer(tokenizer: HuggingFace, folder: Path) -> None:
         )
 
 
-def _converted(weights: Weights, name: str, kind: np.dtype[Any]) -> Array:
-    stored_as = weights.names[name]
-    index = tuple(slice(0, size) for size in weights.store.headers[stored_as].shape)
-    values = weights.store.read(stored_as, index)
+def _converted(name: str, values: Array, kind: np.dtype[Any]) -> Array:
     with np.errstate(over="ignore"):
         converted = values.astype(kind, copy=False)
     if np.isinf(converted).sum() > np.isinf(values).sum():

@@ -12,6 +12,8 @@ from polyshard.core.errors import InputError
 
 Source: TypeAlias = "str | os.PathLike[str]"
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 
 @dataclass(frozen=True)
 class HubModel:
@@ -40,6 +42,7 @@ def pin(source: Source, revision: str | None = None) -> Source:
         return source
     model = HubModel(os.fspath(source), revision or "main")
     config = fetch(model, "config.json", optional=True)
+    config = config or fetch(model, ADAPTER_CONFIG, optional=True)
     return replace(model, commit=config.parent.name) if config else model  # in snapshots/COMMIT
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.weights.config_json import read_fields
 from polyshard.weights.hub import Source, fetch, read_json
-from polyshard.weights.tensors import Header, Store, open_safetensors, read_slice
+from polyshard.weights.memo import remembered
+from polyshard.weights.tensors import Header, Store, read_headers, read_slice
 
 
 class HuggingFaceModel(Store):
@@ -39,13 +40,14 @@ class HuggingFaceModel(Store):
 
     @cached_property
     def _index(self) -> dict[str, tuple[Path, Header]]:
-        index = {}
-        for path in self._files():
-            with open_safetensors(path) as file:
-                for name in file.keys():  # noqa: SIM118
-                    header = file.get_slice(name)
-                    index[name] = path, Header(tuple(header.get_shape()), header.get_dtype())
-        return index
+        return {name: (path, x) for path in self._files() for name, x in read_headers(path).items()}
+
+    @cached_property
+    def digest(self) -> str:
+        """It is computed once, and again whenever a file has been touched."""
+        files = {str(path.resolve()): path.stat() for path in self._files()}
+        key = {name: [x.st_size, x.st_mtime_ns, x.st_ctime_ns] for name, x in files.items()}
+        return remembered(["weights", key], partial(Store.digest.func, self))
 
     def _files(self) -> list[Path]:
         source = self.source
@@ -65,3 +67,8 @@ class HuggingFaceModel(Store):
                 raise InputError(f"{source} lacks {filename}, which its index lists; copy it again")
             paths.append(path)
         return paths
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether it is a Hugging Face folder."""
+    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))

@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from polyshard.core.backend import Array
+from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
@@ -21,14 +22,17 @@ from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable
 from polyshard.weights.hub import Source, expand
 from polyshard.weights.memo import sealed
-from polyshard.weights.tensors import GENERATION
+from polyshard.weights.tensors import GENERATION, Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
 
 Snapshot: TypeAlias = Callable[[], list[tuple[Piece, Array]]]  # of one parameter
 
 
 def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> None:
-    """Write the model's weights and spec, and `tokenizer`, to a new folder. Every rank calls it."""
+    """Write the model's weights and spec, and `tokenizer`, to a new folder. Every rank calls it.
+
+    Of a loaded model with an adapter, only what differs from its base is written.
+    """
     path, world = expand(folder).resolve(), model.mesh.world
 
     def check() -> None:
@@ -52,7 +56,28 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
     world.together(check)
     draft = path.with_name(f".{path.name}.polyshard-partial")  # no folder of the user's
     extras = extra_files(tokenizer, model.generation_config)
-    Saving(path, model, {"weight": model.declared()}, extras, draft=draft).finish()
+    base, held = _apart_from_base(model)
+    Saving(path, model, {"weight": held}, extras, draft=draft, base=base).finish()
+
+
+def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
+    """A user's loop may have changed any weight, so those of the base are compared with its."""
+    if not (model.adapter and model.base):
+        return None, model.declared()
+    changed, rounded = set[str](), np.dtype(DTYPES[model.mesh.precision])
+
+    def compare() -> None:
+        weights = Weights(model.base, model.spec, adapter=model.adapter)
+        for p in model.declared():
+            if not weights.is_in_base(p.logical_names[0]) or not all(
+                np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
+                for piece, values in p.begin_blocks()()
+            ):
+                changed.add(p.name)
+
+    model.mesh.world.together(compare)
+    anywhere = set().union(*model.mesh.world.exchange(sorted(changed)))
+    return model.base, [p for p in model.declared() if p.name in anywhere]
 
 
 def extra_files(tokenizer: Tokenizer | None, generation: Mapping[str, Any]) -> dict[str, bytes]:
@@ -72,6 +97,7 @@ class Saving:
         extras: Mapping[str, bytes],
         training: Mapping[str, Any] | None = None,
         draft: Path | None = None,
+        base: Store | None = None,  # has the weights that `tensors` leaves out
     ) -> None:
         self.path, self.draft = path, draft or path.with_name(f"{path.name}.partial")
         self.world = model.mesh.world
@@ -82,6 +108,8 @@ class Saving:
             "model": {"type": model.spec.model_type, "fields": model.spec.model_dump()},
             "training": training,
         }
+        self.manifest |= {"adapter": asdict(model.adapter)} if model.adapter else {}
+        self.manifest |= {"base": checkpoint.describe_base(base, path)} if base else {}
         self.world.together(lambda: self._guarded(self._clear))
         snapshots = {
             kind: [mine.begin_blocks() for p in parameters if (mine := p.to_save())]

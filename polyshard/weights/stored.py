@@ -5,17 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.models import Spec
+from polyshard.models.adapters import adapt
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
-from polyshard.weights.checkpoint import checkpoints_in, newest_intact
-from polyshard.weights.hub import Source, expand, pin, read_json
+from polyshard.weights.checkpoint import Checkpoint, open_checkpoint
+from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin, read_json
 from polyshard.weights.huggingface import HuggingFaceModel
+from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import HuggingFace, Tokenizer, read_tokenizer
 
@@ -29,7 +30,7 @@ def load(
     precision: str = "fp32",
     revision: str = "main",
 ) -> Model:
-    """A hub name, Hugging Face folder, checkpoint or run folder, in eval mode.
+    """A hub name, Hugging Face or PEFT folder, checkpoint or run folder, in eval mode.
 
     `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
     only the "encoder" or the "decoder" of a model that has both. `precision` is the type of the
@@ -43,8 +44,10 @@ def load(
     spec = store.spec()
     weights = Weights(store, spec, half)
     model = build_empty(spec, replace(mesh, precision=precision), layers=layers, half=half)
+    if store.adapter:
+        adapt(model, store.adapter)
     weights.fill(model.declared())
-    model.generation_config = store.generation_config
+    model.generation_config, model.base = store.generation_config, weights.base
     model.eval()
     return model
 
@@ -61,7 +64,11 @@ def load_tokenizer(source: Source, *, revision: str = "main") -> Tokenizer:
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
-    return read_tokenizer(source if source == "bytes" else open_store(source).source)
+    if source == "bytes" or expand(source).is_file():
+        return read_tokenizer(source)
+    store = open_store(source)
+    found = read_tokenizer(store.source)
+    return read_tokenizer(store.base.source) if found is None and store.base else found
 
 
 def tokenizer_for(model: Source, name: str | None) -> Tokenizer | None:
@@ -115,17 +122,10 @@ def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
 
 def open_store(source: Source, world: Group | None = None) -> Store:
     """With a `world`, whose ranks all call this, a checkpoint's checksums are verified."""
-    folder = expand(source)
-    if not (paths := checkpoints_in(folder)) or (holds_model(folder) and paths == [folder]):
-        return HuggingFaceModel(pin(source))
-    if holds_model(folder):
-        raise InputError(
-            f"{folder} holds both a model, in config.json and its safetensors, and a run, in "
-            f"{paths[0]}; name that checkpoint, or move the run's files to a folder of their own"
-        )
-    return newest_intact(paths, world)
-
-
-def holds_model(folder: Path) -> bool:
-    """Whether it is a Hugging Face folder."""
-    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))
+    store: Store | None = open_checkpoint(source, world)
+    if store is None:
+        config = fetch(source := pin(source), ADAPTER_CONFIG, optional=True)
+        store = PeftAdapter(source, config) if config else HuggingFaceModel(source)
+    if world and isinstance(store.base, Checkpoint):
+        store.base.verify(world, with_optimizer=False)
+    return store

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,12 +17,13 @@ from safetensors import SafetensorError, safe_open
 
 from polyshard.core.backend import Array, Shape
 from polyshard.core.errors import InputError
+from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
+from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
-from polyshard.models.model import Model
 from polyshard.weights.hub import Source, fetch, read_json
 
 GENERATION = "generation_config.json"
@@ -55,6 +58,32 @@ class Store(ABC):
         """Its kind of spec, and that one's fields."""
 
     @cached_property
+    def adapter(self) -> Adapter | None:
+        return None
+
+    @cached_property
+    def base(self) -> Store | None:
+        """Where the tensors are that an adapter's store does not hold itself."""
+        return None
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all of its weights, by which an adapter's checkpoint knows its base."""
+        found = hashlib.sha256()
+        for name in sorted(self.headers):
+            found.update(f"{name} {self.headers[name]}".encode())
+            for block in self.blocks(name) if not _UNUSED.fullmatch(name) else ():
+                found.update(block.tobytes())
+        return found.hexdigest()[:16]
+
+    def blocks(self, name: str) -> Iterator[Array]:
+        """A whole tensor, some thousand rows at a time."""
+        rows, *rest = self.headers[name].shape
+        for start in range(0, rows, 4096):
+            index = slice(start, min(start + 4096, rows)), *(slice(0, size) for size in rest)
+            yield self.read(name, index)
+
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
         """The settings of transformers' `generate`, which travel with the model."""
         return read_json(path) if (path := fetch(self.source, GENERATION, optional=True)) else {}
@@ -64,88 +93,140 @@ class Store(ABC):
         return kind.parse(kind.overridden(fields, overrides or {}), "model")
 
 
+class Place(NamedTuple):
+    """Where a logical tensor is stored."""
+
+    store: Store
+    name: str
+
+    @property
+    def header(self) -> Header:
+        return self.store.headers[self.name]
+
+
 class Weights:
-    """A store's tensors, their headers checked against a spec.
+    """A store's tensors and those of its base, their headers checked against a spec.
 
     The spec may have a larger vocabulary. Each new token then starts as the mean of the old ones.
+    `adapter` is a new one for a store that has none, whose factors are then stored nowhere.
     """
 
-    def __init__(self, store: Store, spec: Spec, half: str | None = None) -> None:
-        self.store, (kind, fields) = store, store.fields()
-        self.stored_vocab_size = fields.get("vocab_size", kind.model_fields["vocab_size"].default)
-        self.has_grown = False
-        whole = build_empty(spec, shape_mesh())
-        wanted = build_empty(spec, shape_mesh(), half=half) if half else whole
-        self.names = {  # from a logical name to the name in the files
-            piece.name: self._find(piece, whole) for piece in _pieces(wanted)
+    def __init__(
+        self, store: Store, spec: Spec, half: str | None = None, adapter: Adapter | None = None
+    ) -> None:
+        self.store, self.spec, self.adapter = store, spec, store.adapter or adapter
+        self.grown_from: int | None = None  # the stored size of a vocabulary that grows
+        frozen = Frozen(adapter=self.adapter)
+        everything = _pieces(spec, None, frozen)
+        self.pieces = _pieces(spec, half, frozen) if half else everything  # by logical name
+        # An adapter may untie what its base has tied.
+        self._files = [
+            _Spellings(each, each.spec() if self.adapter else spec)
+            for each in filter(None, (store, store.base))
+        ]
+        self.places = {
+            name: self._find(piece)
+            for name, piece in self.pieces.items()
+            if store.adapter or not (self.adapter and name.endswith(FACTORS))
         }
-        known = {name for piece in _pieces(whole) for name in _spellings(piece, whole)}
-        for name in sorted(store.headers.keys() - known):
-            if not _UNUSED.fullmatch(name):
-                raise self._mismatch(f"has a tensor {name} that the model has no place for")
+        for files in self._files:
+            known = {spelling for name in everything for spelling in files.of(name)}
+            for name in sorted(files.store.headers.keys() - known):
+                if not _UNUSED.fullmatch(name):
+                    raise _mismatch(files.store, f"has a tensor {name} that the model has no place for")
 
-    def fill(self, parameters: Iterable[Parameter]) -> None:
+    @property
+    def base(self) -> Store | None:
+        """The store that has no adapter, if there is one."""
+        return self.store.base if self.store.adapter else self.store
+
+    def is_in_base(self, name: str) -> bool:
+        """Whether the tensor belongs to the base, and the base's store gives it."""
+        is_own = self.adapter and self.adapter.owns(name)
+        return not is_own and self.places[name].store is self.base
+
+    def fill(self, parameters: Iterable[Parameter], seed: int = 0) -> None:
         for parameter in parameters:
-            parameter.fill(self.read)
+            if parameter.logical_names[0] in self.places:
+                parameter.fill(self.read)
+            else:
+                parameter.initialise(seed)
 
     def read(self, piece: Piece) -> Array:
-        name, (rows, *rest) = self.names[piece.name], piece.index
-        if rows.stop <= (old := self.store.headers[name].shape[0]):
-            return self.store.read(name, piece.index)
-        total = sum(block.sum(0, np.float64) for block in self._blocks(name))
+        (store, name), (rows, *rest) = self.places[piece.name], piece.index
+        if rows.stop <= (old := store.headers[name].shape[0]):
+            return store.read(name, piece.index)
+        total = sum(block.sum(0, np.float64) for block in store.blocks(name))
         values = np.empty([part.stop - part.start for part in piece.index], np.float32)
         values[:] = (total / old)[tuple(rest)]  # type: ignore[index]
         if rows.start < old:
-            values[: old - rows.start] = self.store.read(name, (slice(rows.start, old), *rest))
+            values[: old - rows.start] = store.read(name, (slice(rows.start, old), *rest))
         return values
 
-    def _find(self, piece: Piece, whole: Model) -> str:
-        store = self.store
-        names = [name for name in _spellings(piece, whole) if name in store.headers]
-        if not names:
-            raise self._mismatch(f"has no tensor {piece.name}")
+    def whole(self, name: str) -> Array:
+        piece = self.pieces[name]
+        return self.read(replace(piece, index=tuple(slice(0, size) for size in piece.shape)))
+
+    def _find(self, piece: Piece) -> Place:
+        for files in self._files:
+            if names := [name for name in files.of(piece.name) if name in files.store.headers]:
+                break
+        else:
+            is_factor = piece.name.endswith(FACTORS)
+            raise _mismatch(self.store if is_factor else files.store, f"has no tensor {piece.name}")
+        store = files.store
         for name in names:
             shape, dtype = store.headers[name]
-            is_vocabulary = shape[:1] == (self.stored_vocab_size,) and shape[1:] == piece.shape[1:]
-            if is_vocabulary and shape[0] < piece.shape[0] == whole.spec.vocab_size:
-                self.has_grown = True
+            is_vocabulary = shape[:1] == (files.vocab_size,) and shape[1:] == piece.shape[1:]
+            if is_vocabulary and shape[0] < piece.shape[0] == self.spec.vocab_size:
+                self.grown_from = shape[0]
             elif shape != piece.shape:
-                raise self._mismatch(f"has {name} of shape {shape} where {piece.shape} is needed")
+                raise _mismatch(store, f"has {name} of shape {shape} where {piece.shape} is needed")
             if dtype not in _FLOATS:
                 raise InputError(
                     f"{store.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
                 )
             if name != names[0] and not all(
-                map(np.array_equal, self._blocks(names[0]), self._blocks(name))
+                map(np.array_equal, store.blocks(names[0]), store.blocks(name))
             ):
                 raise InputError(
                     f"{store.source} has different {names[0]} and {name} though its config ties "
                     "them; set tie_word_embeddings to false"
                 )
-        return names[0]
-
-    def _blocks(self, name: str) -> Iterator[Array]:
-        """A whole tensor, some thousand rows at a time."""
-        rows, *rest = self.store.headers[name].shape
-        for start in range(0, rows, 4096):
-            index = slice(start, min(start + 4096, rows)), *(slice(0, size) for size in rest)
-            yield self.store.read(name, index)
-
-    def _mismatch(self, what: str) -> InputError:
-        return InputError(
-            f"{self.store.source} {what}; use the config that these weights were saved with, and "
-            "override no field that changes a shape"
-        )
+        return Place(store, names[0])
 
 
-def _pieces(model: Model) -> list[Piece]:
-    return [piece for parameter in model.declared() for piece in parameter.pieces]
+class _Spellings:
+    """The names under which a store may hold each tensor, if its ties are those of `spec`."""
+
+    def __init__(self, store: Store, spec: Spec) -> None:
+        self.store, self.prefix, (kind, fields) = store, spec.prefix, store.fields()
+        self.vocab_size = fields.get("vocab_size", kind.model_fields["vocab_size"].default)
+        self.ties = {f"{b.path}.weight": f"{b.name}.weight" for b in spec.blocks() if b.stored_as}
+
+    def of(self, name: str) -> list[str]:
+        """Its own, and that of each block that shares it."""
+        name = self.ties.get(name, name)
+        others = (alias for alias, shared in self.ties.items() if shared == name)
+        return list(dict.fromkeys([name, name.removeprefix(self.prefix), *others]))
 
 
-def _spellings(piece: Piece, whole: Model) -> list[str]:
-    """The names under which files hold a tensor: its own, and that of each block that shares it."""
-    ties = (f"{b.path}.weight" for b in whole.blocks if f"{b.stored_as}.weight" == piece.name)
-    return list(dict.fromkeys([piece.name, piece.name.removeprefix(whole.spec.prefix), *ties]))
+def _pieces(spec: Spec, half: str | None, frozen: Frozen) -> dict[str, Piece]:
+    model = build_empty(spec, shape_mesh(), half=half, frozen=frozen)
+    return {piece.name: piece for parameter in model.declared() for piece in parameter.pieces}
+
+
+def _mismatch(store: Store, what: str) -> InputError:
+    return InputError(
+        f"{store.source} {what}; use the config that these weights were saved with, and override "
+        "no field that changes a shape"
+    )
+
+
+def read_headers(path: Path) -> dict[str, Header]:
+    with open_safetensors(path) as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+        return {name: Header(tuple(x.get_shape()), x.get_dtype()) for name, x in slices.items()}
 
 
 def open_safetensors(path: Path) -> Any:

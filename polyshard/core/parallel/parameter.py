@@ -56,6 +56,11 @@ class Parameter:
             return pieces
         return [part for piece in pieces if (part := piece.within(self.rows))]
 
+    @property
+    def logical_names(self) -> list[str]:
+        """Those of the tensors that it holds parts of. They are the same on every rank."""
+        return list(dict.fromkeys(piece.name for piece in self.sharding.pieces(self.name, 0)))
+
     @functools.cached_property
     def replicas(self) -> Group:
         """The ranks that hold this shard and see other tokens. ZeRO divides state among them."""

@@ -55,6 +55,7 @@ class Stage(Module):
     def adapt(self, placement: Placement) -> None:
         """Take on a placement of the same layers that has an adapter, with factors in fp32."""
         self._place(placement)
+        self.bound = {}
         for block in self.blocks:
             self._bind(block, self.module_of(block), "fp32")
 

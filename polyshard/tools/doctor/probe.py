@@ -32,10 +32,11 @@ class Finding:
 
 
 def probe_backends() -> list[Finding]:
-    backends, models, broken = find_plugins()
+    backends, models, objectives, optimizers, broken = find_plugins()
     with ThreadPoolExecutor() as pool:
         findings = list(pool.map(_probe, backends.values()))
-    findings += [Finding(name, "a model") for name in models]
+    others = {"a model": models, "an objective": objectives, "an optimizer": optimizers}
+    findings += [Finding(name, kind) for kind, names in others.items() for name in names]
     findings += [Finding(name, error, "reinstall its package") for name, error in broken.items()]
     return sorted(findings, key=lambda finding: finding.name)
 

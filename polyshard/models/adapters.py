@@ -1,0 +1,237 @@
+"""From the keys of [lora] to a model's adapter. Modules are matched by name as PEFT matches them."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from polyshard.core.errors import InputError, suggest
+from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
+from polyshard.core.nn.lora import FACTORS, Adapter, matrices
+from polyshard.core.nn.loss import LMHead
+from polyshard.core.nn.module import walk
+from polyshard.core.pipeline.placement import Placement
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models.build import build_empty
+from polyshard.models.freezing import find_frozen
+from polyshard.models.model import Model
+from polyshard.models.spec import Spec
+from polyshard.settings import Probability, Settings
+
+ALL_LINEAR = "all-linear"
+
+
+class LoraConfig(Settings):
+    r: PositiveInt = 8
+    alpha: PositiveFloat = 16
+    dropout: Probability = 0.0
+    targets: list[str] | str = ALL_LINEAR
+    rslora: bool = False
+    also_train: list[str] = Field([])
+
+    @field_validator("targets", "also_train", mode="before")
+    @classmethod
+    def _names(cls, value: Any, info: Any) -> Any:
+        if isinstance(value, str):
+            return value if info.field_name == "targets" else [value]
+        is_collection = isinstance(value, list | tuple | set | frozenset)
+        if not is_collection or not all(name and isinstance(name, str) for name in value):
+            raise InputError(f'is {value!r}; give names of modules, such as ["q_proj", "lm_head"]')
+        return sorted(value)
+
+    def resolve(self, spec: Spec) -> Adapter:
+        modules = Modules(spec)
+        whole = modules.trained_whole(self.also_train, "lora.also_train")
+        targets = modules.targeted(self.targets, whole, "lora.targets")
+        ranks, alphas = dict.fromkeys(targets, self.r), dict.fromkeys(targets, float(self.alpha))
+        return Adapter(ranks, alphas, self.dropout, self.rslora, whole)
+
+    def continuing(self, stored: Adapter, spec: Spec, source: object) -> Adapter:
+        """`stored`, with which the keys that were given must agree. Dropout is free to change."""
+        given, modules = self.model_fields_set, Modules(spec)
+        whole = modules.trained_whole(self.also_train, "lora.also_train")
+        targets = modules.targeted(self.targets, stored.also_train, "lora.targets")
+        agrees = {
+            "r": set(stored.ranks.values()) == {self.r},
+            "alpha": set(stored.alphas.values()) == {self.alpha},
+            "targets": set(targets) == set(stored.ranks),
+            "rslora": self.rslora == stored.rslora,
+            "also_train": set(whole) == set(stored.also_train),
+        }
+        for key in (key for key in agrees if key in given and not agrees[key]):
+            raise InputError(
+                f"lora.{key} is {getattr(self, key)!r}, and the adapter of {source} has "
+                f"{modules.summary(stored)[key]!r}; leave it out to train that adapter on, or merge "
+                "it with `polyshard export` and start a new one from the result"
+            )
+        return replace(stored, dropout=self.dropout) if "dropout" in given else stored
+
+
+class Modules:
+    """The modules of a model that hold weights, by their paths in Hugging Face's model."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, model = spec, build_empty(spec.with_untied_head(), shape_mesh())
+        self.linear: list[str] = []
+        self.embeddings: list[str] = []
+        self.heads: list[str] = []
+        # PEFT would give each user of such a table an adapter of its own, or only one of them.
+        self.shared: list[str] = []
+        self.owners: dict[str, tuple[str, ...]] = {}  # each with all that it is fused with
+        self.transposed: set[str] = set()  # those stored as [inputs, outputs], as GPT-2's are
+        uses = Counter(block.name for block in model.blocks)
+        for block in model.blocks:
+            if uses[block.name] > 1:
+                self.shared += [block.name, block.path]
+                continue
+            for parameter in model.declared([block]):
+                fused = tuple(name.rpartition(".")[0] for name in parameter.logical_names)
+                self.owners |= dict.fromkeys(fused, fused)
+                self.transposed.update(fused * parameter.sharding.transposed)
+            for path, layer in walk(model.ops, model.module_of(block), block.path):
+                if isinstance(layer, VocabParallelEmbedding):
+                    self.embeddings.append(path)
+                elif isinstance(layer, Projection):
+                    found = self.heads if isinstance(layer, LMHead) else self.linear
+                    found += matrices(layer, path)
+
+    def targeted(self, targets: Sequence[str] | str, whole: Collection[str], key: str) -> list[str]:
+        """A name matches the end of a path. A single string may also be a regular expression."""
+        adaptable, found = [*self.embeddings, *self.linear, *self.heads], set[str]()
+        for name in [targets] if isinstance(targets, str) else targets:
+            pattern = rf"(.*\.)?{re.escape(name)}"
+            if isinstance(targets, str) and not any(re.fullmatch(pattern, x) for x in adaptable):
+                pattern = name
+            try:
+                matched = [x for x in [*adaptable, *self.shared] if re.fullmatch(pattern, x)]
+            except re.error as error:
+                raise InputError(f"{key} is {name!r}, which is no regular expression ({error}); give a list of names") from None
+            found.update(self.linear if name == ALL_LINEAR else self._checked(name, matched, adaptable, key))
+        if not (chosen := [path for path in adaptable if path in found and path not in whole]):
+            raise InputError(f"{key} leaves no layer to adapt; name one that does not train whole")
+        return chosen
+
+    def inside(self, name: str) -> list[str]:
+        """The layers at or inside each module whose path ends in `name`."""
+        layers = [*self.owners, *self.shared]
+        return [path for path in layers if any(x.endswith(name) for x in _ancestors(path))]
+
+    def trained_whole(self, names: Sequence[str], key: str) -> tuple[str, ...]:
+        found = {x for name in names for x in self._checked(name, self.inside(name), self.owners, key)}
+        for path in sorted(found):
+            for other in (other for other in self.owners[path] if other not in found):
+                raise InputError(
+                    f"{key} has {path} and not {other}, which are fused into one tensor; name "
+                    "both or neither"
+                )
+        return tuple(path for path in self.owners if path in found)
+
+    def _checked(self, name: str, matched: list[str], known: Collection[str], key: str) -> list[str]:
+        kind = self.spec.model_type
+        for path in (path for path in matched if path in self.shared):
+            raise InputError(
+                f"{key} has {name!r}, and {path} is a table that the encoder and the decoder of "
+                f"{kind} share, which an adapter cannot change; leave it out"
+            )
+        if not matched:
+            leaves = dict.fromkeys(path.rpartition(".")[2] for path in known)
+            raise InputError(
+                f"{key} has {name!r}, which matches no such layer of this {kind}; "
+                f"{suggest(name, leaves)}"
+            )
+        return matched
+
+    def short_names(self, paths: Collection[str], by_letters: bool = False) -> list[str]:
+        """The shortest ends of `paths` that match no other module, as targets or `by_letters`."""
+        everything, names = [*self.owners, *self.shared], set[str]()
+        others = {x for path in everything if path not in paths for x in _ancestors(path)}
+        others |= {x for path in paths for x in _ancestors(path) if x != path}
+        taken = {end for other in others for end in _ends(other)}
+        for path in paths:
+            free = (end for end in _ends(path) if end not in taken)
+            if by_letters:
+                free = (end for end in free if not any(x.endswith(end) for x in others))
+            names.add(next(free, path))
+        return sorted(names)
+
+    def summary(self, adapter: Adapter) -> dict[str, Any]:
+        """Under the keys of [lora]. Where layers differ in rank or alpha, each has its own."""
+        r, alpha = (
+            dict(values) if len(set(values.values())) > 1 else next(iter(values.values()))
+            for values in (adapter.ranks, adapter.alphas)
+        )
+        return {
+            "r": r,
+            "alpha": alpha,
+            "targets": self.short_names(adapter.ranks),
+            "rslora": adapter.rslora,
+            "also_train": self.short_names(adapter.also_train, by_letters=True),
+        }
+
+    def spec_with(self, adapter: Adapter) -> Spec:
+        """An adapter that changes a tied embedding or head changes that one alone, as in PEFT."""
+        changed = {*adapter.ranks, *adapter.also_train} & {*self.embeddings, *self.heads}
+        is_untied = changed and self.spec.tie_word_embeddings
+        return self.spec.with_untied_head() if is_untied else self.spec
+
+
+def _ancestors(path: str) -> Iterator[str]:
+    return itertools.accumulate(path.split("."), "{}.{}".format)
+
+
+def _ends(path: str) -> Iterator[str]:
+    return itertools.accumulate(reversed(path.split(".")), "{1}.{0}".format)
+
+
+def add_lora(model: Model, **keys: Any) -> Model:
+    """Freeze `model` and give it an adapter, in place. It takes the keys of [lora].
+
+    Every rank calls it, before it makes an optimizer or wraps any layer.
+    """
+    if not isinstance(model, Model):
+        raise InputError(
+            f"add_lora takes a model from polyshard.load or polyshard.build, not a "
+            f"{type(model).__name__}; PEFT adapts other models"
+        )
+    if model.adapter:
+        raise InputError(
+            "this model has an adapter already; train that on, or merge it with `polyshard export`"
+        )
+    adapter = LoraConfig.parse(keys, "lora").resolve(model.spec)
+
+    def check() -> None:
+        for block in model.blocks:
+            for path, layer in walk(model.ops, model.module_of(block), block.path):
+                if layer.bound_path != path:
+                    raise InputError(f"{path} has been wrapped or replaced; call add_lora first")
+
+    model.mesh.world.together(check)
+    adapt(model, adapter)
+    for parameter in model.declared():
+        if parameter.name.endswith(FACTORS):
+            parameter.initialise(model.seed)
+    return model
+
+
+def adapt(model: Model, adapter: Adapter) -> None:
+    """Its factors are in fp32, whatever the base is in, and are left unfilled."""
+    spec, before = Modules(model.spec).spec_with(adapter), model.placement
+    held = {block.path for block in before.blocks}  # it may be a half
+    blocks = [block for block in spec.blocks() if block.path in held]
+    layers = [sum(block.is_layer for block in stage) for stage in before.stages]
+    # A user's loop may unfreeze anything later, so gradients still pass through every block.
+    frozen = find_frozen(spec, (), adapter)._replace(blocks=frozenset())
+    for block in model.blocks:
+        if any(new.path == block.path and new.name != block.name for new in blocks):  # now untied
+            head, ops = model.module_of(block), model.ops
+            tied, head.weight = head.weight, ops.parameter(tuple(head.weight.shape), model.mesh.precision)
+            with ops.no_grad():
+                ops.overwrite(head.weight, tied)
+    model.spec = spec
+    model.adapt(Placement(blocks, before.ranks, layers, before.chunks, frozen))
