@@ -1,4 +1,4 @@
-"""What a backend or a model in another package is written with."""
+"""What a backend, model, objective or optimizer in another package is written with."""
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
@@ -11,11 +11,14 @@ from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job, environment
 from polyshard.core.nn.attention import DotProductAttention, project_heads
 from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import LayerNorm, ParallelRMSNorm, RMSNorm, ZeroCenteredRMSNorm
+from polyshard.core.nn.objectives import NextToken
 from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.nn.rope import RotaryEmbedding, Rotation
+from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
@@ -44,5 +47,7 @@ __all__ = [  # noqa: RUF022
     # For its layers
     "Batch", "DotProductAttention", "Dropout", "LayerNorm", "LearnedPositions", "Mesh", "Module",
     "RMSNorm", "RotaryEmbedding", "Split", "activation", "gated", "project_heads", "split_heads",
+    # For an objective or an optimizer
+    "DPO", "NextToken", "Optimizer", "Slot", "Update",
 ]
 # fmt: on

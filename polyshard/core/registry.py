@@ -111,7 +111,9 @@ def discover() -> Plugins:
             )
             if not any(provided):
                 raise LookupError("it provides no backend and no model, objective or optimizer")
-            tables: list[tuple[dict[str, Any], dict[str, Any]]] = list(zip(found, provided, strict=False))
+            tables: list[tuple[dict[str, Any], dict[str, Any]]] = list(
+                zip(found, provided, strict=False)
+            )
             for name in (name for known, new in tables for name in new.keys() & known):
                 raise LookupError(f"another plugin already provides {name!r}")
         except (Exception, SystemExit) as error:

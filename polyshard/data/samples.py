@@ -62,6 +62,19 @@ class Dataset(ABC):
         epochs, places = np.divmod(draws, size := len(self))
         return addressed.shuffled(addressed.mix(stream, epochs), places, size)
 
+    def drawn(self, seed: int, draws: range) -> Samples:
+        """Each sample that any of the run's `draws` gets, once."""
+        seen = np.zeros(len(self), bool)
+        for start in draws[:: 1 << 16]:
+            places = np.arange(start, min(start + (1 << 16), draws.stop))
+            seen[self.order(addressed.key(seed), places)] = True
+            if seen.all():
+                break
+        found = np.flatnonzero(seen)
+        return Samples(
+            len(found), lambda places: [self.sample(i, i) for i in found[places].tolist()]
+        )
+
     def in_order(self, start: int, most: int) -> Samples:
         size = min(most, len(self) - start)
         return Samples(size, lambda places: [self.sample(i, i) for i in (start + places).tolist()])

@@ -111,8 +111,12 @@ class Modules:
             try:
                 matched = [x for x in [*adaptable, *self.shared] if re.fullmatch(pattern, x)]
             except re.error as error:
-                raise InputError(f"{key} is {name!r}, which is no regular expression ({error}); give a list of names") from None
-            found.update(self.linear if name == ALL_LINEAR else self._checked(name, matched, adaptable, key))
+                raise InputError(
+                    f"{key} is {name!r}, which is no regular expression ({error}); give a list of names"
+                ) from None
+            found.update(
+                self.linear if name == ALL_LINEAR else self._checked(name, matched, adaptable, key)
+            )
         if not (chosen := [path for path in adaptable if path in found and path not in whole]):
             raise InputError(f"{key} leaves no layer to adapt; name one that does not train whole")
         return chosen
@@ -123,7 +127,9 @@ class Modules:
         return [path for path in layers if any(x.endswith(name) for x in _ancestors(path))]
 
     def trained_whole(self, names: Sequence[str], key: str) -> tuple[str, ...]:
-        found = {x for name in names for x in self._checked(name, self.inside(name), self.owners, key)}
+        found = {
+            x for name in names for x in self._checked(name, self.inside(name), self.owners, key)
+        }
         for path in sorted(found):
             for other in (other for other in self.owners[path] if other not in found):
                 raise InputError(
@@ -132,7 +138,9 @@ class Modules:
                 )
         return tuple(path for path in self.owners if path in found)
 
-    def _checked(self, name: str, matched: list[str], known: Collection[str], key: str) -> list[str]:
+    def _checked(
+        self, name: str, matched: list[str], known: Collection[str], key: str
+    ) -> list[str]:
         kind = self.spec.model_type
         for path in (path for path in matched if path in self.shared):
             raise InputError(
@@ -230,7 +238,10 @@ def adapt(model: Model, adapter: Adapter) -> None:
     for block in model.blocks:
         if any(new.path == block.path and new.name != block.name for new in blocks):  # now untied
             head, ops = model.module_of(block), model.ops
-            tied, head.weight = head.weight, ops.parameter(tuple(head.weight.shape), model.mesh.precision)
+            tied, head.weight = (
+                head.weight,
+                ops.parameter(tuple(head.weight.shape), model.mesh.precision),
+            )
             with ops.no_grad():
                 ops.overwrite(head.weight, tied)
     model.spec = spec

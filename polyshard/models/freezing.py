@@ -44,7 +44,9 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
     if matched == names.keys():
         raise InputError("train.freeze matches every weight, so nothing would train; narrow it")
     parameters = frozenset(p.name for p in model.declared() if _is_frozen(p, matched))
-    trained = {b.path: [p for p in model.declared([b]) if p.name not in parameters] for b in model.blocks}
+    trained = {
+        b.path: [p for p in model.declared([b]) if p.name not in parameters] for b in model.blocks
+    }
     blocks = frozenset(path for path, held in trained.items() if not held)
     adapted = frozenset(
         path

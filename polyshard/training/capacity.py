@@ -40,8 +40,10 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
     parameters = build_empty(spec, shape_mesh(), frozen=frozen).declared()
     count, trainable = (sum(p.size for p in parameters if p.trainable >= x) for x in (False, True))
     width = 4 if config.train.precision == "fp32" else 2
-    # Weights, gradients and AdamW's moments, with the ZeRO level from which each is sharded.
-    parts = (count * width, 3), (trainable * width, 2), (trainable * 8, 1)
+    optimizer = config.train.make_optimizer()
+    state = sum(p.size * len(optimizer.state_names(p)) for p in parameters if p.trainable)
+    # Weights, gradients and the optimizer's state, with the ZeRO level from which each is sharded.
+    parts = (count * width, 3), (trainable * width, 2), (state * 4, 1)
     total = sum(size * (1 if parallel.zero >= level else parallel.dp) for size, level in parts)
     may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
     if config.device == "cpu" or (config.device == "auto" and not may_have_gpu):

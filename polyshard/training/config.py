@@ -25,13 +25,17 @@ from pydantic import (
 from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
+from polyshard.core.nn.dpo import DPO
+from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim import rates
-from polyshard.core.optim.adamw import AdamW
+from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel.layout import BATCH_AXES, Layout
 from polyshard.core.parallel.mesh import Mesh, join
 from polyshard.data.config import DataConfig
 from polyshard.data.formats.text import open_file
+from polyshard.models.adapters import LoraConfig
 from polyshard.settings import Probability, Settings
+from polyshard.training.choices import find_objective, find_optimizer
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -109,6 +113,9 @@ class TrainConfig(Settings):
     epochs: Annotated[float, Field(gt=0, le=10**9)] | None = None
     batch_size: PositiveInt = 32
     micro_batch_size: PositiveInt = 4
+    objective: str = NextToken.name
+    dpo_beta: PositiveFloat = DPO.beta
+    optimizer: str = "adamw"
     lr: NonNegativeFloat = 3e-4
     lr_schedule: Literal["constant", "cosine", "linear", "wsd"] = "cosine"
     min_lr: NonNegativeFloat = 0.0
@@ -155,6 +162,13 @@ class TrainConfig(Settings):
             raise InputError('min_lr has no effect on lr_schedule "constant"; leave it out')
         if self.eps < _LEAST_EPS:
             raise InputError(f"eps is {self.eps:g}, which is 0 in fp32; use one such as 1e-8")
+        find_optimizer(self.optimizer)
+        if self.has_pairs and self.label_smoothing:
+            raise InputError(
+                f"label_smoothing has no effect on objective {self.objective!r}; leave it out"
+            )
+        if not self.has_pairs and self.dpo_beta != DPO.beta:
+            raise InputError('dpo_beta has no effect; set objective to "dpo", or leave it out')
         if self.profile != sorted(self.profile):
             raise InputError(f"profile is {self.profile}; give the first step, then the last")
         return self
@@ -173,8 +187,16 @@ class TrainConfig(Settings):
         span = self.warmup_steps, self.steps
         return rates.learning_rate(self.lr_schedule, self.lr, step, *span, self.min_lr)
 
-    def make_optimizer(self) -> AdamW:
-        return AdamW((self.betas[0], self.betas[1]), self.eps, self.weight_decay)
+    @property
+    def has_pairs(self) -> bool:
+        """Whether each sample is a preference pair."""
+        return issubclass(find_objective(self.objective), DPO)
+
+    def make_objective(self) -> NextToken | DPO:
+        return find_objective(self.objective).from_config(self)
+
+    def make_optimizer(self) -> Optimizer:
+        return find_optimizer(self.optimizer).from_config(self)
 
 
 def _ceil(steps: float) -> int:
@@ -185,14 +207,15 @@ class RunConfig(Engine):
     out: str = Field(min_length=1)
     seed: int = 0
     model: dict[str, Any]
+    lora: LoraConfig | None = None
     data: DataConfig
     parallel: ParallelConfig = ParallelConfig()
     train: TrainConfig = TrainConfig()
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        for name in ("data", "parallel", "train"):
-            section: Any = cls.model_fields[name].annotation
+        sections = {"data": DataConfig, "parallel": ParallelConfig, "train": TrainConfig}
+        for name, section in (sections | {"lora": LoraConfig}).items():
             for key in sorted(values.keys() & section.model_fields.keys()):
                 raise InputError(f"unknown key {key!r}; it belongs in [{name}], as {name}.{key}")
         return dict(values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from polyshard.console import log, plain, show_logs, stderr, stdout
+from polyshard.console import Progress, log, plain, show_logs, stderr, stdout
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
@@ -58,7 +59,10 @@ class Loop(ExitStack):
         self.last = min(self.config.steps, self.config.stop_after or self.config.steps)
         self.saving: Saving | None = None
         self.recorder: Recorder | None = None
-        self.trainer = run.trainer(mesh, resumed)
+        with ExitStack() as bars:
+            self.trainer = run.trainer(mesh, resumed, self._following_reference(bars))
+        reference = self.trainer.reference
+        self.extras = run.extras | (reference.files() if reference and not mesh.rank else {})
         if mesh.rank == 0:
             stderr.print(plain(summary.headline(run, mesh)), soft_wrap=True)
             stderr.print(summary.rank_table(run))
@@ -67,6 +71,19 @@ class Loop(ExitStack):
                 log("the steps of train.profile are past, so none will be traced")
             if self.done < self.last:
                 self.recorder = self.enter_context(Recorder(folder, self.done, self.last))
+
+    def _following_reference(self, bars: ExitStack) -> Callable[[int, int], None]:
+        @functools.cache
+        def bar(total: int) -> Progress:
+            bars.close()
+            return bars.enter_context(Progress(total, quiet_at_first=True))
+
+        def show(done: int, total: int) -> None:
+            self.watchdog.beat("computing DPO's reference")
+            if self.mesh.rank == 0:
+                bar(total).show(done, f"reference of pair {done:,}/{total:,}")
+
+        return show
 
     def run_to_end(self, on_step: OnStep | None) -> dict[str, Any]:
         line, signal, every = {}, 0, self.config.save_every
@@ -158,7 +175,9 @@ class Loop(ExitStack):
             "validation": run.validation and run.validation.digest,
         }
         path = step_path(self.folder.path, self.done)
-        self.saving = Saving(path, trainer.model, trainer.masters.tensors(), run.extras, state)
+        tensors = trainer.masters.tensors()
+        tensors["weight"] = [p for p in tensors["weight"] if not run.is_in_base(p)]
+        self.saving = Saving(path, trainer.model, tensors, self.extras, state, base=run.base)
 
     def _finish_saving(self) -> None:
         saving, self.saving = self.saving, None

@@ -14,6 +14,12 @@ from polyshard.training.folder import RunFolder
 from polyshard.training.trackers import Trackers
 from polyshard.weights import durable
 
+_SHOWN = {
+    "val_perplexity": "perplexity {:,.2f}",
+    "val_reward_accuracy": "accuracy {:.1%}",
+    "val_reward_margin": "margin {:.3f}",
+}
+
 
 class Recorder(ExitStack):
     def __init__(self, folder: RunFolder, done: int, last: int) -> None:
@@ -49,10 +55,8 @@ class Recorder(ExitStack):
         if line["grad_norm"] is None:
             log(f"step {step}: fp16 overflowed at a loss scale of {line['loss_scale']:g}; skipped")
         if "val_loss" in line:
-            log(
-                f"step {step}: validation loss {line['val_loss']:.4f}, "
-                f"perplexity {line['val_perplexity']:,.2f}"
-            )
+            others = (form.format(line[name]) for name, form in _SHOWN.items() if name in line)
+            log(", ".join([f"step {step}: validation loss {line['val_loss']:.4f}", *others]))
 
     def sync(self) -> None:
         """Before a checkpoint, which must never be ahead of the lines."""

@@ -1,9 +1,11 @@
-"""From the [model] section to a spec and a tokenizer that fit each other."""
+"""From [model] and [lora] to a spec, a tokenizer and an adapter that fit each other."""
 
 from __future__ import annotations
 
 from polyshard.core.errors import InputError
+from polyshard.core.nn.lora import Adapter
 from polyshard.models import Spec, find_model
+from polyshard.models.adapters import Modules
 from polyshard.training.capacity import check_depth
 from polyshard.training.config import RunConfig
 from polyshard.weights.hub import Source, pin
@@ -60,3 +62,17 @@ def describe_model(
     if tokenizer and "eos_token_id" not in fields:
         spec = with_end_tokens(spec, tokenizer.end_token)
     return spec, with_chat_template(tokenizer, config.data.chat_template)
+
+
+def describe_adapter(
+    config: RunConfig, spec: Spec, source: Source | None = None
+) -> tuple[Spec, Adapter | None]:
+    """That of the source, which trains on, or else a new one. It may untie the model's head."""
+    source, lora = source or source_of(config), config.lora
+    if stored := open_store(source).adapter if source else None:
+        adapter = lora.continuing(stored, spec, source) if lora else stored
+    elif lora:
+        adapter = lora.resolve(spec)
+    else:
+        return spec, None
+    return Modules(spec).spec_with(adapter), adapter

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,25 +13,28 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.errors import InputError
+from polyshard.core.nn.lora import Adapter
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.data.reading import DataReader
-from polyshard.data.samples import Dataset
+from polyshard.data.samples import Dataset, Samples
 from polyshard.models import Spec
+from polyshard.models.adapters import Modules
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.model import Model
 from polyshard.training.capacity import check_memory
 from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
-from polyshard.training.model_source import describe_model, source_of
+from polyshard.training.model_source import describe_adapter, describe_model, source_of
 from polyshard.training.trainer import Trainer
-from polyshard.weights import memo
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact
-from polyshard.weights.hub import HubModel, expand, pin
+from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, expand, pin
+from polyshard.weights.huggingface import holds_model
 from polyshard.weights.saving import extra_files
-from polyshard.weights.stored import holds_model, open_store, with_end_tokens
+from polyshard.weights.stored import open_store, with_end_tokens
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
 
@@ -50,6 +54,16 @@ class Run:
     extras: dict[str, bytes] = field(default_factory=dict)  # files for each checkpoint
     origin: str | None = None  # tells the model that it began from, wherever that lies, from others
     commit: str | None = None  # of that model, if it is on the hub
+    adapter: Adapter | None = None
+    # With an adapter, which tensors are its base's. They are left out of the run's checkpoints.
+    adapted: Weights | None = None
+
+    @classmethod
+    def without_data(cls, config: RunConfig) -> Run:
+        """For a caller that makes its own samples."""
+        spec, tokenizer = describe_model(config)
+        spec, adapter = describe_adapter(config, spec)
+        return cls(config, spec, tokenizer, None, None, None, adapter=adapter)  # type: ignore[arg-type]
 
     @classmethod
     def prepare(cls, config: RunConfig) -> Run:
@@ -72,26 +86,33 @@ class Run:
         commit = own.manifest["training"].get("commit") if own else None
         if own and named and not _still_opens(named, commit or config.model.get("revision")):
             spec, tokenizer = describe_model(config, own.source, vocab_size)
+            spec, adapter = describe_adapter(config, spec, own.source)
             weights, generation = None, own.generation_config
+            adapted = Weights(own, spec) if own.adapter else None
             origin = own.manifest["training"]["identity"][f"model.{_ORIGIN}"]
         else:
             source = source_of(config, commit)
             commit = source.commit if isinstance(source, HubModel) else None
             spec, tokenizer = describe_model(config, source, vocab_size)
-            weights = Weights(open_store(source), spec) if source else None
+            spec, adapter = describe_adapter(config, spec, source)
+            weights = Weights(open_store(source), spec, adapter=adapter) if source else None
+            adapted = weights if adapter else None
             origin = fingerprint(weights) if weights else None
             generation = weights.store.generation_config if weights else {}
-        frozen = find_frozen(spec, config.train.freeze)
+        frozen = find_frozen(spec, config.train.freeze, adapter)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if must_fit:
             check_memory(config, spec, frozen)
-        reader = DataReader(config.data, spec, tokenizer, expand(config.out))
+        reader = DataReader(
+            config.data, spec, tokenizer, expand(config.out), config.train.has_pairs
+        )
         data, validation = reader.for_training()
         if tokenizer and data.has_chats and "eos_token_id" not in config.model:
             spec = with_end_tokens(spec, tokenizer.turn_end)
         config = config.model_copy(update={"train": config.train.for_samples(len(data))})
         extras = extra_files(tokenizer, generation)
-        return cls(config, spec, tokenizer, weights, data, validation, extras, origin, commit)
+        model = origin, commit, adapter, adapted
+        return cls(config, spec, tokenizer, weights, data, validation, extras, *model)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -101,27 +122,86 @@ class Run:
         data = {TOKENS: self.dataset.digest[:16], **self.dataset.settings}
         train: dict[str, Any] = {"batch_size": self.config.train.batch_size}
         train |= {"freeze": sorted(self.config.train.freeze)} if self.config.train.freeze else {}
-        return flatten({"model": model, "data": data, "seed": self.config.seed, "train": train})
+        chosen = self.config.train.model_dump(
+            include={"objective", "optimizer"}, exclude_defaults=True
+        )
+        lora = Modules(self.spec).summary(self.adapter) if self.adapter else {}
+        lora |= {"base (its weights)": self.base.digest} if self.base else {}
+        sections = {"model": model, "lora": lora, "data": data, "train": train | chosen}
+        return flatten(sections | {"seed": self.config.seed})
+
+    @property
+    def base(self) -> Store | None:
+        return self.adapted.base if self.adapted else None
+
+    def is_in_base(self, parameter: Parameter) -> bool:
+        return bool(self.adapted and all(map(self.adapted.is_in_base, parameter.logical_names)))
 
     @cached_property
     def frozen(self) -> Frozen:
-        return find_frozen(self.spec, self.config.train.freeze)
+        return find_frozen(self.spec, self.config.train.freeze, self.adapter)
 
-    def trainer(self, mesh: Mesh, resumed: Checkpoint | None = None) -> Trainer:
+    def trainer(
+        self,
+        mesh: Mesh,
+        resumed: Checkpoint | None = None,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Trainer:
+        """`on_progress` follows DPO's reference pass."""
         config, parallel, precision = self.config, self.config.parallel, self.config.train.precision
         mesh.backend.check_precision(precision, "train.precision")
         mesh = replace(mesh, layout=parallel.layout, precision=precision)
         model = arranged(self.spec, mesh, parallel, config.seed, self.frozen)
         trainer = Trainer(model, config.train, parallel.schedule)
+        if (reference := trainer.reference) and resumed:
+            reference.restore(resumed)
+        elif reference and (source := source_of(config, self.commit)):
+            reference.is_live &= not open_store(source).adapter
+        pairs = [reference.missing(each) for each in self._pairs(resumed)] if reference else []
+        if not resumed or any(pairs):
+            self._fill_from_start(trainer, is_resumed=bool(resumed))
+        for each in filter(None, pairs):
+            assert reference is not None
+            reference.compute(each, on_progress)
         if resumed:
+            if self.adapted and not any(pairs):
+                if isinstance(self.base, Checkpoint):
+                    self.base.verify(mesh.world, with_optimizer=False)
+                self.adapted.fill(filter(self.is_in_base, trainer.masters.weights))
             trainer.restore(resumed)
-        elif source := source_of(config, self.commit):
-            Weights(open_store(source, mesh.world), self.spec).fill(trainer.masters.weights)
-        else:
-            for parameter in trainer.masters.weights:
-                parameter.initialise(config.seed)
-        trainer.masters.publish()
+            trainer.masters.publish()
         return trainer
+
+    def _pairs(self, resumed: Checkpoint | None) -> list[Samples]:
+        """Those that the rest of the run will train on and validate with."""
+        train, done = self.config.train, resumed.manifest["training"]["step"] if resumed else 0
+        draws = range(done * train.batch_size, train.steps * train.batch_size)
+        found = [self.dataset.drawn(self.config.seed, draws)] if self.dataset else []
+        return found + (
+            [self.validation.in_order(0, len(self.validation))] if self.validation else []
+        )
+
+    def _fill_from_start(self, trainer: Trainer, is_resumed: bool) -> None:
+        config, masters, weights = self.config, trainer.masters, None
+        try:
+            if source := source_of(config, self.commit):
+                store = open_store(source, masters.mesh.world)
+                weights = Weights(store, self.spec, adapter=self.adapter)
+                if is_resumed and fingerprint(weights) != self.origin:
+                    raise InputError(f"{source} has other weights now")
+        except InputError as error:
+            if not is_resumed:
+                raise
+            raise InputError(
+                f"DPO needs the model that the run began from, as the reference for pairs that it "
+                f"has not seen, and {error}; give that model as model.from, or undo the change to "
+                "the data or the steps"
+            ) from None
+        if weights:
+            weights.fill(masters.weights, config.seed)
+        for parameter in () if weights else masters.weights:
+            parameter.initialise(config.seed)
+        masters.publish()
 
 
 def _check_apart(config: RunConfig) -> None:
@@ -134,7 +214,7 @@ def _check_apart(config: RunConfig) -> None:
             "and give that as out"
         )
     is_source = source and isinstance(source, str) and expand(source).resolve() == out.resolve()
-    if holds_model(out) or is_source:
+    if holds_model(out) or (out / ADAPTER_CONFIG).exists() or is_source:
         raise InputError(
             f"out is {out}, which holds a model or is model.from; give the run a folder of its "
             f"own, as with out={out.resolve()}-tuned"
@@ -160,10 +240,10 @@ def _still_opens(source: str, revision: str | None) -> bool:
 
 
 def fingerprint(weights: Weights) -> str:
-    if isinstance(store := weights.store, Checkpoint):
-        return memo.digest(store.manifest)[:16]
+    if isinstance(weights.store, Checkpoint):
+        return weights.store.digest
     digest = hashlib.sha256()
-    for name in weights.names.values():
+    for store, name in weights.places.values():
         corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
         digest.update(store.read(name, corner).astype(np.float32).tobytes())
     return digest.hexdigest()[:16]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Iterator
 
 from rich import box
@@ -10,6 +11,7 @@ from rich.table import Table
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models.adapters import Modules
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.training.run import Run, arranged
@@ -44,9 +46,27 @@ def headline(run: Run, mesh: Mesh) -> str:
 
 
 def _adjustments(run: Run) -> Iterator[str]:
-    if run.weights and run.weights.has_grown:
+    if adapter := run.adapter:
+        modules, is_old = Modules(run.spec), run.weights and run.weights.store.adapter
+        lora, ranks = modules.summary(adapter), sorted(set(adapter.ranks.values()))
+        whole = f"; {', '.join(lora['also_train'])} train(s) whole" * bool(adapter.also_train)
         yield (
-            f"the vocabulary grows from {run.weights.stored_vocab_size:,} to "
+            f"LoRA of rank {', '.join(map(str, ranks))} on {len(adapter.ranks):,} matrices "
+            f"({textwrap.shorten(', '.join(lora['targets']), 200)}){whole}"
+            + "; the stored adapter trains on"
+            * bool(is_old)
+        )
+        tables = {*modules.embeddings, *modules.heads} - {*adapter.ranks, *adapter.also_train}
+        if run.weights and run.weights.grown_from and tables:
+            yield (
+                f"the new tokens stay alike in {' and '.join(sorted(tables))}, which LoRA freezes; "
+                "name those in lora.also_train to learn them"
+            )
+    if run.config.train.has_pairs:
+        yield "the reference is the starting model, and as in TRL all dropout is off"
+    if run.weights and run.weights.grown_from:
+        yield (
+            f"the vocabulary grows from {run.weights.grown_from:,} to "
             f"{run.spec.vocab_size:,} tokens; each new row of the embedding and the head starts as "
             "the mean of the old ones"
         )
@@ -68,7 +88,7 @@ def rank_table(run: Run) -> Table:
     for stage in range(parallel.pp):
         for shard in range(parallel.tp):
             mesh = shape_mesh(parallel.layout, parallel.layout.rank_at(pp=stage, tp=shard))
-            model = arranged(run.spec, mesh, parallel)
+            model = arranged(run.spec, mesh, parallel, frozen=run.frozen)
             ranks = [str(rank) for rank in mesh.replica_group.ranks]
             table.add_row(
                 ", ".join(ranks if len(ranks) < 5 else [*ranks[:2], "...", ranks[-1]]),

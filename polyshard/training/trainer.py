@@ -12,6 +12,7 @@ from typing import Any
 
 from polyshard.core.errors import RunError
 from polyshard.core.nn.batch import Batch, Objective, Sample, Step
+from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.loss_scaling import LossScaler
 from polyshard.core.optim.master_weights import MasterWeights
@@ -29,6 +30,7 @@ from polyshard.data.samples import Dataset
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
 from polyshard.training.profile import Profile
+from polyshard.training.reference import Reference
 from polyshard.weights.checkpoint import Checkpoint
 
 
@@ -66,10 +68,14 @@ class Trainer(BlockHooks):
         optimizer: Optimizer | None = None,
     ) -> None:
         self.model, self.config, self.schedule = model, config, schedules.SCHEDULES[schedule]
-        self.objective = objective or NextToken(config.label_smoothing)
+        self.objective = objective or config.make_objective()
         self.masters = MasterWeights(
             model.mesh, model.declared(), optimizer or config.make_optimizer()
         )
+        self.reference: Reference | None = None
+        if isinstance(self.objective, DPO):
+            is_live = bool(model.adapter and not model.adapter.also_train)
+            self.reference = Reference(model, self, config.micro_batch_size, is_live)
         self.scaler, self.updates = LossScaler(model.mesh.precision), 0
         self.profile: Profile | None = None  # during the steps that are traced
         self.recomputed = model.placement.recomputed(config.recompute)
@@ -102,11 +108,16 @@ class Trainer(BlockHooks):
         model, config, ops = self.model, self.config, self.model.ops
         with self.span("read samples"):
             local = LocalBatch(model.mesh, samples)
-            self._count(local)
+        if self.reference:
+            with self.span("reference"):
+                self.reference.attach(local)
+        self._count(local)
         self.grads, self.reported = [], {}
         if not self.count:
             return 0.0
-        step = Step(model.seed, number, self.objective, self.count, config.dropout, True)
+        # Under DPO, dropout would make the model differ from its reference before it has learnt.
+        dropout: Any = "off" if self.reference else config.dropout
+        step = Step(model.seed, number, self.objective, self.count, dropout, True)
         batches = local.micro_batches(config.micro_batch_size, step)
 
         stages = model.placement.stages_of(model.mesh.pp.rank)
@@ -129,7 +140,7 @@ class Trainer(BlockHooks):
         mine = [self.objective.count(local.samples), 0, 0]
         if local.samples:
             batch = Batch(local.samples, Step())
-            tokens = batch.tokens + (batch.source.tokens if batch.source else 0)
+            tokens = sum(batch.lengths) + (batch.source.tokens if batch.source else 0)
             mine[1:] = tokens, round(self.model.spec.multiply_adds(batch))
         self.count, self.tokens, self.multiply_adds = local.totals(*mine)
 
@@ -166,9 +177,10 @@ class Trainer(BlockHooks):
         return {"updates": self.updates, "loss_scaling": self.scaler.state()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
+        """All but the weights that the checkpoint leaves to its base."""
         assert checkpoint.training is not None
         for kind, parameters in self.masters.tensors().items():
-            for parameter in parameters:
+            for parameter in (p for p in parameters if checkpoint.holds(p.logical_names[0])):
                 parameter.fill(lambda piece: checkpoint.read(piece.name, piece.index, kind))  # noqa: B023
         self.updates = checkpoint.training["updates"]
         self.scaler.restore(checkpoint.training["loss_scaling"])
@@ -178,16 +190,20 @@ def evaluate(
     model: Model,
     dataset: Dataset,
     micro_batch_size: int,
-    hooks: BlockHooks | None = None,
+    trainer: Trainer | None = None,
     on_progress: Callable[[int], None] = lambda done: None,
 ) -> dict[str, Any]:
-    """Over every target of every sample once, without dropout or label smoothing."""
-    mesh, objective, count, sums = model.mesh, NextToken(), 0, Counter[str]()
+    """The trainer's objective over every sample once, without dropout or label smoothing."""
+    mesh, count, sums = model.mesh, 0, Counter[str]()
+    is_plain = trainer is None or type(trainer.objective) is NextToken
+    objective = trainer.objective if trainer and not is_plain else NextToken()
     stride = micro_batch_size * mesh.batch_group.size * mesh.pp.size * 2
     for start in range(0, len(dataset), stride):
         samples = dataset.in_order(start, stride)
         local, step = LocalBatch(mesh, samples), Step(objective=objective, dropout="off")
-        executor = Executor(model, local.micro_batches(micro_batch_size, step), hooks)
+        if trainer and trainer.reference:
+            trainer.reference.attach(local)
+        executor = Executor(model, local.micro_batches(micro_batch_size, step), trainer)
         with model.ops.no_grad():
             executor.run(schedules.forward_only)
         values = model.ops.numpy(executor.metrics()).tolist()
@@ -197,4 +213,4 @@ def evaluate(
     means = {name: total / max(count, 1) for name, total in sums.items()}
     if not math.isfinite(loss := means["loss"]):
         raise RunError(f"the loss over the data to evaluate is {loss}; check the weights")
-    return means | {"perplexity": math.exp(min(loss, 709)), "tokens": count}
+    return means | ({"perplexity": math.exp(min(loss, 709)), "tokens": count} if is_plain else {})

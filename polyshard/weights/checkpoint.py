@@ -95,6 +95,10 @@ class Checkpoint(Store):
     def digest(self) -> str:
         return memo.digest(self.manifest)[:16]
 
+    def holds(self, name: str) -> bool:
+        """Whether a tensor is this checkpoint's to give, and not its base's."""
+        return name in self.headers or "base" not in self.manifest
+
     def kinds(self, name: str) -> list[str]:
         """What is stored of a tensor: its "weight", and any state of its optimizer."""
         if self.manifest["version"] == 1:  # everything trained, and with AdamW

@@ -50,7 +50,9 @@ def export(
     # Rounding to a 16-bit base's type would lose much of what an adapter adds to it.
     dtype = DTYPES.get(dtype or "", dtype) or ("float32" if store.adapter else None)
     kinds = {name: np.dtype(dtype or _STORED[x.header.dtype]) for name, x in weights.places.items()}
-    files, documents = _as_adapter(weights) if adapter_only else _as_model(weights, kinds, shard_bytes)
+    files, documents = (
+        _as_adapter(weights) if adapter_only else _as_model(weights, kinds, shard_bytes)
+    )
     if not adapter_only:
         documents["config.json"] = config | {"dtype": next(iter(kinds.values())).name}
     read = weights.whole if adapter_only or not store.adapter else _merging(weights, store.adapter)
@@ -117,7 +119,9 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
     if not adapter:
         raise InputError(f"{source} has no adapter; leave out --adapter, or train with [lora]")
     if not base:
-        raise InputError(f"{source} was not trained from a stored model, so its adapter has no base; leave out --adapter")
+        raise InputError(
+            f"{source} was not trained from a stored model, so its adapter has no base; leave out --adapter"
+        )
     modules, original = Modules(weights.spec), base.spec()
     ours, theirs = weights.spec.model_dump(), Modules(original).spec_with(adapter).model_dump()
     for key in (key for key in ours if ours[key] != theirs[key] and not _FREE.fullmatch(key)):
@@ -128,7 +132,9 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
     if weights.spec.vocab_size != original.vocab_size:
         tables = {f"{path}.weight" for path in (*modules.embeddings, *modules.heads)}
         names += [name for name in weights.places if name in tables]
-        warn_once(f"call resize_token_embeddings({weights.spec.vocab_size}) on the base before PEFT loads this")
+        warn_once(
+            f"call resize_token_embeddings({weights.spec.vocab_size}) on the base before PEFT loads this"
+        )
     where = describe_base(base, Path())
     config = peft.peft_config(adapter, modules, where["source"], where["commit"])
     keys = {peft.peft_key(name, modules, adapter): name for name in names}

@@ -33,7 +33,14 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
     "bias": ("none", None),
-    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),  # others alter the base
+    "init_lora_weights": (
+        True,
+        False,
+        None,
+        "gaussian",
+        "eva",
+        "orthogonal",
+    ),  # others alter the base
 }
 _MERGE = "merge it into its base with PEFT's merge_and_unload, and give the result"
 
@@ -60,7 +67,11 @@ class _Config(Settings):
         for key, value in values.items():
             is_unset = value is None or value is False  # as every variant is by default
             is_known = key in cls.model_fields or key in _HARMLESS
-            if not (value in _ALLOWED[key] if key in _ALLOWED else is_known or is_unset or value in ({}, [])):
+            if not (
+                value in _ALLOWED[key]
+                if key in _ALLOWED
+                else is_known or is_unset or value in ({}, [])
+            ):
                 raise InputError(f"{key} is {value!r}, which is not supported; {_MERGE}")
         return {key: x for key, x in values.items() if key in cls.model_fields and x is not None}
 
@@ -86,7 +97,9 @@ class PeftAdapter(Store):
         folder, name = expand(self.source), self.config.base_model_name_or_path
         if holds_model(folder):
             return HuggingFaceModel(self.source)
-        fix = f"set base_model_name_or_path in its {ADAPTER_CONFIG} to the base's folder or hub name"
+        fix = (
+            f"set base_model_name_or_path in its {ADAPTER_CONFIG} to the base's folder or hub name"
+        )
         if not name:
             raise InputError(f"{self.source} does not name its base; {fix}")
         places = (place for place in (expand(name), folder / name) if place.exists())
@@ -94,13 +107,19 @@ class PeftAdapter(Store):
             base = open_base(next(places, None) or pin(name, self.config.revision))
             base.fields()
         except InputError as error:
-            raise InputError(f"the base of {self.source} does not open: {error}; or {fix}") from None
+            raise InputError(
+                f"the base of {self.source} does not open: {error}; or {fix}"
+            ) from None
         return base
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         spec, tables = self._modules.spec_with(self.adapter), self._tables
         rows = [x.shape[0] for name, x in self.headers.items() if name in tables and x.shape]
-        rows += [self.headers[f"{path}{FACTORS[0]}"].shape[-1] for path in self._modules.embeddings if path in self.adapter.ranks]
+        rows += [
+            self.headers[f"{path}{FACTORS[0]}"].shape[-1]
+            for path in self._modules.embeddings
+            if path in self.adapter.ranks
+        ]
         return type(spec), spec.model_dump() | {"vocab_size": max([spec.vocab_size, *rows])}
 
     @cached_property
@@ -117,13 +136,20 @@ class PeftAdapter(Store):
     @cached_property
     def adapter(self) -> Adapter:
         config, modules = self.config, self._modules
-        targets = [name.removesuffix(FACTORS[0]) for name in self._keys if name.endswith(FACTORS[0])]
+        targets = [
+            name.removesuffix(FACTORS[0]) for name in self._keys if name.endswith(FACTORS[0])
+        ]
         self._check_targets(targets)
         tables = {*modules.embeddings, *modules.heads} & {*targets, *self._whole}
         if config.ensure_weight_tying and modules.spec.tie_word_embeddings and tables:
-            raise InputError(f"{self.source}: ensure_weight_tying is true, which is not supported; {_MERGE}")
+            raise InputError(
+                f"{self.source}: ensure_weight_tying is true, which is not supported; {_MERGE}"
+            )
         ranks = {path: self._own(config.rank_pattern, path, config.r) for path in targets}
-        alphas = {path: float(self._own(config.alpha_pattern, path, config.lora_alpha)) for path in targets}
+        alphas = {
+            path: float(self._own(config.alpha_pattern, path, config.lora_alpha))
+            for path in targets
+        }
         return Adapter(ranks, alphas, config.lora_dropout, config.use_rslora, self._whole)
 
     def _check_targets(self, stored: list[str]) -> None:
@@ -149,7 +175,9 @@ class PeftAdapter(Store):
 
     def _own(self, patterns: Mapping[str, Any], path: str, default: Any) -> Any:
         try:
-            return next((x for key, x in patterns.items() if re.match(rf"(.*\.)?({key})$", path)), default)
+            return next(
+                (x for key, x in patterns.items() if re.match(rf"(.*\.)?({key})$", path)), default
+            )
         except re.error as error:
             raise InputError(
                 f"{self.source}: a key of rank_pattern or alpha_pattern is no regular expression "
@@ -203,7 +231,9 @@ def peft_key(name: str, modules: Modules, adapter: Adapter) -> str:
     return f"{_PREFIX}{path}.base_layer.{leaf}" if path in adapter.ranks else _PREFIX + name
 
 
-def peft_config(adapter: Adapter, modules: Modules, base: str, revision: str | None) -> dict[str, Any]:
+def peft_config(
+    adapter: Adapter, modules: Modules, base: str, revision: str | None
+) -> dict[str, Any]:
     """The most common rank and alpha are the defaults, and the patterns list the others."""
     summary, spec = modules.summary(adapter), modules.spec
     r, alpha = (Counter(x.values()).most_common(1)[0][0] for x in (adapter.ranks, adapter.alphas))

@@ -119,11 +119,8 @@ class Weights:
         frozen = Frozen(adapter=self.adapter)
         everything = _pieces(spec, None, frozen)
         self.pieces = _pieces(spec, half, frozen) if half else everything  # by logical name
-        # An adapter may untie what its base has tied.
-        self._files = [
-            _Spellings(each, each.spec() if self.adapter else spec)
-            for each in filter(None, (store, store.base))
-        ]
+        stores = filter(None, (store, store.base))
+        self._files = [_Spellings(each, spec, bool(self.adapter)) for each in stores]
         self.places = {
             name: self._find(piece)
             for name, piece in self.pieces.items()
@@ -133,7 +130,9 @@ class Weights:
             known = {spelling for name in everything for spelling in files.of(name)}
             for name in sorted(files.store.headers.keys() - known):
                 if not _UNUSED.fullmatch(name):
-                    raise _mismatch(files.store, f"has a tensor {name} that the model has no place for")
+                    raise _mismatch(
+                        files.store, f"has a tensor {name} that the model has no place for"
+                    )
 
     @property
     def base(self) -> Store | None:
@@ -197,18 +196,28 @@ class Weights:
 
 
 class _Spellings:
-    """The names under which a store may hold each tensor, if its ties are those of `spec`."""
+    """The names under which a store may hold each tensor of `spec`."""
 
-    def __init__(self, store: Store, spec: Spec) -> None:
+    def __init__(self, store: Store, spec: Spec, is_adapted: bool) -> None:
         self.store, self.prefix, (kind, fields) = store, spec.prefix, store.fields()
-        self.vocab_size = fields.get("vocab_size", kind.model_fields["vocab_size"].default)
-        self.ties = {f"{b.path}.weight": f"{b.name}.weight" for b in spec.blocks() if b.stored_as}
+        self.vocab_size, is_tied = (
+            fields.get(key, kind.model_fields[key].default)
+            for key in ("vocab_size", "tie_word_embeddings")
+        )
+        self.ties, self.untied = _ties(spec), dict[str, str]()
+        if is_adapted and is_tied:  # the adapter may have untied the head from the embedding
+            ties = _ties(spec.model_copy(update={"tie_word_embeddings": True}))
+            self.untied = {name: x for name, x in ties.items() if name not in store.headers}
 
     def of(self, name: str) -> list[str]:
         """Its own, and that of each block that shares it."""
-        name = self.ties.get(name, name)
+        name = self.untied.get(name, name)
         others = (alias for alias, shared in self.ties.items() if shared == name)
         return list(dict.fromkeys([name, name.removeprefix(self.prefix), *others]))
+
+
+def _ties(spec: Spec) -> dict[str, str]:
+    return {f"{b.path}.weight": f"{b.name}.weight" for b in spec.blocks() if b.stored_as}
 
 
 def _pieces(spec: Spec, half: str | None, frozen: Frozen) -> dict[str, Piece]:

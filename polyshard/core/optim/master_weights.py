@@ -58,7 +58,9 @@ class MasterWeights:
         copies = self.mesh.layout.zero in (1, 2) and self.mesh.precision == "fp32"
         # Shards may differ in size, so those that the optimizer gathers all go in one.
         is_whole = self.optimizer.needs_whole
-        pending = list(buckets.fill((g for g in grads if not is_whole(g)), lambda g: g.size * copies))
+        pending = list(
+            buckets.fill((g for g in grads if not is_whole(g)), lambda g: g.size * copies)
+        )
         pending += filter(None, [list(filter(is_whole, grads))])
         grads.clear()
         while pending:

@@ -152,7 +152,10 @@ class Placement:
 
     def work(self, blocks: Sequence[Block]) -> float:
         """Their cost, less the thirds that freezing saves: gradients of weights, and of inputs."""
-        differentiated, frozen = self.routes()[0].differentiated, self.frozen.blocks | self.frozen.adapted
+        differentiated, frozen = (
+            self.routes()[0].differentiated,
+            self.frozen.blocks | self.frozen.adapted,
+        )
         return (
             sum(b.cost * (2 + (b.path in differentiated) - (b.path in frozen)) for b in blocks) / 3
         )
