@@ -4,7 +4,9 @@ They are imported inside the functions, so that ranks can import a test module q
 """
 
 import copy
+import json
 import re
+from pathlib import Path
 
 import numpy as np
 
@@ -162,6 +164,12 @@ def make(name):
 def load(source, dtype="float64"):
     import transformers
 
+    if (adapter := Path(source, "adapter_config.json")).exists():
+        import peft
+
+        base = load(json.loads(adapter.read_text())["base_model_name_or_path"], dtype)
+        options = {"is_trainable": True, "autocast_adapter_dtype": False}
+        return peft.PeftModel.from_pretrained(base, source, **options).eval()
     config = transformers.AutoConfig.from_pretrained(source)
     # Only eager attention has every family's features: SDPA leaves out a cap on the scores.
     kernel = "eager" if config.model_type in FAMILIES else None

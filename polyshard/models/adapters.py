@@ -1,4 +1,4 @@
-"""From the keys of [lora] to a model's adapter. Modules are matched by name as PEFT matches them."""
+"""From the keys of [lora] to a model's adapter. Modules are matched by name, as in PEFT."""
 
 from __future__ import annotations
 
@@ -67,8 +67,8 @@ class LoraConfig(Settings):
         for key in (key for key in agrees if key in given and not agrees[key]):
             raise InputError(
                 f"lora.{key} is {getattr(self, key)!r}, and the adapter of {source} has "
-                f"{modules.summary(stored)[key]!r}; leave it out to train that adapter on, or merge "
-                "it with `polyshard export` and start a new one from the result"
+                f"{modules.summary(stored)[key]!r}; leave it out to train that adapter on, or "
+                "merge it with `polyshard export` and start a new one from the result"
             )
         return replace(stored, dropout=self.dropout) if "dropout" in given else stored
 
@@ -112,7 +112,7 @@ class Modules:
                 matched = [x for x in [*adaptable, *self.shared] if re.fullmatch(pattern, x)]
             except re.error as error:
                 raise InputError(
-                    f"{key} is {name!r}, which is no regular expression ({error}); give a list of names"
+                    f"{key} is {name!r}, which is no regular expression ({error}); give names"
                 ) from None
             found.update(
                 self.linear if name == ALL_LINEAR else self._checked(name, matched, adaptable, key)

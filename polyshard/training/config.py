@@ -214,8 +214,8 @@ class RunConfig(Engine):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        sections = {"data": DataConfig, "parallel": ParallelConfig, "train": TrainConfig}
-        for name, section in (sections | {"lora": LoraConfig}).items():
+        sections: list[type[Settings]] = [DataConfig, ParallelConfig, TrainConfig, LoraConfig]
+        for name, section in zip(("data", "parallel", "train", "lora"), sections, strict=True):
             for key in sorted(values.keys() & section.model_fields.keys()):
                 raise InputError(f"unknown key {key!r}; it belongs in [{name}], as {name}.{key}")
         return dict(values)

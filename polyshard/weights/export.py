@@ -120,7 +120,7 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
         raise InputError(f"{source} has no adapter; leave out --adapter, or train with [lora]")
     if not base:
         raise InputError(
-            f"{source} was not trained from a stored model, so its adapter has no base; leave out --adapter"
+            f"{source} began from no stored model, so its adapter has no base; leave out --adapter"
         )
     modules, original = Modules(weights.spec), base.spec()
     ours, theirs = weights.spec.model_dump(), Modules(original).spec_with(adapter).model_dump()
@@ -132,9 +132,8 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
     if weights.spec.vocab_size != original.vocab_size:
         tables = {f"{path}.weight" for path in (*modules.embeddings, *modules.heads)}
         names += [name for name in weights.places if name in tables]
-        warn_once(
-            f"call resize_token_embeddings({weights.spec.vocab_size}) on the base before PEFT loads this"
-        )
+        size = weights.spec.vocab_size
+        warn_once(f"call resize_token_embeddings({size}) on the base before PEFT loads this")
     where = describe_base(base, Path())
     config = peft.peft_config(adapter, modules, where["source"], where["commit"])
     keys = {peft.peft_key(name, modules, adapter): name for name in names}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ class HuggingFaceModel(Store):
         """It is computed once, and again whenever a file has been touched."""
         files = {str(path.resolve()): path.stat() for path in self._files()}
         key = {name: [x.st_size, x.st_mtime_ns, x.st_ctime_ns] for name, x in files.items()}
-        return remembered(["weights", key], partial(Store.digest.func, self))
+        return remembered(["weights", key], self._hash_values)
 
     def _files(self) -> list[Path]:
         source = self.source

@@ -123,10 +123,6 @@ class PeftAdapter(Store):
         return type(spec), spec.model_dump() | {"vocab_size": max([spec.vocab_size, *rows])}
 
     @cached_property
-    def generation_config(self) -> dict[str, Any]:
-        return Store.generation_config.func(self) or self.base.generation_config
-
-    @cached_property
     def headers(self) -> dict[str, Header]:
         return {name: self._stored[key] for name, key in self._keys.items()}
 
@@ -201,7 +197,7 @@ class PeftAdapter(Store):
     @cached_property
     def _keys(self) -> dict[str, str]:
         """From our name for a tensor to the file's. It may also hold some of a resized base."""
-        own, of_base = {}, {}
+        own, of_base = dict[str, str](), dict[str, str]()
         for key in self._stored:
             name = key.removeprefix(_PREFIX)
             for theirs, ours in zip(_OF_EMBEDDING, FACTORS, strict=True):

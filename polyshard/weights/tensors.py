@@ -69,6 +69,9 @@ class Store(ABC):
     @cached_property
     def digest(self) -> str:
         """Of all of its weights, by which an adapter's checkpoint knows its base."""
+        return self._hash_values()
+
+    def _hash_values(self) -> str:
         found = hashlib.sha256()
         for name in sorted(self.headers):
             found.update(f"{name} {self.headers[name]}".encode())
@@ -86,7 +89,9 @@ class Store(ABC):
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         """The settings of transformers' `generate`, which travel with the model."""
-        return read_json(path) if (path := fetch(self.source, GENERATION, optional=True)) else {}
+        if path := fetch(self.source, GENERATION, optional=True):
+            return read_json(path)
+        return self.base.generation_config if self.base else {}
 
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()

@@ -39,7 +39,9 @@ class DPO:
         fp32 = ops.widen(ops.zeros([1], hidden))
         known = [sample.reference for sample in batch.samples if sample.number >= 0]
         # A batch of fillers has one row that counts for nothing, to keep its backward pass whole.
-        rewards = (sums - ops.tensor(np.array(known or [[0.0, 0.0]]), sums)) * self.beta
+        rewards = (
+            sums - ops.tensor(np.array(known) if known else np.zeros((1, 2)), sums)
+        ) * self.beta
         chosen, rejected = ops.split(rewards, [1, 1], 1)
 
         def total(values: Tensor) -> Tensor:

@@ -79,8 +79,9 @@ class Running:
 
     def rows_of(self, x: Tensor, is_source: bool) -> Batch:
         """The batch whose tokens are the rows of `x`."""
-        own, *others = self.batches or [None]
-        batch = (others[0] if others else own and own.source) if is_source else own
+        batch = next(iter(self.batches), None)
+        if batch and is_source:
+            batch = self.batches[1] if len(self.batches) > 1 else batch.source
         if batch is None or batch.tokens != x.shape[0]:
             raise InputError(
                 "LoRA's dropout does not know which tokens this layer was given; call the whole "

@@ -83,6 +83,9 @@ CASES: dict[str, Case] = {
         ops.linear(new.leaf(ROWS, WIDTH), new.leaf(4 * WIDTH, WIDTH), new.leaf(4 * WIDTH))
     ),
     "add_outer": lambda ops, new: [ops.add_outer(new(24, WIDTH), new(ROWS, 24), new(ROWS, WIDTH))],
+    "add_linear": lambda ops, new: new.with_gradients(
+        ops.add_linear(new.leaf(ROWS, WIDTH) * 2, new.leaf(ROWS, 8), new.leaf(WIDTH, 8))
+    ),
     "sum_outer": lambda ops, new: [
         ops.sum_outer(ops.sum_outer(None, new(8, 24), new(8, WIDTH)), new(8, 24), new(8, WIDTH))
     ],
