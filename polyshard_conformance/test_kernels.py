@@ -56,6 +56,7 @@ def fp64():
     ops = polyshard.init("torch", device="cpu").backend
     kernels = {
         "linear": F.linear,
+        "add_linear": lambda total, x, weight: total + x @ weight.T,
         "add_outer": lambda total, a, b: total + a.T @ b,
         "sum_outer": lambda total, a, b: a.T @ b + (0 if total is None else total),
         "rms_norm": lambda x, weight, eps: F.rms_norm(x, weight.shape, weight, eps),

@@ -16,7 +16,7 @@ ADAPTERS = {  # a base, and the fields of PEFT's config
         "llama-odd",
         {
             "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"],
-            "rank_pattern": {"v_proj": 5, r"layers\.1\..*_proj": 1},
+            "rank_pattern": {"v_proj": 5, r"layers\.1\..*[qp]_proj": 1},
             "alpha_pattern": {"down_proj": 3},
             "modules_to_save": ["norm"],
         },
@@ -65,7 +65,8 @@ def check(ranks, layout, source, train, lora=None, reference=None):
         results = ranks.run(layout, tuning.ours, source, options, lora, train | more)
         found, shards = zip(*results, strict=True)
         assert all(each == found[0] for each in found)
-        assert_close({str(options): found[0]}, {str(options): figures})
+        for ours, theirs in zip(found[0], figures, strict=True):
+            assert_close(ours, theirs)
         assert_close(merge(shards), weights)
 
 

@@ -12,6 +12,8 @@ from polyshard.core.backend import Backend, Tensor
 from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.loss import LMHead
 
+_ROUNDING = 1e-6  # of a log-probability, relative
+
 
 @dataclass(frozen=True)
 class DPO:
@@ -47,7 +49,9 @@ class DPO:
         def total(values: Tensor) -> Tensor:
             return ops.cast(ops.sum(values, 0) * float(bool(known)), fp32).reshape([])
 
-        figures = chosen, rejected, chosen - rejected, ops.cast(chosen > rejected, sums)
+        # A margin within rounding is a tie, or a first step's accuracy would vary by layout.
+        is_ahead = chosen - rejected > ops.sum(sums, 1) * (-_ROUNDING * self.beta)
+        figures = chosen, rejected, chosen - rejected, ops.cast(is_ahead, sums)
         for name, values in zip(DPO.reports, figures, strict=True):
             batch.report(name, total(ops.detach(values)))
         return total(self.pair_losses(ops, chosen, rejected))
