@@ -13,6 +13,26 @@ from tests.helpers import shards
 
 # See `test_parity.CONFIG` for the reason for this eps.
 TRAIN = {"lr": 3e-3, "lr_schedule": "constant", "eps": 1e-5, "micro_batch_size": 2}
+ADAPTERS = {  # a base, and the fields of PEFT's config
+    "llama": (
+        "llama-odd",
+        {
+            "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"],
+            "rank_pattern": {"v_proj": 5, r"layers\.1\..*[qp]_proj": 1},
+            "alpha_pattern": {"down_proj": 3},
+            "modules_to_save": ["norm"],
+        },
+    ),
+    "tables": (
+        "llama-one-kv",
+        {"target_modules": r".*(embed_tokens|lm_head|0.*[kv]_proj)", "use_rslora": True},
+    ),
+    "gpt2": (
+        "gpt2",
+        {"target_modules": "all-linear", "fan_in_fan_out": True, "modules_to_save": ["lm_head"]},
+    ),
+    "t5": ("t5-odd", {"target_modules": ["q", "k", "o", "wi_1", "wo"], "r": 5}),
+}
 
 
 def save_adapter(base, folder, resize=None, **fields):

@@ -6,31 +6,15 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard_conformance.checks import assert_close
+from polyshard.core.optim.master_weights import MasterWeights
+from polyshard.core.optim.optimizer import Update
+from polyshard.training.config import TrainConfig
+from polyshard_conformance.checks import assert_close, random
 from tests import oracle, tuning
-from tests.helpers import dealt, merge
+from tests.helpers import dealt, merge, shards
+from tests.tuning import ADAPTERS
 
 DPO, MUON = {"objective": "dpo", "dpo_beta": 0.3}, {"optimizer": "muon"}
-ADAPTERS = {  # a base, and the fields of PEFT's config
-    "llama": (
-        "llama-odd",
-        {
-            "target_modules": ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj"],
-            "rank_pattern": {"v_proj": 5, r"layers\.1\..*[qp]_proj": 1},
-            "alpha_pattern": {"down_proj": 3},
-            "modules_to_save": ["norm"],
-        },
-    ),
-    "tables": (
-        "llama-one-kv",
-        {"target_modules": r".*(embed_tokens|lm_head|0.*[kv]_proj)", "use_rslora": True},
-    ),
-    "gpt2": (
-        "gpt2",
-        {"target_modules": "all-linear", "fan_in_fan_out": True, "modules_to_save": ["lm_head"]},
-    ),
-    "t5": ("t5-odd", {"target_modules": ["q", "k", "o", "wi_1", "wo"], "r": 5}),
-}
 LAYOUTS = {
     "tp=1": [{}],
     "tp=2": [{}, {"sequence": True}],
@@ -63,11 +47,11 @@ def check(ranks, layout, source, train, lora=None, reference=None):
     for options in LAYOUTS[layout]:
         more = {"recompute": True} if options.get("sequence") or options.get("zero") == 3 else {}
         results = ranks.run(layout, tuning.ours, source, options, lora, train | more)
-        found, shards = zip(*results, strict=True)
+        found, pieces = zip(*results, strict=True)
         assert all(each == found[0] for each in found)
         for ours, theirs in zip(found[0], figures, strict=True):
             assert_close(ours, theirs)
-        assert_close(merge(shards), weights)
+        assert_close(merge(pieces), weights)
 
 
 @EVERY
@@ -116,18 +100,27 @@ def test_a_new_adapters_reference_is_its_base(ranks, layout, saved):
     check(ranks, layout, saved("llama-odd"), DPO, {"r": 3}, reference)
 
 
-def test_muon_is_within_a_percent_or_so_of_torchs(backend, saved):
+def test_muon_is_within_about_a_percent_of_torchs(backend):
+    """On gradients of full rank: in the null space of others, torch's bf16 amplifies rounding."""
     import torch
 
-    source, model = saved("llama-odd"), oracle.load(saved("llama-odd"), "float32")
-    named = {name: p for name, p in model.named_parameters() if tuning.is_muons(name, p)}
-    before = {name: p.detach().numpy().copy() for name, p in named.items()}
-    muon = torch.optim.Muon(named.values(), tuning.TRAIN["lr"], adjust_lr_fn="match_rms_adamw")
-    (-tuning._log_probabilities(model, tuning.examples(1, False, False)).sum()).backward()
-    muon.step()
-    after = merge([tuning.ours(polyshard.init(backend), source, train=MUON, steps=1)[1]])
-    ours, theirs = (
-        np.concatenate([(weights[name] - before[name]).ravel() for name in named])
-        for weights in (after, {name: p.detach().numpy() for name, p in named.items()})
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
+    model = polyshard.build(
+        polyshard.LlamaSpec(**oracle.MODELS["llama"][1] | sizes), polyshard.init(backend)
     )
-    assert np.linalg.norm(ours - theirs) / np.linalg.norm(theirs) < 0.02
+    held = [p for p in model.declared() if tuning.is_muons(p.name, p.tensor)]
+    masters, before = (
+        MasterWeights(model.mesh, held, TrainConfig(**MUON).make_optimizer()),
+        merge([shards(held)]),
+    )
+    peers = {name: torch.tensor(x, requires_grad=True) for name, x in before.items()}
+    muon = torch.optim.Muon(peers.values(), 0.01, adjust_lr_fn="match_rms_adamw")
+    for step in (1, 2, 3):
+        grads = [p.as_state(model.ops.tensor(random(*p.shape, seed=step))) for p in held]
+        for name, grad in merge([shards(grads)]).items():
+            peers[name].grad = torch.tensor(grad)
+        masters.update(grads, Update(step, 0.01, 1.0))
+        muon.step()
+    for name, ours in merge([shards(held)]).items():
+        theirs = peers[name].detach().numpy()
+        assert np.linalg.norm(ours - theirs) < 0.015 * np.linalg.norm(theirs - before[name]), name
