@@ -10,15 +10,24 @@ import pytest
 
 from polyshard.core.pipeline.placement import Placement
 from polyshard.models import find_model
+from polyshard.models.adapters import Modules
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
-from polyshard.training.config import RunConfig
+from polyshard.tools.planner.search import Planner
+from polyshard.training.config import ParallelConfig, RunConfig, read_config
 from polyshard.training.run import Run
-from tests import oracle, runs
+from tests import oracle, runs, tuning
 from tests.helpers import QUICK, cli, cli_here, refusal
 from tests.training.test_scaling import SPECS, layout_of, patterns
 
 ROOT = Path(__file__).parents[2]
+DPO, MUON = {"objective": "dpo"}, {"optimizer": "muon"}
+ADAPTERS = {
+    "even": {"r": 4},
+    "linear": {"r": 3, "dropout": 0.1},
+    "tables": {"r": 3, "targets": ["embed_tokens", "lm_head", "v_proj"]},
+    "head": {"r": 3, "also_train": ["lm_head"]},
+}
 CASES = [
     {"model": "gpt2", "tp": 2, "pp": 2, "recompute": 1},
     {"model": "llama", "tp": 2, "dp": 2, "zero": 1, "sequence": True, "precision": "bf16"},
@@ -33,16 +42,26 @@ CASES = [
     {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "freeze": "early", "precision": "bf16"},
     {"model": "gpt2", "tp": 2, "dp": 2, "sequence": True, "freeze": "vectors", "zero": 2},
     {"model": "t5", "tp": 2, "pp": 2, "freeze": "early", "recompute": True, "precision": "bf16"},
+    {"model": "llama", "tp": 2, "dp": 2, "zero": 1, "lora": "even", "precision": "bf16"},
+    {"model": "one-kv", "tp": 2, "pp": 2, "sequence": True, "lora": "tables", **DPO},
+    {"model": "gpt2", "pp": 2, "dp": 2, "zero": 3, "lora": "head", **DPO},
+    {"model": "t5", "tp": 2, "pp": 2, **DPO},
+    *({"model": "llama", "tp": 2, "dp": 2, "zero": zero, **MUON} for zero in (0, 2)),
+    {"model": "gpt2", "tp": 2, "pp": 2, "precision": "bf16", **MUON},
+    {"model": "t5", "pp": 2, "dp": 2, "zero": 3, "lora": "linear", **DPO, **MUON},
+    {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "lora": "linear", "recompute": 1} | DPO | MUON,
 ]
 
 
 def prepared(model, **parallel):
-    train = {key: parallel.pop(key) for key in ("recompute", "precision") if key in parallel}
+    keys = "recompute", "precision", "objective", "optimizer"
+    train = {key: parallel.pop(key) for key in keys if key in parallel}
     train |= {"batch_size": 10, "micro_batch_size": 2}
     train["freeze"] = patterns(model, parallel.pop("freeze")) if "freeze" in parallel else []
     sections = {
         "out": "-",
         "model": {},
+        "lora": ADAPTERS.get(parallel.pop("lora", None)),
         "data": {"path": "-"},
         "parallel": parallel,
         "train": train,
@@ -50,13 +69,18 @@ def prepared(model, **parallel):
     config = RunConfig.parse(sections)
     kind, fields = oracle.FAMILIES.get(model, (None, None))
     spec = find_model(kind)(**fields) if kind else SPECS[model]
-    return config, Workload(spec, config.train, 7, on_gpu=False)
+    if adapter := config.lora and config.lora.resolve(spec):
+        spec = Modules(spec).spec_with(adapter)
+    return config, Workload(spec, config.train, 7, on_gpu=False, adapter=adapter)
 
 
 def _count(mesh, case):
     """What a real step holds, and what it hands to collectives beyond single numbers and counts."""
     config, work = prepared(**case)
-    trainer, sent = Run(config, work.spec, None, None, None, None).trainer(mesh), Counter()
+    run = Run(config, work.spec, None, None, None, None, adapter=work.frozen.adapter)
+    trainer, sent = run.trainer(mesh), Counter()
+    if trainer.reference:
+        trainer.reference.compute(trainer.reference.missing([work.sample]))
     masters, groups, depth = (
         trainer.masters,
         {id(g): (k[0][0], g) for k, g in mesh._groups.items()},
@@ -65,7 +89,8 @@ def _count(mesh, case):
 
     def counting(axis, group, method, factor):
         def call(x, *rest):
-            if not depth and math.prod(x.shape) > 1 and x.element_size() < 8:
+            is_metrics = tuple(x.shape) == (1 + len(trainer.objective.reports),)
+            if not depth and math.prod(x.shape) > 1 and x.element_size() < 8 and not is_metrics:
                 sent[axis] += x.nbytes * factor
             depth.append(None)
             try:
@@ -79,7 +104,7 @@ def _count(mesh, case):
         ring = (group.size - 1) / group.size
         factors = {"all_reduce": 2 * ring, "begin_all_reduce": 2 * ring, "begin_send": 1}
         factors |= dict.fromkeys(["all_gather", "begin_all_gather"], group.size - 1)
-        factors |= {"begin_reduce_scatter": ring}
+        factors |= {"begin_reduce_scatter": ring, "broadcast": ring}
         vars(group).update({name: counting(axis, group, name, n) for name, n in factors.items()})
     loss = trainer.forward_backward(1, [work.sample] * 10)
     weights = {
@@ -104,8 +129,11 @@ def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
     stages = config.parallel.pp, None, config.parallel.stages_a_rank
     placement = Placement(work.blocks, *stages, work.frozen)
     layout = Plan(work, config.parallel, placement, 2, config.train.recompute)
-    for stage, shard, held, sent in torch_ranks.run(layout_of(case), _count, case):
+    results = torch_ranks.run(layout_of(case), _count, case)
+    for stage, shard, held, sent in results:
         if shard == 0:
+            if config.train.optimizer == "muon":  # whose replicas orthogonalise different matrices
+                sent[0] = max(each[3][0] for each in results if each[:2] == (stage, 0))
             memory, traffic = layout.memory_of(stage), layout.traffic_of(stage)
             whole_gradients = memory.gradients / (
                 config.parallel.dp if config.parallel.zero == 1 else 1
@@ -113,6 +141,46 @@ def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
             assert (memory.weights, memory.optimizer) == (held[0], held[2])
             assert whole_gradients == pytest.approx(held[1], rel=0.05 * (config.parallel.zero == 1))
             assert np.allclose([traffic.tp, traffic.pp, traffic.dp], sent, rtol=1e-12)
+
+
+def planned(*settings, **parallel):
+    settings = "model.num_hidden_layers=4", *settings
+    config = read_config(ROOT / "examples/llama-70b.toml", settings, needs_data=False)
+    return Planner(config, 8).plan(ParallelConfig.parse(parallel), 1, False)
+
+
+def test_a_pair_is_two_documents_and_a_new_adapters_reference_takes_a_forward_pass():
+    plain, pairs = (planned("lora={}", f"train.objective={x}") for x in ("next-token", "dpo"))
+    assert pairs.memory.activations / plain.memory.activations == pytest.approx(2, rel=0.1)
+    assert pairs.seconds(8) / plain.seconds(8) == pytest.approx(2 * 3 / 2, rel=0.01)
+
+
+def test_muons_iterations_are_shared_out_and_need_room_for_a_whole_matrix():
+    def both(**parallel):
+        short = "data.seq_len=8", "train.batch_size=2", "model.vocab_size=8"
+        return [planned(*short, f"train.optimizer={x}", **parallel) for x in ("adamw", "muon")]
+
+    alone, shared = (muon.seconds(8) - adamw.seconds(8) for adamw, muon in (both(), both(tp=4)))
+    assert alone > 1
+    assert shared == pytest.approx(alone / 4, rel=0.05)
+    memory = both(tp=8)[1].memory
+    temporary = memory.peak - memory.weights - memory.gradients - memory.optimizer
+    assert 3 < temporary / (4 * 2 * 28672 * 8192) < 6  # times the fused gate and up projections
+
+
+def test_a_stored_adapter_is_planned_as_a_new_one_with_no_reference_pass(project, saved, capsys):
+    def layout(*settings):
+        flags = "--devices=2", "--memory=1GB", "--json", "data.seq_len=8", "train.objective=dpo"
+        cli_here("plan", *flags, *settings, "train.batch_size=1")
+        return next(x for x in json.loads(capsys.readouterr().out)["layouts"] if x["tp"] == 2)
+
+    tuning.save_adapter(saved("llama-odd"), "adapter", target_modules="all-linear")
+    stored, new = (
+        layout("model.from=adapter"),
+        layout(f"model.from={saved('llama-odd')}", "lora.r=3"),
+    )
+    assert stored["memory"] == new["memory"]
+    assert stored["traffic"]["tp"] < new["traffic"]["tp"]
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.nn.dpo import DPO
+from polyshard.core.nn.lora import Adapter
 from polyshard.core.nn.objectives import NextToken
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
@@ -37,18 +39,34 @@ class Cost:
 
 
 class Workload:
-    """A model, and samples of one length. An encoder-decoder's sources have that length too."""
+    """A model, and documents of one length. An encoder-decoder's sources have that length too.
+
+    Under DPO a sample is two documents that share no prompt, which is the most that it can cost.
+    """
 
     def __init__(
-        self, spec: Spec, train: TrainConfig, length: int, on_gpu: bool, is_fused: bool = False
+        self,
+        spec: Spec,
+        train: TrainConfig,
+        length: int,
+        on_gpu: bool,
+        is_fused: bool = False,
+        adapter: Adapter | None = None,
+        is_adapter_new: bool = True,
     ) -> None:
         self.spec, self.train, self.length = spec, train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
-        self.blocks, self.frozen = spec.blocks(), find_frozen(spec, train.freeze)
+        self.blocks, self.frozen = spec.blocks(), find_frozen(spec, train.freeze, adapter)
         self.optimizer = train.make_optimizer()
-        blank = Sample.blank(0, length)
-        source = spec.source(0, blank.input_ids)
-        self.sample = replace(blank, targets=np.zeros(length, np.int64), source=source)
+        # Whether each step also runs the base alone. Any other reference is computed beforehand.
+        self.has_reference_pass = bool(
+            train.has_pairs and adapter and is_adapter_new and not adapter.also_train
+        )
+        positions = np.tile(np.arange(length), 2 if train.has_pairs else 1)
+        ids = np.zeros_like(positions)
+        source = spec.source(0, ids)
+        source = source and replace(source, position_ids=positions)
+        self.sample = Sample(0, ids, positions, ids, source, reference=np.zeros(2))
         self.multiply_adds = spec.multiply_adds(Batch([self.sample], Step()))  # of one sample
         self.costs = functools.cache(self._costs)
 
@@ -56,7 +74,9 @@ class Workload:
         layout, device = Layout(tp=tp, sequence=sequence), "cuda" if self.on_gpu else "cpu"
         mesh = replace(shape_mesh(layout, 0, device, self.is_fused), precision=self.train.precision)
         model, ops = build_empty(self.spec, mesh, frozen=self.frozen), mesh.backend
+        # A plugin's objective may need values or a framework, so the one that it extends stands in.
         step = Step(objective=NextToken(self.train.label_smoothing), dropout=self.train.dropout)
+        step = Step(objective=DPO(), dropout="off") if self.train.has_pairs else step
         (batch,) = LocalBatch(mesh, [self.sample] * samples).micro_batches(samples, step)
         ledger, costs, outputs = model.some_weight().ledger, {}, []
         tensors: dict[str, Any] = {"batch": batch}

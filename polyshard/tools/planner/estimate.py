@@ -13,12 +13,14 @@ from functools import cached_property
 import numpy as np
 
 from polyshard.core.backend import DTYPES, Shape
+from polyshard.core.optim.muon import Muon
 from polyshard.core.parallel import buckets
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.schedules import SCHEDULES, Kind, Pipeline, Schedule, timeline
 from polyshard.core.pipeline.stage import buffer_turns
 from polyshard.core.shapes.tensor import ring
 from polyshard.tools.planner.costs import Cost, Workload
+from polyshard.tools.planner.muon import MuonCost, muon_cost
 from polyshard.training.config import ParallelConfig
 
 # Only the order of the list rests on these: a device's FLOP/s for each size of item, and bytes a
@@ -62,21 +64,24 @@ class _Holding:
     used_slices: int  # a tied one counted for each block that uses it
     copied_slices: int  # on every tensor-parallel rank
     tied_slices: float  # times the part of it that a ring over its holders sends
+    muon: MuonCost
 
 
 @functools.cache
 def _holding(
-    work: Workload, placement: Placement, rank: int, tp: int, sequence: bool, replicas: int
+    work: Workload, placement: Placement, rank: int, tp: int, sequence: bool, dp: int, zero: bool
 ) -> _Holding:
     costs, blocks = work.costs(tp, sequence, 1), list(itertools.chain(*placement.stages_of(rank)))
     uses = [
-        (p, math.prod(buckets.share_shape(p.shape, replicas)), block)
+        (p, math.prod(buckets.share_shape(p.shape, dp if zero else 1)), block)
         for block in blocks
         for p in costs[block.path].parameters
     ]
     held = {use[0].name: use for use in uses}.values()
     trained = [use for use in held if use[0].trainable]
-    differentiated = placement.routes()[0].differentiated
+    differentiated, forwards = placement.routes()[0].differentiated, 1 + work.has_reference_pass
+    is_muon = isinstance(work.optimizer, Muon)
+    matrices = [p for p, _, _ in trained if is_muon and work.optimizer.needs_whole(p)]
     buffers: Counter[tuple[int, Shape, bool]] = Counter()
     distinct = list({block.path: block for block in blocks}.values())
     for block, turn in zip(distinct, buffer_turns(distinct), strict=True):
@@ -85,13 +90,14 @@ def _holding(
         whole=sum(p.size for p, _, _ in held),
         buffers=sum(math.prod(shape) * n for (_, shape, _), n in buffers.items()),
         frozen_slices=sum(n for p, n, _ in held if not p.trainable),
-        gathered_slices=sum(n * (1 + (block.path in differentiated)) for _, n, block in uses),
+        gathered_slices=sum(n * (forwards + (b.path in differentiated)) for _, n, b in uses),
         trainable=sum(p.size for p, _, _ in trained),
         slices=sum(n for _, n, _ in trained),
         state=sum(n * len(work.optimizer.state_names(p)) for p, n, _ in trained),
         used_slices=sum(n for p, n, _ in uses if p.trainable),
         copied_slices=sum(n for p, n, _ in trained if p.sharding.is_copied),
         tied_slices=sum(n * ring(len(placement.holders[block.name])) for _, n, block in trained),
+        muon=muon_cost(matrices, tp, dp, zero),
     )
 
 
@@ -117,8 +123,9 @@ class Plan:
         return self.work.costs(self.parallel.tp, self.parallel.sequence, samples)
 
     def _holding(self, rank: int) -> _Holding:
-        tp, replicas = self.parallel.tp, self.parallel.dp if self.parallel.zero else 1
-        return _holding(self.work, self.placement, rank, tp, self.parallel.sequence, replicas)
+        parallel = self.parallel
+        layout = parallel.tp, parallel.sequence, parallel.dp, parallel.zero > 0
+        return _holding(self.work, self.placement, rank, *layout)
 
     @cached_property
     def memory(self) -> Memory:
@@ -143,6 +150,9 @@ class Plan:
         activations = _most_held(self.schedule, self.pipeline, rank, kept)
         both = max if self.pipeline.micro_batches == 1 else sum
         peak = weights + state + both([activations, gradients]) + passing
+        if held.muon.temporary:  # its update comes once the activations have been freed
+            copies = zero in (1, 2) and self.item == 4  # of weights that have no master weights
+            peak = max(peak, weights + state + 4 * held.slices * (1 + copies) + held.muon.temporary)
         return Memory(weights, gradients, state, activations + passing, peak)
 
     @cached_property
@@ -153,16 +163,16 @@ class Plan:
 
     def traffic_of(self, rank: int) -> Traffic:
         parallel, placement, count = self.parallel, self.placement, self.pipeline.micro_batches
-        tp = pp = 0.0
+        tp, pp, forwards = 0.0, 0.0, 1 + self.work.has_reference_pass
         for samples, times in self.sizes.items():
             costs = self._costs(samples)
             for stage in range(rank, len(placement.stages), parallel.pp):
                 route = placement.routes()[stage]
                 for block in route.blocks:
-                    cost, passes = costs[block.path], 1 + (block.path in self.recomputed)
+                    cost, passes = costs[block.path], forwards + (block.path in self.recomputed)
                     tp += times * (cost.sent_forward * passes + cost.sent_backward)
                 crossing = route.with_gradients(route.entering)
-                crossing += route.leaving * (stage < len(placement.stages) - 1)
+                crossing += route.leaving * (stage < len(placement.stages) - 1) * forwards
                 pp += times * sum(costs[block.path].output for block in crossing)
 
         held = self._holding(rank)
@@ -176,7 +186,7 @@ class Plan:
             4 * each_pass + self.item * once,
             4 * each_pass + self.item * count * held.gathered_slices * spread,
         )[parallel.zero]
-        return Traffic(tp, pp, dp)
+        return Traffic(tp + held.muon.tp, pp, dp + held.muon.dp)
 
     @cached_property
     def stage_costs(self) -> tuple[float, ...]:
@@ -189,15 +199,19 @@ class Plan:
 
     def seconds(self, per_host: int) -> float:
         parallel, traffic, blocks = self.parallel, self.traffic, self.work.blocks
-        repeated = (block for block in blocks if block.path in self.recomputed)
+        repeated = [block for block in blocks if block.path in self.recomputed]
+        if self.work.train.has_pairs and self.costs[blocks[-1].path].trainable_size:
+            repeated.append(blocks[-1])  # a head that trains makes its logits twice under DPO
         again = sum(block.cost for block in repeated) / sum(block.cost for block in blocks)
+        again += self.work.has_reference_pass
         samples = sum(size * times for size, times in self.sizes.items())
         each = self.work.multiply_adds * (6 * self.placement.work_left + 2 * again)
         flops = samples * each / (parallel.tp * parallel.pp)
         ranks = parallel.tp * parallel.dp
         dp_rate, pp_rate = (NEAR if n <= per_host else FAR for n in (ranks, ranks * parallel.pp))
         busy = flops / FLOPS[self.item] + traffic.tp / NEAR + traffic.pp / pp_rate
-        return busy / (1 - self.bubble) + traffic.dp / dp_rate
+        iterating = max(self._holding(rank).muon.flops for rank in range(parallel.pp)) / FLOPS[4]
+        return busy / (1 - self.bubble) + traffic.dp / dp_rate + iterating
 
 
 def shortened(pipeline: Pipeline) -> Pipeline:

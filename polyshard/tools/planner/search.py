@@ -15,7 +15,8 @@ from polyshard.data.samples import DEFAULT_SEQ_LEN
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.training.config import ParallelConfig, RunConfig
-from polyshard.training.model_source import describe_model
+from polyshard.training.model_source import describe_adapter, describe_model, source_of
+from polyshard.weights.stored import open_store
 
 
 class Planner:
@@ -24,12 +25,15 @@ class Planner:
             raise InputError(
                 "parallel.layers and parallel.chunks fit one layout; remove them to plan"
             )
-        spec, train = describe_model(config)[0], config.train
+        source = source_of(config)
+        spec, adapter = describe_adapter(config, describe_model(config, source)[0], source)
+        is_new = not (source and open_store(source).adapter)
         length = config.data.seq_len or min(DEFAULT_SEQ_LEN, spec.positions)
         spec.check_length(length, "data.seq_len")
         on_gpu, plugin = config.device != "cpu", discover().backends.get(config.backend)
         is_fused = on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses
-        self.work, self.per_host = Workload(spec, train, length, on_gpu, is_fused), per_host
+        self.work = Workload(spec, config.train, length, on_gpu, is_fused, adapter, is_new)
+        self.per_host = per_host
         self.placement = functools.cache(
             lambda ranks, chunks: Placement(self.work.blocks, ranks, None, chunks, self.work.frozen)
         )
