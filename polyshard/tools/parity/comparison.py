@@ -17,8 +17,8 @@ from polyshard.console import log
 from polyshard.core.errors import InputError
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
-from polyshard.models import Spec
 from polyshard.models.build import build_empty
+from polyshard.models.model import Model
 from polyshard.tools.parity import recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace
@@ -103,12 +103,13 @@ def compare(
     targets = [Target.parse(name, path, overrides) for name in names]
     if steps < 1:
         raise InputError(f"steps is {steps}; use 1 or more")
-    spec, most = (run := Run.read(targets[0].config)).spec, run.config.train.steps
-    if most < steps:
+    run = Run.read(targets[0].config)
+    model = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
+    if (most := run.config.train.steps) < steps:
         log(f"the run has only {(steps := most)} step(s)")
     with_dropout = targets[0].config.train.dropout == "portable"
     with_dropout &= not any(target.is_transformers for target in targets)
-    if not with_dropout:
+    if not with_dropout and not run.config.train.has_pairs:  # DPO never has any
         log("dropout is off, since these targets would not draw the same masks")
     log(f"train.eps is at least {LEAST_EPS:g} here, or Adam would magnify rounding")
     with tempfile.TemporaryDirectory(prefix="polyshard-") as root:
@@ -125,20 +126,21 @@ def compare(
             layout = target.config.parallel.layout
             launcher.launch_module(recording.__name__, job, layout, python=target.python)
         differences = {
-            name: [d for step in range(1, steps + 1) for d in _step(spec, folders[0], folder, step)]
+            name: [d for i in range(steps) for d in _step(model, folders[0], folder, i + 1)]
             for name, folder in zip(names[1:], folders[1:], strict=True)
         }
     return Comparison(names[0], tolerance, differences)
 
 
-def _step(spec: Spec, first: Path, second: Path, step: int) -> Iterator[Difference]:
+def _step(model: Model, first: Path, second: Path, step: int) -> Iterator[Difference]:
     """Forward through the blocks and back again: a fault shows first where it is."""
-    model, ours, theirs = build_empty(spec, shape_mesh()), Trace(first, step), Trace(second, step)
+    ours, theirs = Trace(first, step), Trace(second, step)
 
     def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
         keys = [(what, name) for name in dict.fromkeys(names)]
-        if what != "gradient":  # transformers shows only some
-            keys = [key for key in keys if key in ours.places and key in theirs.places]
+        # transformers shows only some outputs, and a frozen weight has a gradient on neither side.
+        enough = any if what == "gradient" else all
+        keys = [key for key in keys if enough(key in trace.places for trace in (ours, theirs))]
         sizes, gaps = [], {}
         for key in keys:
             a, b = (t.read(*key) if key in t.places else np.zeros(1) for t in (ours, theirs))

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Array, Tensor
 from polyshard.core.job import Job
-from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.batch import Batch, Sample
+from polyshard.core.nn.lora import FACTORS
 from polyshard.core.nn.norms import LayerNorm, RMSNorm
-from polyshard.core.optim.optimizer import Update
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.registry import find_backend
@@ -22,6 +22,7 @@ from polyshard.launch.supervisor import Watchdog
 from polyshard.settings import Settings
 from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
+from polyshard.training.reference import with_shared_prompt
 from polyshard.training.run import Run
 from polyshard.training.trainer import Diverged, Trainer
 from polyshard.weights.export import export
@@ -37,20 +38,26 @@ class Recording(Settings):
 
     def run(self) -> None:
         config, job = self.config, replace(Job.current(), timeout=self.config.parallel.timeout)
-        run = Run.prepare(config)
+        run, size = Run.prepare(config), config.train.batch_size
+        steps = [run.dataset.step(config.seed, i + 1, size) for i in range(self.steps)]
+        # With its data, a DPO run would first compute the reference for all of its steps.
+        run = replace(run, dataset=None, validation=None)  # type: ignore[arg-type]
         with Watchdog(job) as watchdog:
             mesh = config.join(config.parallel.layout, job)
             trainer, writer = run.trainer(mesh), TraceWriter(Path(self.folder), mesh.rank)
             if self.by_transformers:
-                self._by_transformers(run, trainer, writer)
+                self._by_transformers(trainer, steps, writer)
                 return
+            if reference := trainer.reference:
+                for samples in steps:
+                    watchdog.beat("the reference pass")
+                    reference.compute(reference.missing(samples))
             if not self.with_dropout:
                 trainer.model.eval()
             trainer.scaler.scale = min(trainer.scaler.scale, 1024)  # which skips no step
             trainer.observe = partial(_observe, trainer, writer)  # type: ignore[method-assign]
-            for number in range(1, self.steps + 1):
+            for number, samples in enumerate(steps, 1):
                 watchdog.beat(f"step {number}")
-                samples = run.dataset.step(config.seed, number, config.train.batch_size)
                 loss = trainer.forward_backward(number, samples)
                 for grad in (g for g in trainer.grads if g.rows is not None or not g.replicas.rank):
                     for piece, values in grad.begin_blocks()():
@@ -64,32 +71,48 @@ class Recording(Settings):
                     norm = None
                 writer.end_step(number, loss, norm)
 
-    def _by_transformers(self, run: Run, trainer: Trainer, writer: TraceWriter) -> None:
-        config, train, folder = run.config, run.config.train, Path(self.folder)
-        save(trainer.model, folder / "start")
-        export(folder / "start", folder / "exported", None, 5 * 10**9)
+    def _by_transformers(
+        self, trainer: Trainer, steps: Sequence[Sequence[Sample]], writer: TraceWriter
+    ) -> None:
+        model, train, folder = trainer.model, trainer.config, Path(self.folder)
+        factors: dict[str, Array] = {}
+        for p in (p for p in model.declared() if p.name.endswith(FACTORS)):
+            for piece, values in p.begin_blocks()():
+                factors.setdefault(piece.name, np.zeros(piece.shape))[piece.index] = values
+            p.fill(lambda piece: np.zeros(1))  # so that the export, which merges, is of the base
+        save(model, folder / "start")
+        export(folder / "start", base := folder / "exported", None, 5 * 10**9)
         # Only these modules mean the same there: the others add positions, or drop out.
-        blocks = trainer.model.blocks
-        norms = [b for b in blocks if isinstance(trainer.model.module_of(b), LayerNorm | RMSNorm)]
-        paths = [block.path for block in blocks if block.is_layer or block in norms]
-        frozen = [x.name for p in trainer.model.declared() if not p.trainable for x in p.pieces]
-        steps = (
-            (
-                list(run.dataset.step(config.seed, number, train.batch_size)),
-                train.make_optimizer().scalars(Update(number, train.learning_rate(number), 1)),
-            )
-            for number in range(1, self.steps + 1)
-        )
-        adapter = find_backend(config.backend).adapter
-        assert adapter is not None
-        limits = train.label_smoothing, train.clip_norm or math.inf
-        results = adapter().trace(
-            folder / "exported", paths, frozen, steps, *limits, writer.add_rows
+        layers = [b.path for b in model.blocks if b.is_layer]
+        norms = [
+            b.path for b in model.blocks if isinstance(model.module_of(b), LayerNorm | RMSNorm)
+        ]
+        frozen = {x.name for p in model.declared() if not p.trainable for x in p.pieces}
+
+        def observe(what: str, path: str, sample: Sample, rows: Array) -> None:
+            sample = with_shared_prompt(sample, model.spec) if train.has_pairs else sample
+            writer.add_rows(what, path, sample.number, _as_computed(what, sample, rows))
+
+        plugin = find_backend(self.config.backend)
+        assert plugin.adapter is not None
+        results = plugin.adapter().trace(
+            base, model.adapter, factors, frozen, train, steps, layers, norms, observe
         )
         for number, (loss, norm, grads) in enumerate(results, 1):
             for name, grad in grads.items():
                 writer.add_block("gradient", name, [0] * grad.ndim, grad)
             writer.end_step(number, loss, norm)
+
+
+def _as_computed(what: str, sample: Sample, rows: Array) -> Array:
+    """We compute a pair's shared prompt once, so its rows get the gradients of both documents."""
+    if not sample.shared:
+        return rows
+    second = slice(sample.lengths[0], sample.lengths[0] + sample.shared)
+    kept = np.delete(rows, second, 0)
+    if what == "input gradient":
+        kept[: sample.shared] += rows[second]
+    return kept
 
 
 def _observe(

@@ -9,13 +9,18 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from polyshard.core.errors import InputError, suggest
+from polyshard.core.nn.dpo import DPO
+from polyshard.core.nn.objectives import NextToken
+from polyshard.core.optim.adamw import AdamW
+from polyshard.core.optim.muon import Muon
 from polyshard.core.registry import discover, find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.training.config import ParallelConfig, RunConfig, read_config, refuse_layout
-from polyshard.training.model_source import describe_model
+from polyshard.training.model_source import describe_adapter, describe_model
 from polyshard.training.run import arranged
 
 TRANSFORMERS = "transformers"
@@ -25,6 +30,7 @@ LEAST_EPS = 1e-5
 _KEYS = {key: f"parallel.{key}" for key in ParallelConfig.model_fields}
 _KEYS |= {key: f"train.{key}" for key in ("micro_batch_size", "precision", "recompute", "compile")}
 _KEYS |= {key: key for key in ("device", "attention", "kernels", "python")}
+_TRANSFORMERS_HAS = {"objective": (NextToken.name, DPO.name), "optimizer": (AdamW.name, Muon.name)}
 
 
 @dataclass(frozen=True)
@@ -59,14 +65,34 @@ class Target:
         return self.name.partition(":")[0] == TRANSFORMERS
 
     def _check(self) -> None:
-        spec, parallel = describe_model(self.config)[0], self.config.parallel
-        arranged(spec, shape_mesh(parallel.layout), parallel)
-        if self.is_transformers:
-            spec.huggingface_config()
+        spec, adapter = describe_adapter(self.config, describe_model(self.config)[0])
+        arranged(spec, shape_mesh(self.config.parallel.layout), self.config.parallel)
         if self.python == sys.executable:
             find_backend(self.config.backend).check_trains()
         elif not shutil.which(self.python) or _fails(self.python, "-I", "-c", "import polyshard"):
             raise InputError(f"{self.python} is not a Python with polyshard; install it there")
+        if self.is_transformers:
+            spec.huggingface_config()
+            self._check_transformers(needs_peft=adapter is not None)
+
+    def _check_transformers(self, needs_peft: bool) -> None:
+        for key, known in _TRANSFORMERS_HAS.items():
+            if (name := getattr(self.config.train, key)) not in known:
+                raise InputError(
+                    f"train.{key} is {name!r}, and the target transformers has only "
+                    f"{' and '.join(known)}; compare backends or layouts instead, as in "
+                    "--on torch --on torch:tp=2"
+                )
+        for package in ["transformers", *["peft"] * needs_peft]:
+            if self.python == sys.executable:
+                is_missing = find_spec(package) is None
+            else:
+                is_missing = _fails(self.python, "-I", "-c", f"import {package}")
+            if is_missing:
+                raise InputError(
+                    f"the target transformers needs {package} for this run; run: "
+                    f"{self.python} -m pip install {package}"
+                )
 
 
 def _fails(*command: str) -> bool:

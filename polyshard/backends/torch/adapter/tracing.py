@@ -1,9 +1,15 @@
-"""Training steps of transformers' own model, for `polyshard parity` to compare with."""
+"""Training steps of transformers' own model, for `polyshard parity` to compare with.
+
+The adapter is PEFT's, and DPO and Muon are written out here, so that they share no code with ours.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +18,65 @@ import torch
 import transformers
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base.kernels import AdamStep
 from polyshard.core.nn.batch import Sample
+from polyshard.core.nn.lora import Adapter
 
 
 def trace(
     folder: Path,
-    paths: Sequence[str],
-    frozen: Sequence[str],
-    steps: Iterable[tuple[Sequence[Sample], AdamStep]],
-    smoothing: float,
-    max_norm: float,
-    observe: Callable[[str, str, int, Array], None],
+    adapter: Adapter | None,
+    factors: Mapping[str, Array],
+    frozen: Collection[str],
+    train: Any,
+    steps: Sequence[Sequence[Sample]],
+    layers: Sequence[str],
+    norms: Sequence[str],
+    observe: Callable[[str, str, Sample, Array], None],
 ) -> Iterator[tuple[float, float, dict[str, Array]]]:
     """Each step's loss, gradient norm and gradients. Documents run one at a time, unpadded.
 
-    `observe(what, path, sample's number, rows)` is told of the modules at `paths`.
+    `folder` has the adapter's base, and `train` is the [train] section. `observe(what, path,
+    sample, rows)` is told of the modules whose paths are in `layers` and `norms`.
     """
+    model = _load(folder, adapter)
+    named = {_our_name(name): p for name, p in model.named_parameters()}
+    for name, p in named.items():
+        p.requires_grad_(name not in frozen)
+    with torch.no_grad():
+        for name, values in factors.items():
+            named[name].copy_(torch.tensor(values))
+        starts = [
+            [list(_losses(model, pair)) for pair in samples if train.has_pairs] for samples in steps
+        ]
+    watcher = _Watcher(model, [*layers, *norms])
+    optimizers = _optimizers(model, train, layers)
+    for number, (samples, start) in enumerate(zip(steps, starts, strict=True), 1):
+        total = 0.0
+        count = len(samples) if train.has_pairs else sum(s.target_count for s in samples)
+        for i, sample in enumerate(samples):
+            losses = _losses(model, sample, train.label_smoothing)
+            for loss in [_dpo(list(losses), start[i], train.dpo_beta)] if start else losses:
+                (loss := loss / max(count, 1)).backward()
+                total += loss.item()
+            for what, path, rows in watcher.take():
+                observe(what, path, sample, rows)
+        grads = {k: p.grad.numpy().copy() for k, p in named.items() if p.grad is not None}
+        norm = float(
+            np.sqrt(sum(np.square(grad, dtype=np.float64).sum() for grad in grads.values()))
+        )
+        if train.clip_norm:
+            torch.nn.utils.clip_grads_with_norm_(
+                named.values(), train.clip_norm, torch.tensor(norm)
+            )
+        for optimizer in optimizers if count else ():
+            for group in optimizer.param_groups:
+                group["lr"] = train.learning_rate(number)
+            optimizer.step()
+        model.zero_grad()
+        yield total, norm, grads
+
+
+def _load(folder: Path, adapter: Adapter | None) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -36,57 +84,100 @@ def trace(
     auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
     # Its default attention silently leaves out a cap on the scores.
     kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else None
-    model, number = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel), 0
-
-    def tell(what: str, path: str, x: Tensor) -> None:
-        observe(what, path, number, x.detach()[0].numpy().copy())
-
-    def watch(path: str, module: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
-        tell("output", path, output[0] if isinstance(output, tuple) else output)
-        if inputs and inputs[0].requires_grad:
-            inputs[0].register_hook(partial(tell, "input gradient", path))
-
-    for path, module in model.named_modules():
-        if path in paths:
-            module.register_forward_hook(partial(watch, path))
-    for name in frozen:
-        model.get_parameter(name).requires_grad_(False)
-    groups = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == m]} for m in (True, False)
-    ]
-    optimizer = torch.optim.AdamW(groups)
-    for samples, scalars in steps:
-        total, count = 0.0, sum(sample.target_count for sample in samples)
-        for sample in samples:
-            number = sample.number
-            for inputs, targets in _documents(sample):
-                logits = model(**inputs, use_cache=False).logits[0]
-                loss = torch.nn.functional.cross_entropy(
-                    logits, targets, reduction="sum", label_smoothing=smoothing
-                ) / max(count, 1)
-                loss.backward()
-                total += loss.item()
-        grads = {
-            k: p.grad.numpy().copy() for k, p in model.named_parameters() if p.grad is not None
-        }
-        norm = float(
-            np.sqrt(sum(np.square(grad, dtype=np.float64).sum() for grad in grads.values()))
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
+    if adapter:
+        peft = import_module("peft")
+        lora = peft.LoraConfig(
+            target_modules=list(adapter.ranks),
+            rank_pattern=dict(adapter.ranks),
+            alpha_pattern=dict(adapter.alphas),
+            use_rslora=adapter.rslora,
         )
-        torch.nn.utils.clip_grads_with_norm_(model.parameters(), max_norm, torch.tensor(norm))
-        for group, decay in zip(optimizer.param_groups, (scalars.weight_decay, 0), strict=True):
-            group.update(lr=scalars.lr, betas=scalars.betas, eps=scalars.eps, weight_decay=decay)
-        if count:
-            optimizer.step()
-        optimizer.zero_grad()
-        yield total, norm, grads
+        with warnings.catch_warnings():  # it finds out for itself which matrices are transposed
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            peft.inject_adapter_in_model(lora, model)
+    return model
 
 
-def _documents(sample: Sample) -> Iterator[tuple[dict[str, Tensor], Tensor]]:
-    columns = sample.input_ids, sample.position_ids, sample.targets
+def _our_name(name: str) -> str:
+    name = re.sub(r"\.(default|base_layer)\b", "", name)
+    return re.sub(r"lora_embedding_([AB])$", r"lora_\1.weight", name)
+
+
+def _losses(model: Any, sample: Sample, smoothing: float = 0) -> Iterator[Tensor]:
+    """The sum of each document's cross-entropies, in fp64."""
+    columns, source = (sample.input_ids, sample.position_ids, sample.targets), sample.source
     parts = (torch.tensor(column).split(sample.lengths) for column in columns)
-    for ids, positions, targets in zip(*parts, strict=True):
+    sources = torch.tensor(source.input_ids).split(source.lengths) if source else ()
+    for i, (ids, positions, targets) in enumerate(zip(*parts, strict=True)):
         inputs = {"input_ids": ids[None], "position_ids": positions[None]}
-        if sample.source is not None:
-            source = torch.tensor(sample.source.input_ids)
-            inputs = {"input_ids": source[None], "decoder_input_ids": ids[None]}
-        yield inputs, targets
+        if source:
+            inputs = {"input_ids": sources[i][None], "decoder_input_ids": ids[None]}
+        logits = model(**inputs, use_cache=False).logits[0]
+        yield torch.nn.functional.cross_entropy(
+            logits, targets, reduction="none", label_smoothing=smoothing
+        ).sum(dtype=torch.float64)
+
+
+def _dpo(losses: Sequence[Tensor], at_start: Sequence[Tensor], beta: float) -> Tensor:
+    chosen, rejected = (beta * (then - now) for then, now in zip(at_start, losses, strict=True))
+    return -torch.nn.functional.logsigmoid(chosen - rejected)
+
+
+class _Watcher:
+    """Collects the outputs and the input gradients of some modules, a document at a time."""
+
+    def __init__(self, model: Any, paths: Collection[str]) -> None:
+        self.seen: dict[tuple[str, str], dict[int, Array]] = {}
+        for path, module in model.named_modules():
+            if path in paths:
+                module.register_forward_hook(partial(self._watch, path))
+
+    def take(self) -> Iterator[tuple[str, str, Array]]:
+        """In the documents' order, which a backward pass through two of them reverses."""
+        seen, self.seen = self.seen, {}
+        for (what, path), rows in seen.items():
+            yield what, path, np.concatenate([rows[document] for document in sorted(rows)])
+
+    def _watch(self, path: str, module: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+        document = len(self.seen.get(("output", path), ()))
+        self._keep("output", path, document, output[0] if isinstance(output, tuple) else output)
+        if inputs and inputs[0].requires_grad:
+            inputs[0].register_hook(partial(self._keep, "input gradient", path, document))
+
+    def _keep(self, what: str, path: str, document: int, x: Tensor) -> None:
+        self.seen.setdefault((what, path), {})[document] = x.detach()[0].numpy().copy()
+
+
+def _optimizers(model: Any, train: Any, layers: Sequence[str]) -> list[Any]:
+    inside = tuple(f"{path}." for path in layers if train.optimizer == "muon")
+    matrices = {
+        p
+        for path, module in model.named_modules()
+        for p in module.parameters(recurse=False)
+        # T5 keeps its table of position biases inside its first layer.
+        if path.startswith(inside) and p.ndim == 2 and not isinstance(module, torch.nn.Embedding)
+    }
+    others = [p for p in model.parameters() if p not in matrices]
+    groups = [
+        {"params": [p for p in others if p.ndim > 1], "weight_decay": train.weight_decay},
+        {"params": [p for p in others if p.ndim < 2], "weight_decay": 0},
+    ]
+    adamw = torch.optim.AdamW(groups, betas=tuple(train.betas), eps=train.eps)
+    return [adamw, _Muon([{"params": list(matrices)}], {"weight_decay": train.weight_decay})]
+
+
+class _Muon(torch.optim.Optimizer):
+    """`torch.optim.Muon` with "match_rms_adamw", but iterating in fp64 where that uses bf16."""
+
+    def step(self) -> None:
+        (group,) = self.param_groups
+        for p in (p for p in group["params"] if p.grad is not None):
+            momentum = self.state[p].setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.05)
+            x, is_tall = p.grad.lerp(momentum, 0.95).double(), p.shape[0] > p.shape[1]
+            x = (x.T if is_tall else x) / x.norm().clamp(min=1e-7)
+            for _ in range(5):
+                gram = x @ x.T
+                x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+            p.data.mul_(1 - group["lr"] * group["weight_decay"])
+            p.data.sub_(x.T if is_tall else x, alpha=group["lr"] * 0.2 * max(p.shape) ** 0.5)
