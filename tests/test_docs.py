@@ -12,6 +12,7 @@ import typer
 import polyshard.plugins
 from polyshard.cli import app
 from polyshard.data.config import DataConfig
+from polyshard.models.adapters import LoraConfig
 from polyshard.training.config import ParallelConfig, TrainConfig, read_config
 from tests.helpers import cli
 
@@ -58,9 +59,8 @@ def test_commands_configs_and_links(page, tmp_path):
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
-    keys = [
-        key for section in (DataConfig, ParallelConfig, TrainConfig) for key in section.model_fields
-    ]
+    sections = DataConfig, LoraConfig, ParallelConfig, TrainConfig
+    keys = [key for section in sections for key in section.model_fields]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 

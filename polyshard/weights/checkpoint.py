@@ -20,7 +20,7 @@ from polyshard.core.group import Group
 from polyshard.core.nn.lora import Adapter
 from polyshard.models import Spec, find_model
 from polyshard.weights import memo
-from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, pin
+from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin
 from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.tensors import Header, Store, read_slice
 
@@ -200,7 +200,8 @@ def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | 
 
 def open_base(source: Source) -> Store:
     base = open_checkpoint(source) or HuggingFaceModel(pin(source))
-    if base.adapter:
+    is_peft = not holds_model(expand(source)) and fetch(base.source, ADAPTER_CONFIG, optional=True)
+    if base.adapter or is_peft:
         raise InputError(f"{source} is an adapter itself; merge it with `polyshard export`")
     return base
 

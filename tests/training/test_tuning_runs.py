@@ -45,6 +45,7 @@ def test_dpo_equals_trl(backend, source):
     import transformers
     import trl
 
+    chats.write_model(initializer_range=0.1)  # TRL overlooks LLaMA's attention_dropout
     tuning.save_adapter("base", "adapter", target_modules="all-linear", lora_dropout=0.1)
     settings = f"model.from={source}", f"backend={backend}", "data.validation=pairs.jsonl"
     runs.train(*DPO, *settings, "train.steps=3", "train.batch_size=6", "train.dpo_beta=0.4")
@@ -128,9 +129,9 @@ def test_a_stored_adapter_trains_on_and_is_the_reference(source, capsys):
     assert expected[0] == pytest.approx(np.log(2))
     assert expected[-1] < 0.69
     runs.train(*settings, "train.stop_after=3")
+    assert runs.stored("run").keys() == runs.stored("first").keys()
     shutil.rmtree(source)
     assert runs.train(*settings) == expected
-    assert runs.stored("run").keys() == runs.stored("first").keys()
 
 
 def test_the_reference_is_kept_and_new_pairs_get_the_starting_models(capsys):
@@ -163,23 +164,21 @@ def test_a_vocabulary_grows_under_an_adapter(capsys):
     assert_close(*(oracle.call(x, input_ids=ids).logits.detach().numpy() for x in models))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("lora", [(), ("lora.r=4",)], ids=["whole", "lora"])
-def test_all_three_follow_fp32_in_mixed_precision(precision, lora):
-    settings = *DPO, *lora, "train.optimizer=muon", "train.steps=12", "train.lr=1e-3"
-    losses = runs.train(*settings, f"train.precision={precision}")
-    updates = sum(norm is not None for norm in column("run", "grad_norm"))
-    exact = runs.train(*settings, "out=exact")
-    assert losses[0] == pytest.approx(np.log(2), abs=0.005)
-    assert losses[-1] < 0.9 * losses[0]
-    if updates == 12:  # fp16 may skip some, while its loss scale settles
-        assert_close(losses, exact, 0.02)
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", ["lora.r=4"]), ("fp16", [])])
+def test_they_follow_fp32_in_mixed_precision(precision, lora):
+    """fp16 skips its first steps, while its loss scale settles. Each step has all the pairs."""
+    settings = *DPO, *lora, "train.optimizer=muon", "train.batch_size=6"
+    losses = runs.train(*settings, f"train.precision={precision}", "train.steps=8")
+    updated = [x for x, norm in zip(losses, column("run", "grad_norm"), strict=True) if norm]
+    exact = runs.train(*settings, "out=exact", f"train.steps={len(updated)}")
+    assert exact[-1] < 0.66
+    assert_close(updated, exact, 0.01)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["train.objective=dop"], "unknown objective 'dop'; did you mean 'dpo'"),
+        (["train.objective=dop"], "unknown objective 'dop'; choose from dpo"),
         (["train.optimizer=moun"], "unknown optimizer 'moun'; did you mean 'muon'"),
         (["train.dpo_beta=0.2"], "dpo_beta has no effect"),
         ([*DPO, "train.label_smoothing=0.1"], "label_smoothing has no effect"),

@@ -81,7 +81,7 @@ def test_generate_and_eval_take_the_tokenizer_from_the_base(capsys):
     said = []
     for source in ("adapter", "merged", "base"):
         capsys.readouterr()
-        cli_here("eval", source, "text.txt", "--json", "--device=cpu")
+        cli_here("eval", source, "--data=text.txt", "--json", "--device=cpu")
         cli_here("generate", source, "--prompt=the", "--json", "--device=cpu")
         said.append([json.loads(line) for line in capsys.readouterr().out.splitlines()])
     assert said[0][0] == pytest.approx(said[1][0], rel=1e-5)
