@@ -11,9 +11,10 @@ import pytest
 import polyshard.plugins
 from polyshard.models import find_plugins
 from polyshard.testing import assert_parity
+from polyshard.training.choices import checked_plugins
 from polyshard_conformance.checks import assert_close
-from tests import oracle, runs
-from tests.helpers import cli, install
+from tests import chats, oracle, runs
+from tests.helpers import QUICK, cli, install
 from tests.test_docs import ROOT, samples
 
 EXAMPLES = ROOT / "examples"
@@ -40,6 +41,8 @@ MODULES = {
     "forward": FAULTY % ("x * (1.702 * x).sigmoid()", "forward"),
     "backward": FAULTY % ("right + 0.1 * (x - x.detach())", "backward"),
     "usurper": FAULTY % ("0 * x", "torch"),
+    "tuning": samples(ROOT / "docs/adding-an-objective.md", "python")[0],
+    "nameless": "from polyshard.plugins import *\npolyshard_objective = hookimpl(lambda: DPO)",
     "broken": "raise SystemExit('it needs a licence')",
 }
 
@@ -95,6 +98,20 @@ def site(tmp_path_factory):
 def plugins(site, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
     monkeypatch.syspath_prepend(site)
+
+
+def test_the_manuals_objective_and_optimizer_train_alike_in_any_layout():
+    rows = [{"prompt": "say ", "chosen": word, "rejected": word[::-1]} for word in ("one", "three")]
+    settings = [f"data.path={chats.write_rows('pairs.jsonl', rows)}", "train.batch_size=2"]
+    settings += ["train.objective=hinge", "train.optimizer=sgd", "lora.r=2", "train.lr=0.3"]
+    expected = runs.train(*settings, "out=alone")
+    assert expected[0] == pytest.approx(1)
+    assert expected[-1] < 0.99
+    runs.train(*settings, "train.stop_after=3")
+    done = cli("train", "run.toml", *settings, f"--backend={QUICK}", "--dp=2", "parallel.zero=2")
+    assert done.returncode == 0, done.stderr
+    assert_close(runs.stored("run"), runs.stored("alone"))
+    assert "a name of its own" in checked_plugins().broken["dpo"]
 
 
 def test_the_numpy_backend_conforms():

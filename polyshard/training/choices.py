@@ -2,32 +2,46 @@
 
 from typing import Any
 
-from polyshard.core.errors import InputError
 from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.optim.optimizer import Optimizer
-from polyshard.core.registry import discover
+from polyshard.core.registry import Plugins
+from polyshard.models import find_plugins
+
+_OBJECTIVES: dict[str, type[NextToken | DPO]] = {kind.name: kind for kind in (NextToken, DPO)}
+_OPTIMIZERS: dict[str, type[Optimizer]] = {kind.name: kind for kind in (AdamW, Muon)}
 
 
-def find_objective(name: str) -> type[NextToken] | type[DPO]:
-    return _find("objective", name, (NextToken, DPO), (NextToken, DPO))  # type: ignore[no-any-return]
+def checked_plugins() -> Plugins:
+    plugins = find_plugins()
+
+    def check(provided: dict[str, Any], taken: dict[str, Any], *bases: type) -> None:
+        for name, kind in list(provided.items()):
+            if name in taken or not (isinstance(kind, type) and issubclass(kind, bases)):
+                del provided[name]
+                parents = " or ".join(base.__name__ for base in bases)
+                plugins.broken[name] = f"it must be a subclass of {parents}, with a name of its own"
+
+    check(plugins.objectives, _OBJECTIVES, NextToken, DPO)
+    check(plugins.optimizers, _OPTIMIZERS, Optimizer)
+    return plugins
+
+
+def find_objective(name: str) -> type[NextToken | DPO]:
+    if name in _OBJECTIVES:
+        return _OBJECTIVES[name]
+    known = _OBJECTIVES | (plugins := checked_plugins()).objectives
+    if name not in known:
+        raise plugins.unknown("unknown objective", name, known)
+    return known[name]
 
 
 def find_optimizer(name: str) -> type[Optimizer]:
-    return _find("optimizer", name, (AdamW, Muon), (Optimizer,))  # type: ignore[no-any-return]
-
-
-def _find(what: str, name: str, built_in: tuple[Any, ...], bases: tuple[type, ...]) -> Any:
-    known = {kind.name: kind for kind in built_in}
-    if name in known:
-        return known[name]
-    plugins = discover()
-    known |= getattr(plugins, f"{what}s")
+    if name in _OPTIMIZERS:
+        return _OPTIMIZERS[name]
+    known = _OPTIMIZERS | (plugins := checked_plugins()).optimizers
     if name not in known:
-        raise plugins.unknown(f"unknown {what}", name, known)
-    if not (isinstance(known[name], type) and issubclass(known[name], bases)):
-        wanted = " or ".join(base.__name__ for base in bases)
-        raise InputError(f"a plugin's {what} {name!r} is no subclass of {wanted}; make it one")
+        raise plugins.unknown("unknown optimizer", name, known)
     return known[name]

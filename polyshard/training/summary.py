@@ -63,7 +63,7 @@ def _adjustments(run: Run) -> Iterator[str]:
                 "name those in lora.also_train to learn them"
             )
     if run.config.train.has_pairs:
-        yield "the reference is the starting model, and as in TRL all dropout is off"
+        yield "the reference is the starting model, and all dropout is off"
     if run.weights and run.weights.grown_from:
         yield (
             f"the vocabulary grows from {run.weights.grown_from:,} to "

@@ -16,7 +16,7 @@ from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import Ranks, degrees
-from tests import oracle
+from tests import oracle, tuning
 from tests.helpers import long, merge, shards
 
 HALVES = {"vocab_size": 37, "d_model": 18, "d_kv": 4, "d_ff": 27, "num_heads": 5, "num_layers": 2}
@@ -77,6 +77,8 @@ def patterns(model, freeze):
     ]
 
 
+LORA, DPO_MUON = {"r": 3, "dropout": 0.3}, {"objective": "dpo", "optimizer": "muon"}
+TUNED = {None: (None, {}), "lora": (LORA, {}), "whole": (None, DPO_MUON), "all": (LORA, DPO_MUON)}
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 MORE = [
@@ -87,6 +89,11 @@ MORE = [
     {"model": "t5", "pp": 2, "schedule": "interleaved", "chunks": 3},
     {"model": "one-kv", "tp": 4, "sequence": True},
     {"model": "llama", **EVERYTHING},  # on one rank, where they must be harmless
+    *({"model": name, "tp": 2, "pp": 2, **EVERYTHING, "tuned": "lora"} for name in SPECS),
+    *({"model": name, "tp": 2, "dp": 2, **EVERYTHING, "tuned": "all"} for name in SPECS),
+    {"model": "one-kv", "tp": 4, "sequence": True, "tuned": "whole"},
+    {"model": "gpt2", "dp": 4, "zero": 1, "tuned": "whole"},
+    {"model": "gpt2", **DIVIDED, "freeze": "early", "tuned": "all"},
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
@@ -121,19 +128,27 @@ def trainer_of(mesh, model, **settings):
     train = {"lr": 3e-3, "eps": 1e-5, "micro_batch_size": 1 + mesh.size // 4, "clip_norm": 0.5}
     train |= {key: settings.pop(key) for key in ("recompute", "precision") if key in settings}
     train["freeze"] = patterns(model, settings.pop("freeze", "nothing"))
-    config = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": settings, "train": train}
-    return Run(RunConfig.parse(config), SPECS[model], None, None, None, None).trainer(mesh)
+    lora, more = TUNED[settings.pop("tuned", None)]
+    sections = {"model": {}, "lora": lora, "parallel": settings, "train": train | more}
+    config, spec = RunConfig.parse(sections | {"out": "-", "data": {"path": "-"}}), SPECS[model]
+    adapter = lora and config.lora.resolve(spec)
+    return Run(config, spec, None, None, None, None, adapter=adapter).trainer(mesh)
 
 
 def _train(mesh, case):
     trainer = trainer_of(mesh, **case)
-    metrics = [trainer.step(number, samples(case["model"], number)) for number in (1, 2, 3)]
+    steps = [samples(case["model"], number) for number in (1, 2, 3)]
+    if reference := trainer.reference:
+        has_source = trainer.model.spec.has_encoder
+        steps = [tuning.as_samples(tuning.examples(n, has_source, True)) for n in (1, 2, 3)]
+        reference.compute(reference.missing([pair for step in steps for pair in step]))
+    metrics = [trainer.step(number, step) for number, step in enumerate(steps, 1)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 
 
 @functools.cache
-def alone(model, freeze="nothing"):
-    case = {"model": model, "freeze": freeze}
+def alone(model, freeze="nothing", tuned=None):
+    case = {"model": model, "freeze": freeze, "tuned": tuned}
     metrics, weights = _train(polyshard.init("torch", device="cpu"), case)
     return metrics, merge([weights])
 
@@ -144,7 +159,7 @@ def layout_of(case):
 
 def check_against_one_process(ranks, case):
     metrics, weights = zip(*ranks.run(layout_of(case), _train, case), strict=True)
-    expected = alone(case["model"], case.get("freeze", "nothing"))
+    expected = alone(case["model"], case.get("freeze", "nothing"), case.get("tuned"))
     assert all(each == metrics[0] for each in metrics), case
     assert_close({str(case): metrics[0]}, {str(case): expected[0]})
     assert_close(merge(weights), expected[1])  # and tied copies agree to the bit

@@ -16,8 +16,8 @@ import numpy as np
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.registry import BackendPlugin, find_backend
-from polyshard.models import find_plugins
 from polyshard.tools.doctor.kernel_checks import check_kernels
+from polyshard.training.choices import checked_plugins
 
 _TIMEOUT_SECONDS = 600  # on a GPU it compiles every fused kernel in every precision
 
@@ -32,7 +32,7 @@ class Finding:
 
 
 def probe_backends() -> list[Finding]:
-    backends, models, objectives, optimizers, broken = find_plugins()
+    backends, models, objectives, optimizers, broken = checked_plugins()
     with ThreadPoolExecutor() as pool:
         findings = list(pool.map(_probe, backends.values()))
     others = {"a model": models, "an objective": objectives, "an optimizer": optimizers}
