@@ -93,7 +93,7 @@ def test_a_reference_that_is_computed_beforehand_equals_transformers(source, sav
     if source == "stored adapter":
         fields = {"target_modules": ["embed_tokens", "q_proj", "v_proj"], "use_rslora": True}
         fields |= {"rank_pattern": {"v_proj": 5}, "modules_to_save": ["norm"]}
-        tuning.save_adapter(saved("llama-odd"), "adapter", **fields)
+        tuning.save_adapter(saved("llama-odd"), "adapter", resize=256, **fields)
         model = 'model={from="adapter"}'
     seen = compared([*DPO_MUON, model], "transformers", "oneflow:pp=2")
     assert sum(what == "gradient" for what, _ in seen) > 10

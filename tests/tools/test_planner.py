@@ -46,6 +46,7 @@ CASES = [
     {"model": "one-kv", "tp": 2, "pp": 2, "sequence": True, "lora": "tables", **DPO},
     {"model": "gpt2", "pp": 2, "dp": 2, "zero": 3, "lora": "head", **DPO},
     {"model": "t5", "tp": 2, "pp": 2, **DPO},
+    {"model": "perceiver", "tp": 2, "pp": 2, "sequence": True, "lora": "linear", **DPO, **MUON},
     *({"model": "llama", "tp": 2, "dp": 2, "zero": zero, **MUON} for zero in (0, 2)),
     {"model": "gpt2", "tp": 2, "pp": 2, "precision": "bf16", **MUON},
     {"model": "t5", "pp": 2, "dp": 2, "zero": 3, "lora": "linear", **DPO, **MUON},
