@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
-
-import numpy as np
 
 from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import Adapter
@@ -29,8 +25,9 @@ from polyshard.models.model import Model
 from polyshard.training.capacity import check_memory
 from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
 from polyshard.training.model_source import describe_adapter, describe_model, source_of
+from polyshard.training.origin import fill, fingerprint, open_origin, own_checkpoint, still_opens
 from polyshard.training.trainer import Trainer
-from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact
+from polyshard.weights.checkpoint import Checkpoint, checkpoints_in
 from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, expand, pin
 from polyshard.weights.huggingface import holds_model
 from polyshard.weights.saving import extra_files
@@ -80,11 +77,11 @@ class Run:
     def read(cls, config: RunConfig, must_fit: bool = False) -> Run:
         """Whether or not its backend is installed here."""
         _check_apart(config)
-        own, named = _own_checkpoint(config), config.model.get("from")
+        own, named = own_checkpoint(config), config.model.get("from")
         vocab_size = own.fields()[1].get("vocab_size") if own else None
         # A run keeps to the commit that it began from, wherever its branch has moved since.
         commit = own.manifest["training"].get("commit") if own else None
-        if own and named and not _still_opens(named, commit or config.model.get("revision")):
+        if own and named and not still_opens(named, commit or config.model.get("revision")):
             spec, tokenizer = describe_model(config, own.source, vocab_size)
             spec, adapter = describe_adapter(config, spec, own.source)
             weights, generation = None, own.generation_config
@@ -153,55 +150,37 @@ class Run:
         mesh = replace(mesh, layout=parallel.layout, precision=precision)
         model = arranged(self.spec, mesh, parallel, config.seed, self.frozen)
         trainer = Trainer(model, config.train, parallel.schedule)
-        if (reference := trainer.reference) and resumed:
-            reference.restore(resumed)
-        elif reference and (source := source_of(config, self.commit)):
-            reference.is_live &= not open_store(source).adapter
-        pairs = [reference.missing(each) for each in self._pairs(resumed)] if reference else []
-        if not resumed or any(pairs):
-            self._fill_from_start(trainer, is_resumed=bool(resumed))
-        for each in filter(None, pairs):
-            assert reference is not None
-            reference.compute(each, on_progress)
+        if not resumed:
+            weights = open_origin(config, model, self.commit)
+            fill(trainer.masters, weights, config.seed)
+        if reference := trainer.reference:
+            if resumed:
+                reference.restore(resumed)
+            elif weights and weights.store.adapter:
+                reference.is_live = False
+            missing = [pairs for each in self._pairs(resumed) if (pairs := reference.missing(each))]
+            if missing and resumed:
+                weights = open_origin(config, model, self.commit, self.origin)
+                fill(trainer.masters, weights, config.seed)
+            for pairs in missing:
+                reference.compute(pairs, on_progress)
         if resumed:
-            if self.adapted and not any(pairs):
-                if isinstance(self.base, Checkpoint):
-                    self.base.verify(mesh.world, with_optimizer=False)
+            if isinstance(self.base, Checkpoint):
+                self.base.verify(mesh.world, with_optimizer=False)
+            if self.adapted:
                 self.adapted.fill(filter(self.is_in_base, trainer.masters.weights))
             trainer.restore(resumed)
             trainer.masters.publish()
         return trainer
 
-    def _pairs(self, resumed: Checkpoint | None) -> list[Samples]:
+    def _pairs(self, resumed: Checkpoint | None) -> Iterator[Samples]:
         """Those that the rest of the run will train on and validate with."""
         train, done = self.config.train, resumed.manifest["training"]["step"] if resumed else 0
         draws = range(done * train.batch_size, train.steps * train.batch_size)
-        found = [self.dataset.drawn(self.config.seed, draws)] if self.dataset else []
-        return found + (
-            [self.validation.in_order(0, len(self.validation))] if self.validation else []
-        )
-
-    def _fill_from_start(self, trainer: Trainer, is_resumed: bool) -> None:
-        config, masters, weights = self.config, trainer.masters, None
-        try:
-            if source := source_of(config, self.commit):
-                store = open_store(source, masters.mesh.world)
-                weights = Weights(store, self.spec, adapter=self.adapter)
-                if is_resumed and fingerprint(weights) != self.origin:
-                    raise InputError(f"{source} has other weights now")
-        except InputError as error:
-            if not is_resumed:
-                raise
-            raise InputError(
-                f"DPO needs the model that the run began from, as the reference for pairs that it "
-                f"has not seen, and {error}; give that model as model.from, or undo the change to "
-                "the data or the steps"
-            ) from None
-        if weights:
-            weights.fill(masters.weights, config.seed)
-        for parameter in () if weights else masters.weights:
-            parameter.initialise(config.seed)
-        masters.publish()
+        if self.dataset:
+            yield self.dataset.drawn(self.config.seed, draws)
+        if self.validation:
+            yield self.validation.in_order(0, len(self.validation))
 
 
 def _check_apart(config: RunConfig) -> None:
@@ -219,34 +198,6 @@ def _check_apart(config: RunConfig) -> None:
             f"out is {out}, which holds a model or is model.from; give the run a folder of its "
             f"own, as with out={out.resolve()}-tuned"
         )
-
-
-def _own_checkpoint(config: RunConfig) -> Checkpoint | None:
-    """The newest checkpoint of the run, if it began from the model that `config` describes."""
-    if not (paths := checkpoints_in(expand(config.out) / "checkpoints")):
-        return None
-    own = newest_intact(paths)
-    before = own.training["config"]["model"] if own.training else None
-    is_same = before and {"revision": "main"} | before == {"revision": "main"} | config.model
-    return own if is_same else None
-
-
-def _still_opens(source: str, revision: str | None) -> bool:
-    """False if the model has gone, or was a run itself and so may have moved on."""
-    with suppress(InputError):
-        store = open_store(pin(source, revision))
-        return not isinstance(store, Checkpoint) and bool(store.spec())
-    return False
-
-
-def fingerprint(weights: Weights) -> str:
-    if isinstance(weights.store, Checkpoint):
-        return weights.store.digest
-    digest = hashlib.sha256()
-    for store, name in weights.places.values():
-        corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)
-        digest.update(store.read(name, corner).astype(np.float32).tobytes())
-    return digest.hexdigest()[:16]
 
 
 def check_model(request: ModelRequest) -> Store:
