@@ -33,7 +33,7 @@ def base(project):
     chats.write_tokenizer("base", pad_token="</s>")
     chats.write_rows("pairs.jsonl", PAIRS)
     Path("run.toml").write_text(
-        'device = "cpu"\nout = "run"\n[model]\nfrom = "base"\n[data]\npath = "text.txt"\n'
+        'device = "cpu"\nout = "run"\n[model]\nfrom = "./base"\n[data]\npath = "text.txt"\n'
         "seq_len = 64\n[train]\nsteps = 6\nbatch_size = 4\nmicro_batch_size = 2\nlr = 3e-3\n"
         'eps = 1e-5\nlr_schedule = "constant"\n'
     )
@@ -123,7 +123,7 @@ def test_a_lora_run_knows_its_base_and_its_settings(capsys):
 def test_a_stored_adapter_trains_on_and_is_the_reference(source, capsys):
     runs.train("lora.r=2", "lora.targets=v_proj", "out=first")
     cli_here("export", "first", "adapter", "--adapter")
-    settings = *DPO, f"model.from={source}"
+    settings = *DPO, f"model.from=./{source}"
     assert "the adapter of" in refusal(capsys, "train", "run.toml", *settings, "lora.r=4")
     expected = runs.train(*settings, "lora.r=2", "out=unbroken")
     assert expected[0] == pytest.approx(np.log(2))
