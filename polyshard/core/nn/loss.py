@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
@@ -191,7 +191,7 @@ class _RowLosses:
 
 @dataclass(frozen=True)
 class _Chunks:
-    """Projection and cross-entropy, `size` rows at a time. Nothing of the logits' size is saved."""
+    """Projection and cross-entropy, `size` rows at a time. At most one chunk is ever held."""
 
     ops: Backend
     softmax: Softmax
@@ -199,6 +199,14 @@ class _Chunks:
     size: int
     is_recorded: bool
     is_trained: bool  # the weight
+    ready: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)  # of the first chunk
+
+    def losses(self, hidden: Tensor, weight: Tensor) -> Tensor:
+        """Each row's. The first chunk goes last, and its logits' gradient is left for `run`."""
+        starts = reversed(range(0, hidden.shape[0], self.size))
+        found = [self._one(hidden, weight, start, not start) for start in starts]
+        self.ready.append(found[-1])
+        return self.ops.concat([loss for loss, _ in reversed(found)], 0)
 
     def run(
         self, hidden: Tensor, weight: Tensor, with_gradients: bool, factors: Tensor | None = None
@@ -207,20 +215,26 @@ class _Chunks:
         ops, count = self.ops, hidden.shape[0]
         losses, d_hidden, d_weight = [], [], None
         for start in range(0, count, self.size):
-            rows = slice(start, min(start + self.size, count))
-            x = hidden[rows]
-            loss, d_logits = ops.cross_entropy(
-                ops.linear(x, weight), self.targets[rows], self.softmax, with_gradients
+            loss, d_logits = (
+                self.ready.pop() if self.ready else self._one(hidden, weight, start, with_gradients)
             )
             losses.append(loss)
             if d_logits is not None:
                 d_hidden.append(ops.matmul(d_logits, weight))
                 if self.is_trained:  # in fp32, or each chunk would add its rounding error
-                    x = x if factors is None else ops.widen(x) * factors[rows]
+                    rows = slice(start, min(start + self.size, count))
+                    x = hidden[rows] if factors is None else ops.widen(hidden[rows]) * factors[rows]
                     d_weight = ops.sum_outer(d_weight, d_logits, ops.cast(x, d_logits))
             del d_logits  # before the next chunk's logits are made
         d_weight = d_weight if self.is_trained else weight  # a frozen one's is dropped
         return ops.concat(losses, 0), [ops.concat(d_hidden, 0), d_weight] if d_hidden else []
+
+    def _one(
+        self, hidden: Tensor, weight: Tensor, start: int, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        rows = slice(start, min(start + self.size, hidden.shape[0]))
+        logits = self.ops.linear(hidden[rows], weight)
+        return self.ops.cross_entropy(logits, self.targets[rows], self.softmax, with_gradient)
 
 
 @dataclass(frozen=True)
@@ -245,13 +259,15 @@ class _SummedLoss:
 
 @dataclass(frozen=True)
 class _TokenLosses:
-    """A trained weight's gradient needs each row's factor, so then the logits are made again."""
+    """A trained weight's gradient needs each row's factor, so later chunks are made again."""
 
     chunks: _Chunks
 
     def forward(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         chunks = self.chunks
-        losses, grads = chunks.run(hidden, weight, chunks.is_recorded and not chunks.is_trained)
+        if chunks.is_recorded and chunks.is_trained:
+            return chunks.losses(hidden, weight), (hidden, weight)
+        losses, grads = chunks.run(hidden, weight, chunks.is_recorded)
         return losses, grads or (hidden, weight)
 
     def backward(self, grad: Tensor, *saved: Tensor) -> Sequence[Tensor]:
