@@ -5,7 +5,8 @@ import functools
 import numpy as np
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift, within_documents
+from polyshard.core.nn.batch import IGNORE, Sample, shift, within_documents
+from polyshard.models.adapters import LoraConfig
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from tests.helpers import merge, shards
@@ -27,6 +28,12 @@ SPECS = {
     "perceiver": polyshard.Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=8),
 }
 ROWS = [np.random.default_rng(n).integers(0, 101, n) for n in (150, 33, 70, 7)]
+TUNINGS = {  # options of `train`
+    "lora": {"lora": {"r": 5, "dropout": 0.1}},
+    "dpo": {"objective": "dpo", "lr": 3e-4},  # at 1e-3 it overshoots, which magnifies rounding
+    "muon": {"optimizer": "muon"},
+    "all-three": {"lora": {"r": 5}, "objective": "dpo", "optimizer": "muon"},
+}
 
 
 def samples(name):
@@ -40,17 +47,38 @@ def samples(name):
     return made
 
 
-def trainer_of(mesh, name, parallel=None, **train):
+def pairs():
+    """Each row is an answer to a prompt of 40 tokens, and is preferred to the row before it."""
+    made = []
+    for i, chosen in enumerate(ROWS):
+        both = [np.append(ROWS[0][i : i + 40], answer) for answer in (chosen, ROWS[i - 1])]
+        positions = np.concatenate([np.arange(len(ids)) for ids in both])
+        targets = np.where(positions < 39, IGNORE, np.concatenate(list(map(shift, both))))
+        made.append(Sample(i, np.concatenate(both), positions, targets))
+    return made
+
+
+def batch_for(trainer, name):
+    """Under DPO, this also makes the reference pass."""
+    if not trainer.reference:
+        return samples(name)
+    trainer.reference.compute(trainer.reference.missing(pairs()))
+    return pairs()
+
+
+def trainer_of(mesh, name, parallel=None, lora=None, **train):
     train = {"lr": 1e-3, "eps": 1e-5, "micro_batch_size": 2} | train
     sections = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": parallel or {}}
     config = RunConfig.parse(sections | {"train": train})
-    return Run(config, SPECS[name], None, None, None, None).trainer(mesh)
+    adapter = LoraConfig(**lora).resolve(SPECS[name]) if lora else None
+    return Run(config, SPECS[name], None, None, None, None, adapter=adapter).trainer(mesh)
 
 
 def train(mesh, name, parallel=None, options=None):
     """Each step's loss and gradient norm, and this rank's weights after them."""
     trainer = trainer_of(mesh, name, parallel, **(options or {}))
-    metrics = [trainer.step(number, samples(name)) for number in (1, 2, 3)]
+    batch = batch_for(trainer, name)
+    metrics = [trainer.step(number, batch) for number in (1, 2, 3)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 
 
@@ -60,5 +88,5 @@ def merged(ranks):
 
 
 @functools.cache
-def on_the_cpu(name):
-    return merged([train(polyshard.init("torch", device="cpu"), name)])
+def on_the_cpu(name, tuning=None):
+    return merged([train(polyshard.init("torch", device="cpu"), name, None, TUNINGS.get(tuning))])

@@ -53,9 +53,11 @@ def test_a_run_on_chats_grows_its_vocabulary_and_is_traced(tmp_path, monkeypatch
     assert ("cpu_op" if DEVICE == "cpu" else "kernel") in kinds
 
 
-def test_compiled_layers_change_nothing(tmp_path, monkeypatch):
+@pytest.mark.parametrize("lora", [(), ("lora.r=4",)], ids=["whole", "lora"])
+def test_compiled_layers_change_nothing(tmp_path, monkeypatch, lora):
     monkeypatch.chdir(tmp_path)
-    short = "train.steps=2", "model.num_hidden_layers=1", "data.seq_len=256"
+    short = "train.steps=2", "model.num_hidden_layers=1", "data.seq_len=256", *lora
     cli_here(*TRAIN, *SETTINGS, *short, "out=eager")
     cli_here(*TRAIN, *SETTINGS, *short, "out=compiled", "train.compile=true")
-    np.testing.assert_allclose(column("compiled", "loss"), column("eager", "loss"), 0.01)
+    for name in ("loss", "grad_norm"):
+        np.testing.assert_allclose(column("compiled", name), column("eager", name), 0.01)

@@ -5,7 +5,7 @@ import pytest
 import polyshard
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
-from tests.gpu.cases import merged, on_the_cpu, train
+from tests.gpu.cases import TUNINGS, merged, on_the_cpu, train
 
 pytestmark = pytest.mark.gpu
 
@@ -32,6 +32,16 @@ def test_two_ranks(ranks, layout, name, parallel):
 @pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,dp=2"])
 def test_four_ranks(ranks, layout):
     check(ranks, layout, "llama", sequence=True, zero=3 * ("dp" in layout))
+
+
+@pytest.mark.parametrize("tuning", ["lora", "all-three"])
+@pytest.mark.parametrize(
+    ("layout", "parallel"), [("tp=2", {"sequence": True}), ("pp=2", {}), ("dp=2", {"zero": 3})]
+)
+def test_tuning_on_two_ranks(ranks, layout, parallel, tuning):
+    options = TUNINGS[tuning] | {"micro_batch_size": 1}
+    results = ranks.run(layout, train, "llama", degrees(layout) | parallel, options)
+    assert_close(merged(results), on_the_cpu("llama", tuning))
 
 
 @pytest.mark.parametrize("layout", ["pp=2", "dp=2"])

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.nn.loss import LMHead
 from polyshard.core.pipeline.executor import Executor
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import DEVICE
-from tests.gpu.cases import ROWS, SPECS, merged, on_the_cpu, samples, train, trainer_of
+from tests.gpu.cases import ROWS, SPECS, TUNINGS, batch_for, merged, on_the_cpu, train, trainer_of
 
 pytestmark = pytest.mark.gpu
 
@@ -34,26 +35,52 @@ def test_bf16_tracks_the_cpus_fp32(mesh, name, options):
     assert_close(metrics, on_the_cpu(name)["metrics"], 0.02)
 
 
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_tuning_equals_the_cpus(mesh, name, tuning):
+    assert_close(merged([train(mesh, name, None, TUNINGS[tuning])]), on_the_cpu(name, tuning))
+
+
+@pytest.mark.parametrize("tuning", TUNINGS)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_tuning_in_mixed_precision_tracks_the_cpus_fp32(mesh, tuning, precision):
+    metrics, _ = train(mesh, "llama", None, TUNINGS[tuning] | {"precision": precision})
+    assert_close(metrics, on_the_cpu("llama", tuning)["metrics"], 0.02)
+
+
+@pytest.mark.parametrize("tuning", ["dpo", "all-three"])
+def test_dpo_in_several_chunks_of_logits_equals_the_cpus_in_one(mesh, monkeypatch, tuning):
+    expected = on_the_cpu("llama", tuning)
+    monkeypatch.setattr(LMHead, "_chunk", lambda head: 100)
+    assert_close(merged([train(mesh, "llama", None, TUNINGS[tuning])]), expected)
+
+
 def test_native_dropout_repeats(mesh):
     assert_close(*(merged([train(mesh, "gpt2", None, {"dropout": "native"})]) for _ in range(2)))
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3"])
-def test_micro_batches_never_make_the_host_wait(mesh, monkeypatch, name):
+@pytest.mark.parametrize(
+    ("name", "tuning"), [("gemma3", None), *(("llama", tuning) for tuning in [None, *TUNINGS])]
+)
+def test_micro_batches_and_updates_never_make_the_host_wait(mesh, monkeypatch, name, tuning):
     import torch
 
-    def watched(executor, schedule):
-        watch("error")
-        try:
-            run(executor, schedule)
-        finally:
-            watch("default")
+    def watched(function):
+        def call(*arguments):
+            watch("error")
+            try:
+                function(*arguments)
+            finally:
+                watch("default")
+
+        return call
 
     watch = torch.cuda.set_sync_debug_mode if mesh.backend.on_gpu else lambda mode: None
-    trainer, run = trainer_of(mesh, name, precision="bf16"), Executor.run
-    first = trainer.step(1, samples(name))  # which compiles
-    monkeypatch.setattr(Executor, "run", watched)
-    assert trainer.step(2, samples(name)).loss < first.loss
+    trainer = trainer_of(mesh, name, precision="bf16", **TUNINGS.get(tuning, {}))
+    first = trainer.step(1, batch := batch_for(trainer, name))  # which compiles
+    monkeypatch.setattr(Executor, "run", watched(Executor.run))
+    monkeypatch.setattr(trainer.masters, "update", watched(trainer.masters.update))
+    assert trainer.step(2, batch).loss < first.loss
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "t5"])
