@@ -9,7 +9,9 @@ from polyshard.cli import options
 def export(
     model: options.Model,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new folder.")],
-    dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. [default: as stored]")] = None,
+    dtype: Annotated[
+        str | None, Option(help="fp32, bf16 or fp16. [default: as stored; fp32 with an adapter]")
+    ] = None,
     max_shard_size: Annotated[str, Option(help="Of one file of weights.")] = "5GB",
     revision: options.Revision = "main",
     adapter: Annotated[bool, Option("--adapter", help="Write only the adapter, for PEFT.")] = False,

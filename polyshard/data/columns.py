@@ -61,7 +61,8 @@ class Columns:
         names = [self.rename(key) for key in found]
         if set(PAIR) <= set(names) and (not self.kind(names) or self.renames.keys() & PAIR):
             raise InputError(
-                'has chosen and rejected answers, which only DPO reads; set train.objective="dpo"'
+                'has chosen and rejected answers, which only DPO reads; set train.objective="dpo", '
+                "and to score such pairs name them as that run's data.validation"
             )
 
     def rename(self, name: str) -> str:

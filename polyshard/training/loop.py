@@ -81,7 +81,7 @@ class Loop(ExitStack):
         def show(done: int, total: int) -> None:
             self.watchdog.beat("computing DPO's reference")
             if self.mesh.rank == 0:
-                bar(total).show(done, f"reference of pair {done:,}/{total:,}")
+                bar(total).show(done, f"DPO's reference: pair {done:,}/{total:,}")
 
         return show
 

@@ -18,6 +18,7 @@ _SHOWN = {
     "val_perplexity": "perplexity {:,.2f}",
     "val_reward_accuracy": "accuracy {:.1%}",
     "val_reward_margin": "margin {:.3f}",
+    "val_reward_chosen": "chosen reward {:.3f}",
 }
 
 
