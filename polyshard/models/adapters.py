@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,8 @@ from polyshard.models.spec import Spec
 from polyshard.settings import Probability, Settings
 
 ALL_LINEAR = "all-linear"
+_OF_PEFT = {"target_modules": "targets", "modules_to_save": "also_train", "use_rslora": "rslora"}
+_OF_PEFT |= {"lora_alpha": "alpha", "lora_dropout": "dropout"}
 
 
 class LoraConfig(Settings):
@@ -34,6 +36,12 @@ class LoraConfig(Settings):
     targets: list[str] | str = ALL_LINEAR
     rslora: bool = False
     also_train: list[str] = Field([])
+
+    @classmethod
+    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        for key in sorted(values.keys() & _OF_PEFT):
+            raise InputError(f"unknown key {key!r}; here that is called {_OF_PEFT[key]}")
+        return dict(values)
 
     @field_validator("targets", "also_train", mode="before")
     @classmethod
@@ -84,6 +92,7 @@ class Modules:
         # PEFT would give each user of such a table an adapter of its own, or only one of them.
         self.shared: list[str] = []
         self.owners: dict[str, tuple[str, ...]] = {}  # each with all that it is fused with
+        self.fused: dict[str, list[str]] = {}  # from the name that such a module has here
         self.transposed: set[str] = set()  # those stored as [inputs, outputs], as GPT-2's are
         uses = Counter(block.name for block in model.blocks)
         for block in model.blocks:
@@ -93,6 +102,8 @@ class Modules:
             for parameter in model.declared([block]):
                 fused = tuple(name.rpartition(".")[0] for name in parameter.logical_names)
                 self.owners |= dict.fromkeys(fused, fused)
+                if parts := parameter.sharding.modules:
+                    self.fused[parameter.name.split(".")[-2]] = list(parts)
                 self.transposed.update(fused * parameter.sharding.transposed)
             for path, layer in walk(model.ops, model.module_of(block), block.path):
                 if isinstance(layer, VocabParallelEmbedding):
@@ -101,9 +112,13 @@ class Modules:
                     found = self.heads if isinstance(layer, LMHead) else self.linear
                     found += matrices(layer, path)
 
+    @property
+    def adaptable(self) -> list[str]:
+        return [*self.embeddings, *self.linear, *self.heads]
+
     def targeted(self, targets: Sequence[str] | str, whole: Collection[str], key: str) -> list[str]:
         """A name matches the end of a path. A single string may also be a regular expression."""
-        adaptable, found = [*self.embeddings, *self.linear, *self.heads], set[str]()
+        adaptable, found = self.adaptable, set[str]()
         for name in [targets] if isinstance(targets, str) else targets:
             pattern = rf"(.*\.)?{re.escape(name)}"
             if isinstance(targets, str) and not any(re.fullmatch(pattern, x) for x in adaptable):
@@ -149,9 +164,13 @@ class Modules:
             )
         if not matched:
             leaves = dict.fromkeys(path.rpartition(".")[2] for path in known)
+            fix = (
+                f"name its parts, {self.fused[name]}"
+                if name in self.fused
+                else suggest(name, leaves)
+            )
             raise InputError(
-                f"{key} has {name!r}, which matches no such layer of this {kind}; "
-                f"{suggest(name, leaves)}"
+                f"{key} has {name!r}, which matches no such layer of this {kind}; {fix}"
             )
         return matched
 

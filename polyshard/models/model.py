@@ -36,7 +36,9 @@ class Model(Stage):
         self.spec = spec
         self.seed = seed
         self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
-        self.base: Any = None  # the store of the weights that it was loaded from
+        self.base: Any = (
+            None  # the folder or hub model that it was loaded from, without any adapter
+        )
         self.calls = 0  # in training mode; the step in a dropout mask's address
 
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:

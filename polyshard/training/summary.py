@@ -15,6 +15,7 @@ from polyshard.models.adapters import Modules
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.training.run import Run, arranged
+from polyshard.weights.checkpoint import Checkpoint
 
 
 def headline(run: Run, mesh: Mesh) -> str:
@@ -56,6 +57,11 @@ def _adjustments(run: Run) -> Iterator[str]:
             + "; the stored adapter trains on"
             * bool(is_old)
         )
+        if isinstance(run.base, Checkpoint) and run.base.training:
+            yield (
+                f"the adapter needs its base, {run.base.source}, which that run deletes if it goes "
+                "on; to be safe, export it and start from the export"
+            )
         tables = {*modules.embeddings, *modules.heads} - {*adapter.ranks, *adapter.also_train}
         if run.weights and run.weights.grown_from and tables:
             yield (

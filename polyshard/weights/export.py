@@ -125,7 +125,10 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
     modules, original = Modules(weights.spec), base.spec()
     ours, theirs = weights.spec.model_dump(), Modules(original).spec_with(adapter).model_dump()
     for key in (key for key in ours if ours[key] != theirs[key] and not _FREE.fullmatch(key)):
-        warn_once(f"the adapter was trained with {key}={ours[key]!r}; load its base with that too")
+        warn_once(
+            f"the adapter was trained with {key}={ours[key]!r}, and its folder cannot say so; give "
+            "its base that setting too, or export without --adapter"
+        )
     if isinstance(base, Checkpoint):
         warn_once(f"its base is the checkpoint {base.source}; export that too, for PEFT to load")
     names = [name for name in weights.places if not weights.is_in_base(name)]
@@ -142,7 +145,8 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
 
 def _generation_config(store: Store, spec: Spec) -> dict[str, Any]:
     """The stored settings, with the end tokens that the model has now."""
-    if not store.generation_config:  # transformers then takes them from config.json
+    has_new_ends = store.base and store.base.spec().end_tokens != spec.end_tokens
+    if not (store.generation_config or has_new_ends):  # or else config.json has them
         return {}
     ends = {} if spec.eos_token_id is None else {"eos_token_id": spec.eos_token_id}
     return store.generation_config | ends

@@ -9,26 +9,26 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.models import Spec
-from polyshard.models.adapters import Modules
+from polyshard.models.adapters import ALL_LINEAR, Modules
 from polyshard.settings import Probability, Settings
 from polyshard.weights.checkpoint import open_base
 from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin, read_json
 from polyshard.weights.huggingface import HuggingFaceModel, holds_model
-from polyshard.weights.tensors import Header, Store, read_headers, read_slice
+from polyshard.weights.tensors import GENERATION, Header, Store, read_headers, read_slice
 
 WEIGHTS = "adapter_model.safetensors"
 
 _PREFIX = "base_model.model."
 _OF_EMBEDDING = ".lora_embedding_A", ".lora_embedding_B"  # its `FACTORS`
-# These change nothing in a saved adapter, or only choose the layers, which its tensors show.
+# These change nothing in a saved adapter.
 _HARMLESS = {"auto_mapping", "peft_version", "inference_mode", "fan_in_fan_out", "megatron_core"}
-_HARMLESS |= {"qalora_group_size", "eva_config", "runtime_config", "layers_pattern"}
+_HARMLESS |= {"qalora_group_size", "eva_config", "runtime_config"}
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
@@ -59,6 +59,7 @@ class _Config(Settings):
     target_modules: list[str] | str | None = None
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
+    layers_pattern: list[str] | str | None = None
     modules_to_save: list[str] = Field([])
     ensure_weight_tying: bool = False
 
@@ -74,6 +75,55 @@ class _Config(Settings):
             ):
                 raise InputError(f"{key} is {value!r}, which is not supported; {_MERGE}")
         return {key: x for key, x in values.items() if key in cls.model_fields and x is not None}
+
+    @model_validator(mode="after")
+    def _expressions_compile(self) -> _Config:
+        for key in (
+            "target_modules",
+            "exclude_modules",
+            "layers_pattern",
+            "rank_pattern",
+            "alpha_pattern",
+        ):
+            value = getattr(self, key)
+            is_literal = isinstance(value, list) and key != "layers_pattern"
+            for pattern in () if is_literal else _listed(value):
+                try:
+                    re.compile(pattern)
+                except re.error as error:
+                    raise InputError(
+                        f"{key} has {pattern!r}, which is no regular expression ({error}); repair it"
+                    ) from None
+        return self
+
+    def targets(self, path: str) -> bool:
+        """Whether PEFT adapts that module."""
+        named, layers = self.target_modules, _listed(self.layers_to_transform)
+        if _matches(self.exclude_modules, path) or not (
+            named == ALL_LINEAR or _matches(named, path)
+        ):
+            return False
+        if not layers or isinstance(named, str) or path in _listed(named):
+            return True
+        lists = _listed(self.layers_pattern) or [r"[^.]+\.[^.]+"]
+        found = next(
+            filter(None, (re.search(rf"(^|\.){x}\.(?P<n>\d+)\.", path) for x in lists)), None
+        )
+        return bool(found and int(found["n"]) in layers)
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value in (None, "") else list(value) if isinstance(value, list | dict) else [value]
+
+
+def _matches(names: list[str] | str | None, path: str) -> bool:
+    if isinstance(names, str):
+        return bool(re.fullmatch(names, path))
+    return any(f".{path}".endswith(f".{name}") for name in names or ())
+
+
+def _for(path: str, patterns: Mapping[str, Any], default: Any) -> Any:
+    return next((x for key, x in patterns.items() if re.match(rf"(.*\.)?({key})$", path)), default)
 
 
 class PeftAdapter(Store):
@@ -120,7 +170,11 @@ class PeftAdapter(Store):
             for path in self._modules.embeddings
             if path in self.adapter.ranks
         ]
-        return type(spec), spec.model_dump() | {"vocab_size": max([spec.vocab_size, *rows])}
+        fields = spec.model_dump() | {"vocab_size": max(rows, default=spec.vocab_size)}
+        is_own = fetch(self.source, GENERATION, optional=True)
+        if is_own and (ends := self.generation_config.get("eos_token_id")) is not None:
+            fields["eos_token_id"] = ends
+        return type(spec), fields
 
     @cached_property
     def headers(self) -> dict[str, Header]:
@@ -141,44 +195,30 @@ class PeftAdapter(Store):
             raise InputError(
                 f"{self.source}: ensure_weight_tying is true, which is not supported; {_MERGE}"
             )
-        ranks = {path: self._own(config.rank_pattern, path, config.r) for path in targets}
+        ranks = {path: _for(path, config.rank_pattern, config.r) for path in targets}
         alphas = {
-            path: float(self._own(config.alpha_pattern, path, config.lora_alpha))
-            for path in targets
+            path: float(_for(path, config.alpha_pattern, config.lora_alpha)) for path in targets
         }
         return Adapter(ranks, alphas, config.lora_dropout, config.use_rslora, self._whole)
 
     def _check_targets(self, stored: list[str]) -> None:
         config, modules = self.config, self._modules
-        for path in sorted(set(stored) - {*modules.embeddings, *modules.linear, *modules.heads}):
+        for path in sorted(set(stored) - set(modules.adaptable)):
             raise InputError(
                 f"{self.source} adapts {path}, which cannot be done to its base "
                 f"{self.base.source}; check base_model_name_or_path, or {_MERGE}"
             )
         if not stored:
             raise InputError(f"{self.file} has no lora_A tensor; save the adapter again")
-        if (named := config.target_modules) is None:
+        if config.target_modules is None:
             return
-        if isinstance(named, list):  # PEFT is content if any of them matches
-            named = rf"(.*\.)?({'|'.join(map(re.escape, named))})"
-        wanted = set(modules.targeted(named, self._whole, f"{self.source}: target_modules"))
-        is_narrowed = config.exclude_modules or config.layers_to_transform is not None
-        for path in sorted(set(stored) - wanted if is_narrowed else set(stored) ^ wanted):
+        named = modules.linear if config.target_modules == ALL_LINEAR else modules.adaptable
+        wanted = {path for path in named if path not in self._whole and config.targets(path)}
+        for path in sorted(set(stored) ^ wanted):
             raise InputError(
-                f"{self.source}: target_modules and {WEIGHTS} disagree on whether {path} is "
+                f"{self.source}: {ADAPTER_CONFIG} and {WEIGHTS} disagree on whether {path} is "
                 "adapted; use the config that these weights were saved with"
             )
-
-    def _own(self, patterns: Mapping[str, Any], path: str, default: Any) -> Any:
-        try:
-            return next(
-                (x for key, x in patterns.items() if re.match(rf"(.*\.)?({key})$", path)), default
-            )
-        except re.error as error:
-            raise InputError(
-                f"{self.source}: a key of rank_pattern or alpha_pattern is no regular expression "
-                f"({error}); repair it"
-            ) from None
 
     @cached_property
     def _modules(self) -> Modules:

@@ -14,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from polyshard.console import warn_once
 from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.parallel.parameter import Parameter
@@ -64,20 +65,23 @@ def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
     """A user's loop may have changed any weight, so those of the base are compared with its."""
     if not (model.adapter and model.base):
         return None, model.declared()
-    changed, rounded = set[str](), np.dtype(DTYPES[model.mesh.precision])
-
-    def compare() -> None:
-        weights = Weights(model.base, model.spec, adapter=model.adapter)
+    rounded, changed, base, problem = np.dtype(DTYPES[model.mesh.precision]), [], None, ""
+    try:
+        weights = Weights(base := checkpoint.open_base(model.base), model.spec, None, model.adapter)
         for p in model.declared():
             if not weights.is_in_base(p.logical_names[0]) or not all(
                 np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
                 for piece, values in p.begin_blocks()()
             ):
-                changed.add(p.name)
-
-    model.mesh.world.together(compare)
-    anywhere = set().union(*model.mesh.world.exchange(sorted(changed)))
-    return model.base, [p for p in model.declared() if p.name in anywhere]
+                changed.append(p.name)
+    except InputError as error:
+        problem = str(error)
+    names, problems = zip(*model.mesh.world.exchange([changed, problem]), strict=True)
+    for problem in filter(None, problems):
+        warn_once(f"the adapter's base does not open any more, so it is saved too ({problem})")
+        return None, model.declared()
+    anywhere = set().union(*names)
+    return base, [p for p in model.declared() if p.name in anywhere]
 
 
 def extra_files(tokenizer: Tokenizer | None, generation: Mapping[str, Any]) -> dict[str, bytes]:

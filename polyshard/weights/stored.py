@@ -14,8 +14,8 @@ from polyshard.models.adapters import adapt
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
 from polyshard.weights.checkpoint import Checkpoint, open_checkpoint
-from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin, read_json
-from polyshard.weights.huggingface import HuggingFaceModel
+from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
+from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import HuggingFace, Tokenizer, read_tokenizer
@@ -47,7 +47,9 @@ def load(
     if store.adapter:
         adapt(model, store.adapter)
     weights.fill(model.declared())
-    model.generation_config, model.base = store.generation_config, weights.base
+    model.generation_config = store.generation_config
+    if base := weights.base and weights.base.source:
+        model.base = base if isinstance(base, HubModel) else expand(base).resolve()
     model.eval()
     return model
 
@@ -125,7 +127,12 @@ def open_store(source: Source, world: Group | None = None) -> Store:
     store: Store | None = open_checkpoint(source, world)
     if store is None:
         config = fetch(source := pin(source), ADAPTER_CONFIG, optional=True)
-        store = PeftAdapter(source, config) if config else HuggingFaceModel(source)
+        is_left_over = holds_model(folder := expand(source)) and not any(
+            folder.glob("adapter_model.*")
+        )
+        store = (
+            PeftAdapter(source, config) if config and not is_left_over else HuggingFaceModel(source)
+        )
     if world and isinstance(store.base, Checkpoint):
         store.base.verify(world, with_optimizer=False)
     return store

@@ -9,7 +9,7 @@ import pytest
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs, tuning
 from tests.chats import turns
-from tests.helpers import cli, cli_here, column, refusal
+from tests.helpers import cli, cli_here, column, read_spec, refusal
 
 pytestmark = [pytest.mark.usefixtures("base"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -147,6 +147,17 @@ def test_the_reference_is_kept_and_new_pairs_get_the_starting_models(capsys):
     runs.train(*settings, "train.stop_after=4")
     shutil.rmtree("base")
     assert_close(runs.train(*settings), expected)
+
+
+def test_an_adapter_keeps_its_end_tokens_and_may_have_a_run_as_its_base(capsys):
+    chats.write_rows("chats.jsonl", [{"messages": turns("a", "b")}] * 4)
+    runs.train("train.steps=1", "out=whole")
+    runs.train("train.steps=1", "model.from=whole", "lora.r=2", "data.path=chats.jsonl")
+    assert "which that run deletes if it goes on" in capsys.readouterr().err
+    cli_here("export", "run", "adapter", "--adapter")
+    assert (
+        read_spec("adapter").end_tokens == read_spec("run").end_tokens == [chats.END, chats.CLOSE]
+    )
 
 
 def test_a_vocabulary_grows_under_an_adapter(capsys):

@@ -31,6 +31,11 @@ CASES = tuning.ADAPTERS | {
     "tied-head": ("t5", {"target_modules": ["lm_head", "v"], "modules_to_save": ["layer_norm"]}),
     "whole-mlp": ("gpt2-odd", {"target_modules": ["c_attn"], "modules_to_save": ["mlp", "wpe"]}),
     "resized": ("llama-odd", {"target_modules": ["o_proj"], "resize": 40}),
+    "shrunk": ("gpt2-odd", {"target_modules": ["c_attn"], "resize": 33}),
+    "by-pattern": (
+        "t5",
+        {"target_modules": ["q"], "layers_to_transform": 1, "layers_pattern": "layer"},
+    ),
     "resized-whole": ("llama", {"modules_to_save": ["embed_tokens", "lm_head"], "resize": 35}),
     "resized-adapted": ("llama", {"target_modules": ["embed_tokens", "lm_head"], "resize": 35}),
 }
@@ -111,6 +116,9 @@ def test_generate_and_eval_take_the_tokenizer_from_the_base(capsys):
         ({"r": "3"}, "r is '3'"),
         ({"rank_pattern": {"(": 2}}, "no regular expression"),
         ({"target_modules": ["q_proj"]}, "disagree on whether model.layers.0.self_attn.v_proj"),
+        ({"exclude_modules": ["v_proj"]}, "disagree on whether model.layers.0.self_attn.v_proj"),
+        ({"layers_to_transform": 0}, "disagree on whether model.layers.1"),
+        ({"target_modules": []}, "disagree on whether"),
         ({"modules_to_save": ["lm_head"]}, "modules_to_save has lm_head, which .* lacks"),
         ({"base_model_name_or_path": None}, "does not name its base"),
         ({"base_model_name_or_path": "/gone/base"}, "base .* does not open.*base_model_name"),
@@ -201,6 +209,27 @@ def test_save_keeps_a_weight_of_the_base_that_has_changed(saved):
     assert_close(_logits(model.mesh, "saved"), logits_of(model))
 
 
+def test_save_loses_nothing_wherever_the_base_is_by_then(saved, monkeypatch, caplog):
+    shutil.copytree(saved("llama"), base := Path("base").resolve())
+    model = polyshard.add_lora(polyshard.load("base", polyshard.init("torch")))
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    polyshard.save(model, "small")
+    assert all("lora_" in key for key in runs.stored("small"))
+    shutil.rmtree(base)
+    polyshard.save(model, "whole")
+    assert "so it is saved too" in caplog.text
+    assert_close(_logits(model.mesh, "whole"), logits_of(model))
+
+
+def test_a_config_without_an_adapter_leaves_its_model_as_it_is(saved):
+    shutil.copytree(saved("llama"), "model")
+    Path("model/adapter_config.json").write_text("{}")
+    assert_close(
+        _logits(polyshard.init("torch"), "model"), their_logits(oracle.load(saved("llama")))
+    )
+
+
 def test_a_checkpoint_follows_its_base_and_notices_a_change(saved, capsys):
     shutil.copytree(saved("llama"), "here/base")
     model = polyshard.add_lora(polyshard.load("here/base", polyshard.init("torch")))
@@ -219,14 +248,14 @@ def test_a_checkpoint_follows_its_base_and_notices_a_change(saved, capsys):
     ("name", "keys", "message"),
     [
         ("llama", {"targets": ["q_prj"]}, "matches no such layer.*q_proj"),
-        ("llama", {"targets": ["qkv_proj"]}, "matches no such layer"),
+        ("llama", {"targets": ["qkv_proj"]}, "name its parts.*q_proj.*k_proj.*v_proj"),
         ("llama", {"targets": ["q_proj", "norm"]}, "has 'norm', which matches no such layer"),
         ("llama", {"targets": "*_proj"}, "no regular expression"),
         ("llama", {"targets": []}, "leaves no layer to adapt"),
         ("llama", {"targets": [1]}, "give names of modules"),
         ("llama", {"also_train": ["q_proj"]}, "fused into one tensor"),
         ("llama", {"r": 0}, "lora.r is 0"),
-        ("llama", {"lora_alpha": 4}, "unknown key 'lora_alpha'.*alpha"),
+        ("llama", {"lora_alpha": 4}, "unknown key 'lora_alpha'; here that is called alpha"),
         ("t5", {"targets": ["embed_tokens"]}, "the encoder and the decoder of t5 share"),
     ],
 )
