@@ -92,7 +92,7 @@ class _Config(Settings):
                     re.compile(pattern)
                 except re.error as error:
                     raise InputError(
-                        f"{key} has {pattern!r}, which is no regular expression ({error}); repair it"
+                        f"{key} has {pattern!r}, which is no regular expression ({error}); fix it"
                     ) from None
         return self
 
