@@ -35,7 +35,7 @@ test-all: lint
 
 # The whole table, or some rows, as with ROWS="torch tp". PRECISION may be bf16.
 PRECISION ?= fp32
-bench: .venv/paddleformers
+bench: .venv/paddleformers .venv/liger
 	$(BIN)/python benchmarks/table.py --precision $(PRECISION) $(ROWS)
 
 bench-window: setup
@@ -47,6 +47,10 @@ bench-gpu-costs: setup
 # A peer. It imports pip without declaring it.
 .venv/paddleformers: | setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ paddleformers==1.2.0 "numpy<2" pip
+
+# TRL computes DPO's logits in chunks only if this is installed.
+.venv/liger: | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps liger-kernel==0.8.5
 
 bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py

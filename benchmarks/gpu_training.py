@@ -1,6 +1,7 @@
 """One side of `make gpu`'s training benchmark: a LLaMA of Llama-3.2-1B's shape, in bf16.
 
 It adds a line of JSON to FOLDER/figures.jsonl for dense rows, and then one for packed rows.
+Polyshard adds a third, for LoRA on Llama 3 8B's shape as NeMo Automodel's benchmark sets it up.
 """
 
 import argparse
@@ -16,12 +17,13 @@ import ours
 import torch
 import torch_peers
 import transformers
-from work import LLAMA_1B, Work, llama
+from work import LLAMA_1B, LLAMA_8B, Work, llama
 
 import polyshard
 from polyshard.core.nn.batch import Batch, Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
+LORA_ROWS = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
 SIDES = {
     "polyshard": ours.train,
     "transformers": torch_peers.train,
@@ -40,9 +42,14 @@ def measure(side, work, rounds):
     on_gpu, spec = work.device == "cuda", polyshard.LlamaSpec(**work.model)
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    step, losses, rates = SIDES[side](work, micro_batch_size=MICRO_BATCH_SIZE), [], []
+    if work.has_lora:
+        step = ours.random_lora(work, dropout=0.1, micro_batch_size=2)
+    else:
+        step = SIDES[side](work, micro_batch_size=MICRO_BATCH_SIZE)
+    losses, rates = [], []
     for number in range(1, rounds + 1):
-        flops = 6 * spec.multiply_adds(Batch(ours.samples(work, spec, number), Step()))
+        passes = 2 if work.has_lora else 3  # frozen weights have no gradient
+        flops = 2 * passes * spec.multiply_adds(Batch(ours.samples(work, spec, number), Step()))
         start = time.perf_counter()
         losses.append(step(number))  # both sides wait for the update before they return
         seconds = time.perf_counter() - start
@@ -77,7 +84,11 @@ def main():
     dense = Work(*shape, folder=str(folder), device=options.device, precision="bf16")
     if options.side == "prepare":
         save_weights(dense)
-    for rows, work in {"dense": dense, "packed": replace(dense, is_packed=True)}.items():
+    works = {"dense": dense, "packed": replace(dense, is_packed=True)}
+    if options.side == "polyshard":
+        model, lengths = toy if options.toy else (LLAMA_8B, (4096,) * 8)
+        works[LORA_ROWS] = replace(dense, model=model, lengths=lengths, has_lora=True)
+    for rows, work in works.items():
         if options.side == "prepare":  # this fills the compiler's cache while the checks run
             measure("transformers-compiled", work, 1)
         else:

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-from work import BETAS, CLIP, DECAY, EPS, LR
+from work import BETAS, CLIP, DECAY, DPO_BETA, EPS, LORA_ALPHA, LORA_RANK, LR
 
 import polyshard
 from polyshard.core.nn.batch import Sample, shift
+from polyshard.models.adapters import LoraConfig
 from polyshard.models.build import build_empty
+from polyshard.models.freezing import find_frozen
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard.weights.stored import open_store
@@ -22,13 +24,23 @@ def samples(work, spec, number):
         return Sample(i, spec.shift_right(labels), np.arange(len(labels)), labels, source)
 
     rows = zip(*work.batch(number, spec.vocab_size), work.positions(number), strict=True)
-    return [sample(i, *row) for i, row in enumerate(rows)]
+    made = [sample(i, *row) for i, row in enumerate(rows)]
+    return (
+        [pair(i, made[2 * i : 2 * i + 2]) for i in range(len(made) // 2)] if work.prompt else made
+    )
+
+
+def pair(number, both):
+    fields = ((x.input_ids, x.position_ids, x.targets) for x in both)
+    return Sample(number, *map(np.concatenate, zip(*fields, strict=True)))
 
 
 def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees):
-    mesh, store = polyshard.init(backend, device=work.device, **degrees), open_store(work.folder)
+    mesh = polyshard.init(backend, device=work.device, **degrees)
     mesh.backend.check_precision(work.precision)
-    model = build_empty(spec := store.spec(), replace(mesh, precision=work.precision))
+    store = open_store(f"{work.folder}/adapter" if work.has_lora else work.folder)
+    frozen = find_frozen(spec := store.spec(), [], store.adapter)
+    model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
     model.eval()  # as the peers load theirs: without dropout
     settings = {
         "lr": LR,
@@ -37,14 +49,40 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees
         "weight_decay": DECAY,
         "clip_norm": CLIP,
     }
+    settings |= {"objective": "dpo", "dpo_beta": DPO_BETA} if work.prompt else {}
     size = micro_batch_size or len(work.lengths)
     config = TrainConfig(**settings, lr_schedule="constant", micro_batch_size=size, compile=compile)
     trainer = Trainer(model, config)
     Weights(store, spec).fill(trainer.masters.weights)
     trainer.masters.publish()
-    last = trainer.masters.weights[-1]
+    return steps(work, trainer)
+
+
+def random_lora(work, dropout, micro_batch_size):
+    """A new adapter on a base that is drawn on the device, since a large one is slow to load."""
+    spec, mesh = polyshard.LlamaSpec(**work.model), polyshard.init("torch", device=work.device)
+    adapter = LoraConfig(r=LORA_RANK, alpha=LORA_ALPHA, dropout=dropout).resolve(spec)
+    frozen = find_frozen(spec, [], adapter)
+    model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
+    config = TrainConfig(lr=1e-5, lr_schedule="constant", micro_batch_size=micro_batch_size)
+    trainer = Trainer(model, config)
+    for p in trainer.masters.weights:
+        if p.trainable or len(p.shape) == 1:
+            p.initialise(seed=0)
+        else:
+            p.tensor.normal_(std=spec.initializer_range)
+    trainer.masters.publish()
+    return steps(work, trainer)
+
+
+def steps(work, trainer):
+    model, spec = trainer.model, trainer.model.spec
+    last = [p for p in trainer.masters.weights if p.trainable][-1]
 
     def step(number):
+        if number < 0:
+            trainer.reference.compute(trainer.reference.missing(samples(work, spec, -number)))
+            return 0.0
         metrics = trainer.step(number, samples(work, spec, number))
         model.ops.numpy(last.tensor[:1])  # waits for a framework that queues its work
         step.flops = metrics.flops_per_s / metrics.tokens_per_s * work.tokens

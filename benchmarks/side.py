@@ -12,10 +12,12 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from itertools import accumulate
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 TIMEOUT = 1800
+QUIET = {"GLOG_minloglevel": "2", "KINETO_LOG_LEVEL": "6", "TQDM_DISABLE": "1"}
 
 
 class Side(ExitStack):
@@ -30,7 +32,7 @@ class Side(ExitStack):
             server.bind(address)
             server.listen(ranks)
             server.settimeout(TIMEOUT)
-            process = subprocess.Popen(launch, env=os.environ | {"GLOG_minloglevel": "2"})
+            process = subprocess.Popen(launch, env=os.environ | QUIET)
             self.callback(process.wait)
             self.callback(process.terminate)
             self.links = [Connection(server.accept()[0].detach()) for _ in range(ranks)]
@@ -39,9 +41,16 @@ class Side(ExitStack):
         self.callback(lambda: [link.send(None) for link in self.links])
 
     def step(self, number):
-        """Its result, seconds, FLOPs if it counts them, and peak bytes of memory."""
-        results, *figures = zip(*self._ask(number), strict=True)
+        """Its result, seconds, FLOPs if it counts them, and peak bytes of memory.
+
+        Under DPO, step -n is the reference pass over the pairs of step n.
+        """
+        results, *figures = zip(*self._ask((number, False)), strict=True)
         return next(result for result in results if result is not None), *map(max, figures)
+
+    def tensor_peak(self, number):
+        """The most bytes that a step's own tensors take at once, without the allocator's waste."""
+        return max(self._ask((number, True)))
 
     def _ask(self, message):
         for link in self.links:
@@ -54,6 +63,13 @@ def resident(field):
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
+def tensor_peak(step, number):
+    with sys.modules["torch"].profiler.profile(profile_memory=True) as profile:
+        step(number)
+    events = (e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]")
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
 def serve(link):
     work, maker, options = link.recv()
     module, _, name = maker.partition(".")
@@ -64,7 +80,10 @@ def serve(link):
     step = make(work, **options)
     torch = sys.modules.get("torch") if work.device == "cuda" else None
     link.send(None)
-    while number := link.recv():
+    for number, counts_tensors in iter(link.recv, None):
+        if counts_tensors:
+            link.send(tensor_peak(step, number))
+            continue
         start = time.perf_counter()
         result = step(number)
         if torch:

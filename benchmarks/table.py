@@ -14,6 +14,7 @@ import numpy as np
 import paddleformers_peer
 import torch
 import transformers
+import tuning_peers
 from side import Side
 from work import TOLERANCES, works
 
@@ -30,10 +31,12 @@ class Row:
     ranks: int = 1
     warmup: int = 2
     rounds: int = 7
+    counts_memory: bool = False
 
 
 PADDLE, ONEFLOW, MICRO = {"backend": "paddle"}, {"backend": "oneflow"}, {"micro_batch_size": 1}
 SLOW = {"warmup": 1, "rounds": 3}
+MEMORY, CHUNKED = SLOW | {"counts_memory": True}, {"chunked": True}
 ROWS = {
     "torch": Row("llama"),
     "qwen3": Row("qwen3"),
@@ -47,7 +50,16 @@ ROWS = {
     "pp": Row("llama", "torch_peers.pipeline", {"pp": 2} | MICRO, MICRO, ranks=2),
     "t5": Row("t5"),
     "decoding": Row("decoding", "torch_peers.generate"),
-    "memory": Row("vocabulary", **SLOW),
+    "memory": Row("vocabulary", **MEMORY),
+    "lora": Row("lora", "tuning_peers.lora"),
+    "lora-compile": Row("lora", "tuning_peers.lora", {"compile": True}, {"compile": True}),
+    "lora-chunked": Row("lora", "tuning_peers.lora", theirs=CHUNKED),
+    "dpo": Row("dpo", "tuning_peers.dpo"),
+    "dpo-chunked": Row("dpo", "tuning_peers.dpo", theirs=CHUNKED),
+    "lora-memory": Row("lora", "tuning_peers.lora", **MEMORY),
+    "lora-chunked-memory": Row("lora", "tuning_peers.lora", theirs=CHUNKED, **MEMORY),
+    "dpo-memory": Row("dpo", "tuning_peers.dpo", **MEMORY),
+    "dpo-chunked-memory": Row("dpo", "tuning_peers.dpo", theirs=CHUNKED, **MEMORY),
     "paddle": Row("llama", "paddleformers_peer.train", PADDLE, **SLOW),
     "paddle-defaults": Row("llama", "paddleformers_peer.train", PADDLE, {"tuned": False}, **SLOW),
     "paddle-plain": Row("llama", "plain_peers.paddle", PADDLE, **SLOW),
@@ -74,6 +86,15 @@ def matmul_rate(device, precision):
     return best
 
 
+def take_turns(sides, numbers):
+    """For each side, a column for each figure of `Side.step`."""
+    steps = {side: [] for side in sides}
+    for number in numbers:
+        for side in sides[:: 1 if number % 2 else -1]:
+            steps[side].append(side.step(number))
+    return [list(zip(*each, strict=True)) for each in steps.values()]
+
+
 def measure(row, work, rounds, rate):
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(work.model, dict):
@@ -82,20 +103,25 @@ def measure(row, work, rounds, rate):
             model = transformers.AutoModelForCausalLM.from_config(config)
             model.save_pretrained(folder)
             state = 3 * 4 * model.num_parameters()  # bytes of weights and both moments
+            if work.has_lora:
+                adapter = tuning_peers.save_adapter(folder)
+                state = state // (3 if work.precision == "fp32" else 6) + 3 * 4 * adapter
             del model
         work = replace(work, folder=folder if isinstance(work.model, dict) else work.model)
+        work = replace(work, counts_memory=row.counts_memory)
         maker = "ours.generate" if work.new_tokens else "ours.train"
         with (
             Side(row.ranks, work, maker, **row.ours) as ours,
             Side(row.ranks, work, row.peer, **row.theirs) as theirs,
         ):
-            steps = {ours: [], theirs: []}
-            for number in range(1, row.warmup + rounds + 1):
-                for side in list(steps)[:: 1 if number % 2 else -1]:
-                    steps[side].append(side.step(number))
-    (results, seconds, flops, peaks), (expected, slower, _, higher) = (
-        zip(*each, strict=True) for each in steps.values()
-    )
+            numbers = range(1, row.warmup + rounds + 1)
+            passes = take_turns([ours, theirs], [-n for n in numbers]) if work.prompt else None
+            steps = take_turns([ours, theirs], numbers)
+            if work.counts_memory:
+                tensors = [side.tensor_peak(numbers[-1]) / 2**20 for side in (ours, theirs)]
+    (results, seconds, flops, peaks), (expected, slower, _, higher) = steps
+    if passes:  # each step pays for its own pairs' reference
+        seconds, slower = np.add([seconds, slower], [each[1] for each in passes])
     if work.new_tokens:  # in bf16, rounding soon decides a near tie, and the texts then part
         compared = slice(None if work.precision == "fp32" else 1)
         picks = ([tokens[compared] for tokens in each] for each in (results, expected))
@@ -107,7 +133,8 @@ def measure(row, work, rounds, rate):
         )
     if work.counts_memory:
         a, b = ((each[-1] - state) / 2**20 for each in (peaks, higher))
-        return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", ""
+        alone = "tensors: {:,.0f} / {:,.0f}".format(*tensors)
+        return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", alone
     ratios = np.divide(slower, seconds)[row.warmup :]
     a, b = (np.median(each[row.warmup :]) for each in (seconds, slower))
     share = f"{flops[-1] / a / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s" if flops[-1] else ""
@@ -132,18 +159,20 @@ def main():
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
     reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
-    on_gpu, line = options.device == "cuda", "{:<18}{:>12}{:>12}{:>9}{:>16}{:>22}".format
+    on_gpu, line = options.device == "cuda", "{:<20}{:>12}{:>12}{:>9}{:>16}{:>22}".format
     print(line("row", "tokens/s", "the peer's", "ratio", "range", "of the best matmul"), flush=True)
     for name in options.rows or ROWS:
         row = ROWS[name]
         if not find_spec(backend := row.ours.get("backend", "torch")):
-            print(f"{name:<18}needs {backend}")
+            print(f"{name:<20}needs {backend}")
         elif backend != "torch" and options.precision != "fp32":
-            print(f"{name:<18}has a peer in fp32 only")
+            print(f"{name:<20}has a peer in fp32 only")
         elif row.peer.startswith("paddleformers") and not paddleformers_peer.FOLDER.exists():
-            print(f"{name:<18}needs PaddleFormers, which make bench installs")
+            print(f"{name:<20}needs PaddleFormers, which make bench installs")
+        elif name.startswith("dpo-chunked") and not tuning_peers.LIGER.exists():
+            print(f"{name:<20}needs liger-kernel, which make bench installs")
         elif on_gpu and torch.cuda.device_count() < row.ranks:
-            print(f"{name:<18}needs {row.ranks} GPUs")
+            print(f"{name:<20}needs {row.ranks} GPUs")
         else:
             where = {"device": options.device, "precision": options.precision}
             work = replace(works(on_gpu)[row.work], **where)

@@ -35,7 +35,7 @@ def _inputs(work, model, number, rows=slice(None)):
 def _adamw(parameters):
     """DTensors and plain tensors cannot share a fused call."""
     groups = {}
-    for p in parameters:
+    for p in (p for p in parameters if p.requires_grad):
         group = {"params": [], "weight_decay": DECAY if p.ndim > 1 else 0.0}
         groups.setdefault((p.ndim > 1, type(p)), group)["params"].append(p)
     return torch.optim.AdamW(list(groups.values()), LR, BETAS, EPS, fused=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 LR, BETAS, EPS, DECAY, CLIP = 3e-4, (0.9, 0.95), 1e-8, 0.1, 1.0
+LORA_RANK, LORA_ALPHA, DPO_BETA = 16, 32, 0.1
 TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # of the relative difference between two sides' losses
 
 
@@ -19,6 +20,8 @@ class Work:
     device: str = "cpu"
     precision: str = "fp32"  # training keeps fp32 master weights on both sides
     is_packed: bool = False  # with several documents in each row
+    has_lora: bool = False  # on every linear layer but the head
+    prompt: int = 0  # for DPO: rows 2i and 2i + 1 are a pair, and begin with this many same tokens
 
     @property
     def tokens(self):
@@ -35,8 +38,11 @@ class Work:
         rng = np.random.default_rng(step)
         ids = rng.integers(2, vocab_size, (len(self.lengths), max(self.lengths)))
         mask = np.arange(ids.shape[1]) < np.array(self.lengths)[:, None]
+        if self.prompt:
+            ids[1::2, : self.prompt] = ids[::2, : self.prompt]
         if not self.targets:
-            return ids, mask, np.where(mask & (self.positions(step) > 0), ids, -100)
+            is_label = mask & (self.positions(step) >= max(self.prompt, 1))
+            return ids, mask, np.where(is_label, ids, -100)
         labels = rng.integers(2, vocab_size, (len(ids), max(self.targets)))
         real = np.arange(labels.shape[1]) < np.array(self.targets)[:, None]
         return ids, mask, np.where(real, labels, -100)
@@ -52,6 +58,7 @@ LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256) | {
     "tie_word_embeddings": True,
     "max_position_embeddings": 131072,
 }
+LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256) | {"max_position_embeddings": 8192}
 
 
 def packed_positions(rows, length, seed=0):
@@ -78,7 +85,9 @@ def works(on_gpu):
         "padded": Work(model, tuple(length * n // 16 for n in (16, 9, 5, 2))),
         "narrow": Work(llama(256, 704, 8, 4, 4, 4096), (128,) * 16 * times),
         "wide": Work(llama(1024, 2816, 2, 16, 4, 8192), (1024,) * times),
-        "vocabulary": Work(model | {"vocab_size": 49152}, (length,) * 4, counts_memory=True),
+        "vocabulary": Work(model | {"vocab_size": 49152}, (length,) * 4),
+        "lora": Work(model, (length,) * 4, has_lora=True),
+        "dpo": Work(model, (length,) * 4, prompt=length // 2),
         "t5": Work(
             "google-t5/t5-small",
             (128, 97, 74, 60, 45, 33, 24, 17) * times,

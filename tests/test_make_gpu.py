@@ -20,6 +20,7 @@ def test_every_step_runs(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr + text
     assert text.count("| passed |") == 12
     assert len(re.findall(r"^\| (dense|packed) \| [\w-]+ \| [1-9]", text, re.MULTILINE)) == 6
+    assert re.search(r"^\| LoRA on Llama 3 8B .*12,473.* \| polyshard \| [1-9]", text, re.MULTILINE)
     assert "## The dearest kernels of a packed step" in text
 
 
