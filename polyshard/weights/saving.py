@@ -67,10 +67,14 @@ def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
         return None, model.declared()
     rounded, changed, base, problem = np.dtype(DTYPES[model.mesh.precision]), [], None, ""
     try:
-        weights = Weights(base := checkpoint.open_base(model.base), model.spec, None, model.adapter)
+        base = checkpoint.open_base(model.base)
+        size = max(model.spec.vocab_size, base.spec().vocab_size)  # PEFT may have cut the tables
+        spec = model.spec.model_copy(update={"vocab_size": size})
+        weights = Weights(base, spec, None, model.adapter)
         for p in model.declared():
             if not weights.is_in_base(p.logical_names[0]) or not all(
-                np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
+                piece.shape == weights.pieces[piece.name].shape
+                and np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
                 for piece, values in p.begin_blocks()()
             ):
                 changed.append(p.name)

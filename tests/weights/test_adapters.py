@@ -58,7 +58,7 @@ def _logits(mesh, source):
     return logits_of(polyshard.load(source, mesh))
 
 
-@pytest.mark.parametrize("case", map(dealt, CASES))
+@pytest.mark.parametrize("case", [*map(dealt, CASES)])
 def test_a_peft_folder_loads_and_both_exports_give_its_logits(backend, saved, case):
     import peft
 
