@@ -24,6 +24,7 @@ from polyshard.models.adapters import Modules
 from polyshard.weights import durable, peft
 from polyshard.weights.checkpoint import Checkpoint, describe_base
 from polyshard.weights.hub import ADAPTER_CONFIG, Source
+from polyshard.weights.peft_config import as_peft_config
 from polyshard.weights.saving import extra_files
 from polyshard.weights.stored import find_tokenizer, open_store
 from polyshard.weights.tensors import Store, Weights
@@ -138,7 +139,7 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
         size = weights.spec.vocab_size
         warn_once(f"call resize_token_embeddings({size}) on the base before PEFT loads this")
     where = describe_base(base, Path())
-    config = peft.peft_config(adapter, modules, where["source"], where["commit"])
+    config = as_peft_config(adapter, modules, where["source"], where["commit"])
     keys = {peft.peft_key(name, modules, adapter): name for name in names}
     return {peft.WEIGHTS: keys}, {ADAPTER_CONFIG: config}
 
