@@ -103,10 +103,10 @@ def plugins(site, monkeypatch):
 def test_the_manuals_objective_and_optimizer_train_alike_in_any_layout():
     rows = [{"prompt": "say ", "chosen": word, "rejected": word[::-1]} for word in ("one", "three")]
     settings = [f"data.path={chats.write_rows('pairs.jsonl', rows)}", "train.batch_size=2"]
-    settings += ["train.objective=hinge", "train.optimizer=sgd", "lora.r=2", "train.lr=0.3"]
+    settings += ["train.objective=hinge", "train.optimizer=sgd", "lora.r=2", "train.lr=0.1"]
     expected = runs.train(*settings, "out=alone")
     assert expected[0] == pytest.approx(1)
-    assert expected[-1] < 0.99
+    assert expected[-1] < 0.95
     runs.train(*settings, "train.stop_after=3")
     done = cli("train", "run.toml", *settings, f"--backend={QUICK}", "--dp=2", "parallel.zero=2")
     assert done.returncode == 0, done.stderr
@@ -153,7 +153,7 @@ def test_the_manuals_short_family_equals_transformers(tmp_path, monkeypatch):
 
 
 def test_broken_plugins_are_named_and_break_no_other():
-    backends, models, broken = find_plugins()
+    backends, models, *_, broken = find_plugins()
     assert broken["broken"] == "SystemExit: it needs a licence"
     assert "another plugin already provides 'torch'" in broken["usurper"]
     assert backends["torch"].adapter  # which the usurper lacks

@@ -303,7 +303,7 @@ class WithParameters(Own):
 @pytest.fixture
 def read_as(tmp_path, monkeypatch):
     def read(spec, **values):
-        plugins = Plugins({}, {spec.model_type: spec}, {})
+        plugins = Plugins({}, {spec.model_type: spec}, {}, {}, {})
         monkeypatch.setattr("polyshard.models.discover", lambda: plugins)
         return read_spec(write(tmp_path, {"model_type": spec.model_type} | values))
 
