@@ -12,7 +12,8 @@ from polyshard.core.backend import Backend, Tensor
 from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.loss import LMHead
 
-_ROUNDING = 1e-6  # of a log-probability, relative
+# Of an answer's log-probability. Even one near 0 carries the rounding of its large logits.
+_ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-6
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,8 @@ class DPO:
             return ops.cast(ops.sum(values, 0) * float(bool(known)), fp32).reshape([])
 
         # A margin within rounding is a tie, or a first step's accuracy would vary by layout.
-        is_ahead = chosen - rejected > ops.sum(sums, 1) * (-_ROUNDING * self.beta)
+        rounding = ops.sum(sums, 1) * -_RELATIVE_ROUNDING + _ABSOLUTE_ROUNDING
+        is_ahead = chosen - rejected > rounding * self.beta
         figures = chosen, rejected, chosen - rejected, ops.cast(is_ahead, sums)
         for name, values in zip(DPO.reports, figures, strict=True):
             batch.report(name, total(ops.detach(values)))
