@@ -17,17 +17,18 @@ DATA = Path("runs/orders-data")
 
 
 def our_logits_and_pefts(ours, exported):
+    """In fp64, since 30 layers in fp32 put PEFT's own logits 1e-4 from the right ones."""
     import peft
     import torch
     import transformers
 
     row = json.loads((DATA / "pairs-held-out.jsonl").read_text().splitlines()[0])
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(exported, dtype=torch.float32)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(exported, dtype=torch.float64).double()
     base = theirs.active_peft_config.base_model_name_or_path
     ids = transformers.AutoTokenizer.from_pretrained(base).apply_chat_template(
         row["prompt"] + row["chosen"], return_tensors="pt"
     )["input_ids"]
-    model = polyshard.load(ours, polyshard.init("torch", device="cpu"))
+    model = polyshard.load(ours, polyshard.init("torch", device="cpu")).double()
     with torch.no_grad():
         return model(ids).logits.numpy(), theirs(ids).logits.numpy()
 
