@@ -31,7 +31,7 @@ class Ranks(ExitStack):
         self.callback(lambda: [job.close() for job in self.jobs.values()])
 
     def run(self, layout, function, *args):
-        size = math.prod(degrees(layout).values())
+        size = math.prod(n for axis, n in degrees(layout).items() if axis != "ep")
         if size == 1:
             return [function(_mesh(self.backend, layout), *args)]
         job = self.jobs.pop(size, None) or _Job(size)

@@ -139,7 +139,35 @@ FAMILIES = {
         "ernie4_5", 4, 2, head_dim=10, use_bias=True, rope_parameters=_rope("linear", factor=2.0)
     ),
 }  # fmt: skip
-MODELS |= FAMILIES
+MIXTURES = {
+    "mixtral": _family("mixtral", 3, 1, num_local_experts=7, sliding_window=4),
+    "qwen3_moe": _family(
+        "qwen3_moe", 4, 2, head_dim=8, num_experts=5, num_experts_per_tok=3, mlp_only_layers=[1],
+        moe_intermediate_size=7, use_sliding_window=True, sliding_window=3, hidden_act="gelu",
+    ),
+    "granitemoe": _family(
+        "granitemoe", 3, 3, num_local_experts=7, num_experts_per_tok=1, intermediate_size=11,
+        embedding_multiplier=3.3, attention_multiplier=0.21, logits_scaling=1.7,
+        residual_multiplier=0.6, attention_bias=True, tie_word_embeddings=True,
+    ),
+    "ernie4_5_moe": _family(
+        "ernie4_5_moe", 4, 2, moe_num_experts=7, moe_k=2, moe_intermediate_size=5, use_bias=True,
+        moe_norm_min=0.5,
+    ),
+    "deepseek_v3": _family(
+        "deepseek_v3", 3, 3, n_routed_experts=9, n_group=3, topk_group=2, num_experts_per_tok=3,
+        moe_intermediate_size=5, first_k_dense_replace=1, attention_bias=True, q_lora_rank=7,
+        kv_lora_rank=9, qk_nope_head_dim=5, qk_rope_head_dim=4, v_head_dim=7,
+        rope_parameters=_YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    ),
+    "deepseek-lite": _family(
+        "deepseek_v3", 4, 4, n_routed_experts=6, n_group=1, topk_group=1, num_experts_per_tok=2,
+        moe_intermediate_size=5, first_k_dense_replace=0, n_shared_experts=2, q_lora_rank=None,
+        kv_lora_rank=5, qk_nope_head_dim=3, qk_rope_head_dim=2, v_head_dim=9, hidden_size=19,
+        rope_interleave=False, norm_topk_prob=False, num_hidden_layers=2,
+    ),
+}  # fmt: skip
+MODELS |= FAMILIES | MIXTURES
 
 
 def make(name):
@@ -158,7 +186,17 @@ def make(name):
     for key, parameter in model.named_parameters():
         is_norm = parameter.ndim == 1 and key.endswith("weight")
         parameter.data.normal_(float(is_norm and "gemma" not in kind), 0.2, generator=generator)
+    for buffer in selection_biases(model).values():
+        buffer.data.normal_(0, 0.1, generator=generator)
     return model
+
+
+def selection_biases(model):
+    return {key: x for key, x in model.state_dict().items() if key.endswith("correction_bias")}
+
+
+def our_name(name):
+    return re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name)
 
 
 def load(source, dtype="float64"):
@@ -173,7 +211,11 @@ def load(source, dtype="float64"):
     config = transformers.AutoConfig.from_pretrained(source)
     # Only eager attention has every family's features: SDPA leaves out a cap on the scores.
     kernel = "eager" if config.model_type in FAMILIES else None
-    return _auto(config).from_pretrained(source, dtype=dtype, attn_implementation=kernel)
+    options = {"experts_implementation": "eager"} if config.model_type in MIXTURES else {}
+    model = _auto(config).from_pretrained(
+        source, dtype=dtype, attn_implementation=kernel, **options
+    )
+    return model.double() if options and dtype == "float64" else model  # its routers too
 
 
 def _auto(config):
@@ -202,7 +244,9 @@ def greedy(model, prompts, count):
 
 def gradients(model):
     return {
-        name: p.grad.numpy().copy() for name, p in model.named_parameters() if p.grad is not None
+        our_name(name): p.grad.numpy().copy()
+        for name, p in model.named_parameters()
+        if p.grad is not None
     }
 
 
@@ -232,4 +276,5 @@ def train(source, steps, config, frozen=None):
         )
         optimizer.step()
         optimizer.zero_grad()
-    return result | {"weights": {name: p.detach().numpy() for name, p in model.named_parameters()}}
+    weights = dict(model.named_parameters()) | selection_biases(model)
+    return result | {"weights": {our_name(name): p.detach().numpy() for name, p in weights.items()}}

@@ -1,6 +1,7 @@
 """LoRA as PEFT does it, and DPO and Muon written out in fp64, with nothing of Polyshard's."""
 
 import copy
+import functools
 import re
 
 import numpy as np
@@ -54,7 +55,32 @@ def save_adapter(base, folder, resize=None, **fields):
 
 def our_name(name):
     name = re.sub(r"^base_model\.model\.|\.default|\.modules_to_save", "", name)
-    return re.sub(r"lora_embedding_([AB])", r"lora_\1.weight", name)
+    return oracle.our_name(re.sub(r"lora_embedding_([AB])", r"lora_\1.weight", name))
+
+
+def as_ours(model):
+    """By our name for it, each parameter that trains, and what views a tensor in our layout."""
+    found = {}
+    for name, p in ((name, p) for name, p in model.named_parameters() if p.requires_grad):
+        holder = model.get_submodule(name.partition(".lora_")[0]) if ".lora_" in name else None
+        count, view = getattr(holder, "num_experts", 1), lambda x: x
+        if count > 1:
+            name = re.sub(r"experts(\.base_layer)*", f"experts.{holder.parameter_name}", name)
+            view = functools.partial(_unstacked, count, "lora_A" in name)
+        found[our_name(name)] = p, view
+    return found
+
+
+def _unstacked(count, is_a, x):
+    return x.view(count, -1, x.shape[1]) if is_a else x.view(len(x), -1, count).permute(2, 0, 1)
+
+
+def _matrices(name, x):
+    """Views of those that Muon takes one by one."""
+    if x.ndim == 2:
+        return [x]
+    is_fused = "gate_up_proj" in name and "lora_A" not in name
+    return [part for expert in x for part in expert.chunk(2 if is_fused else 1)]
 
 
 def examples(number, has_source, pairs):
@@ -95,7 +121,9 @@ def config_of(source, parallel=(), lora=None, **train):
 def ours(mesh, source, options=(), lora=None, train=(), steps=3):
     """On a rank: each step's metrics, and its shards of the weights that trained."""
     run = Run.without_data(
-        config_of(source, mesh.layout.degrees | dict(options), lora, **dict(train))
+        config_of(
+            source, mesh.layout.degrees | {"ep": mesh.ep.size} | dict(options), lora, **dict(train)
+        )
     )
     trainer, pairs = run.trainer(mesh), run.config.train.has_pairs
     batches = [as_samples(examples(i + 1, run.spec.has_encoder, pairs)) for i in range(steps)]
@@ -103,7 +131,11 @@ def ours(mesh, source, options=(), lora=None, train=(), steps=3):
         trainer.reference.compute(trainer.reference.missing(samples))
     metrics = [trainer.step(number, samples) for number, samples in enumerate(batches, 1)]
     figures = [{"loss": m.loss, "grad_norm": m.grad_norm} | m.reported for m in metrics]
-    return figures, shards(p for p in trainer.masters.weights if p.trainable)
+    moves = run.config.train.balance_bias_rate > 0
+    changed = (
+        p for p in trainer.masters.weights if p.trainable or (moves and p.sharding.is_buffer)
+    )
+    return figures, shards(changed)
 
 
 def theirs(source, train=(), steps=3, model=None):
@@ -111,15 +143,15 @@ def theirs(source, train=(), steps=3, model=None):
     import torch
 
     config, model = config_of(source, **dict(train)).train, model or oracle.load(source)
-    trained = {our_name(name): p for name, p in model.named_parameters() if p.requires_grad}
-    matrices = [
-        p for name, p in trained.items() if config.optimizer == "muon" and is_muons(name, p)
-    ]
-    others = [p for p in trained.values() if not any(p is matrix for matrix in matrices)]
+    views = {name: pair for name, pair in as_ours(model).items() if "correction_bias" not in name}
+    trained = {name: p for name, (p, _) in views.items()}
+    is_muon = config.optimizer == "muon"
+    momenta = {k: torch.zeros_like(p) for k, p in trained.items() if is_muon and is_muons(k, p)}
+    others = [p for name, p in trained.items() if name not in momenta]
     groups = [{"params": [p for p in others if p.ndim > 1]}]
     groups += [{"params": [p for p in others if p.ndim == 1], "weight_decay": 0.0}]
     adamw = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay)
-    start, momenta, figures = copy.deepcopy(model), [torch.zeros_like(p) for p in matrices], []
+    start, figures, routers = copy.deepcopy(model), [], Routers(model)
     for number in range(1, steps + 1):
         rows = examples(number, model.config.is_encoder_decoder, config.has_pairs)
         sums, reported = _log_probabilities(model, rows), {}
@@ -132,22 +164,64 @@ def theirs(source, train=(), steps=3, model=None):
             reported["accuracy"] = (chosen > rejected).double()
         else:
             loss = -sums.sum() / sum((targets != -100).sum() for _, ((_, targets),) in rows)
-        loss.backward()
+        balance, load = routers.balance()
+        (loss + config.balance_loss * balance).backward()
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), config.clip_norm)
-        figures.append({"loss": loss.item(), "grad_norm": norm.item()})
+        figures.append({"loss": loss.item(), "grad_norm": norm.item()} | load)
         figures[-1] |= {f"reward_{name}": x.mean().item() for name, x in reported.items()}
         adamw.step()
-        for p, momentum in zip(matrices, momenta, strict=True):
-            update = muon_update(p.grad.numpy(), momentum.numpy())
-            p.data = p.data * (1 - config.lr * config.weight_decay) - config.lr * torch.tensor(
-                update
-            )
+        for name, momentum in momenta.items():
+            p, view = views[name]
+            each = (_matrices(name, view(x)) for x in (p.data, p.grad, momentum))
+            for weight, grad, its in zip(*each, strict=True):
+                update = torch.tensor(muon_update(grad.numpy(), its.numpy()))
+                weight.mul_(1 - config.lr * config.weight_decay).sub_(config.lr * update)
         model.zero_grad()
-    return figures, {name: p.detach().numpy() for name, p in trained.items()}
+        routers.end_step(config.balance_bias_rate)
+    weights = {name: view(p.detach()) for name, (p, view) in views.items()}
+    if config.balance_bias_rate:
+        biases = oracle.selection_biases(model).items()
+        weights |= {our_name(name): x for name, x in biases if "original_module" not in name}
+    return figures, {name: x.numpy() for name, x in weights.items()}
+
+
+class Routers:
+    """The balancing loss, from what transformers' routers return for one document at a time."""
+
+    def __init__(self, model):
+        self.is_sigmoid, self.calls = model.config.model_type == "deepseek_v3", {}
+        for name, module in model.named_modules():
+            if type(module).__name__.endswith("Router") and "original_module" not in name:
+                module.register_forward_hook(self._note)
+
+    def _note(self, router, inputs, outputs):
+        (chosen,) = (x for x in outputs if not x.is_floating_point())
+        logits = max((x for x in outputs if x is not chosen), key=lambda x: x.shape[1]).double()
+        scores = logits.sigmoid() if self.is_sigmoid else logits.exp()
+        counts = chosen.flatten().bincount(minlength=logits.shape[1])
+        self.calls.setdefault(router, []).append((counts, scores / scores.sum(1, keepdim=True)))
+
+    def balance(self):
+        if not (calls := [call for each in self.calls.values() for call in each]):
+            return 0, {}
+        terms = [len(n) * (n.double() / n.sum()) @ probs.mean(0) for n, probs in calls]
+        loads = np.array([sum(n for n, _ in each).numpy() for each in self.calls.values()])
+        return (loss := sum(terms) / len(terms)), {
+            "balance_loss": loss.item(),
+            "expert_load": np.mean([load.max() / load.mean() for load in loads]),
+            "idle_experts": np.mean(loads == 0),
+        }
+
+    def end_step(self, rate):
+        for router, each in self.calls.items():
+            load = sum(counts for counts, _ in each).double()
+            for bias in oracle.selection_biases(router).values():
+                bias += rate * (load.mean() - load).sign()
+        self.calls = {}
 
 
 def is_muons(name, parameter):
-    return parameter.ndim == 2 and bool(re.search(r"\.\d+\.", name)) and "relative_" not in name
+    return parameter.ndim >= 2 and bool(re.search(r"\.\d+\.", name)) and "relative_" not in name
 
 
 def muon_update(gradient, momentum):

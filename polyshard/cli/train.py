@@ -7,6 +7,7 @@ def train(
     tp: options.TP = None,
     pp: options.PP = None,
     dp: options.DP = None,
+    ep: options.EP = None,
     device: options.Device = None,
     attention: options.Attention = None,
     kernels: options.Kernels = None,
@@ -17,6 +18,6 @@ def train(
 
     file, overrides = options.config_words(words)
     flags = {"backend": backend, "device": device, "attention": attention, "kernels": kernels}
-    degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": dp}
+    degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": dp, "parallel.ep": ep}
     given = [f"{key}={value}" for key, value in (flags | degrees).items() if value is not None]
     start(read_config(file, [*overrides, *given]))

@@ -18,6 +18,7 @@ import numpy as np
 from polyshard.core.base import addressed, dropout_masks, kernels
 from polyshard.core.base.devices import choose_gpu, reuse_memory
 from polyshard.core.base.kernels import AdamStep
+from polyshard.core.base.segments import Segments
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.job import Job
 from polyshard.core.tensors import Array, Function, Shape, Tensor, TensorOps
@@ -32,7 +33,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all fr
 KERNELS = (
     *("linear", "add_outer", "sum_outer", "rms_norm", "rope", "swiglu", "dropout_mask"),
     *("cross_entropy", "scale", "accumulate", "sum_squares", "squared_norms", "adamw"),
-    *("overwrite_all", "uniform", "add_linear"),
+    *("overwrite_all", "uniform", "add_linear", "grouped_matmul", "grouped_outer"),
 )
 
 
@@ -172,6 +173,29 @@ class Backend(TensorOps):
         if total is not None and total.dtype == a.dtype:
             return self.add_outer(total, a, b)
         return self.accumulate(total, self.matmul(a, b, ta=True))
+
+    def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+        """Each group's rows of `x` times its equal share of the rows of `stack`, or with `tb`
+        times the transpose of that. Needs no gradient.
+        """
+        height, rows = stack.shape[0] // len(segments), self.rows
+        products = [
+            self.matmul(rows(x, start, stop), rows(stack, i * height, (i + 1) * height), tb=tb)
+            for i, (start, stop) in enumerate(segments.spans)
+            if start < stop
+        ]
+        return self.cast(self.concat(products, 0), x)
+
+    def grouped_outer(self, a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+        """Each group's `a.T @ b`, one below another. Needs no gradient."""
+        zeros, rows = self.zeros([a.shape[1], b.shape[1]], a), self.rows
+        products = [
+            self.matmul(rows(a, start, stop), rows(b, start, stop), ta=True)
+            if start < stop
+            else zeros
+            for start, stop in segments.spans
+        ]
+        return self.concat(products, 0)
 
     def accumulate(self, total: Tensor | None, x: Tensor) -> Tensor:
         """`total + x` in at least fp32. May overwrite `total`, or return `x` if there is none."""

@@ -46,6 +46,25 @@ class Group(ABC):
         slots = [mine if rank == self.rank else zeros for rank in range(self.size)]
         return self.all_reduce(ops.concat(slots, 0))
 
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Give member i the next `sent[i]` rows of a matrix, and take `received[i]` rows from it.
+
+        Any count may be 0. The members pair off in each round, and the lower one sends first.
+        """
+        ops, starts, parts = self.backend, np.cumsum([0, *sent]).tolist(), {}
+        for peer in ((turn - self.rank) % self.size for turn in range(self.size)):
+            rows = ops.rows(x, starts[peer], starts[peer + 1]) if sent[peer] else None
+            if rows is not None and self.rank < peer:
+                self.send(rows, peer)
+            if received[peer]:
+                shape = [received[peer], x.shape[1]]
+                parts[peer] = rows if peer == self.rank else self.recv(shape, x, peer)
+            if rows is not None and self.rank > peer:
+                self.send(rows, peer)
+        if not parts:
+            return ops.zeros([0, x.shape[1]], x)
+        return ops.concat([parts[peer] for peer in sorted(parts)], 0)
+
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         """Returns what waits for the result. Overridden where the work can go on meanwhile."""
         total = self.all_reduce(x)
@@ -115,6 +134,9 @@ class ThroughHost(Group):
 
     def all_gather(self, x: Tensor) -> Tensor:
         return self._up(self.on_host.all_gather(self._down(x)))
+
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        return self._up(self.on_host.all_to_all(self._down(x), sent, received))
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
         return self._up(self.on_host.broadcast(self._down(x), root))

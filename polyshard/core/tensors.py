@@ -143,6 +143,10 @@ class TensorOps(ABC):
     @abstractmethod
     def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]: ...
 
+    def rows(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """`x[start:stop]`, if possible without a copy. Needs no gradient."""
+        return x[start:stop]
+
     @abstractmethod
     def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor: ...
 
@@ -162,7 +166,15 @@ class TensorOps(ABC):
     def max(self, x: Tensor, dim: int) -> Tensor:
         """The maximum along `dim`, which stays with size 1. Needs no gradient."""
 
-    # These three act along the rows of a matrix, for sampling. By default the host does the work.
+    # These serve sampling and routing, and need no gradient. By default the host does the work.
+
+    def histogram(self, ids: Tensor, bins: int) -> Tensor:
+        """How often each number below `bins` occurs in a vector of them."""
+        return self.tensor(np.bincount(self.numpy(ids), minlength=bins), ids)
+
+    def argsort(self, x: Tensor) -> Tensor:
+        """Each row's columns, that of its smallest value first, and equal ones in order."""
+        return self.tensor(self.numpy(x).argsort(1, kind="stable"), x)
 
     def argmax(self, x: Tensor) -> Tensor:
         """The first column of each row's maximum, as [rows, 1]."""
@@ -186,6 +198,9 @@ class TensorOps(ABC):
 
     def tanh(self, x: Tensor) -> Tensor:
         return self.apply(_Tanh(self), x)
+
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return self.apply(_Sigmoid(self), x)
 
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:
@@ -223,3 +238,17 @@ class _Tanh:
 
     def backward(self, grad: Tensor, y: Tensor) -> Sequence[Tensor]:
         return (grad * (1 - y * y),)
+
+
+@dataclass(frozen=True)
+class _Sigmoid:
+    """Like `_Tanh`, from which it cannot be made: small values would lose their digits."""
+
+    ops: TensorOps
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        y = self.ops.cast(1 / (self.ops.exp(-self.ops.widen(x)) + 1), x)
+        return y, (y,)
+
+    def backward(self, grad: Tensor, y: Tensor) -> Sequence[Tensor]:
+        return (grad * y * (1 - y),)

@@ -132,6 +132,8 @@ def stream(
         ]
         batch = Batch(samples, Step(dropout="off"), cache, given) if samples else None
         logits = _last_logits(model, batch) if batch else None
+        if not batch and mesh.ep.size > 1:  # its experts still serve the other replicas' tokens
+            _last_logits(model, Batch([Sample.blank(-1, 1)], Step(dropout="off")))
         given = {"memory": None}  # from now on, cross-attention has it in the cache
         ready = [i for i in fed if fed[i] == len(texts[i])]
         picks, passed = np.zeros(len(texts), np.int64), [mine.start + s.number for s in samples]

@@ -11,7 +11,9 @@ from typing import Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
+from polyshard.console import warn_once
 from polyshard.core.errors import InputError, suggest
+from polyshard.core.experts.router import Router
 from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
 from polyshard.core.nn.lora import FACTORS, Adapter, matrices
 from polyshard.core.nn.loss import LMHead
@@ -57,6 +59,10 @@ class LoraConfig(Settings):
         modules = Modules(spec)
         whole = modules.trained_whole(self.also_train, "lora.also_train")
         targets = modules.targeted(self.targets, whole, "lora.targets")
+        if self.dropout and modules.stacks.keys() & targets:
+            warn_once(
+                "lora.dropout does not act on the routed experts' adapters; PEFT has none there"
+            )
         ranks, alphas = dict.fromkeys(targets, self.r), dict.fromkeys(targets, float(self.alpha))
         return Adapter(ranks, alphas, self.dropout, self.rslora, whole)
 
@@ -89,6 +95,9 @@ class Modules:
         self.linear: list[str] = []
         self.embeddings: list[str] = []
         self.heads: list[str] = []
+        self.routers: list[str] = []
+        # Experts' stacked matrices, each with the names that one expert's parts have in files.
+        self.stacks: dict[str, list[str]] = {}
         # PEFT would give each user of such a table an adapter of its own, or only one of them.
         self.shared: list[str] = []
         self.owners: dict[str, tuple[str, ...]] = {}  # each with all that it is fused with
@@ -104,21 +113,28 @@ class Modules:
                 self.owners |= dict.fromkeys(fused, fused)
                 if parts := parameter.sharding.modules:
                     self.fused[parameter.name.split(".")[-2]] = list(parts)
+                if parameter.sharding.stack:
+                    self.stacks[fused[0]] = _names_in_files(spec, parameter.name)
                 self.transposed.update(fused * parameter.sharding.transposed)
             for path, layer in walk(model.ops, model.module_of(block), block.path):
                 if isinstance(layer, VocabParallelEmbedding):
                     self.embeddings.append(path)
                 elif isinstance(layer, Projection):
                     found = self.heads if isinstance(layer, LMHead) else self.linear
+                    found = self.routers if isinstance(layer, Router) else found
                     found += matrices(layer, path)
+        for _, held in itertools.groupby(self.stacks, _parent):  # one module in transformers
+            self.owners |= dict.fromkeys(both := tuple(held), both)
 
     @property
     def adaptable(self) -> list[str]:
-        return [*self.embeddings, *self.linear, *self.heads]
+        return [*self.embeddings, *self.linear, *self.routers, *self.heads]
 
     def targeted(self, targets: Sequence[str] | str, whole: Collection[str], key: str) -> list[str]:
         """A name matches the end of a path. A single string may also be a regular expression."""
-        adaptable, found = self.adaptable, set[str]()
+        found = set[str]()
+        parts = {f"{_parent(x)}.{leaf}": x for x, leaves in self.stacks.items() for leaf in leaves}
+        adaptable = [*self.adaptable, *parts]
         for name in [targets] if isinstance(targets, str) else targets:
             pattern = rf"(.*\.)?{re.escape(name)}"
             if isinstance(targets, str) and not any(re.fullmatch(pattern, x) for x in adaptable):
@@ -132,7 +148,15 @@ class Modules:
             found.update(
                 self.linear if name == ALL_LINEAR else self._checked(name, matched, adaptable, key)
             )
-        if not (chosen := [path for path in adaptable if path in found and path not in whole]):
+        for stack in sorted({parts[x] for x in found & parts.keys()} - found):
+            leaves = self.stacks[stack]
+            if missing := [x for x in leaves if f"{_parent(stack)}.{x}" not in found]:
+                raise InputError(
+                    f"{key} leaves out the experts' {missing[0]}, and {' and '.join(leaves)} are "
+                    "one matrix to their adapter; name both or neither"
+                )
+            found.add(stack)
+        if not (chosen := [path for path in self.adaptable if path in found and path not in whole]):
             raise InputError(f"{key} leaves no layer to adapt; name one that does not train whole")
         return chosen
 
@@ -206,6 +230,15 @@ class Modules:
         changed = {*adapter.ranks, *adapter.also_train} & {*self.embeddings, *self.heads}
         is_untied = changed and self.spec.tie_word_embeddings
         return self.spec.with_untied_head() if is_untied else self.spec
+
+
+def _names_in_files(spec: Spec, name: str) -> list[str]:
+    stored = next((x for end, x in spec.in_files.items() if name.endswith(end)), ())
+    return [part.split(".")[-2] for part in ([stored] if isinstance(stored, str) else stored)]
+
+
+def _parent(path: str) -> str:
+    return path.rpartition(".")[0]
 
 
 def _ancestors(path: str) -> Iterator[str]:

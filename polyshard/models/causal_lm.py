@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE, Batch, Sample, shift, within_documents
+from polyshard.core.nn.batch import IGNORE, Balancing, Batch, Sample, shift, within_documents
 from polyshard.core.nn.layers import check_ids
 from polyshard.models.model import Model
 from polyshard.models.padding import read_ids, read_mask, read_states, with_states
@@ -22,11 +24,25 @@ class CausalLM(Model):
         labels: Tensor | None = None,
         encoder_hidden_states: Tensor | None = None,
         encoder_attention_mask: Tensor | None = None,
+        balance_loss: float = 0.0,
     ) -> tuple[Batch, Array]:
         ops = self.ops
         samples, real = ops.uncompiled(self._unpad)(input_ids, attention_mask, position_ids, labels)
         cross = encoder_hidden_states, encoder_attention_mask
-        return ops.uncompiled(self._with_states)(samples, real, *cross), real
+        batch = ops.uncompiled(self._with_states)(samples, real, *cross)
+        if balance_loss:
+            ops.uncompiled(self._add_balancing)(batch, balance_loss)
+        return batch, real
+
+    def _add_balancing(self, batch: Batch, weight: float) -> None:
+        layers = sum(bool(block.experts) for block in self.placement.blocks)
+        if not (layers and batch.targets is not None and weight > 0):
+            raise InputError(
+                f"balance_loss is {weight!r}; it must be above 0, and needs labels and a model "
+                "with experts, so give those or leave it out"
+            )
+        documents = sum(self.mesh.batch_group.exchange(batch.document_count))
+        batch.step = replace(batch.step, balancing=Balancing(weight, documents * layers))
 
     def _unpad(
         self,

@@ -16,6 +16,7 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.reducer import reduced_in_place
 from polyshard.core.pipeline.executor import Executor
+from polyshard.core.pipeline.micro_batches import filled
 from polyshard.core.pipeline.schedules import SCHEDULES
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.model import Model
@@ -38,8 +39,10 @@ def forward_backward(
     whole, _ = model.prepare(**inputs)
     if whole.targets is None or whole.given:
         raise InputError("forward_backward needs labels, and no precomputed states; call the model")
-    starts = range(0, len(whole.samples), micro_batch_size)
-    batches = [Batch(whole.samples[i : i + micro_batch_size], whole.step) for i in starts]
+    # Ranks that exchange tokens with each other's experts must make equally many passes.
+    most, samples = max(model.mesh.ep.exchange(len(whole.samples))), whole.samples
+    groups = (samples[i : i + micro_batch_size] for i in range(0, most, micro_batch_size))
+    batches = [Batch(filled(each, 1, samples[0]), whole.step) for each in groups]
     executor = Executor(model, batches)
     with reduced_in_place(model.all_parameters()):
         executor.run(SCHEDULES[schedule])
@@ -71,6 +74,8 @@ def gather_state_dict(model: Any) -> dict[str, Tensor]:
     ops, wholes = mesh.backend, {}
     with ops.no_grad():
         for p in _parameters(mesh, model):
+            if p.sharding.stack and mesh.tp.size * mesh.ep.size > 1:
+                raise InputError("gather_state_dict does not join experts; use polyshard.save")
             if mesh.tp.size > 1 and not p.sharding.is_copied:
                 wholes[id(p.tensor)] = _gathered(p)
             if p.sharding.transposed:

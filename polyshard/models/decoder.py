@@ -66,9 +66,9 @@ class Attention(Module):
 
 
 class MLP(Module):
-    def __init__(self, mesh: Mesh, spec: DecoderSpec) -> None:
+    def __init__(self, mesh: Mesh, spec: DecoderSpec, features: int | None = None) -> None:
         super().__init__(mesh)
-        inner = Split.even(spec.intermediate_size, mesh.tp.size, "MLP features")
+        inner = Split.even(features or spec.intermediate_size, mesh.tp.size, "MLP features")
         parts, bias = {"gate_proj": inner, "up_proj": inner}, spec.has_bias("mlp")
         self.gate_up_proj = _project_in(mesh, spec, "gate_up_proj", parts, bias)
         self.act = gated(mesh, spec.gate_activation)
@@ -139,6 +139,14 @@ class DecoderSpec(Spec):
         """The number of keys that a query sees in a layer, if that slides."""
         return None
 
+    def cost_of(self, index: int) -> int:
+        """A layer's multiply-adds with its weights, for one token."""
+        return self.attention_cost + 3 * self.width * self.intermediate_size
+
+    @property
+    def attention_cost(self) -> int:
+        return 2 * (self.num_attention_heads + self.kv_heads) * self.head_width * self.width
+
     def has_bias(self, part: Literal["qkv", "o", "mlp"]) -> bool:
         """A family has biases only if it declares these fields."""
         return bool(getattr(self, "mlp_bias" if part == "mlp" else "attention_bias", False))
@@ -168,6 +176,10 @@ class DecoderSpec(Spec):
         return None
 
     @property
+    def biases_logits(self) -> bool:
+        return False
+
+    @property
     def rotary_width(self) -> int:
         return self.head_width
 
@@ -193,7 +205,7 @@ class DecoderSpec(Spec):
             return VocabParallelEmbedding(mesh, *sizes, padding, std=std, scale=scale)
 
         rotaries, rotations = self._rotaries()
-        attention = 2 * (self.num_attention_heads + self.kv_heads) * self.head_width
+        head = self.logit_gain, padding, self.logit_cap, self.biases_logits
         return [
             Block("model.embed_tokens", embedding, (input_ids,), "hidden", self.hidden),
             *rotaries,
@@ -204,13 +216,13 @@ class DecoderSpec(Spec):
                     reads=("hidden", rotation or (lambda batch: None), "batch"),
                     writes="hidden",
                     shape=self.hidden,
-                    cost=self.width * (attention + 3 * self.intermediate_size),
+                    cost=self.cost_of(i),
                     is_layer=True,
                 )
                 for i, rotation in enumerate(rotations)
             ),
             Block("model.norm", self.make_norm, ("hidden",), "hidden", self.hidden),
-            self.head("model.embed_tokens", std, self.logit_gain, padding, self.logit_cap),
+            self.head("model.embed_tokens", std, *head),
         ]
 
     def _rotaries(self) -> tuple[list[Block], list[str | None]]:
@@ -254,7 +266,8 @@ class DecoderSpec(Spec):
                 f"num_key_value_heads is {self.kv_heads}; it must divide num_attention_heads "
                 f"({heads}), as 1 and {heads} do"
             )
-        if not 0 < 2 * pairs <= self.head_width or (not self.head_dim and self.hidden_size % heads):
+        is_implied = not self.head_dim and self.head_width == self.hidden_size // heads
+        if not 0 < 2 * pairs <= self.head_width or (is_implied and self.hidden_size % heads):
             raise InputError(
                 f"heads are {self.head_dim or self.hidden_size / heads:g} wide (head_dim, or else "
                 "hidden_size / num_attention_heads) and RoPE needs an even width; set head_dim to "

@@ -25,11 +25,12 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
     names: dict[str, set[str]] = {}  # from a logical name to all that a pattern may match
     for block in model.blocks:
         for p in model.declared([block]):
-            for piece, name in ((x, name) for x in p.pieces for name in (x.name, p.name)):
+            for logical, name in ((x, name) for x in p.logical_names for name in (x, p.name)):
                 for alias in (name, block.path + name.removeprefix(block.name)):
                     paths = itertools.accumulate(alias.split("."), "{}.{}".format)
-                    names.setdefault(piece.name, set()).update(paths)
+                    names.setdefault(logical, set()).update(paths)
     matched = {name for name in names if adapter and not adapter.owns(name)}
+    matched |= {p.name for p in model.declared() if p.sharding.is_buffer}
     for pattern in patterns:
         found = {name for name in names if any(fnmatchcase(x, pattern) for x in names[name])}
         if not found:
@@ -57,7 +58,7 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
 
 
 def _is_frozen(parameter: Parameter, matched: set[str]) -> bool:
-    parts = {piece.name for piece in parameter.pieces}
+    parts = set(parameter.logical_names)
     if parts & matched and parts - matched:
         raise InputError(
             f"train.freeze matches {min(parts & matched)} and not {min(parts - matched)}, which "

@@ -65,6 +65,9 @@ class Spec(Settings):
     # Keys of its config.json that change nothing, beyond those that any config may have.
     harmless: ClassVar[frozenset[str]] = frozenset()
     token_ids: ClassVar[dict[str, int]] = {}  # what a config.json means by leaving these out
+    # From the end of a weight's name to that in files, where they differ. A tuple has the parts of
+    # one expert's matrix, which are tensors of their own there, with "{}" for its number.
+    in_files: ClassVar[dict[str, str | tuple[str, ...]]] = {}
 
     vocab_size: PositiveInt
     tie_word_embeddings: bool
@@ -117,6 +120,11 @@ class Spec(Settings):
     ) -> dict[str, Any]:
         """The fields that a saved config leaves to the names of the tensors beside it."""
         return {}
+
+    @classmethod
+    def skips_tensor(cls, name: str, fields: Mapping[str, Any]) -> bool:
+        """Whether a stored tensor belongs to a part that transformers does not load either."""
+        return False
 
     def with_untied_head(self) -> Spec:
         """The same model, whose head is a tensor of its own."""
@@ -209,6 +217,7 @@ class Spec(Settings):
         scale: float = 1,
         padding: int | None = None,
         cap: float | None = None,
+        bias: bool = False,
     ) -> Block:
         """If it is tied, a copy on another stage must start as `embedding` does."""
         zero_row = (
@@ -216,10 +225,11 @@ class Spec(Settings):
         )
         return Block(
             "lm_head",
-            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale, zero_row, cap),
+            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale, zero_row, cap, bias),
             reads=("hidden", "batch"),
             writes="output",
             shape=lambda batch: (batch.tokens, self.vocab_size) if batch.targets is None else (),
             cost=self.width * self.vocab_size,
             stored_as=embedding if self.tie_word_embeddings else None,
+            unshared=("bias",),
         )

@@ -38,13 +38,14 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
             f"once, and the limit is {_MOST_SAMPLES:,} (it counts samples, not tokens)"
         )
     parameters = build_empty(spec, shape_mesh(), frozen=frozen).declared()
-    count, trainable = (sum(p.size for p in parameters if p.trainable >= x) for x in (False, True))
+    count, total = sum(p.size for p in parameters), 0
     width = 4 if config.train.precision == "fp32" else 2
     optimizer = config.train.make_optimizer()
-    state = sum(p.size * len(optimizer.state_names(p)) for p in parameters if p.trainable)
-    # Weights, gradients and the optimizer's state, with the ZeRO level from which each is sharded.
-    parts = (count * width, 3), (trainable * width, 2), (state * 4, 1)
-    total = sum(size * (1 if parallel.zero >= level else parallel.dp) for size, level in parts)
+    for p in parameters:
+        # A weight, its gradient and its state, with the ZeRO level from which each is sharded.
+        parts = [(width, 3), *[(width, 2), (4 * len(optimizer.state_names(p)), 1)] * p.trainable]
+        copies = parallel.dp // (parallel.ep if p.sharding.stack else 1)
+        total += p.size * sum(n * (1 if parallel.zero >= level else copies) for n, level in parts)
     may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
     if config.device == "cpu" or (config.device == "auto" and not may_have_gpu):
         need = total * (job.local_size if job.least_gpus is None else 1) // job.size

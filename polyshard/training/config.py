@@ -57,6 +57,12 @@ class Degrees(Settings):
     tp: PositiveInt = 1
     pp: PositiveInt = 1
     dp: PositiveInt = 1
+    ep: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _degrees_fit(self) -> Degrees:
+        Layout(dp=self.dp, ep=self.ep)
+        return self
 
     @property
     def layout(self) -> Layout:
@@ -115,6 +121,8 @@ class TrainConfig(Settings):
     micro_batch_size: PositiveInt = 4
     objective: str = NextToken.name
     dpo_beta: PositiveFloat = DPO.beta
+    balance_loss: NonNegativeFloat = 0.0
+    balance_bias_rate: NonNegativeFloat = 0.0
     optimizer: str = "adamw"
     lr: NonNegativeFloat = 3e-4
     lr_schedule: Literal["constant", "cosine", "linear", "wsd"] = "cosine"

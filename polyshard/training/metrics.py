@@ -51,7 +51,8 @@ class Recorder(ExitStack):
             step,
             f"step {step}/{self.folder.run.config.train.steps}  loss {line['loss']:.4f}  "
             f"{line['tokens_per_s']:,.0f} tokens/s  {line['flops_per_s'] / 1e9:,.1f} GFLOP/s  "
-            f"{line['peak_memory'] / 2**30:.1f} GiB",
+            f"{line['peak_memory'] / 2**30:.1f} GiB"
+            + (f"  expert load {line['expert_load']:.2f}" if "expert_load" in line else ""),
         )
         if line["grad_norm"] is None:
             log(f"step {step}: fp16 overflowed at a loss scale of {line['loss_scale']:g}; skipped")

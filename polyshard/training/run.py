@@ -12,6 +12,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import Adapter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
@@ -24,6 +25,7 @@ from polyshard.models.freezing import find_frozen
 from polyshard.models.model import Model
 from polyshard.training.capacity import check_memory
 from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
+from polyshard.training.load_balance import check_balancing
 from polyshard.training.model_source import describe_adapter, describe_model, source_of
 from polyshard.training.origin import fill, fingerprint, open_origin, own_checkpoint, still_opens
 from polyshard.training.trainer import Trainer
@@ -98,6 +100,8 @@ class Run:
             generation = weights.store.generation_config if weights else {}
         frozen = find_frozen(spec, config.train.freeze, adapter)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
+        if config.train.balance_loss or config.train.balance_bias_rate:
+            check_balancing(build_empty(spec, shape_mesh()), config.train, adapter)
         if must_fit:
             check_memory(config, spec, frozen)
         reader = DataReader(
@@ -204,14 +208,23 @@ def check_model(request: ModelRequest) -> Store:
     """That it can be loaded under the request's layout."""
     find_backend(request.backend).check_installed()
     store = open_store(pin(request.model, request.revision))
+    _check_ep(store.spec(), request.ep)
     build_empty(store.spec(), shape_mesh(request.layout))
     Weights(store, store.spec())
     return store
 
 
+def _check_ep(spec: Spec, ep: int) -> None:
+    counts = [block.experts for block in spec.blocks() if block.experts] if ep > 1 else [ep]
+    if not counts:
+        raise InputError(f"ep is {ep}, and this {spec.model_type} has no experts; leave ep out")
+    Split.even(min(counts), ep, "experts", "ep")  # here too, since a stage may have none
+
+
 def arranged(
     spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0, frozen: Frozen | None = None
 ) -> Model:
+    _check_ep(spec, parallel.ep)
     return build_empty(
         spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank, frozen=frozen
     )

@@ -27,6 +27,7 @@ def headline(run: Run, mesh: Mesh) -> str:
     frozen = sum(p.size for p in whole.declared() if not p.trainable)
     size = f"{_count(whole):,} parameters" + f", {frozen:,} of them frozen" * bool(frozen)
     options = [f"{axis}={degree}" for axis, degree in parallel.layout.degrees.items()]
+    options += [f"ep={parallel.ep}"] * (parallel.ep > 1)
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += ["kernels=plain"] * backend.is_plain
     commit = f", from commit {run.commit}" if run.commit else ""
@@ -91,6 +92,8 @@ def rank_table(run: Run) -> Table:
     """One row for each share of the model, with the ranks (one a replica) that hold it."""
     parallel = run.config.parallel
     table = Table("ranks", "stage", "shard", "parameters", "blocks", box=box.SIMPLE_HEAD)
+    if parallel.ep > 1:
+        table.caption = f"Each of those ranks has about 1/{parallel.ep} of the experts."
     for stage in range(parallel.pp):
         for shard in range(parallel.tp):
             mesh = shape_mesh(parallel.layout, parallel.layout.rank_at(pp=stage, tp=shard))

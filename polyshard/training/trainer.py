@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from polyshard.core.errors import RunError
-from polyshard.core.nn.batch import Batch, Objective, Sample, Step
+from polyshard.core.nn.batch import Balancing, Batch, Objective, Sample, Step
 from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.loss_scaling import LossScaler
@@ -29,6 +29,7 @@ from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Dataset
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
+from polyshard.training.load_balance import ExpertLoad
 from polyshard.training.profile import Profile
 from polyshard.training.reference import Reference
 from polyshard.weights.checkpoint import Checkpoint
@@ -77,6 +78,7 @@ class Trainer(BlockHooks):
             is_live = bool(model.adapter and not model.adapter.also_train)
             self.reference = Reference(model, self, config.micro_batch_size, is_live)
         self.scaler, self.updates = LossScaler(model.mesh.precision), 0
+        self.load = ExpertLoad(model)
         self.profile: Profile | None = None  # during the steps that are traced
         self.recomputed = model.placement.recomputed(config.recompute)
         self.held = {block.path: model.declared([block]) for block in model.blocks}
@@ -88,7 +90,7 @@ class Trainer(BlockHooks):
 
         # What `forward_backward` leaves for `update` and for the step's metrics.
         self.reducer, self.grads, self.norm = Reducer([]), list[Parameter](), 0.0
-        self.count, self.tokens, self.multiply_adds = 0, 0, 0
+        self.count, self.tokens, self.multiply_adds, self.documents = 0, 0, 0, 0
         self.reported: dict[str, float] = {}
 
     def step(self, number: int, samples: Sequence[Sample]) -> Metrics:
@@ -117,7 +119,9 @@ class Trainer(BlockHooks):
             return 0.0
         # Under DPO, dropout would make the model differ from its reference before it has learnt.
         dropout: Any = "off" if self.reference else config.dropout
-        step = Step(model.seed, number, self.objective, self.count, dropout, True)
+        terms = self.documents * len(self.load.layers)
+        balancing = Balancing(config.balance_loss, terms) if terms else None
+        step = Step(model.seed, number, self.objective, self.count, dropout, True, True, balancing)
         batches = local.micro_batches(config.micro_batch_size, step)
 
         stages = model.placement.stages_of(model.mesh.pp.rank)
@@ -134,15 +138,16 @@ class Trainer(BlockHooks):
         square, *values = ops.numpy(figures).tolist()  # the one wait for the passes to end
         self.norm = math.sqrt(square) / self.scaler.scale
         self.reported = dict(zip(executor.metric_names, values, strict=True))
+        self.reported |= self.load.measure(batches) if balancing else {}
         return self.reported.pop("loss")
 
     def _count(self, local: LocalBatch) -> None:
-        mine = [self.objective.count(local.samples), 0, 0]
+        mine = [self.objective.count(local.samples), 0, 0, 0]
         if local.samples:
             batch = Batch(local.samples, Step())
             tokens = sum(batch.lengths) + (batch.source.tokens if batch.source else 0)
-            mine[1:] = tokens, round(self.model.spec.multiply_adds(batch))
-        self.count, self.tokens, self.multiply_adds = local.totals(*mine)
+            mine[1:] = tokens, round(self.model.spec.multiply_adds(batch)), len(batch.lengths)
+        self.count, self.tokens, self.multiply_adds, self.documents = local.totals(*mine)
 
     def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
         if self.model.mesh.layout.zero == 3:
@@ -170,6 +175,8 @@ class Trainer(BlockHooks):
         self.updates += 1
         factor = clipping(norm, config.clip_norm or math.inf) / self.scaler.scale
         self.masters.update(self.grads, Update(self.updates, config.learning_rate(number), factor))
+        if config.balance_bias_rate:
+            self.load.move_biases(self.masters, config.balance_bias_rate)
         self.scaler.note_update()
         return norm
 

@@ -7,15 +7,16 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from polyshard.console import warn_once
-from polyshard.core.backend import DTYPES, Array
+from polyshard.core.backend import DTYPES, Array, Shape
 from polyshard.core.errors import InputError, RunError, suggest
 from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.shapes.backend import shape_mesh
@@ -23,18 +24,25 @@ from polyshard.models import Spec
 from polyshard.models.adapters import Modules
 from polyshard.weights import durable, peft
 from polyshard.weights.checkpoint import Checkpoint, describe_base
+from polyshard.weights.file_names import stored_parts
 from polyshard.weights.hub import ADAPTER_CONFIG, Source
 from polyshard.weights.peft_config import as_peft_config
 from polyshard.weights.saving import extra_files
 from polyshard.weights.stored import find_tokenizer, open_store
-from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.tensors import Index, Store, Weights
 from polyshard.weights.tokenizer import HuggingFace, read_tokenizer
 
 _STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Fields in which a run may differ from its base without changing what the adapter computes.
 _FREE = re.compile(r".*(_token_id|dropout|pdrop|dropout_rate)|vocab_size")
 
-Files: TypeAlias = dict[str, dict[str, str]]  # for each, from its keys to logical names
+
+class _Entry(NamedTuple):
+    name: str  # of the logical tensor that it comes from
+    read: Callable[[], Array]
+
+
+Files: TypeAlias = dict[str, dict[str, _Entry]]  # each with its keys
 
 
 def export(
@@ -51,19 +59,19 @@ def export(
     # Rounding to a 16-bit base's type would lose much of what an adapter adds to it.
     dtype = DTYPES.get(dtype or "", dtype) or ("float32" if store.adapter else None)
     kinds = {name: np.dtype(dtype or _STORED[x.header.dtype]) for name, x in weights.places.items()}
+    kinds |= dict.fromkeys(weights.in_fp32 if dtype else (), np.dtype(np.float32))
     files, documents = (
         _as_adapter(weights) if adapter_only else _as_model(weights, kinds, shard_bytes)
     )
     if not adapter_only:
         documents["config.json"] = config | {"dtype": next(iter(kinds.values())).name}
-    read = weights.whole if adapter_only or not store.adapter else _merging(weights, store.adapter)
 
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
     try:
         with durable.folder(folder, draft):
             for file, shard in files.items():
-                tensors = {key: _converted(x, read(x), kinds[x]) for key, x in shard.items()}
+                tensors = {key: _converted(x, read(), kinds[x]) for key, (x, read) in shard.items()}
                 save_file(tensors, draft / file, {"format": "pt"})
                 durable.share(draft / file)
                 del tensors
@@ -81,35 +89,50 @@ def export(
 def _as_model(
     weights: Weights, kinds: Mapping[str, np.dtype[Any]], shard_bytes: int
 ) -> tuple[Files, dict[str, Any]]:
-    shards: list[dict[str, int]] = [{}]  # the bytes of each tensor
+    adapter = weights.store.adapter
+    block = _merging(weights, adapter) if adapter else weights.block
+    shards: list[dict[str, _Entry]] = [{}]
+    sizes = [0]
+
+    def read(name: str, at: Index, shape: Shape) -> Array:
+        return block(name, at).reshape(shape)
+
     for name in (name for name in weights.places if not name.endswith(FACTORS)):
-        size = math.prod(weights.pieces[name].shape) * kinds[name].itemsize
-        if shards[-1] and sum(shards[-1].values()) + size > shard_bytes:
-            shards.append({})
-        shards[-1][name] = size
+        for key, (at, shape) in stored_parts(
+            weights.spec, name, weights.pieces[name].shape
+        ).items():
+            size = math.prod(shape) * kinds[name].itemsize
+            if shards[-1] and sizes[-1] + size > shard_bytes:
+                shards.append({})
+                sizes.append(0)
+            shards[-1][key] = _Entry(name, partial(read, name, at, shape))
+            sizes[-1] += size
     if (count := len(shards)) == 1:
-        return {"model.safetensors": {name: name for name in shards[0]}}, {}
-    files = {
-        f"model-{i:05}-of-{count:05}.safetensors": {name: name for name in shard}
-        for i, shard in enumerate(shards, 1)
-    }
+        return {"model.safetensors": shards[0]}, {}
+    files = {f"model-{i:05}-of-{count:05}.safetensors": x for i, x in enumerate(shards, 1)}
     index = {
-        "metadata": {"total_size": sum(sum(shard.values()) for shard in shards)},
-        "weight_map": {name: file for file, shard in files.items() for name in shard},
+        "metadata": {"total_size": sum(sizes)},
+        "weight_map": {key: file for file, shard in files.items() for key in shard},
     }
     return files, {"model.safetensors.index.json": index}
 
 
-def _merging(weights: Weights, adapter: Adapter) -> Callable[[str], Array]:
+def _merging(weights: Weights, adapter: Adapter) -> Callable[[str, Index], Array]:
+    """What reads a whole tensor, or some experts' rows of a stack, with its adapter merged."""
     modules = Modules(weights.spec)
 
-    def read(name: str) -> Array:
-        path, values = name.removesuffix(".weight"), weights.whole(name)
+    def read(name: str, at: Index) -> Array:
+        path, values = name.removesuffix(".weight"), weights.block(name, at)
         if path not in adapter.ranks:
             return values
-        a, b = (weights.whole(path + factor).astype(np.float32) for factor in FACTORS)
+        if path in modules.stacks:
+            (experts, rows, columns), rank = at, slice(0, adapter.ranks[path])
+            places = (experts, rank, columns), (experts, rows, rank)
+            a, b = (weights.block(path + x, i) for x, i in zip(FACTORS, places, strict=True))
+        else:
+            a, b = (weights.whole(path + factor) for factor in FACTORS)
+        a, b = a.astype(np.float32), b.astype(np.float32) * adapter.scale(path)
         is_transposed = path in modules.transposed or path in modules.embeddings
-        b = b * adapter.scale(path)
         return np.asarray(values.astype(np.float32) + (a.T @ b.T if is_transposed else b @ a))
 
     return read
@@ -140,7 +163,12 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
         warn_once(f"call resize_token_embeddings({size}) on the base before PEFT loads this")
     where = describe_base(base, Path())
     config = as_peft_config(adapter, modules, where["source"], where["commit"])
-    keys = {peft.peft_key(name, modules, adapter): name for name in names}
+    keys = {
+        peft.peft_key(name, modules, adapter): _Entry(
+            name, partial(peft.peft_values, weights, name)
+        )
+        for name in names
+    }
     return {peft.WEIGHTS: keys}, {ADAPTER_CONFIG: config}
 
 

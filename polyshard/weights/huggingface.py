@@ -10,33 +10,45 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.weights.config_json import read_fields
+from polyshard.weights.file_names import Renamed
 from polyshard.weights.hub import Source, fetch, read_json
 from polyshard.weights.memo import remembered
-from polyshard.weights.tensors import Header, Store, read_headers, read_slice
+from polyshard.weights.tensors import Header, Index, Store, read_headers, read_slice
 
 
 class HuggingFaceModel(Store):
     def __init__(self, source: Source) -> None:
         self.source = source
 
-    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
+    @cached_property
+    def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
         if (path := fetch(self.source, "config.json")) is None:
             raise InputError(
                 f"{self.source} has no config.json and no checkpoint; give a hub name, a folder "
                 "that save_pretrained wrote, or a run that has saved"
             )
         config = read_json(path)
-        spec, fields = read_fields(config, path)
+        return config, *read_fields(config, path)
+
+    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
+        config, spec, fields = self._config
         if (ends := self.generation_config.get("eos_token_id")) is not None:  # it may list more
-            fields["eos_token_id"] = ends
+            fields = fields | {"eos_token_id": ends}
         return spec, fields | spec.implied(config, lambda: self.headers)
 
-    @cached_property
+    @property
     def headers(self) -> dict[str, Header]:
-        return {name: header for name, (_, header) in self._index.items()}
+        return self._renamed.headers
 
-    def read(self, name: str, index: tuple[slice, ...]) -> Array:
-        return read_slice(self._index[name][0], name, index)
+    def read(self, name: str, index: Index) -> Array:
+        files = self._index
+        return self._renamed.read(name, index, lambda key, at: read_slice(files[key][0], key, at))
+
+    @cached_property
+    def _renamed(self) -> Renamed:
+        _, spec, fields = self._config
+        kept = {key: x for key, (_, x) in self._index.items() if not spec.skips_tensor(key, fields)}
+        return Renamed(self.source, spec.in_files, kept)
 
     @cached_property
     def _index(self) -> dict[str, tuple[Path, Header]]:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
@@ -16,7 +20,15 @@ from polyshard.weights.checkpoint import open_base
 from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin, read_json
 from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.peft_config import MERGE, PeftConfig
-from polyshard.weights.tensors import GENERATION, Header, Store, read_headers, read_slice
+from polyshard.weights.tensors import (
+    GENERATION,
+    Header,
+    Index,
+    Store,
+    Weights,
+    read_headers,
+    read_slice,
+)
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -76,10 +88,32 @@ class PeftAdapter(Store):
 
     @cached_property
     def headers(self) -> dict[str, Header]:
-        return {name: self._stored[key] for name, key in self._keys.items()}
+        headers = {name: self._stored[key] for name, key in self._keys.items()}
+        for name, (shape, dtype) in headers.items():
+            if (count := self._experts_of(name)) and len(shape) == 2:
+                is_a = name.endswith(FACTORS[0])
+                one = (shape[0] // count, shape[1]) if is_a else (shape[0], shape[1] // count)
+                headers[name] = Header((count, *one), dtype)
+        return headers
 
-    def read(self, name: str, index: tuple[slice, ...]) -> Array:
-        return read_slice(self.file, self._keys[name], index)
+    def read(self, name: str, index: Index) -> Array:
+        key = self._keys[name]
+        if not (count := self._experts_of(name)):
+            return read_slice(self.file, key, index)
+        (experts, rows, columns), (_, height, width) = index, self.headers[name].shape
+        if name.endswith(FACTORS[0]):  # [experts x rank, inputs]
+            at = slice(experts.start * height, experts.stop * height), columns
+            return read_slice(self.file, key, at).reshape(experts.stop - experts.start, height, -1)[
+                :, rows
+            ]
+        stored = read_slice(self.file, key, (rows, slice(0, width * count)))  # [.., rank x experts]
+        return stored.reshape(-1, width, count).transpose(2, 0, 1)[experts, :, columns]
+
+    def _experts_of(self, name: str) -> int:
+        """How many experts' factors a tensor holds, if it holds any."""
+        path = name.rsplit(".", 2)[0]
+        is_stacked = name.endswith(FACTORS) and path in self._modules.stacks
+        return self.base.headers[f"{path}.weight"].shape[0] if is_stacked else 0
 
     @cached_property
     def adapter(self) -> Adapter:
@@ -105,10 +139,12 @@ class PeftAdapter(Store):
             )
         if not stored:
             raise InputError(f"{self.file} has no lora_A tensor; save the adapter again")
-        if config.target_modules is None:
+        if config.target_modules is None and not config.target_parameters:
             return
         named = modules.linear if config.target_modules == ALL_LINEAR else modules.adaptable
         wanted = {path for path in named if path not in self._whole and config.targets(path)}
+        wanted -= modules.stacks.keys()
+        wanted |= set(filter(config.targets_parameter, modules.adaptable))
         for path in sorted(set(stored) ^ wanted):
             raise InputError(
                 f"{self.source}: {ADAPTER_CONFIG} and {WEIGHTS} disagree on whether {path} is "
@@ -133,12 +169,18 @@ class PeftAdapter(Store):
     def _keys(self) -> dict[str, str]:
         """From our name for a tensor to the file's. It may also hold some of a resized base."""
         own, of_base = dict[str, str](), dict[str, str]()
+        stacks = self._modules.stacks
+        wrappers = _wrappers(list(filter(self.config.targets_parameter, stacks)))
+        of_wrapper = {wrapper: path for path, wrapper in wrappers.items()}
         for key in self._stored:
             name = key.removeprefix(_PREFIX)
+            if name.endswith(FACTORS) and (holder := name.rsplit(".", 2)[0]) in of_wrapper:
+                name = of_wrapper[holder] + name.removeprefix(holder)
             for theirs, ours in zip(_OF_EMBEDDING, FACTORS, strict=True):
                 name = name.replace(theirs, ours)
             name, wrapped = re.subn(r"\.(base_layer|original_module)\.", ".", name)
             name = name.replace(".modules_to_save.", ".")
+            name += ".weight" * (name in stacks)
             is_own = name.endswith(FACTORS) or name.rpartition(".")[0] in self._whole
             (own if is_own and not wrapped else of_base)[name] = key
         if self._modules.spec.tie_word_embeddings:  # there, either serves for both
@@ -158,5 +200,28 @@ def peft_key(name: str, modules: Modules, adapter: Adapter) -> str:
     for theirs, ours in zip(_OF_EMBEDDING, FACTORS, strict=True):
         if name.removesuffix(ours) in modules.embeddings:
             return _PREFIX + name.replace(ours, theirs)
+    if name.endswith(FACTORS) and (path := name.rsplit(".", 2)[0]) in modules.stacks:
+        wrappers = _wrappers([x for x in modules.stacks if x in adapter.ranks])
+        return _PREFIX + wrappers[path] + name.removeprefix(path)
     path, _, leaf = name.rpartition(".")
+    if path in modules.stacks:
+        return _PREFIX + path
     return f"{_PREFIX}{path}.base_layer.{leaf}" if path in adapter.ranks else _PREFIX + name
+
+
+def peft_values(weights: Weights, name: str) -> Array:
+    """A tensor in PEFT's layout, where all experts' factors are one matrix."""
+    values = weights.whole(name)
+    if values.ndim == 2 or not name.endswith(FACTORS):
+        return values
+    if name.endswith(FACTORS[0]):
+        return values.reshape(-1, values.shape[2])
+    return np.ascontiguousarray(values.transpose(1, 2, 0)).reshape(values.shape[1], -1)
+
+
+def _wrappers(stacks: Sequence[str]) -> dict[str, str]:
+    """PEFT wraps a layer's experts once for each adapted stack, so the first lies innermost."""
+    found: dict[str, str] = {}
+    for parent, held in itertools.groupby(reversed(stacks), lambda x: x.rpartition(".")[0]):
+        found |= {path: parent + ".base_layer" * depth for depth, path in enumerate(held)}
+    return found

@@ -32,6 +32,7 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
 }
 _EXPRESSIONS = ["target_modules", "exclude_modules", "layers_pattern"]
 _EXPRESSIONS += ["rank_pattern", "alpha_pattern"]
+_OF_EXPERTS = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
 MERGE = "merge it into its base with PEFT's merge_and_unload, and give the result"
 
 
@@ -47,6 +48,7 @@ class PeftConfig(Settings):
     rank_pattern: dict[str, PositiveInt] = Field({})
     alpha_pattern: dict[str, PositiveFloat] = Field({})
     target_modules: list[str] | str | None = None
+    target_parameters: list[str] = Field([])
     exclude_modules: list[str] | str | None = None
     layers_to_transform: list[int] | int | None = None
     layers_pattern: list[str] | str | None = None
@@ -81,10 +83,17 @@ class PeftConfig(Settings):
         return self
 
     def rank(self, path: str) -> int:
-        return int(_for(path, self.rank_pattern, self.r))
+        return int(_for(self._as_named(path), self.rank_pattern, self.r))
 
     def alpha(self, path: str) -> float:
-        return float(_for(path, self.alpha_pattern, self.lora_alpha))
+        return float(_for(self._as_named(path), self.alpha_pattern, self.lora_alpha))
+
+    def _as_named(self, path: str) -> str:
+        return f"{path}.weight" if _matches(self.target_parameters, f"{path}.weight") else path
+
+    def targets_parameter(self, path: str) -> bool:
+        """Whether PEFT adapts that module's weight, or that stack of experts, as a parameter."""
+        return _matches(self.target_parameters, self._as_named(path))
 
     def targets(self, path: str) -> bool:
         """Whether PEFT adapts that module."""
@@ -117,8 +126,18 @@ def as_peft_config(
     adapter: Adapter, modules: Modules, base: str, revision: str | None
 ) -> dict[str, Any]:
     """The most common rank and alpha are the defaults, and the patterns list the others."""
-    summary, spec = modules.summary(adapter), modules.spec
+    spec = modules.spec
     r, alpha = (Counter(x.values()).most_common(1)[0][0] for x in (adapter.ranks, adapter.alphas))
+    # In a mixture, PEFT takes a module that is named like an expert's matrix for one. Named by its
+    # weight it is found, and gets the same keys.
+    as_parameters = {
+        path: path if path in modules.stacks else f"{path}.weight"
+        for path in adapter.ranks
+        if modules.stacks and (path in modules.routers or path.rpartition(".")[2] in _OF_EXPERTS)
+    }
+    named = {path: as_parameters.get(path, path) for path in adapter.ranks}
+    whole = modules.short_names(set(adapter.also_train) - modules.stacks.keys(), by_letters=True)
+    whole += sorted({x.rpartition(".")[0] for x in adapter.also_train if x in modules.stacks})
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if spec.has_encoder else "CAUSAL_LM",
@@ -128,10 +147,10 @@ def as_peft_config(
         "fan_in_fan_out": bool(modules.transposed & adapter.ranks.keys()),
         "r": r,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": adapter.dropout,
+        "lora_dropout": 0.0 if as_parameters else adapter.dropout,  # or PEFT would refuse it
         "use_rslora": adapter.rslora,
-        "rank_pattern": {path: x for path, x in adapter.ranks.items() if x != r},
-        "alpha_pattern": {path: x for path, x in adapter.alphas.items() if x != alpha},
-        "target_modules": summary["targets"],
-        "modules_to_save": summary["also_train"] or None,
-    }
+        "rank_pattern": {named[path]: x for path, x in adapter.ranks.items() if x != r},
+        "alpha_pattern": {named[path]: x for path, x in adapter.alphas.items() if x != alpha},
+        "target_modules": modules.short_names(adapter.ranks.keys() - as_parameters.keys()),
+        "modules_to_save": whole or None,
+    } | ({"target_parameters": list(as_parameters.values())} if as_parameters else {})

@@ -65,13 +65,14 @@ def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
     """A user's loop may have changed any weight, so those of the base are compared with its."""
     if not (model.adapter and model.base):
         return None, model.declared()
-    rounded, changed, base, problem = np.dtype(DTYPES[model.mesh.precision]), [], None, ""
+    changed, base, problem = [], None, ""
     try:
         base = checkpoint.open_base(model.base)
         size = max(model.spec.vocab_size, base.spec().vocab_size)  # PEFT may have cut the tables
         spec = model.spec.model_copy(update={"vocab_size": size})
         weights = Weights(base, spec, None, model.adapter)
         for p in model.declared():
+            rounded = DTYPES["fp32" if p.sharding.in_fp32 else model.mesh.precision]
             if not weights.is_in_base(p.logical_names[0]) or not all(
                 piece.shape == weights.pieces[piece.name].shape
                 and np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
 import numpy as np
@@ -34,6 +34,9 @@ _UNUSED = re.compile(
     r"|EncDecAttention\.relative_attention_bias\.weight)"
 )
 _FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+Index: TypeAlias = tuple[slice, ...]
 
 
 class Header(NamedTuple):
@@ -80,10 +83,10 @@ class Store(ABC):
         return found.hexdigest()[:16]
 
     def blocks(self, name: str) -> Iterator[Array]:
-        """A whole tensor, some thousand rows at a time."""
+        """A whole tensor, some thousand rows or one expert at a time."""
         rows, *rest = self.headers[name].shape
-        for start in range(0, rows, 4096):
-            index = slice(start, min(start + 4096, rows)), *(slice(0, size) for size in rest)
+        for start in range(0, rows, step := 4096 if len(rest) < 2 else 1):
+            index = slice(start, min(start + step, rows)), *(slice(0, size) for size in rest)
             yield self.read(name, index)
 
     @cached_property
@@ -122,8 +125,10 @@ class Weights:
         self.store, self.spec, self.adapter = store, spec, store.adapter or adapter
         self.grown_from: int | None = None  # the stored size of a vocabulary that grows
         frozen = Frozen(adapter=self.adapter)
-        everything = _pieces(spec, None, frozen)
-        self.pieces = _pieces(spec, half, frozen) if half else everything  # by logical name
+        declared = _declared(spec, None, frozen)
+        everything = _pieces(declared)
+        self.pieces = _pieces(_declared(spec, half, frozen)) if half else everything  # by name
+        self.in_fp32 = {p.name for p in declared if p.sharding.in_fp32}
         stores = filter(None, (store, store.base))
         self._files = [_Spellings(each, spec, bool(self.adapter)) for each in stores]
         self.places = {
@@ -168,8 +173,10 @@ class Weights:
         return values
 
     def whole(self, name: str) -> Array:
-        piece = self.pieces[name]
-        return self.read(replace(piece, index=tuple(slice(0, size) for size in piece.shape)))
+        return self.block(name, tuple(slice(0, size) for size in self.pieces[name].shape))
+
+    def block(self, name: str, index: Index) -> Array:
+        return self.read(replace(self.pieces[name], index=index))
 
     def _find(self, piece: Piece) -> Place:
         for files in self._files:
@@ -225,9 +232,12 @@ def _ties(spec: Spec) -> dict[str, str]:
     return {f"{b.path}.weight": f"{b.name}.weight" for b in spec.blocks() if b.stored_as}
 
 
-def _pieces(spec: Spec, half: str | None, frozen: Frozen) -> dict[str, Piece]:
-    model = build_empty(spec, shape_mesh(), half=half, frozen=frozen)
-    return {piece.name: piece for parameter in model.declared() for piece in parameter.pieces}
+def _declared(spec: Spec, half: str | None, frozen: Frozen) -> list[Parameter]:
+    return build_empty(spec, shape_mesh(), half=half, frozen=frozen).declared()
+
+
+def _pieces(parameters: Iterable[Parameter]) -> dict[str, Piece]:
+    return {piece.name: piece for parameter in parameters for piece in parameter.pieces}
 
 
 def _mismatch(store: Store, what: str) -> InputError:

@@ -158,6 +158,9 @@ class OneFlowBackend(Backend):
     def argmax(self, x: Tensor) -> Tensor:
         return x.argmax(1, keepdim=True)
 
+    def argsort(self, x: Tensor) -> Tensor:
+        return flow.argsort(x, 1).long()
+
     def sort(self, x: Tensor) -> Tensor:
         return flow.sort(x, 1, descending=True)[0]
 

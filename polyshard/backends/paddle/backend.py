@@ -184,6 +184,9 @@ class PaddleBackend(Backend):
     def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
         return list(paddle.split(x, list(sizes), dim))
 
+    def rows(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return x.contiguous()._slice(start, stop)
+
     def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         return paddle.transpose(x, list(dims))
 
@@ -208,6 +211,9 @@ class PaddleBackend(Backend):
 
     def argmax(self, x: Tensor) -> Tensor:
         return x.argmax(1, keepdim=True)
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return super().argsort(x) if _IS_OLD else x.argsort(1, stable=True)
 
     def sort(self, x: Tensor) -> Tensor:
         return x.sort(1, descending=True)

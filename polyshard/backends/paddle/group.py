@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import math
 import os
 import socket
@@ -133,6 +134,26 @@ class GlooGroup(Group):
         self._meet(self.ranks)
         dist.all_gather(shards, _plain(self.backend.widen(x)), group=self.handle)
         return self.backend.cast(paddle.stack(shards), x)
+
+    @_on_cpu()
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """A send finds its receive only if both ranks have made equally many calls on the group.
+        So among more than two, each scatters its rows in turn, padded to the longest message.
+        """
+        if self.size == 2:
+            return super().all_to_all(x, sent, received)
+        ops, wide, parts = self.backend, self.backend.widen(x), []
+        longest = self.all_gather(paddle.to_tensor([max(1, *sent)])).reshape([-1]).tolist()
+        for root, rows in enumerate(longest):
+            mine, slots = paddle.zeros([rows, x.shape[1]], wide.dtype), []
+            for start, count in zip(itertools.accumulate([0, *sent]), sent, strict=False):
+                slots.append(mine.clone())
+                if count and root == self.rank:
+                    slots[-1][:count] = wide[start : start + count]
+            self._meet(self.ranks)
+            dist.scatter(mine, slots, self.ranks[root], group=self.handle)
+            parts += [mine[: received[root]]] if received[root] else []
+        return ops.cast(paddle.concat(parts), x) if parts else ops.zeros([0, x.shape[1]], x)
 
     @_on_cpu()
     def broadcast(self, x: Tensor, root: int) -> Tensor:

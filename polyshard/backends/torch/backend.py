@@ -205,6 +205,12 @@ class TorchBackend(FastKernels):
     def argmax(self, x: Tensor) -> Tensor:
         return x.argmax(1, keepdim=True)
 
+    def histogram(self, ids: Tensor, bins: int) -> Tensor:
+        return ids.new_zeros(bins).index_add_(0, ids, torch.ones_like(ids))  # bincount would wait
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return x.argsort(dim=1, stable=True)
+
     def sort(self, x: Tensor) -> Tensor:
         return x.sort(1, descending=True).values
 
@@ -219,6 +225,7 @@ class TorchBackend(FastKernels):
         return self.linear(a, b.mT) if b.ndim == 2 and not self.is_plain else a @ b
 
     exp, log, rsqrt, tanh = map(staticmethod, (torch.exp, torch.log, torch.rsqrt, torch.tanh))
+    sigmoid = staticmethod(torch.sigmoid)
     relu, silu, gelu = staticmethod(F.relu), staticmethod(F.silu), staticmethod(F.gelu)  # type: ignore[assignment]
 
     def gelu_tanh(self, x: Tensor) -> Tensor:

@@ -81,6 +81,11 @@ class TorchGroup(Group):
         _all_gather(gathered.view(-1), x.detach().contiguous().view(-1), group=self.handle)
         return gathered
 
+    def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        rows, x = x.new_empty([sum(received), x.shape[1]]), x.detach().contiguous()
+        dist.all_to_all_single(rows, x, list(received), list(sent), group=self.handle)
+        return rows
+
     def broadcast(self, x: Tensor, root: int) -> Tensor:
         x = x.detach().contiguous()
         dist.broadcast(x, self.ranks[root], group=self.handle)

@@ -37,9 +37,14 @@ class Cache:
         return sequences, np.concatenate(rows)
 
     def write(self, layer: Hashable, rows: Array, k: Tensor, v: Tensor) -> Sequence[Tensor]:
-        """Store this pass's keys and values, and return all of the layer's."""
-        pairs, index = self._pairs(layer, self.capacity, k, v), on_device(self.ops, rows, k)
-        return [self.ops.put_rows(held, index, new) for held, new in pairs]
+        """Store this pass's keys and values, and return all of the layer's.
+
+        Where one tensor is both, as in latent attention, it is stored once.
+        """
+        pairs = self._pairs(layer, self.capacity, *([k] if k is v else [k, v]))
+        index = on_device(self.ops, rows, k)
+        stored = [self.ops.put_rows(held, index, new) for held, new in pairs]
+        return stored[0], stored[-1]
 
     def slide(
         self, layer: Hashable, sequences: Sequences, window: int, k: Tensor, v: Tensor
@@ -54,14 +59,12 @@ class Cache:
         k, v = (ring.exchange(held, new) for held, new in self._pairs(layer, window, k, v))
         return k, v, ring.sequences
 
-    def _pairs(
-        self, layer: Hashable, capacity: int, k: Tensor, v: Tensor
-    ) -> list[tuple[Tensor, Tensor]]:
+    def _pairs(self, layer: Hashable, capacity: int, *new: Tensor) -> list[tuple[Tensor, Tensor]]:
         """The layer's stored keys with the new ones, and likewise its values."""
         if layer not in self.layers:
-            shape = [len(self.filled) * capacity, *k.shape[1:]]
-            self.layers[layer] = [self.ops.zeros(shape, k), self.ops.zeros(shape, v)]
-        return list(zip(self.layers[layer], (k, v), strict=True))
+            rows = len(self.filled) * capacity
+            self.layers[layer] = [self.ops.zeros([rows, *x.shape[1:]], x) for x in new]
+        return list(zip(self.layers[layer], new, strict=True))
 
     def once(
         self, layer: Hashable, lengths: Mapping[int, int], project: Callable[[], Sequence[Tensor]]

@@ -81,7 +81,8 @@ class DotProductAttention(_Attention):
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
-        q, k = self.ops.cast(q, v), self.ops.cast(k, v)  # under autocast, RoPE has widened them
+        # Under autocast, RoPE has widened them.
+        q, k = self.ops.cast(q, v), k if k is v else self.ops.cast(k, v)
         if batch.spread is None:
             return self._within_sequences(q, k, v, batch, bias)
         ops = self.ops

@@ -19,6 +19,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base import addressed, indices
 
 IGNORE = -100
+BALANCE_LOSS = "balance_loss"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,13 @@ class Report(NamedTuple):
     weight: float
 
 
+class Balancing(NamedTuple):
+    """Asks routers for their load and their balancing loss."""
+
+    weight: float  # of that loss
+    terms: int  # that it is a mean over: the step's documents times the layers with experts
+
+
 @dataclass(frozen=True)
 class Step:
     """What all micro-batches of one optimizer step share."""
@@ -96,6 +104,13 @@ class Step:
     dropout: Literal["portable", "native", "off"] = "portable"
     one_backward: bool = False  # no graph is kept for a second, so a pass may reuse what it saved
     with_adapter: bool = True  # without it, a model with LoRA is its base
+    balancing: Balancing | None = None
+
+    @property
+    def reports(self) -> tuple[str, ...]:
+        """The names that it leads to in `Batch.report`."""
+        names = tuple(self.objective.reports) if self.objective else ()
+        return (*names, BALANCE_LOSS) if self.balancing else names
 
 
 class Batch:
@@ -116,6 +131,8 @@ class Batch:
         self.samples = [sample for sample in samples if len(sample.input_ids)]
         self.step, self.cache, self.share = step, cache, share
         self.reports: list[Report] = []
+        # The tokens that each router gave to each expert. Recomputing a layer replaces its entry.
+        self.loads: dict[str, Tensor] = {}
         self.given, self.wanted = dict(given or {}), wanted
         self.lengths = tuple(n for sample in self.samples for n in sample.lengths)
         if cache is None:
@@ -179,6 +196,15 @@ class Batch:
         """Each sequence's last token."""
         return np.asarray(np.cumsum(self.lengths) - 1)
 
+    @cached_property
+    def documents(self) -> Array:
+        """The number of each token's sequence. Fillers come last, and share one number."""
+        return np.repeat(np.arange(len(self.lengths)), self.lengths).clip(max=self.document_count)
+
+    @cached_property
+    def document_count(self) -> int:
+        return sum(len(sample.lengths) for sample in self.samples if sample.number >= 0)
+
     @property
     def extents(self) -> Array:
         """For each token, the position at which its document ends."""
@@ -195,6 +221,7 @@ class Batch:
         names += [(self, "target_rows"), (self, "target_ids")] * (self.targets is not None)
         names += [(self, "cache_rows"), (self, "last_rows")] * (self.cache is not None)
         names += [(self, "computed"), (self, "spread")] * (self.spread is not None)
+        names += [(self, "documents")] * (self.step.balancing is not None)
         arrays = [getattr(*name).astype(np.int64, copy=False) for name in names]
         arrays += [array for batch in batches if ops.on_gpu for array in batch.sequences.bounds()]
         staged = iter(indices.stage(ops, arrays, like))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -25,7 +25,7 @@ class LowRank(Protocol):
     def down(self, x: Tensor) -> Tensor: ...
 
     def table(self, like: Tensor) -> Tensor:
-        """An embedding's, whose rows take the place of `down`."""
+        """The first factor. An embedding's rows take the place of `down`."""
 
     def up(self, like: Tensor) -> Tensor: ...
 
@@ -35,12 +35,29 @@ class Projection(Module):
 
     lora: LowRank | None = None
     reads_source = False  # whether its input is the sequence that cross-attention attends to
+    is_inside = True  # a tensor-parallel region, where each rank has a part of the gradient
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         y = self.ops.linear(x, weight, bias)
         if self.lora is None or not self.lora.is_on:
             return y
         return self.ops.add_linear(y, self.lora.down(x), self.lora.up(y))
+
+
+class ReplicatedLinear(Projection):
+    """A small layer outside tensor-parallel regions, which every rank holds whole."""
+
+    is_inside = False
+
+    def __init__(
+        self, mesh: Mesh, in_features: int, out_features: int, bias: bool, **fields: Any
+    ) -> None:
+        super().__init__(mesh)
+        self.weight = self.declare_copy("weight", (out_features, in_features), **fields)
+        self.bias = self.declare_copy("bias", (out_features,)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.project(x, self.weight, self.bias)
 
 
 class ColumnParallelLinear(Projection):

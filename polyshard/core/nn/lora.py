@@ -16,7 +16,7 @@ from polyshard.core.backend import Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
-from polyshard.core.nn.layers import Projection, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
 from polyshard.core.nn.module import Container, Module, walk
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
@@ -82,7 +82,7 @@ class Running:
         batch = next(iter(self.batches), None)
         if batch and is_source:
             batch = self.batches[1] if len(self.batches) > 1 else batch.source
-        if batch is None or batch.tokens != x.shape[0]:
+        if batch is None or x.shape[0] not in (batch.tokens, batch.tokens // batch.share[1]):
             raise InputError(
                 "LoRA's dropout does not know which tokens this layer was given; call the whole "
                 "model, or set its dropout to 0"
@@ -91,17 +91,18 @@ class Running:
 
 
 class Factor(Module):
-    """A or B. It acts inside a tensor-parallel region, so copies of it sum their gradients."""
+    """A or B. Inside a tensor-parallel region, copies of it sum their gradients."""
 
-    def __init__(self, mesh: Mesh, sharding: Sharding) -> None:
+    def __init__(self, mesh: Mesh, sharding: Sharding, is_inside: bool) -> None:
         super().__init__(mesh)
+        self.is_inside = is_inside
         self.weight = self.declare("weight", sharding)
 
     def forward(self, like: Tensor) -> Tensor:
         tp, sharding, weight = self.mesh.tp, self.shardings["weight"], self.weight
         if not sharding.is_copied:
             weight = mappings.share_rows(tp, weight, sharding.parts)
-        elif not self.mesh.layout.sequence:  # or else the reducer sums it
+        elif self.is_inside and not self.mesh.layout.sequence:  # or else the reducer sums it
             weight = mappings.copy_to(tp, weight)
         return self.ops.cast(weight, like)
 
@@ -110,10 +111,11 @@ class Factor(Module):
 
 
 def _add_factors(
-    host: Any, mesh: Mesh, layer: Module, splits: tuple[Split, ...], rank: int, dropout: float
+    host: Any, mesh: Mesh, layer: Projection, splits: tuple[Split, ...], rank: int, dropout: float
 ) -> None:
     """They start as PEFT's do: one is zero, so that the model is still its base."""
-    shape, size = layer.shardings["weight"].shape, sum(split.size for split in splits)
+    base, size = layer.shardings["weight"], sum(split.size for split in splits)
+    shape, stack = base.shape, base.stack
 
     def whole(count: int) -> tuple[Split, ...]:
         return (Split.copies(count, mesh.tp.size),)
@@ -122,14 +124,16 @@ def _add_factors(
         a = Sharding((size, rank), 0, splits, transposed=True)
         b = Sharding((shape[1], rank), 0, whole(shape[1]), std=1)
     else:
-        is_row = isinstance(layer, RowParallelLinear)
+        is_row = base.dim == 1
         inputs, outputs = (splits, whole(shape[0])) if is_row else (whole(shape[1]), splits)
-        a = Sharding((rank, shape[1]), 1, inputs, std=(3 * shape[1]) ** -0.5, uniform=True)
-        b = Sharding((shape[0] if is_row else size, rank), 0, outputs)
-        host.lora_dropout = Dropout(mesh, dropout, inputs[0])
+        std = (3 * shape[1]) ** -0.5
+        a = Sharding((rank, shape[1]), 1, inputs, std=std, uniform=True, stack=stack)
+        b = Sharding((shape[0] if is_row else size, rank), 0, outputs, stack=stack)
+        features = inputs[0] if layer.is_inside else None
+        host.lora_dropout = Dropout(mesh, 0 if stack else dropout, features)
         if not layer.training:
             host.lora_dropout.eval()
-    host.lora_A, host.lora_B = Factor(mesh, a), Factor(mesh, b)
+    host.lora_A, host.lora_B = (Factor(mesh, each, layer.is_inside) for each in (a, b))
 
 
 @dataclass(frozen=True)

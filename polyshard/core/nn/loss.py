@@ -97,6 +97,7 @@ class LMHead(Projection):
         scale: float = 1,
         zero_row: int | None = None,
         cap: float | None = None,
+        bias: bool = False,
     ) -> None:
         super().__init__(mesh)
         self.scale, self.cap = scale, cap
@@ -104,6 +105,7 @@ class LMHead(Projection):
         self.weight = self.declare(
             "weight", Sharding((vocab_size, width), 0, (self.part,), std=std, zero_row=zero_row)
         )
+        self.bias = self.declare("bias", Sharding((vocab_size,), 0, (self.part,))) if bias else None
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         ops = self.ops
@@ -112,7 +114,7 @@ class LMHead(Projection):
             hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
         if batch.targets is not None:
             return ops.uncompiled(self._loss)(hidden, batch)
-        logits = self.project(hidden, self.weight)
+        logits = self.project(hidden, self.weight, self.bias)
         if self.cap:
             logits = ops.tanh(logits * (1 / self.cap)) * self.cap
         return mappings.gather_from(self.mesh.tp, logits, self.part)
@@ -140,6 +142,9 @@ class LMHead(Projection):
         if self.lora is not None and self.lora.is_on:  # its rank counts as more features
             hidden = ops.concat([hidden, ops.cast(self.lora.down(hidden), hidden)], 1)
             weight = ops.concat([weight, self.lora.up(weight)], 1)
+        if self.bias is not None:  # and a bias as the weight of a feature that is always 1
+            hidden = ops.concat([hidden, ops.zeros([hidden.shape[0], 1], hidden) + 1], 1)
+            weight = ops.concat([weight, self.bias.reshape([-1, 1])], 1)
         if len(batch.target_rows) < batch.tokens:
             hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
         softmax = _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing, self.cap)

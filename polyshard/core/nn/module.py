@@ -44,18 +44,20 @@ class Module:
         """This rank's share of a parameter, for the caller to store as `self.<name>`."""
         self.shardings[name] = sharding
         mesh = self.mesh
-        shape = sharding.local_shape(mesh.group(sharding.sharded_axis).rank)
-        tensor = self.ops.parameter(shape, mesh.precision)
+        shape = sharding.local_shape(mesh.group(sharding.sharded_axis).rank, mesh.ep.rank)
+        tensor = self.ops.parameter(shape, "fp32" if sharding.in_fp32 else mesh.precision)
+        if sharding.is_buffer:
+            self.ops.freeze(tensor)
         if mesh.layer_numbers:
             # A layer in a user's module cannot know its path. Its address is its turn instead.
             path = f"stage{mesh.pp.rank}.{next(mesh.layer_numbers)}.layer.{name}"
             Parameter(mesh, path, tensor, sharding).initialise(seed=0)
         return tensor
 
-    def declare_copy(self, name: str, shape: Shape, *, mean: float = 0, std: float = 0) -> Tensor:
-        """A parameter that every tensor-parallel rank holds whole."""
+    def declare_copy(self, name: str, shape: Shape, **fields: Any) -> Tensor:
+        """A parameter that every tensor-parallel rank holds whole. `fields` are `Sharding`'s."""
         whole = Split.copies(shape[0], self.mesh.tp.size)
-        return self.declare(name, Sharding(shape, 0, (whole,), mean=mean, std=std))
+        return self.declare(name, Sharding(shape, 0, (whole,), **fields))
 
 
 def walk(ops: Backend, module: Any, path: str) -> Iterator[tuple[str, Module]]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Array, Tensor
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel import buckets, zero
 from polyshard.core.parallel.mesh import Mesh
@@ -59,7 +59,7 @@ class MasterWeights:
         # Shards may differ in size, so those that the optimizer gathers all go in one.
         is_whole = self.optimizer.needs_whole
         pending = list(
-            buckets.fill((g for g in grads if not is_whole(g)), lambda g: g.size * copies)
+            buckets.fill((g for g in grads if not is_whole(g)), lambda g: g.bucket_size * copies)
         )
         pending += filter(None, [list(filter(is_whole, grads))])
         grads.clear()
@@ -70,6 +70,13 @@ class MasterWeights:
             changed = [(self.parameters[slot.parameter.name], slot.weight) for slot in slots]
             del slots
             self._publish([(p, weight) for p, weight in changed if weight is not p.tensor])
+
+    def shift(self, name: str, change: Array) -> None:
+        """Add `change` to a buffer, of which every rank has a copy or at ZeRO-3 a slice."""
+        held = self.by_name[name]
+        x = self.ops.tensor(change.reshape(held.shape), held.tensor)
+        x = x if held.rows is None else buckets.share_of(held.replicas, x)
+        self.ops.overwrite(held.tensor, held.tensor + x)
 
     def _slot(self, grad: Parameter, copies: bool) -> Slot:
         weight = self.by_name[grad.name].tensor
@@ -83,6 +90,6 @@ class MasterWeights:
             with self.ops.no_grad():
                 self.ops.overwrite_all([p.tensor for p, _ in values], [x for _, x in values])
         elif self.mesh.layout.zero < 3:
-            for bucket in buckets.fill(values, lambda pair: pair[0].size):
+            for bucket in buckets.fill(values, lambda pair: pair[0].bucket_size):
                 for wait in zero.begin_gather(bucket):
                     wait()

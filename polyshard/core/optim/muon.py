@@ -1,7 +1,8 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iterations, for the matrices of the layers.
 
 The iterations need a whole logical matrix. Each parameter is gathered on one of the ranks that hold
-a part or a copy of it, those ranks iterate side by side, and each then broadcasts its result.
+a part or a copy of it, those ranks iterate side by side, and each then broadcasts its result. In a
+stack of experts, each expert's part is a matrix of its own.
 """
 
 from __future__ import annotations
@@ -90,26 +91,48 @@ def newton_schulz(ops: Backend, x: Tensor) -> Tensor:
 
 def _orthogonalised(p: Parameter, stacked: Tensor) -> Tensor:
     """From all the padded shards of a parameter to all those of its update."""
-    ops, sharding, ranks = p.mesh.backend, p.sharding, range(p.shards.size)
+    ops, sharding = p.mesh.backend, p.sharding
+    shards = [stacked[rank] for rank in range(p.shards.size)]
+    blocks = _of_experts(p, shards) if sharding.stack else _of_matrices(p, shards)
+    joined = (ops.concat(own, 0 if sharding.stack else sharding.dim) for own in blocks)
+    return ops.concat([_padded(p, x) for x in joined], 0).reshape(_stacked_shape(p))
+
+
+def _update(p: Parameter, blocks: Sequence[Tensor]) -> Tensor:
+    x = p.mesh.backend.concat(blocks, p.sharding.dim)
+    return newton_schulz(p.mesh.backend, x) * (RMS * math.sqrt(max(x.shape)))
+
+
+def _of_matrices(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
+    """The update of each rank's pieces."""
+    sharding, ranks = p.sharding, range(len(shards))
     dim, pieces = sharding.dim, [sharding.pieces(p.name, rank) for rank in ranks]
     along, whole = -1 - dim if sharding.transposed else dim, {}
     for name in dict.fromkeys(piece.name for piece in pieces[0]):
         held = {
-            piece.index[along].start: stacked[rank][piece.local]
+            piece.index[along].start: shards[rank][piece.local]
             for rank in ranks
             for piece in pieces[rank]
             if piece.name == name and piece.first
         }
-        x = ops.concat([held[start] for start in sorted(held)], dim)
-        whole[name] = newton_schulz(ops, x) * (RMS * math.sqrt(max(x.shape)))
+        whole[name] = _update(p, [held[start] for start in sorted(held)])
     order = -1 if sharding.transposed else 1
-    blocks = ([whole[piece.name][piece.index[::order]] for piece in own] for own in pieces)
-    shards = [_padded(p, ops.concat(own, dim)) for own in blocks]
-    return ops.concat(shards, 0).reshape(_stacked_shape(p))
+    return [[whole[piece.name][piece.index[::order]] for piece in own] for own in pieces]
+
+
+def _of_experts(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
+    ops, sharding, updates = p.mesh.backend, p.sharding, []
+    pieces = (sharding.pieces(p.name, rank, p.mesh.ep.rank) for rank in range(len(shards)))
+    for of_one in zip(*pieces, strict=True):
+        held = [x[piece.local] for x, piece in zip(shards, of_one, strict=True) if piece.first]
+        parts = ops.split(_update(p, held), [x.shape[sharding.dim] for x in held], sharding.dim)
+        updates.append(list(parts) * (len(shards) // len(held)))  # a copied factor goes to all
+    return [list(own) for own in zip(*updates, strict=True)]
 
 
 def _stacked_shape(p: Parameter) -> list[int]:
-    return [p.shards.size, *max(map(p.sharding.local_shape, range(p.shards.size)))]
+    shapes = (p.sharding.local_shape(rank, p.mesh.ep.rank) for rank in range(p.shards.size))
+    return [p.shards.size, *max(shapes)]
 
 
 def _padded(p: Parameter, x: Tensor) -> Tensor:

@@ -15,6 +15,15 @@ def squared_norm(mesh: Mesh, grads: Iterable[Parameter], each_replica: bool = Fa
 
     With `each_replica`, for gradients that we have not reduced, a replica measures its own.
     """
+    if not each_replica:
+        return mesh.all_reduce(_own_share(mesh, grads, False))
+    held = list(grads)
+    experts = _own_share(mesh, (grad for grad in held if grad.sharding.stack), True)
+    others = _own_share(mesh, (grad for grad in held if not grad.sharding.stack), True)
+    return mesh.all_reduce(others + mesh.ep.all_reduce(experts), set(AXES) - set(REPLICA_AXES))
+
+
+def _own_share(mesh: Mesh, grads: Iterable[Parameter], each_replica: bool) -> Tensor:
     ops, blocks, counts = mesh.backend, [], [0]
     for grad in grads:
         if not grad.is_first_copy or (
@@ -28,8 +37,7 @@ def squared_norm(mesh: Mesh, grads: Iterable[Parameter], each_replica: bool = Fa
     weights = ops.tensor(np.array(counts, np.float32))
     squares = [ops.zeros([1], weights)]
     squares += [ops.cast(ops.squared_norms(blocks), weights)] if blocks else []
-    axes = set(AXES).difference(REPLICA_AXES if each_replica else ())
-    return mesh.all_reduce(ops.sum(ops.concat(squares, 0) * weights, 0), axes)
+    return ops.sum(ops.concat(squares, 0) * weights, 0)
 
 
 def clipping(norm: float, max_norm: float) -> float:

@@ -16,6 +16,10 @@ AXES = ("pp", "dp", "tp")
 BATCH_AXES = ("dp",)  # along these, each rank takes its own samples of a step
 REPLICA_AXES = ("dp",)  # along these, ranks have the same weights and see different tokens
 
+# Expert parallelism adds no ranks. Of the replicas, neighbours along "ep" divide the experts, and
+# those along "edp" hold the same ones.
+EXPERT_AXES = ("edp", "ep")
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -24,12 +28,18 @@ class Layout:
     dp: int = 1
     sequence: bool = False  # sequence parallelism: tp also divides the tokens between its regions
     zero: int = 0  # the ZeRO level; see `zero.py`
+    ep: int = 1
 
     def __post_init__(self) -> None:
-        for axis, degree in self.degrees.items():
+        for axis, degree in (self.degrees | {"ep": self.ep}).items():
             if not isinstance(degree, int | np.integer) or degree < 1:
                 raise InputError(f"{axis} is {degree!r}; it must be a whole number, 1 or more")
             object.__setattr__(self, axis, int(degree))
+        if self.replicas % self.ep:
+            raise InputError(
+                f"ep is {self.ep} and dp is {self.dp}, but experts are divided among data-parallel "
+                f"ranks; use a dp that is a multiple of ep, such as {self.dp + -self.dp % self.ep}"
+            )
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -40,9 +50,23 @@ class Layout:
         return math.prod(self.degrees.values())
 
     @property
+    def replicas(self) -> int:
+        return math.prod(self.degrees[axis] for axis in REPLICA_AXES)
+
+    @property
     def grid(self) -> Array:
         """The ranks, with a dimension for each of `AXES`."""
         return np.arange(self.size).reshape([self.degrees[axis] for axis in AXES])
+
+    def lines(self, *axes: str) -> Array:
+        """A row for each set of ranks that differ along `axes` only."""
+        if axes == ("ep",):
+            return self.lines(*REPLICA_AXES).reshape(-1, self.ep)
+        if axes == ("edp",):
+            folded = self.lines(*REPLICA_AXES).reshape(-1, self.replicas // self.ep, self.ep)
+            return folded.swapaxes(1, 2).reshape(-1, folded.shape[1])
+        moved = np.moveaxis(self.grid, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
+        return moved.reshape(-1, math.prod(self.degrees[axis] for axis in axes))
 
     def rank_at(self, **positions: int) -> int:
         """The first rank that has those positions along those axes."""

@@ -54,7 +54,9 @@ def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Mapping:
+class Mapping:
+    """A linear map, whose gradient is `back`."""
+
     there: Callable[[Tensor], Tensor]
     back: Callable[[Tensor], Tensor]
 
@@ -68,7 +70,7 @@ class _Mapping:
 def _map(
     group: Group, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    return x if group.size == 1 else group.backend.apply(_Mapping(there, back), x)
+    return x if group.size == 1 else group.backend.apply(Mapping(there, back), x)
 
 
 def _same(x: Tensor) -> Tensor:

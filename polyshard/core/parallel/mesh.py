@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from polyshard.core.attention.choice import Attend
-from polyshard.core.backend import Backend, Tensor
+from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
-from polyshard.core.parallel.layout import AXES, BATCH_AXES, REPLICA_AXES, Layout
+from polyshard.core.parallel.layout import AXES, BATCH_AXES, EXPERT_AXES, REPLICA_AXES, Layout
 from polyshard.core.registry import find_backend
 
 KERNEL_CHOICES = ("auto", "plain")
@@ -41,6 +38,8 @@ class Mesh:
     tp: Group = field(init=False)
     pp: Group = field(init=False)
     dp: Group = field(init=False)
+    ep: Group = field(init=False)  # replicas that divide the experts
+    edp: Group = field(init=False)  # replicas that hold the same experts
     batch_group: Group = field(init=False)  # divides a step's samples
     replica_group: Group = field(init=False)  # sums the loss and gradients, and shards ZeRO's state
 
@@ -48,7 +47,7 @@ class Mesh:
         derived, job = vars(self), self.backend.job
         self.layout.check(job)
         derived.update(device=self.backend.device, rank=job.rank, size=job.size)
-        derived.update({axis: self.group(axis) for axis in AXES})
+        derived.update({axis: self.group(axis) for axis in (*AXES, *EXPERT_AXES)})
         derived.update(batch_group=self.group(*BATCH_AXES), replica_group=self.group(*REPLICA_AXES))
 
     @classmethod
@@ -63,21 +62,24 @@ class Mesh:
 
         Every rank of the job must ask for the same groups in the same order, member or not.
         """
-        degrees = self.layout.degrees
-        count = math.prod(degrees[axis] for axis in axes)
-        key = axes, tuple(positions) if len(positions) < count else (), *degrees.values()
+        key = axes, tuple(positions), self.layout
         if key not in self._groups:
-            dims, last = [AXES.index(axis) for axis in axes], range(-len(axes), 0)
-            for line in np.moveaxis(self.layout.grid, dims, last).reshape(-1, count):
-                ranks = (line[list(positions)] if positions else line).tolist()
-                if len(ranks) == 1:
-                    group: Group = Solo(self.backend, ranks)
-                elif tuple(ranks) == self.world.ranks:
-                    group = self.world
-                else:
-                    group = self.backend.new_group(ranks)
-                if self.rank in line:
-                    self._groups[key] = group
+            self._groups[key] = self._group_in(self.layout.lines(*axes), positions)
+        return self._groups[key]
+
+    def _group_in(self, lines: Array, positions: Sequence[int]) -> Group:
+        """Purposes that divide the ranks alike share their groups."""
+        members = lines[:, list(positions)] if positions else lines
+        mine = int((lines == self.rank).any(1).argmax())
+        key = lines.shape, lines.tobytes(), members.tobytes()
+        if key not in self._groups:
+            if members.shape[1] == 1:
+                group: Group = Solo(self.backend, members[mine].tolist())
+            elif tuple(members[mine]) == self.world.ranks:
+                group = self.world
+            else:
+                group = [self.backend.new_group(ranks) for ranks in members.tolist()][mine]
+            self._groups[key] = group
         return self._groups[key]
 
     def all_reduce(self, x: Tensor, axes: Collection[str] = AXES) -> Tensor:
@@ -91,6 +93,7 @@ class Mesh:
 
     def __repr__(self) -> str:
         degrees = ", ".join(f"{axis}={degree}" for axis, degree in self.layout.degrees.items())
+        degrees += f", ep={self.layout.ep}" * (self.layout.ep > 1)
         return f"Mesh({self.backend.name}, {self.device}, rank={self.rank}, {degrees})"
 
 
@@ -100,16 +103,18 @@ def init(
     tp: int = 1,
     pp: int = 1,
     dp: int = 1,
+    ep: int = 1,
     device: str = "auto",
     attention: str = "auto",
     kernels: str = "auto",
 ) -> Mesh:
     """Start `backend` and arrange the launcher's ranks, if any, as a tp x pp x dp grid.
 
+    A mixture's experts are divided over `ep` of the data-parallel ranks.
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
     With `kernels` at "plain", only the framework's stock operations are used.
     """
-    return join(backend, Layout(tp, pp, dp), device, attention, kernels=kernels)
+    return join(backend, Layout(tp, pp, dp, ep=ep), device, attention, kernels=kernels)
 
 
 def join(
@@ -133,7 +138,8 @@ def join(
         ops.use_plain_kernels()
     if job.size == 1:
         return Mesh.of(ops, layout, attention)
-    world, mine = ops.new_group(range(job.size)), {**layout.degrees, **(settings or {})}
+    world = ops.new_group(range(job.size))
+    mine = {**layout.degrees, "ep": layout.ep, **(settings or {})}
     told = world.exchange([job.local_rank, mine])
     for rank, (local_rank, theirs) in enumerate(told):
         for key in {**told[0][1], **theirs}:

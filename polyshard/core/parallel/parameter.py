@@ -38,11 +38,16 @@ class Parameter:
     @functools.cached_property
     def shape(self) -> Shape:
         """The shape of this rank's shard, before ZeRO divides its rows."""
-        return self.sharding.local_shape(self.shards.rank)
+        return self.sharding.local_shape(self.shards.rank, self.mesh.ep.rank)
 
     @functools.cached_property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @functools.cached_property
+    def bucket_size(self) -> int:
+        """What it counts for in a bucket. Replicas must agree, even with unequal experts."""
+        return math.prod(self.sharding.local_shape(self.shards.rank))
 
     @functools.cached_property
     def shards(self) -> Group:
@@ -51,7 +56,7 @@ class Parameter:
 
     @property
     def pieces(self) -> list[Piece]:
-        pieces = self.sharding.pieces(self.name, self.shards.rank)
+        pieces = self.sharding.pieces(self.name, self.shards.rank, self.mesh.ep.rank)
         if self.rows is None:
             return pieces
         return [part for piece in pieces if (part := piece.within(self.rows))]
@@ -59,12 +64,15 @@ class Parameter:
     @property
     def logical_names(self) -> list[str]:
         """Those of the tensors that it holds parts of. They are the same on every rank."""
+        if not self.sharding.modules:
+            return [self.name]
         return list(dict.fromkeys(piece.name for piece in self.sharding.pieces(self.name, 0)))
 
     @functools.cached_property
     def replicas(self) -> Group:
         """The ranks that hold this shard and see other tokens. ZeRO divides state among them."""
-        return self.mesh.group(*self.sharding.replicated_axes)
+        mesh, sharding = self.mesh, self.sharding
+        return mesh.edp if sharding.stack else mesh.group(*sharding.replicated_axes)
 
     @functools.cached_property
     def other_holders(self) -> dict[str, Group]:
@@ -118,8 +126,8 @@ class Parameter:
 
         def cut() -> list[tuple[Piece, Array]]:
             values = wait()
-            views = ((piece, values[piece.local]) for piece in pieces)
-            return [(p, np.ascontiguousarray(x.T if p.transposed else x)) for p, x in views]
+            views = ((p, values[p.local].T if p.transposed else values[p.local]) for p in pieces)
+            return [(p, np.ascontiguousarray(x).reshape(p.extent)) for p, x in views]
 
         return cut
 

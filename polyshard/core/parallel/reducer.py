@@ -47,7 +47,7 @@ class Reducer:
             at_once = p.mesh.layout.zero >= 2
             if at_once or self._passes_left[p.name] == 0:
                 self._ready.append(p)
-        if at_once or sum(p.size for p in self._ready) >= buckets.SIZE // 4:
+        if at_once or sum(p.bucket_size for p in self._ready) >= buckets.SIZE // 4:
             self._send(self._ready)
 
     def finish(self) -> list[Parameter]:

@@ -16,10 +16,10 @@ class Split:
     ranges: tuple[range, ...]
 
     @classmethod
-    def even(cls, size: int, ranks: int, what: str = "features") -> Split:
+    def even(cls, size: int, ranks: int, what: str = "features", axis: str = "tp") -> Split:
         if size < ranks:
             raise InputError(
-                f"tp is {ranks}, more than the {size} {what} to divide; use tp <= {size}"
+                f"{axis} is {ranks}, more than the {size} {what} to divide; use {axis} <= {size}"
             )
         return cls(tuple(divide(size, ranks)))
 
@@ -78,17 +78,22 @@ class Piece:
     name: str
     shape: Shape  # of the whole logical tensor
     index: tuple[slice, ...]  # into the logical tensor
-    local: tuple[slice, ...]  # into the parameter
+    local: tuple[slice, ...]  # into the parameter, which lacks a stack's first dimension
     first: bool  # no lower rank of the sharded axis holds it too
     std: float  # of its initial values
     transposed: bool  # the parameter holds the block's transpose
+
+    @property
+    def extent(self) -> Shape:
+        """The block's own shape."""
+        return tuple(part.stop - part.start for part in self.index)
 
     def within(self, rows: range) -> Piece | None:
         """What lies in those rows of the parameter, placed in a tensor that begins with them."""
         start, stop = max(self.local[0].start, rows.start), min(self.local[0].stop, rows.stop)
         if start >= stop:
             return None
-        dim, index = -1 if self.transposed else 0, list(self.index)
+        dim, index = -1 if self.transposed else -len(self.local), list(self.index)
         offset = index[dim].start - self.local[0].start
         index[dim] = slice(start + offset, stop + offset)
         local = slice(start - rows.start, stop - rows.start), *self.local[1:]
@@ -97,7 +102,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class Sharding:
-    """A parameter whose dimension `dim` is `parts`, each split on its own, laid end to end."""
+    """A parameter whose dimension `dim` is `parts`, each split on its own, laid end to end.
+
+    With a `stack`, that describes one expert's matrix. The logical tensor is [experts, *shape], and
+    the parameter is a matrix with the rows of this rank's experts, which ZeRO can divide evenly.
+    """
 
     shape: Shape  # of all parts together, over all ranks
     dim: int
@@ -111,6 +120,9 @@ class Sharding:
     sharded_axis: str = "tp"  # whose ranks the parts are split over
     replicated_axes: tuple[str, ...] = REPLICA_AXES  # whose ranks hold copies, and sum the gradient
     uniform: bool = False  # whether the initial values are, instead of normal
+    stack: Split | None = None  # the experts, over expert-parallel ranks
+    in_fp32: bool = False  # whatever the model's precision
+    is_buffer: bool = False  # it is saved like any other, and never has a gradient
 
     def __post_init__(self) -> None:
         if any(size < 1 for size in self.shape):
@@ -121,11 +133,24 @@ class Sharding:
         """Whether every rank of the sharded axis holds all of it."""
         return all(len(held) == part.size for part in self.parts for held in part.ranges)
 
-    def local_shape(self, rank: int) -> Shape:
-        return self._resized(sum(len(part.ranges[rank]) for part in self.parts))
+    def local_shape(self, rank: int, ep_rank: int = 0) -> Shape:
+        rows, *rest = self._resized(sum(len(part.ranges[rank]) for part in self.parts))
+        return rows * (len(self.stack.ranges[ep_rank]) if self.stack else 1), *rest
 
-    def pieces(self, name: str, rank: int) -> list[Piece]:
+    def pieces(self, name: str, rank: int, ep_rank: int = 0) -> list[Piece]:
         """What `rank` holds of the parameter whose dotted path is `name`."""
+        pieces = self._pieces_of_one(name, rank)
+        if self.stack is None:
+            return pieces
+        stacked, shape, height = [], (self.stack.size, *self.shape), pieces[-1].local[0].stop
+        for i, expert in enumerate(self.stack.ranges[ep_rank]):
+            for x in pieces:
+                (rows, columns), index = x.local, (slice(expert, expert + 1), *x.index)
+                local = slice(rows.start + i * height, rows.stop + i * height), columns
+                stacked.append(Piece(name, shape, index, local, x.first, x.std, False))
+        return stacked
+
+    def _pieces_of_one(self, name: str, rank: int) -> list[Piece]:
         pieces, offset, filled = [], 0, 0
         order = -1 if self.transposed else 1
         for i, part in enumerate(self.parts):

@@ -29,9 +29,11 @@ def begin_gather(slices: Iterable[tuple[Parameter, Tensor]]) -> list[Callable[[]
     waits = []
     for group, pairs in buckets.by_group((pair[0].replicas, pair) for pair in slices):
         ops = group.backend
-        with ops.no_grad():
-            shares = [ops.cast(x, p.tensor) for p, x in pairs]
-            waits.append(buckets.begin_gather(group, shares, [p.tensor for p, _ in pairs]))
+        for dtype in sorted({str(p.tensor.dtype) for p, _ in pairs}):  # a bucket has one type
+            alike = [(p.tensor, x) for p, x in pairs if str(p.tensor.dtype) == dtype]
+            with ops.no_grad():
+                shares = [ops.cast(x, whole) for whole, x in alike]
+                waits.append(buckets.begin_gather(group, shares, [whole for whole, _ in alike]))
     return waits
 
 

@@ -68,9 +68,8 @@ class Executor:
     @property
     def metric_names(self) -> list[str]:
         """Known from the declarations, so every rank has the same list."""
-        objective = self.batches[0].step.objective
         names = [name for block in self.model.placement.blocks for name in block.reports]
-        return list(dict.fromkeys(["loss", *(objective.reports if objective else ()), *names]))
+        return list(dict.fromkeys(["loss", *self.batches[0].step.reports, *names]))
 
     def metrics(self) -> Tensor:
         """A vector of the objective's loss and of each other name in `metric_names`."""

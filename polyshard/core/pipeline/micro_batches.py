@@ -36,10 +36,10 @@ class LocalBatch:
         tp = self.mesh.tp
         share = (tp.rank, tp.size) if self.mesh.layout.sequence else (0, 1)
         groups = (self.samples[start : start + size] for start in range(0, self._most, size))
-        return [Batch(_filled(each, share[1], self._like), step, share=share) for each in groups]
+        return [Batch(filled(each, share[1], self._like), step, share=share) for each in groups]
 
 
-def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
+def filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
     totals = [sum(len(sample.input_ids) - sample.shared for sample in samples)]
     if like.source is not None:  # an encoder may also write a fixed number of rows a document
         documents = sum(len(sample.lengths) for sample in samples)

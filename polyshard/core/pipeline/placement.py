@@ -31,11 +31,17 @@ class Block:
     is_layer: bool = False  # a stage may begin here
     stored_as: str | None = None  # if not as its path
     reports: tuple[str, ...] = ()  # the names that its module gives to `Batch.report`
+    experts: int = 0  # that its router chooses among, if it has one
+    unshared: tuple[str, ...] = ()  # parameters that keep its path, despite `stored_as`
 
     @property
     def name(self) -> str:
         """The prefix of its parameters' names. Blocks of one name share their weight."""
         return self.stored_as or self.path
+
+    def name_of(self, inner: str) -> str:
+        """The name of the parameter at a path inside its module."""
+        return f"{self.path if inner in self.unshared else self.name}.{inner}"
 
     @property
     def inputs(self) -> list[str]:

@@ -67,7 +67,7 @@ class Stage(Module):
         for path, part in walk(self.ops, module, ""):
             part.bound_path = block.path + path
             for leaf, sharding in part.shardings.items():
-                self.bound[name := f"{block.name}{path}.{leaf}"] = sharding
+                self.bound[name := block.name_of(f"{path}.{leaf}"[1:])] = sharding
                 if name in self.placement.frozen.parameters:
                     self.ops.freeze(getattr(part, leaf))
 
@@ -77,7 +77,8 @@ class Stage(Module):
         for _, part in walk(self.ops, module, ""):
             for leaf in part.shardings:
                 tensor = getattr(part, leaf)
-                seen[kind := (tuple(tensor.shape), self.ops.requires_grad(tensor))] += 1
+                kind = tuple(tensor.shape), str(tensor.dtype), self.ops.requires_grad(tensor)
+                seen[kind] += 1
                 setattr(part, leaf, buffers.setdefault((kind, seen[kind]), tensor))
 
     def link(self, direction: int) -> Group:
@@ -116,10 +117,10 @@ class Stage(Module):
         found: dict[str, Parameter] = {}
         for block in blocks or self.blocks:
             holders = self.placement.holders[block.name]
-            stages = holders if len(holders) > 1 else ()
             for path, module in self._unwrapped(self.module_of(block), block.path):
                 for leaf, sharding in module.shardings.items():
-                    name = f"{block.name}{path.removeprefix(block.path)}.{leaf}"
+                    name = block.name_of(inner := f"{path}.{leaf}"[len(block.path) + 1 :])
+                    stages = holders if len(holders) > 1 and inner not in block.unshared else ()
                     if name in self.bound and name not in found:
                         trains = self.ops.requires_grad(tensor := getattr(module, leaf))
                         found[name] = Parameter(

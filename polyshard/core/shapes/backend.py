@@ -19,6 +19,7 @@ from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.base.dropout_masks import Keys
 from polyshard.core.base.kernels import Softmax
+from polyshard.core.base.segments import Segments
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 from polyshard.core.parallel.layout import Layout
@@ -54,7 +55,10 @@ class ShapeModule:
 
 
 class ShapeBackend(Backend):
-    """Parameters and their gradients take no memory in its ledger, and every value reads as 1."""
+    """Parameters and their gradients take no memory in its ledger, and every value reads as 1.
+
+    Experts are taken to get equal shares of the tokens.
+    """
 
     name = "shapes"
     Module = ShapeModule
@@ -133,7 +137,7 @@ class ShapeBackend(Backend):
         return ShapeTensor(self.ledger, values.shape, dtype)
 
     def numpy(self, x: Tensor) -> Array:
-        return np.ones(x.shape, self.widen(x).dtype)
+        return np.full(x.shape, x.values, self.widen(x).dtype)
 
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         if x.shape != values.shape:
@@ -168,10 +172,18 @@ class ShapeBackend(Backend):
 
     max = sum
 
+    def histogram(self, ids: Tensor, bins: int) -> Tensor:
+        counts = ids.new([bins])
+        counts.values = np.diff(np.arange(bins + 1) * ids.shape[0] // bins)
+        return counts
+
+    def argsort(self, x: Tensor) -> Tensor:
+        return x.new(dtype=np.int64)
+
     def exp(self, x: Tensor) -> Tensor:
         return x.new().made_from(x, saved=[x])
 
-    log = rsqrt = tanh = softmax = relu = silu = gelu = gelu_tanh = exp
+    log = rsqrt = tanh = sigmoid = softmax = relu = silu = gelu = gelu_tanh = exp
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         rows = [*a.shape[:-2], a.shape[-1]] if ta else a.shape[:-1]
@@ -191,6 +203,13 @@ class ShapeBackend(Backend):
 
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         return total.detached().made_from(total, x, weight, saved=[x, weight])
+
+    def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+        return x.new([x.shape[0], stack.shape[0] // len(segments) if tb else stack.shape[1]])
+
+    def grouped_outer(self, a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+        shape = [len(segments) * a.shape[1], b.shape[1]]
+        return ShapeTensor(self.ledger, shape, a.dtype, Storage(self.ledger, 0))  # a gradient
 
     def swiglu(self, x: Tensor) -> Tensor:
         return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])

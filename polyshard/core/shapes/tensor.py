@@ -20,6 +20,7 @@ class Ledger:
     live: int = 0
     peak: int = 0
     sent: float = 0
+    dispatched: float = 0  # sent by all-to-all, and not part of `sent`
     is_recording: bool = True
 
 
@@ -54,6 +55,7 @@ class ShapeTensor:
         self.ndim, self.nbytes = len(shape), math.prod(self.shape) * self.dtype.itemsize
         self.storage = storage or Storage(ledger, self.nbytes)
         self.node: Node | None = None
+        self.values: Any = 1  # what it reads as. Only counts of tokens, which shapes follow, differ
 
     def new(self, shape: Sequence[int] | None = None, dtype: Any = None) -> ShapeTensor:
         return ShapeTensor(self.ledger, self.shape if shape is None else shape, dtype or self.dtype)
@@ -109,7 +111,7 @@ class ShapeTensor:
         return self._broadcast(other, bool)
 
     __radd__ = __sub__ = __rsub__ = __add__
-    __rmul__ = __truediv__ = __rtruediv__ = __pow__ = __mul__
+    __rmul__ = __truediv__ = __rtruediv__ = __floordiv__ = __pow__ = __mul__
     __le__ = __gt__ = __ge__ = __lt__
 
 
@@ -125,7 +127,15 @@ class ShapeGroup(Group):
 
     def all_gather(self, x: ShapeTensor) -> ShapeTensor:
         x.ledger.sent += self.size * x.nbytes * ring(self.size)
-        return x.new([self.size, *x.shape])
+        gathered = x.new([self.size, *x.shape])
+        gathered.values = x.values
+        return gathered
+
+    def all_to_all(
+        self, x: ShapeTensor, sent: Sequence[int], received: Sequence[int]
+    ) -> ShapeTensor:
+        x.ledger.dispatched += x.nbytes * ring(self.size)
+        return x.new([sum(received), x.shape[1]])
 
     def begin_reduce_scatter(self, x: ShapeTensor) -> Callable[[], ShapeTensor]:
         x.ledger.sent += x.nbytes * ring(self.size)

@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, balancing, expert parallelism and the experts themselves."""

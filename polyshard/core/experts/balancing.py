@@ -1,0 +1,36 @@
+"""The load-balancing loss, taken for each document and layer so that no layout changes it.
+
+For one document, let f be each expert's share of its tokens' choices, and P each expert's mean
+probability. The loss is experts x sum(f x P), which is 1 when the load is even.
+"""
+
+import numpy as np
+
+from polyshard.core.backend import Tensor
+from polyshard.core.base.indices import on_device
+from polyshard.core.nn.batch import BALANCE_LOSS, Batch
+from polyshard.core.parallel.mesh import Mesh
+
+
+def report_balance(mesh: Mesh, path: str, probs: Tensor, chosen: Tensor, batch: Batch) -> None:
+    """Give `batch` one router's loss and load. `probs` is [tokens, experts], with rows of sum 1."""
+    ops, step, count, experts = mesh.backend, batch.step, batch.document_count, probs.shape[1]
+    assert step.balancing is not None
+    weight, terms = step.balancing
+    probs = probs if weight else ops.detach(probs)
+    if batch.spread is not None:  # a shared prompt belongs to both of its documents
+        rows = on_device(ops, batch.spread, probs)
+        probs, chosen = ops.take_rows(probs, rows), ops.take_rows(chosen, rows)
+    documents = on_device(ops, batch.documents, probs)
+    cells = (documents.reshape([-1, 1]) * experts + chosen).reshape([-1])
+    counts = ops.histogram(cells, (count + 1) * experts).reshape([count + 1, experts])
+    is_real = ops.cast(ops.arange(count + 1, counts) < count, counts).reshape([-1, 1])
+    batch.loads[path] = ops.sum(counts * is_real, 0)
+
+    # With n tokens and k choices, f is counts / (n k), and P is a sum over tokens / n.
+    lengths = np.array([*batch.lengths[:count], np.inf])[:, None]
+    factors = ops.cast(counts, probs) * ops.tensor(experts / (chosen.shape[1] * lengths**2), probs)
+    total = ops.sum(ops.sum(ops.take_rows(factors, documents) * probs, 1), 0).reshape([])
+    if (ranks := mesh.tp.size) > 1:  # each has the whole loss, and their gradients are summed
+        total = total * (1 / ranks) + ops.detach(total) * (1 - 1 / ranks)
+    batch.report(BALANCE_LOSS, total * (max(step.count, 1) / terms), weight)

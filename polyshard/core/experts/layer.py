@@ -1,0 +1,96 @@
+"""A layer's routed experts: gated MLPs, of which each token uses a few.
+
+Expert parallelism divides the experts, and tensor parallelism divides each of them as it does a
+dense MLP.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from polyshard.core.backend import Backend, Tensor
+from polyshard.core.base.segments import Segments
+from polyshard.core.experts.dispatch import Dispatch
+from polyshard.core.nn.layers import Projection
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Sharding, Split
+
+
+class Experts(Module):
+    """`act` takes the gate's and the up projection's features side by side."""
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        count: int,
+        width: int,
+        inner: int,
+        act: Callable[[Tensor], Tensor],
+        std: float,
+    ) -> None:
+        super().__init__(mesh)
+        self.stack, self.act = Split.even(count, mesh.ep.size, "experts", "ep"), act
+        part = Split.even(inner, mesh.tp.size, "features of an expert")
+        gate_up = Sharding((2 * inner, width), 0, (part, part), std=std, stack=self.stack)
+        self.gate_up_proj = GroupedLinear(mesh, gate_up)
+        down = Sharding((width, inner), 1, (part,), std=std, stack=self.stack)
+        self.down_proj = GroupedLinear(mesh, down)
+
+    def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+        """The sum of each token's `chosen` experts' outputs, times their `weights`."""
+        ops, dispatch = self.ops, Dispatch(self.mesh.ep, self.stack, chosen)
+        rows = dispatch.scatter(mappings.enter(self.mesh, ops.cast(x, self.down_proj.weight)))
+        hidden = self.act(self.gate_up_proj(rows, dispatch.segments))
+        # Weighed before the last matrix, the outputs need not be kept for the backward pass.
+        hidden = hidden * dispatch.scatter(ops.cast(weights, hidden).reshape([-1, 1]))
+        y = dispatch.combine(self.down_proj(hidden, dispatch.segments))
+        return mappings.leave(self.mesh, y)
+
+    def extra_repr(self) -> str:
+        held = self.stack.ranges[self.mesh.ep.rank]
+        return f"{held.start} to {held.stop - 1} of {self.stack.size}"
+
+
+class GroupedLinear(Projection):
+    """One matrix of each of this rank's experts, for rows that are sorted by expert."""
+
+    def __init__(self, mesh: Mesh, sharding: Sharding) -> None:
+        super().__init__(mesh)
+        self.weight = self.declare("weight", sharding)
+
+    def forward(self, x: Tensor, segments: Segments) -> Tensor:
+        y = grouped_linear(self.ops, x, self.weight, segments)
+        if self.lora is None or not self.lora.is_on:
+            return y
+        low = grouped_linear(self.ops, x, self.lora.table(x), segments)
+        return y + grouped_linear(self.ops, low, self.lora.up(y), segments)
+
+    def extra_repr(self) -> str:
+        return f"local={tuple(self.weight.shape)}"
+
+
+def grouped_linear(ops: Backend, x: Tensor, stack: Tensor, segments: Segments) -> Tensor:
+    if ops.requires_grad(stack):
+        return ops.apply(_Trained(ops, segments), x, stack)
+    forward, backward = (
+        lambda y, tb=tb: ops.grouped_matmul(y, stack, segments, tb) for tb in (True, False)
+    )
+    return ops.apply(mappings.Mapping(forward, backward), x)  # which keeps no input
+
+
+@dataclass(frozen=True)
+class _Trained:
+    ops: Backend
+    segments: Segments
+
+    def forward(self, x: Tensor, stack: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return self.ops.grouped_matmul(x, stack, self.segments, True), (x, stack)
+
+    def backward(self, grad: Tensor, x: Tensor, stack: Tensor) -> Sequence[Tensor]:
+        ops, segments = self.ops, self.segments
+        return ops.grouped_matmul(grad, stack, segments, False), ops.grouped_outer(
+            grad, x, segments
+        )

@@ -1,0 +1,242 @@
+"""DeepSeek-V3: multi-head latent attention, and experts that are chosen from the best groups."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.experts.router import Routing
+from polyshard.core.nn.attention import DotProductAttention
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.layers import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.norms import RMSNorm
+from polyshard.core.nn.rope import Rotation, rotate
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
+from polyshard.models.sparse import SparseSpec
+
+_LATENT_EPS = 1e-6  # whatever rms_norm_eps is
+
+
+class LatentAttention(Module):
+    """Keys and values are made from one small latent, and all heads share a rotated key part."""
+
+    def __init__(self, mesh: Mesh, spec: DeepseekV3Spec) -> None:
+        super().__init__(mesh)
+        heads = Split.even(spec.num_attention_heads, mesh.tp.size, "attention heads")
+        width, std, bias = spec.width, spec.initializer_range, spec.attention_bias
+        self.rank, self.value = spec.kv_lora_rank, spec.v_head_dim
+        self.plain, self.rope = spec.qk_nope_head_dim, spec.qk_rope_head_dim
+        self.interleaved, self.has_q_rank = spec.rope_interleave, bool(spec.q_lora_rank)
+
+        def to_heads(features: int, dim: int) -> ColumnParallelLinear:
+            parts = [heads * dim]
+            return ColumnParallelLinear(mesh, features, parts, False, gather_output=False, std=std)
+
+        if spec.q_lora_rank:
+            self.q_a_proj = ReplicatedLinear(mesh, width, spec.q_lora_rank, bias, std=std)
+            self.q_a_layernorm = RMSNorm(mesh, spec.q_lora_rank, _LATENT_EPS)
+            self.q_b_proj = to_heads(spec.q_lora_rank, spec.head_width)
+        else:
+            self.q_proj = to_heads(width, spec.head_width)
+        self.kv_a_proj_with_mqa = ReplicatedLinear(
+            mesh, width, self.rank + self.rope, bias, std=std
+        )
+        self.kv_a_layernorm = RMSNorm(mesh, self.rank, _LATENT_EPS)
+        self.kv_b_proj = to_heads(self.rank, self.plain + self.value)
+        self.attend = DotProductAttention(mesh, heads, spec.score_gain, spec.attention_dropout)
+        self.o_proj = RowParallelLinear(
+            mesh, heads * self.value, width, bias, input_is_parallel=True, std=std
+        )
+
+    def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
+        ops, tokens = self.ops, batch.tokens
+        q = (
+            self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+            if self.has_q_rank
+            else self.q_proj(x)
+        )
+        q = q.reshape([tokens, -1, self.plain + self.rope])
+        q, q_rope = ops.split(q, [self.plain, self.rope], -1)
+        latent, k_rope = ops.split(self.kv_a_proj_with_mqa(x), [self.rank, self.rope], -1)
+        k_rope = mappings.enter(self.mesh, k_rope).reshape([tokens, 1, -1])
+        q_rope, k_rope = (
+            ops.cast(rotate(ops, each, rotation, self.interleaved), q) for each in (q_rope, k_rope)
+        )
+        attend = self._expanded if batch.cache is None else self._absorbed
+        y = attend(q, q_rope, self.kv_a_layernorm(latent), k_rope, batch)
+        return self.o_proj(y.reshape([tokens, -1]))
+
+    def _expanded(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
+    ) -> Tensor:
+        """Kernels want keys and values of one width, so zeros fill the narrower."""
+        ops, (tokens, heads, _) = self.ops, q.shape
+        kv = self.kv_b_proj(latent).reshape([tokens, heads, -1])
+        k, v = ops.split(kv, [self.plain, self.value], -1)
+        width = max(self.plain + self.rope, self.value)
+
+        def joined(*parts: Tensor) -> Tensor:
+            short = width - sum(part.shape[-1] for part in parts)
+            zeros = [ops.zeros([tokens, heads, short], v)] if short else []
+            return ops.concat([*parts, *zeros], -1)
+
+        k_rope = k_rope + ops.zeros([1, heads, 1], k_rope)
+        y = self.attend(joined(q, q_rope), joined(k, k_rope), joined(v), batch)
+        return y.reshape([tokens, heads, width])[:, :, : self.value]
+
+    def _absorbed(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
+    ) -> Tensor:
+        """`kv_b_proj` acts on the queries and the outputs, so that the cache holds only latents."""
+        ops, (tokens, heads, _) = self.ops, q.shape
+        weight, lora = self.kv_b_proj.weight, self.kv_b_proj.lora
+        if lora is not None and lora.is_on:
+            weight = weight + ops.matmul(lora.up(weight), lora.table(weight))
+        weight = weight.reshape([heads, -1, self.rank])
+        to_keys, to_values = ops.split(weight, [self.plain, self.value], 1)
+
+        def by_head(x: Tensor, matrices: Tensor, tb: bool) -> Tensor:
+            return ops.permute(ops.matmul(ops.permute(x, [1, 0, 2]), matrices, tb=tb), [1, 0, 2])
+
+        kv = ops.concat([ops.cast(latent, q).reshape([tokens, 1, -1]), k_rope], -1)
+        y = self.attend(ops.concat([by_head(q, to_keys, False), q_rope], -1), kv, kv, batch)
+        return by_head(y.reshape([tokens, heads, -1])[:, :, : self.rank], to_values, True)
+
+
+class DeepseekV3Spec(SparseSpec):
+    model_type = "deepseek_v3"
+    architecture = "DeepseekV3ForCausalLM"
+    token_ids = SparseSpec.token_ids | {"bos_token_id": 0, "eos_token_id": 1}
+    aliases = SparseSpec.aliases | {"num_local_experts": "n_routed_experts"}
+    fixed = SparseSpec.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    fixed |= {"moe_layer_freq": 1}
+    # transformers works the first two out from others, and the rest served only in pretraining.
+    harmless = SparseSpec.harmless | {"head_dim", "qk_head_dim", "num_nextn_predict_layers"}
+    harmless |= {"num_mtp_layers", "aux_loss_alpha", "seq_aux", "ep_size", "auto_map"}
+
+    vocab_size: PositiveInt = 129280
+    hidden_size: PositiveInt = 7168
+    intermediate_size: PositiveInt = 18432
+    num_hidden_layers: PositiveInt = 61
+    num_attention_heads: PositiveInt = 128
+    head_dim: ClassVar[None] = None  # type: ignore[misc]  # not a field here
+    max_position_embeddings: PositiveInt = 4096
+    attention_bias: bool = False
+    q_lora_rank: PositiveInt | None = 1536
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: NonNegativeInt = 3
+    n_routed_experts: PositiveInt = 256
+    n_shared_experts: NonNegativeInt = 1
+    num_experts_per_tok: PositiveInt = 8
+    moe_intermediate_size: PositiveInt = 2048
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: PositiveFloat = 2.5
+
+    @property
+    def routing(self) -> Routing:
+        return Routing(
+            self.n_routed_experts,
+            self.num_experts_per_tok,
+            sigmoid=True,
+            least_sum=1e-20 if self.norm_topk_prob else None,
+            gain=self.routed_scaling_factor,
+            groups=self.n_group,
+            best_groups=self.topk_group,
+            bias=("e_score_correction_bias", (self.n_routed_experts,)),
+        )
+
+    @property
+    def expert_width(self) -> int:
+        return self.moe_intermediate_size
+
+    @property
+    def shared_width(self) -> int:
+        return self.moe_intermediate_size * self.n_shared_experts
+
+    def is_sparse(self, index: int) -> bool:
+        return index >= self.first_k_dense_replace
+
+    def make_attention(self, mesh: Mesh, index: int) -> Module:
+        return LatentAttention(mesh, self)
+
+    @property
+    def head_width(self) -> int:
+        return self.qk_nope_head_dim + self.qk_rope_head_dim
+
+    @property
+    def rotary_width(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def score_gain(self) -> float:
+        scaling = self.rope_scaling
+        stretch = 0.1 * scaling.mscale_all_dim * max(math.log(scaling.factor), 0) if scaling else 0
+        return super().score_gain * (1 + stretch) ** 2
+
+    @property
+    def attention_cost(self) -> int:
+        heads, rank, value = self.num_attention_heads, self.kv_lora_rank, self.v_head_dim
+        q = heads * self.head_width
+        q = self.q_lora_rank * (self.width + q) if self.q_lora_rank else self.width * q
+        kv = self.width * (rank + self.rotary_width) + rank * heads * (
+            self.qk_nope_head_dim + value
+        )
+        return q + kv + heads * value * self.width
+
+    def attention_work(self, batch: Batch) -> float:
+        return super().attention_work(batch) * (1 + self.v_head_dim / self.head_width) / 2
+
+    @classmethod
+    def skips_tensor(cls, name: str, fields: Mapping[str, Any]) -> bool:
+        """The layer after the last predicts a second token. With no shared expert, transformers
+        still saves one of width 0.
+        """
+        layers = fields.get("num_hidden_layers", cls.model_fields["num_hidden_layers"].default)
+        is_empty = fields.get("n_shared_experts") == 0 and ".shared_experts." in name
+        return is_empty or name.removeprefix(cls.prefix).startswith(f"layers.{layers}.")
+
+    def huggingface_config(self) -> dict[str, Any]:
+        sizes = {"head_dim": self.rotary_width, "num_nextn_predict_layers": 0}
+        return super().huggingface_config() | sizes
+
+    @classmethod
+    def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        count, groups, best = (
+            values.get(key, cls.model_fields[key].default)
+            for key in ("n_routed_experts", "n_group", "topk_group")
+        )
+        is_typed = all(isinstance(n, int) and n > 0 for n in (count, groups, best))
+        if is_typed and (count % groups or best > groups or (best < groups == count)):
+            raise InputError(
+                f"n_group is {groups} and topk_group {best}, for {count} experts; the groups must "
+                "be equal, of 2 or more, and at least topk_group in number, as with both set to 1"
+            )
+        return super().completed(values)
+
+    @model_validator(mode="after")
+    def _heads_fit(self) -> DeepseekV3Spec:
+        if self.kv_heads != (heads := self.num_attention_heads):
+            raise InputError(
+                f"num_key_value_heads is {self.kv_heads}, and in latent attention every head has "
+                f"its own keys; use {heads}"
+            )
+        if self.qk_rope_head_dim % 2:
+            raise InputError(
+                f"qk_rope_head_dim is {self.qk_rope_head_dim} and RoPE needs an even width; use "
+                f"{self.qk_rope_head_dim + 1}"
+            )
+        return self

@@ -1,0 +1,74 @@
+"""Experts' load over a whole step: its metrics, and the update of the selection biases."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.core.experts.router import Router
+from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.lora import Adapter
+from polyshard.core.nn.module import walk
+from polyshard.core.optim.master_weights import MasterWeights
+from polyshard.models.model import Model
+from polyshard.training.config import TrainConfig
+
+
+class ExpertLoad:
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.layers = [block for block in model.placement.blocks if block.experts]
+        self.counts: Array = np.zeros([0, 0])  # [layers, experts], over all ranks
+        self.routers = {  # this stage's, by their rows of `counts`
+            row: layer
+            for row, block in enumerate(self.layers)
+            if block in model.blocks
+            for _, layer in walk(model.ops, model.module_of(block), "")
+            if isinstance(layer, Router)
+        }
+
+    def measure(self, batches: Sequence[Batch]) -> dict[str, float]:
+        """The means over layers of the largest load over the mean one, and of the idle share."""
+        ops, mesh = self.model.ops, self.model.mesh
+        zeros = ops.tensor(np.zeros([1, self.layers[0].experts], np.int64))
+        rows = [zeros] * len(self.layers)
+        for row, router in self.routers.items():
+            rows[row] = sum((batch.loads[router.bound_path] for batch in batches), zeros)
+        counts = ops.numpy(mesh.replica_group.all_reduce(mesh.pp.all_reduce(ops.concat(rows, 0))))
+        self.counts = counts
+        return {
+            "expert_load": float((counts.max(1) / counts.mean(1)).mean()),
+            "idle_experts": float((counts == 0).mean()),
+        }
+
+    def move_biases(self, masters: MasterWeights, rate: float) -> None:
+        """As in DeepSeek-V3: up for each expert below the mean load, and down for each above."""
+        for row, router in self.routers.items():
+            assert router.routing.bias is not None
+            counts = self.counts[row]
+            change = rate * np.sign(counts.sum() - counts * len(counts))
+            masters.shift(f"{router.bound_path}.{router.routing.bias[0]}", change)
+
+
+def check_balancing(model: Model, config: TrainConfig, adapter: Adapter | None) -> None:
+    """Refuse settings that would have no effect. `model` is the whole one."""
+    kind, routers = model.spec.model_type, list(ExpertLoad(model).routers.values())
+    if config.balance_loss and not routers:
+        raise InputError(
+            f"train.balance_loss has no effect, since this {kind} has no experts; leave it out"
+        )
+    if not config.balance_bias_rate:
+        return
+    if not routers or not routers[0].routing.bias:
+        raise InputError(
+            f"train.balance_bias_rate has no effect, since this {kind} has no selection bias; "
+            "leave it out" + ", and use train.balance_loss" * bool(routers)
+        )
+    if adapter and not all(router.bound_path in adapter.also_train for router in routers):
+        raise InputError(
+            "train.balance_bias_rate changes the routers, which belong to the adapter's base; set "
+            'lora.also_train=["gate"], or leave it out'
+        )
