@@ -41,6 +41,8 @@ ROWS = {
     "torch": Row("llama"),
     "qwen3": Row("qwen3"),
     "gemma3_text": Row("gemma3_text"),
+    "experts": Row("experts", theirs={"experts": "grouped_mm"}),
+    "experts-eager": Row("experts", theirs={"experts": "eager"}),
     "narrow": Row("narrow"),
     "wide": Row("wide"),
     "padded": Row("padded"),

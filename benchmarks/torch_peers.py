@@ -71,8 +71,10 @@ def _steps(work, model, call, rows=slice(None), micro_batch_size=None):
     return step
 
 
-def train(work, compile=False, micro_batch_size=None):
+def train(work, compile=False, micro_batch_size=None, experts=None):
     model = _load(work)
+    if experts:
+        model.set_experts_implementation(experts)
     call = torch.compile(model) if compile else model
     return _steps(work, model, call, micro_batch_size=micro_batch_size)
 

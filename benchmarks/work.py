@@ -78,7 +78,10 @@ def works(on_gpu):
     width = model["hidden_size"] // model["num_attention_heads"]
     gemma = {"model_type": "gemma3_text", "head_dim": width, "query_pre_attn_scalar": width}
     gemma |= {"sliding_window": length // 4, "sliding_window_pattern": 4}
+    experts = {"model_type": "qwen3_moe", "head_dim": width, "num_experts": 32}
+    experts |= {"num_experts_per_tok": 4, "moe_intermediate_size": model["intermediate_size"] // 4}
     return {
+        "experts": Work(model | experts | {"num_hidden_layers": 4}, (length,) * 4),
         "llama": Work(model, (length,) * 4),
         "qwen3": Work(model | {"model_type": "qwen3", "head_dim": width}, (length,) * 4),
         "gemma3_text": Work(model | gemma, (length,) * 4),

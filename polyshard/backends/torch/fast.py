@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import torch
 from torch.nn import functional as F
 
-from polyshard.backends.torch import fused, gemm, kernels
+from polyshard.backends.torch import fused, gemm, grouped, kernels
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
@@ -17,6 +17,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import Keys
 from polyshard.core.base.kernels import AdamStep, Softmax
+from polyshard.core.base.segments import Segments
 
 _VECTOR = 16  # fp32 values, in AVX-512
 
@@ -47,6 +48,14 @@ class FastKernels(Backend):
         if total is None:  # cuBLAS sums in fp32 anyway, and can write that out
             return torch.mm(a.mT, b, out_dtype=torch.float32)
         return torch.addmm(total, a.mT, b, out_dtype=torch.float32, out=total)
+
+    def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+        kernel = grouped.fused_matmul if grouped.has_kernel(x, self.capability) else grouped.matmul
+        return kernel(x, stack, segments, tb)
+
+    def grouped_outer(self, a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+        kernel = grouped.fused_outer if grouped.has_kernel(a, self.capability) else grouped.outer
+        return kernel(a, b, segments)
 
     def accumulate(self, total: Tensor | None, x: Tensor) -> Tensor:
         if total is None or not self.on_gpu:

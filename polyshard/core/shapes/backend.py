@@ -177,6 +177,9 @@ class ShapeBackend(Backend):
         counts.values = np.diff(np.arange(bins + 1) * ids.shape[0] // bins)
         return counts
 
+    def sort(self, x: Tensor) -> Tensor:
+        return x.new()
+
     def argsort(self, x: Tensor) -> Tensor:
         return x.new(dtype=np.int64)
 

@@ -17,6 +17,7 @@ from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import send_keys
 from polyshard.core.base.kernels import AdamStep, Softmax
+from polyshard.core.base.segments import Segments
 
 # Of the norm of the difference over that of the plain form's result, which is computed in fp32.
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}
@@ -78,6 +79,18 @@ def _uniform(ops: Backend, new: Inputs) -> Sequence[Tensor]:
     return [ops.uniform(addressed.mix(0, np.arange(3)), 5003, ops.tensor(np.zeros(1)))]
 
 
+def _segments(ops: Backend) -> Segments:
+    return Segments(ops, ops.tensor(np.array([0, 131, 1, 0, ROWS - 132, 0])))
+
+
+def _grouped_matmul(ops: Backend, new: Inputs) -> Sequence[Tensor]:
+    cases = itertools.product([(40, WIDTH), (27, 13)], [True, False])
+    return [
+        ops.grouped_matmul(new(ROWS, shape[tb]), new(6 * shape[0], shape[1]), _segments(ops), tb)
+        for shape, tb in cases
+    ]
+
+
 CASES: dict[str, Case] = {
     "linear": lambda ops, new: new.with_gradients(
         ops.linear(new.leaf(ROWS, WIDTH), new.leaf(4 * WIDTH, WIDTH), new.leaf(4 * WIDTH))
@@ -88,6 +101,10 @@ CASES: dict[str, Case] = {
     ),
     "sum_outer": lambda ops, new: [
         ops.sum_outer(ops.sum_outer(None, new(8, 24), new(8, WIDTH)), new(8, 24), new(8, WIDTH))
+    ],
+    "grouped_matmul": _grouped_matmul,
+    "grouped_outer": lambda ops, new: [
+        ops.grouped_outer(new(ROWS, n), new(ROWS, n + 8), _segments(ops)) for n in (40, 13)
     ],
     "rms_norm": lambda ops, new: new.with_gradients(
         ops.rms_norm(new.leaf(ROWS, WIDTH), new.leaf(WIDTH), 1e-5)

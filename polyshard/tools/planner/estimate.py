@@ -47,12 +47,17 @@ class Traffic:
     tp: float
     pp: float
     dp: float
+    ep: float = 0
 
 
 @dataclass(frozen=True)
 class _Holding:
-    """Counts of one rank's parameter values. A "slice" is what ZeRO leaves to this replica."""
+    """Counts of the parameter values that one rank shares with the same `replicas`.
 
+    A "slice" is what ZeRO leaves to this replica.
+    """
+
+    replicas: int
     whole: int
     buffers: int  # that its blocks take turns in, at ZeRO-3
     frozen_slices: int
@@ -68,14 +73,41 @@ class _Holding:
 
 
 @functools.cache
+def _first_alike(work: Workload, placement: Placement) -> list[int]:
+    """For each pipeline rank, the first that holds the same kinds of blocks."""
+    differentiated, kinds = placement.routes()[0].differentiated, []
+    for rank in range(placement.ranks):
+        paths = [block.path for stage in placement.stages_of(rank) for block in stage]
+        kinds.append([(work.twins.get(path, path), path in differentiated) for path in paths])
+    return [kinds.index(kind) for kind in kinds]
+
+
+@functools.cache
 def _holding(
-    work: Workload, placement: Placement, rank: int, tp: int, sequence: bool, dp: int, zero: bool
+    work: Workload,
+    placement: Placement,
+    rank: int,
+    tp: int,
+    sequence: bool,
+    dp: int,
+    zero: bool,
+    ep: int | None,
 ) -> _Holding:
-    costs, blocks = work.costs(tp, sequence, 1), list(itertools.chain(*placement.stages_of(rank)))
+    """With `ep` above 1, of the experts alone. With None, of all but the experts."""
+    costs, dp = work.costs(tp, sequence, 1, ep or 1), dp // (ep or 1)
+    blocks = list(itertools.chain(*placement.stages_of(rank)))
+    chosen = {
+        block.path: [
+            p
+            for p in costs[block.path].parameters
+            if ep == 1 or (p.sharding.stack is None) == (ep is None)
+        ]
+        for block in blocks
+    }
     uses = [
         (p, math.prod(buckets.share_shape(p.shape, dp if zero else 1)), block)
         for block in blocks
-        for p in costs[block.path].parameters
+        for p in chosen[block.path]
     ]
     held = {use[0].name: use for use in uses}.values()
     trained = [use for use in held if use[0].trainable]
@@ -85,8 +117,9 @@ def _holding(
     buffers: Counter[tuple[int, Shape, bool]] = Counter()
     distinct = list({block.path: block for block in blocks}.values())
     for block, turn in zip(distinct, buffer_turns(distinct), strict=True):
-        buffers |= Counter((turn, p.shape, p.trainable) for p in costs[block.path].parameters)
+        buffers |= Counter((turn, p.shape, p.trainable) for p in chosen[block.path])
     return _Holding(
+        replicas=dp,
         whole=sum(p.size for p, _, _ in held),
         buffers=sum(math.prod(shape) * n for (_, shape, _), n in buffers.items()),
         frozen_slices=sum(n for p, n, _ in held if not p.trainable),
@@ -117,26 +150,39 @@ class Plan:
         self.sizes = Counter([size] * (samples // size) + [samples % size] * bool(samples % size))
         self.pipeline = Pipeline(parallel.pp, placement.chunks, self.sizes.total())
         self.item = np.dtype(DTYPES[work.train.precision]).itemsize
+        self._memories: dict[int, Memory] = {}
         self.schedule, self.costs = SCHEDULES[parallel.schedule], self._costs(size)
 
     def _costs(self, samples: int) -> dict[str, Cost]:
-        return self.work.costs(self.parallel.tp, self.parallel.sequence, samples)
+        return self.work.costs(self.parallel.tp, self.parallel.sequence, samples, self.parallel.ep)
 
-    def _holding(self, rank: int) -> _Holding:
-        parallel = self.parallel
+    def _holdings(self, rank: int) -> list[_Holding]:
+        parallel, rank = self.parallel, _first_alike(self.work, self.placement)[rank]
         layout = parallel.tp, parallel.sequence, parallel.dp, parallel.zero > 0
-        return _holding(self.work, self.placement, rank, *layout)
+        kinds = [1] if parallel.ep == 1 else [None, parallel.ep]
+        return [_holding(self.work, self.placement, rank, *layout, ep) for ep in kinds]
 
     @cached_property
     def memory(self) -> Memory:
         """The memory of the fullest rank."""
         return max(map(self.memory_of, range(self.parallel.pp)), key=lambda memory: memory.peak)
 
+    def fits(self, memory: int) -> bool:
+        return all(self.memory_of(rank).peak <= memory for rank in range(self.parallel.pp))
+
     def memory_of(self, rank: int) -> Memory:
-        zero, held = self.parallel.zero, self._holding(rank)
-        computing = held.buffers + held.frozen_slices if zero == 3 else held.whole
-        weights = computing * self.item + 4 * held.slices * (zero == 3 or self.item < 4)
-        gradients, state = 4 * (held.slices if zero >= 2 else held.trainable), 4 * held.state
+        if rank not in self._memories:
+            self._memories[rank] = self._estimate_memory(rank)
+        return self._memories[rank]
+
+    def _estimate_memory(self, rank: int) -> Memory:
+        zero, holdings = self.parallel.zero, self._holdings(rank)
+        weights = gradients = state = 0
+        for held in holdings:
+            computing = held.buffers + held.frozen_slices if zero == 3 else held.whole
+            weights += computing * self.item + 4 * held.slices * (zero == 3 or self.item < 4)
+            gradients += 4 * (held.slices if zero >= 2 else held.trainable)
+            state += 4 * held.state
         kept, passing = [], 0
         for route in self.placement.routes()[rank :: self.parallel.pp]:
             kept.append(0)
@@ -150,20 +196,22 @@ class Plan:
         activations = _most_held(self.schedule, self.pipeline, rank, kept)
         both = max if self.pipeline.micro_batches == 1 else sum
         peak = weights + state + both([activations, gradients]) + passing
-        if held.muon.temporary:  # its update comes once the activations have been freed
+        # Muon's update comes once the activations have been freed.
+        if temporary := max(held.muon.temporary for held in holdings):
             copies = zero in (1, 2) and self.item == 4  # of weights that have no master weights
-            peak = max(peak, weights + state + 4 * held.slices * (1 + copies) + held.muon.temporary)
+            slices = sum(held.slices for held in holdings)
+            peak = max(peak, weights + state + 4 * slices * (1 + copies) + temporary)
         return Memory(weights, gradients, state, activations + passing, peak)
 
     @cached_property
     def traffic(self) -> Traffic:
         """The traffic of the busiest rank."""
         each = map(self.traffic_of, range(self.parallel.pp))
-        return max(each, key=lambda traffic: traffic.tp + traffic.pp + traffic.dp)
+        return max(each, key=lambda traffic: traffic.tp + traffic.pp + traffic.dp + traffic.ep)
 
     def traffic_of(self, rank: int) -> Traffic:
         parallel, placement, count = self.parallel, self.placement, self.pipeline.micro_batches
-        tp, pp, forwards = 0.0, 0.0, 1 + self.work.has_reference_pass
+        tp, pp, dp, ep, forwards = 0.0, 0.0, 0.0, 0.0, 1 + self.work.has_reference_pass
         for samples, times in self.sizes.items():
             costs = self._costs(samples)
             for stage in range(rank, len(placement.stages), parallel.pp):
@@ -171,22 +219,24 @@ class Plan:
                 for block in route.blocks:
                     cost, passes = costs[block.path], forwards + (block.path in self.recomputed)
                     tp += times * (cost.sent_forward * passes + cost.sent_backward)
+                    ep += times * (cost.dispatched_forward * passes + cost.dispatched_backward)
                 crossing = route.with_gradients(route.entering)
                 crossing += route.leaving * (stage < len(placement.stages) - 1) * forwards
                 pp += times * sum(costs[block.path].output for block in crossing)
 
-        held = self._holding(rank)
-        tp += 8 * held.copied_slices * ring(parallel.tp) * parallel.sequence
-        pp += 8 * held.tied_slices
-        spread = ring(parallel.dp) * (parallel.dp if parallel.zero else 1)
-        once, each_pass = held.slices * spread, count * held.used_slices * spread
-        dp = (
-            8 * once,
-            4 * once + self.item * once,
-            4 * each_pass + self.item * once,
-            4 * each_pass + self.item * count * held.gathered_slices * spread,
-        )[parallel.zero]
-        return Traffic(tp + held.muon.tp, pp, dp + held.muon.dp)
+        for held in self._holdings(rank):
+            tp += 8 * held.copied_slices * ring(parallel.tp) * parallel.sequence + held.muon.tp
+            pp += 8 * held.tied_slices
+            spread = ring(held.replicas) * (held.replicas if parallel.zero else 1)
+            once, each_pass = held.slices * spread, count * held.used_slices * spread
+            by_level = (
+                8 * once,
+                4 * once + self.item * once,
+                4 * each_pass + self.item * once,
+                4 * each_pass + self.item * count * held.gathered_slices * spread,
+            )
+            dp += by_level[parallel.zero] + held.muon.dp
+        return Traffic(tp, pp, dp, ep)
 
     @cached_property
     def stage_costs(self) -> tuple[float, ...]:
@@ -207,10 +257,12 @@ class Plan:
         samples = sum(size * times for size, times in self.sizes.items())
         each = self.work.multiply_adds * (6 * self.placement.work_left + 2 * again)
         flops = samples * each / (parallel.tp * parallel.pp)
-        ranks = parallel.tp * parallel.dp
-        dp_rate, pp_rate = (NEAR if n <= per_host else FAR for n in (ranks, ranks * parallel.pp))
+        spans = parallel.ep, parallel.dp, parallel.dp * parallel.pp
+        ep_rate, dp_rate, pp_rate = (NEAR if n * parallel.tp <= per_host else FAR for n in spans)
         busy = flops / FLOPS[self.item] + traffic.tp / NEAR + traffic.pp / pp_rate
-        iterating = max(self._holding(rank).muon.flops for rank in range(parallel.pp)) / FLOPS[4]
+        busy += traffic.ep / ep_rate
+        stages = map(self._holdings, range(parallel.pp))
+        iterating = max(sum(held.muon.flops for held in each) for each in stages) / FLOPS[4]
         return busy / (1 - self.bubble) + traffic.dp / dp_rate + iterating
 
 

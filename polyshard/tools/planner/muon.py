@@ -6,14 +6,14 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polyshard.core.optim.muon import ITERATIONS, Muon
 from polyshard.core.optim.optimizer import Slot, Update
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
-from polyshard.core.parallel.sharding import Sharding
+from polyshard.core.parallel.sharding import Sharding, Split
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.core.shapes.tensor import ring
 from polyshard.training.config import TrainConfig
@@ -51,11 +51,18 @@ def muon_cost(matrices: Sequence[Parameter], tp: int, dp: int, is_sliced: bool) 
 @functools.cache
 def _one_matrix(sharding: Sharding, tp: int) -> MuonCost:
     """Its memory is that of the real update, run on shapes."""
+    if sharding.stack and (count := len(sharding.stack.ranges[0])) > 2:  # the others add as much
+        one, two = (_one_matrix(replace(sharding, stack=Split.even(n, 1)), tp) for n in (1, 2))
+        temporary = one.temporary + (count - 1) * (two.temporary - one.temporary)
+        return MuonCost(temporary=temporary, flops=count * one.flops)
     mesh = shape_mesh(Layout(tp=tp))
     x = mesh.backend.parameter(sharding.local_shape(0))
     p = Parameter(mesh, "layer.weight", x, sharding, in_layer=True)
     with mesh.backend.no_grad():
         Muon.from_config(TrainConfig()).update([Slot(p, x, x, {"momentum": x})], Update(1, 1, 1))
-    logical = {piece.name: sorted(piece.shape) for piece in p.pieces}.values()
+    logical = list({piece.name: sorted(piece.shape) for piece in p.pieces}.values())
+    if sharding.stack:
+        sizes = [sorted([part.size, sharding.shape[1 - sharding.dim]]) for part in sharding.parts]
+        logical = sizes * len(sharding.stack.ranges[0])
     flops = ITERATIONS * sum(2 * short**2 * (2 * long + short) for short, long in logical)
     return MuonCost(temporary=x.ledger.peak, flops=flops)

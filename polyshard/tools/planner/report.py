@@ -21,13 +21,14 @@ _WIDTH, _ROWS = 72, 16  # of the drawing
 
 
 def settings(plan: Plan) -> dict[str, Any]:
-    parallel = plan.parallel.model_dump(include={*AXES, "schedule", "sequence", "zero"})
+    parallel = plan.parallel.model_dump(include={*AXES, "ep", "schedule", "sequence", "zero"})
     return parallel | {"micro_batch_size": plan.micro_batch_size, "recompute": plan.recompute}
 
 
 def flags(plan: Plan) -> str:
     words = [f"--{axis} {degree}" for axis, degree in plan.parallel.layout.degrees.items()]
-    for key, value in list(settings(plan).items())[len(AXES) :]:
+    words += [f"--ep {plan.parallel.ep}"] * (plan.parallel.ep > 1)
+    for key, value in list(settings(plan).items())[len(AXES) + 1 :]:
         section = "parallel" if hasattr(plan.parallel, key) else "train"
         words.append(f"{section}.{key}={str(value).lower()}")
     return " ".join(words)
@@ -46,14 +47,16 @@ def as_json(plan: Plan) -> dict[str, Any]:
 def table(plans: Sequence[Plan]) -> Table:
     unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in plans)))
     size = ByteSize.byte_sizes[unit.lower()]
-    names = "tp pp dp zero micro also weights grads optim activ peak sent bubble"
+    has_ep = bool(plans[0].work.experts)
+    names = f"tp pp dp {'ep' * has_ep} zero micro also weights grads optim activ peak sent bubble"
     caption = f"{unit} on the fullest rank, and sent in a step. i: interleaved, r: recomputed"
     found = Table(caption=caption, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     for name in names.split():
         found.add_column(name, justify="right")
     for plan in plans:
         parallel = plan.parallel
-        numbers = *parallel.layout.degrees.values(), parallel.zero, plan.micro_batch_size
+        degrees = *parallel.layout.degrees.values(), *[parallel.ep] * has_ep
+        numbers = *degrees, parallel.zero, plan.micro_batch_size
         also = "i" * (plan.pipeline.chunks > 1) + "r" * bool(plan.recompute)
         sizes = (f"{n / size:.1f}" for n in (*astuple(plan.memory), sum(astuple(plan.traffic))))
         found.add_row(*map(str, numbers), also, *sizes, f"{plan.bubble:.0%}")

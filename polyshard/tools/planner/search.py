@@ -43,10 +43,10 @@ class Planner:
         return Plan(self.work, parallel, placement, micro_batch_size, recompute)
 
     def best(self, devices: int, memory: int) -> list[Plan]:
-        """For each choice of degrees, the quickest way to fit. The quickest of those first."""
+        """For each tp and pp, the quickest way to fit. The quickest of those first."""
         found = []
         for ways in self._ways(devices):
-            if fitting := [way for way in ways if way.memory.peak <= memory]:
+            if fitting := [way for way in ways if way.fits(memory)]:
                 found.append(min(fitting, key=self._rank))
         if not found:
             raise InputError(self._advice(devices, memory))
@@ -58,18 +58,19 @@ class Planner:
     def _ways(self, devices: int, leanest: bool = False) -> Iterator[list[Plan]]:
         work, layers = self.work, sum(block.is_layer for block in self.work.blocks)
         for tp, pp in itertools.product(range(1, self.per_host + 1), range(1, layers + 1)):
-            dp, rest = divmod(devices, tp * pp)
+            dp, left_over = divmod(devices, tp * pp)
             if (
-                rest
+                left_over
                 or dp > work.train.batch_size
                 or (devices > self.per_host and self.per_host % tp)
             ):
                 continue
             try:
-                work.costs(tp, tp > 1, 1)
+                work.costs(tp, tp > 1, 1, 1)
             except InputError:  # more ranks than heads
                 continue
             choices = itertools.product(
+                [ep for ep in range(1, min(dp, work.experts or 1) + 1) if dp % ep == 0],
                 ["1f1b", "interleaved"] if 1 < pp <= layers // 2 and not leanest else ["1f1b"],
                 range(4 if dp > 1 else 1),
                 sorted({1, 1 if leanest else work.train.micro_batch_size}, reverse=True),
@@ -78,8 +79,10 @@ class Planner:
             # Dividing the sequence saves memory, and sends no more activations.
             degrees = {"tp": tp, "pp": pp, "dp": dp, "sequence": tp > 1}
             yield [
-                self.plan(ParallelConfig.parse(degrees | {"schedule": s, "zero": zero}), *others)
-                for s, zero, *others in choices
+                self.plan(
+                    ParallelConfig.parse(degrees | {"ep": ep, "schedule": s, "zero": zero}), *rest
+                )
+                for ep, s, zero, *rest in choices
             ]
 
     def _least(self, devices: int) -> int | None:

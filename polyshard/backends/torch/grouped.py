@@ -1,0 +1,55 @@
+"""Grouped matmuls: one CUTLASS kernel where PyTorch has it, and else products written in place."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn import functional as F
+
+from polyshard.core.backend import Tensor
+from polyshard.core.base.segments import Segments
+
+_ALIGNED = 8  # bf16 values in the 16 bytes that the kernel's rows must be multiples of
+
+
+def has_kernel(x: Tensor, capability: tuple[int, int]) -> bool:
+    """Elsewhere PyTorch's function loops, and makes the host wait at each call."""
+    return x.dtype == torch.bfloat16 and capability[0] in (9, 10)
+
+
+def fused_matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+    matrices = stack.view(len(segments), -1, stack.shape[1])
+    width, matrices = matrices.shape[1 if tb else 2], _aligned(matrices, 2)
+    y = torch._grouped_mm(_aligned(x, 1), matrices.mT if tb else matrices, _ends(segments))
+    return y[:, :width].contiguous()
+
+
+def fused_outer(a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+    products = torch._grouped_mm(_aligned(a, 1).mT, _aligned(b, 1), _ends(segments))
+    return products[:, : a.shape[1], : b.shape[1]].reshape(-1, b.shape[1])
+
+
+def _ends(segments: Segments) -> Tensor:
+    return segments.counts.cumsum(0, dtype=torch.int32)
+
+
+def _aligned(x: Tensor, dims: int) -> Tensor:
+    """With zeros after each of its last `dims` dimensions, if it needs any."""
+    padding = [n for size in reversed(x.shape[-dims:]) for n in (0, -size % _ALIGNED)]
+    return F.pad(x, padding) if any(padding) else x.contiguous()
+
+
+def matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+    matrices = stack.view(len(segments), -1, stack.shape[1])
+    matrices = matrices.mT if tb else matrices
+    y = x.new_empty([len(x), matrices.shape[2]])
+    for i, (start, stop) in enumerate(segments.spans):
+        if start < stop:
+            torch.mm(x[start:stop], matrices[i], out=y[start:stop])
+    return y
+
+
+def outer(a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+    products = a.new_empty([len(segments), a.shape[1], b.shape[1]])
+    for product, (start, stop) in zip(products, segments.spans, strict=True):
+        torch.mm(a[start:stop].mT, b[start:stop], out=product)  # zeros, if there are no rows
+    return products.view(-1, b.shape[1])
