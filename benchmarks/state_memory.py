@@ -20,10 +20,13 @@ from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 
 MODEL = {"type": "llama", **llama(384, 1024, 12, 6, 2, 2048)}
+EXPERTS = MODEL | {"type": "qwen3_moe", "num_hidden_layers": 4, "moe_intermediate_size": 256}
+EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4}
 PLANNED = [
     {"tp": 2, "sequence": True},
     {"pp": 2, "dp": 2, "zero": 1},
     {"pp": 2, "schedule": "interleaved", "recompute": True},
+    {"model": EXPERTS, "dp": 2, "ep": 2, "zero": 1},
 ]
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -47,7 +50,7 @@ def on_rank(case):
 
     loads = case.pop("load", False)
     mesh = polyshard.init("torch", device="cpu", **planned(**case)[0].parallel.layout.degrees)
-    steps(*planned(**case | {"model": MODEL | llama(24, 16, 4, 6, 2, 64)}))
+    steps(*planned(**case | {"model": case.get("model", MODEL) | llama(24, 16, 4, 6, 2, 64)}))
     prepared = planned(**case)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, base = resident("VmRSS"), resident("RssAnon")
@@ -76,6 +79,12 @@ def main():
     for zero in range(4):
         moments, state, _ = measure(dp=4, zero=zero, length=16)
         print(f"dp=4 zero={zero}: optimizer {moments:.0f} MiB, all state {state:.0f} MiB")
+    for ep in (1, 2, 4):
+        options = {"dp": 4, "ep": ep, "length": 16}
+        narrow = measure(model=EXPERTS | {"moe_intermediate_size": 1}, **options)[1]
+        print(
+            f"dp=4 ep={ep}: experts' state {measure(model=EXPERTS, **options)[1] - narrow:.0f} MiB"
+        )
     for recompute in (False, True):
         _, state, peak = measure(recompute=recompute)
         print(f"recompute={recompute}: activations {peak - state:.0f} MiB")

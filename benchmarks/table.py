@@ -41,7 +41,7 @@ ROWS = {
     "torch": Row("llama"),
     "qwen3": Row("qwen3"),
     "gemma3_text": Row("gemma3_text"),
-    "experts": Row("experts", theirs={"experts": "grouped_mm"}),
+    "experts": Row("experts", theirs={"experts": "grouped_mm"}, rounds=15),
     "experts-eager": Row("experts", theirs={"experts": "eager"}),
     "narrow": Row("narrow"),
     "wide": Row("wide"),
@@ -155,7 +155,7 @@ def main():
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=list(TOLERANCES), default="fp32")
-    parser.add_argument("--rounds", type=int, help="by default 7, or 3 for the slowest rows")
+    parser.add_argument("--rounds", type=int, help="by default 7, for most rows")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(ROWS):
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")

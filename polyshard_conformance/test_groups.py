@@ -53,6 +53,30 @@ def test_halves_and_integers_travel_intact(ranks):
         assert gathered.tolist() == [[2**40], [2**40 + 1]]
 
 
+# Row i has what rank i sends to each. In the first, rank 1 gets nothing and rank 2 sends nothing.
+TABLES = np.array([[2, 0, 1, 700], [3, 0, 0, 1], [0] * 4, [1, 0, 5, 0]]), np.eye(4, dtype=int)[::-1]
+
+
+def _all_to_all(mesh):
+    ops, tp, results = mesh.backend, mesh.tp, []
+    for table in (table[: tp.size, : tp.size] for table in TABLES):
+        sent, received = table[tp.rank].tolist(), table[:, tp.rank].tolist()
+        x = ops.tensor(random(sum(sent) + 1, 3, seed=tp.rank))
+        rows = tp.all_to_all(x[1:] if any(sent) else ops.zeros([0, 3], x), sent, received)
+        results.append(ops.numpy(rows) if any(received) else np.zeros(tuple(rows.shape)))
+    return results, ops.numpy(tp.all_reduce(ops.tensor(np.ones(1, np.float32)))).item()
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_all_to_all_takes_any_counts(ranks, size):
+    for rank, (results, total) in enumerate(ranks.run(f"tp={size}", _all_to_all)):
+        assert total == size  # and the group is still in step
+        for rows, table in zip(results, (x[:size, :size] for x in TABLES), strict=True):
+            each = [random(sent.sum() + 1, 3, seed=i)[1:] for i, sent in enumerate(table)]
+            parts = [np.split(x, sent.cumsum())[rank] for x, sent in zip(each, table, strict=True)]
+            assert_close(rows, np.concatenate(parts), 0)
+
+
 def _chain(mesh):
     """Down the pipeline and back, in shapes that change, each rank adding one."""
     ops, rank = mesh.backend, mesh.pp.rank

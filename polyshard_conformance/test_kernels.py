@@ -50,6 +50,16 @@ def fp64():
         bits = addressed.mix(streams[:, None], np.arange(count))
         return torch.tensor([[(int(b) // 2**12 + 0.5) / 2**52 for b in row] for row in bits])
 
+    def grouped_matmul(x, stack, segments, tb):
+        matrices = stack.view(len(segments), -1, stack.shape[1]).repeat_interleave(
+            segments.counts, 0
+        )
+        return torch.einsum("ri,roi->ro" if tb else "ro,roi->ri", x, matrices)
+
+    def grouped_outer(a, b, segments):
+        groups = torch.eye(len(segments), dtype=a.dtype).repeat_interleave(segments.counts, 0)
+        return torch.einsum("rg,ro,ri->goi", groups, a, b).flatten(0, 1)
+
     def tensor(values, like=None):
         return torch.tensor(values, dtype=torch.float64 if values.dtype.kind == "f" else None)
 
@@ -67,6 +77,7 @@ def fp64():
         "squared_norms": lambda xs: torch.stack([x.square().sum() for x in xs]),
         "overwrite_all": lambda xs, values: list(map(torch.Tensor.copy_, xs, values)),
     } | {f.__name__: f for f in (rope, cross_entropy, dropout_mask, adamw, uniform)}
+    kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
     assert kernels.keys() == CASES.keys() == set(KERNELS)
     vars(ops).update(kernels, tensor=tensor)
     return ops
@@ -121,6 +132,24 @@ def test_rows_are_ranked_and_summed(ops):
     assert ops.numpy(ops.argmax(x)).tolist() == values.argmax(1)[:, None].tolist()
     assert_close(ops.numpy(ops.sort(x)), np.sort(values, 1)[:, ::-1], 0)
     assert_close(ops.numpy(ops.cumsum(x)), values.cumsum(1))
+
+
+def test_choices_are_sorted_stably_and_counted(ops):
+    ids = np.random.default_rng(0).integers(1, 6, (3, 3000))
+    for values in (ids, ids.astype(np.float32)):
+        order = ops.numpy(ops.argsort(ops.tensor(values)))
+        assert (order.dtype, order.tolist()) == (np.int64, ids.argsort(1, kind="stable").tolist())
+    counts = ops.numpy(ops.histogram(ops.tensor(ids[0]), 8))
+    assert (counts.dtype, counts.tolist()) == (np.int64, [(ids[0] == i).sum() for i in range(8)])
+    assert ops.numpy(ops.rows(ops.tensor(ids), 1, 3) // 2).tolist() == (ids[1:] // 2).tolist()
+
+
+@pytest.mark.trains
+def test_a_sigmoid_keeps_the_digits_of_small_values_and_has_a_finite_gradient(ops):
+    x = ops.detach(ops.tensor(np.array([-200, -30, 0, 200], np.float32)), requires_grad=True)
+    ops.backward([y := ops.sigmoid(x)], [ops.zeros([4], x) + 1])
+    expected = [[0, np.exp(-30), 0.5, 1], [0, np.exp(-30), 0.25, 0]]
+    np.testing.assert_allclose([ops.numpy(y), ops.numpy(ops.grad(x))], expected, 1e-5, 1e-30)
 
 
 def test_integers_travel_together_and_keep_their_types(ops):

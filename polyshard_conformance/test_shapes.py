@@ -17,6 +17,8 @@ WITHOUT_GRADIENTS = {
     "max": lambda ops, x: ops.max(x, 0),
     "argmax": lambda ops, x: ops.argmax(x),
     "sort": lambda ops, x: ops.sort(x),
+    "argsort": lambda ops, x: ops.argsort(x),
+    "histogram": lambda ops, x: ops.histogram(ops.tensor(INDEX), 9),
     "cumsum": lambda ops, x: ops.cumsum(x),
     "zeros": lambda ops, x: ops.zeros([2, 3], x),
     "arange": lambda ops, x: ops.arange(7, x),
@@ -88,6 +90,7 @@ def _collectives(mesh):
         tp.all_gather(ops.tensor(X)),
         tp.begin_reduce_scatter(ops.tensor(random(2, 3, 4)))(),
         tp.broadcast(ops.tensor(X), 1),
+        tp.all_to_all(ops.tensor(random(3, 4)), [1, 2], [tp.rank + 1] * 2),
     ]
     return described(results)
 

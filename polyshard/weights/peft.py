@@ -144,7 +144,8 @@ class PeftAdapter(Store):
         named = modules.linear if config.target_modules == ALL_LINEAR else modules.adaptable
         wanted = {path for path in named if path not in self._whole and config.targets(path)}
         wanted -= modules.stacks.keys()
-        wanted |= set(filter(config.targets_parameter, modules.adaptable))
+        wanted |= set(filter(config.targets_parameter, modules.stacks))
+        wanted |= {x for x in modules.adaptable if config.targets_parameter(f"{x}.weight")}
         for path in sorted(set(stored) ^ wanted):
             raise InputError(
                 f"{self.source}: {ADAPTER_CONFIG} and {WEIGHTS} disagree on whether {path} is "

@@ -89,11 +89,10 @@ class PeftConfig(Settings):
         return float(_for(self._as_named(path), self.alpha_pattern, self.lora_alpha))
 
     def _as_named(self, path: str) -> str:
-        return f"{path}.weight" if _matches(self.target_parameters, f"{path}.weight") else path
+        return f"{path}.weight" if self.targets_parameter(f"{path}.weight") else path
 
-    def targets_parameter(self, path: str) -> bool:
-        """Whether PEFT adapts that module's weight, or that stack of experts, as a parameter."""
-        return _matches(self.target_parameters, self._as_named(path))
+    def targets_parameter(self, name: str) -> bool:
+        return _matches(self.target_parameters, name)
 
     def targets(self, path: str) -> bool:
         """Whether PEFT adapts that module."""

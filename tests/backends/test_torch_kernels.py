@@ -1,10 +1,15 @@
 """The shortcuts of the torch backend are taken only where they are right."""
 
+import numpy as np
 import pytest
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.base.segments import Segments
+from polyshard.tools.doctor.kernel_checks import CASES, Inputs
 from polyshard_conformance.checks import assert_close, random
+from polyshard_conformance.test_kernels import assert_equals_fp64
+from tests.helpers import as_if_on_a_gpu, recorded
 
 
 @pytest.fixture
@@ -19,6 +24,35 @@ def test_attention_over_features_that_are_not_adjacent(mesh):
         for inputs in (strided, [x.contiguous() for x in strided])
     ]
     assert_close(*outputs)
+
+
+@pytest.mark.parametrize("name", ["grouped_matmul", "grouped_outer"])
+def test_a_gpus_grouped_kernel_takes_any_width_and_makes_the_host_wait_for_nothing(name):
+    import torch
+
+    ops = as_if_on_a_gpu("torch", (9, 0)).backend
+    with recorded(torch._grouped_mm) as calls:
+        assert_equals_fp64(ops, name, "bf16")
+    assert calls
+    ops.numpy = None
+    CASES[name](ops, Inputs(ops, "bf16"))
+
+
+def test_groups_of_rows_that_are_large_enough_for_the_shortcuts(mesh):
+    ops, counts = mesh.backend, np.array([70, 0, 3, 200, 41])
+    x, stack = ops.tensor(random(314, 256)), ops.tensor(random(5 * 192, 256) / 16)
+    exact = stack.double().view(5, 192, 256)
+    expected = [rows @ exact[i].T for i, rows in enumerate(x.double().split(counts.tolist()))]
+    with ops.no_grad():
+        ours = ops.grouped_matmul(x, stack, Segments(ops, ops.tensor(counts)), True)
+    assert_close(ours.numpy(), np.concatenate(expected))
+
+
+def test_a_large_transposed_operand(mesh):
+    ops, a, b = mesh.backend, random(512, 2100) / 32, random(512, 24)
+    with ops.no_grad():
+        ours = ops.matmul(ops.tensor(a)[:, 3:], ops.tensor(b), ta=True)
+    assert_close(ours.numpy(), a[:, 3:].T.astype(np.float64) @ b)
 
 
 @pytest.mark.filterwarnings("ignore")

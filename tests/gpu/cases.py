@@ -22,6 +22,20 @@ SPECS = {
     "olmo2": polyshard.Olmo2Spec(**DECODER),
     "phi3": polyshard.Phi3Spec(**DECODER, partial_rotary_factor=0.5, sliding_window=40),
     "ernie4_5": polyshard.Ernie4_5Spec(**DECODER),
+    "mixtral": polyshard.MixtralSpec(**DECODER, num_local_experts=7),
+    "deepseek": polyshard.DeepseekV3Spec(
+        **SIZES | {"initializer_range": 0.1, "intermediate_size": 96, "first_k_dense_replace": 1},
+        q_lora_rank=24,
+        kv_lora_rank=16,
+        qk_nope_head_dim=16,
+        qk_rope_head_dim=8,
+        n_routed_experts=8,
+        n_group=2,
+        topk_group=1,
+        num_experts_per_tok=2,
+        v_head_dim=16,
+        moe_intermediate_size=27,
+    ),
     "gpt2": polyshard.GPT2Spec(**SIZES, initializer_range=0.1),
     "t5": polyshard.T5Spec(**HALVES, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     "seq2seq": polyshard.Seq2SeqSpec(**HALVES, dropout_rate=0.0),
@@ -68,6 +82,8 @@ def batch_for(trainer, name):
 
 def trainer_of(mesh, name, parallel=None, lora=None, **train):
     train = {"lr": 1e-3, "eps": 1e-5, "micro_batch_size": 2} | train
+    train |= {"balance_loss": 0.1} if name in ("mixtral", "deepseek") else {}
+    train |= {"balance_bias_rate": 0.01} if name == "deepseek" and not lora else {}
     sections = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": parallel or {}}
     config = RunConfig.parse(sections | {"train": train})
     adapter = LoraConfig(**lora).resolve(SPECS[name]) if lora else None

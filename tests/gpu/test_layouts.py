@@ -23,6 +23,9 @@ def check(ranks, layout, name, **parallel):
         ("pp=2", "llama", {"schedule": "interleaved"}),
         ("pp=2", "seq2seq", {}),
         *(("dp=2", "llama", {"zero": zero}) for zero in range(4)),
+        ("dp=2", "mixtral", {"ep": 2}),
+        ("dp=2", "deepseek", {"ep": 2, "zero": 3}),
+        ("tp=2", "deepseek", {"sequence": True}),
     ],
 )
 def test_two_ranks(ranks, layout, name, parallel):

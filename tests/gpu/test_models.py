@@ -28,6 +28,8 @@ def test_training_equals_the_cpus(name, kernels):
         ("gemma3", {"precision": "bf16"}),
         ("gpt2", {"precision": "bf16", "recompute": True}),
         ("seq2seq", {"precision": "bf16"}),
+        ("mixtral", {"precision": "bf16"}),
+        ("deepseek", {"precision": "bf16", "recompute": True}),
     ],
 )
 def test_bf16_tracks_the_cpus_fp32(mesh, name, options):
@@ -39,6 +41,11 @@ def test_bf16_tracks_the_cpus_fp32(mesh, name, options):
 @pytest.mark.parametrize("name", ["llama", "gemma2"])
 def test_tuning_equals_the_cpus(mesh, name, tuning):
     assert_close(merged([train(mesh, name, None, TUNINGS[tuning])]), on_the_cpu(name, tuning))
+
+
+def test_tuning_experts_equals_the_cpus(mesh):
+    ours = merged([train(mesh, "mixtral", None, TUNINGS["all-three"])])
+    assert_close(ours, on_the_cpu("mixtral", "all-three"))
 
 
 @pytest.mark.parametrize("tuning", TUNINGS)
@@ -83,7 +90,16 @@ def test_micro_batches_and_updates_never_make_the_host_wait(mesh, monkeypatch, n
     assert trainer.step(2, batch).loss < first.loss
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "t5"])
+def test_the_host_waits_at_most_once_in_a_layer_of_experts(mesh, monkeypatch):
+    ops, waits, trainer = mesh.backend, [], trainer_of(mesh, "mixtral", precision="bf16")
+    numpy = ops.numpy
+    monkeypatch.setattr(ops, "numpy", lambda x: waits.append(x) or numpy(x))
+    trainer.step(1, batch_for(trainer, "mixtral"))
+    # Two for the metrics, and without the fused kernel one for each layer and micro-batch.
+    assert len(waits) == 2 + 2 * 2 * (ops.capability[0] not in (9, 10))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt2", "t5", "deepseek"])
 @pytest.mark.parametrize("sampling", [{}, {"top_k": 20, "top_p": 0.9, "temperature": 0.8}])
 def test_generation_equals_the_cpus(mesh, name, sampling):
     meshes = mesh, polyshard.init("torch", device="cpu")
@@ -96,10 +112,11 @@ def test_generation_equals_the_cpus(mesh, name, sampling):
 
 
 @pytest.mark.parametrize("how", ["load", "autocast"])
-def test_a_users_own_loop_in_bf16(mesh, how, tmp_path):
+@pytest.mark.parametrize("name", ["llama", "deepseek"])
+def test_a_users_own_loop_in_bf16(mesh, how, name, tmp_path):
     import torch
 
-    model = polyshard.build(SPECS["llama"], mesh).eval()
+    model = polyshard.build(SPECS[name], mesh).eval()
     ids = torch.tensor(np.stack([ROWS[0][:70], ROWS[2]]), device=mesh.device)
     mask = np.arange(70) < np.array([[70], [20]])
     expected = model(ids, mask, labels=ids).loss.item()

@@ -20,6 +20,7 @@ from tests import oracle, runs, tuning
 from tests.helpers import QUICK, cli, cli_here, refusal
 from tests.training.test_scaling import SPECS, layout_of, patterns
 
+AXES = "tp", "pp", "dp", "ep", "edp"
 ROOT = Path(__file__).parents[2]
 DPO, MUON = {"objective": "dpo"}, {"optimizer": "muon"}
 ADAPTERS = {
@@ -51,13 +52,17 @@ CASES = [
     {"model": "gpt2", "tp": 2, "pp": 2, "precision": "bf16", **MUON},
     {"model": "t5", "pp": 2, "dp": 2, "zero": 3, "lora": "linear", **DPO, **MUON},
     {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "lora": "linear", "recompute": 1} | DPO | MUON,
+    *({"model": "experts", "dp": 4, "ep": 2, "zero": zero} for zero in (0, 3)),
+    {"model": "experts", "dp": 4, "ep": 4, "zero": 1, "recompute": True, **MUON},
+    {"model": "experts", "tp": 2, "dp": 2, "ep": 2, "sequence": True, "lora": "even"},
+    {"model": "experts", "tp": 2, "pp": 2, **MUON},
 ]
 
 
 def prepared(model, **parallel):
     keys = "recompute", "precision", "objective", "optimizer"
     train = {key: parallel.pop(key) for key in keys if key in parallel}
-    train |= {"batch_size": 10, "micro_batch_size": 2}
+    train |= {"batch_size": 12 if model == "experts" else 10, "micro_batch_size": 2}
     train["freeze"] = patterns(model, parallel.pop("freeze")) if "freeze" in parallel else []
     sections = {
         "out": "-",
@@ -69,10 +74,17 @@ def prepared(model, **parallel):
     }
     config = RunConfig.parse(sections)
     kind, fields = oracle.FAMILIES.get(model, (None, None))
+    if model == "experts":  # each token takes all of them, so the load is as even as planned
+        kind, fields = oracle.MIXTURES["deepseek-lite"]
+        fields = fields | {"n_routed_experts": 4, "num_experts_per_tok": 4}
     spec = find_model(kind)(**fields) if kind else SPECS[model]
     if adapter := config.lora and config.lora.resolve(spec):
         spec = Modules(spec).spec_with(adapter)
     return config, Workload(spec, config.train, 7, on_gpu=False, adapter=adapter)
+
+
+def _by_axis(mesh):
+    return [(key, g) for key, g in mesh._groups.items() if key[0] in {(x,) for x in AXES}]
 
 
 def _count(mesh, case):
@@ -84,15 +96,20 @@ def _count(mesh, case):
         trainer.reference.compute(trainer.reference.missing([work.sample]))
     masters, groups, depth = (
         trainer.masters,
-        {id(g): (k[0][0], g) for k, g in mesh._groups.items()},
+        {
+            id(g): ("dp" if k[0][0] in ("ep", "edp") else k[0][0], g)
+            for k, g in _by_axis(trainer.model.mesh)
+        },
         [],
     )
 
     def counting(axis, group, method, factor):
         def call(x, *rest):
-            is_metrics = tuple(x.shape) == (1 + len(trainer.objective.reports),)
+            is_metrics = tuple(x.shape) == (
+                1 + len(trainer.objective.reports) + bool(work.experts),
+            )
             if not depth and math.prod(x.shape) > 1 and x.element_size() < 8 and not is_metrics:
-                sent[axis] += x.nbytes * factor
+                sent["ep" if method == "all_to_all" else axis] += x.nbytes * factor
             depth.append(None)
             try:
                 return getattr(type(group), method)(group, x, *rest)
@@ -105,9 +122,9 @@ def _count(mesh, case):
         ring = (group.size - 1) / group.size
         factors = {"all_reduce": 2 * ring, "begin_all_reduce": 2 * ring, "begin_send": 1}
         factors |= dict.fromkeys(["all_gather", "begin_all_gather"], group.size - 1)
-        factors |= {"begin_reduce_scatter": ring, "broadcast": ring}
+        factors |= {"begin_reduce_scatter": ring, "broadcast": ring, "all_to_all": ring}
         vars(group).update({name: counting(axis, group, name, n) for name, n in factors.items()})
-    loss = trainer.forward_backward(1, [work.sample] * 10)
+    loss = trainer.forward_backward(1, [work.sample] * config.train.batch_size)
     weights = {
         id(x): x for x in [*trainer.model.parameters(), *(p.tensor for p in masters.weights)]
     }
@@ -120,7 +137,7 @@ def _count(mesh, case):
     for _, group in groups.values():
         for name in factors:
             delattr(group, name)
-    return mesh.pp.rank, mesh.tp.rank, held, [sent[axis] for axis in ("tp", "pp", "dp")]
+    return mesh.pp.rank, mesh.tp.rank, held, [sent[axis] for axis in AXES[:4]]
 
 
 @pytest.mark.slow
@@ -140,8 +157,11 @@ def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
                 config.parallel.dp if config.parallel.zero == 1 else 1
             )
             assert (memory.weights, memory.optimizer) == (held[0], held[2])
-            assert whole_gradients == pytest.approx(held[1], rel=0.05 * (config.parallel.zero == 1))
-            assert np.allclose([traffic.tp, traffic.pp, traffic.dp], sent, rtol=1e-12)
+            if config.parallel.zero != 1 or config.parallel.ep == 1:
+                assert whole_gradients == pytest.approx(
+                    held[1], rel=0.05 * (config.parallel.zero == 1)
+                )
+            assert np.allclose([traffic.tp, traffic.pp, traffic.dp, traffic.ep], sent, rtol=1e-12)
 
 
 def planned(*settings, **parallel):
@@ -194,6 +214,19 @@ def test_a_70b_model_on_1024_devices_needs_no_framework():
     for layout in layouts:
         assert layout["tp"] * layout["pp"] * layout["dp"] == 1024
         assert 70e9 * 16 / 1024 < layout["memory"]["peak"] <= 80 * 2**30
+
+
+@pytest.mark.slow
+def test_deepseek_v3_on_2048_devices_divides_its_experts(capsys):
+    cli_here(
+        "plan", ROOT / "examples/deepseek-v3.toml", "--devices=2048", "--memory=80GiB", "--json"
+    )
+    layouts = json.loads(capsys.readouterr().out)["layouts"]
+    for layout in layouts:
+        assert layout["dp"] % layout["ep"] == 0
+        assert 671e9 * 16 / 2048 < layout["memory"]["peak"] <= 80 * 2**30
+        assert (layout["traffic"]["ep"] > 0) == (layout["ep"] > 1) == ("--ep" in layout["flags"])
+    assert len({layout["ep"] for layout in layouts}) > 3
 
 
 @pytest.mark.slow

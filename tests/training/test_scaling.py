@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard import GPT2Spec, LlamaSpec, Seq2SeqSpec, T5Spec
+from polyshard import DeepseekV3Spec, GPT2Spec, LlamaSpec, MixtralSpec, Seq2SeqSpec, T5Spec
 from polyshard.core.nn.batch import Sample, shift
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
@@ -29,23 +29,35 @@ SPECS = {
     "seq2seq": Seq2SeqSpec(**HALVES, position_embedding_type="learned", max_position_embeddings=9),
     "perceiver": Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=3),
 }
+MIXTURES = {
+    "deepseek": DeepseekV3Spec(**oracle.MIXTURES["deepseek_v3"][1], attention_dropout=0.3),
+    "mixtral": MixtralSpec(**oracle.MIXTURES["mixtral"][1], router_jitter_noise=0.1),
+}
+SPECS |= {name: x.model_copy(update={"initializer_range": 0.2}) for name, x in MIXTURES.items()}
 BACKENDS = ["torch", "paddle", "oneflow"]
 AXES = {
     "backend": BACKENDS,
-    "model": list(SPECS),
+    "model": [name for name in SPECS if name != "mixtral"],
     "tp": [1, 2],
     "pp": [1, 2],
     "dp": [1, 2],
+    "ep": [1, 2],
     "zero": [0, 1, 2, 3],
     "sequence": [False, True],
     "schedule": ["1f1b", "gpipe", "interleaved"],
     "recompute": [False, True, 1],
     "freeze": ["nothing", "early", "vectors"],
 }
-NEEDS = {"zero": "dp", "sequence": "tp", "schedule": "pp"}  # to be above 1, or it does nothing
+NEEDS = {
+    "zero": "dp",
+    "ep": "dp",
+    "sequence": "tp",
+    "schedule": "pp",
+}  # to be above 1, or it does nothing
 
 
 def acting(case):
+    case = {key: x for key, x in case.items() if key != "ep" or case["model"] in MIXTURES}
     return {key: value for key, value in case.items() if key not in NEEDS or case[NEEDS[key]] > 1}
 
 
@@ -94,6 +106,8 @@ MORE = [
     {"model": "one-kv", "tp": 4, "sequence": True, "tuned": "whole"},
     {"model": "gpt2", "dp": 4, "zero": 1, "tuned": "whole"},
     {"model": "gpt2", **DIVIDED, "freeze": "early", "tuned": "all"},
+    {"model": "mixtral", "tp": 2, "dp": 2, "ep": 2, **EVERYTHING},
+    {"model": "deepseek", **DIVIDED, "ep": 2, "tuned": "lora"},
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
@@ -129,6 +143,8 @@ def trainer_of(mesh, model, **settings):
     train |= {key: settings.pop(key) for key in ("recompute", "precision") if key in settings}
     train["freeze"] = patterns(model, settings.pop("freeze", "nothing"))
     lora, more = TUNED[settings.pop("tuned", None)]
+    train |= {"balance_loss": 0.1} if model in MIXTURES else {}
+    train |= {"balance_bias_rate": 0.01} if model == "deepseek" and not lora else {}
     sections = {"model": {}, "lora": lora, "parallel": settings, "train": train | more}
     config, spec = RunConfig.parse(sections | {"out": "-", "data": {"path": "-"}}), SPECS[model]
     adapter = lora and config.lora.resolve(spec)
@@ -182,7 +198,9 @@ def test_all_three_axes_at_once_equal_one_process(backend):
         ]
     )
     with Ranks(backend) as ranks:  # eight of them, which no other test keeps waiting
-        for model, more in zip([*SPECS, *SPECS], options, strict=False):
+        dense = [name for name in SPECS if name not in MIXTURES]
+        for model, more in zip([*dense, *dense, *MIXTURES], options, strict=False):
+            more = more | ({"ep": 2} if model in MIXTURES else {})
             check_against_one_process(ranks, {"model": model, "tp": 2, "pp": 2, "dp": 2} | more)
 
 

@@ -116,6 +116,17 @@ PUBLISHED = {
         "ernie4_5", 103424, 1024, 3072, 18, 16, 2, 131072, head_dim=128, rope_theta=500000,
         use_bias=False,
     ),
+    "Qwen3-30B-A3B": config(
+        "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 40960, head_dim=128, rope_theta=1e6,
+        num_experts=128, norm_topk_prob=True, mlp_only_layers=[], max_window_layers=48,
+        sliding_window=None, output_router_logits=False, router_aux_loss_coef=0.001,
+    ),
+    "DeepSeek-V3": config(
+        "deepseek_v3", 129280, 7168, 18432, 61, 128, 128, 163840, ep_size=1, moe_layer_freq=1,
+        scoring_func="sigmoid", topk_method="noaux_tc", num_nextn_predict_layers=1,
+        rope_scaling={"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
+                      "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
+    ),
 }  # fmt: skip
 FAMILIES = [
     kind for kind, spec in SPECS.items() if issubclass(spec, DecoderSpec) and kind != "llama"
@@ -143,14 +154,16 @@ def assert_same_meaning(spec, theirs):
     import transformers
 
     ours, fields = build_empty(spec, shape_mesh()), spec.huggingface_config()
-    unsettled = {"rope_scaling", "sliding_window", "no_rope_layers", "model_type", "architectures"}
+    unsettled = {"mlp_only_layers", "moe_layer_end_index", "num_nextn_predict_layers"}
+    unsettled |= {"rope_scaling", "sliding_window", "no_rope_layers", "model_type", "architectures"}
     shared = [key for key in fields.keys() - unsettled if key in theirs.to_dict()]
     assert {key: fields[key] for key in shared} == {key: getattr(theirs, key) for key in shared}
     assert len(shared) > 12
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(theirs)
     shapes = {piece.name: piece.shape for p in ours.declared() for piece in p.pieces}
-    assert shapes == {name: tuple(p.shape) for name, p in model.named_parameters()}
+    tensors = dict(model.named_parameters()) | oracle.selection_biases(model)
+    assert shapes == {oracle.our_name(name): tuple(x.shape) for name, x in tensors.items()}
 
     rotary, positions = type(model.model.rotary_emb)(theirs), np.array([1, 30])
     attends = [m for _, m in walk(ours.ops, ours, "") if isinstance(m, DotProductAttention)]

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import polyshard
-from tests import oracle
+from polyshard.core.nn.batch import Sample, shift
+from polyshard.training.run import Run
+from tests import oracle, tuning
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +59,34 @@ def _generate(mesh, name, prompts):
 def test_a_mixed_batch_gets_transformers_greedy_tokens(ranks, layout, name):
     prompts, tokens = prompts_and_greedy_tokens(name)
     assert all(result == tokens for result in ranks.run(layout, _generate, name, prompts))
+
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.mark.long
+def test_a_published_mixture_gets_transformers_greedy_tokens(ranks):
+    prompts, tokens = prompts_and_greedy_tokens(GRANITE)
+    layout = "dp=2,ep=2" if ranks.backend == "paddle" else "tp=1"
+    assert all(result == tokens for result in ranks.run(layout, _generate, GRANITE, prompts))
+
+
+def _lora_losses(mesh, texts):
+    config = tuning.config_of(GRANITE, lora={"r": 4}, lr=3e-4, balance_loss=0.01)
+    trainer = Run.without_data(config).trainer(mesh)
+    samples = [
+        Sample(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(map(np.array, texts))
+    ]
+    return [trainer.step(number, samples).loss for number in (1, 2, 3)]
+
+
+@pytest.mark.long
+def test_a_published_mixture_takes_lora_steps(mesh):
+    texts = prompts_and_greedy_tokens(GRANITE)[0][::2]
+    model, total = oracle.load(GRANITE, "float32"), 0
+    for ids in texts:
+        total += oracle.call(model, input_ids=[ids], labels=[ids]).loss.item() * (len(ids) - 1)
+    del model
+    losses = _lora_losses(mesh, texts)
+    assert losses[0] == pytest.approx(total / sum(len(ids) - 1 for ids in texts), rel=1e-5)
+    assert losses[2] < losses[1] < losses[0]

@@ -18,7 +18,7 @@ from polyshard.core.base.devices import cpu_has
 _IS_AMD = cpu_has("AuthenticAMD", "avx2") and torch.backends.mkldnn.is_available()
 _HAS_AVX512 = cpu_has("avx512f")
 _LEAST_WORK = 1 << 20  # multiply-adds; below this, setting up a kernel costs more than it saves
-_FEW_ROWS = 32
+_FEW_ROWS, _ROUND_ROWS, _STRIP = 32, 16, 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -38,6 +38,19 @@ def add_outer(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
             rows += _product(columns.mT, b.mT)
         return total
     return total.addmm_(a.mT.to(total.dtype), b.to(total.dtype))
+
+
+def rows_into(y: Tensor, x: Tensor, weight: Tensor, start: int, stop: int) -> None:
+    """`y[start:stop] = linear(x[start:stop], weight)`, for a count of rows that keeps changing.
+
+    oneDNN builds a kernel for each shape, so it is given neighbouring rows up to a round number.
+    """
+    count = stop - start + (start - stop) % _ROUND_ROWS
+    first = min(start, len(x) - count)
+    if stop - start >= _ROUND_ROWS and first >= 0 and _applies(x, weight) and _HAS_AVX512:
+        y[start:stop] = _product(x[first : first + count], weight)[start - first : stop - first]
+    else:
+        torch.mm(x[start:stop], weight.mT, out=y[start:stop])
 
 
 def _applies(a: Tensor, b: Tensor) -> bool:
@@ -67,6 +80,10 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
 def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if not (b.is_contiguous() or b.mT.is_contiguous()):  # or it falls back to a reference kernel
         b = b.contiguous()
+    if a.ndim == 2 and a.stride(0) == 1 and a.shape[1] % _STRIP == 0 and a.numel() >= _LEAST_WORK:
+        # It would transpose `a` in one pass, which misses the cache and takes twice as long.
+        strips = a.mT.unflatten(0, (-1, _STRIP)).mT.contiguous()
+        a = strips.transpose(0, 1).reshape(a.shape)
     return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch.nn import functional as F
 
+from polyshard.backends.torch import gemm
 from polyshard.core.backend import Tensor
 from polyshard.core.base.segments import Segments
 
@@ -40,11 +41,11 @@ def _aligned(x: Tensor, dims: int) -> Tensor:
 
 def matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
     matrices = stack.view(len(segments), -1, stack.shape[1])
-    matrices = matrices.mT if tb else matrices
-    y = x.new_empty([len(x), matrices.shape[2]])
+    matrices = matrices if tb else matrices.mT
+    y = x.new_empty([len(x), matrices.shape[1]])
     for i, (start, stop) in enumerate(segments.spans):
         if start < stop:
-            torch.mm(x[start:stop], matrices[i], out=y[start:stop])
+            gemm.rows_into(y, x, matrices[i], start, stop)
     return y
 
 

@@ -20,7 +20,8 @@ def report_balance(mesh: Mesh, path: str, probs: Tensor, chosen: Tensor, batch: 
     probs = probs if weight else ops.detach(probs)
     if batch.spread is not None:  # a shared prompt belongs to both of its documents
         rows = on_device(ops, batch.spread, probs)
-        probs, chosen = ops.take_rows(probs, rows), ops.take_rows(chosen, rows)
+        probs = ops.take_rows(probs, rows)
+        chosen = ops.cast(ops.take_rows(ops.cast(chosen, probs), rows), chosen)  # it takes floats
     documents = on_device(ops, batch.documents, probs)
     cells = (documents.reshape([-1, 1]) * experts + chosen).reshape([-1])
     counts = ops.histogram(cells, (count + 1) * experts).reshape([count + 1, experts])

@@ -24,6 +24,7 @@ from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace
 from polyshard.training.run import Run
 
+TIE = "router tie"
 _COLUMNS = ("output", "loss", "gradient", "input gradient", "gradient norm")
 
 
@@ -33,9 +34,16 @@ class Difference:
     layer: str
     what: str
     tensor: str
-    relative: float  # the norm of the difference, over the norm of the first target's
+    # The norm of the difference, over the norm of the first target's. Of a tie, its widest margin.
+    relative: float
 
     def __str__(self) -> str:
+        if self.what == TIE:
+            return (
+                f"{self.layer}: a near tie in its router, with scores {self.relative:.1e} apart, "
+                f"sends {self.tensor} to other experts at step {self.step}. Rounding can do that, "
+                "and the later differences may all follow from it; compare again with another seed"
+            )
         of = f" of {self.tensor}" if self.what == "gradient" else ""
         where = f"{self.layer}: its {self.what}{of}" if self.layer else f"the {self.what}"
         return f"{where} differs by {self.relative:.1e} at step {self.step}"
@@ -49,12 +57,12 @@ class Comparison:
 
     @property
     def firsts(self) -> dict[str, Difference]:
-        """Of the targets that diverge."""
-        beyond = {
-            name: [d for d in each if d.relative > self.tolerance]
+        """Of the targets that diverge: the first difference that matters, or a tie before it."""
+        return {
+            name: next(d for d in each if d.relative > self.tolerance or d.what == TIE)
             for name, each in self.differences.items()
+            if any(d.relative > self.tolerance for d in each)
         }
-        return {name: each[0] for name, each in beyond.items() if each}
 
     def verdict(self) -> str:
         lines = [f"{name} first diverges at {first}" for name, first in self.firsts.items()]
@@ -63,7 +71,7 @@ class Comparison:
     def tables(self) -> Iterator[Table]:
         for name, differences in self.differences.items():
             worst: dict[str, dict[str, float]] = {}
-            for d in differences:
+            for d in (d for d in differences if d.what != TIE):
                 row = worst.setdefault(d.layer, {})
                 row[d.what] = max(row.get(d.what, 0), d.relative)
             table = Table(
@@ -126,13 +134,17 @@ def compare(
             layout = target.config.parallel.layout
             launcher.launch_module(recording.__name__, job, layout, python=target.python)
         differences = {
-            name: [d for i in range(steps) for d in _step(model, folders[0], folder, i + 1)]
+            name: [
+                d for i in range(steps) for d in _step(model, folders[0], folder, i + 1, tolerance)
+            ]
             for name, folder in zip(names[1:], folders[1:], strict=True)
         }
     return Comparison(names[0], tolerance, differences)
 
 
-def _step(model: Model, first: Path, second: Path, step: int) -> Iterator[Difference]:
+def _step(
+    model: Model, first: Path, second: Path, step: int, tolerance: float
+) -> Iterator[Difference]:
     """Forward through the blocks and back again: a fault shows first where it is."""
     ours, theirs = Trace(first, step), Trace(second, step)
 
@@ -152,12 +164,32 @@ def _step(model: Model, first: Path, second: Path, step: int) -> Iterator[Differ
             yield Difference(step, layer, what, name, gap / scale if gap / scale >= 0 else math.inf)
 
     for block in model.blocks:
+        if block.experts:
+            yield from _near_ties(ours, theirs, step, block.path, tolerance)
         yield from differ(block.path, "output", [block.path])
     yield from differ("", "loss", [""])
     for i, block in reversed(list(enumerate(model.blocks))):
         # A tied weight's gradient is whole only at its first block.
-        if all(earlier.name != block.name for earlier in model.blocks[:i]):
-            names = [piece.name for p in model.declared([block]) for piece in p.pieces]
-            yield from differ(block.path, "gradient", names[::-1])
+        is_first = all(earlier.name != block.name for earlier in model.blocks[:i])
+        own = [block.name_of(leaf) for leaf in block.unshared]
+        held = (p for p in model.declared([block]) if is_first or p.name in own)
+        yield from differ(block.path, "gradient", [x for p in held for x in p.logical_names][::-1])
         yield from differ(block.path, "input gradient", [block.path])
     yield from differ("", "gradient norm", [""])
+
+
+def _near_ties(
+    ours: Trace, theirs: Trace, step: int, layer: str, tolerance: float
+) -> Iterator[Difference]:
+    """Tokens that went to other experts, if each was within the tolerance of doing so anyway."""
+    traces = [trace for trace in (ours, theirs) if ("choices", layer) in trace.places]
+    if len(traces) < 2:  # the step had no targets
+        return
+    first, second = (np.sort(trace.read("choices", layer), 1) for trace in traces)
+    is_flipped = (first != second).any(1)
+    # transformers does not tell its margins.
+    margins = [
+        trace.read("margins", layer) for trace in traces if ("margins", layer) in trace.places
+    ]
+    if is_flipped.any() and margins and (widest := margins[0][is_flipped].max()) <= tolerance:
+        yield Difference(step, layer, TIE, f"{is_flipped.sum()} token(s)", float(widest))

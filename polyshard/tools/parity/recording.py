@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.experts.router import Contest
 from polyshard.core.job import Job
 from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.lora import FACTORS
@@ -55,7 +56,12 @@ class Recording(Settings):
             if not self.with_dropout:
                 trainer.model.eval()
             trainer.scaler.scale = min(trainer.scaler.scale, 1024)  # which skips no step
-            trainer.observe = partial(_observe, trainer, writer)  # type: ignore[method-assign]
+            routed: dict[str, dict[str, Array]] = {}  # of each layer's latest pass
+            for row, router in trainer.load.routers.items():
+                router.observer = partial(
+                    _note_routing, mesh, routed, trainer.load.layers[row].path
+                )
+            trainer.observe = partial(_observe, trainer, writer, routed)  # type: ignore[method-assign]
             for number, samples in enumerate(steps, 1):
                 watchdog.beat(f"step {number}")
                 loss = trainer.forward_backward(number, samples)
@@ -115,8 +121,32 @@ def _as_computed(what: str, sample: Sample, rows: Array) -> Array:
     return kept
 
 
+def _note_routing(
+    mesh: Mesh,
+    routed: dict[str, dict[str, Array]],
+    path: str,
+    chosen: Tensor,
+    contests: list[Contest],
+) -> None:
+    """A token's margin is its closest call: the last score taken less the first one left."""
+    margins = np.full([chosen.shape[0], 1], np.inf)
+    for scores, taken in contests:
+        ranked = -np.sort(-mesh.backend.numpy(scores), 1)
+        if taken < ranked.shape[1]:
+            gaps = ranked[:, taken - 1 : taken] - ranked[:, taken : taken + 1]
+            size = np.sqrt(np.square(ranked[:, :taken], dtype=np.float64).mean()) + 1e-30
+            margins = np.minimum(margins, gaps / size)
+    routed[path] = {"choices": mesh.backend.numpy(chosen), "margins": margins}
+
+
 def _observe(
-    trainer: Trainer, writer: TraceWriter, what: str, block: Block, batch: Batch, x: Tensor
+    trainer: Trainer,
+    writer: TraceWriter,
+    routed: dict[str, dict[str, Array]],
+    what: str,
+    block: Block,
+    batch: Batch,
+    x: Tensor,
 ) -> None:
     mesh: Mesh = trainer.model.mesh
     if block.shape is None or block.writes == batch.wanted:
@@ -127,9 +157,11 @@ def _observe(
     )
     rows = rows / np.float32(1 if what == "output" else trainer.scaler.scale)
     ends = np.cumsum([block.shape(Batch([sample], batch.step))[0] for sample in batch.samples])
-    for sample, part in zip(batch.samples, np.split(rows, ends), strict=False):
-        if sample.number >= 0 and mesh.tp.rank == 0:
-            writer.add_rows(what, block.path, sample.number, part)
+    seen = {what: rows} | (routed.get(block.path, {}) if what == "output" else {})
+    for kind, values in seen.items() if mesh.tp.rank == 0 else ():
+        for sample, part in zip(batch.samples, np.split(values, ends), strict=False):
+            if sample.number >= 0:
+                writer.add_rows(kind, block.path, sample.number, part)
 
 
 if __name__ == "__main__":  # a rank that `polyshard parity` started

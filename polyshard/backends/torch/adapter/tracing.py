@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import transformers
 
+from polyshard.backends.torch.adapter import tracing_experts
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.nn.batch import Sample
 from polyshard.core.nn.lora import Adapter
@@ -38,8 +39,7 @@ def trace(
     `folder` has the adapter's base, and `train` is the [train] section. `observe(what, path,
     sample, rows)` is told of the modules whose paths are in `layers` and `norms`.
     """
-    model = _load(folder, adapter)
-    named = {_our_name(name): p for name, p in model.named_parameters()}
+    model, named = _load(folder, adapter, factors)
     for name, p in named.items():
         p.requires_grad_(name not in frozen)
     with torch.no_grad():
@@ -48,18 +48,22 @@ def trace(
         starts = [
             [list(_losses(model, pair)) for pair in samples if train.has_pairs] for samples in steps
         ]
-    watcher = _Watcher(model, [*layers, *norms])
-    optimizers = _optimizers(model, train, layers)
+    watcher, routers = _Watcher(model, [*layers, *norms]), tracing_experts.Routers(model, layers)
+    optimizers = _optimizers(model, named, train, layers)
     for number, (samples, start) in enumerate(zip(steps, starts, strict=True), 1):
-        total = 0.0
+        total, documents = 0.0, sum(len(sample.lengths) for sample in samples)
         count = len(samples) if train.has_pairs else sum(s.target_count for s in samples)
         for i, sample in enumerate(samples):
             losses = _losses(model, sample, train.label_smoothing)
             for loss in [_dpo(list(losses), start[i], train.dpo_beta)] if start else losses:
-                (loss := loss / max(count, 1)).backward()
-                total += loss.item()
+                total += (loss := loss / max(count, 1)).item()
+                (loss + train.balance_loss * routers.take_loss(documents)).backward()
             for what, path, rows in watcher.take():
                 observe(what, path, sample, rows)
+            for path in routers.modules:
+                rows = np.concatenate([x for at, x in routers.choices if at == path])
+                observe("choices", path, sample, rows)
+            routers.choices.clear()
         grads = {k: p.grad.numpy().copy() for k, p in named.items() if p.grad is not None}
         norm = float(
             np.sqrt(sum(np.square(grad, dtype=np.float64).sum() for grad in grads.values()))
@@ -73,10 +77,14 @@ def trace(
                 group["lr"] = train.learning_rate(number)
             optimizer.step()
         model.zero_grad()
+        routers.end_step(train.balance_bias_rate if count else 0)
         yield total, norm, grads
 
 
-def _load(folder: Path, adapter: Adapter | None) -> Any:
+def _load(
+    folder: Path, adapter: Adapter | None, factors: Mapping[str, Array]
+) -> tuple[Any, dict[str, Tensor]]:
+    """The model, and its parameters by our names for them."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -85,10 +93,15 @@ def _load(folder: Path, adapter: Adapter | None) -> Any:
     # Its default attention silently leaves out a cap on the scores.
     kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
-    if adapter:
+    targets = list(adapter.ranks) if adapter else []
+    by_peft = targets
+    if any(name.endswith(".experts") for name, _ in model.named_modules()):
+        by_peft = [target for target in targets if not tracing_experts.BEYOND_PEFT.search(target)]
+        model.set_experts_implementation("eager")  # its default takes only some widths
+    if adapter and by_peft:
         peft = import_module("peft")
         lora = peft.LoraConfig(
-            target_modules=list(adapter.ranks),
+            target_modules=by_peft,
             rank_pattern=dict(adapter.ranks),
             alpha_pattern=dict(adapter.alphas),
             use_rslora=adapter.rslora,
@@ -96,11 +109,16 @@ def _load(folder: Path, adapter: Adapter | None) -> Any:
         with warnings.catch_warnings():  # it finds out for itself which matrices are transposed
             warnings.filterwarnings("ignore", "fan_in_fan_out")
             peft.inject_adapter_in_model(lora, model)
-    return model
+    named = {_our_name(name): p for name, p in model.named_parameters()}
+    for target in sorted(set(targets) - set(by_peft)):
+        assert adapter is not None
+        named |= tracing_experts.adapt(model, target, adapter.scale(target), factors)
+    return model, named
 
 
 def _our_name(name: str) -> str:
     name = re.sub(r"\.(default|base_layer)\b", "", name)
+    name = re.sub(r"\.experts\.\w+_proj$", r"\g<0>.weight", name)
     return re.sub(r"lora_embedding_([AB])$", r"lora_\1.weight", name)
 
 
@@ -149,14 +167,16 @@ class _Watcher:
         self.seen.setdefault((what, path), {})[document] = x.detach()[0].numpy().copy()
 
 
-def _optimizers(model: Any, train: Any, layers: Sequence[str]) -> list[Any]:
+def _optimizers(
+    model: Any, named: Mapping[str, Tensor], train: Any, layers: Sequence[str]
+) -> list[Any]:
     inside = tuple(f"{path}." for path in layers if train.optimizer == "muon")
     matrices = {
         p
         for path, module in model.named_modules()
         for p in module.parameters(recurse=False)
         # T5 keeps its table of position biases inside its first layer.
-        if path.startswith(inside) and p.ndim == 2 and not isinstance(module, torch.nn.Embedding)
+        if path.startswith(inside) and p.ndim >= 2 and not isinstance(module, torch.nn.Embedding)
     }
     others = [p for p in model.parameters() if p not in matrices]
     groups = [
@@ -164,7 +184,9 @@ def _optimizers(model: Any, train: Any, layers: Sequence[str]) -> list[Any]:
         {"params": [p for p in others if p.ndim < 2], "weight_decay": 0},
     ]
     adamw = torch.optim.AdamW(groups, betas=tuple(train.betas), eps=train.eps)
-    return [adamw, _Muon([{"params": list(matrices)}], {"weight_decay": train.weight_decay})]
+    names = [name for name, p in named.items() if p in matrices]
+    group = {"params": [named[name] for name in names], "names": names}
+    return [adamw, _Muon([group], {"weight_decay": train.weight_decay})]
 
 
 class _Muon(torch.optim.Optimizer):
@@ -172,12 +194,22 @@ class _Muon(torch.optim.Optimizer):
 
     def step(self) -> None:
         (group,) = self.param_groups
-        for p in (p for p in group["params"] if p.grad is not None):
+        for name, p in zip(group["names"], group["params"], strict=True):
+            if p.grad is None:
+                continue
             momentum = self.state[p].setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.05)
-            x, is_tall = p.grad.lerp(momentum, 0.95).double(), p.shape[0] > p.shape[1]
-            x = (x.T if is_tall else x) / x.norm().clamp(min=1e-7)
-            for _ in range(5):
-                gram = x @ x.T
-                x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
             p.data.mul_(1 - group["lr"] * group["weight_decay"])
-            p.data.sub_(x.T if is_tall else x, alpha=group["lr"] * 0.2 * max(p.shape) ** 0.5)
+            both = (
+                tracing_experts.matrices_of(name, x) for x in (p.data, p.grad.lerp(momentum, 0.95))
+            )
+            for weight, x in zip(*both, strict=True):
+                weight.sub_(_orthogonalised(x), alpha=group["lr"] * 0.2 * max(x.shape) ** 0.5)
+
+
+def _orthogonalised(x: Tensor) -> Tensor:
+    is_tall = x.shape[0] > x.shape[1]
+    x = (x.T if is_tall else x).double() / x.double().norm().clamp(min=1e-7)
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    return x.T if is_tall else x
