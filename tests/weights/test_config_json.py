@@ -157,6 +157,7 @@ def assert_same_meaning(spec, theirs):
     unsettled = {"mlp_only_layers", "moe_layer_end_index", "num_nextn_predict_layers"}
     unsettled |= {"rope_scaling", "sliding_window", "no_rope_layers", "model_type", "architectures"}
     shared = [key for key in fields.keys() - unsettled if key in theirs.to_dict()]
+    shared = [key for key in shared if key != "head_dim" or theirs.head_dim]  # Mixtral's is None
     assert {key: fields[key] for key in shared} == {key: getattr(theirs, key) for key in shared}
     assert len(shared) > 12
     with torch.device("meta"):

@@ -126,7 +126,7 @@ class ShapeGroup(Group):
         return x
 
     def all_gather(self, x: ShapeTensor) -> ShapeTensor:
-        x.ledger.sent += self.size * x.nbytes * ring(self.size)
+        x.ledger.sent += self.size * x.nbytes * ring(self.size) * (x.dtype.kind != "i")  # no counts
         gathered = x.new([self.size, *x.shape])
         gathered.values = x.values
         return gathered
