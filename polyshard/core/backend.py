@@ -134,6 +134,10 @@ class Backend(TensorOps):
         """`function`, which works on the host, hidden from the framework's tracing compiler."""
         return function
 
+    def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
+        """Inside it, matmuls on the device of `like` keep their operands' type."""
+        return nullcontext()
+
     def constant(self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(*arguments)`, which a tracing compiler may work out once and build in."""
         return function(*arguments)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen, Placement
 from polyshard.models.causal_lm import CausalLM
 from polyshard.models.encoder_decoder.model import EncoderDecoder
@@ -47,5 +48,7 @@ def build_empty(
         raise InputError(f"a model is built from a spec, such as LlamaSpec(), not from {spec!r}")
     blocks = spec.blocks() if half is None else spec.half_blocks(half)
     check_mesh(mesh, "build")
+    if counts := [block.experts for block in blocks if block.experts]:
+        Split.even(min(counts), mesh.ep.size, "experts", "ep")  # on stages that have none too
     kind = EncoderDecoder if spec.has_encoder else CausalLM
     return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks, frozen), seed)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from numbers import Real
 
 import numpy as np
 
@@ -36,10 +37,11 @@ class CausalLM(Model):
 
     def _add_balancing(self, batch: Batch, weight: float) -> None:
         layers = sum(bool(block.experts) for block in self.placement.blocks)
-        if not (layers and batch.targets is not None and weight > 0):
+        is_valid = isinstance(weight, Real) and 0 < float(weight) < np.inf
+        if not (layers and batch.targets is not None and is_valid):
             raise InputError(
-                f"balance_loss is {weight!r}; it must be above 0, and needs labels and a model "
-                "with experts, so give those or leave it out"
+                f"balance_loss is {weight!r}; it must be a finite number above 0, and needs labels "
+                "and a model with experts, so give those or leave it out"
             )
         documents = sum(self.mesh.batch_group.exchange(batch.document_count))
         batch.step = replace(batch.step, balancing=Balancing(weight, documents * layers))

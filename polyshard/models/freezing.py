@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from polyshard.core.errors import InputError
@@ -27,19 +27,15 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
         for p in model.declared([block]):
             for logical, name in ((x, name) for x in p.logical_names for name in (x, p.name)):
                 for alias in (name, block.path + name.removeprefix(block.name)):
-                    paths = itertools.accumulate(alias.split("."), "{}.{}".format)
-                    names.setdefault(logical, set()).update(paths)
+                    names.setdefault(logical, set()).update(_paths(alias))
     matched = {name for name in names if adapter and not adapter.owns(name)}
     matched |= {p.name for p in model.declared() if p.sharding.is_buffer}
     for pattern in patterns:
         found = {name for name in names if any(fnmatchcase(x, pattern) for x in names[name])}
         if not found:
-            paths_known = sorted(set().union(*names.values()))
-            ends = [path for path in paths_known if fnmatchcase(path, f"*.{pattern}")]
-            close = difflib.get_close_matches(pattern, paths_known, n=1, cutoff=0)[0]
             raise InputError(
                 f"train.freeze has {pattern!r}, which matches no weight of this {spec.model_type}; "
-                f"did you mean {f'*.{pattern}' if ends else close!r}?"
+                + _advice(pattern, sorted(set().union(*names.values())))
             )
         matched |= found
     if matched == names.keys():
@@ -55,6 +51,23 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
         if adapter and all(p.name.endswith(FACTORS) or len(p.shape) == 1 for p in held)
     )
     return Frozen(parameters, blocks, adapter, adapted)
+
+
+def is_matched(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(path, pattern) for path in _paths(name) for pattern in patterns)
+
+
+def _paths(name: str) -> Iterator[str]:
+    return itertools.accumulate(name.split("."), "{}.{}".format)
+
+
+def _advice(pattern: str, paths: Sequence[str]) -> str:
+    if any(fnmatchcase(path, f"*.{pattern}") for path in paths):
+        return f"did you mean {'*.' + pattern!r}?"
+    if close := difflib.get_close_matches(pattern, paths, n=1):
+        return f"did you mean {close[0]!r}?"
+    modules = {path.split(".")[-2] for path in paths if path.endswith(".weight")}
+    return f"its modules' names end in {', '.join(sorted(modules))}"
 
 
 def _is_frozen(parameter: Parameter, matched: set[str]) -> bool:

@@ -10,15 +10,16 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.experts.router import Router
 from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.lora import Adapter
 from polyshard.core.nn.module import walk
 from polyshard.core.optim.master_weights import MasterWeights
+from polyshard.core.pipeline.placement import Frozen
+from polyshard.models.freezing import is_matched
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
 
 
 class ExpertLoad:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, freeze: Sequence[str]) -> None:
         self.model = model
         self.layers = [block for block in model.placement.blocks if block.experts]
         self.counts: Array = np.zeros([0, 0])  # [layers, experts], over all ranks
@@ -28,6 +29,12 @@ class ExpertLoad:
             if block in model.blocks
             for _, layer in walk(model.ops, model.module_of(block), "")
             if isinstance(layer, Router)
+        }
+        self.biases = {  # the names of those that may move
+            row: name
+            for row, router in self.routers.items()
+            if (bias := router.routing.bias)
+            and not is_matched(name := f"{router.bound_path}.{bias[0]}", freeze)
         }
 
     def measure(self, batches: Sequence[Batch]) -> dict[str, float]:
@@ -46,20 +53,26 @@ class ExpertLoad:
 
     def move_biases(self, masters: MasterWeights, rate: float) -> None:
         """As in DeepSeek-V3: up for each expert below the mean load, and down for each above."""
-        for row, router in self.routers.items():
-            assert router.routing.bias is not None
+        for row, name in self.biases.items():
             counts = self.counts[row]
-            change = rate * np.sign(counts.sum() - counts * len(counts))
-            masters.shift(f"{router.bound_path}.{router.routing.bias[0]}", change)
+            masters.shift(name, rate * np.sign(counts.sum() - counts * len(counts)))
 
 
-def check_balancing(model: Model, config: TrainConfig, adapter: Adapter | None) -> None:
+def check_balancing(model: Model, config: TrainConfig, frozen: Frozen) -> None:
     """Refuse settings that would have no effect. `model` is the whole one."""
-    kind, routers = model.spec.model_type, list(ExpertLoad(model).routers.values())
+    kind, load, adapter = model.spec.model_type, ExpertLoad(model, config.freeze), frozen.adapter
+    routers = list(load.routers.values())
     if config.balance_loss and not routers:
         raise InputError(
             f"train.balance_loss has no effect, since this {kind} has no experts; leave it out"
         )
+    if config.balance_loss:
+        before = model.blocks[: model.blocks.index(load.layers[-1]) + 1]
+        if frozen.blocks.issuperset(block.path for block in before):
+            raise InputError(
+                "train.balance_loss has no effect, since nothing trains at or before a router; "
+                "leave it out"
+            )
     if not config.balance_bias_rate:
         return
     if not routers or not routers[0].routing.bias:
@@ -67,7 +80,12 @@ def check_balancing(model: Model, config: TrainConfig, adapter: Adapter | None) 
             f"train.balance_bias_rate has no effect, since this {kind} has no selection bias; "
             "leave it out" + ", and use train.balance_loss" * bool(routers)
         )
-    if adapter and not all(router.bound_path in adapter.also_train for router in routers):
+    if not load.biases:
+        raise InputError(
+            "train.balance_bias_rate has no effect, since train.freeze matches every selection "
+            'bias; leave it out, or freeze only the routers\' matrices, with "*.gate.weight"'
+        )
+    if adapter and any(routers[row].bound_path not in adapter.also_train for row in load.biases):
         raise InputError(
             "train.balance_bias_rate changes the routers, which belong to the adapter's base; set "
             'lora.also_train=["gate"], or leave it out'

@@ -12,7 +12,6 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import Adapter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
-from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
@@ -101,7 +100,7 @@ class Run:
         frozen = find_frozen(spec, config.train.freeze, adapter)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if config.train.balance_loss or config.train.balance_bias_rate:
-            check_balancing(build_empty(spec, shape_mesh()), config.train, adapter)
+            check_balancing(build_empty(spec, shape_mesh()), config.train, frozen)
         if must_fit:
             check_memory(config, spec, frozen)
         reader = DataReader(
@@ -215,10 +214,8 @@ def check_model(request: ModelRequest) -> Store:
 
 
 def _check_ep(spec: Spec, ep: int) -> None:
-    counts = [block.experts for block in spec.blocks() if block.experts] if ep > 1 else [ep]
-    if not counts:
+    if ep > 1 and not any(block.experts for block in spec.blocks()):
         raise InputError(f"ep is {ep}, and this {spec.model_type} has no experts; leave ep out")
-    Split.even(min(counts), ep, "experts", "ep")  # here too, since a stage may have none
 
 
 def arranged(

@@ -78,7 +78,7 @@ class Trainer(BlockHooks):
             is_live = bool(model.adapter and not model.adapter.also_train)
             self.reference = Reference(model, self, config.micro_batch_size, is_live)
         self.scaler, self.updates = LossScaler(model.mesh.precision), 0
-        self.load = ExpertLoad(model)
+        self.load = ExpertLoad(model, config.freeze)
         self.profile: Profile | None = None  # during the steps that are traced
         self.recomputed = model.placement.recomputed(config.recompute)
         self.held = {block.path: model.declared([block]) for block in model.blocks}

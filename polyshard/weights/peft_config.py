@@ -135,7 +135,8 @@ def as_peft_config(
         if modules.stacks and (path in modules.routers or path.rpartition(".")[2] in _OF_EXPERTS)
     }
     named = {path: as_parameters.get(path, path) for path in adapter.ranks}
-    whole = modules.short_names(set(adapter.also_train) - modules.stacks.keys(), by_letters=True)
+    outermost = {x for x in adapter.also_train if x.rpartition(".")[0] not in adapter.also_train}
+    whole = modules.short_names(outermost - modules.stacks.keys(), by_letters=True)
     whole += sorted({x.rpartition(".")[0] for x in adapter.also_train if x in modules.stacks})
     return {
         "peft_type": "LORA",

@@ -76,7 +76,7 @@ def test_smollm2_fine_tunes_on_text():
         ("text.txt", "text.txt is not valid TOML"),
         ("run.toml train.stepz=1", "did you mean 'steps'"),
         ("run.toml model.n_embed=8", "did you mean 'n_embd'"),
-        ("run.toml model.type=bert", "choose from ernie4_5, gemma2, gemma3_text, gpt2, "),
+        ("run.toml model.type=bert", "choose from deepseek_v3, ernie4_5, ernie4_5_moe, gemma2, "),
         ("run.toml --backend jax", "choose from oneflow, paddle, torch"),
         ("run.toml --device tpu", "choose from auto, cpu, cuda, cuda:0"),
         ("run.toml data.path=absent.txt", "absent.txt does not exist"),

@@ -139,13 +139,44 @@ def test_a_run_resumes_on_any_ep_with_its_biases():
         ([model_of("mixtral"), "lora.targets=['w1']"], "leaves out the experts' w3"),
         ([model_of("deepseek_v3", n_group=2)], "n_group is 2"),
         ([model_of("deepseek_v3"), "lora.r=2", "train.balance_bias_rate=0.1"], "also_train"),
+        ([model_of("mixtral"), "train.freeze=['*.w1']"], "end in down_proj, .* gate_up_proj"),
+        ([model_of("mixtral"), "train.freeze=['model']", "train.balance_loss=1"], "nothing trains"),
+        (
+            [model_of("deepseek_v3"), "train.freeze=['*.gate']", "train.balance_bias_rate=0.1"],
+            "matches every selection bias",
+        ),
     ],
 )
 def test_settings_that_cannot_work_are_refused(capsys, settings, message):
     assert re.search(message, refusal(capsys, "train", "run.toml", *settings))
 
 
-def test_a_users_loop_cannot_balance_a_dense_model(saved):
-    model = polyshard.load(saved("llama"), polyshard.init("torch"))
-    with pytest.raises(InputError, match="a model with experts"):
-        model([[1, 2]], labels=[[1, 2]], balance_loss=0.1)
+@pytest.mark.usefixtures("project")
+def test_a_frozen_layers_bias_stays():
+    freeze = "train.freeze=['model.layers.1', '*.gate.weight']"
+    runs.train(model_of("deepseek_v3"), freeze, "train.balance_bias_rate=0.02", "train.steps=1")
+    name, checkpoint = "model.layers.{}.mlp.gate.e_score_correction_bias", open_checkpoint("run")
+    moved = [np.abs(checkpoint.read(name.format(i), (slice(0, 9),))).max() for i in (1, 2)]
+    assert moved == pytest.approx([0, 0.02])
+
+
+@pytest.mark.parametrize(
+    ("name", "weight"), [("llama", 0.1), ("mixtral", -1), ("mixtral", np.inf), ("mixtral", "a")]
+)
+def test_a_users_loop_needs_experts_and_a_number(saved, name, weight):
+    model = polyshard.load(saved(name), polyshard.init("torch"))
+    with pytest.raises(InputError, match=r"a finite number above 0, .* a model with experts"):
+        model([[1, 2]], labels=[[1, 2]], balance_loss=weight)
+
+
+def test_a_router_stays_in_fp32_under_autocast(saved):
+    import torch
+
+    model, calls = polyshard.load(saved("mixtral"), polyshard.init("torch", device="cpu")), []
+    router = model.model.layers[0].mlp.gate
+    hook = router.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output)))
+    with torch.autocast("cpu", torch.bfloat16):
+        model([[1, 2, 3]])
+    hook.remove()
+    ((inputs, (weights, _)),) = calls
+    assert torch.equal(weights, router(*inputs)[0])

@@ -96,6 +96,7 @@ def test_a_quantised_mixture_is_refused_by_name(saved, tmp_path):
         ("qwen3_moe", {"targets": ["q_proj", "gate_proj", "up_proj"], "dropout": 0.1}),
         ("mixtral", {"targets": ["q_proj"], "also_train": ["experts", "gate"]}),
         ("deepseek_v3", {"targets": ["o_proj"], "also_train": ["gate", "shared_experts"]}),
+        ("ernie4_5_moe", {"targets": ["o_proj"], "also_train": ["gate"]}),  # which has a child
     ],
 )
 def test_peft_and_a_merged_model_give_an_adapters_logits(saved, tmp_path, name, lora):

@@ -112,6 +112,9 @@ class TorchBackend(FastKernels):
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
+    def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
+        return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)  # type: ignore[no-any-return]
+
     def constant(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _constant(function, *arguments)
 

@@ -56,7 +56,8 @@ class Router(Projection):
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The weights and the numbers of each token's experts, both as [tokens, chosen]."""
         ops, routing = self.ops, self.routing
-        logits = ops.widen(self.project(ops.widen(x), ops.widen(self.weight)))
+        with ops.no_autocast(x):
+            logits = ops.widen(self.project(ops.widen(x), ops.widen(self.weight)))
         logits = mappings.enter(self.mesh, logits)
         scores = ops.sigmoid(logits) if routing.sigmoid else ops.softmax(logits)
         with ops.no_grad():

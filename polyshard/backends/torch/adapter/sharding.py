@@ -34,7 +34,7 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
     if policy is None and model.config.model_type not in POLICIES:
         raise InputError(
             f"there is no policy for {model.config.model_type!r}, only for {', '.join(POLICIES)}; "
-            "pass one as policy="
+            "pass one as policy=, or use polyshard.load, which also takes mixtures of experts"
         )
     if policy is not None and not (isinstance(policy, Mapping) and policy):
         raise InputError(f"policy is {policy!r}; give a dict such as {{'q_proj': 'column heads'}}")
