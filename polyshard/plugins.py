@@ -8,18 +8,21 @@ from polyshard.core.base.devices import cpu_has
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.base.segments import Segments
 from polyshard.core.errors import InputError, RunError
+from polyshard.core.experts.router import Routing
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job, environment
 from polyshard.core.nn.attention import DotProductAttention, project_heads
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.layers import ReplicatedLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import LayerNorm, ParallelRMSNorm, RMSNorm, ZeroCenteredRMSNorm
 from polyshard.core.nn.objectives import NextToken
 from polyshard.core.nn.positions import LearnedPositions
-from polyshard.core.nn.rope import RotaryEmbedding, Rotation
+from polyshard.core.nn.rope import RotaryEmbedding, Rotation, rotate
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
+from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
@@ -27,6 +30,7 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
 from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
 from polyshard.models.sliding import SlidingSpec
+from polyshard.models.sparse import SparseSpec
 from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
 from polyshard.settings import Probability
 
@@ -40,14 +44,15 @@ __all__ = [  # noqa: RUF022
     # For its attention kernels
     "Call", "Dense", "Kernel", "Needs", "flash_limits",
     # For a family of the decoder
-    "DecoderLayer", "DecoderSpec", "ParallelRMSNorm", "Rotation", "SlidingSpec",
-    "ZeroCenteredRMSNorm",
+    "DecoderLayer", "DecoderSpec", "ParallelRMSNorm", "Rotation", "Routing", "SlidingSpec",
+    "SparseSpec", "ZeroCenteredRMSNorm",
     # For another model's spec
     "Activation", "Block", "Probability", "RopeScaling", "Spec", "input_ids", "position_ids",
     "unfold_rope_parameters",
     # For its layers
     "Batch", "DotProductAttention", "Dropout", "LayerNorm", "LearnedPositions", "Mesh", "Module",
-    "RMSNorm", "RotaryEmbedding", "Split", "activation", "gated", "project_heads", "split_heads",
+    "RMSNorm", "ReplicatedLinear", "RotaryEmbedding", "Split", "activation", "enter", "gated",
+    "project_heads", "rotate", "split_heads",
     # For an objective or an optimizer
     "DPO", "NextToken", "Optimizer", "Slot", "Update",
 ]

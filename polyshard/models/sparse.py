@@ -11,6 +11,7 @@ from pydantic import model_validator
 
 from polyshard.console import warn_once
 from polyshard.core.backend import Tensor
+from polyshard.core.base import addressed
 from polyshard.core.errors import InputError
 from polyshard.core.experts.layer import Experts
 from polyshard.core.experts.router import Router, Routing
@@ -29,7 +30,7 @@ class SparseMLP(Module):
     def __init__(self, mesh: Mesh, spec: SparseSpec) -> None:
         super().__init__(mesh)
         routing, std, act = spec.routing, spec.initializer_range, gated(mesh, spec.gate_activation)
-        self.router_name = spec.router_name
+        self.router_name, self.jitter = spec.router_name, spec.jitter
         setattr(self, spec.router_name, Router(mesh, spec.width, routing, std))
         self.experts = Experts(mesh, routing.experts, spec.width, spec.expert_width, act, std)
         self.shared_experts = MLP(mesh, spec, spec.shared_width) if spec.shared_width else None
@@ -39,6 +40,11 @@ class SparseMLP(Module):
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def _routed(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.jitter and self.training and batch.step.dropout != "off":
+            ops, wide = self.ops, self.ops.widen(x)  # the noise is addressed as dropout's masks are
+            streams = addressed.mix(batch.own(batch.keys), addressed.key(self.bound_path))
+            noise = ops.uniform(streams, x.shape[1], wide) * (2 * self.jitter) + (1 - self.jitter)
+            x = ops.cast(wide * noise, x)
         return self.experts(x, *getattr(self, self.router_name)(x, batch))
 
 
@@ -74,6 +80,11 @@ class SparseSpec(DecoderSpec):
     def shared_width(self) -> int:
         """That of the MLP which every token also passes through, or 0."""
         return 0
+
+    @property
+    def jitter(self) -> float:
+        """In training, the routed input is multiplied by uniform noise this close to 1."""
+        return 0.0
 
     def is_sparse(self, index: int) -> bool:
         return True

@@ -64,7 +64,14 @@ def test_lora_equals_peft(ranks, layout, adapter, name):
 @pytest.mark.parametrize("name", ["llama-odd", dealt("gpt2-odd"), dealt("t5-odd")])
 @pytest.mark.parametrize("train", [DPO, MUON], ids=["dpo", "muon"])
 def test_dpo_and_muon_equal_fp64(ranks, layout, saved, name, train):
-    check(ranks, layout, saved(name), train)
+    # One gradient of this T5's embedding cancels to below the usual eps. AdamW then magnifies its
+    # rounding so much that transformers' own fp32 run ends 7e-6 from fp64.
+    check(
+        ranks,
+        layout,
+        saved(name),
+        train | {"eps": 1e-4} if name == "t5-odd" and train is MUON else train,
+    )
 
 
 @EVERY

@@ -17,7 +17,7 @@ from polyshard.core.nn.layers import ColumnParallelLinear, ReplicatedLinear, Row
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm
 from polyshard.core.nn.rope import Rotation, rotate
-from polyshard.core.parallel import mappings
+from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.models.sparse import SparseSpec
@@ -66,7 +66,7 @@ class LatentAttention(Module):
         q = q.reshape([tokens, -1, self.plain + self.rope])
         q, q_rope = ops.split(q, [self.plain, self.rope], -1)
         latent, k_rope = ops.split(self.kv_a_proj_with_mqa(x), [self.rank, self.rope], -1)
-        k_rope = mappings.enter(self.mesh, k_rope).reshape([tokens, 1, -1])
+        k_rope = enter(self.mesh, k_rope).reshape([tokens, 1, -1])
         q_rope, k_rope = (
             ops.cast(rotate(ops, each, rotation, self.interleaved), q) for each in (q_rope, k_rope)
         )

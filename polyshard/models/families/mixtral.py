@@ -1,33 +1,10 @@
 """Mixtral: Mistral with experts in every layer."""
 
-from __future__ import annotations
-
 from pydantic import PositiveFloat, PositiveInt
 
-from polyshard.core.backend import Tensor
-from polyshard.core.base import addressed
 from polyshard.core.experts.router import Routing
-from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.module import Module
-from polyshard.core.parallel.mesh import Mesh
-from polyshard.models.sparse import SparseMLP, SparseSpec
+from polyshard.models.sparse import SparseSpec
 from polyshard.settings import Probability
-
-
-class JitteredMLP(SparseMLP):
-    """In training its input is multiplied by noise, which is addressed as dropout's masks are."""
-
-    def __init__(self, mesh: Mesh, spec: MixtralSpec) -> None:
-        super().__init__(mesh, spec)
-        self.jitter = spec.router_jitter_noise
-
-    def _routed(self, x: Tensor, batch: Batch) -> Tensor:
-        if self.jitter and self.training and batch.step.dropout != "off":
-            ops, wide = self.ops, self.ops.widen(x)
-            streams = addressed.mix(batch.own(batch.keys), addressed.key(self.bound_path))
-            noise = ops.uniform(streams, x.shape[1], wide) * (2 * self.jitter) + (1 - self.jitter)
-            x = ops.cast(wide * noise, x)
-        return super()._routed(x, batch)
 
 
 class MixtralSpec(SparseSpec):
@@ -58,8 +35,9 @@ class MixtralSpec(SparseSpec):
     def routing(self) -> Routing:
         return Routing(self.num_local_experts, self.num_experts_per_tok)
 
-    def make_mlp(self, mesh: Mesh, index: int) -> Module:
-        return JitteredMLP(mesh, self)
+    @property
+    def jitter(self) -> float:
+        return self.router_jitter_noise
 
     def window_of(self, index: int) -> int | None:
         return self.sliding_window
