@@ -211,6 +211,13 @@ def test_swiglu(ops):
     assert_differentiates_like(ops, ops.swiglu, reference, random(5, 6))
 
 
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh"])
+def test_activations_where_exp_overflows(ops, name):
+    """Published models have such values."""
+    far = np.array([[-1e4, -200, -89, -88, 88, 89, 200, 1e4]], np.float32)
+    assert_differentiates_like(ops, getattr(ops, name), lambda t, x: x.relu(), far)
+
+
 @pytest.mark.parametrize("rows", [1, 3, 40])
 def test_matrices_large_enough_for_tuned_routines(ops, rows):
     arrays = random(rows, 67) / 8, random(1031, 67) / 32, random(1031)

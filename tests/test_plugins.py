@@ -132,8 +132,8 @@ def test_the_numpy_backend_generates_and_does_not_train():
     assert "'numpy' is for inference only" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["gemma2", "phi3", "ernie4_5"])
-def test_a_backend_that_is_older_than_windows_and_caps_runs_them(saved, name):
+@pytest.mark.parametrize("name", ["gemma2", "phi3", "ernie4_5", "mixtral", "deepseek_v3"])
+def test_a_backend_that_is_older_than_windows_caps_and_experts_runs_them(saved, name):
     model, prompts = polyshard.load(saved(name), polyshard.init("numpy")), [[5, 9, 2, 30, 17]]
     tokens = polyshard.generate(model, prompts, max_new_tokens=6, prefill_chunk=3)
     assert tokens == oracle.greedy(oracle.load(saved(name)), prompts, 6)

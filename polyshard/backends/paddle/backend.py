@@ -228,7 +228,8 @@ class PaddleBackend(Backend):
         return paddle.matmul(a, b, ta, tb)
 
     exp, log, rsqrt, tanh = map(staticmethod, (paddle.exp, paddle.log, paddle.rsqrt, paddle.tanh))
-    relu, silu, gelu = map(staticmethod, (F.relu, F.silu, F.gelu))
+    relu, gelu = map(staticmethod, (F.relu, F.gelu))
+    silu = staticmethod(F.swish)  # the same function; the gradient of `F.silu` is NaN below -88
 
     def gelu_tanh(self, x: Tensor) -> Tensor:
         return F.gelu(x, approximate=True)
