@@ -148,6 +148,13 @@ def test_long_sums_of_squares_are_accurate(ops, shape):
     assert_close(ops.numpy(ops.sum_squares(ops.tensor(x))), [np.square(x, dtype=float).sum()], 1e-6)
 
 
+def test_a_long_sum_keeps_terms_that_are_small_beside_the_first(ops):
+    """As in the probabilities of a model that is sure of its next token."""
+    x = np.full((4, 50_000), 1e-8, np.float32)
+    x[:, 0] = 1
+    assert_close(ops.numpy(ops.sum(ops.tensor(x), -1))[:, 0], x.sum(-1, dtype=float), 1e-6)
+
+
 def test_softmax_over_a_large_vocabulary_sums_to_one(ops):
     x = random(4, 100_000)
     x[:, 0] = 16  # beside this the other terms vanish from a running fp32 total

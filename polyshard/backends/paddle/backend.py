@@ -197,10 +197,17 @@ class PaddleBackend(Backend):
         return x.scatter_(index, rows)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
-        # As a matmul it is several times as fast on a CPU, and over so few terms as accurate.
-        is_large = x.ndim > 1 and x.size >= 1 << 16 and x.dtype == paddle.float32
-        if is_large and not self.on_gpu and (terms := x.shape[dim]) <= 4096:
-            if dim % x.ndim == x.ndim - 1:
+        if self.on_gpu or x.ndim < 2 or x.dtype != paddle.float32 or not x.size:
+            return x.sum(dim, keepdim=True)
+        terms, is_last = x.shape[dim], dim % x.ndim == x.ndim - 1
+        if is_last and terms > 4096:  # in blocks, since one running total would lose small terms
+            if short := -terms % 256:
+                x = paddle.concat([x, paddle.zeros([*x.shape[:-1], short], x.dtype)], -1)
+            sums = paddle.matmul(x.reshape([*x.shape[:-1], -1, 256]), paddle.ones([256], x.dtype))
+            return sums.astype("float64").sum(-1, keepdim=True).astype(x.dtype)
+        # As a matmul it is several times as fast, and over so few terms as accurate.
+        if x.size >= 1 << 16 and terms <= 4096:
+            if is_last:
                 return paddle.matmul(x, paddle.ones([terms, 1], x.dtype))
             if dim % x.ndim == x.ndim - 2:
                 return paddle.matmul(paddle.ones([1, terms], x.dtype), x)
