@@ -9,8 +9,9 @@ import numpy as np
 from polyshard.core.nn.batch import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
+from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import shards
+from tests.helpers import merge, shards
 
 # See `test_parity.CONFIG` for the reason for this eps.
 TRAIN = {"lr": 3e-3, "lr_schedule": "constant", "eps": 1e-5, "micro_batch_size": 2}
@@ -183,6 +184,15 @@ def theirs(source, train=(), steps=3, model=None):
         biases = oracle.selection_biases(model).items()
         weights |= {our_name(name): x for name, x in biases if "original_module" not in name}
     return figures, {name: x.numpy() for name, x in weights.items()}
+
+
+def assert_same_run(results, figures, weights):
+    """`results` has what `ours` gave on each rank, and the rest is what `theirs` gave."""
+    found, pieces = zip(*results, strict=True)
+    assert all(each == found[0] for each in found)
+    for step, expected in zip(found[0], figures, strict=True):
+        assert_close(step, expected)
+    assert_close(merge(pieces), weights)
 
 
 class Routers:

@@ -12,7 +12,7 @@ from polyshard.core.errors import InputError
 from polyshard.weights.checkpoint import open_checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs, tuning
-from tests.helpers import QUICK, cli, column, dealt, merge, refusal
+from tests.helpers import QUICK, cli, column, dealt, refusal
 
 BALANCED = {"balance_loss": 0.5}
 MOVING = BALANCED | {"balance_bias_rate": 0.02}
@@ -45,11 +45,7 @@ def check(ranks, layout, source, train):
     figures, weights = expected(source, *train.items())
     for parallel, more in LAYOUTS[layout]:
         results = ranks.run(layout, tuning.ours, source, parallel, None, train | more)
-        found, pieces = zip(*results, strict=True)
-        assert all(each == found[0] for each in found)
-        for ours, theirs in zip(found[0], figures, strict=True):
-            assert_close(ours, theirs)
-        assert_close(merge(pieces), weights)
+        tuning.assert_same_run(results, figures, weights)
 
 
 @EVERY

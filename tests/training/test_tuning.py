@@ -9,7 +9,7 @@ import polyshard
 from polyshard.core.optim.master_weights import MasterWeights
 from polyshard.core.optim.optimizer import Update
 from polyshard.training.config import TrainConfig
-from polyshard_conformance.checks import assert_close, random
+from polyshard_conformance.checks import random
 from tests import oracle, tuning
 from tests.helpers import dealt, merge, shards
 from tests.tuning import ADAPTERS
@@ -47,11 +47,7 @@ def check(ranks, layout, source, train, lora=None, reference=None):
     for options in LAYOUTS[layout]:
         more = {"recompute": True} if options.get("sequence") or options.get("zero") == 3 else {}
         results = ranks.run(layout, tuning.ours, source, options, lora, train | more)
-        found, pieces = zip(*results, strict=True)
-        assert all(each == found[0] for each in found)
-        for ours, theirs in zip(found[0], figures, strict=True):
-            assert_close(ours, theirs)
-        assert_close(merge(pieces), weights)
+        tuning.assert_same_run(results, figures, weights)
 
 
 @EVERY
