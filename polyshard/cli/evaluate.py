@@ -20,6 +20,7 @@ def evaluate(
     tp: options.TP = 1,
     pp: options.PP = 1,
     dp: options.DP = 1,
+    cp: options.CP = 1,
     ep: options.EP = 1,
     device: options.Device = "auto",
     attention: options.Attention = "auto",
@@ -41,7 +42,7 @@ def evaluate(
         }
         | {"micro_batch_size": micro_batch_size, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp, "ep": ep, "revision": revision}
+        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision}
     )
     is_rank = launcher.is_rank(request.layout)
     prepared = evaluation.Evaluation.prepare(request)

@@ -32,6 +32,7 @@ def generate(
     tp: options.TP = 1,
     pp: options.PP = 1,
     dp: options.DP = 1,
+    cp: options.CP = 1,
     ep: options.EP = 1,
     device: options.Device = "auto",
     attention: options.Attention = "auto",
@@ -56,7 +57,7 @@ def generate(
         {"model": model, "prompts": prompt or [], "generation": generation, "tokenizer": tokenizer}
         | {"chat": chat, "system": system, "as_json": as_json, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp, "ep": ep, "revision": revision}
+        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision}
     )
     is_rank = launcher.is_rank(request.layout)
     prepared = Prompting.prepare(request)

@@ -7,7 +7,7 @@ from polyshard.core.errors import InputError
 
 
 def launch(
-    nproc: Annotated[int, typer.Option(help="How many ranks: tp x pp x dp.")],
+    nproc: Annotated[int, typer.Option(help="How many ranks: tp x cp x dp x pp.")],
     script: Annotated[Path, typer.Argument(metavar="SCRIPT")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG ...]")] = None,
 ) -> None:

@@ -7,6 +7,7 @@ def train(
     tp: options.TP = None,
     pp: options.PP = None,
     dp: options.DP = None,
+    cp: options.CP = None,
     ep: options.EP = None,
     device: options.Device = None,
     attention: options.Attention = None,
@@ -18,6 +19,7 @@ def train(
 
     file, overrides = options.config_words(words)
     flags = {"backend": backend, "device": device, "attention": attention, "kernels": kernels}
-    degrees = {"parallel.tp": tp, "parallel.pp": pp, "parallel.dp": dp, "parallel.ep": ep}
+    degrees = {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
+    degrees = {f"parallel.{axis}": degree for axis, degree in degrees.items()}
     given = [f"{key}={value}" for key, value in (flags | degrees).items() if value is not None]
     start(read_config(file, [*overrides, *given]))

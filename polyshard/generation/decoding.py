@@ -184,7 +184,8 @@ def _last_logits(model: Model, batch: Batch) -> Tensor | None:
     executor = Executor(model, [batch])
     with model.ops.no_grad():
         executor.run(schedules.forward_only)
-    return executor.results[0] if executor.is_last and model.mesh.tp.rank == 0 else None
+    picks = executor.is_last and model.mesh.tp.rank == model.mesh.cp.rank == 0
+    return executor.results[0] if picks else None
 
 
 def _streams(texts: Sequence[list[int]]) -> list[int]:

@@ -86,6 +86,8 @@ class CausalLM(Model):
                 raise InputError("encoder_attention_mask needs encoder_hidden_states; give both")
             return self._batch(samples, {})
         self.spec.check_takes_states()
+        if (cp := self.mesh.cp.size) > 1:
+            raise InputError(f"cp is {cp}, which cannot divide encoder_hidden_states; leave cp out")
         if any(len(sample.lengths) > 1 for sample in samples):
             raise InputError("packed documents cannot attend to encoder states; give each a row")
         rows, keys, _ = read_states("encoder_hidden_states", states, len(real), self.spec.width)

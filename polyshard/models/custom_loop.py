@@ -8,7 +8,6 @@ from typing import Any
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module, walk, with_added
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.grad_norm import clipping, squared_norm
@@ -16,12 +15,12 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.reducer import reduced_in_place
 from polyshard.core.pipeline.executor import Executor
-from polyshard.core.pipeline.micro_batches import filled
+from polyshard.core.pipeline.micro_batches import micro_batch
 from polyshard.core.pipeline.schedules import SCHEDULES
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.model import Model
 
-_SCHEDULES = ("1f1b", "gpipe")
+_SCHEDULES = ("1f1b", "gpipe", "zero-bubble")
 
 
 def forward_backward(
@@ -40,9 +39,10 @@ def forward_backward(
     if whole.targets is None or whole.given:
         raise InputError("forward_backward needs labels, and no precomputed states; call the model")
     # Ranks that exchange tokens with each other's experts must make equally many passes.
-    most, samples = max(model.mesh.ep.exchange(len(whole.samples))), whole.samples
+    samples = [sample for sample in whole.samples if sample.number >= 0]
+    most = max(model.mesh.ep.exchange(len(samples)))
     groups = (samples[i : i + micro_batch_size] for i in range(0, most, micro_batch_size))
-    batches = [Batch(filled(each, 1, samples[0]), whole.step) for each in groups]
+    batches = [micro_batch(model.mesh, each, samples[0], whole.step) for each in groups]
     executor = Executor(model, batches)
     with reduced_in_place(model.all_parameters()):
         executor.run(SCHEDULES[schedule])

@@ -11,8 +11,10 @@ import numpy as np
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard.core.nn.objectives import NextToken
+from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline import calling
+from polyshard.core.pipeline.micro_batches import micro_batch
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.padding import pad
@@ -62,9 +64,8 @@ class Model(Stage):
             for i, s in enumerate(samples, first)
         ]
         self.calls += self.training
-        return Batch(
-            numbered, Step(self.seed, self.calls, objective, count), given=given, wanted=wanted
-        )
+        step = Step(self.seed, self.calls, objective, count)
+        return micro_batch(self.mesh, numbered, numbered[0], step, given=given, wanted=wanted)
 
     def forward(self, *inputs: Any, **named: Any) -> Output:
         """Takes what `prepare` does."""
@@ -72,5 +73,7 @@ class Model(Stage):
         result = calling.call(self, batch)
         if batch.targets is not None:
             return Output(loss=result)
+        if self.mesh.cp.size > 1:  # and without the fillers
+            result = gather_tokens(self.mesh.cp, result)[: int(real.sum())]
         padded = self.ops.uncompiled(pad)(self.ops, result, real)
         return Output(padded) if batch.wanted == "output" else Output(None, None, padded)

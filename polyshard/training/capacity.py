@@ -44,7 +44,7 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
     for p in parameters:
         # A weight, its gradient and its state, with the ZeRO level from which each is sharded.
         parts = [(width, 3), *[(width, 2), (4 * len(optimizer.state_names(p)), 1)] * p.trainable]
-        copies = parallel.dp // (parallel.ep if p.sharding.stack else 1)
+        copies = parallel.layout.replicas // (parallel.ep if p.sharding.stack else 1)
         total += p.size * sum(n * (1 if parallel.zero >= level else copies) for n, level in parts)
     may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
     if config.device == "cpu" or (config.device == "auto" and not may_have_gpu):

@@ -57,11 +57,12 @@ class Degrees(Settings):
     tp: PositiveInt = 1
     pp: PositiveInt = 1
     dp: PositiveInt = 1
+    cp: PositiveInt = 1
     ep: PositiveInt = 1
 
     @model_validator(mode="after")
     def _degrees_fit(self) -> Degrees:
-        Layout(dp=self.dp, ep=self.ep)
+        Layout(dp=self.dp, cp=self.cp, ep=self.ep)
         return self
 
     @property
@@ -96,7 +97,7 @@ class ModelRequest(Engine, Degrees):
 
 
 class ParallelConfig(Degrees):
-    schedule: Literal["1f1b", "gpipe", "interleaved"] = "1f1b"
+    schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     chunks: Annotated[int, Field(ge=2)] | None = None
     layers: list[NonNegativeInt] | None = None
     sequence: bool = False

@@ -26,8 +26,7 @@ def headline(run: Run, mesh: Mesh) -> str:
     whole = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
     frozen = sum(p.size for p in whole.declared() if not p.trainable)
     size = f"{_count(whole):,} parameters" + f", {frozen:,} of them frozen" * bool(frozen)
-    options = [f"{axis}={degree}" for axis, degree in parallel.layout.degrees.items()]
-    options += [f"ep={parallel.ep}"] * (parallel.ep > 1)
+    options = [f"{axis}={degree}" for axis, degree in parallel.layout.shown.items()]
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += ["kernels=plain"] * backend.is_plain
     commit = f", from commit {run.commit}" if run.commit else ""

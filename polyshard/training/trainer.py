@@ -156,6 +156,9 @@ class Trainer(BlockHooks):
     def span(self, name: str, **details: Any) -> AbstractContextManager[Any]:
         return self.profile.span(name, details) if self.profile else nullcontext()
 
+    def after_first_half(self, block: Block) -> None:
+        self.reducer.hold(p for p in self.held[block.path] if p.trainable)
+
     def after_backward(self, block: Block) -> None:
         self.reducer.collect(p for p in self.held[block.path] if p.trainable)
 

@@ -13,6 +13,7 @@ from polyshard.core.pipeline.schedules import (
     gpipe,
     one_f_one_b,
     timeline,
+    zero_bubble,
 )
 
 PARTNERS = {Kind.SEND_OUTPUT: (1, Kind.RECV_INPUT), Kind.SEND_GRAD: (-1, Kind.RECV_GRAD)}
@@ -30,7 +31,7 @@ def completes(lists):
                 if not other or other[0] != (partner, i, stage + offset):
                     continue
                 other.popleft()
-            elif kind not in (Kind.FORWARD, Kind.BACKWARD):
+            elif kind not in (Kind.FORWARD, Kind.BACKWARD, Kind.WEIGHTS):
                 continue
             queue.popleft()
             moved = True
@@ -38,7 +39,7 @@ def completes(lists):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "chunks"), [(gpipe, 1), *((one_f_one_b, n) for n in (1, 2, 3))]
+    ("schedule", "chunks"), [(gpipe, 1), (zero_bubble, 1), *((one_f_one_b, n) for n in (1, 2, 3))]
 )
 def test_no_deadlock_and_every_action_once_in_order(schedule, chunks):
     small = itertools.product(range(min(chunks, 2), 8), range(1, 16))
@@ -54,6 +55,7 @@ def test_no_deadlock_and_every_action_once_in_order(schedule, chunks):
         for (_, stage), kinds in seen.items():
             absent = {Kind.RECV_INPUT, Kind.SEND_GRAD} if stage == 0 else set()
             absent |= {Kind.SEND_OUTPUT, Kind.RECV_GRAD} if stage == ranks * chunks - 1 else set()
+            absent |= set() if schedule is zero_bubble else {Kind.WEIGHTS}
             assert kinds == [kind for kind in Kind if kind not in absent]
 
 
@@ -73,3 +75,20 @@ def test_1f1b_holds_few_micro_batches():
 def test_interleaving_divides_the_bubble(chunks):
     end = timeline(one_f_one_b, Pipeline(4, chunks, 16))[0][-1][1]
     assert end / (3 * 16 * chunks) - 1 == pytest.approx((4 - 1) / 16 / chunks)
+
+
+@pytest.mark.parametrize(("ranks", "count"), [(2, 4), (4, 8), (16, 32)])
+def test_zero_bubble_leaves_a_third_of_the_bubble(ranks, count):
+    def idle(schedule):
+        return (
+            max(slots[-1][1] for slots in timeline(schedule, Pipeline(ranks, 1, count))) - 3 * count
+        )
+
+    assert idle(one_f_one_b) == 3 * idle(zero_bubble) == 3 * (ranks - 1)
+
+
+def test_zero_bubble_holds_as_many_micro_batches_as_there_are_ranks():
+    change = {Kind.FORWARD: 1, Kind.BACKWARD: 0, Kind.WEIGHTS: -1}
+    for rank in range(4):
+        passes = zero_bubble(Pipeline(4, 1, 20), rank)
+        assert max(itertools.accumulate(change[kind] for kind, _, _ in passes)) == 4

@@ -1,4 +1,4 @@
-"""Tensor, pipeline and data parallelism on the device, against one process on the CPU."""
+"""Every axis of parallelism on the device, against one process on the CPU."""
 
 import pytest
 
@@ -22,6 +22,10 @@ def check(ranks, layout, name, **parallel):
         ("tp=2", "olmo2", {"sequence": True}),
         ("pp=2", "llama", {"schedule": "interleaved"}),
         ("pp=2", "seq2seq", {}),
+        ("pp=2", "llama", {"schedule": "zero-bubble"}),
+        ("pp=2", "mixtral", {"schedule": "zero-bubble"}),
+        ("cp=2", "llama", {"zero": 3}),
+        ("cp=2", "deepseek", {"ep": 2}),
         *(("dp=2", "llama", {"zero": zero}) for zero in range(4)),
         ("dp=2", "mixtral", {"ep": 2}),
         ("dp=2", "deepseek", {"ep": 2, "zero": 3}),
@@ -32,14 +36,15 @@ def test_two_ranks(ranks, layout, name, parallel):
     check(ranks, layout, name, **parallel)
 
 
-@pytest.mark.parametrize("layout", ["tp=2,pp=2", "tp=2,dp=2"])
-def test_four_ranks(ranks, layout):
+@pytest.mark.parametrize("layout", ["cp=3", "tp=2,pp=2", "tp=2,dp=2", "tp=2,cp=2"])
+def test_up_to_four_ranks(ranks, layout):
     check(ranks, layout, "llama", sequence=True, zero=3 * ("dp" in layout))
 
 
 @pytest.mark.parametrize("tuning", ["lora", "all-three"])
 @pytest.mark.parametrize(
-    ("layout", "parallel"), [("tp=2", {"sequence": True}), ("pp=2", {}), ("dp=2", {"zero": 3})]
+    ("layout", "parallel"),
+    [("tp=2", {"sequence": True}), ("pp=2", {}), ("dp=2", {"zero": 3}), ("cp=2", {})],
 )
 def test_tuning_on_two_ranks(ranks, layout, parallel, tuning):
     options = TUNINGS[tuning] | {"micro_batch_size": 1}

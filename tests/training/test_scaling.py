@@ -11,6 +11,7 @@ import polyshard
 from polyshard import DeepseekV3Spec, GPT2Spec, LlamaSpec, MixtralSpec, Seq2SeqSpec, T5Spec
 from polyshard.core.nn.batch import Sample, shift
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models import SPECS as SPEC_OF
 from polyshard.models.build import build_empty
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
@@ -25,6 +26,7 @@ SPECS = {
     "gpt2": GPT2Spec(**oracle.MODELS["gpt2-deep"][1] | DROPOUT),
     "llama": LlamaSpec(**oracle.MODELS["llama-odd"][1], initializer_range=0.2),
     "one-kv": LlamaSpec(**oracle.MODELS["llama-one-kv"][1], attention_dropout=0.5),
+    "windows": SPEC_OF["qwen3"](**oracle.FAMILIES["qwen3"][1], attention_dropout=0.3),
     "t5": T5Spec(**HALVES, feed_forward_proj="gated-gelu"),
     "seq2seq": Seq2SeqSpec(**HALVES, position_embedding_type="learned", max_position_embeddings=9),
     "perceiver": Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=3),
@@ -37,28 +39,27 @@ SPECS |= {name: x.model_copy(update={"initializer_range": 0.2}) for name, x in M
 BACKENDS = ["torch", "paddle", "oneflow"]
 AXES = {
     "backend": BACKENDS,
-    "model": [name for name in SPECS if name != "mixtral"],
+    "model": [name for name in SPECS if name not in ("mixtral", "windows")],
     "tp": [1, 2],
     "pp": [1, 2],
     "dp": [1, 2],
+    "cp": [1, 2],
     "ep": [1, 2],
     "zero": [0, 1, 2, 3],
     "sequence": [False, True],
-    "schedule": ["1f1b", "gpipe", "interleaved"],
+    "schedule": ["1f1b", "gpipe", "interleaved", "zero-bubble"],
     "recompute": [False, True, 1],
     "freeze": ["nothing", "early", "vectors"],
 }
-NEEDS = {
-    "zero": "dp",
-    "ep": "dp",
-    "sequence": "tp",
-    "schedule": "pp",
-}  # to be above 1, or it does nothing
+# One of these must be above 1, or it does nothing.
+NEEDS = {"zero": ("dp", "cp"), "ep": ("dp", "cp"), "sequence": ("tp",), "schedule": ("pp",)}
+DECODERS = [name for name, spec in SPECS.items() if not spec.has_encoder]
 
 
 def acting(case):
     case = {key: x for key, x in case.items() if key != "ep" or case["model"] in MIXTURES}
-    return {key: value for key, value in case.items() if key not in NEEDS or case[NEEDS[key]] > 1}
+    idle = {key for key, axes in NEEDS.items() if all(case[axis] == 1 for axis in axes)}
+    return {key: value for key, value in case.items() if key not in idle}
 
 
 def pairs_of(case):
@@ -67,8 +68,9 @@ def pairs_of(case):
 
 def pairwise():
     """Cases of 2 or 4 ranks in which every two values meet and both act, chosen greedily."""
-    cases = [dict(zip(AXES, each, strict=True)) for each in itertools.product(*AXES.values())]
-    cases = {repr(acting(c)): acting(c) for c in cases if c["tp"] * c["pp"] * c["dp"] in (2, 4)}
+    cases = (dict(zip(AXES, each, strict=True)) for each in itertools.product(*AXES.values()))
+    cases = (c for c in cases if c["tp"] * c["pp"] * c["dp"] * c["cp"] in (2, 4))
+    cases = {repr(c): c for c in map(acting, cases) if c["cp"] == 1 or c["model"] in DECODERS}
     cases, pairs = list(cases.values()), list(map(pairs_of, cases.values()))
     left = set().union(*pairs)
     while left:
@@ -93,6 +95,7 @@ LORA, DPO_MUON = {"r": 3, "dropout": 0.3}, {"objective": "dpo", "optimizer": "mu
 TUNED = {None: (None, {}), "lora": (LORA, {}), "whole": (None, DPO_MUON), "all": (LORA, DPO_MUON)}
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
+SPLIT = EVERYTHING | {"schedule": "zero-bubble"}
 MORE = [
     *({"model": "gpt2", **DIVIDED} for _ in BACKENDS),
     *({"model": "gpt2", "tp": 2, "pp": 2, "sequence": True, "recompute": True} for _ in BACKENDS),
@@ -108,11 +111,19 @@ MORE = [
     {"model": "gpt2", **DIVIDED, "freeze": "early", "tuned": "all"},
     {"model": "mixtral", "tp": 2, "dp": 2, "ep": 2, **EVERYTHING},
     {"model": "deepseek", **DIVIDED, "ep": 2, "tuned": "lora"},
+    {"model": "windows", "cp": 4, "zero": 3, "recompute": True, "tuned": "lora"},
+    {"model": "one-kv", "cp": 3, "zero": 2, "tuned": "all"},
+    {"model": "llama", "cp": 2, "tp": 2, **EVERYTHING, "tuned": "whole"},
+    *({"model": name, "pp": 2, "dp": 2, **SPLIT} for name in ("gpt2", "t5", "llama")),
+    {"model": "gpt2", "pp": 4, "schedule": "zero-bubble"},
+    {"model": "one-kv", "pp": 2, "tp": 2, **SPLIT, "tuned": "whole"},
+    {"model": "mixtral", "pp": 2, "cp": 2, "ep": 2, **SPLIT, "tuned": "lora"},
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
     *({"model": name, **DIVIDED} for name in list(SPECS)[1:]),
     *({"model": "gpt2", "dp": 4, "zero": zero} for zero in (1, 2)),
+    *({"model": name, "pp": 2, "dp": 2, **SPLIT} for name in SPECS),
 ]
 
 
@@ -170,7 +181,7 @@ def alone(model, freeze="nothing", tuned=None):
 
 
 def layout_of(case):
-    return ",".join(f"{axis}={case.get(axis, 1)}" for axis in ("tp", "pp", "dp"))
+    return ",".join(f"{axis}={case.get(axis, 1)}" for axis in ("tp", "pp", "dp", "cp"))
 
 
 def check_against_one_process(ranks, case):
@@ -187,7 +198,7 @@ def test_every_layout_equals_one_process(ranks, case):
 
 
 @pytest.mark.slow
-def test_all_three_axes_at_once_equal_one_process(backend):
+def test_three_axes_at_once_equal_one_process(backend):
     options = itertools.cycle(
         [
             EVERYTHING,
@@ -198,10 +209,29 @@ def test_all_three_axes_at_once_equal_one_process(backend):
         ]
     )
     with Ranks(backend) as ranks:  # eight of them, which no other test keeps waiting
-        dense = [name for name in SPECS if name not in MIXTURES]
+        dense = [name for name in SPECS if name not in (*MIXTURES, "windows")]
         for model, more in zip([*dense, *dense, *MIXTURES], options, strict=False):
             more = more | ({"ep": 2} if model in MIXTURES else {})
             check_against_one_process(ranks, {"model": model, "tp": 2, "pp": 2, "dp": 2} | more)
+        for model, more in {
+            "windows": {"tp": 2, "cp": 2, "pp": 2, **SPLIT},
+            "one-kv": {"tp": 2, "cp": 4, **EVERYTHING},
+            "gpt2": {"cp": 4, "pp": 2, **SPLIT},
+            "deepseek": {"cp": 4, "dp": 2, "ep": 4, "zero": 2},
+        }.items():
+            check_against_one_process(ranks, {"model": model} | more)
+
+
+@pytest.mark.slow
+@pytest.mark.dealt
+def test_three_context_parallel_ranks_beside_each_other_axis(backend):
+    with Ranks(backend) as ranks:
+        for model, more in {
+            "windows": {"tp": 2, **EVERYTHING},
+            "gpt2": {"pp": 2, **SPLIT},
+            "mixtral": {"dp": 2, "ep": 2, "zero": 1},
+        }.items():
+            check_against_one_process(ranks, {"model": model, "cp": 3} | more)
 
 
 def _held(mesh, zero):

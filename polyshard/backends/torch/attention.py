@@ -65,12 +65,11 @@ class SDPA(Kernel):
             return self.ops.apply(WindowAttention(call.scale, call.window), *qkv).transpose(1, 2)
 
         mask, causal = call.bias, call.causal
+        if causal and mask is None and not self.ops.is_plain and CausalAttention.suits(q, k, v):
+            return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
         if causal and (mask is not None or queries < keys):  # is_causal would align to the top left
             future = q.new_full([queries, keys], -torch.inf).triu(keys - queries + 1)
             mask, causal = future if mask is None else mask + future, False
-
-        if causal and not self.ops.is_plain and CausalAttention.suits(q, k, v):
-            return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
 
         group = heads // kv_heads
         if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once

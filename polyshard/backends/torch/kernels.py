@@ -81,6 +81,7 @@ class CausalAttention:
     """SDPA's CPU kernel, on `KEYS` keys at a time and only the queries that can see them.
 
     Left to itself it takes 512, and so computes most of the masked scores of a short sequence.
+    Keys before the first query are one more part, which spares them a mask of all their scores.
     Tensors are [batch, heads, length, dim].
     """
 
@@ -91,21 +92,24 @@ class CausalAttention:
     @staticmethod
     def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
         """Where that pays. The kernel takes it on trust that features are adjacent."""
-        if not q.is_cpu or q.dtype != torch.float32 or torch.compiler.is_compiling():
+        if not q.is_cpu or torch.compiler.is_compiling():
             return False
-        return 384 <= q.shape[2] <= 2048 and all(x.stride(-1) == 1 for x in (q, k, v))
+        has_large_mask = q.shape[2] < k.shape[2] and q.shape[2] * k.shape[2] >= 1 << 16
+        return (has_large_mask or _is_short(q)) and all(x.stride(-1) == 1 for x in (q, k, v))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
         parts = (
-            kernel(q[later], k[keys], v[keys], is_causal=True, scale=self.scale)
-            for later, keys in self._slices(q)
+            kernel(q[later], k[keys], v[keys], is_causal=causal, scale=self.scale)
+            for later, keys, causal in self._slices(q, k)
         )
         out, lse = next(parts)
+        out = out.to(lse.dtype)
         for more, its_lse in parts:
             later = np.s_[:, :, -more.shape[2] :]
-            out[later].lerp_(more, (its_lse - lse[later]).sigmoid_()[..., None])
+            out[later].lerp_(more.to(out.dtype), (its_lse - lse[later]).sigmoid_()[..., None])
             lse[later] = torch.logaddexp(lse[later], its_lse)
+        out = out.to(q.dtype)
         return out, (q, k, v, out, lse)
 
     def backward(
@@ -113,18 +117,26 @@ class CausalAttention:
     ) -> Sequence[Tensor]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
         dq, dk, dv = None, torch.empty_like(k), torch.empty_like(v)
-        for later, keys in self._slices(q):
+        for later, keys, causal in self._slices(q, k):
             inputs = grad[later], q[later], k[keys], v[keys], out[later], lse[later]
-            part, dk[keys], dv[keys] = kernel(*inputs, 0.0, True, scale=self.scale)
+            part, dk[keys], dv[keys] = kernel(*inputs, 0.0, causal, scale=self.scale)
             if dq is None:
                 dq = part
             else:
                 dq[later].add_(part)
         return dq, dk, dv
 
-    def _slices(self, q: Tensor) -> list[tuple[Any, Any]]:
-        starts = range(0, q.shape[2], self.KEYS)
-        return [(np.s_[:, :, start:], np.s_[:, :, start : start + self.KEYS]) for start in starts]
+    def _slices(self, q: Tensor, k: Tensor) -> Iterator[tuple[Any, Any, bool]]:
+        """Each part's queries, its keys, and whether it is causal."""
+        step, offset = self.KEYS if _is_short(q) else q.shape[2], k.shape[2] - q.shape[2]
+        if offset:
+            yield np.s_[:], np.s_[:, :, :offset], False
+        for start in range(0, q.shape[2], step):
+            yield np.s_[:, :, start:], np.s_[:, :, offset + start : offset + start + step], True
+
+
+def _is_short(q: Tensor) -> bool:
+    return bool(q.dtype == torch.float32 and 384 <= q.shape[2] <= 2048)
 
 
 @dataclass(frozen=True)

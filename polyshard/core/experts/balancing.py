@@ -19,7 +19,7 @@ def report_balance(mesh: Mesh, path: str, probs: Tensor, chosen: Tensor, batch: 
     weight, terms = step.balancing
     probs = probs if weight else ops.detach(probs)
     if batch.spread is not None:  # a shared prompt belongs to both of its documents
-        rows = on_device(ops, batch.spread, probs)
+        rows = on_device(ops, batch.document_rows, probs)
         probs = ops.take_rows(probs, rows)
         chosen = ops.cast(ops.take_rows(ops.cast(chosen, probs), rows), chosen)  # it takes floats
     documents = on_device(ops, batch.documents, probs)
@@ -27,6 +27,7 @@ def report_balance(mesh: Mesh, path: str, probs: Tensor, chosen: Tensor, batch: 
     counts = ops.histogram(cells, (count + 1) * experts).reshape([count + 1, experts])
     is_real = ops.cast(ops.arange(count + 1, counts) < count, counts).reshape([-1, 1])
     batch.loads[path] = ops.sum(counts * is_real, 0)
+    counts = mesh.cp.all_reduce(counts)  # a document's other tokens may be on other ranks
 
     # With n tokens and k choices, f is counts / (n k), and P is a sum over tokens / n.
     lengths = np.array([*batch.lengths[:count], np.inf])[:, None]

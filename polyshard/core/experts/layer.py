@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base.segments import Segments
@@ -62,35 +63,43 @@ class GroupedLinear(Projection):
         self.weight = self.declare("weight", sharding)
 
     def forward(self, x: Tensor, segments: Segments) -> Tensor:
-        y = grouped_linear(self.ops, x, self.weight, segments)
+        product = _Grouped(self.ops, segments)
+        if self.halves and self.halves.applies(x, self.weight):
+            y = self.halves.multiply(product, x, self.weight)
+        else:
+            y = product(x, self.weight)
         if self.lora is None or not self.lora.is_on:
             return y
-        low = grouped_linear(self.ops, x, self.lora.table(x), segments)
-        return y + grouped_linear(self.ops, low, self.lora.up(y), segments)
+        return y + product(product(x, self.lora.table(x)), self.lora.up(y))
 
     def extra_repr(self) -> str:
         return f"local={tuple(self.weight.shape)}"
 
 
-def grouped_linear(ops: Backend, x: Tensor, stack: Tensor, segments: Segments) -> Tensor:
-    if ops.requires_grad(stack):
-        return ops.apply(_Trained(ops, segments), x, stack)
-    forward, backward = (
-        lambda y, tb=tb: ops.grouped_matmul(y, stack, segments, tb) for tb in (True, False)
-    )
-    return ops.apply(mappings.Mapping(forward, backward), x)  # which keeps no input
-
-
 @dataclass(frozen=True)
-class _Trained:
+class _Grouped:
+    """The grouped matmul: a `Product`, and a `Function` of the rows and the stack."""
+
     ops: Backend
     segments: Segments
 
+    def __call__(self, x: Tensor, stack: Tensor) -> Tensor:
+        if self.ops.requires_grad(stack):
+            return self.ops.apply(self, x, stack)
+        there, back = partial(self.output, weight=stack), partial(self.input_grad, weight=stack)
+        return self.ops.apply(mappings.Mapping(there, back), x)  # which keeps no input
+
+    def output(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self.ops.grouped_matmul(x, weight, self.segments, True)
+
+    def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return self.ops.grouped_matmul(grad, weight, self.segments, False)
+
+    def weight_grad(self, grad: Tensor, x: Tensor) -> Tensor:
+        return self.ops.grouped_outer(grad, x, self.segments)
+
     def forward(self, x: Tensor, stack: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return self.ops.grouped_matmul(x, stack, self.segments, True), (x, stack)
+        return self.output(x, stack), (x, stack)
 
     def backward(self, grad: Tensor, x: Tensor, stack: Tensor) -> Sequence[Tensor]:
-        ops, segments = self.ops, self.segments
-        return ops.grouped_matmul(grad, stack, segments, False), ops.grouped_outer(
-            grad, x, segments
-        )
+        return self.input_grad(grad, stack), self.weight_grad(grad, x)

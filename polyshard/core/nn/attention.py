@@ -15,6 +15,7 @@ from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear
 from polyshard.core.nn.module import Module
+from polyshard.core.parallel.context import Exchange, teams_of
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 
@@ -57,10 +58,10 @@ class _Attention(Module):
         sighted = []
         for i, shape in enumerate(zip(sequences.queries, sequences.keys, strict=True)):
             seen = np.broadcast_to(np.array(True) if (m := masks[i]) is None else m, shape)
-            seen = np.tril(seen) if sequences.causal else seen
+            seen = np.tril(seen, shape[1] - shape[0]) if sequences.causal else seen
             sighted.append(seen.any(1, keepdims=True))
             bias[i, 0, : shape[0], : shape[1]][sighted[-1] & ~seen] = -np.inf
-        other = ops.zeros([1, len(self.heads), 1, 1], call.q) if call.bias is None else call.bias
+        other = ops.zeros([1, call.q.shape[1], 1, 1], call.q) if call.bias is None else call.bias
         factors = np.concatenate(sighted).astype(np.float32)
         return other + ops.tensor(bias, call.q), ops.tensor(factors, call.q)
 
@@ -75,14 +76,25 @@ class DotProductAttention(_Attention):
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None = None
     ) -> Tensor:
         # Traced, each new mix of lengths would be compiled anew.
-        attend = self.ops.uncompiled(self._forward) if batch.is_ragged else self._forward
-        return attend(q, k, v, batch, bias)
+        varies = batch.is_ragged or self.mesh.cp.size > 1
+        return (self.ops.uncompiled(self._forward) if varies else self._forward)(
+            q, k, v, batch, bias
+        )
 
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
         # Under autocast, RoPE has widened them.
         q, k = self.ops.cast(q, v), k if k is v else self.ops.cast(k, v)
+        if self.mesh.cp.size > 1 and (bias is not None or not self.causal):
+            raise InputError(
+                f"cp is {self.mesh.cp.size}, and context parallelism serves only causal attention "
+                "without a bias; leave cp out"
+            )
+        if batch.context[1] > 1:
+            return self._across_ranks(q, k, v, batch)
+        if batch.cache is not None and self.mesh.cp.size > 1:
+            return self._over_divided_cache(q, k, v, batch)
         if batch.spread is None:
             return self._within_sequences(q, k, v, batch, bias)
         ops = self.ops
@@ -92,6 +104,43 @@ class DotProductAttention(_Attention):
             for x in (q, k, v)
         )
         return ops.take_rows(self._within_sequences(q, k, v, batch, bias), computed)
+
+    def _across_ranks(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        cp, heads, kv_heads = self.mesh.cp, q.shape[1], k.shape[1]
+        if (kind := (heads, kv_heads, self.window)) not in batch.exchanges:
+            rows = np.arange(sum(batch.lengths)) if batch.spread is None else batch.spread
+            teams, tokens = teams_of(heads, kv_heads, cp.size), (batch.lengths, np.asarray(rows))
+            batch.exchanges[kind] = Exchange(cp, teams, *tokens, self.window, v)
+        exchange = batch.exchanges[kind]
+        sequences, mine = exchange.sequences, exchange.team.heads
+        dropout = self.dropout.for_attention(
+            batch, batch, self.heads[mine.start : mine.stop], exchange.share
+        )
+        window, masks = sequences.binding(self.window), []
+        if self.window and batch.has_gaps:
+            window, wholes = None, batch.window_masks(self.window)
+            masks = [
+                None if (mask := wholes[i]) is None else mask[np.ix_(*part)]
+                for i, part in exchange.parts.items()
+            ]
+        q, k, v = exchange.scatter(q, k, v)
+        call = Call(q, k, v, sequences, self.scale, None, dropout, window, self.softcap)
+        return exchange.combine(self._attend(call, masks))
+
+    def _over_divided_cache(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """In generation every rank has all of a pass's tokens, and caches only its team's heads."""
+        ops, cp = self.ops, self.mesh.cp
+        teams = teams_of(q.shape[1], k.shape[1], cp.size)
+        members = cp.size // len(teams)
+        heads, kv_heads = teams[cp.rank // members]
+
+        def own(x: Tensor) -> Tensor:
+            return ops.concat([x[:, head : head + 1] for head in kv_heads], 1)
+
+        k, v = [own(k)] * 2 if k is v else [own(k), own(v)]
+        y = self._within_sequences(q[:, heads.start : heads.stop], k, v, batch, None)
+        each = cp.all_gather(y)
+        return ops.concat([each[rank] for rank in range(0, cp.size, members)], 1)
 
     def _within_sequences(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
@@ -105,7 +154,7 @@ class DotProductAttention(_Attention):
                 k, v = cache.write(id(self), batch.cache_rows, k, v)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
         window, masks = sequences.binding(self.window), [sample.mask for sample in batch.samples]
-        if self.window and any(sample.columns is not None for sample in batch.samples):
+        if self.window and batch.has_gaps:
             window, masks = None, self.ops.uncompiled(batch.window_masks)(self.window)
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
         return self._attend(call, masks)

@@ -6,7 +6,7 @@ has to ask the device for an index.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
@@ -17,6 +17,8 @@ from polyshard.core.attention.cache import Cache
 from polyshard.core.attention.call import Bounds, Sequences
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base import addressed, indices
+from polyshard.core.parallel.context import Exchange
+from polyshard.core.parallel.sharding import part_of
 
 IGNORE = -100
 BALANCE_LOSS = "balance_loss"
@@ -116,7 +118,9 @@ class Step:
 class Batch:
     """`wanted` names the tensor to compute, and `given` those that need not be computed.
 
-    Outside tensor-parallel regions, this rank has part `share[0]` of `share[1]` of the tokens.
+    Under context parallelism, this rank has part `context[0]` of `context[1]` of the tokens.
+    `samples`, `lengths` and `sequences` still describe them all, and the rest is of this rank's.
+    Outside tensor-parallel regions, it has part `share[0]` of `share[1]` of those.
     """
 
     def __init__(
@@ -127,9 +131,11 @@ class Batch:
         given: Mapping[str, Tensor] | None = None,
         wanted: str = "output",
         share: tuple[int, int] = (0, 1),
+        context: tuple[int, int] = (0, 1),
     ) -> None:
         self.samples = [sample for sample in samples if len(sample.input_ids)]
-        self.step, self.cache, self.share = step, cache, share
+        self.step, self.cache, self.share, self.context = step, cache, share, context
+        self.exchanges: dict[Hashable, Exchange] = {}  # kept for the layers that are alike
         self.reports: list[Report] = []
         # The tokens that each router gave to each expert. Recomputing a layer replaces its entry.
         self.loads: dict[str, Tensor] = {}
@@ -148,17 +154,21 @@ class Batch:
             places = [start + s.computed for start, s in zip(starts, self.samples, strict=False)]
             self.computed, self.spread = np.unique(np.concatenate(places), return_inverse=True)
         self.is_ragged = len(set(self.lengths)) > 1 or self.spread is not None
-        self.input_ids = self._rows([sample.input_ids for sample in samples])
-        self.position_ids = self._rows([sample.position_ids for sample in samples])
+        self.has_gaps = any(sample.columns is not None for sample in self.samples)
+        self.input_ids = self.rows([sample.input_ids for sample in samples])
+        self.position_ids = self.rows([sample.position_ids for sample in samples])
         self.tokens = len(self.input_ids)
         targets = [sample.targets for sample in samples if sample.targets is not None]
-        self.targets = self._rows(targets) if targets else None
-        self.target_count = sum(sample.target_count for sample in self.samples)
+        self.targets = self.rows(targets) if targets else None
+        self.target_count = 0 if self.targets is None else int((self.targets != IGNORE).sum())
         sources = [sample.source for sample in self.samples if sample.source is not None]
         self.source = self.beside(sources) if sources else None
 
-    def _rows(self, values: Sequence[Array]) -> Array:
-        return np.asarray(np.concatenate(values)[self.computed])
+    def rows(self, values: Sequence[Array]) -> Array:
+        """Of a value for each token of the sequences, in pieces, those of this rank's rows."""
+        rows = np.asarray(np.concatenate(values)[self.computed])
+        mine = part_of(len(rows), self.context[1], self.context[0])
+        return rows[mine.start : mine.stop]
 
     def beside(self, samples: Sequence[Sample]) -> Batch:
         """Other sequences of this micro-batch, such as its sources."""
@@ -198,8 +208,23 @@ class Batch:
 
     @cached_property
     def documents(self) -> Array:
-        """The number of each token's sequence. Fillers come last, and share one number."""
-        return np.repeat(np.arange(len(self.lengths)), self.lengths).clip(max=self.document_count)
+        """The number of each token's sequence. Fillers come last, and share one number.
+
+        A shared token is listed for both of its sequences, and `document_rows` has each one's row.
+        """
+        numbers = np.repeat(np.arange(len(self.lengths)), self.lengths)
+        numbers = numbers.clip(max=self.document_count)
+        return self.rows([numbers]) if self.spread is None else numbers[self._spread_here[1]]
+
+    @cached_property
+    def document_rows(self) -> Array:
+        rows, is_here = self._spread_here
+        return np.asarray(rows[is_here])
+
+    @property
+    def _spread_here(self) -> tuple[Array, Array]:
+        rows = np.asarray(self.spread) - self.context[0] * self.tokens
+        return rows, (rows >= 0) & (rows < self.tokens)
 
     @cached_property
     def document_count(self) -> int:
@@ -209,8 +234,9 @@ class Batch:
     def extents(self) -> Array:
         """For each token, the position at which its document ends."""
         known = [sample.extent for sample in self.samples for _ in sample.lengths]
-        ends = np.asarray(self.position_ids)[np.asarray(self.last_rows)] + 1
-        return np.repeat(np.maximum(ends, known), self.lengths)
+        positions = np.concatenate([sample.position_ids for sample in self.samples])
+        ends = positions[np.asarray(self.last_rows)] + 1
+        return self.rows([np.repeat(np.maximum(ends, known), self.lengths)])
 
     def stage(self, ops: Backend, like: Tensor) -> None:
         """Send every index that blocks read to the device, in one copy that does not block."""
@@ -221,7 +247,8 @@ class Batch:
         names += [(self, "target_rows"), (self, "target_ids")] * (self.targets is not None)
         names += [(self, "cache_rows"), (self, "last_rows")] * (self.cache is not None)
         names += [(self, "computed"), (self, "spread")] * (self.spread is not None)
-        names += [(self, "documents")] * (self.step.balancing is not None)
+        if self.step.balancing:
+            names += [(self, "documents"), *[(self, "document_rows")] * (self.spread is not None)]
         arrays = [getattr(*name).astype(np.int64, copy=False) for name in names]
         arrays += [array for batch in batches if ops.on_gpu for array in batch.sequences.bounds()]
         staged = iter(indices.stage(ops, arrays, like))
@@ -250,9 +277,14 @@ class Batch:
 
     @cached_property
     def keys(self) -> Array:
-        """For each token, a hash of (seed, step, sample, place in the sample)."""
+        """The `addresses` of this rank's rows."""
+        return self.rows([self.addresses])
+
+    @cached_property
+    def addresses(self) -> Array:
+        """For each token of the sequences, a hash of (seed, step, sample, place in the sample)."""
         seed, step = self.step.seed, self.step.number
-        return self._rows(
+        return np.concatenate(
             [
                 addressed.mix(addressed.key(seed, step, s.number), np.arange(len(s.input_ids)))
                 for s in self.samples

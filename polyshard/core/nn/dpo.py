@@ -11,6 +11,7 @@ import numpy as np
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.loss import LMHead
+from polyshard.core.parallel.mappings import sum_over
 
 # Of an answer's log-probability. Even one near 0 carries the rounding of its large logits.
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-6
@@ -48,7 +49,8 @@ class DPO:
         chosen, rejected = ops.split(rewards, [1, 1], 1)
 
         def total(values: Tensor) -> Tensor:
-            return ops.cast(ops.sum(values, 0) * float(bool(known)), fp32).reshape([])
+            counts = bool(known) and batch.context[0] == 0  # the other ranks have the same pairs
+            return ops.cast(ops.sum(values, 0) * float(counts), fp32).reshape([])
 
         # A margin within rounding is a tie, or a first step's accuracy would vary by layout.
         rounding = ops.sum(sums, 1) * -_RELATIVE_ROUNDING + _ABSOLUTE_ROUNDING
@@ -68,10 +70,11 @@ class DPO:
 def log_probabilities(head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
     """[pairs, 2], in fp64: fp32 would round a long answer's sum by more than a reward changes."""
     ops = head.ops
-    answers = np.repeat(np.arange(len(batch.lengths)), batch.lengths)[batch.computed]
+    answers = batch.rows([np.repeat(np.arange(len(batch.lengths)), batch.lengths)])
     pairs = max(1, sum(sample.number >= 0 for sample in batch.samples))
     owners = ops.tensor(answers[np.asarray(batch.target_rows)][None])
     apart = ops.arange(2 * pairs, owners).reshape([-1, 1]) - owners
-    signs = ops.cast(apart * apart < 1, ops.tensor(np.zeros(1, np.float64))) * -1.0
+    signs = ops.cast(apart * apart < 1, ops.tensor(np.zeros(1, np.float64)))
+    signs = signs * -float(batch.target_count > 0)
     losses = ops.cast(head.token_losses(hidden, batch), signs).reshape([1, -1])
-    return ops.sum(signs * losses, 1).reshape([pairs, 2])
+    return sum_over(head.mesh.cp, ops.sum(signs * losses, 1).reshape([pairs, 2]))

@@ -9,6 +9,7 @@ from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import AttentionDropout, send_keys
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module
+from polyshard.core.parallel.context import Share
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 
@@ -27,11 +28,14 @@ class Dropout(Module):
             return x
         return self.ops.uncompiled(self._drop)(x, batch)
 
-    def for_attention(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout | None:
-        """The mask for this rank's `heads`."""
+    def for_attention(
+        self, queries: Batch, keys: Batch, heads: range, share: Share | None = None
+    ) -> AttentionDropout | None:
+        """The mask for this rank's `heads`, and under context parallelism for its `share`."""
         if not self._acts_on(queries):
             return None
-        mask: AttentionDropout = self.ops.uncompiled(self._attention_mask)(queries, keys, heads)
+        make = self.ops.uncompiled(self._attention_mask)
+        mask: AttentionDropout = make(queries, keys, heads, share)
         return mask
 
     def _acts_on(self, batch: Batch) -> bool:
@@ -47,10 +51,13 @@ class Dropout(Module):
         keys = send_keys(self.ops, rows[:, None], columns[None, :], self.p, x)
         return self.ops.dropout_mask(keys, self.p, x)(x)
 
-    def _attention_mask(self, queries: Batch, keys: Batch, heads: range) -> AttentionDropout:
-        rows, columns = (
-            addressed.mix(b.keys, addressed.key(self.bound_path)) for b in (queries, keys)
-        )
+    def _attention_mask(
+        self, queries: Batch, keys: Batch, heads: range, share: Share | None
+    ) -> AttentionDropout:
+        tokens = [queries.addresses, keys.addresses]
+        if share:
+            tokens = [queries.addresses[x.start : x.stop] for x in (share.queries, share.keys)]
+        rows, columns = (addressed.mix(each, addressed.key(self.bound_path)) for each in tokens)
         rows = addressed.mix(rows[:, None], np.asarray(heads))
         seed = _seed(rows[0, 0]) if queries.step.dropout == "native" else None
         return AttentionDropout(self.p, rows, columns, seed)

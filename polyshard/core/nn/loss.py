@@ -16,6 +16,7 @@ from polyshard.core.group import Group
 from polyshard.core.nn.batch import IGNORE, Batch
 from polyshard.core.nn.layers import Projection, check_ids
 from polyshard.core.nn.module import Module
+from polyshard.core.nn.split_backward import Deferred, SplitBackward
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split
@@ -126,8 +127,12 @@ class LMHead(Projection):
 
     def cross_entropy(self, hidden: Tensor, batch: Batch, smoothing: float = 0) -> Tensor:
         """The sum over the batch's targets."""
-        chunks, *inputs = self._prepare(hidden, batch, smoothing)
-        total = self.ops.apply(_SummedLoss(chunks, batch.step.one_backward), *inputs)
+        chunks, hidden, weight = self._prepare(hidden, batch, smoothing)
+        # To defer the weight's gradient is to keep the logits', which is not done beyond one chunk.
+        if self.halves and self.halves.applies(hidden, weight) and hidden.shape[0] <= chunks.size:
+            total = self.ops.apply(_SplitLoss(chunks, self.halves, weight), hidden)
+        else:
+            total = self.ops.apply(_SummedLoss(chunks, batch.step.one_backward), hidden, weight)
         return total if batch.target_count else total * 0.0
 
     def token_losses(self, hidden: Tensor, batch: Batch) -> Tensor:
@@ -209,7 +214,7 @@ class _Chunks:
     def losses(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """Each row's. The first chunk goes last, and its logits' gradient is left for `run`."""
         starts = reversed(range(0, hidden.shape[0], self.size))
-        found = [self._one(hidden, weight, start, not start) for start in starts]
+        found = [self.one(hidden, weight, start, not start) for start in starts]
         self.ready.append(found[-1])
         return self.ops.concat([loss for loss, _ in reversed(found)], 0)
 
@@ -221,7 +226,7 @@ class _Chunks:
         losses, d_hidden, d_weight = [], [], None
         for start in range(0, count, self.size):
             loss, d_logits = (
-                self.ready.pop() if self.ready else self._one(hidden, weight, start, with_gradients)
+                self.ready.pop() if self.ready else self.one(hidden, weight, start, with_gradients)
             )
             losses.append(loss)
             if d_logits is not None:
@@ -234,7 +239,7 @@ class _Chunks:
         d_weight = d_weight if self.is_trained else weight  # a frozen one's is dropped
         return ops.concat(losses, 0), [ops.concat(d_hidden, 0), d_weight] if d_hidden else []
 
-    def _one(
+    def one(
         self, hidden: Tensor, weight: Tensor, start: int, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         rows = slice(start, min(start + self.size, hidden.shape[0]))
@@ -260,6 +265,30 @@ class _SummedLoss:
         elif is_trained:
             d_weight = ops.scale(d_weight, grad, d_hidden)
         return ops.scale(d_hidden, grad, d_hidden), d_weight
+
+
+@dataclass(frozen=True)
+class _SplitLoss:
+    """`_SummedLoss` of one chunk, which defers the weight's gradient."""
+
+    chunks: _Chunks
+    halves: SplitBackward
+    weight: Tensor
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        ops = self.chunks.ops
+        losses, d_logits = self.chunks.one(hidden, ops.detach(self.weight), 0, True)
+        return ops.sum(losses, 0).reshape([]), (hidden, d_logits)
+
+    def backward(self, grad: Tensor, *saved: Tensor) -> Sequence[Tensor]:
+        ops = self.chunks.ops
+        grad, hidden, d_logits, weight = map(ops.detach, (grad, *saved, self.weight))
+
+        def later() -> Tensor:
+            return ops.scale(ops.sum_outer(None, d_logits, hidden), grad, hidden)
+
+        self.halves.deferred.append(Deferred(self.weight, later))
+        return (ops.scale(ops.matmul(d_logits, weight), grad, hidden),)
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 
 # Slowest first. Tensor-parallel ranks talk most, so they are neighbours and share a host.
-AXES = ("pp", "dp", "tp")
+AXES = ("pp", "dp", "cp", "tp")
 
 # Code that needs ranks for a purpose names the purpose. A new axis joins those that it serves.
 BATCH_AXES = ("dp",)  # along these, each rank takes its own samples of a step
-REPLICA_AXES = ("dp",)  # along these, ranks have the same weights and see different tokens
+REPLICA_AXES = ("dp", "cp")  # along these, ranks have the same weights and see different tokens
 
 # Expert parallelism adds no ranks. Of the replicas, neighbours along "ep" divide the experts, and
 # those along "edp" hold the same ones.
@@ -29,6 +29,7 @@ class Layout:
     sequence: bool = False  # sequence parallelism: tp also divides the tokens between its regions
     zero: int = 0  # the ZeRO level; see `zero.py`
     ep: int = 1
+    cp: int = 1  # context parallelism; see `context.py`
 
     def __post_init__(self) -> None:
         for axis, degree in (self.degrees | {"ep": self.ep}).items():
@@ -36,14 +37,24 @@ class Layout:
                 raise InputError(f"{axis} is {degree!r}; it must be a whole number, 1 or more")
             object.__setattr__(self, axis, int(degree))
         if self.replicas % self.ep:
+            step = self.ep // math.gcd(self.ep, self.cp)
             raise InputError(
-                f"ep is {self.ep} and dp is {self.dp}, but experts are divided among data-parallel "
-                f"ranks; use a dp that is a multiple of ep, such as {self.dp + -self.dp % self.ep}"
+                f"ep is {self.ep} and dp is {self.dp}, but experts are divided among the dp x cp "
+                f"= {self.replicas} replicas; use a dp that makes those a multiple of ep, such as "
+                f"{self.dp + -self.dp % step}"
             )
 
     @property
     def degrees(self) -> dict[str, int]:
         return {name: value for name, value in vars(self).items() if name in AXES}
+
+    @property
+    def shown(self) -> dict[str, int]:
+        """The degrees that a message names."""
+        rare = {"cp": self.cp, "ep": self.ep}
+        return {"tp": self.tp, "pp": self.pp, "dp": self.dp} | {
+            axis: degree for axis, degree in rare.items() if degree > 1
+        }
 
     @property
     def size(self) -> int:
@@ -74,7 +85,9 @@ class Layout:
 
     def check(self, job: Job) -> None:
         if self.size != job.size:
-            product = " x ".join(f"{axis}={degree}" for axis, degree in self.degrees.items())
+            product = " x ".join(
+                f"{axis}={degree}" for axis, degree in self.shown.items() if axis in AXES
+            )
             raise InputError(
                 f"{product} needs {self.size} rank(s) and this job has {job.size}; start it with "
                 f"`polyshard launch --nproc {self.size}`, or choose degrees whose product is "

@@ -1,4 +1,4 @@
-"""Tensor and sequence parallelism's all-reduce, all-gather and reduce-scatter, with gradients."""
+"""All-reduce, all-gather, reduce-scatter and all-to-all, with gradients."""
 
 from __future__ import annotations
 
@@ -44,6 +44,26 @@ def gather_from(group: Group, x: Tensor, split: Split) -> Tensor:
 def scatter_to(group: Group, x: Tensor, split: Split) -> Tensor:
     """Enter it by keeping this rank's range of the last dimension."""
     return _map(group, x, partial(_select, group, split), partial(_gather, group, split))
+
+
+def sum_over(group: Group, x: Tensor) -> Tensor:
+    """The sum of the ranks' `x`, of which each rank makes its own use."""
+
+    def total(y: Tensor) -> Tensor:
+        return group.all_reduce(y * 1)
+
+    return _map(group, x, total, total)
+
+
+def gather_tokens(group: Group, x: Tensor) -> Tensor:
+    """Join the ranks' tokens, for a use that is the same on all of them."""
+    own = slice(group.rank * x.shape[0], (group.rank + 1) * x.shape[0])
+    return _map(group, x, partial(_join_tokens, group), lambda grad: grad[own])
+
+
+def all_to_all(group: Group, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+    there = partial(group.all_to_all, sent=sent, received=received)
+    return _map(group, x, there, partial(group.all_to_all, sent=received, received=sent))
 
 
 def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:

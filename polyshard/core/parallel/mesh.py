@@ -38,6 +38,7 @@ class Mesh:
     tp: Group = field(init=False)
     pp: Group = field(init=False)
     dp: Group = field(init=False)
+    cp: Group = field(init=False)  # replicas that divide the same samples' tokens
     ep: Group = field(init=False)  # replicas that divide the experts
     edp: Group = field(init=False)  # replicas that hold the same experts
     batch_group: Group = field(init=False)  # divides a step's samples
@@ -92,8 +93,7 @@ class Mesh:
         return self
 
     def __repr__(self) -> str:
-        degrees = ", ".join(f"{axis}={degree}" for axis, degree in self.layout.degrees.items())
-        degrees += f", ep={self.layout.ep}" * (self.layout.ep > 1)
+        degrees = ", ".join(f"{axis}={degree}" for axis, degree in self.layout.shown.items())
         return f"Mesh({self.backend.name}, {self.device}, rank={self.rank}, {degrees})"
 
 
@@ -103,18 +103,20 @@ def init(
     tp: int = 1,
     pp: int = 1,
     dp: int = 1,
+    cp: int = 1,
     ep: int = 1,
     device: str = "auto",
     attention: str = "auto",
     kernels: str = "auto",
 ) -> Mesh:
-    """Start `backend` and arrange the launcher's ranks, if any, as a tp x pp x dp grid.
+    """Start `backend` and arrange the launcher's ranks, if any, as a tp x cp x dp x pp grid.
 
-    A mixture's experts are divided over `ep` of the data-parallel ranks.
+    Context parallelism divides the tokens over `cp` ranks. A mixture's experts are divided over
+    `ep` of the dp x cp ranks.
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
     With `kernels` at "plain", only the framework's stock operations are used.
     """
-    return join(backend, Layout(tp, pp, dp, ep=ep), device, attention, kernels=kernels)
+    return join(backend, Layout(tp, pp, dp, ep=ep, cp=cp), device, attention, kernels=kernels)
 
 
 def join(

@@ -38,6 +38,11 @@ class Reducer:
         self._in_flight: deque[tuple[list[Parameter], Callable[[], list[Tensor]]]] = deque()
         self._sums: dict[str, Tensor] = {}
 
+    def hold(self, parameters: Iterable[Parameter]) -> None:
+        """Take what the first half of a pass has left, since at ZeRO-3 blocks share tensors."""
+        for p in parameters:
+            self._take(p)
+
     def collect(self, parameters: Iterable[Parameter]) -> None:
         """Take the gradients that one backward pass of a block has left."""
         at_once = False  # from ZeRO-2 on, no rank keeps a whole gradient between passes

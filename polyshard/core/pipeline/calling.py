@@ -56,7 +56,7 @@ class _Resume:
         executor, model, mesh = self.executor, self.executor.model, self.executor.model.mesh
         if executor.result_grad is not None:
             raise InputError(
-                "with pp or dp above 1 a result takes one backward; call the model again"
+                "with pp, dp or cp above 1 a result takes one backward; call the model again"
             )
         executor.result_grad = grad * self.share
         with reduced_in_place(model.all_parameters()):

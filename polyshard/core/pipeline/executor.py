@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.errors import InputError
@@ -43,9 +44,11 @@ class Executor:
 
     def run(self, schedule: Schedule) -> None:
         pipeline = Pipeline(self.pp.size, self.model.placement.chunks, len(self.batches))
-        for kind, i, stage in schedules.actions(schedule, pipeline)[self.pp.rank]:
-            with self.hooks.span(kind.name.lower(), micro_batch=i, stage=stage):
-                self._perform(kind, i, stage)
+        actions = schedules.actions(schedule, pipeline)[self.pp.rank]
+        with self.model.halves.on() if schedules.is_split(actions) else nullcontext():
+            for kind, i, stage in actions:
+                with self.hooks.span(kind.name.lower(), micro_batch=i, stage=stage):
+                    self._perform(kind, i, stage)
         for direction in self._outgoing:
             self._finish_sends(direction)
 
@@ -64,6 +67,8 @@ class Executor:
                 self._backward(i, stage)
             case Kind.SEND_GRAD:
                 self._send(i, stage, route.with_gradients(route.entering), -1)
+            case Kind.WEIGHTS:
+                self.tapes.pop((i, stage)).weight_gradients()
 
     @property
     def metric_names(self) -> list[str]:
@@ -110,7 +115,8 @@ class Executor:
             grads = {batch.wanted: ops.cast(grad, self.results[i])}
         else:
             grads = self._received(i, stage)
-        grads = self.tapes.pop((i, stage)).backward(grads, None if batch.targets is None else grad)
+        tape = self.tapes[i, stage] if self.model.halves.is_on else self.tapes.pop((i, stage))
+        grads = tape.backward(grads, None if batch.targets is None else grad)
         if stage > 0:
             self.pending_tensors[i, stage] = grads
 

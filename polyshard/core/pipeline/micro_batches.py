@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -30,16 +31,21 @@ class LocalBatch:
         return [high * 2**32 + low for high, low in sums]
 
     def micro_batches(self, size: int, step: Step) -> list[Batch]:
-        """Fillers, which have no targets and so change no result, give every replica as many, and
-        give each a number of tokens that sequence parallelism can divide.
-        """
-        tp = self.mesh.tp
-        share = (tp.rank, tp.size) if self.mesh.layout.sequence else (0, 1)
+        """Every replica gets as many, if need be of fillers alone."""
         groups = (self.samples[start : start + size] for start in range(0, self._most, size))
-        return [Batch(filled(each, share[1], self._like), step, share=share) for each in groups]
+        return [micro_batch(self.mesh, each, self._like, step) for each in groups]
 
 
-def filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
+def micro_batch(mesh: Mesh, samples: list[Sample], like: Sample, step: Step, **more: Any) -> Batch:
+    """Fillers, which have no targets and so change no result, give it a number of tokens that
+    context and sequence parallelism can divide. So no rank is ever without a token.
+    """
+    share = (mesh.tp.rank, mesh.tp.size) if mesh.layout.sequence else (0, 1)
+    samples = _filled(samples, share[1] * mesh.cp.size, like)
+    return Batch(samples, step, share=share, context=(mesh.cp.rank, mesh.cp.size), **more)
+
+
+def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
     totals = [sum(len(sample.input_ids) - sample.shared for sample in samples)]
     if like.source is not None:  # an encoder may also write a fixed number of rows a document
         documents = sum(len(sample.lengths) for sample in samples)
@@ -54,6 +60,8 @@ def filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
 
     sources = blanks(totals[1]) if like.source is not None else [None]
     return samples + [
-        replace(blank, targets=np.full(len(blank.input_ids), IGNORE), source=source)
+        replace(
+            blank, targets=None if like.targets is None else blank.input_ids + IGNORE, source=source
+        )
         for blank, source in zip(blanks(totals[0]), sources, strict=True)
     ]

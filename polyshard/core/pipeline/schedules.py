@@ -1,6 +1,7 @@
 """Pipeline schedules: pure functions that order each rank's forward and backward passes.
 
 GPipe and 1F1B leave a bubble of (pp - 1) / micro-batches, which interleaving divides by `chunks`.
+Zero-bubble leaves a third of it, by putting off the weights' gradients.
 Rank r of n holds stages r, r + n and so on, `chunks` of them. A schedule says nothing of messages:
 `actions` derives those, in an order that cannot deadlock even if every send blocks.
 """
@@ -22,6 +23,7 @@ class Kind(enum.IntEnum):
     RECV_GRAD = enum.auto()
     BACKWARD = enum.auto()
     SEND_GRAD = enum.auto()
+    WEIGHTS = enum.auto()  # their gradients, which BACKWARD leaves out in a schedule that has this
 
 
 class Action(NamedTuple):
@@ -34,6 +36,14 @@ class Pipeline(NamedTuple):
     ranks: int
     chunks: int
     micro_batches: int
+
+
+class Passes(NamedTuple):
+    """The time that one micro-batch takes in one stage."""
+
+    forward: float = 1
+    backward: float = 1
+    weights: float = 1  # the rest of the backward pass, which a schedule may put off
 
 
 Schedule: TypeAlias = Callable[[Pipeline, int], list[Action]]  # the passes of one rank
@@ -63,7 +73,30 @@ def one_f_one_b(pipeline: Pipeline, rank: int) -> list[Action]:
     return forwards[:ahead] + steady + backwards[len(steady) // 2 :]
 
 
-SCHEDULES: dict[str, Schedule] = {"1f1b": one_f_one_b, "gpipe": gpipe, "interleaved": one_f_one_b}
+def zero_bubble(pipeline: Pipeline, rank: int) -> list[Action]:
+    """1F1B, in which rank r computes the weights' gradients r micro-batches late.
+
+    This is ZB-H1 of Qi et al. (2024). Every rank holds as many micro-batches as 1F1B's first does.
+    """
+    passes, waiting = [], []
+    for action in one_f_one_b(pipeline, rank):
+        passes.append(action)
+        if action.kind == Kind.BACKWARD:
+            waiting.append(action._replace(kind=Kind.WEIGHTS))
+            passes += [waiting.pop(0)] if len(waiting) > rank else []
+    return passes + waiting
+
+
+SCHEDULES: dict[str, Schedule] = {
+    "1f1b": one_f_one_b,
+    "gpipe": gpipe,
+    "interleaved": one_f_one_b,
+    "zero-bubble": zero_bubble,
+}
+
+
+def is_split(passes: Sequence[Action]) -> bool:
+    return bool(passes) and passes[-1].kind == Kind.WEIGHTS
 
 
 def _rounds(pipeline: Pipeline) -> list[range]:
@@ -77,9 +110,9 @@ def _passes(pipeline: Pipeline, rank: int, kind: Kind) -> list[Action]:
     return [Action(kind, i, stage) for each in _rounds(pipeline) for stage in stages for i in each]
 
 
-def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[float] = ()) -> Timeline:
-    """When each pass runs, if a stage's forward pass takes its cost and its backward pass twice."""
-    costs = costs or [1] * (pipeline.ranks * pipeline.chunks)
+def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[Passes] = ()) -> Timeline:
+    """When each pass runs, if each stage's take its `costs`, which by default are all alike."""
+    costs = costs or [Passes()] * (pipeline.ranks * pipeline.chunks)
     queues = [schedule(pipeline, rank) for rank in range(pipeline.ranks)]
     slots: Timeline = [[] for _ in queues]
     ends: dict[tuple[Kind, int, int], float] = {}
@@ -90,13 +123,15 @@ def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[float] = ()
         while len(done) < len(queue):
             kind, i, stage = action = queue[len(done)]
             direction = 1 if kind == Kind.FORWARD else -1
-            start = (
-                ends.get((kind, i, stage - direction)) if 0 <= stage - direction < len(costs) else 0
-            )
-            if start is None:
+            waits = kind != Kind.WEIGHTS and 0 <= stage - direction < len(costs)
+            if (start := ends.get((kind, i, stage - direction)) if waits else 0) is None:
                 break
             start = max(start, done[-1][1]) if done else start
-            ends[action] = start + costs[stage] * (1 if direction == 1 else 2)
+            forward, backward, weights = costs[stage]
+            backward += 0 if is_split(queue) else weights
+            ends[action] = start + {Kind.FORWARD: forward, Kind.WEIGHTS: weights}.get(
+                kind, backward
+            )
             done.append((start, ends[action], action))
             waking.add((rank + direction) % pipeline.ranks)
     assert len(ends) == sum(map(len, queues)), "the schedule waits for itself"
@@ -116,7 +151,8 @@ def actions(schedule: Schedule, pipeline: Pipeline) -> list[list[Action]]:
         for start, end, action in slots:
             keyed[rank].append(((start, 2), action))
             kind, i, stage = action
-            if 0 <= (other := stage + (1 if kind == Kind.FORWARD else -1)) < stages:
+            other = stage + (1 if kind == Kind.FORWARD else -1)
+            if kind != Kind.WEIGHTS and 0 <= other < stages:
                 moment = end, min(stage, other) % 2, rank  # even links at once, then odd ones
                 keyed[rank].append((moment, Action(Kind(kind + 1), i, stage)))
                 keyed[other % ranks].append((moment, Action(Kind(kind - 1), i, other)))

@@ -11,8 +11,10 @@ from typing import Any
 from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Batch
+from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.lora import Running
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
+from polyshard.core.nn.split_backward import SplitBackward
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding
@@ -25,7 +27,7 @@ class Stage(Module):
     def __init__(self, mesh: Mesh, placement: Placement) -> None:
         super().__init__(mesh)
         self._place(placement)
-        self._running = Running()
+        self._running, self.halves = Running(), SplitBackward(self.ops)
 
         # A group for each link: on Paddle, a chain of sends within one group hangs.
         size = mesh.pp.size
@@ -66,6 +68,8 @@ class Stage(Module):
             self.adapter.attach(module, block.path, self._running, mesh)
         for path, part in walk(self.ops, module, ""):
             part.bound_path = block.path + path
+            if isinstance(part, Projection):
+                part.halves = self.halves
             for leaf, sharding in part.shardings.items():
                 self.bound[name := block.name_of(f"{path}.{leaf}"[1:])] = sharding
                 if name in self.placement.frozen.parameters:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
 from polyshard.core.nn.batch import Batch, Report
+from polyshard.core.nn.split_backward import Deferred
 from polyshard.core.pipeline.placement import Block, Route
 from polyshard.core.pipeline.stage import Stage
 
@@ -19,6 +20,9 @@ class BlockHooks:
 
     def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
         """Before a forward or a backward pass, with the blocks whose passes follow it."""
+
+    def after_first_half(self, block: Block) -> None:
+        """After a backward pass that has deferred some of the parameters' gradients."""
 
     def after_backward(self, block: Block) -> None:
         """Once the block's parameters have this micro-batch's gradients."""
@@ -45,6 +49,7 @@ class Tape:
     ) -> None:
         self.stage, self.batch, self.hooks, self.recomputed = stage, batch, hooks, recomputed
         self.entries: list[_Entry] = []
+        self.deferred: list[tuple[Block, list[Deferred]]] = []  # if the backward pass is split
         self.reports: list[Report] = []  # detached, and of the first forward pass only
 
     def forward(self, route: Route, received: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -94,7 +99,11 @@ class Tape:
             if roots := [root for root in roots if ops.requires_grad(root[0])]:
                 with self.hooks.span(f"{block.path} backward"):
                     ops.backward(*zip(*roots, strict=True))
-            self.hooks.after_backward(block)
+            if self.stage.halves.is_on:
+                self.deferred.append((block, self.stage.halves.take()))
+                self.hooks.after_first_half(block)
+            else:
+                self.hooks.after_backward(block)
             for name, x in inputs.items():
                 if name == "batch" or name in self.batch.given or isinstance(x, tuple):
                     continue
@@ -103,7 +112,17 @@ class Tape:
                     grads[name] = grads[name] + part if name in grads else part
                 if name == block.writes and name in grads:
                     self.hooks.observe("input gradient", block, self.batch, grads[name])
+        self.batch.exchanges.clear()
         return grads
+
+    def weight_gradients(self) -> None:
+        """The second half of a split backward pass. It reads no weight, so none is all-gathered."""
+        while self.deferred:
+            block, products = self.deferred.pop(0)
+            with self.hooks.span(f"{block.path} weight gradients"):
+                while products:
+                    products.pop(0).run(self.stage.ops)
+            self.hooks.after_backward(block)
 
     def _run(self, block: Block, inputs: Mapping[str, Any]) -> tuple[Tensor, list[Report]]:
         with self.hooks.span(block.path):

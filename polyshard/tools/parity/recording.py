@@ -16,6 +16,7 @@ from polyshard.core.job import Job
 from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.lora import FACTORS
 from polyshard.core.nn.norms import LayerNorm, RMSNorm
+from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.registry import find_backend
@@ -136,7 +137,9 @@ def _note_routing(
             gaps = ranked[:, taken - 1 : taken] - ranked[:, taken : taken + 1]
             size = np.sqrt(np.square(ranked[:, :taken], dtype=np.float64).mean()) + 1e-30
             margins = np.minimum(margins, gaps / size)
-    routed[path] = {"choices": mesh.backend.numpy(chosen), "margins": margins}
+    ops = mesh.backend
+    seen = {"choices": chosen, "margins": ops.tensor(margins)}
+    routed[path] = {kind: ops.numpy(gather_tokens(mesh.cp, x)) for kind, x in seen.items()}
 
 
 def _observe(
@@ -152,13 +155,12 @@ def _observe(
     if block.shape is None or block.writes == batch.wanted:
         return
     x = mesh.backend.detach(x)
-    rows = mesh.backend.numpy(mesh.tp.all_gather(x) if mesh.layout.sequence else x).reshape(
-        -1, x.shape[1]
-    )
+    x = gather_tokens(mesh.tp, x) if mesh.layout.sequence else x
+    rows = mesh.backend.numpy(gather_tokens(mesh.cp, x))
     rows = rows / np.float32(1 if what == "output" else trainer.scaler.scale)
     ends = np.cumsum([block.shape(Batch([sample], batch.step))[0] for sample in batch.samples])
     seen = {what: rows} | (routed.get(block.path, {}) if what == "output" else {})
-    for kind, values in seen.items() if mesh.tp.rank == 0 else ():
+    for kind, values in seen.items() if mesh.tp.rank == mesh.cp.rank == 0 else ():
         for sample, part in zip(batch.samples, np.split(values, ends), strict=False):
             if sample.number >= 0:
                 writer.add_rows(kind, block.path, sample.number, part)

@@ -27,8 +27,10 @@ _RULE = re.compile(
 
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
-    if mesh.backend.Module is not torch.nn.Module or mesh.pp.size > 1:
-        raise InputError(f"shard needs a torch mesh with pp=1, not {mesh}; see polyshard.load")
+    if mesh.backend.Module is not torch.nn.Module or mesh.pp.size * mesh.cp.size > 1:
+        raise InputError(
+            f"shard needs a torch mesh with pp=1 and cp=1, not {mesh}; see polyshard.load"
+        )
     if any(isinstance(module, Module) for module in model.modules()):
         raise InputError("this model is sharded already; load it again to shard it another way")
     if policy is None and model.config.model_type not in POLICIES:

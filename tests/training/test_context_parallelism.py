@@ -1,0 +1,124 @@
+"""Dividing the tokens changes nothing. The pairwise set has it beside the other axes."""
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core.errors import InputError
+from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.parallel.layout import Layout
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.models.build import build_empty
+from polyshard_conformance.checks import assert_close, random
+from polyshard_conformance.ranks import degrees
+from tests import oracle, tuning
+from tests.helpers import dealt, long, merge, read_spec, shards
+from tests.models import test_families as families
+from tests.training.test_scaling import SPECS, trainer_of
+
+EVERY = pytest.mark.layouts("cp=2", dealt("cp=3"), dealt("cp=4"))
+
+
+@EVERY
+def test_every_family_trains_as_in_transformers(ranks, layout, saved):
+    names = [*oracle.FAMILIES, *oracle.MIXTURES, "gpt2-odd", "llama-odd"]
+    families.check_training(ranks, layout, {name: saved(name) for name in names})
+
+
+def _with_dropout(mesh, model, lengths):
+    trainer, rng = trainer_of(mesh, model, **mesh.layout.degrees), np.random.default_rng(0)
+    samples = []
+    for number, documents in enumerate(lengths):
+        ids = [rng.integers(4, 32, length) for length in documents]
+        rows = ids, [np.arange(len(x)) for x in ids], [shift(x) for x in ids]
+        samples.append(Sample(number, *map(np.concatenate, rows)))
+    loss = trainer.forward_backward(1, samples)
+    return {"loss": loss} | trainer.reported, shards(trainer.grads)
+
+
+@EVERY
+@pytest.mark.parametrize(
+    "lengths",
+    [[[13], [2], [7]], [[3, 1, 9, 2], [1, 1, 14], [5, 6]], [[2], [1]]],
+    ids=["ragged", "packed", "fewer-tokens-than-ranks"],
+)
+def test_dropout_has_the_masks_of_one_process(ranks, layout, lengths):
+    for model in ("gpt2", "one-kv", "windows", "deepseek"):
+        figures, gradients = _with_dropout(polyshard.init("torch", device="cpu"), model, lengths)
+        found, pieces = zip(*ranks.run(layout, _with_dropout, model, lengths), strict=True)
+        assert all(each == found[0] for each in found)
+        assert_close(found[0], figures)
+        assert_close(merge(pieces), merge([gradients]))
+
+
+@pytest.mark.layouts(dealt("cp=2,ep=2"), dealt("cp=3"), dealt("cp=4,ep=2"), long("cp=2,dp=2,ep=4"))
+@pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+def test_sums_over_a_document_are_completed_over_its_ranks(ranks, layout, saved, name):
+    """Those of DPO and of the balancing loss, with pairs that share their prompts."""
+    train = {"objective": "dpo", "optimizer": "muon", "balance_loss": 0.1}
+    results = ranks.run(layout, tuning.ours, saved(name), {"zero": 2}, None, train)
+    tuning.assert_same_run(results, *tuning.theirs(saved(name), train))
+
+
+IDS, GAPS = families.IDS, np.array([[1] * 9, [0, 1, 1, 1, 0, 0, 1, 1, 1]])
+LABELS = np.where(GAPS, IDS, -100)
+
+
+def _call(mesh, source):
+    ops, results = mesh.backend, {}
+
+    def through_logits(model):
+        logits = model(IDS, GAPS).logits
+        ops.backward([logits], [ops.tensor(random(*logits.shape) / 50)])
+        return ops.numpy(logits)
+
+    def through_loss(model):
+        (loss := model(IDS, GAPS, labels=LABELS).loss).backward()
+        return ops.numpy(loss)
+
+    def pipelined(model):
+        inputs = {"input_ids": IDS, "attention_mask": GAPS, "labels": LABELS}
+        return polyshard.forward_backward(model, schedule="zero-bubble", **inputs)
+
+    for way in (through_logits, through_loss, pipelined):
+        model = polyshard.load(source, mesh)
+        results[way.__name__] = way(model), shards(model.declared(), gradients=True)
+    return results
+
+
+@pytest.mark.layouts("cp=2", dealt("cp=3"), dealt("cp=2,pp=2"))
+def test_a_users_loop_sees_whole_tensors(ranks, layout, saved):
+    """The padding within a row counts towards this model's windows."""
+    expected = _call(polyshard.init("torch", device="cpu"), saved("gemma2"))
+    results = ranks.run(layout, _call, saved("gemma2"))
+    for way, (value, gradients) in expected.items():
+        for rank in results:
+            assert_close(rank[way][0], value)
+        assert_close(merge(rank[way][1] for rank in results), merge([gradients]))
+
+
+@pytest.mark.layouts(dealt("cp=2"), dealt("cp=3"), dealt("cp=2,dp=2,ep=4"))
+def test_generation_gives_transformers_tokens(ranks, layout, saved):
+    names = ["mixtral", "deepseek_v3", *["qwen3", "gemma2", "phi3"] * ("ep" not in layout)]
+    sources = {name: saved(name) for name in names}
+    for results in ranks.run(layout, families._infer, sources, 4):
+        for name, (logits, tokens) in results.items():
+            assert_close(logits, families.expected_inference(sources[name])[0])
+            assert tokens == families.expected_inference(sources[name])[1]
+
+
+@pytest.mark.parametrize("name", ["t5", "seq2seq", "perceiver"])
+def test_an_encoder_decoder_is_refused(name):
+    with pytest.raises(InputError, match="cp is 2, and context parallelism is for decoders"):
+        build_empty(SPECS[name], shape_mesh(Layout(cp=2)))
+
+
+def test_encoder_states_are_refused(saved):
+    model = build_empty(read_spec(saved("gpt2-cross")), shape_mesh(Layout(cp=2)))
+    with pytest.raises(InputError, match="cannot divide encoder_hidden_states; leave cp out"):
+        model(IDS, encoder_hidden_states=np.zeros([2, 3, 16]))
+
+
+def test_the_advice_for_ep_counts_cp():
+    with pytest.raises(InputError, match=r"dp x cp = 6 replicas; .* such as 4"):
+        Layout(**degrees("dp=3,cp=2,ep=4"))
