@@ -1,5 +1,8 @@
 """The contract's operations against fp64, forward and backward, on every backend."""
 
+import gc
+import sys
+
 import numpy as np
 import pytest
 
@@ -239,3 +242,14 @@ def test_rms_norm_of_one_token(ops):
     with ops.no_grad():
         actual = ops.numpy(ops.rms_norm(ops.tensor(x), ops.tensor(weight), 0.1))
     assert_close(actual, x / np.sqrt(np.square(x, dtype=float).mean() + 0.1) * weight)
+
+
+def test_making_tensors_leaks_nothing(ops):
+    def blocks_after(calls):
+        for _ in range(calls):
+            ops.numpy(ops.tensor(np.arange(3)))
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(100)
+    assert blocks_after(2000) - before < 500

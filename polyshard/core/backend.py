@@ -16,7 +16,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import numpy as np
 
 from polyshard.core.base import addressed, dropout_masks, kernels
-from polyshard.core.base.devices import choose_gpu, reuse_memory
+from polyshard.core.base.devices import choose_gpu
+from polyshard.core.base.heap import reuse_memory
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.base.segments import Segments
 from polyshard.core.errors import InputError, suggest

@@ -38,6 +38,13 @@ def check_build(capability: tuple[int, int], cuda: str) -> None:
         )
 
 
+def _from_host(values: Array, place: Any) -> Tensor:
+    """`paddle.to_tensor`, and every constructor of a tensor, leaks a Python list on each call."""
+    x = paddle.empty([0])
+    x.get_tensor().set(np.asarray(values), place)
+    return x
+
+
 class _Apply(paddle.autograd.PyLayer):
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
@@ -101,7 +108,8 @@ class PaddleBackend(Backend):
     def assign(self, x: Tensor, values: Array) -> None:
         # It takes bf16 as bits. Unlike `tensor`, this leaves no pinned memory of a weight's size.
         bits = values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values
-        self.overwrite(x, self.cast(paddle.to_tensor(bits, place=x.place), x))
+        place = paddle.CUDAPlace(self.gpu) if x.place.is_gpu_place() else paddle.CPUPlace()
+        self.overwrite(x, self.cast(_from_host(bits, place), x))
 
     def host_type(self, x: Tensor) -> np.dtype[Any]:
         narrow = {paddle.float16: np.float16, paddle.bfloat16: ml_dtypes.bfloat16}
@@ -148,9 +156,9 @@ class PaddleBackend(Backend):
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
         place = _current_expected_place() if like is None else like.place
         if isinstance(place, paddle.CUDAPlace) or (like is not None and place.is_gpu_place()):
-            x = paddle.to_tensor(values, place=paddle.CUDAPinnedPlace())._copy_to(place, False)
+            x = _from_host(values, paddle.CUDAPinnedPlace())._copy_to(place, False)
         else:
-            x = paddle.to_tensor(values, place=place)
+            x = _from_host(values, paddle.CPUPlace())
         return self.cast(x, like) if like is not None and values.dtype.kind == "f" else x
 
     def arange(self, count: int, like: Tensor) -> Tensor:

@@ -143,7 +143,7 @@ class GlooGroup(Group):
         if self.size == 2:
             return super().all_to_all(x, sent, received)
         ops, wide, parts = self.backend, self.backend.widen(x), []
-        longest = self.all_gather(paddle.to_tensor([max(1, *sent)])).reshape([-1]).tolist()
+        longest = self.all_gather(paddle.full([1], max(1, *sent), "int64")).reshape([-1]).tolist()
         for root, rows in enumerate(longest):
             mine, slots = paddle.zeros([rows, x.shape[1]], wide.dtype), []
             for start, count in zip(itertools.accumulate([0, *sent]), sent, strict=False):

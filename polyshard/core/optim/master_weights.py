@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.base import heap
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel import buckets, zero
 from polyshard.core.parallel.mesh import Mesh
@@ -78,12 +79,14 @@ class MasterWeights:
         x = x if held.rows is None else buckets.share_of(held.replicas, x)
         self.ops.overwrite(held.tensor, held.tensor + x)
 
+    @heap.without_growing()
     def _slot(self, grad: Parameter, copies: bool) -> Slot:
         weight = self.by_name[grad.name].tensor
         weight = buckets.share_of(grad.replicas, weight) if copies else weight
         state = {kind: each.tensor for kind, each in self.state[grad.name].items()}
         return Slot(grad, weight, grad.tensor, state)
 
+    @heap.without_growing()
     def _publish(self, values: Sequence[tuple[Parameter, Tensor]]) -> None:
         """Put new values into parameters. At ZeRO-3 the prefetcher does that, before each use."""
         if values and self.mesh.layout.zero == 0:

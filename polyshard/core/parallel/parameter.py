@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from polyshard.core.backend import Array, Shape, Tensor
-from polyshard.core.base import addressed
+from polyshard.core.base import addressed, heap
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel import buckets
@@ -109,6 +109,7 @@ class Parameter:
         mine = self if self.rows else replace(self, tensor=held[rows.start : rows.stop], rows=rows)
         return mine if any(piece.first for piece in mine.pieces) else None
 
+    @heap.without_growing()
     def fill(self, read: Callable[[Piece], Array]) -> None:
         """Write the tensor's values, from a reader of blocks of logical tensors."""
         ops, rows = self.mesh.backend, self.tensor.shape[0]
@@ -120,6 +121,7 @@ class Parameter:
                 _round_into(values[start:][piece.local], piece, read(piece))
         ops.assign(self.tensor, values)
 
+    @heap.without_growing()
     def begin_blocks(self) -> Callable[[], list[tuple[Piece, Array]]]:
         """Take a snapshot. Any thread may call the result for a copy of each piece, on the host."""
         wait, pieces = self.mesh.backend.snapshot(self.tensor), self.pieces

@@ -6,6 +6,7 @@ gradient, so that weight decay does not move it.
 """
 
 import itertools
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from polyshard.core.backend import Tensor
+from polyshard.core.base import heap
 from polyshard.core.group import Group
 from polyshard.core.parallel import buckets, zero
 from polyshard.core.parallel.buckets import by_group
@@ -55,6 +57,7 @@ class Reducer:
         if at_once or sum(p.bucket_size for p in self._ready) >= buckets.SIZE // 4:
             self._send(self._ready)
 
+    @heap.without_growing()
     def finish(self) -> list[Parameter]:
         """The whole gradient of each parameter that has one. Under ZeRO, this replica's rows."""
         for p in self._parameters:
@@ -96,19 +99,23 @@ class Reducer:
         self._used.update(p.name for p in used)
         return used
 
+    @heap.without_growing()
     def _send(self, parameters: Sequence[Parameter]) -> None:
         self._ready = []
         self._unsent -= {p.name for p in parameters if self._passes_left[p.name] == 0}
         for group, members in by_group((p.replicas, p) for p in parameters):
             begin = buckets.begin_sum_shares if members[0].mesh.layout.zero else buckets.begin_sum
-            for bucket in buckets.fill(members, lambda p: p.size):
-                self._receive(1)  # each one in flight holds a copy of its gradients
+            for bucket in _buckets(members):
+                self._receive(buckets.SIZE)  # what is in flight holds whole gradients
                 grads = [self._pop(self._local, p, p.tensor.shape) for p in bucket]
                 wait = begin(group, grads) if group.size > 1 else grads.copy
                 self._in_flight.append((bucket, wait))
 
     def _receive(self, leaving: int) -> None:
-        while len(self._in_flight) > leaving:
+        """Wait until no more than so many values are in flight, or else just one bucket."""
+        while len(self._in_flight) > bool(leaving) and leaving < sum(
+            p.size for bucket, _ in self._in_flight for p in bucket
+        ):
             bucket, wait = self._in_flight.popleft()
             self._add(bucket, wait())
 
@@ -116,6 +123,13 @@ class Reducer:
         for p, grad in zip(parameters, grads, strict=True):
             so_far = self._sums.get(p.name)
             self._sums[p.name] = grad if so_far is None else p.mesh.backend.accumulate(so_far, grad)
+
+
+def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+    """On a CPU, a large gradient goes alone, and is summed where it lies."""
+    least = math.inf if parameters[0].mesh.backend.on_gpu else buckets.ALONE
+    yield from ([p] for p in parameters if p.size >= least)
+    yield from buckets.fill((p for p in parameters if p.size < least), lambda p: p.size)
 
 
 @contextmanager

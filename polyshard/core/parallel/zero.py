@@ -13,6 +13,7 @@ turns in. A block's weights are all-gathered into them before each of its passes
 from collections.abc import Callable, Iterable, Mapping
 
 from polyshard.core.backend import Shape, Tensor
+from polyshard.core.base import heap
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.parameter import Parameter
 
@@ -49,6 +50,7 @@ class Prefetcher:
         self.held, self.slices, self.layers = held, slices, layers
         self._arriving: dict[str, list[Callable[[], None]]] = {}
 
+    @heap.without_growing()
     def fetch(self, path: str, upcoming: Iterable[str]) -> None:
         """Wait for one block's weights, having asked for those up to the next layer's."""
         wanted: list[str] = []

@@ -1,0 +1,57 @@
+"""Resident memory over 5,000 steps, which shows any leak or any creep of the heap.
+
+The model is small and the batches are ragged. Dropout, experts and both kinds of all-to-all are on.
+"""
+
+import subprocess
+import sys
+
+import numpy as np
+from side import resident
+from work import llama
+
+import polyshard
+from polyshard.core.nn.batch import Sample, shift
+from polyshard.training.config import RunConfig
+from polyshard.training.run import Run
+
+STEPS, WARM = 5000, 500
+MODEL = {"type": "qwen3_moe", **llama(32, 64, 2, 4, 2, 64), "attention_dropout": 0.1}
+MODEL |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+LAYOUTS = [{}, {"cp": 2, "ep": 2, "zero": 3}, {"pp": 2, "schedule": "zero-bubble"}]
+
+
+def on_rank(backend, parallel):
+    train = {"steps": STEPS, "micro_batch_size": 1, "balance_loss": 0.01}
+    sections = {"model": MODEL, "parallel": parallel, "train": train, "data": {"path": "-"}}
+    config = RunConfig.parse(sections | {"out": "-"})
+    mesh = polyshard.init(backend, device="cpu", **config.parallel.layout.shown)
+    trainer, rng, sizes = Run.without_data(config).trainer(mesh), np.random.default_rng(0), []
+    for number in range(1, STEPS + 1):
+        rows = [rng.integers(0, 64, rng.integers(4, 32)) for _ in range(2)]
+        trainer.step(
+            number, [Sample(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)]
+        )
+        sizes += [resident("VmRSS") / 2**20] if number in (WARM, STEPS // 2, STEPS) else []
+    sizes = max(mesh.world.exchange(sizes), key=lambda each: each[-1] - each[0])
+    if mesh.rank == 0:
+        figures = ", ".join(f"{size:.1f}" for size in sizes)
+        print(f"{backend} {parallel}: {figures} MiB after steps {WARM}, {STEPS // 2} and {STEPS}")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["rank"]:
+        on_rank(sys.argv[2], LAYOUTS[int(sys.argv[3])])
+    else:
+        for backend in sys.argv[1:] or ["torch", "paddle", "oneflow"]:
+            for i, parallel in enumerate(LAYOUTS):
+                launch = [
+                    sys.executable,
+                    "-m",
+                    "polyshard",
+                    "launch",
+                    f"--nproc={1 + bool(parallel)}",
+                ]
+                subprocess.run(
+                    [*launch, __file__, "rank", backend, str(i)], check=True, timeout=3600
+                )
