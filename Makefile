@@ -8,7 +8,7 @@ PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint check test test-all test-kills test-two-hosts test-paddle-gpu
-.PHONY: test-versions bench bench-window bench-gpu-costs bench-memory gpu pins
+.PHONY: test-versions bench bench-window bench-layouts bench-gpu-costs bench-memory gpu pins
 
 setup: $(READY)
 
@@ -41,6 +41,10 @@ bench: .venv/paddleformers .venv/liger
 bench-window: setup
 	$(BIN)/python benchmarks/attention_window.py
 
+bench-layouts: setup
+	$(BIN)/python benchmarks/context_parallel.py methods
+	$(BIN)/python benchmarks/planner_order.py
+
 bench-gpu-costs: setup
 	$(BIN)/python benchmarks/gpu_costs.py
 
@@ -55,6 +59,9 @@ bench-gpu-costs: setup
 bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/state_memory.py
+	$(BIN)/python benchmarks/context_parallel.py memory
+	$(BIN)/python benchmarks/zero_memory.py
+	$(BIN)/python benchmarks/long_run_memory.py
 	$(BIN)/python benchmarks/data_scale.py
 	$(BIN)/python benchmarks/host_scale.py
 

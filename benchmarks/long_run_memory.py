@@ -16,13 +16,13 @@ from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 
 STEPS, WARM = 5000, 500
-MODEL = {"type": "qwen3_moe", **llama(32, 64, 2, 4, 2, 64), "attention_dropout": 0.1}
+MODEL = {"type": "qwen3_moe", **llama(32, 64, 1, 4, 2, 64), "attention_dropout": 0.1}
 MODEL |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-LAYOUTS = [{}, {"cp": 2, "ep": 2, "zero": 3}, {"pp": 2, "schedule": "zero-bubble"}]
+LAYOUTS = [{}, {"cp": 2, "ep": 2, "zero": 3, "schedule": "zero-bubble"}]
 
 
 def on_rank(backend, parallel):
-    train = {"steps": STEPS, "micro_batch_size": 1, "balance_loss": 0.01}
+    train = {"steps": STEPS, "balance_loss": 0.01}
     sections = {"model": MODEL, "parallel": parallel, "train": train, "data": {"path": "-"}}
     config = RunConfig.parse(sections | {"out": "-"})
     mesh = polyshard.init(backend, device="cpu", **config.parallel.layout.shown)

@@ -10,7 +10,7 @@ from polyshard.core.nn.batch import Sample, shift
 from polyshard.models.adapters import LoraConfig
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
-from polyshard.training.config import TrainConfig
+from polyshard.training.config import ParallelConfig, TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard.weights.stored import open_store
 from polyshard.weights.tensors import Weights
@@ -35,12 +35,15 @@ def pair(number, both):
     return Sample(number, *map(np.concatenate, zip(*fields, strict=True)))
 
 
-def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees):
-    mesh = polyshard.init(backend, device=work.device, **degrees)
+def train(work, backend="torch", micro_batch_size=None, compile=False, recompute=False, **options):
+    parallel = ParallelConfig.parse(options)
+    mesh = polyshard.init(backend, device=work.device, **parallel.layout.shown)
     mesh.backend.check_precision(work.precision)
     store = open_store(f"{work.folder}/adapter" if work.has_lora else work.folder)
     frozen = find_frozen(spec := store.spec(), [], store.adapter)
-    model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
+    model = build_empty(
+        spec, replace(mesh, layout=parallel.layout, precision=work.precision), frozen=frozen
+    )
     model.eval()  # as the peers load theirs: without dropout
     settings = {
         "lr": LR,
@@ -51,8 +54,8 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, **degrees
     }
     settings |= {"objective": "dpo", "dpo_beta": DPO_BETA} if work.prompt else {}
     size = micro_batch_size or len(work.lengths)
-    config = TrainConfig(**settings, lr_schedule="constant", micro_batch_size=size, compile=compile)
-    trainer = Trainer(model, config)
+    settings |= {"micro_batch_size": size, "compile": compile, "recompute": recompute}
+    trainer = Trainer(model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule)
     Weights(store, spec).fill(trainer.masters.weights)
     trainer.masters.publish()
     return steps(work, trainer)

@@ -15,6 +15,7 @@ from side import resident
 from work import llama
 
 import polyshard
+from polyshard.tools.planner.hardware import CPU
 from polyshard.tools.planner.search import Planner
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
@@ -27,7 +28,13 @@ PLANNED = [
     {"pp": 2, "dp": 2, "zero": 1},
     {"pp": 2, "schedule": "interleaved", "recompute": True},
     {"model": EXPERTS, "dp": 2, "ep": 2, "zero": 1},
+    {"cp": 2, "length": 1024},
+    {"cp": 4, "zero": 3, "length": 2048},
+    {"pp": 2, "schedule": "zero-bubble"},
+    {"pp": 4, "schedule": "zero-bubble", "recompute": True},
+    {"pp": 2, "cp": 2, "zero": 2, "schedule": "zero-bubble", "length": 1024},
 ]
+EXACT = {"MALLOC_MMAP_THRESHOLD_": "4096", "THP_MEM_ALLOC_ENABLE": "0", "MKL_DISABLE_FAST_MM": "1"}
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -35,7 +42,7 @@ def planned(model=MODEL, length=512, recompute=False, **parallel):
     train = {"batch_size": 8, "micro_batch_size": 2, "recompute": recompute}
     sections = {"model": model, "parallel": parallel, "train": train, "out": "-", "device": "cpu"}
     config = RunConfig.parse(sections | {"data": {"path": "-", "seq_len": length}})
-    return config, Planner(config, 8)
+    return config, Planner(config, CPU)
 
 
 def on_rank(case):
@@ -62,15 +69,10 @@ def on_rank(case):
 
 def measure(**case):
     """MiB of optimizer state, of all state, and at the peak."""
-    ranks = case.get("tp", 1) * case.get("pp", 1) * case.get("dp", 1)
+    ranks = case.get("tp", 1) * case.get("pp", 1) * case.get("dp", 1) * case.get("cp", 1)
     command = [sys.executable, "-m", "polyshard", "launch", f"--nproc={ranks}", __file__]
-    exact = {
-        "MALLOC_MMAP_THRESHOLD_": "4096",
-        "THP_MEM_ALLOC_ENABLE": "0",
-        "MKL_DISABLE_FAST_MM": "1",
-    }
     output = subprocess.check_output(
-        [*command, json.dumps(case)], env=os.environ | exact, timeout=900
+        [*command, json.dumps(case)], env=os.environ | EXACT, timeout=900
     )
     return json.loads(output)
 

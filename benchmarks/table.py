@@ -35,6 +35,8 @@ class Row:
 
 
 PADDLE, ONEFLOW, MICRO = {"backend": "paddle"}, {"backend": "oneflow"}, {"micro_batch_size": 1}
+PP, FOUR = {"pp": 2} | MICRO, {"micro_batch_size": 4}
+ZERO_BUBBLE = PP | {"schedule": "zero-bubble"}
 SLOW = {"warmup": 1, "rounds": 3}
 MEMORY, CHUNKED = SLOW | {"counts_memory": True}, {"chunked": True}
 ROWS = {
@@ -49,7 +51,9 @@ ROWS = {
     "compile": Row("llama", ours={"compile": True}, theirs={"compile": True}),
     "tp": Row("llama", "torch_peers.tensor_parallel", {"tp": 2}, ranks=2),
     "dp": Row("llama", "torch_peers.data_parallel", {"dp": 2}, ranks=2),
-    "pp": Row("llama", "torch_peers.pipeline", {"pp": 2} | MICRO, MICRO, ranks=2),
+    "pp": Row("llama", "torch_peers.pipeline", PP, MICRO, ranks=2),
+    "zero-bubble": Row("llama", "ours.train", ZERO_BUBBLE, PP, ranks=2, rounds=21),
+    "zero-bubble-narrow": Row("narrow", "ours.train", ZERO_BUBBLE | FOUR, PP | FOUR, 2, rounds=21),
     "t5": Row("t5"),
     "decoding": Row("decoding", "torch_peers.generate"),
     "memory": Row("vocabulary", **MEMORY),

@@ -247,7 +247,7 @@ def test_rms_norm_of_one_token(ops):
 def test_making_tensors_leaks_nothing(ops):
     def blocks_after(calls):
         for _ in range(calls):
-            ops.numpy(ops.tensor(np.arange(3)))
+            ops.numpy(ops.rows(ops.tensor(np.arange(3)), 1, 2))
         gc.collect()
         return sys.getallocatedblocks()
 

@@ -1,37 +1,61 @@
 import json
-from typing import Annotated
+import math
+from dataclasses import replace
+from typing import Annotated, Any
 
 from typer import Option
 
 from polyshard.cli import options
 from polyshard.core.errors import InputError
 
+_GPUS = "a100-40gb, a100, h100, h200, b200, l40s or rtx4090"
+
 
 def plan(
     devices: Annotated[int, Option(help="How many there are, over all hosts.")],
-    memory: Annotated[str, Option(help="Of one device, such as 80GiB.")],
+    memory: Annotated[str | None, Option(help="Of one device, such as 80GiB.")] = None,
     words: options.Config = None,
     per_host: Annotated[int, Option(help="Devices in one host.")] = 8,
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
+    gpu: Annotated[str | None, Option(help=f"Sets memory and speeds: {_GPUS}.")] = None,
+    tflops: Annotated[float | None, Option(help="A device's peak, in train.precision.")] = None,
+    memory_bandwidth: Annotated[float | None, Option(help="GB/s of one device.")] = None,
+    intra_host: Annotated[float | None, Option(help="GB/s from a device within its host.")] = None,
+    inter_host: Annotated[float | None, Option(help="GB/s from a device to other hosts.")] = None,
+    margin: Annotated[float, Option(help="The share of the memory to leave free.")] = 0.1,
 ) -> None:
-    """List the layouts that fit, best first. Needs no framework, and reads no weights or data."""
-    from polyshard.console import stdout
+    """List the layouts that fit, fastest first. Needs no framework, weights or data."""
+    from polyshard.console import plain, stdout
     from polyshard.tools.planner import report
+    from polyshard.tools.planner.hardware import find_hardware
     from polyshard.tools.planner.search import Planner
     from polyshard.training.config import read_config, refuse_layout
 
     if min(devices, per_host) < 1:
         raise InputError(f"--devices is {devices} and --per-host {per_host}; use 1 or more")
-    size = options.size("--memory", memory)
+    if not 0 <= margin < 1:
+        raise InputError(f"--margin is {margin:g}; give a share from 0 to below 1, such as 0.1")
+    speeds = {"tflops": tflops, "memory_bandwidth": memory_bandwidth}
+    speeds |= {"intra_host": intra_host, "inter_host": inter_host}
+    given: dict[str, Any] = {name: x for name, x in speeds.items() if x is not None}
+    for name in (name for name, speed in given.items() if not 0 < speed < math.inf):
+        raise InputError(f"--{name.replace('_', '-')} is {given[name]:g}; give a speed above 0")
     file, overrides = options.config_words(words)
     refuse_layout(overrides, "leave the layout to the planner")
     config = read_config(file, overrides, needs_data=False)
-    layouts = Planner(config, per_host).best(devices, size)
+    hardware = find_hardware(gpu, config.device)
+    if not (size := options.size("--memory", memory) if memory else gpu and hardware.memory):
+        raise InputError("give a device's memory, as with --memory 80GiB, or its --gpu")
+    given |= {"tflops_fp32": tflops} if tflops else {}
+    planner = Planner(config, replace(hardware, per_host=per_host, **given), margin)
+    layouts, overridden = planner.best(devices, size), list(config.parallel.layout.shown)
     if as_json:
-        print(json.dumps({"layouts": [report.as_json(layout) for layout in layouts]}))
+        found = [report.as_json(layout, overridden) for layout in layouts]
+        print(json.dumps({"layouts": found, "assumptions": report.assumptions(planner, size)}))
         return
     best = layouts[0]
     stdout.print(report.table(layouts))
+    stdout.print(plain(f"\n{report.in_words(planner, size)}\n"))
     for stage, blocks in enumerate(report.stages(best)):
         print(f"stage {stage} on pp {stage % best.parallel.pp}: {blocks}")
-    print(f"\n{report.drawing(best)}\n\n{report.flags(best)}")
+    print(f"\n{report.drawing(best)}\n\n{report.flags(best, overridden)}")

@@ -13,6 +13,7 @@ from polyshard.models import find_model
 from polyshard.models.adapters import Modules
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
+from polyshard.tools.planner.hardware import CPU, PRESETS
 from polyshard.tools.planner.search import Planner
 from polyshard.training.config import ParallelConfig, RunConfig, read_config
 from polyshard.training.run import Run
@@ -20,7 +21,7 @@ from tests import oracle, runs, tuning
 from tests.helpers import QUICK, cli, cli_here, refusal
 from tests.training.test_scaling import SPECS, layout_of, patterns
 
-AXES = "tp", "pp", "dp", "ep", "edp"
+AXES = "tp", "pp", "dp", "ep", "edp", "cp"
 ROOT = Path(__file__).parents[2]
 DPO, MUON = {"objective": "dpo"}, {"optimizer": "muon"}
 ADAPTERS = {
@@ -56,6 +57,10 @@ CASES = [
     {"model": "experts", "dp": 4, "ep": 4, "zero": 1, "recompute": True, **MUON},
     {"model": "experts", "tp": 2, "dp": 2, "ep": 2, "sequence": True, "lora": "even"},
     {"model": "experts", "tp": 2, "pp": 2, **MUON},
+    {"model": "gpt2", "pp": 2, "dp": 2, "zero": 2, "schedule": "zero-bubble"},
+    {"model": "experts", "tp": 2, "pp": 2, "schedule": "zero-bubble", "recompute": True},
+    {"model": "one-kv", "tp": 2, "cp": 2, "sequence": True, "zero": 3},
+    {"model": "gpt2", "cp": 2, "pp": 2, "recompute": True, **DPO},
 ]
 
 
@@ -97,7 +102,7 @@ def _count(mesh, case):
     masters, groups, depth = (
         trainer.masters,
         {
-            id(g): ("dp" if k[0][0] in ("ep", "edp") else k[0][0], g)
+            id(g): ("dp" if k[0][0] in ("ep", "edp", "cp") else k[0][0], g)
             for k, g in _by_axis(trainer.model.mesh)
         },
         [],
@@ -146,7 +151,7 @@ def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
     config, work = prepared(**case)
     stages = config.parallel.pp, None, config.parallel.stages_a_rank
     placement = Placement(work.blocks, *stages, work.frozen)
-    layout = Plan(work, config.parallel, placement, 2, config.train.recompute)
+    layout = Plan(work, CPU, config.parallel, placement, 2, config.train.recompute)
     results = torch_ranks.run(layout_of(case), _count, case)
     for stage, shard, held, sent in results:
         if shard == 0:
@@ -161,19 +166,21 @@ def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
                 assert whole_gradients == pytest.approx(
                     held[1], rel=0.05 * (config.parallel.zero == 1)
                 )
-            assert np.allclose([traffic.tp, traffic.pp, traffic.dp, traffic.ep], sent, rtol=1e-12)
+            assert np.allclose(
+                [traffic.tp, traffic.pp, traffic.dp, traffic.ep + traffic.cp], sent, rtol=1e-12
+            )
 
 
 def planned(*settings, **parallel):
     settings = "model.num_hidden_layers=4", *settings
     config = read_config(ROOT / "examples/llama-70b.toml", settings, needs_data=False)
-    return Planner(config, 8).plan(ParallelConfig.parse(parallel), 1, False)
+    return Planner(config, PRESETS["h100"]).plan(ParallelConfig.parse(parallel), 1, False)
 
 
 def test_a_pair_is_two_documents_and_a_new_adapters_reference_takes_a_forward_pass():
     plain, pairs = (planned("lora={}", f"train.objective={x}") for x in ("next-token", "dpo"))
     assert pairs.memory.activations / plain.memory.activations == pytest.approx(2, rel=0.1)
-    assert pairs.seconds(8) / plain.seconds(8) == pytest.approx(2 * 3 / 2, rel=0.01)
+    assert pairs.seconds / plain.seconds == pytest.approx(2 * 3 / 2, rel=0.05)
 
 
 def test_muons_iterations_are_shared_out_and_need_room_for_a_whole_matrix():
@@ -181,7 +188,7 @@ def test_muons_iterations_are_shared_out_and_need_room_for_a_whole_matrix():
         short = "data.seq_len=8", "train.batch_size=2", "model.vocab_size=8"
         return [planned(*short, f"train.optimizer={x}", **parallel) for x in ("adamw", "muon")]
 
-    alone, shared = (muon.seconds(8) - adamw.seconds(8) for adamw, muon in (both(), both(tp=4)))
+    alone, shared = (muon.seconds - adamw.seconds for adamw, muon in (both(), both(tp=4)))
     assert alone > 1
     assert shared == pytest.approx(alone / 4, rel=0.05)
     memory = both(tp=8)[1].memory
@@ -212,7 +219,7 @@ def test_a_70b_model_on_1024_devices_needs_no_framework():
     layouts = json.loads(subprocess.check_output([*command, *flags], timeout=120))["layouts"]
     assert len(layouts) > 5
     for layout in layouts:
-        assert layout["tp"] * layout["pp"] * layout["dp"] == 1024
+        assert layout["tp"] * layout["pp"] * layout["dp"] * layout["cp"] == 1024
         assert 70e9 * 16 / 1024 < layout["memory"]["peak"] <= 80 * 2**30
 
 
@@ -223,7 +230,7 @@ def test_deepseek_v3_on_2048_devices_divides_its_experts(capsys):
     )
     layouts = json.loads(capsys.readouterr().out)["layouts"]
     for layout in layouts:
-        assert layout["dp"] % layout["ep"] == 0
+        assert layout["dp"] * layout["cp"] % layout["ep"] == 0
         assert 671e9 * 16 / 2048 < layout["memory"]["peak"] <= 80 * 2**30
         assert (layout["traffic"]["ep"] > 0) == (layout["ep"] > 1) == ("--ep" in layout["flags"])
     assert len({layout["ep"] for layout in layouts}) > 3

@@ -35,6 +35,8 @@ def _load(job: Job) -> type[Backend]:
     os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")  # broadcasts are 100x slower with it
     os.environ.setdefault("ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION", "0")  # or fp32 is 1e-3 off
     os.environ.setdefault("GLOG_minloglevel", "2")
+    # Each operator would remember 131,072 shapes and scalars, and every step brings new ones.
+    os.environ.setdefault("ONEFLOW_EAGER_TENSOR_INFER_CACHE_SIZE", "256")
     variables: dict[str, str | None] = dict.fromkeys(job.variables())  # unset: it picks its own
     if cpu_has("avx2", "fma"):
         # Its OpenBLAS takes any processor newer than itself for a Pentium 4, at a third the speed.

@@ -193,7 +193,9 @@ class PaddleBackend(Backend):
         return list(paddle.split(x, list(sizes), dim))
 
     def rows(self, x: Tensor, start: int, stop: int) -> Tensor:
-        return x.contiguous()._slice(start, stop)
+        view = paddle.empty([0], x.dtype)  # `x._slice` would call the constructor that leaks
+        view.get_tensor()._share_data_with(x.contiguous().get_tensor()._slice(start, stop))
+        return view
 
     def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
         return paddle.transpose(x, list(dims))

@@ -52,6 +52,15 @@ class Sequences:
         """`window`, unless every sequence is too short for it to hide a key."""
         return window if window and max(self.keys) > window else None
 
+    def pairs(self, window: int | None = None) -> int:
+        """Count the pairs of a query and a key that it sees."""
+
+        def triangle(n: int) -> int:
+            return (n * (n + 1) - (far := max(n - (window or n), 0)) * (far + 1)) // 2
+
+        shapes = zip(self.queries, self.keys, strict=True)
+        return sum(triangle(k) - triangle(k - q) if self.causal else q * k for q, k in shapes)
+
     def runs(self) -> list[tuple[int, int, int]]:
         """(How many, queries, keys) of neighbours that have one shape, and consecutive slots."""
         # A loop, since a tracing compiler cannot follow `groupby` over lengths that are symbols.

@@ -284,10 +284,10 @@ class _SplitLoss:
         ops = self.chunks.ops
         grad, hidden, d_logits, weight = map(ops.detach, (grad, *saved, self.weight))
 
-        def later() -> Tensor:
+        def later(d_logits: Tensor, hidden: Tensor) -> Tensor:
             return ops.scale(ops.sum_outer(None, d_logits, hidden), grad, hidden)
 
-        self.halves.deferred.append(Deferred(self.weight, later))
+        self.halves.deferred.append(Deferred(self.weight, later, (d_logits, hidden)))
         return (ops.scale(ops.matmul(d_logits, weight), grad, hidden),)
 
 

@@ -43,11 +43,12 @@ class Deferred(NamedTuple):
     """A weight's gradient that has yet to be computed. `weight` may come from a parameter."""
 
     weight: Tensor
-    compute: Callable[[], Tensor]
+    compute: Callable[..., Tensor]
+    operands: tuple[Tensor, ...]
 
     def run(self, ops: Backend) -> None:
         """Give the gradient to autograd, which leaves it with the parameter like any other."""
-        root = ops.apply(_Source(ops, self.compute), self.weight)
+        root = ops.apply(_Source(ops, partial(self.compute, *self.operands)), self.weight)
         ops.backward([root], [ops.zeros([1], root)])
 
 
@@ -94,8 +95,7 @@ class _InputHalf:
 
     def backward(self, grad: Tensor, x: Tensor) -> Sequence[Tensor]:
         grad, x, weight = map(self.split.ops.detach, (grad, x, self.weight))
-        later = partial(self.product.weight_grad, grad, x)
-        self.split.deferred.append(Deferred(self.weight, later))
+        self.split.deferred.append(Deferred(self.weight, self.product.weight_grad, (grad, x)))
         return (self.product.input_grad(grad, weight),)
 
 

@@ -3,7 +3,7 @@
 Outside attention, each rank has an equal run of a micro-batch's tokens. For attention the ranks
 exchange them in one all-to-all, as in DeepSpeed-Ulysses: each takes some of the heads, for all
 tokens. If the heads do not divide by the ranks, several ranks form a team for the same heads. Each
-member then takes a run of the queries, cut so that all have equal work, and the keys that those see.
+member then takes a run of the queries, cut so that all have equal work, and the keys in its view.
 """
 
 from __future__ import annotations
@@ -86,14 +86,12 @@ class Exchange:
         self._received, order = self._arrival(held, rows)
 
         self.parts = _parts(lengths, share)
-        sequences = Sequences(
-            *(tuple(len(part[i]) for part in self.parts.values()) for i in (0, 1))
-        )
+        queries, keys = (tuple(len(part[i]) for part in self.parts.values()) for i in (0, 1))
         own = rows[share.queries.start : share.queries.stop]
         kept = np.unique(own, return_index=True)[1][-len(share.query_rows) :]
-        arrays = [np.concatenate(leaving), order, kept, *sequences.bounds()]
+        arrays = [np.concatenate(leaving), order, kept, *Sequences(queries, keys).bounds()]
         self._leaving, self._order, self._kept, *bounds = stage(self.ops, arrays, like)
-        self.sequences = Sequences(sequences.queries, sequences.keys, staged=Bounds(*bounds))
+        self.sequences = Sequences(queries, keys, staged=Bounds(*bounds))
         self._counts = [len(share.queries) * len(team.heads)]
         self._counts += [len(share.keys) * len(team.kv_heads)] * 2
 

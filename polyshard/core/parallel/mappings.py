@@ -62,8 +62,8 @@ def gather_tokens(group: Group, x: Tensor) -> Tensor:
 
 
 def all_to_all(group: Group, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-    there = partial(group.all_to_all, sent=sent, received=received)
-    return _map(group, x, there, partial(group.all_to_all, sent=received, received=sent))
+    move = group.all_to_all
+    return _map(group, x, lambda y: move(y, sent, received), lambda y: move(y, received, sent))
 
 
 def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:

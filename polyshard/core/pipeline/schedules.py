@@ -116,6 +116,9 @@ def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[Passes] = (
     queues = [schedule(pipeline, rank) for rank in range(pipeline.ranks)]
     slots: Timeline = [[] for _ in queues]
     ends: dict[tuple[Kind, int, int], float] = {}
+    takes = [{Kind.FORWARD: f, Kind.BACKWARD: b + w} for f, b, w in costs]
+    if is_split(queues[0]):
+        takes = [{Kind.FORWARD: f, Kind.BACKWARD: b, Kind.WEIGHTS: w} for f, b, w in costs]
     waking = set(range(pipeline.ranks))
     while waking:
         rank = waking.pop()
@@ -127,11 +130,7 @@ def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[Passes] = (
             if (start := ends.get((kind, i, stage - direction)) if waits else 0) is None:
                 break
             start = max(start, done[-1][1]) if done else start
-            forward, backward, weights = costs[stage]
-            backward += 0 if is_split(queue) else weights
-            ends[action] = start + {Kind.FORWARD: forward, Kind.WEIGHTS: weights}.get(
-                kind, backward
-            )
+            ends[action] = start + takes[stage][kind]
             done.append((start, ends[action], action))
             waking.add((rank + direction) % pipeline.ranks)
     assert len(ends) == sum(map(len, queues)), "the schedule waits for itself"

@@ -1,11 +1,12 @@
 """The contract on tensors that are only shapes.
 
 Building a model on it checks a layout, and shows what any rank would hold, before a process starts.
-Running a block on it shows the memory and the traffic that the block costs.
+Running a block on it shows the memory, the traffic and the FLOPs that the block costs.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -102,7 +103,8 @@ class ShapeBackend(Backend):
                 pending += node.parents
                 node.is_reached = not node.parents
                 if node.function:
-                    node.function.backward(node.grad, *node.saved)
+                    with self.no_grad():
+                        node.function.backward(node.grad, *node.saved)
 
     @contextmanager
     def no_grad(self) -> Iterator[None]:
@@ -191,7 +193,13 @@ class ShapeBackend(Backend):
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         rows = [*a.shape[:-2], a.shape[-1]] if ta else a.shape[:-1]
         saved = [x for x, other in ((a, b), (b, a)) if other.node]  # so none for a frozen weight
-        return a.new([*rows, b.shape[-2 if tb else -1]]).made_from(a, b, saved=saved)
+        self._count(a, b, columns := b.shape[-2 if tb else -1])
+        return a.new([*rows, columns]).made_from(a, b, saved=saved)
+
+    def _count(self, a: Tensor, b: Tensor, columns: int) -> None:
+        flops, ledger = 2 * math.prod(a.shape) * columns, self.ledger
+        ledger.flops += flops
+        ledger.owed_flops += flops * ledger.is_recording * (bool(a.node) + bool(b.node))
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return x.new().made_from(x, weight, bias, saved=[x])
@@ -202,15 +210,20 @@ class ShapeBackend(Backend):
     # Kernels that need fewer temporaries than their plain forms: everywhere, or if `is_fused`
 
     def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        self._count(a, b, b.shape[1])
         return total
 
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        self._count(x, weight, weight.shape[0])
         return total.detached().made_from(total, x, weight, saved=[x, weight])
 
     def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
-        return x.new([x.shape[0], stack.shape[0] // len(segments) if tb else stack.shape[1]])
+        columns = stack.shape[0] // len(segments) if tb else stack.shape[1]
+        self._count(x, stack, columns)
+        return x.new([x.shape[0], columns])
 
     def grouped_outer(self, a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+        self._count(a, b, b.shape[1])
         shape = [len(segments) * a.shape[1], b.shape[1]]
         return ShapeTensor(self.ledger, shape, a.dtype, Storage(self.ledger, 0))  # a gradient
 
@@ -220,6 +233,7 @@ class ShapeBackend(Backend):
     def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         if not self.is_fused:
             return super().sum_outer(total, a, b)
+        self._count(a, b, b.shape[1])
         return total or a.new([a.shape[1], b.shape[1]], np.float32)
 
     def scale(self, x: Tensor, factor: Tensor, like: Tensor) -> Tensor:
@@ -255,4 +269,8 @@ class _Attention(Kernel):
 
     def __call__(self, call: Call) -> Tensor:
         inputs, out = (call.q, call.k, call.v), call.q.new()
-        return out.made_from(*inputs, call.bias, saved=[*inputs, out])
+        flops = 4 * math.prod(call.q.shape[1:]) * call.sequences.pairs(call.window)
+        out.made_from(*inputs, call.bias, saved=[*inputs, out])
+        out.ledger.flops += flops
+        out.ledger.owed_flops += 2.5 * flops * bool(out.node)  # it makes the scores again
+        return out

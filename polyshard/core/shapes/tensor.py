@@ -15,12 +15,15 @@ from polyshard.core.group import Group
 
 @dataclass
 class Ledger:
-    """One backend's state. All figures are in bytes."""
+    """One backend's state. All figures but FLOPs are in bytes."""
 
     live: int = 0
     peak: int = 0
     sent: float = 0
     dispatched: float = 0  # sent by all-to-all, and not part of `sent`
+    made: int = 0  # in all
+    flops: float = 0  # of matmuls and attention
+    owed_flops: float = 0  # that the framework's own backward pass will add
     is_recording: bool = True
 
 
@@ -30,6 +33,7 @@ class Storage:
     def __init__(self, ledger: Ledger, nbytes: int) -> None:
         self.ledger, self.nbytes = ledger, nbytes
         ledger.live += nbytes
+        ledger.made += nbytes
         ledger.peak = max(ledger.peak, ledger.live)
 
     def __del__(self) -> None:
@@ -134,7 +138,7 @@ class ShapeGroup(Group):
     def all_to_all(
         self, x: ShapeTensor, sent: Sequence[int], received: Sequence[int]
     ) -> ShapeTensor:
-        x.ledger.dispatched += x.nbytes * ring(self.size)
+        x.ledger.dispatched += x.nbytes * (1 - sent[self.rank] / max(sum(sent), 1))
         return x.new([sum(received), x.shape[1]])
 
     def begin_reduce_scatter(self, x: ShapeTensor) -> Callable[[], ShapeTensor]:

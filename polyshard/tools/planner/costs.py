@@ -1,4 +1,4 @@
-"""What each block costs the first tensor-parallel rank, whose shards are the largest.
+"""What each block costs the first rank of its stage, whose shards are the largest.
 
 Experts are taken to get equal shares of the tokens.
 """
@@ -6,12 +6,14 @@ Experts are taken to get equal shares of the tokens.
 from __future__ import annotations
 
 import functools
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.nn.batch import Sample, Step
 from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.lora import Adapter
 from polyshard.core.nn.objectives import NextToken
@@ -27,19 +29,34 @@ from polyshard.models import Spec
 from polyshard.models.freezing import find_frozen
 from polyshard.training.config import TrainConfig
 
+# The columns of `Cost.work`. The last four are bytes: read and written, and sent along each axis.
+FLOPS, TOUCHED, TP, CP, EP = range(5)
+
+
+class Cut(NamedTuple):
+    """What a block's costs depend on, of a layout and its schedule."""
+
+    tp: int = 1
+    sequence: bool = False
+    cp: int = 1
+    ep: int = 1
+    is_split: bool = False  # the backward pass
+
 
 @dataclass(frozen=True)
 class Cost:
-    """In bytes, for one micro-batch."""
+    """For one micro-batch. Sizes are in bytes."""
 
     parameters: list[Parameter]
     output: int
     kept: int  # for its backward pass, its output included
     passing: int  # the most that one of its passes needs beyond that
-    sent_forward: float
-    sent_backward: float
-    dispatched_forward: float  # to other ranks' experts, and back
-    dispatched_backward: float
+    waiting: int  # between the halves of a split backward pass
+    work: Array  # a row for each of the forward pass, the backward pass and its second half
+
+    @functools.cached_property
+    def size(self) -> int:
+        return sum(p.size for p in self.parameters)
 
     @functools.cached_property
     def trainable_size(self) -> int:
@@ -64,6 +81,7 @@ class Workload:
     ) -> None:
         self.spec, self.train, self.length = spec, train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
+        self.item = 4 if train.precision == "fp32" else 2  # bytes
         self.blocks, self.frozen = spec.blocks(), find_frozen(spec, train.freeze, adapter)
         self.optimizer = train.make_optimizer()
         # Whether each step also runs the base alone. Any other reference is computed beforehand.
@@ -75,30 +93,33 @@ class Workload:
         source = spec.source(0, ids)
         source = source and replace(source, position_ids=positions)
         self.sample = Sample(0, ids, positions, ids, source, reference=np.zeros(2))
-        self.multiply_adds = spec.multiply_adds(Batch([self.sample], Step()))  # of one sample
         self.experts = min((block.experts for block in self.blocks if block.experts), default=0)
         self.costs, self._measured = functools.cache(self._costs), functools.cache(self._measure)
+        self.parameters = functools.cache(self._parameters)
 
-    def _costs(self, tp: int, sequence: bool, samples: int, ep: int) -> dict[str, Cost]:
+    def _costs(self, cut: Cut, samples: int) -> dict[str, Cost]:
         """Beyond two ranks, `ep` changes only the experts held and the share of rows that leave."""
-        costs = self._measured(tp, sequence, samples, min(ep, 2))
-        if ep <= 2:
-            return costs
-        more = ring(ep) / ring(2)
-        return {
-            path: replace(
-                cost,
-                parameters=[_divided(p, ep) for p in cost.parameters],
-                dispatched_forward=cost.dispatched_forward * more,
-                dispatched_backward=cost.dispatched_backward * more,
+        if cut.ep == 1:
+            return self._measured(cut, samples)
+        alone, costs = (self._measured(cut._replace(ep=ep), samples) for ep in (1, 2))
+        divided = {}
+        for path, cost in costs.items():
+            work = cost.work.copy()
+            work[:, CP] = alone[path].work[:, CP]  # the other all-to-alls are the experts'
+            work[:, EP] = (cost.work[:, CP] - work[:, CP]) * ring(cut.ep) / ring(2)
+            divided[path] = replace(
+                cost, parameters=self.parameters(cut.tp, cut.ep)[path], work=work
             )
-            for path, cost in costs.items()
-        }
+        return divided
+
+    def _parameters(self, tp: int, ep: int) -> dict[str, list[Parameter]]:
+        costs = self._measured(Cut(tp, tp > 1), 1)
+        return {path: [_divided(p, ep) for p in cost.parameters] for path, cost in costs.items()}
 
     @functools.cached_property
     def twins(self) -> dict[str, str]:
         """From each layer to the first that has the same parameters and costs on one rank."""
-        costs, firsts, twins = self._run(self.blocks, 1, False, 1, 1), dict[Any, str](), {}
+        costs, firsts, twins = self._run(self.blocks, Cut(), 1), dict[Any, str](), {}
         for block in (
             b for b in self.blocks if b.is_layer and b.writes in b.inputs and not b.stored_as
         ):
@@ -106,47 +127,65 @@ class Workload:
             held = [
                 (p.name.removeprefix(block.path), p.sharding, p.trainable) for p in cost.parameters
             ]
-            twins[block.path] = firsts.setdefault(
-                (cost.kept, cost.passing, *block.inputs, *held), block.path
-            )
+            figures = cost.kept, cost.passing, *cost.work[:, FLOPS]
+            twins[block.path] = firsts.setdefault((*figures, *block.inputs, *held), block.path)
         return twins
 
-    def _measure(self, tp: int, sequence: bool, samples: int, ep: int) -> dict[str, Cost]:
+    def _measure(self, cut: Cut, samples: int) -> dict[str, Cost]:
         twins = {path: twin for path, twin in self.twins.items() if path != twin}
-        costs = self._run(
-            [b for b in self.blocks if b.path not in twins], tp, sequence, samples, ep
-        )
+        costs = self._run([b for b in self.blocks if b.path not in twins], cut, samples)
+        is_first = (cut, samples) == (Cut(cut.tp, cut.tp > 1), 1)
         for path, twin in twins.items():
-            held = [replace(p, name=p.name.replace(twin, path, 1)) for p in costs[twin].parameters]
+            if is_first:
+                own = costs[twin].parameters
+                held = [replace(p, name=p.name.replace(twin, path, 1)) for p in own]
+            else:
+                held = self.parameters(cut.tp, cut.ep)[path]
             costs[path] = replace(costs[twin], parameters=held)
         return costs
 
-    def _run(
-        self, blocks: list[Block], tp: int, sequence: bool, samples: int, ep: int
-    ) -> dict[str, Cost]:
-        layout, device = Layout(tp, 1, ep, sequence, ep=ep), "cuda" if self.on_gpu else "cpu"
-        mesh = replace(shape_mesh(layout, 0, device, self.is_fused), precision=self.train.precision)
-        model, ops = Stage(mesh, Placement(blocks, 1, frozen=self.frozen)), mesh.backend
+    def _run(self, blocks: list[Block], cut: Cut, samples: int) -> dict[str, Cost]:
+        layout = Layout(cut.tp, 1, cut.ep, cut.sequence, ep=cut.ep, cp=cut.cp)
+        mesh = shape_mesh(layout, 0, "cuda" if self.on_gpu else "cpu", self.is_fused)
+        mesh = replace(mesh, precision=self.train.precision)
+        model = Stage(mesh, Placement(blocks, 1, frozen=self.frozen))
         # A plugin's objective may need values or a framework, so the one that it extends stands in.
         step = Step(objective=NextToken(self.train.label_smoothing), dropout=self.train.dropout)
         step = Step(objective=DPO(), dropout="off") if self.train.has_pairs else step
-        (batch,) = LocalBatch(mesh, [self.sample] * samples * ep).micro_batches(samples, step)
-        ledger, costs, outputs = model.some_weight().ledger, {}, []
-        tensors: dict[str, Any] = {"batch": batch}
-        for block in model.blocks:
-            before, ledger.peak, ledger.sent, ledger.dispatched = ledger.live, ledger.live, 0, 0
-            outputs.append(output := model.run_block(block, batch, tensors))
-            kept, forward, ledger.sent, size = ledger.live - before, ledger.sent, 0, 0
-            dispatched, ledger.dispatched = ledger.dispatched, 0
-            if not isinstance(output, tuple):
-                if has_backward := ops.requires_grad(output):
-                    ops.backward([output], [output])
-                size, output = output.nbytes, ops.detach(output, requires_grad=has_backward)
-            tensors[block.writes], passing = output, ledger.peak - before - kept
-            parameters = model.declared([block])
-            traffic = forward, ledger.sent, dispatched, ledger.dispatched
-            costs[block.path] = Cost(parameters, size, kept, passing, *traffic)
-        return costs
+        (batch,) = LocalBatch(mesh, [self.sample] * samples * cut.ep).micro_batches(samples, step)
+        tensors, graphs = {"batch": batch}, list[Tensor]()
+        with model.halves.on() if cut.is_split else nullcontext():
+            return {block.path: _cost(model, block, tensors, graphs) for block in model.blocks}
+
+
+def _cost(model: Stage, block: Block, tensors: dict[str, Any], graphs: list[Tensor]) -> Cost:
+    """Run a block's passes. Its output joins `tensors`, and `graphs` keeps what it has saved."""
+    ops, ledger, work = model.ops, model.some_weight().ledger, np.zeros([3, 5])
+
+    def read(row: int) -> None:
+        work[row, :EP] = ledger.flops, 2 * ledger.made, ledger.sent, ledger.dispatched
+        ledger.flops, ledger.owed_flops = ledger.owed_flops, 0
+        ledger.made = ledger.sent = ledger.dispatched = 0
+
+    before, ledger.peak, ledger.made, size = ledger.live, ledger.live, 0, 0
+    graphs.append(output := model.run_block(block, tensors["batch"], tensors))
+    kept = ledger.live - before
+    read(0)
+    if not isinstance(output, tuple):
+        if has_backward := ops.requires_grad(output):
+            ops.backward([output], [output])
+            ledger.made += 2 * kept  # which is read, and has gradients of about its size
+        size, output = output.nbytes, ops.detach(output, requires_grad=has_backward)
+    tensors[block.writes], passing = output, ledger.peak - before - kept
+    read(1)
+    deferred = model.halves.take()
+    for each in deferred:
+        each.run(ops)
+    ledger.made = 0  # the weights' gradients are counted with the weights
+    read(2)
+    operands = (x for each in deferred for x in each.operands)
+    waiting = sum({id(x.storage): x.storage.nbytes or x.nbytes for x in operands}.values())
+    return Cost(model.declared([block]), size, kept, passing, waiting, work)
 
 
 def _divided(p: Parameter, ep: int) -> Parameter:

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 
 import numpy as np
 
-from polyshard.core.backend import DTYPES, Shape
-from polyshard.core.optim.muon import Muon
-from polyshard.core.parallel import buckets
+from polyshard.core.backend import Array
 from polyshard.core.pipeline.placement import Placement
-from polyshard.core.pipeline.schedules import SCHEDULES, Kind, Pipeline, Schedule, timeline
-from polyshard.core.pipeline.stage import buffer_turns
+from polyshard.core.pipeline.schedules import SCHEDULES, Passes, Pipeline, zero_bubble
 from polyshard.core.shapes.tensor import ring
-from polyshard.tools.planner.costs import Cost, Workload
-from polyshard.tools.planner.muon import MuonCost, muon_cost
+from polyshard.tools.planner import pipelines
+from polyshard.tools.planner.costs import CP, EP, TP, Cut, Workload
+from polyshard.tools.planner.hardware import Hardware
+from polyshard.tools.planner.holdings import Holding, first_alike, holding
+from polyshard.tools.planner.stages import PP, Stages, stage_costs
 from polyshard.training.config import ParallelConfig
-
-# Only the order of the list rests on these: a device's FLOP/s for each size of item, and bytes a
-# second within a host and between hosts.
-FLOPS = {2: 400e12, 4: 50e12}
-NEAR, FAR = 300e9, 25e9
 
 
 @dataclass(frozen=True)
@@ -48,119 +39,40 @@ class Traffic:
     pp: float
     dp: float
     ep: float = 0
-
-
-@dataclass(frozen=True)
-class _Holding:
-    """Counts of the parameter values that one rank shares with the same `replicas`.
-
-    A "slice" is what ZeRO leaves to this replica.
-    """
-
-    replicas: int
-    whole: int
-    buffers: int  # that its blocks take turns in, at ZeRO-3
-    frozen_slices: int
-    gathered_slices: int  # at ZeRO-3, for a micro-batch: once for each pass of each block
-    # The others count trainable values only.
-    trainable: int
-    slices: int
-    state: int  # the optimizer's
-    used_slices: int  # a tied one counted for each block that uses it
-    copied_slices: int  # on every tensor-parallel rank
-    tied_slices: float  # times the part of it that a ring over its holders sends
-    muon: MuonCost
-
-
-@functools.cache
-def _first_alike(work: Workload, placement: Placement) -> list[int]:
-    """For each pipeline rank, the first that holds the same kinds of blocks."""
-    differentiated, kinds = placement.routes()[0].differentiated, []
-    for rank in range(placement.ranks):
-        paths = [block.path for stage in placement.stages_of(rank) for block in stage]
-        kinds.append([(work.twins.get(path, path), path in differentiated) for path in paths])
-    return [kinds.index(kind) for kind in kinds]
-
-
-@functools.cache
-def _holding(
-    work: Workload,
-    placement: Placement,
-    rank: int,
-    tp: int,
-    sequence: bool,
-    dp: int,
-    zero: bool,
-    ep: int | None,
-) -> _Holding:
-    """With `ep` above 1, of the experts alone. With None, of all but the experts."""
-    costs, dp = work.costs(tp, sequence, 1, ep or 1), dp // (ep or 1)
-    blocks = list(itertools.chain(*placement.stages_of(rank)))
-    chosen = {
-        block.path: [
-            p
-            for p in costs[block.path].parameters
-            if ep == 1 or (p.sharding.stack is None) == (ep is None)
-        ]
-        for block in blocks
-    }
-    uses = [
-        (p, math.prod(buckets.share_shape(p.shape, dp if zero else 1)), block)
-        for block in blocks
-        for p in chosen[block.path]
-    ]
-    held = {use[0].name: use for use in uses}.values()
-    trained = [use for use in held if use[0].trainable]
-    differentiated, forwards = placement.routes()[0].differentiated, 1 + work.has_reference_pass
-    is_muon = isinstance(work.optimizer, Muon)
-    matrices = [p for p, _, _ in trained if is_muon and work.optimizer.needs_whole(p)]
-    buffers: Counter[tuple[int, Shape, bool]] = Counter()
-    distinct = list({block.path: block for block in blocks}.values())
-    for block, turn in zip(distinct, buffer_turns(distinct), strict=True):
-        buffers |= Counter((turn, p.shape, p.trainable) for p in chosen[block.path])
-    return _Holding(
-        replicas=dp,
-        whole=sum(p.size for p, _, _ in held),
-        buffers=sum(math.prod(shape) * n for (_, shape, _), n in buffers.items()),
-        frozen_slices=sum(n for p, n, _ in held if not p.trainable),
-        gathered_slices=sum(n * (forwards + (b.path in differentiated)) for _, n, b in uses),
-        trainable=sum(p.size for p, _, _ in trained),
-        slices=sum(n for _, n, _ in trained),
-        state=sum(n * len(work.optimizer.state_names(p)) for p, n, _ in trained),
-        used_slices=sum(n for p, n, _ in uses if p.trainable),
-        copied_slices=sum(n for p, n, _ in trained if p.sharding.is_copied),
-        tied_slices=sum(n * ring(len(placement.holders[block.name])) for _, n, block in trained),
-        muon=muon_cost(matrices, tp, dp, zero),
-    )
+    cp: float = 0
 
 
 class Plan:
     def __init__(
         self,
         work: Workload,
+        hardware: Hardware,
         parallel: ParallelConfig,
         placement: Placement,
         micro_batch_size: int,
         recompute: bool | int,
     ) -> None:
-        self.work, self.parallel, self.placement = work, parallel, placement
-        self.recompute, self.recomputed = recompute, placement.recomputed(recompute)
-        samples = -(-work.train.batch_size // parallel.dp)
-        self.micro_batch_size = size = min(micro_batch_size, samples)
-        self.sizes = Counter([size] * (samples // size) + [samples % size] * bool(samples % size))
-        self.pipeline = Pipeline(parallel.pp, placement.chunks, self.sizes.total())
-        self.item = np.dtype(DTYPES[work.train.precision]).itemsize
+        self.work, self.hardware, self.parallel = work, hardware, parallel
+        self.placement, self.recompute = placement, recompute
+        self.samples = -(-work.train.batch_size // parallel.dp)
+        self.micro_batch_size = size = min(micro_batch_size, self.samples)
+        self.pipeline = Pipeline(parallel.pp, placement.chunks, -(-self.samples // size))
+        self.item = work.item
+        self.schedule = SCHEDULES[parallel.schedule]
+        degrees = parallel.tp, parallel.sequence, parallel.cp, parallel.ep
+        self.cut = Cut(*degrees, is_split=self.schedule is zero_bubble)
         self._memories: dict[int, Memory] = {}
-        self.schedule, self.costs = SCHEDULES[parallel.schedule], self._costs(size)
 
-    def _costs(self, samples: int) -> dict[str, Cost]:
-        return self.work.costs(self.parallel.tp, self.parallel.sequence, samples, self.parallel.ep)
+    def _stages(self, samples: int) -> Stages:
+        return stage_costs(self.work, self.placement, self.cut, samples, self.recompute)
 
-    def _holdings(self, rank: int) -> list[_Holding]:
-        parallel, rank = self.parallel, _first_alike(self.work, self.placement)[rank]
-        layout = parallel.tp, parallel.sequence, parallel.dp, parallel.zero > 0
+    def _holdings(self, rank: int) -> list[Holding]:
+        parallel, rank = self.parallel, first_alike(self.work, self.placement)[rank]
+        layout = parallel.tp, parallel.dp * parallel.cp, parallel.zero > 0
         kinds = [1] if parallel.ep == 1 else [None, parallel.ep]
-        return [_holding(self.work, self.placement, rank, *layout, ep) for ep in kinds]
+        return [holding(self.work, self.placement, rank, *layout, ep) for ep in kinds]
+
+    # Memory
 
     @cached_property
     def memory(self) -> Memory:
@@ -183,17 +95,12 @@ class Plan:
             weights += computing * self.item + 4 * held.slices * (zero == 3 or self.item < 4)
             gradients += 4 * (held.slices if zero >= 2 else held.trainable)
             state += 4 * held.state
-        kept, passing = [], 0
-        for route in self.placement.routes()[rank :: self.parallel.pp]:
-            kept.append(0)
-            for block in route.blocks:
-                cost, again = self.costs[block.path], block.path in self.recomputed
-                if has_backward := block.path in route.differentiated or not block.shape:
-                    kept[-1] += cost.output if again else cost.kept
-                # A pass also holds what was not kept for it, and its weights' gradients.
-                own = cost.kept * (again or not has_backward) + self.item * cost.trainable_size
-                passing = max(passing, cost.passing + own)
-        activations = _most_held(self.schedule, self.pipeline, rank, kept)
+        stages, own = self._stages(self.micro_batch_size), slice(rank, None, self.parallel.pp)
+        sizes, passing = [*stages.kept[own], sum(stages.waiting[own])], max(stages.passing[own])
+        activations = pipelines.most_held(self.schedule, self.pipeline, rank, sizes)
+        if self.cut.is_split and zero >= 2 and rank == self.parallel.pp - 1 > 0:
+            head = self.work.costs(self.cut, self.micro_batch_size)[self.work.blocks[-1].path]
+            passing += 4 * head.trainable_size * (not head.waiting)  # held until the second half
         both = max if self.pipeline.micro_batches == 1 else sum
         peak = weights + state + both([activations, gradients]) + passing
         # Muon's update comes once the activations have been freed.
@@ -203,102 +110,93 @@ class Plan:
             peak = max(peak, weights + state + 4 * slices * (1 + copies) + temporary)
         return Memory(weights, gradients, state, activations + passing, peak)
 
+    # Traffic
+
     @cached_property
     def traffic(self) -> Traffic:
         """The traffic of the busiest rank."""
-        each = map(self.traffic_of, range(self.parallel.pp))
-        return max(each, key=lambda traffic: traffic.tp + traffic.pp + traffic.dp + traffic.ep)
+        return max(map(self.traffic_of, range(self.parallel.pp)), key=lambda x: sum(astuple(x)))
 
     def traffic_of(self, rank: int) -> Traffic:
-        parallel, placement, count = self.parallel, self.placement, self.pipeline.micro_batches
-        tp, pp, dp, ep, forwards = 0.0, 0.0, 0.0, 0.0, 1 + self.work.has_reference_pass
-        for samples, times in self.sizes.items():
-            costs = self._costs(samples)
-            for stage in range(rank, len(placement.stages), parallel.pp):
-                route = placement.routes()[stage]
-                for block in route.blocks:
-                    cost, passes = costs[block.path], forwards + (block.path in self.recomputed)
-                    tp += times * (cost.sent_forward * passes + cost.sent_backward)
-                    ep += times * (cost.dispatched_forward * passes + cost.dispatched_backward)
-                crossing = route.with_gradients(route.entering)
-                crossing += route.leaving * (stage < len(placement.stages) - 1) * forwards
-                pp += times * sum(costs[block.path].output for block in crossing)
+        whole, rest = divmod(self.samples, self.micro_batch_size)
+        sizes, own = +Counter({self.micro_batch_size: whole, rest: bool(rest)}), self.parallel.pp
+        works = [n * self._stages(size).work[rank::own] for size, n in sizes.items()]
+        sent = np.sum(works, (0, 1, 2))
+        tp, pp, dp = np.sum([self._state_traffic(held) for held in self._holdings(rank)], 0)
+        return Traffic(*map(float, (sent[TP] + tp, sent[PP] + pp, dp, sent[EP], sent[CP])))
 
-        for held in self._holdings(rank):
-            tp += 8 * held.copied_slices * ring(parallel.tp) * parallel.sequence + held.muon.tp
-            pp += 8 * held.tied_slices
-            spread = ring(held.replicas) * (held.replicas if parallel.zero else 1)
-            once, each_pass = held.slices * spread, count * held.used_slices * spread
-            by_level = (
-                8 * once,
-                4 * once + self.item * once,
-                4 * each_pass + self.item * once,
-                4 * each_pass + self.item * count * held.gathered_slices * spread,
-            )
-            dp += by_level[parallel.zero] + held.muon.dp
-        return Traffic(tp, pp, dp, ep)
+    def _state_traffic(self, held: Holding) -> tuple[float, float, float]:
+        """Of gradients and weights: along tp, along pp, and to its replicas."""
+        parallel, count = self.parallel, self.pipeline.micro_batches
+        spread = ring(held.replicas) * (held.replicas if parallel.zero else 1)
+        once, each_pass = held.slices * spread, count * held.used_slices * spread
+        by_level = (
+            8 * once,
+            4 * once + self.item * once,
+            4 * each_pass + self.item * once,
+            4 * each_pass + self.item * count * held.gathered_slices * spread,
+        )
+        tp = 8 * held.copied_slices * ring(parallel.tp) * parallel.sequence + held.muon.tp
+        return tp, 8 * held.tied_slices, by_level[parallel.zero] + held.muon.dp
+
+    # Time. No message is taken to overlap any computing.
 
     @cached_property
-    def stage_costs(self) -> tuple[float, ...]:
-        return tuple(self.placement.work(stage) or 1 for stage in self.placement.stages)
+    def _rates(self) -> list[float]:
+        """For each column of the work, how much of it is done in a second."""
+        hardware, (tp, _, cp, ep, _) = self.hardware, self.cut
+        return [
+            hardware.flops(self.item),
+            hardware.bandwidth,
+            hardware.link(tp, 1),
+            hardware.link(cp, tp, "all-to-all"),
+            hardware.link(ep, tp, "all-to-all"),
+            hardware.link(self.parallel.pp, tp * cp * self.parallel.dp, "chain"),
+        ]
+
+    @cached_property
+    def _times(self) -> Array:
+        """[stages, passes], for the mean micro-batch."""
+        mean = self.samples / self.pipeline.micro_batches / self.micro_batch_size
+        times: Array = (self._stages(self.micro_batch_size).work / self._rates).sum(2) * mean
+        return times
+
+    @cached_property
+    def passes(self) -> tuple[Passes, ...]:
+        return tuple(Passes(*row) for row in self._times.tolist())
+
+    @cached_property
+    def least_seconds(self) -> float:
+        """A bound on `seconds` that is quick to find: the passes of the busiest rank."""
+        by_rank = self._times.reshape(-1, self.parallel.pp, 3).sum((0, 2))
+        return float(by_rank.max()) * self.pipeline.micro_batches
+
+    @cached_property
+    def update_seconds(self) -> float:
+        """Those that gradients, weights and the optimizer take on the slowest rank."""
+        hardware, rates, seconds = self.hardware, self._rates, []
+        devices = self.parallel.tp * self.parallel.cp * self.parallel.dp  # of one stage
+        for rank in set(first_alike(self.work, self.placement)):
+            seconds.append(0.0)
+            for held in self._holdings(rank):
+                tp, pp, dp = self._state_traffic(held)
+                seconds[-1] += tp / rates[TP] + pp / rates[PP]
+                seconds[-1] += dp / hardware.link(held.replicas, devices // held.replicas)
+                seconds[-1] += (16 * held.slices + 8 * held.state) / hardware.bandwidth
+                seconds[-1] += held.muon.flops / hardware.flops(4)
+        return max(seconds)
+
+    @cached_property
+    def _pipeline_seconds(self) -> float:
+        return pipelines.duration(self.schedule, self.pipeline, self.passes)
+
+    @property
+    def seconds(self) -> float:
+        """The estimated time of a step."""
+        return self._pipeline_seconds + self.update_seconds
 
     @property
     def bubble(self) -> float:
         """The pipeline bubble: the share of the ranks' time spent waiting for another stage."""
-        return _bubble(self.schedule, self.pipeline, self.stage_costs)
-
-    def seconds(self, per_host: int) -> float:
-        parallel, traffic, blocks = self.parallel, self.traffic, self.work.blocks
-        repeated = [block for block in blocks if block.path in self.recomputed]
-        if self.work.train.has_pairs and self.costs[blocks[-1].path].trainable_size:
-            repeated.append(blocks[-1])  # a head that trains makes its logits twice under DPO
-        again = sum(block.cost for block in repeated) / sum(block.cost for block in blocks)
-        again += self.work.has_reference_pass
-        samples = sum(size * times for size, times in self.sizes.items())
-        each = self.work.multiply_adds * (6 * self.placement.work_left + 2 * again)
-        flops = samples * each / (parallel.tp * parallel.pp)
-        spans = parallel.ep, parallel.dp, parallel.dp * parallel.pp
-        ep_rate, dp_rate, pp_rate = (NEAR if n * parallel.tp <= per_host else FAR for n in spans)
-        busy = flops / FLOPS[self.item] + traffic.tp / NEAR + traffic.pp / pp_rate
-        busy += traffic.ep / ep_rate
-        stages = map(self._holdings, range(parallel.pp))
-        iterating = max(sum(held.muon.flops for held in each) for each in stages) / FLOPS[4]
-        return busy / (1 - self.bubble) + traffic.dp / dp_rate + iterating
-
-
-def shortened(pipeline: Pipeline) -> Pipeline:
-    """Without whole rounds of its steady state, which all take the same time and memory."""
-    ranks, _, count = pipeline
-    return pipeline._replace(micro_batches=min(count, 2 * ranks + count % ranks))
-
-
-def _most_held(schedule: Schedule, pipeline: Pipeline, rank: int, kept: Sequence[int]) -> int:
-    """`kept` is what one micro-batch leaves in each of the rank's chunks."""
-    peaks = _in_flight(
-        schedule, pipeline if schedule is SCHEDULES["gpipe"] else shortened(pipeline), rank
-    )
-    return max(sum(n * size for n, size in zip(counts, kept, strict=True)) for counts in peaks)
-
-
-@functools.cache
-def _in_flight(schedule: Schedule, pipeline: Pipeline, rank: int) -> set[tuple[int, ...]]:
-    """The micro-batches in each chunk, at each moment when the rank turns to a backward pass."""
-    counts, peaks = [0] * pipeline.chunks, set()
-    for action, following in itertools.pairwise(schedule(pipeline, rank)):
-        counts[action.stage // pipeline.ranks] += 1 if action.kind == Kind.FORWARD else -1
-        if (action.kind, following.kind) == (Kind.FORWARD, Kind.BACKWARD):
-            peaks.add(tuple(counts))
-    return peaks
-
-
-@functools.cache
-def _bubble(schedule: Schedule, pipeline: Pipeline, costs: tuple[float, ...]) -> float:
-    short, ranks = shortened(pipeline), pipeline.ranks
-    each = [3 * sum(costs[rank::ranks]) for rank in range(ranks)]
-    end = _end(schedule, short, costs) + (pipeline.micro_batches - short.micro_batches) * max(each)
-    return max(0.0, 1 - pipeline.micro_batches * sum(each) / ranks / end)
-
-
-@functools.cache
-def _end(schedule: Schedule, pipeline: Pipeline, costs: tuple[float, ...]) -> float:
-    return max(slots[-1][1] for slots in timeline(schedule, pipeline, costs))
+        busy = self.pipeline.micro_batches * float(self._times.sum()) / self.parallel.pp
+        return max(0.0, round(1 - busy / self._pipeline_seconds, 9))

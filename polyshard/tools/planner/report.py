@@ -11,24 +11,28 @@ from pydantic import ByteSize
 from rich import box
 from rich.table import Table
 
-from polyshard.core.parallel.layout import AXES
 from polyshard.core.pipeline.schedules import Kind, timeline
-from polyshard.tools.planner.estimate import Plan, shortened
-from polyshard.tools.planner.search import in_units
+from polyshard.tools.planner.estimate import Plan
+from polyshard.tools.planner.hardware import EFFICIENCY
+from polyshard.tools.planner.pipelines import shortened
+from polyshard.tools.planner.search import Planner, in_units
 from polyshard.training.summary import describe
 
-_WIDTH, _ROWS = 72, 16  # of the drawing
+_WIDTH, _ROWS = 72, 16  # of the drawing, and the rows of the table too
+_DEGREES = "tp", "pp", "dp", "cp", "ep"
+_MARKS = {Kind.FORWARD: "0123456789", Kind.BACKWARD: "abcdefghij", Kind.WEIGHTS: "ABCDEFGHIJ"}
 
 
 def settings(plan: Plan) -> dict[str, Any]:
-    parallel = plan.parallel.model_dump(include={*AXES, "ep", "schedule", "sequence", "zero"})
+    parallel = plan.parallel.model_dump(include={*_DEGREES, "schedule", "sequence", "zero"})
     return parallel | {"micro_batch_size": plan.micro_batch_size, "recompute": plan.recompute}
 
 
-def flags(plan: Plan) -> str:
-    words = [f"--{axis} {degree}" for axis, degree in plan.parallel.layout.degrees.items()]
-    words += [f"--ep {plan.parallel.ep}"] * (plan.parallel.ep > 1)
-    for key, value in list(settings(plan).items())[len(AXES) + 1 :]:
+def flags(plan: Plan, overridden: Sequence[str]) -> str:
+    """`overridden` has the degrees that the config sets, which must be given even if 1."""
+    words = [f"--{axis} {degree}" for axis, degree in plan.parallel.layout.shown.items()]
+    words += [f"--{axis} 1" for axis in overridden if axis not in plan.parallel.layout.shown]
+    for key, value in list(settings(plan).items())[len(_DEGREES) :]:
         section = "parallel" if hasattr(plan.parallel, key) else "train"
         words.append(f"{section}.{key}={str(value).lower()}")
     return " ".join(words)
@@ -38,44 +42,67 @@ def stages(plan: Plan) -> list[str]:
     return [describe(blocks, plan.work.spec.prefix) for blocks in plan.placement.stages]
 
 
-def as_json(plan: Plan) -> dict[str, Any]:
+def as_json(plan: Plan, overridden: Sequence[str]) -> dict[str, Any]:
     figures = {"memory": asdict(plan.memory), "traffic": asdict(plan.traffic)}
-    rest = {"bubble": plan.bubble, "stages": stages(plan), "flags": flags(plan)}
-    return settings(plan) | figures | rest
+    rest = {"seconds": plan.seconds, "bubble": plan.bubble, "stages": stages(plan)}
+    return settings(plan) | figures | rest | {"flags": flags(plan, overridden)}
+
+
+def assumptions(planner: Planner, memory: int) -> dict[str, Any]:
+    figures = {"memory": memory, "margin": planner.margin, "efficiency": EFFICIENCY}
+    return asdict(planner.hardware) | figures | {"seq_len": planner.work.length}
+
+
+def in_words(planner: Planner, memory: int) -> str:
+    hardware, precision = planner.hardware, planner.work.train.precision
+    tflops = hardware.tflops_fp32 if precision == "fp32" else hardware.tflops
+    return (
+        f"Assumed ({hardware.name}): {tflops:g} TFLOP/s in {precision}, {hardware.memory_bandwidth:g} "
+        f"GB/s of memory bandwidth, and links of {hardware.intra_host:g} GB/s within a host "
+        f"of {hardware.per_host} and {hardware.inter_host:g} GB/s between hosts, all reached "
+        f"to {EFFICIENCY:.0%}. No message overlaps any computing, and every sample has "
+        f"{planner.work.length:,} tokens. A margin of {planner.margin:.0%} of {in_units(memory)} "
+        "is left free."
+    )
 
 
 def table(plans: Sequence[Plan]) -> Table:
-    unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in plans)))
+    shown = plans[:_ROWS]
+    unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in shown)))
     size = ByteSize.byte_sizes[unit.lower()]
-    has_ep = bool(plans[0].work.experts)
-    names = f"tp pp dp {'ep' * has_ep} zero micro also weights grads optim activ peak sent bubble"
-    caption = f"{unit} on the fullest rank, and sent in a step. i: interleaved, r: recomputed"
+    degrees = _DEGREES if plans[0].work.experts else _DEGREES[:-1]
+    names = "zero mbs also weight grad optim activ peak sent bubble step"
+    caption = f"{unit} on the fullest rank, and sent in a step. "
+    caption += "mbs: micro-batch size, i: interleaved, z: zero-bubble, r: recomputed"
+    caption += f". --json has all {len(plans)} layouts" * (len(plans) > _ROWS)
     found = Table(caption=caption, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
-    for name in names.split():
+    for name in [*degrees, *names.split()]:
         found.add_column(name, justify="right")
-    for plan in plans:
-        parallel = plan.parallel
-        degrees = *parallel.layout.degrees.values(), *[parallel.ep] * has_ep
-        numbers = *degrees, parallel.zero, plan.micro_batch_size
-        also = "i" * (plan.pipeline.chunks > 1) + "r" * bool(plan.recompute)
-        sizes = (f"{n / size:.1f}" for n in (*astuple(plan.memory), sum(astuple(plan.traffic))))
-        found.add_row(*map(str, numbers), also, *sizes, f"{plan.bubble:.0%}")
+    for plan in shown:
+        numbers = (settings(plan)[key] for key in (*degrees, "zero", "micro_batch_size"))
+        also = "i" * (plan.pipeline.chunks > 1) + "z" * plan.cut.is_split + "r" * plan.recompute
+        sizes = [f"{n / size:.1f}" for n in astuple(plan.memory)]
+        sizes.append(f"{sum(astuple(plan.traffic)) / size:.0f}")
+        found.add_row(
+            *map(str, numbers), also, *sizes, f"{plan.bubble:.0%}", f"{plan.seconds:.3g}s"
+        )
     return found
 
 
 def drawing(plan: Plan) -> str:
     """Time runs to the right, and a pass shows its micro-batch."""
     pipeline = shortened(plan.pipeline)
-    rows = timeline(plan.schedule, pipeline, plan.stage_costs)
+    rows = timeline(plan.schedule, pipeline, plan.passes)
     scale = min(_WIDTH, 6 * sum(map(len, rows))) / max(slots[-1][1] for slots in rows)
     lines = [
         f"{plan.parallel.schedule} over {pipeline.micro_batches} of "
-        f"{plan.pipeline.micro_batches} micro-batch(es): 0-9 forward, a-j backward, . waiting"
+        f"{plan.pipeline.micro_batches} micro-batch(es): 0-9 forward, a-j backward, "
+        f"{'A-J weight gradients, ' * plan.cut.is_split}. waiting"
     ]
     for rank, slots in list(enumerate(rows))[:: -(-len(rows) // _ROWS)]:
         line = ""
         for start, end, (kind, i, _) in slots:
-            mark = ("0123456789" if kind == Kind.FORWARD else "abcdefghij")[i % 10]
+            mark = _MARKS[kind][i % 10]
             line = line.ljust(round(start * scale), ".").ljust(round(end * scale), mark)
         lines.append(f"pp {rank:<3} {line}")
     return "\n".join(lines)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 from pydantic import ByteSize
@@ -12,15 +13,18 @@ from polyshard.core.errors import InputError
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.registry import discover
 from polyshard.data.samples import DEFAULT_SEQ_LEN
-from polyshard.tools.planner.costs import Workload
+from polyshard.tools.planner.costs import Cut, Workload
 from polyshard.tools.planner.estimate import Plan
+from polyshard.tools.planner.hardware import Hardware
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.model_source import describe_adapter, describe_model, source_of
 from polyshard.weights.stored import open_store
 
+CP_TOKENS = 1024  # of a sample, that a rank must have for a cp above 4 to be tried
+
 
 class Planner:
-    def __init__(self, config: RunConfig, per_host: int) -> None:
+    def __init__(self, config: RunConfig, hardware: Hardware, margin: float = 0) -> None:
         if config.parallel.layers or config.parallel.chunks:
             raise InputError(
                 "parallel.layers and parallel.chunks fit one layout; remove them to plan"
@@ -33,57 +37,64 @@ class Planner:
         on_gpu, plugin = config.device != "cpu", discover().backends.get(config.backend)
         is_fused = on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses
         self.work = Workload(spec, config.train, length, on_gpu, is_fused, adapter, is_new)
-        self.per_host = per_host
+        self.hardware, self.margin = hardware, margin
         self.placement = functools.cache(
             lambda ranks, chunks: Placement(self.work.blocks, ranks, None, chunks, self.work.frozen)
         )
 
     def plan(self, parallel: ParallelConfig, micro_batch_size: int, recompute: bool | int) -> Plan:
         placement = self.placement(parallel.pp, parallel.stages_a_rank)
-        return Plan(self.work, parallel, placement, micro_batch_size, recompute)
+        return Plan(self.work, self.hardware, parallel, placement, micro_batch_size, recompute)
 
     def best(self, devices: int, memory: int) -> list[Plan]:
-        """For each tp and pp, the quickest way to fit. The quickest of those first."""
-        found = []
-        for ways in self._ways(devices):
-            if fitting := [way for way in ways if way.fits(memory)]:
-                found.append(min(fitting, key=self._rank))
-        if not found:
+        """For each tp, cp and pp, the quickest way to fit. The quickest of those first."""
+        found = [_quickest(ways, self._usable(memory)) for ways in self._ways(devices)]
+        if not any(found):
             raise InputError(self._advice(devices, memory))
-        return sorted(found, key=self._rank)
+        return sorted(filter(None, found), key=_rank)
 
-    def _rank(self, plan: Plan) -> tuple[float, int]:
-        return float(f"{plan.seconds(self.per_host):.3g}"), plan.memory.peak
+    def _usable(self, memory: int) -> int:
+        return int(memory * (1 - self.margin))
+
+    def _grids(self, devices: int) -> Iterator[dict[str, int]]:
+        work, per_host = self.work, self.hardware.per_host
+        layers = sum(block.is_layer for block in work.blocks)
+        most = 1 if work.spec.has_encoder else min(work.length, max(4, work.length // CP_TOKENS))
+        for tp in (tp for tp in _divisors(devices, per_host) if min(devices, per_host) % tp == 0):
+            try:
+                work.parameters(tp, 1)
+            except InputError:  # more ranks than heads
+                continue
+            for pp in _divisors(devices // tp, layers):
+                for cp in _divisors(devices // tp // pp, most):
+                    dp = devices // tp // pp // cp
+                    if dp <= work.train.batch_size and self._takes_cp(tp, cp):
+                        yield {"tp": tp, "pp": pp, "dp": dp, "cp": cp}
+
+    def _takes_cp(self, tp: int, cp: int) -> bool:
+        """A plugin's attention may not."""
+        try:
+            return bool(self.work.costs(Cut(tp, tp > 1, cp), 1))
+        except InputError:
+            return False
 
     def _ways(self, devices: int, leanest: bool = False) -> Iterator[list[Plan]]:
         work, layers = self.work, sum(block.is_layer for block in self.work.blocks)
-        for tp, pp in itertools.product(range(1, self.per_host + 1), range(1, layers + 1)):
-            dp, left_over = divmod(devices, tp * pp)
-            if (
-                left_over
-                or dp > work.train.batch_size
-                or (devices > self.per_host and self.per_host % tp)
-            ):
-                continue
-            try:
-                work.costs(tp, tp > 1, 1, 1)
-            except InputError:  # more ranks than heads
-                continue
-            choices = itertools.product(
-                [ep for ep in range(1, min(dp, work.experts or 1) + 1) if dp % ep == 0],
-                ["1f1b", "interleaved"] if 1 < pp <= layers // 2 and not leanest else ["1f1b"],
-                range(4 if dp > 1 else 1),
-                sorted({1, 1 if leanest else work.train.micro_batch_size}, reverse=True),
-                [True] if leanest else [False, True],
-            )
+        for grid in self._grids(devices):
+            pp, replicas, schedules = grid["pp"], grid["dp"] * grid["cp"], ["1f1b"]
+            if pp > 1 and not leanest:
+                schedules += ["zero-bubble", *["interleaved"] * (pp <= layers // 2)]
             # Dividing the sequence saves memory, and sends no more activations.
-            degrees = {"tp": tp, "pp": pp, "dp": dp, "sequence": tp > 1}
-            yield [
-                self.plan(
-                    ParallelConfig.parse(degrees | {"ep": ep, "schedule": s, "zero": zero}), *rest
-                )
-                for ep, s, zero, *rest in choices
+            fixed = grid | {"sequence": grid["tp"] > 1}
+            layouts = [
+                ParallelConfig.parse(fixed | {"ep": ep, "schedule": schedule, "zero": zero})
+                for ep in _divisors(replicas, work.experts or 1)
+                for schedule in schedules
+                for zero in range(4 if replicas > 1 else 1)
             ]
+            sizes = sorted({1, 1 if leanest else work.train.micro_batch_size}, reverse=True)
+            choices = itertools.product(layouts, sizes, [True] if leanest else [False, True])
+            yield [self.plan(*each) for each in choices]
 
     def _least(self, devices: int) -> int | None:
         peaks = (way.memory.peak for ways in self._ways(devices, leanest=True) for way in ways)
@@ -92,15 +103,38 @@ class Planner:
     def _advice(self, devices: int, memory: int) -> str:
         least, fixes = self._least(devices), []
         if least is not None:
-            fixes.append(f"{in_units(least * 1.05)} a device")
+            fixes.append(f"{in_units(least * 1.05 / (1 - self.margin))} a device")
         counts = [1 << n for n in range(17) if least is None or 1 << n > devices]
         for count in sorted(counts, key=lambda count: abs(count - devices)):
-            if (self._least(count) or memory + 1) <= memory:
+            ways = itertools.chain.from_iterable(self._ways(count, leanest=True))
+            if any(way.fits(self._usable(memory)) for way in ways):
                 fixes.append(f"{count} devices")
                 break
-        why = f"fits in {in_units(memory)}" if least else "divides this model and train.batch_size"
+        why = f"fits in {in_units(memory)} with a margin of {self.margin:.0%}"
+        why = why if least else "divides this model and train.batch_size"
         needs = " or with ".join(fixes) or "more memory"
         return f"no layout of {devices} device(s) {why}; one would with {needs}"
+
+
+def _divisors(number: int, most: int) -> list[int]:
+    return [n for n in range(1, min(number, most) + 1) if number % n == 0]
+
+
+def _rank(plan: Plan) -> tuple[float, int]:
+    return float(f"{plan.seconds:.3g}"), plan.memory.peak
+
+
+def _quickest(ways: list[Plan], memory: int) -> Plan | None:
+    """A schedule is simulated only for a way that fits, and that might be the quickest."""
+    timed: list[Plan] = []
+    to_beat = math.inf
+    for way in sorted(ways, key=lambda way: way.least_seconds):
+        if way.least_seconds > to_beat:
+            break
+        if way.fits(memory) and way.least_seconds + way.update_seconds <= to_beat:
+            timed.append(way)
+            to_beat = min(to_beat, way.seconds * 1.01)  # or nearly so, in less memory
+    return min((way for way in timed if way.seconds <= to_beat), key=_rank, default=None)
 
 
 def in_units(size: float) -> str:

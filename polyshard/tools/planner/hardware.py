@@ -1,0 +1,71 @@
+"""The speeds that the planner assumes, and presets from their makers' data sheets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from polyshard.core.errors import InputError, suggest
+
+EFFICIENCY = 0.65  # the share of a device's peak FLOP/s, and of each bandwidth, that is reached
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Peak rates of one device. Bandwidths are in GB/s, and those of links for one direction."""
+
+    name: str
+    memory: int | None  # bytes
+    tflops: float  # of dense 16-bit matmuls
+    tflops_fp32: float  # without TF32
+    memory_bandwidth: float
+    intra_host: float
+    inter_host: float
+    per_host: int = 8
+
+    def flops(self, item: int) -> float:
+        """For values of `item` bytes."""
+        return (self.tflops_fp32 if item == 4 else self.tflops) * 1e12 * EFFICIENCY
+
+    @property
+    def bandwidth(self) -> float:
+        return self.memory_bandwidth * 1e9 * EFFICIENCY
+
+    def link(self, ranks: int, stride: int, kind: str = "ring") -> float:
+        """The bytes a second that each of `ranks` sends, if they are `stride` devices apart.
+
+        A "ring" leaves a host through all of its members' adapters at once. In an "all-to-all" each
+        member sends its own share to other hosts, and in a "chain" one sends all of it.
+        """
+        near, far = (x * 1e9 * EFFICIENCY for x in (self.intra_host, self.inter_host))
+        if (here := max(1, self.per_host // stride)) >= ranks:
+            return near
+        shares = {"ring": 1 / here, "all-to-all": (ranks - here) / (ranks - 1), "chain": 1}
+        return min(near, far / shares[kind])
+
+
+# Between hosts, each has the adapter that its servers usually give to one GPU.
+PRESETS = {
+    each.name: each
+    for each in (
+        Hardware("a100-40gb", 39 * _GIB, 312, 19.5, 1555, 300, 25),
+        Hardware("a100", 79 * _GIB, 312, 19.5, 2039, 300, 25),
+        Hardware("h100", 79 * _GIB, 989, 67, 3350, 450, 50),
+        Hardware("h200", 139 * _GIB, 989, 67, 4800, 450, 50),
+        Hardware("b200", 178 * _GIB, 2250, 75, 7700, 900, 50),
+        Hardware("l40s", 44 * _GIB, 362, 91.6, 864, 32, 12.5),
+        Hardware("rtx4090", 23 * _GIB, 165, 82.6, 1008, 32, 1.25),
+    )
+}
+CPU = Hardware("cpu", None, 0.15, 0.15, 20, 2, 1.25)  # one core, with gloo between ranks
+
+
+def find_hardware(gpu: str | None, device: str) -> Hardware:
+    if gpu is None:
+        return CPU if device == "cpu" else PRESETS["h100"]
+    if device == "cpu":
+        raise InputError(f"--gpu is {gpu!r} and the config's device is 'cpu'; add device=cuda")
+    if gpu.lower() not in PRESETS:
+        raise InputError(f"there is no preset for the GPU {gpu!r}; {suggest(gpu.lower(), PRESETS)}")
+    return PRESETS[gpu.lower()]

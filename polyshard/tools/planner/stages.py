@@ -1,0 +1,63 @@
+"""What one micro-batch costs each stage, from the costs of its blocks."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.pipeline.placement import Placement
+from polyshard.tools.planner.costs import EP, TOUCHED, Cut, Workload
+
+PP = EP + 1  # one more column than `Cost.work` has
+
+
+class Stages(NamedTuple):
+    """Each field has an entry for every stage, and means what it does in `Cost`."""
+
+    work: Array
+    kept: list[int]
+    waiting: list[int]
+    passing: list[int]
+
+
+@functools.lru_cache(maxsize=None, typed=True)  # `recompute` may be True or 1
+def stage_costs(
+    work: Workload, placement: Placement, cut: Cut, samples: int, recompute: bool | int
+) -> Stages:
+    costs, routes = work.costs(cut, samples), placement.routes()
+    recomputed, forwards = placement.recomputed(recompute), 1 + work.has_reference_pass
+    found = Stages(np.zeros([len(routes), 3, PP + 1]), [], [], [])
+    for total, route in zip(found.work, routes, strict=True):
+        kept, waiting, passing = 0, 0, 0
+        for block in route.blocks:
+            cost, again = costs[block.path], block.path in recomputed
+            if has_backward := block.path in route.differentiated or not block.shape:
+                kept += cost.output if again else cost.kept
+            waiting += cost.waiting
+            # A pass also holds what was not kept for it, and its weights' gradients.
+            own = cost.kept * (again or not has_backward) + work.item * cost.trainable_size
+            passing = max(passing, cost.passing + own)
+            twin = work.twins.get(block.path, block.path)
+            total += _work(work, cut, samples, twin, bool(block.cost), has_backward, again)
+        leaving = route.leaving * (route is not routes[-1]) * forwards
+        for row, blocks in enumerate([leaving, route.with_gradients(route.entering)]):
+            total[row, PP] = sum(costs[block.path].output for block in blocks)
+        for column, size in zip(found[1:], (kept, waiting, passing), strict=True):
+            column.append(size)
+    return found
+
+
+@functools.cache
+def _work(
+    work: Workload, cut: Cut, samples: int, path: str, multiplies: bool, trains: bool, again: bool
+) -> Array:
+    """A block's, with its reference pass, its recomputation and the traffic of its weights."""
+    cost, total = work.costs(cut, samples)[path], np.zeros([3, PP + 1])
+    total[:, :PP] = cost.work
+    total[:2, TOUCHED] += np.array([1, trains]) * multiplies * work.item * cost.size
+    total[2, TOUCHED] += (2 * work.item + 8) * cost.trainable_size  # to add to the fp32 sum
+    total[:2] += np.outer([work.has_reference_pass, again], total[0])
+    return total
