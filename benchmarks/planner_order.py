@@ -1,4 +1,4 @@
-"""The planner's estimates for layouts of two ranks, beside their measured steps. They take turns."""
+"""The planner's estimates for layouts of two ranks, beside steps that they take in turn."""
 
 import statistics
 import tempfile

@@ -142,7 +142,7 @@ def _count(mesh, case):
     for _, group in groups.values():
         for name in factors:
             delattr(group, name)
-    return mesh.pp.rank, mesh.tp.rank, held, [sent[axis] for axis in AXES[:4]]
+    return mesh.pp.rank, mesh.tp.rank + mesh.cp.rank, held, [sent[axis] for axis in AXES[:4]]
 
 
 @pytest.mark.slow

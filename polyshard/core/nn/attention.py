@@ -77,9 +77,8 @@ class DotProductAttention(_Attention):
     ) -> Tensor:
         # Traced, each new mix of lengths would be compiled anew.
         varies = batch.is_ragged or self.mesh.cp.size > 1
-        return (self.ops.uncompiled(self._forward) if varies else self._forward)(
-            q, k, v, batch, bias
-        )
+        attend = self.ops.uncompiled(self._forward) if varies else self._forward
+        return attend(q, k, v, batch, bias)
 
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None

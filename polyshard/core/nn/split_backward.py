@@ -65,7 +65,7 @@ class SplitBackward:
         try:
             yield
         finally:
-            self.is_on = False
+            self.is_on, self.deferred = False, []
 
     def take(self) -> list[Deferred]:
         """What backward passes have deferred since the last call."""

@@ -58,7 +58,7 @@ PRESETS = {
         Hardware("rtx4090", 23 * _GIB, 165, 82.6, 1008, 32, 1.25),
     )
 }
-CPU = Hardware("cpu", None, 0.15, 0.15, 20, 2, 1.25)  # one core, with gloo between ranks
+CPU = Hardware("cpu", None, 0.15, 0.15, 20, 1, 1)  # one core, with gloo between ranks
 
 
 def find_hardware(gpu: str | None, device: str) -> Hardware:

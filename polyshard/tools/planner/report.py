@@ -57,9 +57,9 @@ def in_words(planner: Planner, memory: int) -> str:
     hardware, precision = planner.hardware, planner.work.train.precision
     tflops = hardware.tflops_fp32 if precision == "fp32" else hardware.tflops
     return (
-        f"Assumed ({hardware.name}): {tflops:g} TFLOP/s in {precision}, {hardware.memory_bandwidth:g} "
-        f"GB/s of memory bandwidth, and links of {hardware.intra_host:g} GB/s within a host "
-        f"of {hardware.per_host} and {hardware.inter_host:g} GB/s between hosts, all reached "
+        f"Assumed ({hardware.name}): {tflops:g} TFLOP/s in {precision}, a memory bandwidth of "
+        f"{hardware.memory_bandwidth:g} GB/s, and links of {hardware.intra_host:g} GB/s within a "
+        f"host of {hardware.per_host} and {hardware.inter_host:g} GB/s between hosts, all reached "
         f"to {EFFICIENCY:.0%}. No message overlaps any computing, and every sample has "
         f"{planner.work.length:,} tokens. A margin of {planner.margin:.0%} of {in_units(memory)} "
         "is left free."
