@@ -10,20 +10,24 @@ import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from side import resident
 from state_memory import EXACT
 from work import llama, packed_positions
 
 import polyshard
+from polyshard.core.attention.call import Call
 from polyshard.core.nn.batch import Sample, shift
 from polyshard.core.parallel.context import Exchange, Team, teams_of
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 
 LENGTH = 16384
+METHODS = "exchanging heads", "gathering keys", "a ring"
 HEADS = [(4, 2), (3, 1), (3, 3)]  # and KV heads. Four ranks divide the queries of the last two
 
 
@@ -49,25 +53,63 @@ def step(heads, kv_heads, cp, is_packed):
     return mesh, [resident("VmHWM") - before, sum(work)]
 
 
+def ring(cp, q, k, v):
+    """Zigzag ring attention on two ranks, forward and backward, with messages that overlap.
+
+    Rank 0 has the first and the last quarter of the tokens. Tensors are [1, heads, tokens, dim].
+    """
+    forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    half, everything = q.shape[2] // 2, np.s_[:]
+    rows, keys = (everything, np.s_[:, :, :half]) if cp.rank else (np.s_[:, :, half:], everything)
+
+    def swap(x):
+        sent, received = cp.begin_send(x, 1 - cp.rank), cp.begin_recv(x.shape, x, 1 - cp.rank)
+        return lambda: (sent(), received())[1]
+
+    arriving, (out, lse) = swap(torch.stack([k, v])), forward(q, k, v, is_causal=True)
+    more, its = forward(q[rows], *(x[keys] for x in arriving()))
+    out[rows].lerp_(more, (its - lse[rows]).sigmoid()[..., None])
+    lse[rows] = torch.logaddexp(lse[rows], its)
+
+    arriving, grad = swap(torch.stack([k, v])), torch.ones_like(out)
+    dq, *own = backward(grad, q, k, v, out, lse, 0.0, True)
+    seen, leaving = [x[keys] for x in arriving()], torch.zeros(2, *k.shape)
+    more, leaving[0][keys], leaving[1][keys] = backward(
+        grad[rows], q[rows], *seen, out[rows], lse[rows], 0.0, False
+    )
+    dq[rows] += more
+    return (torch.stack(own) + swap(leaving)())[0], [q, k, v, out]
+
+
+def exchanged(mesh, exchange, *qkv):
+    inputs = [x.detach().requires_grad_() for x in qkv]
+    q, k, v = exchange.scatter(*inputs)
+    y = mesh.attend(Call(q, k, v, exchange.sequences, q.shape[-1] ** -0.5))
+    exchange.combine(y.reshape(len(y), -1)).sum().backward()
+    return inputs[1].grad, [q, k, v, y]
+
+
 def methods(heads, kv_heads, length):
     """The seconds and the bytes of one layer's attention, forward and backward, by each method."""
-    import torch
-
-    from polyshard.core.attention.call import Call
-
     mesh = polyshard.init("torch", device="cpu", cp=2)
-    qkv = [torch.randn(length // 2, n, 64, requires_grad=True) for n in (heads, kv_heads, kv_heads)]
-    teams = teams_of(heads, kv_heads, 2), [Team(range(heads), list(range(kv_heads)))]
-    ways = [Exchange(mesh.cp, each, [length], np.arange(length), None, qkv[0]) for each in teams]
-    seconds, held = [[], []], [0, 0]
-    for i, exchange in list(enumerate(ways)) * 7:
+    torch.manual_seed(0)
+    wholes, rank = [torch.randn(length, n, 64) for n in (heads, kv_heads, kv_heads)], mesh.rank
+    qkv, ways = [x.chunk(2)[rank] for x in wholes], []
+    for teams in (teams_of(heads, kv_heads, 2), [Team(range(heads), list(range(kv_heads)))]):
+        exchange = Exchange(mesh.cp, teams, [length], np.arange(length), None, qkv[0])
+        ways.append(partial(exchanged, mesh, exchange, *qkv))
+    zigzag = (torch.cat([x.chunk(4)[rank], x.chunk(4)[3 - rank]]) for x in wholes)
+    ways.append(partial(ring, mesh.cp, *(x.transpose(0, 1)[None] for x in zigzag)))
+    seconds, held, norms = [[] for _ in ways], {}, {}
+    for i, way in list(enumerate(ways)) * 11:
         mesh.world.exchange(None)
-        start, (q, k, v) = time.perf_counter(), exchange.scatter(*qkv)
-        y = mesh.attend(Call(q, k, v, exchange.sequences, 0.125))
-        exchange.combine(y.reshape(len(y), -1)).sum().backward()
+        start, (key_grad, saved) = time.perf_counter(), way()
         seconds[i].append(time.perf_counter() - start)
-        held[i] = sum(x.nbytes for x in (q, k, v, y))
-    return mesh, [*map(statistics.median, seconds), *held]
+        held[i] = sum(x.nbytes for x in saved)
+        norms[i] = sum(mesh.world.exchange(key_grad.double().square().sum().item()))
+    assert np.allclose(list(norms.values()), norms[0], 1e-4), "the methods disagree"
+    return mesh, [*map(statistics.median, seconds), *held.values()]
 
 
 def on_ranks(ranks, function, *arguments, environment=()):
@@ -91,13 +133,9 @@ def main(parts):
                 flush=True,
             )
     for shape in [(8, 2, 8192), (8, 8, 8192), (8, 2, 1024)] if "methods" in parts else ():
-        by_heads, by_keys, *held = on_ranks(2, methods, *shape).max(0)
-        print(
-            f"heads, KV heads and length {shape}: exchanging heads {by_heads * 1000:.0f} ms and "
-            f"{held[0] / 2**20:.1f} MiB, gathering keys {by_keys * 1000:.0f} ms and "
-            f"{held[1] / 2**20:.1f} MiB",
-            flush=True,
-        )
+        figures = zip(METHODS, *on_ranks(2, methods, *shape).max(0).reshape(2, -1), strict=True)
+        each = (f"{name} {s * 1000:.0f} ms and {held / 2**20:.1f} MiB" for name, s, held in figures)
+        print(f"heads, KV heads and length {shape}: {', '.join(each)}", flush=True)
 
 
 if __name__ == "__main__":

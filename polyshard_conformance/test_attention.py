@@ -23,6 +23,12 @@ def test_lengths_at_which_a_kernel_may_take_another_route(mesh, length):
     assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
 
 
+@pytest.mark.parametrize("queries", [200, 400])
+def test_many_queries_that_follow_earlier_keys(mesh, queries):
+    case = Case((queries,), (700,))
+    assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
+
+
 def test_causality_aligns_to_the_last_key(mesh, ops):
     q, k = (ops.tensor(np.zeros((n, 1, 8), np.float32)) for n in (2, 5))
     v = ops.tensor(np.arange(5, dtype=np.float32)[:, None, None].repeat(8, 2))

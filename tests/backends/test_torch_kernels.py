@@ -7,6 +7,7 @@ import polyshard
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.base.segments import Segments
 from polyshard.tools.doctor.kernel_checks import CASES, Inputs
+from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.test_kernels import assert_equals_fp64
 from tests.helpers import as_if_on_a_gpu, recorded
@@ -63,3 +64,11 @@ def test_a_traced_norm_of_one_token_does_not_keep_that_tokens_scale(mesh):
     with torch.no_grad():
         traced = torch.jit.trace(lambda x: ops.rms_norm(x, weight, 1e-6), x)
         assert_close(traced(3 * x), torch.rms_norm(3 * x, [8], weight, 1e-6))
+
+
+def test_queries_after_earlier_keys_need_no_mask_even_in_bf16(mesh):
+    import torch
+
+    with recorded(torch.Tensor.triu) as masks:
+        assert Case((200,), (700,)).check(mesh.attend.kernels["sdpa"], torch.Tensor.bfloat16, 2e-2)
+    assert not masks

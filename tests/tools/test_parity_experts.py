@@ -31,6 +31,12 @@ def test_a_balanced_run_equals_transformers(settings):
     assert any(what == "gradient" and ".experts.down_proj" in name for what, name in seen)
 
 
+def test_divided_tokens_and_a_split_backward_pass_equal_transformers():
+    settings = [model_of("mixtral"), *DPO_MUON, "train.balance_loss=0.3"]
+    seen = compared(settings, "transformers", "paddle:cp=2,ep=2,pp=2,schedule=zero-bubble")
+    assert ("input gradient", "model.layers.1") in seen
+
+
 def test_a_near_tie_is_named_and_not_the_layer_after_it():
     """Two experts have nearly the same row in the router, which bf16 makes the same."""
     model = oracle.make("mixtral")

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from polyshard.core.nn.batch import Batch, Step
 from polyshard.core.pipeline.placement import Placement
 from polyshard.models import find_model
 from polyshard.models.adapters import Modules
-from polyshard.tools.planner.costs import Workload
+from polyshard.tools.planner.costs import FLOPS, Cut, Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import CPU, PRESETS
 from polyshard.tools.planner.search import Planner
@@ -278,3 +279,80 @@ def test_its_advice_fits(capsys):
     ):
         cli_here(*plan, *flags)
         assert json.loads(capsys.readouterr().out)["layouts"]
+
+
+def plans(capsys, *flags):
+    model = ROOT / "examples/llama-70b.toml", "model.num_hidden_layers=8"
+    cli_here("plan", *model, "--json", *flags)
+    return json.loads(capsys.readouterr().out)
+
+
+def test_its_flops_are_the_models():
+    plan = planned()
+    work = plan.work
+    expected = 6 * work.spec.multiply_adds(Batch([work.sample], Step()))
+    flops = sum(cost.work[:, FLOPS].sum() for cost in work.costs(plan.cut, 1).values())
+    assert expected <= flops < 1.02 * expected  # attention makes its scores again
+
+
+def test_context_parallelism_divides_the_activations_of_a_long_sample():
+    settings = "data.seq_len=16384", "model.max_position_embeddings=16384", "model.vocab_size=8"
+    work = planned(*settings).work
+    kept = [work.costs(Cut(cp=cp), 1)["model.layers.0"].kept for cp in (1, 4)]
+    assert kept[1] / kept[0] == pytest.approx(1 / 4, rel=0.1)
+
+
+def test_zero_bubble_trades_the_last_ranks_memory_for_time():
+    settings = "train.batch_size=8", "model.vocab_size=8"
+    usual, split = (planned(*settings, pp=4, schedule=s) for s in ("1f1b", "zero-bubble"))
+    assert split.bubble < usual.bubble / 2
+    assert split.seconds < usual.seconds
+    first = usual.memory_of(0).activations
+    assert usual.memory_of(3).activations < first / 2
+    assert split.memory_of(3).activations == pytest.approx(first, rel=0.15)
+
+
+def test_it_finds_cp_for_a_context_that_fits_no_other_way(capsys):
+    long = "data.seq_len=262144", "model.max_position_embeddings=262144", "train.batch_size=1"
+    layouts = plans(capsys, *long, "--devices=16", "--per-host=1", "--gpu=h100")["layouts"]
+    assert all(layout["cp"] > 1 and "--cp" in layout["flags"] for layout in layouts)
+
+
+def test_the_order_follows_the_hardware(capsys):
+    flags = "--devices=8", "--gpu=h200", "--per-host=2", "train.batch_size=16"
+    quick, slow = (plans(capsys, *flags, f"--inter-host={x}") for x in (450, 0.5))
+    for found in (quick, slow):
+        seconds = [layout["seconds"] for layout in found["layouts"]]
+        assert np.all(np.diff(seconds) > -0.01 * seconds[0])
+    assert quick["layouts"][0]["pp"] < slow["layouts"][0]["pp"]
+    assert slow["layouts"][0]["schedule"] == "zero-bubble"
+    assert slow["assumptions"].items() >= {"name": "h200", "inter_host": 0.5, "margin": 0.1}.items()
+
+
+def test_it_leaves_its_margin(capsys):
+    for margin in (0, 0.5):
+        layouts = plans(capsys, "--devices=8", "--memory=80GiB", f"--margin={margin}")["layouts"]
+        fullest = max(layout["memory"]["peak"] for layout in layouts) / (80 * 2**30)
+        assert 0.5 - margin < fullest <= 1 - margin
+
+
+def test_its_flags_override_the_configs_cp(project, capsys):
+    Path("run.toml").write_text(runs.CONFIG + "[parallel]\ncp = 2\n")
+    cli_here("plan", "run.toml", "--devices=1", "--memory=1GB")
+    assert "--cp 1" in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "as with --memory 80GiB, or its --gpu"),
+        (["--gpu=h10"], "did you mean 'h100'"),
+        (["--gpu=h100", "device=cpu"], "add device=cuda"),
+        (["--gpu=h100", "--margin=10"], "such as 0.1"),
+        (["--gpu=h100", "--inter-host=0"], "--inter-host is 0; give a speed above 0"),
+        (["--gpu=h100", "--tflops=nan"], "--tflops is nan"),
+    ],
+)
+def test_bad_hardware_is_refused(capsys, flags, message):
+    plan = "plan", ROOT / "examples/llama-70b.toml", "--devices=8"
+    assert message in refusal(capsys, *plan, *flags)

@@ -135,3 +135,18 @@ def _crossing(mesh):
 @pytest.mark.layouts("pp=2")
 def test_torchs_sends_do_not_block(torch_ranks, layout):
     assert torch_ranks.run(layout, _crossing) == [[1], [0]]
+
+
+@pytest.mark.parametrize("model", ["llama", "mixtral"])
+def test_zero_bubble_leaves_every_matrix_to_the_second_half(mesh, ops, model):
+    trainer, early = trainer_of(mesh, model, schedule="zero-bubble"), set()
+
+    def after_first_half(block):
+        early.update(p.name for p in trainer.held[block.path] if ops.grad(p.tensor) is not None)
+        type(trainer).after_first_half(trainer, block)
+
+    trainer.after_first_half = after_first_half
+    trainer.forward_backward(1, samples(model, 1))
+    assert len(trainer.grads) == len(trainer.model.declared())
+    expected = {p.name for p in trainer.grads if len(p.shape) == 1} | {"model.embed_tokens.weight"}
+    assert early == expected

@@ -44,17 +44,18 @@ def ranks_of(process):
 
 @pytest.mark.slow
 def test_a_relay_over_frameworks_and_layouts_is_the_unbroken_run():
-    common = ["model.n_layer=3", "train.steps=9", "train.batch_size=4"]
+    common = ["model.n_layer=3", "train.steps=12", "train.batch_size=4"]
     legs = [
         "--backend=paddle --tp=2 --pp=2 train.stop_after=3",
-        "--backend=oneflow --pp=3 train.stop_after=6",
+        "--backend=oneflow --pp=3 parallel.schedule=zero-bubble train.stop_after=6",
+        "--backend=paddle --cp=3 parallel.zero=2 train.stop_after=9",
         "--backend=torch --dp=2 parallel.zero=3",
     ]
     for i, leg in enumerate(legs):
         done = cli("train", "run.toml", *common, *leg.split())
         assert done.returncode == 0, done.stderr
         assert (f"resuming after step {3 * i}" in done.stderr) == (i > 0)
-    assert column("run", "step") == list(range(1, 10))
+    assert column("run", "step") == list(range(1, 13))
     assert_close(column("run", "loss"), runs.train(*common, "out=unbroken"))
 
 

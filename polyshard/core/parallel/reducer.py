@@ -112,10 +112,8 @@ class Reducer:
                 self._in_flight.append((bucket, wait))
 
     def _receive(self, leaving: int) -> None:
-        """Wait until no more than so many values are in flight, or else just one bucket."""
-        while len(self._in_flight) > bool(leaving) and leaving < sum(
-            p.size for bucket, _ in self._in_flight for p in bucket
-        ):
+        """Wait until at most so many values are in flight. A larger tensor counts as a bucket."""
+        while sum(min(p.size, buckets.SIZE) for ps, _ in self._in_flight for p in ps) > leaving:
             bucket, wait = self._in_flight.popleft()
             self._add(bucket, wait())
 

@@ -59,9 +59,7 @@ def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
         return [Sample.blank(-1, length) for length in [1] * (count - 1) + [last]]
 
     sources = blanks(totals[1]) if like.source is not None else [None]
-    return samples + [
-        replace(
-            blank, targets=None if like.targets is None else blank.input_ids + IGNORE, source=source
-        )
-        for blank, source in zip(blanks(totals[0]), sources, strict=True)
-    ]
+    fillers = [replace(b, source=s) for b, s in zip(blanks(totals[0]), sources, strict=True)]
+    if like.targets is not None:
+        fillers = [replace(b, targets=np.full(len(b.input_ids), IGNORE)) for b in fillers]
+    return samples + fillers
