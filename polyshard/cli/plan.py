@@ -1,5 +1,4 @@
 import json
-import math
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -8,8 +7,6 @@ from typer import Option
 from polyshard.cli import options
 from polyshard.core.errors import InputError
 
-_GPUS = "a100-40gb, a100, h100, h200, b200, l40s or rtx4090"
-
 
 def plan(
     devices: Annotated[int, Option(help="How many there are, over all hosts.")],
@@ -17,7 +14,7 @@ def plan(
     words: options.Config = None,
     per_host: Annotated[int, Option(help="Devices in one host.")] = 8,
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
-    gpu: Annotated[str | None, Option(help=f"Sets memory and speeds: {_GPUS}.")] = None,
+    gpu: Annotated[str | None, Option(help="A preset of memory and speeds, such as h100.")] = None,
     tflops: Annotated[float | None, Option(help="A device's peak, in train.precision.")] = None,
     memory_bandwidth: Annotated[float | None, Option(help="GB/s of one device.")] = None,
     intra_host: Annotated[float | None, Option(help="GB/s from a device within its host.")] = None,
@@ -38,15 +35,20 @@ def plan(
     speeds = {"tflops": tflops, "memory_bandwidth": memory_bandwidth}
     speeds |= {"intra_host": intra_host, "inter_host": inter_host}
     given: dict[str, Any] = {name: x for name, x in speeds.items() if x is not None}
-    for name in (name for name, speed in given.items() if not 0 < speed < math.inf):
-        raise InputError(f"--{name.replace('_', '-')} is {given[name]:g}; give a speed above 0")
+    for name in (name for name, speed in given.items() if not 1e-6 <= speed <= 1e9):
+        raise InputError(
+            f"--{name.replace('_', '-')} is {given[name]:g}; give a speed from 1e-6 to 1e9"
+        )
     file, overrides = options.config_words(words)
     refuse_layout(overrides, "leave the layout to the planner")
     config = read_config(file, overrides, needs_data=False)
     hardware = find_hardware(gpu, config.device)
-    if not (size := options.size("--memory", memory) if memory else gpu and hardware.memory):
+    if not (
+        size := gpu and hardware.memory if memory is None else options.size("--memory", memory)
+    ):
         raise InputError("give a device's memory, as with --memory 80GiB, or its --gpu")
-    given |= {"tflops_fp32": tflops} if tflops else {}
+    if tflops and config.train.precision == "fp32":
+        given["tflops_fp32"] = given.pop("tflops")
     planner = Planner(config, replace(hardware, per_host=per_host, **given), margin)
     layouts, overridden = planner.best(devices, size), list(config.parallel.layout.shown)
     if as_json:

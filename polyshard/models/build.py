@@ -48,10 +48,11 @@ def build_empty(
         raise InputError(f"a model is built from a spec, such as LlamaSpec(), not from {spec!r}")
     blocks = spec.blocks() if half is None else spec.half_blocks(half)
     check_mesh(mesh, "build")
-    if spec.has_encoder and mesh.cp.size > 1:
+    if mesh.cp.size > 1 and not spec.takes_cp:
         raise InputError(
-            f"cp is {mesh.cp.size}, and context parallelism is for decoders, not for a "
-            f"{spec.model_type}; leave cp out, and divide its tokens with tp and parallel.sequence"
+            f"cp is {mesh.cp.size}, and context parallelism is for decoders whose spec sets "
+            f"takes_cp, not for a {spec.model_type}; leave cp out, and divide its tokens with tp "
+            "and parallel.sequence"
         )
     if counts := [block.experts for block in blocks if block.experts]:
         Split.even(min(counts), mesh.ep.size, "experts", "ep")  # on stages that have none too

@@ -86,6 +86,7 @@ class DecoderSpec(Spec):
 
     prefix = "model."
     positions_field = "max_position_embeddings"
+    takes_cp = True
     fixed = Spec.fixed | {
         "partial_rotary_factor": 1.0,
         "rope_interleaved": False,

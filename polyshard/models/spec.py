@@ -60,6 +60,7 @@ class Spec(Settings):
     positions_field: ClassVar[str] = ""  # none if any length will do
     aliases: ClassVar[dict[str, str]] = {}  # other names of fields
     has_encoder: ClassVar[bool] = False  # so that every sample has a source
+    takes_cp: ClassVar[bool] = False  # its tokens meet only in causal attention without a bias
     # Settings that change the mathematics, each with the only value that is implemented.
     fixed: ClassVar[dict[str, Any]] = {"quantization_config": None, "is_causal": True}
     # Keys of its config.json that change nothing, beyond those that any config may have.

@@ -28,6 +28,7 @@ def headline(run: Run, mesh: Mesh) -> str:
     size = f"{_count(whole):,} parameters" + f", {frozen:,} of them frozen" * bool(frozen)
     options = [f"{axis}={degree}" for axis, degree in parallel.layout.shown.items()]
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
+    options += [parallel.schedule] * (parallel.schedule != "1f1b")
     options += ["kernels=plain"] * backend.is_plain
     commit = f", from commit {run.commit}" if run.commit else ""
     lines = [

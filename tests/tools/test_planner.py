@@ -329,6 +329,16 @@ def test_the_order_follows_the_hardware(capsys):
     assert slow["assumptions"].items() >= {"name": "h200", "inter_host": 0.5, "margin": 0.1}.items()
 
 
+def test_a_group_that_straddles_hosts_is_as_slow_as_their_link():
+    link = PRESETS["h100"].link
+    assert link(3, 1, 6, "all-to-all") == link(4, 1, 24, "all-to-all") == 9 * link(3, 1, 24)
+
+
+def test_tflops_is_the_peak_in_the_runs_precision_alone(capsys):
+    flags = "--devices=8", "--gpu=h100", "train.optimizer=muon"
+    assert plans(capsys, *flags, "--tflops=989") == plans(capsys, *flags)
+
+
 def test_it_leaves_its_margin(capsys):
     for margin in (0, 0.5):
         layouts = plans(capsys, "--devices=8", "--memory=80GiB", f"--margin={margin}")["layouts"]
@@ -349,7 +359,7 @@ def test_its_flags_override_the_configs_cp(project, capsys):
         (["--gpu=h10"], "did you mean 'h100'"),
         (["--gpu=h100", "device=cpu"], "add device=cuda"),
         (["--gpu=h100", "--margin=10"], "such as 0.1"),
-        (["--gpu=h100", "--inter-host=0"], "--inter-host is 0; give a speed above 0"),
+        (["--gpu=h100", "--inter-host=0"], "--inter-host is 0; give a speed from"),
         (["--gpu=h100", "--tflops=nan"], "--tflops is nan"),
     ],
 )

@@ -5,7 +5,7 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.nn.batch import Batch, Sample, Step, shift
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
@@ -14,6 +14,7 @@ from polyshard_conformance.ranks import degrees
 from tests import oracle, tuning
 from tests.helpers import dealt, long, merge, read_spec, shards
 from tests.models import test_families as families
+from tests.training import test_seams
 from tests.training.test_scaling import SPECS, trainer_of
 
 EVERY = pytest.mark.layouts("cp=2", dealt("cp=3"), dealt("cp=4"))
@@ -111,6 +112,17 @@ def test_generation_gives_transformers_tokens(ranks, layout, saved):
 def test_an_encoder_decoder_is_refused(name):
     with pytest.raises(InputError, match="cp is 2, and context parallelism is for decoders"):
         build_empty(SPECS[name], shape_mesh(Layout(cp=2)))
+
+
+def test_a_plugins_model_is_refused_unless_it_says_that_it_takes_cp():
+    with pytest.raises(InputError, match="whose spec sets takes_cp"):
+        build_empty(test_seams.PenalisedSpec(), shape_mesh(Layout(cp=2)))
+
+
+def test_a_rank_without_targets_has_a_token_loss_of_zero(mesh, ops):
+    head, ids = polyshard.build(SPECS["llama"], mesh).lm_head, np.arange(4)
+    batch = Batch([Sample(0, ids, ids, np.array([-100, -100, 3, 4]))], Step(), context=(0, 2))
+    assert not ops.numpy(head.token_losses(ops.tensor(random(2, 18)), batch)).any()
 
 
 def test_encoder_states_are_refused(saved):

@@ -150,3 +150,12 @@ def test_zero_bubble_leaves_every_matrix_to_the_second_half(mesh, ops, model):
     assert len(trainer.grads) == len(trainer.model.declared())
     expected = {p.name for p in trainer.grads if len(p.shape) == 1} | {"model.embed_tokens.weight"}
     assert early == expected
+
+
+def test_in_bf16_zero_bubble_rounds_as_1f1b_does():
+    mesh = polyshard.init("torch", device="cpu")
+    usual, split = (
+        _train(mesh, {"model": "gpt2", "precision": "bf16", "schedule": schedule})[0]
+        for schedule in ("1f1b", "zero-bubble")
+    )
+    assert_close(split, usual)

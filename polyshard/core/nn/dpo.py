@@ -74,7 +74,6 @@ def log_probabilities(head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
     pairs = max(1, sum(sample.number >= 0 for sample in batch.samples))
     owners = ops.tensor(answers[np.asarray(batch.target_rows)][None])
     apart = ops.arange(2 * pairs, owners).reshape([-1, 1]) - owners
-    signs = ops.cast(apart * apart < 1, ops.tensor(np.zeros(1, np.float64)))
-    signs = signs * -float(batch.target_count > 0)
+    signs = ops.cast(apart * apart < 1, ops.tensor(np.zeros(1, np.float64))) * -1.0
     losses = ops.cast(head.token_losses(hidden, batch), signs).reshape([1, -1])
     return sum_over(head.mesh.cp, ops.sum(signs * losses, 1).reshape([pairs, 2]))

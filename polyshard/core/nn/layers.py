@@ -41,8 +41,7 @@ class Projection(Module):
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.halves and self.halves.applies(x, weight):
-            y = self.halves.multiply(Matmul(self.ops), x, weight)
-            y = y if bias is None else y + bias
+            y = self.halves.multiply(Matmul(self.ops), x, weight, *[bias] * (bias is not None))
         else:
             y = self.ops.linear(x, weight, bias)
         if self.lora is None or not self.lora.is_on:

@@ -138,7 +138,8 @@ class LMHead(Projection):
     def token_losses(self, hidden: Tensor, batch: Batch) -> Tensor:
         """The cross-entropy at each of the batch's `target_rows`, as [targets, 1] in fp32."""
         chunks, *inputs = self._prepare(hidden, batch, 0)
-        return self.ops.apply(_TokenLosses(chunks), *inputs)
+        losses = self.ops.apply(_TokenLosses(chunks), *inputs)
+        return losses if batch.target_count else losses * 0.0
 
     def _prepare(
         self, hidden: Tensor, batch: Batch, smoothing: float

@@ -18,7 +18,9 @@ from polyshard.core.backend import Backend, Tensor
 class Product(Protocol):
     """A matmul with a weight, and its two gradients. None is recorded by autograd."""
 
-    def output(self, x: Tensor, weight: Tensor) -> Tensor: ...
+    @property
+    def output(self) -> Callable[..., Tensor]:
+        """(x, weight, and a bias if there is one) -> the product."""
 
     def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor: ...
 
@@ -29,8 +31,8 @@ class Product(Protocol):
 class Matmul:
     ops: Backend
 
-    def output(self, x: Tensor, weight: Tensor) -> Tensor:
-        return self.ops.linear(x, weight)
+    def output(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        return self.ops.linear(x, weight, *bias)
 
     def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
         return self.ops.matmul(grad, weight)
@@ -78,8 +80,8 @@ class SplitBackward:
             return False
         return ops.requires_grad(x) and ops.requires_grad(weight)  # or there is only one half
 
-    def multiply(self, product: Product, x: Tensor, weight: Tensor) -> Tensor:
-        return self.ops.uncompiled(self.ops.apply)(_InputHalf(self, product, weight), x)
+    def multiply(self, product: Product, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        return self.ops.uncompiled(self.ops.apply)(_InputHalf(self, product, weight), x, *bias)
 
 
 @dataclass(frozen=True)
@@ -90,13 +92,15 @@ class _InputHalf:
     product: Product
     weight: Tensor
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return self.product.output(x, self.split.ops.detach(self.weight)), (x,)
+    def forward(self, x: Tensor, *bias: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return self.product.output(x, self.split.ops.detach(self.weight), *bias), (x, *bias)
 
-    def backward(self, grad: Tensor, x: Tensor) -> Sequence[Tensor]:
-        grad, x, weight = map(self.split.ops.detach, (grad, x, self.weight))
+    def backward(self, grad: Tensor, x: Tensor, *bias: Tensor) -> Sequence[Tensor]:
+        ops = self.split.ops
+        grad, x, weight = map(ops.detach, (grad, x, self.weight))
         self.split.deferred.append(Deferred(self.weight, self.product.weight_grad, (grad, x)))
-        return (self.product.input_grad(grad, weight),)
+        sums = [ops.cast(ops.sum(grad, 0).reshape([-1]), each) for each in bias]
+        return self.product.input_grad(grad, weight), *sums
 
 
 @dataclass(frozen=True)

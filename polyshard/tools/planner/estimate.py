@@ -57,7 +57,7 @@ class Plan:
         self.samples = -(-work.train.batch_size // parallel.dp)
         self.micro_batch_size = size = min(micro_batch_size, self.samples)
         self.pipeline = Pipeline(parallel.pp, placement.chunks, -(-self.samples // size))
-        self.item = work.item
+        self.item, self.devices = work.item, parallel.tp * parallel.cp * parallel.dp * parallel.pp
         self.schedule = SCHEDULES[parallel.schedule]
         degrees = parallel.tp, parallel.sequence, parallel.cp, parallel.ep
         self.cut = Cut(*degrees, is_split=self.schedule is zero_bubble)
@@ -97,12 +97,14 @@ class Plan:
             state += 4 * held.state
         stages, own = self._stages(self.micro_batch_size), slice(rank, None, self.parallel.pp)
         sizes, passing = [*stages.kept[own], sum(stages.waiting[own])], max(stages.passing[own])
-        activations = pipelines.most_held(self.schedule, self.pipeline, rank, sizes)
+        activations, both = (
+            pipelines.most_held(self.schedule, self.pipeline, rank, [*sizes, more])
+            for more in (0, gradients)
+        )
         if self.cut.is_split and zero >= 2 and rank == self.parallel.pp - 1 > 0:
             head = self.work.costs(self.cut, self.micro_batch_size)[self.work.blocks[-1].path]
             passing += 4 * head.trainable_size * (not head.waiting)  # held until the second half
-        both = max if self.pipeline.micro_batches == 1 else sum
-        peak = weights + state + both([activations, gradients]) + passing
+        peak = weights + state + both + passing
         # Muon's update comes once the activations have been freed.
         if temporary := max(held.muon.temporary for held in holdings):
             copies = zero in (1, 2) and self.item == 4  # of weights that have no master weights
@@ -144,14 +146,14 @@ class Plan:
     @cached_property
     def _rates(self) -> list[float]:
         """For each column of the work, how much of it is done in a second."""
-        hardware, (tp, _, cp, ep, _) = self.hardware, self.cut
+        hardware, (tp, _, cp, ep, _), devices = self.hardware, self.cut, self.devices
         return [
             hardware.flops(self.item),
             hardware.bandwidth,
-            hardware.link(tp, 1),
-            hardware.link(cp, tp, "all-to-all"),
-            hardware.link(ep, tp, "all-to-all"),
-            hardware.link(self.parallel.pp, tp * cp * self.parallel.dp, "chain"),
+            hardware.link(tp, 1, devices),
+            hardware.link(cp, tp, devices, "all-to-all"),
+            hardware.link(ep, tp, devices, "all-to-all"),
+            hardware.link(self.parallel.pp, devices // self.parallel.pp, devices, "chain"),
         ]
 
     @cached_property
@@ -175,13 +177,13 @@ class Plan:
     def update_seconds(self) -> float:
         """Those that gradients, weights and the optimizer take on the slowest rank."""
         hardware, rates, seconds = self.hardware, self._rates, []
-        devices = self.parallel.tp * self.parallel.cp * self.parallel.dp  # of one stage
         for rank in set(first_alike(self.work, self.placement)):
             seconds.append(0.0)
             for held in self._holdings(rank):
                 tp, pp, dp = self._state_traffic(held)
                 seconds[-1] += tp / rates[TP] + pp / rates[PP]
-                seconds[-1] += dp / hardware.link(held.replicas, devices // held.replicas)
+                stride = self.devices // self.parallel.pp // held.replicas
+                seconds[-1] += dp / hardware.link(held.replicas, stride, self.devices)
                 seconds[-1] += (16 * held.slices + 8 * held.state) / hardware.bandwidth
                 seconds[-1] += held.muon.flops / hardware.flops(4)
         return max(seconds)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from polyshard.core.errors import InputError, suggest
@@ -32,14 +33,15 @@ class Hardware:
     def bandwidth(self) -> float:
         return self.memory_bandwidth * 1e9 * EFFICIENCY
 
-    def link(self, ranks: int, stride: int, kind: str = "ring") -> float:
-        """The bytes a second that each of `ranks` sends, if they are `stride` devices apart.
+    def link(self, ranks: int, stride: int, devices: int, kind: str = "ring") -> float:
+        """The bytes a second that each of `ranks` sends, if they are `stride` of `devices` apart.
 
         A "ring" leaves a host through all of its members' adapters at once. In an "all-to-all" each
         member sends its own share to other hosts, and in a "chain" one sends all of it.
         """
         near, far = (x * 1e9 * EFFICIENCY for x in (self.intra_host, self.inter_host))
-        if (here := max(1, self.per_host // stride)) >= ranks:
+        here = math.gcd(max(1, self.per_host // stride), ranks)  # the fewest that share a host
+        if here == ranks or devices <= self.per_host:
             return near
         shares = {"ring": 1 / here, "all-to-all": (ranks - here) / (ranks - 1), "chain": 1}
         return min(near, far / shares[kind])

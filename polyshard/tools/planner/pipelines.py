@@ -5,7 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 
-from polyshard.core.pipeline.schedules import Kind, Passes, Pipeline, Schedule, gpipe, timeline
+from polyshard.core.pipeline.schedules import (
+    Kind,
+    Passes,
+    Pipeline,
+    Schedule,
+    gpipe,
+    is_split,
+    timeline,
+)
 
 
 def shortened(pipeline: Pipeline) -> Pipeline:
@@ -15,8 +23,8 @@ def shortened(pipeline: Pipeline) -> Pipeline:
 
 
 def most_held(schedule: Schedule, pipeline: Pipeline, rank: int, sizes: Sequence[int]) -> int:
-    """`sizes` has what one micro-batch leaves in each of the rank's chunks, and then what it leaves
-    between the halves of a split backward pass.
+    """`sizes` has what one micro-batch leaves in each of the rank's chunks, then what it leaves
+    between the halves of a split backward pass, and last the size of the rank's gradients.
     """
     peaks = _in_flight(schedule, pipeline if schedule is gpipe else shortened(pipeline), rank)
     return max(sum(n * size for n, size in zip(counts, sizes, strict=True)) for counts in peaks)
@@ -25,15 +33,15 @@ def most_held(schedule: Schedule, pipeline: Pipeline, rank: int, sizes: Sequence
 @functools.cache
 def _in_flight(schedule: Schedule, pipeline: Pipeline, rank: int) -> set[tuple[int, ...]]:
     """The micro-batches in each of those states, at the moments when they may be the most."""
-    counts, peaks, last = [0] * (pipeline.chunks + 1), set(), None
+    counts, last, has_gradients = [0] * (pipeline.chunks + 1), None, False
+    peaks = {(*counts, 1)}
     passes = schedule(pipeline, rank)
-    is_split = passes[-1].kind == Kind.WEIGHTS
     for kind, _, stage in passes:
         if (last, kind) in ((Kind.FORWARD, Kind.BACKWARD), (Kind.BACKWARD, Kind.WEIGHTS)):
-            peaks.add(tuple(counts))
+            peaks.add((*counts, has_gradients))
         counts[stage // pipeline.ranks] += {Kind.FORWARD: 1, Kind.BACKWARD: -1}.get(kind, 0)
-        counts[-1] += {Kind.BACKWARD: is_split, Kind.WEIGHTS: -1}.get(kind, 0)
-        last = kind
+        counts[-1] += {Kind.BACKWARD: is_split(passes), Kind.WEIGHTS: -1}.get(kind, 0)
+        last, has_gradients = kind, has_gradients or kind == passes[-1].kind
     return peaks
 
 

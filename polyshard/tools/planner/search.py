@@ -13,7 +13,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.registry import discover
 from polyshard.data.samples import DEFAULT_SEQ_LEN
-from polyshard.tools.planner.costs import Cut, Workload
+from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import Hardware
 from polyshard.training.config import ParallelConfig, RunConfig
@@ -59,7 +59,7 @@ class Planner:
     def _grids(self, devices: int) -> Iterator[dict[str, int]]:
         work, per_host = self.work, self.hardware.per_host
         layers = sum(block.is_layer for block in work.blocks)
-        most = 1 if work.spec.has_encoder else min(work.length, max(4, work.length // CP_TOKENS))
+        most = min(work.length, max(4, work.length // CP_TOKENS)) if work.spec.takes_cp else 1
         for tp in (tp for tp in _divisors(devices, per_host) if min(devices, per_host) % tp == 0):
             try:
                 work.parameters(tp, 1)
@@ -68,15 +68,8 @@ class Planner:
             for pp in _divisors(devices // tp, layers):
                 for cp in _divisors(devices // tp // pp, most):
                     dp = devices // tp // pp // cp
-                    if dp <= work.train.batch_size and self._takes_cp(tp, cp):
+                    if dp <= work.train.batch_size:
                         yield {"tp": tp, "pp": pp, "dp": dp, "cp": cp}
-
-    def _takes_cp(self, tp: int, cp: int) -> bool:
-        """A plugin's attention may not."""
-        try:
-            return bool(self.work.costs(Cut(tp, tp > 1, cp), 1))
-        except InputError:
-            return False
 
     def _ways(self, devices: int, leanest: bool = False) -> Iterator[list[Plan]]:
         work, layers = self.work, sum(block.is_layer for block in self.work.blocks)
