@@ -1,6 +1,7 @@
 """Resident memory over 5,000 steps, which shows any leak or any creep of the heap.
 
-The model is small and the batches are ragged. Dropout, experts and both kinds of all-to-all are on.
+Mapped files are left out, since the kernel may drop their pages. The model is small and has experts
+and dropout, and the batches are ragged.
 """
 
 import subprocess
@@ -32,7 +33,7 @@ def on_rank(backend, parallel):
         trainer.step(
             number, [Sample(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)]
         )
-        sizes += [resident("VmRSS") / 2**20] if number in (WARM, STEPS // 2, STEPS) else []
+        sizes += [resident("RssAnon") / 2**20] if number in (WARM, STEPS // 2, STEPS) else []
     sizes = max(mesh.world.exchange(sizes), key=lambda each: each[-1] - each[0])
     if mesh.rank == 0:
         figures = ", ".join(f"{size:.1f}" for size in sizes)
