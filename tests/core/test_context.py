@@ -22,10 +22,10 @@ def test_every_head_is_in_one_team_beside_its_kv_head():
 @pytest.mark.parametrize(
     "lengths", [[16384], [4096] * 4, [9000, 30, 7000, 354], [*[16] * 512, 8192], [2] * 8192]
 )
-@pytest.mark.parametrize("ranks", [3, 4, 16])
-def test_a_team_has_equal_work_however_documents_are_packed(lengths, window, ranks):
+@pytest.mark.parametrize("members", [3, 4, 16])
+def test_a_team_has_equal_work_however_documents_are_packed(lengths, window, members):
     seen = np.concatenate([np.minimum(np.arange(n) + 1, window or n) for n in lengths])
-    shares = shares_of(lengths, np.arange(16384), window, ranks)
+    shares = shares_of(lengths, np.arange(16384), window, members)
     assert [i for share in shares for i in share.queries] == list(range(16384))
     work = [seen[share.queries].sum() for share in shares]
     assert max(work) < 1.01 * min(work)

@@ -77,14 +77,12 @@ def test_interleaving_divides_the_bubble(chunks):
     assert end / (3 * 16 * chunks) - 1 == pytest.approx((4 - 1) / 16 / chunks)
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(2, 4), (4, 8), (16, 32)])
-def test_zero_bubble_leaves_a_third_of_the_bubble(ranks, count):
+@pytest.mark.parametrize(("pp", "count"), [(2, 4), (4, 8), (16, 32)])
+def test_zero_bubble_leaves_a_third_of_the_bubble(pp, count):
     def idle(schedule):
-        return (
-            max(slots[-1][1] for slots in timeline(schedule, Pipeline(ranks, 1, count))) - 3 * count
-        )
+        return max(slots[-1][1] for slots in timeline(schedule, Pipeline(pp, 1, count))) - 3 * count
 
-    assert idle(one_f_one_b) == 3 * idle(zero_bubble) == 3 * (ranks - 1)
+    assert idle(one_f_one_b) == 3 * idle(zero_bubble) == 3 * (pp - 1)
 
 
 def test_zero_bubble_holds_as_many_micro_batches_as_there_are_ranks():
