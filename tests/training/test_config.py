@@ -36,7 +36,7 @@ def test_a_config_saved_on_windows_is_the_same(file, encoding):
         ("train.lr=nan", "finite"),
         ("train.betas=[0.9]", "at least 2"),
         ("parallel.tp=0", "greater than 0"),
-        ("parallel.schedule=zigzag", "'1f1b', 'gpipe' or 'interleaved'"),
+        ("parallel.schedule=zigzag", "'gpipe', 'interleaved' or 'zero-bubble'"),
         ("parallel.chunks=2", "no effect"),
         ("parallel.zero=4", "less than or equal to 3"),
         ("train.eval_every=5", "no effect"),
