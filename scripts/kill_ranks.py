@@ -2,7 +2,8 @@
 
 Every step is saved, so many kills fall inside a save. After each one the job must end within 30 s
 and leave no process. The next job takes over on another backend or layout, and the whole curve
-must equal that of a run which was never disturbed.
+must equal that of a run which was never disturbed. A dense model, LoRA and a mixture of experts
+each have such a run.
 """
 
 import argparse
@@ -18,17 +19,27 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LAYOUTS = ["--tp=2", "--pp=2", "--dp=2", "--dp=2 parallel.zero=3", "--tp=2 --pp=2"]
+LAYOUTS += ["--cp=2", "--pp=2 parallel.schedule=zero-bubble"]
+RUNS = {  # each one's settings, and the layouts that it may take
+    "dense": ("", LAYOUTS),
+    "lora": ("lora.r=4 lora.dropout=0.1", LAYOUTS),
+    "experts": (
+        "model.type=mixtral model.num_local_experts=4 train.balance_loss=0.01",
+        LAYOUTS + ["--dp=2 --ep=2", "--cp=2 --ep=2 parallel.zero=3"] * 2,
+    ),
+}
 SETTINGS = """
     device=cpu model.hidden_size=32 model.intermediate_size=48 model.num_hidden_layers=2
     model.attention_dropout=0.1 data.seq_len=16 train.batch_size=4 train.steps=100000 train.lr=3e-4
 """
 
 
-def train(out, *arguments):
-    config, text = ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'README.md'}"
+def train(out, run, *arguments):
+    config, text = ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'LICENSE'}"
     command = [sys.executable, "-m", "polyshard", "train", config, text, f"out={out}"]
+    command += [*SETTINGS.split(), *RUNS[run][0].split(), *arguments]
     with (out.parent / "log").open("w") as log:
-        return subprocess.Popen([*command, *SETTINGS.split(), *arguments], stdout=log, stderr=log)
+        return subprocess.Popen(command, stdout=log, stderr=log)
 
 
 def lines(out):
@@ -37,9 +48,9 @@ def lines(out):
     return [json.loads(line) for line in whole.splitlines()]
 
 
-def kill_one(out, rng, backend):
-    layout, before = rng.choice(LAYOUTS), len(lines(out))
-    job = train(out, f"--backend={backend}", "train.save_every=1", *layout.split())
+def kill_one(out, run, rng, backend):
+    layout, before = rng.choice(RUNS[run][1]), len(lines(out))
+    job = train(out, run, f"--backend={backend}", "train.save_every=1", *layout.split())
     try:
         if is_early := rng.random() < 0.1:  # while the ranks start, or load
             time.sleep(rng.uniform(1, 3))
@@ -58,7 +69,7 @@ def kill_one(out, rng, backend):
     assert subprocess.run(["ps", "-p", ",".join(ranks)], capture_output=True).returncode == 1
     saving = "inside a save" if any(out.glob("checkpoints/*.partial")) else "outside a save"
     ended = f"ended in {time.monotonic() - start:.1f} s"
-    print(f"{backend:<8}{layout:<24}after step {len(lines(out)):<5}{saving:<16}{ended}", flush=True)
+    print(f"{backend:<8}{layout:<38}after step {len(lines(out)):<5}{saving:<16}{ended}", flush=True)
 
 
 def children(job):
@@ -67,26 +78,32 @@ def children(job):
     ).stdout.split()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=30)
-    parser.add_argument("--backends", default="torch,paddle,oneflow")
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    rng, backends = random.Random(f"{options.seed} {options.backends}"), options.backends.split(",")
+def drift(run, kills, rng, backends):
+    """The largest difference between a run's losses with the kills and without them."""
     with tempfile.TemporaryDirectory() as folder:
         broken, unbroken = Path(folder, "broken"), Path(folder, "unbroken")
-        for kill in range(options.kills):
-            kill_one(broken, rng, backends[kill % len(backends)])
+        for kill in range(kills):
+            kill_one(broken, run, rng, backends[kill % len(backends)])
         last = len(lines(broken)) + 2
         for out in (broken, unbroken):
-            job = train(out, f"--backend={backends[0]}", f"train.stop_after={last}")
+            job = train(out, run, f"--backend={backends[0]}", f"train.stop_after={last}")
             assert job.wait(600) == 0, Path(folder, "log").read_text()
         assert [line["step"] for line in lines(broken)] == list(range(1, last + 1))
         pairs = zip(lines(broken), lines(unbroken), strict=True)
         worst = max(abs(a["loss"] - b["loss"]) for a, b in pairs)
-    print(f"{options.kills} kills, {last} steps: at most {worst:.1e} from the unbroken run's loss")
-    sys.exit(worst > 1e-4)
+    print(f"{run}: {kills} kills, {last} steps, at most {worst:.1e} from the unbroken run's loss")
+    return worst
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=15, help="in each run")
+    parser.add_argument("--runs", nargs="+", choices=RUNS, default=RUNS)
+    parser.add_argument("--backends", default="torch,paddle,oneflow")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    rng, backends = random.Random(f"{options.seed} {options.backends}"), options.backends.split(",")
+    sys.exit(max(drift(run, options.kills, rng, backends) for run in options.runs) > 1e-4)
 
 
 if __name__ == "__main__":

@@ -238,8 +238,8 @@ def test_a_rank_that_stops_answering_ends_the_job(backend):
 @pytest.mark.slow
 @pytest.mark.dealt
 def test_random_kills(backend):
-    script = [sys.executable, ROOT / "scripts/kill_ranks.py", "--kills=1", f"--backends={backend}"]
-    subprocess.run(script, check=True, timeout=240)
+    script = [sys.executable, ROOT / "scripts/kill_ranks.py", "--kills=1", "--runs=experts"]
+    subprocess.run([*script, f"--backends={backend}"], check=True, timeout=240)
 
 
 def test_validation_is_what_eval_measures(capsys):
