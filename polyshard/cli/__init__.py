@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from polyshard.cli.compare import compare
 from polyshard.cli.doctor import doctor
 from polyshard.cli.evaluate import evaluate
 from polyshard.cli.export import export
@@ -49,6 +50,7 @@ app.command("eval")(evaluate)
 app.command()(generate)
 app.command()(export)
 app.command()(parity)
+app.command()(compare)
 app.command()(plan)
 app.command(context_settings={"allow_interspersed_args": False})(launch)
 app.command()(doctor)

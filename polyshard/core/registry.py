@@ -35,6 +35,8 @@ class BackendPlugin:
     # Imports the module that works on transformers' models of this framework.
     adapter: Callable[[], Any] | None = None
     fuses: bool = False  # whether the backend `is_fused` on a GPU, for the planner
+    # Imports the module through which `compare_modules` reads this framework's native modules.
+    inspector: Callable[[], Any] | None = None
 
     def check_trains(self) -> None:
         self.check_installed()

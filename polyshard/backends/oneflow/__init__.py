@@ -1,5 +1,6 @@
 """The OneFlow plugin. Importing it does not import OneFlow, whose import joins the job."""
 
+import importlib
 import os
 import platform
 import socket
@@ -9,6 +10,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from polyshard.core.backend import Backend
 from polyshard.core.base.devices import cpu_has
@@ -28,7 +30,8 @@ def polyshard_backend() -> BackendPlugin:
         fix = (
             f"OneFlow's wheels stop at Python 3.10: make an environment with that, and there {fix}"
         )
-    return BackendPlugin("oneflow", "oneflow", fix, _load)
+    inspector = partial(importlib.import_module, f"{__name__}.inspector")
+    return BackendPlugin("oneflow", "oneflow", fix, _load, inspector=inspector)
 
 
 def _load(job: Job) -> type[Backend]:

@@ -1,8 +1,10 @@
 """The PaddlePaddle plugin. Importing it does not import Paddle."""
 
+import importlib
 import logging
 import os
 import warnings
+from functools import partial
 
 from polyshard.core.backend import Backend
 from polyshard.core.base.devices import cpu_has
@@ -12,7 +14,9 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 
 @hookimpl
 def polyshard_backend() -> BackendPlugin:
-    return BackendPlugin("paddle", "paddle", "run: pip install 'polyshard[paddle]'", _load)
+    inspector = partial(importlib.import_module, f"{__name__}.inspector")
+    fix = "run: pip install 'polyshard[paddle]'"
+    return BackendPlugin("paddle", "paddle", fix, _load, inspector=inspector)
 
 
 def _load(job: Job) -> type[Backend]:

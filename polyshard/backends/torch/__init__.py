@@ -15,8 +15,18 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 @hookimpl
 def polyshard_backend() -> BackendPlugin:
     adapter = partial(importlib.import_module, f"{__name__}.adapter")
+    inspector = partial(importlib.import_module, f"{__name__}.inspector")
     fix = "run: pip install 'polyshard[torch]'"
-    return BackendPlugin("torch", "torch", fix, _load, joined=_joined, adapter=adapter, fuses=True)
+    return BackendPlugin(
+        "torch",
+        "torch",
+        fix,
+        _load,
+        joined=_joined,
+        adapter=adapter,
+        fuses=True,
+        inspector=inspector,
+    )
 
 
 def _load(job: Job) -> type[Backend]:

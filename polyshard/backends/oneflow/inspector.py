@@ -1,0 +1,72 @@
+"""How `compare_modules` reads and writes a user's OneFlow module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import oneflow as flow
+
+from polyshard.core.backend import Array, Tensor
+
+module_type, tensor_type, enable_grad = flow.nn.Module, flow.Tensor, flow.enable_grad
+
+
+def children(layer: Any) -> dict[str, Any]:
+    return dict(layer.named_children())
+
+
+def tensors(layer: Any) -> Iterator[tuple[str, Tensor, bool]]:
+    for name, x in {**layer._parameters, **layer._buffers}.items():
+        if x is not None and name not in layer._non_persistent_buffers_set:
+            yield name, x, name in layer._buffers
+
+
+def is_transposed(layer: Any) -> bool:
+    return False
+
+
+def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    return settings  # they are PyTorch's
+
+
+def tensor(values: Array, like: Tensor | None) -> Tensor:
+    x = flow.tensor(np.array(values, order="C"))
+    like = flow.zeros(1) if like is None else like
+    return x.to(device=like.device, dtype=like.dtype if values.dtype.kind == "f" else x.dtype)
+
+
+def numpy(x: Tensor) -> Array:
+    return np.array((x.float() if x.dtype == flow.bfloat16 else x).detach().numpy())
+
+
+def overwrite(x: Tensor, values: Array) -> None:
+    with flow.no_grad():
+        x.data.copy_(tensor(values, x).to(x.dtype))
+
+
+def take_grad(x: Tensor) -> Tensor | None:
+    if (grad := x.grad) is not None:
+        x.grad = None
+    return grad
+
+
+def requires_grad(x: Tensor) -> bool:
+    return bool(x.requires_grad)
+
+
+def require_grad(x: Tensor) -> Tensor:
+    return x.requires_grad_()
+
+
+def random_state() -> tuple[Any, object]:
+    """It covers dropout. `rand` and `randn` have a second engine, whose state cannot be read."""
+    flow._oneflow_internal.eager.Sync()  # numbers are drawn when the queued work runs
+    state = flow.get_rng_state()
+    return state, state.numpy().tobytes()
+
+
+def set_random_state(state: Any) -> None:
+    if random_state()[1] != state.numpy().tobytes():  # setting it restarts the second engine
+        flow.set_rng_state(state)

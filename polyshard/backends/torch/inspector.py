@@ -1,0 +1,89 @@
+"""How `compare_modules` reads and writes a user's PyTorch module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.errors import InputError
+
+module_type, tensor_type, enable_grad = torch.nn.Module, torch.Tensor, torch.enable_grad
+
+
+def children(layer: Any) -> dict[str, Any]:
+    return dict(layer.named_children())
+
+
+def tensors(layer: Any) -> Iterator[tuple[str, Tensor, bool]]:
+    if isinstance(layer, torch.jit.ScriptModule) or hasattr(layer, "_orig_mod"):
+        raise InputError(
+            "a compiled or scripted module hides its layers; compare the module as it was before"
+        )
+    for name, x in (layer._parameters | layer._buffers).items():
+        if x is None or name in layer._non_persistent_buffers_set:
+            continue
+        if torch.nn.parameter.is_lazy(x) or x.is_meta:
+            raise InputError(
+                f"the {name} of a {type(layer).__name__} has no values yet; call a lazy module "
+                "once, or build it on a real device, before you compare it"
+            )
+        if isinstance(layer, torch.nn.MultiheadAttention):  # whose projections are not layers
+            name = name.replace("_proj_", "_proj.")
+        yield name, x, name in layer._buffers
+
+
+def is_transposed(layer: Any) -> bool:
+    return any(base.__name__ == "Conv1D" for base in type(layer).__mro__) and hasattr(layer, "nf")
+
+
+def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
+        return settings | {"momentum": 0}  # it keeps a plain average, whose share tends to that
+    if isinstance(layer, torch.nn.modules.instancenorm._InstanceNorm):
+        settings.pop("momentum", None)
+    return settings
+
+
+def tensor(values: Array, like: Tensor | None) -> Tensor:
+    x = torch.from_numpy(np.array(values, order="C"))
+    like = torch.empty(0) if like is None else like
+    return x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
+
+
+def numpy(x: Tensor) -> Array:
+    x = x.detach().cpu().to_dense()
+    return np.array((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
+
+
+def overwrite(x: Tensor, values: Array) -> None:
+    # An expanded tensor holds each value once.
+    held = tuple(slice(None if stride else 1) for stride in x.stride())
+    x.data[held].copy_(tensor(values[held], x))
+
+
+def take_grad(x: Tensor) -> Tensor | None:
+    grad, x.grad = x.grad, None
+    return grad
+
+
+def requires_grad(x: Tensor) -> bool:
+    return bool(x.requires_grad)
+
+
+def require_grad(x: Tensor) -> Tensor:
+    return x.requires_grad_()
+
+
+def random_state() -> tuple[Any, object]:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    states = [torch.get_rng_state(), *on_gpus]
+    return states, [state.numpy().tobytes() for state in states]
+
+
+def set_random_state(state: Any) -> None:
+    torch.set_rng_state(state[0])
+    torch.cuda.set_rng_state_all(state[1:])

@@ -1,0 +1,1 @@
+"""Comparing two native modules, of any two frameworks, layer by layer."""

@@ -1,0 +1,79 @@
+"""Finding which of two sides' tensors belong together, and measuring how far apart they are."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import permutations
+
+import numpy as np
+
+from polyshard.core.backend import Array
+
+_MOST_DIMS = 5  # for which every order is tried
+_MASKED = -5000  # attention masks add from -1e4 to -inf
+
+
+def norm(values: Array) -> float:
+    """Of the finite values."""
+    return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))
+
+
+def relative_error(ours: Array, theirs: Array, floor: float = 0) -> float:
+    """The norm of the difference, over the norm of `ours` or over `floor` if that is larger."""
+    if ours.shape != theirs.shape:
+        return math.inf
+    if (is_same := ours == theirs).all():
+        return 0
+    if ours.dtype.kind == "f" and (is_masked := ours < _MASKED).any() and not is_masked.all():
+        # Or the mask would be all of the norm, and hide any error in the scores beside it.
+        parts = (is_masked, ~is_masked)
+        return max(relative_error(ours[part], theirs[part], floor) for part in parts)
+    with np.errstate(invalid="ignore"):
+        wide = np.result_type(ours, theirs, np.float32)
+        gaps = np.where(is_same, 0, np.subtract(ours, theirs, dtype=wide))
+    if not np.isfinite(gaps[~(np.isnan(ours) & np.isnan(theirs))]).all():
+        return math.inf
+    error = norm(gaps) / (max(norm(ours), floor) or norm(theirs) or 1)
+    return error if ours.dtype.kind in "fc" else max(error, 1)  # an index is never nearly right
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """Turns a tensor of the reference into the candidate's layout, such as channels last."""
+
+    dims: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def __call__(self, values: Array) -> Array:
+        return values.transpose(self.dims).reshape(self.shape)
+
+
+def arrange(ours: Array, theirs: Array, tolerance: float) -> tuple[Arrangement | None, float]:
+    """The arrangement in which `ours` equals `theirs`, or else the plainest one, and its error."""
+    if ours.size != theirs.size:
+        return None, math.inf
+    plainest, *others = _arrangements(ours.shape, theirs.shape)
+    error = relative_error(plainest(ours), theirs)
+    if error > tolerance and math.isclose(norm(ours), norm(theirs), rel_tol=tolerance):
+        for other in others:
+            if (smaller := relative_error(other(ours), theirs)) <= tolerance:
+                return other, smaller
+    return plainest, error
+
+
+def _arrangements(ours: tuple[int, ...], theirs: tuple[int, ...]) -> Iterator[Arrangement]:
+    dims = tuple(range(len(ours)))
+    for order in permutations(dims) if len(dims) <= _MOST_DIMS else ():
+        if tuple(ours[dim] for dim in order) == theirs:
+            yield Arrangement(order, theirs)
+    yield Arrangement(dims, theirs)
+
+
+def pair_keys(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
+    """From each of their keys to one of ours: the same one, or else the next that is left."""
+    ours, theirs = list(ours), list(theirs)
+    pairs = {key: key for key in theirs if key in ours}
+    left = ([key for key in keys if key not in pairs] for keys in (theirs, ours))
+    return pairs | dict(zip(*left, strict=False))

@@ -1,0 +1,230 @@
+"""From the tensors that differ in one pass to the layers that are at fault.
+
+A layer is at fault if it was given what its twin was given, and made something else of it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.tools.compare.arrays import norm, relative_error
+from polyshard.tools.compare.following import Follower, Link, Twins
+from polyshard.tools.compare.matching import Match, Matching
+from polyshard.tools.compare.records import Call, Recording, leaf, parent
+
+# These change training even where they hardly change one pass.
+_DECISIVE = ("eps", "momentum", "p", "dropout", "negative_slope", "approximate")
+_ABSORBED = 1000  # a caller whose error is this many times smaller has made up for a difference
+
+
+@dataclass(frozen=True)
+class Difference:
+    ours: str | None  # the layer's path on each side
+    theirs: str | None
+    text: str
+    twins: Twins | None = None
+
+
+def differing_settings(matching: Matching, ours: str, theirs: str) -> dict[str, tuple[str, str]]:
+    a, b = matching.ours.layers[ours].settings, matching.theirs.layers[theirs].settings
+    texts = {key: (_text(a[key]), _text(b[key])) for key in a if key in b}
+    return {key: pair for key, pair in texts.items() if pair[0] != pair[1] and "name" not in key}
+
+
+def _text(value: object) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+class Blame:
+    def __init__(self, follower: Follower, matching: Matching) -> None:
+        self.follower, self.matching, self.tolerance = follower, matching, follower.tolerance
+        self.passes = follower.leader, follower.record
+        self.twins = {twins.ours.index: twins for twins in follower.twins.values()}
+        self.absorbed: list[str] = []
+
+    def differences(self) -> list[Difference]:
+        """In the order of execution, forward and then backward."""
+        placed = [*self._unmatched(), *self._forward()]
+        # A call ends before its caller, though the two may have the same `end`.
+        found = [each for _, each in sorted(placed, key=lambda p: (p[0].end, -p[0].index))]
+        if found:
+            return found
+        return [each for _, each in sorted(self._backward(), key=lambda p: -p[0].index)]
+
+    def _nearest(self, side: int, call: Call) -> Twins:
+        twins = (self.twins, self.follower.twins)[side]
+        return next(twins[c.index] for c in self.passes[side].outward(call) if c.index in twins)
+
+    def _holders(self, match: Match) -> list[Twins]:
+        """The calls that use the matched weights, under any of their names."""
+        holders = {}
+        for side, names in enumerate((match.ours, match.theirs)):
+            weights = self.matching.sides[side].weights
+            owners = {weights[name].owner for name in names}
+            for weight in (weight for weight in weights.values() if weight.owner in owners):
+                for call in self.passes[side].calls_of(weight.layer):
+                    twins = self._nearest(side, call)
+                    holders[twins.ours.index] = twins
+        return [holders[index] for index in sorted(holders)]
+
+    def _unmatched(self) -> Iterator[tuple[Call, Difference]]:
+        for side, role in enumerate(("candidate", "reference")):
+            for name in self.matching.unmatched(side):
+                weight = self.matching.sides[side].weights[name]
+                if weight.is_buffer and not leaf(name).startswith("running_"):
+                    continue  # such as a mask, which the other side may compute as it goes
+                call = self.passes[side].calls_of(weight.layer)[0]
+                twins = self._nearest(side, call)
+                paths = [None, weight.layer] if side else [weight.layer, None]
+                if (twins.ours, twins.theirs)[side].path == weight.layer:
+                    paths = [twins.ours.path, twins.theirs.path]
+                text = f"the {role} has no weight that matches {name} {list(weight.values.shape)}"
+                yield twins.ours if side else call, Difference(paths[0], paths[1], text)
+
+    def _forward(self) -> Iterator[tuple[Call, Difference]]:
+        for call in (call for call in self.passes[1].calls if call.error):
+            if self.follower.failure:
+                twins = self._nearest(1, call)
+                yield _at(twins, f"the candidate's {call.path or 'model'} raises {call.error}")
+        explained: set[int] = set()  # the callers of a faulty layer cannot but differ
+        for _, twins in sorted(self.twins.items(), reverse=True):
+            if "output" not in twins.theirs.values or twins.error("input") > self.tolerance:
+                continue
+            if twins.ours.index not in explained and (text := self._output_fault(twins)):
+                explained |= {call.index for call in self.passes[0].outward(twins.ours)}
+                yield _at(twins, text)
+            elif self._has_decisive_setting(twins):
+                error = twins.error("output")
+                yield _at(twins, f"a setting differs, and its output by {error:.1e}")
+        if self.twins[0].error("output") <= self.tolerance and not self.follower.failure:
+            for match, error in self._weight_errors(of_buffers=True):
+                text = f"the pass leaves {'+'.join(match.ours)} different by {error:.1e}"
+                yield _at(self._holders(match)[0], text)
+
+    def _output_fault(self, twins: Twins) -> str:
+        ours, theirs = twins.ours.values["output"], twins.theirs.values["output"]
+        if twins.ours.caller is None and len(ours) != len(theirs):
+            return f"it returns {len(ours)} tensor(s), and the candidate {len(theirs)}"
+        if (error := twins.error("output")) <= self.tolerance:
+            return ""
+        if twins.ours.caller is not None and not self._is_surely_twin(twins):
+            scope = self.follower.scope(twins.theirs)
+            if scope.links["output"] and scope.error("output") <= min(
+                error / _ABSORBED, self.tolerance
+            ):
+                self.absorbed.append(twins.ours.path)
+                return ""
+        text = _describe(twins, "output", self.tolerance)
+        inner = (t for t in self.follower.twins.values() if t is not twins)
+        for child in (t for t in inner if self.follower.scope(t.theirs) is twins):
+            if child.error("input") > self.tolerance:
+                given = _describe(child, "input", self.tolerance)
+                return f"{text}; its own code goes astray before {child.ours.path}, where {given}"
+        return text
+
+    def _is_surely_twin(self, twins: Twins) -> bool:
+        """Otherwise the two may divide the same work differently with their callers."""
+        is_leaf = all(call.end == call.index + 1 for call in (twins.ours, twins.theirs))
+        has_weights = twins.ours.path not in self.matching.weightless[0]
+        is_named = self.matching.paths.get(twins.theirs.path) == twins.ours.path
+        return is_leaf and is_named and (has_weights or not leaf(twins.ours.path).isdecimal())
+
+    def _has_decisive_setting(self, twins: Twins) -> bool:
+        paths = twins.ours.path, twins.theirs.path
+        a, b = (side.layers[path] for side, path in zip(self.matching.sides, paths, strict=True))
+        is_alike = a.kind == b.kind or paths[0] not in self.matching.weightless[0]
+        differing = differing_settings(self.matching, *paths)
+        numbers = (k for k in differing if isinstance(a.settings[k], str) == (k == "approximate"))
+        return is_alike and any(key in _DECISIVE for key in numbers)
+
+    def _backward(self) -> Iterator[tuple[Call, Difference]]:
+        weights = list(self._weight_errors(of_buffers=False))
+        if not weights and not self._grad_fault(self.twins[0], "input"):
+            return  # gradients in between may differ harmlessly, as at a tie in a max pool
+        for twins in self.twins.values():
+            if not self._grad_fault(twins, "output") and (text := self._grad_fault(twins, "input")):
+                yield _at(twins, f"in the backward pass, the gradient of its input {text}")
+        for match, error in weights:
+            holders = self._holders(match)
+            twins = next((t for t in holders if self._grad_fault(t, "output")), holders[0])
+            while twins.ours.caller is not None and self._grad_fault(twins, "output"):
+                twins = self.follower.scope(twins.theirs)
+            text = f"the gradient of {'+'.join(match.ours)} differs by {error:.1e}"
+            yield _at(twins, f"in the backward pass, {text}{self._reason(match)}")
+
+    def _grad_fault(self, twins: Twins, side: str) -> str:
+        errors = []
+        for link, error in twins.grad_errors(side):
+            if error is not None:
+                errors.append(error)
+            # Frameworks disagree on whether a mask or a target has a gradient at all.
+            elif side == "output" or link.key == next(iter(twins.ours.values[side])):
+                has_ours = twins.ours.grads[side][link.key] is not None
+                return f"is missing in the {'candidate' if has_ours else 'reference'}"
+        # One output may feed another, and then part of its gradient is the layer's own work.
+        error = (min if side == "output" else max)(errors, default=0)
+        return f"differs by {error:.1e}" if error > self.tolerance else ""
+
+    def _reason(self, match: Match) -> str:
+        for side, role in enumerate(("reference", "candidate")):
+            weights = self.matching.sides[side].weights
+            owner = weights[(match.ours, match.theirs)[side][0]].owner
+            if owner not in self.passes[side].grads:
+                return f"; the {role} gives it none, as if it were frozen"
+            if len(tied := [name for name in weights if weights[name].owner == owner]) > 1:
+                return f"; the {role} ties {' and '.join(tied)}"
+        return ""
+
+    def _weight_errors(self, of_buffers: bool) -> Iterator[tuple[Match, float]]:
+        """Of the parameters' gradients, or of the buffers as the pass left them."""
+        matching = self.matching
+
+        def read(side: int, name: str) -> Array:
+            recording: Recording = matching.sides[side]
+            weight, record = recording.weights[name], self.passes[side]
+            values = (record.grads | record.buffers).get(weight.owner)
+            if values is None or weight.is_buffer != of_buffers:
+                return np.zeros_like(weight.values) if not of_buffers else weight.values
+            return weight.oriented(values)
+
+        matches = [m for m in matching.matches if _is_buffer(matching, m) == of_buffers]
+        sizes = [norm(match.gather(partial(read, 0), 0)) for match in matches]
+        largest: dict[str, float] = {}
+        for match, size in zip(matches, sizes, strict=True):
+            largest[parent(match.ours[0])] = max(size, largest.get(parent(match.ours[0]), 0))
+        for match in matches:
+            # Paddle's batch norm averages the biased variance, and the others the unbiased one.
+            if leaf(match.ours[0]) == "running_var" and not matching.is_one_framework:
+                continue
+            # One that should be zero, as the gradient of a bias before a norm, is all rounding.
+            floor = 0.01 * max(largest[parent(match.ours[0])], float(np.median(sizes)))
+            ours, theirs = (match.gather(partial(read, side), side) for side in (0, 1))
+            error = relative_error(ours, theirs, floor)
+            if error > self.tolerance and not any(t.is_excused for t in self._holders(match)):
+                yield match, error
+
+
+def _is_buffer(matching: Matching, match: Match) -> bool:
+    pairs = zip(matching.sides, (match.ours, match.theirs), strict=True)
+    return all(side.weights[names[0]].is_buffer for side, names in pairs)
+
+
+def _at(twins: Twins, text: str) -> tuple[Call, Difference]:
+    return twins.ours, Difference(twins.ours.path, twins.theirs.path, text, twins)
+
+
+def _describe(twins: Twins, side: str, tolerance: float) -> str:
+    links: dict[str, Link] = twins.links[side]
+    key, link = next(pair for pair in links.items() if pair[1].error > tolerance)
+    ours, theirs = twins.ours.values[side][link.key], twins.theirs.values[side][key]
+    what = f"its {side} {link.key}" if len(links) > 1 else f"its {side}"
+    if ours.shape != theirs.shape:
+        return f"{what} has the shape {list(ours.shape)}, and the candidate's {list(theirs.shape)}"
+    if not np.isfinite(link.error):
+        return f"{what} has NaN or infinity on one side only"
+    return f"{what} differs by {link.error:.1e}"

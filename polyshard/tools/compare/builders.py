@@ -1,0 +1,93 @@
+"""Comparing the modules that two functions build, each in a process of its own.
+
+Usage: python -m polyshard.tools.compare.builders FOLDER ROLE FILE:FUNCTION
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import sys
+import tempfile
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyshard.console import log
+from polyshard.core.errors import InputError, suggest
+from polyshard.launch.launcher import launch
+from polyshard.tools.compare.comparison import Options, hold_to, record
+from polyshard.tools.compare.records import Recording
+from polyshard.tools.compare.report import Report
+from polyshard.tools.compare.subject import Subject
+
+
+def compare_builders(reference: str, candidate: str, options: Options) -> Report:
+    builders = {"reference": reference, "candidate": candidate}
+    for builder in builders.values():
+        _parse(builder)
+    with tempfile.TemporaryDirectory(prefix="polyshard-") as folder:
+        Path(folder, "options.json").write_text(json.dumps(asdict(options)))
+        for role, builder in builders.items():
+            log(f"running the {role}, {builder}")
+            launch(["-m", __name__, folder, role, builder], 1)
+        return Report(**json.loads(Path(folder, "report.json").read_text()))
+
+
+def _parse(builder: str) -> tuple[Path, str]:
+    file, _, function = builder.rpartition(":")
+    if not (file.endswith(".py") and function.isidentifier()):
+        raise InputError(f"{builder!r} is not FILE.py:FUNCTION; write one such as model.py:build")
+    if not Path(file).is_file():
+        raise InputError(f"{file} does not exist; give the path of the file that has {function}")
+    return Path(file).resolve(), function
+
+
+def _build(builder: str) -> tuple[Any, ...]:
+    """The module, and then any inputs."""
+    file, function = _parse(builder)
+    sys.path.insert(0, str(file.parent))  # as for a script, so that it can import its neighbours
+    name = file.stem if file.stem not in sys.modules else "__builder__"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.argv = [str(file)]
+    try:
+        spec.loader.exec_module(module)
+        built = getattr(module, function)() if hasattr(module, function) else None
+    except (Exception, SystemExit) as error:
+        frames = error.__traceback__ and error.__traceback__.tb_next
+        lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+        raise InputError(f"{builder} fails; it must run without arguments\n{lines}") from None
+    if not hasattr(module, function):
+        names = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{file.name} has no function {function!r}; {suggest(function, names)}")
+    return built if isinstance(built, tuple) and built else (built,)
+
+
+def _run(folder: Path, role: str, builder: str) -> None:
+    options = Options(**json.loads((folder / "options.json").read_text()))
+    module, *inputs = _build(builder)
+    subject = Subject(module, role)
+    if role == "reference":
+        if not inputs:
+            raise InputError(f"{builder} gives no inputs; return them too, as in `return model, x`")
+        record(subject, inputs, options.tolerance).save(folder)
+        return
+    reference = Recording.load(folder)
+    is_same = len(inputs) == len(reference.inputs)
+    if inputs and not (is_same and all(map(np.array_equal, inputs, reference.inputs))):
+        raise InputError(
+            f"{builder} gives other inputs than the reference's, which both get; return only "
+            "the module there"
+        )
+    options.check_names(reference, subject.recording())
+    (folder / "report.json").write_text(json.dumps(asdict(hold_to(reference, subject, options))))
+
+
+if __name__ == "__main__":
+    _run(Path(sys.argv[1]), *sys.argv[2:])

@@ -1,0 +1,124 @@
+"""What a comparison found, in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from polyshard.tools.compare.blame import Blame, Difference, differing_settings
+from polyshard.tools.compare.matching import Matching
+
+_MOST_LISTED = 8
+
+
+@dataclass(frozen=True)
+class Report:
+    equal: bool
+    first: str | None  # the path of the first layer that differs; the model's own is ""
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __bool__(self) -> bool:
+        return self.equal
+
+
+def write_report(matching: Matching, blames: Sequence[Blame]) -> Report:
+    found: dict[str, tuple[Blame, Difference]] = {}
+    for blame in blames:
+        for difference in blame.differences():
+            path = difference.theirs if difference.ours is None else difference.ours
+            found.setdefault(path or "", (blame, difference))
+    if (first := next(iter(found), None)) is None:
+        lines = list(_agreement(matching, blames))
+    else:
+        blame, difference = found.pop(first)
+        mode = "" if blame is blames[0] else ", in eval mode only"
+        lines = [f"The modules first differ at {_name(first)}{mode}."]
+        lines += [textwrap.indent(line, "  ") for line in _details(blame, difference)]
+        later = (f"{_name(path)}: {d.text.splitlines()[0]}" for path, (_, d) in found.items())
+        lines += _listed("These differ too, on equal inputs:", later)
+    return Report(first is None, first, "\n".join([*lines, *_notes(matching, blames)]))
+
+
+def _agreement(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
+    blame, tolerance = blames[0], blames[0].tolerance
+    errors = (twins.error("output") for each in blames for twins in each.twins.values())
+    largest = max((error for error in errors if error <= tolerance), default=0)
+    modes = " and ".join("train" if each.passes[0].calls[0].training else "eval" for each in blames)
+    masks = sum(twins.ours.drops and twins.theirs.drops for twins in blame.twins.values())
+    yield f"The modules are equal within {tolerance:g}, forward and backward, in {modes} mode."
+    yield (
+        f"  Compared: {len(blame.twins)} of the reference's {len(blame.passes[0].calls)} layer "
+        f"calls and {len(matching.matches)} weight(s), with {masks} shared dropout mask(s)."
+    )
+    yield f"  The largest error of an output is {largest:.1e}."
+
+
+def _details(blame: Blame, difference: Difference) -> Iterator[str]:
+    matching, ours, theirs = blame.matching, difference.ours, difference.theirs
+    for role, side, path in (
+        ("reference", matching.ours, ours),
+        ("candidate", matching.theirs, theirs),
+    ):
+        if path is not None:
+            yield f"{role}: {side.layers[path].type}" + f" at {path}" * bool(path)
+    yield f"{difference.text[0].upper()}{difference.text[1:]}."
+    if ours is None or theirs is None:
+        return
+    settings = differing_settings(matching, ours, theirs)
+    if twins := difference.twins:
+        if twins.ours.training != twins.theirs.training:
+            settings["training"] = str(twins.ours.training), str(twins.theirs.training)
+        is_ours, is_theirs = blame.follower.noisy(twins)
+        if is_ours != is_theirs:
+            yield f"Only the {'reference' if is_ours else 'candidate'} is random here."
+    for key, (a, b) in settings.items():
+        is_translated = key == "momentum" and not matching.is_one_framework
+        meaning = ", as the new batch's share; Paddle's argument is 1 minus that" * is_translated
+        yield f"{key} is {a} in the reference and {b} in the candidate{meaning}."
+    for match in matching.matches:
+        is_own = matching.ours.weights[match.ours[0]].layer == ours
+        is_raw = not (
+            matching.ours.layers[ours].is_stock and matching.theirs.layers[theirs].is_stock
+        )
+        is_square = len(match.shape) == 2 and match.shape[0] == match.shape[1] > 1
+        if is_own and is_raw and is_square and not match.is_transposed:
+            yield (
+                f"The square {match.ours[0]} was copied as it is. If the candidate holds its "
+                f"transpose, map it to {match.theirs[0]}.T"
+            )
+
+
+def _notes(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
+    for side, role in enumerate(("reference", "candidate")):
+        weights = matching.sides[side].weights
+        names = (f"{n} {list(weights[n].values.shape)}" for n in matching.unmatched(side))
+        yield from _listed(f"Not matched in the {role} (map them, or ignore them):", names)
+    yield from _listed("Matched by order:", (f"{a} = {b}" for a, b in matching.by_order))
+    excused = [[t.ours.path for t in each.twins.values() if t.is_excused] for each in blames]
+    yield from _listed(
+        "These draw random numbers that cannot be controlled, so their own code was not compared:",
+        (
+            _name(path) + " (except in eval mode)" * any(path not in each for each in excused[1:])
+            for paths in excused
+            for path in paths
+        ),
+    )
+    yield from _listed(
+        "These return different values, but their callers make up for it:",
+        (path for blame in blames for path in blame.absorbed),
+    )
+
+
+def _listed(title: str, items: Iterable[str]) -> list[str]:
+    lines = [f"  {item}" for item in dict.fromkeys(items)]
+    if len(lines) > _MOST_LISTED + 1 and not title.startswith("Not matched"):
+        lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more"]
+    return [title, *lines] if lines else []
+
+
+def _name(path: str) -> str:
+    return path or "the model's own forward"

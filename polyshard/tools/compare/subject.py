@@ -1,0 +1,190 @@
+"""A user's module: its layers and weights in neutral terms, and keeping its state as it was."""
+
+from __future__ import annotations
+
+import random
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import numpy as np
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.registry import discover
+from polyshard.tools.compare.records import Layer, Recording, Weight, join
+
+_KINDS = {"syncbatchnorm": "batchnorm", "simplernn": "rnn", "simplernncell": "rnncell"}
+_SETTINGS = {"epsilon": "eps", "variance_epsilon": "eps", "slope": "negative_slope"}
+
+
+class Inspector(Protocol):
+    """What a backend's `inspector` supplies. The frameworks spell everything else alike."""
+
+    module_type: type
+    tensor_type: type[Any]
+
+    def children(self, layer: Any) -> dict[str, Any]: ...
+
+    def tensors(self, layer: Any) -> Iterator[tuple[str, Tensor, bool]]:
+        """The layer's own parameters and saved buffers: PyTorch's name, and if it is a buffer."""
+
+    def is_transposed(self, layer: Any) -> bool:
+        """Whether it is a linear layer whose weight is [in, out]."""
+
+    def translate(self, layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
+        """The layer's `settings`, with PyTorch's names and meanings."""
+
+    def tensor(self, values: Array, like: Tensor | None) -> Tensor:
+        """A copy on the device of `like`. Floats take its type, or else the default one."""
+
+    def numpy(self, x: Tensor) -> Array: ...
+
+    def overwrite(self, x: Tensor, values: Array) -> None:
+        """Change `x` in place, without autograd noticing."""
+
+    def take_grad(self, x: Tensor) -> Tensor | None:
+        """Return the gradient of `x` and clear it."""
+
+    def requires_grad(self, x: Tensor) -> bool: ...
+
+    def require_grad(self, x: Tensor) -> Tensor: ...
+
+    def enable_grad(self) -> Any: ...
+
+    def random_state(self) -> tuple[Any, object]:
+        """The generators' state, and a value that is equal for equal states."""
+
+    def set_random_state(self, state: Any) -> None: ...
+
+
+class Subject:
+    def __init__(self, module: Any, role: str) -> None:
+        self.module = module
+        self.framework, self.ops = _find_inspector(module, role)
+        self.modules: dict[str, Any] = {}
+        self.tensors: dict[str, Tensor] = {}  # by owner
+        self.weights: dict[str, Weight] = {}
+        self._add("", module, {})
+        self.layers = {path: self._describe(layer) for path, layer in self.modules.items()}
+        floats = (w.owner for w in self.weights.values() if w.values.dtype.kind == "f")
+        self.like = self.tensors.get(next(floats, ""))  # for the inputs' type and device
+
+    def _add(self, path: str, layer: Any, seen: dict[int, str]) -> None:
+        self.modules[seen.setdefault(id(layer), path)] = layer
+        for leaf, tensor, is_buffer in self.ops.tensors(layer):
+            owner = seen.setdefault(id(tensor), name := join(path, leaf))
+            values = self.ops.numpy(self.tensors.setdefault(owner, tensor))
+            flips = self.ops.is_transposed(layer) and leaf.startswith("weight")
+            self.weights[name] = Weight(
+                path, owner, values.T if flips else values, is_buffer, flips
+            )
+        for leaf, child in self.ops.children(layer).items():
+            if id(child) not in seen:
+                self._add(join(path, leaf), child, seen)
+
+    def _describe(self, layer: Any) -> Layer:
+        own = type(layer)
+        bases = own.__mro__[: own.__mro__.index(self.ops.module_type)]
+        stock = next((base for base in bases if self.is_frameworks(base)), None)
+        kind = re.sub(r"\dd", "", (stock or own).__name__.lower())
+        kind = "linear" if self.ops.is_transposed(layer) else _KINDS.get(kind, kind)
+        settings = {
+            _SETTINGS.get(key.lstrip("_"), key.lstrip("_")): plain
+            for key, value in vars(layer).items()
+            if (plain := _plain(value)) is not None and key != "training"
+        }
+        if kind == "dropout":
+            settings.setdefault("mode", "upscale_in_train")  # Paddle has another
+        return Layer(
+            f"{self.framework}.nn.{own.__name__}" if own is stock else own.__name__,
+            kind,
+            kind == "linear" if stock is None else kind != "sequential" and "list" not in kind,
+            self.ops.translate(layer, settings),
+        )
+
+    def is_frameworks(self, definition: Any) -> bool:
+        return str(definition.__module__).startswith(f"{self.framework}.")
+
+    def assign(self, name: str, values: Array) -> None:
+        weight = self.weights[name]
+        self.ops.overwrite(self.tensors[weight.owner], weight.oriented(values))
+        for tied in self.weights.values():
+            if tied.owner == weight.owner:
+                tied.values = tied.oriented(self.ops.numpy(self.tensors[weight.owner]))
+
+    def recording(self) -> Recording:
+        return Recording(self.framework, self.layers, self.weights)
+
+    def fingerprint(self) -> object:
+        """It changes when anything draws from a global generator."""
+        state: Any = np.random.get_state()
+        return self.ops.random_state()[1], random.getstate(), state[1].tobytes(), state[2:]
+
+    @contextmanager
+    def keeping_random_state(self) -> Iterator[None]:
+        states = self.ops.random_state()[0], random.getstate(), np.random.get_state()
+        try:
+            yield
+        finally:
+            self.ops.set_random_state(states[0])
+            random.setstate(states[1])
+            np.random.set_state(states[2])
+
+    @contextmanager
+    def borrowed(self, training: bool) -> Iterator[None]:
+        """In that mode and with no gradients. Attributes and tensors are put back afterwards."""
+        attributes = [vars(layer) for layer in self.modules.values()]
+        attributes += [v for each in attributes for v in each.values() if isinstance(v, dict)]
+        copies = [dict(each) for each in attributes]
+        buffers = [x for layer in self.modules.values() for x in layer._buffers.values()]
+        saved = {id(x) for x in self.tensors.values()}
+        values = [(x, self.ops.numpy(x)) for x in buffers if x is not None and id(x) not in saved]
+        values += [(self.tensors[w.owner], w.oriented(w.values)) for w in self.weights.values()]
+        grads = [(x, self.ops.take_grad(x)) for x in self.tensors.values()]
+        was_training = self.module.training
+        try:
+            self._set_mode(training)
+            with self.ops.enable_grad():
+                yield
+        finally:
+            self._set_mode(was_training)
+            for each, copy in zip(attributes, copies, strict=True):
+                each.clear()
+                each.update(copy)
+            for x, before in values:
+                if not np.array_equal(now := self.ops.numpy(x), before) and now.size == before.size:
+                    self.ops.overwrite(x, before)
+            for x, grad in grads:
+                self.ops.take_grad(x)
+                if grad is not None:
+                    x.grad = grad
+
+    def _set_mode(self, training: bool) -> None:
+        if self.module.training != training:  # or layers that were frozen in eval mode would thaw
+            self.module.train() if training else self.module.eval()
+
+
+def _find_inspector(module: Any, role: str) -> tuple[str, Inspector]:
+    plugins = [plugin for plugin in discover().backends.values() if plugin.inspector]
+    for plugin in plugins:
+        if plugin.inspector and sys.modules.get(plugin.framework):
+            inspector: Inspector = plugin.inspector()
+            if isinstance(module, inspector.module_type):
+                return plugin.framework, inspector
+    given = f"the class {module.__name__}" if isinstance(module, type) else type(module).__name__
+    raise InputError(
+        f"the {role} is {given}, not a module; give an instance of a module of "
+        f"{' or '.join(plugin.framework for plugin in plugins)}"
+    )
+
+
+def _plain(value: Any) -> Any:
+    """An attribute as a setting, in which a stride of [2, 2] is 2. None if it is not one."""
+    if isinstance(value, tuple | list) and value and all(type(item) is int for item in value):
+        return value[0] if len(set(value)) == 1 else list(value)
+    if getattr(value, "__name__", None) and callable(value):  # an activation function
+        return value.__name__
+    return value if isinstance(value, int | float | str) else None

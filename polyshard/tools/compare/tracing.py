@@ -1,0 +1,208 @@
+"""Running a module forward and backward, and recording every call of every layer."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from functools import partial, wraps
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.tools.compare.arrays import relative_error
+from polyshard.tools.compare.records import Call, Layer, Pass, join
+from polyshard.tools.compare.subject import Subject
+
+_RECURRENT = ("lstm", "gru", "rnn")
+
+
+class Tracer:
+    """Runs one pass. It wraps each layer's `forward`, as the frameworks' hooks are all unlike."""
+
+    def __init__(self, subject: Subject, in_place: Set[str] | None, random: Set[str]) -> None:
+        """The inputs of the layers `in_place` get changed. With None, the pass finds out which."""
+        self.subject, self.ops, self.random = subject, subject.ops, random
+        self.is_survey, self.in_place = in_place is None, set(in_place or ())
+        self.record = Pass()
+        self.stack: list[Call] = []
+        self.failure: Exception | None = None
+        self._inputs: list[tuple[Call, dict[str, Tensor]]] = []
+        self._masks: list[tuple[Call, Array]] = []
+
+    def run(self, inputs: Sequence[Array], training: bool) -> Pass:
+        """An exception of the module's is kept as `failure`."""
+        subject = self.subject
+        with subject.borrowed(training):
+            for path, layer in subject.modules.items():
+                if subject.layers[path].kind in _RECURRENT and not layer.training:
+                    # Paddle's kernel and cuDNN's have no backward pass in eval mode.
+                    vars(layer).update(training=True, dropout=0.0)
+                if path:
+                    vars(layer)["forward"] = self._wrap(path, layer.forward)
+            self._state = subject.fingerprint()
+            tensors = [self._input(values) for values in inputs]
+            try:
+                result = self._call("", subject.module, tensors, {})
+                self._find_changed_inputs() if self.is_survey else self._backward(result)
+            except Exception as error:
+                self._fail(self.record.calls[0], error)
+            for name, x in subject.tensors.items():
+                if subject.weights[name].is_buffer:
+                    self.record.buffers[name] = self.ops.numpy(x)
+                elif (grad := self.ops.take_grad(x)) is not None:
+                    self.record.grads[name] = self.ops.numpy(grad)
+        return self.record
+
+    def observe(self, call: Call, side: str, tensors: dict[str, Tensor]) -> None:
+        """Record the "input" or "output" tensors of `call`, and later their gradients."""
+        call.values[side] = {key: self.ops.numpy(x) for key, x in tensors.items()}
+        call.grads[side] = {key: None for key, x in tensors.items() if self.ops.requires_grad(x)}
+        for key in () if self.is_survey else call.grads[side]:
+            tensors[key].register_hook(partial(self.observe_grad, call, side, key))
+
+    def observe_grad(self, call: Call, side: str, key: str, grad: Tensor) -> Tensor | None:
+        """What it returns replaces the gradient."""
+        if grad is not None:
+            call.grads[side][key] = self.ops.numpy(grad)
+        return None
+
+    def noise(self, call: Call, shape: tuple[int, ...]) -> Array:
+        """The uniform numbers from which a dropout layer's mask is made."""
+        return np.random.default_rng(call.index).random(shape, np.float32)
+
+    def seed(self, key: str) -> int:
+        """For the random gradient that the backward pass gives to that output of the model."""
+        return list(self.record.calls[0].values["output"]).index(key)
+
+    def _input(self, values: Array) -> Tensor:
+        x = self.ops.tensor(values, self.subject.like)
+        # A leaf cannot be changed in place, and its clone can.
+        return self.ops.require_grad(x).clone() if values.dtype.kind == "f" else x
+
+    def _wrap(self, path: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            if self.stack:
+                return self._call(path, forward, args, kwargs)
+            # Activation checkpointing calls it again during the backward pass.
+            if masks := [(call, mask) for call, mask in self._masks if call.path == path]:
+                x = next(iter([*args, *kwargs.values()]))
+                errors = [relative_error(_first_input(c), self.ops.numpy(x)) for c, _ in masks]
+                return self._drop(path, x, masks[int(np.argmin(errors))][1])
+            return forward(*args, **kwargs)
+
+        return traced
+
+    def _call(
+        self, path: str, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        self._note_draws()
+        calls, layer = self.record.calls, self.subject.modules[path]
+        caller = self.stack[-1].index if self.stack else None
+        call = Call(path, len(calls), caller, layer.training, self._drops(path))
+        call.is_random = path in self.random
+        calls.append(call)
+        if not self.is_survey and path not in self.in_place:
+            args, kwargs = self._cloned(args, kwargs)
+        inputs = dict(self._tensors({**dict(enumerate(args)), **kwargs}))
+        self._inputs += [(call, inputs)] * self.is_survey
+        self.observe(call, "input", inputs)
+        self.stack.append(call)
+        try:
+            if call.drops:
+                (x,) = inputs.values()
+                mask = _mask(self.subject.layers[path], self.noise(call, tuple(x.shape)))
+                self._masks.append((call, mask))
+                result = self._drop(path, x, mask)
+            else:
+                result = forward(*args, **kwargs)
+            self._note_draws()
+            self.observe(call, "output", self._outputs(path, result))
+        except Exception as error:
+            self._fail(call, error)
+            raise
+        finally:
+            call.end = len(calls)
+            self.stack.pop()
+        return result
+
+    def _fail(self, call: Call, error: Exception) -> None:
+        if error is not self.failure:
+            self.failure, call.error = error, f"{type(error).__name__}: {error}".strip()
+
+    def _note_draws(self) -> None:
+        before, self._state = self._state, self.subject.fingerprint()
+        if self._state != before and self.stack:
+            self.stack[-1].is_random = True
+
+    def _cloned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+        """A clone's gradient comes from this call alone, and not from a residual path too."""
+        clones = {
+            id(x): x.clone()
+            for x in [*args, *kwargs.values()]
+            if isinstance(x, self.ops.tensor_type) and self.ops.requires_grad(x)
+        }
+        return [clones.get(id(x), x) for x in args], {
+            key: clones.get(id(x), x) for key, x in kwargs.items()
+        }
+
+    def _find_changed_inputs(self) -> None:
+        for call, inputs in self._inputs:
+            before = call.values["input"]
+            if any(relative_error(before[key], self.ops.numpy(x)) for key, x in inputs.items()):
+                self.in_place.add(call.path)
+
+    def _tensors(self, value: Any, key: str = "") -> Iterator[tuple[str, Tensor]]:
+        if isinstance(value, self.ops.tensor_type):
+            yield key, value
+        elif isinstance(value, Mapping | tuple | list):
+            for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from self._tensors(item, join(key, str(name)))
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+            yield from self._tensors(fields, key)
+
+    def _outputs(self, path: str, result: Any) -> dict[str, Tensor]:
+        layer, outputs = self.subject.layers[path], list(self._tensors(result))
+        # PyTorch's also returns the attention weights, averaged over the heads.
+        return dict(outputs[:1] if layer.kind == "multiheadattention" else outputs)
+
+    def _drops(self, path: str) -> bool:
+        layer, described = self.subject.modules[path], self.subject.layers[path]
+        is_dropout = described.kind == "dropout" and self.subject.is_frameworks(type(layer).forward)
+        return bool(is_dropout and layer.training and described.settings["p"])
+
+    def _drop(self, path: str, x: Tensor, mask: Array) -> Tensor:
+        if not self.subject.layers[path].settings.get("inplace"):
+            return x * self.ops.tensor(mask, x)
+        x *= self.ops.tensor(mask, x)
+        return x
+
+    def _backward(self, result: Any) -> None:
+        """With a random gradient, since that of a plain sum is zero behind a norm or a softmax."""
+        terms = []
+        for key, y in self._outputs("", result).items():
+            if self.ops.requires_grad(y):
+                grad = np.random.default_rng([1, self.seed(key)]).standard_normal(tuple(y.shape))
+                terms.append((y * self.ops.tensor(np.asarray(grad), y)).sum())
+        if terms:
+            sum(terms[1:], terms[0]).backward()
+
+
+def _first_input(call: Call) -> Array:
+    return next(iter(call.values["input"].values()))
+
+
+def _mask(layer: Layer, noise: Array) -> Array:
+    """What a dropout layer with those settings multiplies its input by."""
+    settings, dims = layer.settings, range(noise.ndim)
+    kept = np.atleast_1d(settings.get("dim", dims))  # along the other dimensions it is constant
+    if spatial := re.search(r"(\d)d$", layer.type.lower()):
+        leading = max(noise.ndim - int(spatial[1]), 2 if spatial[1] == "2" else 1)
+        kept = np.array([0, -1] if settings.get("channels_last") else dims[:leading])
+    noise = noise[tuple(slice(None if dim in kept % noise.ndim else 1) for dim in dims)]
+    p = settings["p"]
+    is_scaled = p < 1 and settings["mode"] == "upscale_in_train"
+    return np.asarray((noise >= p) / (1 - p if is_scaled else 1))

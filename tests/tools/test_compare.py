@@ -1,0 +1,202 @@
+"""Right ports pass, and a planted fault is found where it is."""
+
+import random
+from itertools import product
+
+import numpy as np
+import pytest
+
+from polyshard.testing import compare_modules
+from polyshard_conformance.fixtures import BACKENDS
+from tests.ports import INPUTS, block, convnet, framework, mlp, normal
+
+
+@pytest.fixture
+def f(backend):
+    return framework(backend)
+
+
+@pytest.fixture
+def g(backend):
+    """The next framework, so that each is once the reference and once the candidate."""
+    return framework(BACKENDS[(BACKENDS.index(backend) + 1) % len(BACKENDS)])
+
+
+@pytest.mark.parametrize(("ours", "theirs"), list(product(BACKENDS, repeat=2)))
+@pytest.mark.parametrize(("model", "masks"), [(mlp, 2), (convnet, 1), (block, 3)])
+def test_right_ports_are_equal_with_dropout_on(model, masks, ours, theirs):
+    report = compare_modules(model(framework(ours)), model(framework(theirs)), INPUTS[model])
+    assert (report.equal, report.first) == (True, None), str(report)
+    assert f"{masks} shared dropout mask(s)" in str(report)
+    assert "random" not in str(report)
+
+
+FAULTS = {
+    "activation": (mlp, "act", ".nn.ReLU at act"),
+    "slope": (mlp, "act", "negative_slope is 0.2 in the reference and 0.01 in the candidate"),
+    "dropout rate": (mlp, "drop", "p is 0.3 in the reference and 0.5"),
+    "no bias": (mlp, "fc2", "no weight that matches fc2.bias [8]"),
+    "frozen": (mlp, "fc2", "the candidate gives it none"),
+    "padding": (convnet, "stem.0", "padding is 1 in the reference and 0"),
+    "momentum": (convnet, "block.bn", "momentum is 0.1 in the reference and 0.9"),
+    "left in eval": (convnet, "block.bn", "training is True in the reference and False"),
+    "no residual": (convnet, "block", "before block.relu"),
+    "pool's padding": (convnet, "pool", "count_include_pad is True in the reference and False"),
+    "epsilon": (block, "norm1", "eps is 1e-05 in the reference and 1e-06"),
+    "tanh GELU": (block, "mlp.1", "approximate is none in the reference and tanh"),
+    "scale": (block, "attn", "before attn.softmax"),
+    "softmax's dim": (block, "attn.softmax", "dim is 3 in the reference and 2"),
+    "detached keys": (block, "attn", "backward pass"),
+    "detached norm": (block, "norm2", "backward pass, the gradient of its input differs"),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named(f, g, fault):
+    model, path, text = FAULTS[fault]
+    report = compare_modules(model(f), model(g, fault), INPUTS[model])
+    assert (report.equal, bool(report), report.first) == (False, False, path), str(report)
+    assert text in str(report)
+
+
+def test_an_in_place_activation_that_spoils_a_residual(f, g):
+    def build(f, relu):
+        inner = f.module(lambda self, x: self.fc(self.relu(x)) + x, relu=relu, fc=f.Linear(4, 4))
+        return f.module(lambda self, x: self.inner(x * 2), inner=inner)
+
+    x = normal(3, 4)
+    assert compare_modules(build(f, f.relu_()), build(g, g.relu_()), x).equal
+    assert compare_modules(build(f, f.nn.ReLU()), build(g, g.relu_()), x).first == "inner"
+
+
+def test_an_activation_or_a_dropout_may_be_a_function_on_one_side(f, g):
+    def forward(self, x):
+        x = g.F.dropout(g.F.leaky_relu(self.fc1(x), 0.2), 0.3, training=self.training)
+        return self.out(self.drop(g.F.leaky_relu(self.fc2(x), 0.2)))
+
+    layers = {"fc1": g.Linear(8, 8), "fc2": g.Linear(8, 8), "out": g.Linear(8, 3)}
+    report = compare_modules(
+        mlp(f), g.module(forward, drop=g.nn.Dropout(0.3), **layers), INPUTS[mlp]
+    )
+    assert report.equal, str(report)
+    assert "the model's own forward (except in eval mode)" in str(report)
+
+
+NOISES = {
+    "dropout": lambda f: lambda self, x: f.F.dropout(x, 0.5, training=self.training),
+    "randn": lambda f: lambda self, x: x * f.top.randn(tuple(x.shape)),
+    "python": lambda f: lambda self, x: x * random.random(),
+    "own generator": lambda f: lambda self, x: x * np.random.default_rng().random(),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES)
+def test_randomness_is_named_and_hides_no_fault_around_it(f, g, noise):
+    def build(f, before="", after=""):
+        return f.module(
+            lambda self, x: self.after(self.noise(self.before(x))),
+            before=block(f, before),
+            noise=f.module(NOISES[noise](f)),
+            after=block(f, after),
+        )
+
+    x = INPUTS[block]
+    report = compare_modules(build(f), build(g), x)
+    assert (report.equal, report.first) == (True, None), str(report)
+    assert "cannot be controlled, so their own code was not compared:\n  noise" in str(report)
+    assert compare_modules(build(f), build(g, after="scale"), x).first == "after.attn"
+    assert compare_modules(build(f), build(g, before="detached norm"), x).first == "before.norm2"
+
+
+def test_dropout_that_stays_on_in_eval_mode_is_a_difference(f, g):
+    ours = f.module(lambda self, x: self.drop(x), drop=f.nn.Dropout(0.5))
+    report = compare_modules(ours, g.module(lambda self, x: g.F.dropout(x, 0.5)), normal(4, 8))
+    assert report.first == ""
+    assert "in eval mode only" in str(report)
+    assert "Only the candidate is random" in str(report)
+
+
+def test_every_output_counts(f, g):
+    def build(f, results):
+        return f.module(lambda self, x: results(self.fc(x)), fc=f.Linear(4, 4))
+
+    ours, x = build(f, lambda y: {"a": y, "b": (y * 2, None)}), normal(4, 4)
+    assert compare_modules(ours, build(g, lambda y: {"b": [y * 2], "a": y}), x).equal
+    assert compare_modules(ours, build(g, lambda y: (y, y * 2)), x).equal
+    for wrong in (lambda y: (y, y * 3), lambda y: y, lambda y: (y, y.T * 2), lambda y: (y, y / 0)):
+        assert compare_modules(ours, build(g, wrong), x).first == ""
+
+
+def test_the_reference_is_left_as_it_was(f, g):
+    def state():
+        tensors = [*model.state_dict().values(), model.head.weight.grad]
+        return (
+            [x.detach().numpy().tolist() for x in tensors],
+            [(layer.training, sorted(vars(layer))) for layer in (model, model.stem, model.pool)],
+            (model.head.bias.grad is None, model.calls),
+        )
+
+    def count(self, x):
+        self.calls += 1
+        return forward(self, x) + random.random() * np.random.rand() * f.F.dropout(x, 0.5).sum() * 0
+
+    def draws():
+        dropped = f.F.dropout(f.tensor(normal(32)), 0.5).numpy().tolist()
+        return dropped, f.top.randn((3,)).numpy().tolist(), random.random(), np.random.rand()
+
+    def seed():
+        (getattr(f.top, "manual_seed", None) or f.top.seed)(0)
+        random.seed(0)
+        np.random.seed(0)
+        draws()
+
+    model, candidate = convnet(f), convnet(g)
+    forward, type(model).forward, model.calls = type(model).forward, count, 0
+    model.pool.eval()
+    model.head.weight.sum().backward()
+    before = state()
+    seed()
+    expected = draws()
+    seed()
+    compare_modules(model, candidate, INPUTS[convnet])
+    assert state() == before
+    assert draws() == expected
+
+
+def test_the_candidate_keeps_the_weights_and_runs_in_the_references_mode(f, g):
+    ours, theirs, x = convnet(f), convnet(g), INPUTS[convnet]
+    ours(f.tensor(x * 3 + 1))  # for running statistics
+    ours.eval()
+    with f.top.no_grad(), g.top.no_grad():
+        report = compare_modules(ours, theirs, x.astype(np.float64))
+    assert report.equal, str(report)
+    assert theirs.training
+    theirs.eval()
+    a, b = ours(f.tensor(x)).detach().numpy(), theirs(g.tensor(x)).detach().numpy()
+    np.testing.assert_allclose(a, b, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "options", "message"),
+    [
+        ([], {}, "no inputs"),
+        ([[1.0]], {}, "input 0 is a list; give a NumPy array"),
+        ([normal(2, 7)], {}, "the reference's fc1 raises"),
+        ([normal(2, 8) * np.nan], {}, "returns NaN"),
+        ([normal(2, 8)], {"tolerance": -1}, "the tolerance is -1"),
+        ([normal(2, 8)], {"mapping": {"fc11": "fc1"}}, "reference has no .* did you mean 'fc1'"),
+        ([normal(2, 8)], {"mapping": {"fc1": "outt"}}, "candidate has no .* did you mean 'out'"),
+        ([normal(2, 8)], {"mapping": {"fc1.weight": "out.weight"}}, r"\[8, 8\] and \[3, 8\]"),
+        ([normal(2, 8)], {"ignore": ["head"]}, "neither module has"),
+        ([normal(2, 8)], {"ignore": "fc1"}, "give a list"),
+    ],
+)
+def test_bad_input_is_refused(inputs, options, message):
+    f = framework(BACKENDS[0])
+    with pytest.raises(ValueError, match=message):
+        compare_modules(mlp(f), mlp(f), *inputs, **options)
+
+
+def test_only_modules_are_compared(f):
+    with pytest.raises(ValueError, match="the candidate is the class Linear, not a module"):
+        compare_modules(mlp(f), f.nn.Linear, INPUTS[mlp])
