@@ -85,6 +85,7 @@ def test_an_activation_or_a_dropout_may_be_a_function_on_one_side(f, g):
 NOISES = {
     "dropout": lambda f: lambda self, x: f.F.dropout(x, 0.5, training=self.training),
     "randn": lambda f: lambda self, x: x * f.top.randn(tuple(x.shape)),
+    "seldom": lambda f: lambda self, x: x * (2 if float(f.top.rand((1,))) > 0.999 else 1),
     "python": lambda f: lambda self, x: x * random.random(),
     "own generator": lambda f: lambda self, x: x * np.random.default_rng().random(),
 }
@@ -92,20 +93,16 @@ NOISES = {
 
 @pytest.mark.parametrize("noise", NOISES)
 def test_randomness_is_named_and_hides_no_fault_around_it(f, g, noise):
-    def build(f, before="", after=""):
-        return f.module(
-            lambda self, x: self.after(self.noise(self.before(x))),
-            before=block(f, before),
-            noise=f.module(NOISES[noise](f)),
-            after=block(f, after),
-        )
+    def build(f, before=lambda _, x: x * x, after=lambda _, x: x * x):
+        parts = f.module(before), f.module(NOISES[noise](f)), f.Linear(8, 8), f.module(after)
+        return f.nn.Sequential(*parts)
 
-    x = INPUTS[block]
+    x = normal(6, 8)
     report = compare_modules(build(f), build(g), x)
     assert (report.equal, report.first) == (True, None), str(report)
-    assert "cannot be controlled, so their own code was not compared:\n  noise" in str(report)
-    assert compare_modules(build(f), build(g, after="scale"), x).first == "after.attn"
-    assert compare_modules(build(f), build(g, before="detached norm"), x).first == "before.norm2"
+    assert "cannot be controlled, so their own code was not compared:\n  1" in str(report)
+    assert compare_modules(build(f), build(g, after=lambda _, x: x * x * 1.01), x).first == "3"
+    assert compare_modules(build(f), build(g, before=lambda _, x: x * x.detach()), x).first == "0"
 
 
 def test_dropout_that_stays_on_in_eval_mode_is_a_difference(f, g):
@@ -138,7 +135,9 @@ def test_the_reference_is_left_as_it_was(f, g):
 
     def count(self, x):
         self.calls += 1
-        return forward(self, x) + random.random() * np.random.rand() * f.F.dropout(x, 0.5).sum() * 0
+        # OneFlow has no way to put its generator back.
+        noise = x if f.top.__name__ == "oneflow" else f.F.dropout(x, 0.5)
+        return forward(self, x) + random.random() * np.random.rand() * noise.sum() * 0
 
     def draws():
         dropped = f.F.dropout(f.tensor(normal(32)), 0.5).numpy().tolist()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,9 @@ import oneflow as flow
 from polyshard.core.backend import Array, Tensor
 
 module_type, tensor_type, enable_grad = flow.nn.Module, flow.Tensor, flow.enable_grad
+
+_DRAWING = {"rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "uniform", "normal"}
+_draws = 0
 
 
 def children(layer: Any) -> dict[str, Any]:
@@ -60,13 +65,26 @@ def require_grad(x: Tensor) -> Tensor:
     return x.requires_grad_()
 
 
-def random_state() -> tuple[Any, object]:
-    """It covers dropout. `rand` and `randn` have a second engine, whose state cannot be read."""
-    flow._oneflow_internal.eager.Sync()  # numbers are drawn when the queued work runs
-    state = flow.get_rng_state()
-    return state, state.numpy().tobytes()
+def random_state() -> object:
+    return _draws
 
 
-def set_random_state(state: Any) -> None:
-    if random_state()[1] != state.numpy().tobytes():  # setting it restarts the second engine
-        flow.set_rng_state(state)
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
+    """OneFlow's state omits the generator's position, so it neither shows a draw nor undoes one.
+
+    Calls of the functions that draw are counted instead. Dropout draws only with some arguments,
+    and is found by its effect.
+    """
+
+    def count(frame: Any, event: str, function: Any) -> None:
+        global _draws
+        _draws += event == "c_call" and function.__name__.rstrip("_") in _DRAWING
+
+    if is_free := sys.getprofile() is None:
+        sys.setprofile(count)
+    try:
+        yield
+    finally:
+        if is_free:
+            sys.setprofile(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -80,10 +81,14 @@ def require_grad(x: Tensor) -> Tensor:
     return x
 
 
-def random_state() -> tuple[Any, object]:
+def random_state() -> object:
+    return [state.__getstate__() for state in paddle.get_rng_state()]
+
+
+@contextmanager
+def keeping_random_state() -> Iterator[None]:
     states = paddle.get_rng_state()
-    return states, [state.__getstate__() for state in states]
-
-
-def set_random_state(state: Any) -> None:
-    paddle.set_rng_state(state)
+    try:
+        yield
+    finally:
+        paddle.set_rng_state(states)

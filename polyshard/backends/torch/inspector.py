@@ -78,12 +78,11 @@ def require_grad(x: Tensor) -> Tensor:
     return x.requires_grad_()
 
 
-def random_state() -> tuple[Any, object]:
+def random_state() -> object:
     on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-    states = [torch.get_rng_state(), *on_gpus]
-    return states, [state.numpy().tobytes() for state in states]
+    return [state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus)]
 
 
-def set_random_state(state: Any) -> None:
-    torch.set_rng_state(state[0])
-    torch.cuda.set_rng_state_all(state[1:])
+def keeping_random_state() -> Any:
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return torch.random.fork_rng(gpus)

@@ -144,31 +144,33 @@ class Blame:
 
     def _backward(self) -> Iterator[tuple[Call, Difference]]:
         weights = list(self._weight_errors(of_buffers=False))
-        if not weights and not self._grad_fault(self.twins[0], "input"):
+        if not weights and not self._input_grad_fault(self.twins[0]):
             return  # gradients in between may differ harmlessly, as at a tie in a max pool
         for twins in self.twins.values():
-            if not self._grad_fault(twins, "output") and (text := self._grad_fault(twins, "input")):
+            if not self._has_other_output_grad(twins) and (text := self._input_grad_fault(twins)):
                 yield _at(twins, f"in the backward pass, the gradient of its input {text}")
         for match, error in weights:
             holders = self._holders(match)
-            twins = next((t for t in holders if self._grad_fault(t, "output")), holders[0])
-            while twins.ours.caller is not None and self._grad_fault(twins, "output"):
+            twins = next((t for t in holders if self._has_other_output_grad(t)), holders[0])
+            while twins.ours.caller is not None and self._has_other_output_grad(twins):
                 twins = self.follower.scope(twins.theirs)
             text = f"the gradient of {'+'.join(match.ours)} differs by {error:.1e}"
             yield _at(twins, f"in the backward pass, {text}{self._reason(match)}")
 
-    def _grad_fault(self, twins: Twins, side: str) -> str:
-        errors = []
-        for link, error in twins.grad_errors(side):
-            if error is not None:
-                errors.append(error)
+    def _has_other_output_grad(self, twins: Twins) -> bool:
+        """One output may feed another, and then part of its gradient is the layer's own work."""
+        errors = [error for _, error in twins.grad_errors("output")]
+        return bool(errors) and all(error is None or error > self.tolerance for error in errors)
+
+    def _input_grad_fault(self, twins: Twins) -> str:
+        for link, error in twins.grad_errors("input"):
+            if error is not None and error > self.tolerance:
+                return f"differs by {error:.1e}"
             # Frameworks disagree on whether a mask or a target has a gradient at all.
-            elif side == "output" or link.key == next(iter(twins.ours.values[side])):
-                has_ours = twins.ours.grads[side][link.key] is not None
+            if error is None and link.key == next(iter(twins.ours.values["input"])):
+                has_ours = twins.ours.grads["input"][link.key] is not None
                 return f"is missing in the {'candidate' if has_ours else 'reference'}"
-        # One output may feed another, and then part of its gradient is the layer's own work.
-        error = (min if side == "output" else max)(errors, default=0)
-        return f"differs by {error:.1e}" if error > self.tolerance else ""
+        return ""
 
     def _reason(self, match: Match) -> str:
         for side, role in enumerate(("reference", "candidate")):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import symtable
 import sys
 import tempfile
 import traceback
@@ -17,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.console import log
-from polyshard.core.errors import InputError, suggest
+from polyshard.core.errors import InputError, RunError, suggest
 from polyshard.launch.launcher import launch
 from polyshard.tools.compare.comparison import Options, hold_to, record
 from polyshard.tools.compare.records import Recording
@@ -33,7 +34,10 @@ def compare_builders(reference: str, candidate: str, options: Options) -> Report
         Path(folder, "options.json").write_text(json.dumps(asdict(options)))
         for role, builder in builders.items():
             log(f"running the {role}, {builder}")
-            launch(["-m", __name__, folder, role, builder], 1)
+            try:
+                launch(["-m", __name__, folder, role, builder], 1)
+            except RunError as error:
+                raise RunError(str(error).replace("rank 0", builder, 1)) from None
         return Report(**json.loads(Path(folder, "report.json").read_text()))
 
 
@@ -43,6 +47,12 @@ def _parse(builder: str) -> tuple[Path, str]:
         raise InputError(f"{builder!r} is not FILE.py:FUNCTION; write one such as model.py:build")
     if not Path(file).is_file():
         raise InputError(f"{file} does not exist; give the path of the file that has {function}")
+    try:
+        table = symtable.symtable(Path(file).read_text("utf-8-sig"), file, "exec")
+    except (SyntaxError, ValueError, OSError) as error:
+        raise InputError(f"{file} cannot be read as Python ({error}); correct it") from None
+    if function not in (names := table.get_identifiers()):
+        raise InputError(f"{file} has no function {function!r}; {suggest(function, names)}")
     return Path(file).resolve(), function
 
 
@@ -58,14 +68,11 @@ def _build(builder: str) -> tuple[Any, ...]:
     sys.argv = [str(file)]
     try:
         spec.loader.exec_module(module)
-        built = getattr(module, function)() if hasattr(module, function) else None
+        built = getattr(module, function)()
     except (Exception, SystemExit) as error:
         frames = error.__traceback__ and error.__traceback__.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         raise InputError(f"{builder} fails; it must run without arguments\n{lines}") from None
-    if not hasattr(module, function):
-        names = [key for key, value in vars(module).items() if callable(value)]
-        raise InputError(f"{file.name} has no function {function!r}; {suggest(function, names)}")
     return built if isinstance(built, tuple) and built else (built,)
 
 

@@ -99,7 +99,7 @@ def _survey(
     """The layers whose inputs are changed in place, and those whose own code is random.
 
     Running twice finds what the global generators' states cannot show: draws from a module's own
-    generator, and OneFlow's `randn`.
+    generator, and OneFlow's functional dropout.
     """
     tracer = Tracer(subject, None, set())
     first = tracer.run(inputs, training)

@@ -54,10 +54,10 @@ class Inspector(Protocol):
 
     def enable_grad(self) -> Any: ...
 
-    def random_state(self) -> tuple[Any, object]:
-        """The generators' state, and a value that is equal for equal states."""
+    def random_state(self) -> object:
+        """A value that changes when the framework draws a random number."""
 
-    def set_random_state(self, state: Any) -> None: ...
+    def keeping_random_state(self) -> Any: ...
 
 
 class Subject:
@@ -121,17 +121,17 @@ class Subject:
     def fingerprint(self) -> object:
         """It changes when anything draws from a global generator."""
         state: Any = np.random.get_state()
-        return self.ops.random_state()[1], random.getstate(), state[1].tobytes(), state[2:]
+        return self.ops.random_state(), random.getstate(), state[1].tobytes(), state[2:]
 
     @contextmanager
     def keeping_random_state(self) -> Iterator[None]:
-        states = self.ops.random_state()[0], random.getstate(), np.random.get_state()
+        python, numpy = random.getstate(), np.random.get_state()
         try:
-            yield
+            with self.ops.keeping_random_state():
+                yield
         finally:
-            self.ops.set_random_state(states[0])
-            random.setstate(states[1])
-            np.random.set_state(states[2])
+            random.setstate(python)
+            np.random.set_state(numpy)
 
     @contextmanager
     def borrowed(self, training: bool) -> Iterator[None]:
