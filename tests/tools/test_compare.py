@@ -113,6 +113,31 @@ def test_dropout_that_stays_on_in_eval_mode_is_a_difference(f, g):
     assert "Only the candidate is random" in str(report)
 
 
+def test_a_missing_layer_is_listed_at_its_caller(f, g):
+    ours = f.nn.Sequential(f.Linear(4, 4), f.nn.Tanh(), f.Linear(4, 4))
+    report = compare_modules(ours, g.nn.Sequential(g.Linear(4, 4), g.Linear(4, 4)), normal(2, 4))
+    assert report.first == ""
+    assert "The reference calls layers that have no counterpart: 1 (" in str(report)
+
+
+def test_a_candidate_that_raises_is_a_difference(f, g):
+    theirs = mlp(g)
+    theirs.act = g.module(lambda self, x: x.missing)
+    report = compare_modules(mlp(f), theirs, INPUTS[mlp])
+    assert report.first == "act"
+    assert "raises AttributeError" in str(report)
+
+
+def test_work_may_move_between_a_layer_and_its_caller(f, g):
+    def build(f, inside, outside):
+        inner = f.module(lambda self, x: self.fc(x) + inside * x, fc=f.Linear(4, 4))
+        return f.module(lambda self, x: self.inner(x) + outside * x, inner=inner)
+
+    report = compare_modules(build(f, 1, 0), build(g, 0, 1), normal(2, 4))
+    assert report.equal, str(report)
+    assert "their callers make up for it:\n  inner" in str(report)
+
+
 def test_every_output_counts(f, g):
     def build(f, results):
         return f.module(lambda self, x: results(self.fc(x)), fc=f.Linear(4, 4))

@@ -55,6 +55,12 @@ def test_a_mapping_settles_what_order_gets_wrong(torch, f):
     assert compare_modules(ours, theirs, normal(2, 4), mapping={"a": "gate"}).equal
 
 
+def test_a_mapping_that_does_not_fit_is_not_passed_over(torch, f):
+    report = compare_modules(mlp(torch), mlp(f), INPUTS[mlp], mapping={"fc1": "out"})
+    assert not report.equal
+    assert "ignore them):\n  fc1.weight [8, 8]" in str(report)
+
+
 def test_a_fused_layer_matches_its_parts(torch, f):
     def fused(self, x):
         gate, up = self.gate_up(x).chunk(2, -1)
@@ -182,3 +188,14 @@ class TestPaddle:
         )
         assert_equal_both_ways(ours, f.module(forward, drop=f.nn.Dropout2D(data_format="NHWC")), x)
         assert compare_modules(ours, f.module(forward, drop=f.nn.Dropout()), x).first == "drop"
+
+    def test_built_in_decoder_with_other_names(self, torch, f):
+        ours = torch.nn.TransformerDecoderLayer(8, 2, 16, batch_first=True)
+        theirs = f.nn.TransformerDecoderLayer(8, 2, 16)
+        assert_equal_both_ways(ours, theirs, normal(2, 5, 8), normal(2, 3, 8))
+
+    def test_sparse_embeddings_and_their_padding(self, torch, f):
+        theirs = f.nn.Embedding(7, 4, sparse=True)
+        assert_equal_both_ways(torch.nn.Embedding(7, 4, sparse=True), theirs, IDS)
+        report = compare_modules(torch.nn.Embedding(7, 4, padding_idx=0), theirs, IDS)
+        assert "padding_idx is 0 in the reference and None in the candidate" in str(report)

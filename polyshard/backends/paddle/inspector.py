@@ -42,7 +42,7 @@ def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
         return settings  # a user's own layer, whose words may mean anything
     settings = {_SETTINGS.get(key, key): value for key, value in settings.items()}
     settings |= {new: not settings.pop(old) for old, new in _OPPOSITES.items() if old in settings}
-    if "momentum" in settings:  # Paddle's is the share of the old value
+    if settings.get("momentum") is not None:  # Paddle's is the share of the old value
         settings["momentum"] = 1 - settings["momentum"]
     if isinstance(settings.get("approximate"), bool):
         settings["approximate"] = "tanh" if settings["approximate"] else "none"
@@ -56,7 +56,7 @@ def tensor(values: Array, like: Tensor | None) -> Tensor:
 
 
 def numpy(x: Tensor) -> Array:
-    x = x.detach() if x.is_dense() else paddle.to_tensor(x.numpy())
+    x = x.detach()
     return np.array((x.astype("float32") if x.dtype == paddle.bfloat16 else x).numpy())
 
 
@@ -67,7 +67,12 @@ def overwrite(x: Tensor, values: Array) -> None:
 def take_grad(x: Tensor) -> Tensor | None:
     if x.stop_gradient or x.grad is None:
         return None
-    grad = x.grad.clone()  # clearing frees the original's memory
+    if x.grad.is_selected_rows():  # as a sparse embedding gives
+        dense = np.zeros(x.shape)
+        np.add.at(dense, x.grad.rows(), x.grad.numpy())
+        grad = tensor(dense, x)
+    else:
+        grad = x.grad.clone()  # clearing frees the original's memory
     x.clear_gradient(False)
     return grad
 

@@ -41,10 +41,6 @@ def is_transposed(layer: Any) -> bool:
 
 
 def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
-        return settings | {"momentum": 0}  # it keeps a plain average, whose share tends to that
-    if isinstance(layer, torch.nn.modules.instancenorm._InstanceNorm):
-        settings.pop("momentum", None)
     return settings
 
 

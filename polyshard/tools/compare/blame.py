@@ -49,7 +49,8 @@ class Blame:
 
     def differences(self) -> list[Difference]:
         """In the order of execution, forward and then backward."""
-        placed = [*self._unmatched(), *self._forward()]
+        placed = list(self._unmatched())
+        placed += self._forward([call for call, _ in placed])
         # A call ends before its caller, though the two may have the same `end`.
         found = [each for _, each in sorted(placed, key=lambda p: (p[0].end, -p[0].index))]
         if found:
@@ -86,14 +87,16 @@ class Blame:
                 text = f"the {role} has no weight that matches {name} {list(weight.values.shape)}"
                 yield twins.ours if side else call, Difference(paths[0], paths[1], text)
 
-    def _forward(self) -> Iterator[tuple[Call, Difference]]:
+    def _forward(self, unmatched: list[Call]) -> Iterator[tuple[Call, Difference]]:
         for call in (call for call in self.passes[1].calls if call.error):
             if self.follower.failure:
                 twins = self._nearest(1, call)
                 yield _at(twins, f"the candidate's {call.path or 'model'} raises {call.error}")
-        explained: set[int] = set()  # the callers of a faulty layer cannot but differ
+        # The callers of a faulty layer cannot but differ.
+        explained = {each.index for call in unmatched for each in self.passes[0].outward(call)}
         for _, twins in sorted(self.twins.items(), reverse=True):
-            if "output" not in twins.theirs.values or twins.error("input") > self.tolerance:
+            is_misled = twins.ours.caller is not None and twins.error("input") > self.tolerance
+            if is_misled or "output" not in twins.theirs.values:
                 continue
             if twins.ours.index not in explained and (text := self._output_fault(twins)):
                 explained |= {call.index for call in self.passes[0].outward(twins.ours)}
@@ -124,7 +127,7 @@ class Blame:
         for child in (t for t in inner if self.follower.scope(t.theirs) is twins):
             if child.error("input") > self.tolerance:
                 given = _describe(child, "input", self.tolerance)
-                return f"{text}; its own code goes astray before {child.ours.path}, where {given}"
+                return f"{text}; the difference begins before {child.ours.path}: {given}"
         return text
 
     def _is_surely_twin(self, twins: Twins) -> bool:

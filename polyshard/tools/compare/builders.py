@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib.util
 import json
+import signal
 import symtable
 import sys
 import tempfile
@@ -73,6 +74,8 @@ def _build(builder: str) -> tuple[Any, ...]:
         frames = error.__traceback__ and error.__traceback__.tb_next
         lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         raise InputError(f"{builder} fails; it must run without arguments\n{lines}") from None
+    finally:  # Paddle's handler would print a crash report when the launcher ends this process
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return built if isinstance(built, tuple) and built else (built,)
 
 

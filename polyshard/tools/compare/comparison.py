@@ -110,9 +110,10 @@ def _survey(
 def _check_reference(tracer: Tracer) -> None:
     if tracer.failure:
         call = [call for call in tracer.record.calls if call.error][-1]
+        mode = "train" if tracer.record.calls[0].training else "eval"
         raise InputError(
             f"the reference's {call.path or 'forward'} raises {call.error}; give inputs on which "
-            "the reference runs forward and backward"
+            f"the reference runs forward and backward, in {mode} mode"
         ) from tracer.failure
     outputs = tracer.record.calls[0].values["output"].values()
     if not any(values.size for values in outputs):

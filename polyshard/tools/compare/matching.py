@@ -50,13 +50,16 @@ class Matching:
         self.matches: list[Match] = []
         self.by_order: list[tuple[str, str]] = []
         self.left = [_in_order_of_execution(side) for side in self.sides]
-        for our, their in sorted([*mapping.items(), ("", "")], key=lambda pair: -len(pair[0])):
+        self.scopes = [("", "")]  # pairs of layers, inside which weights look for each other
+        for our, their in mapping.items():
             if our in ours.weights or "+" in our + their or their.endswith(".T"):
                 self._match_as_told(our, their)
             else:
-                self._match_by_name(our, their)
-                while self._match_next_in_order(our, their):
-                    pass
+                self.scopes.insert(0, (our, their))
+        for our, their in self.scopes:
+            self._match_by_name(our, their)
+            while self._match_next_in_order(our, their):
+                pass
         self.weightless = [
             {path for path in side.layers if not any(is_within(n, path) for n in side.weights)}
             - {path for path in side.layers if self.is_ignored(path)}
@@ -108,9 +111,14 @@ class Matching:
             for left, names in zip(self.left, (match.ours, match.theirs), strict=True):
                 left[:] = [name for name in left if name not in names]
 
-    def _groups(self, side: int, outer: str) -> list[Group]:
+    def _left_in(self, side: int, outer: str) -> list[str]:
+        """Without the weights of layers inside `outer` that the mapping sends elsewhere."""
+        inner = [s[side] for s in self.scopes if s[side] != outer and is_within(s[side], outer)]
         names = (name for name in self.left[side] if is_within(name, outer))
-        return [list(group) for _, group in groupby(names, parent)]
+        return [name for name in names if not any(is_within(name, path) for path in inner)]
+
+    def _groups(self, side: int, outer: str) -> list[Group]:
+        return [list(group) for _, group in groupby(self._left_in(side, outer), parent)]
 
     def _matches(
         self, ours: list[Group], theirs: list[Group], transpose: bool = False
@@ -150,9 +158,10 @@ class Matching:
             self._add(match)
 
     def _match_by_name(self, our: str, their: str) -> None:
-        for name in [name for name in self.left[0] if is_within(name, our)]:
+        theirs = set(self._left_in(1, their))
+        for name in self._left_in(0, our):
             rest = name[len(our) :].lstrip(".")
-            if join(their, rest) in self.left[1] and self._counts_alike(our, their, rest):
+            if join(their, rest) in theirs and self._counts_alike(our, their, rest):
                 self._add(self._fit([name], [join(their, rest)]))
 
     def _counts_alike(self, our: str, their: str, rest: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from polyshard.tools.compare.blame import Blame, Difference, differing_settings
+from polyshard.tools.compare.following import Twins
 from polyshard.tools.compare.matching import Matching
 
 _MOST_LISTED = 8
@@ -39,7 +40,7 @@ def write_report(matching: Matching, blames: Sequence[Blame]) -> Report:
         lines = [f"The modules first differ at {_name(first)}{mode}."]
         lines += [textwrap.indent(line, "  ") for line in _details(blame, difference)]
         later = (f"{_name(path)}: {d.text.splitlines()[0]}" for path, (_, d) in found.items())
-        lines += _listed("These differ too, on equal inputs:", later)
+        lines += _listed("These differ too:", later)
     return Report(first is None, first, "\n".join([*lines, *_notes(matching, blames)]))
 
 
@@ -75,6 +76,7 @@ def _details(blame: Blame, difference: Difference) -> Iterator[str]:
         is_ours, is_theirs = blame.follower.noisy(twins)
         if is_ours != is_theirs:
             yield f"Only the {'reference' if is_ours else 'candidate'} is random here."
+        yield from _lone_layers(blame, twins)
     for key, (a, b) in settings.items():
         is_translated = key == "momentum" and not matching.is_one_framework
         meaning = ", as the new batch's share; Paddle's argument is 1 minus that" * is_translated
@@ -90,6 +92,17 @@ def _details(blame: Blame, difference: Difference) -> Iterator[str]:
                 f"The square {match.ours[0]} was copied as it is. If the candidate holds its "
                 f"transpose, map it to {match.theirs[0]}.T"
             )
+
+
+def _lone_layers(blame: Blame, twins: Twins) -> Iterator[str]:
+    """Those without weights that one side calls here, where the other may use a function."""
+    matching, paired = blame.matching, (blame.twins, blame.follower.twins)
+    for side, role in enumerate(("reference", "candidate")):
+        calls = blame.passes[side].children((twins.ours, twins.theirs)[side])
+        paths = dict.fromkeys(call.path for call in calls if call.index not in paired[side])
+        layers = matching.sides[side].layers
+        if lone := [f"{p} ({layers[p].type})" for p in paths if p in matching.weightless[side]]:
+            yield f"The {role} calls layers that have no counterpart: {', '.join(lone)}."
 
 
 def _notes(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
@@ -108,9 +121,21 @@ def _notes(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
         ),
     )
     yield from _listed(
+        "These are of different types, and agree on these inputs:", _unlike(matching, blames[0])
+    )
+    yield from _listed(
         "These return different values, but their callers make up for it:",
         (path for blame in blames for path in blame.absorbed),
     )
+
+
+def _unlike(matching: Matching, blame: Blame) -> Iterator[str]:
+    """On small inputs, two activations may be closer than the tolerance."""
+    for twins in blame.twins.values():
+        a, b = matching.ours.layers[twins.ours.path], matching.theirs.layers[twins.theirs.path]
+        is_plain = twins.ours.path in matching.weightless[0] and twins.ours.caller is not None
+        if is_plain and a.kind != b.kind and 0 < twins.error("output") <= blame.tolerance:
+            yield f"{twins.ours.path}: {a.type} and {b.type}"
 
 
 def _listed(title: str, items: Iterable[str]) -> list[str]:

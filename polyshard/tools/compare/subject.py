@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 import re
 import sys
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -16,8 +17,15 @@ from polyshard.core.errors import InputError
 from polyshard.core.registry import discover
 from polyshard.tools.compare.records import Layer, Recording, Weight, join
 
-_KINDS = {"syncbatchnorm": "batchnorm", "simplernn": "rnn", "simplernncell": "rnncell"}
+_KINDS = {
+    "syncbatchnorm": "batchnorm",
+    "simplernn": "rnn",
+    "simplernncell": "rnncell",
+    "nondynamicallyquantizablelinear": "linear",
+}
 _SETTINGS = {"epsilon": "eps", "variance_epsilon": "eps", "slope": "negative_slope"}
+_OPTIONAL = {"embedding": "padding_idx", "batchnorm": "momentum"}  # for which None is a value
+_CONTAINERS = (dict, OrderedDict, list, set)
 
 
 class Inspector(Protocol):
@@ -96,6 +104,10 @@ class Subject:
             for key, value in vars(layer).items()
             if (plain := _plain(value)) is not None and key != "training"
         }
+        if stock and (optional := _OPTIONAL.get(kind)):
+            settings.setdefault(optional, None)
+        if kind == "instancenorm":  # it seldom keeps statistics, and then they are compared
+            settings.pop("momentum", None)
         if kind == "dropout":
             settings.setdefault("mode", "upscale_in_train")  # Paddle has another
         return Layer(
@@ -136,9 +148,9 @@ class Subject:
     @contextmanager
     def borrowed(self, training: bool) -> Iterator[None]:
         """In that mode and with no gradients. Attributes and tensors are put back afterwards."""
-        attributes = [vars(layer) for layer in self.modules.values()]
-        attributes += [v for each in attributes for v in each.values() if isinstance(v, dict)]
-        copies = [dict(each) for each in attributes]
+        holders: list[Any] = [vars(layer) for layer in self.modules.values()]
+        holders += [v for each in holders for v in each.values() if type(v) in _CONTAINERS]
+        copies = [holder.copy() for holder in holders]
         buffers = [x for layer in self.modules.values() for x in layer._buffers.values()]
         saved = {id(x) for x in self.tensors.values()}
         values = [(x, self.ops.numpy(x)) for x in buffers if x is not None and id(x) not in saved]
@@ -151,9 +163,9 @@ class Subject:
                 yield
         finally:
             self._set_mode(was_training)
-            for each, copy in zip(attributes, copies, strict=True):
-                each.clear()
-                each.update(copy)
+            for holder, copy in zip(holders, copies, strict=True):
+                holder.clear()
+                holder.extend(copy) if isinstance(holder, list) else holder.update(copy)
             for x, before in values:
                 if not np.array_equal(now := self.ops.numpy(x), before) and now.size == before.size:
                     self.ops.overwrite(x, before)

@@ -58,7 +58,9 @@ class Tracer:
     def observe(self, call: Call, side: str, tensors: dict[str, Tensor]) -> None:
         """Record the "input" or "output" tensors of `call`, and later their gradients."""
         call.values[side] = {key: self.ops.numpy(x) for key, x in tensors.items()}
-        call.grads[side] = {key: None for key, x in tensors.items() if self.ops.requires_grad(x)}
+        # A hook on a leaf, such as a parameter that a layer returns, would outlive the pass.
+        tracked = (key for key, x in tensors.items() if self.ops.requires_grad(x) and not x.is_leaf)
+        call.grads[side] = dict.fromkeys(tracked)
         for key in () if self.is_survey else call.grads[side]:
             tensors[key].register_hook(partial(self.observe_grad, call, side, key))
 
