@@ -31,6 +31,13 @@ def test_right_ports_are_equal_with_dropout_on(model, masks, ours, theirs):
     assert "random" not in str(report)
 
 
+def test_a_gradient_that_is_all_rounding_is_no_difference(f, g):
+    """That of a bias before batch norm is a long sum whose true value is zero."""
+    ours, theirs = (h.nn.Sequential(h.Conv(1, 2, 3), h.BatchNorm(2)) for h in (f, g))
+    report = compare_modules(ours, theirs, normal(8, 1, 64, 64))
+    assert report.equal, str(report)
+
+
 FAULTS = {
     "activation": (mlp, "act", ".nn.ReLU at act"),
     "slope": (mlp, "act", "negative_slope is 0.2 in the reference and 0.01 in the candidate"),

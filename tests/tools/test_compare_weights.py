@@ -135,12 +135,12 @@ def test_transformers_conv1d(f):
 
 @pytest.mark.parametrize("kind", ["LSTM", "GRU"])
 def test_recurrent_layers(torch, f, kind):
-    ours = getattr(torch.nn, kind)(4, 3, 2, batch_first=True, bidirectional=True)
+    ours = getattr(torch.nn, kind)(4, 3, 2, dropout=0.5, batch_first=True, bidirectional=True)
     if f.top.__name__ == "paddle":
-        theirs = getattr(f.nn, kind)(4, 3, 2, direction="bidirect")
+        theirs = getattr(f.nn, kind)(4, 3, 2, dropout=0.5, direction="bidirect")
     else:
-        theirs = getattr(f.nn, kind)(4, 3, 2, batch_first=True, bidirectional=True)
-    assert_equal_both_ways(ours, theirs, normal(2, 5, 4))
+        theirs = getattr(f.nn, kind)(4, 3, 2, dropout=0.5, batch_first=True, bidirectional=True)
+    assert "(except in eval mode)" in assert_equal_both_ways(ours, theirs, normal(2, 5, 4))
 
 
 def test_checkpointed_dropout_is_recomputed_with_its_mask(torch, f):

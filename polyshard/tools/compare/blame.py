@@ -55,7 +55,11 @@ class Blame:
         found = [each for _, each in sorted(placed, key=lambda p: (p[0].end, -p[0].index))]
         if found:
             return found
-        return [each for _, each in sorted(self._backward(), key=lambda p: -p[0].index)]
+        explained: set[int] = set()
+        for call, each in sorted(self._backward(), key=lambda p: -p[0].index):
+            found += [each] * (call.index not in explained)
+            explained |= {outer.index for outer in self.passes[0].outward(call)}
+        return found
 
     def _nearest(self, side: int, call: Call) -> Twins:
         twins = (self.twins, self.follower.twins)[side]
@@ -103,7 +107,7 @@ class Blame:
                 yield _at(twins, text)
             elif self._has_decisive_setting(twins):
                 error = twins.error("output")
-                yield _at(twins, f"a setting differs, and its output by {error:.1e}")
+                yield _at(twins, f"a setting differs; the error of its output is {error:.1e}")
         if self.twins[0].error("output") <= self.tolerance and not self.follower.failure:
             for match, error in self._weight_errors(of_buffers=True):
                 text = f"the pass leaves {'+'.join(match.ours)} different by {error:.1e}"
@@ -198,7 +202,8 @@ class Blame:
             return weight.oriented(values)
 
         matches = [m for m in matching.matches if _is_buffer(matching, m) == of_buffers]
-        sizes = [norm(match.gather(partial(read, 0), 0)) for match in matches]
+        wholes = (match.gather(partial(read, 0), 0) for match in matches)
+        sizes = [norm(whole) if whole.dtype.kind == "f" else 0 for whole in wholes]
         largest: dict[str, float] = {}
         for match, size in zip(matches, sizes, strict=True):
             largest[parent(match.ours[0])] = max(size, largest.get(parent(match.ours[0]), 0))
@@ -207,7 +212,7 @@ class Blame:
             if leaf(match.ours[0]) == "running_var" and not matching.is_one_framework:
                 continue
             # One that should be zero, as the gradient of a bias before a norm, is all rounding.
-            floor = 0.01 * max(largest[parent(match.ours[0])], float(np.median(sizes)))
+            floor = max(largest[parent(match.ours[0])], 0.01 * float(np.median(sizes)))
             ours, theirs = (match.gather(partial(read, side), side) for side in (0, 1))
             error = relative_error(ours, theirs, floor)
             if error > self.tolerance and not any(t.is_excused for t in self._holders(match)):

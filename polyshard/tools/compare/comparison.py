@@ -66,7 +66,7 @@ def record(reference: Subject, inputs: Sequence[Any], tolerance: float) -> Recor
 def hold_to(reference: Recording, candidate: Subject, options: Options) -> Report:
     """Copy the reference's weights into the candidate, and repeat each of its passes there."""
     inputs, tolerance, blames = reference.inputs, options.tolerance, []
-    modes = [each.calls[0].training for each in reference.passes]
+    modes = [each.training for each in reference.passes]
     with candidate.keeping_random_state():
         order = Tracer(candidate, None, set()).run(inputs, modes[0])
         theirs = replace(candidate.recording(), passes=[order])
@@ -110,7 +110,7 @@ def _survey(
 def _check_reference(tracer: Tracer) -> None:
     if tracer.failure:
         call = [call for call in tracer.record.calls if call.error][-1]
-        mode = "train" if tracer.record.calls[0].training else "eval"
+        mode = "train" if tracer.record.training else "eval"
         raise InputError(
             f"the reference's {call.path or 'forward'} raises {call.error}; give inputs on which "
             f"the reference runs forward and backward, in {mode} mode"

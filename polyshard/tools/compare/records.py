@@ -58,6 +58,7 @@ class Call:
 class Pass:
     """One forward and one backward pass."""
 
+    training: bool = False
     calls: list[Call] = field(default_factory=list)
     grads: dict[str, Array] = field(default_factory=dict)  # by each weight's owner
     buffers: dict[str, Array] = field(default_factory=dict)  # as the pass left them

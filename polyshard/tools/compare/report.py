@@ -48,7 +48,7 @@ def _agreement(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
     blame, tolerance = blames[0], blames[0].tolerance
     errors = (twins.error("output") for each in blames for twins in each.twins.values())
     largest = max((error for error in errors if error <= tolerance), default=0)
-    modes = " and ".join("train" if each.passes[0].calls[0].training else "eval" for each in blames)
+    modes = " and ".join("train" if each.passes[0].training else "eval" for each in blames)
     masks = sum(twins.ours.drops and twins.theirs.drops for twins in blame.twins.values())
     yield f"The modules are equal within {tolerance:g}, forward and backward, in {modes} mode."
     yield (

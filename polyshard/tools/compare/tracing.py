@@ -33,7 +33,7 @@ class Tracer:
 
     def run(self, inputs: Sequence[Array], training: bool) -> Pass:
         """An exception of the module's is kept as `failure`."""
-        subject = self.subject
+        subject, self.record.training = self.subject, training
         with subject.borrowed(training):
             for path, layer in subject.modules.items():
                 if subject.layers[path].kind in _RECURRENT and not layer.training:
