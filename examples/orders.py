@@ -1,4 +1,4 @@
-"""Write the made-up chats and preference pairs of docs/example-adapter.md into a folder."""
+"""Write the made-up chats and preference pairs of docs/guides/tune-on-preferences.md."""
 
 import argparse
 import json

@@ -17,7 +17,7 @@ from polyshard.training.config import ParallelConfig, TrainConfig, read_config
 from tests.helpers import cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def samples(page, language):
@@ -29,19 +29,20 @@ def test_python_samples(tmp_path):
     (tmp_path / "script.py").write_text(*samples(ROOT / "README.md", "python"))
     done = cli("launch", "--nproc=2", "script.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    pages = ["".join(samples(page, "python")) for page in PAGES if page.parent.name == "docs"]
+    pages = ["".join(samples(page, "python")) for page in PAGES if page.parent != ROOT]
     script = f"for page in {pages!r}: exec(page, {{}})"
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=240)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_configs_and_links(page, tmp_path):
     commands = typer.main.get_command(app).commands
     for line in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
-        program, name, *arguments = shlex.split(line, comments=True)
-        if program == "polyshard":
-            commands[name].make_context(name, arguments[:])
-        assert all((ROOT / word).exists() for word in arguments if word.startswith("examples/"))
+        words = shlex.split(line, comments=True)
+        if "polyshard" in words[:-1]:  # it may come after a launcher, such as torchrun or srun
+            name, *arguments = words[words.index("polyshard") + 1 :]
+            commands[name].make_context(name, arguments)
+        assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
     for name in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
         assert (ROOT / name).exists() or (ROOT / "polyshard" / name).exists(), name
     for text in samples(page, "toml"):
@@ -51,10 +52,16 @@ def test_commands_configs_and_links(page, tmp_path):
         if name.startswith("https://"):
             continue
         target = page.parent / (name or page.name)
-        assert target.exists()
+        assert target.exists(), name
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w-]", "", title.replace(" ", "-")) for title in titles]
+
+
+def test_the_readme_lists_every_page():
+    contents = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    names = [str(page.relative_to(ROOT)) for page in PAGES if page.parent != ROOT]
+    assert [name for name in names if f"]({name})" not in contents] == []
 
 
 def test_every_config_key_is_documented():

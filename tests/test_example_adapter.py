@@ -1,4 +1,4 @@
-"""The example of docs/example-adapter.md, on the real model, with fewer steps and rows."""
+"""The example of docs/guides/tune-on-preferences.md, on the real model, with fewer steps."""
 
 import json
 import sys
