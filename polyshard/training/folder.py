@@ -116,7 +116,8 @@ class RunFolder(ExitStack):
                 flatten(c["train"], "train.") for c in (resumed.training["config"], self.resolved)
             )
             for key in (key for key in now if before.get(key, now[key]) != now[key]):
-                log(f"{key} was {before[key]}, and is now {now[key]}")
+                old, new = ("unset" if x[key] is None else x[key] for x in (before, now))
+                log(f"{key} was {old}, and is now {new}")
         elif lines:
             log(f"{self.path} has no checkpoint, so the run starts again from step 1")
 

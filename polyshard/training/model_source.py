@@ -67,7 +67,7 @@ def describe_model(
 def describe_adapter(
     config: RunConfig, spec: Spec, source: Source | None = None
 ) -> tuple[Spec, Adapter | None]:
-    """That of the source, which trains on, or else a new one. It may untie the model's head."""
+    """The source's adapter if it has one, or else a new one. It may untie the model's head."""
     source, lora = source or source_of(config), config.lora
     if stored := open_store(source).adapter if source else None:
         adapter = lora.continuing(stored, spec, source) if lora else stored

@@ -41,7 +41,7 @@ def headline(run: Run, mesh: Mesh) -> str:
     lines.append(
         f"{train.steps:,} step(s) of {train.batch_size:,} sample(s), which is "
         f"{train.steps * train.batch_size / len(run.dataset):,.2f} epoch(s); "
-        f"{train.warmup_steps:,} of them warm up"
+        f"the learning rate warms up for {train.warmup_steps:,} step(s)"
     )
     where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
     return "\n".join([*lines, f"{where}; {' '.join(options)}"])
@@ -55,7 +55,7 @@ def _adjustments(run: Run) -> Iterator[str]:
         yield (
             f"LoRA of rank {', '.join(map(str, ranks))} on {len(adapter.ranks):,} matrices "
             f"({textwrap.shorten(', '.join(lora['targets']), 200)}){whole}"
-            + "; the stored adapter trains on"
+            + "; it starts from the stored adapter"
             * bool(is_old)
         )
         if isinstance(run.base, Checkpoint) and run.base.training:

@@ -133,7 +133,7 @@ class TokenizerFiles:
     def load(self) -> Any:
         transformers, model = import_transformers(), dict(self.model)
         kind = model.pop("model_type", None)
-        with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, _quiet(transformers):
+        with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, quiet():
             for name, content in self.contents.items():
                 Path(folder, name).write_bytes(content)
             try:
@@ -161,11 +161,12 @@ def _read(path: Path) -> bytes:
 
 
 @contextmanager
-def _quiet(transformers: Any) -> Iterator[None]:
-    """Its advice is for those who call it themselves."""
-    before = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+def quiet() -> Iterator[None]:
+    """Hide transformers' warnings, whose advice is for those who call it themselves."""
+    logging = import_transformers().logging
+    before = logging.get_verbosity()
+    logging.set_verbosity_error()
     try:
         yield
     finally:
-        transformers.logging.set_verbosity(before)
+        logging.set_verbosity(before)

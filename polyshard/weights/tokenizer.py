@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.weights.auto_tokenizer import CONFIG, GENERIC, JSON, TokenizerFiles
+from polyshard.weights.auto_tokenizer import CONFIG, GENERIC, JSON, TokenizerFiles, quiet
 from polyshard.weights.chat import Chat, Messages, Span, TemplateFailed
 from polyshard.weights.hub import Source
 from polyshard.weights.memo import remembered
@@ -199,7 +199,8 @@ class HuggingFace(Tokenizer):
             vars(self).pop("_fast", None)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return str(self.auto.decode(self._known(ids), skip_special_tokens=True))
+        with quiet():
+            return str(self.auto.decode(self._known(ids), skip_special_tokens=True))
 
     @cached_property
     def _fast(self) -> Any:

@@ -1,4 +1,5 @@
 import json
+import logging
 import shutil
 from functools import partial
 from pydoc_data.topics import topics
@@ -184,6 +185,15 @@ def test_a_space_that_is_cleaned_up_later_is_not_streamed(tmp_path, capsys):
     tokens = [(0, token, i == len(ids)) for i, token in enumerate(ids, 1)]
     print_continuations(tokens, tokenizer, [[]], as_json=False)
     assert capsys.readouterr().out == "don't go, I've\n"
+
+
+def test_decoding_passes_on_none_of_transformers_advice(tmp_path, caplog, monkeypatch):
+    chats.write_tokenizer(tmp_path, clean_up_tokenization_spaces=True)
+    tokenizer = polyshard.load_tokenizer(tmp_path)
+    tokenizer.auto.clean_up_tokenization_spaces = True  # which it warns of, for BPE
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [caplog.handler])
+    assert tokenizer.decode(tokenizer.encode("a b")) == "a b"
+    assert not caplog.messages
 
 
 def test_a_tokenizers_own_code_is_never_run(tmp_path):
