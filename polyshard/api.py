@@ -6,7 +6,7 @@ from polyshard.core.parallel.mesh import init
 from polyshard.generation.decoding import generate
 from polyshard.models.adapters import add_lora
 from polyshard.models.build import build
-from polyshard.models.custom_loop import clip_grad_norm, forward_backward, gather_state_dict
+from polyshard.models.custom_loop import clip_grad_norm, forward_backward
 from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
 from polyshard.models.encoder_decoder.t5 import T5Spec
 from polyshard.models.families.deepseek_v3 import DeepseekV3Spec
@@ -26,6 +26,7 @@ from polyshard.models.families.qwen3 import Qwen3Spec
 from polyshard.models.families.qwen3_moe import Qwen3MoeSpec
 from polyshard.models.families.smollm3 import SmolLM3Spec
 from polyshard.models.gpt import GPT2Spec
+from polyshard.models.state_dict import gather_state_dict, load_state_dict
 from polyshard.models.transformers_adapter import patch, shard, unpatch
 from polyshard.training.start import train
 from polyshard.weights.saving import save
@@ -38,7 +39,7 @@ __all__ = [  # noqa: RUF022
     "Gemma3TextSpec", "GraniteSpec", "MistralSpec", "Olmo2Spec", "Phi3Spec", "Qwen2Spec",
     "Qwen3Spec", "SmolLM3Spec",
     "DeepseekV3Spec", "Ernie4_5MoeSpec", "GraniteMoeSpec", "MixtralSpec", "Qwen3MoeSpec",
-    "forward_backward", "clip_grad_norm", "gather_state_dict",
+    "forward_backward", "clip_grad_norm", "gather_state_dict", "load_state_dict",
     "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "ParallelCrossEntropy",
     "shard", "patch", "unpatch",
 ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from polyshard.core.errors import InputError
+from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen, Placement
@@ -28,6 +29,8 @@ def build(
     only the "encoder" or the "decoder" of a model that has both.
     """
     model = build_empty(spec, mesh, seed, layers=layers, half=half)
+    given = {"seed": seed, "layers": layers and [*map(int, layers)], "half": half}
+    check_same([mesh.world], given | spec.model_dump(), "give build the same on every rank")
     for parameter in model.declared():
         parameter.initialise(seed)
     return model

@@ -6,10 +6,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from polyshard.core.backend import Backend, Tensor
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.module import Module, walk, with_added
-from polyshard.core.parallel import mappings
 from polyshard.core.parallel.grad_norm import clipping, squared_norm
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
@@ -35,6 +33,7 @@ def forward_backward(
         raise InputError(f"micro_batch_size is {micro_batch_size!r}; use 1 or more")
     if not model.ops.is_recording():
         raise InputError("forward_backward needs autograd, which is off; call the model for a loss")
+    model.check_ranks((), inputs, micro_batch_size=micro_batch_size, schedule=schedule)
     whole, _ = model.prepare(**inputs)
     if whole.targets is None or whole.given:
         raise InputError("forward_backward needs labels, and no precomputed states; call the model")
@@ -53,7 +52,7 @@ def clip_grad_norm(model: Any, max_norm: float) -> float:
     """Clip by the norm of the whole model's gradient, over all ranks. Returns that norm."""
     if not max_norm > 0:
         raise InputError(f"max_norm is {max_norm!r}; use a positive one, or inf only to measure")
-    mesh = _mesh_of(model)
+    mesh = mesh_of(model)
     ops, parameters = mesh.backend, _parameters(mesh, model)
     held = [(p, grad) for p in parameters if (grad := ops.grad(p.tensor)) is not None]
     with ops.no_grad():
@@ -66,45 +65,7 @@ def clip_grad_norm(model: Any, max_norm: float) -> float:
     return norm
 
 
-def gather_state_dict(model: Any) -> dict[str, Tensor]:
-    """The state dict that a module with parallel layers would have without them, on every rank."""
-    if isinstance(model, Stage):
-        raise InputError("gather_state_dict is for modules of your own; use polyshard.save")
-    mesh = _mesh_of(model)
-    ops, wholes = mesh.backend, {}
-    with ops.no_grad():
-        for p in _parameters(mesh, model):
-            if p.sharding.stack and mesh.tp.size * mesh.ep.size > 1:
-                raise InputError("gather_state_dict does not join experts; use polyshard.save")
-            if mesh.tp.size > 1 and not p.sharding.is_copied:
-                wholes[id(p.tensor)] = _gathered(p)
-            if p.sharding.transposed:
-                wholes[id(p.tensor)] = _dense(
-                    ops, ops.permute(wholes.get(id(p.tensor), p.tensor), [1, 0])
-                )
-    state = dict(model.state_dict())
-    for path, layer in walk(ops, model, ""):
-        for leaf in layer.shardings:
-            name = f"{path}.{leaf}".removeprefix(".")
-            state[name] = wholes.get(id(getattr(layer, leaf)), state[name])
-    return state
-
-
-def _gathered(p: Parameter) -> Tensor:
-    ops, tp, sharding = p.mesh.backend, p.mesh.tp, p.sharding
-    order = [1, 0] if sharding.dim == 0 and p.tensor.ndim == 2 else list(range(p.tensor.ndim))
-    widths = [part.widths[tp.rank] for part in sharding.parts]
-    shards = ops.split(ops.permute(ops.detach(p.tensor), order), widths, -1)
-    parts = [mappings.gather_from(tp, *pair) for pair in zip(shards, sharding.parts, strict=True)]
-    return _dense(ops, ops.permute(ops.concat(parts, -1), order))
-
-
-def _dense(ops: Backend, x: Tensor) -> Tensor:
-    """Laid out row by row, as safetensors needs."""
-    return ops.detach(x).reshape([-1]).reshape(list(x.shape))
-
-
-def _mesh_of(model: Any) -> Mesh:
+def mesh_of(model: Any) -> Mesh:
     modules = [model] if hasattr(model, "named_children") else []
     while modules:
         if isinstance(module := modules.pop(), Module):

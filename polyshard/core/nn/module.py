@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from polyshard.core.backend import Backend, Shape, Tensor
+from polyshard.core.nn.first_call import FirstCall, is_checked
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding, Split
@@ -23,8 +24,8 @@ class Module:
         if hasattr(cls, "_neutral"):  # native already, as in a deep copy
             return object.__new__(cls)
         neutral: type = cls
-        base = check_mesh(mesh, cls.__name__, "first").backend.Module
-        return object.__new__(_native(neutral, base))
+        mesh = check_mesh(mesh, cls.__name__, "first")
+        return object.__new__(_native(neutral, mesh.backend.Module, is_checked(cls, mesh)))
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
@@ -120,6 +121,6 @@ def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[P
 
 
 @functools.cache
-def _native(neutral: type, base: type) -> type:
+def _native(neutral: type, base: type, checks: bool) -> type:
     namespace = {"_neutral": neutral, "__module__": neutral.__module__, "__doc__": neutral.__doc__}
-    return type(neutral.__name__, (neutral, base), namespace)
+    return type(neutral.__name__, (*[FirstCall] * checks, neutral, base), namespace)

@@ -6,17 +6,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from polyshard.backends.torch.adapter.guards import guard
+from polyshard.backends.torch.adapter.lora import divided_layers, is_lora, without_peft_model
 from polyshard.backends.torch.adapter.policies import POLICIES
 from polyshard.backends.torch.adapter.randomness import keep_in_step
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import ParallelRMSNorm
+from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 
@@ -41,8 +45,10 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
     if policy is not None and not (isinstance(policy, Mapping) and policy):
         raise InputError(f"policy is {policy!r}; give a dict such as {{'q_proj': 'column heads'}}")
     # All that can fail comes before the first change.
-    planner = _Planner(model, mesh)
+    planner = _Planner(inner := without_peft_model(model), mesh)
     changes = planner.plan(policy or POLICIES[model.config.model_type], bool(policy))
+    if mesh.tp.size > 1:
+        _take_first_ranks_weights(model, mesh)
     tied: dict[int, torch.nn.Parameter] = {}
     originals = list(model.parameters())  # held, so that their ids stay theirs
     for parent, name, new in changes:
@@ -55,17 +61,39 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
             new.training = parent.training
         setattr(parent, name, new)
     del originals
-    keep_in_step(model.to(mesh.device), mesh)
-    for parameter in planner.whole["inside"]:
-        if parameter.requires_grad:
-            parameter.register_hook(lambda grad: mesh.tp.all_reduce(grad.clone()))
+    model.to(mesh.device)
+    if mesh.tp.size > 1:
+        keep_in_step(inner, mesh, planner.regions)
+        guard(model, mesh)
+        if inside := list(planner.whole["inside"]):
+            inner.base_model.register_forward_pre_hook(partial(_sum_gradients, mesh, inside))
     return model
+
+
+def _sum_gradients(mesh: Mesh, parameters: Sequence[Any], *_: Any) -> None:
+    """Before each pass, since a frozen parameter takes no hook and a deep copy keeps none."""
+    for parameter in parameters:
+        if parameter.requires_grad and not hasattr(parameter, "_summing"):
+            hook = mesh.backend.uncompiled(parameter.register_hook)
+            parameter._summing = hook(lambda grad: mesh.tp.all_reduce(grad.clone()))
+
+
+def _take_first_ranks_weights(model: Any, mesh: Mesh) -> None:
+    """Ranks that were seeded differently have drawn different ones, as for a new head."""
+    tensors = {name: x.data for name, x in (*model.named_parameters(), *model.named_buffers())}
+    shapes = {name: tuple(x.shape) for name, x in tensors.items()}
+    check_same([mesh.tp], shapes, "give shard the same model on every rank")
+    sums = mesh.tp.exchange([x.sum(dtype=torch.float32).item() for x in tensors.values()])
+    for x, *each in zip(tensors.values(), *sums, strict=True):
+        if len(set(each)) > 1:
+            x.copy_(mesh.tp.broadcast(x.to(mesh.device), 0))
 
 
 class _Planner:
     def __init__(self, model: Any, mesh: Mesh) -> None:
         self.model, self.mesh = model, replace(mesh, layer_numbers=None)
         self.whole: dict[str, set[torch.nn.Parameter]] = {"inside": set(), "outside": set()}
+        self.regions: set[torch.nn.Module] = set()  # the modules that have a column layer
         heads = model.config.num_attention_heads
         kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
         self.units = dict(
@@ -74,7 +102,8 @@ class _Planner:
 
     def plan(self, policy: Mapping[str, str], is_users: bool) -> list[tuple[Any, str, Any]]:
         """Each attribute to set: its owner, its name and its new value."""
-        changes = []
+        changes: list[tuple[Any, str, Any]] = []
+        ruled = []
         for pattern, rule in policy.items():
             if not isinstance(rule, str) or not _RULE.fullmatch(rule):
                 raise InputError(
@@ -89,15 +118,24 @@ class _Planner:
                     self.whole[rule].update(part.parameters() if callable(part) else [part])
                 continue
             for path, parent, name in matches:
+                ruled.append(getattr(parent, name))
                 try:
-                    changes.append((parent, name, self._new(getattr(parent, name), *rule.split())))
+                    changes += self._changes(parent, name, *rule.split())
                 except InputError as error:
                     raise InputError(f"{path} cannot take the rule {rule!r}: {error}") from None
         if len({(id(parent), name) for parent, name, _ in changes}) < len(changes):
             raise InputError("two of the policy's patterns match one path; make them narrower")
         self._check_ties([getattr(parent, name) for parent, name, _ in changes])
-        self._check_neighbours(changes)
+        self._check_neighbours([old for old in ruled if isinstance(old, torch.nn.Module)])
         return changes
+
+    def _changes(self, parent: Any, name: str, kind: str, *units: str) -> Iterator[Any]:
+        if kind == "column":
+            self.regions.add(parent)
+        for owner, leaf in divided_layers(parent, name, kind):
+            yield owner, leaf, self._new(getattr(owner, leaf), kind, *units)
+        if is_lora(layer := getattr(parent, name)):
+            yield layer, "fan_in_fan_out", False  # a shard is [out, in], GPT-2's too
 
     def _matches(self, pattern: str) -> Iterator[tuple[str, Any, str]]:
         for prefix, module in self.model.named_modules():
@@ -109,17 +147,14 @@ class _Planner:
         layers = [old for old in replaced if isinstance(old, torch.nn.Module)]
         weights = {id(layer.weight) for layer in layers}
         for path, module in self.model.named_modules():
-            if id(getattr(module, "weight", None)) in weights and module not in layers:
+            if id(module._parameters.get("weight")) in weights and module not in layers:
                 raise InputError(f"{path} is tied to a divided weight; give it a rule too")
 
-    def _check_neighbours(self, changes: Sequence[tuple[Any, str, Any]]) -> None:
+    def _check_neighbours(self, ruled: Sequence[torch.nn.Module]) -> None:
         """Beside a column layer, only the policy can know whether a parameter sees a share."""
-        layers = [(parent, name, new) for parent, name, new in changes if isinstance(new, Module)]
-        known = {p for parent, name, _ in layers for p in getattr(parent, name).parameters()}
-        known = known.union(*self.whole.values())
-        owners = {parent for parent, _, new in layers if not getattr(new, "gather_output", True)}
+        known = {p for layer in ruled for p in layer.parameters()}.union(*self.whole.values())
         for prefix, module in self.model.named_modules():
-            for name, parameter in module.named_parameters(prefix) if module in owners else ():
+            for name, parameter in module.named_parameters(prefix) if module in self.regions else ():
                 if parameter not in known:
                     raise InputError(
                         f"{name} has no rule; give it 'inside' if it acts on a column layer's "

@@ -1,0 +1,67 @@
+"""What a parallel layer checks when a user's own module first calls it.
+
+The layer cannot see the modules around it. If their weights or their dropout differ between
+tensor-parallel ranks, though, so does its input or the gradient of its output.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from polyshard.core.backend import Tensor
+from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same
+from polyshard.core.parallel.mappings import Mapping
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
+
+# Of each public layer, the argument that is whole on every rank.
+_WHOLE = {
+    "ColumnParallelLinear.forward": "x",
+    "RowParallelLinear.forward": "x",
+    "VocabParallelEmbedding.forward": "input_ids",
+    "ParallelCrossEntropy.forward": "labels",
+}
+_FIX = f"give all ranks of mesh.tp the same batch, and {SEED_ALIKE}"
+
+
+def is_checked(layer: type, mesh: Mesh) -> bool:
+    return mesh.tp.size > 1 and mesh.layer_numbers is not None and _name_of(layer) in _WHOLE
+
+
+class FirstCall:
+    """Comes before the layer's class. Training and evaluation each have a first call."""
+
+    checked_modes: tuple[tuple[bool, bool], ...] = ()
+
+    def forward(self: Any, *inputs: Any, **named: Any) -> Tensor:
+        forward = super().forward  # type: ignore[misc]
+        if (mode := (self.training, self.ops.is_recording())) in self.checked_modes:
+            return forward(*inputs, **named)
+        y = self.ops.uncompiled(_checked)(self, forward, *inputs, **named)
+        self.checked_modes += (mode,)
+        return y
+
+
+def _checked(layer: Any, forward: Any, *inputs: Any, **named: Any) -> Tensor:
+    ops, tp, kind = layer.ops, layer.mesh.tp, type(layer).__name__
+    if sharding := layer.shardings.get("weight"):
+        check_divided([Parameter(layer.mesh, f"a {kind}'s weight", layer.weight, sharding)])
+    if not getattr(layer, "input_is_parallel", False):
+        name = _WHOLE[_name_of(layer._neutral)]
+        x = named.get(name, inputs[-1] if inputs else None)
+        check_same([tp], {f"the argument {name} of a {kind}": x}, _FIX)
+    y = forward(*inputs, **named)
+    if not (getattr(layer, "gather_output", True) and ops.requires_grad(y)):
+        return y
+    return ops.apply(Mapping(lambda y: y * 1, partial(_same_gradient, layer)), y)
+
+
+def _same_gradient(layer: Any, grad: Tensor) -> Tensor:
+    check_same([layer.mesh.tp], {f"the gradient that reaches a {type(layer).__name__}": grad}, _FIX)
+    return grad
+
+
+def _name_of(layer: type) -> str:
+    """A subclass with a forward pass of its own may take other arguments."""
+    return getattr(getattr(layer, "forward", None), "__qualname__", "")

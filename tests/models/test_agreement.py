@@ -1,0 +1,106 @@
+"""Where a user's code makes ranks differ, all of them raise, and none returns a wrong number."""
+
+import importlib
+import re
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard_conformance.checks import assert_close
+from tests import oracle
+from tests.helpers import dealt, long, read_spec
+from tests.models.own_modules import X, mlp, native_parameter
+
+pytestmark = pytest.mark.slow
+
+IDS = np.arange(12).reshape(2, 6)
+
+
+def refused(message, function, *arguments, **named):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        function(*arguments, **named)
+
+
+def _calls(mesh, source):
+    model, is_odd = polyshard.load(source, mesh), mesh.rank == mesh.size - 1
+    for message, odd in {
+        "input_ids has other values on rank": {"input_ids": IDS[::-1].copy()},
+        "input_ids is of shape (2, 6) on rank": {"input_ids": IDS[:1], "labels": IDS[:1]},
+        "labels has other values": {"labels": IDS + 1},
+        "attention_mask is None on rank": {"attention_mask": IDS >= 0},
+    }.items():
+        inputs = {"input_ids": IDS, "labels": IDS} | (odd if is_odd else {})
+        refused(message, model, **inputs)
+        refused(message, polyshard.forward_backward, model, **inputs)
+    inputs = {"input_ids": IDS, "labels": IDS, "micro_batch_size": 1 + is_odd}
+    refused("micro_batch_size is 1 on rank", polyshard.forward_backward, model, **inputs)
+    model.train() if is_odd else model.eval()
+    refused("model.training is False on rank", model, IDS, labels=IDS)
+    model.eval()
+    same = mesh.backend.tensor(IDS.astype(np.int32))
+    output = model(same, labels=IDS.tolist()) if is_odd else model(input_ids=IDS, labels=IDS)
+    return mesh.backend.numpy(output.loss)
+
+
+@pytest.mark.layouts("tp=2", "pp=2", dealt("cp=2"), long("tp=2,pp=2"), long("tp=2,dp=2"))
+def test_the_ranks_of_a_replica_must_make_the_same_call(ranks, layout, saved):
+    expected = oracle.call(oracle.load(saved("llama")), input_ids=IDS, labels=IDS).loss.item()
+    losses = ranks.run(layout, _calls, saved("llama"))
+    assert_close(losses, [expected] * len(losses))
+
+
+def _models(mesh, source):
+    ops, spec = mesh.backend, read_spec(source)
+    refused("seed is 0 on rank 0 and 1 on rank 1", polyshard.build, spec, mesh, seed=mesh.rank)
+    wider = spec.model_copy(update={"intermediate_size": 8 + mesh.rank})
+    refused("intermediate_size is 8 on rank 0 and 9", polyshard.build, wider, mesh)
+
+    model = polyshard.load(source, mesh)
+    model.model.norm.gain = native_parameter(ops, 16, seed=mesh.rank)
+    refused("model.norm.gain has other values on rank 1", model, IDS, labels=IDS)
+    if mesh.dp.size > 1:
+        model = polyshard.load(source, mesh)
+        model.declared()[0].initialise(seed=mesh.rank)
+        refused("load one model on every rank", model, IDS, labels=IDS)
+        if mesh.rank == 0:  # without a loss, a replica needs no other
+            assert tuple(model(IDS).logits.shape) == (2, 6, 32)
+
+
+@pytest.mark.parametrize("layout", ["dp=2", dealt("tp=2")])
+def test_ranks_must_have_one_model(ranks, layout, saved):
+    assert ranks.run(layout, _models, saved("llama")) == [None, None]
+
+
+def _own_modules(mesh):
+    ops, x = mesh.backend, mesh.backend.tensor(X)
+    refused("argument x of a ColumnParallelLinear has other", mlp(mesh, seed=mesh.rank), x)
+    refused("is of shape (3, 4) on rank 0 and of shape (2, 4)", mlp(mesh), x[mesh.rank :])
+    module = mlp(mesh, last_seed=mesh.rank)
+    refused("last has other values on rank 1", polyshard.gather_state_dict, module)
+    refused("gradient that reaches a RowParallelLinear", module(x).sum().backward)
+    table = polyshard.VocabParallelEmbedding(mesh, 16, 4)
+    refused("argument input_ids of a VocabParallelEmbedding", table, input_ids=IDS + mesh.rank)
+    labels = ops.tensor(np.arange(3) + mesh.rank)
+    refused("argument labels of a ParallelCross", polyshard.ParallelCrossEntropy(mesh), x, labels)
+    module = mlp(mesh)
+    module(x).sum().backward()
+    return polyshard.clip_grad_norm(module, np.inf)
+
+
+def test_the_modules_around_a_parallel_layer_must_be_alike(ranks):
+    first, second = ranks.run("tp=2", _own_modules)
+    assert first == second > 0
+
+
+def _data_parallel(mesh, source):
+    framework = importlib.import_module(mesh.backend.name)
+    is_paddle = mesh.backend.name == "paddle"
+    wrap = framework.DataParallel if is_paddle else framework.nn.parallel.DistributedDataParallel
+    for module, x in ((mlp(mesh, inner=6), X), (polyshard.load(source, mesh), IDS)):
+        with pytest.raises(ValueError, match="DistributedDataParallel"):
+            wrap(module)(mesh.backend.tensor(x))
+
+
+def test_the_frameworks_data_parallelism_is_refused_over_shards(ranks, saved):
+    assert ranks.run("tp=2", _data_parallel, saved("llama")) == [None, None]
