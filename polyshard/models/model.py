@@ -60,14 +60,15 @@ class Model(Stage):
         call = inspect.signature(self.prepare).bind(*inputs, **named)
         call.apply_defaults()
         given = {k: getattr(x, "encoder_last_hidden_state", x) for k, x in call.arguments.items()}
-        given |= {k: ops.host(x) for k, x in given.items() if isinstance(x, list | tuple)}
+        given |= {k: ops.host(x) for k, x in given.items() if isinstance(x, list)}
         has_loss = given.get("labels") is not None or bool(given.get("next_token_loss"))
         mode = self.training, ops.is_recording(), has_loss
         given |= more | {"model.training": self.training}
         fix = "ranks that differ only in tp, cp or pp make the same call, so choose data by dp.rank"
         # Without a loss, a replica may be called on its own.
         replicas = mesh.batch_group if has_loss else Solo(ops, [mesh.rank])
-        replicas.together(lambda: check_same([mesh.tp, mesh.cp, mesh.pp], given, fix))
+        if mesh.size > mesh.batch_group.size:
+            replicas.together(lambda: check_same([mesh.tp, mesh.cp, mesh.pp], given, fix))
         if mode not in self._checked_modes:
             (mesh.world if has_loss else mesh.pp).together(lambda: self._check_weights(has_loss))
             self._checked_modes.append(mode)

@@ -115,14 +115,13 @@ def _wrappers(mesh, source, folder):
     import transformers
 
     ddp = torch.nn.parallel.DistributedDataParallel
-    rows = [{"input_ids": row, "labels": row} for row in IDS.tolist()] * 2
     for model in (oracle.load(source, "float32"), with_lora(source)):
         before = arrays(polyshard.shard(model, mesh).state_dict())
         # Without use_cpu, accelerate takes each rank for a job of its own, and wraps nothing.
-        for use_cpu, message in ((False, "would clip and save"), (True, "the first one's shards")):
+        for use_cpu in (False, True):
             accelerate.state.AcceleratorState._reset_state(True)
-            settings = transformers.TrainingArguments(folder, use_cpu=use_cpu, max_steps=1)
-            refused(message, transformers.Trainer(model, settings, train_dataset=rows).train)
+            settings = transformers.TrainingArguments(folder, use_cpu=use_cpu)
+            refused("Trainer would clip and save", transformers.Trainer, model, settings)
         refused("the first one's shards", accelerate.Accelerator(cpu=True).prepare, model)
         refused("the first one's shards", ddp, torch.nn.Sequential(model))
         assert_close(arrays(model.state_dict()), before, 0)
@@ -178,6 +177,16 @@ def _different_ranks(mesh, source):
 @pytest.mark.parametrize("name", ["gpt2-odd", "llama-one-kv"])
 def test_ranks_get_one_model_and_must_give_it_one_batch(torch_ranks, saved, name):
     assert torch_ranks.run("tp=2", _different_ranks, saved(name)) == [None, None]
+
+
+def _one_ranks_shards(mesh, source):
+    model = polyshard.shard(oracle.load(source), mesh)
+    model.load_state_dict({k: mesh.tp.broadcast(x, 0) for k, x in model.state_dict().items()})
+    refused("hold the same shard", logits_of, model)
+
+
+def test_one_ranks_shards_on_all_are_refused(torch_ranks, saved):
+    assert torch_ranks.run("tp=2", _one_ranks_shards, saved("llama")) == [None, None]
 
 
 def _unfrozen_copy(mesh, source):

@@ -83,6 +83,16 @@ def test_without_its_generation_tags_a_template_has_the_same_targets(name):
         assert listed(dataset, "targets") == [[*labels[1:], -100]]
 
 
+@pytest.mark.parametrize(
+    ("condition", "expected"),
+    [("loop.last", ["None left."]), ("m.role == 'user'", ["Bolts?", "Nuts?"])],
+)
+def test_generation_tags_overrule_the_roles(condition, expected):
+    tagged = "{% generation %}{{ m.content }}{% endgeneration %}{% else %}{{ m.content }}"
+    template = TEMPLATE.replace("{{ m.content }}", f"{{% if {condition} %}}{tagged}{{% endif %}}")
+    check({"messages": PLAIN}, template, expected)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "ending"),

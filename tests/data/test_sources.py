@@ -162,6 +162,14 @@ def test_a_runs_folder_is_never_data(out, path, capsys):
     assert "files used: d/text.txt\n" in str(read(path))
 
 
+def test_an_editors_backup_of_a_text_is_not_learned_twice():
+    Path("d").mkdir()
+    for name in ("a.txt", "a.txt~", "README"):
+        Path("d", name).write_text(f"in {name}")
+    assert learned(dataset := read("d")) == learned(read("d/a.txt"))
+    assert "files ignored: d/README, d/a.txt~" in str(dataset)
+
+
 def _zipped():
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         archive.writestr("a.txt", "abc")

@@ -78,7 +78,9 @@ def _own_modules(mesh):
     refused("is of shape (3, 4) on rank 0 and of shape (2, 4)", mlp(mesh), x[mesh.rank :])
     module = mlp(mesh, last_seed=mesh.rank)
     refused("last has other values on rank 1", polyshard.gather_state_dict, module)
-    refused("gradient that reaches a RowParallelLinear", module(x).sum().backward)
+    kind = OSError if ops.name == "paddle" else ValueError  # it rewraps a backward pass's errors
+    with pytest.raises(kind, match="the gradient that reaches a RowParallelLinear has other"):
+        module(x).sum().backward()
     table = polyshard.VocabParallelEmbedding(mesh, 16, 4)
     refused("argument input_ids of a VocabParallelEmbedding", table, input_ids=IDS + mesh.rank)
     labels = ops.tensor(np.arange(3) + mesh.rank)

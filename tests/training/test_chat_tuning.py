@@ -115,6 +115,29 @@ def test_a_base_model_grows_learns_to_stop_and_converses(end, capsys, monkeypatc
     assert answers == [[*b"yes", CLOSE], [*b"no", CLOSE]]
 
 
+def test_a_runs_export_has_the_generation_settings_and_the_template_that_it_had():
+    import transformers
+
+    settings = {"do_sample": True, "temperature": 0.6, "repetition_penalty": 1.1}
+    Path(chats.write_model(), "generation_config.json").write_text(json.dumps(settings))
+    chats.write_tokenizer()
+    tune("train.steps=1")
+    cli_here("export", "run", "exported")
+    assert settings.items() <= vars(transformers.GenerationConfig.from_pretrained("exported")).items()
+    assert transformers.AutoTokenizer.from_pretrained("exported").chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("prompt", ["a long question", "<s>a long question"])
+def test_a_prompt_gets_one_start_token_and_the_length_that_rope_allows(prompt, capsys):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
+    chats.write_model(max_position_embeddings=8, rope_parameters=rope, initializer_range=0.5)
+    chats.write_tokenizer("base")
+    flags = f"--prompt={prompt}", "--max-new-tokens=8", "--json", "--device=cpu"
+    cli_here("generate", "base", *flags)
+    expected = oracle.greedy(oracle.load("base"), [[chats.START, *b"a long question"]], 8)
+    assert [json.loads(capsys.readouterr().out)["ids"]] == expected
+
+
 @pytest.mark.slow
 @pytest.mark.dealt
 def test_a_conversation_on_several_ranks_has_a_system_message(backend):

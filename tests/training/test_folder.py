@@ -15,7 +15,7 @@ import polyshard
 from polyshard.core.job import Job
 from polyshard.launch import launcher
 from tests import runs
-from tests.helpers import column, command, refusal
+from tests.helpers import QUICK, column, command, refusal
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -95,6 +95,8 @@ def test_a_model_and_a_run_never_share_a_folder(saved, capsys):
     ("arguments", "message"),
     [
         ("model.n_embd=1000000", r"parameters in this layout needs over \d+.\dTiB .* host has \d"),
+        ('model={type="llama",hidden_size=1000000}', "parameters in this layout needs over"),
+        ('model={type="llama",num_hidden_layers=100000}', "num_hidden_layers is 100,000"),
         ("train.batch_size=10000000", "needs 10,000,000 samples .* limit is 1,048,576"),
         ("model.n_layer=100000", "n_layer is 100,000, and the limit is 10,000"),
         (
@@ -107,6 +109,26 @@ def test_a_job_that_cannot_fit_is_refused_at_once(arguments, message, capsys):
     line = refusal(capsys, "train", "run.toml", *arguments.split())
     assert re.search(f"{message}.*`polyshard plan`", line)
     assert not Path("run").exists()
+
+
+def test_64_ranks_on_two_cores_are_refused(capsys):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(cores)[:2])
+    try:
+        line = refusal(capsys, "train", "run.toml", "--dp=64", "train.batch_size=64")
+    finally:
+        os.sched_setaffinity(0, cores)
+    assert re.search("64 ranks need a core each, and this host has [12].*`polyshard plan`", line)
+
+
+@pytest.mark.slow
+def test_a_read_only_folder_is_called_that():
+    Path("closed").mkdir(0o555)
+    as_anyone = ["setpriv", "--bounding-set=-dac_override"] * (os.geteuid() == 0)
+    words = command("train", "run.toml", "out=closed/run", f"--backend={QUICK}")
+    done = subprocess.run([*as_anyone, *words], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 2, done.stderr
+    assert re.search("closed/run cannot be used.*closed is not a writable", done.stderr)
 
 
 @pytest.mark.slow

@@ -153,6 +153,7 @@ def test_a_tokenizer_is_transformers_own_and_survives_saving_and_export(saved, t
     model = polyshard.load(folder, polyshard.init(device="cpu"))
     polyshard.save(model, tmp_path / "kept", polyshard.load_tokenizer(folder))
     export(tmp_path / "kept", tmp_path / "exported", None, 10**9)
+    export(folder, tmp_path / "direct", None, 10**9)
 
     text, right = " x</s>\nx 鳥 a .", transformers.AutoTokenizer.from_pretrained(folder)
     ids = right.encode(text)
@@ -160,20 +161,24 @@ def test_a_tokenizer_is_transformers_own_and_survives_saving_and_export(saved, t
         tokenizer = polyshard.load_tokenizer(each)
         assert (tokenizer.encode(text), tokenizer.end_token) == (ids, right.eos_token_id)
         assert tokenizer.decode(ids) == right.decode(ids, skip_special_tokens=True)
-    exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
-    assert (exported.encode(text), exported.chat_template) == (ids, right.chat_template)
-    assert transformers.GenerationConfig.from_pretrained(tmp_path / "exported").top_p == 0.5
+    for each in (tmp_path / "exported", tmp_path / "direct"):
+        exported = transformers.AutoTokenizer.from_pretrained(each)
+        assert (exported.encode(text), exported.chat_template) == (ids, right.chat_template)
+        assert transformers.GenerationConfig.from_pretrained(each).top_p == 0.5
 
 
+@pytest.mark.parametrize("prompt", ["a", "魚"])  # the second ends in byte tokens
 @pytest.mark.parametrize("text", ["é鳥 x", " x 犬猫"])
-def test_streamed_text_is_the_decoded_text(tmp_path, capsys, text):
+def test_streamed_text_is_the_decoded_text(tmp_path, capsys, prompt, text):
     _pieces(tmp_path)
     tokenizer = polyshard.load_tokenizer(tmp_path)
-    context, ids = tokenizer.encode("a"), tokenizer.encode(f"a{text}")
+    context, ids = tokenizer.encode(prompt), tokenizer.encode(prompt + text)
     new = ids[len(context) :]
     tokens = [(0, token, i == len(new)) for i, token in enumerate(new, 1)]
     print_continuations(tokens, tokenizer, [context], as_json=False)
     assert capsys.readouterr().out == f"{text}\n"
+    print_continuations(tokens, tokenizer, [context], as_json=True)
+    assert json.loads(capsys.readouterr().out)["text"] == text
 
 
 def test_a_space_that_is_cleaned_up_later_is_not_streamed(tmp_path, capsys):

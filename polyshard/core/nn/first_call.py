@@ -25,8 +25,8 @@ _WHOLE = {
 _FIX = f"give all ranks of mesh.tp the same batch, and {SEED_ALIKE}"
 
 
-def is_checked(layer: type, mesh: Mesh) -> bool:
-    return mesh.tp.size > 1 and mesh.layer_numbers is not None and _name_of(layer) in _WHOLE
+def can_check(layer: type, mesh: Mesh) -> bool:
+    return mesh.tp.size > 1 and _name_of(layer) in _WHOLE
 
 
 class FirstCall:

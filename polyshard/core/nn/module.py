@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from polyshard.core.backend import Backend, Shape, Tensor
-from polyshard.core.nn.first_call import FirstCall, is_checked
+from polyshard.core.nn.first_call import FirstCall, can_check
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding, Split
@@ -25,7 +25,8 @@ class Module:
             return object.__new__(cls)
         neutral: type = cls
         mesh = check_mesh(mesh, cls.__name__, "first")
-        return object.__new__(_native(neutral, mesh.backend.Module, is_checked(cls, mesh)))
+        checks = mesh.layer_numbers is not None and can_check(cls, mesh)  # in a user's module
+        return object.__new__(_native(neutral, mesh.backend.Module, checks))
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
@@ -118,6 +119,11 @@ def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[P
             shape = tuple(tensor.shape) or (1,)
             add(name, tensor, Sharding(shape, 0, (Split.copies(shape[0], mesh.tp.size),)))
     return list(found.values())
+
+
+def check_first_call(layer: Any) -> None:
+    """Have a layer make the checks that it would if a user had put it in their own module."""
+    layer.__class__ = _native(layer._neutral, layer.ops.Module, can_check(type(layer), layer.mesh))
 
 
 @functools.cache

@@ -12,13 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from polyshard.backends.torch.adapter.lora import is_pefts, without_peft_model
 from polyshard.core.errors import InputError
-from polyshard.core.nn.module import Module
+from polyshard.core.nn.module import Module, check_first_call
 from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh
 
-_INSTEAD_OF_TRAINER = (
-    "train it in a loop of your own with polyshard.clip_grad_norm, or use polyshard.train"
-)
+_FIX = "train it in a loop of your own with polyshard.clip_grad_norm, or use polyshard.train"
 
 
 def guard(model: Any, mesh: Mesh) -> None:
@@ -27,7 +25,10 @@ def guard(model: Any, mesh: Mesh) -> None:
     for module in {model, inner.base_model}:  # only the first sees labels, and a user may skip it
         hook = functools.partial(_check_inputs, mesh)
         module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-    inner.accepts_loss_kwargs = _NotForTrainer()
+    for layer in model.modules():
+        if isinstance(layer, Module):
+            check_first_call(layer)
+    inner.accepts_loss_kwargs = inner._is_distributed_loading_by_transformers = _NotForTrainer()
     for module in {model, inner}:
         module.save_pretrained = functools.partial(_save_whole, module)
 
@@ -63,19 +64,19 @@ def _check_ddp(parent: Any, name: str, child: Any) -> None:
         if len(ranks.intersection(tp.ranks)) > 1:
             raise InputError(
                 f"this model is sharded over ranks {list(tp.ranks)}, and DistributedDataParallel, "
-                "in which Trainer and accelerate wrap it, would give them all the first one's "
-                f"shards; {_INSTEAD_OF_TRAINER}. For data parallelism, give DDP a process_group "
+                "in which accelerate wraps it too, would give them all the first one's "
+                f"shards; {_FIX}. For data parallelism, give DDP a process_group "
                 "of the ranks that have one mesh.tp.rank"
             )
 
 
 class _NotForTrainer:
-    """Only transformers' Trainer asks whether a model `accepts_loss_kwargs`, and before a step."""
+    """A flag that only Trainer reads: as it is made, or in older versions before its first step."""
 
     def __bool__(self) -> bool:
         raise InputError(
             "this model is sharded, and transformers' Trainer would clip and save one rank's "
-            f"shards as if they were the whole; {_INSTEAD_OF_TRAINER}"
+            f"shards as if they were the whole; {_FIX}"
         )
 
 
