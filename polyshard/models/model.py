@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.group import Solo
 from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard.core.nn.objectives import NextToken
-from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same
 from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline import calling
@@ -21,6 +19,7 @@ from polyshard.core.pipeline.micro_batches import micro_batch
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.padding import pad
+from polyshard.models.rank_checks import RankChecks
 from polyshard.models.spec import Spec
 
 
@@ -45,7 +44,7 @@ class Model(Stage):
             None  # the folder or hub model that it was loaded from, without any adapter
         )
         self.calls = 0  # in training mode; the step in a dropout mask's address
-        self._checked_modes: list[tuple[bool, ...]] = []
+        self.checks = RankChecks()
 
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:
         """A call's real tokens, and where they stand in its padded output."""
@@ -55,35 +54,10 @@ class Model(Stage):
         """Refuse an encoder-decoder that was built without that half."""
 
     def check_ranks(self, inputs: Sequence[Any], named: Mapping[str, Any], **more: Any) -> None:
-        """Refuse a user's call in which the ranks of a replica differ, on all of them."""
-        mesh, ops = self.mesh, self.ops
+        """Refuse, on all ranks, a user's call in which those of a replica differ."""
         call = inspect.signature(self.prepare).bind(*inputs, **named)
         call.apply_defaults()
-        given = {k: getattr(x, "encoder_last_hidden_state", x) for k, x in call.arguments.items()}
-        given |= {k: ops.host(x) for k, x in given.items() if isinstance(x, list)}
-        has_loss = given.get("labels") is not None or bool(given.get("next_token_loss"))
-        mode = self.training, ops.is_recording(), has_loss
-        given |= more | {"model.training": self.training}
-        fix = "ranks that differ only in tp, cp or pp make the same call, so choose data by dp.rank"
-        # Without a loss, a replica may be called on its own.
-        replicas = mesh.batch_group if has_loss else Solo(ops, [mesh.rank])
-        if mesh.size > mesh.batch_group.size:
-            replicas.together(lambda: check_same([mesh.tp, mesh.cp, mesh.pp], given, fix))
-        if mode not in self._checked_modes:
-            (mesh.world if has_loss else mesh.pp).together(lambda: self._check_weights(has_loss))
-            self._checked_modes.append(mode)
-
-    def _check_weights(self, has_loss: bool) -> None:
-        """A user may have added layers, or changed these."""
-        mesh, declared, everything = self.mesh, self.declared(), self.all_parameters()
-        added = everything[len(declared) :]
-        copies = {p.name: p.tensor for p in added if p.sharding.is_copied}
-        is_reduced = has_loss or (bool(added) and self.ops.is_recording())
-        replicas = mesh.replica_group if is_reduced else mesh.cp
-        first = {p.name: p.tensor for p in declared[:1] if not p.sharding.stack}
-        check_same([mesh.tp, replicas], copies, SEED_ALIKE)
-        mesh.tp.together(lambda: check_same([replicas], first, "load one model on every rank"))
-        check_divided(declared)
+        self.checks.before_call(self, call.arguments | more)
 
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"

@@ -20,6 +20,7 @@ from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.custom_loop import mesh_of
+from polyshard.models.model import Model
 
 _COMPARED = 16  # tensors of a state dict, to see that all ranks were given the same one
 
@@ -53,6 +54,9 @@ def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
         for tie, x in {x.tie: x for x in entries.values()}.items():
             values = x.share_of(_on_host(ops, whole[sources[tie]]))
             ops.overwrite(x.tensor, ops.cast(ops.tensor(values, x.tensor), x.tensor))
+    for _, layer in walk(ops, module, ""):
+        if isinstance(layer, Model):
+            layer.checks.note_filled(layer)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class _Entry:
 
 def _entries(module: Any) -> tuple[dict[str, _Entry], Group]:
     """This rank's entries by name, and the ranks that have the other names."""
-    mesh, declared, ties = mesh_of(module), {}, {}
+    mesh, declared, ties = mesh_of(module), {}, dict[int, str]()
     stages: Group = Solo(mesh.backend, [mesh.rank])
     for path, layer in walk(mesh.backend, module, ""):
         if isinstance(layer, Stage):

@@ -47,6 +47,7 @@ def load(
     if store.adapter:
         adapt(model, store.adapter)
     weights.fill(model.declared())
+    model.checks.note_filled(model)
     model.generation_config = store.generation_config
     if base := weights.base and weights.base.source:
         model.base = base if isinstance(base, HubModel) else expand(base).resolve()

@@ -154,7 +154,7 @@ def test_ddp_over_the_replicas_alone_gives_one_ranks_gradients(torch_ranks, layo
         assert_close(grads, oracle.gradients(plain))
 
 
-def _different_ranks(mesh, source):
+def _different_ranks(mesh, source, folder):
     import torch
     import transformers
 
@@ -167,6 +167,10 @@ def _different_ranks(mesh, source):
     assert_close(logits_of(model), logits_of(first))
     polyshard.load_state_dict(model, other.state_dict())
     assert_close(logits_of(model), logits_of(other))
+    refused("would write this rank's shards", model.save_pretrained, folder)
+    model.save_pretrained(folder, mesh.rank == 0, polyshard.gather_state_dict(model))
+    if mesh.rank == 0:
+        assert_close(logits_of(oracle.load(folder, "float32")), logits_of(other))
 
     ids = torch.tensor(IDS)
     refused("labels has other values on rank 1", model, ids, labels=ids + mesh.rank)
@@ -175,8 +179,8 @@ def _different_ranks(mesh, source):
 
 
 @pytest.mark.parametrize("name", ["gpt2-odd", "llama-one-kv"])
-def test_ranks_get_one_model_and_must_give_it_one_batch(torch_ranks, saved, name):
-    assert torch_ranks.run("tp=2", _different_ranks, saved(name)) == [None, None]
+def test_ranks_get_one_model_and_must_give_it_one_batch(torch_ranks, saved, name, tmp_path):
+    assert torch_ranks.run("tp=2", _different_ranks, saved(name), tmp_path) == [None, None]
 
 
 def _one_ranks_shards(mesh, source):

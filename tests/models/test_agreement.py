@@ -106,3 +106,20 @@ def _data_parallel(mesh, source):
 
 def test_the_frameworks_data_parallelism_is_refused_over_shards(ranks, saved):
     assert ranks.run("tp=2", _data_parallel, saved("llama")) == [None, None]
+
+
+def _experts(mesh, source):
+    import torch
+
+    spec = read_spec(source).model_copy(update={"num_local_experts": 4})
+    model = polyshard.build(spec, mesh)
+    whole = polyshard.gather_state_dict(model)
+    refused("hold the same experts", torch.nn.parallel.DistributedDataParallel(model), IDS)
+    model = polyshard.build(spec, mesh)
+    alike = {k: x[: len(x) // 4].repeat(4, 1) for k, x in whole.items() if "experts" in k}
+    polyshard.load_state_dict(model, whole | alike)
+    return tuple(model(IDS).logits.shape[:2])
+
+
+def test_ranks_hold_the_same_experts_only_if_they_were_loaded_so(torch_ranks, saved):
+    assert torch_ranks.run("dp=2,ep=2", _experts, saved("mixtral")) == [IDS.shape] * 2

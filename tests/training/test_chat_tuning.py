@@ -123,7 +123,9 @@ def test_a_runs_export_has_the_generation_settings_and_the_template_that_it_had(
     chats.write_tokenizer()
     tune("train.steps=1")
     cli_here("export", "run", "exported")
-    assert settings.items() <= vars(transformers.GenerationConfig.from_pretrained("exported")).items()
+    assert (
+        settings.items() <= vars(transformers.GenerationConfig.from_pretrained("exported")).items()
+    )
     assert transformers.AutoTokenizer.from_pretrained("exported").chat_template == TEMPLATE
 
 

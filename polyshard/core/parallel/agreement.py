@@ -53,9 +53,9 @@ def check_divided(parameters: Sequence[Parameter]) -> None:
     matrices = [p for p in parameters if p.tensor.ndim == 2 and not p.sharding.is_copied]
     if not matrices or (tp := matrices[0].mesh.tp).size == 1:
         return
-    samples = [_sample(tp.backend, p.tensor) for p in matrices]
+    samples = [sample(tp.backend, p.tensor) for p in matrices]
     told = tp.exchange(samples)
-    is_regular = all(len(set(sample)) <= 2 for sample in samples)  # such as zeros or an identity
+    is_regular = all(len(set(each)) <= 2 for each in samples)  # such as zeros or an identity
     if all(theirs == samples for theirs in told) and not is_regular:
         raise InputError(
             f"all {tp.size} tensor-parallel ranks hold the same shard of {matrices[0].name}, as "
@@ -71,11 +71,12 @@ def _describe(ops: Backend, name: str, x: Any) -> tuple[str, Any]:
         return repr(x.item() if hasattr(x, "item") else x), None
     shown = f"of shape {tuple(x.shape)}"
     if "float" in str(x.dtype) and not name.endswith("mask"):
-        return shown, _sample(ops, x)
+        return shown, sample(ops, x)
     return shown, zlib.crc32(np.ascontiguousarray(ops.host(x), np.float64).data)
 
 
-def _sample(ops: Backend, x: Tensor) -> list[float]:
+def sample(ops: Backend, x: Tensor) -> list[float]:
+    """A few values from all over `x`."""
     size = math.prod(x.shape)
     step = max(1, size // _SAMPLE)
     while math.gcd(step, size) > 1:  # or it would keep to a few columns

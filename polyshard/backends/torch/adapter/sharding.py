@@ -154,7 +154,9 @@ class _Planner:
         """Beside a column layer, only the policy can know whether a parameter sees a share."""
         known = {p for layer in ruled for p in layer.parameters()}.union(*self.whole.values())
         for prefix, module in self.model.named_modules():
-            for name, parameter in module.named_parameters(prefix) if module in self.regions else ():
+            for name, parameter in (
+                module.named_parameters(prefix) if module in self.regions else ()
+            ):
                 if parameter not in known:
                     raise InputError(
                         f"{name} has no rule; give it 'inside' if it acts on a column layer's "

@@ -1,0 +1,65 @@
+"""What the ranks compare when a user calls a model. The trainer and generation run none of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from polyshard.core.errors import InputError
+from polyshard.core.group import Solo
+from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same, sample
+from polyshard.core.pipeline.stage import Stage
+
+_SAME_CALL = "ranks that differ only in tp, cp or pp make the same call, so choose data by dp.rank"
+
+
+@dataclass
+class RankChecks:
+    """Inputs are compared at every call, and weights at the first of each kind."""
+
+    modes: list[tuple[bool, ...]] = field(default_factory=list)
+    experts_as_filled: list[float] = field(default_factory=list)
+
+    def note_filled(self, model: Stage) -> None:
+        """Called when we have given every rank its own share of the weights."""
+        self.experts_as_filled = _experts(model)
+
+    def before_call(self, model: Stage, arguments: Mapping[str, Any]) -> None:
+        mesh, ops = model.mesh, model.ops
+        given = {k: getattr(x, "encoder_last_hidden_state", x) for k, x in arguments.items()}
+        given |= {k: ops.host(x) for k, x in given.items() if isinstance(x, list)}
+        given["model.training"] = model.training
+        has_loss = given.get("labels") is not None or bool(given.get("next_token_loss"))
+        if mesh.size > mesh.batch_group.size:
+            # Without a loss, a replica may be called on its own.
+            replicas = mesh.batch_group if has_loss else Solo(ops, [mesh.rank])
+            replicas.together(lambda: check_same([mesh.tp, mesh.cp, mesh.pp], given, _SAME_CALL))
+        if (mode := (model.training, ops.is_recording(), has_loss)) not in self.modes:
+            (mesh.world if has_loss else mesh.pp).together(lambda: self._weights(model, has_loss))
+            self.modes.append(mode)
+
+    def _weights(self, model: Stage, has_loss: bool) -> None:
+        """A user may have added layers, or a wrapper may have broadcast one rank's weights."""
+        mesh, declared = model.mesh, model.declared()
+        added = model.all_parameters()[len(declared) :]
+        is_reduced = has_loss or (bool(added) and model.ops.is_recording())
+        replicas = mesh.replica_group if is_reduced else mesh.cp
+        copies = {p.name: p.tensor for p in added if p.sharding.is_copied}
+        check_same([mesh.tp, replicas], copies, SEED_ALIKE)
+        first = {p.name: p.tensor for p in declared[:1] if not p.sharding.stack}
+        mesh.tp.together(lambda: check_same([replicas], first, "load one model on every rank"))
+        mesh.ep.together(lambda: check_divided(declared))
+        # Experts may be equal by design, as in an upcycled model, but then they were filled so.
+        now, before = zip(*mesh.ep.exchange([_experts(model), self.experts_as_filled]), strict=True)
+        if now != before and all(theirs == now[0] for theirs in now):
+            raise InputError(
+                f"all {mesh.ep.size} expert-parallel ranks hold the same experts, as after "
+                "DistributedDataParallel or DataParallel; call the model without a wrapper, since "
+                "it reduces its own gradients, and set weights with polyshard.load_state_dict"
+            )
+
+
+def _experts(model: Stage) -> list[float]:
+    stacks = (p for p in model.declared() if p.sharding.stack) if model.mesh.ep.size > 1 else ()
+    return next((sample(model.ops, p.tensor) for p in stacks), [])
