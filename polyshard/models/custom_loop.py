@@ -33,7 +33,7 @@ def forward_backward(
         raise InputError(f"micro_batch_size is {micro_batch_size!r}; use 1 or more")
     if not model.ops.is_recording():
         raise InputError("forward_backward needs autograd, which is off; call the model for a loss")
-    if model.mesh.size > 1:
+    if model.mesh.world.size > 1:
         model.check_ranks((), inputs, micro_batch_size=micro_batch_size, schedule=schedule)
     whole, _ = model.prepare(**inputs)
     if whole.targets is None or whole.given:

@@ -78,7 +78,7 @@ class Model(Stage):
 
     def forward(self, *inputs: Any, **named: Any) -> Output:
         """Takes what `prepare` does."""
-        if self.mesh.size > 1:
+        if self.mesh.world.size > 1:
             self.ops.uncompiled(self.check_ranks)(inputs, named)
         batch, real = self.prepare(*inputs, **named)
         result = calling.call(self, batch)

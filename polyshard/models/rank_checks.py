@@ -8,7 +8,8 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Solo
-from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same, sample
+from polyshard.core.nn.module import check_first_call, walk
+from polyshard.core.parallel.agreement import check_divided, check_same, sample
 from polyshard.core.pipeline.stage import Stage
 
 _SAME_CALL = "ranks that differ only in tp, cp or pp make the same call, so choose data by dp.rank"
@@ -41,12 +42,17 @@ class RankChecks:
 
     def _weights(self, model: Stage, has_loss: bool) -> None:
         """A user may have added layers, or a wrapper may have broadcast one rank's weights."""
-        mesh, declared = model.mesh, model.declared()
+        mesh, ops, declared = model.mesh, model.ops, model.declared()
         added = model.all_parameters()[len(declared) :]
-        is_reduced = has_loss or (bool(added) and model.ops.is_recording())
+        is_reduced = has_loss or (bool(added) and ops.is_recording())
         replicas = mesh.replica_group if is_reduced else mesh.cp
-        copies = {p.name: p.tensor for p in added if p.sharding.is_copied}
-        check_same([mesh.tp, replicas], copies, SEED_ALIKE)
+        for p in added if replicas.size > 1 else ():  # they will share a gradient, as under DDP
+            with ops.no_grad():
+                values = replicas.broadcast(ops.detach(p.tensor).reshape([-1]) * 1, 0)
+                ops.overwrite(p.tensor, values.reshape(list(p.tensor.shape)))
+        # Within a tensor-parallel region one may rightly differ, so only its effect is checked.
+        for _, layer in walk(ops, model, "") if added else ():
+            check_first_call(layer)
         first = {p.name: p.tensor for p in declared[:1] if not p.sharding.stack}
         mesh.tp.together(lambda: check_same([replicas], first, "load one model on every rank"))
         mesh.ep.together(lambda: check_divided(declared))

@@ -56,10 +56,21 @@ def _models(mesh, source):
     wider = spec.model_copy(update={"intermediate_size": 8 + mesh.rank})
     refused("intermediate_size is 8 on rank 0 and 9", polyshard.build, wider, mesh)
 
-    model = polyshard.load(source, mesh)
-    model.model.norm.gain = native_parameter(ops, 16, seed=mesh.rank)
-    refused("model.norm.gain has other values on rank 1", model, IDS, labels=IDS)
-    if mesh.dp.size > 1:
+    class Scaled(ops.Module):
+        def __init__(self, inner, seed):
+            super().__init__()
+            self.inner, self.gain = inner, native_parameter(ops, 16, seed)
+
+        def forward(self, x):
+            return self.inner(x) * self.gain
+
+    model, alike = polyshard.load(source, mesh), polyshard.load(source, mesh)
+    model.model.norm = Scaled(model.model.norm, mesh.rank)
+    alike.model.norm = Scaled(alike.model.norm, 0)
+    if mesh.tp.size > 1:
+        refused("argument hidden of a LMHead has other values on rank 1", model, IDS)
+    else:
+        assert_close(*(ops.numpy(each(IDS, labels=IDS).loss) for each in (model, alike)), 0)
         model = polyshard.load(source, mesh)
         model.declared()[0].initialise(seed=mesh.rank)
         refused("load one model on every rank", model, IDS, labels=IDS)
@@ -67,7 +78,7 @@ def _models(mesh, source):
             assert tuple(model(IDS).logits.shape) == (2, 6, 32)
 
 
-@pytest.mark.parametrize("layout", ["dp=2", dealt("tp=2")])
+@pytest.mark.layouts("dp=2", "tp=2")
 def test_ranks_must_have_one_model(ranks, layout, saved):
     assert ranks.run(layout, _models, saved("llama")) == [None, None]
 

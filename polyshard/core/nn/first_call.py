@@ -15,18 +15,19 @@ from polyshard.core.parallel.mappings import Mapping
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 
-# Of each public layer, the argument that is whole on every rank.
+# The place and name of each layer's argument that is whole on every rank.
 _WHOLE = {
-    "ColumnParallelLinear.forward": "x",
-    "RowParallelLinear.forward": "x",
-    "VocabParallelEmbedding.forward": "input_ids",
-    "ParallelCrossEntropy.forward": "labels",
+    "ColumnParallelLinear.forward": (0, "x"),
+    "RowParallelLinear.forward": (0, "x"),
+    "VocabParallelEmbedding.forward": (0, "input_ids"),
+    "ParallelCrossEntropy.forward": (1, "labels"),
+    "LMHead.forward": (0, "hidden"),
 }
 _FIX = f"give all ranks of mesh.tp the same batch, and {SEED_ALIKE}"
 
 
 def can_check(layer: type, mesh: Mesh) -> bool:
-    return mesh.tp.size > 1 and _name_of(layer) in _WHOLE
+    return mesh.tp.size > 1 and not mesh.layout.sequence and _name_of(layer) in _WHOLE
 
 
 class FirstCall:
@@ -48,8 +49,8 @@ def _checked(layer: Any, forward: Any, *inputs: Any, **named: Any) -> Tensor:
     if sharding := layer.shardings.get("weight"):
         check_divided([Parameter(layer.mesh, f"a {kind}'s weight", layer.weight, sharding)])
     if not getattr(layer, "input_is_parallel", False):
-        name = _WHOLE[_name_of(layer._neutral)]
-        x = named.get(name, inputs[-1] if inputs else None)
+        place, name = _WHOLE[_name_of(layer._neutral)]
+        x = inputs[place] if place < len(inputs) else named.get(name)
         check_same([tp], {f"the argument {name} of a {kind}": x}, _FIX)
     y = forward(*inputs, **named)
     if not (getattr(layer, "gather_output", True) and ops.requires_grad(y)):

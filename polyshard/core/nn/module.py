@@ -123,7 +123,8 @@ def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[P
 
 def check_first_call(layer: Any) -> None:
     """Have a layer make the checks that it would if a user had put it in their own module."""
-    layer.__class__ = _native(layer._neutral, layer.ops.Module, can_check(type(layer), layer.mesh))
+    if can_check(layer._neutral, layer.mesh):
+        layer.__class__ = _native(layer._neutral, layer.ops.Module, True)
 
 
 @functools.cache
