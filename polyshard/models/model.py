@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from polyshard.core.pipeline.micro_batches import micro_batch
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.models.padding import pad
+from polyshard.models.rank_checks import RankChecks
 from polyshard.models.spec import Spec
 
 
@@ -42,6 +44,7 @@ class Model(Stage):
             None  # the folder or hub model that it was loaded from, without any adapter
         )
         self.calls = 0  # in training mode; the step in a dropout mask's address
+        self.checks = RankChecks()
 
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:
         """A call's real tokens, and where they stand in its padded output."""
@@ -49,6 +52,12 @@ class Model(Stage):
 
     def check_half(self, name: str) -> None:
         """Refuse an encoder-decoder that was built without that half."""
+
+    def check_ranks(self, inputs: Sequence[Any], named: Mapping[str, Any], **more: Any) -> None:
+        """Refuse, on all ranks, a user's call in which those of a replica differ."""
+        call = inspect.signature(self.prepare).bind(*inputs, **named)
+        call.apply_defaults()
+        self.checks.before_call(self, call.arguments | more)
 
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
@@ -69,6 +78,8 @@ class Model(Stage):
 
     def forward(self, *inputs: Any, **named: Any) -> Output:
         """Takes what `prepare` does."""
+        if self.mesh.world.size > 1:
+            self.ops.uncompiled(self.check_ranks)(inputs, named)
         batch, real = self.prepare(*inputs, **named)
         result = calling.call(self, batch)
         if batch.targets is not None:
