@@ -14,6 +14,7 @@ from polyshard.core.base import addressed
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard.core.nn.layers import check_ids
+from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.sharding import part_of
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
@@ -93,6 +94,8 @@ def generate(
         }
     )
     arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
+    given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)} | settings.model_dump()
+    check_same([model.mesh.world], given, "give generate the same on every rank")
     results: list[list[int]] = [[] for _ in arrays]
     for index, token, _ in stream(model, arrays, settings, encoder_hidden_states):
         results[index].append(token)

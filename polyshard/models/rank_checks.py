@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from polyshard.core.errors import InputError
+from polyshard.core.backend import Tensor
 from polyshard.core.group import Solo
 from polyshard.core.nn.module import check_first_call, walk
 from polyshard.core.parallel.agreement import check_divided, check_same, sample
@@ -20,11 +21,11 @@ class RankChecks:
     """Inputs are compared at every call, and weights at the first of each kind."""
 
     modes: list[tuple[bool, ...]] = field(default_factory=list)
-    experts_as_filled: list[float] = field(default_factory=list)
+    as_filled: dict[str, list[float]] = field(default_factory=dict)
 
     def note_filled(self, model: Stage) -> None:
         """Called when we have given every rank its own share of the weights."""
-        self.experts_as_filled = _experts(model)
+        self.as_filled = {axis: sample(model.ops, x) for axis, x in _shards(model).items()}
 
     def before_call(self, model: Stage, arguments: Mapping[str, Any]) -> None:
         mesh, ops = model.mesh, model.ops
@@ -55,17 +56,17 @@ class RankChecks:
             check_first_call(layer)
         first = {p.name: p.tensor for p in declared[:1] if not p.sharding.stack}
         mesh.tp.together(lambda: check_same([replicas], first, "load one model on every rank"))
-        mesh.ep.together(lambda: check_divided(declared))
-        # Experts may be equal by design, as in an upcycled model, but then they were filled so.
-        now, before = zip(*mesh.ep.exchange([_experts(model), self.experts_as_filled]), strict=True)
-        if now != before and all(theirs == now[0] for theirs in now):
-            raise InputError(
-                f"all {mesh.ep.size} expert-parallel ranks hold the same experts, as after "
-                "DistributedDataParallel or DataParallel; call the model without a wrapper, since "
-                "it reduces its own gradients, and set weights with polyshard.load_state_dict"
-            )
+        for axis, shard in _shards(model).items():
+            group, other = (mesh.tp, mesh.ep) if axis == "tp" else (mesh.ep, mesh.tp)
+            other.together(partial(check_divided, group, shard, self.as_filled.get(axis, [])))
 
 
-def _experts(model: Stage) -> list[float]:
-    stacks = (p for p in model.declared() if p.sharding.stack) if model.mesh.ep.size > 1 else ()
-    return next((sample(model.ops, p.tensor) for p in stacks), [])
+def _shards(model: Stage) -> dict[str, Tensor]:
+    """This rank's part of one matrix that tp divides, and of one that ep does."""
+    found: dict[str, Tensor] = {}
+    for p in model.declared():
+        if p.tensor.ndim == 2 and model.mesh.tp.size > 1 and not p.sharding.is_copied:
+            found.setdefault("tp", p.tensor)
+        if p.sharding.stack and model.mesh.ep.size > 1:
+            found.setdefault("ep", p.tensor)
+    return found

@@ -13,6 +13,7 @@ import numpy as np
 from polyshard.core.backend import Array, Backend, Shape, Tensor
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
+from polyshard.core.nn.first_call import FirstCall
 from polyshard.core.nn.module import walk
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.agreement import SEED_ALIKE, check_same
@@ -57,6 +58,8 @@ def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
     for _, layer in walk(ops, module, ""):
         if isinstance(layer, Model):
             layer.checks.note_filled(layer)
+        elif isinstance(layer, FirstCall):
+            layer.note_filled()
 
 
 @dataclass(frozen=True)

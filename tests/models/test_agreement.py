@@ -1,13 +1,14 @@
 """Where a user's code makes ranks differ, all of them raise, and none returns a wrong number."""
 
 import importlib
+import logging
 import re
 
 import numpy as np
 import pytest
 
 import polyshard
-from polyshard_conformance.checks import assert_close
+from polyshard_conformance.checks import assert_close, random
 from tests import oracle
 from tests.helpers import dealt, long, read_spec
 from tests.models.own_modules import X, mlp, native_parameter
@@ -33,6 +34,8 @@ def _calls(mesh, source):
         inputs = {"input_ids": IDS, "labels": IDS} | (odd if is_odd else {})
         refused(message, model, **inputs)
         refused(message, polyshard.forward_backward, model, **inputs)
+    refused("prompt 2 has other values", polyshard.generate, model, [[1], [2, 3 + is_odd]])
+    refused("seed is 0 on rank", polyshard.generate, model, [[1]], seed=int(is_odd))
     inputs = {"input_ids": IDS, "labels": IDS, "micro_batch_size": 1 + is_odd}
     refused("micro_batch_size is 1 on rank", polyshard.forward_backward, model, **inputs)
     model.train() if is_odd else model.eval()
@@ -119,13 +122,31 @@ def test_the_frameworks_data_parallelism_is_refused_over_shards(ranks, saved):
     assert ranks.run("tp=2", _data_parallel, saved("llama")) == [None, None]
 
 
+def _drawn_alike(mesh):
+    ops, module, messages = mesh.backend, mlp(mesh, inner=6), []
+    ops.assign(module.up.weight, random(6, 4).astype(np.float32))
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("polyshard").addHandler(handler)
+    try:
+        return tuple(module(ops.tensor(X)).shape), messages
+    finally:
+        logging.getLogger("polyshard").removeHandler(handler)
+
+
+def test_shards_that_a_user_has_drawn_alike_get_only_a_warning(ranks):
+    for shape, (message,) in ranks.run("tp=2", _drawn_alike):
+        assert shape == (3, 4)
+        assert "ranks [0, 1] hold the same shard" in message
+
+
 def _experts(mesh, source):
     import torch
 
     spec = read_spec(source).model_copy(update={"num_local_experts": 4})
     model = polyshard.build(spec, mesh)
     whole = polyshard.gather_state_dict(model)
-    refused("hold the same experts", torch.nn.parallel.DistributedDataParallel(model), IDS)
+    refused("hold the same shard", torch.nn.parallel.DistributedDataParallel(model), IDS)
     model = polyshard.build(spec, mesh)
     alike = {k: x[: len(x) // 4].repeat(4, 1) for k, x in whole.items() if "experts" in k}
     polyshard.load_state_dict(model, whole | alike)

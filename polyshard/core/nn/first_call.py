@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any
 
 from polyshard.core.backend import Tensor
-from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same
+from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same, sample
 from polyshard.core.parallel.mappings import Mapping
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.parallel.parameter import Parameter
 
 # The place and name of each layer's argument that is whole on every rank.
 _WHOLE = {
@@ -35,6 +34,15 @@ class FirstCall:
 
     checked_modes: tuple[tuple[bool, bool], ...] = ()
 
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.note_filled()
+
+    def note_filled(self: Any) -> None:
+        """Called when we have given every rank its own share of the weight."""
+        is_divided = "weight" in self.shardings and not self.shardings["weight"].is_copied
+        self.as_filled = sample(self.ops, self.weight) if is_divided else None
+
     def forward(self: Any, *inputs: Any, **named: Any) -> Tensor:
         forward = super().forward  # type: ignore[misc]
         if (mode := (self.training, self.ops.is_recording())) in self.checked_modes:
@@ -46,8 +54,8 @@ class FirstCall:
 
 def _checked(layer: Any, forward: Any, *inputs: Any, **named: Any) -> Tensor:
     ops, tp, kind = layer.ops, layer.mesh.tp, type(layer).__name__
-    if sharding := layer.shardings.get("weight"):
-        check_divided([Parameter(layer.mesh, f"a {kind}'s weight", layer.weight, sharding)])
+    if layer.as_filled:
+        check_divided(tp, layer.weight, layer.as_filled)
     if not getattr(layer, "input_is_parallel", False):
         place, name = _WHOLE[_name_of(layer._neutral)]
         x = inputs[place] if place < len(inputs) else named.get(name)

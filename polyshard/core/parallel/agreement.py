@@ -5,6 +5,8 @@ Every check makes the host wait, so neither the trainer nor a decoding step runs
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
 import zlib
 from collections.abc import Mapping, Sequence
@@ -15,7 +17,6 @@ import numpy as np
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
-from polyshard.core.parallel.parameter import Parameter
 
 _SAMPLE = 64  # values of a floating tensor
 _TOLERANCE = 0.02  # of the largest. A GPU's kernels may round differently from rank to rank.
@@ -48,21 +49,30 @@ def check_same(groups: Sequence[Group], values: Mapping[str, Any], fix: str) -> 
             raise InputError(f"the ranks disagree: {name} {found}; {fix}")
 
 
-def check_divided(parameters: Sequence[Parameter]) -> None:
-    """Raise if all tensor-parallel ranks have one shard of each matrix, as after a broadcast."""
-    matrices = [p for p in parameters if p.tensor.ndim == 2 and not p.sharding.is_copied]
-    if not matrices or (tp := matrices[0].mesh.tp).size == 1:
+def check_divided(group: Group, shard: Tensor, as_filled: list[float]) -> None:
+    """Raise if a broadcast has given all ranks of `group` the first one's `shard` of a matrix.
+
+    `as_filled` is its `sample` when we last wrote it. If the first rank's has changed since then,
+    the user may have drawn equal values on every rank, which is legal and gets only a warning.
+    """
+    now, before = zip(*group.exchange([sample(group.backend, shard), as_filled]), strict=True)
+    is_regular = len(set(now[0])) <= 2  # such as zeros or an identity
+    if group.size == 1 or now == before or is_regular or any(each != now[0] for each in now):
         return
-    samples = [sample(tp.backend, p.tensor) for p in matrices]
-    told = tp.exchange(samples)
-    is_regular = all(len(set(each)) <= 2 for each in samples)  # such as zeros or an identity
-    if all(theirs == samples for theirs in told) and not is_regular:
-        raise InputError(
-            f"all {tp.size} tensor-parallel ranks hold the same shard of {matrices[0].name}, as "
-            "after DistributedDataParallel or DataParallel over them, or after each was given the "
-            "same values; wrap only ranks of one mesh.tp.rank together, and set weights with "
-            "polyshard.load_state_dict"
-        )
+    text = (
+        f"ranks {list(group.ranks)} hold the same shard of a weight that they divide, as after "
+        "DistributedDataParallel or DataParallel over them; wrap only ranks that hold the same "
+        "shards together, never a model from load or build, and set weights with "
+        "polyshard.load_state_dict"
+    )
+    if now[0] == before[0]:
+        raise InputError(text)
+    _warn_once(text)
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("polyshard").warning(text)
 
 
 def _describe(ops: Backend, name: str, x: Any) -> tuple[str, Any]:
