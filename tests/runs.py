@@ -4,7 +4,7 @@ from pathlib import Path
 
 from polyshard.training import loop
 from polyshard.training.config import read_config
-from polyshard.training.folder import RunFolder
+from polyshard.training.records.folder import RunFolder
 from polyshard.training.run import Run
 from polyshard.weights.checkpoint import checkpoints_in, newest_intact
 from tests.helpers import column

@@ -16,11 +16,11 @@ from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest, Watchdog
-from polyshard.training import summary
 from polyshard.training.config import flatten
-from polyshard.training.folder import RunFolder
-from polyshard.training.metrics import Recorder
 from polyshard.training.profile import Profile
+from polyshard.training.records import summary
+from polyshard.training.records.folder import RunFolder
+from polyshard.training.records.metrics import Recorder
 from polyshard.training.run import Run
 from polyshard.training.trainer import Diverged, evaluate
 from polyshard.weights import durable

@@ -18,7 +18,7 @@ from polyshard.launch.failure import Stopped
 from polyshard.settings import Settings
 from polyshard.training import loop
 from polyshard.training.config import RunConfig, read_config
-from polyshard.training.folder import RunFolder
+from polyshard.training.records.folder import RunFolder
 from polyshard.training.run import Run
 from polyshard.weights import auto_tokenizer
 from polyshard.weights.hub import Source, expand

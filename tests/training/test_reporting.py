@@ -137,7 +137,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.usefixtures("trackers")
 def test_a_server_that_never_answers_does_not_keep_the_process_alive(monkeypatch):
-    script = "import polyshard.training.trackers; polyshard.training.trackers._PATIENCE = 10\n"
+    script = "from polyshard.training.records import trackers; trackers._PATIENCE = 10\n"
     script += "polyshard.train('run.toml')"
     config = Path("run.toml")
     config.write_text(config.read_text() + 'report_to = ["wandb", "mlflow"]\n')

@@ -16,7 +16,7 @@ from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import EFFICIENCY
 from polyshard.tools.planner.pipelines import shortened
 from polyshard.tools.planner.search import Planner, in_units
-from polyshard.training.summary import describe
+from polyshard.training.records.summary import describe
 
 _WIDTH, _ROWS = 72, 16  # of the drawing, and the rows of the table too
 _DEGREES = "tp", "pp", "dp", "cp", "ep"

@@ -10,8 +10,8 @@ from importlib.util import find_spec
 from typing import Any
 
 from polyshard.console import Progress, log
-from polyshard.training.folder import RunFolder
-from polyshard.training.trackers import Trackers
+from polyshard.training.records.folder import RunFolder
+from polyshard.training.records.trackers import Trackers
 from polyshard.weights import durable
 
 _SHOWN = {

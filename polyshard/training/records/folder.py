@@ -19,8 +19,8 @@ from polyshard.console import log
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group
 from polyshard.training.config import flatten
-from polyshard.training.identity import compare, compare_validation
 from polyshard.training.profile import is_our_trace
+from polyshard.training.records.identity import compare, compare_validation
 from polyshard.training.run import Run
 from polyshard.weights import durable
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, newest_intact
