@@ -42,7 +42,8 @@ def test_commands_configs_and_links(page, tmp_path):
         if "polyshard" in words[:-1]:  # it may come after a launcher, such as torchrun or srun
             name, *arguments = words[words.index("polyshard") + 1 :]
             commands[name].make_context(name, arguments)
-        assert all((ROOT / word).exists() for word in words if word.startswith("examples/"))
+        files = [word.partition(":")[0] for word in words if word.startswith("examples/")]
+        assert all((ROOT / name).exists() for name in files)
     for name in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
         assert (ROOT / name).exists() or (ROOT / "polyshard" / name).exists(), name
     for text in samples(page, "toml"):
