@@ -156,6 +156,24 @@ def test_every_output_counts(f, g):
         assert compare_modules(ours, build(g, wrong), x).first == ""
 
 
+@pytest.mark.parametrize("plain", [lambda y: y.sum().item(), lambda y: y.detach().numpy()])
+def test_numbers_and_arrays_among_the_results_count(f, g, plain):
+    def build(f, scale):
+        return f.module(lambda _, x: (x * x, plain(x * scale), "text"))
+
+    assert compare_modules(build(f, 1), build(g, 1), normal(2, 4)).equal
+    assert compare_modules(build(f, 1), build(g, 2), normal(2, 4)).first == ""
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", ">i8"])
+def test_inputs_of_types_that_a_framework_lacks(f, g, dtype):
+    def build(f):
+        return f.module(lambda m, ids, scale: m.embed(ids) * scale, embed=f.nn.Embedding(7, 4))
+
+    report = compare_modules(build(f), build(g), np.arange(7).astype(dtype), np.float32(2))
+    assert report.equal, str(report)
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

@@ -199,3 +199,9 @@ class TestPaddle:
         assert_equal_both_ways(torch.nn.Embedding(7, 4, sparse=True), theirs, IDS)
         report = compare_modules(torch.nn.Embedding(7, 4, padding_idx=0), theirs, IDS)
         assert "padding_idx is 0 in the reference and None in the candidate" in str(report)
+
+    @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+    def test_recurrent_cells(self, torch, f, kind):
+        assert_equal_both_ways(
+            getattr(torch.nn, kind)(4, 3), getattr(f.nn, kind)(4, 3), normal(2, 4)
+        )

@@ -15,6 +15,16 @@ _MOST_DIMS = 5  # for which every order is tried
 _MASKED = -5000  # attention masks add from -1e4 to -inf
 
 
+def as_array(value: object) -> Array | None:
+    """A number or an array of them, in a type that every framework reads alike."""
+    if not isinstance(value, int | float | np.generic | np.ndarray):
+        return None
+    dtype = np.asarray(value).dtype
+    if dtype.kind == "u" and dtype.itemsize > 1:  # Paddle takes uint16 for bfloat16
+        dtype = np.dtype(np.int64)
+    return np.asarray(value, dtype.newbyteorder("=")) if dtype.kind in "biuf" else None
+
+
 def norm(values: Array) -> float:
     """Of the finite values."""
     return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError, suggest
+from polyshard.tools.compare.arrays import as_array
 from polyshard.tools.compare.blame import Blame
 from polyshard.tools.compare.following import Follower
 from polyshard.tools.compare.matching import Matching, known_names
@@ -84,13 +85,15 @@ def hold_to(reference: Recording, candidate: Subject, options: Options) -> Repor
 def _checked_inputs(inputs: Sequence[Any]) -> list[Array]:
     if not inputs:
         raise InputError("there are no inputs; give NumPy arrays, one for each argument of forward")
-    for i, values in enumerate(inputs):
-        if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+    arrays = []
+    for i, value in enumerate(inputs):
+        if not isinstance(value, np.ndarray | np.generic) or (values := as_array(value)) is None:
             raise InputError(
-                f"input {i} is a {type(values).__name__}; give a NumPy "
+                f"input {i} is a {type(value).__name__}; give a NumPy "
                 "array of numbers, and pass any other argument from a module that wraps yours"
             )
-    return list(inputs)
+        arrays.append(values)
+    return arrays
 
 
 def _survey(

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.tools.compare.arrays import relative_error
+from polyshard.tools.compare.arrays import as_array, relative_error
 from polyshard.tools.compare.records import Call, Layer, Pass, join
 from polyshard.tools.compare.subject import Subject
 
 _RECURRENT = ("lstm", "gru", "rnn")
+# PyTorch's attention also returns its weights, and Paddle's cells return the hidden state twice.
+_OUTPUTS = {"multiheadattention": slice(1), "lstmcell": slice(-2, None)}
+_OUTPUTS |= dict.fromkeys(("grucell", "rnncell"), slice(1))
 
 
 class Tracer:
@@ -108,7 +111,7 @@ class Tracer:
         calls.append(call)
         if not self.is_survey and path not in self.in_place:
             args, kwargs = self._cloned(args, kwargs)
-        inputs = dict(self._tensors({**dict(enumerate(args)), **kwargs}))
+        inputs = self._tensors({**dict(enumerate(args)), **kwargs})
         self._inputs += [(call, inputs)] * self.is_survey
         self.observe(call, "input", inputs)
         self.stack.append(call)
@@ -156,20 +159,18 @@ class Tracer:
             if any(relative_error(before[key], self.ops.numpy(x)) for key, x in inputs.items()):
                 self.in_place.add(call.path)
 
-    def _tensors(self, value: Any, key: str = "") -> Iterator[tuple[str, Tensor]]:
-        if isinstance(value, self.ops.tensor_type):
-            yield key, value
-        elif isinstance(value, Mapping | tuple | list):
-            for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-                yield from self._tensors(item, join(key, str(name)))
-        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-            yield from self._tensors(fields, key)
+    def _tensors(self, value: Any, with_numbers: bool = False) -> dict[str, Tensor]:
+        tensors = {}
+        for key, item in _leaves(value):
+            if isinstance(item, self.ops.tensor_type):
+                tensors[key] = item
+            elif with_numbers and (values := as_array(item)) is not None:
+                tensors[key] = self.ops.tensor(values, None)
+        return tensors
 
     def _outputs(self, path: str, result: Any) -> dict[str, Tensor]:
-        layer, outputs = self.subject.layers[path], list(self._tensors(result))
-        # PyTorch's also returns the attention weights, averaged over the heads.
-        return dict(outputs[:1] if layer.kind == "multiheadattention" else outputs)
+        outputs = list(self._tensors(result, with_numbers=not path).items())
+        return dict(outputs[_OUTPUTS.get(self.subject.layers[path].kind, slice(None))])
 
     def _drops(self, path: str) -> bool:
         layer, described = self.subject.modules[path], self.subject.layers[path]
@@ -191,6 +192,16 @@ class Tracer:
                 terms.append((y * self.ops.tensor(np.asarray(grad), y)).sum())
         if terms:
             sum(terms[1:], terms[0]).backward()
+
+
+def _leaves(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping | tuple | list):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, join(key, str(name)))
+    else:
+        yield key, value
 
 
 def _first_input(call: Call) -> Array:
