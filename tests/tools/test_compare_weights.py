@@ -127,6 +127,12 @@ def test_a_table_that_no_checkpoint_holds_is_not_copied(torch, f):
     assert compare_modules(build(torch, 10), build(f, 50), normal(2, 4)).first == "0"
 
 
+def test_gradients_are_compared_inside_inference_mode(torch, f):
+    ours, theirs = mlp(torch), mlp(f)
+    with torch.top.inference_mode():
+        assert_equal_both_ways(ours, theirs, INPUTS[mlp])
+
+
 def test_transformers_conv1d(f):
     from transformers.pytorch_utils import Conv1D
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
 
-module_type, tensor_type, enable_grad = torch.nn.Module, torch.Tensor, torch.enable_grad
+module_type, tensor_type = torch.nn.Module, torch.Tensor
+enable_grad = partial(torch.inference_mode, False)  # which undoes no_grad too
 
 
 def children(layer: Any) -> dict[str, Any]:

@@ -174,7 +174,9 @@ class Blame:
             if error is not None and error > self.tolerance:
                 return f"differs by {error:.1e}"
             # Frameworks disagree on whether a mask or a target has a gradient at all.
-            if error is None and link.key == next(iter(twins.ours.values["input"])):
+            x = (inputs := twins.ours.values["input"])[link.key]
+            is_label = ((x == x.round()) | ((x > 0) & (x < 1))).all()
+            if error is None and (link.key == next(iter(inputs)) or not is_label):
                 has_ours = twins.ours.grads["input"][link.key] is not None
                 return f"is missing in the {'candidate' if has_ours else 'reference'}"
         return ""
