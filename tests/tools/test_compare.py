@@ -181,6 +181,32 @@ def test_only_a_mask_or_a_target_may_lack_its_gradient(f, g):
     assert compare_modules(ours, theirs, x, (x > 0) * 0.9).equal
 
 
+def test_a_shared_layer_may_be_called_in_another_order(f, g):
+    def build(eps, forward):
+        return g.module(forward, norm=g.nn.LayerNorm(4, eps))
+
+    ours, x = f.module(lambda m, x: m.norm(x) * m.norm(x * x), norm=f.nn.LayerNorm(4)), normal(3, 4)
+    for forward in (
+        lambda m, x: m.norm(x * x) * m.norm(x),
+        lambda m, x: m.norm(g.top.stack([x, x * x])).prod(0),
+    ):
+        assert compare_modules(ours, build(1e-5, forward), x).equal
+        assert compare_modules(ours, build(1.01e-5, forward), x).first == "norm"
+    theirs = build(1e-5, lambda m, x: m.norm(x * x) * m.norm(x))
+    theirs.norm = g.module(
+        lambda m, x: x * m.weight + m.bias, **dict(theirs.norm.named_parameters())
+    )
+    assert compare_modules(ours, theirs, x).first == "norm"
+
+
+def test_a_dropout_of_nothing_may_be_left_out(f, g):
+    ours = f.nn.Sequential(f.nn.Dropout(0.0), f.nn.Dropout(0.3))
+    report = compare_modules(
+        ours, g.module(lambda m, x: m.drop(x), drop=g.nn.Dropout(0.3)), normal(4, 8)
+    )
+    assert report.equal, str(report)
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

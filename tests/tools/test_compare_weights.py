@@ -211,3 +211,18 @@ class TestPaddle:
         assert_equal_both_ways(
             getattr(torch.nn, kind)(4, 3), getattr(f.nn, kind)(4, 3), normal(2, 4)
         )
+
+    def test_a_mask_in_another_convention_does_not_take_the_blame(self, torch, f):
+        def build(activation):
+            layer = f.nn.TransformerEncoderLayer(8, 2, 16, activation=activation)
+            return f.module(lambda m, x, pad: m.layer(x, (~pad).unsqueeze([1, 2])), layer=layer)
+
+        ours = torch.module(
+            lambda m, x, pad: m.layer(x, src_key_padding_mask=pad),
+            layer=torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True),
+        )
+        inputs = normal(2, 5, 8), np.arange(10).reshape(2, 5) > 7
+        assert_equal_both_ways(ours, build("relu"), *inputs)
+        report = compare_modules(ours, build("gelu"), *inputs)
+        assert report.first == "layer"
+        assert "begins before layer.dropout:" in str(report)

@@ -99,10 +99,12 @@ class Blame:
         # The callers of a faulty layer cannot but differ.
         explained = {each.index for call in unmatched for each in self.passes[0].outward(call)}
         for _, twins in sorted(self.twins.items(), reverse=True):
-            is_misled = twins.ours.caller is not None and twins.error("input") > self.tolerance
-            if is_misled or "output" not in twins.theirs.values:
+            is_misled = self._is_misled(twins)
+            is_guess = is_misled and twins.ours.path in self.matching.weightless[0]
+            if is_guess or "output" not in twins.theirs.values:
                 continue
-            if twins.ours.index not in explained and (text := self._output_fault(twins)):
+            is_free = not (is_misled or twins.ours.index in explained)
+            if is_free and (text := self._output_fault(twins)):
                 explained |= {call.index for call in self.passes[0].outward(twins.ours)}
                 yield _at(twins, text)
             elif self._has_decisive_setting(twins):
@@ -112,6 +114,19 @@ class Blame:
             for match, error in self._weight_errors(of_buffers=True):
                 text = f"the pass leaves {'+'.join(match.ours)} different by {error:.1e}"
                 yield _at(self._holders(match)[0], text)
+
+    def _given_otherwise(self, twins: Twins) -> list[Twins]:
+        """The layers that it calls whose inputs differ."""
+        inner = (t for t in self.follower.twins.values() if t.error("input") > self.tolerance)
+        return [t for t in inner if t is not twins and self.follower.scope(t.theirs) is twins]
+
+    def _is_misled(self, twins: Twins) -> bool:
+        """A mask in another convention misleads nobody, as a layer inside shows by agreeing."""
+        errors = [link.error for link in twins.links["input"].values()]
+        if twins.ours.caller is None or max(errors, default=0) <= self.tolerance:
+            return False
+        inner = self._given_otherwise(twins) if errors[0] <= self.tolerance else []
+        return not inner or inner[0].error("output") > self.tolerance
 
     def _output_fault(self, twins: Twins) -> str:
         ours, theirs = twins.ours.values["output"], twins.theirs.values["output"]
@@ -127,9 +142,8 @@ class Blame:
                 self.absorbed.append(twins.ours.path)
                 return ""
         text = _describe(twins, "output", self.tolerance)
-        inner = (t for t in self.follower.twins.values() if t is not twins)
-        for child in (t for t in inner if self.follower.scope(t.theirs) is twins):
-            if child.error("input") > self.tolerance:
+        for child in self._given_otherwise(twins):
+            if child.error("output") > self.tolerance:
                 given = _describe(child, "input", self.tolerance)
                 return f"{text}; the difference begins before {child.ours.path}: {given}"
         return text

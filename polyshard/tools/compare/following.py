@@ -147,12 +147,14 @@ class Follower(Tracer):
             return None
         path = matching.paths.get(call.path)
         if call.path not in matching.weightless[1]:
-            return self._take([each for each in free if each.path == path])
+            named = [each for each in free if each.path == path]  # several, if it is shared
+            return self._take((len(named) > 1 and self._with_input_of(call, named)) or named)
         # A layer without weights is known by its input, for names and counts of those vary freely.
         free = [each for each in free if each.path in matching.weightless[0]]
-        free.sort(key=lambda each: each.path != path)
-        kind = self.subject.layers[call.path].kind
-        alike = [each for each in free if matching.ours.layers[each.path].kind == kind]
+        layer, layers = self.subject.layers[call.path], matching.ours.layers
+        rate = layer.settings.get("p")  # dropout layers in a row may all have one input
+        free.sort(key=lambda each: (each.path != path, layers[each.path].settings.get("p") != rate))
+        alike = [each for each in free if layers[each.path].kind == layer.kind]
         twin = self._take(self._with_input_of(call, alike))
         twin = twin or self._take([each for each in alike if each.path == path])
         scope = self.scope(call)
