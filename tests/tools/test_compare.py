@@ -207,6 +207,32 @@ def test_a_dropout_of_nothing_may_be_left_out(f, g):
     assert report.equal, str(report)
 
 
+def test_tensors_that_a_pass_changes_are_put_back(f):
+    def forward(self, x):
+        self.count.add_(f.top.ones((1,)))
+        self.cache[0].add_(f.top.ones((1,)))
+        self.seen.data = x.detach()
+        return x * self.count
+
+    def build():
+        model = f.module(forward, count=f.top.zeros((1,)), cache=[f.top.zeros((1,))])
+        model.register_buffer("seen", f.top.zeros((1,)))
+        return model
+
+    model = build()
+    report = compare_modules(model, build(), normal(2, 4))
+    assert report.equal, str(report)
+    assert "random" not in str(report)
+    assert [x.numpy().tolist() for x in (model.count, *model.cache, model.seen)] == [[0]] * 3
+
+
+def test_a_candidate_that_holds_the_references_layers_does_not_change_them(f):
+    a, b = f.Linear(4, 4), f.Linear(4, 4)
+    before = b.weight.detach().numpy().tolist()
+    compare_modules(f.nn.Sequential(a, b), f.nn.Sequential(b, a), normal(2, 4))
+    assert b.weight.detach().numpy().tolist() == before
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

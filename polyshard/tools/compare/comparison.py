@@ -49,7 +49,9 @@ class Options:
 def compare(reference: Any, candidate: Any, inputs: Sequence[Any], options: Options) -> Report:
     ours, theirs = Subject(reference, "reference"), Subject(candidate, "candidate")
     options.check_names(ours.recording(), theirs.recording())
-    return hold_to(record(ours, inputs, options.tolerance), theirs, options)
+    recording = record(ours, inputs, options.tolerance)
+    with ours.borrowed(reference.training):  # the candidate may hold some of its weights
+        return hold_to(recording, theirs, options)
 
 
 def record(reference: Subject, inputs: Sequence[Any], tolerance: float) -> Recording:

@@ -151,9 +151,10 @@ class Subject:
         holders: list[Any] = [vars(layer) for layer in self.modules.values()]
         holders += [v for each in holders for v in each.values() if type(v) in _CONTAINERS]
         copies = [holder.copy() for holder in holders]
-        buffers = [x for layer in self.modules.values() for x in layer._buffers.values()]
+        held = (x for each in holders for x in (each.values() if isinstance(each, dict) else each))
         saved = {id(x) for x in self.tensors.values()}
-        values = [(x, self.ops.numpy(x)) for x in buffers if x is not None and id(x) not in saved]
+        others = (x for x in held if isinstance(x, self.ops.tensor_type) and id(x) not in saved)
+        values = [(x, self.ops.numpy(x)) for x in others]
         values += [(self.tensors[w.owner], w.oriented(w.values)) for w in self.weights.values()]
         grads = [(x, self.ops.take_grad(x)) for x in self.tensors.values()]
         was_training = self.module.training
@@ -167,7 +168,9 @@ class Subject:
                 holder.clear()
                 holder.extend(copy) if isinstance(holder, list) else holder.update(copy)
             for x, before in values:
-                if not np.array_equal(now := self.ops.numpy(x), before) and now.size == before.size:
+                if not np.array_equal(now := self.ops.numpy(x), before):
+                    if now.shape != before.shape:  # as a quantizer's statistics grow
+                        x.data = self.ops.tensor(before, x)
                     self.ops.overwrite(x, before)
             for x, grad in grads:
                 self.ops.take_grad(x)
