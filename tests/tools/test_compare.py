@@ -233,6 +233,28 @@ def test_a_candidate_that_holds_the_references_layers_does_not_change_them(f):
     assert b.weight.detach().numpy().tolist() == before
 
 
+def test_layers_of_different_types_that_agree_are_listed(f, g):
+    def compare(layer):
+        report = compare_modules(
+            f.nn.Sequential(f.nn.ReLU6()), g.nn.Sequential(layer), normal(2, 4)
+        )
+        assert report.equal, str(report)
+        return str(report)
+
+    types = f"{f.top.__name__}.nn.ReLU6 and {g.top.__name__}.nn.ReLU"
+    assert f"different types, and agree on these inputs:\n  0: {types}" in compare(g.nn.ReLU())
+    assert "ReLU6 and Custom" in compare(g.module(lambda _, x: g.F.relu(x) * 1.00001))
+    assert "different types" not in compare(g.module(lambda _, x: g.F.relu6(x)))
+    assert "different types" not in compare(g.nn.ReLU6())
+
+
+@pytest.mark.parametrize("pair", list(product(BACKENDS, repeat=2)))
+def test_paddles_momentum_is_explained_wherever_it_is_shown(pair):
+    f, g = map(framework, pair)
+    text = str(compare_modules(f.BatchNorm(2), g.BatchNorm(2, 0.5), normal(2, 2, 3, 3)))
+    assert ("Paddle's argument" in text) == ("paddle" in pair)
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

@@ -115,6 +115,9 @@ def test_tied_weights(torch, f):
     report = compare_modules(ours, build(f), IDS)
     assert report.first == "embed"
     assert "the reference ties embed.weight and head.weight" in str(report)
+    report = compare_modules(build(f), ours, IDS)
+    assert report.first == "head"
+    assert "the candidate ties embed.weight and head.weight" in str(report)
 
 
 def test_a_table_that_no_checkpoint_holds_is_not_copied(torch, f):
@@ -131,6 +134,22 @@ def test_gradients_are_compared_inside_inference_mode(torch, f):
     ours, theirs = mlp(torch), mlp(f)
     with torch.top.inference_mode():
         assert_equal_both_ways(ours, theirs, INPUTS[mlp])
+
+
+def test_an_epsilon_counts_however_it_is_given(torch, f):
+    def build(eps):
+        return f.module(
+            lambda m, x: x * ((x * x).mean(-1, keepdim=True) + float(m.eps)).rsqrt(), eps=eps
+        )
+
+    ours, x = torch.nn.RMSNorm(8, elementwise_affine=False), normal(2, 8)
+    assert compare_modules(ours, build(np.finfo(np.float32).eps), x).equal
+    assert "eps is 1e-07" in str(compare_modules(build(np.float32(1e-7)), build(1e-6), x))
+    ours = torch.nn.RMSNorm(8)
+    theirs = f.module(
+        lambda m, x: build(m.eps)(x) * m.weight, weight=f.parameter(normal(8)), eps=1e-6
+    )
+    assert "eps is 1.19209e-07 in the reference" in str(compare_modules(ours, theirs, x))
 
 
 def test_transformers_conv1d(f):
@@ -226,3 +245,8 @@ class TestPaddle:
         report = compare_modules(ours, build("gelu"), *inputs)
         assert report.first == "layer"
         assert "begins before layer.dropout:" in str(report)
+
+    def test_attention_with_the_sequence_first_on_one_side(self, torch, f):
+        ours, theirs = torch.nn.MultiheadAttention(8, 2), f.nn.MultiHeadAttention(8, 2)
+        report = compare_modules(ours, theirs, *[normal(2, 5, 8)] * 3)
+        assert "batch_first is False in the reference and True" in str(report)

@@ -42,6 +42,8 @@ def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
         return settings  # a user's own layer, whose words may mean anything
     settings = {_SETTINGS.get(key, key): value for key, value in settings.items()}
     settings |= {new: not settings.pop(old) for old, new in _OPPOSITES.items() if old in settings}
+    if isinstance(layer, paddle.nn.MultiHeadAttention):
+        settings["batch_first"] = True
     if settings.get("momentum") is not None:  # Paddle's is the share of the old value
         settings["momentum"] = 1 - settings["momentum"]
     if isinstance(settings.get("approximate"), bool):

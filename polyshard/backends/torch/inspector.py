@@ -43,6 +43,8 @@ def is_transposed(layer: Any) -> bool:
 
 
 def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    if type(layer).__name__ == "RMSNorm" and getattr(layer, "eps", 0) is None:
+        return settings | {"eps": torch.finfo(torch.float32).eps}
     return settings
 
 

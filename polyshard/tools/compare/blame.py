@@ -201,8 +201,6 @@ class Blame:
             owner = weights[(match.ours, match.theirs)[side][0]].owner
             if owner not in self.passes[side].grads:
                 return f"; the {role} gives it none, as if it were frozen"
-            if len(tied := [name for name in weights if weights[name].owner == owner]) > 1:
-                return f"; the {role} ties {' and '.join(tied)}"
         return ""
 
     def _weight_errors(self, of_buffers: bool) -> Iterator[tuple[Match, float]]:
@@ -225,7 +223,7 @@ class Blame:
             largest[parent(match.ours[0])] = max(size, largest.get(parent(match.ours[0]), 0))
         for match in matches:
             # Paddle's batch norm averages the biased variance, and the others the unbiased one.
-            if leaf(match.ours[0]) == "running_var" and not matching.is_one_framework:
+            if leaf(match.ours[0]) == "running_var" and matching.paddles == 1:
                 continue
             # One that should be zero, as the gradient of a bias before a norm, is all rounding.
             floor = max(largest[parent(match.ours[0])], 0.01 * float(np.median(sizes)))

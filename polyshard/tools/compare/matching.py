@@ -46,7 +46,8 @@ class Matching:
         self, ours: Recording, theirs: Recording, mapping: Mapping[str, str], ignore: Sequence[str]
     ) -> None:
         self.ours, self.theirs, self.mapping, self.ignore = ours, theirs, mapping, ignore
-        self.sides, self.is_one_framework = (ours, theirs), ours.framework == theirs.framework
+        self.sides = ours, theirs
+        self.paddles = sum(side.framework == "paddle" for side in self.sides)
         self.matches: list[Match] = []
         self.by_order: list[tuple[str, str]] = []
         self.left = [_in_order_of_execution(side) for side in self.sides]

@@ -78,16 +78,24 @@ def _details(blame: Blame, difference: Difference) -> Iterator[str]:
             yield f"Only the {'reference' if is_ours else 'candidate'} is random here."
         yield from _lone_layers(blame, twins)
     for key, (a, b) in settings.items():
-        is_translated = key == "momentum" and not matching.is_one_framework
+        is_translated = key == "momentum" and matching.paddles > 0
         meaning = ", as the new batch's share; Paddle's argument is 1 minus that" * is_translated
         yield f"{key} is {a} in the reference and {b} in the candidate{meaning}."
-    for match in matching.matches:
-        is_own = matching.ours.weights[match.ours[0]].layer == ours
+    for match in (m for m in matching.matches if matching.ours.weights[m.ours[0]].layer == ours):
+        a_tied, b_tied = (
+            [n for n, w in side.weights.items() if w.owner == side.weights[names[0]].owner]
+            for side, names in zip(matching.sides, (match.ours, match.theirs), strict=True)
+        )
+        if len(a_tied) != len(b_tied):
+            role, tied = (
+                ("reference", a_tied) if len(a_tied) > len(b_tied) else ("candidate", b_tied)
+            )
+            yield f"Only the {role} ties {' and '.join(tied)}."
         is_raw = not (
             matching.ours.layers[ours].is_stock and matching.theirs.layers[theirs].is_stock
         )
         is_square = len(match.shape) == 2 and match.shape[0] == match.shape[1] > 1
-        if is_own and is_raw and is_square and not match.is_transposed:
+        if is_raw and is_square and not match.is_transposed:
             yield (
                 f"The square {match.ours[0]} was copied as it is. If the candidate holds its "
                 f"transpose, map it to {match.theirs[0]}.T"
@@ -134,7 +142,9 @@ def _unlike(matching: Matching, blame: Blame) -> Iterator[str]:
     for twins in blame.twins.values():
         a, b = matching.ours.layers[twins.ours.path], matching.theirs.layers[twins.theirs.path]
         is_plain = twins.ours.path in matching.weightless[0] and twins.ours.caller is not None
-        if is_plain and a.kind != b.kind and 0 < twins.error("output") <= blame.tolerance:
+        # A class of the user's that gives the very same values only has another name.
+        is_other = a.kind != b.kind and (twins.error("output") > 0 or (a.is_stock and b.is_stock))
+        if is_plain and is_other and twins.error("output") <= blame.tolerance:
             yield f"{twins.ours.path}: {a.type} and {b.type}"
 
 

@@ -202,4 +202,5 @@ def _plain(value: Any) -> Any:
         return value[0] if len(set(value)) == 1 else list(value)
     if getattr(value, "__name__", None) and callable(value):  # an activation function
         return value.__name__
+    value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, int | float | str) else None
