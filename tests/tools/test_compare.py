@@ -255,6 +255,22 @@ def test_paddles_momentum_is_explained_wherever_it_is_shown(pair):
     assert ("Paddle's argument" in text) == ("paddle" in pair)
 
 
+def test_a_buffer_that_is_replaced_is_compared_too(f, g):
+    def build(f, share, is_replaced):
+        def forward(self, x):
+            step = share * x.detach().mean(0)
+            setattr(self, "mean", self.mean + step) if is_replaced else self.mean.add_(step)
+            return x * x
+
+        model = f.module(forward)
+        model.register_buffer("mean", f.top.zeros((4,)))
+        return model
+
+    ours, x = build(f, 0.1, True), normal(2, 4)
+    assert compare_modules(ours, build(g, 0.1, False), x).equal
+    assert "leaves mean different" in str(compare_modules(ours, build(g, 0.9, True), x))
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

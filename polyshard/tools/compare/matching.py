@@ -32,7 +32,8 @@ class Match:
         """The values of one side's weights, joined and in the candidate's layout."""
         parts = [read(name) for name in (self.ours, self.theirs)[side]]
         whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        return (whole.T if self.is_transposed and not side else whole).reshape(self.shape)
+        whole = whole.T if self.is_transposed and not side else whole
+        return whole.reshape(self.shape) if whole.size == np.prod(self.shape) else whole  # it grew
 
 
 def known_names(side: Recording) -> set[str]:

@@ -51,10 +51,12 @@ class Tracer:
                 self._find_changed_inputs() if self.is_survey else self._backward(result)
             except Exception as error:
                 self._fail(self.record.calls[0], error)
+            for path, layer in subject.modules.items():  # which may have replaced its buffers
+                for name, x, is_buffer in self.ops.tensors(layer):
+                    if is_buffer:
+                        self.record.buffers[join(path, name)] = self.ops.numpy(x)
             for name, x in subject.tensors.items():
-                if subject.weights[name].is_buffer:
-                    self.record.buffers[name] = self.ops.numpy(x)
-                elif (grad := self.ops.take_grad(x)) is not None:
+                if (grad := self.ops.take_grad(x)) is not None:
                     self.record.grads[name] = self.ops.numpy(grad)
         return self.record
 
