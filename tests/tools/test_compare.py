@@ -177,7 +177,7 @@ def test_inputs_of_types_that_a_framework_lacks(f, g, dtype):
 def test_only_a_mask_or_a_target_may_lack_its_gradient(f, g):
     ours, theirs = f.module(lambda _, x, y: x * y), g.module(lambda _, x, y: x * y.detach())
     x = normal(3, 4)
-    assert "is missing in the candidate" in str(compare_modules(ours, theirs, x, x * 2))
+    assert "input 1 is missing in the candidate" in str(compare_modules(ours, theirs, x, x * 2))
     assert compare_modules(ours, theirs, x, (x > 0) * 0.9).equal
 
 

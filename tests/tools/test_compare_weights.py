@@ -152,6 +152,14 @@ def test_an_epsilon_counts_however_it_is_given(torch, f):
     assert "eps is 1.19209e-07 in the reference" in str(compare_modules(ours, theirs, x))
 
 
+def test_an_observer_may_resize_its_buffers_then_and_later(torch):
+    ours, theirs = (torch.top.ao.quantization.PerChannelMinMaxObserver() for _ in "ab")
+    ours.template = torch.top.empty(2, device="meta")
+    assert compare_modules(ours, theirs, normal(3, 4)).equal
+    assert ours.min_val.shape == (0,)
+    ours(torch.tensor(normal(3, 4)))
+
+
 def test_transformers_conv1d(f):
     from transformers.pytorch_utils import Conv1D
 

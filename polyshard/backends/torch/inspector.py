@@ -49,14 +49,15 @@ def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def tensor(values: Array, like: Tensor | None) -> Tensor:
-    x = torch.from_numpy(np.array(values, order="C"))
+    x = torch.tensor(np.array(values, order="C"))
     like = torch.empty(0) if like is None else like
     return x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
 
 
 def numpy(x: Tensor) -> Array:
-    x = x.detach().cpu().to_dense()
-    return np.array((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
+    # Of a clone, since memory that NumPy has seen can never be resized again.
+    x = torch.empty(0) if x.is_meta else x.detach().cpu().to_dense().clone()
+    return np.asarray((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
 
 
 def overwrite(x: Tensor, values: Array) -> None:

@@ -192,7 +192,8 @@ class Blame:
             is_label = ((x == x.round()) | ((x > 0) & (x < 1))).all()
             if error is None and (link.key == next(iter(inputs)) or not is_label):
                 has_ours = twins.ours.grads["input"][link.key] is not None
-                return f"is missing in the {'candidate' if has_ours else 'reference'}"
+                which = f"{link.key} " * (len(inputs) > 1)
+                return f"{which}is missing in the {'candidate' if has_ours else 'reference'}"
         return ""
 
     def _reason(self, match: Match) -> str:
