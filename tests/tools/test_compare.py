@@ -271,6 +271,17 @@ def test_a_buffer_that_is_replaced_is_compared_too(f, g):
     assert "leaves mean different" in str(compare_modules(ours, build(g, 0.9, True), x))
 
 
+def test_a_random_layer_does_not_swallow_its_callers_fault(f, g):
+    def build(f, shift):
+        noise = f.module(lambda _, x: x + f.top.randn(tuple(x.shape)))
+        return f.module(lambda self, x: self.noise(x + shift), noise=noise)
+
+    assert compare_modules(build(f, 0), build(g, 0), normal(2, 4)).equal
+    report = compare_modules(build(f, 0), build(g, 1), normal(2, 4))
+    assert report.first == ""
+    assert "begins before noise" in str(report)
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

@@ -82,6 +82,8 @@ class Follower(Tracer):
         maker = self.scope(call) if side == "input" else twins
         before = twins.ours.index if side == "input" else maker.ours.end
         is_excused = self._excuse(maker, before) and (side == "output" or call.caller is not None)
+        if side == "output" and not self.record.training and twins.error("input") > self.tolerance:
+            is_excused = False  # or no pass would ever show what its caller got wrong
         for key, twin_key in pair_keys(twins.ours.values[side], tensors).items():
             ours, theirs = twins.ours.values[side][twin_key], call.values[side][key]
             link = twins.links[side][key] = Link(twin_key, *arrange(ours, theirs, self.tolerance))
