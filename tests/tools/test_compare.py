@@ -156,6 +156,132 @@ def test_every_output_counts(f, g):
         assert compare_modules(ours, build(g, wrong), x).first == ""
 
 
+@pytest.mark.parametrize("plain", [lambda y: y.sum().item(), lambda y: y.detach().numpy()])
+def test_numbers_and_arrays_among_the_results_count(f, g, plain):
+    def build(f, scale):
+        return f.module(lambda _, x: (x * x, plain(x * scale), "text"))
+
+    assert compare_modules(build(f, 1), build(g, 1), normal(2, 4)).equal
+    assert compare_modules(build(f, 1), build(g, 2), normal(2, 4)).first == ""
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", ">i8"])
+def test_inputs_of_types_that_a_framework_lacks(f, g, dtype):
+    def build(f):
+        return f.module(lambda m, ids, scale: m.embed(ids) * scale, embed=f.nn.Embedding(7, 4))
+
+    report = compare_modules(build(f), build(g), np.arange(7).astype(dtype), np.float32(2))
+    assert report.equal, str(report)
+
+
+def test_only_a_mask_or_a_target_may_lack_its_gradient(f, g):
+    ours, theirs = f.module(lambda _, x, y: x * y), g.module(lambda _, x, y: x * y.detach())
+    x = normal(3, 4)
+    assert "input 1 is missing in the candidate" in str(compare_modules(ours, theirs, x, x * 2))
+    assert compare_modules(ours, theirs, x, (x > 0) * 0.9).equal
+
+
+def test_a_shared_layer_may_be_called_in_another_order(f, g):
+    def build(eps, forward):
+        return g.module(forward, norm=g.nn.LayerNorm(4, eps))
+
+    ours, x = f.module(lambda m, x: m.norm(x) * m.norm(x * x), norm=f.nn.LayerNorm(4)), normal(3, 4)
+    for forward in (
+        lambda m, x: m.norm(x * x) * m.norm(x),
+        lambda m, x: m.norm(g.top.stack([x, x * x])).prod(0),
+    ):
+        assert compare_modules(ours, build(1e-5, forward), x).equal
+        assert compare_modules(ours, build(1.01e-5, forward), x).first == "norm"
+    theirs = build(1e-5, lambda m, x: m.norm(x * x) * m.norm(x))
+    theirs.norm = g.module(
+        lambda m, x: x * m.weight + m.bias, **dict(theirs.norm.named_parameters())
+    )
+    assert compare_modules(ours, theirs, x).first == "norm"
+
+
+def test_a_dropout_of_nothing_may_be_left_out(f, g):
+    ours = f.nn.Sequential(f.nn.Dropout(0.0), f.nn.Dropout(0.3))
+    report = compare_modules(
+        ours, g.module(lambda m, x: m.drop(x), drop=g.nn.Dropout(0.3)), normal(4, 8)
+    )
+    assert report.equal, str(report)
+
+
+def test_tensors_that_a_pass_changes_are_put_back(f):
+    def forward(self, x):
+        self.count.add_(f.top.ones((1,)))
+        self.cache[0].add_(f.top.ones((1,)))
+        self.seen.data = x.detach()
+        return x * self.count
+
+    def build():
+        model = f.module(forward, count=f.top.zeros((1,)), cache=[f.top.zeros((1,))])
+        model.register_buffer("seen", f.top.zeros((1,)))
+        return model
+
+    model = build()
+    report = compare_modules(model, build(), normal(2, 4))
+    assert report.equal, str(report)
+    assert "random" not in str(report)
+    assert [x.numpy().tolist() for x in (model.count, *model.cache, model.seen)] == [[0]] * 3
+
+
+def test_a_candidate_that_holds_the_references_layers_does_not_change_them(f):
+    a, b = f.Linear(4, 4), f.Linear(4, 4)
+    before = b.weight.detach().numpy().tolist()
+    compare_modules(f.nn.Sequential(a, b), f.nn.Sequential(b, a), normal(2, 4))
+    assert b.weight.detach().numpy().tolist() == before
+
+
+def test_layers_of_different_types_that_agree_are_listed(f, g):
+    def compare(layer):
+        report = compare_modules(
+            f.nn.Sequential(f.nn.ReLU6()), g.nn.Sequential(layer), normal(2, 4)
+        )
+        assert report.equal, str(report)
+        return str(report)
+
+    types = f"{f.top.__name__}.nn.ReLU6 and {g.top.__name__}.nn.ReLU"
+    assert f"different types, and agree on these inputs:\n  0: {types}" in compare(g.nn.ReLU())
+    assert "ReLU6 and Custom" in compare(g.module(lambda _, x: g.F.relu(x) * 1.00001))
+    assert "different types" not in compare(g.module(lambda _, x: g.F.relu6(x)))
+    assert "different types" not in compare(g.nn.ReLU6())
+
+
+@pytest.mark.parametrize("pair", list(product(BACKENDS, repeat=2)))
+def test_paddles_momentum_is_explained_wherever_it_is_shown(pair):
+    f, g = map(framework, pair)
+    text = str(compare_modules(f.BatchNorm(2), g.BatchNorm(2, 0.5), normal(2, 2, 3, 3)))
+    assert ("Paddle's argument" in text) == ("paddle" in pair)
+
+
+def test_a_buffer_that_is_replaced_is_compared_too(f, g):
+    def build(f, share, is_replaced):
+        def forward(self, x):
+            step = share * x.detach().mean(0)
+            setattr(self, "mean", self.mean + step) if is_replaced else self.mean.add_(step)
+            return x * x
+
+        model = f.module(forward)
+        model.register_buffer("mean", f.top.zeros((4,)))
+        return model
+
+    ours, x = build(f, 0.1, True), normal(2, 4)
+    assert compare_modules(ours, build(g, 0.1, False), x).equal
+    assert "leaves mean different" in str(compare_modules(ours, build(g, 0.9, True), x))
+
+
+def test_a_random_layer_does_not_swallow_its_callers_fault(f, g):
+    def build(f, shift):
+        noise = f.module(lambda _, x: x + f.top.randn(tuple(x.shape)))
+        return f.module(lambda self, x: self.noise(x + shift), noise=noise)
+
+    assert compare_modules(build(f, 0), build(g, 0), normal(2, 4)).equal
+    report = compare_modules(build(f, 0), build(g, 1), normal(2, 4))
+    assert report.first == ""
+    assert "begins before noise" in str(report)
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

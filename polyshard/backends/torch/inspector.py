@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
 
-module_type, tensor_type, enable_grad = torch.nn.Module, torch.Tensor, torch.enable_grad
+module_type, tensor_type = torch.nn.Module, torch.Tensor
+enable_grad = partial(torch.inference_mode, False)  # which undoes no_grad too
 
 
 def children(layer: Any) -> dict[str, Any]:
@@ -41,18 +43,21 @@ def is_transposed(layer: Any) -> bool:
 
 
 def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    if type(layer).__name__ == "RMSNorm" and getattr(layer, "eps", 0) is None:
+        return settings | {"eps": torch.finfo(torch.float32).eps}
     return settings
 
 
 def tensor(values: Array, like: Tensor | None) -> Tensor:
-    x = torch.from_numpy(np.array(values, order="C"))
+    x = torch.tensor(np.array(values, order="C"))
     like = torch.empty(0) if like is None else like
     return x.to(like.device, like.dtype if x.is_floating_point() else x.dtype)
 
 
 def numpy(x: Tensor) -> Array:
-    x = x.detach().cpu().to_dense()
-    return np.array((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
+    # Of a clone, since memory that NumPy has seen can never be resized again.
+    x = torch.empty(0) if x.is_meta else x.detach().cpu().to_dense().clone()
+    return np.asarray((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
 
 
 def overwrite(x: Tensor, values: Array) -> None:

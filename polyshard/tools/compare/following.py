@@ -82,6 +82,8 @@ class Follower(Tracer):
         maker = self.scope(call) if side == "input" else twins
         before = twins.ours.index if side == "input" else maker.ours.end
         is_excused = self._excuse(maker, before) and (side == "output" or call.caller is not None)
+        if side == "output" and not self.record.training and twins.error("input") > self.tolerance:
+            is_excused = False  # or no pass would ever show what its caller got wrong
         for key, twin_key in pair_keys(twins.ours.values[side], tensors).items():
             ours, theirs = twins.ours.values[side][twin_key], call.values[side][key]
             link = twins.links[side][key] = Link(twin_key, *arrange(ours, theirs, self.tolerance))
@@ -147,12 +149,14 @@ class Follower(Tracer):
             return None
         path = matching.paths.get(call.path)
         if call.path not in matching.weightless[1]:
-            return self._take([each for each in free if each.path == path])
+            named = [each for each in free if each.path == path]  # several, if it is shared
+            return self._take((len(named) > 1 and self._with_input_of(call, named)) or named)
         # A layer without weights is known by its input, for names and counts of those vary freely.
         free = [each for each in free if each.path in matching.weightless[0]]
-        free.sort(key=lambda each: each.path != path)
-        kind = self.subject.layers[call.path].kind
-        alike = [each for each in free if matching.ours.layers[each.path].kind == kind]
+        layer, layers = self.subject.layers[call.path], matching.ours.layers
+        rate = layer.settings.get("p")  # dropout layers in a row may all have one input
+        free.sort(key=lambda each: (each.path != path, layers[each.path].settings.get("p") != rate))
+        alike = [each for each in free if layers[each.path].kind == layer.kind]
         twin = self._take(self._with_input_of(call, alike))
         twin = twin or self._take([each for each in alike if each.path == path])
         scope = self.scope(call)

@@ -32,7 +32,8 @@ class Match:
         """The values of one side's weights, joined and in the candidate's layout."""
         parts = [read(name) for name in (self.ours, self.theirs)[side]]
         whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        return (whole.T if self.is_transposed and not side else whole).reshape(self.shape)
+        whole = whole.T if self.is_transposed and not side else whole
+        return whole.reshape(self.shape) if whole.size == np.prod(self.shape) else whole  # it grew
 
 
 def known_names(side: Recording) -> set[str]:
@@ -46,7 +47,8 @@ class Matching:
         self, ours: Recording, theirs: Recording, mapping: Mapping[str, str], ignore: Sequence[str]
     ) -> None:
         self.ours, self.theirs, self.mapping, self.ignore = ours, theirs, mapping, ignore
-        self.sides, self.is_one_framework = (ours, theirs), ours.framework == theirs.framework
+        self.sides = ours, theirs
+        self.paddles = sum(side.framework == "paddle" for side in self.sides)
         self.matches: list[Match] = []
         self.by_order: list[tuple[str, str]] = []
         self.left = [_in_order_of_execution(side) for side in self.sides]
