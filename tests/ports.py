@@ -5,9 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 
+import polyshard
+
 
 def framework(name):
     """Its layers under PyTorch's names, and with PyTorch's defaults."""
+    polyshard.init(name, device="cpu")  # a bare import of OneFlow sets RANK for all later tests
     top = importlib.import_module(name)
     nn, is_paddle = top.nn, name == "paddle"
     F = nn.functional
