@@ -135,6 +135,13 @@ class Backend(TensorOps):
         """`function`, which works on the host, hidden from the framework's tracing compiler."""
         return function
 
+    def replayed(self, layer: Any) -> Callable[..., Tensor]:
+        """What calls a layer in one generation's decoding steps.
+
+        It may repeat the operations of an earlier step, and run only what is `uncompiled` anew.
+        """
+        return layer  # type: ignore[no-any-return]
+
     def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
         """Inside it, matmuls on the device of `like` keep their operands' type."""
         return nullcontext()

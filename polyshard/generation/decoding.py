@@ -94,7 +94,8 @@ def generate(
         }
     )
     arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
-    given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)} | settings.model_dump()
+    given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)}
+    given |= settings.model_dump(exclude=set(Sampling.model_fields))  # one rank does the sampling
     check_same([model.mesh.world], given, "give generate the same on every rank")
     results: list[list[int]] = [[] for _ in arrays]
     for index, token, _ in stream(model, arrays, settings, encoder_hidden_states):

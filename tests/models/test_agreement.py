@@ -35,7 +35,7 @@ def _calls(mesh, source):
         refused(message, model, **inputs)
         refused(message, polyshard.forward_backward, model, **inputs)
     refused("prompt 2 has other values", polyshard.generate, model, [[1], [2, 3 + is_odd]])
-    refused("seed is 0 on rank", polyshard.generate, model, [[1]], seed=int(is_odd))
+    refused("max_new_tokens is 1 on", polyshard.generate, model, [[1]], max_new_tokens=1 + is_odd)
     inputs = {"input_ids": IDS, "labels": IDS, "micro_batch_size": 1 + is_odd}
     refused("micro_batch_size is 1 on rank", polyshard.forward_backward, model, **inputs)
     model.train() if is_odd else model.eval()

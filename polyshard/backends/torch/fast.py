@@ -129,7 +129,7 @@ class FastKernels(Backend):
         if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
             return super().rms_norm(x, weight, eps)
         if len(x) == 1 and eps > 0 and not (torch.is_grad_enabled() or torch.jit.is_tracing()):
-            return kernels.rms_norm_of_one(x, weight, eps)
+            return self.uncompiled(kernels.rms_norm_of_one)(x, weight, eps)
         return self.apply(kernels.RMSNorm(eps), x, weight)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ class Cache:
         self.ops, self.capacity = ops, capacity
         self.filled = [0] * slots
         self.layers: dict[Hashable, list[Tensor]] = {}
+        self.replays: dict[str, Callable[..., Tensor]] = {}  # of `Backend.replayed`, by block
         self._constant: dict[Hashable, tuple[Mapping[int, int], Sequence[Tensor]]] = {}
         self._rings: dict[int, _Ring] = {}  # of the current pass, by their windows
 

@@ -76,7 +76,7 @@ class DotProductAttention(_Attention):
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None = None
     ) -> Tensor:
         # Traced, each new mix of lengths would be compiled anew.
-        varies = batch.is_ragged or self.mesh.cp.size > 1
+        varies = batch.is_ragged or batch.cache is not None or self.mesh.cp.size > 1
         attend = self.ops.uncompiled(self._forward) if varies else self._forward
         return attend(q, k, v, batch, bias)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -108,13 +108,22 @@ class Stage(Module):
 
     def run_block(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> Tensor:
         inputs = [tensors[r] if isinstance(r, str) else r(batch) for r in block.reads]
+        module = self._caller(block, batch)
         if self.adapter is None:
-            return self.module_of(block)(*inputs)
+            return module(*inputs)
         self._running.batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
         try:
-            return self.module_of(block)(*inputs)
+            return module(*inputs)
         finally:
             self._running.batches = []
+
+    def _caller(self, block: Block, batch: Batch) -> Callable[..., Tensor]:
+        cache = batch.cache
+        if cache is None or not block.is_layer or batch.tokens > len(batch.lengths):
+            return self.module_of(block)
+        if block.path not in cache.replays:
+            cache.replays[block.path] = self.ops.replayed(self.module_of(block))
+        return cache.replays[block.path]
 
     def declared(self, blocks: Sequence[Block] | None = None) -> list[Parameter]:
         """Every parameter that the model was built with, once, under its bound name."""
