@@ -6,8 +6,10 @@ import pytest
 import polyshard
 from polyshard.core.nn.loss import LMHead
 from polyshard.core.pipeline.executor import Executor
+from polyshard.testing import compare_modules
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import DEVICE
+from tests import ports
 from tests.gpu.cases import ROWS, SPECS, TUNINGS, batch_for, merged, on_the_cpu, train, trainer_of
 
 pytestmark = pytest.mark.gpu
@@ -130,3 +132,17 @@ def test_a_users_own_loop_in_bf16(mesh, how, name, tmp_path):
     assert 0 < polyshard.clip_grad_norm(model, 1.0) < np.inf
     generated = polyshard.generate(model, ROWS, max_new_tokens=3, prefill_chunk=64)
     assert [len(new) for new in generated] == [3] * 4
+
+
+def test_a_state_dict_from_the_cpu_loads_on_the_device(mesh):
+    cpus = polyshard.build(SPECS["llama"], polyshard.init("torch", device="cpu"), seed=1)
+    polyshard.load_state_dict(model := polyshard.build(SPECS["llama"], mesh), cpus.state_dict())
+    for name, x in polyshard.gather_state_dict(model).items():
+        assert x.cpu().equal(cpus.state_dict()[name])
+
+
+@pytest.mark.parametrize(("fault", "first"), [("", None), ("no residual", "block")])
+def test_a_port_on_the_device_is_compared_with_its_reference_on_the_cpu(mesh, fault, first):
+    f = ports.framework("torch")
+    port = ports.convnet(f, fault).to(mesh.device)
+    assert compare_modules(ports.convnet(f), port, ports.INPUTS[ports.convnet]).first == first
