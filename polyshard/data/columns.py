@@ -47,7 +47,7 @@ class Columns:
         self._plan = functools.lru_cache(256)(self._choose)
 
     def kind(self, names: Collection[str]) -> tuple[str, ...] | None:
-        return next((kind for kind in self.kinds if all(name in names for name in kind)), None)
+        return kind_of(names, self.kinds)
 
     def missing(self, found: Sequence[str]) -> str:
         kinds = ", ".join(" and ".join(kind) for kind in self.kinds)
@@ -117,8 +117,10 @@ class Columns:
         return plan
 
 
-def kind_of(columns: Collection[str]) -> tuple[str, ...] | None:
-    return next((kind for kind in KINDS if all(name in columns for name in kind)), None)
+def kind_of(
+    columns: Collection[str], kinds: Collection[tuple[str, ...]] = KINDS
+) -> tuple[str, ...] | None:
+    return next((kind for kind in kinds if all(name in columns for name in kind)), None)
 
 
 def brief(value: object) -> str:

@@ -27,6 +27,7 @@ from polyshard.data.formats.text import TextFile
 from polyshard.data.messages import (
     instruction_pair,
     is_conversation,
+    note_template_columns,
     read_conversation,
     text_of,
     with_turns_parsed,
@@ -227,9 +228,7 @@ class Encoder:
             texts = [request + "\n\n" * (not is_pair), answer]
         else:
             texts = [text_of(name, row[name]) for name in kind_of(row) or ()]
-            for name in ("tools", "chat_template_kwargs"):
-                if row.get(name):
-                    note(f"row(s) of plain text with {name}, which only messages can use")
+            note_template_columns(row, note)
         if not texts[-1].strip() or (is_pair and not texts[0].strip()):
             note(EMPTY)
             return None

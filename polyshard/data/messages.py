@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import CHATS, Row, brief, plain_name
+from polyshard.data.columns import CHATS, FOR_TEMPLATE, Row, brief, plain_name
 from polyshard.data.formats.json_rows import check_depth
 
 Message: TypeAlias = dict[str, Any]
@@ -108,6 +108,11 @@ def instruction_pair(row: Row) -> tuple[str, str]:
     ]
     name = "output" if "output" in row else "response"
     return "\n\n".join(part for part in parts if part.strip()), text_of(name, row[name])
+
+
+def note_template_columns(row: Row, note: Callable[[str], None]) -> None:
+    for name in filter(row.get, FOR_TEMPLATE):
+        note(f"row(s) of plain text with {name}, which only messages can use")
 
 
 def text_of(name: str, value: Any) -> str:

@@ -18,11 +18,13 @@ from polyshard.data.messages import (
     Message,
     as_turns,
     instruction_pair,
+    note_template_columns,
     read_conversation,
     read_turns,
     text_of,
 )
 from polyshard.data.token_rows import Document
+from polyshard.weights.tokenizer import common_length
 
 Note: TypeAlias = Callable[[str], None]
 
@@ -131,9 +133,7 @@ def text_preference(row: Row, note: Note, has_encoder: bool) -> Preference:
         note("row(s) with no prompt")
     if not (chosen.strip() and rejected.strip()):
         note(EMPTY_ANSWER)
-    for name in FOR_TEMPLATE:
-        if row.get(name):
-            note(f"row(s) of plain text with {name}, which only messages can use")
+    note_template_columns(row, note)
     if system := text_of("system", row.get("system", "")):
         prompt = f"{system}\n\n{prompt}"
     before = "" if has_encoder else prompt
@@ -191,14 +191,9 @@ def _split_turns(row: Row, note: Note) -> tuple[list[Message], list[Message], li
 
 def _prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
     """An implicit prompt is their common start, but leaves each something, and a word its space."""
-    length = _common(chosen, rejected)
+    length = common_length(chosen, rejected)
     is_all = length == min(len(chosen), len(rejected))
     return length - (length > 0 and (is_all or chosen[length - 1] == " "))
-
-
-def _common(a: Sequence[Any], b: Sequence[Any]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((i for i, (x, y) in pairs if x != y), min(len(a), len(b)))
 
 
 def _refuse_ignored_prompt(row: Row, prompt: str) -> None:
@@ -218,7 +213,7 @@ def answer_documents(prompt: Array, wholes: Sequence[Array], note: Note) -> list
 
     Both answers begin at the first token where either whole differs from the prompt.
     """
-    start = min(_common(prompt.tolist(), ids.tolist()) for ids in wholes)
+    start = min(common_length(prompt.tolist(), ids.tolist()) for ids in wholes)
     if not start:
         cause, fix = "has no prompt", _GIVE_A_PROMPT
         if len(prompt):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
 from polyshard.core.nn.lora import FACTORS, Adapter, matrices
 from polyshard.core.nn.loss import LMHead
 from polyshard.core.nn.module import walk
+from polyshard.core.paths import parent, prefixes, suffixes
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
@@ -109,7 +110,7 @@ class Modules:
                 self.shared += [block.name, block.path]
                 continue
             for parameter in model.declared([block]):
-                fused = tuple(name.rpartition(".")[0] for name in parameter.logical_names)
+                fused = tuple(map(parent, parameter.logical_names))
                 self.owners |= dict.fromkeys(fused, fused)
                 if parts := parameter.sharding.modules:
                     self.fused[parameter.name.split(".")[-2]] = list(parts)
@@ -123,7 +124,7 @@ class Modules:
                     found = self.heads if isinstance(layer, LMHead) else self.linear
                     found = self.routers if isinstance(layer, Router) else found
                     found += matrices(layer, path)
-        for _, held in itertools.groupby(self.stacks, _parent):  # one module in transformers
+        for _, held in itertools.groupby(self.stacks, parent):  # one module in transformers
             self.owners |= dict.fromkeys(both := tuple(held), both)
 
     @property
@@ -133,7 +134,7 @@ class Modules:
     def targeted(self, targets: Sequence[str] | str, whole: Collection[str], key: str) -> list[str]:
         """A name matches the end of a path. A single string may also be a regular expression."""
         found = set[str]()
-        parts = {f"{_parent(x)}.{leaf}": x for x, leaves in self.stacks.items() for leaf in leaves}
+        parts = {f"{parent(x)}.{leaf}": x for x, leaves in self.stacks.items() for leaf in leaves}
         adaptable = [*self.adaptable, *parts]
         for name in [targets] if isinstance(targets, str) else targets:
             pattern = rf"(.*\.)?{re.escape(name)}"
@@ -150,7 +151,7 @@ class Modules:
             )
         for stack in sorted({parts[x] for x in found & parts.keys()} - found):
             leaves = self.stacks[stack]
-            if missing := [x for x in leaves if f"{_parent(stack)}.{x}" not in found]:
+            if missing := [x for x in leaves if f"{parent(stack)}.{x}" not in found]:
                 raise InputError(
                     f"{key} leaves out the experts' {missing[0]}, and {' and '.join(leaves)} are "
                     "one matrix to their adapter; name both or neither"
@@ -163,7 +164,7 @@ class Modules:
     def inside(self, name: str) -> list[str]:
         """The layers at or inside each module whose path ends in `name`."""
         layers = [*self.owners, *self.shared]
-        return [path for path in layers if any(x.endswith(name) for x in _ancestors(path))]
+        return [path for path in layers if any(x.endswith(name) for x in prefixes(path))]
 
     def trained_whole(self, names: Sequence[str], key: str) -> tuple[str, ...]:
         found = {
@@ -201,11 +202,11 @@ class Modules:
     def short_names(self, paths: Collection[str], by_letters: bool = False) -> list[str]:
         """The shortest ends of `paths` that match no other module, as targets or `by_letters`."""
         everything, names = [*self.owners, *self.shared], set[str]()
-        others = {x for path in everything if path not in paths for x in _ancestors(path)}
-        others |= {x for path in paths for x in _ancestors(path) if x != path}
-        taken = {end for other in others for end in _ends(other)}
+        others = {x for path in everything if path not in paths for x in prefixes(path)}
+        others |= {x for path in paths for x in prefixes(path) if x != path}
+        taken = {end for other in others for end in suffixes(other)}
         for path in paths:
-            free = (end for end in _ends(path) if end not in taken)
+            free = (end for end in suffixes(path) if end not in taken)
             if by_letters:
                 free = (end for end in free if not any(x.endswith(end) for x in others))
             names.add(next(free, path))
@@ -235,18 +236,6 @@ class Modules:
 def _names_in_files(spec: Spec, name: str) -> list[str]:
     stored = next((x for end, x in spec.in_files.items() if name.endswith(end)), ())
     return [part.split(".")[-2] for part in ([stored] if isinstance(stored, str) else stored)]
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
-
-
-def _ancestors(path: str) -> Iterator[str]:
-    return itertools.accumulate(path.split("."), "{}.{}".format)
-
-
-def _ends(path: str) -> Iterator[str]:
-    return itertools.accumulate(reversed(path.split(".")), "{1}.{0}".format)
 
 
 def add_lora(model: Model, **keys: Any) -> Model:

@@ -1,13 +1,13 @@
 """From `train.freeze` and an adapter to the parameters and blocks that do not train."""
 
 import difflib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.paths import prefixes
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
@@ -27,7 +27,7 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
         for p in model.declared([block]):
             for logical, name in ((x, name) for x in p.logical_names for name in (x, p.name)):
                 for alias in (name, block.path + name.removeprefix(block.name)):
-                    names.setdefault(logical, set()).update(_paths(alias))
+                    names.setdefault(logical, set()).update(prefixes(alias))
     matched = {name for name in names if adapter and not adapter.owns(name)}
     matched |= {p.name for p in model.declared() if p.sharding.is_buffer}
     for pattern in patterns:
@@ -54,11 +54,7 @@ def find_frozen(spec: Spec, patterns: Sequence[str], adapter: Adapter | None = N
 
 
 def is_matched(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(path, pattern) for path in _paths(name) for pattern in patterns)
-
-
-def _paths(name: str) -> Iterator[str]:
-    return itertools.accumulate(name.split("."), "{}.{}".format)
+    return any(fnmatchcase(path, pattern) for path in prefixes(name) for pattern in patterns)
 
 
 def _advice(pattern: str, paths: Sequence[str]) -> str:

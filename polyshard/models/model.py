@@ -40,9 +40,7 @@ class Model(Stage):
         self.spec = spec
         self.seed = seed
         self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
-        self.base: Any = (
-            None  # the folder or hub model that it was loaded from, without any adapter
-        )
+        self.base: Any = None  # the folder or hub model that it came from, without any adapter
         self.calls = 0  # in training mode; the step in a dropout mask's address
         self.checks = RankChecks()
 

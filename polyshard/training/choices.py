@@ -1,6 +1,6 @@
 """The objectives and optimizers that a config can name: the built-in ones, and those of plugins."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.objectives import NextToken
@@ -10,6 +10,7 @@ from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.registry import Plugins
 from polyshard.models import find_plugins
 
+T = TypeVar("T")
 _OBJECTIVES: dict[str, type[NextToken | DPO]] = {kind.name: kind for kind in (NextToken, DPO)}
 _OPTIMIZERS: dict[str, type[Optimizer]] = {kind.name: kind for kind in (AdamW, Muon)}
 
@@ -30,18 +31,16 @@ def checked_plugins() -> Plugins:
 
 
 def find_objective(name: str) -> type[NextToken | DPO]:
-    if name in _OBJECTIVES:
-        return _OBJECTIVES[name]
-    known = _OBJECTIVES | (plugins := checked_plugins()).objectives
-    if name not in known:
-        raise plugins.unknown("unknown objective", name, known)
-    return known[name]
+    return _find("objective", name, _OBJECTIVES)
 
 
 def find_optimizer(name: str) -> type[Optimizer]:
-    if name in _OPTIMIZERS:
-        return _OPTIMIZERS[name]
-    known = _OPTIMIZERS | (plugins := checked_plugins()).optimizers
+    return _find("optimizer", name, _OPTIMIZERS)
+
+
+def _find(what: str, name: str, known: dict[str, T]) -> T:
     if name not in known:
-        raise plugins.unknown("unknown optimizer", name, known)
+        known = known | getattr(plugins := checked_plugins(), f"{what}s")
+        if name not in known:
+            raise plugins.unknown(f"unknown {what}", name, known)
     return known[name]

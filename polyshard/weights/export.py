@@ -29,10 +29,9 @@ from polyshard.weights.hub import ADAPTER_CONFIG, Source
 from polyshard.weights.peft_config import as_peft_config
 from polyshard.weights.saving import extra_files
 from polyshard.weights.stored import find_tokenizer, open_store
-from polyshard.weights.tensors import Index, Store, Weights
+from polyshard.weights.tensors import FLOATS, Index, Store, Weights
 from polyshard.weights.tokenizer import HuggingFace, read_tokenizer
 
-_STORED = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 # Fields in which a run may differ from its base without changing what the adapter computes.
 _FREE = re.compile(r".*(_token_id|dropout|pdrop|dropout_rate)|vocab_size")
 
@@ -58,7 +57,7 @@ def export(
     extras = extra_files(tokenizer, _generation_config(store, spec))
     # Rounding to a 16-bit base's type would lose much of what an adapter adds to it.
     dtype = DTYPES.get(dtype or "", dtype) or ("float32" if store.adapter else None)
-    kinds = {name: np.dtype(dtype or _STORED[x.header.dtype]) for name, x in weights.places.items()}
+    kinds = {name: np.dtype(dtype or FLOATS[x.header.dtype]) for name, x in weights.places.items()}
     kinds |= dict.fromkeys(weights.in_fp32 if dtype else (), np.dtype(np.float32))
     files, documents = (
         _as_adapter(weights) if adapter_only else _as_model(weights, kinds, shard_bytes)

@@ -103,9 +103,8 @@ class PeftAdapter(Store):
         (experts, rows, columns), (_, height, width) = index, self.headers[name].shape
         if name.endswith(FACTORS[0]):  # [experts x rank, inputs]
             at = slice(experts.start * height, experts.stop * height), columns
-            return read_slice(self.file, key, at).reshape(experts.stop - experts.start, height, -1)[
-                :, rows
-            ]
+            stored = read_slice(self.file, key, at)
+            return stored.reshape(experts.stop - experts.start, height, -1)[:, rows]
         stored = read_slice(self.file, key, (rows, slice(0, width * count)))  # [.., rank x experts]
         return stored.reshape(-1, width, count).transpose(2, 0, 1)[experts, :, columns]
 

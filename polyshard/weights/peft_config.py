@@ -11,6 +11,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import Adapter
+from polyshard.core.paths import leaf, parent
 from polyshard.models.adapters import ALL_LINEAR, Modules
 from polyshard.settings import Probability, Settings
 
@@ -21,14 +22,8 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
     "bias": ("none", None),
-    "init_lora_weights": (
-        True,
-        False,
-        None,
-        "gaussian",
-        "eva",
-        "orthogonal",
-    ),  # others alter the base
+    # The other ways to begin alter the base.
+    "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
 _EXPRESSIONS = ["target_modules", "exclude_modules", "layers_pattern"]
 _EXPRESSIONS += ["rank_pattern", "alpha_pattern"]
@@ -132,12 +127,12 @@ def as_peft_config(
     as_parameters = {
         path: path if path in modules.stacks else f"{path}.weight"
         for path in adapter.ranks
-        if modules.stacks and (path in modules.routers or path.rpartition(".")[2] in _OF_EXPERTS)
+        if modules.stacks and (path in modules.routers or leaf(path) in _OF_EXPERTS)
     }
     named = {path: as_parameters.get(path, path) for path in adapter.ranks}
-    outermost = {x for x in adapter.also_train if x.rpartition(".")[0] not in adapter.also_train}
+    outermost = {x for x in adapter.also_train if parent(x) not in adapter.also_train}
     whole = modules.short_names(outermost - modules.stacks.keys(), by_letters=True)
-    whole += sorted({x.rpartition(".")[0] for x in adapter.also_train if x in modules.stacks})
+    whole += sorted({parent(x) for x in adapter.also_train if x in modules.stacks})
     return {
         "peft_type": "LORA",
         "task_type": "SEQ_2_SEQ_LM" if spec.has_encoder else "CAUSAL_LM",

@@ -33,7 +33,7 @@ _UNUSED = re.compile(
     r".*\.((attn|crossattention)\.(masked_)?bias|rotary_emb\.inv_freq"
     r"|EncDecAttention\.relative_attention_bias\.weight)"
 )
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
 Index: TypeAlias = tuple[slice, ...]
@@ -193,7 +193,7 @@ class Weights:
                 self.grown_from = shape[0]
             elif shape != piece.shape:
                 raise _mismatch(store, f"has {name} of shape {shape} where {piece.shape} is needed")
-            if dtype not in _FLOATS:
+            if dtype not in FLOATS:
                 raise InputError(
                     f"{store.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
                 )

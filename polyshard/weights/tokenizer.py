@@ -72,7 +72,7 @@ class Tokenizer(ABC):
         found = []
         for text, own in zip(texts, spans, strict=True):
             ids = self._plain(text)
-            cuts = [_common(ids, self._plain(text[:at])) for span in own for at in span]
+            cuts = [common_length(ids, self._plain(text[:at])) for span in own for at in span]
             found.append((np.array(ids, np.int32), list(zip(cuts[::2], cuts[1::2], strict=True))))
         return found
 
@@ -83,7 +83,7 @@ class Tokenizer(ABC):
     def spell(self, ids: Sequence[int], cuts: Sequence[int]) -> list[str]:
         """The text of `ids` with its special tokens, in parts that end after `cuts` tokens."""
         whole = self._spelling(ids)
-        ends = (_common(whole, self._spelling(ids[:cut])) for cut in cuts)
+        ends = (common_length(whole, self._spelling(ids[:cut])) for cut in cuts)
         bounds = itertools.accumulate([0, *ends, len(whole)], max)
         return [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
 
@@ -254,7 +254,7 @@ class HuggingFace(Tokenizer):
         }
 
 
-def _common(a: Sequence[Any], b: Sequence[Any]) -> int:
+def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
     """The length of their common start."""
     return sum(itertools.takewhile(bool, map(operator.eq, a, b)))
 

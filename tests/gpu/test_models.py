@@ -142,7 +142,8 @@ def test_a_state_dict_from_the_cpu_loads_on_the_device(mesh):
 
 
 @pytest.mark.parametrize(("fault", "first"), [("", None), ("no residual", "block")])
-def test_a_port_on_the_device_is_compared_with_its_reference_on_the_cpu(mesh, fault, first):
+def test_a_port_on_the_device_is_compared_with_the_cpus(mesh, monkeypatch, fault, first):
     f = ports.framework("torch")
+    monkeypatch.setattr(f.top.backends.cudnn, "allow_tf32", False)
     port = ports.convnet(f, fault).to(mesh.device)
     assert compare_modules(ports.convnet(f), port, ports.INPUTS[ports.convnet]).first == first

@@ -13,6 +13,7 @@ from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
 from polyshard.core.base.dropout_masks import AttentionDropout
+from polyshard.core.base.joining import joined
 
 
 class SDPA(Kernel):
@@ -55,7 +56,7 @@ class SDPA(Kernel):
             )
             outputs.append(self._attend(*qkv, scale=call.scale))
             first += count
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).reshape(call.q.shape)
+        return joined(self.ops, outputs, 0).reshape(call.q.shape)
 
     def dense(self, call: Dense) -> Tensor:
         (batch, queries, heads, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape

@@ -15,6 +15,7 @@ from polyshard.backends.torch.attention import SDPA, seeded
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Backend, Tensor
+from polyshard.core.base.joining import joined
 
 
 @functools.cache
@@ -98,7 +99,7 @@ class FlashAttn(Kernel):
             )
             outputs.append(out.flatten(0, 1))
             first, start = first + count, start + count * length
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        return joined(self.ops, outputs, 0)
 
 
 class _Ragged(Kernel, ABC):

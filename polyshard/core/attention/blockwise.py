@@ -10,6 +10,7 @@ from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import FEATURES, Kernel
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base.dropout_masks import Keys, send_keys
+from polyshard.core.base.joining import joined, padded
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
 CACHED_SCORES = 1 << 20
@@ -78,7 +79,7 @@ class _Blocks:
             ops.matmul(block.drop(block.weights), _within(v, block.keys))
             for block in self._blocks(q, k, bias)
         ]
-        out = ops.concat(blocks[::-1], 1) if len(blocks) > 1 else blocks[0]
+        out = joined(ops, blocks[::-1], 1)
         return self._unfold(out, self.queries), (q, k, v, out, *bias)
 
     def backward(
@@ -153,7 +154,7 @@ class _Blocks:
         grad = grad.reshape([self.batch, -1, size, len(keys)])
         if bias.shape[0] == 1:
             grad = ops.sum(grad, 0)
-        return _padded(ops, grad, 3, keys.start, self.keys - keys.stop)
+        return padded(ops, grad, 3, self.keys, keys.start)
 
     def _fold(self, x: Tensor) -> Tensor:
         """[batch, length, heads, dim] -> [batch * kv_heads, length * group, dim]."""
@@ -182,21 +183,14 @@ class _KeySums:
             if shared < len(self.keys):
                 total, complete = self.ops.split(total, [shared, len(self.keys) - shared], 1)
                 self.parts.insert(0, self.ops.concat([complete], 1))  # a view would hold it all
-            more = _padded(self.ops, total, 1, len(keys) - shared, 0) + more
+            more = padded(self.ops, total, 1, len(keys), len(keys) - shared) + more
         self.parts.insert(0, more)
         self.keys = keys
 
     def total(self) -> Tensor:
-        whole = self.ops.concat(self.parts, 1) if len(self.parts) > 1 else self.parts[0]
-        return _padded(self.ops, whole, 1, self.keys.start, 0)
+        whole, start = joined(self.ops, self.parts, 1), self.keys.start
+        return padded(self.ops, whole, 1, start + whole.shape[1], start)
 
 
 def _within(x: Tensor, keys: range) -> Tensor:
     return x if x.shape[1] == len(keys) else x[:, keys.start : keys.stop]
-
-
-def _padded(ops: Backend, x: Tensor, dim: int, before: int, after: int) -> Tensor:
-    def zeros(count: int) -> list[Tensor]:
-        return [ops.zeros([*x.shape[:dim], count, *x.shape[dim + 1 :]], x)] if count else []
-
-    return ops.concat([*zeros(before), x, *zeros(after)], dim) if before or after else x

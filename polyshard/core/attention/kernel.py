@@ -6,6 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.backend import Backend, Tensor
+from polyshard.core.base.joining import joined
 
 TILE = 256  # tokens
 
@@ -88,7 +89,7 @@ class Kernel:
     def __call__(self, call: Call) -> Tensor:
         """[queries, heads, dim]. A kernel that takes ragged sequences itself overrides this."""
         outputs = [self.dense(run).reshape([-1, *call.q.shape[1:]]) for run in call.runs(self.ops)]
-        return self.ops.concat(outputs, 0) if len(outputs) > 1 else outputs[0]
+        return joined(self.ops, outputs, 0)
 
     def dense(self, call: Dense) -> Tensor:
         raise NotImplementedError

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from polyshard.core.backend import Tensor
+from polyshard.core.base.joining import joined, padded
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
@@ -168,8 +169,8 @@ class _Branch:
             batch = self.running.rows_of(x, self.reads_source)
             if batch.step.dropout != "off":  # each target has a mask of its own
                 each = [ops.linear(h.lora_dropout(x, batch), h.lora_A(x)) for h in hosts]
-                return self._joined(each, -1)
-        return ops.linear(x, self._joined([host.lora_A(x) for host in hosts], 0))
+                return joined(ops, each, -1)
+        return ops.linear(x, joined(ops, [host.lora_A(x) for host in hosts], 0))
 
     def up(self, like: Tensor) -> Tensor:
         ops, rows, before = self.mesh.backend, [], 0
@@ -179,11 +180,6 @@ class _Branch:
                 rows.append(ops.zeros([part.widths[self.mesh.tp.rank], total], like))
                 continue
             b = part.host.lora_B(like) * part.scale
-            gaps = before, total - before - b.shape[1]
-            left, right = ([ops.zeros([b.shape[0], n], b)] if n else [] for n in gaps)
-            rows.append(self._joined([*left, b, *right], 1))
+            rows.append(padded(ops, b, 1, total, before))
             before += b.shape[1]
-        return self._joined(rows, 0)
-
-    def _joined(self, xs: Sequence[Tensor], dim: int) -> Tensor:
-        return self.mesh.backend.concat(xs, dim) if len(xs) > 1 else xs[0]
+        return joined(ops, rows, 0)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from polyshard.core.backend import Backend, Tensor
+from polyshard.core.base.joining import padded
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel import buckets
@@ -137,6 +138,4 @@ def _stacked_shape(p: Parameter) -> list[int]:
 
 def _padded(p: Parameter, x: Tensor) -> Tensor:
     """A shard, in the shape of the largest."""
-    ops, dim, shape = p.mesh.backend, p.sharding.dim, _stacked_shape(p)[1:]
-    shape[dim] -= x.shape[dim]
-    return ops.concat([x, ops.zeros(shape, x)], dim) if shape[dim] else x
+    return padded(p.mesh.backend, x, p.sharding.dim, _stacked_shape(p)[1 + p.sharding.dim])

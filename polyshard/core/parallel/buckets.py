@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from polyshard.core.backend import Backend, Shape, Tensor
+from polyshard.core.base.joining import joined, padded
 from polyshard.core.group import Group
 
 SIZE = 1 << 23  # values in one collective: 32 MiB of fp32
@@ -54,20 +55,20 @@ def share_of(group: Group, x: Tensor) -> Tensor:
     shape = share_shape(x.shape, group.size)
     if not rows:
         return ops.zeros(shape, x)
-    return _padded(ops, x[rows.start : rows.stop] * 1, shape[0])
+    return padded(ops, x[rows.start : rows.stop] * 1, 0, shape[0])
 
 
 def begin_sum(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
     ops, shapes = group.backend, [tuple(x.shape) for x in xs]
-    wait = group.begin_all_reduce(_joined(ops, xs, 1))
+    wait = group.begin_all_reduce(_flat(ops, xs, 1))
     return lambda: _parted(ops, wait(), shapes)
 
 
 def begin_sum_shares(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
     """Begin a reduce-scatter, which gives this rank its share of each sum."""
     ops, shapes = group.backend, [share_shape(x.shape, group.size) for x in xs]
-    padded = [_padded(ops, x, shape[0] * group.size) for x, shape in zip(xs, shapes, strict=True)]
-    wait = group.begin_reduce_scatter(_joined(ops, padded, group.size))
+    even = [padded(ops, x, 0, shape[0] * group.size) for x, shape in zip(xs, shapes, strict=True)]
+    wait = group.begin_reduce_scatter(_flat(ops, even, group.size))
     return lambda: _parted(ops, wait().reshape([1, -1]), shapes)
 
 
@@ -87,7 +88,7 @@ def begin_gather(
             small.append(share)
             places.append(whole)
     if small:
-        mine = _joined(ops, small, 1)
+        mine = _flat(ops, small, 1)
         flat = ops.zeros([group.size, mine.shape[1]], mine)
         waits.append(group.begin_all_gather(mine, flat))
     shapes = [(x.shape[0] * group.size, *x.shape[1:]) for x in small]
@@ -102,17 +103,11 @@ def begin_gather(
     return wait
 
 
-def _padded(ops: Backend, x: Tensor, rows: int) -> Tensor:
-    short = rows - x.shape[0]
-    return ops.concat([x, ops.zeros([short, *x.shape[1:]], x)], 0) if short else x
+def _flat(ops: Backend, xs: Sequence[Tensor], rows: int) -> Tensor:
+    return joined(ops, [x.reshape([rows, -1]) for x in xs], 1)
 
 
-def _joined(ops: Backend, xs: Sequence[Tensor], rows: int) -> Tensor:
-    flat = [x.reshape([rows, -1]) for x in xs]
-    return ops.concat(flat, 1) if len(flat) > 1 else flat[0]
-
-
-def _parted(ops: Backend, joined: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
-    sizes = [math.prod(shape) // joined.shape[0] for shape in shapes]
-    parts = ops.split(joined, sizes, 1) if len(sizes) > 1 else [joined]
+def _parted(ops: Backend, flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    sizes = [math.prod(shape) // flat.shape[0] for shape in shapes]
+    parts = ops.split(flat, sizes, 1) if len(sizes) > 1 else [flat]
     return [part.reshape(list(shape)) for part, shape in zip(parts, shapes, strict=True)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from polyshard.core.backend import Tensor
+from polyshard.core.base.joining import padded
 from polyshard.core.group import Group
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
@@ -111,9 +112,7 @@ def _select(group: Group, split: Split, x: Tensor) -> Tensor:
 
 def _gather(group: Group, split: Split, x: Tensor) -> Tensor:
     ops = group.backend
-    if short := max(split.widths) - x.shape[-1]:
-        x = ops.concat([x, ops.zeros([*x.shape[:-1], short], x)], -1)
-    shards = group.all_gather(x)
+    shards = group.all_gather(padded(ops, x, -1, max(split.widths)))
     firsts = {held: split.ranges.index(held) for held in split.ranges}  # of ranks that share one
     return ops.concat([shards[rank][..., : len(held)] for held, rank in firsts.items()], -1)
 

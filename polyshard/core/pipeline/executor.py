@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 
 from polyshard.core.backend import Shape, Tensor
+from polyshard.core.base.joining import joined
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch, Report
 from polyshard.core.pipeline import schedules
@@ -94,8 +95,7 @@ class Executor:
         """Each list's sum over all micro-batches, stages and replicas, on every rank."""
         ops, mesh = self.ops, self.model.mesh
         sums = [sum(each, ops.widen(ops.zeros([1], self.like))) for each in terms]
-        totals = ops.concat(sums, 0) if len(sums) > 1 else sums[0]
-        return mesh.replica_group.all_reduce(mesh.pp.all_reduce(totals))
+        return mesh.replica_group.all_reduce(mesh.pp.all_reduce(joined(ops, sums, 0)))
 
     def _forward(self, i: int, stage: int) -> None:
         self.batches[i].stage(self.ops, self.like)

@@ -12,10 +12,11 @@ from functools import partial
 import numpy as np
 
 from polyshard.core.backend import Array
+from polyshard.core.paths import leaf, parent
 from polyshard.tools.compare.arrays import norm, relative_error
 from polyshard.tools.compare.following import Follower, Link, Twins
 from polyshard.tools.compare.matching import Match, Matching
-from polyshard.tools.compare.records import Call, Recording, leaf, parent
+from polyshard.tools.compare.records import Call, Recording
 
 # These change training even where they hardly change one pass.
 _DECISIVE = ("eps", "momentum", "p", "dropout", "negative_slope", "approximate")

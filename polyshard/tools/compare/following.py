@@ -14,9 +14,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.paths import leaf
 from polyshard.tools.compare.arrays import Arrangement, arrange, pair_keys, relative_error
 from polyshard.tools.compare.matching import Matching
-from polyshard.tools.compare.records import Call, Pass, leaf
+from polyshard.tools.compare.records import Call, Pass
 from polyshard.tools.compare.subject import Subject
 from polyshard.tools.compare.tracing import Tracer
 

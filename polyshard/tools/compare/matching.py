@@ -13,8 +13,9 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
+from polyshard.core.paths import is_within, join, leaf, parent
 from polyshard.tools.compare.arrays import pair_keys
-from polyshard.tools.compare.records import Recording, is_within, join, leaf, parent
+from polyshard.tools.compare.records import Recording
 
 Group = list[str]  # the names of some weights of one layer
 

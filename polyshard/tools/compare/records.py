@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array
+from polyshard.core.paths import parent
 
 
 @dataclass
@@ -110,19 +111,3 @@ class Recording:
         text = (folder / "recording.json").read_text()
         recording: Recording = json.loads(text, object_hook=decode)
         return recording
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
-
-
-def parent(path: str) -> str:
-    return path.rpartition(".")[0]
-
-
-def leaf(path: str) -> str:
-    return path.rpartition(".")[2]
-
-
-def is_within(path: str, outer: str) -> bool:
-    return not outer or path == outer or path.startswith(f"{outer}.")

@@ -14,8 +14,9 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
+from polyshard.core.paths import join
 from polyshard.core.registry import discover
-from polyshard.tools.compare.records import Layer, Recording, Weight, join
+from polyshard.tools.compare.records import Layer, Recording, Weight
 
 _KINDS = {
     "syncbatchnorm": "batchnorm",

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.paths import join
 from polyshard.tools.compare.arrays import as_array, relative_error
-from polyshard.tools.compare.records import Call, Layer, Pass, join
+from polyshard.tools.compare.records import Call, Layer, Pass
 from polyshard.tools.compare.subject import Subject
 
 _RECURRENT = ("lstm", "gru", "rnn")
