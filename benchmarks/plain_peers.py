@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 from work import BETAS, CLIP, DECAY, EPS, LR
 
-from polyshard.core.base.devices import cpu_has
+from polyshard.backends.paddle import tune_mkl
 from polyshard.core.nn.batch import shift
 
 
@@ -70,8 +70,8 @@ def _llama(work, api):
 
 def start_paddle(work, tuned):
     """Tuned, it has our threads and our MKL setting."""
-    if tuned and cpu_has("AuthenticAMD", "avx2"):
-        os.environ["MKL_DEBUG_CPU_TYPE"] = "5"
+    if tuned:
+        tune_mkl()
     threads = int(os.environ.pop("OMP_NUM_THREADS"))
     import paddle
 

@@ -19,10 +19,15 @@ def polyshard_backend() -> BackendPlugin:
     return BackendPlugin("paddle", "paddle", fix, _load, inspector=inspector)
 
 
-def _load(job: Job) -> type[Backend]:
+def tune_mkl() -> None:
+    """On AMD's processors Paddle's MKL takes its slowest kernels, unless it is told of others."""
     if cpu_has("AuthenticAMD", "avx2"):
-        # Paddle's MKL otherwise takes its slowest path on these, at a third of the matmul speed.
-        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
+        has_avx512 = cpu_has("avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
+        os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if has_avx512 else "5")  # 5 is AVX2
+
+
+def _load(job: Job) -> type[Backend]:
+    tune_mkl()
     os.environ.setdefault("GLOG_minloglevel", "2")
     # The import sets OMP_NUM_THREADS to 1 if it was unset, and scolds if it is larger. It also
     # makes every library log at the INFO level.
