@@ -31,7 +31,7 @@ test: lint
 	$(PYTEST) -n 2 --dist loadgroup
 
 test-all: lint
-	$(PYTEST) --every-case
+	$(PYTEST) -n 2 --dist loadgroup --every-case
 
 # The whole table, or some rows, as with ROWS="torch tp". PRECISION may be bf16.
 PRECISION ?= fp32

@@ -6,6 +6,7 @@
 
 import functools
 import gc
+import itertools
 import math
 import os
 import socket
@@ -14,13 +15,16 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from multiprocessing.connection import Client, Connection
 from pathlib import Path
 
 import polyshard
+from polyshard.core.parallel.layout import Layout
 
 TIMEOUT = 180
 DEVICE = os.environ.get("POLYSHARD_DEVICE", "cpu")
+_firsts = {}  # in a rank, the mesh that it has started its backend with
 
 
 class Ranks(ExitStack):
@@ -83,7 +87,11 @@ class _Job:
 
 @functools.cache
 def _mesh(backend, layout):
-    return polyshard.init(backend, device=DEVICE, **degrees(layout))
+    """A job's layouts share their groups, since each of gloo's has a thread that never rests."""
+    if (first := _firsts.get(backend)) is None or first.size == 1:
+        _firsts[backend] = polyshard.init(backend, device=DEVICE, **degrees(layout))
+        return _firsts[backend]
+    return replace(first, layout=Layout(**degrees(layout)), layer_numbers=itertools.count())
 
 
 if __name__ == "__main__":

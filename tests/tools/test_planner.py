@@ -90,7 +90,8 @@ def prepared(model, **parallel):
 
 
 def _by_axis(mesh):
-    return [(key, g) for key, g in mesh._groups.items() if key[0] in {(x,) for x in AXES}]
+    own = ((key, g) for key, g in mesh._groups.items() if key[2] == mesh.layout)
+    return [(key, g) for key, g in own if key[0] in {(x,) for x in AXES}]
 
 
 def _count(mesh, case):
