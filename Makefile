@@ -30,8 +30,9 @@ check: lint
 test: lint
 	$(PYTEST) -n 2 --dist loadgroup
 
+# In one process, since the published models leave some 9 GB in each that loads them.
 test-all: lint
-	$(PYTEST) -n 2 --dist loadgroup --every-case
+	$(PYTEST) --every-case
 
 # The whole table, or some rows, as with ROWS="torch tp". PRECISION may be bf16.
 PRECISION ?= fp32

@@ -42,7 +42,7 @@ def ranks_are_gone():
 
 def test_an_exception_on_one_rank(backend):
     process = start(backend, "raise KeyError('the real cause')")
-    wait_for(Path("1.pid").exists)
+    wait_for(lambda: Path("1.pid").exists() or process.poll())
     stderr = process.communicate(timeout=30)[1]
     assert process.returncode == 1
     assert stderr.startswith(
@@ -56,10 +56,10 @@ def test_an_exception_on_one_rank(backend):
 @pytest.mark.dealt
 def test_a_rank_that_is_killed(backend):
     process = start(backend, "os.kill(os.getpid(), signal.SIGKILL)")
-    wait_for(Path("1.pid").exists)
+    wait_for(lambda: Path("1.pid").exists() or process.poll())
     stderr = process.communicate(timeout=30)[1]
     assert process.returncode == 1
-    assert stderr.splitlines()[-1].startswith("error: rank 1 was ended by signal 9")
+    assert stderr.splitlines()[-1].startswith("error: rank 1 was ended by signal 9"), stderr
     assert ranks_are_gone()
 
 
