@@ -18,7 +18,6 @@ from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.base.addressed import uniform_on_device
-from polyshard.core.base.joining import padded
 from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
@@ -212,7 +211,8 @@ class PaddleBackend(Backend):
             return x.sum(dim, keepdim=True)
         terms, is_last = x.shape[dim], dim % x.ndim == x.ndim - 1
         if is_last and terms > 4096:  # in blocks, since one running total would lose small terms
-            x = padded(self, x, -1, terms + -terms % 256)
+            if short := -terms % 256:
+                x = paddle.concat([x, paddle.zeros([*x.shape[:-1], short], x.dtype)], -1)
             sums = paddle.matmul(x.reshape([*x.shape[:-1], -1, 256]), paddle.ones([256], x.dtype))
             return sums.astype("float64").sum(-1, keepdim=True).astype(x.dtype)
         # As a matmul it is several times as fast, and over so few terms as accurate.
