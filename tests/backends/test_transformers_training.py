@@ -46,10 +46,11 @@ def train(model, clip):
 def _lora(mesh, source, folder):
     import torch
 
+    # In fp64, since after these steps fp32's rounding alone is close to the tolerance.
     torch.manual_seed(0)
-    plain = with_lora(source).eval()
+    plain = with_lora(source).double().eval()
     torch.manual_seed(mesh.rank)  # so that only the first rank draws those factors
-    model = polyshard.shard(with_lora(source).eval(), mesh)
+    model = polyshard.shard(with_lora(source).double().eval(), mesh)
     train(plain, lambda model: torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5))
     train(model, lambda model: polyshard.clip_grad_norm(model, 0.5))
     whole = polyshard.gather_state_dict(model)
@@ -64,7 +65,7 @@ def _lora(mesh, source, folder):
 def test_pefts_lora_trains_saves_and_merges_as_on_one_rank(torch_ranks, saved, name, tmp_path):
     for merged, expected in torch_ranks.run("tp=2", _lora, saved(name), tmp_path):
         assert_close(merged, expected)
-    assert_close(logits_of(oracle.load(tmp_path, "float32")), expected)
+    assert_close(logits_of(oracle.load(tmp_path)), expected)
 
 
 def _lora_dropout(mesh, source):
