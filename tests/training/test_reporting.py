@@ -138,7 +138,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(monkeypatch):
 @pytest.mark.usefixtures("trackers")
 def test_a_server_that_never_answers_does_not_keep_the_process_alive(monkeypatch):
     script = "from polyshard.training.records import trackers; trackers._PATIENCE = 10\n"
-    script += "polyshard.train('run.toml')"
+    script += "import polyshard; polyshard.train('run.toml')"
     config = Path("run.toml")
     config.write_text(config.read_text() + 'report_to = ["wandb", "mlflow"]\n')
     with socket.create_server(("127.0.0.1", 0)) as silent:
@@ -149,8 +149,8 @@ def test_a_server_that_never_answers_does_not_keep_the_process_alive(monkeypatch
         done = subprocess.run(
             [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
         )
-    assert (done.returncode, len(column("run", "loss"))) == (0, 8), done.stderr
-    assert done.stderr.count("does not answer") == 2
+    assert done.returncode == 0, done.stderr
+    assert (len(column("run", "loss")), done.stderr.count("does not answer")) == (8, 2)
 
 
 @pytest.mark.slow
