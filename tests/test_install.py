@@ -135,7 +135,8 @@ def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
     main_job(polyshard, "HuggingFaceTB/SmolLM2-135M", "torch", "bf16", "train.compile=true")
     if request.config.getoption("every_case"):
         assert "kernels that equal their plain forms" in polyshard("doctor")
-        assert polyshard.python("-c", FUSED).split()[-1] == "8"  # RoPE's turns are two graphs
+        # RoPE has a graph for each turn, and cross-entropy's two kernels one more each for a cap.
+        assert polyshard.python("-c", FUSED).split()[-1] == "10"
         if versions != "oldest":  # whose compiler does not run inside the count
             polyshard.python(ROOT / "benchmarks/gpu_costs.py")
 
