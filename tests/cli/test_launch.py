@@ -26,6 +26,14 @@ import os, signal
 open(f"{os.environ['RANK']}.pid", "w").write(str(os.getpid()))
 signal.pause()
 """
+# Rank 0 lingers after its framework's C++ statics are gone, and rank 1 leaves meanwhile.
+LINGERS = """
+import ctypes, gc, os, sys, time, polyshard
+if os.environ["RANK"] == "0":
+    ctypes.CDLL(None).__cxa_atexit(ctypes.CDLL(None).sleep, 4, None)
+time.sleep(2 * polyshard.init(sys.argv[1], tp=2, device="cpu").rank)
+gc.freeze()
+"""
 
 
 def start(*arguments, code=STEPS):
@@ -61,6 +69,11 @@ def test_a_rank_that_is_killed(backend):
     assert process.returncode == 1
     assert stderr.splitlines()[-1].startswith("error: rank 1 was ended by signal 9"), stderr
     assert ranks_are_gone()
+
+
+def test_a_rank_leaves_while_another_is_exiting(backend):
+    process = start(backend, code=LINGERS)
+    assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -43,6 +43,10 @@ def join(backend: Backend) -> None:
     place = nullcontext() if backend.uses_nccl else _on_cpu()  # which it would leave behind
     with environment(MASTER_PORT=str(port)), redirect_stderr(io.StringIO()), place:
         dist.init_parallel_env()  # which would list the changed flags
+    if job.rank == 0:
+        # The first client to leave a store makes its thread take a lock of glog's. If that is a
+        # peer, while this process exits, the lock may be destroyed already, and glog aborts.
+        socket.create_connection((job.host, port)).close()
 
 
 @functools.cache
