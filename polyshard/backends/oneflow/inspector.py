@@ -13,6 +13,7 @@ import oneflow as flow
 from polyshard.core.backend import Array, Tensor
 
 module_type, tensor_type, enable_grad = flow.nn.Module, flow.Tensor, flow.enable_grad
+has_biased_variance, setting_notes = False, dict[str, str]()
 
 _DRAWING = {"rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "uniform", "normal"}
 _draws = 0

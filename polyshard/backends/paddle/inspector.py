@@ -12,6 +12,8 @@ import paddle
 from polyshard.core.backend import Array, Tensor
 
 module_type, tensor_type, enable_grad = paddle.nn.Layer, paddle.Tensor, paddle.enable_grad
+has_biased_variance = True
+setting_notes = {"momentum": "as the new batch's share; Paddle's argument is 1 minus that"}
 
 _STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}  # which it calls parameters
 _SETTINGS = {"axis": "dim", "ksize": "kernel_size", "data_layout": "data_format"}

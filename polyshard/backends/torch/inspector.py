@@ -14,6 +14,7 @@ from polyshard.core.errors import InputError
 
 module_type, tensor_type = torch.nn.Module, torch.Tensor
 enable_grad = partial(torch.inference_mode, False)  # which undoes no_grad too
+has_biased_variance, setting_notes = False, dict[str, str]()
 
 
 def children(layer: Any) -> dict[str, Any]:

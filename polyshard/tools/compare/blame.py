@@ -223,9 +223,9 @@ class Blame:
         largest: dict[str, float] = {}
         for match, size in zip(matches, sizes, strict=True):
             largest[parent(match.ours[0])] = max(size, largest.get(parent(match.ours[0]), 0))
+        variances_differ = matching.ours.has_biased_variance != matching.theirs.has_biased_variance
         for match in matches:
-            # Paddle's batch norm averages the biased variance, and the others the unbiased one.
-            if leaf(match.ours[0]) == "running_var" and matching.paddles == 1:
+            if leaf(match.ours[0]) == "running_var" and variances_differ:
                 continue
             # One that should be zero, as the gradient of a bias before a norm, is all rounding.
             floor = max(largest[parent(match.ours[0])], 0.01 * float(np.median(sizes)))

@@ -49,7 +49,6 @@ class Matching:
     ) -> None:
         self.ours, self.theirs, self.mapping, self.ignore = ours, theirs, mapping, ignore
         self.sides = ours, theirs
-        self.paddles = sum(side.framework == "paddle" for side in self.sides)
         self.matches: list[Match] = []
         self.by_order: list[tuple[str, str]] = []
         self.left = [_in_order_of_execution(side) for side in self.sides]

@@ -82,9 +82,10 @@ class Pass:
 
 @dataclass
 class Recording:
-    framework: str
     layers: dict[str, Layer]
     weights: dict[str, Weight]
+    has_biased_variance: bool
+    setting_notes: dict[str, str]
     passes: list[Pass] = field(default_factory=list)
     inputs: list[Array] = field(default_factory=list)
 

@@ -77,9 +77,9 @@ def _details(blame: Blame, difference: Difference) -> Iterator[str]:
         if is_ours != is_theirs:
             yield f"Only the {'reference' if is_ours else 'candidate'} is random here."
         yield from _lone_layers(blame, twins)
+    notes = matching.ours.setting_notes | matching.theirs.setting_notes
     for key, (a, b) in settings.items():
-        is_translated = key == "momentum" and matching.paddles > 0
-        meaning = ", as the new batch's share; Paddle's argument is 1 minus that" * is_translated
+        meaning = f", {notes[key]}" if key in notes else ""
         yield f"{key} is {a} in the reference and {b} in the candidate{meaning}."
     for match in (m for m in matching.matches if matching.ours.weights[m.ours[0]].layer == ours):
         a_tied, b_tied = (

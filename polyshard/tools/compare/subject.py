@@ -34,6 +34,8 @@ class Inspector(Protocol):
 
     module_type: type
     tensor_type: type[Any]
+    has_biased_variance: bool  # in batch norm's running average
+    setting_notes: dict[str, str]  # what a report adds to a setting whose value is translated
 
     def children(self, layer: Any) -> dict[str, Any]: ...
 
@@ -129,7 +131,8 @@ class Subject:
                 tied.values = tied.oriented(self.ops.numpy(self.tensors[weight.owner]))
 
     def recording(self) -> Recording:
-        return Recording(self.framework, self.layers, self.weights)
+        ops = self.ops
+        return Recording(self.layers, self.weights, ops.has_biased_variance, ops.setting_notes)
 
     def fingerprint(self) -> object:
         """It changes when anything draws from a global generator."""
