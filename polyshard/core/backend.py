@@ -91,8 +91,10 @@ class Backend(TensorOps):
     def uses_nccl(self) -> bool:
         return self.on_gpu and not self.through_host
 
-    def peak_memory(self) -> int:
-        """The most bytes that this rank has had in use on its device."""
+    def peak_memory(self) -> int | None:
+        """The most bytes that this rank has had in use on its device, or None if it is unknown."""
+        if self.on_gpu:
+            return None
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024
 

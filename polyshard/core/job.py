@@ -32,6 +32,8 @@ class Job:
     timeout: float = 1800  # seconds that a rank waits for another
     # How many GPUs this rank must see, where that is not one for each of the host's ranks.
     least_gpus: int | None = field(default=None, compare=False)
+    gpus_are_bound: bool = field(default=False, compare=False)  # to each task, by Slurm
+    cpus: int | None = field(default=None, compare=False)  # that Slurm has given to this task
 
     @classmethod
     def current(cls) -> Job:
@@ -71,9 +73,17 @@ class Job:
         if not 0 < (port := integer("MASTER_PORT", 0)) <= 2**16 - PORTS:
             raise InputError(f"MASTER_PORT is {port}; use one such as 29500")
         least_gpus = None if given.get("LOCAL_WORLD_SIZE") else local[0] + 1
-        if is_task and _slurm_binds_gpus():
-            least_gpus = 1
-        return cls(rank, size, *local, given["MASTER_ADDR"], port, least_gpus=least_gpus)
+        are_bound = is_task and _slurm_binds_gpus()
+        return cls(
+            rank,
+            size,
+            *local,
+            host=given["MASTER_ADDR"],
+            port=port,
+            least_gpus=1 if are_bound else least_gpus,
+            gpus_are_bound=are_bound,
+            cpus=_slurm_cpus(tasks=local[1]) if is_task else None,
+        )
 
     def own_address(self) -> str:
         """The one from which this host reaches the first."""
@@ -134,7 +144,8 @@ class Job:
     @property
     def threads(self) -> int:
         """This rank's share of the host's cores, unless OMP_NUM_THREADS gives a number."""
-        share = max(1, cores() // self.local_size)
+        # srun may have bound the task to its own cores already, and those are not divided again.
+        share = min(cores(), self.cpus) if self.cpus else max(1, cores() // self.local_size)
         outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip() or str(share)
         if not outermost.isdecimal() or int(outermost) == 0:
             raise InputError(f"OMP_NUM_THREADS is {outermost!r}; unset it, or set it to {share}")
@@ -205,3 +216,11 @@ def _slurm_binds_gpus() -> bool:
     """Whether each task sees only GPUs of its own, as under `srun --gpus-per-task=1`."""
     resources = (os.environ.get(f"SLURM_TRES_{name}", "") for name in ("PER_TASK", "BIND"))
     return "SLURM_GPUS_PER_TASK" in os.environ or any("gpu" in text for text in resources)
+
+
+def _slurm_cpus(tasks: int) -> int | None:
+    """The number of CPUs for each of this host's `tasks`, if Slurm states it."""
+    for name, sharers in (("SLURM_CPUS_PER_TASK", 1), ("SLURM_CPUS_ON_NODE", tasks)):
+        if (count := os.environ.get(name, "")).isdecimal():
+            return max(1, int(count) // sharers)
+    return None

@@ -47,7 +47,7 @@ class Metrics:
     lr: float
     tokens_per_s: float
     flops_per_s: float  # the model's own, over all ranks: recomputation does not count
-    peak_memory: int  # bytes, on this rank
+    peak_memory: int | None  # bytes on this rank's device, if the framework can tell
     targets: int  # the count that the loss is a mean over
     loss_scale: float
     reported: dict[str, float]  # by the objective and the blocks

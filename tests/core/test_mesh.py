@@ -163,6 +163,35 @@ def test_each_rank_finds_its_gpu(monkeypatch, variables, device, seen, gpu):
         assert choose_gpu(device, Job.current(), seen, "torch") == gpu
 
 
+@pytest.mark.parametrize(("seen", "is_warned"), [(1, True), (4, False)])
+def test_tasks_that_cannot_see_each_others_gpus_are_warned(monkeypatch, caplog, seen, is_warned):
+    for name, value in (BOUND | {"SLURM_LOCALID": "0"}).items():
+        monkeypatch.setenv(name, value)
+    assert choose_gpu("cuda", Job.current(), seen, "torch") == 0
+    assert ("--gpus-per-node=4 in place of --gpus-per-task" in caplog.text) == is_warned
+
+
+TASK = SLURM | SRUN | FOUR_A_HOST
+
+
+@pytest.mark.parametrize(
+    ("variables", "allowed", "threads"),
+    [
+        (TASK | {"SLURM_CPUS_PER_TASK": "12"}, 12, 12),
+        (TASK | {"SLURM_CPUS_PER_TASK": "12"}, 96, 12),  # --cpu-bind=none
+        (TASK | {"SLURM_CPUS_ON_NODE": "48"}, 12, 12),  # --exclusive
+        (TASK | {"SLURM_CPUS_ON_NODE": "48"}, 48, 12),
+        (TASK | {"SLURM_CPUS_PER_TASK": "48"} | TORCHRUN, 48, 6),  # a task's children share its set
+    ],
+)
+def test_cores_that_srun_has_bound_are_not_divided_again(monkeypatch, variables, allowed, threads):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(allowed)), raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert Job.current().threads == threads
+
+
 def test_a_checkout_that_is_not_installed_has_its_backends(monkeypatch):
     monkeypatch.setattr(registry, "entry_points", lambda group: [])
     assert sorted(registry.discover().backends) == ["oneflow", "paddle", "torch"]

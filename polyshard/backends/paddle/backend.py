@@ -86,7 +86,7 @@ class PaddleBackend(Backend):
         count = paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
         return [paddle.device.cuda.get_device_name(i) for i in range(count)]
 
-    def peak_memory(self) -> int:
+    def peak_memory(self) -> int | None:
         cuda = paddle.device.cuda
         return int(cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
 

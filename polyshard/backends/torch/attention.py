@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -75,13 +76,31 @@ class SDPA(Kernel):
         group = heads // kv_heads
         if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once
             q = q.reshape(batch, kv_heads, group, dim)
-        elif group > 1 and self.ops.on_gpu and (mask is not None or q.itemsize > 2):
-            # Its kernel for these knows no groups. Heads that are views of one would do, but up to
-            # torch 2.11 a last block of one query then silently reads the wrong row of the mask.
-            k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-        p, grouped = seeded(call.dropout, q), q.shape[1] != k.shape[1]
-        out = self._attend(q, k, v, mask, p, causal, scale=call.scale, enable_gqa=grouped)
+        attend = partial(
+            self._attend, dropout_p=seeded(call.dropout, q), is_causal=causal, scale=call.scale
+        )
+        # Where the kernel knows no groups, heads that are views of one would need no copy. But up
+        # to torch 2.11, a last block of one query then silently attends to the wrong keys.
+        if q.shape[1] == kv_heads or self._takes_groups(q, mask):
+            out = attend(q, k, v, mask, enable_gqa=q.shape[1] != kv_heads)
+        elif queries >= keys:
+            out = attend(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), mask)
+        else:  # the keys may be a whole cache, so each call takes one head of every group
+            members = (
+                attend(q[:, i::group], k, v, _of_member(mask, i, group)) for i in range(group)
+            )
+            out = torch.stack(list(members), 2)
         return out.reshape(batch, heads, queries, dim).transpose(1, 2)
+
+    def _takes_groups(self, q: Tensor, mask: Tensor | None) -> bool:
+        """Whether a fused kernel takes the call with grouped heads. On a GPU only FlashAttention
+        does, and SDPA would give any other such call to its math kernel, which holds all scores.
+        """
+        if not self.ops.on_gpu:
+            return True
+        capability = self.ops.capability
+        fits = q.itemsize == 2 and q.shape[-1] <= widest_flash_head(capability)
+        return mask is None and capability >= (8, 0) and fits
 
     def _attend(self, *arguments: Any, **options: Any) -> Tensor:
         if not self.ops.on_gpu:
@@ -103,6 +122,16 @@ class CuDNN(SDPA):
             **flash_limits(self.ops, needs),
             f"needs no cache, and one length that is a multiple of {TILE}": not needs.regular,
         }
+
+
+def widest_flash_head(capability: tuple[int, int]) -> int:
+    """The widest head for which PyTorch's FlashAttention has a backward pass on this GPU."""
+    return 256 if capability in ((8, 0), (9, 0)) else 192
+
+
+def _of_member(mask: Tensor | None, member: int, group: int) -> Tensor | None:
+    """The part of a mask for the heads that have place `member` in their groups."""
+    return mask if mask is None or mask.ndim == 2 else mask[:, member::group]
 
 
 def seed_like(x: Tensor, seed: int) -> None:

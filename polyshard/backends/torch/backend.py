@@ -71,7 +71,7 @@ class TorchBackend(FastKernels):
     def precisions(self) -> list[str]:
         return super().precisions() if self.on_gpu else list(DTYPES)
 
-    def peak_memory(self) -> int:
+    def peak_memory(self) -> int | None:
         return int(torch.cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
 
     @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
@@ -47,7 +48,21 @@ class FastKernels(Backend):
             return super().sum_outer(total, a, b)
         if total is None:  # cuBLAS sums in fp32 anyway, and can write that out
             return torch.mm(a.mT, b, out_dtype=torch.float32)
+        if not self._adds_into_fp32:
+            return total.add_(self.sum_outer(None, a, b))
         return torch.addmm(total, a.mT, b, out_dtype=torch.float32, out=total)
+
+    @cached_property
+    def _adds_into_fp32(self) -> bool:
+        """Whether `addmm` takes an fp32 total beside 16-bit operands, which torch 2.9 refuses."""
+        total = torch.zeros(8, 8, dtype=torch.float32, device=self.device)
+        try:
+            torch.addmm(total, total.half(), total.half(), out_dtype=torch.float32, out=total)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError:
+            return False
+        return True
 
     def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
         kernel = grouped.fused_matmul if grouped.has_kernel(x, self.capability) else grouped.matmul
@@ -119,7 +134,12 @@ class FastKernels(Backend):
             x.copy_(new)
 
     def overwrite_all(self, xs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-        torch._foreach_copy_([x.data for x in xs], list(values))
+        # Before torch 2.11, CUDA's kernel silently writes every tensor in the type of the first.
+        by_types = defaultdict(list)
+        for x, new in zip(xs, values, strict=True):
+            by_types[x.dtype, new.dtype].append((x.data, new))
+        for pairs in by_types.values():
+            torch._foreach_copy_(*zip(*pairs, strict=True))
 
     # Inside a compiled layer the next three are plain, since the compiler fuses across them.
 

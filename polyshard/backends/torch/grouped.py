@@ -26,6 +26,8 @@ def fused_matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tens
 
 def fused_outer(a: Tensor, b: Tensor, segments: Segments) -> Tensor:
     products = torch._grouped_mm(_aligned(a, 1).mT, _aligned(b, 1), _ends(segments))
+    # On Blackwell the kernel leaves the product of a group without rows unwritten.
+    products.masked_fill_((segments.counts == 0)[:, None, None], 0)
     return products[:, : a.shape[1], : b.shape[1]].reshape(-1, b.shape[1])
 
 

@@ -7,15 +7,19 @@ import importlib
 import itertools
 import logging
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from polyshard.backends.torch.attention import SDPA, seeded
-from polyshard.core.attention.call import Call, Dense
+from polyshard.backends.torch.attention import SDPA, seeded, widest_flash_head
+from polyshard.core.attention.call import Call, Dense, Sequences
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base.joining import joined
+
+_MOST_SEQUENCES = 65_535  # in one launch, since they are a dimension of CUDA's grid
+_LARGE_GROUP = 16  # query heads for each KV head: enough rows to fill half of a kernel's tile
 
 
 @functools.cache
@@ -140,7 +144,7 @@ class Varlen(_Ragged):
     features = frozenset({"backward", "dropout", "cached", "offset_causal", "window"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        is_wide = needs.head_dim > 192 and self.ops.capability not in ((8, 0), (9, 0))
+        is_wide = needs.head_dim > widest_flash_head(self.ops.capability)
         return flash_limits(self.ops, needs) | {
             "has no backward pass over a cache": needs.cached and needs.backward,
             "has no backward pass for heads wider than 192 on this GPU": is_wide and needs.backward,
@@ -177,9 +181,20 @@ class Efficient(_Ragged):
             "has no backward pass over a cache": needs.cached and needs.backward,
         }
 
+    def __call__(self, call: Call) -> Tensor:
+        """The operator knows no groups of heads, and prefill must not copy the cache for each."""
+        sequences, group = call.sequences, call.q.shape[1] // call.k.shape[1]
+        attend = super().__call__
+        if group == 1 or sequences.slots is None or max(sequences.queries) == 1:
+            return attend(call)
+        if group >= _LARGE_GROUP and len(call.q) <= _MOST_SEQUENCES:  # as in latent attention
+            return attend(replace(call, sequences=_token_by_token(sequences)))
+        members = [attend(replace(call, q=call.q[:, i::group])) for i in range(group)]
+        return torch.stack(members, 2).flatten(1, 2)
+
     def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
         sequences, k, v = call.sequences, call.k, call.v
-        if (group := q.shape[1] // k.shape[1]) > 1:  # it knows no groups
+        if (group := q.shape[1] // k.shape[1]) > 1:  # never over a cache
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         # No mask, or a causal one from the top left or from the bottom right corner.
         mask = 2 if sequences.is_offset_causal else int(sequences.needs_mask)
@@ -190,3 +205,14 @@ class Efficient(_Ragged):
             seqlen_k=key_counts,
         )
         return out.squeeze(0)
+
+
+def _token_by_token(sequences: Sequences) -> Sequences:
+    """A chunk of prefill as one decoding step, in which each token is a sequence of its own."""
+    assert sequences.slots is not None
+    slots: list[int] = []
+    keys: list[int] = []
+    for slot, n_q, n_k in zip(sequences.slots, sequences.queries, sequences.keys, strict=True):
+        slots += [slot] * n_q
+        keys += range(n_k - n_q + 1, n_k + 1) if sequences.causal else [n_k] * n_q
+    return Sequences((1,) * len(keys), tuple(keys), slots=tuple(slots), capacity=sequences.capacity)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from pathlib import Path
 
@@ -32,6 +33,12 @@ def choose_gpu(device: str, job: Job, count: int, framework: str) -> int | None:
         raise InputError(
             f"device is {device!r}, which needs a GPU for each of this host's {needed} rank(s), "
             f"and {framework} sees {count}; use device 'cpu'{shared}"
+        )
+    if job.gpus_are_bound and count < job.local_size and job.local_rank == 0:
+        logging.getLogger("polyshard").warning(
+            "Slurm hides each task's GPU from the others on its host, and NCCL may then fail with "
+            "'invalid device ordinal'; give srun --gpus-per-node=%d in place of --gpus-per-task",
+            count * job.local_size,
         )
     return job.local_rank % count  # a rank that sees only its own GPU knows it as the first
 

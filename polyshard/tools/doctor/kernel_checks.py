@@ -70,7 +70,8 @@ def _adamw(ops: Backend, new: Inputs) -> Sequence[Tensor]:
 
 
 def _overwrite_all(ops: Backend, new: Inputs) -> Sequence[Tensor]:
-    xs = [new(ROWS, WIDTH), new(WIDTH)]
+    """The types are mixed, as in a 16-bit model whose routers are in fp32."""
+    xs = [new(ROWS, WIDTH), new(ROWS, WIDTH, is_wide=True), new(WIDTH)]
     ops.overwrite_all(xs, [new(*x.shape, is_wide=True) for x in xs])
     return xs
 
@@ -91,6 +92,16 @@ def _grouped_matmul(ops: Backend, new: Inputs) -> Sequence[Tensor]:
     ]
 
 
+def _grouped_outer(ops: Backend, new: Inputs) -> Sequence[Tensor]:
+    """A group without rows must get zeros, even in memory that has just held other products."""
+    results, all_used = [], Segments(ops, ops.tensor(np.array([30] * 5 + [ROWS - 150])))
+    for width in (40, 13):
+        a, b, segments = new(ROWS, width), new(ROWS, width + 8), _segments(ops)
+        ops.grouped_outer(a, b, all_used)
+        results.append(ops.grouped_outer(a, b, segments))
+    return results
+
+
 CASES: dict[str, Case] = {
     "linear": lambda ops, new: new.with_gradients(
         ops.linear(new.leaf(ROWS, WIDTH), new.leaf(4 * WIDTH, WIDTH), new.leaf(4 * WIDTH))
@@ -103,9 +114,7 @@ CASES: dict[str, Case] = {
         ops.sum_outer(ops.sum_outer(None, new(8, 24), new(8, WIDTH)), new(8, 24), new(8, WIDTH))
     ],
     "grouped_matmul": _grouped_matmul,
-    "grouped_outer": lambda ops, new: [
-        ops.grouped_outer(new(ROWS, n), new(ROWS, n + 8), _segments(ops)) for n in (40, 13)
-    ],
+    "grouped_outer": _grouped_outer,
     "rms_norm": lambda ops, new: new.with_gradients(
         ops.rms_norm(new.leaf(ROWS, WIDTH), new.leaf(WIDTH), 1e-5)
     ),

@@ -50,8 +50,8 @@ class Recorder(ExitStack):
         self.progress.show(
             step,
             f"step {step}/{self.folder.run.config.train.steps}  loss {line['loss']:.4f}  "
-            f"{line['tokens_per_s']:,.0f} tokens/s  {line['flops_per_s'] / 1e9:,.1f} GFLOP/s  "
-            f"{line['peak_memory'] / 2**30:.1f} GiB"
+            f"{line['tokens_per_s']:,.0f} tokens/s  {line['flops_per_s'] / 1e9:,.1f} GFLOP/s"
+            + ("" if line["peak_memory"] is None else f"  {line['peak_memory'] / 2**30:.1f} GiB")
             + (f"  expert load {line['expert_load']:.2f}" if "expert_load" in line else ""),
         )
         if line["grad_norm"] is None:
