@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from polyshard.core.tensors import Array, Shape, Tensor, TensorOps
 
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # a shift, then a multiplier
-_CHUNK = 1 << 16  # values hashed at a time: the temporaries stay in cache
+_CHUNK = 30_000  # values hashed at a time: the temporaries stay in the cache and on the heap
 
 
 def key(*address: int | str) -> int:
@@ -24,11 +25,12 @@ def key(*address: int | str) -> int:
 def mix(keys: int | Array, index: int | Array) -> Array:
     """Output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
     steps = np.atleast_1d(np.asarray(index, np.uint64)) + np.uint64(1)
-    x = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
+    x: Array = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
     for shift, multiplier in _ROUNDS:
-        x = (x ^ (x >> np.uint64(shift))) * np.uint64(multiplier)
-    mixed: Array = x ^ (x >> np.uint64(31))
-    return mixed
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(multiplier)
+    x ^= x >> np.uint64(31)
+    return x
 
 
 def uniform(bits: Array) -> Array:
@@ -53,32 +55,51 @@ def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) 
     return (ops.cast(shifted(x ^ shifted(x, 2), 3), like) + 0.5) * 2.0**-52
 
 
-def normal(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:
+def normal(stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1) -> Array:
     """The block `index` of a standard normal tensor of `shape`, without making the rest."""
-
-    def box_muller(bits: Array) -> Array:
-        high, low = bits >> np.uint64(32), bits & np.uint64(0xFFFFFFFF)
-        radius = np.sqrt(-2 * np.log((high + 0.5) / 2**32))
-        return np.asarray(radius * np.cos(low * (2 * math.pi / 2**32)))
-
-    return _block(stream, shape, index, box_muller)
+    return _block(stream, shape, index, _box_muller, threads)
 
 
-def standard_uniform(stream: int, shape: Shape, index: tuple[slice, ...]) -> Array:
+def standard_uniform(
+    stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
+) -> Array:
     """Like `normal`, with the same mean and deviation."""
-    return _block(stream, shape, index, lambda bits: (uniform(bits) - 0.5) * math.sqrt(12))
+    return _block(stream, shape, index, lambda bits: (uniform(bits) - 0.5) * math.sqrt(12), threads)
+
+
+def _box_muller(bits: Array) -> Array:
+    """A standard normal number for each hash, from its high and its low 32 bits."""
+    radius: Array = (bits >> np.uint64(32)).view(np.int64) + 0.5
+    radius *= 2.0**-32
+    np.log(radius, out=radius)
+    radius *= -2
+    np.sqrt(radius, out=radius)
+    angle = (bits & np.uint64(0xFFFFFFFF)).view(np.int64) * (2 * math.pi / 2**32)
+    radius *= np.cos(angle, out=angle)
+    return radius
 
 
 def _block(
-    stream: int, shape: Shape, index: tuple[slice, ...], convert: Callable[[Array], Array]
+    stream: int,
+    shape: Shape,
+    index: tuple[slice, ...],
+    convert: Callable[[Array], Array],
+    threads: int,
 ) -> Array:
-    axes = [np.arange(size)[part] for size, part in zip(shape, index, strict=True)]
+    """The value at flat position i of the whole tensor is `convert(mix(stream, i))`."""
+    axes = [np.arange(size, dtype=np.uint64)[part] for size, part in zip(shape, index, strict=True)]
     values = np.empty([len(axis) for axis in axes], np.float32)
+    offsets = [at * np.uint64(math.prod(shape[dim + 1 :])) for dim, at in enumerate(np.ix_(*axes))]
+    row_streams = np.uint64(stream) + offsets[0] * np.uint64(_STEP)  # advanced to each row
+    within_row = sum(offsets[1:], np.uint64(0))
     rows = max(1, _CHUNK // math.prod(values.shape[1:]))
-    for start in range(0, len(values), rows):
-        grid = np.ix_(axes[0][start : start + rows], *axes[1:])
-        bits = mix(stream, sum(at * math.prod(shape[dim + 1 :]) for dim, at in enumerate(grid)))
-        values[start : start + rows] = convert(bits)
+
+    def draw(start: int) -> None:
+        values[start : start + rows] = convert(mix(row_streams[start : start + rows], within_row))
+
+    starts = range(0, len(values), rows)
+    with ThreadPoolExecutor(threads) as pool:  # NumPy releases the interpreter's lock
+        list((pool.map if len(starts) > 1 else map)(draw, starts))
     return values
 
 

@@ -140,9 +140,12 @@ class Parameter:
         def draw(piece: Piece) -> Array:
             if piece.std == 0:
                 return np.array(mean)
-            values = standard(addressed.key(seed, piece.name), piece.shape, piece.index)
+            stream = addressed.key(seed, piece.name)
+            values = standard(stream, piece.shape, piece.index, self.mesh.backend.job.threads)
             values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
-            return mean + piece.std * values
+            values *= piece.std
+            values += mean
+            return values
 
         self.fill(draw)
 
