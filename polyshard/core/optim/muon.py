@@ -75,19 +75,22 @@ class Muon(Optimizer):
             ops.overwrite(weight, decayed - x * update.lr)
 
 
-def newton_schulz(ops: Backend, x: Tensor) -> Tensor:
-    """`x` with its singular values brought near 1.
+def newton_schulz(ops: Backend, x: Tensor, precision: str = "fp32") -> Tensor:
+    """The fp32 matrix `x` with its singular values brought near 1, by iterations in `precision`.
 
-    In fp32, since bf16 would turn the rounding by which layouts differ into a difference of 1%.
+    An fp32 run keeps to fp32, since bf16 would turn the rounding by which layouts differ into a
+    difference of 1%. The norm is divided out first, which brings the values into fp16's range.
     """
     (a, b, c), is_tall = COEFFICIENTS, x.shape[0] > x.shape[1]
     square = ops.sum_squares(x).reshape([1])
     x = x * ops.rsqrt(ops.max(ops.concat([square, ops.zeros([1], x) + EPS**2], 0), 0))
+    if precision != "fp32":
+        x = ops.cast(x, ops.parameter((1,), precision))
     for _ in range(ITERATIONS):
         gram = ops.matmul(x, x, ta=is_tall, tb=not is_tall)  # the smaller of the two
         factor = gram * b + ops.matmul(gram, gram) * c
         x = x * a + (ops.matmul(x, factor) if is_tall else ops.matmul(factor, x))
-    return x
+    return ops.widen(x)
 
 
 def _orthogonalised(p: Parameter, stacked: Tensor) -> Tensor:
@@ -101,7 +104,7 @@ def _orthogonalised(p: Parameter, stacked: Tensor) -> Tensor:
 
 def _update(p: Parameter, blocks: Sequence[Tensor]) -> Tensor:
     x = p.mesh.backend.concat(blocks, p.sharding.dim)
-    return newton_schulz(p.mesh.backend, x) * (RMS * math.sqrt(max(x.shape)))
+    return newton_schulz(p.mesh.backend, x, p.mesh.precision) * (RMS * math.sqrt(max(x.shape)))
 
 
 def _of_matrices(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:

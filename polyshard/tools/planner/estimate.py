@@ -185,7 +185,7 @@ class Plan:
                 stride = self.devices // self.parallel.pp // held.replicas
                 seconds[-1] += dp / hardware.link(held.replicas, stride, self.devices)
                 seconds[-1] += (16 * held.slices + 8 * held.state) / hardware.bandwidth
-                seconds[-1] += held.muon.flops / hardware.flops(4)
+                seconds[-1] += held.muon.flops / hardware.flops(self.item)
         return max(seconds)
 
     @cached_property

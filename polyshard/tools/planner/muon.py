@@ -21,7 +21,7 @@ from polyshard.training.config import TrainConfig
 
 @dataclass(frozen=True)
 class MuonCost:
-    """For one step, on the busiest rank. All of the work is in fp32."""
+    """For one step, on the busiest rank. The matmuls are in the run's precision, the rest in fp32."""
 
     tp: float = 0  # bytes sent
     dp: float = 0
@@ -38,7 +38,7 @@ def muon_cost(matrices: Sequence[Parameter], tp: int, dp: int, is_sliced: bool) 
     for turn, p in enumerate(matrices):
         owned[turn // tp % dp] += p.size
     slices = sum(math.prod(buckets.share_shape(p.shape, dp)) for p in matrices) * is_sliced
-    each = [_one_matrix(p.sharding, tp) for p in matrices]
+    each = [_one_matrix(p.sharding, tp, p.mesh.precision) for p in matrices]
     rounds = (each[start : start + tp * dp] for start in range(0, len(each), tp * dp))
     return MuonCost(
         tp=2 * 4 * max(owned.values()) * (tp - 1),
@@ -49,13 +49,14 @@ def muon_cost(matrices: Sequence[Parameter], tp: int, dp: int, is_sliced: bool) 
 
 
 @functools.cache
-def _one_matrix(sharding: Sharding, tp: int) -> MuonCost:
+def _one_matrix(sharding: Sharding, tp: int, precision: str) -> MuonCost:
     """Its memory is that of the real update, run on shapes."""
     if sharding.stack and (count := len(sharding.stack.ranges[0])) > 2:  # the others add as much
-        one, two = (_one_matrix(replace(sharding, stack=Split.even(n, 1)), tp) for n in (1, 2))
+        stacks = (replace(sharding, stack=Split.even(n, 1)) for n in (1, 2))
+        one, two = (_one_matrix(stack, tp, precision) for stack in stacks)
         temporary = one.temporary + (count - 1) * (two.temporary - one.temporary)
         return MuonCost(temporary=temporary, flops=count * one.flops)
-    mesh = shape_mesh(Layout(tp=tp))
+    mesh = replace(shape_mesh(Layout(tp=tp)), precision=precision)
     x = mesh.backend.parameter(sharding.local_shape(0))
     p = Parameter(mesh, "layer.weight", x, sharding, in_layer=True)
     with mesh.backend.no_grad():
