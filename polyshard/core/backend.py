@@ -91,6 +91,11 @@ class Backend(TensorOps):
     def uses_nccl(self) -> bool:
         return self.on_gpu and not self.through_host
 
+    @property
+    def has_mixed_matmul(self) -> bool:
+        """Whether `sum_outer` adds a product of 16-bit operands into fp32 in one kernel."""
+        return False
+
     def peak_memory(self) -> int | None:
         """The most bytes that this rank has had in use on its device, or None if it is unknown."""
         if self.on_gpu:

@@ -84,6 +84,10 @@ class Trainer(BlockHooks):
         self.held = {block.path: model.declared([block]) for block in model.blocks}
         layers = {block.path for block in model.blocks if block.is_layer}
         self.prefetcher = Prefetcher(self.held, self.masters.by_name, layers)
+        # Whether linear layers add their gradients into fp32 inside their matmuls. In a compiled
+        # layer, each such matmul would break the graph.
+        is_mixed = model.mesh.precision != "fp32"
+        self.sums_in_matmuls = is_mixed and model.ops.has_mixed_matmul and not config.compile
         for block in model.blocks if config.compile else ():
             if block.is_layer:
                 model.ops.compile(model.module_of(block))
@@ -129,7 +133,8 @@ class Trainer(BlockHooks):
         trainable = [p for p in self.masters.parameters.values() if p.trainable]
         self.reducer = Reducer(trainable, Counter(uses * len(batches)))
         executor = Executor(model, batches, self, self.recomputed, self.scaler.scale)
-        executor.run(self.schedule)
+        with model.halves.summing(self.reducer.add_outer if self.sums_in_matmuls else None):
+            executor.run(self.schedule)
         with self.span("reduce gradients"):
             self.grads = self.reducer.finish()
 

@@ -43,8 +43,12 @@ class FastKernels(Backend):
             return super().add_linear(total, x, weight)
         return total.addmm_(x, weight.mT)
 
+    @property
+    def has_mixed_matmul(self) -> bool:
+        return self.capability >= (8, 0) and not self.is_plain
+
     def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-        if a.is_cpu or a.itemsize > 2 or self.capability < (8, 0):
+        if a.is_cpu or a.itemsize > 2 or not self.has_mixed_matmul:
             return super().sum_outer(total, a, b)
         if total is None:  # cuBLAS sums in fp32 anyway, and can write that out
             return torch.mm(a.mT, b, out_dtype=torch.float32)

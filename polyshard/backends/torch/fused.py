@@ -142,16 +142,24 @@ def row_statistics(
 
 
 @_operator(
-    "(Tensor logits, Tensor targets, Tensor lse, float label, float spread, float cap) -> Tensor"
+    "(Tensor logits, Tensor targets, Tensor lse, float label, float spread, float cap, int padding)"
+    " -> Tensor"
 )
 def logits_gradient(
-    logits: Tensor, targets: Tensor, lse: Tensor, label: float, spread: float, cap: float
+    logits: Tensor,
+    targets: Tensor,
+    lse: Tensor,
+    label: float,
+    spread: float,
+    cap: float,
+    padding: int,
 ) -> Tensor:
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     x = _capped(logits, cap)
     probs = (x - lse).exp() - spread
     grad = torch.where(is_target, probs - label, probs)
-    return (grad * (1 - (x / cap).square()) if cap else grad).to(logits.dtype)
+    grad = (grad * (1 - (x / cap).square()) if cap else grad).to(logits.dtype)
+    return F.pad(grad, (0, padding)) if padding else grad
 
 
 def cross_entropy(
@@ -163,8 +171,9 @@ def cross_entropy(
     lse, expected = row_statistics(logits, targets, *scalars)
     if softmax.combine:
         lse, expected = softmax.combine(lse, expected)
-    grad = logits_gradient(logits, targets, lse, *scalars) if with_gradient else None
-    return lse - expected, grad
+    if not with_gradient:
+        return lse - expected, None
+    return lse - expected, logits_gradient(logits, targets, lse, *scalars, softmax.padding)
 
 
 class SwiGLU:

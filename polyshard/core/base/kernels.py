@@ -73,6 +73,8 @@ class Softmax:
     # From this rank's log-sum-exps and expected logits to those of whole rows, if it has a part.
     combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     cap: float | None = None  # the softmax is of cap * tanh(logits / cap)
+    # Columns of zeros that the caller needs after the gradient's. A kernel may write them itself.
+    padding: int = 0
 
 
 def cross_entropy(

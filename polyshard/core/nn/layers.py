@@ -11,7 +11,7 @@ from polyshard.core.backend import Array, Tensor
 from polyshard.core.base.indices import Staged, on_device, within
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.split_backward import Matmul, SplitBackward
+from polyshard.core.nn.split_backward import SplitBackward
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split
@@ -36,17 +36,22 @@ class Projection(Module):
 
     lora: LowRank | None = None
     halves: SplitBackward | None = None  # its model's
+    weight_name: str | None = None  # among its model's parameters
     reads_source = False  # whether its input is the sequence that cross-attention attends to
     is_inside = True  # a tensor-parallel region, where each rank has a part of the gradient
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.halves and self.halves.applies(x, weight):
-            y = self.halves.multiply(Matmul(self.ops), x, weight, *[bias] * (bias is not None))
+        if self.halves:
+            y = self.halves.linear(x, weight, bias, self._name_of(weight))
         else:
             y = self.ops.linear(x, weight, bias)
         if self.lora is None or not self.lora.is_on:
             return y
         return self.ops.add_linear(y, self.lora.down(x), self.lora.up(y))
+
+    def _name_of(self, weight: Tensor) -> str | None:
+        """The name of the parameter, or None for a tensor that was computed from it."""
+        return self.weight_name if weight is self.weight else None
 
 
 class ReplicatedLinear(Projection):

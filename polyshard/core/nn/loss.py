@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.base.indices import on_device
+from polyshard.core.base.joining import padded
 from polyshard.core.base.kernels import Softmax
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group
@@ -28,6 +29,9 @@ CHUNK_ROWS = 256
 CHUNK_LOGITS_CPU = 1 << 23
 CHUNK_LOGITS_GPU = 1 << 27
 CHUNK_LOGITS_FUSED = 1 << 28
+
+# A GPU's fast matmuls need rows that are multiples of 16 bytes long, and like 128 bytes best.
+_ALIGNED, _BEST_ALIGNED = 8, 64  # values of 16 bits
 
 
 class ParallelCrossEntropy(Module):
@@ -154,6 +158,11 @@ class LMHead(Projection):
         if len(batch.target_rows) < batch.tokens:
             hidden = ops.take_rows(hidden, on_device(ops, batch.target_rows, hidden))
         softmax = _softmax(tp, self.part.ranges[tp.rank], self.part.size, smoothing, self.cap)
+        if ops.on_gpu:
+            columns, features = map(_aligned, weight.shape)
+            softmax = replace(softmax, padding=columns - weight.shape[0])
+            hidden = padded(ops, hidden, 1, features)
+            weight = padded(ops, padded(ops, weight, 1, features), 0, columns)
         targets = on_device(ops, batch.target_ids, hidden)
         flags = ops.is_recording(), ops.requires_grad(weight)
         return _Chunks(ops, softmax, targets, self._chunk(), *flags), hidden, weight
@@ -168,6 +177,11 @@ class LMHead(Projection):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.part.size}, local={tuple(self.weight.shape)}"
+
+
+def _aligned(size: int) -> int:
+    """The size to which zeros pad a dimension of the head's matmuls, such as 50,257 columns."""
+    return size + -size % _BEST_ALIGNED if size % _ALIGNED else size
 
 
 def _softmax(
@@ -243,9 +257,14 @@ class _Chunks:
     def one(
         self, hidden: Tensor, weight: Tensor, start: int, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
+        """One chunk's losses, and the gradient of its logits with a column for each weight row."""
+        ops, softmax = self.ops, self.softmax
         rows = slice(start, min(start + self.size, hidden.shape[0]))
-        logits = self.ops.linear(hidden[rows], weight)
-        return self.ops.cross_entropy(logits, self.targets[rows], self.softmax, with_gradient)
+        logits = ops.linear(hidden[rows], weight)
+        if softmax.padding:
+            logits = logits[:, : len(softmax.columns)]
+        losses, grad = ops.cross_entropy(logits, self.targets[rows], softmax, with_gradient)
+        return losses, None if grad is None else padded(ops, grad, 1, weight.shape[0])
 
 
 @dataclass(frozen=True)

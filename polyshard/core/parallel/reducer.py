@@ -40,6 +40,12 @@ class Reducer:
         self._in_flight: deque[tuple[list[Parameter], Callable[[], list[Tensor]]]] = deque()
         self._sums: dict[str, Tensor] = {}
 
+    def add_outer(self, name: str, a: Tensor, b: Tensor) -> None:
+        """During a backward pass: add `a.T @ b` to a parameter's gradient, inside that matmul."""
+        ops = self._parameters[0].mesh.backend
+        self._local[name] = ops.sum_outer(self._local.get(name), a, b)
+        self._used.add(name)
+
     def hold(self, parameters: Iterable[Parameter]) -> None:
         """Take what the first half of a pass has left, since at ZeRO-3 blocks share tensors."""
         for p in parameters:

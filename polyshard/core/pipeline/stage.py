@@ -66,10 +66,14 @@ class Stage(Module):
         if self.adapter:
             mesh = replace(self.mesh, layer_numbers=None, precision=precision)
             self.adapter.attach(module, block.path, self._running, mesh)
-        for path, part in walk(self.ops, module, ""):
+        parts = list(walk(self.ops, module, ""))
+        holders = Counter(id(getattr(part, leaf)) for _, part in parts for leaf in part.shardings)
+        for path, part in parts:
             part.bound_path = block.path + path
             if isinstance(part, Projection):
                 part.halves = self.halves
+                if holders[id(part.weight)] == 1:  # or it has several names, and one gradient
+                    part.weight_name = block.name_of(f"{path}.weight"[1:])
             for leaf, sharding in part.shardings.items():
                 self.bound[name := block.name_of(f"{path}.{leaf}"[1:])] = sharding
                 if name in self.placement.frozen.parameters:

@@ -251,7 +251,8 @@ class ShapeBackend(Backend):
             return super().cross_entropy(logits, targets, softmax, with_gradient)
         losses = logits.new([logits.shape[0], 1], np.float32)
         losses = softmax.combine(losses, losses)[0] if softmax.combine else losses
-        return losses, logits.new() if with_gradient else None
+        shape = _resized(logits, 1, logits.shape[1] + softmax.padding)
+        return losses, logits.new(shape) if with_gradient else None
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return (_Attention(self),)

@@ -16,6 +16,7 @@ from polyshard.core.attention.kernel import TILE, Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base import addressed
 from polyshard.core.base.dropout_masks import send_keys
+from polyshard.core.base.joining import padded
 from polyshard.core.base.kernels import AdamStep, Softmax
 from polyshard.core.base.segments import Segments
 
@@ -56,9 +57,14 @@ def _dropout(ops: Backend, new: Inputs) -> Sequence[Tensor]:
 
 
 def _cross_entropy(ops: Backend, new: Inputs) -> Sequence[Tensor]:
-    logits, targets = new(ROWS, 5003) * 4, ops.tensor(new.rng.integers(0, 5003, ROWS))
-    softmaxes = (Softmax(range(5003), 5003, 0.1, cap=cap) for cap in (None, 5.0))
-    return [x for softmax in softmaxes for x in ops.cross_entropy(logits, targets, softmax, True)]
+    """Plain, and then with a cap on logits that are the first columns of a padded matrix."""
+    results, targets = [], ops.tensor(new.rng.integers(0, 5003, ROWS))
+    for cap, padding in ((None, 0), (5.0, 53)):
+        logits = (new(ROWS, 5003 + padding) * 4)[:, :5003]
+        softmax = Softmax(range(5003), 5003, 0.1, cap=cap, padding=padding)
+        losses, grad = ops.cross_entropy(logits, targets, softmax, True)
+        results += [losses, padded(ops, grad, 1, 5003 + padding)]
+    return results
 
 
 def _adamw(ops: Backend, new: Inputs) -> Sequence[Tensor]:

@@ -97,6 +97,11 @@ class Workload:
         self.costs, self._measured = functools.cache(self._costs), functools.cache(self._measure)
         self.parameters = functools.cache(self._parameters)
 
+    def sums_in_matmul(self, p: Parameter) -> bool:
+        """Whether the matmul that computes the gradient of `p` also adds it to the fp32 sum."""
+        is_linear = p.in_layer and len(p.shape) == 2 and not p.sharding.stack
+        return is_linear and self.is_fused and self.item == 2 and not self.train.compile
+
     def _costs(self, cut: Cut, samples: int) -> dict[str, Cost]:
         """Beyond two ranks, `ep` changes only the experts held and the share of rows that leave."""
         if cut.ep == 1:

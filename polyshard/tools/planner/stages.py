@@ -58,6 +58,8 @@ def _work(
     cost, total = work.costs(cut, samples)[path], np.zeros([3, PP + 1])
     total[:, :PP] = cost.work
     total[:2, TOUCHED] += np.array([1, trains]) * multiplies * work.item * cost.size
-    total[2, TOUCHED] += (2 * work.item + 8) * cost.trainable_size  # to add to the fp32 sum
+    for p in cost.parameters:  # a gradient is written, read, and added to its fp32 sum
+        if p.trainable:
+            total[2, TOUCHED] += (8 if work.sums_in_matmul(p) else 2 * work.item + 8) * p.size
     total[:2] += np.outer([work.has_reference_pass, again], total[0])
     return total
