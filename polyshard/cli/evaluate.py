@@ -25,7 +25,7 @@ def evaluate(
     device: options.Device = "auto",
     attention: options.Attention = "auto",
     kernels: options.Kernels = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = "auto",
 ) -> None:
     """Measure a model's loss and perplexity over a data set."""
     from polyshard.launch import launcher

@@ -37,7 +37,7 @@ def generate(
     device: options.Device = "auto",
     attention: options.Attention = "auto",
     kernels: options.Kernels = "auto",
-    precision: options.Precision = "fp32",
+    precision: options.Precision = "auto",
 ) -> None:
     """Continue prompts, and print the new text as it comes."""
     from polyshard.launch import launcher

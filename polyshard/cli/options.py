@@ -18,7 +18,7 @@ EP = Annotated[int | None, Option(help="Divides the experts over this many of th
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, or cuda:N for all ranks on one GPU.")]
 Attention = Annotated[str | None, Option(help="auto, or the name of a kernel to force.")]
 Kernels = Annotated[str | None, Option(help="auto, or plain for stock operations only.")]
-Precision = Annotated[str, Option(help="Of weights and activations: fp32, bf16 or fp16.")]
+Precision = Annotated[str, Option(help="fp32, bf16, fp16, or auto: bf16 on a GPU that has it.")]
 Model = Annotated[
     str,
     Argument(metavar="MODEL", help="A hub name, Hugging Face folder, checkpoint or run folder."),

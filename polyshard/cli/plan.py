@@ -25,7 +25,7 @@ def plan(
     from polyshard.console import plain, stdout
     from polyshard.tools.planner import report
     from polyshard.tools.planner.hardware import find_hardware
-    from polyshard.tools.planner.search import Planner
+    from polyshard.tools.planner.search import Planner, as_planned
     from polyshard.training.config import read_config, refuse_layout
 
     if min(devices, per_host) < 1:
@@ -41,7 +41,7 @@ def plan(
         )
     file, overrides = options.config_words(words)
     refuse_layout(overrides, "leave the layout to the planner")
-    config = read_config(file, overrides, needs_data=False)
+    config = as_planned(read_config(file, overrides, needs_data=False))
     hardware = find_hardware(gpu, config.device)
     if not (
         size := gpu and hardware.memory if memory is None else options.size("--memory", memory)

@@ -16,6 +16,8 @@ from polyshard.launch.launcher import refuse_excess
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.training.config import RunConfig
+from polyshard.weights.checkpoint import checkpoints_in
+from polyshard.weights.hub import expand
 
 _MOST_LAYERS = 10_000
 _MOST_SAMPLES = 1 << 20  # of one step on one rank, which holds them all
@@ -39,6 +41,10 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
         )
     parameters = build_empty(spec, shape_mesh(), frozen=frozen).declared()
     count, total = sum(p.size for p in parameters), 0
+    may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
+    is_on_cpu = config.device == "cpu" or (config.device == "auto" and not may_have_gpu)
+    if is_on_cpu and not checkpoints_in(expand(config.out) / "checkpoints"):
+        config = config.with_default_precision("fp32")  # otherwise "auto" may mean 16 bits
     width = 4 if config.train.precision == "fp32" else 2
     optimizer = config.train.make_optimizer()
     for p in parameters:
@@ -46,8 +52,7 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
         parts = [(width, 3), *[(width, 2), (4 * len(optimizer.state_names(p)), 1)] * p.trainable]
         copies = parallel.layout.replicas // (parallel.ep if p.sharding.stack else 1)
         total += p.size * sum(n * (1 if parallel.zero >= level else copies) for n, level in parts)
-    may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
-    if config.device == "cpu" or (config.device == "auto" and not may_have_gpu):
+    if is_on_cpu:
         need = total * (job.local_size if job.least_gpus is None else 1) // job.size
         owner, there = "this host has", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     else:

@@ -50,7 +50,7 @@ _NAMES += ["data.path", "data.validation", "data.tokenizer", "data.chat_template
 _ALTERNATIVES = ("steps", "epochs"), ("warmup_steps", "warmup_ratio")
 _LEAST_EPS = 1.2e-38  # the smallest normal fp32 number
 
-Precision: TypeAlias = Literal["fp32", "bf16", "fp16"]
+Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 class Degrees(Settings):
@@ -92,7 +92,7 @@ class ModelRequest(Engine, Degrees):
 
     model: str
     as_json: bool
-    precision: Precision = "fp32"
+    precision: Precision = "auto"
     revision: str = "main"
 
 
@@ -135,7 +135,7 @@ class TrainConfig(Settings):
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 1.0
     label_smoothing: Probability = 0.0
-    precision: Precision = "fp32"
+    precision: Precision = "auto"
     dropout: Literal["portable", "native"] = "portable"
     recompute: bool | NonNegativeInt = False
     compile: bool = False
@@ -242,6 +242,13 @@ class RunConfig(Engine):
                 f"{replicas} replicas without a sample; use {replicas} or more"
             )
         return self
+
+    def with_default_precision(self, precision: str) -> RunConfig:
+        """This config with `precision` in place of "auto". Any other precision stays."""
+        if self.train.precision != "auto":
+            return self
+        train = self.train.model_copy(update={"precision": precision})
+        return self.model_copy(update={"train": train})
 
 
 def read_config(

@@ -52,9 +52,10 @@ def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
 class Loop(ExitStack):
     def __init__(self, run: Run, mesh: Mesh, folder: RunFolder, watchdog: Watchdog) -> None:
         super().__init__()
+        resumed = folder.open(mesh.world)
+        run = folder.run = run.with_precision(mesh, resumed)  # which is what gets recorded
         self.run, self.mesh, self.folder, self.watchdog = run, mesh, folder, watchdog
         self.config = run.config.train
-        resumed = folder.open(mesh.world)
         self.done: int = resumed.training["step"] if resumed and resumed.training else 0
         self.last = min(self.config.steps, self.config.stop_after or self.config.steps)
         self.saving: Saving | None = None

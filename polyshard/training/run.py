@@ -141,6 +141,23 @@ class Run:
     def frozen(self) -> Frozen:
         return find_frozen(self.spec, self.config.train.freeze, self.adapter)
 
+    def with_precision(self, mesh: Mesh, resumed: Checkpoint | None) -> Run:
+        """This run with "auto" resolved: to the precision that it had, or else by the device."""
+        config, ops = self.config, mesh.backend
+        if config.train.precision != "auto":
+            ops.check_precision(config.train.precision, "train.precision")
+            return self
+        if resumed and resumed.training:
+            precision = resumed.training["config"]["train"]["precision"]
+            if precision not in ops.precisions():
+                raise InputError(
+                    f"{config.out} has trained in {precision}, in which {ops.name} cannot compute "
+                    f"on {ops.device}; add train.precision=fp32 to go on here"
+                )
+        else:
+            precision = mesh.auto_precision()
+        return replace(self, config=config.with_default_precision(precision))
+
     def trainer(
         self,
         mesh: Mesh,
@@ -148,9 +165,8 @@ class Run:
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Trainer:
         """`on_progress` follows DPO's reference pass."""
-        config, parallel, precision = self.config, self.config.parallel, self.config.train.precision
-        mesh.backend.check_precision(precision, "train.precision")
-        mesh = replace(mesh, layout=parallel.layout, precision=precision)
+        config, parallel = self.with_precision(mesh, resumed).config, self.config.parallel
+        mesh = replace(mesh, layout=parallel.layout, precision=config.train.precision)
         model = arranged(self.spec, mesh, parallel, config.seed, self.frozen)
         trainer = Trainer(model, config.train, parallel.schedule)
         if not resumed:

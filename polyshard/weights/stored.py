@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,10 +35,14 @@ def load(
 
     `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
     only the "encoder" or the "decoder" of a model that has both. `precision` is the type of the
-    weights, "fp32", "bf16" or "fp16", whichever they are stored in. `revision` is a branch, a tag
-    or a commit of a model on the hub.
+    weights, "fp32", "bf16" or "fp16", whichever they are stored in; "auto" is bf16 on a GPU that
+    has it, and otherwise fp32. `revision` is a branch, a tag or a commit of a model on the hub.
     """
     check_mesh(mesh, "load")
+    if precision == "auto":
+        precision = mesh.auto_precision()
+        if precision != "fp32":
+            logging.getLogger("polyshard").info("precision: %s", precision)
     if precision != "fp32":  # which every backend has
         mesh.backend.check_precision(precision)
     store = open_store(pin(source, revision), mesh.world)

@@ -91,7 +91,7 @@ def _block(
     values = np.empty([len(axis) for axis in axes], np.float32)
     offsets = [at * np.uint64(math.prod(shape[dim + 1 :])) for dim, at in enumerate(np.ix_(*axes))]
     row_streams = np.uint64(stream) + offsets[0] * np.uint64(_STEP)  # advanced to each row
-    within_row = sum(offsets[1:], np.uint64(0))
+    within_row = sum(offsets[1:], np.zeros(1, np.uint64))
     rows = max(1, _CHUNK // math.prod(values.shape[1:]))
 
     def draw(start: int) -> None:

@@ -89,6 +89,14 @@ class Mesh:
             x = self.group(axis).all_reduce(x) if axis in axes else x
         return x
 
+    def auto_precision(self) -> str:
+        """What precision "auto" means: bf16 if every rank has a GPU with it, and otherwise fp32.
+
+        Every rank calls this, since the GPUs of a job may differ.
+        """
+        has_bf16 = self.backend.on_gpu and "bf16" in self.backend.precisions()
+        return "bf16" if all(self.world.exchange(has_bf16)) else "fp32"
+
     def __deepcopy__(self, memo: object) -> Mesh:
         return self
 

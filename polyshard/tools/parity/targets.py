@@ -55,6 +55,7 @@ class Target:
             adapters = (name for name, plugin in discover().backends.items() if plugin.adapter)
             backend, settings = next(adapters), ["device=cpu", "train.precision=fp32"]
         config = read_config(path, [*overrides, "parallel={}", f"backend={backend}", *settings])
+        config = config.with_default_precision("fp32")  # bf16's rounding would hide any fault
         train = config.train.model_copy(update={"eps": max(config.train.eps, LEAST_EPS)})
         target = cls(text, config.model_copy(update={"train": train}), python)
         target._check()

@@ -21,7 +21,7 @@ from polyshard.training.config import TrainConfig
 
 @dataclass(frozen=True)
 class MuonCost:
-    """For one step, on the busiest rank. The matmuls are in the run's precision, the rest in fp32."""
+    """The cost of one step on the busiest rank. Only the iterations are ever in 16 bits."""
 
     tp: float = 0  # bytes sent
     dp: float = 0

@@ -9,7 +9,6 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +36,7 @@ class RunFolder(ExitStack):
         self.held: os.stat_result | None = None  # of the lock, once this process has it
         self.key = uuid.uuid4().hex[:16]  # by which trackers know the run
 
-    @cached_property
+    @property
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in."""
         run, resolved = self.run, self.run.config.model_dump()
