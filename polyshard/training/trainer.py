@@ -88,9 +88,8 @@ class Trainer(BlockHooks):
         # layer, each such matmul would break the graph.
         is_mixed = model.mesh.precision != "fp32"
         self.sums_in_matmuls = is_mixed and model.ops.has_mixed_matmul and not config.compile
-        for block in model.blocks if config.compile else ():
-            if block.is_layer:
-                model.ops.compile(model.module_of(block))
+        if config.compile:
+            model.compile_layers()
 
         # What `forward_backward` leaves for `update` and for the step's metrics.
         self.reducer, self.grads, self.norm = Reducer([]), list[Parameter](), 0.0

@@ -25,7 +25,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not _applies(x, weight):
         return F.linear(x, weight, bias)
     is_recorded = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    if x.ndim == 2 and 0 < len(x) <= _FEW_ROWS and not is_recorded and weight.is_contiguous():
+    is_eager = not (is_recorded or torch.compiler.is_compiling())  # slabs would break the graph
+    if is_eager and x.ndim == 2 and 0 < len(x) <= _FEW_ROWS and weight.is_contiguous():
         y = _by_slabs(x, weight)
         return y if bias is None else y + bias
     return (_Linear.apply if _suits_onednn(x, weight) else F.linear)(x, weight, bias)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Array, Tensor
 from polyshard.core.base import addressed
-from polyshard.core.base.dropout_masks import AttentionDropout, send_keys
+from polyshard.core.base.dropout_masks import AttentionDropout, Keys, send_keys
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.context import Share
@@ -22,11 +25,27 @@ class Dropout(Module):
         self.p = p
         self.first = features.ranges[mesh.tp.rank].start if features else 0
         self.is_inside = features is not None  # a tensor-parallel region, which has all tokens
+        self._ahead: Keys | Tensor | None = None  # see `draw_ahead`
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self._acts_on(batch):
             return x
-        return self.ops.uncompiled(self._drop)(x, batch)
+        if (mask := self._ahead) is None:
+            return self.ops.uncompiled(self._drop)(x, batch)
+        return self.ops.dropout_mask(mask, self.p, x)(x) if isinstance(mask, Keys) else x * mask
+
+    @contextmanager
+    def draw_ahead(self, batch: Batch, width: int, like: Tensor) -> Iterator[None]:
+        """Do the host's work for a mask now, so that a compiled call inside this needs none."""
+        if self._acts_on(batch) and batch.step.dropout == "native":
+            ones = self.ops.zeros([len(self._rows(batch)), width], like) + 1
+            self._ahead = self._drop(ones, batch)
+        elif self._acts_on(batch):
+            self._ahead = self._keys(batch, width, like)
+        try:
+            yield
+        finally:
+            self._ahead = None
 
     def for_attention(
         self, queries: Batch, keys: Batch, heads: range, share: Share | None = None
@@ -42,14 +61,19 @@ class Dropout(Module):
         return self.training and self.p > 0 and batch.step.dropout != "off"
 
     def _drop(self, x: Tensor, batch: Batch) -> Tensor:
-        tokens = batch.keys if self.is_inside else batch.own(batch.keys)
-        rows = addressed.mix(tokens, addressed.key(self.bound_path))
         if batch.step.dropout == "native":
-            return self.ops.dropout(x, self.p, _seed(rows[0]) + self.first)
+            return self.ops.dropout(x, self.p, _seed(self._rows(batch)[0]) + self.first)
+        return self.ops.dropout_mask(self._keys(batch, x.shape[-1], x), self.p, x)(x)
+
+    def _rows(self, batch: Batch) -> Array:
+        """A hash for each token that this layer is given."""
+        tokens = batch.keys if self.is_inside else batch.own(batch.keys)
+        return addressed.mix(tokens, addressed.key(self.bound_path))
+
+    def _keys(self, batch: Batch, width: int, like: Tensor) -> Keys:
         stream = addressed.key(batch.step.seed, batch.step.number, self.bound_path)
-        columns = addressed.mix(stream, self.first + np.arange(x.shape[-1]))
-        keys = send_keys(self.ops, rows[:, None], columns[None, :], self.p, x)
-        return self.ops.dropout_mask(keys, self.p, x)(x)
+        columns = addressed.mix(stream, self.first + np.arange(width))
+        return send_keys(self.ops, self._rows(batch)[:, None], columns[None, :], self.p, like)
 
     def _attention_mask(
         self, queries: Batch, keys: Batch, heads: range, share: Share | None

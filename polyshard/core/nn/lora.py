@@ -8,7 +8,8 @@ joins the layer's own all-reduce, and tensor parallelism sends no more activatio
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -77,18 +78,44 @@ class Running:
     """The batches that the running block was given, since a linear layer is called without them."""
 
     batches: list[Batch] = field(default_factory=list)
+    is_compiled: bool = False  # then a check of the rows would compile it anew for each count
+
+    def batch(self, is_source: bool) -> Batch | None:
+        """The block's own batch, or the one that its cross-attention attends to."""
+        if not self.batches:
+            return None
+        if not is_source:
+            return self.batches[0]
+        return self.batches[1] if len(self.batches) > 1 else self.batches[0].source
 
     def rows_of(self, x: Tensor, is_source: bool) -> Batch:
         """The batch whose tokens are the rows of `x`."""
-        batch = next(iter(self.batches), None)
-        if batch and is_source:
-            batch = self.batches[1] if len(self.batches) > 1 else batch.source
-        if batch is None or x.shape[0] not in (batch.tokens, batch.tokens // batch.share[1]):
+        batch = self.batch(is_source)
+        if batch is None or not (self.is_compiled or _has_rows(batch, x.shape[0])):
             raise InputError(
                 "LoRA's dropout does not know which tokens this layer was given; call the whole "
                 "model, or set its dropout to 0"
             )
         return batch
+
+
+def _has_rows(batch: Batch, count: int) -> bool:
+    return count in (batch.tokens, batch.tokens // batch.share[1])
+
+
+@contextmanager
+def masks_drawn_ahead(layers: Sequence[Projection]) -> Iterator[None]:
+    """Around a compiled block, whose graph each of its adapters' dropouts would otherwise break."""
+    with ExitStack() as stack:
+        for layer in layers:
+            branch = layer.lora
+            if isinstance(layer, VocabParallelEmbedding) or not isinstance(branch, _Branch):
+                continue
+            if branch.is_on and (batch := branch.running.batch(branch.reads_source)):
+                for host in branch.hosts:
+                    a = host.lora_A.weight
+                    stack.enter_context(host.lora_dropout.draw_ahead(batch, a.shape[1], a))
+        yield
 
 
 class Factor(Module):
@@ -157,14 +184,14 @@ class _Branch:
         return all(batch.step.with_adapter for batch in self.running.batches)
 
     @property
-    def _hosts(self) -> list[Any]:
+    def hosts(self) -> list[Any]:
         return [part.host for part in self.parts if isinstance(part, _Target)]
 
     def table(self, like: Tensor) -> Tensor:
-        return self._hosts[0].lora_A(like)
+        return self.hosts[0].lora_A(like)
 
     def down(self, x: Tensor) -> Tensor:
-        ops, hosts = self.mesh.backend, self._hosts
+        ops, hosts = self.mesh.backend, self.hosts
         if (dropout := hosts[0].lora_dropout).training and dropout.p:
             batch = self.running.rows_of(x, self.reads_source)
             if batch.step.dropout != "off":  # each target has a mask of its own
@@ -174,7 +201,7 @@ class _Branch:
 
     def up(self, like: Tensor) -> Tensor:
         ops, rows, before = self.mesh.backend, [], 0
-        total = sum(host.lora_B.weight.shape[1] for host in self._hosts)
+        total = sum(host.lora_B.weight.shape[1] for host in self.hosts)
         for part in self.parts:  # block-diagonal, so that the output is passed over once
             if isinstance(part, Split):
                 rows.append(ops.zeros([part.widths[self.mesh.tp.rank], total], like))

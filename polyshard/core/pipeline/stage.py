@@ -12,7 +12,7 @@ from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import Projection
-from polyshard.core.nn.lora import Running
+from polyshard.core.nn.lora import Running, masks_drawn_ahead
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.nn.split_backward import SplitBackward
 from polyshard.core.parallel.mesh import Mesh
@@ -28,6 +28,7 @@ class Stage(Module):
         super().__init__(mesh)
         self._place(placement)
         self._running, self.halves = Running(), SplitBackward(self.ops)
+        self._compiled: dict[str, list[Projection]] = {}  # each compiled layer's, by its path
 
         # A group for each link: on Paddle, a chain of sends within one group hangs.
         size = mesh.pp.size
@@ -89,6 +90,13 @@ class Stage(Module):
                 seen[kind] += 1
                 setattr(part, leaf, buffers.setdefault((kind, seen[kind]), tensor))
 
+    def compile_layers(self) -> None:
+        """Compile each layer in place. Layers that are alike share their graphs."""
+        for block in (block for block in self.blocks if block.is_layer):
+            self.ops.compile(layer := self.module_of(block))
+            parts = (part for _, part in walk(self.ops, layer, ""))
+            self._compiled[block.path] = [part for part in parts if isinstance(part, Projection)]
+
     def link(self, direction: int) -> Group:
         """To the next rank of the pipeline, or with -1 to the previous one."""
         return self._links[self.mesh.pp.rank + min(direction, 0)]
@@ -116,8 +124,12 @@ class Stage(Module):
         if self.adapter is None:
             return module(*inputs)
         self._running.batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
+        self._running.is_compiled = block.path in self._compiled
         try:
-            return module(*inputs)
+            if not self._running.is_compiled:
+                return module(*inputs)
+            with masks_drawn_ahead(self._compiled[block.path]):
+                return module(*inputs)
         finally:
             self._running.batches = []
 
