@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from polyshard.backends.torch import fused, gemm, grouped, kernels
 from polyshard.backends.torch.attention import SDPA, CuDNN
+from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import Array, Backend, Tensor
@@ -181,4 +182,4 @@ class FastKernels(Backend):
         return addressed.uniform_on_device(self, streams, count, like)
 
     def attention_kernels(self) -> Sequence[Kernel]:
-        return CuDNN(self), FlashAttn(self), Varlen(self), Efficient(self), SDPA(self)
+        return CuDNN(self), FlashAttn(self), Varlen(self), Efficient(self), SDPA(self), Flex(self)

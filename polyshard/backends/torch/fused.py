@@ -10,7 +10,8 @@ import functools
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -59,6 +60,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False, options=options)  # type: ignore[no-any-return]
 
 
+@contextmanager
+def compiling(kernel: str, fix: str) -> Iterator[None]:
+    """Around a call of a `compiled` function: allow its many variants, and explain a failure."""
+    try:
+        with torch._dynamo.config.patch(_LIMITS):
+            yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        cause = repr(getattr(error, "inner_exception", error))[:300]
+        raise RunError(f"{kernel} does not compile here ({cause}); {fix}") from error
+
+
 def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], Any]:
     """Only the first `varying` dimensions are symbols: known widths let loads be vectorised."""
 
@@ -69,15 +81,9 @@ def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], A
             for x in inputs:
                 for dim in range(min(varying, getattr(x, "ndim", 0))):
                     torch._dynamo.maybe_mark_dynamic(x, dim)
-            try:
-                with torch._dynamo.config.patch(_LIMITS), torch.no_grad():
-                    return kernel(*inputs)
-            except torch._dynamo.exc.TorchDynamoException as error:
-                cause = repr(getattr(error, "inner_exception", error))[:300]
-                raise RunError(
-                    f"the fused kernel {function.__name__} does not compile here ({cause}); "
-                    "set kernels to 'plain'"
-                ) from error
+            name = f"the fused kernel {function.__name__}"
+            with compiling(name, fix="set kernels to 'plain'"), torch.no_grad():
+                return kernel(*inputs)
 
         name = f"polyshard::{function.__name__}"
         operator = torch.library.custom_op(name, run, mutates_args=(), schema=schema)

@@ -44,5 +44,14 @@ class Keys(NamedTuple):
 
 def send_keys(ops: TensorOps, rows: Array, columns: Array, p: float, like: Tensor) -> Keys:
     """From the hashes of rows and of columns, which broadcast, in one copy."""
-    keys = [hashes.astype(np.int32) | np.int32(1) for hashes in (rows, columns)]
-    return Keys(*ops.tensors([*keys, np.array([int(p * 2**32) - 2**31], np.int32)], like))
+    arrays = [odd_keys(rows), odd_keys(columns), np.array([threshold(p)], np.int32)]
+    return Keys(*ops.tensors(arrays, like))
+
+
+def odd_keys(hashes: Array) -> Array:
+    return hashes.astype(np.int32) | np.int32(1)
+
+
+def threshold(p: float) -> int:
+    """The int32 value that a share `p` of all products falls below."""
+    return int(p * 2**32) - 2**31

@@ -1,0 +1,152 @@
+"""FlexAttention, for what PyTorch's other fused kernels lack: a cap, and portable dropout.
+
+All sequences of a call form one row, in which each query sees one range of keys. That row is padded
+to a power of two, so that few shapes are compiled. The kernel skips the blocks that nothing sees.
+
+FlexAttention changes scores, and dropout acts on their softmax. So under dropout each key appears
+twice: with its value, where the mask keeps it, and with a value of zero, where the mask drops it.
+The softmax's denominator is then the whole one, at twice the cost in matmuls.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from polyshard.backends.torch import fused
+from polyshard.core.attention.blockwise import Blockwise
+from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
+from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.base import dropout_masks
+from polyshard.core.base.joining import padded
+
+_BLOCK = 128  # queries, and keys
+_SHORTEST = 1024  # tokens in a padded row
+_LARGE_SHARED_MEMORY = (8, 0), (9, 0), (10, 0), (10, 3)  # compute capabilities
+
+
+class Flex(Kernel):
+    name = "flex"
+    features = frozenset(
+        {"backward", "dropout", "portable_dropout", "offset_causal", "window", "softcap"}
+    )
+
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        is_small_gpu = self.ops.capability not in _LARGE_SHARED_MEMORY
+        return flash_limits(self.ops, needs) | {
+            "needs the compiled kernels": not self.ops.is_fused,
+            "needs a head width of 16 or more": needs.head_dim < 16,
+            "takes no heads wider than 128 on this GPU": needs.head_dim > 128 and is_small_gpu,
+        }
+
+    def __call__(self, call: Call) -> Tensor:
+        if not has_kernel(call.q):
+            return Blockwise(self.ops)(call)
+        return self.ops.uncompiled(self._attend)(call)  # it is compiled apart, for fixed shapes
+
+    def _attend(self, call: Call) -> Tensor:
+        ops, dropout = self.ops, call.dropout
+        q, k, v = (padded(ops, x, 0, _padded_length(len(x))) for x in (call.q, call.k, call.v))
+        mask = _block_mask(ops, call.sequences, call.window, 2 if dropout else 1, q.device)
+        keys: tuple[Tensor, ...] = ()
+        if dropout:
+            rows, columns = np.ones((q.shape[1], len(q)), np.int32), np.ones(len(k), np.int32)
+            rows[:, : len(call.q)] = dropout_masks.odd_keys(dropout.queries).T
+            columns[: len(call.k)] = dropout_masks.odd_keys(dropout.keys)
+            keys = ops.tensor(rows, q), ops.tensor(columns.repeat(2), q)
+            k, v = _interleaved(k, k), _interleaved(v, torch.zeros_like(v))
+        p = dropout.p if dropout else 0.0
+        q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
+        with fused.compiling("FlexAttention", fix="set attention to 'blockwise'"):
+            out = fused.compiled(attend)(q, k, v, mask, call.scale, call.softcap, p, *keys)
+        out = out.transpose(1, 2).squeeze(0)
+        out = out[: len(call.q)] if len(out) > len(call.q) else out
+        return out * (1 / (1 - p)) if dropout else out
+
+
+def has_kernel(x: Tensor) -> bool:
+    """Whether FlexAttention has both passes on the device that `x` is on."""
+    return bool(x.is_cuda)
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    scale: float,
+    cap: float | None,
+    p: float,
+    *keys: Tensor,
+) -> Tensor:
+    """`q`, `k` and `v` are [1, heads, tokens, dim]. `keys` are dropout's rows and columns."""
+    from torch.nn.attention.flex_attention import flex_attention
+
+    threshold = dropout_masks.threshold(p)
+
+    def score_mod(score: Tensor, _: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if cap:
+            score = (score / cap).tanh() * cap
+        if keys:
+            is_kept = keys[0][head, query] * keys[1][key] >= threshold
+            score = torch.where(is_kept == ((key & 1) == 0), score, -torch.inf)
+        return score
+
+    return flex_attention(q, k, v, score_mod, mask, scale, enable_gqa=q.shape[1] != k.shape[1])
+
+
+def _interleaved(even: Tensor, odd: Tensor) -> Tensor:
+    return torch.stack([even, odd], 1).flatten(0, 1)
+
+
+def _padded_length(tokens: int) -> int:
+    return max(_SHORTEST, 1 << (tokens - 1).bit_length())
+
+
+@functools.lru_cache(8)  # since the layers of a pass repeat a few kinds of call
+@torch.inference_mode(False)  # type: ignore[untyped-decorator]  # a later call may train
+def _block_mask(
+    ops: Backend, sequences: Sequences, window: int | None, copies: int, device: torch.device
+) -> Any:
+    """FlexAttention's `BlockMask` for the padded row, if each key has so many `copies` in it."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    like = torch.empty(0, device=device)
+    starts, stops = (x * copies for x in _visible_keys(sequences, window))
+    edges = np.arange(0, _padded_length(sum(sequences.keys)) * copies, _BLOCK)
+    lows, highs = starts.reshape(-1, _BLOCK, 1), stops.reshape(-1, _BLOCK, 1)
+    is_seen = (lows.min(1) < edges + _BLOCK) & (edges < highs.max(1))
+    is_full = (lows.max(1) <= edges) & (edges + _BLOCK <= highs.min(1))
+
+    def listed(blocks: Array) -> list[Tensor]:
+        """For each block of queries, its number of such blocks of keys, and those first."""
+        arrays = blocks.sum(1), np.argsort(~blocks, 1, kind="stable")
+        return [ops.tensor(x[None, None].astype(np.int32), like) for x in arrays]
+
+    start, stop = (ops.tensor(x.astype(np.int32), like) for x in (starts, stops))
+
+    def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (start[query] <= key) & (key < stop[query])
+
+    lists = *listed(is_seen & ~is_full), *listed(is_full)
+    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=_BLOCK, mask_mod=is_visible)
+
+
+def _visible_keys(sequences: Sequences, window: int | None) -> tuple[Array, Array]:
+    """The first key that each query of the padded row sees, and the one after its last."""
+    key_stops, query_stops = np.cumsum(sequences.keys), np.cumsum(sequences.queries)
+    starts, stops = (x.repeat(sequences.queries) for x in (key_stops - sequences.keys, key_stops))
+    if sequences.causal:  # a sequence's last query sees all of its keys, and each before one fewer
+        stops = stops - (query_stops.repeat(sequences.queries) - 1 - np.arange(len(stops)))
+    if window:
+        starts = np.maximum(starts, stops - window)
+    # A padding query sees the last key, so that its softmax is not empty.
+    padding, last = (0, _padded_length(len(stops)) - len(stops)), key_stops[-1] - 1
+    return (
+        np.pad(starts, padding, constant_values=last),
+        np.pad(stops, padding, constant_values=last + 1),
+    )
