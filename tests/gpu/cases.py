@@ -1,6 +1,8 @@
 """Small models and batches that are large enough to take every GPU kernel's route."""
 
 import functools
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -9,15 +11,23 @@ from polyshard.core.nn.batch import IGNORE, Sample, shift, within_documents
 from polyshard.models.adapters import LoraConfig
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
-from tests.helpers import merge, shards
+from polyshard_conformance.ranks import DEVICE
+from tests.helpers import as_if_on_a_gpu, merge, shards
+
+ROOT = Path(__file__).parents[2]
+WHERE = f"--device={DEVICE}"
+TRAIN = "train", ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'LICENSE'}", WHERE
+SETTINGS = "train.steps=6", "train.batch_size=4", "data.seq_len=64", "train.precision=bf16"
 
 SIZES = {"vocab_size": 101, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 HALVES = SIZES | {"d_ff": 96, "d_kv": 16}
 DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim": 16}
 DECODER |= {"initializer_range": 0.1}
+# Scores and logits are as large as their caps, or leaving a cap out would change little.
+CAPS = {"query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}
 SPECS = {
     "llama": polyshard.LlamaSpec(**DECODER),
-    "gemma2": polyshard.Gemma2Spec(**DECODER, sliding_window=40, attn_logit_softcapping=2.0),
+    "gemma2": polyshard.Gemma2Spec(**DECODER, sliding_window=40, **CAPS),
     "gemma3": polyshard.Gemma3TextSpec(**DECODER, sliding_window=40, sliding_window_pattern=2),
     "olmo2": polyshard.Olmo2Spec(**DECODER),
     "phi3": polyshard.Phi3Spec(**DECODER, partial_rotary_factor=0.5, sliding_window=40),
@@ -41,6 +51,8 @@ SPECS = {
     "seq2seq": polyshard.Seq2SeqSpec(**HALVES, dropout_rate=0.0),
     "perceiver": polyshard.Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=8),
 }
+# The head's matmuls are misaligned at GPT-2's size of vocabulary.
+ALL_SPECS = SPECS | {"odd-vocabulary": polyshard.LlamaSpec(**DECODER | {"vocab_size": 50257})}
 ROWS = [np.random.default_rng(n).integers(0, 101, n) for n in (150, 33, 70, 7)]
 TUNINGS = {  # options of `train`
     "lora": {"lora": {"r": 5, "dropout": 0.1}},
@@ -50,12 +62,34 @@ TUNINGS = {  # options of `train`
 }
 
 
+def cpu_mesh():
+    return polyshard.init("torch", device="cpu")
+
+
+@contextmanager
+def on_the_device(kernels="auto"):
+    """A mesh on the GPU, or at toy size one that takes an H100's routes on the CPU.
+
+    An ordinary mesh on the CPU would only be compared with itself. The fused kernels run there
+    without being compiled, and attention is left to the two kernels that need no CUDA.
+    """
+    import torch
+
+    if DEVICE != "cpu":
+        yield polyshard.init("torch", device=DEVICE, kernels=kernels)
+        return
+    mesh = as_if_on_a_gpu("torch", (9, 0), kernels=kernels)
+    mesh.attend.kernels = {name: mesh.attend.kernels[name] for name in ("sdpa", "blockwise")}
+    with torch.compiler.set_stance("force_eager"):
+        yield mesh
+
+
 def samples(name):
     """Ragged rows, and for a decoder also a packed one."""
     made = []
     for i, ids in enumerate(ROWS):
         source = Sample(i, ROWS[i - 1], np.arange(len(ROWS[i - 1])), None)
-        source = source if hasattr(SPECS[name], "d_model") else None
+        source = source if hasattr(ALL_SPECS[name], "d_model") else None
         positions = np.arange(len(ids)) % (len(ids) if source else 61)
         made.append(Sample(i, ids, positions, within_documents(shift(ids), positions), source))
     return made
@@ -81,13 +115,13 @@ def batch_for(trainer, name):
 
 
 def trainer_of(mesh, name, parallel=None, lora=None, **train):
-    train = {"lr": 1e-3, "eps": 1e-5, "micro_batch_size": 2} | train
+    train = {"lr": 1e-3, "eps": 1e-5, "micro_batch_size": 2, "precision": "fp32"} | train
     train |= {"balance_loss": 0.1} if name in ("mixtral", "deepseek") else {}
     train |= {"balance_bias_rate": 0.01} if name == "deepseek" and not lora else {}
     sections = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": parallel or {}}
     config = RunConfig.parse(sections | {"train": train})
-    adapter = LoraConfig(**lora).resolve(SPECS[name]) if lora else None
-    return Run(config, SPECS[name], None, None, None, None, adapter=adapter).trainer(mesh)
+    adapter = LoraConfig(**lora).resolve(ALL_SPECS[name]) if lora else None
+    return Run(config, ALL_SPECS[name], None, None, None, None, adapter=adapter).trainer(mesh)
 
 
 def train(mesh, name, parallel=None, options=None):
@@ -105,4 +139,4 @@ def merged(ranks):
 
 @functools.cache
 def on_the_cpu(name, tuning=None):
-    return merged([train(polyshard.init("torch", device="cpu"), name, None, TUNINGS.get(tuning))])
+    return merged([train(cpu_mesh(), name, None, TUNINGS.get(tuning))])

@@ -18,6 +18,8 @@ CHOSEN = [
     Case((65, 1), (164, 100), window=100, backward=False),  # a chunk of a prompt, out of a ring
     Case((150, 33), (150, 33), window=40, softcap=0.7),
 ]
+# FlexAttention is compiled for each variant, so it gets only the two that models send to it.
+FOR_FLEX = [CHOSEN[-1], Case((150, 33), (150, 33), p=0.3)]
 
 
 @pytest.mark.parametrize(
@@ -28,12 +30,13 @@ def test_every_kernel_equals_fp64(mesh, dtype, tolerance):
 
     kernels, convert = mesh.attend.kernels, lambda x: x.to(getattr(torch, dtype))
     cases = [*CHOSEN, *map(Case.draw, range(60 if mesh.backend.on_gpu else 4))]
+    # Compiling portable dropout for every shape is left to the kernels' own step.
+    cases = [replace(case, p=0.0) for case in cases]
     served, wrong = dict.fromkeys(kernels, 0), {}
     for name, kernel in kernels.items():
         try:  # so that one kernel's fault does not hide another's
-            # Compiling portable dropout for every shape is left to the kernels' own step.
-            for case in (replace(case, dim=64, p=0.0) for case in cases):
-                served[name] += case.check(kernel, convert, tolerance)
+            for case in FOR_FLEX if name == "flex" else cases:
+                served[name] += replace(case, dim=64).check(kernel, convert, tolerance)
         except (AssertionError, RuntimeError) as error:
             wrong[name] = str(error)[:1500]
     assert not wrong

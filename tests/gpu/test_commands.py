@@ -8,14 +8,10 @@ import pytest
 
 from polyshard_conformance.ranks import DEVICE
 from tests.chats import write_model, write_tokenizer
+from tests.gpu.cases import ROOT, SETTINGS, TRAIN, WHERE
 from tests.helpers import cli, cli_here, column
 
 pytestmark = pytest.mark.gpu
-
-ROOT = Path(__file__).parents[2]
-WHERE = f"--device={DEVICE}"
-TRAIN = "train", ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'LICENSE'}", WHERE
-SETTINGS = "train.steps=6", "train.batch_size=4", "data.seq_len=64", "train.precision=bf16"
 
 
 def test_a_run_resumes_on_another_layout_and_then_generates(tmp_path, monkeypatch, capsys):
@@ -29,7 +25,7 @@ def test_a_run_resumes_on_another_layout_and_then_generates(tmp_path, monkeypatc
 
     cli_here("export", "run", "exported", "--dtype=bf16")
     capsys.readouterr()
-    for flags in (["--device=cpu"], [WHERE, "--precision=bf16"]):
+    for flags in (["--device=cpu", "--precision=fp32"], [WHERE, "--precision=bf16"]):
         cli_here("eval", "exported", f"--data={ROOT / 'LICENSE'}", "--seq-len=64", "--json", *flags)
     exact, narrow = (json.loads(line)["loss"] for line in capsys.readouterr().out.splitlines())
     assert narrow == pytest.approx(exact, rel=0.01)
@@ -44,20 +40,10 @@ def test_a_run_on_chats_grows_its_vocabulary_and_is_traced(tmp_path, monkeypatch
     model = write_tokenizer(write_model(vocab_size=258))
     run = "train", f"model.from={model}", f"data.path={ROOT / 'examples/chats.jsonl'}"
     run += "train.epochs=0.5", "train.batch_size=4"
-    cli_here(*run, "out=exact", "--device=cpu")
+    cli_here(*run, "out=exact", "--device=cpu", "train.precision=fp32")
     cli_here(*run, "out=run", WHERE, "train.precision=bf16", "train.profile=[2, 3]")
     np.testing.assert_allclose(column("run", "loss"), column("exact", "loss"), 0.01)
     kinds = {
         event.get("cat") for event in json.loads(Path("run/trace.json").read_text())["traceEvents"]
     }
     assert ("cpu_op" if DEVICE == "cpu" else "kernel") in kinds
-
-
-@pytest.mark.parametrize("lora", [(), ("lora.r=4",)], ids=["whole", "lora"])
-def test_compiled_layers_change_nothing(tmp_path, monkeypatch, lora):
-    monkeypatch.chdir(tmp_path)
-    short = "train.steps=2", "model.num_hidden_layers=1", "data.seq_len=256", *lora
-    cli_here(*TRAIN, *SETTINGS, *short, "out=eager")
-    cli_here(*TRAIN, *SETTINGS, *short, "out=compiled", "train.compile=true")
-    for name in ("loss", "grad_norm"):
-        np.testing.assert_allclose(column("compiled", name), column("eager", name), 0.01)

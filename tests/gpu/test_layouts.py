@@ -2,10 +2,9 @@
 
 import pytest
 
-import polyshard
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
-from tests.gpu.cases import TUNINGS, merged, on_the_cpu, train
+from tests.gpu.cases import TUNINGS, cpu_mesh, merged, on_the_cpu, train
 
 pytestmark = pytest.mark.gpu
 
@@ -60,5 +59,5 @@ def test_frozen_weights_on_two_ranks(ranks, layout):
     )
     assert_close(
         merged(results),
-        merged([train(polyshard.init("torch", device="cpu"), "llama", None, options)]),
+        merged([train(cpu_mesh(), "llama", None, options)]),
     )

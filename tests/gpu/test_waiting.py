@@ -1,0 +1,52 @@
+"""How often the host waits for the device within a step."""
+
+import pytest
+
+from polyshard.core.pipeline.executor import Executor
+from polyshard_conformance.ranks import DEVICE
+from tests.gpu.cases import (
+    TUNINGS,
+    batch_for,
+    trainer_of,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("name", "tuning"), [("gemma3", None), *(("llama", tuning) for tuning in [None, *TUNINGS])]
+)
+def test_micro_batches_and_updates_never_make_the_host_wait(device_mesh, monkeypatch, name, tuning):
+    import torch
+
+    def watched(function):
+        def call(*arguments):
+            watch("error")
+            try:
+                with monkeypatch.context() as patch:  # a wait that shows at toy size too
+                    patch.setattr(device_mesh.backend, "numpy", lambda x: pytest.fail("it waits"))
+                    function(*arguments)
+            finally:
+                watch("default")
+
+        return call
+
+    watch = torch.cuda.set_sync_debug_mode if DEVICE != "cpu" else lambda mode: None
+    trainer = trainer_of(device_mesh, name, precision="bf16", **TUNINGS.get(tuning, {}))
+    first = trainer.step(1, batch := batch_for(trainer, name))  # which compiles
+    monkeypatch.setattr(Executor, "run", watched(Executor.run))
+    monkeypatch.setattr(trainer.masters, "update", watched(trainer.masters.update))
+    assert trainer.step(2, batch).loss < first.loss
+
+
+def test_the_host_waits_at_most_once_in_a_layer_of_experts(device_mesh, monkeypatch):
+    ops, waits, trainer = (
+        device_mesh.backend,
+        [],
+        trainer_of(device_mesh, "mixtral", precision="bf16"),
+    )
+    numpy = ops.numpy
+    monkeypatch.setattr(ops, "numpy", lambda x: waits.append(x) or numpy(x))
+    trainer.step(1, batch_for(trainer, "mixtral"))
+    # Two for the metrics, and without the fused kernel one for each layer and micro-batch.
+    assert len(waits) == 2 + 2 * 2 * (ops.capability[0] not in (9, 10))
