@@ -1,101 +1,170 @@
-"""One side of `make gpu`'s training benchmark: a LLaMA of Llama-3.2-1B's shape, in bf16.
+"""One of `make gpu`'s timings of training or decoding, in bf16.
 
-It adds a line of JSON to FOLDER/figures.jsonl for dense rows, and then one for packed rows.
-Polyshard adds a third, for LoRA on Llama 3 8B's shape as NeMo Automodel's benchmark sets it up.
+It adds lines of JSON to FOLDER/figures.jsonl, each as soon as it has the figures.
 """
 
 import argparse
+import faulthandler
 import gc
 import json
+import math
+import signal
 import statistics
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import ours
 import torch
-import torch_peers
-import transformers
-from work import LLAMA_1B, LLAMA_8B, Work, llama
+from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama
 
-import polyshard
 from polyshard.core.nn.batch import Batch, Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
-LORA_ROWS = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
-SIDES = {
-    "polyshard": ours.train,
-    "transformers": torch_peers.train,
-    "transformers-compiled": partial(torch_peers.train, compile=True),
+LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
+ONE_PROMPT, MANY_PROMPTS = "decoding 1 prompt", "decoding 32 prompts"
+TIMINGS = {  # each one's works and sides
+    "training": [("dense", "polyshard")],
+    "peer": [("dense", "transformers-compiled")],
+    "compile-speed": [("dense", "polyshard-compiled")],
+    "decoding": [
+        (w, side) for side in ("polyshard", "transformers") for w in (ONE_PROMPT, MANY_PROMPTS)
+    ],
+    "experts": [("experts", "polyshard")],
+    "muon": [("dense", "polyshard-muon")],
+    "lora": [(LORA, "polyshard")],
+    "packed": [("packed", "polyshard")],
+    "eager-peer": [("dense", "transformers"), ("packed", "transformers")],
+    "packed-peer": [("packed", "transformers-compiled")],
 }
 
 
+def works(folder, device, is_toy):
+    dense = Work(
+        LLAMA_1B, (2048,) * 32, folder=str(folder / "model"), device=device, precision="bf16"
+    )
+    lora = replace(dense, model=LLAMA_8B, lengths=(4096,) * 8, has_lora=True)
+    experts = replace(dense, model=QWEN3_MOE)
+    if is_toy:
+        dense = replace(dense, model=llama(32, 48, 1, 2, 1, 101), lengths=(32,) * 8)
+        lora = replace(dense, has_lora=True)
+        few = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+        experts = replace(dense, model=dense.model | few)
+    decoding = replace(dense, lengths=(16,), new_tokens=4 if is_toy else 64)
+    return {
+        "dense": dense,
+        "packed": replace(dense, is_packed=True),
+        "experts": experts,
+        LORA: lora,
+        ONE_PROMPT: decoding,
+        MANY_PROMPTS: replace(decoding, lengths=(16,) * 32),
+    }
+
+
 def save_weights(work):
+    """Save the weights that the sides share, unless an earlier step has."""
+    if Path(work.folder).exists():
+        return
+    import transformers  # which takes seconds, and which most timings do without
+
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     with torch.device(work.device):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**work.model))
-    model.bfloat16().save_pretrained(work.folder)
+    model.bfloat16().save_pretrained(partial := Path(f"{work.folder}.partial"))
+    partial.rename(work.folder)
 
 
-def measure(side, work, rounds):
-    on_gpu, spec = work.device == "cuda", polyshard.LlamaSpec(**work.model)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+def draws_weights(work, side):
+    """Whether no other side must get the same losses, so that any weights will do."""
+    return work.has_lora or "num_experts" in work.model or side == "polyshard-muon"
+
+
+def make_step(work, side):
     if work.has_lora:
-        step = ours.random_lora(work, dropout=0.1, micro_batch_size=2)
-    else:
-        step = SIDES[side](work, micro_batch_size=MICRO_BATCH_SIZE)
-    losses, rates = [], []
-    for number in range(1, rounds + 1):
-        passes = 2 if work.has_lora else 3  # frozen weights have no gradient
-        flops = 2 * passes * spec.multiply_adds(Batch(ours.samples(work, spec, number), Step()))
+        return ours.train_random(work, lora_dropout=0.1, micro_batch_size=2)
+    if draws_weights(work, side):
+        optimizer = "muon" if side == "polyshard-muon" else "adamw"
+        return ours.train_random(work, optimizer=optimizer, micro_batch_size=MICRO_BATCH_SIZE)
+    module = ours
+    if side.startswith("transformers"):
+        import torch_peers as module
+    if work.new_tokens:
+        return module.generate(work)
+    return module.train(work, micro_batch_size=MICRO_BATCH_SIZE, compile=side.endswith("compiled"))
+
+
+def time_rounds(step, count):
+    """Each round's result and seconds. Every side waits for the device before it returns."""
+    results, seconds = [], []
+    for number in range(1, count + 1):
         start = time.perf_counter()
-        losses.append(step(number))  # both sides wait for the update before they return
-        seconds = time.perf_counter() - start
-        rates.append((work.tokens / seconds, flops / seconds))
-    tokens, flops = (statistics.median(each[-ROUNDS:]) for each in zip(*rates, strict=True))
-    figures = {"tokens_per_s": tokens, "flops_per_s": flops, "losses": losses}
-    figures["peak_memory"] = torch.cuda.max_memory_allocated() if on_gpu else 0
-    if side == "polyshard":
-        with torch.profiler.profile() as profile:
-            step(rounds + 1)
-        figures["profile"] = dearest(profile, on_gpu)
-    return figures
+        results.append(step(number))
+        seconds.append(time.perf_counter() - start)
+        print(f"round {number} took {seconds[-1]:.2f} s", flush=True)
+    return results, seconds
 
 
-def dearest(profile, on_gpu):
-    """The name, number of calls and milliseconds of each kernel, the dearest first."""
-    events = (e for e in profile.key_averages() if (e.device_type.name == "CUDA") == on_gpu)
+def time_decoding(step, work):
+    continuations, seconds = time_rounds(step, 1 + ROUNDS)
+    assert {len(ids) for ids in continuations} == {work.new_tokens}
+    return {"tokens_per_s": work.new_tokens * len(work.lengths) / statistics.median(seconds[1:])}
+
+
+def time_training(step, work, side):
+    losses, seconds = time_rounds(step, WARMUP + ROUNDS)
+    assert all(map(math.isfinite, losses)), losses
+    spec, passes = ours.spec_of(work), 2 if work.has_lora else 3  # frozen weights have no gradient
+    rates = [
+        2 * passes * spec.multiply_adds(Batch(ours.samples(work, spec, number), Step())) / taken
+        for number, taken in enumerate(seconds[WARMUP:], WARMUP + 1)
+    ]
+    figures = {"tokens_per_s": work.tokens / statistics.median(seconds[WARMUP:])}
+    figures["flops_per_s"] = statistics.median(rates)
+    return figures if draws_weights(work, side) else figures | {"losses": losses}
+
+
+def slowest_kernels(step, on_gpu):
+    """The name, number of calls and milliseconds of each kernel of a step, the slowest first."""
+    kind = "CUDA" if on_gpu else "CPU"
+    with torch.profiler.profile(
+        activities=[getattr(torch.profiler.ProfilerActivity, kind)]
+    ) as profile:
+        step(WARMUP + ROUNDS + 1)
+    events = (e for e in profile.key_averages() if e.device_type.name == kind)
     field = "self_device_time_total" if on_gpu else "self_cpu_time_total"
     return sorted(((e.key, e.count, getattr(e, field) / 1e3) for e in events), key=lambda e: -e[2])
 
 
+def measure(work, side):
+    """Yield the speed and then the profile, so that a time-out in the second spares the first."""
+    on_gpu = work.device == "cuda"
+    if not draws_weights(work, side):
+        save_weights(work)
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    step = make_step(work, side)
+    figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)
+    yield figures | {"peak_memory": torch.cuda.max_memory_allocated() if on_gpu else 0}
+    if side.startswith("polyshard") and not work.new_tokens:
+        yield {"profile": slowest_kernels(step, on_gpu)}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("side", choices=["prepare", *SIDES])
+    parser.add_argument("timing", choices=TIMINGS)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()
-    transformers.logging.disable_progress_bar()
-    toy = llama(32, 48, 1, 2, 1, 101), (32,) * 8
-    shape, folder = toy if options.toy else (LLAMA_1B, (2048,) * 32), options.folder / "model"
-    dense = Work(*shape, folder=str(folder), device=options.device, precision="bf16")
-    if options.side == "prepare":
-        save_weights(dense)
-    works = {"dense": dense, "packed": replace(dense, is_packed=True)}
-    if options.side == "polyshard":
-        model, lengths = toy if options.toy else (LLAMA_8B, (4096,) * 8)
-        works[LORA_ROWS] = replace(dense, model=model, lengths=lengths, has_lora=True)
-    for rows, work in works.items():
-        if options.side == "prepare":  # this fills the compiler's cache while the checks run
-            measure("transformers-compiled", work, 1)
-        else:
-            figures = measure(options.side, work, WARMUP + ROUNDS)
+    faulthandler.register(signal.SIGUSR1, chain=True)  # `make gpu` sends it when time is up
+    known = works(options.folder, options.device, options.toy)
+    for name, side in TIMINGS[options.timing]:
+        print(f"{name}, {side}", flush=True)
+        for figures in measure(known[name], side):
             with (options.folder / "figures.jsonl").open("a") as file:
-                print(json.dumps({"side": options.side, "rows": rows} | figures), file=file)
-        gc.collect()
+                print(json.dumps({"work": name, "side": side} | figures), file=file)
 
 
 if __name__ == "__main__":

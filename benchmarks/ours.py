@@ -55,25 +55,31 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, recompute
     settings |= {"objective": "dpo", "dpo_beta": DPO_BETA} if work.prompt else {}
     size = micro_batch_size or len(work.lengths)
     settings |= {"micro_batch_size": size, "compile": compile, "recompute": recompute}
+    settings |= {"precision": work.precision}
     trainer = Trainer(model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule)
     Weights(store, spec).fill(trainer.masters.weights)
     trainer.masters.publish()
     return steps(work, trainer)
 
 
-def random_lora(work, dropout, micro_batch_size):
-    """A new adapter on a base that is drawn on the device, since a large one is slow to load."""
-    spec, mesh = polyshard.LlamaSpec(**work.model), polyshard.init("torch", device=work.device)
-    adapter = LoraConfig(r=LORA_RANK, alpha=LORA_ALPHA, dropout=dropout).resolve(spec)
-    frozen = find_frozen(spec, [], adapter)
+def spec_of(work):
+    kind = polyshard.Qwen3MoeSpec if "num_experts" in work.model else polyshard.LlamaSpec
+    return kind(**work.model)
+
+
+def train_random(work, lora_dropout=0.0, **settings):
+    """Train a model that is drawn on the device, since a large one is slow to load."""
+    spec, mesh = spec_of(work), polyshard.init("torch", device=work.device)
+    lora = LoraConfig(r=LORA_RANK, alpha=LORA_ALPHA, dropout=lora_dropout)
+    frozen = find_frozen(spec, [], lora.resolve(spec) if work.has_lora else None)
     model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
-    config = TrainConfig(lr=1e-5, lr_schedule="constant", micro_batch_size=micro_batch_size)
+    config = TrainConfig(lr=1e-5, lr_schedule="constant", precision=work.precision, **settings)
     trainer = Trainer(model, config)
     for p in trainer.masters.weights:
-        if p.trainable or len(p.shape) == 1:
+        if len(p.shape) == 1 or (work.has_lora and p.trainable):
             p.initialise(seed=0)
         else:
-            p.tensor.normal_(std=spec.initializer_range)
+            p.tensor.data.normal_(std=spec.initializer_range)
     trainer.masters.publish()
     return steps(work, trainer)
 

@@ -59,6 +59,13 @@ LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256) | {
     "max_position_embeddings": 131072,
 }
 LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256) | {"max_position_embeddings": 8192}
+# Four of Qwen3-30B-A3B's 48 layers, with a smaller vocabulary so that the head does not dominate.
+QWEN3_MOE = llama(2048, 6144, 4, 32, 4, 32768) | {
+    "head_dim": 128,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+}
 
 
 def packed_positions(rows, length, seed=0):
