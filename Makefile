@@ -8,7 +8,8 @@ PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint check test test-all test-kills test-two-hosts test-paddle-gpu
-.PHONY: test-versions bench bench-window bench-layouts bench-gpu-costs bench-memory gpu pins
+.PHONY: test-versions bench bench-window bench-layouts bench-gpu-costs bench-memory pins
+.PHONY: gpu gpu-steps gpu-packages
 
 setup: $(READY)
 
@@ -85,12 +86,22 @@ test-paddle-gpu: setup
 	POLYSHARD_BACKENDS=paddle POLYSHARD_DEVICE=auto $(PADDLE_GPU)/bin/python -m pytest --every-case \
 		polyshard_conformance tests/models/test_parity.py
 
-# It installs nothing and needs no network. PYTHON names an environment with torch, transformers,
-# pytest, hypothesis and this package's dependencies.
+# It installs nothing and needs no network. PYTHON names an environment with torch and transformers.
+# STEPS picks steps, as with STEPS=headline,bf16, and MINUTES limits the whole run.
 PYTHON ?= $(if $(wildcard $(READY)),$(BIN)/python,python3)
 REPORT ?= gpu-report.md
 gpu:
-	$(PYTHON) scripts/check_gpu.py --report "$(REPORT)" $(GPU_OPTIONS)
+	exec $(PYTHON) scripts/check_gpu.py --report "$(REPORT)" \
+		$(if $(STEPS),--steps="$(STEPS)") $(if $(MINUTES),--minutes="$(MINUTES)") $(GPU_OPTIONS)
+
+gpu-steps:
+	@$(PYTHON) scripts/check_gpu.py --list
+
+# With a network: gathers into .tools/site the packages that `make gpu` may lack on another machine.
+TARGET_PYTHON ?= 3.12
+TARGET_PLATFORM ?= x86_64-manylinux_2_28
+gpu-packages:
+	python3 scripts/gather_gpu_packages.py --python="$(TARGET_PYTHON)" --platform="$(TARGET_PLATFORM)"
 
 # After a change to the dependencies in pyproject.toml.
 pins: setup

@@ -1,0 +1,184 @@
+"""The report of `make gpu`, in Markdown."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpu_check.processes import FAILED, NOT_RUN, PASSED, RUNNING, Outcome
+from gpu_check.progress import read_lines
+
+Figures = dict[str, Any]  # of one side on one work, as benchmarks/gpu_training.py writes them
+
+MFU_TARGET, LEAD_TARGET, LOSS_TOLERANCE = 0.5, 1.2, 2e-2
+# Dense bf16 FLOP/s, from NVIDIA's data sheets. The first name that matches counts.
+PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    cells = ([str(cell).replace("|", r"\|") for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def quoted(text: str, most: int) -> str:
+    """A block of at most about `most` characters, from the text's beginning and its end."""
+    if len(text := text.strip()) > most:
+        text = (
+            f"{text[: most // 2]}\n[{len(text) - most} characters left out]\n{text[-most // 2 :]}"
+        )
+    return f"````\n{text}\n````"
+
+
+def read_figures(path: Path) -> list[Figures]:
+    """A later line for the same work and side, such as its profile, adds to the first."""
+    merged: dict[tuple[str, str], Figures] = {}
+    for line in read_lines(path):
+        merged.setdefault((line["work"], line["side"]), {}).update(line)
+    return list(merged.values())
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class Report:
+    machine: str
+    gpus: Sequence[str]  # none in a toy run
+    steps: Sequence[Outcome]
+    figures: Sequence[Figures]
+
+    @property
+    def peak(self) -> float | None:
+        known = (rate for name, rate in PEAKS.items() if self.gpus and name in self.gpus[0])
+        return next(known, None)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """The steps' outcomes, and whether the sides agree if two have trained on the same work."""
+        pairs = [
+            (theirs, ours)
+            for theirs in self.figures
+            if "losses" in theirs and (ours := self.find(theirs["work"])) and ours is not theirs
+        ]
+        wrong = [
+            f"{theirs['side']} has losses {theirs['losses']} on {theirs['work']} rows, and "
+            f"polyshard {ours['losses']}"
+            for theirs, ours in pairs
+            if not all(
+                math.isclose(a, b, rel_tol=LOSS_TOLERANCE)
+                for a, b in zip(theirs["losses"], ours["losses"], strict=True)
+            )
+        ]
+        agreement = Outcome(
+            "the sides' losses agree", FAILED if wrong else PASSED, 0, "\n".join(wrong)
+        )
+        return [*self.steps, agreement] if pairs else list(self.steps)
+
+    def find(self, work: str, side: str = "polyshard") -> Figures | None:
+        return next((f for f in self.figures if (f["work"], f["side"]) == (work, side)), None)
+
+    def summary(self) -> str:
+        """The steps, the targets and the speeds."""
+        parts = ["# GPU report", self.machine, self._steps()]
+        left = [each.step for each in self.steps if each.verdict not in (PASSED, FAILED)]
+        if left:
+            toy = "" if self.gpus else " GPU_OPTIONS=--toy"
+            parts += [f"To run the unfinished steps: `make gpu STEPS={','.join(left)}{toy}`"]
+        parts += ["## Targets", self._targets()]
+        if self.figures:
+            parts += ["## Speed", self._speeds()]
+        return "\n\n".join(parts)
+
+    def text(self) -> str:
+        parts = [self.summary()]
+        for outcome in self.outcomes:
+            parts += details(outcome)
+        for each in self.figures:
+            if "profile" in each:
+                title = f"## The slowest kernels of a step: {each['work']}, {each['side']}"
+                parts += [title, kernels(each["profile"])]
+        return "\n\n".join(parts) + "\n"
+
+    def _steps(self) -> str:
+        def tests(outcome: Outcome) -> str:
+            done = outcome.progress
+            text = f"{done.passed} of {done.collected} passed" if done.collected else ""
+            return f"{text}, {len(done.failures)} failed" if text and done.failures else text
+
+        rows = [[x.step, x.verdict, f"{x.seconds:.0f}", tests(x)] for x in self.outcomes]
+        return table(["Step", "Outcome", "Seconds", "Tests"], rows)
+
+    def _targets(self) -> str:
+        def row(name: str, value: float | None, target: float, form: str) -> list[str]:
+            if value is None:
+                return [name, form.format(target), "", "not measured"]
+            verdict = "met" if value >= target else "MISSED"
+            verdict = verdict if self.gpus else "not judged at toy size"
+            return [name, form.format(target), form.format(value), verdict]
+
+        ours, peer = self.find("dense"), self.find("dense", "transformers-compiled")
+        mfu = ours["flops_per_s"] / self.peak if ours and self.peak else None
+        lead = ours["tokens_per_s"] / peer["tokens_per_s"] if ours and peer else None
+        rows = [
+            row("MFU", mfu, MFU_TARGET, "{:.1%}"),
+            row("Lead over compiled transformers", lead, LEAD_TARGET, "{:.2f}x"),
+        ]
+        if ours and not self.peak:
+            rows[0][-1] = "unknown peak"
+        return table(["Training on dense rows", "Target", "Measured", "Outcome"], rows)
+
+    def _speeds(self) -> str:
+        def row(each: Figures) -> list[str]:
+            flops, ours = each.get("flops_per_s"), self.find(each["work"])
+            is_other = ours is not each
+            return [
+                each["work"],
+                each["side"],
+                f"{each['tokens_per_s']:,.0f}",
+                f"{flops / 1e12:.1f}" if flops else "",
+                f"{flops / self.peak:.1%}" if flops and self.peak else "",
+                f"{each['peak_memory'] / 2**30:.1f}",
+                f"{ours['tokens_per_s'] / each['tokens_per_s']:.2f}x" if ours and is_other else "",
+            ]
+
+        works = [each["work"] for each in self.figures]
+        ordered = sorted(self.figures, key=lambda each: works.index(each["work"]))
+        header = ["Work", "Side", "Tokens/s", "TFLOP/s", "MFU", "Peak GiB", "Polyshard's lead"]
+        return table(header, list(map(row, ordered)))
+
+
+def details(outcome: Outcome) -> list[str]:
+    """Each failure so far, the test that did not end, and whatever output may explain more."""
+    progress, parts = outcome.progress, []
+    is_worth_reading = outcome.verdict != PASSED or outcome.step == "attention-speed"
+    if outcome.verdict == NOT_RUN or not is_worth_reading:
+        return []
+    for test, message in progress.failures.items():
+        parts += [f"`{test}` failed:", quoted(message, 6000)]
+    if progress.running:
+        state = "is running" if outcome.verdict == RUNNING else "was running when the step ended"
+        parts += [f"`{progress.running}` {state}."]
+    # Where pytest came to its end, its output only repeats the failures.
+    is_repeat = outcome.verdict == FAILED and progress.failures and not progress.running
+    if outcome.output.strip() and not is_repeat:
+        parts += ["Its output:", quoted(outcome.output, 20000)]
+    return [f"## {outcome.step}: {outcome.verdict}", *parts] if parts else []
+
+
+def kernels(profile: Sequence[tuple[str, int, float]]) -> str:
+    total = sum(ms for _, _, ms in profile) or 1
+    rows = [
+        [f"`{name[:100]}`", n, f"{ms:.1f}", f"{ms / total:.1%}"] for name, n, ms in profile[:20]
+    ]
+    return table(["Kernel", "Calls", "ms", "Share"], rows)

@@ -1,0 +1,86 @@
+"""The steps of `make gpu`, in the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+HEADLINE, CHECKS, BENCHMARKS, PEERS = GROUPS = "headline", "checks", "benchmarks", "peers"
+DEFAULT_GROUPS = HEADLINE, CHECKS, BENCHMARKS  # the other peers would not fit in ten minutes
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    group: str  # the checks run side by side, and any other step has the machine to itself
+    seconds: float  # what it is allowed even if later steps then get nothing
+    about: str
+    arguments: tuple[str, ...]  # of Python
+    device: str = "cpu"
+    gpus: int = 0  # the fewest on which it makes sense
+
+    @property
+    def is_pytest(self) -> bool:
+        return self.arguments[:2] == ("-m", "pytest")
+
+
+def pytest(*arguments: str) -> tuple[str, ...]:
+    plugins = "-p", "no:cacheprovider", "-p", "gpu_check.progress"
+    return "-m", "pytest", "-q", "--tb=short", "--color=no", *plugins, *arguments
+
+
+def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
+    """The benchmarks keep their weights and figures in `folder`."""
+    device, shared = ("cpu", "cpu") if is_toy else ("cuda", "cuda:0")
+
+    def timing(name: str, seconds: float, about: str, group: str = BENCHMARKS) -> Step:
+        arguments = "benchmarks/gpu_training.py", name, str(folder), f"--device={device}"
+        return Step(
+            name, group, seconds, about, (*arguments, *(["--toy"] if is_toy else [])), device
+        )
+
+    def check(name: str, about: str, *options: str, file: str = "", on: str = device) -> Step:
+        path = f"tests/gpu/test_{file or name}.py"
+        return Step(name, CHECKS, 270, about, pytest("-m", "gpu", path, *options), on)
+
+    kernels = pytest("polyshard_conformance/test_kernels.py")
+    tuned, fitting = "tuning or frozen", () if gpus > 3 else ("-k", "two_ranks")
+    nccl = check(
+        "nccl", "The layouts over NCCL, if there are several GPUs", *fitting, file="layouts"
+    )
+    attention = (
+        "benchmarks/attention_speed.py",
+        f"--device={device}",
+        f"--unit={2 if is_toy else 512}",
+    )
+    return [
+        timing("training", 120, "Training at Llama-3.2-1B's shape, for the MFU", HEADLINE),
+        timing("peer", 180, "The same training by compiled transformers", HEADLINE),
+        Step("kernels", CHECKS, 270, "Each kernel against fp64", kernels, device),
+        check("attention", "Each attention kernel against fp64"),
+        check("models", "Each kind of layer in fp32, against the CPU"),
+        check("bf16", "Training and gradients in bf16, against the CPU's fp32"),
+        check("tuning", "LoRA, DPO and Muon, against the CPU"),
+        check("waiting", "That the host does not wait for the device within a step"),
+        check("generation", "Greedy and sampled tokens, against the CPU"),
+        check("layouts", "Each axis of parallelism, on one GPU", "-k", f"not ({tuned})", on=shared),
+        check("tuned-layouts", "Tuning under each axis", "-k", tuned, file="layouts", on=shared),
+        check("commands", "Training, resuming, export, evaluation and tracing", on=shared),
+        check("compiled-layers", "That train.compile changes no result", file="compile"),
+        replace(nccl, gpus=2),
+        timing("compile-speed", 90, "The speed of training with train.compile"),
+        timing("decoding", 60, "The speed of decoding 1 and 32 prompts, against transformers"),
+        timing("experts", 60, "The speed of training a mixture of experts"),
+        timing("muon", 60, "The speed of training with Muon"),
+        timing("lora", 60, "The speed of LoRA at Llama 3 8B's shape"),
+        timing("packed", 60, "The speed of training on packed rows"),
+        Step("attention-speed", BENCHMARKS, 60, "The speed of each attention kernel", attention),
+        timing("eager-peer", 90, "Uncompiled transformers on dense and packed rows", PEERS),
+        timing("packed-peer", 180, "Compiled transformers on packed rows", PEERS),
+    ]
+
+
+def choose(steps: Sequence[Step], names: Sequence[str], gpus: int) -> list[Step]:
+    """The steps that are named, and those of the named groups that suit this many GPUs."""
+    return [s for s in steps if s.name in names or (s.group in names and s.gpus <= gpus)]
