@@ -197,7 +197,7 @@ def test_steps_share_their_caches_and_see_only_the_borrowed_packages(tmp_path, m
     monkeypatch.setenv("PYTHONPATH", f"{SITE}{os.pathsep}/theirs")
     monkeypatch.setenv("TRITON_CACHE_DIR", "/their-cache")
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    for variables in (environment(step, tmp_path, 1) for step in check_gpu.CATALOGUE):
+    for variables in (environment(step, tmp_path) for step in check_gpu.CATALOGUE):
         assert variables["PYTHONPATH"].split(os.pathsep)[2:] == [str(tmp_path), "/theirs"]
         assert variables["TORCHINDUCTOR_CACHE_DIR"].endswith(".tools/gpu-cache/inductor")
         assert variables["TRITON_CACHE_DIR"] == "/their-cache"

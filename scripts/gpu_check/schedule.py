@@ -44,14 +44,14 @@ def time_limit(step: Step, later: Sequence[Step], left: float, lanes: int) -> fl
     return min(left, max(step.seconds, left - kept * stretch))
 
 
-def environment(step: Step, links: Path, threads: int) -> dict[str, str]:
+def environment(step: Step, links: Path) -> dict[str, str]:
     """The variables of a step, which its ranks and other children inherit."""
     defaults = {
         "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
         "TRITON_CACHE_DIR": str(CACHE / "triton"),
     }
-    if step.is_pytest:  # they run side by side, and each would start a thread for every core
-        defaults |= {"OMP_NUM_THREADS": str(threads), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    if step.is_pytest:  # or each check, and each of its ranks, would use every core
+        defaults |= {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     given = without(SITE, os.getenv("PYTHONPATH", "").split(os.pathsep))
     variables = defaults | dict(os.environ)
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile torch anew
@@ -101,7 +101,7 @@ def run_steps(
             while waiting and can_start(waiting[0]):
                 step, left = waiting.pop(0), deadline - time.monotonic()
                 if left >= LEAST_SECONDS:
-                    variables = environment(step, folder / "site", cores() // lanes)
+                    variables = environment(step, folder / "site")
                     limit = time_limit(step, waiting, left, lanes)
                     running.append(StartedStep(step, limit, folder, variables))
             ended = {each: verdict for each in running if (verdict := each.verdict()) != RUNNING}
