@@ -16,6 +16,7 @@ import without_gpu
 from work import LLAMA_1B, packed_positions
 
 import polyshard
+from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.nn.batch import Sample, shift, within_documents
 from polyshard.core.pipeline.executor import Executor
 from polyshard.generation.decoding import Generation, stream
@@ -25,7 +26,7 @@ from polyshard.training.trainer import Trainer
 
 COLUMNS = ("launches", "blocking copies", "other copies", "attention calls", "bytes")
 LAYERS = LLAMA_1B["num_hidden_layers"]
-MICRO_BATCH = {"blocking copies": 0, "other copies": 1, "attention calls": LAYERS, "bytes": 60e9}
+MICRO_BATCH = {"blocking copies": 0, "other copies": 1, "attention calls": LAYERS, "bytes": 53e9}
 DECODING = {"blocking copies": 1, "attention calls": LAYERS}
 LIMITS = {
     "a dense micro-batch": MICRO_BATCH,
@@ -33,7 +34,13 @@ LIMITS = {
     "the rest of a step": {"launches": 100, "blocking copies": 2},
     "a token, greedy": DECODING,
     "a token, top-p": DECODING,
-    "a GPT-2 step": {"blocking copies": 2},
+    "a GPT-2 step": {"blocking copies": 2, "launches": 1500},
+}
+# One layer's query heads, KV heads, head width and type, and whether its values are its keys.
+PREFILLS = {
+    "LLaMA in bf16": (32, 8, 64, torch.bfloat16, False),
+    "LLaMA in fp32": (32, 8, 64, torch.float32, False),
+    "DeepSeek-V3 in bf16": (128, 1, 576, torch.bfloat16, True),
 }
 
 
@@ -69,6 +76,19 @@ def token(model, **sampling):
     return costs.counts
 
 
+def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
+    """The bytes that a layer's attention copies for the last chunk of 8 prompts of 8,192 tokens,
+    and the bytes that its cache holds.
+    """
+    sequences = Sequences((512,) * 8, (8192,) * 8, slots=tuple(range(8)), capacity=8192)
+    q = torch.empty(8 * 512, heads, width, dtype=dtype, device="meta")
+    cache = [q.new_empty(8 * 8192, kv_heads, width) for _ in range(1 if is_latent else 2)]
+    attend = without_gpu.mesh(kernels=kernels).attend
+    with without_gpu.Costs() as costs, torch.no_grad():
+        attend(Call(q, cache[0], cache[-1], sequences, 1.0))
+    return {"copied": costs.counts["written"], "held": sum(x.nbytes for x in cache)}
+
+
 def measure(kernels):
     model, rows = model_of(polyshard.LlamaSpec(**LLAMA_1B), kernels), {}
     trainer = Trainer(model, TrainConfig(micro_batch_size=4))
@@ -79,7 +99,9 @@ def measure(kernels):
     rows |= {"a token, greedy": token(model), "a token, top-p": token(model, top_p=0.9)}
     gpt2 = Trainer(model_of(polyshard.GPT2Spec(), kernels), TrainConfig(micro_batch_size=4))
     inside, rest, _ = step(gpt2, np.array([np.arange(1024)] * 4))
-    return rows | {"a GPT-2 step": inside + rest}, two[2] - one[2]
+    rows["a GPT-2 step"] = inside + rest
+    rows |= {name: prefill(kernels, *layer) for name, layer in PREFILLS.items()}
+    return rows, two[2] - one[2]
 
 
 def main():
@@ -96,13 +118,23 @@ def main():
         for name in LIMITS:
             *counts, nbytes = (rows[name][column] for column in COLUMNS)
             print(line(name, *counts, f"{nbytes / 1e9:.1f} GB"))
-        dearest = (f"{name} {nbytes / 1e9:.1f}" for name, nbytes in traffic.most_common(12))
-        print(f"GB of a dense micro-batch: {', '.join(dearest)}")
+        largest = (f"{name} {nbytes / 1e9:.1f}" for name, nbytes in traffic.most_common(12))
+        print(f"GB of a dense micro-batch: {', '.join(largest)}")
+        for name in PREFILLS:
+            copied, held = (rows[name][column] / 1e9 for column in ("copied", "held"))
+            print(
+                f"prefill, {name}: a layer copies {copied:.2f} GB, and its cache is {held:.2f} GB"
+            )
     over = [
         f"{name} has {rows[name][column]:g} {column}, and the limit is {limit:g}"
         for name, limits in LIMITS.items()
         for column, limit in limits.items()
         if rows[name][column] > limit
+    ]
+    over += [
+        f"prefill of {name} copies more than its cache holds"
+        for name in PREFILLS
+        if rows[name]["copied"] > rows[name]["held"]
     ]
     sys.exit("\n".join(over) or None)
 

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import polyshard
-from polyshard.backends.torch import fused
+from polyshard.backends.torch import flex, fused
 
 H100 = SimpleNamespace(
     name="H100",
@@ -57,6 +57,8 @@ class Costs(ExitStack):
         self.counts, self.traffic = Counter(), Counter()
         self.enter_context(_Functions(self))
         self.enter_context(_Operators(self))
+        self.enter_context(mock.patch.object(flex, "has_kernel", return_value=True))
+        self.enter_context(mock.patch.object(flex, "run_compiled", _flex_attention))
         return self
 
     def launch(self, name, nbytes):
@@ -80,6 +82,11 @@ class _Functions(TorchFunctionMode):
         if function in (torch.tensor, torch.as_tensor) and str(kwargs.get("device")) == "meta":
             self.costs.counts["blocking copies"] += 1
         return function(*args, **kwargs)
+
+
+def _flex_attention(q, k, v, *options):
+    """It does not compile for meta tensors. Like FlashAttention, it is one call in each pass."""
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -137,6 +144,7 @@ class _Operators(TorchDispatchMode):
             counts["attention calls"] += "attention" in name and "backward" not in name
         else:
             self.costs.launch(name, _traffic(op, args, inputs, outputs))
+            counts["written"] += sum(x.nbytes for x in outputs)
         return result
 
 

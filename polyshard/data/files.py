@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, suggest
 from polyshard.weights.checkpoint import RUN_ENTRIES
 from polyshard.weights.hub import expand, explain, read_json
 from polyshard.weights.memo import cache_folder
@@ -28,6 +28,7 @@ _NOT_DATA = re.compile(
     r"|.*(~|\.(bak|orig|swp|tmp|partial))",
     re.IGNORECASE,
 )
+_EXAMPLE = "example://"
 _ON_THE_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/*(.*)")
 
 
@@ -44,7 +45,10 @@ def find_files(
     search = _Search(splits, out and out.resolve())
     found: dict[Path, Path] = {}
     for pattern in patterns:
-        files = search.on_the_hub(pattern) if "://" in pattern else search.on_disk(pattern)
+        if pattern.startswith(_EXAMPLE):
+            files = [_example(pattern)]
+        else:
+            files = search.on_the_hub(pattern) if "://" in pattern else search.on_disk(pattern)
         if not files:
             but = (
                 f" but {search.ignored[-1]}, which is not taken for data" if search.ignored else ""
@@ -55,6 +59,14 @@ def find_files(
             found.setdefault(file.resolve(), file)
     ignored = [path for path in dict.fromkeys(search.ignored) if path.resolve() not in found]
     return Files(list(found.values()), ignored)
+
+
+def _example(address: str) -> Path:
+    """A sample file that is installed with the package, so that a first run needs no clone."""
+    files = {_EXAMPLE + path.name: path for path in Path(__file__).with_name("examples").iterdir()}
+    if address not in files:
+        raise InputError(f"there is no {address}; {suggest(address, files)}")
+    return files[address]
 
 
 def extension(path: Path) -> str:

@@ -278,7 +278,7 @@ def read_config(
     if not isinstance(source, Path) and not {"model", "data"} <= values.keys():
         raise InputError(
             "a run needs a model and data; name a config file, or set them, as with "
-            "model.from=HuggingFaceTB/SmolLM2-135M-Instruct data.path=chats.jsonl"
+            "model.from=HuggingFaceTB/SmolLM2-135M-Instruct data.path=example://chats.jsonl"
         )
     config = RunConfig.parse({"out": "runs"} | values)
     return config if "out" in values else config.model_copy(update={"out": _default_out(config)})

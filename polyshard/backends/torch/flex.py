@@ -61,8 +61,7 @@ class Flex(Kernel):
             k, v = _interleaved(k, k), _interleaved(v, torch.zeros_like(v))
         p = dropout.p if dropout else 0.0
         q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-        with fused.compiling("FlexAttention", fix="set attention to 'blockwise'"):
-            out = fused.compiled(attend)(q, k, v, mask, call.scale, call.softcap, p, *keys)
+        out = run_compiled(q, k, v, mask, call.scale, call.softcap, p, *keys)
         out = out.transpose(1, 2).squeeze(0)
         out = out[: len(call.q)] if len(out) > len(call.q) else out
         return out * (1 / (1 - p)) if dropout else out
@@ -71,6 +70,12 @@ class Flex(Kernel):
 def has_kernel(x: Tensor) -> bool:
     """Whether FlexAttention has both passes on the device that `x` is on."""
     return bool(x.is_cuda)
+
+
+def run_compiled(*arguments: Any) -> Tensor:
+    """Call `attend`, which would hold all the scores if it were not compiled."""
+    with fused.compiling("FlexAttention", fix="set attention to 'blockwise'"):
+        return fused.compiled(attend)(*arguments)
 
 
 def attend(

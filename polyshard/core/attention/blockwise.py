@@ -38,7 +38,8 @@ class Blockwise(Kernel):
             mask = send_keys(ops, rows, columns, p, call.q)
         sizes = batch, queries, keys, kv_heads, group
         function = _Blocks(ops, *sizes, call.causal, call.window, call.scale, call.softcap, mask, p)
-        return ops.cast(ops.apply(function, *inputs), call.q)
+        with ops.no_autocast(call.q):  # the backward pass may run outside it, on what this saves
+            return ops.cast(ops.apply(function, *inputs), call.q)
 
 
 class _Block(NamedTuple):

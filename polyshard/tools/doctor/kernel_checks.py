@@ -15,7 +15,7 @@ from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import TILE, Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.base import addressed
-from polyshard.core.base.dropout_masks import send_keys
+from polyshard.core.base.dropout_masks import AttentionDropout, send_keys
 from polyshard.core.base.joining import padded
 from polyshard.core.base.kernels import AdamStep, Softmax
 from polyshard.core.base.segments import Segments
@@ -140,7 +140,7 @@ CASES: dict[str, Case] = {
     "overwrite_all": _overwrite_all,
     "uniform": _uniform,
 }
-OPTIONS: list[dict[str, Any]] = [{}, {"window": 100}, {"softcap": 2.0}]
+OPTIONS: list[dict[str, Any]] = [{}, {"window": 100}, {"softcap": 2.0}, {"dropout": 0.25}]
 ATTENTION = [
     Sequences((TILE, TILE), (TILE, TILE)),
     Sequences((150, 33, 7), (150, 33, 7)),
@@ -158,6 +158,10 @@ def _attention(
     if sequences.slots:
         make, keys = new, len(sequences.slots) * sequences.capacity
     q, k, v = make(sum(sequences.queries), 4, 64), make(keys, 2, 64), make(keys, 2, 64)
+    if p := options.get("dropout"):  # portable, so that both kernels have the same mask
+        rows = addressed.mix(0, np.arange(4 * q.shape[0])).reshape(-1, 4)
+        columns = addressed.mix(1, np.arange(sum(sequences.keys)))
+        options = options | {"dropout": AttentionDropout(p, rows, columns, None)}
     call = Call(q, k, v, sequences, 0.3, **options)
     if kernel.refusal(Needs.of(kernel.ops, call)):
         return []
