@@ -5,9 +5,11 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pyarrow
@@ -23,6 +25,7 @@ pytestmark = pytest.mark.slow
 
 FRAMEWORKS = {"torch", "paddle", "oneflow"}
 OLDEST, NEWER = sys.executable, ">=3.11"  # Pythons; make setup takes 3.10 where there is one
+SMOL, README_COMMANDS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("train", "generate", "export")
 CONFIG = """
 out = "run"
 model.from = "{}"
@@ -68,8 +71,10 @@ class Environment:
         self.folder, self.venv = folder, folder / "venv"
         run(find_uv_bin(), "venv", "--python", python, self.venv, cwd=folder)
 
-    def install(self, url, extras, *more):
-        options = "--python", self.venv, "--compile-bytecode", *more
+    def install(self, url, extras, *more, compiled=True):
+        options = ["--python", self.venv, *more]
+        if compiled:  # which pays only if many ranks start
+            options.append("--compile-bytecode")
         run(
             find_uv_bin(),
             "pip",
@@ -122,10 +127,68 @@ def main_job(polyshard, model, backend, precision, *settings):
     assert re.match(r" \w+", json.loads(polyshard("generate", "exported", *prompt, *using))["text"])
 
 
-@pytest.mark.parametrize(
-    "versions", ["newest", long("newest-from-git"), long("torch-2.11"), long("oldest")]
-)
-def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
+def readmes_commands():
+    """The arguments of each command that it gives for fine-tuning."""
+    section = (ROOT / "README.md").read_text().partition("## Fine-tune")[2]
+    block = re.search(r"```sh\n(.*?)```", section, re.DOTALL)[1].replace("\\\n", " ")
+    commands = [shlex.split(line) for line in block.splitlines()]
+    assert [words[:2] for words in commands] == [["polyshard", name] for name in README_COMMANDS]
+    return [words[1:] for words in commands]
+
+
+def tiny_model(folder):
+    """A LLaMA that learns the sample chats in seconds, with SmolLM2's tokenizer and template."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(SMOL, **sizes, **heads)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder
+
+
+def answer_by_transformers(folder, question):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chat = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    new = model.generate(**inputs, max_new_tokens=20, do_sample=False)[
+        0, inputs.input_ids.shape[1] :
+    ]
+    return tokenizer.decode(new, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("model", ["tiny", long(SMOL)])
+def test_the_readmes_fine_tuning_outside_a_clone(model, origins, fresh, tmp_path):
+    """On a CPU, and then through a GPU's routes. SmolLM2 gets the commands exactly as typed."""
+    (polyshard := fresh(OLDEST)).install(origins[0], "torch", compiled=False)
+    assert polyshard.frameworks == {"torch"}
+    train, generate, export = readmes_commands()
+    expected = r"The hinges are on shelf B1\."
+    if model == "tiny":  # which learns the form of the answers, but not the shelves
+        expected = r"The \w+ are on shelf \w\d\."
+        train += [f"model.from={tiny_model(tmp_path / 'tiny')}", "train.lr=2e-2"]
+    on_a_gpu = partial(
+        polyshard.python, shutil.copy(ROOT / "tests/backends/stand_ins.py", tmp_path)
+    )
+    for command, precision in ((polyshard, "fp32"), (on_a_gpu, "bf16")):
+        command(*train)
+        recorded = json.loads((tmp_path / export[1] / "run.json").read_text())
+        assert recorded["train"]["precision"] == precision
+        assert re.fullmatch(expected, command(*generate).strip())
+        command(*export)
+        assert re.fullmatch(expected, answer_by_transformers(tmp_path / export[2], generate[-1]))
+        shutil.rmtree(tmp_path / "runs")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("versions", ["newest", "newest-from-git", "torch-2.11", "oldest"])
+def test_the_main_job_on_torch(versions, origins, fresh, tmp_path):
     (wheel, git), polyshard = origins, fresh(OLDEST if versions == "oldest" else NEWER)
     (tmp_path / "pins").write_text(
         {"oldest": oldest(), "torch-2.11": "torch==2.11.*"}.get(versions, "")
@@ -133,14 +196,14 @@ def test_the_main_job_on_torch(versions, origins, fresh, tmp_path, request):
     polyshard.install(git if "git" in versions else wheel, "torch", "--constraint=pins")
     assert polyshard.frameworks == {"torch"}
     main_job(polyshard, "HuggingFaceTB/SmolLM2-135M", "torch", "bf16", "train.compile=true")
-    if request.config.getoption("every_case"):
-        assert "kernels that equal their plain forms" in polyshard("doctor")
-        # RoPE has a graph for each turn, and cross-entropy's two kernels one more each for a cap.
-        assert polyshard.python("-c", FUSED).split()[-1] == "10"
-        if versions != "oldest":  # whose compiler does not run inside the count
-            polyshard.python(ROOT / "benchmarks/gpu_costs.py")
+    assert "kernels that equal their plain forms" in polyshard("doctor")
+    # RoPE has a graph for each turn, and cross-entropy's two kernels one more each for a cap.
+    assert polyshard.python("-c", FUSED).split()[-1] == "10"
+    if versions != "oldest":  # whose compiler does not run inside the count
+        polyshard.python(ROOT / "benchmarks/gpu_costs.py")
 
 
+@pytest.mark.long
 @pytest.mark.skipif("paddle" not in BACKENDS, reason="it is not among the backends to test")
 @pytest.mark.parametrize("versions", ["newest", "oldest"])
 def test_paddle_alone(versions, origins, fresh, tmp_path):
@@ -153,6 +216,7 @@ def test_paddle_alone(versions, origins, fresh, tmp_path):
     main_job(polyshard, "distilbert/distilgpt2", "paddle", "fp32")
 
 
+@pytest.mark.long
 @pytest.mark.only("oneflow")
 def test_oneflow_alone(backend, origins, fresh):
     (polyshard := fresh(OLDEST)).install(origins[0], backend)

@@ -86,5 +86,7 @@ def test_what_a_step_costs_a_gpu():
     rows = json.loads(done.stdout)
     packed = rows["a packed micro-batch"]
     assert (packed["attention calls"], packed["other copies"]) == (16, 1)
-    assert 50e9 < packed["bytes"] < 60e9  # below that, the count would have missed something
+    assert 45e9 < packed["bytes"] < 53e9  # below that, the count would have missed something
+    assert rows["a GPT-2 step"]["attention calls"] == 12
+    assert rows["DeepSeek-V3 in bf16"]["copied"] < 1e6 < rows["LLaMA in fp32"]["copied"]
     assert rows["the rest of a step"]["blocking copies"] == 1

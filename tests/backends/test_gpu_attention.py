@@ -1,6 +1,5 @@
 """How the torch backend calls its GPU attention kernels, as far as a CPU can show."""
 
-import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -8,51 +7,8 @@ import pytest
 
 from polyshard.core.attention.call import Call, Sequences
 from polyshard_conformance.attention_cases import Case
+from tests.backends.stand_ins import by_their_arguments
 from tests.helpers import as_if_on_a_gpu, recorded
-
-
-def by_their_arguments():
-    """A mode in which the two ragged operators, which have no CPU kernel, follow their headers."""
-    import torch
-    from torch.overrides import TorchFunctionMode
-
-    def attend(q, k, v, q_edges, k_edges, most_q, most_k, corner, scale, key_counts, left=None):
-        assert {x.dtype for x in (q_edges, k_edges)} == {torch.int32}
-        assert (len(q_edges), q_edges[-1]) == (len(k_edges), len(q))
-        counts, outputs = k_edges.diff() if key_counts is None else key_counts, []
-        assert (q_edges.diff().max(), counts.max()) == (most_q, most_k)
-        for (a, b), start, count in zip(itertools.pairwise(q_edges), k_edges, counts, strict=False):
-            seen = torch.ones(b - a, count, dtype=torch.bool)
-            seen = seen.tril({"top": 0, "bottom": count - b + a}[corner]) if corner else seen
-            seen = seen if left is None else seen.tril(count - b + a).triu(count - b + a - left)
-            inputs = (x.transpose(0, 1) for x in (q[a:b], k[start:][:count], v[start:][:count]))
-            options = {"attn_mask": seen, "scale": scale, "enable_gqa": True}
-            outputs.append(torch.nn.functional.scaled_dot_product_attention(*inputs, **options))
-        return torch.cat(outputs, 1).transpose(0, 1)
-
-    class Mode(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            aten = torch.ops.aten
-            if function not in (aten._flash_attention_forward, aten._efficient_attention_forward):
-                return function(*args, **(kwargs or {}))
-            on_meta = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
-            shape = function(*on_meta, scale=kwargs["scale"])[0].shape  # its own checks
-            if function is aten._flash_attention_forward:
-                left, options = (
-                    kwargs.get("window_size_left"),
-                    (kwargs["scale"], kwargs["seqused_k"]),
-                )
-                assert kwargs.get("window_size_right") == (None if left is None else 0)
-                out = attend(*args[:7], args[8] and "bottom", *options, left)
-            else:
-                assert args[0].shape[2] == args[1].shape[2]
-                assert args[10] == args[0].requires_grad
-                inputs, corner = (x[0] for x in args[:3]), [None, "top", "bottom"][args[9]]
-                out = attend(*inputs, *args[4:8], corner, kwargs["scale"], kwargs["seqlen_k"])[None]
-            assert out.shape == shape
-            return (out,)
-
-    return Mode()
 
 
 @pytest.mark.parametrize(
@@ -102,6 +58,59 @@ def test_keys_under_a_mask_are_never_views_of_one_head():
     case = Case((65,), (577,), slots=(0,), backward=False)
     (strides,) = sdpa_calls(lambda qkv, _: qkv[1].stride() + qkv[2].stride(), case)
     assert 0 not in strides
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("kv_heads", "group"), [(2, 3), (1, 16), (2, 16)])
+@pytest.mark.parametrize(("queries", "keys"), [((9, 1, 4), (30, 12, 4)), ((6, 6, 6), (6, 6, 6))])
+def test_prefill_reads_the_cache_where_it_lies(queries, keys, kv_heads, group, causal):
+    import torch
+
+    kernel = as_if_on_a_gpu("torch").attend.kernels["efficient"]
+    case = Case(queries, keys, causal, kv_heads, group, slots=(0, 1, 2), backward=False)
+    with by_their_arguments():
+        assert case.check(kernel)
+        call, _ = case.call(kernel.ops)
+        functions = (
+            torch.ops.aten._efficient_attention_forward,
+            torch._C._nn.scaled_dot_product_attention,
+        )
+        with recorded(
+            *functions, note=lambda qkv, _: (qkv[1].data_ptr(), qkv[2].data_ptr())
+        ) as seen:
+            kernel(call)
+    assert set(seen) == {(call.k.data_ptr(), call.v.data_ptr())}
+
+
+@pytest.mark.parametrize("bias", [None, "each"])
+def test_so_does_sdpa_under_a_mask(bias):
+    case = Case((5,), (40,), bias=bias, slots=(1,), backward=False)
+    assert sdpa_calls(lambda qkv, _: (qkv[0].shape[1], qkv[1].shape[1]), case) == [(2, 2)]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "dim", "is_grouped"),
+    [
+        ((8, 0), "float16", 64, True),
+        ((7, 5), "float16", 64, False),
+        ((9, 0), "float32", 64, False),
+        ((9, 0), "bfloat16", 256, True),
+        ((8, 9), "bfloat16", 224, False),
+        ((9, 0), "bfloat16", 576, False),
+    ],
+)
+def test_only_flash_attention_is_given_grouped_heads(capability, dtype, dim, is_grouped):
+    """The memory-efficient kernel would refuse them, and the math kernel holds all scores."""
+    import torch
+
+    mesh = as_if_on_a_gpu("torch", capability)
+    call, _ = Case((9, 9), (9, 9), dim=dim).call(
+        mesh.backend, lambda x: x.to(getattr(torch, dtype))
+    )
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+    with recorded(sdpa, note=lambda qkv, _: qkv[0].shape[1] > qkv[1].shape[1]) as grouped:
+        mesh.attend(call)
+    assert grouped == [is_grouped]
 
 
 def test_plain_kernels_refuse_flash_attn():

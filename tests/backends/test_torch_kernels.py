@@ -72,3 +72,17 @@ def test_queries_after_earlier_keys_need_no_mask_even_in_bf16(mesh):
     with recorded(torch.Tensor.triu) as masks:
         assert Case((200,), (700,)).check(mesh.attend.kernels["sdpa"], torch.Tensor.bfloat16, 2e-2)
     assert not masks
+
+
+@pytest.mark.parametrize("options", [{"softcap": 2.0}, {"p": 0.3}])
+def test_blockwise_attention_has_a_backward_pass_outside_autocast(options):
+    import torch
+
+    mesh, case, grads = polyshard.init(device="cpu"), Case((9, 5), (9, 5), **options), []
+    for is_on in (False, True):
+        call, leaves = case.call(mesh.backend)
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_on):
+            out = mesh.attend.kernels["blockwise"](call)
+        out.square().sum().backward()
+        grads.append(leaves[0].grad.numpy())
+    np.testing.assert_array_equal(*grads)

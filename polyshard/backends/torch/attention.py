@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -74,22 +73,17 @@ class SDPA(Kernel):
             mask, causal = future if mask is None else mask + future, False
 
         group = heads // kv_heads
-        if queries == 1 and mask is None:  # a group's heads become rows, and read their keys once
-            q = q.reshape(batch, kv_heads, group, dim)
-        attend = partial(
-            self._attend, dropout_p=seeded(call.dropout, q), is_causal=causal, scale=call.scale
-        )
         # Where the kernel knows no groups, heads that are views of one would need no copy. But up
         # to torch 2.11, a last block of one query then silently attends to the wrong keys.
-        if q.shape[1] == kv_heads or self._takes_groups(q, mask):
-            out = attend(q, k, v, mask, enable_gqa=q.shape[1] != kv_heads)
-        elif queries >= keys:
-            out = attend(q, k.repeat_interleave(group, 1), v.repeat_interleave(group, 1), mask)
-        else:  # the keys may be a whole cache, so each call takes one head of every group
-            members = (
-                attend(q[:, i::group], k, v, _of_member(mask, i, group)) for i in range(group)
-            )
-            out = torch.stack(list(members), 2)
+        must_ungroup = group > 1 and not self._takes_groups(q, mask)
+        if (queries == 1 and mask is None) or (must_ungroup and queries < keys):
+            # A group's heads become rows, and read their keys, which may be a whole cache, once.
+            q = q.reshape(batch, kv_heads, group * queries, dim)
+            mask = None if mask is None else _with_heads_as_rows(mask, kv_heads, group)
+        elif must_ungroup:
+            k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+        p, grouped = seeded(call.dropout, q), q.shape[1] != k.shape[1]
+        out = self._attend(q, k, v, mask, p, causal, scale=call.scale, enable_gqa=grouped)
         return out.reshape(batch, heads, queries, dim).transpose(1, 2)
 
     def _takes_groups(self, q: Tensor, mask: Tensor | None) -> bool:
@@ -129,9 +123,11 @@ def widest_flash_head(capability: tuple[int, int]) -> int:
     return 256 if capability in ((8, 0), (9, 0)) else 192
 
 
-def _of_member(mask: Tensor | None, member: int, group: int) -> Tensor | None:
-    """The part of a mask for the heads that have place `member` in their groups."""
-    return mask if mask is None or mask.ndim == 2 else mask[:, member::group]
+def _with_heads_as_rows(mask: Tensor, kv_heads: int, group: int) -> Tensor:
+    """Stack the rows of a group's heads. `mask` is [queries, keys], or has a batch and heads."""
+    if mask.ndim == 2:
+        return mask.repeat(group, 1)
+    return mask.reshape(len(mask), kv_heads, -1, mask.shape[-1])
 
 
 def seed_like(x: Tensor, seed: int) -> None:

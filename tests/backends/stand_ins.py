@@ -1,0 +1,70 @@
+"""What lets a CPU follow a GPU's routes through the torch backend.
+
+As a script, this is the `polyshard` command on a CPU that is taken for an H100.
+"""
+
+import itertools
+
+
+def by_their_arguments():
+    """A mode in which the two ragged operators, which have no CPU kernel, follow their headers."""
+    import torch
+    from torch.overrides import TorchFunctionMode
+
+    def attend(q, k, v, q_edges, k_edges, most_q, most_k, corner, scale, key_counts, left=None):
+        assert {x.dtype for x in (q_edges, k_edges)} == {torch.int32}
+        assert (len(q_edges), q_edges[-1]) == (len(k_edges), len(q))
+        counts, outputs = k_edges.diff() if key_counts is None else key_counts, []
+        assert (q_edges.diff().max(), counts.max()) == (most_q, most_k)
+        for (a, b), start, count in zip(itertools.pairwise(q_edges), k_edges, counts, strict=False):
+            seen = torch.ones(b - a, count, dtype=torch.bool)
+            seen = seen.tril({"top": 0, "bottom": count - b + a}[corner]) if corner else seen
+            seen = seen if left is None else seen.tril(count - b + a).triu(count - b + a - left)
+            inputs = (x.transpose(0, 1) for x in (q[a:b], k[start:][:count], v[start:][:count]))
+            options = {"attn_mask": seen, "scale": scale, "enable_gqa": True}
+            outputs.append(torch.nn.functional.scaled_dot_product_attention(*inputs, **options))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            aten = torch.ops.aten
+            if function not in (aten._flash_attention_forward, aten._efficient_attention_forward):
+                return function(*args, **(kwargs or {}))
+            on_meta = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
+            shape = function(*on_meta, scale=kwargs["scale"])[0].shape  # its own checks
+            if function is aten._flash_attention_forward:
+                left, options = (
+                    kwargs.get("window_size_left"),
+                    (kwargs["scale"], kwargs["seqused_k"]),
+                )
+                assert kwargs.get("window_size_right") == (None if left is None else 0)
+                out = attend(*args[:7], args[8] and "bottom", *options, left)
+            else:
+                assert args[0].shape[2] == args[1].shape[2]
+                assert args[10] == args[0].requires_grad
+                inputs, corner = (x[0] for x in args[:3]), [None, "top", "bottom"][args[9]]
+                out = attend(*inputs, *args[4:8], corner, kwargs["scale"], kwargs["seqlen_k"])[None]
+            assert out.shape == shape
+            return (out,)
+
+    return Mode()
+
+
+def main():
+    import torch
+
+    from polyshard import cli
+    from polyshard.backends.torch.backend import TorchBackend
+
+    def start(ops, job, device, on_the_cpu=TorchBackend.__init__):
+        on_the_cpu(ops, job, "cpu")
+        ops.on_gpu, ops.capability, ops.peak_memory = True, (9, 0), lambda: None
+
+    TorchBackend.__init__ = start
+    # The fused kernels run without being compiled, which test_fused.py does.
+    with by_their_arguments(), torch.compiler.set_stance("force_eager"):
+        cli.main()
+
+
+if __name__ == "__main__":
+    main()
