@@ -49,6 +49,7 @@ bench-layouts: setup
 
 bench-gpu-costs: setup
 	$(BIN)/python benchmarks/gpu_costs.py
+	$(BIN)/python benchmarks/initial_weights.py
 
 # A peer. It imports pip without declaring it.
 .venv/paddleformers: | setup

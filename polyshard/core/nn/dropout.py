@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import TypeAlias
 
 import numpy as np
 
@@ -16,6 +15,8 @@ from polyshard.core.parallel.context import Share
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 
+Mask: TypeAlias = "Keys | Tensor"  # the keys of a portable mask, or the factors of a native one
+
 
 class Dropout(Module):
     """Drops from [tokens, features], which holds this rank's share of `features` if given."""
@@ -25,27 +26,21 @@ class Dropout(Module):
         self.p = p
         self.first = features.ranges[mesh.tp.rank].start if features else 0
         self.is_inside = features is not None  # a tensor-parallel region, which has all tokens
-        self._ahead: Keys | Tensor | None = None  # see `draw_ahead`
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self._acts_on(batch):
             return x
-        if (mask := self._ahead) is None:
-            return self.ops.uncompiled(self._drop)(x, batch)
-        return self.ops.dropout_mask(mask, self.p, x)(x) if isinstance(mask, Keys) else x * mask
+        return self.ops.uncompiled(self._drop)(x, batch)
 
-    @contextmanager
-    def draw_ahead(self, batch: Batch, width: int, like: Tensor) -> Iterator[None]:
-        """Do the host's work for a mask now, so that a compiled call inside this needs none."""
-        if self._acts_on(batch) and batch.step.dropout == "native":
-            ones = self.ops.zeros([len(self._rows(batch)), width], like) + 1
-            self._ahead = self._drop(ones, batch)
-        elif self._acts_on(batch):
-            self._ahead = self._keys(batch, width, like)
-        try:
-            yield
-        finally:
-            self._ahead = None
+    def draw(self, batch: Batch, width: int, like: Tensor) -> Mask:
+        """Do all of the host's work for the mask that `forward` would apply to `width` features."""
+        if batch.step.dropout == "native":
+            return self._drop(self.ops.zeros([len(self._rows(batch)), width], like) + 1, batch)
+        return self._keys(batch, width, like)
+
+    def apply_mask(self, mask: Mask, x: Tensor) -> Tensor:
+        """Apply what `draw` has returned. A compiler can trace this."""
+        return self.ops.dropout_mask(mask, self.p, x)(x) if isinstance(mask, Keys) else x * mask
 
     def for_attention(
         self, queries: Batch, keys: Batch, heads: range, share: Share | None = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ from polyshard.core.backend import Tensor
 from polyshard.core.base.joining import joined, padded
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.dropout import Dropout, Mask
 from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
 from polyshard.core.nn.module import Container, Module, walk
 from polyshard.core.parallel import mappings
@@ -75,10 +75,30 @@ def matrices(layer: Module, path: str) -> dict[str, tuple[Split, ...]]:
 
 @dataclass
 class Running:
-    """The batches that the running block was given, since a linear layer is called without them."""
+    """The batches that the running block was given, since a linear layer is called without them.
 
-    batches: list[Batch] = field(default_factory=list)
-    is_compiled: bool = False  # then a check of the rows would compile it anew for each count
+    Compiled layers read only the flags. A batch that a tracing compiler reaches from a module has
+    its lengths built in, so each new length would be compiled anew.
+    """
+
+    batches: Sequence[Batch] = ()
+    with_adapter: bool = True
+    with_dropout: bool = True
+
+    @contextmanager
+    def block(self, batches: Sequence[Batch], compiled: Sequence[Projection]) -> Iterator[None]:
+        """Around a block's call. If it is compiled, the masks of its layers are drawn first."""
+        self.batches, step = batches, batches[0].step
+        self.with_adapter, self.with_dropout = step.with_adapter, step.dropout != "off"
+        branches = [layer.lora for layer in compiled if isinstance(layer.lora, _Branch)]
+        try:
+            for branch in branches:
+                branch.draw_masks()
+            yield
+        finally:
+            self.batches, self.with_adapter, self.with_dropout = (), True, True
+            for branch in branches:
+                branch.masks.clear()
 
     def batch(self, is_source: bool) -> Batch | None:
         """The block's own batch, or the one that its cross-attention attends to."""
@@ -91,31 +111,12 @@ class Running:
     def rows_of(self, x: Tensor, is_source: bool) -> Batch:
         """The batch whose tokens are the rows of `x`."""
         batch = self.batch(is_source)
-        if batch is None or not (self.is_compiled or _has_rows(batch, x.shape[0])):
+        if batch is None or x.shape[0] not in (batch.tokens, batch.tokens // batch.share[1]):
             raise InputError(
                 "LoRA's dropout does not know which tokens this layer was given; call the whole "
                 "model, or set its dropout to 0"
             )
         return batch
-
-
-def _has_rows(batch: Batch, count: int) -> bool:
-    return count in (batch.tokens, batch.tokens // batch.share[1])
-
-
-@contextmanager
-def masks_drawn_ahead(layers: Sequence[Projection]) -> Iterator[None]:
-    """Around a compiled block, whose graph each of its adapters' dropouts would otherwise break."""
-    with ExitStack() as stack:
-        for layer in layers:
-            branch = layer.lora
-            if isinstance(layer, VocabParallelEmbedding) or not isinstance(branch, _Branch):
-                continue
-            if branch.is_on and (batch := branch.running.batch(branch.reads_source)):
-                for host in branch.hosts:
-                    a = host.lora_A.weight
-                    stack.enter_context(host.lora_dropout.draw_ahead(batch, a.shape[1], a))
-        yield
 
 
 class Factor(Module):
@@ -178,30 +179,49 @@ class _Branch:
     parts: Sequence[_Target | Split]  # a `Split` for each that has no adapter
     running: Running
     reads_source: bool
+    masks: list[Mask] = field(default_factory=list)  # each target's, while a compiled block runs
 
     @property
     def is_on(self) -> bool:
-        return all(batch.step.with_adapter for batch in self.running.batches)
+        return self.running.with_adapter
 
     @property
-    def hosts(self) -> list[Any]:
+    def _hosts(self) -> list[Any]:
         return [part.host for part in self.parts if isinstance(part, _Target)]
 
+    @property
+    def _drops(self) -> bool:
+        dropout = getattr(self._hosts[0], "lora_dropout", None)  # an embedding has none
+        has_rate = dropout is not None and dropout.training and dropout.p > 0
+        return has_rate and self.running.with_dropout
+
+    def draw_masks(self) -> None:
+        """Before a compiled call, whose graph the host's work for each mask would break."""
+        if self.is_on and self._drops and (batch := self.running.batch(self.reads_source)):
+            for host in self._hosts:
+                a = host.lora_A.weight
+                self.masks.append(host.lora_dropout.draw(batch, a.shape[1], a))
+
     def table(self, like: Tensor) -> Tensor:
-        return self.hosts[0].lora_A(like)
+        return self._hosts[0].lora_A(like)
 
     def down(self, x: Tensor) -> Tensor:
-        ops, hosts = self.mesh.backend, self.hosts
-        if (dropout := hosts[0].lora_dropout).training and dropout.p:
-            batch = self.running.rows_of(x, self.reads_source)
-            if batch.step.dropout != "off":  # each target has a mask of its own
-                each = [ops.linear(h.lora_dropout(x, batch), h.lora_A(x)) for h in hosts]
-                return joined(ops, each, -1)
-        return ops.linear(x, joined(ops, [host.lora_A(x) for host in hosts], 0))
+        ops, hosts = self.mesh.backend, self._hosts
+        if not self._drops:
+            return ops.linear(x, joined(ops, [host.lora_A(x) for host in hosts], 0))
+        each = [ops.linear(self._dropped(x, i), host.lora_A(x)) for i, host in enumerate(hosts)]
+        return joined(ops, each, -1)
+
+    def _dropped(self, x: Tensor, target: int) -> Tensor:
+        """`x` under the mask of one target. Each has a mask of its own."""
+        dropout = self._hosts[target].lora_dropout
+        if self.masks:
+            return dropout.apply_mask(self.masks[target], x)
+        return dropout(x, self.running.rows_of(x, self.reads_source))
 
     def up(self, like: Tensor) -> Tensor:
         ops, rows, before = self.mesh.backend, [], 0
-        total = sum(host.lora_B.weight.shape[1] for host in self.hosts)
+        total = sum(host.lora_B.weight.shape[1] for host in self._hosts)
         for part in self.parts:  # block-diagonal, so that the output is passed over once
             if isinstance(part, Split):
                 rows.append(ops.zeros([part.widths[self.mesh.tp.rank], total], like))

@@ -12,7 +12,7 @@ from polyshard.core.backend import Tensor
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import Projection
-from polyshard.core.nn.lora import Running, masks_drawn_ahead
+from polyshard.core.nn.lora import Running
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.nn.split_backward import SplitBackward
 from polyshard.core.parallel.mesh import Mesh
@@ -123,15 +123,9 @@ class Stage(Module):
         module = self._caller(block, batch)
         if self.adapter is None:
             return module(*inputs)
-        self._running.batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
-        self._running.is_compiled = block.path in self._compiled
-        try:
-            if not self._running.is_compiled:
-                return module(*inputs)
-            with masks_drawn_ahead(self._compiled[block.path]):
-                return module(*inputs)
-        finally:
-            self._running.batches = []
+        batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
+        with self._running.block(batches, self._compiled.get(block.path, ())):
+            return module(*inputs)
 
     def _caller(self, block: Block, batch: Batch) -> Callable[..., Tensor]:
         cache = batch.cache
