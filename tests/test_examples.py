@@ -1,18 +1,14 @@
-import functools
-import io
 import re
-import runpy
 import subprocess
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import polyshard
 from polyshard.launch.launcher import _free_ports
 from polyshard_conformance.checks import assert_close
+from tests.example_references import STEPS, loop_losses, own_module_losses
 from tests.helpers import command, long
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -35,22 +31,10 @@ def run(*words):
     return done.stdout
 
 
-def losses_in(text):
-    found = re.findall(r"loss (\S+) norm (\S+)", text)
-    assert len(found) == 20
-    return [float(loss) for loss, _ in found]
-
-
 def curve(*words):
-    return losses_in(run(*words))
-
-
-@functools.cache
-def expected_losses():
-    """PyTorch's loop, in this process."""
-    with mock.patch("sys.argv", ["", "--device=cpu"]), redirect_stdout(io.StringIO()) as shown:
-        runpy.run_path(str(EXAMPLES / "loop_torch.py"))
-    return losses_in(shown.getvalue())
+    found = re.findall(r"loss (\S+) norm (\S+)", run(*words))
+    assert len(found) == STEPS
+    return [float(loss) for loss, _ in found]
 
 
 @pytest.mark.parametrize("launcher", ["none", long("its own"), long("ours")])
@@ -68,15 +52,20 @@ def test_the_loops_reach_the_same_losses(backend, launcher):
     }[launcher]
     losses = curve(*words, "--save=saved", "--device=cpu")
     assert losses[-1] < losses[0] - 2
-    assert_close(losses, expected_losses(), 1e-4)
+    assert_close(losses, loop_losses(), 1e-4)
     assert polyshard.load("saved", polyshard.init(backend, device="cpu")).spec.hidden_size == 64
 
 
 def test_the_users_own_module_in_their_own_process_group():
-    script = EXAMPLES / "own_module.py"
-    whole = curve(*command("launch", "--nproc=1"), script)
-    assert whole[-1] < whole[0] - 2
-    assert_close(curve(*own_launcher("torch"), script), whole, 1e-4)
+    losses = curve(*own_launcher("torch"), EXAMPLES / "own_module.py")
+    assert losses[-1] < losses[0] - 2
+    assert_close(losses, own_module_losses(), 1e-4)
+
+
+@pytest.mark.long
+def test_the_users_own_module_on_one_rank():
+    losses = curve(*command("launch", "--nproc=1"), EXAMPLES / "own_module.py")
+    assert_close(losses, own_module_losses(), 1e-4)
 
 
 @pytest.mark.parametrize(
