@@ -11,13 +11,24 @@ import typer
 
 import polyshard.plugins
 from polyshard.cli import app
+from polyshard.cli.options import config_words
+from polyshard.core.errors import InputError
 from polyshard.data.config import DataConfig
 from polyshard.models.adapters import LoraConfig
+from polyshard.tools.parity.targets import Target
 from polyshard.training.config import ParallelConfig, TrainConfig, read_config
+from polyshard.training.model_source import describe_model
+from polyshard_conformance.fixtures import BACKENDS
 from tests.helpers import cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+SECTIONS = {
+    "data": DataConfig,
+    "lora": LoraConfig,
+    "parallel": ParallelConfig,
+    "train": TrainConfig,
+}
 
 
 def samples(page, language):
@@ -34,14 +45,43 @@ def test_python_samples(tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=240)
 
 
+def check_command(name, *arguments):
+    """The parser takes any `key=value`, so the config that the words make is read too."""
+    given = typer.main.get_command(app).commands[name].make_context(name, list(arguments)).params
+    if "words" not in given:
+        return
+    file, overrides = config_words(list(given["words"] or ()))
+    config = read_config(file, overrides, needs_data=name != "plan")
+    # A stored model would have to be downloaded, and the example's plugin installed.
+    if "from" not in config.model and config.model["type"] != "side-by-side":
+        describe_model(config)
+        for target in given.get("on", ()):
+            if target.partition(":")[0] in ("transformers", *BACKENDS):
+                Target.parse(target, file, overrides)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "train train.stepz=1",
+        "train model.hidden=8",
+        "plan --devices=2 x=1",
+        "parity --on=torch:x=2",
+    ],
+)
+def test_a_command_with_an_unknown_key_is_noticed(words):
+    name, *arguments = words.split()
+    with pytest.raises(InputError, match=r"unknown (key|option)"):
+        check_command(name, str(ROOT / "examples/tiny-llama.toml"), *arguments)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_commands_configs_and_links(page, tmp_path):
-    commands = typer.main.get_command(app).commands
+def test_commands_configs_and_links(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
     for line in "".join(samples(page, "sh")).replace("\\\n", "").splitlines():
         words = shlex.split(line, comments=True)
         if "polyshard" in words[:-1]:  # it may come after a launcher, such as torchrun or srun
-            name, *arguments = words[words.index("polyshard") + 1 :]
-            commands[name].make_context(name, arguments)
+            check_command(*words[words.index("polyshard") + 1 :])
         files = [word.partition(":")[0] for word in words if word.startswith("examples/")]
         assert all((ROOT / name).exists() for name in files)
     for name in re.findall(r"`([\w/]+/\w+\.py)`", page.read_text()):
@@ -67,9 +107,15 @@ def test_the_readme_lists_every_page():
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
-    sections = DataConfig, LoraConfig, ParallelConfig, TrainConfig
-    keys = [key for section in sections for key in section.model_fields]
+    keys = [key for section in SECTIONS.values() for key in section.model_fields]
     assert [key for key in keys if f"`{key}`" not in text] == []
+
+
+def test_every_config_key_in_the_prose_exists():
+    text = "".join(page.read_text() for page in PAGES)
+    named = re.findall(rf"`({'|'.join(SECTIONS)})\.(\w+)", text)
+    assert named
+    assert [(name, key) for name, key in named if key not in SECTIONS[name].model_fields] == []
 
 
 def test_every_name_for_plugins_is_documented():
