@@ -18,6 +18,8 @@ from polyshard_conformance.fixtures import BACKENDS
 
 # For tests in which the backend is beside the point: PyTorch is the slowest to start.
 QUICK = "paddle" if "paddle" in BACKENDS else "torch"
+# For tests that go through all three frameworks. OneFlow cannot be installed on most machines.
+ONEFLOW_OR_TORCH = "oneflow" if "oneflow" in BACKENDS else "torch"
 
 
 def dealt(value):

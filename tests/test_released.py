@@ -7,18 +7,23 @@ at step 3 on Paddle with tp=2, dp=2 and ZeRO-2, and the losses that it gave for 
 import json
 import shutil
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 
 from polyshard_conformance.checks import assert_close
-from tests.helpers import cli, column, command, install
+from tests.example_references import TEXT, loop_losses, own_module_losses
+from tests.helpers import ONEFLOW_OR_TORCH, cli, column, command, install
 from tests.test_examples import curve, run
 
 pytestmark = pytest.mark.slow
 
 RELEASED = Path(__file__).with_name("released")
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
+# The scripts train on the start of Python's own help, which later Pythons have reworded. There
+# the recorded losses do not apply, and the references stand in for them.
+HAS_RECORDED_TEXT = zlib.crc32(TEXT[:10240]) == 1053936008
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +32,7 @@ def in_a_copy(project, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--backend=torch --pp=2", "--backend=oneflow --dp=3 parallel.zero=3"]
+    "flags", ["--backend=torch --pp=2", f"--backend={ONEFLOW_OR_TORCH} --dp=3 parallel.zero=3"]
 )
 def test_its_run_resumes_on_another_backend_and_layout(flags):
     done = cli("train", "run.toml", *flags.split())
@@ -38,12 +43,13 @@ def test_its_run_resumes_on_another_backend_and_layout(flags):
 
 def test_its_loops(backend):
     losses = curve(sys.executable, f"examples/loop_{backend}.py", "--device=cpu")
-    assert_close(losses, EXPECTED["loop"], 1e-4)
+    assert_close(losses, EXPECTED["loop"] if HAS_RECORDED_TEXT else loop_losses(), 1e-4)
 
 
 def test_its_own_module():
     losses = curve(*command("launch", "--nproc=2"), "examples/own_module.py")
-    assert_close(losses, EXPECTED["own_module"], 1e-4)
+    expected = EXPECTED["own_module"] if HAS_RECORDED_TEXT else own_module_losses()
+    assert_close(losses, expected, 1e-4)
 
 
 def test_its_plugins_and_configs(monkeypatch):

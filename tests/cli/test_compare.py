@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import QUICK, cli, refusal
+from tests.helpers import ONEFLOW_OR_TORCH, QUICK, cli, refusal
 
 ROOT = Path(__file__).parents[2]
 BUILDERS = """
@@ -10,10 +10,10 @@ import os, sys
 from tests.ports import INPUTS, block, framework
 
 def reference():
-    return block(framework("oneflow")), INPUTS[block]
+    return block(framework("{other}")), INPUTS[block]
 
 def candidate():
-    assert "oneflow" not in sys.modules
+    assert "{other}" not in sys.modules
     model = block(framework("paddle"))
     model.extra = framework("paddle").Linear(2, 2)
     return model
@@ -31,7 +31,7 @@ def dies():
 
 @pytest.fixture(autouse=True)
 def builders(tmp_path, monkeypatch):
-    (tmp_path / "m.py").write_text(BUILDERS.format(quick=QUICK))
+    (tmp_path / "m.py").write_text(BUILDERS.format(quick=QUICK, other=ONEFLOW_OR_TORCH))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from polyshard.testing import assert_parity
-from tests.helpers import cli, long
+from tests.helpers import ONEFLOW_OR_TORCH, cli, long
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -14,7 +14,8 @@ pytestmark = pytest.mark.usefixtures("project")
 def test_equal_targets_with_dropout_on():
     Path("python").write_text(f'#!/bin/sh\ntouch used; exec "{sys.executable}" "$@"')
     Path("python").chmod(0o755)
-    targets = ["torch", "paddle:pp=2,layers=[1,1],python=./python", "oneflow:dp=2,zero=2"]
+    targets = ["torch", "paddle:pp=2,layers=[1,1],python=./python"]
+    targets += [f"{ONEFLOW_OR_TORCH}:dp=2,zero=2"]
     done = cli("parity", "run.toml", *(f"--on={target}" for target in targets), "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
@@ -45,7 +46,7 @@ def test_against_transformers(model):
     Path("a.csv").write_text("source,target\none,eins\nseventeen,siebzehn\nsix,sechs")
     settings = [f"model={model}", "data.path=a.csv", f"data.pack={str('t5' not in model).lower()}"]
     settings += ["train.freeze=*.1.*norm"]
-    done = cli("parity", "run.toml", *settings, "--on=transformers", "--on=oneflow")
+    done = cli("parity", "run.toml", *settings, "--on=transformers", f"--on={ONEFLOW_OR_TORCH}")
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.endswith("all targets equal transformers within 0.0001\n")
     assert max(line.count("e-0") for line in done.stdout.splitlines()) == 3  # and both gradients

@@ -10,7 +10,7 @@ import pytest
 from polyshard.testing import assert_parity
 from polyshard.tools.parity.comparison import compare
 from tests import tuning
-from tests.helpers import cli, long
+from tests.helpers import ONEFLOW_OR_TORCH, cli, long
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -95,7 +95,7 @@ def test_a_reference_that_is_computed_beforehand_equals_transformers(source, sav
         fields |= {"rank_pattern": {"v_proj": 5}, "modules_to_save": ["norm"]}
         tuning.save_adapter(saved("llama-odd"), "adapter", resize=256, **fields)
         model = 'model={from="adapter"}'
-    seen = compared([*DPO_MUON, model], "transformers", "oneflow:pp=2")
+    seen = compared([*DPO_MUON, model], "transformers", f"{ONEFLOW_OR_TORCH}:pp=2")
     assert sum(what == "gradient" for what, _ in seen) > 10
 
 

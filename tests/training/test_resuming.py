@@ -13,7 +13,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import QUICK, cli, cli_here, column, command, wait_for
+from tests.helpers import ONEFLOW_OR_TORCH, QUICK, cli, cli_here, column, command, wait_for
 from tests.weights.test_checkpoints import flip
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -47,7 +47,7 @@ def test_a_relay_over_frameworks_and_layouts_is_the_unbroken_run():
     common = ["model.n_layer=3", "train.steps=12", "train.batch_size=4"]
     legs = [
         "--backend=paddle --tp=2 --pp=2 train.stop_after=3",
-        "--backend=oneflow --pp=3 parallel.schedule=zero-bubble train.stop_after=6",
+        f"--backend={ONEFLOW_OR_TORCH} --pp=3 parallel.schedule=zero-bubble train.stop_after=6",
         "--backend=paddle --cp=3 parallel.zero=2 train.stop_after=9",
         "--backend=torch --dp=2 parallel.zero=3",
     ]

@@ -9,7 +9,7 @@ import pytest
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs, tuning
 from tests.chats import turns
-from tests.helpers import cli, cli_here, column, read_spec, refusal
+from tests.helpers import ONEFLOW_OR_TORCH, cli, cli_here, column, read_spec, refusal
 
 pytestmark = [pytest.mark.usefixtures("base"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -86,7 +86,7 @@ def test_a_run_stays_on_one_curve_across_frameworks_and_layouts(settings):
     expected = runs.train(*settings, "out=unbroken")
     for more in [
         ("backend=paddle", "parallel.tp=2", "parallel.sequence=true", "train.stop_after=2"),
-        ("backend=oneflow", "parallel.dp=2", "parallel.zero=3", "train.stop_after=4"),
+        (f"backend={ONEFLOW_OR_TORCH}", "parallel.dp=2", "parallel.zero=3", "train.stop_after=4"),
         ("backend=torch", "parallel.pp=2", "train.recompute=true"),
     ]:
         done = cli("train", "run.toml", *settings, *more)
