@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -7,11 +8,25 @@ import pytest
 from tests import oracle, runs
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# Python's default has it search for cycles so often that a framework's import takes a sixth longer.
+GC_THRESHOLD = 100_000
+gc.set_threshold(GC_THRESHOLD)
+STARTUP = f"import gc; gc.set_threshold({GC_THRESHOLD})\n"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def token_cache(tmp_path_factory):
     os.environ["POLYSHARD_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_imports(tmp_path_factory):
+    """The processes that tests start get this one's threshold for garbage collection."""
+    folder = tmp_path_factory.mktemp("startup")
+    (folder / "sitecustomize.py").write_text(STARTUP)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +40,9 @@ def logs_as_they_were():
 @pytest.fixture(scope="session")
 def without_matplotlib(tmp_path_factory):
     folder = tmp_path_factory.mktemp("startup")
-    (folder / "sitecustomize.py").write_text("import sys; sys.modules['matplotlib'] = None")
+    (folder / "sitecustomize.py").write_text(
+        STARTUP + "import sys; sys.modules['matplotlib'] = None"
+    )
     return folder
 
 
