@@ -70,6 +70,12 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
+def every_case(request):
+    """For a test that loops over cases of its own, and leaves some to `make test-all`."""
+    return request.config.getoption("every_case")
+
+
+@pytest.fixture
 def torch_ranks(ranks):
     """For a test of PyTorch alone."""
     return ranks

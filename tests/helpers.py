@@ -22,12 +22,12 @@ QUICK = "paddle" if "paddle" in BACKENDS else "torch"
 ONEFLOW_OR_TORCH = "oneflow" if "oneflow" in BACKENDS else "torch"
 
 
-def dealt(value):
-    return pytest.param(value, marks=pytest.mark.dealt)
+def one_backend(value):
+    return pytest.param(value, marks=pytest.mark.one_backend)
 
 
-def long(value):
-    return pytest.param(value, marks=pytest.mark.long)
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def as_if_on_a_gpu(backend, capability=(8, 0), **options):

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import long
+
 SCRIPT = """
 import dataclasses, sys, table, work
 row = table.ROWS[sys.argv[1]]
@@ -18,7 +20,7 @@ print(*table.measure(row, toy, rounds=2, rate=1e9))
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmarks read /proc")
-@pytest.mark.parametrize("row", ["lora-chunked-memory", "dpo"])
+@pytest.mark.parametrize("row", [long("lora-chunked-memory"), "dpo"])
 def test_both_sides_do_the_same_work(row):
     command, folder = [sys.executable, "-c", SCRIPT, row], Path(__file__).parents[1] / "benchmarks"
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=600)

@@ -14,7 +14,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from tests.example_references import TEXT, loop_losses, own_module_losses
-from tests.helpers import ONEFLOW_OR_TORCH, cli, column, command, install
+from tests.helpers import ONEFLOW_OR_TORCH, cli, column, command, install, long
 from tests.test_examples import curve, run
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,8 @@ def in_a_copy(project, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--backend=torch --pp=2", f"--backend={ONEFLOW_OR_TORCH} --dp=3 parallel.zero=3"]
+    "flags",
+    [long("--backend=torch --pp=2"), f"--backend={ONEFLOW_OR_TORCH} --dp=3 parallel.zero=3"],
 )
 def test_its_run_resumes_on_another_backend_and_layout(flags):
     done = cli("train", "run.toml", *flags.split())
@@ -41,11 +42,13 @@ def test_its_run_resumes_on_another_backend_and_layout(flags):
     assert_close(column("run", "loss"), EXPECTED["run"])
 
 
+@pytest.mark.one_backend
 def test_its_loops(backend):
     losses = curve(sys.executable, f"examples/loop_{backend}.py", "--device=cpu")
     assert_close(losses, EXPECTED["loop"] if HAS_RECORDED_TEXT else loop_losses(), 1e-4)
 
 
+@pytest.mark.long
 def test_its_own_module():
     losses = curve(*command("launch", "--nproc=2"), "examples/own_module.py")
     expected = EXPECTED["own_module"] if HAS_RECORDED_TEXT else own_module_losses()

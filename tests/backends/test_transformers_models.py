@@ -161,7 +161,9 @@ def test_sharding_twice_and_other_things_are_refused(saved):
         polyshard.patch(oracle.load(saved("gpt2")))
 
 
-@pytest.mark.parametrize("name", ["llama-odd", pytest.param(REAL[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["llama-odd", pytest.param(REAL[1], marks=[pytest.mark.slow, pytest.mark.long])]
+)
 def test_a_patched_model_equals_the_original_and_goes_back(saved, name, monkeypatch):
     def exact(norm, x):  # its own rounds to fp32, whatever the model's type
         return x * (x.square().mean(-1, keepdim=True) + norm.variance_epsilon).rsqrt() * norm.weight

@@ -22,7 +22,7 @@ def _evaluate(mesh, source, path):
 
 
 @pytest.mark.layouts("tp=1", "dp=2", "dp=4", "pp=2,dp=2", "tp=2,pp=2")
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_each_sample_counts_once(ranks, layout, saved, tmp_path):
     path, reference = tmp_path / "rows.jsonl", oracle.load(saved("gpt2-dropout"))
     path.write_text("\n".join(json.dumps({"input_ids": row.tolist()}) for row in ROWS))

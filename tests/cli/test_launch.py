@@ -61,7 +61,7 @@ def test_an_exception_on_one_rank(backend):
     assert ranks_are_gone()
 
 
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_a_rank_that_is_killed(backend):
     process = start(backend, "os.kill(os.getpid(), signal.SIGKILL)")
     wait_for(lambda: Path("1.pid").exists() or process.poll())
@@ -71,6 +71,7 @@ def test_a_rank_that_is_killed(backend):
     assert ranks_are_gone()
 
 
+@pytest.mark.one_backend("paddle")  # whose first rank would abort
 def test_a_rank_leaves_while_another_is_exiting(backend):
     process = start(backend, code=LINGERS)
     assert (process.communicate(timeout=120)[1], process.returncode) == ("", 0)

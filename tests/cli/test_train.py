@@ -37,7 +37,7 @@ def test_flags_choose_the_backend_and_layout_and_not_the_result():
 
 
 @pytest.mark.only("paddle", "oneflow")  # an example does so on torch
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_it_joins_torchruns_job(backend):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={launcher._free_ports()}"]

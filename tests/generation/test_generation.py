@@ -8,7 +8,7 @@ from polyshard.core.attention.cache import Cache
 from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import dealt, long
+from tests.helpers import long, one_backend
 
 PROMPTS = [[5, 9, 2, 30, 17, 4, 11], [8], [21, 6, 6], [14, 2, 7]]
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2")
@@ -27,7 +27,7 @@ def greedy(source):
 @pytest.mark.parametrize(
     ("name", "chunk"), [("gpt2-odd", 512), ("llama-odd", 3), ("llama-one-kv", 2), ("t5-odd", 2)]
 )
-@pytest.mark.dealt
+@pytest.mark.sampled
 def test_each_prompt_gets_transformers_greedy_tokens(ranks, layout, saved, name, chunk):
     options = {"max_new_tokens": 9, "prefill_chunk": chunk}
     for result in ranks.run(layout, _generate, saved(name), PROMPTS, options):
@@ -44,7 +44,7 @@ def _generate_with_other_seeds(mesh, source):
     return _generate(mesh, source, PROMPTS, SAMPLED | {"seed": 7 if picks else mesh.rank})
 
 
-@pytest.mark.layouts(*LAYOUTS[:2], *map(dealt, LAYOUTS[2:]))
+@pytest.mark.layouts(*LAYOUTS[:2], *map(one_backend, LAYOUTS[2:]))
 def test_sampling_picks_and_stops_alike_everywhere(ranks, layout, saved):
     model = polyshard.load(saved("llama"), polyshard.init("torch", device="cpu"))
     alone = [polyshard.generate(model, [prompt], **SAMPLED, seed=7)[0] for prompt in PROMPTS]

@@ -10,7 +10,7 @@ import pytest
 import polyshard
 from polyshard_conformance.checks import assert_close, random
 from tests import oracle
-from tests.helpers import dealt, long, read_spec
+from tests.helpers import long, one_backend, read_spec
 from tests.models.own_modules import X, mlp, native_parameter
 
 pytestmark = pytest.mark.slow
@@ -46,7 +46,7 @@ def _calls(mesh, source):
     return mesh.backend.numpy(output.loss)
 
 
-@pytest.mark.layouts("tp=2", "pp=2", dealt("cp=2"), long("tp=2,pp=2"), long("tp=2,dp=2"))
+@pytest.mark.layouts("tp=2", "pp=2", one_backend("cp=2"), long("tp=2,pp=2"), long("tp=2,dp=2"))
 def test_the_ranks_of_a_replica_must_make_the_same_call(ranks, layout, saved):
     expected = oracle.call(oracle.load(saved("llama")), input_ids=IDS, labels=IDS).loss.item()
     losses = ranks.run(layout, _calls, saved("llama"))

@@ -32,7 +32,7 @@ def _loss_twice(mesh, source):
 
 @pytest.mark.layouts(*LAYOUTS)
 @pytest.mark.parametrize("name", ["gpt2", "llama-odd"])
-@pytest.mark.dealt
+@pytest.mark.sampled
 def test_loss_and_its_backward(ranks, layout, saved, name):
     reference = oracle.load(saved(name))
     expected = oracle.call(reference, input_ids=IDS, attention_mask=MASK, labels=LABELS).loss
@@ -55,7 +55,7 @@ def _logits(mesh, source):
 
 @pytest.mark.layouts(*LAYOUTS)
 @pytest.mark.parametrize("name", ["gpt2", "llama-odd"])
-@pytest.mark.dealt
+@pytest.mark.sampled
 def test_logits_and_a_loss_of_the_users_own(ranks, layout, saved, name):
     reference = oracle.load(saved(name))
     expected = oracle.call(reference, input_ids=IDS, attention_mask=MASK).logits

@@ -143,7 +143,7 @@ def _accumulate_and_clip(mesh, source):
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2", "pp=2,dp=2")
 @pytest.mark.parametrize("name", ["llama-one-kv", "t5"])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_pipelined_gradients_accumulate_and_are_clipped_as_one(ranks, layout, saved, name):
     import torch
 

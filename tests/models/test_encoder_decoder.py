@@ -12,7 +12,7 @@ from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard_conformance.checks import assert_close, leaf, random
 from tests import oracle
-from tests.helpers import dealt, merge, shards
+from tests.helpers import merge, shards
 from tests.models import references
 
 LAYOUTS = ("tp=1", "tp=2", "pp=2", "pp=4", "tp=2,pp=2")
@@ -125,23 +125,23 @@ def _call(mesh, source, inputs, apart=False):
     return mesh.backend.numpy(loss).item(), shards(model.declared(), gradients=True)
 
 
-@pytest.mark.layouts(*LAYOUTS, dealt("pp=2,dp=2"))
-@pytest.mark.parametrize("name", [dealt("t5"), "t5-odd"])
+@pytest.mark.layouts(*LAYOUTS, "pp=2,dp=2")
+@pytest.mark.parametrize("name", ["t5", "t5-odd"])
+@pytest.mark.sampled
 def test_t5_equals_transformers(ranks, layout, saved, name):
     check(ranks.run(layout, _step, saved(name)), expected_t5(saved(name)))
 
 
 @pytest.mark.layouts(*LAYOUTS)
-@pytest.mark.parametrize(
-    "name", [n if n in ("post-norm", "perceiver") else dealt(n) for n in SPECS]
-)
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.sampled
 def test_other_halves_equal_their_references(ranks, layout, name):
     check(ranks.run(layout, _step, name), expected(name))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layers", [[1, 4], [2, 3], [3, 2], [5, 0], [2, 1, 1, 1], [1, 1, 3, 0]])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_a_stage_may_begin_anywhere(ranks, saved, layers):
     results = ranks.run(f"pp={len(layers)}", _step, saved("t5-odd"), layers, "gpipe")
     check(results, expected_t5(saved("t5-odd")))
@@ -149,7 +149,7 @@ def test_a_stage_may_begin_anywhere(ranks, saved, layers):
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2", "pp=4", "pp=2,dp=2")
 @pytest.mark.parametrize("apart", [False, True])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_a_call_whole_or_by_halves_with_padding_anywhere(ranks, layout, saved, apart):
     inputs = {"input_ids": IDS, "attention_mask": HOLES, "labels": LABELS}
     check(ranks.run(layout, _call, saved("t5"), inputs, apart), expected_t5(saved("t5"), True))
@@ -160,7 +160,7 @@ PAIRS = {"input_ids": IDS, "decoder_input_ids": DECODER_IDS}
 
 @pytest.mark.layouts("tp=1", "pp=2")
 @pytest.mark.parametrize("name", ["perceiver", "perceiver-t5"])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_the_decoder_sees_all_latents_whatever_the_source_mask(ranks, layout, name):
     inputs = PAIRS | {"attention_mask": HOLES, "labels": LABELS}
     check(ranks.run(layout, _call, name, inputs, True), expected(name, HOLES))
@@ -168,7 +168,7 @@ def test_the_decoder_sees_all_latents_whatever_the_source_mask(ranks, layout, na
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")
 @pytest.mark.parametrize("dims", [(3, 3, 3), (2, 2, 2), (2, 3, 3), (3, 2, 2)])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_three_masks_of_either_shape(ranks, layout, dims):
     masks, draw = [], np.random.default_rng(dims)
     for dim, (queries, keys) in zip(dims, [(9, 9), (6, 6), (6, 9)], strict=True):
@@ -195,7 +195,7 @@ def test_a_query_that_may_see_nothing_learns_nothing_of_the_source(mesh, ops):
 
 @pytest.mark.layouts("tp=1", "tp=2")
 @pytest.mark.parametrize("by", ["mask", "id"])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_the_loss_can_come_from_the_decoders_own_ids(ranks, layout, by):
     labels = np.full([4, 6], -100)
     labels[:, :-1] = np.where(DECODER_MASK, DECODER_IDS, -100)[:, 1:]
@@ -216,7 +216,7 @@ def _halves(mesh, source):
 
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_each_half_loads_alone(ranks, layout, saved):
     inputs = PAIRS | {"attention_mask": HOLES}
     out = oracle.call(oracle.load(saved("t5")), **inputs)
@@ -247,7 +247,7 @@ def _new_with_dropout(mesh, name):
 
 @pytest.mark.layouts("tp=2", "tp=2,pp=2")
 @pytest.mark.parametrize("name", ["post-norm", "perceiver-t5"])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_a_new_model_with_dropout_is_the_same_everywhere(ranks, layout, name):
     loss, gradients = _new_with_dropout(polyshard.init(device="cpu"), name)
     check(ranks.run(layout, _new_with_dropout, name), (loss, merge([gradients])))
@@ -263,7 +263,7 @@ def _gpt2_over_states(mesh, source):
 
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_gpt2s_cross_attention_equals_transformers(ranks, layout, saved):
     import torch
 

@@ -15,7 +15,7 @@ from polyshard.weights.export import export
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests import oracle
-from tests.helpers import dealt, long, merge, read_spec, shards
+from tests.helpers import long, merge, one_backend, read_spec, shards
 from tests.models.test_parity import STEPS
 
 # Adam moves a weight by up to lr / eps times the rounding in its gradient, which here is 1e-6.
@@ -72,19 +72,20 @@ def sources(saved):
 
 
 @pytest.mark.layouts("tp=1", "tp=2")
+@pytest.mark.one_backend
 def test_training_on_packed_documents(ranks, layout, sources):
     check_training(ranks, layout, sources)
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
         ("tp=2,pp=2", {"sequence": True, "recompute": True}),
-        ("pp=2,dp=2", {"zero": 3, "schedule": "interleaved"}),
-        ("tp=2,dp=2", {"zero": 2, "sequence": True}),
-        pytest.param("dp=2", {"zero": 1}, marks=pytest.mark.long),
+        long("pp=2,dp=2", {"zero": 3, "schedule": "interleaved"}),
+        long("tp=2,dp=2", {"zero": 2, "sequence": True}),
+        long("dp=2", {"zero": 1}),
     ],
 )
 def test_training_under_layouts_that_save_memory(ranks, layout, options, sources):
@@ -92,7 +93,7 @@ def test_training_under_layouts_that_save_memory(ranks, layout, options, sources
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 @pytest.mark.parametrize("sequence", [False, True])
 def test_a_whole_norm_counts_a_copied_kv_head_once(ranks, saved, sequence):
     """Of four ranks, two hold the first of the three KV heads."""
@@ -121,7 +122,7 @@ def expected_inference(source):
     return logits_of(model), oracle.greedy(model, PROMPTS, NEW_TOKENS)
 
 
-@pytest.mark.layouts("tp=1", dealt("tp=2,pp=2"), dealt("dp=2"), long("tp=2"))
+@pytest.mark.layouts("tp=1", one_backend("tp=2,pp=2"), long("dp=2"), long("tp=2"))
 def test_logits_and_greedy_tokens_past_the_window(ranks, layout, sources):
     for results in ranks.run(layout, _infer, sources, 4 if layout == "tp=1" else 512):
         expected = {name: expected_inference(source) for name, source in sources.items()}
@@ -193,7 +194,7 @@ def _with_dropout(mesh):
 
 
 @pytest.mark.layouts("tp=2,pp=2")
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_dropout_in_a_window_and_on_the_branches_is_portable(ranks, layout):
     alone = _with_dropout(polyshard.init("torch", device="cpu"))
     assert abs(alone[0] - alone[1]) > 1e-3

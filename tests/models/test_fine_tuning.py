@@ -39,7 +39,7 @@ def _frozen(mesh, source, pattern):
 
 @pytest.mark.layouts("tp=1", "tp=2", "pp=2,dp=2")
 @pytest.mark.parametrize("pattern", [r"ln_.\.weight", "bias", "wte", r"wte|wpe|h\.0"])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_the_rest_keep_their_gradients(ranks, layout, saved, pattern):
     reference = oracle.load(saved("gpt2"))
     oracle.call(reference, input_ids=IDS, labels=IDS).loss.backward()

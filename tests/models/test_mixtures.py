@@ -11,7 +11,7 @@ from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard.core.parallel import buckets
 from polyshard_conformance.checks import assert_close
 from tests import oracle, tuning
-from tests.helpers import dealt, long, merge, shards
+from tests.helpers import long, merge, one_backend, shards
 from tests.models import test_families as families
 from tests.models.test_families import IDS, MASK, PROMPTS, check_training
 
@@ -22,20 +22,22 @@ def sources(saved):
 
 
 @pytest.mark.layouts("tp=1", "tp=2", "dp=2,ep=2")
+@pytest.mark.one_backend
 def test_training_on_packed_documents(ranks, layout, sources):
     check_training(ranks, layout, sources)
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
         ("tp=2,dp=2,ep=2", {"sequence": True, "recompute": True, "zero": 3}),
-        ("tp=2,dp=2,ep=2", {}),
-        ("pp=2,dp=2,ep=2", {"zero": 1, "schedule": "interleaved"}),
-        ("dp=2", {"zero": 3}),
-        *(("dp=4,ep=2", {"zero": zero}) for zero in range(4)),
+        long("tp=2,dp=2,ep=2", {}),
+        long("pp=2,dp=2,ep=2", {"zero": 1, "schedule": "interleaved"}),
+        long("dp=2", {"zero": 3}),
+        *(long("dp=4,ep=2", {"zero": zero}) for zero in range(3)),
+        ("dp=4,ep=2", {"zero": 3}),
     ],
 )
 def test_training_with_ep_beside_each_other_axis(ranks, layout, options, sources):
@@ -43,6 +45,7 @@ def test_training_with_ep_beside_each_other_axis(ranks, layout, options, sources
 
 
 @pytest.mark.layouts("dp=4,ep=4")
+@pytest.mark.one_backend
 def test_more_ranks_than_samples_exchange_tokens(ranks, layout, sources):
     """The second step has two samples, so two ranks have only a filler."""
     check_training(ranks, layout, sources)
@@ -59,7 +62,7 @@ def _in_small_buckets(mesh, source, zero):
         buckets.SIZE = size
 
 
-@pytest.mark.layouts(dealt("dp=4,ep=2"))
+@pytest.mark.layouts(one_backend("dp=4,ep=2"))
 def test_ranks_with_unequal_experts_fill_their_buckets_alike(ranks, layout, saved):
     expected = tuning.theirs(saved("mixtral"), steps=2)[1]
     for zero in (0, 1):
@@ -78,14 +81,16 @@ def lopsided(tmp_path_factory):
     return folder
 
 
-@pytest.mark.layouts("tp=1", "dp=2,ep=2", dealt("dp=4,ep=4"), dealt("tp=2,dp=2,ep=2"))
+@pytest.mark.layouts("tp=1", "dp=2,ep=2", "dp=4,ep=4", "tp=2,dp=2,ep=2")
+@pytest.mark.one_backend
 def test_one_expert_may_get_every_token(ranks, layout, lopsided):
     check_training(ranks, layout, {"lopsided": lopsided})
     (first,), _ = ranks.run(layout, tuning.ours, lopsided, {}, None, {}, 1)[0]
     assert (first["expert_load"], first["idle_experts"]) == (6, 5 / 6)
 
 
-@pytest.mark.layouts("tp=1", "dp=2,ep=2", dealt("tp=2,pp=2"), long("pp=2,dp=2,ep=2"))
+@pytest.mark.layouts("tp=1", "dp=2,ep=2", "tp=2,pp=2", long("pp=2,dp=2,ep=2"))
+@pytest.mark.one_backend
 def test_logits_and_greedy_tokens(ranks, layout, sources):
     families.test_logits_and_greedy_tokens_past_the_window(ranks, layout, sources)
 
@@ -94,7 +99,7 @@ def _one_prompt(mesh, source):
     return polyshard.generate(polyshard.load(source, mesh), PROMPTS[:1], max_new_tokens=8)
 
 
-@pytest.mark.layouts("dp=2,ep=2", dealt("pp=2,dp=2,ep=2"))
+@pytest.mark.layouts("dp=2,ep=2", one_backend("pp=2,dp=2,ep=2"))
 def test_a_replica_without_a_prompt_still_serves_its_experts(ranks, layout, saved):
     expected = families.expected_inference(saved("deepseek_v3"))[1][:1]
     assert all(ids == expected for ids in ranks.run(layout, _one_prompt, saved("deepseek_v3")))
@@ -123,7 +128,7 @@ def _expert_values(mesh):
     return sum(math.prod(p.tensor.shape) for p in held), shards(model.declared())
 
 
-@pytest.mark.layouts(dealt("tp=2,dp=2,ep=2"))
+@pytest.mark.layouts(one_backend("tp=2,dp=2,ep=2"))
 def test_a_rank_holds_its_share_of_the_same_new_experts(ranks, layout):
     sizes, blocks = zip(*ranks.run(layout, _expert_values), strict=True)
     assert sizes == tuple(3 * count * 3 * 18 * inner for count in (4, 3) for inner in (14, 13))

@@ -12,10 +12,9 @@ from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard_conformance.checks import assert_close
 from tests import oracle
-from tests.helpers import dealt, long, merge, read_spec, shards
+from tests.helpers import long, merge, read_spec, shards
 
-LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4")
-LAYOUTS += (dealt("pp=2,dp=2"), long("tp=2,dp=2"))
+LAYOUTS = ("tp=1", "tp=2", "pp=2", "dp=2", "tp=2,pp=2", "tp=4", "pp=2,dp=2", long("tp=2,dp=2"))
 
 # Adam divides by |gradient| + eps, so rounding in a gradient that should be 0 (as that of GPT-2's
 # key bias should) moves a weight by lr / eps times as much. This eps keeps that below 1e-5.
@@ -79,9 +78,8 @@ def expected_run(source):
 
 
 @pytest.mark.layouts(*LAYOUTS)
-@pytest.mark.parametrize(
-    "name", ["gpt2", "llama-odd", dealt("gpt2-odd"), dealt("llama-one-kv"), long("llama")]
-)
+@pytest.mark.parametrize("name", ["gpt2", "llama-odd", "gpt2-odd", "llama-one-kv", long("llama")])
+@pytest.mark.sampled
 def test_three_steps_equal_transformers(ranks, layout, saved, name):
     assert_same_run(
         ranks.run(layout, _train, saved(name), STEPS, CONFIG), expected_run(saved(name))
@@ -92,7 +90,7 @@ def test_three_steps_equal_transformers(ranks, layout, saved, name):
 @pytest.mark.parametrize(
     ("schedule", "layers"), [("gpipe", None), ("1f1b", [3, 0]), ("1f1b", [1, 2])]
 )
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_schedule_and_placement_change_nothing(ranks, saved, schedule, layers):
     source = saved("llama-odd")
     results = ranks.run("pp=2", _train, source, STEPS, CONFIG, schedule, layers)
@@ -101,7 +99,7 @@ def test_schedule_and_placement_change_nothing(ranks, saved, schedule, layers):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_four_stages_tie_their_ends(ranks, saved, schedule):
     source = saved("gpt2-deep")
     assert_same_run(
@@ -110,6 +108,7 @@ def test_four_stages_tie_their_ends(ranks, saved, schedule):
 
 
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")
+@pytest.mark.one_backend
 def test_hard_clipping_and_label_smoothing(ranks, layout, saved):
     config = CONFIG.model_copy(update={"clip_norm": 0.01, "label_smoothing": 0.1})
     expected = oracle.train(saved("gpt2"), STEPS, config)
@@ -125,6 +124,7 @@ def with_targets(*counts):
 
 @pytest.mark.layouts("tp=1", "dp=2", "pp=2")
 @pytest.mark.parametrize("counts", [(1, 7), (0, 7), (7, 0)])
+@pytest.mark.sampled
 def test_the_loss_is_divided_once_by_all_targets(ranks, layout, saved, counts):
     config, steps = CONFIG.model_copy(update={"micro_batch_size": 1}), [with_targets(*counts)]
     expected = oracle.train(saved("llama"), steps, config)
@@ -149,7 +149,7 @@ def _train_in_small_buckets(mesh, source):
 
 
 @pytest.mark.layouts("dp=2", "pp=2,dp=2")
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_bucket_boundaries_change_nothing(ranks, layout, saved):
     results = ranks.run(layout, _train_in_small_buckets, saved("gpt2"))
     assert_same_run(results, expected_run(saved("gpt2")))
@@ -162,7 +162,8 @@ def run_with_dropout(source):
 
 
 @pytest.mark.layouts(*LAYOUTS)
-@pytest.mark.parametrize("name", ["gpt2-dropout", dealt("llama-dropout")])
+@pytest.mark.parametrize("name", ["gpt2-dropout", "llama-dropout"])
+@pytest.mark.sampled
 def test_a_new_model_with_dropout_is_the_same_everywhere(ranks, layout, saved, name):
     results = ranks.run(layout, _train, saved(name), STEPS, CONFIG, "1f1b", None, 5)
     assert_same_run(results, run_with_dropout(saved(name)))
@@ -171,7 +172,7 @@ def test_a_new_model_with_dropout_is_the_same_everywhere(ranks, layout, saved, n
 @pytest.mark.layouts("tp=1", "tp=2,pp=2")
 @pytest.mark.parametrize("dropout", ["portable", "native"])
 @pytest.mark.parametrize("name", ["gpt2", long("llama")])
-@pytest.mark.dealt
+@pytest.mark.sampled
 def test_dropout_acts_repeats_and_keeps_copies_equal(ranks, layout, saved, name, dropout):
     config, source = CONFIG.model_copy(update={"dropout": dropout}), saved(f"{name}-dropout")
     first, again = (combine(ranks.run(layout, _train, source, STEPS, config)) for _ in range(2))

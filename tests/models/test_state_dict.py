@@ -6,7 +6,7 @@ import pytest
 import polyshard
 from polyshard_conformance.checks import assert_close, random
 from tests import oracle
-from tests.helpers import dealt, long, merge, read_spec, shards
+from tests.helpers import long, merge, one_backend, read_spec, shards
 from tests.models.own_modules import X, mlp
 
 IDS = np.arange(12).reshape(2, 6)
@@ -26,7 +26,9 @@ def _loaded(mesh, source, whole):
     return shards(model.declared()), on_host(mesh, model)
 
 
-@pytest.mark.layouts("tp=1", dealt("tp=2"), dealt("pp=2"), long("tp=2,pp=2"), long("pp=2,dp=2"))
+@pytest.mark.layouts(
+    "tp=1", one_backend("tp=2"), one_backend("pp=2"), long("tp=2,pp=2"), long("pp=2,dp=2")
+)
 @pytest.mark.parametrize("name", ["gpt2", "llama-one-kv", "t5-odd"])
 def test_a_built_model_takes_one_ranks_state_in_any_layout(ranks, layout, saved, name):
     (whole,) = ranks.run("tp=1", _gathered, saved(name))
@@ -46,7 +48,7 @@ def _with_an_adapter(mesh, source, whole=None):
     return mesh.backend.numpy(model(IDS).logits), on_host(mesh, model)
 
 
-@pytest.mark.layouts("tp=2", "dp=2,ep=2", dealt("pp=2"), long("tp=2,dp=2,ep=2"))
+@pytest.mark.layouts("tp=2", "dp=2,ep=2", one_backend("pp=2"), long("tp=2,dp=2,ep=2"))
 def test_so_do_experts_and_adapters(ranks, layout, saved):
     (expected,) = ranks.run("tp=1", _with_an_adapter, saved("mixtral"))
     for logits, state in ranks.run(layout, _with_an_adapter, saved("mixtral"), expected[1]):
@@ -121,7 +123,7 @@ def _tied(mesh, source):
     return on_host(mesh, model)["lm_head.weight"], head * 2
 
 
-@pytest.mark.layouts("tp=1", dealt("pp=2"))
+@pytest.mark.layouts("tp=1", one_backend("pp=2"))
 def test_a_tied_weight_needs_one_name_and_has_one_value(ranks, layout, saved):
     for head, expected in ranks.run(layout, _tied, saved("gpt2")):
         assert_close(head, expected, 0)

@@ -24,6 +24,7 @@ def g(backend):
 
 @pytest.mark.parametrize(("ours", "theirs"), list(product(BACKENDS, repeat=2)))
 @pytest.mark.parametrize(("model", "masks"), [(mlp, 2), (convnet, 1), (block, 3)])
+@pytest.mark.sampled
 def test_right_ports_are_equal_with_dropout_on(model, masks, ours, theirs):
     report = compare_modules(model(framework(ours)), model(framework(theirs)), INPUTS[model])
     assert (report.equal, report.first) == (True, None), str(report)
@@ -31,6 +32,7 @@ def test_right_ports_are_equal_with_dropout_on(model, masks, ours, theirs):
     assert "random" not in str(report)
 
 
+@pytest.mark.one_backend
 def test_a_gradient_that_is_all_rounding_is_no_difference(f, g):
     """That of a bias before batch norm is a long sum whose true value is zero."""
     ours, theirs = (h.nn.Sequential(h.Conv(1, 2, 3), h.BatchNorm(2)) for h in (f, g))
@@ -59,6 +61,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.sampled
 def test_a_fault_is_named(f, g, fault):
     model, path, text = FAULTS[fault]
     report = compare_modules(model(f), model(g, fault), INPUTS[model])
@@ -99,6 +102,7 @@ NOISES = {
 
 
 @pytest.mark.parametrize("noise", NOISES)
+@pytest.mark.sampled
 def test_randomness_is_named_and_hides_no_fault_around_it(f, g, noise):
     def build(f, before=lambda _, x: x * x, after=lambda _, x: x * x):
         parts = f.module(before), f.module(NOISES[noise](f)), f.Linear(8, 8), f.module(after)
@@ -145,6 +149,7 @@ def test_work_may_move_between_a_layer_and_its_caller(f, g):
     assert "their callers make up for it:\n  inner" in str(report)
 
 
+@pytest.mark.one_backend
 def test_every_output_counts(f, g):
     def build(f, results):
         return f.module(lambda self, x: results(self.fc(x)), fc=f.Linear(4, 4))
@@ -181,6 +186,7 @@ def test_only_a_mask_or_a_target_may_lack_its_gradient(f, g):
     assert compare_modules(ours, theirs, x, (x > 0) * 0.9).equal
 
 
+@pytest.mark.one_backend
 def test_a_shared_layer_may_be_called_in_another_order(f, g):
     def build(eps, forward):
         return g.module(forward, norm=g.nn.LayerNorm(4, eps))
@@ -233,6 +239,7 @@ def test_a_candidate_that_holds_the_references_layers_does_not_change_them(f):
     assert b.weight.detach().numpy().tolist() == before
 
 
+@pytest.mark.one_backend
 def test_layers_of_different_types_that_agree_are_listed(f, g):
     def compare(layer):
         report = compare_modules(

@@ -25,6 +25,7 @@ def assert_equal_both_ways(a, b, *inputs):
     return str(report)
 
 
+@pytest.mark.one_backend
 def test_other_names_are_matched_in_the_order_of_execution(torch, f):
     def step():
         return f.nn.LeakyReLU(0.2), f.nn.Dropout(0.3)
@@ -34,6 +35,7 @@ def test_other_names_are_matched_in_the_order_of_execution(torch, f):
     assert "body.3 = fc2" in assert_equal_both_ways(mlp(torch), theirs, INPUTS[mlp])
 
 
+@pytest.mark.one_backend
 def test_the_numbers_of_a_sequential_may_shift(torch, f):
     ours = torch.nn.Sequential(
         *(x for _ in "abc" for x in (torch.Linear(4, 4), torch.nn.Identity()))
@@ -42,6 +44,7 @@ def test_the_numbers_of_a_sequential_may_shift(torch, f):
     assert "1 = 2" in assert_equal_both_ways(ours, theirs, normal(2, 4))
 
 
+@pytest.mark.one_backend
 def test_a_mapping_settles_what_order_gets_wrong(torch, f):
     ours = torch.module(
         lambda m, x: m.a(x).tanh() * m.b(x), a=torch.Linear(4, 4), b=torch.Linear(4, 4)
@@ -55,6 +58,7 @@ def test_a_mapping_settles_what_order_gets_wrong(torch, f):
     assert compare_modules(ours, theirs, normal(2, 4), mapping={"a": "gate"}).equal
 
 
+@pytest.mark.one_backend
 def test_a_mapping_that_does_not_fit_is_not_passed_over(torch, f):
     report = compare_modules(mlp(torch), mlp(f), INPUTS[mlp], mapping={"fc1": "out"})
     assert not report.equal
@@ -91,6 +95,7 @@ def test_raw_parameters_are_transposed_by_shape_or_when_told(torch, f):
     assert compare_modules(ours, theirs, x, mapping={"w": "w.T"}).equal
 
 
+@pytest.mark.one_backend
 def test_an_unused_weight_without_a_counterpart_is_never_passed_over(torch, f):
     plain, extended, x = mlp(torch), mlp(f), INPUTS[mlp]
     extended.pooler = f.Linear(3, 2)

@@ -12,7 +12,7 @@ from polyshard.core.errors import InputError
 from polyshard.weights.checkpoint import open_checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs, tuning
-from tests.helpers import QUICK, cli, column, dealt, refusal
+from tests.helpers import QUICK, cli, column, refusal
 
 BALANCED = {"balance_loss": 0.5}
 MOVING = BALANCED | {"balance_bias_rate": 0.02}
@@ -24,7 +24,7 @@ LAYOUTS = {  # the options of [parallel], and of [train]
     "pp=2,dp=2,ep=2": [({"schedule": "interleaved", "zero": 1}, {"recompute": 1})],
     "tp=2,dp=2,ep=2": [({}, {}), ({"sequence": True, "zero": 3}, {"recompute": True})],
 }
-EVERY = pytest.mark.layouts(*list(LAYOUTS)[:2], *map(dealt, list(LAYOUTS)[2:]))
+EVERY = pytest.mark.layouts(*LAYOUTS)
 ADAPTERS = {
     "deepseek_v3": {"target_modules": "all-linear"},  # the experts, the router and attention
     "granitemoe": {"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up_proj"]},
@@ -54,6 +54,7 @@ def check(ranks, layout, source, train):
     [("mixtral", ALL), ("deepseek_v3", MOVING), ("ernie4_5_moe", MOVING | {"optimizer": "muon"})],
     ids=["dpo-muon", "bias", "bias-muon"],
 )
+@pytest.mark.sampled
 def test_a_balanced_run_equals_fp64(ranks, layout, saved, name, train):
     check(ranks, layout, saved(name), train)
 
@@ -74,6 +75,7 @@ def adapter(saved, tmp_path_factory):
     [("deepseek_v3", ALL), ("granitemoe", {}), ("ernie4_5_moe", MOVING)],
     ids=["dpo-muon", "plain", "bias"],
 )
+@pytest.mark.sampled
 def test_lora_on_experts_equals_peft(ranks, layout, adapter, name, train):
     check(ranks, layout, adapter(name), train)
 

@@ -16,7 +16,7 @@ from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
 from tests.chats import CALL, CLOSE, END, TEMPLATE, TOOLS, turns
-from tests.helpers import QUICK, cli, cli_here, column, dealt, merge, refusal, shards
+from tests.helpers import QUICK, cli, cli_here, column, merge, refusal, shards
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -141,7 +141,7 @@ def test_a_prompt_gets_one_start_token_and_the_length_that_rope_allows(prompt, c
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend("paddle")
 def test_a_conversation_on_several_ranks_has_a_system_message(backend):
     rows = [
         {"messages": [{"role": "system", "content": x}, *turns("?", x, "?", x * 2)]} for x in "mn"
@@ -159,8 +159,9 @@ def _start(mesh, source, zero):
     return shards(Run.read(read_config(sections | {"out": "-"})).trainer(mesh).masters.weights)
 
 
-@pytest.mark.layouts("tp=1", dealt("tp=2,pp=2"), dealt("dp=3"))
+@pytest.mark.layouts("tp=1", "tp=2,pp=2", "dp=3")
 @pytest.mark.parametrize("name", ["llama-odd", "gpt2-odd", "t5-odd"])
+@pytest.mark.sampled
 def test_new_rows_are_the_mean_of_the_old_in_any_layout(ranks, layout, saved, name, tmp_path):
     source = shutil.copytree(saved(name), tmp_path / "model")
     chats.write_rows(tmp_path / "a.jsonl", [{"source": "a", "target": "b"}])

@@ -12,15 +12,14 @@ from polyshard.models.build import build_empty
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import degrees
 from tests import oracle, tuning
-from tests.helpers import dealt, long, merge, read_spec, shards
+from tests.helpers import long, merge, read_spec, shards
 from tests.models import test_families as families
 from tests.training import test_seams
 from tests.training.test_scaling import SPECS, trainer_of
 
-EVERY = pytest.mark.layouts("cp=2", dealt("cp=3"), dealt("cp=4"))
 
-
-@EVERY
+@pytest.mark.layouts("cp=2", long("cp=3"), long("cp=4"))
+@pytest.mark.one_backend
 def test_every_family_trains_as_in_transformers(ranks, layout, saved):
     names = [*oracle.FAMILIES, *oracle.MIXTURES, "gpt2-odd", "llama-odd"]
     families.check_training(ranks, layout, {name: saved(name) for name in names})
@@ -37,12 +36,13 @@ def _with_dropout(mesh, model, lengths):
     return {"loss": loss} | trainer.reported, shards(trainer.grads)
 
 
-@EVERY
+@pytest.mark.layouts("cp=2", "cp=3", "cp=4")
 @pytest.mark.parametrize(
     "lengths",
     [[[13], [2], [7]], [[3, 1, 9, 2], [1, 1, 14], [5, 6]], [[2], [1]]],
     ids=["ragged", "packed", "fewer-tokens-than-ranks"],
 )
+@pytest.mark.sampled
 def test_dropout_has_the_masks_of_one_process(ranks, layout, lengths):
     for model in ("gpt2", "one-kv", "windows", "deepseek"):
         figures, gradients = _with_dropout(polyshard.init("torch", device="cpu"), model, lengths)
@@ -52,8 +52,9 @@ def test_dropout_has_the_masks_of_one_process(ranks, layout, lengths):
         assert_close(merge(pieces), merge([gradients]))
 
 
-@pytest.mark.layouts(dealt("cp=2,ep=2"), dealt("cp=3"), dealt("cp=4,ep=2"), long("cp=2,dp=2,ep=4"))
+@pytest.mark.layouts("cp=2,ep=2", "cp=3", "cp=4,ep=2", long("cp=2,dp=2,ep=4"))
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
+@pytest.mark.sampled
 def test_sums_over_a_document_are_completed_over_its_ranks(ranks, layout, saved, name):
     """Those of DPO and of the balancing loss, with pairs that share their prompts."""
     train = {"objective": "dpo", "optimizer": "muon", "balance_loss": 0.1}
@@ -87,7 +88,8 @@ def _call(mesh, source):
     return results
 
 
-@pytest.mark.layouts("cp=2", dealt("cp=3"), dealt("cp=2,pp=2"))
+@pytest.mark.layouts("cp=2", "cp=3", "cp=2,pp=2")
+@pytest.mark.one_backend
 def test_a_users_loop_sees_whole_tensors(ranks, layout, saved):
     """The padding within a row counts towards this model's windows."""
     expected = _call(polyshard.init("torch", device="cpu"), saved("gemma2"))
@@ -98,7 +100,8 @@ def test_a_users_loop_sees_whole_tensors(ranks, layout, saved):
         assert_close(merge(rank[way][1] for rank in results), merge([gradients]))
 
 
-@pytest.mark.layouts(dealt("cp=2"), dealt("cp=3"), dealt("cp=2,dp=2,ep=4"))
+@pytest.mark.layouts(long("cp=2"), "cp=3", "cp=2,dp=2,ep=4")
+@pytest.mark.one_backend
 def test_generation_gives_transformers_tokens(ranks, layout, saved):
     names = ["mixtral", "deepseek_v3", *["qwen3", "gemma2", "phi3"] * ("ep" not in layout)]
     sources = {name: saved(name) for name in names}

@@ -13,7 +13,7 @@ from polyshard.training.run import Run
 from polyshard.weights.checkpoint import Checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import cli_here, dealt, merge, read_spec, refusal, shards
+from tests.helpers import cli_here, merge, one_backend, read_spec, refusal, shards
 from tests.models.test_parity import CONFIG, STEPS, samples
 from tests.training import test_scaling
 from tests.training.test_scaling import SPECS, trainer_of
@@ -37,7 +37,7 @@ def _train(mesh, source, freeze, zero):
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 
 
-@pytest.mark.layouts("tp=1", dealt("tp=2"), dealt("pp=2,dp=2"))
+@pytest.mark.layouts("tp=1", one_backend("tp=2"), one_backend("pp=2,dp=2"))
 @pytest.mark.parametrize("name", CASES)
 def test_the_rest_train_as_in_transformers(ranks, layout, saved, name):
     freeze, expression = CASES[name]

@@ -26,6 +26,7 @@ def assert_equals_one_process(results, model):
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2", "t5"])
+@pytest.mark.sampled
 def test_plain_kernels_change_nothing(backend, model):
     mesh = polyshard.init(backend, device="cpu", kernels="plain")
     assert_equals_one_process([_train(mesh, {"model": model})], model)
@@ -81,6 +82,7 @@ def _through_host(mesh, case):
 
 
 @pytest.mark.layouts("tp=2,pp=2", "dp=2")
+@pytest.mark.one_backend
 def test_collectives_through_the_host_change_nothing(ranks, layout):
     case = {"model": "gpt2", "zero": 3, "sequence": True} | degrees(layout)
     assert_equals_one_process(ranks.run(layout, _through_host, case), "gpt2")
@@ -109,6 +111,7 @@ def _gathering(mesh):
 
 
 @pytest.mark.layouts("dp=2")
+@pytest.mark.one_backend
 def test_zero_3_prefetches_the_next_layer_straight_into_its_weights(ranks, layout):
     events, results = zip(*ranks.run(layout, _gathering), strict=True)
     order = ["gather into 0", "gather into 1", "run 0", "gather into 0", "run 1", "gather into 1"]

@@ -39,7 +39,7 @@ def test_train_takes_a_file_or_a_dict_and_reports_each_step():
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_train_starts_ranks_from_any_thread_and_each_is_in_the_trace(backend):
     """A notebook's kernel has no script that ranks could import."""
     config, seen, results = tomllib.loads(runs.CONFIG), [], []

@@ -60,6 +60,7 @@ def test_a_relay_over_frameworks_and_layouts_is_the_unbroken_run():
 
 
 @pytest.mark.parametrize("more", ["seed=1", "train.dropout=native"])
+@pytest.mark.sampled
 def test_resuming_in_place_is_exact(backend, more, capsys):
     common = [f"backend={backend}", "train.steps=15", "train.batch_size=2", more]
     assert len(runs.train(*common, "train.stop_after=7")) == 7
@@ -184,6 +185,7 @@ main()
 
 
 @pytest.mark.slow
+@pytest.mark.one_backend
 def test_a_rank_killed_while_saving_costs_only_that_checkpoint(backend, capsys):
     Path("killed.py").write_text(KILLED_WHILE_SAVING)
     train = "train", "run.toml", "train.save_every=2", "--tp=2", f"--backend={backend}"
@@ -207,6 +209,7 @@ def check_stopped(process, number):
 
 @pytest.mark.slow
 @pytest.mark.only("paddle", "oneflow")  # torch is stopped by Ctrl-C, below
+@pytest.mark.one_backend
 def test_sigterm_saves_and_exits(backend):
     process = start("--backend", backend, "--pp=2")
     process.terminate()
@@ -224,7 +227,7 @@ def test_ctrl_c_saves_and_exits_and_meanwhile_the_folder_is_taken(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_a_rank_that_stops_answering_ends_the_job(backend):
     process = start("--backend", backend, "--tp=2", "parallel.timeout=10")
     pids = ranks_of(process)
@@ -236,7 +239,7 @@ def test_a_rank_that_stops_answering_ends_the_job(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_random_kills(backend):
     script = [sys.executable, ROOT / "scripts/kill_ranks.py", "--kills=1", "--runs=experts"]
     subprocess.run([*script, f"--backends={backend}"], check=True, timeout=240)

@@ -16,6 +16,7 @@ from polyshard.models.build import build_empty
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
+from polyshard_conformance.fixtures import BACKENDS
 from polyshard_conformance.ranks import Ranks, degrees
 from tests import oracle, tuning
 from tests.helpers import long, merge, shards
@@ -36,7 +37,6 @@ MIXTURES = {
     "mixtral": MixtralSpec(**oracle.MIXTURES["mixtral"][1], router_jitter_noise=0.1),
 }
 SPECS |= {name: x.model_copy(update={"initializer_range": 0.2}) for name, x in MIXTURES.items()}
-BACKENDS = ["torch", "paddle", "oneflow"]
 AXES = {
     "backend": BACKENDS,
     "model": [name for name in SPECS if name not in ("mixtral", "windows")],
@@ -96,6 +96,9 @@ TUNED = {None: (None, {}), "lora": (LORA, {}), "whole": (None, DPO_MUON), "all":
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 SPLIT = EVERYTHING | {"schedule": "zero-bubble"}
+WITH_LORA = [{"model": name, "tp": 2, "pp": 2, **EVERYTHING, "tuned": "lora"} for name in SPECS]
+WITH_ALL = [{"model": name, "tp": 2, "dp": 2, **EVERYTHING, "tuned": "all"} for name in SPECS]
+REPEATS = WITH_LORA[1::2] + WITH_ALL[::2]  # long, which leaves each model one of the two
 MORE = [
     *({"model": "gpt2", **DIVIDED} for _ in BACKENDS),
     *({"model": "gpt2", "tp": 2, "pp": 2, "sequence": True, "recompute": True} for _ in BACKENDS),
@@ -104,8 +107,8 @@ MORE = [
     {"model": "t5", "pp": 2, "schedule": "interleaved", "chunks": 3},
     {"model": "one-kv", "tp": 4, "sequence": True},
     {"model": "llama", **EVERYTHING},  # on one rank, where they must be harmless
-    *({"model": name, "tp": 2, "pp": 2, **EVERYTHING, "tuned": "lora"} for name in SPECS),
-    *({"model": name, "tp": 2, "dp": 2, **EVERYTHING, "tuned": "all"} for name in SPECS),
+    *WITH_LORA,
+    *WITH_ALL,
     {"model": "one-kv", "tp": 4, "sequence": True, "tuned": "whole"},
     {"model": "gpt2", "dp": 4, "zero": 1, "tuned": "whole"},
     {"model": "gpt2", **DIVIDED, "freeze": "early", "tuned": "all"},
@@ -130,13 +133,16 @@ LONG = [
 def pytest_generate_tests(metafunc):
     """Here, and not at import, so that ranks do not search for the cases too."""
     if "case" in metafunc.fixturenames:
-        cases = [*pairwise(), *(c | {"backend": BACKENDS[i % 3]} for i, c in enumerate(MORE))]
-        short = [named(pytest.mark.only(case.pop("backend")), case) for case in cases]
-        metafunc.parametrize("case", short + [named(pytest.mark.long, case) for case in LONG])
+        only, is_long = pytest.mark.only, pytest.mark.long
+        cases = [named(case, only(case.pop("backend"))) for case in pairwise()]
+        for i, (backend, case) in enumerate(zip(itertools.cycle(BACKENDS), MORE)):
+            marks = [is_long] if case in REPEATS or case in MORE[:i] else []
+            cases.append(named(case, only(backend), *marks))
+        metafunc.parametrize("case", cases + [named(case, is_long) for case in LONG])
 
 
-def named(mark, case):
-    return pytest.param(case, marks=mark, id="-".join(map(str, case.values())))
+def named(case, *marks):
+    return pytest.param(case, marks=marks, id="-".join(map(str, case.values())))
 
 
 def samples(name, number, count=None):
@@ -198,7 +204,8 @@ def test_every_layout_equals_one_process(ranks, case):
 
 
 @pytest.mark.slow
-def test_three_axes_at_once_equal_one_process(backend):
+@pytest.mark.one_backend("paddle")  # the quickest to start
+def test_three_axes_at_once_equal_one_process(backend, every_case):
     options = itertools.cycle(
         [
             EVERYTHING,
@@ -208,22 +215,24 @@ def test_three_axes_at_once_equal_one_process(backend):
             EVERYTHING | {"freeze": "vectors"},
         ]
     )
+    dense, cases = [name for name in SPECS if name not in (*MIXTURES, "windows")], []
+    for model, more in zip([*dense, *dense, *MIXTURES], options, strict=False):
+        more = more | ({"ep": 2} if model in MIXTURES else {})
+        cases.append({"model": model, "tp": 2, "pp": 2, "dp": 2} | more)
+    cases += [
+        {"model": "one-kv", "tp": 2, "cp": 4, **EVERYTHING},
+        {"model": "windows", "tp": 2, "cp": 2, "pp": 2, **SPLIT},
+        {"model": "gpt2", "cp": 4, "pp": 2, **SPLIT},
+        {"model": "deepseek", "cp": 4, "dp": 2, "ep": 4, "zero": 2},
+    ]
     with Ranks(backend) as ranks:  # eight of them, which no other test keeps waiting
-        dense = [name for name in SPECS if name not in (*MIXTURES, "windows")]
-        for model, more in zip([*dense, *dense, *MIXTURES], options, strict=False):
-            more = more | ({"ep": 2} if model in MIXTURES else {})
-            check_against_one_process(ranks, {"model": model, "tp": 2, "pp": 2, "dp": 2} | more)
-        for model, more in {
-            "windows": {"tp": 2, "cp": 2, "pp": 2, **SPLIT},
-            "one-kv": {"tp": 2, "cp": 4, **EVERYTHING},
-            "gpt2": {"cp": 4, "pp": 2, **SPLIT},
-            "deepseek": {"cp": 4, "dp": 2, "ep": 4, "zero": 2},
-        }.items():
-            check_against_one_process(ranks, {"model": model} | more)
+        # Every third still has a decoder, an encoder-decoder, experts and context parallelism.
+        for case in cases if every_case else cases[::3]:
+            check_against_one_process(ranks, case)
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.long
 def test_three_context_parallel_ranks_beside_each_other_axis(backend):
     with Ranks(backend) as ranks:
         for model, more in {
@@ -243,7 +252,7 @@ def _held(mesh, zero):
 
 
 @pytest.mark.layouts("dp=4")
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_replicas_hold_a_share(ranks, layout):
     (state, weights), first, third = (ranks.run(layout, _held, zero)[0] for zero in (0, 1, 3))
     assert (first, third) == ([state / 4, weights], [state / 4, weights / 4])

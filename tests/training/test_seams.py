@@ -21,7 +21,7 @@ from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoint import Checkpoint
 from polyshard.weights.saving import Saving
 from polyshard_conformance.checks import assert_close
-from tests.helpers import dealt, merge, shards
+from tests.helpers import merge, one_backend, shards
 
 WIDTH, PENALTY, LR, RARE = 6, 0.3, 0.5, 10
 IDS = np.random.default_rng(0).integers(0, RARE, (4, 6))
@@ -192,7 +192,7 @@ def _own_loop(mesh, pipelined):
     return loss, shards(used, gradients=True)
 
 
-@pytest.mark.layouts("tp=1", dealt("pp=2,dp=2"))
+@pytest.mark.layouts("tp=1", one_backend("pp=2,dp=2"))
 @pytest.mark.parametrize("pipelined", [False, True])
 def test_a_users_loop_minimises_the_auxiliary_loss_too(ranks, layout, pipelined):
     ((loss, squares, _), _), grads, _ = expected(IDS[:, 1:].size)
@@ -217,6 +217,6 @@ def _expert(mesh):
     return ops.numpy(squared_norm(mesh, [grad])).item(), saved
 
 
-@pytest.mark.layouts(dealt("tp=2,dp=2"))
+@pytest.mark.layouts(one_backend("tp=2,dp=2"))
 def test_the_reducer_the_norm_and_the_saver_follow_a_parameters_axes(ranks, layout):
     assert ranks.run(layout, _expert) == [(25, [0]), (25, []), (25, [1]), (25, [])]

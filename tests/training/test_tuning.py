@@ -11,7 +11,7 @@ from polyshard.core.optim.optimizer import Update
 from polyshard.training.config import TrainConfig
 from polyshard_conformance.checks import random
 from tests import oracle, tuning
-from tests.helpers import dealt, merge, shards
+from tests.helpers import long, merge, shards
 from tests.tuning import ADAPTERS
 
 DPO, MUON = {"objective": "dpo", "dpo_beta": 0.3}, {"optimizer": "muon"}
@@ -23,7 +23,7 @@ LAYOUTS = {
     "tp=2,pp=2": [{"sequence": True}],
     "tp=2,dp=2": [{"zero": 3}],
 }
-EVERY = pytest.mark.layouts(*list(LAYOUTS)[:4], *map(dealt, list(LAYOUTS)[4:]))
+EVERY = pytest.mark.layouts(*LAYOUTS)
 
 
 @pytest.fixture(scope="session")
@@ -51,14 +51,16 @@ def check(ranks, layout, source, train, lora=None, reference=None):
 
 
 @EVERY
-@pytest.mark.parametrize("name", ["llama", *map(dealt, list(ADAPTERS)[1:])])
+@pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.sampled
 def test_lora_equals_peft(ranks, layout, adapter, name):
     check(ranks, layout, adapter(name), {})
 
 
 @EVERY
-@pytest.mark.parametrize("name", ["llama-odd", dealt("gpt2-odd"), dealt("t5-odd")])
+@pytest.mark.parametrize("name", ["llama-odd", "gpt2-odd", "t5-odd"])
 @pytest.mark.parametrize("train", [DPO, MUON], ids=["dpo", "muon"])
+@pytest.mark.sampled
 def test_dpo_and_muon_equal_fp64(ranks, layout, saved, name, train):
     # One gradient of this T5's embedding cancels to below the usual eps. AdamW then magnifies its
     # rounding so much that transformers' own fp32 run ends 7e-6 from fp64.
@@ -71,13 +73,19 @@ def test_dpo_and_muon_equal_fp64(ranks, layout, saved, name, train):
 
 
 @EVERY
-@pytest.mark.parametrize("name", [dealt("llama"), dealt("tables")])
+@pytest.mark.parametrize("name", ["llama", "tables"])
+@pytest.mark.sampled
 def test_all_three_together_train_a_stored_adapter_on(ranks, layout, adapter, name):
     check(ranks, layout, adapter(name), DPO | MUON)
 
 
+# These add no kind of matrix, norm or head to those of the other families.
+ALIKE = "qwen2", "mistral", "ministral", "gemma3_text", "olmo2", "smollm3", "ernie4_5"
+
+
 @pytest.mark.layouts("tp=2")
-@pytest.mark.parametrize("name", [dealt(name) for name in oracle.FAMILIES])
+@pytest.mark.parametrize("name", [long(x) if x in ALIKE else x for x in oracle.FAMILIES])
+@pytest.mark.one_backend
 def test_every_family_has_all_three(ranks, layout, adapter, name):
     check(ranks, layout, adapter(name), DPO | MUON)
 
@@ -96,7 +104,8 @@ def _from_a_new_adapter(source):
     return tuning.theirs(source, DPO, model=model.eval())
 
 
-@EVERY
+@pytest.mark.layouts("tp=1", "tp=2,pp=2", "tp=2,dp=2", *map(long, ["tp=2", "pp=2", "dp=2"]))
+@pytest.mark.one_backend
 def test_a_new_adapters_reference_is_its_base(ranks, layout, saved):
     reference = _from_a_new_adapter(saved("llama-odd"))
     assert reference[0][0]["loss"] == pytest.approx(np.log(2))

@@ -9,7 +9,7 @@ import pytest
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs, tuning
 from tests.chats import turns
-from tests.helpers import ONEFLOW_OR_TORCH, cli, cli_here, column, read_spec, refusal
+from tests.helpers import ONEFLOW_OR_TORCH, cli, cli_here, column, long, read_spec, refusal
 
 pytestmark = [pytest.mark.usefixtures("base"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -40,6 +40,7 @@ def base(project):
 
 
 @pytest.mark.parametrize("source", ["base", "adapter"])
+@pytest.mark.sampled
 def test_dpo_equals_trl(backend, source):
     import datasets
     import transformers
@@ -77,7 +78,7 @@ def test_dpo_equals_trl(backend, source):
 @pytest.mark.parametrize(
     "settings",
     [
-        ("lora.r=3", "lora.dropout=0.3"),
+        long(("lora.r=3", "lora.dropout=0.3")),
         ("lora.r=3", "lora.also_train=norm", "train.optimizer=muon", *DPO),
     ],
     ids=["lora-with-dropout", "all-three"],

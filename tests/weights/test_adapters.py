@@ -14,7 +14,7 @@ from polyshard.weights.checkpoint import Checkpoint
 from polyshard.weights.stored import open_store
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs, tuning
-from tests.helpers import cli_here, dealt, merge, refusal, shards
+from tests.helpers import cli_here, merge, refusal, shards
 
 pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -58,7 +58,8 @@ def _logits(mesh, source):
     return logits_of(polyshard.load(source, mesh))
 
 
-@pytest.mark.parametrize("case", [*map(dealt, CASES)])
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.one_backend
 def test_a_peft_folder_loads_and_both_exports_give_its_logits(backend, saved, case):
     import peft
 
@@ -167,7 +168,8 @@ def _own_loop(mesh, source, folder):
     return logits_of(model), shards(p for p in model.declared() if p.trainable)
 
 
-@pytest.mark.layouts("tp=2", dealt("pp=2,dp=2"))
+@pytest.mark.layouts("tp=2", "pp=2,dp=2")
+@pytest.mark.one_backend
 def test_add_lora_gives_the_same_run_in_a_loop_of_ones_own(ranks, layout, saved, tmp_path):
     source = saved("llama-odd")
     expected, factors = _own_loop(polyshard.init("torch"), source, "alone")

@@ -10,7 +10,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.weights import checkpoint, memo
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import dealt, long, merge, shards
+from tests.helpers import long, merge, shards
 from tests.training.test_scaling import layout_of, samples, trainer_of
 
 IDS = np.arange(12).reshape(2, 6)
@@ -29,7 +29,8 @@ def _relay(mesh, case, source, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["llama", dealt("gpt2"), long("one-kv"), long("t5")])
+@pytest.mark.parametrize("model", ["llama", "gpt2", long("one-kv"), long("t5")])
+@pytest.mark.one_backend
 def test_weights_and_moments_pass_through_any_layouts_to_the_bit(ranks, tmp_path, model):
     layouts = [
         {"tp": 2},

@@ -9,6 +9,7 @@ import polyshard
 from polyshard.core.nn.batch import Sample, shift
 from polyshard.training.run import Run
 from tests import oracle, tuning
+from tests.helpers import long
 
 pytestmark = pytest.mark.slow
 
@@ -32,6 +33,7 @@ def _logits(mesh, name):
 
 
 @pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.sampled
 def test_logits_equal_transformers(ranks, name):
     exact = expected(name, "float64")
     for logits in ranks.run("tp=2", _logits, name):
@@ -53,9 +55,9 @@ def _generate(mesh, name, prompts):
     )
 
 
-@pytest.mark.layouts("tp=1", "tp=2", "pp=2")
+@pytest.mark.layouts(long("tp=1"), "tp=2", "pp=2")
 @pytest.mark.parametrize("name", DECODERS + T5S)
-@pytest.mark.dealt
+@pytest.mark.sampled
 def test_a_mixed_batch_gets_transformers_greedy_tokens(ranks, layout, name):
     prompts, tokens = prompts_and_greedy_tokens(name)
     assert all(result == tokens for result in ranks.run(layout, _generate, name, prompts))
