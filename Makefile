@@ -28,7 +28,7 @@ check: lint
 	$(PYTEST) -n 2 --dist loadgroup -m "not slow and not gpu"
 
 test: lint
-	$(PYTEST) -n 2 --dist loadgroup
+	$(PYTEST) -n 2 --dist loadgroup --durations 15
 
 # In one process, since the published models leave some 9 GB in each that loads them.
 test-all: lint
