@@ -26,6 +26,11 @@ def one_backend(value):
     return pytest.param(value, marks=pytest.mark.one_backend)
 
 
+def three_ranks(layout):
+    """Few tests need three ranks, so one backend starts them for all of those."""
+    return pytest.param(layout, marks=pytest.mark.one_backend("oneflow"))
+
+
 def long(*values):
     return pytest.param(*values, marks=pytest.mark.long)
 

@@ -21,7 +21,7 @@ def sources(saved):
     return {name: saved(name) for name in oracle.MIXTURES}
 
 
-@pytest.mark.layouts("tp=1", "tp=2", "dp=2,ep=2")
+@pytest.mark.layouts("tp=1", long("tp=2"), "dp=2,ep=2")
 @pytest.mark.one_backend
 def test_training_on_packed_documents(ranks, layout, sources):
     check_training(ranks, layout, sources)
@@ -36,8 +36,7 @@ def test_training_on_packed_documents(ranks, layout, sources):
         long("tp=2,dp=2,ep=2", {}),
         long("pp=2,dp=2,ep=2", {"zero": 1, "schedule": "interleaved"}),
         long("dp=2", {"zero": 3}),
-        *(long("dp=4,ep=2", {"zero": zero}) for zero in range(3)),
-        ("dp=4,ep=2", {"zero": 3}),
+        *(long("dp=4,ep=2", {"zero": zero}) for zero in range(4)),
     ],
 )
 def test_training_with_ep_beside_each_other_axis(ranks, layout, options, sources):

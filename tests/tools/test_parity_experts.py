@@ -18,7 +18,7 @@ BIAS = "train.balance_bias_rate=0.02"
 @pytest.mark.parametrize(
     "settings",
     [
-        [model_of("deepseek_v3"), BIAS, "train.optimizer=muon"],
+        long([model_of("deepseek_v3"), BIAS, "train.optimizer=muon"]),
         long([model_of("ernie4_5_moe"), *DPO_MUON, "lora.targets=['gate', 'q_proj', 'down_proj']"]),
         long([model_of("granitemoe"), "lora.r=3"]),
         long([model_of("ernie4_5_moe"), BIAS]),

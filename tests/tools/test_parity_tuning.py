@@ -101,6 +101,7 @@ def test_a_reference_that_is_computed_beforehand_equals_transformers(source, sav
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("plugin")
+@pytest.mark.long
 def test_a_fault_in_a_factors_gradient_is_found_under_a_plugins_objective_and_optimizer():
     settings = "lora.dropout=0.1", "train.objective=halved", "train.optimizer=sgd"
     done = cli("parity", "run.toml", *settings, "--on=torch", "--on=faulty", "--steps=1", "--json")

@@ -226,6 +226,7 @@ def test_a_70b_model_on_1024_devices_needs_no_framework():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_deepseek_v3_on_2048_devices_divides_its_experts(capsys):
     cli_here(
         "plan", ROOT / "examples/deepseek-v3.toml", "--devices=2048", "--memory=80GiB", "--json"

@@ -16,7 +16,7 @@ from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
 from tests.chats import CALL, CLOSE, END, TEMPLATE, TOOLS, turns
-from tests.helpers import QUICK, cli, cli_here, column, merge, refusal, shards
+from tests.helpers import QUICK, cli, cli_here, column, merge, refusal, shards, three_ranks
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -159,7 +159,7 @@ def _start(mesh, source, zero):
     return shards(Run.read(read_config(sections | {"out": "-"})).trainer(mesh).masters.weights)
 
 
-@pytest.mark.layouts("tp=1", "tp=2,pp=2", "dp=3")
+@pytest.mark.layouts("tp=1", "tp=2,pp=2", three_ranks("dp=3"))
 @pytest.mark.parametrize("name", ["llama-odd", "gpt2-odd", "t5-odd"])
 @pytest.mark.sampled
 def test_new_rows_are_the_mean_of_the_old_in_any_layout(ranks, layout, saved, name, tmp_path):

@@ -12,7 +12,7 @@ from polyshard.models.build import build_empty
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import degrees
 from tests import oracle, tuning
-from tests.helpers import long, merge, read_spec, shards
+from tests.helpers import long, merge, read_spec, shards, three_ranks
 from tests.models import test_families as families
 from tests.training import test_seams
 from tests.training.test_scaling import SPECS, trainer_of
@@ -36,7 +36,7 @@ def _with_dropout(mesh, model, lengths):
     return {"loss": loss} | trainer.reported, shards(trainer.grads)
 
 
-@pytest.mark.layouts("cp=2", "cp=3", "cp=4")
+@pytest.mark.layouts("cp=2", three_ranks("cp=3"), "cp=4")
 @pytest.mark.parametrize(
     "lengths",
     [[[13], [2], [7]], [[3, 1, 9, 2], [1, 1, 14], [5, 6]], [[2], [1]]],
@@ -52,7 +52,7 @@ def test_dropout_has_the_masks_of_one_process(ranks, layout, lengths):
         assert_close(merge(pieces), merge([gradients]))
 
 
-@pytest.mark.layouts("cp=2,ep=2", "cp=3", "cp=4,ep=2", long("cp=2,dp=2,ep=4"))
+@pytest.mark.layouts("cp=2,ep=2", three_ranks("cp=3"), "cp=4,ep=2", long("cp=2,dp=2,ep=4"))
 @pytest.mark.parametrize("name", ["mixtral", "deepseek_v3"])
 @pytest.mark.sampled
 def test_sums_over_a_document_are_completed_over_its_ranks(ranks, layout, saved, name):
@@ -88,7 +88,7 @@ def _call(mesh, source):
     return results
 
 
-@pytest.mark.layouts("cp=2", "cp=3", "cp=2,pp=2")
+@pytest.mark.layouts("cp=2", long("cp=3"), "cp=2,pp=2")
 @pytest.mark.one_backend
 def test_a_users_loop_sees_whole_tensors(ranks, layout, saved):
     """The padding within a row counts towards this model's windows."""
@@ -100,7 +100,7 @@ def test_a_users_loop_sees_whole_tensors(ranks, layout, saved):
         assert_close(merge(rank[way][1] for rank in results), merge([gradients]))
 
 
-@pytest.mark.layouts(long("cp=2"), "cp=3", "cp=2,dp=2,ep=4")
+@pytest.mark.layouts("cp=2", long("cp=3"), "cp=2,dp=2,ep=4")
 @pytest.mark.one_backend
 def test_generation_gives_transformers_tokens(ranks, layout, saved):
     names = ["mixtral", "deepseek_v3", *["qwen3", "gemma2", "phi3"] * ("ep" not in layout)]

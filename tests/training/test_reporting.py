@@ -136,6 +136,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("trackers")
+@pytest.mark.long
 def test_a_server_that_never_answers_does_not_keep_the_process_alive(monkeypatch):
     script = "from polyshard.training.records import trackers; trackers._PATIENCE = 10\n"
     script += "import polyshard; polyshard.train('run.toml')"

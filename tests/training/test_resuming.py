@@ -13,7 +13,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import ONEFLOW_OR_TORCH, QUICK, cli, cli_here, column, command, wait_for
+from tests.helpers import ONEFLOW_OR_TORCH, QUICK, cli, cli_here, column, command, long, wait_for
 from tests.weights.test_checkpoints import flip
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -217,7 +217,7 @@ def test_sigterm_saves_and_exits(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["--tp=1", "--dp=2"])
+@pytest.mark.parametrize("layout", [long("--tp=1"), "--dp=2"])
 def test_ctrl_c_saves_and_exits_and_meanwhile_the_folder_is_taken(layout):
     process = start(layout)
     with pytest.raises(ValueError, match="another run is using run"):

@@ -98,7 +98,9 @@ DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 SPLIT = EVERYTHING | {"schedule": "zero-bubble"}
 WITH_LORA = [{"model": name, "tp": 2, "pp": 2, **EVERYTHING, "tuned": "lora"} for name in SPECS]
 WITH_ALL = [{"model": name, "tp": 2, "dp": 2, **EVERYTHING, "tuned": "all"} for name in SPECS]
-REPEATS = WITH_LORA[1::2] + WITH_ALL[::2]  # long, which leaves each model one of the two
+# Long. That leaves each of the two sets a model with an encoder and one without.
+REPEATS = [case for case in WITH_LORA if case["model"] not in ("gpt2", "t5")]
+REPEATS += [case for case in WITH_ALL if case["model"] not in ("deepseek", "perceiver")]
 MORE = [
     *({"model": "gpt2", **DIVIDED} for _ in BACKENDS),
     *({"model": "gpt2", "tp": 2, "pp": 2, "sequence": True, "recompute": True} for _ in BACKENDS),

@@ -72,7 +72,7 @@ def test_dpo_and_muon_equal_fp64(ranks, layout, saved, name, train):
     )
 
 
-@EVERY
+@pytest.mark.layouts("tp=1", "tp=2,dp=2", *map(long, ["tp=2", "pp=2", "dp=2", "tp=2,pp=2"]))
 @pytest.mark.parametrize("name", ["llama", "tables"])
 @pytest.mark.sampled
 def test_all_three_together_train_a_stored_adapter_on(ranks, layout, adapter, name):

@@ -83,15 +83,18 @@ def test_dpo_equals_trl(backend, source):
     ],
     ids=["lora-with-dropout", "all-three"],
 )
-def test_a_run_stays_on_one_curve_across_frameworks_and_layouts(settings):
+def test_a_run_stays_on_one_curve_across_frameworks_and_layouts(settings, every_case):
     expected = runs.train(*settings, "out=unbroken")
-    for more in [
+    legs = [
         ("backend=paddle", "parallel.tp=2", "parallel.sequence=true", "train.stop_after=2"),
         (f"backend={ONEFLOW_OR_TORCH}", "parallel.dp=2", "parallel.zero=3", "train.stop_after=4"),
         ("backend=torch", "parallel.pp=2", "train.recompute=true"),
-    ]:
+    ]
+    for more in legs if every_case else legs[:1]:
         done = cli("train", "run.toml", *settings, *more)
         assert done.returncode == 0, done.stderr
+    if not every_case:  # on torch, in this process
+        runs.train(*settings)
     assert_close(column("run", "loss"), expected)
     assert_close(runs.stored("run"), runs.stored("unbroken"))
     assert all("lora_" in key or "norm" in key for key in runs.stored("run"))
