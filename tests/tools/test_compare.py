@@ -95,7 +95,7 @@ def test_an_activation_or_a_dropout_may_be_a_function_on_one_side(f, g):
 NOISES = {
     "dropout": lambda f: lambda self, x: f.F.dropout(x, 0.5, training=self.training),
     "randn": lambda f: lambda self, x: x * f.top.randn(tuple(x.shape)),
-    "seldom": lambda f: lambda self, x: x * (2 if float(f.top.rand((1,))) > 0.999 else 1),
+    "seldom": lambda f: lambda self, x: x * (2 if f.top.rand((1,)).item() > 0.999 else 1),
     "python": lambda f: lambda self, x: x * random.random(),
     "own generator": lambda f: lambda self, x: x * np.random.default_rng().random(),
 }
