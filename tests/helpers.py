@@ -18,14 +18,21 @@ from polyshard_conformance.fixtures import BACKENDS
 
 # For tests in which the backend is beside the point: PyTorch is the slowest to start.
 QUICK = "paddle" if "paddle" in BACKENDS else "torch"
+# For tests that go through all three frameworks. OneFlow cannot be installed on most machines.
+ONEFLOW_OR_TORCH = "oneflow" if "oneflow" in BACKENDS else "torch"
 
 
-def dealt(value):
-    return pytest.param(value, marks=pytest.mark.dealt)
+def one_backend(value):
+    return pytest.param(value, marks=pytest.mark.one_backend)
 
 
-def long(value):
-    return pytest.param(value, marks=pytest.mark.long)
+def three_ranks(layout):
+    """Few tests need three ranks, so one backend starts them for all of those."""
+    return pytest.param(layout, marks=pytest.mark.one_backend("oneflow"))
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 def as_if_on_a_gpu(backend, capability=(8, 0), **options):

@@ -39,7 +39,7 @@ def test_train_takes_a_file_or_a_dict_and_reports_each_step():
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_train_starts_ranks_from_any_thread_and_each_is_in_the_trace(backend):
     """A notebook's kernel has no script that ranks could import."""
     config, seen, results = tomllib.loads(runs.CONFIG), [], []
@@ -136,6 +136,7 @@ def test_a_tracker_that_fails_does_not_end_the_run(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("trackers")
+@pytest.mark.long
 def test_a_server_that_never_answers_does_not_keep_the_process_alive(monkeypatch):
     script = "from polyshard.training.records import trackers; trackers._PATIENCE = 10\n"
     script += "import polyshard; polyshard.train('run.toml')"

@@ -13,7 +13,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from tests import runs
-from tests.helpers import QUICK, cli, cli_here, column, command, wait_for
+from tests.helpers import ONEFLOW_OR_TORCH, QUICK, cli, cli_here, column, command, long, wait_for
 from tests.weights.test_checkpoints import flip
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -47,7 +47,7 @@ def test_a_relay_over_frameworks_and_layouts_is_the_unbroken_run():
     common = ["model.n_layer=3", "train.steps=12", "train.batch_size=4"]
     legs = [
         "--backend=paddle --tp=2 --pp=2 train.stop_after=3",
-        "--backend=oneflow --pp=3 parallel.schedule=zero-bubble train.stop_after=6",
+        f"--backend={ONEFLOW_OR_TORCH} --pp=3 parallel.schedule=zero-bubble train.stop_after=6",
         "--backend=paddle --cp=3 parallel.zero=2 train.stop_after=9",
         "--backend=torch --dp=2 parallel.zero=3",
     ]
@@ -60,6 +60,7 @@ def test_a_relay_over_frameworks_and_layouts_is_the_unbroken_run():
 
 
 @pytest.mark.parametrize("more", ["seed=1", "train.dropout=native"])
+@pytest.mark.sampled
 def test_resuming_in_place_is_exact(backend, more, capsys):
     common = [f"backend={backend}", "train.steps=15", "train.batch_size=2", more]
     assert len(runs.train(*common, "train.stop_after=7")) == 7
@@ -184,6 +185,7 @@ main()
 
 
 @pytest.mark.slow
+@pytest.mark.one_backend
 def test_a_rank_killed_while_saving_costs_only_that_checkpoint(backend, capsys):
     Path("killed.py").write_text(KILLED_WHILE_SAVING)
     train = "train", "run.toml", "train.save_every=2", "--tp=2", f"--backend={backend}"
@@ -207,6 +209,7 @@ def check_stopped(process, number):
 
 @pytest.mark.slow
 @pytest.mark.only("paddle", "oneflow")  # torch is stopped by Ctrl-C, below
+@pytest.mark.one_backend
 def test_sigterm_saves_and_exits(backend):
     process = start("--backend", backend, "--pp=2")
     process.terminate()
@@ -214,7 +217,7 @@ def test_sigterm_saves_and_exits(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", ["--tp=1", "--dp=2"])
+@pytest.mark.parametrize("layout", [long("--tp=1"), "--dp=2"])
 def test_ctrl_c_saves_and_exits_and_meanwhile_the_folder_is_taken(layout):
     process = start(layout)
     with pytest.raises(ValueError, match="another run is using run"):
@@ -224,7 +227,7 @@ def test_ctrl_c_saves_and_exits_and_meanwhile_the_folder_is_taken(layout):
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_a_rank_that_stops_answering_ends_the_job(backend):
     process = start("--backend", backend, "--tp=2", "parallel.timeout=10")
     pids = ranks_of(process)
@@ -236,7 +239,7 @@ def test_a_rank_that_stops_answering_ends_the_job(backend):
 
 
 @pytest.mark.slow
-@pytest.mark.dealt
+@pytest.mark.one_backend
 def test_random_kills(backend):
     script = [sys.executable, ROOT / "scripts/kill_ranks.py", "--kills=1", "--runs=experts"]
     subprocess.run([*script, f"--backends={backend}"], check=True, timeout=240)

@@ -9,7 +9,7 @@ import pytest
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs, tuning
 from tests.chats import turns
-from tests.helpers import cli, cli_here, column, read_spec, refusal
+from tests.helpers import ONEFLOW_OR_TORCH, cli, cli_here, column, long, read_spec, refusal
 
 pytestmark = [pytest.mark.usefixtures("base"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -40,6 +40,7 @@ def base(project):
 
 
 @pytest.mark.parametrize("source", ["base", "adapter"])
+@pytest.mark.sampled
 def test_dpo_equals_trl(backend, source):
     import datasets
     import transformers
@@ -77,20 +78,23 @@ def test_dpo_equals_trl(backend, source):
 @pytest.mark.parametrize(
     "settings",
     [
-        ("lora.r=3", "lora.dropout=0.3"),
+        long(("lora.r=3", "lora.dropout=0.3")),
         ("lora.r=3", "lora.also_train=norm", "train.optimizer=muon", *DPO),
     ],
     ids=["lora-with-dropout", "all-three"],
 )
-def test_a_run_stays_on_one_curve_across_frameworks_and_layouts(settings):
+def test_a_run_stays_on_one_curve_across_frameworks_and_layouts(settings, every_case):
     expected = runs.train(*settings, "out=unbroken")
-    for more in [
+    legs = [
         ("backend=paddle", "parallel.tp=2", "parallel.sequence=true", "train.stop_after=2"),
-        ("backend=oneflow", "parallel.dp=2", "parallel.zero=3", "train.stop_after=4"),
+        (f"backend={ONEFLOW_OR_TORCH}", "parallel.dp=2", "parallel.zero=3", "train.stop_after=4"),
         ("backend=torch", "parallel.pp=2", "train.recompute=true"),
-    ]:
+    ]
+    for more in legs if every_case else legs[:1]:
         done = cli("train", "run.toml", *settings, *more)
         assert done.returncode == 0, done.stderr
+    if not every_case:  # on torch, in this process
+        runs.train(*settings)
     assert_close(column("run", "loss"), expected)
     assert_close(runs.stored("run"), runs.stored("unbroken"))
     assert all("lora_" in key or "norm" in key for key in runs.stored("run"))
