@@ -113,7 +113,8 @@ class PaddleBackend(Backend):
 
     def host_type(self, x: Tensor) -> np.dtype[Any]:
         narrow = {paddle.float16: np.float16, paddle.bfloat16: ml_dtypes.bfloat16}
-        return np.dtype(narrow.get(x.dtype, np.float32))
+        kind: np.dtype[Any] = np.dtype(narrow.get(x.dtype, np.float32))
+        return kind
 
     # Autograd
 

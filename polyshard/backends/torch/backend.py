@@ -105,7 +105,8 @@ class TorchBackend(FastKernels):
             self.overwrite(x, torch.from_numpy(values))
 
     def host_type(self, x: Tensor) -> np.dtype[Any]:
-        return np.dtype(_NARROW.get(x.dtype, np.float32))
+        kind: np.dtype[Any] = np.dtype(_NARROW.get(x.dtype, np.float32))
+        return kind
 
     def compile(self, module: Any) -> None:
         module.compile()
