@@ -13,7 +13,7 @@ def main():
     model = polyshard.build(polyshard.LlamaSpec(**LLAMA_1B), mesh)
     seconds, count = time.perf_counter() - start, sum(p.numel() for p in model.parameters())
     print(
-        f"{count:,} initial weights on {mesh.backend.job.threads} thread(s): {seconds:.1f} s, "
+        f"{count:,} initial weights on {mesh.backend.job.own_cores} core(s): {seconds:.1f} s, "
         f"or {seconds / count * 1e9:.1f} ns each"
     )
 

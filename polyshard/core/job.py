@@ -142,10 +142,14 @@ class Job:
         }
 
     @property
+    def own_cores(self) -> int:
+        """This rank's share of the host's cores. A set that srun has bound is not divided again."""
+        return min(cores(), self.cpus) if self.cpus else max(1, cores() // self.local_size)
+
+    @property
     def threads(self) -> int:
-        """This rank's share of the host's cores, unless OMP_NUM_THREADS gives a number."""
-        # srun may have bound the task to its own cores already, and those are not divided again.
-        share = min(cores(), self.cpus) if self.cpus else max(1, cores() // self.local_size)
+        """The framework's threads: one for each own core, unless OMP_NUM_THREADS gives a number."""
+        share = self.own_cores
         outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip() or str(share)
         if not outermost.isdecimal() or int(outermost) == 0:
             raise InputError(f"OMP_NUM_THREADS is {outermost!r}; unset it, or set it to {share}")

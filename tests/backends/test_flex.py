@@ -67,11 +67,15 @@ def test_both_passes_equal_fp64_and_other_lengths_compile_nothing(flex, monkeypa
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
     counts, graphs = torch._dynamo.utils.counters["stats"], []
     traced = torch.compile(flex.attend, backend="aot_eager", fullgraph=True, dynamic=False)
-    monkeypatch.setattr(flex, "run_compiled", traced)
+    monkeypatch.setattr(flex.fused, "compiled", lambda function: traced)
     for case in (EVERYTHING, Case((30, 140), (90, 7), causal=False, p=0.3, softcap=0.7)):
         assert case.check(kernel(), torch.Tensor.half, 5e-3)
         graphs.append(counts["unique_graphs"])
     assert graphs[0] == graphs[1]
+
+    call, (q, *_) = case.call(kernel().ops, torch.Tensor.half)
+    total = kernel()(call).square().sum()
+    assert torch.equal(*(torch.autograd.grad(total, q, retain_graph=True)[0] for _ in range(2)))
 
 
 @pytest.mark.slow
@@ -89,6 +93,7 @@ def test_the_compiled_forward_pass_equals_fp64(flex, case):
         ({"softcap": 2.0, "dim": 256}, (9, 0), "bfloat16", "flex"),
         ({"p": 0.1, "dim": 64}, (8, 0), "float16", "flex"),
         ({"softcap": 2.0, "dim": 256}, (8, 9), "bfloat16", "blockwise"),
+        ({"p": 0.1, "dim": 192}, (8, 0), "bfloat16", "blockwise"),
         ({"p": 0.1}, (9, 0), "float32", "blockwise"),
         ({"p": 0.1}, (7, 5), "float16", "blockwise"),
     ],

@@ -5,8 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import polyshard
 from polyshard.core.attention.call import Call, Sequences
 from polyshard_conformance.attention_cases import Case
+from polyshard_conformance.checks import assert_close, random
 from tests.backends.stand_ins import by_their_arguments
 from tests.helpers import as_if_on_a_gpu, recorded
 
@@ -86,6 +88,15 @@ def test_prefill_reads_the_cache_where_it_lies(queries, keys, kv_heads, group, c
 def test_so_does_sdpa_under_a_mask(bias):
     case = Case((5,), (40,), bias=bias, slots=(1,), backward=False)
     assert sdpa_calls(lambda qkv, _: (qkv[0].shape[1], qkv[1].shape[1]), case) == [(2, 2)]
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 1, 9), (1, 1, 3, 9), (1, 1, 1, 9)])
+def test_a_bias_may_broadcast_where_heads_become_rows(shape):
+    ops = as_if_on_a_gpu("torch").backend
+    call, _ = Case((3,), (9,), causal=False, backward=False).call(ops)
+    call = replace(call, bias=ops.tensor(random(*shape)))
+    on_a_cpu = polyshard.init("torch", device="cpu").attend(call)
+    assert_close(ops.numpy(as_if_on_a_gpu("torch").attend(call)), ops.numpy(on_a_cpu))
 
 
 @pytest.mark.parametrize(

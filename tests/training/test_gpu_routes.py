@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.nn.batch import Batch, Sample, Step, shift
+from polyshard.core.nn.dropout import Dropout
 from polyshard.core.optim.muon import newton_schulz
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import degrees
@@ -123,3 +124,15 @@ def test_loras_dropout_breaks_no_compiled_graph(dropout):
         assert_close([ours.loss, ours.grad_norm], [theirs.loss, theirs.grad_norm])
     # For the first length and then for any, with and without a gradient for the layer's input.
     assert len(graphs) == 4
+
+
+@pytest.mark.parametrize("dropout", ["portable", "native"])
+def test_a_mask_drawn_ahead_suits_an_input_of_another_type(dropout):
+    """LoRA's factors may be in fp32 beside 16-bit activations."""
+    import torch
+
+    layer, batch = Dropout(cpu_mesh(), 0.5), Batch(samples("llama"), Step(dropout=dropout))
+    x = torch.ones(batch.tokens, 8, dtype=torch.bfloat16)
+    ahead = layer.apply_mask(layer.draw(batch, 8, x.float()), x)
+    assert ahead.dtype == x.dtype
+    assert torch.equal(ahead, layer(x, batch))

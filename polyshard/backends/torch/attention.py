@@ -79,7 +79,7 @@ class SDPA(Kernel):
         if (queries == 1 and mask is None) or (must_ungroup and queries < keys):
             # A group's heads become rows, and read their keys, which may be a whole cache, once.
             q = q.reshape(batch, kv_heads, group * queries, dim)
-            mask = None if mask is None else _with_heads_as_rows(mask, kv_heads, group)
+            mask = None if mask is None else _with_heads_as_rows(mask, kv_heads, group, queries)
         elif must_ungroup:
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
         p, grouped = seeded(call.dropout, q), q.shape[1] != k.shape[1]
@@ -123,11 +123,12 @@ def widest_flash_head(capability: tuple[int, int]) -> int:
     return 256 if capability in ((8, 0), (9, 0)) else 192
 
 
-def _with_heads_as_rows(mask: Tensor, kv_heads: int, group: int) -> Tensor:
+def _with_heads_as_rows(mask: Tensor, kv_heads: int, group: int, queries: int) -> Tensor:
     """Stack the rows of a group's heads. `mask` is [queries, keys], or has a batch and heads."""
     if mask.ndim == 2:
         return mask.repeat(group, 1)
-    return mask.reshape(len(mask), kv_heads, -1, mask.shape[-1])
+    whole = mask.expand(-1, kv_heads * group, queries, -1)  # a bias may broadcast along both
+    return whole.reshape(len(mask), kv_heads, group * queries, -1)
 
 
 def seed_like(x: Tensor, seed: int) -> None:

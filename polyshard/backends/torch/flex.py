@@ -36,11 +36,13 @@ class Flex(Kernel):
     )
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        is_small_gpu = self.ops.capability not in _LARGE_SHARED_MEMORY
+        # Of the wider heads, PyTorch has tuned its tiles only for this one.
+        has_tiles = needs.head_dim == 256 and self.ops.capability in _LARGE_SHARED_MEMORY
         return flash_limits(self.ops, needs) | {
             "needs the compiled kernels": not self.ops.is_fused,
             "needs a head width of 16 or more": needs.head_dim < 16,
-            "takes no heads wider than 128 on this GPU": needs.head_dim > 128 and is_small_gpu,
+            "may lack the shared memory for this head width": needs.head_dim > 128
+            and not has_tiles,
         }
 
     def __call__(self, call: Call) -> Tensor:
@@ -74,6 +76,11 @@ def has_kernel(x: Tensor) -> bool:
 
 def run_compiled(*arguments: Any) -> Tensor:
     """Call `attend`, which would hold all the scores if it were not compiled."""
+    from torch._functorch import config
+
+    # Or a later `backward(retain_graph=True)` is refused. The backward pass reads this too, so it
+    # cannot be set for the call alone.
+    config.donated_buffer = False
     with fused.compiling("FlexAttention", fix="set attention to 'blockwise'"):
         return fused.compiled(attend)(*arguments)
 

@@ -15,7 +15,7 @@ from polyshard.core.parallel.context import Share
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 
-Mask: TypeAlias = "Keys | Tensor"  # the keys of a portable mask, or the factors of a native one
+Mask: TypeAlias = "Keys | Tensor"  # the keys of a portable mask, or what a native one keeps
 
 
 class Dropout(Module):
@@ -35,12 +35,15 @@ class Dropout(Module):
     def draw(self, batch: Batch, width: int, like: Tensor) -> Mask:
         """Do all of the host's work for the mask that `forward` would apply to `width` features."""
         if batch.step.dropout == "native":
-            return self._drop(self.ops.zeros([len(self._rows(batch)), width], like) + 1, batch)
+            ones = self.ops.zeros([len(self._rows(batch)), width], like) + 1
+            return self._drop(ones, batch) > 0
         return self._keys(batch, width, like)
 
     def apply_mask(self, mask: Mask, x: Tensor) -> Tensor:
         """Apply what `draw` has returned. A compiler can trace this."""
-        return self.ops.dropout_mask(mask, self.p, x)(x) if isinstance(mask, Keys) else x * mask
+        if isinstance(mask, Keys):
+            return self.ops.dropout_mask(mask, self.p, x)(x)
+        return x * self.ops.cast(mask, x) * (1 / (1 - self.p))
 
     def for_attention(
         self, queries: Batch, keys: Batch, heads: range, share: Share | None = None

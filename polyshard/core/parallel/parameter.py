@@ -134,14 +134,15 @@ class Parameter:
         return cut
 
     def initialise(self, seed: int) -> None:
-        mean = self.sharding.mean
+        # Not the framework's number of threads, which torchrun sets to 1.
+        mean, threads = self.sharding.mean, self.mesh.backend.job.own_cores
         standard = addressed.standard_uniform if self.sharding.uniform else addressed.normal
 
         def draw(piece: Piece) -> Array:
             if piece.std == 0:
                 return np.array(mean)
             stream = addressed.key(seed, piece.name)
-            values = standard(stream, piece.shape, piece.index, self.mesh.backend.job.threads)
+            values = standard(stream, piece.shape, piece.index, threads)
             values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
             values *= piece.std
             values += mean
