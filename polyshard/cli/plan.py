@@ -24,8 +24,9 @@ def plan(
     """List the layouts that fit, fastest first. Needs no framework, weights or data."""
     from polyshard.console import plain, stdout
     from polyshard.tools.planner import report
+    from polyshard.tools.planner.costs import planned_precision
     from polyshard.tools.planner.hardware import find_hardware
-    from polyshard.tools.planner.search import Planner, as_planned
+    from polyshard.tools.planner.search import Planner
     from polyshard.training.config import read_config, refuse_layout
 
     if min(devices, per_host) < 1:
@@ -41,13 +42,13 @@ def plan(
         )
     file, overrides = options.config_words(words)
     refuse_layout(overrides, "leave the layout to the planner")
-    config = as_planned(read_config(file, overrides, needs_data=False))
+    config = read_config(file, overrides, needs_data=False)
     hardware = find_hardware(gpu, config.device)
     if not (
         size := gpu and hardware.memory if memory is None else options.size("--memory", memory)
     ):
         raise InputError("give a device's memory, as with --memory 80GiB, or its --gpu")
-    if tflops and config.train.precision == "fp32":
+    if tflops and planned_precision(config.train, on_gpu=config.device != "cpu") == "fp32":
         given["tflops_fp32"] = given.pop("tflops")
     planner = Planner(config, replace(hardware, per_host=per_host, **given), margin)
     layouts, overridden = planner.best(devices, size), list(config.parallel.layout.shown)

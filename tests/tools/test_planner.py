@@ -186,13 +186,16 @@ def test_a_pair_is_two_documents_and_a_new_adapters_reference_takes_a_forward_pa
 
 
 def test_muons_iterations_are_shared_out_and_need_room_for_a_whole_matrix():
-    def both(**parallel):
+    def both(precision="fp32", **parallel):
         short = "data.seq_len=8", "train.batch_size=2", "model.vocab_size=8"
+        short += (f"train.precision={precision}",)
         return [planned(*short, f"train.optimizer={x}", **parallel) for x in ("adamw", "muon")]
 
     alone, shared = (muon.seconds - adamw.seconds for adamw, muon in (both(), both(tp=4)))
     assert alone > 1
     assert shared == pytest.approx(alone / 4, rel=0.05)
+    adamw, muon = both("bf16")
+    assert muon.seconds - adamw.seconds == pytest.approx(alone * 67 / 989, rel=0.05)  # TFLOP/s
     memory = both(tp=8)[1].memory
     temporary = memory.peak - memory.weights - memory.gradients - memory.optimizer
     assert 3 < temporary / (4 * 2 * 28672 * 8192) < 6  # times the fused gate and up projections

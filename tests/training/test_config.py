@@ -43,7 +43,7 @@ def test_a_config_saved_on_windows_is_the_same(file, encoding):
         ("train.recompute=some", "give true, or a number"),
         ("data.columns.txt=body", "did you mean 'text'"),
         ("parallel.dp=64", "use 64 or more"),
-        ("train.precision=fp8", "should be 'fp32', 'bf16' or 'fp16'"),
+        ("train.precision=fp8", "should be 'auto', 'fp32', 'bf16' or 'fp16'"),
         ("train={steps=5, epochs=1}", "steps and epochs are both set"),
         ("train={warmup_steps=5, warmup_ratio=0.1}", "warmup_steps and warmup_ratio are both set"),
         ("train.min_lr=1", "above lr; use 0.0003 or less"),

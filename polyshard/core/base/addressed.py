@@ -13,7 +13,7 @@ from polyshard.core.tensors import Array, Shape, Tensor, TensorOps
 
 _STEP = 0x9E3779B97F4A7C15
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)  # a shift, then a multiplier
-_CHUNK = 30_000  # values hashed at a time: the temporaries stay in the cache and on the heap
+_CHUNK = 1 << 15  # values hashed at a time: the temporaries stay in cache
 
 
 def key(*address: int | str) -> int:
@@ -25,11 +25,16 @@ def key(*address: int | str) -> int:
 def mix(keys: int | Array, index: int | Array) -> Array:
     """Output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
     steps = np.atleast_1d(np.asarray(index, np.uint64)) + np.uint64(1)
-    x: Array = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
+    states = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
+    return _scramble(states, np.empty_like(states))
+
+
+def _scramble(x: Array, spare: Array) -> Array:
+    """Turn SplitMix64's states into its outputs, in place. `spare` is overwritten."""
     for shift, multiplier in _ROUNDS:
-        x ^= x >> np.uint64(shift)
+        x ^= np.right_shift(x, np.uint64(shift), out=spare)
         x *= np.uint64(multiplier)
-    x ^= x >> np.uint64(31)
+    x ^= np.right_shift(x, np.uint64(31), out=spare)
     return x
 
 
@@ -64,17 +69,23 @@ def standard_uniform(
     stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
 ) -> Array:
     """Like `normal`, with the same mean and deviation."""
-    return _block(stream, shape, index, lambda bits: (uniform(bits) - 0.5) * math.sqrt(12), threads)
+
+    def convert(bits: Array, spare: Array) -> Array:
+        return (uniform(bits) - 0.5) * math.sqrt(12)
+
+    return _block(stream, shape, index, convert, threads)
 
 
-def _box_muller(bits: Array) -> Array:
-    """A standard normal number for each hash, from its high and its low 32 bits."""
-    radius: Array = (bits >> np.uint64(32)).view(np.int64) + 0.5
+def _box_muller(bits: Array, spare: Array) -> Array:
+    """A standard normal number from each hash's high and low 32 bits. Overwrites both arrays."""
+    radius, angle = spare.view(np.float64), bits.view(np.float64)
+    np.add(np.right_shift(bits, np.uint64(32), out=spare).view(np.int64), 0.5, out=radius)
     radius *= 2.0**-32
     np.log(radius, out=radius)
     radius *= -2
     np.sqrt(radius, out=radius)
-    angle = (bits & np.uint64(0xFFFFFFFF)).view(np.int64) * (2 * math.pi / 2**32)
+    bits &= np.uint64(0xFFFFFFFF)
+    np.multiply(bits.view(np.int64), 2 * math.pi / 2**32, out=angle)
     radius *= np.cos(angle, out=angle)
     return radius
 
@@ -83,23 +94,31 @@ def _block(
     stream: int,
     shape: Shape,
     index: tuple[slice, ...],
-    convert: Callable[[Array], Array],
+    convert: Callable[[Array, Array], Array],
     threads: int,
 ) -> Array:
-    """The value at flat position i of the whole tensor is `convert(mix(stream, i))`."""
+    """The value at flat position i of the whole tensor is made from `mix(stream, i)`."""
     axes = [np.arange(size, dtype=np.uint64)[part] for size, part in zip(shape, index, strict=True)]
     values = np.empty([len(axis) for axis in axes], np.float32)
     offsets = [at * np.uint64(math.prod(shape[dim + 1 :])) for dim, at in enumerate(np.ix_(*axes))]
-    row_streams = np.uint64(stream) + offsets[0] * np.uint64(_STEP)  # advanced to each row
-    within_row = sum(offsets[1:], np.zeros(1, np.uint64))
+    # The stream's state at a position is the sum of a term for its row and one for the rest.
+    by_row = np.uint64(stream) + offsets[0] * np.uint64(_STEP)
+    within_row = sum(offsets[1:], np.ones(1, np.uint64)) * np.uint64(_STEP)
     rows = max(1, _CHUNK // math.prod(values.shape[1:]))
 
-    def draw(start: int) -> None:
-        values[start : start + rows] = convert(mix(row_streams[start : start + rows], within_row))
+    def draw(starts: range) -> None:
+        """It works in two buffers, since new temporaries cost as much again in page faults."""
+        buffers = np.empty([2, *values[:rows].shape], np.uint64)
+        for start in starts:
+            chunk = values[start : start + rows]
+            states, spare = buffers[:, : len(chunk)]
+            np.add(by_row[start : start + rows], within_row, out=states)
+            chunk[...] = convert(_scramble(states, spare), spare)
 
     starts = range(0, len(values), rows)
+    shares = [starts[i::threads] for i in range(min(threads, len(starts)))]
     with ThreadPoolExecutor(threads) as pool:  # NumPy releases the interpreter's lock
-        list((pool.map if len(starts) > 1 else map)(draw, starts))
+        list((pool.map if len(shares) > 1 else map)(draw, shares))
     return values
 
 

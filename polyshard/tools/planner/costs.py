@@ -63,6 +63,13 @@ class Cost:
         return sum(p.size for p in self.parameters if p.trainable)
 
 
+def planned_precision(train: TrainConfig, on_gpu: bool) -> str:
+    """The run's precision. For "auto", any GPU is taken to have bf16, as all the presets do."""
+    if train.precision != "auto":
+        return train.precision
+    return "bf16" if on_gpu else "fp32"
+
+
 class Workload:
     """A model, and documents of one length. An encoder-decoder's sources have that length too.
 
@@ -79,6 +86,7 @@ class Workload:
         adapter: Adapter | None = None,
         is_adapter_new: bool = True,
     ) -> None:
+        train = train.model_copy(update={"precision": planned_precision(train, on_gpu)})
         self.spec, self.train, self.length = spec, train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
         self.item = 4 if train.precision == "fp32" else 2  # bytes

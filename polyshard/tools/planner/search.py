@@ -23,11 +23,6 @@ from polyshard.weights.stored import open_store
 CP_TOKENS = 1024  # of a sample, that a rank must have for a cp above 4 to be tried
 
 
-def as_planned(config: RunConfig) -> RunConfig:
-    """`config` with its precision resolved. Any device but "cpu" is taken for a GPU with bf16."""
-    return config.with_default_precision("fp32" if config.device == "cpu" else "bf16")
-
-
 class Planner:
     def __init__(self, config: RunConfig, hardware: Hardware, margin: float = 0) -> None:
         if config.parallel.layers or config.parallel.chunks:
@@ -41,8 +36,7 @@ class Planner:
         spec.check_length(length, "data.seq_len")
         on_gpu, plugin = config.device != "cpu", discover().backends.get(config.backend)
         is_fused = on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses
-        train = as_planned(config).train
-        self.work = Workload(spec, train, length, on_gpu, is_fused, adapter, is_new)
+        self.work = Workload(spec, config.train, length, on_gpu, is_fused, adapter, is_new)
         self.hardware, self.margin = hardware, margin
         self.placement = functools.cache(
             lambda ranks, chunks: Placement(self.work.blocks, ranks, None, chunks, self.work.frozen)
