@@ -68,8 +68,8 @@ def test_the_users_own_module_on_one_rank():
     assert_close(losses, own_module_losses(), 1e-4)
 
 
-@pytest.mark.parametrize(("steps", "least"), [(250, 50), long(600, 95)])
-@pytest.mark.one_backend("torch")
+@pytest.mark.parametrize(("steps", "least"), [(250, 50), (600, 95)])
+@pytest.mark.long
 def test_dates_are_learned(backend, steps, least):
     shown = run(sys.executable, EXAMPLES / "dates.py", f"train.steps={steps}", "--backend", backend)
     assert f"step {steps}: loss" in shown

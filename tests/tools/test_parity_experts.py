@@ -31,6 +31,7 @@ def test_a_balanced_run_equals_transformers(settings):
     assert any(what == "gradient" and ".experts.down_proj" in name for what, name in seen)
 
 
+@pytest.mark.long
 def test_divided_tokens_and_a_split_backward_pass_equal_transformers():
     settings = [model_of("mixtral"), *DPO_MUON, "train.balance_loss=0.3"]
     seen = compared(settings, "transformers", "paddle:cp=2,ep=2,pp=2,schedule=zero-bubble")

@@ -30,7 +30,7 @@ def _gradients(mesh, name, parallel, options, sums_in_matmuls):
         ("tp=1", "deepseek", {}, {"objective": "dpo"}),
         ("tp=1", "llama", {}, {"freeze": ["model.embed_tokens", "*norm"]}),
         ("tp=2", "llama", {"sequence": True}, {}),
-        ("tp=3", "llama", {}, {}),  # which share KV heads
+        ("tp=4", "llama", {}, {}),  # which share KV heads
         ("pp=2", "gemma3", {"schedule": "zero-bubble"}, {}),
         ("dp=2", "llama", {"zero": 3}, {}),
     ],

@@ -206,8 +206,8 @@ def test_every_layout_equals_one_process(ranks, case):
 
 
 @pytest.mark.slow
-@pytest.mark.one_backend("paddle")  # the quickest to start
-def test_three_axes_at_once_equal_one_process(backend, every_case):
+@pytest.mark.long
+def test_three_axes_at_once_equal_one_process(backend):
     options = itertools.cycle(
         [
             EVERYTHING,
@@ -228,8 +228,7 @@ def test_three_axes_at_once_equal_one_process(backend, every_case):
         {"model": "deepseek", "cp": 4, "dp": 2, "ep": 4, "zero": 2},
     ]
     with Ranks(backend) as ranks:  # eight of them, which no other test keeps waiting
-        # Every third still has a decoder, an encoder-decoder, experts and context parallelism.
-        for case in cases if every_case else cases[::3]:
+        for case in cases:
             check_against_one_process(ranks, case)
 
 
@@ -269,7 +268,7 @@ def _curve(mesh, precision, settings):
 
 
 @pytest.mark.slow
-@pytest.mark.layouts(long("tp=1"), "dp=2")
+@pytest.mark.layouts("tp=1", long("dp=2"))
 def test_narrow_types_track_fp32_over_100_steps(torch_ranks, layout):
     settings = degrees(layout) | {"zero": 2}
     exact = torch_ranks.run(layout, _curve, "fp32", settings)[0]

@@ -70,16 +70,21 @@ def standard_uniform(
 ) -> Array:
     """Like `normal`, with the same mean and deviation."""
 
-    def convert(bits: Array, spare: Array) -> Array:
+    def convert(bits: Array, spares: Array) -> Array:
         return (uniform(bits) - 0.5) * math.sqrt(12)
 
     return _block(stream, shape, index, convert, threads)
 
 
-def _box_muller(bits: Array, spare: Array) -> Array:
-    """A standard normal number from each hash's high and low 32 bits. Overwrites both arrays."""
-    radius, angle = spare.view(np.float64), bits.view(np.float64)
-    np.add(np.right_shift(bits, np.uint64(32), out=spare).view(np.int64), 0.5, out=radius)
+def _box_muller(bits: Array, spares: Array) -> Array:
+    """A standard normal number from each hash's high and low 32 bits.
+
+    It overwrites `bits`, and works in `spares`, which is two more arrays like it.
+    """
+    radius: Array = spares[0].view(np.float64)
+    angle = spares[1].view(np.float64)
+    high = np.right_shift(bits, np.uint64(32), out=spares[1])
+    np.add(high.view(np.int64), 0.5, out=radius)
     radius *= 2.0**-32
     np.log(radius, out=radius)
     radius *= -2
@@ -107,13 +112,13 @@ def _block(
     rows = max(1, _CHUNK // math.prod(values.shape[1:]))
 
     def draw(starts: range) -> None:
-        """It works in two buffers, since new temporaries cost as much again in page faults."""
-        buffers = np.empty([2, *values[:rows].shape], np.uint64)
+        """It works in three buffers, since new temporaries cost as much again in page faults."""
+        buffers = np.empty([3, *values[:rows].shape], np.uint64)
         for start in starts:
             chunk = values[start : start + rows]
-            states, spare = buffers[:, : len(chunk)]
+            states, spares = buffers[0, : len(chunk)], buffers[1:, : len(chunk)]
             np.add(by_row[start : start + rows], within_row, out=states)
-            chunk[...] = convert(_scramble(states, spare), spare)
+            chunk[...] = convert(_scramble(states, spares[0]), spares)
 
     starts = range(0, len(values), rows)
     shares = [starts[i::threads] for i in range(min(threads, len(starts)))]
