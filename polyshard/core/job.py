@@ -101,7 +101,10 @@ class Job:
         """On rank 0, that a framework will be able to listen there for the other ranks."""
         try:
             if self.rank == 0:
-                socket.create_server((self.own_address(), port)).close()
+                # It must not listen, or a rank that is ahead would connect to it and be cut off.
+                with socket.socket() as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, True)
+                    probe.bind((self.own_address(), port))
         except OSError as error:
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
                 raise InputError(

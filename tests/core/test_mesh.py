@@ -1,3 +1,4 @@
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -63,6 +64,23 @@ def test_cores_are_divided_among_local_ranks(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "0")
     with pytest.raises(ValueError, match="OMP_NUM_THREADS is '0'"):
         _ = Job().threads
+
+
+def test_checking_a_port_finds_a_server_and_takes_no_ranks_connection(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+        with pytest.raises(InputError, match=f"cannot meet at port {port}"):
+            Job(port=port).check_port(port)
+
+    listening, close = [], socket.socket.close
+
+    def note(probe):
+        listening.append(probe.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+        close(probe)
+
+    monkeypatch.setattr(socket.socket, "close", note)
+    Job(port=port).check_port(port)
+    assert set(listening) == {0}
 
 
 def test_half_a_launchers_variables_are_refused(monkeypatch):
