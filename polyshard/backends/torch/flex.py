@@ -37,12 +37,12 @@ class Flex(Kernel):
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         # Of the wider heads, PyTorch has tuned its tiles only for this one.
-        has_tiles = needs.head_dim == 256 and self.ops.capability in _LARGE_SHARED_MEMORY
+        is_tuned = needs.head_dim == 256 and self.ops.capability in _LARGE_SHARED_MEMORY
+        is_too_wide = needs.head_dim > 128 and not is_tuned
         return flash_limits(self.ops, needs) | {
             "needs the compiled kernels": not self.ops.is_fused,
             "needs a head width of 16 or more": needs.head_dim < 16,
-            "may lack the shared memory for this head width": needs.head_dim > 128
-            and not has_tiles,
+            "may lack the shared memory for this head width": is_too_wide,
         }
 
     def __call__(self, call: Call) -> Tensor:
