@@ -135,7 +135,7 @@ def _block_mask(
     is_full = (lows.max(1) <= edges) & (edges + _BLOCK <= highs.min(1))
 
     def listed(blocks: Array) -> list[Tensor]:
-        """For each block of queries, its number of such blocks of keys, and those first."""
+        """Count the marked key blocks of each query block, and list their indices first."""
         arrays = blocks.sum(1), np.argsort(~blocks, 1, kind="stable")
         return [ops.tensor(x[None, None].astype(np.int32), like) for x in arrays]
 

@@ -68,7 +68,7 @@ def normal(stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
 def standard_uniform(
     stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
 ) -> Array:
-    """Like `normal`, with the same mean and deviation."""
+    """The block `index` of a uniform tensor of `shape`, with mean 0 and deviation 1."""
 
     def convert(bits: Array, spares: Array) -> Array:
         return (uniform(bits) - 0.5) * math.sqrt(12)
@@ -112,7 +112,7 @@ def _block(
     rows = max(1, _CHUNK // math.prod(values.shape[1:]))
 
     def draw(starts: range) -> None:
-        """It works in three buffers, since new temporaries cost as much again in page faults."""
+        """Fill some chunks. The buffers are reused, since temporaries would cost page faults."""
         buffers = np.empty([3, *values[:rows].shape], np.uint64)
         for start in starts:
             chunk = values[start : start + rows]

@@ -90,7 +90,7 @@ class Mesh:
         return x
 
     def auto_precision(self) -> str:
-        """What precision "auto" means: bf16 if every rank has a GPU with it, and otherwise fp32.
+        """Resolve the precision "auto": bf16 if every rank has a GPU with it, and otherwise fp32.
 
         Every rank calls this, since the GPUs of a job may differ.
         """
