@@ -28,13 +28,17 @@ from polyshard.models.families.smollm3 import SmolLM3Spec
 from polyshard.models.gpt import GPT2Spec
 from polyshard.models.state_dict import gather_state_dict, load_state_dict
 from polyshard.models.transformers_adapter import patch, shard, unpatch
+from polyshard.training.evaluation import evaluate
+from polyshard.training.loop import StopTraining
 from polyshard.training.start import train
+from polyshard.weights.export import export
 from polyshard.weights.saving import save
 from polyshard.weights.stored import load, load_tokenizer
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "init", "build", "load", "save", "load_tokenizer", "generate", "train", "add_lora",
+    "init", "build", "load", "save", "load_tokenizer", "generate", "add_lora",
+    "train", "StopTraining", "evaluate", "export",
     "GPT2Spec", "LlamaSpec", "Seq2SeqSpec", "T5Spec", "Ernie4_5Spec", "Gemma2Spec",
     "Gemma3TextSpec", "GraniteSpec", "MistralSpec", "Olmo2Spec", "Phi3Spec", "Qwen2Spec",
     "Qwen3Spec", "SmolLM3Spec",

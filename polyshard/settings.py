@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ByteSize,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from polyshard.core.errors import InputError, suggest
 
@@ -19,6 +28,18 @@ def _builtin(value: Any) -> Any:
     if isinstance(value, list):
         return [_builtin(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
+
+
+def byte_size(name: str, size: int | str) -> int:
+    """A number of bytes, which may be written as 80GiB or 500 MB."""
+    if isinstance(size, int) and size > 0:
+        return size
+    with suppress(ValueError):
+        if isinstance(size, str) and size.strip()[-1:].isalpha():
+            spelled = size.strip().lower().removesuffix("b") + "b"
+            if found := TypeAdapter(ByteSize).validate_python(spelled):
+                return int(found)
+    raise InputError(f"{name} is {size!r}; give a size with its unit, such as 2GB or 80GiB")
 
 
 class Settings(BaseModel):

@@ -56,6 +56,11 @@ def project(tmp_path, monkeypatch, without_matplotlib):
     return tmp_path
 
 
+@pytest.fixture
+def tuning_project(project):
+    runs.write_tuning_project()
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """From the name of one of `oracle.MODELS` to a folder that transformers saved it in."""

@@ -140,3 +140,7 @@ def wait_for(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir())

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from polyshard.training import loop
-from polyshard.training.config import read_config
-from polyshard.training.records.folder import RunFolder
-from polyshard.training.run import Run
-from polyshard.weights.checkpoint import checkpoints_in, newest_intact
+from polyshard.training.config_file import read_values
+from polyshard.training.start import start
+from polyshard.weights.checkpoint import newest_intact
+from tests import chats
 from tests.helpers import column
 
 CONFIG = """
@@ -30,6 +29,8 @@ batch_size = 5
 micro_batch_size = 2
 lr = 1e-2
 """
+PAIRS = [{"prompt": f"say {i}", "chosen": f" {i}", "rejected": " no"} for i in range(24)]
+DPO = "train.objective=dpo", "data.path=pairs.jsonl"
 
 
 def write_project(folder):
@@ -37,17 +38,28 @@ def write_project(folder):
     (folder / "text.txt").write_text("the same run, wherever it runs. " * 10)
 
 
+def write_tuning_project():
+    """In the working directory: a small model, pairs, and a run.toml that tunes the model."""
+    chats.write_model(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=1, initializer_range=0.3
+    )
+    chats.write_tokenizer("base")
+    chats.write_rows("pairs.jsonl", PAIRS)
+    Path("run.toml").write_text(
+        'device = "cpu"\nout = "run"\n[model]\nfrom = "./base"\n[data]\npath = "text.txt"\n'
+        'seq_len = 32\n[train]\nsteps = 4\nbatch_size = 2\nlr = 1e-2\nlr_schedule = "constant"\n'
+    )
+
+
 def train(*overrides):
     """As `polyshard train run.toml` would, in this process. Returns the losses."""
-    run = Run.prepare(read_config(Path("run.toml"), overrides))
-    RunFolder(run).check()
-    loop.train(run)
-    return column(run.config.out, "loss")
+    start(values := read_values(Path("run.toml"), overrides))
+    return column(values["out"], "loss")
 
 
 def stored(folder, kinds=None):
     """Every whole tensor of the newest checkpoint there."""
-    checkpoint = newest_intact(checkpoints_in(Path(folder)))
+    checkpoint = newest_intact(Path(folder))
     return {
         f"{kind}:{name}": checkpoint.read(name, tuple(slice(0, n) for n in header.shape), kind)
         for name, header in checkpoint.headers.items()

@@ -16,8 +16,9 @@ from polyshard.core.errors import InputError
 from polyshard.data.config import DataConfig
 from polyshard.models.adapters import LoraConfig
 from polyshard.tools.parity.targets import Target
-from polyshard.training.config import ParallelConfig, TrainConfig, read_config
-from polyshard.training.model_source import describe_model
+from polyshard.training.config import ParallelConfig, TrainConfig
+from polyshard.training.config_file import read_config
+from polyshard.training.model_source import describe, open_source
 from polyshard_conformance.fixtures import BACKENDS
 from tests.helpers import cli
 
@@ -54,7 +55,7 @@ def check_command(name, *arguments):
     config = read_config(file, overrides, needs_data=name != "plan")
     # A stored model would have to be downloaded, and the example's plugin installed.
     if "from" not in config.model and config.model["type"] != "side-by-side":
-        describe_model(config)
+        describe(config, open_source(config))
         for target in given.get("on", ()):
             if target.partition(":")[0] in ("transformers", *BACKENDS):
                 Target.parse(target, file, overrides)

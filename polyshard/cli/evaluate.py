@@ -1,21 +1,40 @@
+import json
 from typing import Annotated
 
 from typer import Option
 
 from polyshard.cli import options
 
+_FORMS = {
+    "perplexity": "perplexity {:,.2f}",
+    "tokens": "over {:,} tokens",
+    "reward_chosen": "chosen reward {:.3f}",
+    "reward_rejected": "rejected reward {:.3f}",
+    "reward_margin": "margin {:.3f}",
+    "reward_accuracy": "accuracy {:.1%}",
+    "pairs": "over {:,} pairs",
+}
+
 
 def evaluate(
     model: options.Model,
     data: Annotated[list[str], Option(help="A file, folder or glob. Repeat it for several.")],
-    seq_len: Annotated[int | None, Option(help="[default: the run's, or as in train]")] = None,
+    seq_len: Annotated[int | None, Option(help="[default: as in train]")] = None,
+    pack: Annotated[bool | None, Option(help="[default: as in train]", show_default=False)] = None,
     overlong: Annotated[str | None, Option(help="truncate, drop or error.")] = None,
     column: Annotated[list[str] | None, Option(help="Such as text=body, or source=1.")] = None,
     micro_batch_size: Annotated[int, Option(help="Samples in one pass.")] = 4,
     tokenizer: options.Tokenizer = None,
     chat_template: Annotated[str | None, Option(help="A file, or a model that has one.")] = None,
+    split_special_tokens: Annotated[
+        bool, Option("--split-special-tokens", help="Read typed special tokens as text.")
+    ] = False,
+    objective: Annotated[
+        str | None, Option(help="[default: the run's, if the rows suit it]")
+    ] = None,
+    base: options.Base = None,
     revision: options.Revision = "main",
-    as_json: Annotated[bool, Option("--json", help='{"loss", "perplexity", "tokens"}.')] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the metrics as JSON.")] = False,
     backend: options.Backend = "torch",
     tp: options.TP = 1,
     pp: options.PP = 1,
@@ -27,26 +46,22 @@ def evaluate(
     kernels: options.Kernels = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Measure a model's loss and perplexity over a data set."""
-    from polyshard.launch import launcher
+    """Measure a model's loss over a data set, or score preference pairs."""
+    from polyshard.core.job import Job
     from polyshard.training import evaluation
 
     pairs = (text.partition("=") for text in column or ())
     columns = {ours: int(theirs) if theirs.isdecimal() else theirs for ours, _, theirs in pairs}
-    source = {"path": data, "seq_len": seq_len, "overlong": overlong, "tokenizer": tokenizer}
+    source = {"path": data, "seq_len": seq_len, "pack": pack, "overlong": overlong}
+    reading = {"columns": columns, "tokenizer": tokenizer, "chat_template": chat_template}
     request = evaluation.Request.parse(
-        {
-            "model": model,
-            "data": source | {"columns": columns, "chat_template": chat_template},
-            "as_json": as_json,
-        }
+        {"model": model, "revision": revision, "base": base, "objective": objective}
+        | {"data": source | reading | {"split_special_tokens": split_special_tokens}}
         | {"micro_batch_size": micro_batch_size, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision}
+        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
     )
-    is_rank = launcher.is_rank(request.layout)
-    prepared = evaluation.Evaluation.prepare(request)
-    if is_rank:
-        prepared.run()
-    else:
-        launcher.launch_module(evaluation.__name__, request, request.layout)
+    result = evaluation.start(request)
+    if Job.current().rank == 0:
+        texts = (_FORMS.get(name, f"{name} {{:.4f}}").format(x) for name, x in result.items())
+        print(json.dumps(result) if as_json else ", ".join(texts), flush=True)

@@ -15,13 +15,22 @@ def export(
     max_shard_size: Annotated[str, Option(help="Of one file of weights.")] = "5GB",
     revision: options.Revision = "main",
     adapter: Annotated[bool, Option("--adapter", help="Write only the adapter, for PEFT.")] = False,
+    base: options.Base = None,
 ) -> None:
     """Write a model as a Hugging Face folder, with any adapter merged into it."""
     from polyshard.console import plain, show_logs
+    from polyshard.settings import byte_size
     from polyshard.weights.export import export
-    from polyshard.weights.hub import expand, pin
 
     show_logs()
-    size = options.size("--max-shard-size", max_shard_size)
-    origin = export(pin(model, revision), expand(folder), dtype, size, adapter)
-    print(plain(f"exported {origin} to {folder}"))
+    size = byte_size("--max-shard-size", max_shard_size)
+    source = export(
+        model,
+        folder,
+        adapter=adapter,
+        dtype=dtype,
+        max_shard_size=size,
+        revision=revision,
+        base=base,
+    )
+    print(plain(f"exported {source} to {folder}"))

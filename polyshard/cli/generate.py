@@ -27,6 +27,7 @@ def generate(
     system: Annotated[str | None, Option(help="The system message of a chat.")] = None,
     tokenizer: options.Tokenizer = None,
     revision: options.Revision = "main",
+    base: options.Base = None,
     as_json: Annotated[bool, Option("--json", help='A line a prompt: {"ids", "text"}.')] = False,
     backend: options.Backend = "torch",
     tp: options.TP = 1,
@@ -57,7 +58,7 @@ def generate(
         {"model": model, "prompts": prompt or [], "generation": generation, "tokenizer": tokenizer}
         | {"chat": chat, "system": system, "as_json": as_json, "backend": backend, "device": device}
         | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision}
+        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision, "base": base}
     )
     is_rank = launcher.is_rank(request.layout)
     prepared = Prompting.prepare(request)

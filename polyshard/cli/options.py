@@ -1,13 +1,10 @@
 """Arguments and flags that several commands take."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
-
-from polyshard.core.errors import InputError
 
 Backend = Annotated[str | None, Option(help="torch, oneflow or paddle.")]
 TP = Annotated[int | None, Option(help="Tensor-parallel degree.")]
@@ -24,24 +21,15 @@ Model = Annotated[
     Argument(metavar="MODEL", help="A hub name, Hugging Face folder, checkpoint or run folder."),
 ]
 Revision = Annotated[str, Option(help="Of a model on the hub: a branch, a tag or a commit.")]
+Base = Annotated[str | None, Option(help="An adapter's base model, if it has moved.")]
 Tokenizer = Annotated[str | None, Option(help="In place of the model's own.")]
-Config = Annotated[list[str] | None, Argument(metavar="[RUN.toml] [section.key=value ...]")]
+Config = Annotated[
+    list[str] | None, Argument(metavar="[RUN.toml | RUN_FOLDER] [section.key=value ...]")
+]
 
 
 def config_words(words: list[str] | None) -> tuple[Path | None, list[str]]:
-    """The config file, if the first word names one, and the overrides."""
-    if words and ("=" not in words[0] or os.path.isfile(words[0])):  # noqa: PTH113  (never raises)
+    """The config file or run folder, if the first word names one, and the overrides."""
+    if words and ("=" not in words[0] or os.path.exists(words[0])):  # noqa: PTH110  (never raises)
         return Path(words[0]), words[1:]
     return None, words or []
-
-
-def size(flag: str, text: str) -> int:
-    """In bytes, from the likes of 80GiB and 500 MB."""
-    from pydantic import ByteSize, TypeAdapter
-
-    with suppress(ValueError):
-        if text.strip()[-1:].isalpha():
-            spelled = text.strip().lower().removesuffix("b") + "b"
-            if found := TypeAdapter(ByteSize).validate_python(spelled):
-                return int(found)
-    raise InputError(f"{flag} is {text!r}; give a size with its unit, such as 2GB or 80GiB")

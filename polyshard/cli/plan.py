@@ -23,11 +23,12 @@ def plan(
 ) -> None:
     """List the layouts that fit, fastest first. Needs no framework, weights or data."""
     from polyshard.console import plain, stdout
+    from polyshard.settings import byte_size
     from polyshard.tools.planner import report
     from polyshard.tools.planner.costs import planned_precision
     from polyshard.tools.planner.hardware import find_hardware
     from polyshard.tools.planner.search import Planner
-    from polyshard.training.config import read_config, refuse_layout
+    from polyshard.training.config_file import read_config, refuse_layout
 
     if min(devices, per_host) < 1:
         raise InputError(f"--devices is {devices} and --per-host {per_host}; use 1 or more")
@@ -44,9 +45,7 @@ def plan(
     refuse_layout(overrides, "leave the layout to the planner")
     config = read_config(file, overrides, needs_data=False)
     hardware = find_hardware(gpu, config.device)
-    if not (
-        size := gpu and hardware.memory if memory is None else options.size("--memory", memory)
-    ):
+    if not (size := gpu and hardware.memory if memory is None else byte_size("--memory", memory)):
         raise InputError("give a device's memory, as with --memory 80GiB, or its --gpu")
     if tflops and planned_precision(config.train, on_gpu=config.device != "cpu") == "fp32":
         given["tflops_fp32"] = given.pop("tflops")

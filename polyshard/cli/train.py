@@ -13,8 +13,8 @@ def train(
     attention: options.Attention = None,
     kernels: options.Kernels = None,
 ) -> None:
-    """Train a model as a TOML file and overrides describe, or resume its run."""
-    from polyshard.training.config import read_config
+    """Train a model as a TOML file and overrides describe, or go on with a run folder."""
+    from polyshard.training.config_file import read_values
     from polyshard.training.start import start
 
     file, overrides = options.config_words(words)
@@ -22,4 +22,4 @@ def train(
     degrees = {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
     degrees = {f"parallel.{axis}": degree for axis, degree in degrees.items()}
     given = [f"{key}={value}" for key, value in (flags | degrees).items() if value is not None]
-    start(read_config(file, [*overrides, *given]))
+    start(read_values(file, [*overrides, *given]))

@@ -35,6 +35,10 @@ LISTS = ("input_ids", *_BESIDE_IDS, *CHATS, "history")
 PAIR = ("chosen", "rejected")  # the answers of a preference row
 
 
+class OtherKindOfRows(InputError):
+    """The data is preference pairs where the objective reads none, or the other way round."""
+
+
 class Columns:
     """Picks our columns out of a file's rows. The others may be the user's notes."""
 
@@ -60,9 +64,8 @@ class Columns:
         """Refuse columns that only another objective reads."""
         names = [self.rename(key) for key in found]
         if set(PAIR) <= set(names) and (not self.kind(names) or self.renames.keys() & PAIR):
-            raise InputError(
-                'has chosen and rejected answers, which only DPO reads; set train.objective="dpo", '
-                "and to score such pairs name them as that run's data.validation"
+            raise OtherKindOfRows(
+                'has chosen and rejected answers, which only DPO reads; set train.objective="dpo"'
             )
 
     def rename(self, name: str) -> str:

@@ -16,7 +16,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import IGNORE, shift
 from polyshard.core.nn.layers import check_ids
 from polyshard.data.answers import Answers
-from polyshard.data.columns import Columns, Row, kind_of
+from polyshard.data.columns import Columns, OtherKindOfRows, Row, kind_of
 from polyshard.data.config import DataConfig
 from polyshard.data.files import extension
 from polyshard.data.formats.arrow import arrow_rows
@@ -83,7 +83,7 @@ class Encoder:
         kind = extension(file.path)
         if self.pairs and kind not in _READERS:
             what = "Megatron's token ids" if kind == ".bin" else "plain text"
-            raise InputError(
+            raise OtherKindOfRows(
                 f"{file.path} is read as {what}, and {NEEDS_PAIRS}; give them in a .jsonl, .csv "
                 "or .parquet file, or leave train.objective out"
             )

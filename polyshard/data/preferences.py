@@ -12,7 +12,16 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.batch import IGNORE, shift
 from polyshard.data.answers import Answers
-from polyshard.data.columns import CHATS, FOR_TEMPLATE, PAIR, Columns, Row, brief, plain_name
+from polyshard.data.columns import (
+    CHATS,
+    FOR_TEMPLATE,
+    PAIR,
+    Columns,
+    OtherKindOfRows,
+    Row,
+    brief,
+    plain_name,
+)
 from polyshard.data.messages import (
     EMPTY_ANSWER,
     Message,
@@ -50,8 +59,9 @@ class PreferenceColumns(Columns):
         )
 
     def check_objective(self, found: Sequence[str]) -> None:
-        if not self.kind([self.rename(key) for key in found]):
-            raise InputError(self.missing(found))
+        if not self.kind(names := [self.rename(key) for key in found]):
+            is_half_a_pair = any(name in PAIR for name in names)
+            raise (InputError if is_half_a_pair else OtherKindOfRows)(self.missing(found))
 
     def pick(self, row: Mapping[str, Any]) -> Row:
         keys = self._plan(tuple(row), ())

@@ -41,4 +41,4 @@ def located(path: Path, number: int) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place(path, number)}: {error}") from None
+        raise type(error)(f"{place(path, number)}: {error}") from None

@@ -37,12 +37,12 @@ def launch(
     python: str = sys.executable,
     *,
     reads_input: bool = False,
-    meanwhile: Callable[[], None] = lambda: None,
+    wait: Callable[[float], None] = time.sleep,
 ) -> None:
     """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank.
 
     If it `saves` when told to stop, it is given the time to. If it `reads_input`, rank 0 gets this
-    process's. `meanwhile` is called many times a second, and once more at the end.
+    process's. `wait` is called between two looks at the ranks, with the most seconds to take.
     """
     if ranks > max(16, 4 * cores()):  # a few may share a core, if slowly
         refuse_excess(f"{ranks} ranks need a core each, and this host has {cores()}")
@@ -53,10 +53,9 @@ def launch(
             for rank, report in enumerate(reports):
                 job = Job(rank, ranks, rank, ranks, port=port)
                 processes.append(_start(python, program, job, report, reads_input and rank == 0))
-            _watch(processes, reports, stop, saves, meanwhile)
+            _watch(processes, reports, stop, saves, wait)
         finally:
             _end(processes, 0 if saves else _GRACE_SECONDS)
-    meanwhile()
 
 
 def refuse_excess(need: str) -> None:
@@ -107,7 +106,7 @@ def _watch(
     reports: Sequence[Path],
     stop: StopRequest,
     saves: bool,
-    meanwhile: Callable[[], None],
+    wait: Callable[[float], None],
 ) -> None:
     """Return when all ranks have succeeded, or raise the error that came first.
 
@@ -122,8 +121,10 @@ def _watch(
             passed_on = True
             _signal(processes, signal.SIGTERM)
         reported = any(report.exists() for report in reports)
-        time.sleep(_POLL_SECONDS * (4 if reported else 1))
-        meanwhile()
+        if reported:
+            time.sleep(4 * _POLL_SECONDS)
+        else:
+            wait(_POLL_SECONDS)
         # A peer's death makes OneFlow abort, so an abort is the last suspect.
         dead = [
             (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()

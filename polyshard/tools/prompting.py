@@ -38,6 +38,7 @@ class Request(ModelRequest):
     generation: Generation
     tokenizer: str | None
     chat: bool
+    as_json: bool
     system: str | None = None
 
     @model_validator(mode="after")
@@ -67,7 +68,7 @@ class Prompting:
     @classmethod
     def prepare(cls, request: Request) -> Prompting:
         store, prompts = check_model(request), []
-        tokenizer = tokenizer_for(store.source, request.tokenizer) or load_tokenizer(store.source)
+        tokenizer = tokenizer_for(store, request.tokenizer) or load_tokenizer(store.source)
         turn_end = tokenizer.turn_end if request.chat else None
         spec = with_end_tokens(store.spec(), tokenizer.end_token, turn_end)
         for number, text in enumerate(request.prompts or ["Hello"], 1):  # a trial of the template
@@ -87,7 +88,13 @@ class Prompting:
         mesh = request.join(request.layout, job)
         if mesh.rank == 0:
             show_logs()
-        model = load(request.model, mesh, precision=request.precision, revision=request.revision)
+        model = load(
+            request.model,
+            mesh,
+            precision=request.precision,
+            revision=request.revision,
+            base=request.base,
+        )
         ends = {"end_tokens": request.generation.ends(self.spec) or None}
         if request.prompts:
             self._answer(model, self.prompts, request.generation.model_copy(update=ends))

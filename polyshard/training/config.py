@@ -1,17 +1,12 @@
-"""The run config: a TOML file, and overrides from the command line."""
+"""The sections of a run's config, and their defaults."""
 
 from __future__ import annotations
 
 import math
-import os
-import re
-import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeAlias
 
-import numpy as np
 from pydantic import (
     Field,
     NonNegativeFloat,
@@ -32,23 +27,24 @@ from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel.layout import BATCH_AXES, Layout
 from polyshard.core.parallel.mesh import Mesh, join
 from polyshard.data.config import DataConfig
-from polyshard.data.formats.text import open_file
 from polyshard.models.adapters import LoraConfig
 from polyshard.settings import Probability, Settings
 from polyshard.training.choices import find_objective, find_optimizer
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-
-_LONGEST = 1 << 20  # characters
-# Names, even where they read as a number: out=2024, or a commit such as 12e4567.
-_NAMES = ["out", "model.from", "model.revision"]
-_NAMES += ["data.path", "data.validation", "data.tokenizer", "data.chat_template"]
+# The keys that name files, whose places may differ between hosts and between commands.
+PATHS = "model.from", "data.path", "data.validation", "data.tokenizer", "data.chat_template"
 _ALTERNATIVES = ("steps", "epochs"), ("warmup_steps", "warmup_ratio")
 _LEAST_EPS = 1.2e-38  # the smallest normal fp32 number
+# TRL's defaults, and for adapters the rates that its manual and PEFT's use. Pretraining's
+# defaults are those of the fields.
+_TUNING = {"weight_decay": 0.0, "epochs": 3.0}
+_JOB_DEFAULTS: dict[str, dict[str, float]] = {
+    "pretraining": {},
+    "full fine-tuning": _TUNING | {"lr": 2e-5},
+    "LoRA": _TUNING | {"lr": 2e-4},
+    "DPO": _TUNING | {"lr": 1e-6},
+    "DPO with LoRA": _TUNING | {"lr": 1e-5},
+}
 
 Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
 
@@ -91,9 +87,9 @@ class ModelRequest(Engine, Degrees):
     """What the commands that run a stored model have in common."""
 
     model: str
-    as_json: bool
     precision: Precision = "auto"
     revision: str = "main"
+    base: str | None = None
 
 
 class ParallelConfig(Degrees):
@@ -142,8 +138,10 @@ class TrainConfig(Settings):
     freeze: list[str] = Field([])
     save_every: NonNegativeInt = 50
     keep: PositiveInt = 3
+    keep_base: bool = True
     stop_after: PositiveInt | None = None
     eval_every: PositiveInt | None = None
+    patience: NonNegativeInt = 0
     tensorboard: bool = False
     report_to: list[Literal["wandb", "mlflow"]] = Field([])
     profile: list[PositiveInt] = Field([], max_length=2)
@@ -181,6 +179,13 @@ class TrainConfig(Settings):
         if self.profile != sorted(self.profile):
             raise InputError(f"profile is {self.profile}; give the first step, then the last")
         return self
+
+    def for_job(self, job: str) -> TrainConfig:
+        """This section with the defaults of `job` for the keys that have not been set."""
+        given = self.model_dump(exclude_unset=True)
+        if "steps" in given:
+            given.setdefault("epochs", None)
+        return TrainConfig.parse(_JOB_DEFAULTS[job] | given, "train")
 
     def for_samples(self, count: int) -> TrainConfig:
         """With `steps` and `warmup_steps` worked out, for a data set of `count` samples."""
@@ -231,9 +236,10 @@ class RunConfig(Engine):
 
     @model_validator(mode="after")
     def _sections_fit(self) -> RunConfig:
-        if self.train.eval_every and not (self.data.validation or self.data.validation_split):
+        idle = [key for key in ("eval_every", "patience") if getattr(self.train, key)]
+        if idle and not (self.data.validation or self.data.validation_split):
             raise InputError(
-                "train.eval_every has no effect; set data.validation or data.validation_split"
+                f"train.{idle[0]} has no effect; set data.validation or data.validation_split"
             )
         replicas = math.prod(self.parallel.layout.degrees[axis] for axis in BATCH_AXES)
         if self.train.batch_size < replicas:
@@ -249,84 +255,6 @@ class RunConfig(Engine):
             return self
         train = self.train.model_copy(update={"precision": precision})
         return self.model_copy(update={"train": train})
-
-
-def read_config(
-    source: Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), needs_data: bool = True
-) -> RunConfig:
-    """`source` is a TOML file, or its content.
-
-    `overrides` are `section.key=value`, where the value is TOML or else a bare string.
-    """
-    if isinstance(source, Path):
-        values: dict[str, Any] = {"out": f"runs/{source.stem}"} | _read_toml(source)
-    else:
-        values = _as_toml(source or {})
-    for override in overrides:
-        name, equals, text = override.partition("=")
-        *sections, key = name.strip().split(".")
-        if not equals or not key:
-            raise InputError(f"{override!r} is not an override; write it like train.steps=10")
-        table = values
-        for section in sections:
-            table = table.setdefault(section, {})
-            if not isinstance(table, dict):
-                raise InputError(f"{override!r}: {section} is a value, not a section; set it whole")
-        table[key] = _value(name.strip(), text)
-    if not needs_data and isinstance(data := values.setdefault("data", {}), dict):
-        data.setdefault("path", "unused")
-    if not isinstance(source, Path) and not {"model", "data"} <= values.keys():
-        raise InputError(
-            "a run needs a model and data; name a config file, or set them, as with "
-            "model.from=HuggingFaceTB/SmolLM2-135M-Instruct data.path=example://chats.jsonl"
-        )
-    config = RunConfig.parse({"out": "runs"} | values)
-    return config if "out" in values else config.model_copy(update={"out": _default_out(config)})
-
-
-def _default_out(config: RunConfig) -> str:
-    """Named after the model and the data, so that the same command resumes."""
-    model, data = config.model.get("from") or config.model.get("type"), Path(config.data.path[0])
-    name = f"{Path(str(model)).name}-{data.name.partition('.')[0].strip('*') or data.parent.name}"
-    return "runs/" + re.sub(r"[^\w.-]+", "-", name).strip("-")
-
-
-def _read_toml(path: Path) -> dict[str, Any]:
-    with open_file(path) as file:
-        text = next(file.chunks(_LONGEST + 1), "")
-    if len(text) > _LONGEST:
-        raise InputError(f"{path} is longer than {_LONGEST:,} characters; give the run's config")
-    try:
-        return dict(tomllib.loads(text))
-    except RecursionError:
-        raise InputError(f"{path} nests too deeply; a config needs three levels") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from None
-
-
-def _as_toml(value: Any) -> Any:
-    """A copy of what a program has given, in the types that a file would have given."""
-    if isinstance(value, Mapping):
-        return {key: _as_toml(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_toml(item) for item in value]
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def refuse_layout(overrides: Sequence[str], instead: str) -> None:
-    for override in overrides:
-        if override.strip().startswith("parallel"):
-            raise InputError(f"{override} would have no effect; {instead}")
-
-
-def _value(name: str, text: str) -> Any:
-    try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
-        return text
-    return text if name in _NAMES and not isinstance(value, str | list) else value
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,30 +2,86 @@
 
 from __future__ import annotations
 
-import json
 import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveInt
 
 from polyshard.console import Progress, log, show_logs
+from polyshard.core.errors import InputError
+from polyshard.core.job import Job
+from polyshard.core.nn.dpo import DPO
+from polyshard.core.nn.objectives import NextToken
+from polyshard.core.pipeline.tape import BlockHooks
+from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
+from polyshard.data.given_rows import as_files
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
-from polyshard.training.config import ModelRequest
+from polyshard.launch import calls, launcher
+from polyshard.models.model import Model
+from polyshard.settings import Settings
+from polyshard.training import reference
+from polyshard.training.config import ModelRequest, TrainConfig
+from polyshard.training.config_file import as_toml
+from polyshard.training.history import History
+from polyshard.training.origin import Origin
+from polyshard.training.reference import Reference
 from polyshard.training.run import check_model
-from polyshard.training.trainer import evaluate
+from polyshard.training.validation import measure
 from polyshard.weights import auto_tokenizer
-from polyshard.weights.checkpoint import Checkpoint
-from polyshard.weights.stored import load, tokenizer_for, with_chat_template, with_end_tokens
+from polyshard.weights.checkpoint import Checkpoint, open_checkpoint
+from polyshard.weights.hub import Source, pin
+from polyshard.weights.stored import (
+    load_store,
+    open_store,
+    tokenizer_for,
+    with_chat_template,
+    with_end_tokens,
+)
+from polyshard.weights.tensors import Store, Weights
 
-_INHERITED = ("seq_len", "pack", "overlong", "split_special_tokens")
+# The keys of [data] that decide how rows are read, and which `evaluate` therefore takes.
+_READING = ["seq_len", "pack", "overlong", "columns"]
+_READING += ["tokenizer", "chat_template", "split_special_tokens"]
+
+
+def evaluate(source: Source, data: Any, **options: Any) -> dict[str, Any]:
+    """Measure a stored model over `data`, as `polyshard eval` does, and return the metrics.
+
+    `source` is whatever `load` takes. `data` is a path, a list of paths, or rows: a list of dicts,
+    or a `datasets.Dataset`. The `options` are the command's flags, such as `seq_len=256` or `tp=2`.
+    """
+    options = as_toml(options | {"model": source})
+    section = {key: options.pop(key) for key in _READING if key in options}
+    with (
+        tempfile.TemporaryDirectory(prefix="polyshard-") as folder,
+        as_files(section | {"path": as_toml(data)}, Path(folder)) as section,
+    ):
+        return start(Request.parse(options | {"data": section}))
+
+
+def start(request: Request) -> dict[str, Any]:
+    """Evaluate in this process if it is a rank of the request's layout, or else on local ranks."""
+    is_rank, evaluation = launcher.is_rank(request.layout), Evaluation.prepare(request)
+    if is_rank:
+        return evaluation.run()
+    result: dict[str, Any] = {}
+    with calls.answering(result.update) as (address, wait):
+        task = _Task(request=request, address=address)
+        launcher.launch_module(__name__, task, request.layout, wait=wait)
+    return result
 
 
 class Request(ModelRequest):
     data: DataConfig
-    micro_batch_size: PositiveInt
+    micro_batch_size: PositiveInt = 4
+    objective: str | None = None  # by default the run's own, if the rows are of its kind
 
 
 @dataclass(frozen=True)
@@ -33,45 +89,135 @@ class Evaluation:
     """A request, checked against its model and data. Needs no framework and no ranks."""
 
     request: Request
+    train: TrainConfig  # which names the objective, and has its settings
     dataset: Dataset
+    moved_reference: str | None  # where the model is that a DPO run without an adapter began from
 
     @classmethod
     def prepare(cls, request: Request) -> Evaluation:
+        moved, own = None, open_checkpoint(request.model) if request.base else None
+        if own and not own.adapter and _train_config(own, None).has_pairs:
+            moved, request = request.base, request.model_copy(update={"base": None})
         store, data = check_model(request), request.data
-        if isinstance(store, Checkpoint) and store.training:  # read as the run read its own data
-            trained = store.training["config"]["data"]
-            unset = {
-                key: trained[key] for key in trained.keys() & _INHERITED if not getattr(data, key)
-            }
-            data = data.model_copy(update=unset)
-        spec, tokenizer = store.spec(), tokenizer_for(store.source, data.tokenizer)
+        spec, tokenizer = store.spec(), tokenizer_for(store, data.tokenizer)
         if tokenizer and (data.tokenizer or not isinstance(store, Checkpoint)):
             spec = with_end_tokens(spec, tokenizer.end_token)  # as a run from this model would
-        reader = DataReader(data, spec, with_chat_template(tokenizer, data.chat_template))
-        return cls(request, reader.read(data.path))
+        tokenizer = with_chat_template(tokenizer, data.chat_template)
 
-    def run(self) -> None:
+        def read_for(objective: str | None) -> Evaluation:
+            train = _train_config(store, objective)
+            dataset = DataReader(data, spec, tokenizer, pairs=train.has_pairs).read(data.path)
+            return cls(request, train, dataset, moved)
+
+        try:
+            evaluation = read_for(request.objective)
+        except OtherKindOfRows as error:
+            if request.objective:
+                raise InputError(f"{error}; with eval, leave out --objective") from None
+            try:
+                is_dpo = _train_config(store, None).has_pairs
+                evaluation = read_for(NextToken.name if is_dpo else DPO.name)
+            except OtherKindOfRows:
+                raise error from None
+        if evaluation.train.has_pairs:
+            evaluation._reference_of(store)
+        return evaluation
+
+    def run(self) -> dict[str, Any]:
         request, dataset = self.request, self.dataset
         mesh = request.join(request.layout)
         if mesh.rank == 0:
             show_logs()
-        model = load(request.model, mesh, precision=request.precision, revision=request.revision)
+            log(f"data: {dataset}")
+        store = open_store(pin(request.model, request.revision), mesh.world, request.base)
+        model = load_store(store, mesh, precision=request.precision)
+        known = self._compute_reference(store, model) if self.train.has_pairs else None
+        store.release()
         total = len(dataset)
-        if mesh.rank > 0:
-            evaluate(model, dataset, request.micro_batch_size)
-            return
-        log(f"data: {dataset}")
-        with Progress(total, quiet_at_first=True) as progress:
-            result = evaluate(
+        with ExitStack() as stack:
+            bar = None if mesh.rank else stack.enter_context(Progress(total, quiet_at_first=True))
+
+            def show(done: int) -> None:
+                if bar:
+                    bar.show(done, f"sample {done:,}/{total:,}")
+
+            result = measure(
                 model,
                 dataset,
                 request.micro_batch_size,
-                on_progress=lambda done: progress.show(done, f"sample {done:,}/{total:,}"),
+                objective=self.train.make_objective(),
+                reference=known,
+                on_progress=show,
             )
-        text = "loss {loss:.4f}, perplexity {perplexity:,.2f}, over {tokens:,} tokens"
-        print(json.dumps(result) if request.as_json else text.format(**result), flush=True)
+        return result | ({"pairs": total} if known else {})
+
+    def _reference_of(self, store: Store) -> Origin | None:
+        """The model that pairs are scored against. None stands for a run's random first weights."""
+        if isinstance(store, Checkpoint) and _train_config(store, None).has_pairs:
+            history = History(store.source.absolute().parent.parent, checkpoint=store)
+            if store.base and reference.FILE not in store.manifest["files"]:
+                return Origin.of(store.base, history)
+            origin = Origin.recorded(history)
+            places = [self.moved_reference] if self.moved_reference else []
+            needs = f"to score pairs, {self.request.model} needs"
+            return origin and origin.opened(needs, places, fix="--base")
+        if not store.base:
+            raise InputError(
+                f"pairs are scored against a reference, and {self.request.model} is neither a DPO "
+                "run nor an adapter; name the run that trained it, or measure the loss of the "
+                "chosen answers with --column completion=chosen"
+            )
+        return Origin.of(store.base, History())
+
+    def _compute_reference(self, store: Store, model: Model) -> Reference:
+        """Give the model its reference's weights for one pass over the pairs, and then its own."""
+        origin, world = self._reference_of(store), model.mesh.world
+        seed = _config_of(store).get("seed", 0)
+        if world.rank == 0:
+            log(f"the reference is {origin.address.source if origin else 'the untrained model'}")
+        if origin and origin.store:
+            if isinstance(origin.store, Checkpoint):
+                origin.store.verify(world, with_optimizer=False)
+            Weights(origin.store, model.spec, adapter=store.adapter).fill(model.declared(), seed)
+        else:
+            for parameter in model.declared():
+                parameter.initialise(seed)
+        known = Reference(model, BlockHooks(), self.request.micro_batch_size, is_live=False)
+        pairs = self.dataset.in_order(0, len(self.dataset))
+        if origin and not origin.is_proven and isinstance(store, Checkpoint):
+            known.restore(store)
+            origin.check_reference(known, pairs)
+        known.compute(pairs)
+        Weights(store, model.spec).fill(model.declared())
+        return known
 
 
-if __name__ == "__main__":  # a rank that `polyshard eval` started
+def _config_of(store: Store) -> Mapping[str, Any]:
+    """The config of the run that wrote `store`, if a run did."""
+    return store.training["config"] if isinstance(store, Checkpoint) and store.training else {}
+
+
+def _train_config(store: Store, objective: str | None) -> TrainConfig:
+    """The settings of `objective`, which are the run's if that is its own or is not named."""
+    trained = _config_of(store).get("train", {})
+    if objective not in (None, trained.get("objective", NextToken.name)):
+        return TrainConfig.parse({"objective": objective})
+    # These keys cannot stand beside the ones that were worked out from them, or need a plugin.
+    unused = "epochs", "warmup_ratio", "optimizer"
+    try:
+        return TrainConfig.parse({key: x for key, x in trained.items() if key not in unused})
+    except InputError as error:
+        raise InputError(f"{error}; or evaluate with --objective {NextToken.name}") from None
+
+
+class _Task(Settings):
+    request: Request
+    address: str  # at which the launching process waits for the result
+
+
+if __name__ == "__main__":  # a rank that `start` started
     auto_tokenizer.imports_torch = False
-    Evaluation.prepare(Request.model_validate_json(Path(sys.argv[1]).read_bytes())).run()
+    _task = _Task.model_validate_json(Path(sys.argv[1]).read_bytes())
+    _result = Evaluation.prepare(_task.request).run()
+    if Job.current().rank == 0:
+        calls.call(_task.address, _result)

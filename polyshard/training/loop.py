@@ -5,42 +5,55 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from signal import NSIG
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from polyshard.console import Progress, log, plain, show_logs, stderr, stdout
+from polyshard.core.errors import RunError
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest, Watchdog
-from polyshard.training.config import flatten
+from polyshard.training.config import PATHS, flatten
 from polyshard.training.profile import Profile
 from polyshard.training.records import summary
 from polyshard.training.records.folder import RunFolder
 from polyshard.training.records.metrics import Recorder
 from polyshard.training.run import Run
-from polyshard.training.trainer import Diverged, evaluate
+from polyshard.training.trainer import Diverged
+from polyshard.training.validation import Best, NotFinite, measure
 from polyshard.weights import durable
-from polyshard.weights.checkpoint import step_path
-from polyshard.weights.saving import Saving
+from polyshard.weights.checkpoint import Checkpoint, step_path
+from polyshard.weights.saving import Saving, unrounded_blocks
 
 OnStep: TypeAlias = Callable[[dict[str, Any]], object]
 
-_BY_HOST = ["out", "model.from"]  # paths, which may differ between hosts
-_BY_HOST += ["data.path", "data.validation", "data.tokenizer", "data.chat_template"]
 _DISK_SECONDS = 120  # the least time to load or save, however short a step's time-out is
+
+
+class StopTraining(Exception):
+    """Raise this in `on_step` to save the run and have `train` return that step's metrics."""
+
+
+class _Flags(NamedTuple):
+    """What any one rank has to tell the others after a step."""
+
+    signal: int
+    is_asked_to_stop: bool
+    is_writing: bool
 
 
 def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
     """Rank 0 gives `on_step` each step's metrics, and every rank returns the last of them."""
     config = run.config
     job = replace(Job.current(), timeout=config.parallel.timeout)
-    settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in _BY_HOST}
+    settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in ("out", *PATHS)}
     settings |= run.identity | {"data.validation": run.validation and run.validation.digest}
     with Watchdog(job) as watchdog, RunFolder(run) as folder:
+        folder.callback(run.release)
         mesh = config.join(config.parallel.layout, job, settings)
         if mesh.rank == 0:
             show_logs()
@@ -53,25 +66,75 @@ class Loop(ExitStack):
     def __init__(self, run: Run, mesh: Mesh, folder: RunFolder, watchdog: Watchdog) -> None:
         super().__init__()
         resumed = folder.open(mesh.world)
-        run = folder.run = run.with_precision(mesh, resumed)  # which is what gets recorded
+        run = folder.run = run.on(mesh)  # which is what gets recorded
+        folder.callback(run.release)
         self.run, self.mesh, self.folder, self.watchdog = run, mesh, folder, watchdog
         self.config = run.config.train
         self.done: int = resumed.training["step"] if resumed and resumed.training else 0
-        self.last = min(self.config.steps, self.config.stop_after or self.config.steps)
+        self.record = run.record(self.done)
+        self.best = self.saved_best = folder.best_until(resumed) if resumed else None
         self.saving: Saving | None = None
         self.recorder: Recorder | None = None
         with ExitStack() as bars:
             self.trainer = run.trainer(mesh, resumed, self._following_reference(bars))
         reference = self.trainer.reference
         self.extras = run.extras | (reference.files() if reference and not mesh.rank else {})
+        self.unrounded = {
+            p.name: blocks
+            for p in self.trainer.masters.weights
+            if not run.is_in_base(p)
+            and (blocks := unrounded_blocks(p, run.first_values(p, resumed)))
+        }
+        self.base = run.base
+        self.watchdog.beat("keeping the base", at_least=_DISK_SECONDS)
+        mesh.world.together(self._keep_bases)
+        run.release()
         if mesh.rank == 0:
             stderr.print(plain(summary.headline(run, mesh)), soft_wrap=True)
-            stderr.print(summary.rank_table(run))
-            folder.rewind(resumed)
-            if self.config.profile and self.config.profile[-1] <= self.done < self.last:
-                log("the steps of train.profile are past, so none will be traced")
-            if self.done < self.last:
-                self.recorder = self.enter_context(Recorder(folder, self.done, self.last))
+            if mesh.size > 1:
+                stderr.print(summary.rank_table(run))
+        if self.has_steps_left:  # or else the record stays as it is
+            self._begin(resumed)
+
+    @property
+    def has_steps_left(self) -> bool:
+        return self.done < self.run.last_step and not self.run.is_out_of_patience(self.best)
+
+    def _keep_bases(self) -> None:
+        if self.mesh.rank == 0:
+            self.base = self.folder.keep_bases()
+
+    def _begin(self, resumed: Checkpoint | None) -> None:
+        run, folder, best = self.run, self.folder, self.best
+        if resumed and best and run.validation and best.yardstick != run.yardstick:
+            self.best = self.saved_best = self._measured_again(best, resumed)
+        initial = self._validate() if run.validation and not resumed else None
+        if self.mesh.rank > 0:
+            return
+        if resumed:
+            for line in summary.resumption(run, resumed):
+                log(line)
+        elif run.history.has_begun:
+            log(f"{folder.path} has no checkpoint, so the run starts again from step 1")
+        if self.config.profile and self.config.profile[-1] <= self.done:
+            log("the steps of train.profile are past, so none will be traced")
+        folder.rewind(resumed, self.record)
+        folder.point_at(self.best)
+        if spared := folder.of_earlier_release:
+            log(
+                f"{len(spared)} checkpoint(s) of an earlier release stay beyond train.keep, since "
+                "an adapter may have one as its base; delete them if none has"
+            )
+        self.recorder = self.enter_context(Recorder(folder, self.done, run.last_step))
+        if initial:
+            self.recorder.record_start(initial)
+
+    def _measured_again(self, best: Best, resumed: Checkpoint) -> Best:
+        """The best checkpoint's loss on today's validation, so that later ones compare with it."""
+        self.trainer.restore(Checkpoint(step_path(self.folder.path, best.step)))
+        loss = self._validate()["val_loss"]
+        self.trainer.restore(resumed)
+        return Best(best.step, loss, self.run.yardstick)
 
     def _following_reference(self, bars: ExitStack) -> Callable[[int, int], None]:
         @functools.cache
@@ -87,34 +150,45 @@ class Loop(ExitStack):
         return show
 
     def run_to_end(self, on_step: OnStep | None) -> dict[str, Any]:
-        line, signal, every = {}, 0, self.config.save_every
-        stop = self.enter_context(StopRequest())
-        while self.done < self.last and not signal:
+        line: dict[str, Any] = {}
+        flags, stop = _Flags(0, False, False), self.enter_context(StopRequest())
+        while self.has_steps_left and not (flags.signal or flags.is_asked_to_stop):
             self._profile(self.done + 1)
             with self.trainer.span(f"step {self.done + 1}"):
-                line = self._step(self.done + 1)
-            self.done += 1
-            if self.recorder:
-                self.recorder.record(line)
-                if on_step:
-                    on_step(dict(line))
-            signal, is_writing = self.sync_stop_flags(stop.signal)
-            if signal and self.recorder:
+                line = self._step()
+                line |= self._validate_if_due(line)
+            flags = self.sync_flags(stop, is_asked_to_stop=self._report(line, on_step))
+            if flags.signal and self.recorder:
                 log(f"saving step {self.done} and stopping; Ctrl-C again stops without saving")
-            if signal or self.done == self.last or (every and self.done % every == 0):
+            if flags.signal or flags.is_asked_to_stop or self._is_save_due():
                 self._save()
-            elif not is_writing:
+            elif not flags.is_writing:
                 self._finish_saving()
         self._finish_saving()
         self._profile(None)
         if self.mesh.rank == 0:
-            self._conclude(line)
+            self._conclude(line, flags)
             line = line or self.folder.last_metrics()
         # Nobody leaves, and ends the job, before that is said.
         line = self.mesh.world.exchange(None if self.mesh.rank else line)[0]
-        if signal and self.done < self.last:
-            raise Stopped(signal)
+        if flags.signal and self.has_steps_left:
+            raise Stopped(flags.signal)
         return dict(line)
+
+    def _report(self, line: dict[str, Any], on_step: OnStep | None) -> bool:
+        """Record a step on rank 0. Returns whether `on_step` has asked to stop."""
+        if self.recorder:
+            self.recorder.record(line)
+            try:
+                if on_step:
+                    on_step(dict(line))
+            except StopTraining:
+                return True
+        return False
+
+    def _is_save_due(self) -> bool:
+        every, is_best = self.config.save_every, self.best and self.best.step == self.done
+        return bool(not self.has_steps_left or is_best or (every and self.done % every == 0))
 
     def _profile(self, upcoming: int | None) -> None:
         """Begin or end the trace, if the `upcoming` step is the first in it or after it."""
@@ -130,35 +204,58 @@ class Loop(ExitStack):
                     durable.write(path := self.folder.path / "trace.json", trace)
                 log(f"wrote {path}, which Perfetto opens")
 
-    def _step(self, number: int) -> dict[str, Any]:
-        run, config, trainer = self.run, self.config, self.trainer
+    def _step(self) -> dict[str, Any]:
+        run, number = self.run, self.done + 1
         self.watchdog.beat(f"step {number}")
         try:
-            samples = run.dataset.step(run.config.seed, number, config.batch_size)
-            line = trainer.step(number, samples).as_line()
+            samples = run.dataset.step(run.config.seed, number, self.config.batch_size)
+            line = self.trainer.step(number, samples).as_line()
         except Diverged:  # on every rank alike, so together they can complete a good checkpoint
             self._finish_saving()
             raise
-        every = config.eval_every or config.save_every or config.steps
-        if run.validation and (number % every == 0 or number == config.steps):
-            result = evaluate(
-                trainer.model,
-                run.validation,
-                config.micro_batch_size,
-                trainer,
-                lambda _: self.watchdog.beat(f"validating step {number}"),
-            )
-            line |= {f"val_{name}": x for name, x in result.items() if name != "tokens"}
+        self.done = number
         return line
 
-    def sync_stop_flags(self, signal: int) -> tuple[int, bool]:
-        """The signal that any rank has had, and whether any is still writing a checkpoint."""
-        ops, flags = self.mesh.backend, np.zeros(NSIG, np.int64)  # one for each signal, from 1
-        flags[signal] = 1
-        flags[0] = bool(self.saving and self.saving.is_writing)
+    def _validate_if_due(self, line: dict[str, Any]) -> dict[str, Any]:
+        config = self.config
+        every = config.eval_every or config.save_every or config.steps
+        if not self.run.validation or (self.done % every and self.done != config.steps):
+            return {}
+        try:
+            validated = self._validate()
+        except NotFinite as error:  # the step itself was healthy
+            self._report(line, None)
+            self._save()
+            self._finish_saving()
+            saved = step_path(self.folder.path, self.done)
+            raise RunError(f"{error}; step {self.done} is saved in {saved}") from None
+        candidate = Best(self.done, validated["val_loss"], self.run.yardstick)
+        self.best = self.best.after(candidate) if self.best else candidate
+        return validated
+
+    def _validate(self) -> dict[str, Any]:
+        trainer, doing = self.trainer, f"validating step {self.done}"
+        assert self.run.validation is not None
+        self.watchdog.beat(doing)
+        result = measure(
+            trainer.model,
+            self.run.validation,
+            self.config.micro_batch_size,
+            objective=trainer.objective,
+            reference=trainer.reference,
+            hooks=trainer,
+            on_progress=lambda _: self.watchdog.beat(doing),
+        )
+        return {f"val_{name}": x for name, x in result.items() if name != "tokens"}
+
+    def sync_flags(self, stop: StopRequest, is_asked_to_stop: bool) -> _Flags:
+        """Combine the ranks' flags, so that all of them stop and save at the same step."""
+        ops, counts = self.mesh.backend, np.zeros(NSIG + 2, np.int64)  # first, one for each signal
+        counts[stop.signal] = 1
+        counts[NSIG:] = is_asked_to_stop, bool(self.saving and self.saving.is_writing)
         if self.mesh.size > 1:
-            flags = ops.numpy(self.mesh.world.all_reduce(ops.tensor(flags)))
-        return int(np.flatnonzero(flags).max(initial=0)), bool(flags[0])
+            counts = ops.numpy(self.mesh.world.all_reduce(ops.tensor(counts)))
+        return _Flags(int(np.flatnonzero(counts[:NSIG]).max()), *map(bool, counts[NSIG:]))
 
     def _save(self) -> None:
         self._finish_saving()
@@ -167,18 +264,28 @@ class Loop(ExitStack):
         if self.recorder:
             self.recorder.sync()
         run, trainer = self.run, self.trainer
-        state = trainer.state() | {
+        state = trainer.state() | self.record
+        state |= {
             "step": self.done,
             "samples": self.done * self.config.batch_size,
-            "identity": run.identity,
-            "config": run.config.model_dump(),
+            "config": run.settings,
             "commit": run.commit,
             "validation": run.validation and run.validation.digest,
+            "best": self.best and asdict(self.best),
         }
         path = step_path(self.folder.path, self.done)
         tensors = trainer.masters.tensors()
         tensors["weight"] = [p for p in tensors["weight"] if not run.is_in_base(p)]
-        self.saving = Saving(path, trainer.model, tensors, self.extras, state, base=run.base)
+        self.saving = Saving(
+            path,
+            trainer.model,
+            tensors,
+            self.extras,
+            state,
+            base=self.base,
+            unrounded=self.unrounded,
+        )
+        self.saved_best = self.best
 
     def _finish_saving(self) -> None:
         saving, self.saving = self.saving, None
@@ -187,15 +294,26 @@ class Loop(ExitStack):
             self.mesh.world.together(self.folder.check_held)
             saving.finish()
             if self.mesh.rank == 0:
-                self.folder.prune()
+                self.folder.point_at(self.saved_best)
+                self.folder.prune(self.saved_best)
 
-    def _conclude(self, line: dict[str, Any]) -> None:
+    def _conclude(self, line: dict[str, Any], flags: _Flags) -> None:
         outcome = f"loss {line['loss']:.4f}" if line else "nothing left to do"
-        if self.done < self.config.steps:
-            how = "raise or remove train.stop_after" if self.done >= self.last else "run again"
-            outcome += f"; {how} to resume"
+        if self.done >= self.config.steps:
+            pass
+        elif self.run.is_out_of_patience(self.best):
+            outcome += f"; stopped after {self.config.patience} validation(s) without a new best"
+        elif self.has_steps_left:
+            outcome += "; run again to resume"
+        else:
+            outcome += "; raise or remove train.stop_after to resume"
         if self.recorder:
             self.recorder.plot()
             self.recorder.close()
-        saved = step_path(self.folder.path, self.done)
-        stdout.print(plain(f"step {self.done}: {outcome}; saved in {saved}"), soft_wrap=True)
+        text = f"step {self.done}: {outcome}; saved in {step_path(self.folder.path, self.done)}"
+        if (best := self.best) and self.folder.best.exists():
+            text += (
+                f"; the best is step {best.step}, with validation loss {best.loss:.4f}, in "
+                f"{self.folder.best}"
+            )
+        stdout.print(plain(text), soft_wrap=True)

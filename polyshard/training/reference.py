@@ -78,6 +78,14 @@ class Reference:
         for each in mesh.world.exchange(mine):
             self.known |= {key: np.array(answers) for key, answers in each}
 
+    def is_of_model(self, pairs: Sequence[Sample], tolerance: float) -> bool:
+        """Whether the model as it is now gives the known figures of `pairs`. All ranks call it."""
+        stored, self.known = self.known, {}
+        self.compute(pairs)
+        fresh, self.known = self.known, stored
+        shared = fresh.keys() & stored.keys()
+        return all(np.allclose(fresh[key], stored[key], tolerance, tolerance) for key in shared)
+
     def files(self) -> dict[str, bytes]:
         if self.is_live:
             return {}

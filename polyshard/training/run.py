@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import Adapter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.sharding import Piece
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset, Samples
 from polyshard.models import Spec
-from polyshard.models.adapters import Modules
+from polyshard.models.adapters import LoraConfig, Modules
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.model import Model
 from polyshard.training.capacity import check_memory
 from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
+from polyshard.training.history import History
 from polyshard.training.load_balance import check_balancing
-from polyshard.training.model_source import describe_adapter, describe_model, source_of
-from polyshard.training.origin import fill, fingerprint, open_origin, own_checkpoint, still_opens
+from polyshard.training.model_source import describe
+from polyshard.training.origin import Origin
 from polyshard.training.trainer import Trainer
+from polyshard.training.validation import Best
+from polyshard.weights import memo
 from polyshard.weights.checkpoint import Checkpoint, checkpoints_in
-from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, expand, pin
+from polyshard.weights.hub import ADAPTER_CONFIG, expand, pin
 from polyshard.weights.huggingface import holds_model
 from polyshard.weights.saving import extra_files
 from polyshard.weights.stored import open_store, with_end_tokens
@@ -37,72 +42,55 @@ from polyshard.weights.tensors import Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
 
 TOKENS = "path (its tokens)"
-_ORIGIN = "from (its weights)"
 _PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"}  # by extra
 
 
 @dataclass(frozen=True)
 class Run:
-    config: RunConfig  # with its number of steps worked out
+    config: RunConfig  # with its job's defaults, and its number of steps worked out
     spec: Spec
     tokenizer: Tokenizer | None
-    weights: Weights | None
+    origin: Origin | None  # None for a model that starts from random weights
     dataset: Dataset
     validation: Dataset | None
     extras: dict[str, bytes] = field(default_factory=dict)  # files for each checkpoint
-    origin: str | None = None  # tells the model that it began from, wherever that lies, from others
-    commit: str | None = None  # of that model, if it is on the hub
     adapter: Adapter | None = None
-    # With an adapter, which tensors are its base's. They are left out of the run's checkpoints.
-    adapted: Weights | None = None
+    history: History = field(default_factory=History)  # as it was before this command
 
     @classmethod
     def without_data(cls, config: RunConfig) -> Run:
-        """For a caller that makes its own samples."""
-        spec, tokenizer = describe_model(config)
-        spec, adapter = describe_adapter(config, spec)
-        return cls(config, spec, tokenizer, None, None, None, adapter=adapter)  # type: ignore[arg-type]
+        """A new run for a caller that makes its own samples."""
+        origin = Origin.resolve(config, History())
+        spec, tokenizer, adapter = describe(config, origin.store if origin else None)
+        return cls(config, spec, tokenizer, origin, None, None, adapter=adapter)  # type: ignore[arg-type]
 
     @classmethod
-    def prepare(cls, config: RunConfig) -> Run:
-        """To be trained on this host."""
+    def prepare(cls, config: RunConfig, history: History | None = None) -> Run:
+        """The run as `read` gives it, if this host can train it."""
         find_backend(config.backend).check_trains()
-        for extra in [*config.train.report_to, *["tensorboard"] * config.train.tensorboard]:
-            if not find_spec(_PACKAGES[extra]):
-                raise InputError(
-                    f"reporting to {extra} needs more; run: pip install 'polyshard[{extra}]'"
-                )
-        return cls.read(config, must_fit=True)
+        extras = [*config.train.report_to, *(["tensorboard"] if config.train.tensorboard else [])]
+        if missing := [extra for extra in extras if not find_spec(_PACKAGES[extra])]:
+            raise InputError(
+                f"reporting to {missing[0]} needs more; run: pip install 'polyshard[{missing[0]}]'"
+            )
+        return cls.read(config, history, must_fit=True)
 
     @classmethod
-    def read(cls, config: RunConfig, must_fit: bool = False) -> Run:
-        """Whether or not its backend is installed here."""
+    def read(cls, config: RunConfig, history: History | None = None, must_fit: bool = False) -> Run:
+        """The run that goes on from `history`, or a new one. Its backend need not be installed."""
         _check_apart(config)
-        own, named = own_checkpoint(config), config.model.get("from")
-        vocab_size = own.fields()[1].get("vocab_size") if own else None
-        # A run keeps to the commit that it began from, wherever its branch has moved since.
-        commit = own.manifest["training"].get("commit") if own else None
-        if own and named and not still_opens(named, commit or config.model.get("revision")):
-            spec, tokenizer = describe_model(config, own.source, vocab_size)
-            spec, adapter = describe_adapter(config, spec, own.source)
-            weights, generation = None, own.generation_config
-            adapted = Weights(own, spec) if own.adapter else None
-            origin = own.manifest["training"]["identity"][f"model.{_ORIGIN}"]
-        else:
-            source = source_of(config, commit)
-            commit = source.commit if isinstance(source, HubModel) else None
-            spec, tokenizer = describe_model(config, source, vocab_size)
-            spec, adapter = describe_adapter(config, spec, source)
-            weights = Weights(open_store(source), spec, adapter=adapter) if source else None
-            adapted = weights if adapter else None
-            origin = fingerprint(weights) if weights else None
-            generation = weights.store.generation_config if weights else {}
+        history = history or History()
+        origin = Origin.resolve(config, history)
+        store, (spec, tokenizer, adapter) = _describe(config, origin, history)
+        config = _completed(config, store, adapter)
         frozen = find_frozen(spec, config.train.freeze, adapter)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if config.train.balance_loss or config.train.balance_bias_rate:
             check_balancing(build_empty(spec, shape_mesh()), config.train, frozen)
         if must_fit:
             check_memory(config, spec, frozen)
+        if store:
+            Weights(store, spec, adapter=adapter)  # which checks the shapes, before data is read
         reader = DataReader(
             config.data, spec, tokenizer, expand(config.out), config.train.has_pairs
         )
@@ -110,15 +98,13 @@ class Run:
         if tokenizer and data.has_chats and "eos_token_id" not in config.model:
             spec = with_end_tokens(spec, tokenizer.turn_end)
         config = config.model_copy(update={"train": config.train.for_samples(len(data))})
-        extras = extra_files(tokenizer, generation)
-        model = origin, commit, adapter, adapted
-        return cls(config, spec, tokenizer, weights, data, validation, extras, *model)
+        extras = extra_files(tokenizer, store.generation_config if store else {})
+        return cls(config, spec, tokenizer, origin, data, validation, extras, adapter, history)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What must stay as it is when the run is resumed."""
+        """What must stay as it is when the run is resumed, apart from its origin."""
         model = {"type": self.spec.model_type, **self.spec.model_dump()}
-        model |= {_ORIGIN: self.origin} if self.origin else {}
         data = {TOKENS: self.dataset.digest[:16], **self.dataset.settings}
         train: dict[str, Any] = {"batch_size": self.config.train.batch_size}
         train |= {"freeze": sorted(self.config.train.freeze)} if self.config.train.freeze else {}
@@ -126,37 +112,98 @@ class Run:
             include={"objective", "optimizer"}, exclude_defaults=True
         )
         lora = Modules(self.spec).summary(self.adapter) if self.adapter else {}
-        lora |= {"base (its weights)": self.base.digest} if self.base else {}
         sections = {"model": model, "lora": lora, "data": data, "train": train | chosen}
         return flatten(sections | {"seed": self.config.seed})
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The config as it is recorded. [lora] has no default that a stored adapter overrules."""
+        lora = self.config.lora and self.config.lora.model_dump(exclude_unset=True)
+        return self.config.model_dump() | {"lora": lora}
+
+    def record(self, done: int) -> dict[str, Any]:
+        """What run.json and every checkpoint say of a run that goes on after step `done`."""
+        return {
+            "identity": self.identity,
+            "origin": asdict(self.origin.address) if self.origin else None,
+            "history": self.history.extended(done, self.settings),
+        }
+
+    @property
+    def commit(self) -> str | None:
+        return self.origin.address.commit if self.origin else None
+
+    @cached_property
+    def yardstick(self) -> str | None:
+        """A digest of what a validation loss depends on, other than the weights."""
+        if not self.validation:
+            return None
+        data = {"tokens": self.validation.digest, **self.validation.settings}
+        return memo.digest(data | {"beta": self.config.train.dpo_beta})[:16]
+
+    def is_out_of_patience(self, best: Best | None) -> bool:
+        is_comparable = best and best.yardstick == self.yardstick
+        return bool(best and is_comparable and 0 < self.config.train.patience <= best.stale)
+
+    @property
+    def last_step(self) -> int:
+        """The step after which this command stops, unless something stops it earlier."""
+        return min(self.config.train.steps, self.config.train.stop_after or self.config.train.steps)
+
+    @property
+    def origin_store(self) -> Store | None:
+        return self.origin.store if self.origin else None
+
+    @cached_property
+    def weights(self) -> Weights | None:
+        """The origin's tensors. A resumed adapter whose origin is not open has its checkpoint's."""
+        store = self.origin_store
+        if self.origin and self.adapter and not store:
+            store = self.history.checkpoint
+        return Weights(store, self.spec, adapter=self.adapter) if store else None
+
+    @property
     def base(self) -> Store | None:
-        return self.adapted.base if self.adapted else None
+        """The model under the run's adapter, whose tensors the checkpoints leave out."""
+        return self.weights.base if self.weights and self.adapter else None
 
     def is_in_base(self, parameter: Parameter) -> bool:
-        return bool(self.adapted and all(map(self.adapted.is_in_base, parameter.logical_names)))
+        weights = self.weights if self.base else None
+        return bool(weights and all(map(weights.is_in_base, parameter.logical_names)))
+
+    def release(self) -> None:
+        """Let other runs prune the checkpoints that this one has read."""
+        for store in (self.origin_store, self.base):
+            if store:
+                store.release()
 
     @cached_property
     def frozen(self) -> Frozen:
         return find_frozen(self.spec, self.config.train.freeze, self.adapter)
 
-    def with_precision(self, mesh: Mesh, resumed: Checkpoint | None) -> Run:
-        """This run with "auto" resolved: to the precision that it had, or else by the device."""
-        config, ops = self.config, mesh.backend
-        if config.train.precision != "auto":
-            ops.check_precision(config.train.precision, "train.precision")
-            return self
-        if resumed and resumed.training:
-            precision = resumed.training["config"]["train"]["precision"]
-            if precision not in ops.precisions():
-                raise InputError(
-                    f"{config.out} has trained in {precision}, in which {ops.name} cannot compute "
-                    f"on {ops.device}; add train.precision=fp32 to go on here"
-                )
+    def on(self, mesh: Mesh) -> Run:
+        """This run with the precision and the origin that all ranks agree on. All call this."""
+        config, ops, precision = self.config, mesh.backend, self.config.train.precision
+        if precision == "auto":
+            config = config.with_default_precision(mesh.auto_precision())
+        elif "train.precision" in self.history.inherited and precision not in ops.precisions():
+            raise InputError(
+                f"{config.out} has trained in {precision}, in which {ops.name} cannot compute "
+                f"on {ops.device}; add train.precision=fp32 to go on here"
+            )
         else:
-            precision = mesh.auto_precision()
-        return replace(self, config=config.with_default_precision(precision))
+            ops.check_precision(precision, "train.precision")
+        return replace(self, config=config, origin=self.origin and self.origin.agreed(mesh.world))
+
+    def first_values(
+        self, parameter: Parameter, resumed: Checkpoint | None = None
+    ) -> Callable[[Piece], Array]:
+        """A reader of the values with which this command starts a weight, before any rounding."""
+        if resumed and not self.is_in_base(parameter):
+            return lambda piece: resumed.read(piece.name, piece.index)
+        if self.weights:
+            return self.weights.reader(parameter, self.config.seed)
+        return parameter.initial_values(self.config.seed)
 
     def trainer(
         self,
@@ -164,42 +211,91 @@ class Run:
         resumed: Checkpoint | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Trainer:
-        """`on_progress` follows DPO's reference pass."""
-        config, parallel = self.with_precision(mesh, resumed).config, self.config.parallel
-        mesh = replace(mesh, layout=parallel.layout, precision=config.train.precision)
-        model = arranged(self.spec, mesh, parallel, config.seed, self.frozen)
-        trainer = Trainer(model, config.train, parallel.schedule)
+        """Every rank calls this. `on_progress` follows DPO's reference pass."""
+        run, parallel = self.on(mesh), self.config.parallel
+        mesh = replace(mesh, layout=parallel.layout, precision=run.config.train.precision)
+        model = arranged(run.spec, mesh, parallel, run.config.seed, run.frozen)
+        trainer = Trainer(model, run.config.train, parallel.schedule)
         if not resumed:
-            weights = open_origin(config, model, self.commit)
-            fill(trainer.masters, weights, config.seed)
-        if reference := trainer.reference:
-            if resumed:
-                reference.restore(resumed)
-            elif weights and weights.store.adapter:
-                reference.is_live = False
-            missing = [pairs for each in self._pairs(resumed) if (pairs := reference.missing(each))]
-            if missing and resumed:
-                weights = open_origin(config, model, self.commit, self.origin)
-                fill(trainer.masters, weights, config.seed)
-            for pairs in missing:
-                reference.compute(pairs, on_progress)
+            run._start_from_origin(trainer)
+        if trainer.reference:
+            run._complete_reference(trainer, resumed, on_progress)
         if resumed:
-            if isinstance(self.base, Checkpoint):
-                self.base.verify(mesh.world, with_optimizer=False)
-            if self.adapted:
-                self.adapted.fill(filter(self.is_in_base, trainer.masters.weights))
+            if isinstance(run.base, Checkpoint):
+                run.base.verify(mesh.world, with_optimizer=False)
+            if run.weights:
+                run.weights.fill(filter(run.is_in_base, trainer.masters.weights))
             trainer.restore(resumed)
-            trainer.masters.publish()
         return trainer
 
+    def _start_from_origin(self, trainer: Trainer) -> None:
+        for store in (self.origin_store, self.base):
+            if isinstance(store, Checkpoint):
+                store.verify(trainer.model.mesh.world, with_optimizer=False)
+        for parameter in trainer.masters.weights:
+            parameter.fill(self.first_values(parameter))
+        trainer.masters.publish()
+
+    def _complete_reference(
+        self, trainer: Trainer, resumed: Checkpoint | None, on_progress: Callable[[int, int], None]
+    ) -> None:
+        """Compute DPO's reference for the pairs that the rest of the run will meet."""
+        reference, origin = trainer.reference, self.origin
+        assert reference is not None
+        if resumed:
+            reference.restore(resumed)
+        elif self.origin_store and self.origin_store.adapter:
+            reference.is_live = False
+        missing = [pairs for each in self._pairs(resumed) if (pairs := reference.missing(each))]
+        is_in_doubt = origin and not origin.is_proven and not reference.is_live
+        if resumed and (missing or is_in_doubt):
+            origin = origin and origin.opened("for the reference of new pairs, this DPO run needs")
+            replace(self, origin=origin)._start_from_origin(trainer)
+            if origin:
+                origin.check_reference(reference, self.dataset.drawn(self.config.seed, range(64)))
+        for pairs in missing:
+            reference.compute(pairs, on_progress)
+
     def _pairs(self, resumed: Checkpoint | None) -> Iterator[Samples]:
-        """Those that the rest of the run will train on and validate with."""
+        """The pairs that the rest of the run will train on and validate with."""
         train, done = self.config.train, resumed.manifest["training"]["step"] if resumed else 0
         draws = range(done * train.batch_size, train.steps * train.batch_size)
         if self.dataset:
             yield self.dataset.drawn(self.config.seed, draws)
         if self.validation:
             yield self.validation.in_order(0, len(self.validation))
+
+
+def _describe(
+    config: RunConfig, origin: Origin | None, history: History
+) -> tuple[Store | None, tuple[Spec, Tokenizer | None, Adapter | None]]:
+    """The store that describes the model, and that description.
+
+    A resumed run takes from its own checkpoint whatever the command does not name again.
+    """
+    store, own = origin.store if origin else None, history.checkpoint
+    if not own:
+        return store, describe(config, store)
+    if origin and (not store or "model.from" in history.inherited):
+        store = own
+    keys = [key for key in ("tokenizer", "chat_template") if f"data.{key}" in history.inherited]
+    data = config.data.model_copy(update=dict.fromkeys(keys, str(own.source)))
+    vocab_size = own.fields()[1].get("vocab_size")
+    return store, describe(config.model_copy(update={"data": data}), store, vocab_size)
+
+
+def _completed(config: RunConfig, store: Store | None, adapter: Adapter | None) -> RunConfig:
+    """The config with the defaults of its job, and with [lora] stating only what is true."""
+    if config.train.has_pairs:
+        job = "DPO with LoRA" if adapter else "DPO"
+    else:
+        job = "LoRA" if adapter else "full fine-tuning" if store else "pretraining"
+    lora = None
+    if adapter:
+        is_stored = bool(store and store.adapter)
+        given = config.lora.model_dump(exclude_unset=is_stored) if config.lora else {}
+        lora = LoraConfig.parse(given | {"dropout": adapter.dropout}, "lora")
+    return config.model_copy(update={"train": config.train.for_job(job), "lora": lora})
 
 
 def _check_apart(config: RunConfig) -> None:
@@ -222,7 +318,7 @@ def _check_apart(config: RunConfig) -> None:
 def check_model(request: ModelRequest) -> Store:
     """That it can be loaded under the request's layout."""
     find_backend(request.backend).check_installed()
-    store = open_store(pin(request.model, request.revision))
+    store = open_store(pin(request.model, request.revision), base=request.base)
     _check_ep(store.spec(), request.ep)
     build_empty(store.spec(), shape_mesh(request.layout))
     Weights(store, store.spec())

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import os
 import signal
 import sys
-import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
-from polyshard.launch import launcher
+from polyshard.data.given_rows import as_files
+from polyshard.launch import calls, launcher
 from polyshard.launch.failure import Stopped
 from polyshard.settings import Settings
 from polyshard.training import loop
-from polyshard.training.config import RunConfig, read_config
+from polyshard.training.config_file import parse_values, read_values
+from polyshard.training.history import History
 from polyshard.training.records.folder import RunFolder
 from polyshard.training.run import Run
 from polyshard.weights import auto_tokenizer
@@ -27,53 +29,90 @@ from polyshard.weights.hub import Source, expand
 def train(config: Source | Mapping[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:
     """Train, or resume, as `polyshard train` does. Returns the last step's metrics.
 
-    `config` is the path of a TOML file, or a dict with its content. The ranks that the layout needs
-    are started from here, unless this process is one already. `on_step(metrics)` is called once for
-    each step: in this process, or if it is one of several ranks, on the first.
+    `config` is the path of a TOML file or a run folder, or a dict with a file's content. There,
+    `data.path` and `data.validation` may also be rows: a list of dicts, or a `datasets.Dataset`.
+    The ranks that the layout needs are started from here, unless this process is one already.
+
+    `on_step(metrics)` is called after each step: in this process, or if it is one of several ranks,
+    on the first. It may raise `StopTraining`.
     """
     if not isinstance(config, str | os.PathLike | Mapping):
-        raise InputError(f"config is {config!r}; give the path of a TOML file, or a dict")
+        raise InputError(f"config is {config!r}; give a TOML file, a run folder or a dict")
     if on_step is not None and not callable(on_step):
         raise InputError(f"on_step is {on_step!r}; give a function that takes a dict of metrics")
     try:
-        return start(
-            read_config(config if isinstance(config, Mapping) else expand(config)), on_step
-        )
+        values = read_values(config if isinstance(config, Mapping) else expand(config))
+        with _rows_in_run_folder(values) as values:
+            return start(values, on_step)
     except Stopped as stopped:
         if stopped.code == 128 + signal.SIGINT:  # the run is saved, and a notebook lives on
             raise KeyboardInterrupt from None
         raise
 
 
-def start(config: RunConfig, on_step: loop.OnStep | None = None) -> dict[str, Any]:
-    layout = config.parallel.layout
-    is_rank, run = launcher.is_rank(layout), Run.prepare(config)
-    if Job.current().rank == 0:
-        RunFolder(run).check()
-    if is_rank:
-        return loop.train(run, on_step)
-    with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".jsonl") as lines:
+def prepare(values: Mapping[str, Any]) -> Run:
+    """The run that a command's settings describe, with what its folder holds filled in."""
+    out = values.get("out")
+    history = History.read(expand(out)) if out and isinstance(out, str) else History()
+    values, inherited = history.fill_in(values)
+    return Run.prepare(parse_values(values), replace(history, inherited=inherited))
 
-        def pass_on() -> None:
-            while on_step and (line := lines.readline()):
-                if not line.endswith(b"\n"):  # it is being written
-                    lines.seek(-len(line), os.SEEK_CUR)
-                    return
-                on_step(json.loads(line))
 
-        task = _Task(config=config, lines=lines.name if on_step else os.devnull)
-        launcher.launch_module(__name__, task, layout, saves=True, meanwhile=pass_on)
+def start(values: Mapping[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:
+    run = prepare(values)
+    try:
+        layout = run.config.parallel.layout
+        is_rank = launcher.is_rank(layout)
+        if Job.current().rank == 0:
+            RunFolder(run).check()
+        if is_rank:
+            return loop.train(run, on_step)
+    finally:
+        run.release()
+
+    def should_stop(line: dict[str, Any]) -> bool:
+        try:
+            if on_step:
+                on_step(line)
+        except loop.StopTraining:
+            return True
+        return False
+
+    with calls.answering(should_stop) as (address, wait):
+        task = _Task(values=dict(values), on_step=address if on_step else None)
+        launcher.launch_module(__name__, task, layout, saves=True, wait=wait)
     return RunFolder(run).last_metrics()
 
 
+@contextmanager
+def _rows_in_run_folder(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Rows that a program has given cannot be fetched again, so a run that uses them keeps them."""
+    out, data = values["out"], values.get("data")
+    if not (out and isinstance(out, str) and isinstance(data, dict)):
+        yield values  # to be refused or filled in
+        return
+
+    def is_recorded(path: Path) -> bool:
+        record = expand(out) / "run.json"
+        return Job.current().rank > 0 or (
+            record.is_file() and path.name.encode() in record.read_bytes()
+        )
+
+    with as_files(data, expand(out) / "rows", is_recorded) as section:
+        yield values | {"data": section}
+
+
 class _Task(Settings):
-    config: RunConfig
-    lines: str  # a file through which the metrics reach the process that started the ranks
+    values: dict[str, Any]
+    on_step: str | None  # the address at which the launching process hears of each step
 
     def run(self) -> None:
+        def tell(line: dict[str, Any]) -> None:
+            if self.on_step and calls.call(self.on_step, line):
+                raise loop.StopTraining
+
         auto_tokenizer.imports_torch = False
-        with Path(self.lines).open("a", buffering=1) as lines:
-            loop.train(Run.prepare(self.config), lambda line: lines.write(json.dumps(line) + "\n"))
+        loop.train(prepare(self.values), tell)
 
 
 if __name__ == "__main__":  # a rank that `start` started

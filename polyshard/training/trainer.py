@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -13,7 +13,6 @@ from typing import Any
 from polyshard.core.errors import RunError
 from polyshard.core.nn.batch import Balancing, Batch, Objective, Sample, Step
 from polyshard.core.nn.dpo import DPO
-from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.loss_scaling import LossScaler
 from polyshard.core.optim.master_weights import MasterWeights
 from polyshard.core.optim.optimizer import Optimizer, Update
@@ -26,7 +25,6 @@ from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.tape import BlockHooks
-from polyshard.data.samples import Dataset
 from polyshard.models.model import Model
 from polyshard.training.config import TrainConfig
 from polyshard.training.load_balance import ExpertLoad
@@ -196,35 +194,6 @@ class Trainer(BlockHooks):
         for kind, parameters in self.masters.tensors().items():
             for parameter in (p for p in parameters if checkpoint.holds(p.logical_names[0])):
                 parameter.fill(lambda piece: checkpoint.read(piece.name, piece.index, kind))  # noqa: B023
+        self.masters.publish()
         self.updates = checkpoint.training["updates"]
         self.scaler.restore(checkpoint.training["loss_scaling"])
-
-
-def evaluate(
-    model: Model,
-    dataset: Dataset,
-    micro_batch_size: int,
-    trainer: Trainer | None = None,
-    on_progress: Callable[[int], None] = lambda done: None,
-) -> dict[str, Any]:
-    """The trainer's objective over every sample once, without dropout or label smoothing."""
-    mesh, count, sums = model.mesh, 0, Counter[str]()
-    is_plain = trainer is None or type(trainer.objective) is NextToken
-    objective = trainer.objective if trainer and not is_plain else NextToken()
-    stride = micro_batch_size * mesh.batch_group.size * mesh.pp.size * 2
-    for start in range(0, len(dataset), stride):
-        samples = dataset.in_order(start, stride)
-        local, step = LocalBatch(mesh, samples), Step(objective=objective, dropout="off")
-        if trainer and trainer.reference:
-            trainer.reference.attach(local)
-        executor = Executor(model, local.micro_batches(micro_batch_size, step), trainer)
-        with model.ops.no_grad():
-            executor.run(schedules.forward_only)
-        values = model.ops.numpy(executor.metrics()).tolist()
-        sums.update(dict(zip(executor.metric_names, values, strict=True)))
-        count += local.totals(objective.count(local.samples))[0]
-        on_progress(start + len(samples))
-    means = {name: total / max(count, 1) for name, total in sums.items()}
-    if not math.isfinite(loss := means["loss"]):
-        raise RunError(f"the loss over the data to evaluate is {loss}; check the weights")
-    return means | ({"perplexity": math.exp(min(loss, 709)), "tokens": count} if is_plain else {})

@@ -27,6 +27,7 @@ _VOCABULARIES = JSON, "tokenizer.model", "spiece.model", "vocab.json", "vocab.tx
 _COMPANIONS = CONFIG, TEMPLATE, "special_tokens_map.json", "added_tokens.json", "merges.txt"
 _NEED_NO_VOCABULARY = "ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer"
 _MORE_TEMPLATES = "additional_chat_templates"
+TOKENIZER_FILES = *_VOCABULARIES, *_COMPANIONS, f"{_MORE_TEMPLATES}/*.jinja"
 
 # Where torch is installed, transformers imports it: seconds, and most of a gigabyte. A command
 # that runs none of transformers' models turns this off.

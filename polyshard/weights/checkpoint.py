@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import logging
 import os
 import re
-from collections.abc import Sequence
+import shutil
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -20,14 +23,16 @@ from polyshard.core.group import Group
 from polyshard.core.nn.lora import Adapter
 from polyshard.models import Spec, find_model
 from polyshard.weights import memo
-from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin
+from polyshard.weights.bases import BASES, Address
+from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin
 from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.tensors import Header, Store, read_slice
 
 FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 2, "manifest.json"
 # What a run writes into its folder.
 RUN_ENTRIES = ["run.json", "metrics.jsonl", "checkpoints", "loss.png", "trace.json", "lock"]
-RUN_ENTRIES += ["tensorboard", "wandb", "mlruns"]
+RUN_ENTRIES += ["tensorboard", "wandb", "mlruns", "best", "rows", BASES]
+_WEIGHTS_ONLY = "weights-only"  # an empty file, in a copy that leaves out the optimizer's state
 
 logger = logging.getLogger("polyshard")
 
@@ -37,12 +42,17 @@ class Damaged(InputError):
 
 
 class Checkpoint(Store):
-    """Opening one checks all but the content of its tensors, which `verify` does."""
+    """Opening a checkpoint checks all but the content of its tensors, which `verify` does.
+
+    Its run does not prune it until this object is released or freed.
+    """
 
     source: Path
 
     def __init__(self, path: Path) -> None:
-        self.source = path
+        self.source, self._unlock = path, self._protect(path / MANIFEST)
+        self.candidates = [path]  # those that its folder had when it was chosen, newest first
+        self._is_verified = False
         try:
             self.manifest = memo.unsealed(path / MANIFEST)
         except (OSError, ValueError):
@@ -52,7 +62,7 @@ class Checkpoint(Store):
                 f"{path} has format version {version}, and this Polyshard reads up to {VERSION}; "
                 "upgrade it"
             )
-        for name, entry in self.manifest["files"].items():
+        for name, entry in self._entries(not (path / _WEIGHTS_ONLY).exists()).items():
             file = path / Path(name).name
             if not file.is_file() or file.stat().st_size != entry["bytes"]:
                 raise self._damaged(f"{name} is missing or has the wrong size")
@@ -71,29 +81,30 @@ class Checkpoint(Store):
 
     @cached_property
     def base(self) -> Store | None:
-        """It is looked for where it was, and where it would be if it had moved with this."""
         if not (stored := self.manifest.get("base")):
             return None
-        name, commit, problem = stored["source"], stored["commit"], "is not there any more"
-        places: Sequence[Source] = [HubModel(name, commit, commit)]
-        if not commit:
-            beside = os.path.normpath(self.source.resolve() / stored["relative"])
-            places = [path for path in (Path(name), Path(beside)) if path.exists()]
-        for place in places:
-            try:
-                if (base := open_base(place)).digest == stored["digest"]:
-                    return base
-                problem = "has other weights now"
-            except InputError as error:
-                problem = f"does not open ({error})"
-        raise InputError(
-            f"{self.source} holds an adapter, whose base {name} {problem}; put the model that it "
-            "was trained on at that path, or a link to it"
-        )
+        address = Address(**stored)
+        places = [self.moved_base] if self.moved_base else address.places(self.source)
+        try:
+            return find(places, lambda store: store.digest == address.digest, open_base)
+        except InputError as error:
+            name = self.moved_base or address.source
+            raise InputError(
+                f"{self.source} holds an adapter, whose base {name} {error}; name the model that "
+                f"it was trained on, {address.source}, at its new place with --base, or as "
+                "model.from to train on"
+            ) from None
 
     @cached_property
     def digest(self) -> str:
         return memo.digest(self.manifest)[:16]
+
+    def files(self) -> dict[str, Path | bytes]:
+        names = MANIFEST, *self._entries(with_optimizer=False)
+        return {_WEIGHTS_ONLY: b""} | {Path(x).name: self.source / Path(x).name for x in names}
+
+    def release(self) -> None:
+        self._unlock()
 
     def holds(self, name: str) -> bool:
         """Whether a tensor is this checkpoint's to give, and not its base's."""
@@ -107,12 +118,24 @@ class Checkpoint(Store):
 
     def verify(self, world: Group, with_optimizer: bool) -> None:
         """Each rank hashes some of the files, and all learn the outcome."""
-        files = self.manifest["files"]
-        names = [name for name in files if with_optimizer or not name.startswith("optimizer")]
-        mine = names[world.rank :: world.size]
+        if self._is_verified and not with_optimizer:
+            return
+        files = self._entries(with_optimizer)
+        mine = list(files)[world.rank :: world.size]
         changed = [name for name in mine if describe(self.source / name) != files[name]]
-        for names in filter(None, world.exchange(changed)):
-            raise self._damaged(f"{names[0]} does not match its checksum")
+        if changed := [name for names in world.exchange(changed) for name in names]:
+            raise self._damaged(f"{changed[0]} does not match its checksum")
+        self._is_verified = True
+
+    def agreed(self, world: Group, with_optimizer: bool = False) -> Checkpoint:
+        """The newest of rank 0's candidates that passes `verify`. Every rank calls this.
+
+        The ranks may each have opened another checkpoint of a run that is still saving.
+        """
+        if self._is_verified and not with_optimizer:
+            return self
+        names = world.exchange([path.name for path in self.candidates])[0]
+        return _first_intact([self.source.with_name(x) for x in names], world, with_optimizer)
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         model = self.manifest["model"]
@@ -142,12 +165,38 @@ class Checkpoint(Store):
             raise self._damaged(f"its blocks do not cover {name}")
         return values
 
+    def _entries(self, with_optimizer: bool) -> dict[str, Any]:
+        files = self.manifest["files"].items()
+        return {name: x for name, x in files if with_optimizer or not name.startswith("optimizer")}
+
+    def _protect(self, manifest: Path) -> Callable[[], object]:
+        """Take a shared lock, which `prune` respects. Returns the function that releases it."""
+        try:
+            descriptor = os.open(manifest, os.O_RDONLY)
+        except OSError:
+            return lambda: None
+        with suppress(OSError):  # no run can be using a file system that has no locks
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        return weakref.finalize(self, os.close, descriptor)
+
     def _damaged(self, why: str) -> Damaged:
         return Damaged(f"the checkpoint {self.source} is damaged: {why}")
 
 
 def step_path(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:08}"
+
+
+def prune(path: Path) -> None:
+    """Delete a checkpoint, unless something is reading it."""
+    doomed = Path(f"{path}.partial")  # half gone under its own name, it would seem damaged
+    with (path / MANIFEST).open("ab") as manifest:
+        try:
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return
+        path.rename(doomed)
+    shutil.rmtree(doomed, ignore_errors=True)
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
@@ -160,18 +209,33 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [steps[step] for step in sorted(steps, reverse=True)] or lost_manifest
 
 
-def newest_intact(
+def newest_intact(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint in `folder` that passes the quick checks, or None if it has none."""
+    while paths := checkpoints_in(_followed(folder)):
+        try:
+            found = _first_intact(paths)
+        except InputError:
+            if all(map(os.path.lexists, paths)):
+                raise
+            continue
+        # If a newer one has gone, the run has pruned it after saving one that is newer still.
+        if all(map(os.path.lexists, paths[: paths.index(found.source)])):
+            found.candidates = paths
+            return found
+    return None
+
+
+def _followed(folder: Path) -> Path:
+    """The checkpoint that a link such as a run's `best` leads to, since the link may change."""
+    if folder.is_symlink() and re.fullmatch(r"step-\d+", (target := folder.readlink()).name):
+        return folder.parent / target
+    return folder
+
+
+def _first_intact(
     paths: Sequence[Path], world: Group | None = None, with_optimizer: bool = False
 ) -> Checkpoint:
-    """Without a `world`, only the quick checks are made. With one, every rank calls this."""
-    if world is None:
-        for path in paths[:-1]:
-            with suppress(Damaged):
-                return Checkpoint(path)
-    else:
-        # A run that is still going may save between two ranks' looks at its folder.
-        paths = [paths[0].with_name(name) for name in world.exchange([p.name for p in paths])[0]]
-    for path in paths if world else paths[-1:]:
+    for path in paths:
         try:
             checkpoint = Checkpoint(path)
             if world:
@@ -186,7 +250,7 @@ def newest_intact(
 
 
 def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | None:
-    """The newest intact one at `source`, unless that is something else."""
+    """The newest intact checkpoint at `source`, unless that is something else."""
     folder = expand(source)
     if not (paths := checkpoints_in(folder)) or (holds_model(folder) and paths == [folder]):
         return None
@@ -195,7 +259,32 @@ def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | 
             f"{folder} holds both a model, in config.json and its safetensors, and a run, in "
             f"{paths[0]}; name that checkpoint, or move the run's files to a folder of their own"
         )
-    return newest_intact(paths, world)
+    found = newest_intact(folder)
+    return found.agreed(world) if found and world else found
+
+
+def find(
+    places: Iterable[Source], is_wanted: Callable[[Store], bool], opener: Callable[[Source], Store]
+) -> Store:
+    """The wanted model among `places`, of which a run stands for each of its checkpoints.
+
+    Otherwise it raises an error whose text is a predicate, such as "has other weights now".
+    """
+    problem = "is not there any more"
+    for place in _each_checkpoint(places):
+        try:
+            if is_wanted(store := opener(place)):
+                return store
+            problem = "has other weights now"
+        except InputError as error:
+            problem = f"does not open ({error})"
+    raise InputError(problem)
+
+
+def _each_checkpoint(places: Iterable[Source]) -> Iterator[Source]:
+    for place in places:
+        paths: Sequence[Source] = checkpoints_in(expand(place))
+        yield from paths or [place]
 
 
 def open_base(source: Source) -> Store:
@@ -204,17 +293,6 @@ def open_base(source: Source) -> Store:
     if base.adapter or is_peft:
         raise InputError(f"{source} is an adapter itself; merge it with `polyshard export`")
     return base
-
-
-def describe_base(base: Store, checkpoint: Path) -> dict[str, Any]:
-    """What a manifest says of it."""
-    if isinstance(base.source, HubModel):
-        where = {"source": base.source.name, "relative": None, "commit": base.source.commit}
-    else:
-        path = expand(base.source).resolve()
-        relative = os.path.relpath(path, checkpoint.resolve())
-        where = {"source": str(path), "relative": relative, "commit": None}
-    return where | {"digest": base.digest}
 
 
 def file_name(kind: str, shard: int) -> str:

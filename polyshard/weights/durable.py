@@ -72,6 +72,15 @@ def write(path: Path, content: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def link(path: Path, target: Path) -> None:
+    """Make `path` a symbolic link to `target`, in place of any link that it is already."""
+    draft = path.with_name(f".{path.name}.polyshard-draft")
+    draft.unlink(missing_ok=True)
+    draft.symlink_to(target)
+    draft.replace(path)
+    sync(path.parent)
+
+
 @contextmanager
 def folder(path: Path, draft: Path) -> Iterator[None]:
     """What is written to `draft` inside becomes `path`."""

@@ -22,13 +22,15 @@ from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.models.adapters import Modules
+from polyshard.settings import byte_size
 from polyshard.weights import durable, peft
-from polyshard.weights.checkpoint import Checkpoint, describe_base
+from polyshard.weights.bases import Address
+from polyshard.weights.checkpoint import Checkpoint
 from polyshard.weights.file_names import stored_parts
-from polyshard.weights.hub import ADAPTER_CONFIG, Source
+from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, pin
 from polyshard.weights.peft_config import as_peft_config
 from polyshard.weights.saving import extra_files
-from polyshard.weights.stored import find_tokenizer, open_store
+from polyshard.weights.stored import open_store, tokenizer_for
 from polyshard.weights.tensors import FLOATS, Index, Store, Weights
 from polyshard.weights.tokenizer import HuggingFace, read_tokenizer
 
@@ -45,24 +47,35 @@ Files: TypeAlias = dict[str, dict[str, _Entry]]  # each with its keys
 
 
 def export(
-    source: Source, folder: Path, dtype: str | None, shard_bytes: int, adapter_only: bool = False
+    source: Source,
+    folder: Source,
+    *,
+    adapter: bool = False,
+    dtype: str | None = None,
+    max_shard_size: int | str = "5GB",
+    revision: str = "main",
+    base: Source | None = None,
 ) -> Source:
-    """In the type that the weights are stored in, unless given. Returns where they came from."""
-    durable.check_free(folder)
+    """Write whatever `load` takes as a new Hugging Face folder. Returns what was exported.
+
+    An adapter is merged into its base, or with `adapter` is written alone, for PEFT. `dtype` is
+    "fp32", "bf16" or "fp16"; by default the weights keep their type. `base` is an adapter's base,
+    if that has moved. No framework is needed, and of several ranks only one should call this.
+    """
+    shard_bytes = byte_size("max_shard_size", max_shard_size)
+    durable.check_free(folder := expand(folder))
     if dtype is not None and dtype not in [*DTYPES, *DTYPES.values()]:
-        raise InputError(f"unknown dtype {dtype!r}; {suggest(dtype, DTYPES)}")
-    store = open_store(source, shape_mesh().world)
-    spec, tokenizer = store.spec(), find_tokenizer(store.source)
+        raise InputError(f"unknown dtype {dtype!r}; {suggest(str(dtype), DTYPES)}")
+    store = open_store(pin(source, revision), shape_mesh().world, base)
+    spec, tokenizer = store.spec(), tokenizer_for(store)
     config, weights = spec.huggingface_config(), Weights(store, spec)
     extras = extra_files(tokenizer, _generation_config(store, spec))
     # Rounding to a 16-bit base's type would lose much of what an adapter adds to it.
     dtype = DTYPES.get(dtype or "", dtype) or ("float32" if store.adapter else None)
     kinds = {name: np.dtype(dtype or FLOATS[x.header.dtype]) for name, x in weights.places.items()}
     kinds |= dict.fromkeys(weights.in_fp32 if dtype else (), np.dtype(np.float32))
-    files, documents = (
-        _as_adapter(weights) if adapter_only else _as_model(weights, kinds, shard_bytes)
-    )
-    if not adapter_only:
+    files, documents = _as_adapter(weights) if adapter else _as_model(weights, kinds, shard_bytes)
+    if not adapter:
         documents["config.json"] = config | {"dtype": next(iter(kinds.values())).name}
 
     folder = folder.resolve()
@@ -160,8 +173,8 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
         names += [name for name in weights.places if name in tables]
         size = weights.spec.vocab_size
         warn_once(f"call resize_token_embeddings({size}) on the base before PEFT loads this")
-    where = describe_base(base, Path())
-    config = as_peft_config(adapter, modules, where["source"], where["commit"])
+    address = Address.of(base, Path())
+    config = as_peft_config(adapter, modules, address.source, address.commit)
     keys = {
         peft.peft_key(name, modules, adapter): _Entry(
             name, partial(peft.peft_values, weights, name)

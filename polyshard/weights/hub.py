@@ -40,10 +40,23 @@ def pin(source: Source, revision: str | None = None) -> Source:
         if revision not in (None, "main"):
             raise InputError(f"revision is {revision!r}, and {source} is on disk; leave it out")
         return source
+    _check_not_in_run(expand(source))
     model = HubModel(os.fspath(source), revision or "main")
     config = fetch(model, "config.json", optional=True)
     config = config or fetch(model, ADAPTER_CONFIG, optional=True)
     return replace(model, commit=config.parent.name) if config else model  # in snapshots/COMMIT
+
+
+def _check_not_in_run(missing: Path) -> None:
+    """A path that leads into a run folder is not a name to ask the hub for."""
+    if missing.name == "best" and (missing.parent / "run.json").is_file():
+        raise InputError(
+            f"{missing.parent} has no best checkpoint, since it has not validated one; name the "
+            "run itself, or train with data.validation or data.validation_split"
+        )
+    if (missing.parent.parent / "run.json").is_file() and missing.parent.name == "checkpoints":
+        run = missing.parent.parent
+        raise InputError(f"{run} has no {missing.name}; name {run} itself, for its newest one")
 
 
 def expand(path: Source) -> Path:

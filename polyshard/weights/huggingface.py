@@ -11,9 +11,9 @@ from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.weights.config_json import read_fields
 from polyshard.weights.file_names import Renamed
-from polyshard.weights.hub import Source, fetch, read_json
+from polyshard.weights.hub import Source, expand, fetch, read_json
 from polyshard.weights.memo import remembered
-from polyshard.weights.tensors import Header, Index, Store, read_headers, read_slice
+from polyshard.weights.tensors import Header, Index, Store, read_headers, read_slice, side_files
 
 
 class HuggingFaceModel(Store):
@@ -57,9 +57,16 @@ class HuggingFaceModel(Store):
     @cached_property
     def digest(self) -> str:
         """It is computed once, and again whenever a file has been touched."""
-        files = {str(path.resolve()): path.stat() for path in self._files()}
-        key = {name: [x.st_size, x.st_mtime_ns, x.st_ctime_ns] for name, x in files.items()}
+        stats = {path.name: path.stat() for path in self._files()}
+        key = {  # not by its path, so that a hard link shares the result
+            name: [x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns]
+            for name, x in stats.items()
+        }
         return remembered(["weights", key], self._hash_values)
+
+    def files(self) -> dict[str, Path | bytes]:
+        weights = {str(path.relative_to(expand(self.source))): path for path in self._files()}
+        return side_files(self.source, "config.json", "model.safetensors.index.json") | weights
 
     def _files(self) -> list[Path]:
         source = self.source
@@ -75,6 +82,11 @@ class HuggingFaceModel(Store):
         if not isinstance(listed := read_json(index).get("weight_map"), dict):
             raise InputError(f"{index} has no weight_map of tensors to files; copy it again")
         for filename in sorted({str(filename) for filename in listed.values()}):
+            if Path(filename).is_absolute() or ".." in Path(filename).parts:
+                raise InputError(
+                    f"{index} lists {filename}, which is outside its folder; move the file into "
+                    "the folder, and correct the index"
+                )
             if (path := fetch(source, filename)) is None:
                 raise InputError(f"{source} lacks {filename}, which its index lists; copy it again")
             paths.append(path)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +18,9 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.models import Spec
 from polyshard.models.adapters import ALL_LINEAR, Modules
+from polyshard.weights import memo
 from polyshard.weights.checkpoint import open_base
-from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin, read_json
+from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
 from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.peft_config import MERGE, PeftConfig
 from polyshard.weights.tensors import (
@@ -28,6 +31,7 @@ from polyshard.weights.tensors import (
     Weights,
     read_headers,
     read_slice,
+    side_files,
 )
 
 WEIGHTS = "adapter_model.safetensors"
@@ -55,10 +59,13 @@ class PeftAdapter(Store):
     @cached_property
     def base(self) -> Store:
         folder, name = expand(self.source), self.config.base_model_name_or_path
+        if self.moved_base:
+            return open_base(self.moved_base)
         if holds_model(folder):
             return HuggingFaceModel(self.source)
         fix = (
-            f"set base_model_name_or_path in its {ADAPTER_CONFIG} to the base's folder or hub name"
+            "give the base's folder or hub name with --base, or as base_model_name_or_path in its "
+            + ADAPTER_CONFIG
         )
         if not name:
             raise InputError(f"{self.source} does not name its base; {fix}")
@@ -71,6 +78,20 @@ class PeftAdapter(Store):
                 f"the base of {self.source} does not open: {error}; or {fix}"
             ) from None
         return base
+
+    @cached_property
+    def digest(self) -> str:
+        parts = {"weights": self._hash_values(), "base": self.base.digest}
+        return memo.digest(parts | {"adapter": asdict(self.adapter)})[:16]
+
+    def files(self) -> dict[str, Path | bytes]:
+        """The config names the base by its commit, or as the copy that is kept beside this one."""
+        base = self.base.source
+        where = {"base_model_name_or_path": f"../{self.base.digest}", "revision": None}
+        if isinstance(base, HubModel):
+            where = {"base_model_name_or_path": base.name, "revision": base.commit}
+        config = read_json(expand(self.source) / ADAPTER_CONFIG) | where
+        return side_files(self.source, WEIGHTS) | {ADAPTER_CONFIG: json.dumps(config).encode()}
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         spec, tables = self._modules.spec_with(self.adapter), self._tables

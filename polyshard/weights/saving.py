@@ -21,12 +21,15 @@ from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable
+from polyshard.weights.bases import BASES, Address, keep
+from polyshard.weights.checkpoint import Checkpoint
 from polyshard.weights.hub import Source, expand
 from polyshard.weights.memo import sealed
 from polyshard.weights.tensors import GENERATION, Store, Weights
 from polyshard.weights.tokenizer import Tokenizer
 
-Snapshot: TypeAlias = Callable[[], list[tuple[Piece, Array]]]  # of one parameter
+Blocks: TypeAlias = list[tuple[Piece, Array]]  # of one parameter
+Snapshot: TypeAlias = Callable[[], Blocks]
 
 
 def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> None:
@@ -58,7 +61,10 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
     draft = path.with_name(f".{path.name}.polyshard-partial")  # no folder of the user's
     extras = extra_files(tokenizer, model.generation_config)
     base, held = _apart_from_base(model)
-    Saving(path, model, {"weight": held}, extras, draft=draft, base=base).finish()
+    # A run prunes its checkpoints and may be deleted with the bases that it keeps.
+    is_in_run = base and (isinstance(base, Checkpoint) or expand(base.source).parent.name == BASES)
+    saving = Saving(path, model, {"weight": held}, extras, draft=draft, base=base)
+    saving.finish(keeping=base if is_in_run else None)
 
 
 def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
@@ -89,6 +95,21 @@ def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
     return base, [p for p in model.declared() if p.name in anywhere]
 
 
+def unrounded_blocks(parameter: Parameter, read: Callable[[Piece], Array]) -> Blocks:
+    """This rank's share of a frozen weight as `read` gives it, if 16 bits have changed that."""
+    precision, mine = parameter.mesh.precision, parameter.to_save()
+    if precision == "fp32" or parameter.trainable or parameter.sharding.in_fp32 or not mine:
+        return []
+    blocks = [
+        (piece, np.ascontiguousarray(np.broadcast_to(read(piece), piece.extent), np.float32))
+        for piece in mine.pieces
+    ]
+    is_exact = all(
+        np.array_equal(x.astype(DTYPES[precision]).astype(x.dtype), x) for _, x in blocks
+    )
+    return [] if is_exact else blocks
+
+
 def extra_files(tokenizer: Tokenizer | None, generation: Mapping[str, Any]) -> dict[str, bytes]:
     """The files that go with a model's weights."""
     files = {GENERATION: json.dumps(generation, indent=2).encode()} if generation else {}
@@ -107,6 +128,7 @@ class Saving:
         training: Mapping[str, Any] | None = None,
         draft: Path | None = None,
         base: Store | None = None,  # has the weights that `tensors` leaves out
+        unrounded: Mapping[str, Blocks] | None = None,  # to save in place of those weights' values
     ) -> None:
         self.path, self.draft = path, draft or path.with_name(f"{path.name}.partial")
         self.world = model.mesh.world
@@ -118,10 +140,14 @@ class Saving:
             "training": training,
         }
         self.manifest |= {"adapter": asdict(model.adapter)} if model.adapter else {}
-        self.manifest |= {"base": checkpoint.describe_base(base, path)} if base else {}
+        self.manifest |= {"base": asdict(Address.of(base, path))} if base else {}
         self.world.together(lambda: self._guarded(self._clear))
+
+        def snapshot(p: Parameter) -> Snapshot:
+            return unrounded[p.name].copy if unrounded and p.name in unrounded else p.begin_blocks()
+
         snapshots = {
-            kind: [mine.begin_blocks() for p in parameters if (mine := p.to_save())]
+            kind: [snapshot(mine) for p in parameters if (mine := p.to_save())]
             for kind, parameters in tensors.items()
         }
         pool = ThreadPoolExecutor(1)
@@ -132,12 +158,12 @@ class Saving:
     def is_writing(self) -> bool:
         return not self.written.done()
 
-    def finish(self) -> None:
-        """Wait for every rank's files, and make the checkpoint visible."""
+    def finish(self, keeping: Store | None = None) -> None:
+        """Wait for every rank's files, and make the checkpoint visible, with `keeping` inside."""
         try:
             self.world.together(self.written.result)
             shards = self.world.exchange(self.written.result())
-            self.world.together(lambda: self._guarded(self._publish, shards))
+            self.world.together(lambda: self._guarded(self._publish, shards, keeping))
         finally:
             if self.world.rank == 0:
                 shutil.rmtree(self.draft, ignore_errors=True)
@@ -180,9 +206,11 @@ class Saving:
         written = {name: checkpoint.describe(self.draft / name) for name in names}
         return {"files": written, "blocks": index, "kinds": kinds}
 
-    def _publish(self, shards: Sequence[Mapping[str, Any]]) -> None:
+    def _publish(self, shards: Sequence[Mapping[str, Any]], keeping: Store | None) -> None:
         if self.world.rank > 0:
             return
+        if keeping:
+            keep(keeping, self.draft, checkpoint.open_base)
         files = {name: entry for shard in shards for name, entry in shard["files"].items()}
         if not files.keys() <= {path.name for path in self.draft.iterdir()}:
             raise RunError(f"{self.path} is not the same folder on all hosts; use a shared one")

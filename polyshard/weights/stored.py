@@ -30,6 +30,7 @@ def load(
     half: str | None = None,
     precision: str = "fp32",
     revision: str = "main",
+    base: Source | None = None,
 ) -> Model:
     """A hub name, Hugging Face or PEFT folder, checkpoint or run folder, in eval mode.
 
@@ -37,15 +38,27 @@ def load(
     only the "encoder" or the "decoder" of a model that has both. `precision` is the type of the
     weights, "fp32", "bf16" or "fp16", whichever they are stored in; "auto" is bf16 on a GPU that
     has it, and otherwise fp32. `revision` is a branch, a tag or a commit of a model on the hub.
+    `base` is an adapter's base, if that has moved.
     """
     check_mesh(mesh, "load")
+    store = open_store(pin(source, revision), mesh.world, base)
+    return load_store(store, mesh, layers=layers, half=half, precision=precision)
+
+
+def load_store(
+    store: Store,
+    mesh: Mesh,
+    *,
+    layers: Sequence[int] | None = None,
+    half: str | None = None,
+    precision: str = "fp32",
+) -> Model:
     if precision == "auto":
         precision = mesh.auto_precision()
         if precision != "fp32":
             logging.getLogger("polyshard").info("precision: %s", precision)
     if precision != "fp32":  # which every backend has
         mesh.backend.check_precision(precision)
-    store = open_store(pin(source, revision), mesh.world)
     spec = store.spec()
     weights = Weights(store, spec, half)
     model = build_empty(spec, replace(mesh, precision=precision), layers=layers, half=half)
@@ -74,16 +87,15 @@ def load_tokenizer(source: Source, *, revision: str = "main") -> Tokenizer:
 def find_tokenizer(source: Source) -> Tokenizer | None:
     if source == "bytes" or expand(source).is_file():
         return read_tokenizer(source)
-    store = open_store(source)
+    return tokenizer_for(open_store(source))
+
+
+def tokenizer_for(store: Store, name: str | None = None) -> Tokenizer | None:
+    """The one named, or else the model's own. Named like the model, it has the model's revision."""
+    if name:
+        return load_tokenizer(store.source if name == os.fspath(store.source) else name)
     found = read_tokenizer(store.source)
     return read_tokenizer(store.base.source) if found is None and store.base else found
-
-
-def tokenizer_for(model: Source, name: str | None) -> Tokenizer | None:
-    """The one named, or else the model's own. Named like the model, it has the model's revision."""
-    if not name:
-        return find_tokenizer(model)
-    return load_tokenizer(model if name == os.fspath(model) else name)
 
 
 def with_chat_template(tokenizer: Tokenizer | None, source: str | None) -> Tokenizer | None:
@@ -128,8 +140,11 @@ def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
     return spec.model_copy(update={"eos_token_id": ends if len(ends) > 1 else ends[0]})
 
 
-def open_store(source: Source, world: Group | None = None) -> Store:
-    """With a `world`, whose ranks all call this, a checkpoint's checksums are verified."""
+def open_store(source: Source, world: Group | None = None, base: Source | None = None) -> Store:
+    """With a `world`, whose ranks all call this, a checkpoint's checksums are verified.
+
+    `base` is where an adapter's base is, in place of where the adapter says.
+    """
     store: Store | None = open_checkpoint(source, world)
     if store is None:
         config = fetch(source := pin(source), ADAPTER_CONFIG, optional=True)
@@ -139,6 +154,9 @@ def open_store(source: Source, world: Group | None = None) -> Store:
         store = (
             PeftAdapter(source, config) if config and not is_left_over else HuggingFaceModel(source)
         )
+    store.moved_base = base
+    if base and not store.base:
+        raise InputError(f"{source} is not an adapter that needs a base; leave out --base")
     if world and isinstance(store.base, Checkpoint):
         store.base.verify(world, with_optimizer=False)
     return store

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +24,8 @@ from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
-from polyshard.weights.hub import Source, fetch, read_json
+from polyshard.weights.auto_tokenizer import TOKENIZER_FILES
+from polyshard.weights.hub import Source, expand, fetch, read_json
 
 GENERATION = "generation_config.json"
 
@@ -48,6 +49,7 @@ class Store(ABC):
     """A model on disk."""
 
     source: Source
+    moved_base: Source | None = None  # where the user says that an adapter's base is now
 
     @property
     @abstractmethod
@@ -60,6 +62,13 @@ class Store(ABC):
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         """Its kind of spec, and that one's fields."""
 
+    @abstractmethod
+    def files(self) -> dict[str, Path | bytes]:
+        """By name, the files of a folder that would open as this model."""
+
+    def release(self) -> None:  # noqa: B027  (only a checkpoint has something to release)
+        """Say that the files will not be read again, so that a run may prune them."""
+
     @cached_property
     def adapter(self) -> Adapter | None:
         return None
@@ -71,7 +80,7 @@ class Store(ABC):
 
     @cached_property
     def digest(self) -> str:
-        """Of all of its weights, by which an adapter's checkpoint knows its base."""
+        """A hash of all the weights, by which a run knows the models that it depends on."""
         return self._hash_values()
 
     def _hash_values(self) -> str:
@@ -156,10 +165,12 @@ class Weights:
 
     def fill(self, parameters: Iterable[Parameter], seed: int = 0) -> None:
         for parameter in parameters:
-            if parameter.logical_names[0] in self.places:
-                parameter.fill(self.read)
-            else:
-                parameter.initialise(seed)
+            parameter.fill(self.reader(parameter, seed))
+
+    def reader(self, parameter: Parameter, seed: int) -> Callable[[Piece], Array]:
+        """What gives the parameter's values: the store, or `seed` for a new adapter's factor."""
+        is_stored = parameter.logical_names[0] in self.places
+        return self.read if is_stored else parameter.initial_values(seed)
 
     def read(self, piece: Piece) -> Array:
         (store, name), (rows, *rest) = self.places[piece.name], piece.index
@@ -245,6 +256,12 @@ def _mismatch(store: Store, what: str) -> InputError:
         f"{store.source} {what}; use the config that these weights were saved with, and override "
         "no field that changes a shape"
     )
+
+
+def side_files(source: Source, *names: str) -> dict[str, Path | bytes]:
+    """A local model's tokenizer and generation settings, and any of `names` that it has."""
+    folder, patterns = expand(source), (*TOKENIZER_FILES, GENERATION, *names)
+    return {str(x.relative_to(folder)): x for pattern in patterns for x in folder.glob(pattern)}
 
 
 def read_headers(path: Path) -> dict[str, Header]:

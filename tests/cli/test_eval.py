@@ -1,4 +1,5 @@
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -7,16 +8,18 @@ import pytest
 import polyshard
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
-from polyshard.training.trainer import evaluate
-from tests import oracle, runs
-from tests.helpers import QUICK, cli, cli_here
+from polyshard.training.validation import measure
+from polyshard_conformance.checks import assert_close
+from tests import chats, oracle, runs
+from tests.helpers import QUICK, cli, cli_here, column, refusal
+from tests.runs import DPO, PAIRS
 
 ROWS = [np.arange(n) * 7 % 32 for n in (3, 9, 6, 2, 8)]
 
 
 def _evaluate(mesh, source, path):
     model, config = polyshard.load(source, mesh), DataConfig(path=str(path))
-    return evaluate(
+    return measure(
         model.train() or model, DataReader(config, model.spec, None).read(config.path), 1
     )
 
@@ -63,3 +66,56 @@ def test_what_a_file_holds_is_shown_as_text(saved):
     assert done.returncode == 2
     assert "[bold]x" in done.stderr
     assert "\x1b" not in done.stderr
+
+
+@pytest.mark.usefixtures("tuning_project")
+def test_a_run_and_its_base_are_measured_on_the_same_tokens():
+    chats.write_rows("rows.jsonl", [{"prompt": "say", "completion": " it again" * 9}] * 2)
+    runs.train("train.lr=0", "train.steps=1", "data.path=rows.jsonl", "data.overlong=truncate")
+    for data in ("rows.jsonl", "text.txt"):
+        base, run = (polyshard.evaluate(x, data, device="cpu") for x in ("base", "run"))
+        assert run == base
+
+
+@pytest.mark.usefixtures("tuning_project")
+@pytest.mark.parametrize(
+    "start",
+    [
+        (),
+        ("lora.r=2",),
+        ("lora.r=2", "lora.also_train=norm"),
+        ("model.from=first",),
+        ('model={type="gpt2", n_embd=8, n_head=2, n_layer=1}', "data.tokenizer=bytes", "seed=3"),
+    ],
+    ids=["whole", "new-adapter", "also-train", "stored-adapter", "random"],
+)
+@pytest.mark.sampled
+def test_pairs_are_scored_as_the_run_validated_them(backend, start, capsys):
+    if "model.from=first" in start:
+        runs.train("lora.r=2", "out=first")
+    Path("held.csv").write_text(
+        "prompt,chosen,rejected\nsay 31, 31, no\nsay no, no, 1\nhi, 7, no\n"
+    )
+    runs.train(*start, *DPO, "train.dpo_beta=0.3", "data.validation=held.csv")
+    for folder in ("base", "first"):
+        shutil.rmtree(folder, ignore_errors=True)
+    capsys.readouterr()
+    cli_here("eval", "run", "--data=held.csv", "--json", "--device=cpu", f"--backend={backend}")
+    result = json.loads(capsys.readouterr().out)
+    assert result.pop("pairs") == 3
+    assert abs(result["reward_margin"]) > 1e-3
+    assert_close(result, {name: column("run", f"val_{name}")[-1] for name in result})
+    assert len(result) == 5
+    assert "perplexity" in polyshard.evaluate("run", "text.txt", device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tuning_project")
+def test_an_adapter_is_scored_against_its_base_and_a_plain_model_is_refused(capsys):
+    runs.train("lora.r=2", *DPO, "data.validation=pairs.jsonl")
+    polyshard.export("run", "adapter", adapter=True)
+    result = polyshard.evaluate("adapter", PAIRS, device="cpu", backend=QUICK, dp=2)
+    assert_close(result["reward_margin"], column("run", "val_reward_margin")[-1])
+    assert "--column completion=chosen" in refusal(capsys, "eval", "base", "--data=pairs.jsonl")
+    cli_here("eval", "base", "--data=pairs.jsonl", "--column=completion=chosen", "--device=cpu")
+    assert "perplexity" in capsys.readouterr().out

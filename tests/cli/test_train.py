@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from polyshard.launch import launcher
-from polyshard.training.config import read_config
+from polyshard.training.config_file import read_config
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import QUICK, cli, cli_here, column, refusal

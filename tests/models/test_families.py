@@ -40,7 +40,7 @@ def _train(mesh, sources, parallel):
     for name, source in sources.items():
         sections = {"model": {"from": str(source)}, "parallel": parallel, "train": train}
         config = RunConfig.parse(sections | {"out": "-", "data": {"path": "-"}})
-        trainer = Run(config, read_spec(source), None, None, None, None).trainer(mesh)
+        trainer = Run.without_data(config).trainer(mesh)
         loss = trainer.forward_backward(1, packed(STEPS[0]))
         gradients, norm = shards(trainer.grads), trainer.update(1, loss)
         second = trainer.step(2, packed(STEPS[1]))
@@ -163,7 +163,7 @@ def test_the_cache_keeps_only_the_window(mesh, ops, saved):
 def test_transformers_loads_an_export_of_a_checkpoint(saved, tmp_path, name):
     model = polyshard.load(saved(name), polyshard.init("torch", device="cpu"))
     polyshard.save(model, tmp_path / "saved")
-    export(tmp_path / "saved", tmp_path / "exported", None, 10**9)
+    export(tmp_path / "saved", tmp_path / "exported")
     exported = oracle.load(tmp_path / "exported")
     assert type(exported).__name__ == model.spec.architecture
     assert np.array_equal(logits_of(exported), expected_inference(saved(name))[0])
@@ -178,7 +178,7 @@ def test_transformers_gives_a_new_model_the_same_layers(tmp_path, name):
     fields |= {"initializer_range": 0.2, "num_hidden_layers": 4}
     model = polyshard.build(SPECS[name](**fields), polyshard.init("torch", device="cpu"))
     polyshard.save(model, tmp_path / "saved")
-    export(tmp_path / "saved", tmp_path / "exported", None, 10**9)
+    export(tmp_path / "saved", tmp_path / "exported")
     exported = oracle.load(tmp_path / "exported")
     assert exported.config.model_type == name
     assert_close(model(IDS, MASK).logits.detach().numpy()[MASK == 1], logits_of(exported))

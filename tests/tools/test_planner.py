@@ -16,7 +16,8 @@ from polyshard.tools.planner.costs import FLOPS, Cut, Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import CPU, PRESETS
 from polyshard.tools.planner.search import Planner
-from polyshard.training.config import ParallelConfig, RunConfig, read_config
+from polyshard.training.config import ParallelConfig, RunConfig
+from polyshard.training.config_file import read_config
 from polyshard.training.run import Run
 from tests import oracle, runs, tuning
 from tests.helpers import QUICK, cli, cli_here, refusal

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.training.config import read_config
+from polyshard.training.config_file import read_config
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
@@ -194,6 +194,7 @@ def test_a_template_that_the_model_could_not_stop_in_is_pointed_out(capsys):
     Path("own.jinja").write_text(TEMPLATE.replace("<|close|>", "<|unknown|>"))
     tune("data.chat_template=own.jinja", "train.steps=1")
     assert "will not learn to stop" in capsys.readouterr().err
+    shutil.rmtree("run")
     for source, message in {
         "absent.jinja": "does not exist",
         "text.txt": "has no chat template",

@@ -1,6 +1,7 @@
 import pytest
 
-from polyshard.training.config import TrainConfig, read_config
+from polyshard.training.config import TrainConfig
+from polyshard.training.config_file import read_config
 
 MINIMAL = '[model]\ntype = "llama"\n[data]\npath = "é.txt"\n'
 

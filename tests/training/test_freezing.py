@@ -13,7 +13,7 @@ from polyshard.training.run import Run
 from polyshard.weights.checkpoint import Checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
-from tests.helpers import cli_here, merge, one_backend, read_spec, refusal, shards
+from tests.helpers import cli_here, merge, one_backend, refusal, shards
 from tests.models.test_parity import CONFIG, STEPS, samples
 from tests.training import test_scaling
 from tests.training.test_scaling import SPECS, trainer_of
@@ -32,7 +32,7 @@ def _train(mesh, source, freeze, zero):
     parallel = mesh.layout.degrees | {"zero": zero}
     sections = {"model": {"from": str(source)}, "parallel": parallel, "train": train}
     config = RunConfig.parse(sections | {"out": "-", "data": {"path": "-"}})
-    trainer = Run(config, read_spec(source), None, None, None, None).trainer(mesh)
+    trainer = Run.without_data(config).trainer(mesh)
     metrics = [trainer.step(number, samples(step)) for number, step in enumerate(STEPS, 1)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 

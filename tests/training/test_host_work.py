@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.training.config import read_config
+from polyshard.training.config_file import read_config
 from polyshard.training.run import Run
-from polyshard.training.trainer import evaluate
+from polyshard.training.validation import measure
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -50,5 +50,5 @@ def test_a_step_costs_as_much_at_1024_replicas_as_at_few(zero):
 
 def test_validation_reads_only_the_ranks_own_samples():
     run, trainer, read = prepared(5)
-    evaluate(trainer.model, run.dataset, 4)
+    measure(trainer.model, run.dataset, 4)
     assert read == [8, 9]

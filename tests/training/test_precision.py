@@ -8,7 +8,7 @@ import pytest
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.tools.parity.targets import Target
-from polyshard.weights.checkpoint import checkpoints_in, newest_intact
+from polyshard.weights.checkpoint import newest_intact
 from tests import runs
 from tests.helpers import as_if_on_a_gpu, cli_here
 
@@ -33,7 +33,7 @@ def use_gpu(monkeypatch):
 
 def recorded_precision():
     in_folder = json.loads(Path("run/run.json").read_text())["train"]["precision"]
-    training = newest_intact(checkpoints_in(Path("run/checkpoints"))).training
+    training = newest_intact(Path("run")).training
     assert training["config"]["train"]["precision"] == in_folder
     return in_folder
 

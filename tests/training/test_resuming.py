@@ -265,7 +265,7 @@ def test_a_fine_tuning_outlives_the_run_that_it_began_from():
     unbroken = runs.train(model, "out=unbroken")
     runs.train(model, "train.stop_after=2")
     runs.train("out=base")
-    runs.train(model, "train.stop_after=4")
+    cli_here("train", "run", "train.stop_after=4", "--device=cpu")
     Path("base").rename("gone")
     assert runs.train(model) == unbroken
 

@@ -35,7 +35,7 @@ def base(project):
     Path("run.toml").write_text(
         'device = "cpu"\nout = "run"\n[model]\nfrom = "./base"\n[data]\npath = "text.txt"\n'
         "seq_len = 64\n[train]\nsteps = 6\nbatch_size = 4\nmicro_batch_size = 2\nlr = 3e-3\n"
-        'eps = 1e-5\nlr_schedule = "constant"\n'
+        'eps = 1e-5\nlr_schedule = "constant"\nweight_decay = 0.1\n'
     )
 
 
@@ -110,17 +110,14 @@ def test_a_lora_run_knows_its_base_and_its_settings(capsys):
         ("lora.r=3",): "lora.r was 2 and is now 3",
         ("lora.r=2", "lora.targets=q_proj"): "lora.targets was",
         ("lora.r=2", "train.optimizer=muon"): "train.optimizer was None and is now 'muon'",
-        (): "lora.r was 2 and is now None",
     }.items():
         assert message in refusal(capsys, "train", "run.toml", *changes)
     Path("base").rename("moved")
-    assert "is not there any more" in refusal(capsys, "train", "run.toml", "lora.r=2")
-    shutil.copytree("moved", "base")
     model = oracle.load("moved", "float32")
     model.lm_head.weight.data[-1, -1] += 1
     model.save_pretrained("base")
-    assert "lora.base (its weights) was" in refusal(capsys, "train", "run.toml", "lora.r=2")
-    assert runs.train("lora.r=2", "model.from=moved") == expected
+    assert "model.from is now" in refusal(capsys, "train", "run.toml", "lora.r=2")
+    assert runs.train("model.from=moved") == expected
 
 
 @pytest.mark.parametrize("source", ["first", "adapter"])
@@ -139,25 +136,22 @@ def test_a_stored_adapter_trains_on_and_is_the_reference(source, capsys):
 
 
 def test_the_reference_is_kept_and_new_pairs_get_the_starting_models(capsys):
-    settings = *DPO, "train.batch_size=1"
+    settings = *DPO, "train.batch_size=1", "train.keep_base=false"
     expected = runs.train(*settings, "out=unbroken")
     runs.train(*settings, "train.steps=2")
     assert len(np.load("run/checkpoints/step-00000002/reference.npy")) == 2
     Path("base").rename("moved")
-    assert "DPO needs the model that the run began from" in refusal(
-        capsys, "train", "run.toml", *settings
-    )
+    assert "needs the model that it began from" in refusal(capsys, "train", "run.toml", *settings)
     Path("moved").rename("base")
     runs.train(*settings, "train.stop_after=4")
     shutil.rmtree("base")
     assert_close(runs.train(*settings), expected)
 
 
-def test_an_adapter_keeps_its_end_tokens_and_may_have_a_run_as_its_base(capsys):
+def test_an_adapter_keeps_its_end_tokens_and_may_have_a_run_as_its_base():
     chats.write_rows("chats.jsonl", [{"messages": turns("a", "b")}] * 4)
     runs.train("train.steps=1", "out=whole")
     runs.train("train.steps=1", "model.from=whole", "lora.r=2", "data.path=chats.jsonl")
-    assert "which that run deletes if it goes on" in capsys.readouterr().err
     cli_here("export", "run", "adapter", "--adapter")
     assert (
         read_spec("adapter").end_tokens == read_spec("run").end_tokens == [chats.END, chats.CLOSE]

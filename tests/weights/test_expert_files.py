@@ -31,7 +31,7 @@ def tensors(folder):
 @pytest.mark.parametrize("name", oracle.MIXTURES)
 def test_an_export_has_the_tensors_that_transformers_writes(saved, tmp_path, name):
     polyshard.save(load(saved(name)), tmp_path / "saved")
-    export(tmp_path / "saved", exported := tmp_path / "exported", None, 20000)
+    export(tmp_path / "saved", exported := tmp_path / "exported", max_shard_size=20000)
     assert_close(tensors(exported), tensors(saved(name)), 0)
     assert np.array_equal(logits_of(oracle.load(exported)), logits_of(oracle.load(saved(name))))
     assert read_spec(exported).huggingface_config() == read_spec(saved(name)).huggingface_config()
@@ -47,7 +47,7 @@ def test_files_with_stacked_experts_load_too(saved, tmp_path, name):
 def test_a_selection_bias_stays_in_fp32(saved, tmp_path):
     key = "model.layers.1.mlp.gate.e_score_correction_bias"
     polyshard.save(load(saved("deepseek_v3"), precision="bf16"), tmp_path / "saved")
-    export(tmp_path / "saved", tmp_path / "exported", "bf16", 10**9)
+    export(tmp_path / "saved", tmp_path / "exported", dtype="bf16")
     assert (
         tensors(tmp_path / "exported")[key].tobytes()
         == tensors(saved("deepseek_v3"))[key].tobytes()
@@ -108,6 +108,6 @@ def test_peft_and_a_merged_model_give_an_adapters_logits(saved, tmp_path, name, 
         p.data += 0.05 * torch.randn_like(p)
     polyshard.save(model, tmp_path / "saved")
     for folder, is_adapter in (("adapter", True), ("merged", False)):
-        export(tmp_path / "saved", tmp_path / folder, None, 10**9, is_adapter)
+        export(tmp_path / "saved", tmp_path / folder, adapter=is_adapter)
         assert_close(logits_of(oracle.load(tmp_path / folder)), ours(model))
         assert_close(ours(load(tmp_path / folder)), ours(model))

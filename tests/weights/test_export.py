@@ -32,8 +32,8 @@ def test_import_then_export_is_bit_identical(saved, tmp_path, name, dtype):
     original, kept, direct, after = (tmp_path / each for each in "abcd")
     oracle.load(saved(name), "float32").to(getattr(torch, dtype)).save_pretrained(original)
     polyshard.save(polyshard.load(original, polyshard.init("torch", device="cpu")), kept)
-    export(original, direct, None, 10**9)
-    export(kept, after, dtype, 3000)
+    export(original, direct)
+    export(kept, after, dtype=dtype, max_shard_size=3000)
     assert len(list(after.glob("*.safetensors"))) > 1
     assert tensors(direct) == tensors(after) == tensors(original)
     assert np.array_equal(logits(after), logits(original))
@@ -50,7 +50,7 @@ def test_import_then_export_is_bit_identical(saved, tmp_path, name, dtype):
 def test_a_new_model_has_the_same_logits_in_transformers(tmp_path, spec):
     mesh = polyshard.init("torch", device="cpu")
     polyshard.save(polyshard.build(spec, mesh), tmp_path / "a")
-    export(tmp_path / "a", tmp_path / "b", None, 10**9)
+    export(tmp_path / "a", tmp_path / "b")
     for folder in "ab":
         model = polyshard.load(tmp_path / folder, mesh)
         out = model(IDS, None, IDS) if spec.model_type == "t5" else model(IDS)
@@ -89,5 +89,5 @@ def test_what_transformers_could_not_read_is_refused(tmp_path):
     for message, spec in cases.items():
         polyshard.save(polyshard.build(spec, mesh), tmp_path / message)
         with pytest.raises(ValueError, match=message):
-            export(tmp_path / message, tmp_path / "out", "fp16", 10**9)
+            export(tmp_path / message, tmp_path / "out", dtype="fp16")
     assert len(list(tmp_path.iterdir())) == len(cases)

@@ -153,8 +153,8 @@ def test_a_tokenizer_is_transformers_own_and_survives_saving_and_export(saved, t
     (folder / "generation_config.json").write_text('{"do_sample": true, "top_p": 0.5}')
     model = polyshard.load(folder, polyshard.init(device="cpu"))
     polyshard.save(model, tmp_path / "kept", polyshard.load_tokenizer(folder))
-    export(tmp_path / "kept", tmp_path / "exported", None, 10**9)
-    export(folder, tmp_path / "direct", None, 10**9)
+    export(tmp_path / "kept", tmp_path / "exported")
+    export(folder, tmp_path / "direct")
 
     text, right = " x</s>\nx 鳥 a .", transformers.AutoTokenizer.from_pretrained(folder)
     ids = right.encode(text)

@@ -134,6 +134,10 @@ class Parameter:
         return cut
 
     def initialise(self, seed: int) -> None:
+        self.fill(self.initial_values(seed))
+
+    def initial_values(self, seed: int) -> Callable[[Piece], Array]:
+        """A reader of the values that this parameter has in a new model."""
         # Not the framework's number of threads, which torchrun sets to 1.
         mean, threads = self.sharding.mean, self.mesh.backend.job.own_cores
         standard = addressed.standard_uniform if self.sharding.uniform else addressed.normal
@@ -148,7 +152,7 @@ class Parameter:
             values += mean
             return values
 
-        self.fill(draw)
+        return draw
 
 
 def _round_into(place: Array, piece: Piece, block: Array) -> None:

@@ -23,6 +23,7 @@ from polyshard.tools.parity import recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace
 from polyshard.training.run import Run
+from polyshard.weights.checkpoint import Checkpoint
 
 TIE = "router tie"
 _COLUMNS = ("output", "loss", "gradient", "input gradient", "gradient norm")
@@ -112,6 +113,9 @@ def compare(
     if steps < 1:
         raise InputError(f"steps is {steps}; use 1 or more")
     run = Run.read(targets[0].config)
+    # All targets start from one checkpoint, even if its run goes on saving.
+    store = run.origin_store
+    start = {"from": str(store.source)} if isinstance(store, Checkpoint) else {}
     model = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
     if (most := run.config.train.steps) < steps:
         log(f"the run has only {(steps := most)} step(s)")
@@ -125,7 +129,7 @@ def compare(
         for target, folder in zip(targets, folders, strict=True):
             log(f"running {steps} step(s) on {target.name}")
             job = recording.Recording(
-                config=target.config,
+                config=target.config.model_copy(update={"model": target.config.model | start}),
                 folder=str(folder),
                 steps=steps,
                 with_dropout=with_dropout,

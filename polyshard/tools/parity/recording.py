@@ -88,7 +88,7 @@ class Recording(Settings):
                 factors.setdefault(piece.name, np.zeros(piece.shape))[piece.index] = values
             p.fill(lambda piece: np.zeros(1))  # so that the export, which merges, is of the base
         save(model, folder / "start")
-        export(folder / "start", base := folder / "exported", None, 5 * 10**9)
+        export(folder / "start", base := folder / "exported")
         # Only these modules mean the same there: the others add positions, or drop out.
         layers = [b.path for b in model.blocks if b.is_layer]
         norms = [

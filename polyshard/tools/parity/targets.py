@@ -19,8 +19,9 @@ from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.registry import discover, find_backend
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.training.config import ParallelConfig, RunConfig, read_config, refuse_layout
-from polyshard.training.model_source import describe_adapter, describe_model
+from polyshard.training.config import ParallelConfig, RunConfig
+from polyshard.training.config_file import read_config, refuse_layout
+from polyshard.training.model_source import describe, open_source
 from polyshard.training.run import arranged
 
 TRANSFORMERS = "transformers"
@@ -66,7 +67,7 @@ class Target:
         return self.name.partition(":")[0] == TRANSFORMERS
 
     def _check(self) -> None:
-        spec, adapter = describe_adapter(self.config, describe_model(self.config)[0])
+        spec, _, adapter = describe(self.config, open_source(self.config))
         arranged(spec, shape_mesh(self.config.parallel.layout), self.config.parallel)
         if self.python == sys.executable:
             find_backend(self.config.backend).check_trains()

@@ -17,8 +17,7 @@ from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import Hardware
 from polyshard.training.config import ParallelConfig, RunConfig
-from polyshard.training.model_source import describe_adapter, describe_model, source_of
-from polyshard.weights.stored import open_store
+from polyshard.training.model_source import describe, open_source
 
 CP_TOKENS = 1024  # of a sample, that a rank must have for a cp above 4 to be tried
 
@@ -29,9 +28,9 @@ class Planner:
             raise InputError(
                 "parallel.layers and parallel.chunks fit one layout; remove them to plan"
             )
-        source = source_of(config)
-        spec, adapter = describe_adapter(config, describe_model(config, source)[0], source)
-        is_new = not (source and open_store(source).adapter)
+        store = open_source(config)
+        spec, _, adapter = describe(config, store)
+        is_new = not (store and store.adapter)
         length = config.data.seq_len or min(DEFAULT_SEQ_LEN, spec.positions)
         spec.check_length(length, "data.seq_len")
         on_gpu, plugin = config.device != "cpu", discover().backends.get(config.backend)

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from polyshard.core.errors import InputError
+from polyshard.training.config import TrainConfig
+from polyshard.training.history import OF_COMMAND, other_out
 from polyshard.training.run import TOKENS, Run
+from polyshard.training.validation import Best
+
+# Their effect shows in `steps` and `warmup_steps`.
+_DERIVED = "train.epochs", "train.warmup_ratio"
+# Like the layout, these change no result, and a run with nothing left to do may be given any.
+_HARMLESS = "train.micro_batch_size", "train.recompute", "train.keep_base"
 
 
 def compare(run: Run, stored: Mapping[str, Any] | None) -> list[str]:
@@ -15,10 +24,11 @@ def compare(run: Run, stored: Mapping[str, Any] | None) -> list[str]:
     `stored` is the training state of a checkpoint, or run.json.
     """
     out, now = run.config.out, run.identity
-    elsewhere = f"start a new run with out={out.rstrip('/')}-2"
+    elsewhere = f"start a new run with {other_out(out)}"
     if not stored:
         raise InputError(f"{out} holds something other than a run; {elsewhere}")
-    before = stored["identity"]
+    # Earlier releases kept the origin's digests here, which `Origin` compares.
+    before = {key: x for key, x in stored["identity"].items() if not key.endswith("(its weights)")}
     # A later release may give specs more fields, whose defaults change nothing.
     fields = {key.split(".")[1] for key in before if key.startswith("model.")}
     ends = before.get("model.eos_token_id")
@@ -28,7 +38,7 @@ def compare(run: Run, stored: Mapping[str, Any] | None) -> list[str]:
         key: f"{key} was {before.get(key)!r} and is now {now.get(key)!r}"
         for key in {**now, **before}
         if before.get(key) != now.get(key)
-        and (not key.startswith("model.") or key.split(".")[1] in fields or "(" in key)
+        and (not key.startswith("model.") or key.split(".")[1] in fields)
     }
     only_data = all(key.startswith("data.") for key in changes)
     if not changes or (only_data and run.config.data.allow_change):
@@ -43,12 +53,43 @@ def compare(run: Run, stored: Mapping[str, Any] | None) -> list[str]:
     )
 
 
-def compare_validation(run: Run, stored: Mapping[str, Any]) -> str | None:
-    """A warning if the validation data is not the checkpoint's. It does not affect training."""
-    if run.validation is None:
-        return None
-    if "validation" not in stored and stored["config"]["data"].get("validation"):
-        return "an earlier release tokenised the validation data, so val_loss may jump here"
-    if stored.get("validation") not in (None, run.validation.digest):
-        return "the validation data has changed, so val_loss cannot be compared with earlier steps'"
-    return None
+def changed_settings(run: Run, before: Mapping[str, Any]) -> dict[str, str]:
+    """By key, a sentence for each setting that may change and differs from `before`."""
+    old = {f"train.{key}": x for key, x in (TrainConfig().model_dump() | before["train"]).items()}
+    now = {f"train.{key}": x for key, x in run.config.train.model_dump().items()}
+    if run.adapter and before.get("lora"):
+        old["lora.dropout"], now["lora.dropout"] = before["lora"]["dropout"], run.adapter.dropout
+    return {
+        key: f"{key} was {'unset' if old[key] is None else old[key]}, and is now {value}"
+        for key, value in now.items()
+        if value != old[key] and key not in (*OF_COMMAND, *_DERIVED)
+    }
+
+
+def check_has_effect(run: Run, stored: Mapping[str, Any]) -> None:
+    """Refuse new settings with which no step would be taken. `stored` is a checkpoint's state."""
+    config, done = run.config, stored["step"]
+    best = Best(**stored["best"]) if stored.get("best") else None
+    if done < run.last_step and not run.is_out_of_patience(best):
+        return
+    if run.origin and run.origin.successor and done >= config.train.steps:
+        raise run.origin.mismatch(config, run.origin.successor)
+    # A later command may have been given other settings, and been killed before it saved.
+    each = (changed_settings(run, run.history.settings_at(step)) for step in (done, math.inf))
+    changes = min(
+        ([x for key, x in found.items() if key not in _HARMLESS] for found in each), key=len
+    )
+    changes += compare(run, stored)
+    if run.validation and stored.get("validation", run.validation.digest) != run.validation.digest:
+        changes.append("the validation data has changed")
+    if not changes:
+        return
+    if done >= config.train.steps:
+        go_on = f"give train.steps above {done}"
+    else:
+        go_on = "raise train.stop_after" if done >= run.last_step else "raise train.patience"
+    raise InputError(
+        f"{config.out} has taken {done} step(s) and would take no more, but "
+        f"{'; '.join(changes[:6])}; start a new run with {other_out(config.out)}, or {go_on} to "
+        "train this one further"
+    )

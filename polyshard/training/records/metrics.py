@@ -33,7 +33,7 @@ class Recorder(ExitStack):
         if config.tensorboard:
             from tensorboardX import SummaryWriter
 
-            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done + 1)
+            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done and done + 1)
             self.board = self.enter_context(board)
         self.trackers = Trackers(config.report_to, folder.path, folder.resolved, folder.key)
         self.callback(self.trackers.close)
@@ -43,22 +43,31 @@ class Recorder(ExitStack):
         with self.folder.writing():
             while content:  # a short write is followed by the one that says why
                 content = content[self.file.write(content) :]
-        for name, value in line.items():
-            if self.board and name != "step" and value is not None:
-                self.board.add_scalar(name, value, step)
-        self.trackers.record(line)
+        self._pass_on(line)
         self.progress.show(
             step,
             f"step {step}/{self.folder.run.config.train.steps}  loss {line['loss']:.4f}  "
-            f"{line['tokens_per_s']:,.0f} tokens/s  {line['flops_per_s'] / 1e9:,.1f} GFLOP/s"
+            f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  "
+            f"{line['flops_per_s'] / 1e9:,.1f} GFLOP/s"
             + ("" if line["peak_memory"] is None else f"  {line['peak_memory'] / 2**30:.1f} GiB")
             + (f"  expert load {line['expert_load']:.2f}" if "expert_load" in line else ""),
         )
         if line["grad_norm"] is None:
             log(f"step {step}: fp16 overflowed at a loss scale of {line['loss_scale']:g}; skipped")
         if "val_loss" in line:
-            others = (form.format(line[name]) for name, form in _SHOWN.items() if name in line)
-            log(", ".join([f"step {step}: validation loss {line['val_loss']:.4f}", *others]))
+            _show_validation(line)
+
+    def record_start(self, validated: dict[str, Any]) -> None:
+        """Record the validation before the first step, which has no line in metrics.jsonl."""
+        self.folder.describe({"initial_validation": validated})
+        self._pass_on({"step": 0} | validated)
+        _show_validation({"step": 0} | validated)
+
+    def _pass_on(self, line: dict[str, Any]) -> None:
+        for name, value in line.items():
+            if self.board and name != "step" and value is not None:
+                self.board.add_scalar(name, value, line["step"])
+        self.trackers.record(line)
 
     def sync(self) -> None:
         """Before a checkpoint, which must never be ahead of the lines."""
@@ -70,7 +79,8 @@ class Recorder(ExitStack):
             return
         from matplotlib.figure import Figure
 
-        lines = [json.loads(line) for line in self.folder.metrics.read_bytes().splitlines()]
+        initial = self.folder.described["initial_validation"] or {}
+        lines = [{"step": 0} | initial, *self.folder.read_metrics()]
         figure, image = Figure(figsize=(7, 4), layout="constrained"), io.BytesIO()
         axes = figure.add_subplot(xlabel="step", ylabel="loss")
         for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
@@ -80,3 +90,8 @@ class Recorder(ExitStack):
         figure.savefig(image, format="png", dpi=120)
         with self.folder.writing():
             durable.write(self.folder.path / "loss.png", image.getvalue())
+
+
+def _show_validation(line: dict[str, Any]) -> None:
+    others = (form.format(line[name]) for name, form in _SHOWN.items() if name in line)
+    log(", ".join([f"step {line['step']}: validation loss {line['val_loss']:.4f}", *others]))

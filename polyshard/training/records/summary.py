@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import textwrap
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.adapters import Modules
 from polyshard.models.build import build_empty
 from polyshard.models.model import Model
+from polyshard.training.config import PATHS, TrainConfig, flatten
+from polyshard.training.records.identity import changed_settings, compare
 from polyshard.training.run import Run, arranged
 from polyshard.weights.checkpoint import Checkpoint
 
@@ -30,9 +33,9 @@ def headline(run: Run, mesh: Mesh) -> str:
     options += [f"zero={parallel.zero}"] * bool(parallel.zero) + ["sequence"] * parallel.sequence
     options += [parallel.schedule] * (parallel.schedule != "1f1b")
     options += ["kernels=plain"] * backend.is_plain
-    commit = f", from commit {run.commit}" if run.commit else ""
+    source = run.origin and (f"commit {run.commit}" if run.commit else run.origin.address.source)
     lines = [
-        f"{run.spec.model_type} with {size}{commit}",
+        f"{run.spec.model_type} with {size}" + (f", from {source}" if source else ""),
         *_adjustments(run),
         f"data: {run.dataset}",
     ]
@@ -43,13 +46,44 @@ def headline(run: Run, mesh: Mesh) -> str:
         f"{train.steps * train.batch_size / len(run.dataset):,.2f} epoch(s); "
         f"the learning rate warms up for {train.warmup_steps:,} step(s)"
     )
+    lines.append(
+        f"learning rate {train.lr:g} on a {train.lr_schedule} schedule, "
+        f"weight decay {train.weight_decay:g}"
+    )
+    if inherited := _inherited(run):
+        lines.append(f"as the run had them: {', '.join(inherited)}")
     where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
     return "\n".join([*lines, f"{where}; {' '.join(options)}"])
 
 
+def resumption(run: Run, resumed: Checkpoint) -> Iterator[str]:
+    """Lines that say where a run takes up again, and which of its settings have changed."""
+    state, train = resumed.manifest["training"], run.config.train
+    done = state["step"]
+    yield f"resuming after step {done}, from {resumed.source}"
+    for change in compare(run, state):
+        yield f"{change}, which data.allow_change permits"
+    if run.validation and state.get("validation") not in (None, run.validation.digest):
+        yield "the validation data has changed, so val_loss is on another scale from here"
+    yield from changed_settings(run, run.history.settings_at(done)).values()
+    yield f"step {done + 1} takes a learning rate of {train.learning_rate(done + 1):.3g}"
+
+
+def _inherited(run: Run) -> list[str]:
+    """The settings that the command has left out, where the run's value is not the usual one."""
+    usual = flatten({"seed": 0, "train": TrainConfig().model_dump() | {"precision": "fp32"}})
+    return [
+        f"{key}={json.dumps(value)}"
+        for key, value in flatten(run.settings).items()
+        if key in run.history.inherited and key not in PATHS and not key.startswith("model.")
+        if value != usual.get(key) and (value or key in usual)
+    ]
+
+
 def _adjustments(run: Run) -> Iterator[str]:
     if adapter := run.adapter:
-        modules, is_old = Modules(run.spec), run.weights and run.weights.store.adapter
+        modules, store = Modules(run.spec), run.origin_store
+        is_old = store and store.adapter
         lora, ranks = modules.summary(adapter), sorted(set(adapter.ranks.values()))
         whole = f"; {', '.join(lora['also_train'])} train(s) whole" * bool(adapter.also_train)
         yield (
@@ -58,11 +92,8 @@ def _adjustments(run: Run) -> Iterator[str]:
             + "; it starts from the stored adapter"
             * bool(is_old)
         )
-        if isinstance(run.base, Checkpoint) and run.base.training:
-            yield (
-                f"the adapter needs its base, {run.base.source}, which that run deletes if it goes "
-                "on; to be safe, export it and start from the export"
-            )
+        if run.origin and run.origin.successor:
+            yield f"the adapter stays on the base that it began with, {run.origin.address.source}"
         tables = {*modules.embeddings, *modules.heads} - {*adapter.ranks, *adapter.also_train}
         if run.weights and run.weights.grown_from and tables:
             yield (
