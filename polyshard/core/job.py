@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import fcntl
+import logging
 import os
 import re
 import socket
@@ -16,6 +17,8 @@ from polyshard.core.errors import InputError
 
 # Each framework holds its rendezvous on a port of its own, counted from MASTER_PORT.
 PORTS = 4
+LOOPBACK = "127.0.0.1"
+NCCL_ON_LOOPBACK = {"NCCL_SOCKET_IFNAME": "=lo"}  # without "=", the name would be a prefix
 
 _SIOCGIFADDR = 0x8915
 _RESERVED_STEPS = 0xFFFFFFF0
@@ -27,13 +30,15 @@ class Job:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
-    host: str = "127.0.0.1"
+    host: str = LOOPBACK
     port: int = 0
     timeout: float = 1800  # seconds that a rank waits for another
     # How many GPUs this rank must see, where that is not one for each of the host's ranks.
     least_gpus: int | None = field(default=None, compare=False)
     gpus_are_bound: bool = field(default=False, compare=False)  # to each task, by Slurm
     cpus: int | None = field(default=None, compare=False)  # that Slurm has given to this task
+    # Whether no launcher has said how many ranks this host has, so that `local_size` is `size`.
+    local_size_is_guessed: bool = field(default=False, compare=False)
 
     @classmethod
     def current(cls) -> Job:
@@ -74,6 +79,7 @@ class Job:
             raise InputError(f"MASTER_PORT is {port}; use one such as 29500")
         least_gpus = None if given.get("LOCAL_WORLD_SIZE") else local[0] + 1
         are_bound = is_task and _slurm_binds_gpus()
+        names_loopback = re.fullmatch(r"localhost|127(\.\d+){3}", given["MASTER_ADDR"])
         return cls(
             rank,
             size,
@@ -83,10 +89,28 @@ class Job:
             least_gpus=1 if are_bound else least_gpus,
             gpus_are_bound=are_bound,
             cpus=_slurm_cpus(tasks=local[1]) if is_task else None,
+            local_size_is_guessed=not (given.get("LOCAL_WORLD_SIZE") or names_loopback),
         )
 
+    @property
+    def is_surely_on_one_host(self) -> bool:
+        """Whether the launcher has said that every rank is on this host."""
+        return self.local_size == self.size and not self.local_size_is_guessed
+
+    @property
+    def is_on_loopback(self) -> bool:
+        """Whether all ranks are on this host, and so talk over its loopback interface alone."""
+        return self.local_size == self.size and self.own_address().startswith("127.")
+
+    @property
+    def meeting_host(self) -> str:
+        """The address at which the ranks meet: on one host loopback, whatever MASTER_ADDR is."""
+        return LOOPBACK if self.is_on_loopback else self.host
+
     def own_address(self) -> str:
-        """The one from which this host reaches the first."""
+        """Return the address from which this host reaches the first."""
+        if self.is_surely_on_one_host:
+            return LOOPBACK
         try:
             with socket.socket(type=socket.SOCK_DGRAM) as probe:
                 probe.connect((self.host, self.port))  # which picks a route, and sends nothing
@@ -117,21 +141,34 @@ class Job:
         """Seconds for a framework's own time-out: a trainer's clearer error comes first."""
         return self.timeout + 60
 
-    @property
-    def is_on_loopback(self) -> bool:
-        return self.local_size == self.size and self.own_address().startswith("127.")
+    def choose_interfaces(self) -> None:
+        """Tell gloo, and on one host NCCL, where to listen, before a framework joins the job.
 
-    def choose_gloo_interface(self) -> None:
-        """Gloo would take whichever the host's name resolves to."""
+        Gloo would take whichever interface the host's name resolves to, and NCCL avoids loopback.
+        """
         address = self.own_address()
         if self.is_on_loopback:
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-        elif sys.platform == "linux" and not address.startswith("127."):
+            # Clusters set these for every job, and one that is on one host needs no network.
+            os.environ.update(self.gloo_variables() | NCCL_ON_LOOPBACK)
+            return
+        if self.local_size_is_guessed and self.rank == 0:
+            logging.getLogger("polyshard").warning(
+                "LOCAL_WORLD_SIZE is not set, so the ranks listen on the network; if they are all "
+                "on this host, set it to %d, and otherwise to the number on each host",
+                self.size,
+            )
+        if sys.platform == "linux" and not address.startswith("127."):
             for _, name in socket.if_nameindex():
                 with suppress(OSError), socket.socket() as probe:
                     found = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(256, b"\0"))
                     if socket.inet_ntoa(found[20:24]) == address:
                         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+    def gloo_variables(self) -> dict[str, str]:
+        """Return the variables that keep a new gloo group on loopback, if the job is there."""
+        if not self.is_on_loopback:
+            return {}
+        return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
     def variables(self) -> dict[str, str]:
         """The environment in which `current` returns this job."""

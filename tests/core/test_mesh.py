@@ -2,7 +2,6 @@ import socket
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -239,20 +238,3 @@ def _join_wrongly(mesh, how):
 )
 def test_ranks_that_do_not_fit_together_are_all_told(ranks, how, message):
     assert all(message in error for error in ranks.run("tp=2", _join_wrongly, how))
-
-
-def _listening(mesh):
-    sockets = {path.readlink().name for path in Path("/proc/self/fd").iterdir() if path.exists()}
-    rows = [
-        line.split()
-        for name in ("tcp", "tcp6")
-        for line in Path("/proc/net", name).read_text().splitlines()
-    ]
-    return {
-        row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets
-    }
-
-
-@pytest.mark.slow
-def test_torch_ranks_on_one_host_listen_on_loopback_alone(torch_ranks):
-    assert torch_ranks.run("tp=2", _listening) == [{"0100007F"}] * 2

@@ -1,24 +1,21 @@
 """The OneFlow plugin. Importing it does not import OneFlow, whose import joins the job."""
 
 import importlib
+import logging
 import os
 import platform
-import socket
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
+from polyshard.backends.oneflow import rendezvous
 from polyshard.core.backend import Backend
 from polyshard.core.base.devices import cpu_has
-from polyshard.core.errors import RunError
-from polyshard.core.job import Job, environment
+from polyshard.core.job import NCCL_ON_LOOPBACK, Job, environment
 from polyshard.core.registry import BackendPlugin, hookimpl
-
-_JOIN_SECONDS = 600
 
 
 @hookimpl
@@ -48,34 +45,45 @@ def _load(job: Job) -> type[Backend]:
         # Its scheduler thread spins while a worker computes, and takes the other ranks' cores.
         os.environ.setdefault("ONEFLOW_VM_COMPUTE_ON_WORKER_THREAD", "0")
     variables["OMP_NUM_THREADS"] = str(job.threads)
-    if job.size > 1 and "oneflow" not in sys.modules:
+    joins = job.size > 1 and "oneflow" not in sys.modules
+    if joins:
         job = replace(job, port=job.port + 2)  # under torchrun, MASTER_PORT itself is taken
         job.check_port(job.port)
+        if job.is_surely_on_one_host:
+            job = replace(job, host=job.meeting_host)
+        else:
+            rendezvous.wait_for_first_rank(job)
         variables.update(job.variables())
         variables.update(dict.fromkeys(["http_proxy", "https_proxy"]))  # its gRPC would use them
-        if job.rank > 0:
-            _wait_for_first_rank(job)
-    with environment(**variables), _stderr_only_on_failure():
+    is_first_load = f"{__name__}.backend" not in sys.modules
+    is_guarded = joins and job.is_surely_on_one_host
+    guard = rendezvous.guarded(job) if is_guarded else nullcontext()
+    with environment(**variables), _stderr_only_on_failure(), guard:
         from polyshard.backends.oneflow.backend import OneFlowBackend
+        from polyshard.backends.oneflow.group import host_count
 
+    if is_first_load and job.size > 1 and (job.is_surely_on_one_host or host_count() == 1):
+        os.environ.update(NCCL_ON_LOOPBACK)
+        if not is_guarded:  # the user's program imported it, or the launcher did not count hosts
+            rendezvous.confine_control_server()
     return OneFlowBackend
-
-
-def _wait_for_first_rank(job: Job) -> None:
-    """OneFlow's own second try comes ten seconds after the first."""
-    deadline = time.monotonic() + _JOIN_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection((job.host, job.port), timeout=1):
-            return
-        time.sleep(0.05)
-    raise RunError(f"rank 0 did not open {job.host}:{job.port} within {_JOIN_SECONDS} s")
 
 
 @contextmanager
 def _stderr_only_on_failure() -> Iterator[None]:
-    """The import writes notes on InfiniBand and CUDA straight to the file descriptor."""
+    """The import writes notes on InfiniBand and CUDA straight to the file descriptor.
+
+    What Polyshard logs meanwhile is kept back, and logged afterwards.
+    """
     sys.stderr.flush()
     original = os.dup(2)
+    logger, records = logging.getLogger("polyshard"), list[logging.LogRecord]()
+
+    def keep_back(record: logging.LogRecord) -> bool:
+        records.append(record)
+        return False
+
+    logger.addFilter(keep_back)
     with tempfile.TemporaryFile() as held:
         os.dup2(held.fileno(), 2)
         try:
@@ -87,3 +95,6 @@ def _stderr_only_on_failure() -> Iterator[None]:
         finally:
             os.dup2(original, 2)
             os.close(original)
+            logger.removeFilter(keep_back)
+            for record in records:
+                logger.handle(record)

@@ -13,7 +13,7 @@ import oneflow as flow
 from oneflow.nn import functional as F
 
 from polyshard.backends.oneflow.attention import Fused
-from polyshard.backends.oneflow.group import OneFlowGroup, detach, join
+from polyshard.backends.oneflow.group import OneFlowGroup, detach, host_count, join
 from polyshard.backends.oneflow.threads import EXP, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
@@ -39,7 +39,7 @@ class OneFlowBackend(Backend):
 
     def __init__(self, job: Job, device: str) -> None:
         if job.size > 1:  # its own launcher does not say
-            job = replace(job, local_size=job.size // flow.env.get_node_size())
+            job = replace(job, local_size=job.size // host_count())
         super().__init__(job, device)
         self.threads = 1 if self.on_gpu else job.threads
         if self.on_gpu:

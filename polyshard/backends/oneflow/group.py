@@ -31,6 +31,11 @@ def join(backend: Backend) -> None:
     sys.excepthook = show_and_leave
 
 
+def host_count() -> int:
+    """Return the number of hosts that the ranks joined from."""
+    return int(flow.env.get_node_size())
+
+
 def detach(x: Tensor) -> Tensor:
     """A detached view forgets its offset, and views of it silently read the wrong values."""
     return (x.clone() if x.storage_offset() else x).detach()

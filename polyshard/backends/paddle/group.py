@@ -17,6 +17,7 @@ import paddle.distributed as dist
 
 from polyshard.backends.paddle.doorbell import Doorbell
 from polyshard.core.backend import Backend, Tensor
+from polyshard.core.base import loopback
 from polyshard.core.group import Group
 from polyshard.core.job import Job, environment
 
@@ -27,26 +28,46 @@ def join(backend: Backend) -> None:
         return
     # It would answer the SIGTERM that ends a job with a C++ traceback from every rank.
     paddle.disable_signal_handler()
-    job.choose_gloo_interface()
+    job.choose_interfaces()
     # Under torchrun, MASTER_PORT itself is taken. Paddle's own launcher has left it for Paddle.
     port = job.port if "PADDLE_LOCAL_RANK" in os.environ else job.port + 1
     job.check_port(port)
+    host = job.meeting_host
     os.environ.update(  # these it reads again later
         PADDLE_DISTRI_BACKEND="nccl" if backend.uses_nccl else "gloo",
         PADDLE_TRAINER_ID=str(job.rank),
         PADDLE_TRAINERS_NUM=str(job.size),
-        PADDLE_MASTER=f"{job.host}:{port}",
-        PADDLE_CURRENT_ENDPOINT=f"{job.host}:{port}",  # required, and unused
+        PADDLE_MASTER=f"{host}:{port}",
+        PADDLE_CURRENT_ENDPOINT=f"{host}:{port}",  # required, and unused
     )
     os.environ.setdefault("FLAGS_selected_gpus", str(backend.gpu or 0))
     os.environ.setdefault("PADDLE_PG_TIMEOUT", str(int(job.group_timeout * 1000)))
     place = nullcontext() if backend.uses_nccl else _on_cpu()  # which it would leave behind
-    with environment(MASTER_PORT=str(port)), redirect_stderr(io.StringIO()), place:
+    if job.is_on_loopback:
+        _meet_on_loopback(job, port)
+    with (
+        environment(MASTER_ADDR=host, MASTER_PORT=str(port)),
+        redirect_stderr(io.StringIO()),
+        place,
+    ):
         dist.init_parallel_env()  # which would list the changed flags
     if job.rank == 0:
         # The first client to leave a store makes its thread take a lock of glog's. If that is a
         # peer, while this process exits, the lock may be destroyed already, and glog aborts.
-        socket.create_connection((job.host, port)).close()
+        socket.create_connection((host, port)).close()
+
+
+def _meet_on_loopback(job: Job, port: int) -> None:
+    """Make the store that `init_parallel_env` will use, confine it, and then wait for the ranks."""
+    # Told the true number, it would listen on every interface until the last rank had arrived.
+    with environment(PADDLE_TRAINERS_NUM="1"):
+        store = paddle.base.core.create_or_get_global_tcp_store()
+    if job.rank > 0:
+        store.set(f"polyshard/arrived/{job.rank}", "yes")
+        return
+    loopback.confine(port, "Paddle's store")
+    for rank in range(1, job.size):
+        store.wait(f"polyshard/arrived/{rank}")
 
 
 @functools.cache
@@ -121,8 +142,9 @@ class GlooGroup(Group):
     @_on_cpu()
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
         super().__init__(backend, ranks)
+        self.meeting_host = backend.job.meeting_host
         self._meet(range(backend.job.size))
-        with _fresh_store(backend.job):
+        with _fresh_store(backend.job), environment(**backend.job.gloo_variables()):
             self.handle = dist.new_group(list(ranks))
 
     @_on_cpu()
@@ -180,7 +202,7 @@ class GlooGroup(Group):
 
     def _meet(self, ranks: Iterable[int]) -> None:
         job = self.backend.job
-        _doorbell(Job(job.rank, job.size, host=job.host, port=job.port)).meet(ranks)
+        _doorbell(Job(job.rank, job.size, host=self.meeting_host, port=job.port)).meet(ranks)
 
 
 @contextmanager
@@ -193,10 +215,12 @@ def _fresh_store(job: Job) -> Iterator[None]:
         with socket.socket() as free:
             free.bind(("", 0))
             port += free.getsockname()[1]
-        store = paddle.base.core.TCPStore(job.host, port.item(), True, 0)
+        store = paddle.base.core.TCPStore(job.meeting_host, port.item(), True, 0)
+        if job.is_on_loopback:
+            loopback.confine(port.item(), "Paddle's store")
     dist.broadcast(port, 0)
     if job.rank > 0:
-        store = paddle.base.core.TCPStore(job.host, port.item(), False, 0)
+        store = paddle.base.core.TCPStore(job.meeting_host, port.item(), False, 0)
     shared = dist.collective._default_store
     dist.collective._set_default_store(store)
     try:

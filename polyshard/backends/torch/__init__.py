@@ -49,4 +49,6 @@ def _joined() -> Job | None:
     with suppress(InputError):
         if ((job := Job.current()).rank, job.size) == (rank, size):
             return job
-    return Job(rank, size, int(os.environ.get("LOCAL_RANK", rank)), size)
+    return Job(
+        rank, size, int(os.environ.get("LOCAL_RANK", rank)), size, local_size_is_guessed=True
+    )

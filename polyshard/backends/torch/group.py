@@ -28,15 +28,16 @@ def join(backend: Backend) -> None:
     job = backend.job
     if job.size == 1 or dist.is_initialized():
         return
-    job.choose_gloo_interface()
+    job.choose_interfaces()
     options = {"rank": job.rank, "world_size": job.size, "timeout": _timeout(job)}
     if has_own_store := os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         job.check_port(job.port)
     if job.is_on_loopback and has_own_store:
         # Left to itself, the store listens on every interface.
-        server = socket.create_server((job.host, job.port)).detach() if job.rank == 0 else None
+        host = job.meeting_host
+        server = socket.create_server((host, job.port)).detach() if job.rank == 0 else None
         options["store"] = dist.TCPStore(
-            job.host, job.port, job.size, job.rank == 0, _timeout(job), master_listen_fd=server
+            host, job.port, job.size, job.rank == 0, _timeout(job), master_listen_fd=server
         )
     with environment(**job.variables()), _greetings_to_stderr():
         dist.init_process_group(_engine(backend), **options)
@@ -46,8 +47,11 @@ def join(backend: Backend) -> None:
 class TorchGroup(Group):
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
         super().__init__(backend, ranks)
-        with _greetings_to_stderr():
-            self.handle = dist.new_group(list(ranks), _timeout(backend.job), _engine(backend))
+        job = backend.job
+        # Where the user's program has joined the job, nothing has chosen gloo's interface yet.
+        variables = job.gloo_variables() if job.is_surely_on_one_host else {}
+        with environment(**variables), _greetings_to_stderr():
+            self.handle = dist.new_group(list(ranks), _timeout(job), _engine(backend))
 
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         x = x.detach().contiguous()
