@@ -26,7 +26,14 @@ from polyshard.data.tally import place
 from polyshard.data.token_rows import Document
 from polyshard.weights import durable
 from polyshard.weights.checkpoint import describe
-from polyshard.weights.memo import cache_folder, sealed, unsealed
+from polyshard.weights.memo import (
+    PRIVATE_FILE,
+    PRIVATE_FOLDER,
+    private_cache,
+    remembered,
+    sealed,
+    unsealed,
+)
 
 _VERSION = 2  # of the files, and of the rules that turn data into tokens
 # `ends` and `source_ends` have a number for each document. `notes` has three for each example:
@@ -56,8 +63,13 @@ class Tokens:
 
         def mapped(name: str) -> Array:
             path, (entry, stamp) = folder / name, summary["files"][name]
-            is_trusted = entry["bytes"] > _ALWAYS_VERIFIED and _stamp(path) == stamp
-            if not is_trusted and describe(path) != entry:
+            if entry["bytes"] <= _ALWAYS_VERIFIED:
+                found = describe(path)
+            elif (now := _stamp(path)) == stamp:
+                found = entry
+            else:  # a change of mode alters the stamp too, and must not slow every later start
+                found = remembered(["tokens", str(path), now], lambda: describe(path))
+            if found != entry:
                 raise ValueError(f"{name} has changed")
             return np.asarray(np.memmap(path, _TYPES[name], "r") if entry["bytes"] else ())
 
@@ -77,12 +89,13 @@ class Tokens:
 
 
 def tokenise(files: Sequence[Path], encoder: Encoder) -> Tokens:
-    folder = cache_folder() / _key(files, encoder)
+    folder = private_cache() / _key(files, encoder)
     with suppress(OSError, ValueError):
         return Tokens(folder, files)
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):  # one rank does the work, and the others wait
+        folder.parent.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
+        # One rank does the work, and the others wait.
+        with FileLock(folder.with_suffix(".lock"), mode=PRIVATE_FILE):
             with suppress(OSError, ValueError):
                 return Tokens(folder, files)
             for path in (folder, draft := folder.with_suffix(".partial")):
@@ -136,6 +149,10 @@ class _Writer(ExitStack):
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         super().__init__()
         self.folder, self.files = folder, files
+        with suppress(OSError):  # some file systems have no modes
+            folder.chmod(PRIVATE_FOLDER)
+        for name in (*_TYPES, "summary.json"):
+            (folder / name).touch(PRIVATE_FILE)
         self.outputs = {name: self.enter_context((folder / name).open("wb")) for name in _TYPES}
         self.hashes = {name: hashlib.sha256() for name in _TYPES}
         self.counts = dict.fromkeys(_TYPES, 0)  # of numbers, with the ids that stay in their files

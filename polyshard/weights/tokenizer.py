@@ -17,7 +17,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.weights.auto_tokenizer import CONFIG, GENERIC, JSON, TokenizerFiles, quiet
+from polyshard.weights.auto_tokenizer import CONFIG, GENERIC, JSON, TEMPLATE, TokenizerFiles, quiet
 from polyshard.weights.chat import Chat, Messages, Span, TemplateFailed
 from polyshard.weights.hub import Source
 from polyshard.weights.memo import remembered
@@ -136,15 +136,19 @@ class Bytes(Tokenizer):
 
 
 class HuggingFace(Tokenizer):
-    """What a rank needs to know of it is remembered, so one that reads cached tokens never
-    imports transformers."""
+    """A tokenizer that transformers reads.
+
+    What a rank needs to know of it is remembered, so one that reads cached tokens does not import
+    transformers. Samples and chat templates are the user's text, and are never remembered.
+    """
 
     def __init__(self, stored: TokenizerFiles) -> None:
         self.stored, self.obeys_breaks = stored, False
-        facts = self._remembered("facts", self._facts)
+        facts = self._remembered("properties", self._facts)
         self.vocab_size, self.end_token = facts["size"], facts["end"]
         self.edges, self.special, self.kind = facts["edges"], facts["special"], facts["class"]
-        self.chat = Chat(stored.name, facts["templates"], facts["variables"])
+        templates = _templates_in(stored) if facts["templates as stored"] else self._templates()
+        self.chat = Chat(stored.name, templates, facts["variables"])
 
     @cached_property
     def auto(self) -> Any:
@@ -189,10 +193,6 @@ class HuggingFace(Tokenizer):
             for (_, start, stop), e in zip(batch, encodings, strict=True):
                 yield np.array(e.ids[_ending_by(e, start) : _ending_by(e, stop)], np.int32)
 
-    def spell(self, ids: Sequence[int], cuts: Sequence[int]) -> list[str]:
-        spell = super().spell
-        return self._remembered(["spell", ids, cuts], lambda: spell(ids, cuts))
-
     def obey_breaks(self) -> None:
         if not self.obeys_breaks:
             self.obeys_breaks = True
@@ -229,7 +229,32 @@ class HuggingFace(Tokenizer):
         ]
 
     def _spelling(self, ids: Sequence[int]) -> str:
-        return str(self.auto.decode(self._known(ids), clean_up_tokenization_spaces=False))
+        if self._decoding is None:
+            return str(self.auto.decode(self._known(ids), clean_up_tokenization_spaces=False))
+        vocabulary, decoder = self._decoding
+        tokens = [vocabulary[i] for i in self._known(ids) if vocabulary[i] is not None]
+        return str(decoder.decode(tokens)) if decoder else " ".join(tokens)
+
+    @cached_property
+    def _decoding(self) -> tuple[list[Any], Any] | None:
+        """The token of each id and the decoder that joins tokens, unless it is written in Python.
+
+        These load in a fraction of the time that transformers and the whole tokenizer take.
+        """
+        import tokenizers
+
+        def extract() -> dict[str, Any] | None:
+            if self._fast is None:
+                return None
+            empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+            if self._fast.decoder:
+                empty.decoder = self._fast.decoder
+            vocabulary = [self._fast.id_to_token(i) for i in range(self.vocab_size)]
+            return {"vocabulary": vocabulary, "decoder": empty.to_str()}
+
+        if (found := self._remembered("decoding", extract)) is None:
+            return None
+        return found["vocabulary"], tokenizers.Tokenizer.from_str(found["decoder"]).decoder
 
     def _known(self, ids: Sequence[int]) -> list[int]:
         return [int(i) for i in ids if i < self.vocab_size]  # a model may have spare rows
@@ -237,11 +262,15 @@ class HuggingFace(Tokenizer):
     def _remembered(self, what: Any, compute: Callable[[], T]) -> T:
         return remembered([self.stored.identity, what], compute)
 
+    def _templates(self) -> dict[str, str]:
+        templates = self.auto.chat_template or {}
+        return {"default": templates} if isinstance(templates, str) else templates
+
     def _facts(self) -> dict[str, Any]:
         auto = self.auto
         inner, whole = (auto.encode("a", add_special_tokens=added) for added in (False, True))
         first = next(i for i in range(len(whole) + 1) if whole[i : i + len(inner)] == inner)
-        templates, added = auto.chat_template or {}, auto.added_tokens_decoder.values()
+        added = auto.added_tokens_decoder.values()
         kind = type(auto).__name__
         return {
             "class": GENERIC if kind == "TokenizersBackend" else kind,
@@ -249,9 +278,20 @@ class HuggingFace(Tokenizer):
             "end": auto.eos_token_id,
             "edges": [whole[:first], whole[first + len(inner) :]],
             "special": sorted({*auto.all_special_tokens, *(t.content for t in added if t.special)}),
-            "templates": {"default": templates} if isinstance(templates, str) else templates,
+            "templates as stored": self._templates() == _templates_in(self.stored),
             "variables": auto.special_tokens_map,
         }
+
+
+def _templates_in(stored: TokenizerFiles) -> dict[str, str]:
+    """Return the chat templates by name, from the places where transformers saves them."""
+    if TEMPLATE in stored.contents:  # which transformers reads with universal newlines
+        text = stored.contents[TEMPLATE].decode(errors="replace")
+        return {"default": re.sub(r"\r\n?", "\n", text)}
+    templates = stored.config.get("chat_template") or {}
+    if isinstance(templates, list):
+        return {each["name"]: each["template"] for each in templates}
+    return {"default": templates} if isinstance(templates, str) else templates
 
 
 def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
