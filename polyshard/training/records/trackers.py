@@ -1,106 +1,293 @@
 """Weights & Biases and MLflow, which can neither slow nor end the run.
 
 Each has a process of its own. A thread would not do: when Python exits, wandb waits for its server
-without a limit.
+without a limit. The process also outlives a run that is killed, and reports that.
+
+Neither tracker can take back a step (W&B's rewind and fork are previews). A resumed run therefore
+continues its tracked run only if all of that is still in metrics.jsonl. Otherwise a new tracked
+run, which gets the earlier steps from metrics.jsonl, supersedes it.
 """
 
 from __future__ import annotations
 
+import fcntl
+import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import IO, Any, Literal, NoReturn, TypeAlias
 
 from pydantic import BaseModel
 
 from polyshard.console import log
 from polyshard.training.config import flatten
+from polyshard.weights.memo import digest
+
+State: TypeAlias = Literal["finished", "stopped", "failed", "killed"]
+Line: TypeAlias = dict[str, Any]  # the metrics of one step
 
 _PATIENCE = 30  # seconds that the end of a run waits for its trackers
+_BATCH = 500  # steps that MLflow gets in one call, while it catches up
+# wandb itself gives 255 after Ctrl-C, for a run that is to be shown as killed and not as failed.
+_WANDB_EXIT_CODES = {"finished": 0, "stopped": 255, "killed": 255, "failed": 1}
+_MLFLOW_STATUS = {
+    "finished": "FINISHED",
+    "stopped": "KILLED",
+    "killed": "KILLED",
+    "failed": "FAILED",
+}
 
 
 class _Run(BaseModel):
     folder: Path
     config: dict[str, Any]
     key: str  # the same whenever the run is resumed
+    done: int  # the step that it resumes after
     patience: float
 
 
-def _to_wandb(run: _Run, lines: Iterable[dict[str, Any]]) -> None:
+class _Leg(BaseModel):
+    """One start or resumption of the run, and what a tracker received from it."""
+
+    key: str
+    done: int
+    settings: dict[str, Any]
+    tracked: str  # the tracker's id for its run
+    last_step: int = -1
+    last_digest: str | None = None  # of that step's metrics. None until the tracker has them all
+
+
+class _Feed:
+    """The steps that one tracker is to get, and a ledger of what it got from earlier legs.
+
+    The ledger is a file of `_Leg`s in the run folder, since W&B cannot be asked while offline.
+    """
+
+    def __init__(self, name: str, run: _Run, ledger: IO[str], inbox: SimpleQueue[Any]) -> None:
+        self.name, self.run, self.ledger, self.inbox = name, run, ledger, inbox
+        self.state = "killed"  # unless the run says otherwise
+        self.last: Line = {}
+        # The tracker of a killed leg may still be sending. It ends within its patience.
+        with suppress(OSError):  # some file systems have no locks
+            fcntl.flock(ledger, fcntl.LOCK_EX)
+        ledger.seek(0)
+        self.legs: list[_Leg] = []
+        for text in ledger:
+            with suppress(ValueError):  # cut short by a crash
+                if (leg := _Leg.model_validate_json(text)).key == run.key:
+                    self.legs.append(leg)
+        self.previous = self.legs[-1] if self.legs else None
+
+    def continuable(self) -> _Leg | None:
+        """Return the previous leg, if its tracked run ends with a step that is still valid."""
+        if (leg := self.previous) is None:
+            return None
+        line = next(self.earlier(after=leg.last_step - 1), {}) if leg.last_step >= 0 else {}
+        return leg if digest(line) == leg.last_digest else None
+
+    def earlier(self, after: int) -> Iterator[Line]:
+        """Yield the recorded metrics of the steps after `after`, up to the one that is resumed."""
+        if not self.run.done:
+            return
+        described = json.loads((self.run.folder / "run.json").read_bytes())
+        if after < 0 and (initial := described.get("initial_validation")):
+            yield _without_nulls(initial | {"step": 0})
+        with (self.run.folder / "metrics.jsonl").open("rb") as file:
+            for text in file:  # to which the run is appending
+                if not text.endswith(b"\n") or (line := json.loads(text))["step"] > self.run.done:
+                    return
+                if line["step"] > after:
+                    yield _without_nulls(line)
+
+    def batches(self, after: int) -> Iterator[list[Line]]:
+        """Yield every step after `after` until the run ends, which sets `state`."""
+        earlier = self.earlier(after=-1)
+        while batch := list(itertools.islice(earlier, _BATCH)):
+            self.last = batch[-1]
+            if missing := [line for line in batch if line["step"] > after]:
+                yield missing
+        while isinstance(message := self.inbox.get(), dict):
+            self.last = message
+            yield [message]
+        self.state = message
+
+    def changes(self) -> dict[str, str]:
+        """Return the history of each setting that a resume changed, as in "1; 2 from step 51"."""
+        starts: dict[int, dict[str, Any]] = {}  # the settings, by the step after which they apply
+        for leg in self.legs:
+            starts = {done: x for done, x in starts.items() if done < leg.done}  # or abandoned
+            starts[leg.done] = leg.settings
+        histories: dict[str, str] = {}
+        for (_, before), (done, now) in itertools.pairwise(starts.items()):
+            for key in (key for key in now if before.get(key, now[key]) != now[key]):
+                old, new = ("unset" if x[key] is None else x[key] for x in (before, now))
+                histories[key] = f"{histories.get(key, old)}; {new} from step {done + 1}"
+        return histories
+
+    def begin(self, tracked: str) -> None:
+        """Note which tracked run is about to get steps."""
+        run = self.run
+        self._append(
+            _Leg(key=run.key, done=run.done, settings=flatten(run.config), tracked=tracked)
+        )
+        if self.previous and self.previous.tracked != tracked:
+            log(
+                f"{self.name}: the run {self.previous.tracked} does not match metrics.jsonl, so "
+                f"{tracked} supersedes it and gets every step"
+            )
+
+    def end(self) -> None:
+        """Note that the tracked run has all of this leg's steps."""
+        last = {"last_step": self.last.get("step", -1), "last_digest": digest(self.last)}
+        self._append(self.legs[-1].model_copy(update=last))
+
+    def _append(self, leg: _Leg) -> None:
+        self.legs.append(leg)
+        self.ledger.write("\n" + leg.model_dump_json())  # even after a line that was cut short
+        self.ledger.flush()
+        os.fsync(self.ledger.fileno())
+
+
+def _without_nulls(line: Mapping[str, Any]) -> Line:
+    return {name: x for name, x in line.items() if x is not None}
+
+
+def _to_wandb(run: _Run, feed: _Feed) -> None:
     import wandb
 
     given = os.environ.get
-    settings = wandb.Settings(console="off", quiet=True)
-    tracked = wandb.init(
-        project=given("WANDB_PROJECT", "polyshard"),
-        name=given("WANDB_NAME", run.folder.name),
-        id=given("WANDB_RUN_ID", run.key),
-        dir=given("WANDB_DIR", run.folder),
-        resume="allow",
-        settings=settings,
-    )
-    tracked.config.update(run.config, allow_val_change=True)
-    for line in lines:
+    first = given("WANDB_RUN_ID", run.key)
+
+    def start(name: str) -> Any:
+        return wandb.init(
+            project=given("WANDB_PROJECT", "polyshard"),
+            name=given("WANDB_NAME", run.folder.name),
+            id=name,
+            dir=given("WANDB_DIR", run.folder),
+            resume="allow",
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+
+    leg, tracked, after = feed.continuable(), None, -1
+    old = feed.previous.tracked if feed.previous else first
+    if leg or not (run.done or feed.previous):
+        tracked, after = start(old), leg.last_step if leg else -1
+        if not tracked.offline and tracked.starting_step <= after + 1:
+            after = tracked.starting_step - 1  # the server may lack steps, as in a new project
+        elif not tracked.offline:  # it has another run's steps, and would drop ours
+            state = tracked.summary.get("polyshard_state")
+            tracked.finish(exit_code=_WANDB_EXIT_CODES.get(state, 0))
+            tracked, after, old = None, -1, ""
+    tracked = tracked or start(f"{first}-{uuid.uuid4().hex[:6]}")
+    feed.begin(tracked.id)
+    notes = {"changes": [f"{key}: {history}" for key, history in feed.changes().items()]}
+    tracked.config.update(run.config | notes, allow_val_change=True)
+    tracked.summary["polyshard_state"] = "running"
+    if old and old != tracked.id and not tracked.offline:
+        _mark_superseded_in_wandb(f"{tracked.entity}/{tracked.project}/{old}")
+    for line in itertools.chain.from_iterable(feed.batches(after)):
         tracked.log(line, step=line["step"], commit=True)
-    tracked.finish()
+    tracked.summary["polyshard_state"] = feed.state
+    tracked.finish(exit_code=_WANDB_EXIT_CODES[feed.state])
 
 
-def _to_mlflow(run: _Run, lines: Iterable[dict[str, Any]]) -> None:
+def _mark_superseded_in_wandb(path: str) -> None:
+    import wandb
+
+    with suppress(Exception):  # the run may have been deleted, or never have been uploaded
+        superseded = wandb.Api(timeout=10).run(path)
+        superseded.name = f"{superseded.name} (superseded)"
+        superseded.tags = [*superseded.tags, "superseded"]
+        superseded.update()
+
+
+def _to_mlflow(run: _Run, feed: _Feed) -> None:
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     from mlflow import MlflowClient
-    from mlflow.entities import Metric, Param
+    from mlflow.entities import Metric, Param, RunTag
 
     client = MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or (run.folder / "mlruns").as_uri())
     name = os.environ.get("MLFLOW_EXPERIMENT_NAME", "polyshard")
     found = client.get_experiment_by_name(name)
     experiment = found.experiment_id if found else client.create_experiment(name)
-    if earlier := client.search_runs([experiment], f"tags.polyshard_run = '{run.key}'"):
-        client.update_run(tracked := earlier[0].info.run_id, "RUNNING")
+    runs = client.search_runs([experiment], f"tags.polyshard_run = '{run.key}'")
+    others = {x.info.run_id: x for x in runs if "polyshard_superseded_by" not in x.data.tags}
+    leg = feed.continuable()
+    # A copy of the run folder may have added steps of its own, which the ledger knows nothing of.
+    last_steps = {key: x.data.tags.get("polyshard_last_step") for key, x in others.items()}
+    if leg and last_steps.get(leg.tracked) == str(leg.last_step):
+        tracked, after = others.pop(leg.tracked).info.run_id, leg.last_step
+        client.update_run(tracked, "RUNNING")
     else:
-        tags = {"polyshard_run": run.key}
-        tracked = client.create_run(experiment, tags=tags, run_name=run.folder.name).info.run_id
+        created = client.create_run(
+            experiment, tags={"polyshard_run": run.key}, run_name=run.folder.name
+        )
+        tracked, after = created.info.run_id, -1
         settings = [Param(key, str(value)[:500]) for key, value in flatten(run.config).items()]
         client.log_batch(tracked, params=settings)
-    for line in lines:
-        now, step = int(time.time() * 1000), line["step"]
-        client.log_batch(tracked, [Metric(k, x, now, step) for k, x in line.items() if k != "step"])
-    client.set_terminated(tracked)
+    feed.begin(tracked)
+
+    def tag(which: str, tags: Mapping[str, object]) -> None:
+        client.log_batch(which, tags=[RunTag(key, str(x)[-5000:]) for key, x in tags.items()])
+
+    tag(tracked, {"polyshard_state": "running", "polyshard_last_step": ""})
+    # A parameter can never be changed, and a tag can.
+    tag(tracked, {f"changes.{key}": history for key, history in feed.changes().items()})
+    for key, other in others.items():
+        tag(key, {"polyshard_superseded_by": tracked})
+        status = "KILLED" if other.info.status == "RUNNING" else other.info.status
+        client.update_run(key, status, f"{other.info.run_name} (superseded)")
+    for lines in feed.batches(after):
+        now = int(time.time() * 1000)
+        values = ((k, x, line["step"]) for line in lines for k, x in line.items() if k != "step")
+        client.log_batch(tracked, [Metric(k, x, now, step) for k, x, step in values])
+    tag(tracked, {"polyshard_state": feed.state, "polyshard_last_step": feed.last.get("step", -1)})
+    client.set_terminated(tracked, _MLFLOW_STATUS[feed.state])
 
 
 _TRACKERS = {"wandb": _to_wandb, "mlflow": _to_mlflow}
 
 
 class Trackers:
-    """Sends the trackers' processes lines of JSON: the run, each step's metrics, and null."""
+    """Sends the trackers' processes lines of JSON: the run, each step's metrics, and its state.
+
+    `done` is the step that the run resumes after, or 0. The folder's metrics.jsonl must have been
+    cut back to that step, and its run.json written.
+    """
 
     def __init__(
-        self, names: Iterable[str], folder: Path, config: dict[str, Any], key: str
+        self, names: Iterable[str], folder: Path, config: dict[str, Any], key: str, done: int
     ) -> None:
         self.processes = {
             name: subprocess.Popen(
                 [sys.executable, "-m", __name__, name],
                 stdin=subprocess.PIPE,
                 stdout=2,  # standard output is for the run's result
-                start_new_session=True,  # Ctrl-C must not cost it the last steps
+                start_new_session=True,  # what ends the run must not cost it the last steps
             )
             for name in dict.fromkeys(names)
         }
-        self._send(
-            {"folder": str(folder.resolve()), "config": config, "key": key, "patience": _PATIENCE}
-        )
+        run = _Run(folder=folder.resolve(), config=config, key=key, done=done, patience=_PATIENCE)
+        self._send(run.model_dump(mode="json"))
 
-    def record(self, line: dict[str, Any]) -> None:
-        self._send({name: x for name, x in line.items() if x is not None})
+    def record(self, line: Mapping[str, Any]) -> None:
+        self._send(_without_nulls(line))
 
-    def close(self) -> None:
-        self._send(None)
+    def close(self, state: State) -> None:
+        """Report how the run ended, and wait for the trackers. Only the first call counts.
+
+        A "stopped" run is saved and can be resumed. One that ends without this call is "killed".
+        """
+        self._send(state)
         while self.processes:
             name, process = self.processes.popitem()
             with suppress(BrokenPipeError), process:  # which waits for it
@@ -117,7 +304,9 @@ class Trackers:
 
 
 def _serve(name: str) -> None:
-    run, lines = _Run(**json.loads(sys.stdin.readline())), SimpleQueue[Any]()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # Slurm signals every process of a job
+        signal.signal(number, signal.SIG_IGN)
+    run, inbox = _Run(**json.loads(sys.stdin.readline())), SimpleQueue[Any]()
 
     def give_up(why: str) -> NoReturn:
         log(f"{name} {why} metrics.jsonl has every step")
@@ -125,15 +314,18 @@ def _serve(name: str) -> None:
 
     def listen() -> None:
         """Keep the pipe empty, and end this process soon after the run, however that ended."""
-        while (line := sys.stdin.readline()).endswith("}\n"):
-            lines.put(json.loads(line))
-        lines.put(None)
+        while (text := sys.stdin.readline()).endswith("}\n"):
+            inbox.put(json.loads(text))
+        inbox.put(json.loads(text) if text.endswith("\n") else "killed")
         time.sleep(run.patience)
         give_up("does not answer;")
 
     threading.Thread(target=listen, daemon=True).start()
     try:
-        _TRACKERS[name](run, iter(lines.get, None))
+        with (run.folder / f".{name}.polyshard-ledger").open("a+", errors="replace") as ledger:
+            feed = _Feed(name, run, ledger, inbox)
+            _TRACKERS[name](run, feed)
+            feed.end()
     except (Exception, SystemExit) as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         give_up(f"failed ({reason}); the run goes on, and")
