@@ -30,6 +30,7 @@ from polyshard.data.config import DataConfig
 from polyshard.models.adapters import LoraConfig
 from polyshard.settings import Probability, Settings
 from polyshard.training.choices import find_objective, find_optimizer
+from polyshard.training.trl_keys import refuse_trl_keys
 
 # The keys that name files, whose places may differ between hosts and between commands.
 PATHS = "model.from", "data.path", "data.validation", "data.tokenizer", "data.chat_template"
@@ -228,10 +229,12 @@ class RunConfig(Engine):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        sections: list[type[Settings]] = [DataConfig, ParallelConfig, TrainConfig, LoraConfig]
-        for name, section in zip(("data", "parallel", "train", "lora"), sections, strict=True):
-            for key in sorted(values.keys() & section.model_fields.keys()):
+        sections: dict[str, type[Settings]] = {"data": DataConfig, "parallel": ParallelConfig}
+        sections |= {"train": TrainConfig, "lora": LoraConfig}
+        for name, section in sections.items():
+            if key := min(values.keys() & section.model_fields.keys(), default=None):
                 raise InputError(f"unknown key {key!r}; it belongs in [{name}], as {name}.{key}")
+        refuse_trl_keys(values, {"": cls} | sections)
         return dict(values)
 
     @model_validator(mode="after")

@@ -1,0 +1,202 @@
+"""What to write in a run config in place of the keys of TRL, transformers' Trainer and PEFT."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyshard.core.errors import InputError
+from polyshard.models import SPECS, find_plugins
+from polyshard.settings import Settings
+
+# Each entry is their keys, separated by spaces, and the advice that follows "unknown key ...; ".
+_REPLACED = {
+    "output_dir": "use the top-level key out",
+    "seed data_seed": "use the top-level key seed, which also sets the order of the data",
+    "use_cpu no_cuda": 'use the top-level key device="cpu"',
+    "attn_implementation": "the best kernel is chosen, and the top-level key attention forces one",
+    "model_name_or_path": "use model.from",
+    "model_revision": "use model.revision",
+    "model_init_kwargs": "put the fields of the model's config directly in [model]",
+    "eos_token": "use model.eos_token_id, which takes the token's id",
+    "pad_token": "leave it out, since samples are never padded",
+    # [lora]
+    "use_peft peft_config": "set any key of [lora], such as lora.r=16, to train an adapter",
+    "lora_r": "use lora.r",
+    "lora_alpha": "use lora.alpha",
+    "lora_dropout": "use lora.dropout",
+    "lora_target_modules target_modules": "use lora.targets",
+    "lora_target_parameters target_parameters": "name the experts' matrices in lora.targets",
+    "lora_modules_to_save modules_to_save": "use lora.also_train",
+    "use_rslora": "use lora.rslora",
+    # [data]
+    "dataset_name": 'use data.path, as in data.path="hf://datasets/ORG/NAME"',
+    "dataset_config dataset_train_split": (
+        'name its folder or files in data.path, as in data.path="hf://datasets/ORG/NAME/PATH"'
+    ),
+    "dataset_test_split": "use data.validation, which takes the validation or else the test split",
+    "dataset_text_field": 'use data.columns, as in data.columns.text="body"',
+    "max_length max_seq_length": "use data.seq_len",
+    "max_prompt_length max_completion_length": "use data.seq_len, which limits the whole row",
+    "truncation_mode": 'use data.overlong, whose "truncate" keeps the start of a row',
+    "packing eval_packing packing_strategy": "use data.pack, which is true or false for all data",
+    "chat_template_path": "use data.chat_template",
+    "tokenizer_name_or_path": "use data.tokenizer",
+    # [parallel]
+    "deepspeed": "use parallel.dp, with the ZeRO stage as parallel.zero",
+    "fsdp fsdp_config": "use parallel.dp, with parallel.zero=3 for full sharding",
+    "parallelism_config": "use parallel.dp, parallel.tp, parallel.cp and parallel.pp",
+    "ddp_timeout": "use parallel.timeout",
+    # [train]
+    "max_steps": "use train.steps",
+    "num_train_epochs": "use train.epochs",
+    "per_device_train_batch_size": (
+        "use train.micro_batch_size, and set train.batch_size to the whole step's samples: "
+        "micro batch x accumulation steps x replicas"
+    ),
+    "gradient_accumulation_steps": (
+        "set train.batch_size to micro batch x accumulation steps x replicas, with the micro "
+        "batch as train.micro_batch_size and the replicas as parallel.dp"
+    ),
+    "per_device_eval_batch_size precompute_ref_batch_size": (
+        "use train.micro_batch_size, which applies to every forward pass"
+    ),
+    "auto_find_batch_size": "set train.micro_batch_size; `polyshard plan` shows what fits",
+    "learning_rate": "use train.lr",
+    "lr_scheduler_type": 'use train.lr_schedule: "cosine", "linear", "constant" or "wsd"',
+    "lr_scheduler_kwargs": "use train.min_lr for the rate at which the decay ends",
+    "warmup_steps": "use train.warmup_steps, or train.warmup_ratio for a share of all steps",
+    "warmup_ratio": "use train.warmup_ratio",
+    "optim": 'use train.optimizer: "adamw" or "muon"',
+    "optim_args": "use train.betas and train.eps",
+    "adam_beta1 adam_beta2": "use train.betas, as in train.betas=[0.9, 0.999]",
+    "adam_epsilon": "use train.eps",
+    "weight_decay": "use train.weight_decay",
+    "max_grad_norm": "use train.clip_norm",
+    "label_smoothing_factor label_smoothing": "use train.label_smoothing, which DPO does not have",
+    "bf16 bf16_full_eval": 'use train.precision="bf16"',
+    "fp16 fp16_full_eval": 'use train.precision="fp16"',
+    "dtype torch_dtype": 'use train.precision: "fp32", "bf16" or "fp16"',
+    "gradient_checkpointing gradient_checkpointing_kwargs": "use train.recompute=true",
+    "activation_offloading": "activations are not offloaded; train.recompute=true saves memory",
+    "torch_compile torch_compile_backend torch_compile_mode": "use train.compile=true",
+    "router_aux_loss_coef": "set train.balance_loss to it x the number of experts per token",
+    "beta": 'use train.dpo_beta, with train.objective="dpo"',
+    "loss_type": 'use train.objective: "next-token", or "dpo" for the sigmoid loss',
+    "save_steps": "use train.save_every, which is a number of steps",
+    "save_strategy": "use train.save_every, which is a number of steps, or 0 for the last alone",
+    "save_total_limit": "use train.keep",
+    "eval_steps": "use train.eval_every, which is a number of steps",
+    "eval_strategy evaluation_strategy do_eval": (
+        "set data.validation or data.validation_split, and train.eval_every to a number of steps"
+    ),
+    "early_stopping_patience": "use train.patience",
+    "report_to": 'use train.report_to for "wandb" and "mlflow", and train.tensorboard=true',
+    "logging_dir": "use train.tensorboard=true, which writes to RUN_FOLDER/tensorboard",
+    "run_name": "a tracked run is named after the folder of the top-level key out",
+    "project": "set WANDB_PROJECT or MLFLOW_EXPERIMENT_NAME in the environment",
+}
+
+# The keys that need no counterpart, each with the reason.
+_NOT_NEEDED = {
+    "resume_from_checkpoint ignore_data_skip restore_callback_states_from_checkpoint": (
+        "running the same command again resumes the run exactly"
+    ),
+    "overwrite_output_dir": "a run never overwrites another; delete the folder to start again",
+    "enable_jit_checkpoint": "SIGTERM and Ctrl-C always save a checkpoint",
+    "load_best_model_at_end metric_for_best_model greater_is_better": (
+        "RUN_FOLDER/best is the checkpoint with the lowest validation loss"
+    ),
+    "logging_steps logging_strategy logging_first_step logging_nan_inf_filter": (
+        "every step is logged, in RUN_FOLDER/metrics.jsonl"
+    ),
+    "include_num_input_tokens_seen skip_memory_metrics": (
+        "RUN_FOLDER/metrics.jsonl has every step's targets, speed and memory"
+    ),
+    "log_level log_level_replica log_on_each_node disable_tqdm": "rank 0 alone shows the progress",
+    "eval_on_start": "a new run with validation data validates before its first step",
+    "prediction_loss_only eval_accumulation_steps eval_do_concat_batches eval_use_gather_object "
+    "batch_eval_metrics include_for_metrics": "validation measures the loss, and keeps no logits",
+    "do_train": "`polyshard train` always trains",
+    "do_predict predict_with_generate generation_max_length generation_num_beams "
+    "generation_config": "`polyshard generate` generates text from the run folder",
+    "save_only_model save_safetensors": "`polyshard export` writes the model alone, as safetensors",
+    "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push "
+    "hub_revision": "nothing is uploaded; `polyshard export` writes a folder that you can upload",
+    "assistant_only_loss": "only the assistant's turns of a chat have a loss",
+    "completion_only_loss": "only the completion of a prompt has a loss",
+    "average_tokens_across_devices": "the loss is the mean over the targets of all ranks",
+    "padding_free pad_to_multiple_of group_by_length length_column_name sortish_sampler": (
+        "samples are never padded"
+    ),
+    "shuffle_dataset train_sampling_strategy": "the data is shuffled for each epoch",
+    "remove_unused_columns label_names": "columns are known by name, and the others are ignored",
+    "dataloader_drop_last": "every batch is full, and may span two epochs",
+    "dataset_num_proc dataset_kwargs dataset_streaming dataloader_num_workers "
+    "dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
+    "dataloader_multiprocessing_context dataloader_in_order": (
+        "the data is tokenised once, into files that every rank memory-maps"
+    ),
+    "use_liger_kernel liger_kernel_config": "fused kernels are used wherever they can run",
+    "use_cache": "training keeps no KV cache",
+    "trust_remote_code": "a model's own code is never run",
+    "lora_task_type task_type": "the task follows from the model",
+    "disable_dropout": "DPO always turns dropout off",
+    "precompute_ref_log_probs": "DPO precomputes the reference whenever it has to",
+    "local_rank ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers "
+    "ddp_static_graph ignore_bias_buffers accelerator_config save_on_each_node": (
+        "Polyshard runs the ranks itself, and parallel.dp sets the number of replicas"
+    ),
+}
+
+# The keys of features that Polyshard does not have, each with the name of the feature.
+_UNSUPPORTED = {
+    "load_in_4bit load_in_8bit bnb_4bit_quant_type bnb_4bit_quant_storage use_bnb_nested_quant": (
+        "quantised training"
+    ),
+    "use_dora": "DoRA",
+    "neftune_noise_alpha": "NEFTune",
+    "optim_target_modules": "an optimizer for chosen modules",
+    "loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau": (
+        "a variant of DPO's sigmoid loss"
+    ),
+    "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": "a reference model that changes",
+    "eval_delay": "delayed validation",
+    "early_stopping_threshold": "a threshold for train.patience",
+    "trackio_space_id trackio_bucket_id trackio_static_space_id": "Trackio",
+    "tf32 full_determinism torch_empty_cache_steps debug": "this setting of PyTorch's",
+}
+
+ADVICE = {
+    key: form.format(text)
+    for form, table in (
+        ("{}", _REPLACED),
+        ("no key is needed: {}", _NOT_NEEDED),
+        ("{} is not supported, so leave it out", _UNSUPPORTED),
+    )
+    for keys, text in table.items()
+    for key in keys.split()
+}
+
+
+def refuse_trl_keys(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> None:
+    """Raise an error that gives our key for each key of TRL's in the run config `values`.
+
+    `sections` has the class of each section but [model], and that of the top level under "".
+    """
+    mistakes = []
+    for section in (*sections, "model"):
+        table = values.get(section) if section else values
+        keys = [key for key in table if key in ADVICE] if isinstance(table, Mapping) else []
+        if keys:
+            known = sections[section].model_fields if section in sections else _model_keys()
+            prefix = f"{section}: " if section else ""
+            mistakes += [f"{prefix}unknown key {k!r}; {ADVICE[k]}" for k in keys if k not in known]
+    if mistakes:
+        raise InputError(". Also, ".join(mistakes))
+
+
+def _model_keys() -> set[str]:
+    """Return the keys that any family takes, since the model's own is not known yet."""
+    specs = [*SPECS.values(), *find_plugins().models.values()]
+    return {key for spec in specs for key in (*spec.model_fields, *spec.aliases, *spec.fixed)}
