@@ -4,12 +4,16 @@ Every step is saved, so many kills fall inside a save. After each one the job mu
 and leave no process. The next job takes over on another backend or layout, and the whole curve
 must equal that of a run which was never disturbed. A dense model, LoRA and a mixture of experts
 each have such a run.
+
+Every step is validated too, so `best` must stay a whole checkpoint and end at the lowest loss. The
+adapter's base is another run's checkpoint, and that run is deleted once the adapter has saved.
 """
 
 import argparse
 import json
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -22,7 +26,7 @@ LAYOUTS = ["--tp=2", "--pp=2", "--dp=2", "--dp=2 parallel.zero=3", "--tp=2 --pp=
 LAYOUTS += ["--cp=2", "--pp=2 parallel.schedule=zero-bubble"]
 RUNS = {  # each one's settings, and the layouts that it may take
     "dense": ("", LAYOUTS),
-    "lora": ("lora.r=4 lora.dropout=0.1", LAYOUTS),
+    "lora": ("model.from=parent lora.r=4 lora.dropout=0.1", LAYOUTS),
     "experts": (
         "model.type=mixtral model.num_local_experts=4 train.balance_loss=0.01",
         LAYOUTS + ["--dp=2 --ep=2", "--cp=2 --ep=2 parallel.zero=3"] * 2,
@@ -31,15 +35,19 @@ RUNS = {  # each one's settings, and the layouts that it may take
 SETTINGS = """
     device=cpu model.hidden_size=32 model.intermediate_size=48 model.num_hidden_layers=2
     model.attention_dropout=0.1 data.seq_len=16 train.batch_size=4 train.steps=100000 train.lr=3e-4
+    data.validation=held.txt train.eval_every=1 train.keep=1
 """
 
 
 def train(out, run, *arguments):
     config, text = ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'LICENSE'}"
     command = [sys.executable, "-m", "polyshard", "train", config, text, f"out={out}"]
-    command += [*SETTINGS.split(), *RUNS[run][0].split(), *arguments]
+    command += [*SETTINGS.split(), *RUNS[run][0].split()]
+    if any(out.glob("checkpoints/step-*[0-9]")):  # from then on, the folder is enough
+        command = [*command[:4], out, "device=cpu"]
+        shutil.rmtree(out.parent / "parent", ignore_errors=True)
     with (out.parent / "log").open("w") as log:
-        return subprocess.Popen(command, stdout=log, stderr=log)
+        return subprocess.Popen([*command, *arguments], cwd=out.parent, stdout=log, stderr=log)
 
 
 def lines(out):
@@ -67,9 +75,15 @@ def kill_one(out, run, rng, backend):
     finally:
         job.kill()
     assert subprocess.run(["ps", "-p", ",".join(ranks)], capture_output=True).returncode == 1
+    assert not (out / "best").is_symlink() or (out / "best/manifest.json").exists()
     saving = "inside a save" if any(out.glob("checkpoints/*.partial")) else "outside a save"
     ended = f"ended in {time.monotonic() - start:.1f} s"
     print(f"{backend:<8}{layout:<38}after step {len(lines(out)):<5}{saving:<16}{ended}", flush=True)
+
+
+def finish(out, run, backend, last):
+    job = train(out, run, f"--backend={backend}", "train.save_every=1", f"train.stop_after={last}")
+    assert job.wait(600) == 0, (out.parent / "log").read_text()
 
 
 def children(job):
@@ -81,16 +95,22 @@ def children(job):
 def drift(run, kills, rng, backends):
     """The largest difference between a run's losses with the kills and without them."""
     with tempfile.TemporaryDirectory() as folder:
-        broken, unbroken = Path(folder, "broken"), Path(folder, "unbroken")
+        broken, unbroken = (Path(folder, name, "run") for name in ("broken", "unbroken"))
+        for out in (broken, unbroken):
+            out.parent.mkdir()
+            (out.parent / "held.txt").write_text("QUICK BROWN FOXES, and the lazy dogs.")
+            if "model.from=parent" in RUNS[run][0]:
+                finish(out.parent / "parent", "dense", backends[0], 2)
         for kill in range(kills):
             kill_one(broken, run, rng, backends[kill % len(backends)])
         last = len(lines(broken)) + 2
         for out in (broken, unbroken):
-            job = train(out, run, f"--backend={backends[0]}", f"train.stop_after={last}")
-            assert job.wait(600) == 0, Path(folder, "log").read_text()
+            finish(out, run, backends[0], last)
         assert [line["step"] for line in lines(broken)] == list(range(1, last + 1))
+        best = min(lines(broken), key=lambda line: line["val_loss"])["step"]
+        assert (broken / "best").resolve(strict=True).name == f"step-{best:08}"
         pairs = zip(lines(broken), lines(unbroken), strict=True)
-        worst = max(abs(a["loss"] - b["loss"]) for a, b in pairs)
+        worst = max(abs(a[key] - b[key]) for a, b in pairs for key in ("loss", "val_loss"))
     print(f"{run}: {kills} kills, {last} steps, at most {worst:.1e} from the unbroken run's loss")
     return worst
 

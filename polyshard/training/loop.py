@@ -41,9 +41,9 @@ class StopTraining(Exception):
 class _Flags(NamedTuple):
     """What any one rank has to tell the others after a step."""
 
-    signal: int
-    is_asked_to_stop: bool
-    is_writing: bool
+    signal: int = 0
+    is_asked_to_stop: bool = False
+    is_writing: bool = False
 
 
 def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
@@ -151,7 +151,7 @@ class Loop(ExitStack):
 
     def run_to_end(self, on_step: OnStep | None) -> dict[str, Any]:
         line: dict[str, Any] = {}
-        flags, stop = _Flags(0, False, False), self.enter_context(StopRequest())
+        flags, stop = _Flags(), self.enter_context(StopRequest())
         while self.has_steps_left and not (flags.signal or flags.is_asked_to_stop):
             self._profile(self.done + 1)
             with self.trainer.span(f"step {self.done + 1}"):
@@ -299,15 +299,16 @@ class Loop(ExitStack):
 
     def _conclude(self, line: dict[str, Any], flags: _Flags) -> None:
         outcome = f"loss {line['loss']:.4f}" if line else "nothing left to do"
-        if self.done >= self.config.steps:
-            pass
-        elif self.run.is_out_of_patience(self.best):
+        is_early = self.done < self.config.steps
+        has_given_up = is_early and self.run.is_out_of_patience(self.best)
+        if has_given_up:
             outcome += f"; stopped after {self.config.patience} validation(s) without a new best"
-        elif self.has_steps_left:
-            outcome += "; run again to resume"
-        else:
-            outcome += "; raise or remove train.stop_after to resume"
+        elif is_early:
+            how = "run again" if self.has_steps_left else "raise or remove train.stop_after"
+            outcome += f"; {how} to resume"
         if self.recorder:
+            is_over = not is_early or has_given_up or flags.is_asked_to_stop
+            self.recorder.state = "finished" if is_over else "stopped"
             self.recorder.plot()
             self.recorder.close()
         text = f"step {self.done}: {outcome}; saved in {step_path(self.folder.path, self.done)}"

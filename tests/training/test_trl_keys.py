@@ -76,7 +76,7 @@ def test_a_model_may_have_a_field_with_the_name_of_one_of_their_keys(monkeypatch
 def test_every_key_that_the_advice_names_exists():
     advice = " ".join(trl_keys.ADVICE.values())
     named = set(re.findall(rf"\b({'|'.join(SECTIONS)})\.(\w+)", advice))
-    named -= {("model", "from"), ("model", "revision"), ("train", "patience")}
+    named -= {("model", "from"), ("model", "revision")}
     assert len(named) > 30
     assert not [(name, key) for name, key in named if key not in SECTIONS[name].model_fields]
     assert set(re.findall(r"top-level key (\w+)", advice)) <= RunConfig.model_fields.keys()

@@ -10,8 +10,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from polyshard.console import Progress, log
+from polyshard.launch.failure import Stopped
 from polyshard.training.records.folder import RunFolder
-from polyshard.training.records.trackers import Trackers
+from polyshard.training.records.trackers import State, Trackers
 from polyshard.weights import durable
 
 _SHOWN = {
@@ -35,8 +36,13 @@ class Recorder(ExitStack):
 
             board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done and done + 1)
             self.board = self.enter_context(board)
-        self.trackers = Trackers(config.report_to, folder.path, folder.resolved, folder.key)
-        self.callback(self.trackers.close)
+        self.trackers = Trackers(config.report_to, folder.path, folder.resolved, folder.key, done)
+        self.state: State = "failed"  # until the loop says how the run has ended
+        self.push(self._close_trackers)
+
+    def _close_trackers(self, kind: type[BaseException] | None, *_: object) -> None:
+        is_interrupted = kind and issubclass(kind, Stopped | KeyboardInterrupt)
+        self.trackers.close("killed" if is_interrupted else self.state)
 
     def record(self, line: dict[str, Any]) -> None:
         step, content = line["step"], json.dumps(line).encode() + b"\n"

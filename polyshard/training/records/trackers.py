@@ -2,15 +2,10 @@
 
 Each has a process of its own. A thread would not do: when Python exits, wandb waits for its server
 without a limit. The process also outlives a run that is killed, and reports that.
-
-Neither tracker can take back a step (W&B's rewind and fork are previews). A resumed run therefore
-continues its tracked run only if all of that is still in metrics.jsonl. Otherwise a new tracked
-run, which gets the earlier steps from metrics.jsonl, supersedes it.
 """
 
 from __future__ import annotations
 
-import fcntl
 import itertools
 import json
 import os
@@ -20,23 +15,19 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import IO, Any, Literal, NoReturn, TypeAlias
-
-from pydantic import BaseModel
+from typing import Any, Literal, NoReturn, TypeAlias
 
 from polyshard.console import log
 from polyshard.training.config import flatten
-from polyshard.weights.memo import digest
+from polyshard.training.records.tracker_feed import Feed, TrackedRun, without_nulls
 
 State: TypeAlias = Literal["finished", "stopped", "failed", "killed"]
-Line: TypeAlias = dict[str, Any]  # the metrics of one step
 
 _PATIENCE = 30  # seconds that the end of a run waits for its trackers
-_BATCH = 500  # steps that MLflow gets in one call, while it catches up
 # wandb itself gives 255 after Ctrl-C, for a run that is to be shown as killed and not as failed.
 _WANDB_EXIT_CODES = {"finished": 0, "stopped": 255, "killed": 255, "failed": 1}
 _MLFLOW_STATUS = {
@@ -47,121 +38,7 @@ _MLFLOW_STATUS = {
 }
 
 
-class _Run(BaseModel):
-    folder: Path
-    config: dict[str, Any]
-    key: str  # the same whenever the run is resumed
-    done: int  # the step that it resumes after
-    patience: float
-
-
-class _Leg(BaseModel):
-    """One start or resumption of the run, and what a tracker received from it."""
-
-    key: str
-    done: int
-    settings: dict[str, Any]
-    tracked: str  # the tracker's id for its run
-    last_step: int = -1
-    last_digest: str | None = None  # of that step's metrics. None until the tracker has them all
-
-
-class _Feed:
-    """The steps that one tracker is to get, and a ledger of what it got from earlier legs.
-
-    The ledger is a file of `_Leg`s in the run folder, since W&B cannot be asked while offline.
-    """
-
-    def __init__(self, name: str, run: _Run, ledger: IO[str], inbox: SimpleQueue[Any]) -> None:
-        self.name, self.run, self.ledger, self.inbox = name, run, ledger, inbox
-        self.state = "killed"  # unless the run says otherwise
-        self.last: Line = {}
-        # The tracker of a killed leg may still be sending. It ends within its patience.
-        with suppress(OSError):  # some file systems have no locks
-            fcntl.flock(ledger, fcntl.LOCK_EX)
-        ledger.seek(0)
-        self.legs: list[_Leg] = []
-        for text in ledger:
-            with suppress(ValueError):  # cut short by a crash
-                if (leg := _Leg.model_validate_json(text)).key == run.key:
-                    self.legs.append(leg)
-        self.previous = self.legs[-1] if self.legs else None
-
-    def continuable(self) -> _Leg | None:
-        """Return the previous leg, if its tracked run ends with a step that is still valid."""
-        if (leg := self.previous) is None:
-            return None
-        line = next(self.earlier(after=leg.last_step - 1), {}) if leg.last_step >= 0 else {}
-        return leg if digest(line) == leg.last_digest else None
-
-    def earlier(self, after: int) -> Iterator[Line]:
-        """Yield the recorded metrics of the steps after `after`, up to the one that is resumed."""
-        if not self.run.done:
-            return
-        described = json.loads((self.run.folder / "run.json").read_bytes())
-        if after < 0 and (initial := described.get("initial_validation")):
-            yield _without_nulls(initial | {"step": 0})
-        with (self.run.folder / "metrics.jsonl").open("rb") as file:
-            for text in file:  # to which the run is appending
-                if not text.endswith(b"\n") or (line := json.loads(text))["step"] > self.run.done:
-                    return
-                if line["step"] > after:
-                    yield _without_nulls(line)
-
-    def batches(self, after: int) -> Iterator[list[Line]]:
-        """Yield every step after `after` until the run ends, which sets `state`."""
-        earlier = self.earlier(after=-1)
-        while batch := list(itertools.islice(earlier, _BATCH)):
-            self.last = batch[-1]
-            if missing := [line for line in batch if line["step"] > after]:
-                yield missing
-        while isinstance(message := self.inbox.get(), dict):
-            self.last = message
-            yield [message]
-        self.state = message
-
-    def changes(self) -> dict[str, str]:
-        """Return the history of each setting that a resume changed, as in "1; 2 from step 51"."""
-        starts: dict[int, dict[str, Any]] = {}  # the settings, by the step after which they apply
-        for leg in self.legs:
-            starts = {done: x for done, x in starts.items() if done < leg.done}  # or abandoned
-            starts[leg.done] = leg.settings
-        histories: dict[str, str] = {}
-        for (_, before), (done, now) in itertools.pairwise(starts.items()):
-            for key in (key for key in now if before.get(key, now[key]) != now[key]):
-                old, new = ("unset" if x[key] is None else x[key] for x in (before, now))
-                histories[key] = f"{histories.get(key, old)}; {new} from step {done + 1}"
-        return histories
-
-    def begin(self, tracked: str) -> None:
-        """Note which tracked run is about to get steps."""
-        run = self.run
-        self._append(
-            _Leg(key=run.key, done=run.done, settings=flatten(run.config), tracked=tracked)
-        )
-        if self.previous and self.previous.tracked != tracked:
-            log(
-                f"{self.name}: the run {self.previous.tracked} does not match metrics.jsonl, so "
-                f"{tracked} supersedes it and gets every step"
-            )
-
-    def end(self) -> None:
-        """Note that the tracked run has all of this leg's steps."""
-        last = {"last_step": self.last.get("step", -1), "last_digest": digest(self.last)}
-        self._append(self.legs[-1].model_copy(update=last))
-
-    def _append(self, leg: _Leg) -> None:
-        self.legs.append(leg)
-        self.ledger.write("\n" + leg.model_dump_json())  # even after a line that was cut short
-        self.ledger.flush()
-        os.fsync(self.ledger.fileno())
-
-
-def _without_nulls(line: Mapping[str, Any]) -> Line:
-    return {name: x for name, x in line.items() if x is not None}
-
-
-def _to_wandb(run: _Run, feed: _Feed) -> None:
+def _to_wandb(run: TrackedRun, feed: Feed) -> None:
     import wandb
 
     given = os.environ.get
@@ -210,7 +87,7 @@ def _mark_superseded_in_wandb(path: str) -> None:
         superseded.update()
 
 
-def _to_mlflow(run: _Run, feed: _Feed) -> None:
+def _to_mlflow(run: TrackedRun, feed: Feed) -> None:
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param, RunTag
@@ -276,11 +153,13 @@ class Trackers:
             )
             for name in dict.fromkeys(names)
         }
-        run = _Run(folder=folder.resolve(), config=config, key=key, done=done, patience=_PATIENCE)
+        run = TrackedRun(
+            folder=folder.resolve(), config=config, key=key, done=done, patience=_PATIENCE
+        )
         self._send(run.model_dump(mode="json"))
 
     def record(self, line: Mapping[str, Any]) -> None:
-        self._send(_without_nulls(line))
+        self._send(without_nulls(line))
 
     def close(self, state: State) -> None:
         """Report how the run ended, and wait for the trackers. Only the first call counts.
@@ -304,9 +183,9 @@ class Trackers:
 
 
 def _serve(name: str) -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):  # Slurm signals every process of a job
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):  # Slurm signals every process
         signal.signal(number, signal.SIG_IGN)
-    run, inbox = _Run(**json.loads(sys.stdin.readline())), SimpleQueue[Any]()
+    run, inbox = TrackedRun(**json.loads(sys.stdin.readline())), SimpleQueue[Any]()
 
     def give_up(why: str) -> NoReturn:
         log(f"{name} {why} metrics.jsonl has every step")
@@ -323,7 +202,7 @@ def _serve(name: str) -> None:
     threading.Thread(target=listen, daemon=True).start()
     try:
         with (run.folder / f".{name}.polyshard-ledger").open("a+", errors="replace") as ledger:
-            feed = _Feed(name, run, ledger, inbox)
+            feed = Feed(name, run, ledger, inbox)
             _TRACKERS[name](run, feed)
             feed.end()
     except (Exception, SystemExit) as error:
