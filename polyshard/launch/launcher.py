@@ -115,7 +115,7 @@ def _watch(
     """
     passed_on = False
     while any([process.poll() != 0 for process in processes]):  # noqa: C419  (poll every one)
-        if stop.signal and (not saves or -signal.SIGTERM in [p.returncode for p in processes]):
+        if stop.signal and (not saves or _was_ended_by(stop, processes)):
             raise Stopped(stop.signal)  # with nothing to save, as before a run's first step
         if stop.signal and not passed_on:
             passed_on = True
@@ -129,7 +129,7 @@ def _watch(
         dead = [
             (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()
         ]
-        if dead and not (passed_on and -signal.SIGTERM in [p.returncode for p in processes]):
+        if dead and not _was_ended_by(stop, processes):
             rank = min(dead)[1]
             raise RunError(f"rank {rank} {_how_it_ended(processes[rank].returncode)}")
         if reported:
@@ -138,6 +138,15 @@ def _watch(
             if not first["message"]:
                 raise Stopped(stop.signal or first["status"] - 128)
             raise (InputError if first["status"] == 2 else RunError)(first["message"])
+
+
+def _was_ended_by(stop: StopRequest, processes: Sequence[Process]) -> bool:
+    """Whether the request to stop has ended a rank that was not yet, or no longer, handling it.
+
+    A rank gets SIGTERM from us, and the signal itself if that went to every process, as Slurm's do.
+    """
+    statuses = (-signal.SIGTERM, -stop.signal)
+    return bool(stop.signal) and any(process.returncode in statuses for process in processes)
 
 
 def _how_it_ended(status: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import faulthandler
 import signal
 import sys
@@ -14,6 +15,10 @@ from polyshard.core.job import Job
 from polyshard.launch import failure
 
 _START_SECONDS = 120  # the least that ranks get to import their framework and meet
+_SIGACTION_BYTES = 256  # more than C's `struct sigaction` takes on Linux or macOS
+
+# Slurm's `--signal=USR1` warns of a time limit.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Watchdog(ExitStack):
@@ -47,18 +52,38 @@ class Watchdog(ExitStack):
 
 
 class StopRequest(ExitStack):
-    """Notes SIGTERM, SIGHUP and Ctrl-C for the loop to act on. A second Ctrl-C does not wait."""
+    """Notes the first of the `STOP_SIGNALS` for the loop to act on. A second Ctrl-C does not wait.
+
+    On exit it puts the program's own handlers back. If the program has a Python handler for
+    SIGUSR1, such as one that requeues the job, that gets the signal then, once the run is saved.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self.signal = 0
+        self.signal, self.had_sigusr1 = 0, False
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            self.callback(self._pass_on_sigusr1)
+            for number in STOP_SIGNALS:
                 if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
-                    previous = signal.signal(number, self.note)
-                    self.callback(signal.signal, number, previous or signal.SIG_DFL)
+                    self._take_over(number)
 
     def note(self, number: int, frame: Any = None) -> None:
         if self.signal and number == signal.SIGINT:
             raise failure.Stopped(number)
         self.signal = self.signal or number
+        self.had_sigusr1 |= number == signal.SIGUSR1
+
+    def _take_over(self, number: int) -> None:
+        """Handle that signal until the exit."""
+        if number == signal.SIGUSR1:
+            # `signal.signal` does not return a handler that is set in C, as faulthandler's is.
+            sigaction = ctypes.CDLL(None).sigaction
+            action = ctypes.create_string_buffer(_SIGACTION_BYTES)
+            if sigaction(number, None, action) == 0:
+                self.callback(sigaction, number, action, None)
+        previous = signal.signal(number, self.note)
+        self.callback(signal.signal, number, previous or signal.SIG_DFL)
+
+    def _pass_on_sigusr1(self) -> None:
+        if self.had_sigusr1 and callable(signal.getsignal(signal.SIGUSR1)):
+            signal.raise_signal(signal.SIGUSR1)
