@@ -258,7 +258,8 @@ def _from_slurm() -> dict[str, str]:
 
 def _slurm_binds_gpus() -> bool:
     """Whether each task sees only GPUs of its own, as under `srun --gpus-per-task=1`."""
-    resources = (os.environ.get(f"SLURM_TRES_{name}", "") for name in ("PER_TASK", "BIND"))
+    names = ("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURMD_TRES_BIND")  # 22.05 sets the last
+    resources = (os.environ.get(name, "") for name in names)
     return "SLURM_GPUS_PER_TASK" in os.environ or any("gpu" in text for text in resources)
 
 

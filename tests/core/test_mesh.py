@@ -165,6 +165,7 @@ TORCHRUN = TWO_BY_EIGHT | {"LOCAL_WORLD_SIZE": "8"}
         (BOUND, "cuda", 1, 0),
         (BOUND | COPIED, "cuda", 1, 0),
         (SLURM | SRUN | FOUR_A_HOST | {"SLURM_GPUS_PER_TASK": "1"}, "auto", 1, 0),
+        (SLURM | SRUN | FOUR_A_HOST | {"SLURMD_TRES_BIND": "gpu:per_task:1"}, "auto", 1, 0),
         (BOUND, "cuda", 4, 1),  # --gpu-bind=none
         (BOUND | TORCHRUN, "cuda", 1, "sees 1"),  # a task's GPU is not one for each of its children
         (SLURM | SRUN | FOUR_A_HOST, "cuda", 1, "sees 1"),
