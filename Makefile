@@ -7,7 +7,7 @@ PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 # Hundreds of processes start, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo lint check test test-all test-kills test-two-hosts test-paddle-gpu
+.PHONY: setup demo lint check test test-all test-kills test-two-hosts test-slurm test-paddle-gpu
 .PHONY: test-versions bench bench-window bench-layouts bench-gpu-costs bench-memory pins
 .PHONY: gpu gpu-steps gpu-packages
 
@@ -77,6 +77,10 @@ test-kills: setup
 
 test-two-hosts: setup
 	$(BIN)/python scripts/two_hosts.py "$(BACKENDS)"
+
+# It needs root, and Debian's munge, slurmctld, slurmd and slurm-client.
+test-slurm: setup
+	$(BIN)/python scripts/slurm_job.py "$(BACKENDS)"
 
 # Paddle's GPU build on PyPI, in an environment of its own. torch is there as the oracle.
 PADDLE_GPU := .venv/paddle-gpu
