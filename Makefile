@@ -77,6 +77,7 @@ test-kills: setup
 
 test-two-hosts: setup
 	$(BIN)/python scripts/two_hosts.py "$(BACKENDS)"
+	$(PYTEST) --every-case tests/core/test_loopback.py
 
 # It needs root, and Debian's munge, slurmctld, slurmd and slurm-client.
 test-slurm: setup

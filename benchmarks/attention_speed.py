@@ -41,7 +41,7 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--unit", type=int, default=512, help="tokens in a unit of length")
     options = parser.parse_args()
-    faulthandler.register(signal.SIGUSR1, chain=True)  # `make gpu` sends it when time is up
+    faulthandler.register(signal.SIGUSR2, chain=True)  # `make gpu` sends it when time is up
 
     mesh = polyshard.init("torch", device=options.device)
     print(*mesh.backend.gpus()[:1], "torch", torch.__version__)

@@ -158,7 +158,7 @@ def main():
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--toy", action="store_true")
     options = parser.parse_args()
-    faulthandler.register(signal.SIGUSR1, chain=True)  # `make gpu` sends it when time is up
+    faulthandler.register(signal.SIGUSR2, chain=True)  # `make gpu` sends it when time is up
     known = works(options.folder, options.device, options.toy)
     for name, side in TIMINGS[options.timing]:
         print(f"{name}, {side}", flush=True)

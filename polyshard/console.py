@@ -67,10 +67,10 @@ class _Handler(logging.Handler):
         log(record.getMessage())
 
 
-def show_logs() -> None:
+def show_logs(level: int = logging.INFO) -> None:
     logger = logging.getLogger("polyshard")
     logger.handlers, logger.propagate = [_Handler()], False
-    logger.setLevel(logging.INFO)
+    logger.setLevel(level)
 
 
 class Progress(ExitStack):

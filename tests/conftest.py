@@ -35,6 +35,7 @@ def logs_as_they_were():
     yield
     logger = logging.getLogger("polyshard")
     logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import model_validator
 
-from polyshard.console import log, plain, show_logs, stderr
+from polyshard.console import log, plain, stderr
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
@@ -86,8 +86,7 @@ class Prompting:
         request = self.request
         job = None if request.prompts else replace(Job.current(), timeout=_THINKING_SECONDS)
         mesh = request.join(request.layout, job)
-        if mesh.rank == 0:
-            show_logs()
+        request.show_logs(mesh)
         model = load(
             request.model,
             mesh,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Mapping
 from dataclasses import fields
@@ -17,6 +18,7 @@ from pydantic import (
     model_validator,
 )
 
+from polyshard import console
 from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
@@ -82,6 +84,12 @@ class Engine(Settings):
         self, layout: Layout, job: Job | None = None, settings: Mapping[str, Any] | None = None
     ) -> Mesh:
         return join(self.backend, layout, self.device, self.attention, job, settings, self.kernels)
+
+    def show_logs(self, mesh: Mesh) -> None:
+        """Have rank 0 print the log. One rank on a CPU has no choice of kernels worth reporting."""
+        is_quiet = mesh.size == 1 and not mesh.backend.on_gpu and self.attention == "auto"
+        if mesh.rank == 0:
+            console.show_logs(logging.WARNING if is_quiet else logging.INFO)
 
 
 class ModelRequest(Engine, Degrees):

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from polyshard.console import Progress, log, show_logs
+from polyshard.console import Progress, log
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.nn.dpo import DPO
@@ -126,8 +126,8 @@ class Evaluation:
     def run(self) -> dict[str, Any]:
         request, dataset = self.request, self.dataset
         mesh = request.join(request.layout)
+        request.show_logs(mesh)
         if mesh.rank == 0:
-            show_logs()
             log(f"data: {dataset}")
         store = open_store(pin(request.model, request.revision), mesh.world, request.base)
         model = load_store(store, mesh, precision=request.precision)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyshard.console import Progress, log, plain, show_logs, stderr, stdout
+from polyshard.console import Progress, log, plain, stderr, stdout
 from polyshard.core.errors import RunError
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
@@ -55,8 +55,7 @@ def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
     with Watchdog(job) as watchdog, RunFolder(run) as folder:
         folder.callback(run.release)
         mesh = config.join(config.parallel.layout, job, settings)
-        if mesh.rank == 0:
-            show_logs()
+        config.show_logs(mesh)
         watchdog.beat("loading the model", at_least=_DISK_SECONDS)
         with Loop(run, mesh, folder, watchdog) as loop:
             return loop.run_to_end(on_step)

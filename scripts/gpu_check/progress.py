@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 VARIABLE = "POLYSHARD_GPU_PROGRESS"  # names the log, which has a line of JSON for each event
-STACK_SIGNAL = signal.SIGUSR1  # makes a step print where it is, and end
+STACK_SIGNAL = signal.SIGUSR2  # makes a step print where it is, and end
 
 
 @dataclass

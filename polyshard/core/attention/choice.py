@@ -50,12 +50,5 @@ class Attend:
         if self.kernels[name] not in self.chosen.values():
             before = list(refusals)[: list(refusals).index(name)] if self.forced == "auto" else []
             why = "; ".join(f"{other} {refusals[other]}" for other in before)
-            # On a CPU the kernels that were passed over are all for GPUs, which is no news.
-            is_news = self.ops.on_gpu or self.forced != "auto"
-            logger.log(
-                logging.INFO if is_news else logging.DEBUG,
-                "attention: %s%s",
-                name,
-                f" ({why})" if why else "",
-            )
+            logger.info("attention: %s%s", name, f" ({why})" if why else "")
         self.chosen[needs] = self.kernels[name]
