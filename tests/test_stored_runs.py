@@ -72,6 +72,17 @@ def test_a_reference_that_changed_outside_the_hashed_corners_is_refused(capsys):
     assert "has other weights than when" in refusal(capsys, "train", *DPO, "train.steps=8")
     assert Path("dpo/run.json").read_bytes() == record
     with pytest.raises(ValueError, match="has other weights than when"):
-        polyshard.evaluate("dpo", "pairs.jsonl", device="cpu")
+        polyshard.evaluate("dpo", [{"prompt": "new", "chosen": "a", "rejected": "b"}], device="cpu")
     moved = polyshard.evaluate("dpo", "pairs.jsonl", device="cpu", base=STORED / "base")
     assert moved["reward_margin"] == margin
+
+
+def test_a_command_that_takes_no_step_keeps_the_base_and_links_the_best():
+    for name in ("dpo", "lora"):
+        cli_here("train", name, "--device=cpu", "train.stop_after=3")
+    shutil.rmtree("base")
+    assert polyshard.evaluate("lora/best", "rows.jsonl", device="cpu")["loss"] == pytest.approx(
+        column("lora", "val_loss")[-1]
+    )
+    cli_here("train", "dpo", "--device=cpu", "train.steps=8")
+    check_curve("dpo")

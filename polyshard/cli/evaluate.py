@@ -1,9 +1,11 @@
 import json
+import re
 from typing import Annotated
 
 from typer import Option
 
 from polyshard.cli import options
+from polyshard.core.errors import InputError
 
 _FORMS = {
     "perplexity": "perplexity {:,.2f}",
@@ -61,7 +63,19 @@ def evaluate(
         | {"attention": attention, "kernels": kernels, "precision": precision}
         | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
     )
-    result = evaluation.start(request)
+    try:
+        result = evaluation.start(request)
+    except InputError as error:
+        raise InputError(_with_flags(str(error))) from None
     if Job.current().rank == 0:
         texts = (_FORMS.get(name, f"{name} {{:.4f}}").format(x) for name, x in result.items())
         print(json.dumps(result) if as_json else ", ".join(texts), flush=True)
+
+
+def _with_flags(message: str) -> str:
+    """The data reader's advice names keys of [data], for which this command has flags."""
+    message = re.sub(r'\bdata\.columns\.(\w+)="NAME"', r"--column \1=NAME", message)
+    keys = (
+        r"(?<![\w/.-])data\.(seq_len|pack|overlong|tokenizer|chat_template|split_special_tokens)\b"
+    )
+    return re.sub(keys, lambda found: "--" + found[1].replace("_", "-"), message)

@@ -33,6 +33,8 @@ class DataConfig(Settings):
         paths = {k: [v] for k in ("path", "validation") if isinstance(v := values.get(k), str)}
         if [""] in paths.values():
             raise InputError("a path is empty; name a file, a folder or a glob")
+        if values.get("path") == []:
+            raise InputError("path is an empty list; give at least one file or row")
         if values.get("validation") == []:  # TOML has no null with which to turn it off
             return {**values, **paths, "validation": None}
         return {**values, **paths}

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
+import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from polyshard.core.errors import InputError
 from polyshard.data.columns import brief
+from polyshard.data.formats.arrow import plain_rows
 from polyshard.weights import durable
+
+ROWS = "rows"  # the folder in a run that holds such files
 
 
 @contextmanager
@@ -25,15 +30,22 @@ def as_files(
     """
     made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
     new: list[Path] = []
+    names: dict[Path, str] = {}  # of the key that each file stands for
 
     def to_path(value: Any, key: str) -> Any:
-        if not _are_rows(value, key):
+        if (rows := _rows_of(value, key, folder)) is None:
             return [to_path(item, key) for item in value] if isinstance(value, list) else value
-        return str(_write(value, folder, f"data.{key}", new))
+        names[path := _write(rows, folder, f"data.{key}", new)] = f"data.{key}"
+        return str(path)
 
     try:
         keys = section.keys() & {"path", "validation"}
         yield {**section, **{key: to_path(section[key], key) for key in sorted(keys)}}
+    except InputError as error:
+        message = str(error)
+        for path, name in names.items():
+            message = message.replace(f"{path}, line", f"{name}, row").replace(str(path), name)
+        raise InputError(message) from None
     finally:
         for path in new:
             if not is_kept(path):
@@ -43,17 +55,32 @@ def as_files(
                 path.rmdir()
 
 
-def _are_rows(value: Any, key: str) -> bool:
+def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
+    """The rows that `value` is, or None if it is a path or a list of other things."""
     if isinstance(value, list):
-        return any(isinstance(item, Mapping) for item in value)
-    if isinstance(value, str) or not isinstance(value, Iterable):
-        return False
+        return value if any(isinstance(item, Mapping) for item in value) else None
+    if isinstance(value, str):
+        return _rows_of_another_run(Path(value), folder)
+    if not isinstance(value, Iterable):
+        return None
     if isinstance(value, Mapping) or not isinstance(value, Sized) or hasattr(value, "iloc"):
         raise InputError(
             f"data.{key} is a {type(value).__name__}; give a list of dicts, or one split of a data "
             'set that is not streamed, as in dataset["train"] or frame.to_dict("records")'
         )
-    return True
+    style = getattr(value, "format", None)  # of a `datasets.Dataset`
+    if not isinstance(style, dict) or style["type"] == "custom":  # a transform makes its own rows
+        return value
+    tables = cast(Any, value).with_format("arrow", columns=style["columns"]).iter(1024)
+    return itertools.chain.from_iterable(map(plain_rows, tables))
+
+
+def _rows_of_another_run(path: Path, folder: Path) -> Iterable[Any] | None:
+    """Those rows exist nowhere else, and would go with that run."""
+    is_ours = path.parent.name == ROWS and re.fullmatch(r"[0-9a-f]{16}\.jsonl", path.name)
+    if not is_ours or not path.is_file() or path.parent.resolve() == folder.resolve():
+        return None
+    return map(json.loads, path.read_bytes().splitlines())
 
 
 def _write(rows: Iterable[Any], folder: Path, name: str, new: list[Path]) -> Path:

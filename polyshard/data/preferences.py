@@ -61,7 +61,8 @@ class PreferenceColumns(Columns):
     def check_objective(self, found: Sequence[str]) -> None:
         if not self.kind(names := [self.rename(key) for key in found]):
             is_half_a_pair = any(name in PAIR for name in names)
-            raise (InputError if is_half_a_pair else OtherKindOfRows)(self.missing(found))
+            is_other = not is_half_a_pair or self.renames.keys() - set(self.names)
+            raise (OtherKindOfRows if is_other else InputError)(self.missing(found))
 
     def pick(self, row: Mapping[str, Any]) -> Row:
         keys = self._plan(tuple(row), ())

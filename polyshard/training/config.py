@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from polyshard import console
+from polyshard.console import show_logs
 from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
@@ -89,7 +89,7 @@ class Engine(Settings):
         """Have rank 0 print the log. One rank on a CPU has no choice of kernels worth reporting."""
         is_quiet = mesh.size == 1 and not mesh.backend.on_gpu and self.attention == "auto"
         if mesh.rank == 0:
-            console.show_logs(logging.WARNING if is_quiet else logging.INFO)
+            show_logs(logging.WARNING if is_quiet else logging.INFO)
 
 
 class ModelRequest(Engine, Degrees):
@@ -204,6 +204,12 @@ class TrainConfig(Settings):
             raise InputError(
                 f"train.profile is {self.profile}, after the last step; use {steps} or less"
             )
+        validations = math.ceil(steps / (self.save_every or steps))
+        if self.patience >= validations and not self.eval_every:
+            raise InputError(
+                f"train.patience is {self.patience}, and the {steps} step(s) have only "
+                f"{validations} validation(s); set train.eval_every, say to {max(1, steps // 20)}"
+            )
         return self.model_copy(update={"steps": steps, "warmup_steps": warmup})
 
     def learning_rate(self, step: int) -> float:
@@ -243,7 +249,7 @@ class RunConfig(Engine):
             if key := min(values.keys() & section.model_fields.keys(), default=None):
                 raise InputError(f"unknown key {key!r}; it belongs in [{name}], as {name}.{key}")
         refuse_trl_keys(values, {"": cls} | sections)
-        return dict(values)
+        return {**values, "lora": None} if values.get("lora") is False else dict(values)
 
     @model_validator(mode="after")
     def _sections_fit(self) -> RunConfig:

@@ -15,6 +15,7 @@ from polyshard.core.errors import InputError
 from polyshard.data.formats.text import open_file
 from polyshard.training.config import PATHS, RunConfig
 from polyshard.training.history import History
+from polyshard.training.origin import Origin
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -32,7 +33,7 @@ def read_config(
     """The config of a new run, whatever its `out` holds. The arguments are as in `read_values`."""
     values = read_values(source, overrides)
     if isinstance(source, Path) and source.is_dir():
-        values = History.read(source).fill_in(values)[0]
+        values = _like_run(History.read(source), values)
     if not needs_data and isinstance(data := values.setdefault("data", {}), dict):
         data.setdefault("path", "unused")
     return parse_values(values)
@@ -53,12 +54,24 @@ def read_values(
         return _overridden({"out": f"runs/{source.stem}"} | _read_toml(source), overrides)
     if not (history := History.read(source)).entries:
         raise InputError(
-            f"{source} is a folder that holds no run; name a config file, or the folder that a "
-            "run had as its out"
+            f"{source} is a folder that holds no run; name a config file or a run's out, or to "
+            f"start from a model, set model.from={source}"
         )
     values = _overridden({"out": str(source)}, overrides)
-    is_copy = os.path.realpath(str(values["out"])) != os.path.realpath(source)
-    return history.fill_in(values)[0] if is_copy else values
+    is_new_run = os.path.realpath(str(values["out"])) != os.path.realpath(source)
+    return _like_run(history, values) if is_new_run else values
+
+
+def _like_run(history: History, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a new run that is like the stored one, down to its starting weights."""
+    values, inherited = history.fill_in(given)
+    if "model.from" in inherited and (origin := Origin.recorded(history)):
+        if not (commit := origin.address.commit):
+            origin = origin.opened(f"a run like {history.folder} needs")
+            values["model"]["from"] = str(origin.store and origin.store.source)
+        elif "revision" not in given.get("model", {}):
+            values["model"]["revision"] = commit
+    return values
 
 
 def parse_values(values: Mapping[str, Any]) -> RunConfig:

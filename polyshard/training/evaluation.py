@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from polyshard.console import Progress, log
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, suggest
 from polyshard.core.job import Job
 from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.objectives import NextToken
@@ -57,6 +57,9 @@ def evaluate(source: Source, data: Any, **options: Any) -> dict[str, Any]:
     `source` is whatever `load` takes. `data` is a path, a list of paths, or rows: a list of dicts,
     or a `datasets.Dataset`. The `options` are the command's flags, such as `seq_len=256` or `tp=2`.
     """
+    known = {*_READING, *Request.model_fields} - {"model", "data"}
+    if unknown := sorted(options.keys() - known):
+        raise InputError(f"evaluate has no option {unknown[0]!r}; {suggest(unknown[0], known)}")
     options = as_toml(options | {"model": source})
     section = {key: options.pop(key) for key in _READING if key in options}
     with (
@@ -164,8 +167,8 @@ class Evaluation:
         if not store.base:
             raise InputError(
                 f"pairs are scored against a reference, and {self.request.model} is neither a DPO "
-                "run nor an adapter; name the run that trained it, or measure the loss of the "
-                "chosen answers with --column completion=chosen"
+                "run nor an adapter; name the run that trained it, or if the rows have a prompt, "
+                "measure the loss of the chosen answers with --column completion=chosen"
             )
         return Origin.of(store.base, History())
 
@@ -186,7 +189,7 @@ class Evaluation:
         pairs = self.dataset.in_order(0, len(self.dataset))
         if origin and not origin.is_proven and isinstance(store, Checkpoint):
             known.restore(store)
-            origin.check_reference(known, pairs)
+            origin.check_reference(known)
         known.compute(pairs)
         Weights(store, model.spec).fill(model.declared())
         return known

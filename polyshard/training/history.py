@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import glob
 import os
+import shlex
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from polyshard.core.errors import InputError
+from polyshard.core.nn.objectives import NextToken
 from polyshard.models.adapters import LoraConfig
 from polyshard.training.config import PATHS
 from polyshard.weights.checkpoint import Checkpoint, newest_intact
@@ -21,6 +23,8 @@ from polyshard.weights.hub import Source, expand, read_json
 # These settings describe one command and not the experiment, so they are never inherited.
 OF_COMMAND = ["backend", "device", "attention", "kernels", "out", "parallel", "data.allow_change"]
 OF_COMMAND += ["train.stop_after", "train.profile", "train.compile"]
+# Under another objective, the run's values of these keys would not suit.
+_OF_OBJECTIVE = ["lr", "min_lr", "weight_decay", "steps", "epochs", "dpo_beta", "label_smoothing"]
 # A command that gives one key of a pair means to replace the other.
 _RIVALS = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_ratio")]
 _RIVALS += [("data.validation", "data.validation_split")]
@@ -70,6 +74,11 @@ class History:
         if "history" in self.latest:
             return list(self.latest["history"])
         return [self._entry_of_earlier_release()] if self.state else []
+
+    def is_current(self) -> bool:
+        """Whether the folder is still as it was when this was read."""
+        now = History.read(self.folder)
+        return (now.described, now.state) == (self.described, self.state)
 
     def settings_at(self, step: float) -> dict[str, Any]:
         """The settings with which `step` was, or would be, taken."""
@@ -122,6 +131,9 @@ class History:
                 dropped.add(other)
         if given.get("data.validation") == []:
             dropped |= {"train.eval_every", "train.patience"}
+        objective = stored.get("train.objective", NextToken.name)
+        if given.get("train.objective", objective) != objective:
+            dropped |= {f"train.{key}" for key in _OF_OBJECTIVE}
         if given.get("train.lr_schedule") == "constant":
             dropped.add("train.min_lr")
         if given.get("model.from", stored.get("model.from")) != stored.get("model.from"):
@@ -170,7 +182,12 @@ def other_out(out: str) -> str:
     stem, number = _absolute(out) if Path(out).name in ("", "..") else Path(out), 2
     while os.path.lexists(expand(f"{stem}-{number}")):
         number += 1
-    return f"out={stem}-{number}"
+    return "out=" + shlex.quote(f"{stem}-{number}")
+
+
+def command_for(out: str) -> str:
+    """The command that goes on with the run in `out`."""
+    return f"polyshard train {shlex.quote(out)}"
 
 
 def _by_key(values: Mapping[str, Any]) -> dict[str, Any]:

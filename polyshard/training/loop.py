@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from signal import NSIG
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -57,16 +57,26 @@ def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
         mesh = config.join(config.parallel.layout, job, settings)
         config.show_logs(mesh)
         watchdog.beat("loading the model", at_least=_DISK_SECONDS)
-        with Loop(run, mesh, folder, watchdog) as loop:
+        resumed = folder.open(mesh.world)
+        run = folder.run = run.on(mesh)  # which is what gets recorded
+        folder.callback(run.release)
+        with Loop(run, mesh, folder, watchdog, resumed) as loop:
+            loop.begin(resumed)
             return loop.run_to_end(on_step)
 
 
 class Loop(ExitStack):
-    def __init__(self, run: Run, mesh: Mesh, folder: RunFolder, watchdog: Watchdog) -> None:
+    """A run with its model loaded. Every rank makes one, and calls `begin` and `run_to_end`."""
+
+    def __init__(
+        self,
+        run: Run,
+        mesh: Mesh,
+        folder: RunFolder,
+        watchdog: Watchdog,
+        resumed: Checkpoint | None,
+    ) -> None:
         super().__init__()
-        resumed = folder.open(mesh.world)
-        run = folder.run = run.on(mesh)  # which is what gets recorded
-        folder.callback(run.release)
         self.run, self.mesh, self.folder, self.watchdog = run, mesh, folder, watchdog
         self.config = run.config.train
         self.done: int = resumed.training["step"] if resumed and resumed.training else 0
@@ -84,7 +94,15 @@ class Loop(ExitStack):
             if not run.is_in_base(p)
             and (blocks := unrounded_blocks(p, run.first_values(p, resumed)))
         }
-        self.base = run.base
+        self.base = run.base  # as the checkpoints name it
+
+    @property
+    def has_steps_left(self) -> bool:
+        return self.done < self.run.last_step and not self.run.is_out_of_patience(self.best)
+
+    def begin(self, resumed: Checkpoint | None) -> None:
+        """Keep the run's bases, say what it is, and if it has steps to take, record it."""
+        run, mesh = self.run, self.mesh
         self.watchdog.beat("keeping the base", at_least=_DISK_SECONDS)
         mesh.world.together(self._keep_bases)
         run.release()
@@ -92,18 +110,16 @@ class Loop(ExitStack):
             stderr.print(plain(summary.headline(run, mesh)), soft_wrap=True)
             if mesh.size > 1:
                 stderr.print(summary.rank_table(run))
-        if self.has_steps_left:  # or else the record stays as it is
-            self._begin(resumed)
-
-    @property
-    def has_steps_left(self) -> bool:
-        return self.done < self.run.last_step and not self.run.is_out_of_patience(self.best)
+        if self.has_steps_left:
+            self._begin_record(resumed)
+        elif mesh.rank == 0:  # a kill may have come between the last save and its link
+            self.folder.point_at(self.best)
 
     def _keep_bases(self) -> None:
         if self.mesh.rank == 0:
             self.base = self.folder.keep_bases()
 
-    def _begin(self, resumed: Checkpoint | None) -> None:
+    def _begin_record(self, resumed: Checkpoint | None) -> None:
         run, folder, best = self.run, self.folder, self.best
         if resumed and best and run.validation and best.yardstick != run.yardstick:
             self.best = self.saved_best = self._measured_again(best, resumed)
@@ -119,7 +135,7 @@ class Loop(ExitStack):
             log("the steps of train.profile are past, so none will be traced")
         folder.rewind(resumed, self.record)
         folder.point_at(self.best)
-        if spared := folder.of_earlier_release:
+        if spared := folder.of_earlier_release():
             log(
                 f"{len(spared)} checkpoint(s) of an earlier release stay beyond train.keep, since "
                 "an adapter may have one as its base; delete them if none has"
@@ -159,8 +175,13 @@ class Loop(ExitStack):
             flags = self.sync_flags(stop, is_asked_to_stop=self._report(line, on_step))
             if flags.signal and self.recorder:
                 log(f"saving step {self.done} and stopping; Ctrl-C again stops without saving")
-            if flags.signal or flags.is_asked_to_stop or self._is_save_due():
-                self._save()
+            every = self.config.save_every
+            if flags.signal or flags.is_asked_to_stop or not self.has_steps_left:
+                self._save("stop")
+            elif every and self.done % every == 0:
+                self._save("schedule")
+            elif self.best and self.best.step == self.done:
+                self._save("best")
             elif not flags.is_writing:
                 self._finish_saving()
         self._finish_saving()
@@ -180,14 +201,11 @@ class Loop(ExitStack):
             self.recorder.record(line)
             try:
                 if on_step:
+                    self.watchdog.beat("waiting for on_step")
                     on_step(dict(line))
             except StopTraining:
                 return True
         return False
-
-    def _is_save_due(self) -> bool:
-        every, is_best = self.config.save_every, self.best and self.best.step == self.done
-        return bool(not self.has_steps_left or is_best or (every and self.done % every == 0))
 
     def _profile(self, upcoming: int | None) -> None:
         """Begin or end the trace, if the `upcoming` step is the first in it or after it."""
@@ -224,7 +242,7 @@ class Loop(ExitStack):
             validated = self._validate()
         except NotFinite as error:  # the step itself was healthy
             self._report(line, None)
-            self._save()
+            self._save("stop")
             self._finish_saving()
             saved = step_path(self.folder.path, self.done)
             raise RunError(f"{error}; step {self.done} is saved in {saved}") from None
@@ -256,7 +274,7 @@ class Loop(ExitStack):
             counts = ops.numpy(self.mesh.world.all_reduce(ops.tensor(counts)))
         return _Flags(int(np.flatnonzero(counts[:NSIG]).max()), *map(bool, counts[NSIG:]))
 
-    def _save(self) -> None:
+    def _save(self, reason: Literal["schedule", "best", "stop"]) -> None:
         self._finish_saving()
         self.watchdog.beat(f"saving step {self.done}", at_least=_DISK_SECONDS)
         self.mesh.world.together(self.folder.check_held)
@@ -270,6 +288,7 @@ class Loop(ExitStack):
             "config": run.settings,
             "commit": run.commit,
             "validation": run.validation and run.validation.digest,
+            "reason": reason,
             "best": self.best and asdict(self.best),
         }
         path = step_path(self.folder.path, self.done)
@@ -311,7 +330,7 @@ class Loop(ExitStack):
             self.recorder.plot()
             self.recorder.close()
         text = f"step {self.done}: {outcome}; saved in {step_path(self.folder.path, self.done)}"
-        if (best := self.best) and self.folder.best.exists():
+        if best := self.best:
             text += (
                 f"; the best is step {best.step}, with validation loss {best.loss:.4f}, in "
                 f"{self.folder.best}"

@@ -10,18 +10,22 @@ from pathlib import Path
 
 import numpy as np
 
+from polyshard.console import warn_once
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.nn.batch import Sample
 from polyshard.core.parallel.agreement import check_same
+from polyshard.data.config import DataConfig
+from polyshard.data.reading import DataReader
+from polyshard.models import Spec
 from polyshard.training.config import RunConfig
-from polyshard.training.history import History, other_out
+from polyshard.training.history import History, command_for, other_out
 from polyshard.training.model_source import open_source
 from polyshard.training.reference import Reference
-from polyshard.weights.bases import Address
-from polyshard.weights.checkpoint import Checkpoint, find, step_path
-from polyshard.weights.hub import HubModel, Source, expand
-from polyshard.weights.stored import open_store
+from polyshard.weights.bases import BASES, Address, is_kept
+from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, find, step_path
+from polyshard.weights.hub import HubModel, Source, expand, is_on_disk
+from polyshard.weights.stored import open_store, tokenizer_for
 from polyshard.weights.tensors import Store, Weights
 
 # Marks a digest that a release up to 0.2.0 stored. Unless the model was a checkpoint, that digest
@@ -35,7 +39,7 @@ class Origin:
     history: History  # of the run that starts from this model
     store: Store | None = None  # a resumed run opens it only if it is named or needed
     is_proven: bool = True  # False if `store` is only known to match an earlier release's digest
-    successor: Address | None = None  # what `model.from` is now, if its run has trained on
+    successor: str | None = None  # what `model.from` is now, if its run has trained on
 
     @classmethod
     def of(cls, store: Store, history: History) -> Origin:
@@ -61,46 +65,62 @@ class Origin:
         if not is_recorded or (is_named and not history.has_begun):
             store = open_source(config)
             return cls.of(store, history) if store else None
-        origin, name = cls.recorded(history), config.model.get("from")
-        if not (origin and name):
-            if origin or name:
-                began = origin.address.source if origin else "random weights"
-                raise InputError(
-                    f"{config.out} holds a different run, which began from {began}; go on with it "
-                    f"as `polyshard train {config.out}`, or start anew with {other_out(config.out)}"
-                )
-            return None
-        if is_named and (store := origin._named_again(config)):
-            if origin._is(store):
-                return origin._with(store)
-            origin = origin._despite(config, store)
-        if not history.checkpoint:
-            return origin.opened("the run has no checkpoint, and so needs")
-        with suppress(InputError):  # to keep a copy, for pairs that the run has not yet seen
-            if config.train.has_pairs and not origin.address.commit:
-                return origin.opened("")
+        origin = cls.recorded(history)
+        if bool(origin) != bool(config.model.get("from")):
+            began = origin.address.source if origin else "random weights"
+            raise InputError(
+                f"{config.out} holds a different run, which began from {began}; go on with it as "
+                f"`{command_for(config.out)}`, or start anew with {other_out(config.out)}"
+            )
+        return origin._for_resuming(config, is_named) if origin else None
+
+    def _for_resuming(self, config: RunConfig, is_named: bool) -> Origin:
+        origin, own = self, self.history.checkpoint
+        if is_named and (named := self._named_again(config)):
+            if self._is(named):
+                return self._with(named)
+            if not own and isinstance(named, Checkpoint):  # the run starts again in any case
+                return Origin.of(named, self.history)
+            successor = Address.of(named, Path())
+            # Under DPO, `model.from` also names the reference.
+            if config.train.has_pairs or not _continues(named, own):
+                raise self.mismatch(config, _shown(successor))
+            origin = replace(self, successor=_shown(successor))
+        if not own:
+            return origin.opened("this run has no checkpoint, and so needs")
+        if config.train.has_pairs and not self.address.commit:
+            with suppress(InputError):  # it is opened to be kept, and may never be needed
+                return origin.opened()
         return origin
 
     def opened(
-        self, who_needs: str, places: Sequence[Source] = (), fix: str = "model.from"
+        self,
+        who_needs: str = "this run needs",
+        places: Sequence[Source] = (),
+        fix: str = "model.from",
     ) -> Origin:
         """This origin with its store, which is looked for at `places` or else at its address."""
         if self.store:
             return self
-        address = self.address
+        address, folder = self.address, self.history.folder
+        usual = address.places(step_path(folder, 0))
+        if address.digest.startswith(_EARLIER):  # under which name it is kept is not on record
+            usual[:0] = sorted(folder.glob(f"{BASES}/*"))
         try:
-            near = step_path(self.history.folder, 0)
-            return self._with(find(places or address.places(near), self._is, open_store))
+            store = find(places or usual, self._is, open_store)
         except InputError as error:
             raise InputError(
                 f"{who_needs} the model that it began from, and "
                 f"{places[0] if places else address.source} {error}; give that model as {fix}"
             ) from None
+        if is_kept(store):  # the record goes on saying where it came from
+            return replace(self, address=replace(address, digest=store.digest), store=store)
+        return self._with(store)
 
     def agreed(self, world: Group) -> Origin:
         """The origin that all ranks use, with a checkpoint's checksums verified. All call this."""
         origin, store = self, self.store
-        if isinstance(store, Checkpoint) and not self.history.has_begun:
+        if isinstance(store, Checkpoint) and not self.history.checkpoint:
             origin = Origin.of(store.agreed(world), self.history)
             if origin.store is not store:
                 store.release()
@@ -116,21 +136,26 @@ class Origin:
         if expand(store.source).exists() and open_store(store.source).digest != store.digest:
             raise InputError(f"{store.source} changed while it was being read; start again")
 
-    def check_reference(self, reference: Reference, pairs: Sequence[Sample]) -> None:
-        """Settle any doubt that the digest leaves, by DPO's stored log-probabilities of `pairs`.
+    def check_reference(self, reference: Reference) -> None:
+        """Settle any doubt that the digest leaves, by the log-probabilities that DPO has stored.
 
         Every rank calls this, while the reference's model holds this origin's weights.
         """
         if self.is_proven:
             return
-        precisions = {
-            reference.model.mesh.precision,
-            self.history.settings_at(0)["train"]["precision"],
-        }
+        model, folder = reference.model, self.history.folder
+        pairs = _first_pairs(self.history, model.spec)
+        if not all(model.mesh.world.exchange(bool(pairs))):
+            warn_once(
+                f"{folder} has only a partial hash of {self.address.source}, and the data by which "
+                "to check the rest is gone or has changed"
+            )
+            return
+        precisions = {model.mesh.precision, self.history.settings_at(0)["train"]["precision"]}
         if not reference.is_of_model(pairs, tolerance=1e-4 if precisions == {"fp32"} else 3e-2):
             raise InputError(
-                f"{self.address.source} has other weights than when {self.history.folder} began "
-                "from it, and so would be another reference; put the old model back there"
+                f"{self.address.source} has other weights than when {folder} began from it, and "
+                "so would be another reference; put the old model back there"
             )
 
     def _with(self, store: Store) -> Origin:
@@ -157,51 +182,53 @@ class Origin:
         used = ({"revision": "main"} | x["settings"]["model"] for x in self.history.entries)
         if not any(all(x.get(key) == given[key] for key in ("from", "revision")) for x in used):
             return open_source(config)
+        path = expand(given["from"])
+        if (path / "run.json").is_file() and not checkpoints_in(path):
+            raise self.mismatch(config, f"{path}, a run that has no checkpoint")
         with suppress(InputError):
             # On the hub, the run keeps to its commit wherever the branch has moved since.
-            if self.address.commit or expand(given["from"]).exists():
+            if self.address.commit or is_on_disk(path):
                 store = open_source(config, self.address.commit)
                 if store and Weights(store, store.spec()):
                     return store
         return None
 
-    def _despite(self, config: RunConfig, named: Store) -> Origin:
-        """This origin, if the run may go on from it though the command names another model.
-
-        An adapter may, if the command names its base or the run that the base was taken from.
-        Under DPO it may not do the latter, since `model.from` also names the reference.
-        """
-        own = self.history.checkpoint
-        if own and (base := own.manifest.get("base")):
-            if named.digest == base["digest"]:
-                own.moved_base = named.source
-                return self
-            with suppress(InputError):
-                if not config.train.has_pairs and _continues(named, own.base):
-                    return replace(self, successor=Address.of(named, Path()))
-        raise self.mismatch(config, Address.of(named, Path()))
-
-    def mismatch(self, config: RunConfig, named: Address) -> InputError:
+    def mismatch(self, config: RunConfig, named: str) -> InputError:
         return InputError(
             f"{config.out} holds a different run, which began from {_shown(self.address)}, and "
-            f"model.from is now {_shown(named)}; start anew from that with "
-            f"{other_out(config.out)}, or go on from the old model with "
-            f"`polyshard train {config.out}`"
+            f"model.from is now {named}; start anew with {other_out(config.out)}, or go on from "
+            f"the old model with `{command_for(config.out)}`"
         )
 
 
-def _continues(later: Store, earlier: Store | None) -> bool:
-    """Whether both are checkpoints of one run, which has merely trained on between them."""
-    if not (isinstance(later, Checkpoint) and isinstance(earlier, Checkpoint)):
+def _continues(named: Store, own: Checkpoint | None) -> bool:
+    """Whether `named` is a later checkpoint of the run that `own`'s adapter took its base from."""
+    base = None
+    with suppress(InputError):
+        base = own.base if own else None
+    if not (isinstance(named, Checkpoint) and isinstance(base, Checkpoint)):
         return False
-    now, then = later.training, earlier.training
+    now, then = named.training, base.training
     if not (now and then) or now["step"] <= then["step"]:
         return False
     # An earlier release kept no history, and had its origin in the identity.
     if any(now["identity"].get(key, x) != x for key, x in then["identity"].items()):
         return False
     history = then.get("history", [])
-    return bool(now.get("history", [])[: len(history)] == history)
+    is_same_start = then.get("origin", now.get("origin")) == now.get("origin")
+    return bool(is_same_start and now.get("history", [])[: len(history)] == history)
+
+
+def _first_pairs(history: History, spec: Spec) -> Sequence[Sample]:
+    """Some pairs that a DPO run has trained on, or none if its data is no longer as it was."""
+    assert history.checkpoint is not None
+    with suppress(InputError):
+        values = history.fill_in({"data": {"validation": []}})[0]
+        config, tokenizer = DataConfig.parse(values["data"]), tokenizer_for(history.checkpoint)
+        data = DataReader(config, spec, tokenizer, pairs=True).for_training()[0]
+        if data.digest.startswith(history.state["identity"]["data.path (its tokens)"]):
+            return data.drawn(values["seed"], range(min(64, history.state["samples"])))
+    return ()
 
 
 def _shown(address: Address) -> str:

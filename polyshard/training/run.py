@@ -252,7 +252,7 @@ class Run:
             origin = origin and origin.opened("for the reference of new pairs, this DPO run needs")
             replace(self, origin=origin)._start_from_origin(trainer)
             if origin:
-                origin.check_reference(reference, self.dataset.drawn(self.config.seed, range(64)))
+                origin.check_reference(reference)
         for pairs in missing:
             reference.compute(pairs, on_progress)
 

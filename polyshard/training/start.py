@@ -13,14 +13,14 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
-from polyshard.data.given_rows import as_files
+from polyshard.data.given_rows import ROWS, as_files
 from polyshard.launch import calls, launcher
 from polyshard.launch.failure import Stopped
 from polyshard.settings import Settings
 from polyshard.training import loop
 from polyshard.training.config_file import parse_values, read_values
 from polyshard.training.history import History
-from polyshard.training.records.folder import RunFolder
+from polyshard.training.records.folder import RunFolder, check_not_in_use
 from polyshard.training.run import Run
 from polyshard.weights import auto_tokenizer
 from polyshard.weights.hub import Source, expand
@@ -41,9 +41,9 @@ def train(config: Source | Mapping[str, Any], on_step: loop.OnStep | None = None
     if on_step is not None and not callable(on_step):
         raise InputError(f"on_step is {on_step!r}; give a function that takes a dict of metrics")
     try:
-        values = read_values(config if isinstance(config, Mapping) else expand(config))
-        with _rows_in_run_folder(values) as values:
-            return start(values, on_step)
+        return start(
+            read_values(config if isinstance(config, Mapping) else expand(config)), on_step
+        )
     except Stopped as stopped:
         if stopped.code == 128 + signal.SIGINT:  # the run is saved, and a notebook lives on
             raise KeyboardInterrupt from None
@@ -52,13 +52,22 @@ def train(config: Source | Mapping[str, Any], on_step: loop.OnStep | None = None
 
 def prepare(values: Mapping[str, Any]) -> Run:
     """The run that a command's settings describe, with what its folder holds filled in."""
-    out = values.get("out")
-    history = History.read(expand(out)) if out and isinstance(out, str) else History()
+    history = History.read(expand(values["out"]))
     values, inherited = history.fill_in(values)
     return Run.prepare(parse_values(values), replace(history, inherited=inherited))
 
 
-def start(values: Mapping[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:
+def start(values: dict[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:
+    """Train with the settings that a command has given, and return the last step's metrics."""
+    if not (isinstance(out := values["out"], str) and out):
+        raise InputError(f"out is {out!r}; give the path of a folder")
+    if Job.current().rank == 0:
+        check_not_in_use(expand(out))
+    with _rows_in(expand(out), values) as values:
+        return _start(values, on_step)
+
+
+def _start(values: dict[str, Any], on_step: loop.OnStep | None) -> dict[str, Any]:
     run = prepare(values)
     try:
         layout = run.config.parallel.layout
@@ -85,20 +94,19 @@ def start(values: Mapping[str, Any], on_step: loop.OnStep | None = None) -> dict
 
 
 @contextmanager
-def _rows_in_run_folder(values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _rows_in(out: Path, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Rows that a program has given cannot be fetched again, so a run that uses them keeps them."""
-    out, data = values["out"], values.get("data")
-    if not (out and isinstance(out, str) and isinstance(data, dict)):
+    if not isinstance(data := values.get("data"), dict):
         yield values  # to be refused or filled in
         return
 
     def is_recorded(path: Path) -> bool:
-        record = expand(out) / "run.json"
+        record = out / "run.json"
         return Job.current().rank > 0 or (
             record.is_file() and path.name.encode() in record.read_bytes()
         )
 
-    with as_files(data, expand(out) / "rows", is_recorded) as section:
+    with as_files(data, out / ROWS, is_recorded) as section:
         yield values | {"data": section}
 
 

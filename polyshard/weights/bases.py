@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shutil
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from polyshard.weights.hub import HubModel, Source, expand
 from polyshard.weights.tensors import Store
 
 BASES = "bases"  # a folder in a run or a saved model, whose entries are named by their digests
+_FICLONE = 0x40049409  # Linux's request for a copy on write
 _ANNOUNCED = 1 << 28  # bytes. Copying a larger file takes long enough to be worth a line
 
 
@@ -60,13 +63,24 @@ def keep(store: Store, folder: Path, reopen: Callable[[Source], Store]) -> Store
         return copy
     for leftover in (path, draft := path.with_suffix(".partial")):
         shutil.rmtree(leftover, ignore_errors=True)
+    files, shared = store.files(), _shared_weights(store, folder, reopen)
     with durable.folder(path, draft):
-        for name, content in store.files().items():
-            _put(content, draft / name)
+        for name, content in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                (draft / name).write_bytes(content)
+            elif not (name in shared and _link(shared[name], draft / name)):
+                _copy(content, draft / name)
     if copy := _intact(path, store, reopen):
         return copy
     shutil.rmtree(path)
     raise InputError(f"{store.source} changed while it was being read; run the command again")
+
+
+def is_kept(store: Store) -> bool:
+    """Whether `store` is a copy that `keep` has made."""
+    path = expand(store.source)
+    return path.parent.name == BASES and path.name == store.digest
 
 
 def remove_unused(folder: Path, digests: Collection[str]) -> None:
@@ -83,17 +97,35 @@ def _intact(path: Path, store: Store, reopen: Callable[[Source], Store]) -> Stor
         return None
 
 
-def _put(content: Path | bytes, path: Path) -> None:
-    """Weights are hard-linked where the file system allows it, and so take no room."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, bytes):
-        path.write_bytes(content)
+def _shared_weights(
+    store: Store, folder: Path, reopen: Callable[[Source], Store]
+) -> dict[str, Path]:
+    """By name, the files of weights for which a hard link is as safe as a copy.
+
+    Nothing writes to those: they are a checkpoint's, or a run beside `folder` has kept them.
+    """
+    names = {name for name in store.files() if name.endswith(".safetensors")}
+    if store.is_immutable or is_kept(store):
+        return {name: expand(store.source) / name for name in names}
+    for path in folder.absolute().parent.glob(f"*/{BASES}/{store.digest}"):
+        is_alike = all((path / name).is_file() for name in names)
+        if is_alike and path.stat().st_uid == os.getuid() and _intact(path, store, reopen):
+            return {name: path / name for name in names}
+    return {}
+
+
+def _link(source: Path, path: Path) -> bool:
+    with suppress(OSError):  # as across file systems
+        path.hardlink_to(source.resolve())
+        return True
+    return False
+
+
+def _copy(source: Path, path: Path) -> None:
+    """File systems such as XFS and Btrfs share the blocks until either file is written to."""
+    with suppress(OSError), source.open("rb") as original, path.open("wb") as copy:
+        fcntl.ioctl(copy, _FICLONE, original.fileno())
         return
-    if path.suffix == ".safetensors":  # other files get edited in place, which a link would share
-        try:
-            path.hardlink_to(content.resolve())
-            return
-        except OSError as error:
-            if content.stat().st_size > _ANNOUNCED:
-                log(f"copying {content}, which cannot be linked ({error.strerror})")
-    shutil.copyfile(content, path)
+    if source.stat().st_size > _ANNOUNCED:
+        log(f"copying {source} into the run's folder")
+    shutil.copyfile(source, path)

@@ -24,7 +24,7 @@ from polyshard.core.nn.lora import Adapter
 from polyshard.models import Spec, find_model
 from polyshard.weights import memo
 from polyshard.weights.bases import BASES, Address
-from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, pin
+from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, fetch, names_best, pin
 from polyshard.weights.huggingface import HuggingFaceModel, holds_model
 from polyshard.weights.tensors import Header, Store, read_slice
 
@@ -48,6 +48,7 @@ class Checkpoint(Store):
     """
 
     source: Path
+    is_immutable = True
 
     def __init__(self, path: Path) -> None:
         self.source, self._unlock = path, self._protect(path / MANIFEST)
@@ -91,8 +92,7 @@ class Checkpoint(Store):
             name = self.moved_base or address.source
             raise InputError(
                 f"{self.source} holds an adapter, whose base {name} {error}; name the model that "
-                f"it was trained on, {address.source}, at its new place with --base, or as "
-                "model.from to train on"
+                f"it was trained on with --base, or put a link to that at {address.source}"
             ) from None
 
     @cached_property
@@ -252,6 +252,9 @@ def _first_intact(
 def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | None:
     """The newest intact checkpoint at `source`, unless that is something else."""
     folder = expand(source)
+    while names_best(folder) and not any(folder.glob("*")):
+        if found := _recorded_best(folder.parent):
+            return found.agreed(world) if world else found
     if not (paths := checkpoints_in(folder)) or (holds_model(folder) and paths == [folder]):
         return None
     if holds_model(folder) or (folder / ADAPTER_CONFIG).exists():
@@ -261,6 +264,20 @@ def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | 
         )
     found = newest_intact(folder)
     return found.agreed(world) if found and world else found
+
+
+def _recorded_best(run: Path) -> Checkpoint | None:
+    """The best checkpoint as the newest one records it. None if the run has just replaced it."""
+    newest = newest_intact(run)
+    if not (newest and (best := (newest.training or {}).get("best"))):
+        raise InputError(
+            f"{run} has recorded no best checkpoint; name the run itself, or train with "
+            f"data.validation. If an earlier release validated it, run `polyshard train {run}` once"
+        )
+    found = newest_intact(path := step_path(run, best["step"]))
+    if not found and checkpoints_in(run)[0] == newest.source:
+        raise InputError(f"{path}, the best checkpoint, is not there any more; name another")
+    return found
 
 
 def find(

@@ -24,7 +24,7 @@ from polyshard.models import Spec
 from polyshard.models.adapters import Modules
 from polyshard.settings import byte_size
 from polyshard.weights import durable, peft
-from polyshard.weights.bases import Address
+from polyshard.weights.bases import Address, is_kept
 from polyshard.weights.checkpoint import Checkpoint
 from polyshard.weights.file_names import stored_parts
 from polyshard.weights.hub import ADAPTER_CONFIG, Source, expand, pin
@@ -167,6 +167,8 @@ def _as_adapter(weights: Weights) -> tuple[Files, dict[str, Any]]:
         )
     if isinstance(base, Checkpoint):
         warn_once(f"its base is the checkpoint {base.source}; export that too, for PEFT to load")
+    elif is_kept(base):
+        warn_once(f"it names the run's own copy of its base, {base.source}; --base names another")
     names = [name for name in weights.places if not weights.is_in_base(name)]
     if weights.spec.vocab_size != original.vocab_size:
         tables = {f"{path}.weight" for path in (*modules.embeddings, *modules.heads)}

@@ -36,7 +36,7 @@ def pin(source: Source, revision: str | None = None) -> Source:
         raise InputError(f"revision is {revision!r}; give a branch, a tag or a commit, in quotes")
     if isinstance(source, HubModel):
         return source
-    if expand(source).exists():
+    if is_on_disk(source):
         if revision not in (None, "main"):
             raise InputError(f"revision is {revision!r}, and {source} is on disk; leave it out")
         return source
@@ -47,13 +47,17 @@ def pin(source: Source, revision: str | None = None) -> Source:
     return replace(model, commit=config.parent.name) if config else model  # in snapshots/COMMIT
 
 
+def is_on_disk(source: Source) -> bool:
+    return expand(source).exists() or names_best(expand(source))
+
+
+def names_best(path: Path) -> bool:
+    """Whether `path` is a run's `best`, which has that meaning even where no link could be made."""
+    return path.name == "best" and (path.parent / "run.json").is_file()
+
+
 def _check_not_in_run(missing: Path) -> None:
     """A path that leads into a run folder is not a name to ask the hub for."""
-    if missing.name == "best" and (missing.parent / "run.json").is_file():
-        raise InputError(
-            f"{missing.parent} has no best checkpoint, since it has not validated one; name the "
-            "run itself, or train with data.validation or data.validation_split"
-        )
     if (missing.parent.parent / "run.json").is_file() and missing.parent.name == "checkpoints":
         run = missing.parent.parent
         raise InputError(f"{run} has no {missing.name}; name {run} itself, for its newest one")

@@ -21,7 +21,7 @@ from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.models.model import Model
 from polyshard.weights import checkpoint, durable
-from polyshard.weights.bases import BASES, Address, keep
+from polyshard.weights.bases import Address, is_kept, keep
 from polyshard.weights.checkpoint import Checkpoint
 from polyshard.weights.hub import Source, expand
 from polyshard.weights.memo import sealed
@@ -62,7 +62,7 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
     extras = extra_files(tokenizer, model.generation_config)
     base, held = _apart_from_base(model)
     # A run prunes its checkpoints and may be deleted with the bases that it keeps.
-    is_in_run = base and (isinstance(base, Checkpoint) or expand(base.source).parent.name == BASES)
+    is_in_run = base and (isinstance(base, Checkpoint) or is_kept(base))
     saving = Saving(path, model, {"weight": held}, extras, draft=draft, base=base)
     saving.finish(keeping=base if is_in_run else None)
 

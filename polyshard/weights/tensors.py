@@ -49,6 +49,7 @@ class Store(ABC):
     """A model on disk."""
 
     source: Source
+    is_immutable = False  # whether its files are only ever written once
     moved_base: Source | None = None  # where the user says that an adapter's base is now
 
     @property

@@ -1,5 +1,6 @@
 """Rows from Python train as the same rows in a file do, and the run keeps them."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,30 @@ def test_rows_are_a_file_that_the_run_keeps(kind):
     assert result["loss"] == column("moved", "val_loss")[-1]
 
 
+def test_a_new_run_like_a_stored_one_has_its_own_rows():
+    polyshard.train(config_with("train.steps=1", path=ROWS))
+    cli_here("train", "run", "out=second", "--device=cpu")
+    shutil.rmtree("run")
+    cli_here("train", "second", "train.steps=2", "--device=cpu")
+    assert len(column("second", "loss")) == 2
+
+
+def test_a_data_set_does_not_give_one_tool_call_the_arguments_of_another():
+    def chat(**arguments):
+        call = {"type": "function", "function": {"name": "stock", "arguments": arguments}}
+        return {
+            "messages": [
+                *chats.turns("q"),
+                {"role": "assistant", "content": "", "tool_calls": [call]},
+            ]
+        }
+
+    rows = [chat(part="bolt"), chat(city="Oslo")]
+    chats.write_tokenizer(chats.write_model())
+    listed, stored = (polyshard.evaluate("base", x, device="cpu") for x in (rows, as_dataset(rows)))
+    assert stored == listed
+
+
 def test_rows_may_hold_arrays_and_be_mixed_with_files():
     rows = [{"input_ids": np.arange(2, 9)}]
     polyshard.train(config_with("train.steps=1", path=[rows, "text.txt"], weights=[4, 1]))
@@ -50,7 +75,7 @@ def test_rows_may_hold_arrays_and_be_mixed_with_files():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"txet": "a"}], "line 1: has a value for none of"),
+        ([{"txet": "a"}], "data.path, row 1: has a value for none of"),
         ([{"text": "ab"}, "cd"], "data.path, row 2 is 'cd'"),
         ([{"text": "ab", "image": object()}], "row 1 cannot be stored"),
         (iter(ROWS), "give a list of dicts"),

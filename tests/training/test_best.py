@@ -1,5 +1,6 @@
 """Validation, the best checkpoint, and stopping early."""
 
+import errno
 import json
 import shutil
 from pathlib import Path
@@ -106,20 +107,45 @@ def test_only_the_runs_own_best_is_replaced(capsys):
     assert_close(loss_of("run/best"), lowest()[0])
 
 
+def test_the_best_is_found_without_its_link_and_evicts_no_other(monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.EOPNOTSUPP, "no links here")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "symlink_to", refuse)
+        runs.train("train.keep=4", "train.eval_every=1")
+    loss, step = lowest()
+    assert saved_steps() == sorted({step, 5, 10, 15, 20})
+    assert_close(loss_of("run/best"), loss)
+    runs.train("train.keep=4", "train.eval_every=1")
+    assert Path("run/best").resolve().name == f"step-{step:08}"
+
+
+def test_a_copy_that_the_user_has_called_best_stays():
+    runs.write_project(Path())
+    runs.train("train.stop_after=1", "train.keep=1")
+    shutil.copytree("run/checkpoints/step-00000001", "run/best")
+    before = runs.stored("run/best")
+    runs.train()
+    assert_close(runs.stored("run/best"), before, 0)
+
+
 def test_a_run_without_validation_says_why_it_has_no_best(capsys):
     runs.write_project(Path())
     runs.train("train.steps=1")
-    assert "has not validated" in refusal(capsys, "export", "run/best", "exported")
+    assert "no best checkpoint" in refusal(capsys, "export", "run/best", "exported")
     assert "patience has no effect" in refusal(capsys, "train", "run.toml", "train.patience=2")
+    given = "train.patience=2", "data.validation=held.txt", "out=other"
+    assert "set train.eval_every" in refusal(capsys, "train", "run.toml", *given)
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow), long(3)])
-def test_on_step_can_stop_the_run_at_its_step(ranks):
+@pytest.mark.parametrize("dp", [1, pytest.param(2, marks=pytest.mark.slow), long(3)])
+def test_on_step_can_stop_the_run_at_its_step(dp):
     def stop(metrics):
         if metrics["step"] == 3:
             raise polyshard.StopTraining
 
-    config = read_values(Path("run.toml"), [f"parallel.dp={ranks}", f"backend={QUICK}"])
+    config = read_values(Path("run.toml"), [f"parallel.dp={dp}", f"backend={QUICK}"])
     last = polyshard.train(config, stop)
     assert (last["step"], last["loss"]) == (3, column("run", "loss")[-1])
     assert saved_steps() == [2, 3]

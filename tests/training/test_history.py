@@ -105,6 +105,17 @@ def test_a_run_that_died_before_its_first_checkpoint_starts_again():
     assert len(history()) == 1
 
 
+def test_steps_that_were_never_saved_are_not_the_result():
+    def die(metrics):
+        if metrics["step"] == 10:
+            raise OSError
+
+    last = polyshard.train("run.toml")
+    with pytest.raises(OSError):  # noqa: PT011
+        polyshard.train(read_values(Path("run.toml"), ["train.steps=12"]), die)
+    assert polyshard.train("run.toml") == last
+
+
 def test_the_record_says_which_settings_held_for_which_steps(capsys):
     runs.train("lora.dropout=0.1", "train.stop_after=2")
     runs.train("train.stop_after=4")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 import polyshard
 from polyshard.training import loop
@@ -43,11 +43,10 @@ def loss_of(source, data="text.txt", **options):
 
 
 def change_head(folder):
-    """Outside the first rows and columns, and in a new file, as `save_pretrained` does it."""
+    """Outside the first rows and columns, and in the same file, as `cp` does it."""
     tensors = load_file(path := Path(folder, "model.safetensors"))
     tensors["lm_head.weight"][4:] *= 1.5
-    path.unlink()
-    save_file(tensors, path)
+    path.write_bytes(save(tensors))
 
 
 def test_an_adapter_outlives_the_checkpoint_and_the_run_that_it_began_from(capsys):
@@ -66,6 +65,34 @@ def test_an_adapter_outlives_the_checkpoint_and_the_run_that_it_began_from(capsy
     polyshard.export("run", "merged")
     polyshard.export("run", "adapter", adapter=True)
     assert_close([loss_of("merged"), loss_of("adapter")], [loss_of("unbroken")] * 2)
+
+
+def test_a_new_run_like_a_stored_one_starts_from_the_same_weights():
+    train_parent(1)
+    expected = runs.train("model.from=sft", *DPO, "train.keep_base=false")
+    train_parent(2)
+    cli_here("train", "run", "out=again", "--device=cpu")
+    assert column("again", "loss") == expected
+    origin = json.loads(Path("run/run.json").read_text())["origin"]
+    go_on("run", "train.steps=5")
+    assert json.loads(Path("run/run.json").read_text())["origin"] == origin
+
+
+def test_dpo_on_an_adapter_is_not_dpo_on_its_base(capsys):
+    runs.train("lora.r=2", "out=sft")
+    runs.train("model.from=sft", "lora.r=2", *DPO)
+    assert "model.from is now" in refusal(capsys, "train", "run.toml", "lora.r=2", *DPO)
+    shutil.rmtree("sft/checkpoints")
+    assert "has no checkpoint" in refusal(capsys, "train", "run.toml", "model.from=sft")
+
+
+def test_a_folder_that_another_job_took_during_the_start_is_refused():
+    run = prepare(read_values(Path("run.toml")))
+    runs.train("train.lr=1e-3", "train.stop_after=1")
+    before = contents("run")
+    with pytest.raises(ValueError, match="another job wrote to run"):
+        loop.train(run)
+    assert contents("run") == before
 
 
 def test_a_saved_adapter_outlives_its_run_too():
@@ -156,6 +183,8 @@ def test_dpo_keeps_a_peft_folder_and_its_base_even_across_file_systems(monkeypat
 
     tuning.save_adapter("base", "adapter", target_modules="all-linear")
     expected = runs.train("model.from=adapter", *DPO, "out=unbroken")
+    runs.train("model.from=adapter", *DPO, "train.steps=1", "out=beside")
+    assert {path.stat().st_nlink for path in Path("beside").glob("bases/*/*.safetensors")} == {2}
     monkeypatch.setattr(Path, "hardlink_to", refuse)
     runs.train("model.from=adapter", *DPO, "train.steps=1")
     assert {path.stat().st_nlink for path in Path("run").glob("bases/*/*.safetensors")} == {1}

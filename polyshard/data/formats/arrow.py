@@ -38,7 +38,7 @@ def arrow_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
         else:  # as `save_to_disk` writes it
             batches = ipc.open_stream(file.raw)
             wanted = _wanted(file, batches.schema, columns)
-        rows = itertools.chain.from_iterable(_rows(batch.select(wanted)) for batch in batches)
+        rows = itertools.chain.from_iterable(plain_rows(batch.select(wanted)) for batch in batches)
         for number, row in enumerate(rows, 1):
             with located(file.path, number):
                 row = columns.pick(row)
@@ -59,7 +59,8 @@ def _wanted(file: TextFile, schema: Any, columns: Columns) -> list[str]:
     return wanted
 
 
-def _rows(batch: Any) -> Iterator[Row]:
+def plain_rows(batch: Any) -> Iterator[Row]:
+    """The rows of an Arrow table or batch, as they would be in JSON."""
     nested = [f for f in batch.schema if any(x in str(f.type) for x in ("struct<", "json", "map<"))]
     for start in range(0, len(batch), _ROWS):
         for row in batch.slice(start, _ROWS).to_pylist():

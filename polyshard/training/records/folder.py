@@ -10,7 +10,6 @@ import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +46,7 @@ class RunFolder(ExitStack):
         self.best = self.path / "best"
         self.held: os.stat_result | None = None  # of the lock, once this process has it
         self.key = uuid.uuid4().hex[:16]  # by which trackers know the run
+        self._reasons: dict[Path, str | None] = {}
         self.described: dict[str, Any] = {}  # the content of run.json, once `rewind` has set it
 
     @property
@@ -76,9 +76,6 @@ class RunFolder(ExitStack):
                     f"{self.path} holds something other than a run, and a run would write to "
                     f"{path}; move that away, or start the run with {other_out(str(self.path))}"
                 )
-        if self.lock.exists():
-            with self._locked():
-                pass
         if paths or history.has_begun:
             compare(self.run, history.state)
         if history.checkpoint:
@@ -91,10 +88,17 @@ class RunFolder(ExitStack):
             if world.rank == 0:
                 with self.writing():
                     self.path.mkdir(parents=True, exist_ok=True)
-                    self.enter_context(self._locked())
+                    self.enter_context(_locked(self.path))
                     self.held = self.lock.stat()
 
+        def check_history() -> None:
+            if not self.run.history.is_current():
+                raise InputError(
+                    f"another job wrote to {self.path} while this one was starting; run it again"
+                )
+
         world.together(take)
+        world.together(check_history)
         paths = self._checkpoints()
         if len(set(world.exchange(bool(paths)))) > 1:
             raise InputError(f"{self.path} is not the same folder on all hosts; use a shared one")
@@ -114,15 +118,17 @@ class RunFolder(ExitStack):
         run, origin = self.run, self.run.origin
         needed = [run.base, run.origin_store if run.config.train.has_pairs else None]
         kept = {}
-        with self.writing(fix="; or set train.keep_base=false, and leave the model where it is"):
-            for store in filter(None, needed if run.config.train.keep_base else ()):
-                kept[store.digest] = bases.keep(store, self.path, open_store)
+        with self.writing(fix="; train.keep_base=false saves the copy of a model's folder"):
+            for store in filter(None, needed):
+                # A checkpoint is always kept, since its run would prune it.
+                if run.config.train.keep_base or isinstance(store, Checkpoint):
+                    kept[store.digest] = bases.keep(store, self.path, open_store)
             if not self._checkpoints():
                 bases.remove_unused(self.path, [store.digest for store in needed if store])
         if origin:
             origin.check_unchanged()
         # Another run's checkpoint will be pruned, while a folder of the user's is likely to stay.
-        return kept.get(run.base.digest, run.base) if isinstance(run.base, Checkpoint) else run.base
+        return kept[run.base.digest] if isinstance(run.base, Checkpoint) else run.base
 
     def rewind(self, resumed: Checkpoint | None, record: dict[str, Any]) -> None:
         """On rank 0: set aside whatever is newer than `resumed`, and write `record` to run.json."""
@@ -163,34 +169,43 @@ class RunFolder(ExitStack):
         return min(found, key=lambda best: best.loss, default=None)
 
     def point_at(self, best: Best | None) -> None:
-        """On rank 0: turn the link `best` to that checkpoint, or remove it."""
+        """On rank 0: turn the link `best` to that checkpoint."""
         with self.writing():
-            if not self._best_is_ours():  # a run that does not validate leaves the user's alone
+            if not best and self.best.is_symlink() and not self.best.exists():
+                self.best.unlink()
+            if not best or not self._best_is_ours():
                 return
-            if not self.best.is_symlink() and self.best.is_dir():
+            if self.best.is_dir() and not self.best.is_symlink():
                 shutil.rmtree(self.best)
-            if best:
-                durable.link(self.best, step_path(Path(), best.step))
-            else:
-                self.best.unlink(missing_ok=True)
+        # Without the link, `open_checkpoint` finds the best one by the newest one's record.
+        with suppress(OSError):
+            durable.link(self.best, step_path(Path(), best.step))
 
     def prune(self, best: Best | None) -> None:
-        """On rank 0: delete all checkpoints but the newest `train.keep` and the best."""
-        spared = [*self.of_earlier_release, *([step_path(self.path, best.step)] if best else [])]
+        """On rank 0: delete all checkpoints but the best, and the newest `train.keep` others.
+
+        A checkpoint that was saved only for being the best goes as soon as it no longer is.
+        """
+        paths = self._checkpoints()
+        regular = [path for path in paths if self._reason_for(path) != "best"]
+        spared = [paths[0], *regular[: self.run.config.train.keep], *self.of_earlier_release()]
         with self.writing():
-            for path in self._checkpoints()[self.run.config.train.keep :]:
-                if path not in spared:
+            for path in paths:
+                if path not in spared and not (best and path == step_path(self.path, best.step)):
                     prune(path)
 
-    @cached_property
     def of_earlier_release(self) -> list[Path]:
         """Checkpoints that are never pruned: that release's adapters kept no copy of a base."""
-        found = []
-        for path in self._checkpoints():
-            with suppress(InputError):
-                if "history" not in (Checkpoint(path).training or {}):
-                    found.append(path)
-        return found
+        return [path for path in self._checkpoints() if self._reason_for(path) is None]
+
+    def _reason_for(self, path: Path) -> str | None:
+        """Why a checkpoint was saved. None if an earlier release saved it."""
+        if path not in self._reasons:
+            try:
+                self._reasons[path] = (Checkpoint(path).training or {}).get("reason")
+            except InputError:
+                self._reasons[path] = "damaged"
+        return self._reasons[path]
 
     def check_held(self) -> None:
         """A folder that was deleted may since have become another run's."""
@@ -217,8 +232,10 @@ class RunFolder(ExitStack):
         return [json.loads(line) for line in self._lines() if _step_of(line) < float("inf")]
 
     def last_metrics(self) -> dict[str, Any]:
-        lines = self.read_metrics()
-        return lines[-1] if lines else {}
+        """The line of the last step that is saved."""
+        saved = self._checkpoints()[:1]
+        lines = (x for x in self.read_metrics() if step_path(self.path, x["step"]) in saved)
+        return next(lines, {})
 
     def _lines(self) -> list[bytes]:
         return self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []
@@ -234,11 +251,17 @@ class RunFolder(ExitStack):
             return self.best.readlink().match("checkpoints/step-*")
         if not self.best.exists():
             return True
-        with suppress(OSError):
-            manifests = [(path / MANIFEST).read_bytes() for path in self._checkpoints()]
-            names = {path.name for path in self.best.iterdir()} - {MANIFEST}
-            manifest = (self.best / MANIFEST).read_bytes()
-            return manifest in manifests and names <= json.loads(manifest)["files"].keys()
+        with suppress(OSError, InputError):
+            if not (names := {path.name for path in self.best.iterdir()}):
+                return True
+            copy = Checkpoint(self.best)
+            state = copy.training or {}
+            if (state.get("best") or {}).get("step", -1) == state.get("step"):
+                original = Checkpoint(step_path(self.path, state["step"]))
+                return copy.digest == original.digest and names <= {
+                    MANIFEST,
+                    *copy.manifest["files"],
+                }
         return False
 
     def _checkpoints(self) -> list[Path]:
@@ -246,16 +269,23 @@ class RunFolder(ExitStack):
             raise InputError(f"out is a checkpoint, {self.path}; give that as model.from instead")
         return checkpoints_in(self.path / "checkpoints")  # copies elsewhere are the user's
 
-    def _locked(self) -> AbstractContextManager[object]:
-        """The system releases the lock however this process ends."""
-        try:
-            return FileLock(self.lock).acquire(timeout=0)
-        except Timeout:
-            raise InputError(
-                f"another run is using {self.path}; wait for it, or use {other_out(str(self.path))}"
-            ) from None
-        except OSError as error:
-            raise InputError(f"{self.lock} cannot be locked {durable.remedy(error)}") from None
+
+def check_not_in_use(folder: Path) -> None:
+    if (folder / "lock").is_file() and (folder / "run.json").is_file():
+        with _locked(folder):
+            pass
+
+
+def _locked(folder: Path) -> AbstractContextManager[object]:
+    """The system releases the lock however this process ends."""
+    try:
+        return FileLock(folder / "lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"another run is using {folder}; wait for it, or use {other_out(str(folder))}"
+        ) from None
+    except OSError as error:
+        raise InputError(f"{folder / 'lock'} cannot be locked {durable.remedy(error)}") from None
 
 
 def _step_of(line: bytes) -> float:

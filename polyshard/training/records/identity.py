@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -72,13 +71,13 @@ def check_has_effect(run: Run, stored: Mapping[str, Any]) -> None:
     best = Best(**stored["best"]) if stored.get("best") else None
     if done < run.last_step and not run.is_out_of_patience(best):
         return
-    if run.origin and run.origin.successor and done >= config.train.steps:
+    is_finished = done >= config.train.steps or run.is_out_of_patience(best)
+    if run.origin and run.origin.successor and is_finished:
         raise run.origin.mismatch(config, run.origin.successor)
     # A later command may have been given other settings, and been killed before it saved.
-    each = (changed_settings(run, run.history.settings_at(step)) for step in (done, math.inf))
-    changes = min(
-        ([x for key, x in found.items() if key not in _HARMLESS] for found in each), key=len
-    )
+    changes = _ignored_settings(run, run.history.settings_at(done))
+    if not _ignored_settings(run, run.history.entries[-1]["settings"]):
+        changes = []
     changes += compare(run, stored)
     if run.validation and stored.get("validation", run.validation.digest) != run.validation.digest:
         changes.append("the validation data has changed")
@@ -93,3 +92,7 @@ def check_has_effect(run: Run, stored: Mapping[str, Any]) -> None:
         f"{'; '.join(changes[:6])}; start a new run with {other_out(config.out)}, or {go_on} to "
         "train this one further"
     )
+
+
+def _ignored_settings(run: Run, before: Mapping[str, Any]) -> list[str]:
+    return [text for key, text in changed_settings(run, before).items() if key not in _HARMLESS]
