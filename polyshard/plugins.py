@@ -6,6 +6,7 @@ from polyshard.core.backend import DTYPES, Array, Backend, Function, InferenceBa
 from polyshard.core.base.addressed import uniform_on_device
 from polyshard.core.base.devices import cpu_has
 from polyshard.core.base.kernels import AdamStep
+from polyshard.core.base.loopback import confine_port
 from polyshard.core.base.segments import Segments
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.experts.router import Routing
@@ -40,7 +41,7 @@ __all__ = [  # noqa: RUF022
     "Array", "InputError", "RunError", "Shape", "Tensor", "hookimpl",
     # For a backend
     "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "Group", "InferenceBackend",
-    "Job", "Segments", "ThroughHost", "cpu_has", "environment", "uniform_on_device",
+    "Job", "Segments", "ThroughHost", "confine_port", "cpu_has", "environment", "uniform_on_device",
     # For its attention kernels
     "Call", "Dense", "Kernel", "Needs", "flash_limits",
     # For a family of the decoder

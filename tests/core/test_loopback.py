@@ -63,7 +63,7 @@ def test_confining_changes_one_socket_which_this_host_still_reaches(caplog):
     with socket.create_server(("", 0)) as ours, socket.create_server(("", 0)) as users:
         port = ours.getsockname()[1]
         for _ in range(2):
-            loopback.confine(port, "the store")
+            loopback.confine_port(port, "the store")
         assert (device(ours.fileno()), device(users.fileno())) == (b"lo", b"")
         socket.create_connection(("127.0.0.1", port), timeout=5).close()
     assert not caplog.messages
@@ -72,8 +72,8 @@ def test_confining_changes_one_socket_which_this_host_still_reaches(caplog):
 def test_a_failure_to_confine_is_a_warning(monkeypatch, caplog):
     monkeypatch.setattr(loopback, "_bind_to_loopback", lambda descriptor: errno.EPERM)
     with socket.create_server(("", 0)) as server:
-        loopback.confine(port := server.getsockname()[1], "the store")
-    loopback.confine(port, "the store")
+        loopback.confine_port(port := server.getsockname()[1], "the store")
+    loopback.confine_port(port, "the store")
     refused, missing = caplog.messages
     assert "other hosts can reach the store" in refused
     assert "Linux 5.7" in refused
@@ -336,11 +336,11 @@ def test_a_job_that_cannot_be_confined_runs_and_says_so(tmp_path, backend):
 
 EARLY_SERVER = """
 import socket
-from polyshard.core.base.loopback import confine
+from polyshard.core.base.loopback import confine_port
 server = socket.create_server(("", 7000))
 print(flush=True)
 connection, _ = server.accept()
-confine(7000, "the store")
+confine_port(7000, "the store")
 input()
 """
 

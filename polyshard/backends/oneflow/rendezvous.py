@@ -60,7 +60,7 @@ def confine_control_server(earlier: Collection[loopback.OpenSocket] = ()) -> Non
         if each.has_option(socket.SO_REUSEPORT) and each.local.port in called
     }
     if len(ports) == 1:
-        loopback.confine(ports.pop(), _OWNER)
+        loopback.confine_port(ports.pop(), _OWNER)
     elif ports:
         reason = (
             f"it is one of the ports {sorted(ports)}; call polyshard.init before `import oneflow`"

@@ -17,7 +17,7 @@ import paddle.distributed as dist
 
 from polyshard.backends.paddle.doorbell import Doorbell
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base import loopback
+from polyshard.core.base.loopback import confine_port
 from polyshard.core.group import Group
 from polyshard.core.job import Job, environment
 
@@ -65,7 +65,7 @@ def _meet_on_loopback(job: Job, port: int) -> None:
     if job.rank > 0:
         store.set(f"polyshard/arrived/{job.rank}", "yes")
         return
-    loopback.confine(port, "Paddle's store")
+    confine_port(port, "Paddle's store")
     for rank in range(1, job.size):
         store.wait(f"polyshard/arrived/{rank}")
 
@@ -217,7 +217,7 @@ def _fresh_store(job: Job) -> Iterator[None]:
             port += free.getsockname()[1]
         store = paddle.base.core.TCPStore(job.meeting_host, port.item(), True, 0)
         if job.is_on_loopback:
-            loopback.confine(port.item(), "Paddle's store")
+            confine_port(port.item(), "Paddle's store")
     dist.broadcast(port, 0)
     if job.rank > 0:
         store = paddle.base.core.TCPStore(job.meeting_host, port.item(), False, 0)

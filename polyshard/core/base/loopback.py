@@ -69,7 +69,7 @@ def open_sockets() -> list[OpenSocket]:
     return found
 
 
-def confine(port: int, owner: str) -> None:
+def confine_port(port: int, owner: str) -> None:
     """Hide the socket that `owner` has opened at `port`, on every interface, from other hosts.
 
     A connection that another host has already made to it is cut. A failure is logged as a warning.
