@@ -52,6 +52,8 @@ def check_command(name, *arguments):
     if "words" not in given:
         return
     file, overrides = config_words(list(given["words"] or ()))
+    if file and file.is_relative_to("runs"):  # a run folder, which an earlier command would write
+        file = ROOT / "examples/tiny-llama.toml"
     config = read_config(file, overrides, needs_data=name != "plan")
     # A stored model would have to be downloaded, and the example's plugin installed.
     if "from" not in config.model and config.model["type"] != "side-by-side":

@@ -53,8 +53,10 @@ def test_rows_and_saved_weights_give_transformers_metrics(saved):
     config = f"model.from = '{saved('llama')}'\ndata.path = 'rows.JSONL'\nout = 'run'"
     Path("run.toml").write_text(config)
     overrides = ["train.steps=3", "train.batch_size=3", "train.lr_schedule=constant"]
+    overrides += ["train.lr=3e-4", "train.weight_decay=0.1"]
     cli_here("train", "run.toml", *overrides)
-    expected = oracle.train(saved("llama"), [rows] * 3, read_config(Path("run.toml")).train)
+    settings = read_config(Path("run.toml"), overrides).train
+    expected = oracle.train(saved("llama"), [rows] * 3, settings)
     assert_close(column("run", "loss"), expected["losses"])
     assert_close(column("run", "grad_norm"), expected["norms"])
 
@@ -81,7 +83,7 @@ def test_smollm2_fine_tunes_on_text():
         ("run.toml --device tpu", "choose from auto, cpu, cuda, cuda:0"),
         ("run.toml data.path=absent.txt", "absent.txt does not exist"),
         ("run.toml data.path=~nobody-here/a", "does not exist"),
-        ("run.toml out=", "at least 1 character"),
+        ("run.toml out=", "give the path of a folder"),
         ("run.toml data.validation=absent*", "absent* does not exist"),
         ("run.toml --tp 5", "use tp <= 4"),
         ("run.toml --pp 3", "use pp <= 2"),

@@ -132,7 +132,7 @@ def test_a_run_resumes_on_any_ep_with_its_biases():
         (["train.balance_loss=0.1"], "has no experts; leave it out"),
         ([model_of("mixtral", num_local_experts=2), "--dp=3", "--ep=3"], "use ep <= 2"),
         ([model_of("mixtral", num_experts_per_tok=8)], "num_experts_per_tok is 8, .* use 7"),
-        ([model_of("mixtral", router_aux_loss_coef=0.1)], "set train.balance_loss instead"),
+        ([model_of("mixtral", router_aux_loss_coef=0.1)], "set train.balance_loss to it"),
         ([model_of("mixtral"), "train.balance_bias_rate=0.1"], "has no selection bias"),
         ([model_of("mixtral"), "lora.targets=['w1']"], "leaves out the experts' w3"),
         ([model_of("deepseek_v3", n_group=2)], "n_group is 2"),

@@ -91,9 +91,9 @@ def test_with_new_validation_data_the_best_is_measured_again(capsys):
 
 
 def test_a_damaged_best_gives_way_to_the_best_that_is_left():
-    runs.train("train.keep=2", "train.stop_after=4")
+    runs.train("train.keep=2", "train.save_every=2", "train.stop_after=4")
     flip(Path("run/best/weights-00000.safetensors"))
-    runs.train("train.keep=2", "train.stop_after=3")
+    runs.train("train.keep=2", "train.save_every=2", "train.stop_after=3")
     assert Path("run/best").resolve().name == "step-00000002"
 
 

@@ -84,7 +84,8 @@ def test_a_run_saves_no_state_for_them_and_resumes(backend, capsys):
         assert key.startswith("weight:") or not is_frozen
     with pytest.raises(ValueError, match=r"no optimizer state 'mean' for transformer\.wpe"):
         Checkpoint(Path("run/checkpoints/step-00000008")).read("transformer.wpe.weight", (), "mean")
-    assert "train.freeze was ['*.wpe', 'transformer.h.0']" in refusal(capsys, "train", "run.toml")
+    message = refusal(capsys, "train", "run.toml", "train.freeze=[]")
+    assert "train.freeze was ['*.wpe', 'transformer.h.0']" in message
 
 
 @pytest.mark.usefixtures("project")

@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import pytest
 
 import polyshard
-from polyshard.training.config import tomllib
+from polyshard.training.config_file import tomllib
 from polyshard.training.records.trackers import Trackers
 from polyshard_conformance.checks import assert_close
 from tests import runs

@@ -194,7 +194,7 @@ def test_a_rank_killed_while_saving_costs_only_that_checkpoint(backend, capsys):
     assert saved_steps() == ["2", "4.partial"]
     assert_close(runs.train(), runs.train("out=unbroken"))
     assert "resuming after step 2" in capsys.readouterr().err
-    assert saved_steps() == ["2", "8"]
+    assert saved_steps() == ["4", "6", "8"]
 
 
 def check_stopped(process, number):

@@ -11,7 +11,8 @@ from polyshard.core.errors import InputError
 from polyshard.data.config import DataConfig
 from polyshard.models.adapters import LoraConfig
 from polyshard.training import trl_keys
-from polyshard.training.config import ParallelConfig, RunConfig, TrainConfig, read_config
+from polyshard.training.config import ParallelConfig, RunConfig, TrainConfig
+from polyshard.training.config_file import read_config
 from tests.helpers import refusal
 
 MINIMAL = {"model": {"type": "llama"}, "data": {"path": "text.txt"}}
