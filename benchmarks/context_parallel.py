@@ -21,7 +21,7 @@ from work import llama, packed_positions
 
 import polyshard
 from polyshard.core.attention.call import Call
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.core.parallel.context import Exchange, Team, teams_of
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run

@@ -15,7 +15,7 @@ from side import resident
 import polyshard
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
-from polyshard.weights import auto_tokenizer
+from polyshard.tokenization import auto_tokenizer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

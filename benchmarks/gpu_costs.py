@@ -17,7 +17,7 @@ from work import LLAMA_1B, packed_positions
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
-from polyshard.core.nn.batch import Sample, shift, within_documents
+from polyshard.core.batch.batch import Sample, shift, within_documents
 from polyshard.core.pipeline.executor import Executor
 from polyshard.generation.decoding import Generation, stream
 from polyshard.models.build import build_empty

@@ -18,7 +18,7 @@ import ours
 import torch
 from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama
 
-from polyshard.core.nn.batch import Batch, Step
+from polyshard.core.batch.batch import Batch, Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"

@@ -12,7 +12,7 @@ from side import resident
 from work import llama
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 

@@ -6,14 +6,14 @@ import numpy as np
 from work import BETAS, CLIP, DECAY, DPO_BETA, EPS, LORA_ALPHA, LORA_RANK, LR
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift
-from polyshard.models.adapters import LoraConfig
+from polyshard.core.batch.batch import Sample, shift
+from polyshard.lora.targets import LoraConfig
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.training.config import ParallelConfig, TrainConfig
 from polyshard.training.trainer import Trainer
-from polyshard.weights.stored import open_store
-from polyshard.weights.tensors import Weights
+from polyshard.weights.loading import open_store
+from polyshard.weights.sources.store import Weights
 
 
 def samples(work, spec, number):

@@ -19,7 +19,7 @@ from side import Side
 from work import TOLERANCES, works
 
 from polyshard.core.backend import DTYPES
-from polyshard.core.base.heap import reuse_memory
+from polyshard.core.machine.heap import reuse_memory
 
 
 @dataclass(frozen=True)

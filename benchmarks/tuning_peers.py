@@ -18,7 +18,7 @@ from torch_peers import _adamw, _autocast, _device, _load, _steps, _update  # no
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer  # noqa: E402
 from work import DPO_BETA, LORA_ALPHA, LORA_RANK  # noqa: E402
 
-from polyshard.core.base.heap import reuse_memory  # noqa: E402
+from polyshard.core.machine.heap import reuse_memory  # noqa: E402
 
 
 def save_adapter(folder):

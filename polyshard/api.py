@@ -4,9 +4,11 @@ from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, Vo
 from polyshard.core.nn.loss import ParallelCrossEntropy
 from polyshard.core.parallel.mesh import init
 from polyshard.generation.decoding import generate
-from polyshard.models.adapters import add_lora
+from polyshard.interop.custom_loop import clip_grad_norm, forward_backward
+from polyshard.interop.state_dict import gather_state_dict, load_state_dict
+from polyshard.interop.transformers_models import patch, shard, unpatch
+from polyshard.lora.targets import add_lora
 from polyshard.models.build import build
-from polyshard.models.custom_loop import clip_grad_norm, forward_backward
 from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
 from polyshard.models.encoder_decoder.t5 import T5Spec
 from polyshard.models.families.deepseek_v3 import DeepseekV3Spec
@@ -14,6 +16,7 @@ from polyshard.models.families.ernie4_5 import Ernie4_5Spec
 from polyshard.models.families.ernie4_5_moe import Ernie4_5MoeSpec
 from polyshard.models.families.gemma2 import Gemma2Spec
 from polyshard.models.families.gemma3 import Gemma3TextSpec
+from polyshard.models.families.gpt2 import GPT2Spec
 from polyshard.models.families.granite import GraniteSpec
 from polyshard.models.families.granitemoe import GraniteMoeSpec
 from polyshard.models.families.llama import LlamaSpec
@@ -25,15 +28,12 @@ from polyshard.models.families.qwen2 import Qwen2Spec
 from polyshard.models.families.qwen3 import Qwen3Spec
 from polyshard.models.families.qwen3_moe import Qwen3MoeSpec
 from polyshard.models.families.smollm3 import SmolLM3Spec
-from polyshard.models.gpt import GPT2Spec
-from polyshard.models.state_dict import gather_state_dict, load_state_dict
-from polyshard.models.transformers_adapter import patch, shard, unpatch
 from polyshard.training.evaluation import evaluate
 from polyshard.training.loop import StopTraining
 from polyshard.training.start import train
+from polyshard.weights.checkpoints.saving import save
 from polyshard.weights.export.folder import export
-from polyshard.weights.saving import save
-from polyshard.weights.stored import load, load_tokenizer
+from polyshard.weights.loading import load, load_tokenizer
 
 # fmt: off
 __all__ = [  # noqa: RUF022

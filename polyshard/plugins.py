@@ -3,23 +3,20 @@
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import DTYPES, Array, Backend, Function, InferenceBackend, Shape, Tensor
-from polyshard.core.base.addressed import uniform_on_device
-from polyshard.core.base.devices import cpu_has
-from polyshard.core.base.kernels import AdamStep
-from polyshard.core.base.loopback import confine_port
-from polyshard.core.base.segments import Segments
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.experts.router import Routing
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job, environment
+from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.kernels.segments import Segments
+from polyshard.core.machine.devices import cpu_has
+from polyshard.core.machine.loopback import confine_port
 from polyshard.core.nn.attention import DotProductAttention, project_heads
-from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.dpo import DPO
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ReplicatedLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import LayerNorm, ParallelRMSNorm, RMSNorm, ZeroCenteredRMSNorm
-from polyshard.core.nn.objectives import NextToken
 from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.nn.rope import RotaryEmbedding, Rotation, rotate
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
@@ -27,12 +24,15 @@ from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
+from polyshard.core.random.addressed import uniform_on_device
 from polyshard.core.registry import BackendPlugin, hookimpl
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
+from polyshard.models.moe import SparseSpec
 from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
 from polyshard.models.sliding import SlidingSpec
-from polyshard.models.sparse import SparseSpec
 from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
 from polyshard.settings import Probability
 
 # fmt: off

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from polyshard.core.backend import Array
+from polyshard.storage.hub import Source, expand
 from polyshard.tools.compare import comparison as modules
 from polyshard.tools.compare.report import Report
 from polyshard.tools.parity.comparison import compare
-from polyshard.weights.hub import Source, expand
 
 __all__ = ["assert_parity", "compare_modules"]
 

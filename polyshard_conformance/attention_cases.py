@@ -6,7 +6,7 @@ import numpy as np
 
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import Needs
-from polyshard.core.base.dropout_masks import AttentionDropout
+from polyshard.core.random.dropout_masks import AttentionDropout
 from polyshard_conformance.checks import assert_close, differentiate, leaf
 
 

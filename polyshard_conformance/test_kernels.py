@@ -7,8 +7,8 @@ import pytest
 
 import polyshard
 from polyshard.core.backend import KERNELS
-from polyshard.core.base import addressed
-from polyshard.core.base.kernels import AdamStep
+from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.random import addressed
 from polyshard.tools.doctor.kernel_checks import CASES, TOLERANCES, Inputs
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import DEVICE

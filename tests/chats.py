@@ -36,7 +36,7 @@ def write_tokenizer(folder="tokenizer", template=TEMPLATE, **config):
     """A token for each byte, then <s>, which opens every text, </s>, <|open|> and <|close|>."""
     from tokenizers import Tokenizer, processors
 
-    from polyshard.weights.tokenizer import Bytes
+    from polyshard.tokenization.tokenizer import Bytes
 
     made = Tokenizer.from_str(Bytes().files["tokenizer.json"].decode())
     made.add_special_tokens(["<s>", "</s>", "<|open|>", "<|close|>"])

@@ -13,7 +13,7 @@ import polyshard
 from polyshard.cli import app
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.parameter import Parameter
-from polyshard.weights.stored import open_store
+from polyshard.weights.loading import open_store
 from polyshard_conformance.fixtures import BACKENDS
 
 # For tests in which the backend is beside the point: PyTorch is the slowest to start.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from polyshard.training.config_file import read_values
 from polyshard.training.start import start
-from polyshard.weights.checkpoint import newest_intact
+from polyshard.weights.checkpoints.reading import newest_intact
 from tests import chats
 from tests.helpers import column
 

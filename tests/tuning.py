@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close

@@ -18,7 +18,7 @@ from polyshard.cli.train import train
 from polyshard.console import stderr
 from polyshard.core.errors import InputError, RunError
 from polyshard.launch.failure import Stopped, leave
-from polyshard.weights import auto_tokenizer
+from polyshard.tokenization import auto_tokenizer
 
 app = typer.Typer(
     help="One transformer definition, any framework, any parallel layout, the same run.",

@@ -15,13 +15,14 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
-from polyshard.core.base import addressed, dropout_masks, kernels
-from polyshard.core.base.devices import choose_gpu
-from polyshard.core.base.heap import reuse_memory
-from polyshard.core.base.kernels import AdamStep
-from polyshard.core.base.segments import Segments
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.job import Job
+from polyshard.core.kernels import plain as kernels
+from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.kernels.segments import Segments
+from polyshard.core.machine.devices import choose_gpu
+from polyshard.core.machine.heap import reuse_memory
+from polyshard.core.random import addressed, dropout_masks
 from polyshard.core.tensors import Array, Function, Shape, Tensor, TensorOps
 
 __all__ = ["DTYPES", "AdamStep", "Array", "Backend", "Function", "Shape", "Tensor"]

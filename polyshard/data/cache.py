@@ -15,8 +15,8 @@ from filelock import FileLock
 
 from polyshard.console import Progress
 from polyshard.core.backend import Array
+from polyshard.core.batch.batch import IGNORE
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE
 from polyshard.data.documents import Encoder
 from polyshard.data.files import beside, extension
 from polyshard.data.formats.megatron import mapped_ids
@@ -24,9 +24,8 @@ from polyshard.data.formats.text import open_file
 from polyshard.data.spliced import Spliced
 from polyshard.data.tally import place
 from polyshard.data.token_rows import Document
-from polyshard.weights import durable
-from polyshard.weights.checkpoint import describe
-from polyshard.weights.memo import (
+from polyshard.storage import durable
+from polyshard.storage.memo import (
     PRIVATE_FILE,
     PRIVATE_FOLDER,
     private_cache,
@@ -34,6 +33,7 @@ from polyshard.weights.memo import (
     sealed,
     unsealed,
 )
+from polyshard.weights.checkpoints.reading import describe
 
 _VERSION = 3  # of the files, and of the rules that turn data into tokens
 # `ends` and `source_ends` have a number for each document. `notes` has three for each example:

@@ -32,7 +32,7 @@ from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located
 from polyshard.data.token_rows import Document, from_ids
 from polyshard.models import Spec
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer
 
 _READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], json_rows)
 _READERS |= dict.fromkeys([".csv", ".tsv"], table_rows)

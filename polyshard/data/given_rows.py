@@ -15,7 +15,7 @@ from typing import Any, cast
 from polyshard.core.errors import InputError
 from polyshard.data.columns import brief
 from polyshard.data.formats.arrow import plain_rows
-from polyshard.weights import durable
+from polyshard.storage import durable
 
 ROWS = "rows"  # the folder in a run that holds such files
 

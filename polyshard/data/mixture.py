@@ -8,10 +8,10 @@ from fractions import Fraction
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.base import addressed
-from polyshard.core.nn.batch import Sample
+from polyshard.core.batch.batch import Sample
+from polyshard.core.random import addressed
 from polyshard.data.samples import Dataset
-from polyshard.weights import memo
+from polyshard.storage import memo
 
 
 class Mixture(Dataset):

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.nn.batch import IGNORE, Sample
+from polyshard.core.batch.batch import IGNORE, Sample
 from polyshard.data.cache import Tokens
 from polyshard.data.documents import is_plain_text
 from polyshard.data.files import Files
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer
 
 _NAMED = 12  # files or columns in a list
 _STRETCHES, _CHARACTERS = 12, 300  # of a sample, and of each of its stretches

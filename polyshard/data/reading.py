@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.base import addressed
 from polyshard.core.errors import InputError
+from polyshard.core.random import addressed
 from polyshard.data.cache import Tokens, tokenise
 from polyshard.data.config import DataConfig
 from polyshard.data.documents import Encoder
@@ -21,8 +21,8 @@ from polyshard.data.preview import inventory, marked_pair, marked_sample
 from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Windows
 from polyshard.data.spliced import Spliced
 from polyshard.models import Spec
-from polyshard.weights.hub import expand
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.storage.hub import expand
+from polyshard.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

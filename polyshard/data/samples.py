@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.base import addressed
+from polyshard.core.batch.batch import IGNORE, Sample, within_documents
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE, Sample, within_documents
+from polyshard.core.random import addressed
 from polyshard.data.cache import Tokens
 from polyshard.data.spliced import Spliced
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.data.tally import Tally
-from polyshard.weights.tokenizer import BREAK, Tokenizer
+from polyshard.tokenization.tokenizer import BREAK, Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _OBEYED = "special token(s) typed in the text (data.split_special_tokens=true keeps them text)"

@@ -10,16 +10,16 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from polyshard.core.attention.cache import Cache
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base import addressed
+from polyshard.core.batch.batch import Batch, Sample, Step
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.nn.batch import Batch, Sample, Step
 from polyshard.core.nn.layers import check_ids
 from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.sharding import part_of
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
+from polyshard.core.random import addressed
 from polyshard.generation.sampling import Sampling
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
 
 DEFAULT_NEW_TOKENS = 64

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base import addressed
+from polyshard.core.random import addressed
 from polyshard.settings import Settings
 
 

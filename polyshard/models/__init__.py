@@ -10,6 +10,7 @@ from polyshard.models.families.ernie4_5 import Ernie4_5Spec
 from polyshard.models.families.ernie4_5_moe import Ernie4_5MoeSpec
 from polyshard.models.families.gemma2 import Gemma2Spec
 from polyshard.models.families.gemma3 import Gemma3TextSpec
+from polyshard.models.families.gpt2 import GPT2Spec
 from polyshard.models.families.granite import GraniteSpec
 from polyshard.models.families.granitemoe import GraniteMoeSpec
 from polyshard.models.families.llama import LlamaSpec
@@ -21,7 +22,6 @@ from polyshard.models.families.qwen2 import Qwen2Spec
 from polyshard.models.families.qwen3 import Qwen3Spec
 from polyshard.models.families.qwen3_moe import Qwen3MoeSpec
 from polyshard.models.families.smollm3 import SmolLM3Spec
-from polyshard.models.gpt import GPT2Spec
 from polyshard.models.spec import Spec
 
 __all__ = ["Spec"]

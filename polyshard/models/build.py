@@ -9,9 +9,9 @@ from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen, Placement
-from polyshard.models.causal_lm import CausalLM
 from polyshard.models.encoder_decoder.model import EncoderDecoder
-from polyshard.models.model import Model
+from polyshard.models.interface.causal_lm import CausalLM
+from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
 
 

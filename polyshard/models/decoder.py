@@ -14,9 +14,9 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validat
 
 from polyshard.console import warn_once
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.nn.attention import DotProductAttention, project_heads
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm

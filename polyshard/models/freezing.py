@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.paths import prefixes
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.lora.patterns import MOST_PATTERNS
 from polyshard.models.build import build_empty
-from polyshard.models.patterns import MOST_PATTERNS
 from polyshard.models.spec import Spec
 
 _LONGEST = 500  # characters in a pattern

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal, TypeAlias, get_args
 from pydantic import PositiveInt
 
 from polyshard.core.backend import Array, Shape, Tensor
+from polyshard.core.batch.batch import Batch, Sample
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch, Sample
 from polyshard.core.nn.loss import LMHead
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block

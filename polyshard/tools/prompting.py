@@ -19,12 +19,13 @@ from polyshard.core.job import Job
 from polyshard.data.formats.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
 from polyshard.models import Spec
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
+from polyshard.storage.hub import pin
+from polyshard.tokenization import auto_tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.training.config import ModelRequest
 from polyshard.training.run import check_model
-from polyshard.weights import auto_tokenizer
-from polyshard.weights.hub import pin
-from polyshard.weights.stored import (
+from polyshard.weights.loading import (
     check_has_row,
     load_store,
     load_tokenizer,
@@ -32,7 +33,6 @@ from polyshard.weights.stored import (
     tokenizer_for,
     with_end_tokens,
 )
-from polyshard.weights.tokenizer import Tokenizer
 
 _LONGEST_ANSWER = 512  # tokens, by default, in a conversation
 _THINKING_SECONDS = 10**6  # that the other ranks wait for the user's next message

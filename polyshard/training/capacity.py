@@ -15,10 +15,10 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch.launcher import refuse_excess
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
+from polyshard.storage.hub import expand
 from polyshard.training.config import RunConfig
-from polyshard.weights.checkpoint import checkpoints_in
-from polyshard.weights.config_json import MOST_LAYERS
-from polyshard.weights.hub import expand
+from polyshard.weights.checkpoints.reading import checkpoints_in
+from polyshard.weights.huggingface.config_json import MOST_LAYERS
 
 _MOST_SAMPLES = 1 << 20  # of one step on one rank, which holds them all
 _LARGEST_GPU = 1 << 40  # bytes; no framework has started yet to tell the real size

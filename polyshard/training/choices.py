@@ -2,13 +2,13 @@
 
 from typing import Any, TypeVar
 
-from polyshard.core.nn.dpo import DPO
-from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.registry import Plugins
 from polyshard.models import find_plugins
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
 
 T = TypeVar("T")
 _OBJECTIVES: dict[str, type[NextToken | DPO]] = {kind.name: kind for kind in (NextToken, DPO)}

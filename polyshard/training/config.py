@@ -19,17 +19,17 @@ from pydantic import (
 )
 
 from polyshard.console import show_logs
-from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
-from polyshard.core.nn.dpo import DPO
-from polyshard.core.nn.objectives import NextToken
+from polyshard.core.machine.devices import check_device
 from polyshard.core.optim import rates
 from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel.layout import BATCH_AXES, Layout
 from polyshard.core.parallel.mesh import Mesh, join
 from polyshard.data.config import DataConfig
-from polyshard.models.adapters import LoraConfig
+from polyshard.lora.targets import LoraConfig
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
 from polyshard.settings import Probability, Settings
 from polyshard.training.choices import find_objective, find_optimizer
 from polyshard.training.trl_keys import refuse_trl_keys

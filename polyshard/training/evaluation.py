@@ -15,8 +15,6 @@ from pydantic import PositiveInt
 from polyshard.console import Progress, log
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.job import Job
-from polyshard.core.nn.dpo import DPO
-from polyshard.core.nn.objectives import NextToken
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
@@ -25,20 +23,23 @@ from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
 from polyshard.launch import calls, launcher
 from polyshard.models import Spec
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
+from polyshard.objectives import reference
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.reference import Reference
 from polyshard.settings import Settings
-from polyshard.training import reference
+from polyshard.storage.hub import Source, pin
+from polyshard.tokenization import auto_tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.training.config import ModelRequest, TrainConfig
 from polyshard.training.config_file import as_toml
 from polyshard.training.history import History
 from polyshard.training.origin import Origin
-from polyshard.training.reference import Reference
 from polyshard.training.run import check_model
 from polyshard.training.validation import measure
-from polyshard.weights import auto_tokenizer
-from polyshard.weights.checkpoint import Checkpoint, open_checkpoint
-from polyshard.weights.hub import Source, pin
-from polyshard.weights.stored import (
+from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
+from polyshard.weights.loading import (
     check_has_row,
     load_store,
     open_store,
@@ -46,8 +47,7 @@ from polyshard.weights.stored import (
     with_chat_template,
     with_end_tokens,
 )
-from polyshard.weights.tensors import Store, Weights
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.weights.sources.store import Store, Weights
 
 # The keys of [data] that decide how rows are read, and which `evaluate` therefore takes.
 _READING = ["seq_len", "pack", "overlong", "columns"]

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.core.nn.objectives import NextToken
-from polyshard.models.adapters import LoraConfig
+from polyshard.lora.targets import LoraConfig
+from polyshard.objectives.next_token import NextToken
+from polyshard.storage.hub import Source, expand, read_json
 from polyshard.training.config import PATHS
-from polyshard.weights.checkpoint import Checkpoint, newest_intact
-from polyshard.weights.hub import Source, expand, read_json
+from polyshard.weights.checkpoints.reading import Checkpoint, newest_intact
 
 # These settings describe one command and not the experiment, so they are never inherited.
 OF_COMMAND = ["backend", "device", "attention", "kernels", "out", "parallel", "data.allow_change"]

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshard.core.backend import Array
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.experts.router import Router
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import walk
 from polyshard.core.optim.master_weights import MasterWeights
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.models.freezing import is_matched
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
 from polyshard.training.config import TrainConfig
 
 

@@ -17,6 +17,7 @@ from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest, Watchdog
+from polyshard.storage import durable
 from polyshard.training.config import PATHS, flatten
 from polyshard.training.profile import Profile
 from polyshard.training.records import summary
@@ -25,9 +26,8 @@ from polyshard.training.records.metrics import Recorder
 from polyshard.training.run import Run
 from polyshard.training.trainer import Diverged
 from polyshard.training.validation import Best, NotFinite, measure
-from polyshard.weights import durable
-from polyshard.weights.checkpoint import Checkpoint, step_path
-from polyshard.weights.saving import Saving, unrounded_blocks
+from polyshard.weights.checkpoints.reading import Checkpoint, step_path
+from polyshard.weights.checkpoints.saving import Saving, unrounded_blocks
 
 OnStep: TypeAlias = Callable[[dict[str, Any]], object]
 

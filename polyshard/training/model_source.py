@@ -6,23 +6,23 @@ from contextlib import suppress
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import Adapter
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
+from polyshard.lora.factors import Adapter
+from polyshard.lora.targets import Modules
 from polyshard.models import Spec, find_model
-from polyshard.models.adapters import Modules
+from polyshard.storage.hub import expand, pin
+from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.training.capacity import check_depth
 from polyshard.training.config import RunConfig
-from polyshard.weights.hub import expand, pin
-from polyshard.weights.stored import (
+from polyshard.weights.loading import (
     load_tokenizer,
     open_store,
     tokenizer_for,
     with_chat_template,
     with_end_tokens,
 )
-from polyshard.weights.tensors import Store
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.weights.sources.store import Store
 
 
 def open_source(config: RunConfig, commit: str | None = None) -> Store | None:

@@ -11,22 +11,22 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.console import warn_once
+from polyshard.core.batch.batch import Sample
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
-from polyshard.core.nn.batch import Sample
 from polyshard.core.parallel.agreement import check_same
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
 from polyshard.models import Spec
+from polyshard.objectives.reference import Reference
+from polyshard.storage.hub import HubModel, Source, expand, is_on_disk
 from polyshard.training.config import RunConfig
 from polyshard.training.history import History, command_for, other_out
 from polyshard.training.model_source import open_source
-from polyshard.training.reference import Reference
-from polyshard.weights.bases import BASES, Address, is_kept
-from polyshard.weights.checkpoint import Checkpoint, checkpoints_in, find, step_path
-from polyshard.weights.hub import HubModel, Source, expand, is_on_disk
-from polyshard.weights.stored import open_store, tokenizer_for
-from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.checkpoints.bases import BASES, Address, is_kept
+from polyshard.weights.checkpoints.reading import Checkpoint, checkpoints_in, find, step_path
+from polyshard.weights.loading import open_store, tokenizer_for
+from polyshard.weights.sources.store import Store, Weights
 
 # Marks a digest that a release up to 0.2.0 stored. Unless the model was a checkpoint, that digest
 # covers only a corner of each tensor.

@@ -10,7 +10,6 @@ from typing import Any
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import Adapter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
@@ -18,11 +17,15 @@ from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.data.samples import Dataset, Samples
+from polyshard.lora.factors import Adapter
+from polyshard.lora.targets import LoraConfig, Modules
 from polyshard.models import Spec
-from polyshard.models.adapters import LoraConfig, Modules
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
+from polyshard.storage import memo
+from polyshard.storage.hub import ADAPTER_CONFIG, expand, pin
+from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.training.capacity import check_memory
 from polyshard.training.config import ModelRequest, ParallelConfig, RunConfig, flatten
 from polyshard.training.history import History
@@ -38,14 +41,11 @@ from polyshard.training.model_source import (
 from polyshard.training.origin import Origin
 from polyshard.training.trainer import Trainer
 from polyshard.training.validation import Best
-from polyshard.weights import memo
-from polyshard.weights.checkpoint import Checkpoint, checkpoints_in
-from polyshard.weights.hub import ADAPTER_CONFIG, expand, pin
-from polyshard.weights.huggingface import holds_model
-from polyshard.weights.saving import extra_files
-from polyshard.weights.stored import open_store
-from polyshard.weights.tensors import Store, Weights
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.weights.checkpoints.reading import Checkpoint, checkpoints_in
+from polyshard.weights.checkpoints.saving import extra_files
+from polyshard.weights.huggingface.store import holds_model
+from polyshard.weights.loading import open_store
+from polyshard.weights.sources.store import Store, Weights
 
 TOKENS = "path (its tokens)"
 _PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"}  # by extra

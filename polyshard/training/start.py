@@ -17,13 +17,13 @@ from polyshard.data.given_rows import ROWS, as_files
 from polyshard.launch import calls, launcher
 from polyshard.launch.failure import Stopped
 from polyshard.settings import Settings
+from polyshard.storage.hub import Source, expand
+from polyshard.tokenization import auto_tokenizer
 from polyshard.training import loop
 from polyshard.training.config_file import parse_values, read_values
 from polyshard.training.history import History
 from polyshard.training.records.folder import RunFolder, check_not_in_use
 from polyshard.training.run import Run
-from polyshard.weights import auto_tokenizer
-from polyshard.weights.hub import Source, expand
 
 
 def train(config: Source | Mapping[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:

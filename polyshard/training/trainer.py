@@ -10,9 +10,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from polyshard.core.batch.batch import Balancing, Batch, Objective, Sample, Step
 from polyshard.core.errors import RunError
-from polyshard.core.nn.batch import Balancing, Batch, Objective, Sample, Step
-from polyshard.core.nn.dpo import DPO
 from polyshard.core.optim.loss_scaling import LossScaler
 from polyshard.core.optim.master_weights import MasterWeights
 from polyshard.core.optim.optimizer import Optimizer, Update
@@ -25,12 +24,13 @@ from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.tape import BlockHooks
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.reference import Reference
 from polyshard.training.config import TrainConfig
 from polyshard.training.load_balance import ExpertLoad
 from polyshard.training.profile import Profile
-from polyshard.training.reference import Reference
-from polyshard.weights.checkpoint import Checkpoint
+from polyshard.weights.checkpoints.reading import Checkpoint
 
 
 class Diverged(RunError):

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from polyshard.core.batch.batch import Objective, Step
 from polyshard.core.errors import RunError
-from polyshard.core.nn.batch import Objective, Step
-from polyshard.core.nn.objectives import NextToken
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Dataset
-from polyshard.models.model import Model
-from polyshard.training.reference import Reference
+from polyshard.models.interface.model import Model
+from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.reference import Reference
 
 
 class NotFinite(RunError):

@@ -1,1 +1,1 @@
-"""A model on disk: its weights and its tokenizer."""
+"""A model on disk: reading it from any source, saving it and exporting it."""

@@ -10,7 +10,7 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.cache import Cache
-from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch, Sample, Step
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.fixtures import BACKENDS
 from tests.helpers import as_if_on_a_gpu, long, recorded

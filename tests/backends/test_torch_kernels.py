@@ -5,7 +5,7 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
-from polyshard.core.base.segments import Segments
+from polyshard.core.kernels.segments import Segments
 from polyshard.tools.doctor.kernel_checks import CASES, Inputs
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.checks import assert_close, random

@@ -236,7 +236,7 @@ def _qk_norms(mesh):
     import torch
     import transformers
 
-    from polyshard.backends.torch.adapter.policies import POLICIES
+    from polyshard.backends.torch.huggingface.policies import POLICIES
 
     torch.manual_seed(0)
     original = transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**oracle.MODELS["llama"][1]))

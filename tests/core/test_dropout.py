@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch, Sample, Step
 from polyshard.core.nn.dropout import Dropout
 
 

@@ -18,8 +18,8 @@ from pathlib import Path
 import pytest
 
 from polyshard.backends.oneflow import rendezvous
-from polyshard.core.base import loopback
 from polyshard.core.job import Job
+from polyshard.core.machine import loopback
 from tests.helpers import cli, command, wait_for
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
@@ -318,7 +318,7 @@ def test_a_second_host_reaches_no_socket_of_a_training_run(hosts, project, backe
 
 OLD_KERNEL = """
 import errno, sys, polyshard
-from polyshard.core.base import loopback
+from polyshard.core.machine import loopback
 loopback._bind_to_loopback = lambda descriptor: errno.EPERM
 polyshard.init(sys.argv[1], tp=2, device="cpu")
 """
@@ -336,7 +336,7 @@ def test_a_job_that_cannot_be_confined_runs_and_says_so(tmp_path, backend):
 
 EARLY_SERVER = """
 import socket
-from polyshard.core.base.loopback import confine_port
+from polyshard.core.machine.loopback import confine_port
 server = socket.create_server(("", 7000))
 print(flush=True)
 connection, _ = server.accept()

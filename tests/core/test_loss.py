@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.batch.batch import Batch, Sample, Step
 from polyshard.core.nn import loss
-from polyshard.core.nn.batch import Batch, Sample, Step
-from polyshard.core.nn.objectives import NextToken
+from polyshard.objectives.next_token import NextToken
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
 from tests.helpers import merge, parameters_of, shards
 

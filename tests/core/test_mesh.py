@@ -7,9 +7,9 @@ import pytest
 
 import polyshard
 from polyshard.core import registry
-from polyshard.core.base.devices import choose_gpu
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job, cores
+from polyshard.core.machine.devices import choose_gpu
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import join
 from polyshard.core.shapes.backend import shape_mesh

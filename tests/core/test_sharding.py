@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from polyshard.core.base import addressed
 from polyshard.core.parallel.sharding import Sharding, Split, split_heads
+from polyshard.core.random import addressed
 from polyshard_conformance.seeded import given
 
 

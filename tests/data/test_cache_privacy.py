@@ -12,7 +12,7 @@ import pytest
 
 import polyshard
 from polyshard.data import cache as token_cache
-from polyshard.weights import memo
+from polyshard.storage import memo
 from tests import chats
 from tests.data.test_data import learned, read
 from tests.helpers import cli_here

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.base import addressed
+from polyshard.core.random import addressed
 from polyshard.data import documents
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader

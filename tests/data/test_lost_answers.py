@@ -9,8 +9,8 @@ from polyshard.data.answers import Answers, spans
 from polyshard.data.config import DataConfig
 from polyshard.data.messages import Conversation
 from polyshard.data.reading import DataReader
-from polyshard.weights.chat import Chat
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.tokenization.chat import Chat
+from polyshard.tokenization.tokenizer import Tokenizer
 from tests import chats
 from tests.chats import CALL, TEMPLATE, TOOLS, turns
 from tests.data.test_chats import (

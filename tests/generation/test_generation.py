@@ -5,7 +5,7 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.cache import Cache
-from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch, Sample, Step
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import long, one_backend

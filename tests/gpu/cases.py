@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import polyshard
-from polyshard.core.nn.batch import IGNORE, Sample, shift, within_documents
-from polyshard.models.adapters import LoraConfig
+from polyshard.core.batch.batch import IGNORE, Sample, shift, within_documents
+from polyshard.lora.targets import LoraConfig
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.ranks import DEVICE

@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard import Seq2SeqSpec, T5Spec
-from polyshard.core.nn.batch import Sample
+from polyshard.core.batch.batch import Sample
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard_conformance.checks import assert_close, leaf, random

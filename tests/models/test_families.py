@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.cache import Cache
-from polyshard.core.nn.batch import Batch, Sample, Step, shift
+from polyshard.core.batch.batch import Batch, Sample, Step, shift
 from polyshard.models import SPECS
 from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.run import Run

@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.cache import Cache
-from polyshard.core.nn.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch, Sample, Step
 from polyshard.core.parallel import buckets
 from polyshard_conformance.checks import assert_close
 from tests import oracle, tuning

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.core.parallel import buckets
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer

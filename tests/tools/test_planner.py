@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from polyshard.core.nn.batch import Batch, Step
+from polyshard.core.batch.batch import Batch, Step
 from polyshard.core.pipeline.placement import Placement
+from polyshard.lora.targets import Modules
 from polyshard.models import find_model
-from polyshard.models.adapters import Modules
 from polyshard.tools.planner.costs import FLOPS, Cut, Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import CPU, PRESETS

@@ -9,7 +9,7 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError
-from polyshard.weights.checkpoint import open_checkpoint
+from polyshard.weights.checkpoints.reading import open_checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs, tuning
 from tests.helpers import QUICK, cli, column, refusal

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.batch.batch import Batch, Sample, Step, shift
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch, Sample, Step, shift
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty

@@ -10,7 +10,7 @@ from polyshard.core.pipeline.placement import Placement
 from polyshard.models.freezing import find_frozen
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
-from polyshard.weights.checkpoint import Checkpoint
+from polyshard.weights.checkpoints.reading import Checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import cli_here, merge, one_backend, refusal, shards

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.nn.batch import Batch, Sample, Step, shift
+from polyshard.core.batch.batch import Batch, Sample, Step, shift
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.optim.muon import newton_schulz
 from polyshard_conformance.checks import assert_close, random

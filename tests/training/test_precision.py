@@ -8,7 +8,7 @@ import pytest
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.tools.parity.targets import Target
-from polyshard.weights.checkpoint import newest_intact
+from polyshard.weights.checkpoints.reading import newest_intact
 from tests import runs
 from tests.helpers import as_if_on_a_gpu, cli_here
 

@@ -9,7 +9,7 @@ import pytest
 
 import polyshard
 from polyshard import DeepseekV3Spec, GPT2Spec, LlamaSpec, MixtralSpec, Seq2SeqSpec, T5Spec
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import SPECS as SPEC_OF
 from polyshard.models.build import build_empty

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.grad_norm import squared_norm
@@ -18,8 +18,8 @@ from polyshard.models.build import build_empty
 from polyshard.plugins import Block, Module, Spec
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
-from polyshard.weights.checkpoint import Checkpoint
-from polyshard.weights.saving import Saving
+from polyshard.weights.checkpoints.reading import Checkpoint
+from polyshard.weights.checkpoints.saving import Saving
 from polyshard_conformance.checks import assert_close
 from tests.helpers import merge, one_backend, shards
 

@@ -140,8 +140,8 @@ def test_a_base_that_is_a_checkpoint_is_exported_first(capsys):
 
 
 def test_only_the_same_values_stand_for_a_base_that_is_a_checkpoint():
-    from polyshard.weights.bases import Address
-    from polyshard.weights.checkpoint import open_base
+    from polyshard.weights.checkpoints.bases import Address
+    from polyshard.weights.checkpoints.reading import open_base
 
     runs.train("train.steps=1", "out=parent")
     polyshard.export("parent", "same")

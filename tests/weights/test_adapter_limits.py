@@ -8,9 +8,9 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError
-from polyshard.models import patterns
+from polyshard.lora import patterns
 from polyshard.models.freezing import find_frozen
-from polyshard.weights.stored import open_store
+from polyshard.weights.loading import open_store
 from tests import oracle, tuning
 from tests.helpers import read_spec
 from tests.weights.test_peft_folders import change_config, config_of, load

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.errors import InputError
-from polyshard.weights.checkpoint import Checkpoint
-from polyshard.weights.stored import open_store
+from polyshard.weights.checkpoints.reading import Checkpoint
+from polyshard.weights.loading import open_store
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs, tuning
 from tests.helpers import cli_here, merge, refusal, shards

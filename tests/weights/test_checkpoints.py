@@ -7,7 +7,8 @@ import pytest
 
 import polyshard
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.weights import checkpoint, memo
+from polyshard.storage import memo
+from polyshard.weights.checkpoints import reading as checkpoint
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs
 from tests.helpers import long, merge, shards
@@ -18,7 +19,7 @@ IDS = np.arange(12).reshape(2, 6)
 
 def _relay(mesh, case, source, target):
     """Take up the state in `source`, or else make some, and save it as `target`."""
-    from polyshard.weights.saving import Saving
+    from polyshard.weights.checkpoints.saving import Saving
 
     trainer = trainer_of(mesh, **case)
     if source:

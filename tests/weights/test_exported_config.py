@@ -11,12 +11,12 @@ import pytest
 
 import polyshard
 from polyshard.models import SPECS
-from polyshard.weights.config_json import spec_in
 from polyshard.weights.export.config import exported_config
-from polyshard.weights.original import Original
-from polyshard.weights.stored import open_store
-from polyshard.weights.tensor_files import TensorReader
-from polyshard.weights.tensors import Weights
+from polyshard.weights.huggingface.config_json import spec_in
+from polyshard.weights.loading import open_store
+from polyshard.weights.sources.original import Original
+from polyshard.weights.sources.store import Weights
+from polyshard.weights.sources.tensor_files import TensorReader
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import install, read_spec

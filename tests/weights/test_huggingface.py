@@ -10,8 +10,8 @@ import polyshard
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
-from polyshard.weights.stored import open_store
-from polyshard.weights.tensors import Weights
+from polyshard.weights.loading import open_store
+from polyshard.weights.sources.store import Weights
 from tests import oracle
 from tests.helpers import merge, read_spec, shards
 

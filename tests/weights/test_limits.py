@@ -10,8 +10,8 @@ from safetensors.numpy import save_file
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.weights import tensor_files
-from polyshard.weights.hub import without_secrets
+from polyshard.storage.hub import without_secrets
+from polyshard.weights.sources import tensor_files
 from tests import chats
 from tests.helpers import QUICK
 from tests.weights.test_huggingface import edited

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.errors import InputError
-from polyshard.weights.stored import open_store
+from polyshard.weights.loading import open_store
 from polyshard_conformance.checks import assert_close
 from tests import oracle, runs, tuning
 from tests.helpers import long

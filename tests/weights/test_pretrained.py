@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.nn.batch import Sample, shift
+from polyshard.core.batch.batch import Sample, shift
 from polyshard.training.run import Run
 from tests import oracle, tuning
 from tests.helpers import long

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.weights.tokenizer import Bytes
+from polyshard.tokenization.tokenizer import Bytes
 from polyshard_conformance.checks import assert_close
 from tests import runs
 from tests.helpers import cli_here, merge, read_spec, refusal, shards

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import polyshard
-from polyshard.weights.chat import Chat, budget, sandbox
+from polyshard.tokenization.chat import Chat, budget, sandbox
 from tests import chats
 from tests.chats import TEMPLATE, TOOLS, turns
 from tests.data.test_chats import PLAIN, PUBLISHED, SYSTEM, WITH_A_CALL, prepared, published

@@ -13,8 +13,8 @@ from functools import partial
 
 from polyshard.backends.oneflow import rendezvous
 from polyshard.core.backend import Backend
-from polyshard.core.base.devices import cpu_has
 from polyshard.core.job import NCCL_ON_LOOPBACK, Job, environment
+from polyshard.core.machine.devices import cpu_has
 from polyshard.core.registry import BackendPlugin, hookimpl
 
 

@@ -17,10 +17,10 @@ from polyshard.backends.oneflow.group import OneFlowGroup, detach, host_count, j
 from polyshard.backends.oneflow.threads import EXP, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
-from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
+from polyshard.core.kernels.plain import AdamStep
 
 
 def check_build(capability: tuple[int, int]) -> None:

@@ -15,9 +15,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from polyshard.core.base import loopback
 from polyshard.core.errors import RunError
 from polyshard.core.job import Job
+from polyshard.core.machine import loopback
 
 _JOIN_SECONDS = 600
 _OWNER = "OneFlow's control server"

@@ -7,8 +7,8 @@ import warnings
 from functools import partial
 
 from polyshard.core.backend import Backend
-from polyshard.core.base.devices import cpu_has
 from polyshard.core.job import Job, environment
+from polyshard.core.machine.devices import cpu_has
 from polyshard.core.registry import BackendPlugin, hookimpl
 
 

@@ -17,11 +17,11 @@ from polyshard.backends.paddle.attention import Flash
 from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
-from polyshard.core.base.addressed import uniform_on_device
-from polyshard.core.base.kernels import AdamStep
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
+from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.random.addressed import uniform_on_device
 
 # Version 2.6, the last GPU build on PyPI, has no AMSGrad, and no `view` without strided kernels.
 _IS_OLD = paddle.__version__.startswith("2.")

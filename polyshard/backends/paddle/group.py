@@ -17,9 +17,9 @@ import paddle.distributed as dist
 
 from polyshard.backends.paddle.doorbell import Doorbell
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base.loopback import confine_port
 from polyshard.core.group import Group
 from polyshard.core.job import Job, environment
+from polyshard.core.machine.loopback import confine_port
 
 
 def join(backend: Backend) -> None:

@@ -14,7 +14,7 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 
 @hookimpl
 def polyshard_backend() -> BackendPlugin:
-    adapter = partial(importlib.import_module, f"{__name__}.adapter")
+    adapter = partial(importlib.import_module, f"{__name__}.huggingface")
     inspector = partial(importlib.import_module, f"{__name__}.inspector")
     fix = "run: pip install 'polyshard[torch]'"
     return BackendPlugin(

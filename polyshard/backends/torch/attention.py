@@ -12,8 +12,8 @@ from polyshard.backends.torch.kernels import CausalAttention, WindowAttention
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
-from polyshard.core.base.dropout_masks import AttentionDropout
-from polyshard.core.base.joining import joined
+from polyshard.core.joining import joined
+from polyshard.core.random.dropout_masks import AttentionDropout
 
 
 class SDPA(Kernel):

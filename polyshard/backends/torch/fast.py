@@ -16,10 +16,10 @@ from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base import addressed
-from polyshard.core.base.dropout_masks import Keys
-from polyshard.core.base.kernels import AdamStep, Softmax
-from polyshard.core.base.segments import Segments
+from polyshard.core.kernels.plain import AdamStep, Softmax
+from polyshard.core.kernels.segments import Segments
+from polyshard.core.random import addressed
+from polyshard.core.random.dropout_masks import Keys
 
 _VECTOR = 16  # fp32 values, in AVX-512
 

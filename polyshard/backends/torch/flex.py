@@ -21,8 +21,8 @@ from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base import dropout_masks
-from polyshard.core.base.joining import padded
+from polyshard.core.joining import padded
+from polyshard.core.random import dropout_masks
 
 _BLOCK = 128  # queries, and keys
 _SHORTEST = 1024  # tokens in a padded row

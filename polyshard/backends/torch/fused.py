@@ -21,9 +21,9 @@ import torch
 from torch.nn import functional as F
 
 from polyshard.core.backend import Tensor
-from polyshard.core.base.dropout_masks import Keys
-from polyshard.core.base.kernels import Softmax
 from polyshard.core.errors import RunError
+from polyshard.core.kernels.plain import Softmax
+from polyshard.core.random.dropout_masks import Keys
 
 FEW_ROWS = 64  # up to here, as in decoding, a compiled call costs the host more than it saves
 

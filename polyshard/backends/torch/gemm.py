@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 from polyshard.core.backend import Tensor
-from polyshard.core.base.devices import cpu_has
+from polyshard.core.machine.devices import cpu_has
 
 _IS_AMD = cpu_has("AuthenticAMD", "avx2") and torch.backends.mkldnn.is_available()
 _HAS_AVX512 = cpu_has("avx512f")

@@ -16,7 +16,7 @@ from polyshard.backends.torch.attention import SDPA, seeded, widest_flash_head
 from polyshard.core.attention.call import Call, Dense, Sequences
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base.joining import joined
+from polyshard.core.joining import joined
 
 _MOST_SEQUENCES = 65_535  # in one launch, since they are a dimension of CUDA's grid
 _LARGE_GROUP = 16  # query heads for each KV head: enough rows to fill half of a kernel's tile

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import FEATURES, Kernel
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base.dropout_masks import Keys, send_keys
-from polyshard.core.base.joining import joined, padded
+from polyshard.core.joining import joined, padded
+from polyshard.core.random.dropout_masks import Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
 CACHED_SCORES = 1 << 20

@@ -9,7 +9,7 @@ import numpy as np
 
 from polyshard.core.attention.call import Bounds, Sequences
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base.indices import on_device, stage
+from polyshard.core.indices import on_device, stage
 
 
 class Cache:

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base.dropout_masks import AttentionDropout
-from polyshard.core.base.indices import on_device
+from polyshard.core.indices import on_device
+from polyshard.core.random.dropout_masks import AttentionDropout
 
 
 class Bounds(NamedTuple):

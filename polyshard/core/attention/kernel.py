@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base.joining import joined
+from polyshard.core.joining import joined
 
 TILE = 256  # tokens
 

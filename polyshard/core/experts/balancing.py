@@ -7,8 +7,8 @@ probability. The loss is experts x sum(f x P), which is 1 when the load is even.
 import numpy as np
 
 from polyshard.core.backend import Tensor
-from polyshard.core.base.indices import on_device
-from polyshard.core.nn.batch import BALANCE_LOSS, Batch
+from polyshard.core.batch.batch import BALANCE_LOSS, Batch
+from polyshard.core.indices import on_device
 from polyshard.core.parallel.mesh import Mesh
 
 

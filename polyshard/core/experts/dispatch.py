@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base.segments import Segments
 from polyshard.core.group import Group
+from polyshard.core.kernels.segments import Segments
 from polyshard.core.parallel.mappings import Mapping
 from polyshard.core.parallel.sharding import Split
 

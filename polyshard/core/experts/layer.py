@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base.segments import Segments
 from polyshard.core.experts.dispatch import Dispatch
+from polyshard.core.kernels.segments import Segments
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel import mappings

@@ -8,8 +8,8 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 from polyshard.core.backend import Shape, Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.experts.balancing import report_balance
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Container
 from polyshard.core.parallel import mappings

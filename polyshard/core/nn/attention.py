@@ -9,9 +9,9 @@ import numpy as np
 
 from polyshard.core.attention.call import Call
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base.indices import on_device
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
+from polyshard.core.indices import on_device
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear
 from polyshard.core.nn.module import Module

@@ -7,13 +7,13 @@ from typing import TypeAlias
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base import addressed
-from polyshard.core.base.dropout_masks import AttentionDropout, Keys, send_keys
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.context import Share
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
+from polyshard.core.random import addressed
+from polyshard.core.random.dropout_masks import AttentionDropout, Keys, send_keys
 
 Mask: TypeAlias = "Keys | Tensor"  # the keys of a portable mask, or what a native one keeps
 

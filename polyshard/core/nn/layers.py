@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base.indices import Staged, on_device, within
 from polyshard.core.errors import InputError
+from polyshard.core.indices import Staged, on_device, within
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.split_backward import SplitBackward
 from polyshard.core.parallel import mappings

@@ -9,12 +9,12 @@ from functools import partial
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base.indices import on_device
-from polyshard.core.base.joining import padded
-from polyshard.core.base.kernels import Softmax
+from polyshard.core.batch.batch import IGNORE, Batch
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group
-from polyshard.core.nn.batch import IGNORE, Batch
+from polyshard.core.indices import on_device
+from polyshard.core.joining import padded
+from polyshard.core.kernels.plain import Softmax
 from polyshard.core.nn.layers import Projection, check_ids
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.split_backward import Deferred, SplitBackward

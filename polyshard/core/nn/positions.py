@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base.indices import on_device
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
+from polyshard.core.indices import on_device
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 

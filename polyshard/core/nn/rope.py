@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.positions import PositionTables
 from polyshard.core.parallel.mesh import Mesh

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base import heap
+from polyshard.core.machine import heap
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel import buckets, zero
 from polyshard.core.parallel.mesh import Mesh

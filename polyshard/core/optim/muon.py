@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base.joining import padded
+from polyshard.core.joining import padded
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel import buckets

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from polyshard.core.backend import Backend, Shape, Tensor
-from polyshard.core.base.joining import joined, padded
 from polyshard.core.group import Group
+from polyshard.core.joining import joined, padded
 
 SIZE = 1 << 23  # values in one collective: 32 MiB of fp32
 ALONE = 1 << 18  # values from which a collective of its own costs less than two copies

@@ -17,8 +17,8 @@ import numpy as np
 
 from polyshard.core.attention.call import Bounds, Sequences
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.base.indices import stage
 from polyshard.core.group import Group
+from polyshard.core.indices import stage
 from polyshard.core.parallel.mappings import all_to_all
 from polyshard.core.parallel.sharding import divide
 

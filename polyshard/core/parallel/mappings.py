@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from polyshard.core.backend import Tensor
-from polyshard.core.base.joining import padded
 from polyshard.core.group import Group
+from polyshard.core.joining import padded
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 

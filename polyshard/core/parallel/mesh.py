@@ -9,10 +9,10 @@ from typing import Any
 
 from polyshard.core.attention.choice import Attend
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.base.devices import check_device
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
+from polyshard.core.machine.devices import check_device
 from polyshard.core.parallel.layout import AXES, BATCH_AXES, EXPERT_AXES, REPLICA_AXES, Layout
 from polyshard.core.registry import find_backend
 

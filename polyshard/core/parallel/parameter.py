@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from polyshard.core.backend import Array, Shape, Tensor
-from polyshard.core.base import addressed, heap
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
+from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.layout import AXES
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Piece, Sharding
+from polyshard.core.random import addressed
 
 _SLAB = 1 << 22  # values
 

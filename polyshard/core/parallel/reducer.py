@@ -14,8 +14,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from polyshard.core.backend import Tensor
-from polyshard.core.base import heap
 from polyshard.core.group import Group
+from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets, zero
 from polyshard.core.parallel.buckets import by_group
 from polyshard.core.parallel.layout import AXES

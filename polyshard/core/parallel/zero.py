@@ -13,7 +13,7 @@ turns in. A block's weights are all-gathered into them before each of its passes
 from collections.abc import Callable, Iterable, Mapping
 
 from polyshard.core.backend import Shape, Tensor
-from polyshard.core.base import heap
+from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.parameter import Parameter
 

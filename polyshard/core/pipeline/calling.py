@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
 from polyshard.core.parallel.reducer import reduced_in_place
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
 
 from polyshard.core.backend import Shape, Tensor
-from polyshard.core.base.joining import joined
+from polyshard.core.batch.batch import Batch, Report
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch, Report
+from polyshard.core.joining import joined
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.schedules import Kind, Pipeline, Schedule

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from polyshard.core.nn.batch import IGNORE, Batch, Sample, Step
+from polyshard.core.batch.batch import IGNORE, Batch, Sample, Step
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import part_of
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from polyshard.core.backend import Shape
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
-from polyshard.core.nn.lora import Adapter
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.lora.factors import Adapter
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.group import Group
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import Projection
-from polyshard.core.nn.lora import Running
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.nn.split_backward import SplitBackward
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding
 from polyshard.core.pipeline.placement import Block, Placement, Route
+from polyshard.lora.factors import Running
 
 
 class Stage(Module):

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.batch import Batch, Report
+from polyshard.core.batch.batch import Batch, Report
 from polyshard.core.nn.split_backward import Deferred
 from polyshard.core.pipeline.placement import Block, Route
 from polyshard.core.pipeline.stage import Stage

@@ -18,13 +18,13 @@ from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
-from polyshard.core.base.dropout_masks import Keys
-from polyshard.core.base.kernels import Softmax
-from polyshard.core.base.segments import Segments
 from polyshard.core.group import Group
 from polyshard.core.job import Job
+from polyshard.core.kernels.plain import Softmax
+from polyshard.core.kernels.segments import Segments
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.random.dropout_masks import Keys
 from polyshard.core.shapes.tensor import Ledger, Node, ShapeGroup, ShapeTensor, Storage
 
 

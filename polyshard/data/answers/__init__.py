@@ -19,7 +19,7 @@ from polyshard.data.answers.omissions import (
 from polyshard.data.answers.spans import answer_spans
 from polyshard.data.answers.template import Rendering, Template
 from polyshard.data.messages import Conversation
-from polyshard.weights.chat import Chat, Span, TemplateFailed
+from polyshard.tokenization.chat import Chat, Span, TemplateFailed
 
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _NULL = re.compile("None|null")

@@ -24,7 +24,7 @@ from polyshard.data.answers.omissions import (
 from polyshard.data.answers.spans import answer_spans
 from polyshard.data.answers.template import Rendering
 from polyshard.data.messages import Message
-from polyshard.weights.chat import CONTROL, Span, TemplateFailed
+from polyshard.tokenization.chat import CONTROL, Span, TemplateFailed
 
 _OPEN, _CLOSE = "<think>", "</think>"
 _STAND_IN = "7130481840317"  # for the content, in a rendering that shows what surrounds it

@@ -15,7 +15,7 @@ from polyshard.core.errors import InputError
 from polyshard.data.answers.forms import text_in, with_calls, with_text
 from polyshard.data.answers.template import Rendering
 from polyshard.data.messages import Message
-from polyshard.weights.chat import CONTROL
+from polyshard.tokenization.chat import CONTROL
 
 REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys that hold it in a message
 

@@ -21,7 +21,7 @@ from polyshard.core.errors import InputError
 from polyshard.data.answers.marks import Marked, with_marks
 from polyshard.data.answers.template import Rendering, agreeing
 from polyshard.data.messages import Message
-from polyshard.weights.chat import CONTROL, Span, TemplateFailed
+from polyshard.tokenization.chat import CONTROL, Span, TemplateFailed
 
 _SHORT = 12  # answers. A chat with no more is searched as a whole
 _EXCERPT = 6  # answers that are sought in one excerpt

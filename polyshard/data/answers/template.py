@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from polyshard.data.messages import Message
-from polyshard.weights.chat import CONTROL, Chat, Span, TemplateFailed
+from polyshard.tokenization.chat import CONTROL, Chat, Span, TemplateFailed
 
 _FIXED_DAY = {"strftime_now": datetime(2025, 1, 1).strftime}  # data must not change overnight
 _UNIT = re.compile(rf"{CONTROL.pattern}|\w+|.", re.DOTALL)

@@ -13,9 +13,9 @@ from urllib.parse import unquote
 from polyshard.core.errors import InputError, suggest
 from polyshard.data.files.names import SCRIPTS, TABLES, beside, extension
 from polyshard.data.files.splits import Purpose, check_one_purpose, choose_split, files_of_split
-from polyshard.weights.checkpoint import RUN_ENTRIES
-from polyshard.weights.hub import expand, explain, read_json
-from polyshard.weights.memo import cache_folder
+from polyshard.storage.hub import expand, explain, read_json
+from polyshard.storage.memo import cache_folder
+from polyshard.weights.checkpoints.reading import RUN_ENTRIES
 
 _CLUTTER = {"__macosx", "__pycache__", "desktop.ini", "thumbs.db"}
 _NOT_DATA = re.compile(

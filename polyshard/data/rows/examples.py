@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from polyshard.core.batch.batch import IGNORE, shift
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE, shift
 from polyshard.data.messages import EXAMPLE, Conversation, Note
 from polyshard.data.rows.forms import Dialogue, Text
 from polyshard.data.rows.framing import Framing, Pending
 from polyshard.data.token_rows import Document
-from polyshard.weights.tokenizer import Encoded
+from polyshard.tokenization.tokenizer import Encoded
 
 EMPTY = "empty row(s) or file(s) left out"
 

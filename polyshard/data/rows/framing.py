@@ -12,8 +12,8 @@ from polyshard.core.backend import Array
 from polyshard.data.answers import Answers
 from polyshard.data.token_rows import Document
 from polyshard.models import Spec
-from polyshard.weights.chat import Span
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.tokenization.chat import Span
+from polyshard.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,15 @@ from functools import cache
 import numpy as np
 
 from polyshard.core.backend import Array
+from polyshard.core.batch.batch import IGNORE, shift
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE, shift
 from polyshard.data.layouts import PAIR
 from polyshard.data.messages import EMPTY_ANSWER, Conversation, Note
 from polyshard.data.rows.forms import Dialogue, Text
 from polyshard.data.rows.framing import Framing, Pending
 from polyshard.data.rows.prompts import GIVE_A_PROMPT
 from polyshard.data.token_rows import Document
-from polyshard.weights.tokenizer import Encoded, common_length
+from polyshard.tokenization.tokenizer import Encoded, common_length
 
 _NO_TOKENS = "row(s) dropped because an answer has no tokens"
 

@@ -11,7 +11,7 @@ from polyshard.data.layouts import CHATS, LIKELY_PROMPTS, PAIR, WHOLE_ANSWERS, K
 from polyshard.data.messages import Message, Note, content_of, read_turns
 from polyshard.data.rows.cells import Cells
 from polyshard.data.rows.shared import holds, opening_length, request_of
-from polyshard.weights.tokenizer import common_length
+from polyshard.tokenization.tokenizer import common_length
 
 Turns: TypeAlias = list[Message]
 

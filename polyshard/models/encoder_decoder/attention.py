@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention, project_heads
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh

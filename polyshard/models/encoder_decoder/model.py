@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.batch import IGNORE, Batch, Sample, shift
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import IGNORE, Batch, Sample, shift
 from polyshard.core.nn.layers import check_ids
-from polyshard.models import padding
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
-from polyshard.models.model import Model, Output
-from polyshard.models.padding import in_use, read_ids, read_mask, read_states
+from polyshard.models.interface import padding
+from polyshard.models.interface.model import Model, Output
+from polyshard.models.interface.padding import in_use, read_ids, read_mask, read_states
 
 
 class EncoderDecoder(Model):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.module import Module

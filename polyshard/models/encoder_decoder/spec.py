@@ -16,8 +16,8 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.batch import IGNORE, Batch, Sample
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.nn.batch import IGNORE, Batch, Sample
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import VocabParallelEmbedding, check_ids
 from polyshard.core.nn.module import Module

@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.experts.router import Routing
 from polyshard.core.nn.attention import DotProductAttention
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.layers import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm
@@ -20,7 +20,7 @@ from polyshard.core.nn.rope import Rotation, rotate
 from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
-from polyshard.models.sparse import SparseSpec
+from polyshard.models.moe import SparseSpec
 
 _LATENT_EPS = 1e-6  # whatever rms_norm_eps is
 

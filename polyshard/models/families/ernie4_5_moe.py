@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from polyshard.core.experts.router import Routing
 from polyshard.models.families.ernie4_5 import Ernie4_5Spec
-from polyshard.models.sparse import SparseSpec
+from polyshard.models.moe import SparseSpec
 
 _BIAS = "moe_statics.e_score_correction_bias"
 

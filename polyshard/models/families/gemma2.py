@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pydantic import PositiveFloat, PositiveInt
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import ZeroCenteredRMSNorm
 from polyshard.core.nn.rope import Rotation

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import PositiveFloat
 
 from polyshard.core.backend import Tensor
-from polyshard.core.nn.batch import Batch
+from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh

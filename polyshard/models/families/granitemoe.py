@@ -7,13 +7,13 @@ from typing import ClassVar
 from pydantic import PositiveInt
 
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.experts.router import Routing
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.models.families.granite import GraniteSpec
-from polyshard.models.sparse import SparseSpec
+from polyshard.models.moe import SparseSpec
 
 
 class ScaledSparseLayer(Module):

@@ -3,7 +3,7 @@
 from pydantic import PositiveFloat, PositiveInt
 
 from polyshard.core.experts.router import Routing
-from polyshard.models.sparse import SparseSpec
+from polyshard.models.moe import SparseSpec
 from polyshard.settings import Probability
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.nn.batch import Batch
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.rope import Rotation

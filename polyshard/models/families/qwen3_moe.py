@@ -7,7 +7,7 @@ from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
-from polyshard.models.sparse import SparseSpec
+from polyshard.models.moe import SparseSpec
 
 
 class Qwen3MoeSpec(SparseSpec):

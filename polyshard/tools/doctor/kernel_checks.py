@@ -14,11 +14,11 @@ from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import TILE, Kernel, Needs
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.base import addressed
-from polyshard.core.base.dropout_masks import AttentionDropout, send_keys
-from polyshard.core.base.joining import padded
-from polyshard.core.base.kernels import AdamStep, Softmax
-from polyshard.core.base.segments import Segments
+from polyshard.core.joining import padded
+from polyshard.core.kernels.plain import AdamStep, Softmax
+from polyshard.core.kernels.segments import Segments
+from polyshard.core.random import addressed
+from polyshard.core.random.dropout_masks import AttentionDropout, send_keys
 
 # Of the norm of the difference over that of the plain form's result, which is computed in fp32.
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}

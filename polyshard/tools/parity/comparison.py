@@ -18,12 +18,12 @@ from polyshard.core.errors import InputError
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models.build import build_empty
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
 from polyshard.tools.parity import recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace
 from polyshard.training.run import Run
-from polyshard.weights.checkpoint import Checkpoint
+from polyshard.weights.checkpoints.reading import Checkpoint
 
 TIE = "router tie"
 _COLUMNS = ("output", "loss", "gradient", "input gradient", "gradient norm")

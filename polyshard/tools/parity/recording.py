@@ -11,24 +11,24 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.batch import Batch, Sample
 from polyshard.core.experts.router import Contest
 from polyshard.core.job import Job
-from polyshard.core.nn.batch import Batch, Sample
-from polyshard.core.nn.lora import FACTORS
 from polyshard.core.nn.norms import LayerNorm, RMSNorm
 from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.registry import find_backend
 from polyshard.launch.supervisor import Watchdog
+from polyshard.lora.factors import FACTORS
+from polyshard.objectives.reference import with_shared_prompt
 from polyshard.settings import Settings
 from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
-from polyshard.training.reference import with_shared_prompt
 from polyshard.training.run import Run
 from polyshard.training.trainer import Diverged, Trainer
+from polyshard.weights.checkpoints.saving import save
 from polyshard.weights.export.folder import export
-from polyshard.weights.saving import save
 
 
 class Recording(Settings):

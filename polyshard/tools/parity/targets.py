@@ -13,12 +13,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.nn.dpo import DPO
-from polyshard.core.nn.objectives import NextToken
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.registry import discover, find_backend
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source

@@ -10,7 +10,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from polyshard.core.backend import Array
-from polyshard.weights.tensor_files import open_safetensors
+from polyshard.weights.sources.tensor_files import open_safetensors
 
 
 class TraceWriter:

@@ -13,10 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.nn.batch import Sample, Step
-from polyshard.core.nn.dpo import DPO
-from polyshard.core.nn.lora import Adapter
-from polyshard.core.nn.objectives import NextToken
+from polyshard.core.batch.batch import Sample, Step
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Split, part_of
@@ -25,8 +22,11 @@ from polyshard.core.pipeline.placement import Block, Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.core.shapes.tensor import ring
+from polyshard.lora.factors import Adapter
 from polyshard.models import Spec
 from polyshard.models.freezing import find_frozen
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
 from polyshard.training.config import TrainConfig
 
 # The columns of `Cost.work`. The last four are bytes: read and written, and sent along each axis.

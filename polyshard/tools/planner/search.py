@@ -18,7 +18,7 @@ from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import Hardware
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.model_source import describe, open_source
-from polyshard.weights.huggingface import HuggingFaceModel
+from polyshard.weights.huggingface.store import HuggingFaceModel
 
 CP_TOKENS = 1024  # of a sample, that a rank must have for a cp above 4 to be tried
 

@@ -15,10 +15,10 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.data.samples import Dataset
-from polyshard.models.adapters import Modules
+from polyshard.lora.targets import Modules
 from polyshard.models.freezing import is_matched
-from polyshard.weights.tensors import Weights
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.weights.sources.store import Weights
 
 _COLUMNS = 64  # of the head, which tell its rows apart. The whole head may take gigabytes
 # Rows are alike if they differ by less than this share of a usual row. SmolLM2's reserved tokens

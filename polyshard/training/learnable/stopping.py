@@ -5,7 +5,7 @@ from __future__ import annotations
 from polyshard.core.errors import InputError
 from polyshard.data.samples import Dataset
 from polyshard.models import Spec
-from polyshard.weights.tokenizer import Tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer
 
 _CLOSE_IT = (
     "name as data.chat_template one that ends an answer with {{ eos_token }}, or with another "

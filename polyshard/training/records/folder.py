@@ -17,13 +17,15 @@ from filelock import FileLock, Timeout
 
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.group import Group
+from polyshard.storage import durable
+from polyshard.storage.hub import expand
 from polyshard.training.history import other_out
 from polyshard.training.profile import is_our_trace
 from polyshard.training.records.identity import check_has_effect, compare
 from polyshard.training.run import Run
 from polyshard.training.validation import Best
-from polyshard.weights import bases, durable
-from polyshard.weights.checkpoint import (
+from polyshard.weights.checkpoints import bases
+from polyshard.weights.checkpoints.reading import (
     MANIFEST,
     Checkpoint,
     checkpoints_in,
@@ -31,9 +33,8 @@ from polyshard.weights.checkpoint import (
     prune,
     step_path,
 )
-from polyshard.weights.hub import expand
-from polyshard.weights.stored import open_store
-from polyshard.weights.tensors import Store
+from polyshard.weights.loading import open_store
+from polyshard.weights.sources.store import Store
 
 
 class RunFolder(ExitStack):

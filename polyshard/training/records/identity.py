@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyshard.core.errors import InputError
+from polyshard.storage.hub import expand
 from polyshard.training.config import TrainConfig
 from polyshard.training.history import OF_COMMAND, other_out
 from polyshard.training.run import TOKENS, Run
 from polyshard.training.validation import Best
-from polyshard.weights.hub import expand
 
 # Their effect shows in `steps` and `warmup_steps`.
 _DERIVED = "train.epochs", "train.warmup_ratio"

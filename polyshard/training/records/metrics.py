@@ -11,9 +11,9 @@ from typing import Any
 
 from polyshard.console import Progress, log
 from polyshard.launch.failure import Stopped
+from polyshard.storage import durable
 from polyshard.training.records.folder import RunFolder
 from polyshard.training.records.trackers import State, Trackers
-from polyshard.weights import durable
 
 _SHOWN = {
     "val_perplexity": "perplexity {:,.2f}",

@@ -12,13 +12,13 @@ from rich.table import Table
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.models.adapters import Modules
+from polyshard.lora.targets import Modules
 from polyshard.models.build import build_empty
-from polyshard.models.model import Model
+from polyshard.models.interface.model import Model
 from polyshard.training.config import PATHS, TrainConfig, flatten
 from polyshard.training.records.identity import changed_settings, compare
 from polyshard.training.run import Run, arranged
-from polyshard.weights.checkpoint import Checkpoint
+from polyshard.weights.checkpoints.reading import Checkpoint
 
 
 def headline(run: Run, mesh: Mesh) -> str:

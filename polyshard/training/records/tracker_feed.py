@@ -20,8 +20,8 @@ from typing import IO, Any, TypeAlias
 from pydantic import BaseModel
 
 from polyshard.console import log
+from polyshard.storage.memo import digest
 from polyshard.training.config import flatten
-from polyshard.weights.memo import digest
 
 Line: TypeAlias = dict[str, Any]  # the metrics of one step
 

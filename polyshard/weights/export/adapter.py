@@ -13,20 +13,20 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.paths import leaf, parent
-from polyshard.models.adapters import Modules
+from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.lora.targets import Modules
+from polyshard.storage.hub import ADAPTER_CONFIG
 from polyshard.weights.export.adapter_config import adapter_config, with_keys_of, with_one_scale
 from polyshard.weights.export.base_name import name_base
 from polyshard.weights.export.entries import Entry, Files
 from polyshard.weights.export.overrides import changed_fields
-from polyshard.weights.hub import ADAPTER_CONFIG
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.experts import flattened
 from polyshard.weights.peft.store import BASE_PLACE
 from polyshard.weights.peft.views import OF_EMBEDDING, PREFIX, WEIGHTS, View, wrappers
-from polyshard.weights.tensor_files import Header, Index
-from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.sources.store import Store, Weights
+from polyshard.weights.sources.tensor_files import Header, Index
 
 
 def merging(weights: Weights, adapter: Adapter) -> Callable[[str, Index], Array]:

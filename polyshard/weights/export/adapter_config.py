@@ -8,9 +8,9 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from polyshard.core.nn.lora import Adapter
 from polyshard.core.paths import leaf, parent
-from polyshard.models.adapters import Modules
+from polyshard.lora.factors import Adapter
+from polyshard.lora.targets import Modules
 from polyshard.weights.export.base_name import BaseName
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.config import PeftConfig

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from polyshard.core.errors import InputError
-from polyshard.weights.bases import is_kept
-from polyshard.weights.checkpoint import Checkpoint
-from polyshard.weights.hub import HubModel, expand
-from polyshard.weights.tensors import Store
+from polyshard.storage.hub import HubModel, expand
+from polyshard.weights.checkpoints.bases import is_kept
+from polyshard.weights.checkpoints.reading import Checkpoint
+from polyshard.weights.sources.store import Store
 
 _IN_HUB_CACHE = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 

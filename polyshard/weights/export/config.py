@@ -9,9 +9,9 @@ from typing import Any
 from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.models.decoder import DecoderSpec
-from polyshard.weights.config_json import spec_in
-from polyshard.weights.original import CONFIG, Original
-from polyshard.weights.tensors import GENERATION
+from polyshard.weights.huggingface.config_json import spec_in
+from polyshard.weights.sources.original import CONFIG, Original
+from polyshard.weights.sources.store import GENERATION
 
 _JOINED_ROPE = "rope_parameters"  # as transformers 5 writes the next, which 4 reads instead
 _ROPE = "rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"

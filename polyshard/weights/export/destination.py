@@ -15,13 +15,13 @@ from pathlib import Path
 from types import FrameType
 
 from polyshard.core.errors import InputError
-from polyshard.weights import durable
-from polyshard.weights.auto_tokenizer import TOKENIZER_FILES
-from polyshard.weights.checkpoint import checkpoints_in
-from polyshard.weights.hub import ADAPTER_CONFIG, expand
-from polyshard.weights.original import CONFIG
+from polyshard.storage import durable
+from polyshard.storage.hub import ADAPTER_CONFIG, expand
+from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
+from polyshard.weights.checkpoints.reading import checkpoints_in
 from polyshard.weights.peft.store import BASE_PLACE
-from polyshard.weights.tensors import GENERATION, Store
+from polyshard.weights.sources.original import CONFIG
+from polyshard.weights.sources.store import GENERATION, Store
 
 _CONFIGS = CONFIG, ADAPTER_CONFIG  # without one of these, no reader takes a folder for a model
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

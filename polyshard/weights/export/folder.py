@@ -17,19 +17,19 @@ from polyshard.core.errors import InputError, RunError, suggest
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
 from polyshard.settings import byte_size
-from polyshard.weights import durable
+from polyshard.storage import durable
+from polyshard.storage.hub import Source, expand, pin
+from polyshard.tokenization.tokenizer import HuggingFace, read_tokenizer
+from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.export.adapter import as_adapter
 from polyshard.weights.export.config import changed_token_ids, exported_config
 from polyshard.weights.export.destination import check_apart, check_destination, drafting
 from polyshard.weights.export.entries import Entry
 from polyshard.weights.export.model import as_model
-from polyshard.weights.hub import Source, expand, pin
-from polyshard.weights.original import CONFIG
-from polyshard.weights.saving import extra_files
-from polyshard.weights.stored import open_store, tokenizer_for
-from polyshard.weights.tensor_files import FLOATS
-from polyshard.weights.tensors import Store, Weights
-from polyshard.weights.tokenizer import HuggingFace, read_tokenizer
+from polyshard.weights.loading import open_store, tokenizer_for
+from polyshard.weights.sources.original import CONFIG
+from polyshard.weights.sources.store import Store, Weights
+from polyshard.weights.sources.tensor_files import FLOATS
 
 
 def export(

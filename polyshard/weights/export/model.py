@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Shape
-from polyshard.core.nn.lora import FACTORS
+from polyshard.lora.factors import FACTORS
 from polyshard.models import Spec
 from polyshard.weights.export.adapter import merging
 from polyshard.weights.export.entries import Entry, Files
-from polyshard.weights.file_names import Parts, Renamed, stored_parts
-from polyshard.weights.original import Original
-from polyshard.weights.tensor_files import Index
-from polyshard.weights.tensors import Weights
+from polyshard.weights.huggingface.file_names import Parts, Renamed, stored_parts
+from polyshard.weights.sources.original import Original
+from polyshard.weights.sources.store import Weights
+from polyshard.weights.sources.tensor_files import Index
 
 
 def as_model(

@@ -10,17 +10,17 @@ import numpy as np
 from packaging.version import Version
 
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import FACTORS, Adapter
 from polyshard.core.paths import leaf, parent, prefixes
-from polyshard.models.adapters import Modules, endings
-from polyshard.weights.file_names import Renamed
+from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.lora.targets import Modules, endings
+from polyshard.weights.huggingface.file_names import Renamed
 from polyshard.weights.peft import experts
 from polyshard.weights.peft.config import MERGE, PeftConfig, Rules
 from polyshard.weights.peft.factors import Factors, disagreement
 from polyshard.weights.peft.tokens import ROWS, find_rows
 from polyshard.weights.peft.views import OF_EMBEDDING, PREFIX, WEIGHTS, View, older_paths
-from polyshard.weights.tensor_files import Header
-from polyshard.weights.tensors import Store, Weights
+from polyshard.weights.sources.store import Store, Weights
+from polyshard.weights.sources.tensor_files import Header
 
 _WRAPPED = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
 _TIED_BY_PEFT = "embed_tokens", "lm_head"  # the only names that `ensure_weight_tying` acts on

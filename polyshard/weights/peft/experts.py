@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from polyshard.core.backend import Array, Shape
 from polyshard.weights.peft.views import View
-from polyshard.weights.tensor_files import Header, Index
+from polyshard.weights.sources.tensor_files import Header, Index
 
 # Before this release, PEFT took a stack for [experts, inputs, outputs], and so factored the
 # transpose of each matrix.

@@ -8,15 +8,15 @@ from collections.abc import Callable, Collection, Mapping
 from functools import lru_cache
 
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import FACTORS
 from polyshard.core.paths import leaf
-from polyshard.models.adapters import ALL_LINEAR, Modules
-from polyshard.weights.hub import ADAPTER_CONFIG
+from polyshard.lora.factors import FACTORS
+from polyshard.lora.targets import ALL_LINEAR, Modules
+from polyshard.storage.hub import ADAPTER_CONFIG
 from polyshard.weights.peft import experts
 from polyshard.weights.peft.config import MERGE, Rules
 from polyshard.weights.peft.experts import Pair
 from polyshard.weights.peft.views import WEIGHTS, View, older_paths, wrappers
-from polyshard.weights.tensors import Store
+from polyshard.weights.sources.store import Store
 
 _EXPERT = re.compile(r"(?<=\.experts\.)\d{1,6}(?=\.)")
 _OWN_CONFIG = "use the config that these weights were saved with"

@@ -10,17 +10,17 @@ from typing import Any
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.core.nn.lora import Adapter
+from polyshard.lora.factors import Adapter
 from polyshard.models import Spec
-from polyshard.weights import memo
-from polyshard.weights.checkpoint import open_base
-from polyshard.weights.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
-from polyshard.weights.huggingface import HuggingFaceModel, holds_model
+from polyshard.storage import memo
+from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
+from polyshard.weights.checkpoints.reading import open_base
+from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
 from polyshard.weights.peft.config import PeftConfig
 from polyshard.weights.peft.contents import Contents
 from polyshard.weights.peft.views import WEIGHTS, View
-from polyshard.weights.tensor_files import Header, Index, read_headers
-from polyshard.weights.tensors import GENERATION, Store, side_files
+from polyshard.weights.sources.store import GENERATION, Store, side_files
+from polyshard.weights.sources.tensor_files import Header, Index, read_headers
 
 # PEFT looks for a local base from the working directory. In an export, this file maps the name in
 # the config to the same place as seen from the adapter's folder.

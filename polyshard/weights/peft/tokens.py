@@ -9,10 +9,10 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.models.adapters import Modules
+from polyshard.lora.targets import Modules
 from polyshard.weights.peft.config import MERGE, PeftConfig
 from polyshard.weights.peft.views import WEIGHTS, View
-from polyshard.weights.tensor_files import Header, Index
+from polyshard.weights.sources.tensor_files import Header, Index
 
 ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds their whole values
 

@@ -11,7 +11,7 @@ import numpy as np
 from polyshard.core.backend import Array
 from polyshard.core.paths import parent
 from polyshard.models import Spec
-from polyshard.weights.tensor_files import Header, Index
+from polyshard.weights.sources.tensor_files import Header, Index
 
 WEIGHTS = "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of every key in it

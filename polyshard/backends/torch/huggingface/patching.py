@@ -1,0 +1,229 @@
+"""Our attention and RMSNorm inside one of transformers' decoders."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+import warnings
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from polyshard.backends.torch.backend import TorchBackend
+from polyshard.backends.torch.huggingface.policies import DECODERS
+from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.choice import Attend
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.job import Job
+from polyshard.core.random.dropout_masks import AttentionDropout
+
+NAME = "polyshard"
+
+
+def patch(model: Any) -> Any:
+    if (kind := model.config.model_type) not in DECODERS:
+        raise InputError(f"a {kind} cannot be patched; only a {', '.join(DECODERS)} can")
+    if not hasattr(base := model.base_model, "_before_patch"):
+        _check_causal(model.config)
+        AttentionInterface.register(NAME, _attention)
+        AttentionMaskInterface.register(NAME, _mask)
+        shared, own = base.config, copy.copy(base.config)  # other models may have the same one
+        for module in model.modules():
+            if getattr(module, "config", None) is shared:
+                module.config = own
+        hook = base.register_forward_pre_hook(_Checks(), with_kwargs=True)
+        base._before_patch = own._attn_implementation, hook
+        own._attn_implementation = NAME
+        for module in model.modules():
+            norm: type = type(module)
+            if norm.__name__.endswith("RMSNorm") and norm.__module__.startswith("transformers."):
+                module.__class__ = _fused(norm)
+    return model
+
+
+def unpatch(model: Any) -> Any:
+    if not hasattr(base := model.base_model, "_before_patch"):
+        raise InputError("this model is not patched; give the one that polyshard.patch was given")
+    base.config._attn_implementation, hook = base._before_patch
+    hook.remove()
+    del base._before_patch
+    for module in model.modules():
+        if isinstance(module, _FusedRMSNorm):
+            module.__class__ = type(module).__bases__[1]
+    return model
+
+
+def _check_causal(config: Any, is_causal: bool | None = None) -> None:
+    if (getattr(config, "is_causal", True) if is_causal is None else is_causal) is False:
+        raise InputError("is_causal is False, and patched attention is causal; use the plain model")
+    if getattr(config, "use_bidirectional_attention", False):
+        raise InputError(
+            "use_bidirectional_attention is set, which patched attention is not; use "
+            "the plain model"
+        )
+
+
+class _FusedRMSNorm:
+    def forward(self: Any, x: Tensor) -> Tensor:
+        ops, rows = _attend(x.device).ops, x.flatten(0, -2)
+        if hasattr(self, "variance_epsilon"):
+            return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
+        y = ops.rms_norm(ops.widen(rows), ops.widen(self.weight) + 1, self.eps)  # Gemma's
+        return y.to(x.dtype).view(x.shape)
+
+
+@functools.cache
+def _fused(norm: type) -> type:
+    return type(f"Fused{norm.__name__}", (_FusedRMSNorm, norm), {})
+
+
+def __getattr__(name: str) -> type:
+    """Pickle finds a patched model's norms here, by names such as FusedLlamaRMSNorm."""
+    if not (found := re.fullmatch(r"Fused((\w+)RMSNorm)", name)):
+        raise AttributeError(name)
+    family = found[2].lower()
+    return _fused(
+        getattr(import_module(f"transformers.models.{family}.modeling_{family}"), found[1])
+    )
+
+
+class _Checks:
+    has_warned = False
+
+    def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
+        _check_causal(model.config, keywords.get("is_causal"))
+        wants_weights = keywords.get("output_attentions", model.config.output_attentions)
+        if wants_weights and not self.has_warned:
+            self.has_warned = True
+            message = "fused attention has no weights to return; polyshard.unpatch the model first"
+            warnings.warn(message, stacklevel=2)
+
+
+@functools.cache
+def _attend(device: torch.device) -> Attend:
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # put back the user's
+        return Attend(TorchBackend(Job(local_rank=device.index or 0), device.type))
+
+
+def _mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int = 0,
+    kv_offset: int = 0,
+    *,
+    mask_function: Any,
+    attention_mask: Tensor | None = None,
+    device: Any = None,
+    local_size: int | None = None,
+    **_: Any,
+) -> Tensor:
+    """[batch, 1, 1, keys in use]: 0 at padding, and otherwise the number of the key's document.
+
+    It has four dimensions so that transformers passes it on, if `generate` has made it ahead.
+    """
+    keys = torch.arange(int(kv_offset), int(q_offset) + q_length, device=device)
+    needed = batch_size, int(q_offset) + q_length
+    if attention_mask is not None and (
+        len(attention_mask) != needed[0] or attention_mask.shape[1] < needed[1]
+    ):
+        raise InputError(f"attention_mask has shape {tuple(attention_mask.shape)}; give {needed}")
+    rows = torch.arange(batch_size, device=device)[:, None]
+    joins_previous = mask_function(rows, rows * 0, keys[None], (keys[None] - 1).clamp(min=0))
+    documents = 1 + (~joins_previous).expand(batch_size, -1).cumsum(1)
+    mask = documents if attention_mask is None else documents * attention_mask[:, keys]
+    mask = mask.long()[:, None, None]
+    mask._window = local_size  # where a layer's own argument differs, eager attention follows this
+    return mask
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where the real tokens of a padded batch are. Worked out once, for all layers."""
+
+    sequences: Sequences
+    queries: Tensor | None  # rows of the flattened batch, unless all are real
+    keys: Tensor | None
+    has_gaps: bool = False  # whether there is padding between two tokens of a row
+
+    @classmethod
+    def of(cls, mask: Tensor, length: int) -> _Layout:
+        if not hasattr(mask, "_layout"):
+            documents = mask.numpy(force=True)[:, 0, 0]
+            unique = np.where(documents, documents + np.arange(len(mask))[:, None] * 2**32, 0)
+            asking = unique[:, -length:]
+            seen = np.isin(unique, asking[asking > 0])
+            queries, keys = (
+                tuple(np.unique(x, return_counts=True)[1].tolist())
+                for x in (asking[asking > 0], unique[seen])
+            )
+            query_rows, key_rows = (
+                None if real.all() else torch.tensor(np.flatnonzero(real), device=mask.device)
+                for real in (asking > 0, seen)
+            )
+            stretches = (np.diff(documents > 0, prepend=False) & (documents > 0)).sum(1)
+            mask._layout = cls(Sequences(queries, keys), query_rows, key_rows, stretches.max() > 1)
+        layout: _Layout = mask._layout
+        return layout
+
+
+def _attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    dropout: float = 0.0,
+    scaling: float = 1.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From [batch, heads, length, dim] to [batch, length, heads, dim], with zeros at padding."""
+    (batch, heads, length, dim), bias, window, layout = q.shape, None, None, None
+    if mask.dtype == torch.int64 and mask.shape[1:3] == (1, 1):
+        window = getattr(mask, "_window", sliding_window)
+        layout, k, v = _Layout.of(mask, length), k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
+        if window and window < mask.shape[3] and layout.has_gaps:
+            mask, window, layout = _by_columns(mask, length, window), None, None
+    if layout is None:  # a whole mask, such as the caller's own
+        layout = _Layout(Sequences((length,) * batch, (k.shape[2],) * batch, False), None, None)
+        bias = torch.where(mask, 0, torch.finfo(v.dtype).min) if mask.dtype == torch.bool else mask
+        bias = bias.to(v.dtype).expand(-1, heads, -1, -1)
+
+    def real(x: Tensor, rows: Tensor | None) -> Tensor:
+        x = x.transpose(1, 2).flatten(0, 1).to(v.dtype)
+        return x if rows is None else x[rows]
+
+    q, k, v = real(q, layout.queries), real(k, layout.keys), real(v, layout.keys)
+    out = q
+    if len(q):  # a chunk of a prefill may be all padding
+        drop = _dropout(dropout, len(q), heads, len(k)) if dropout else None
+        window = layout.sequences.binding(window)
+        call = Call(q, k, v, layout.sequences, scaling, bias, drop, window, softcap)
+        out = _attend(q.device)(call)
+    if layout.queries is not None:
+        out = out.new_zeros([batch * length, heads, dim]).index_put((layout.queries,), out)
+    return out.reshape(batch, length, heads, dim), None
+
+
+def _by_columns(mask: Tensor, length: int, window: int) -> Tensor:
+    """The whole mask. transformers counts the padding inside a row as part of a window."""
+    columns = torch.arange(mask.shape[3], device=mask.device)
+    behind = columns[-length:, None] - columns
+    return (mask[..., -length:].mT == mask) & (behind >= 0) & (behind < window)
+
+
+def _dropout(p: float, queries: int, heads: int, keys: int) -> AttentionDropout:
+    """Drawn from torch's generator, as the model's own would be."""
+    rows, columns = (
+        torch.randint(2**62, shape, device="cpu").numpy().astype(np.uint64)
+        for shape in ((queries, heads), (keys,))
+    )
+    return AttentionDropout(p, rows, columns, int(columns[0]) >> 32)

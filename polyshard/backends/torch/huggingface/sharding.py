@@ -1,0 +1,245 @@
+"""Replacing a transformers model's layers with parallel ones, as a policy says."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from polyshard.backends.torch.huggingface.guards import guard
+from polyshard.backends.torch.huggingface.lora import divided_layers, is_lora, without_peft_model
+from polyshard.backends.torch.huggingface.policies import POLICIES
+from polyshard.backends.torch.huggingface.randomness import keep_in_step
+from polyshard.core.errors import InputError
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
+from polyshard.core.nn.module import Module
+from polyshard.core.nn.norms import ParallelRMSNorm
+from polyshard.core.parallel.agreement import check_same
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split, split_heads
+
+_UNIT = "(heads|kv_heads|features)"
+_RULE = re.compile(
+    f"embedding|head|group|config|inside|outside|(row|count|norm) {_UNIT}|column( {_UNIT})+"
+)
+
+
+def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
+    if mesh.backend.Module is not torch.nn.Module or mesh.pp.size * mesh.cp.size > 1:
+        raise InputError(
+            f"shard needs a torch mesh with pp=1 and cp=1, not {mesh}; see polyshard.load"
+        )
+    if any(isinstance(module, Module) for module in model.modules()):
+        raise InputError("this model is sharded already; load it again to shard it another way")
+    if policy is None and model.config.model_type not in POLICIES:
+        raise InputError(
+            f"there is no policy for {model.config.model_type!r}, only for {', '.join(POLICIES)}; "
+            "pass one as policy=, or use polyshard.load, which also takes mixtures of experts"
+        )
+    if policy is not None and not (isinstance(policy, Mapping) and policy):
+        raise InputError(f"policy is {policy!r}; give a dict such as {{'q_proj': 'column heads'}}")
+    # All that can fail comes before the first change.
+    planner = _Planner(inner := without_peft_model(model), mesh)
+    changes = planner.plan(policy or POLICIES[model.config.model_type], bool(policy))
+    if mesh.tp.size > 1:
+        _take_first_ranks_weights(model, mesh)
+    tied: dict[int, torch.nn.Parameter] = {}
+    originals = list(model.parameters())  # held, so that their ids stay theirs
+    for parent, name, new in changes:
+        if isinstance(new, Module):
+            for leaf in new.shardings:
+                whole = getattr(getattr(parent, name), leaf)
+                if id(whole) not in tied:
+                    tied[id(whole)] = _share(new, leaf, whole)
+                setattr(new, leaf, tied[id(whole)])
+            new.training = parent.training
+        setattr(parent, name, new)
+    del originals
+    model.to(mesh.device)
+    if mesh.tp.size > 1:
+        keep_in_step(inner, mesh, planner.regions)
+        guard(model, mesh)
+        if inside := list(planner.whole["inside"]):
+            inner.base_model.register_forward_pre_hook(partial(_sum_gradients, mesh, inside))
+    return model
+
+
+def _sum_gradients(mesh: Mesh, parameters: Sequence[Any], *_: Any) -> None:
+    """Before each pass, since a frozen parameter takes no hook and a deep copy keeps none."""
+    for parameter in parameters:
+        if parameter.requires_grad and not hasattr(parameter, "_summing"):
+            hook = mesh.backend.uncompiled(parameter.register_hook)
+            parameter._summing = hook(lambda grad: mesh.tp.all_reduce(grad.clone()))
+
+
+def _take_first_ranks_weights(model: Any, mesh: Mesh) -> None:
+    """Ranks that were seeded differently have drawn different ones, as for a new head."""
+    tensors = {name: x.data for name, x in (*model.named_parameters(), *model.named_buffers())}
+    shapes = {name: tuple(x.shape) for name, x in tensors.items()}
+    check_same([mesh.tp], shapes, "give shard the same model on every rank")
+    sums = mesh.tp.exchange([x.sum(dtype=torch.float32).item() for x in tensors.values()])
+    for x, *each in zip(tensors.values(), *sums, strict=True):
+        if len(set(each)) > 1:
+            x.copy_(mesh.tp.broadcast(x.to(mesh.device), 0))
+
+
+class _Planner:
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self.model, self.mesh = model, replace(mesh, layer_numbers=None)
+        self.whole: dict[str, set[torch.nn.Parameter]] = {"inside": set(), "outside": set()}
+        self.regions: set[torch.nn.Module] = set()  # the modules that have a column layer
+        heads = model.config.num_attention_heads
+        kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
+        self.units = dict(
+            zip(("heads", "kv_heads"), split_heads(heads, kv_heads, mesh.tp.size), strict=True)
+        )
+
+    def plan(self, policy: Mapping[str, str], is_users: bool) -> list[tuple[Any, str, Any]]:
+        """Each attribute to set: its owner, its name and its new value."""
+        changes: list[tuple[Any, str, Any]] = []
+        ruled = []
+        for pattern, rule in policy.items():
+            if not isinstance(rule, str) or not _RULE.fullmatch(rule):
+                raise InputError(
+                    f"the rule for {pattern!r} is {rule!r}; write one like 'column heads', "
+                    "'row features', 'count heads', 'group', 'embedding' or 'head'"
+                )
+            matches = list(self._matches(pattern))
+            if is_users and not matches:
+                raise InputError(f"the policy's {pattern!r} matches nothing in this model; fix it")
+            if rule in self.whole:
+                for part in (getattr(parent, name) for _, parent, name in matches):
+                    self.whole[rule].update(part.parameters() if callable(part) else [part])
+                continue
+            for path, parent, name in matches:
+                ruled.append(getattr(parent, name))
+                try:
+                    changes += self._changes(parent, name, *rule.split())
+                except InputError as error:
+                    raise InputError(f"{path} cannot take the rule {rule!r}: {error}") from None
+        if len({(id(parent), name) for parent, name, _ in changes}) < len(changes):
+            raise InputError("two of the policy's patterns match one path; make them narrower")
+        self._check_ties([getattr(parent, name) for parent, name, _ in changes])
+        self._check_neighbours([old for old in ruled if isinstance(old, torch.nn.Module)])
+        return changes
+
+    def _changes(self, parent: Any, name: str, kind: str, *units: str) -> Iterator[Any]:
+        if kind == "column":
+            self.regions.add(parent)
+        for owner, leaf in divided_layers(parent, name, kind):
+            yield owner, leaf, self._new(getattr(owner, leaf), kind, *units)
+        if is_lora(layer := getattr(parent, name)):
+            yield layer, "fan_in_fan_out", False  # a shard is [out, in], GPT-2's too
+
+    def _matches(self, pattern: str) -> Iterator[tuple[str, Any, str]]:
+        for prefix, module in self.model.named_modules():
+            for name in [*vars(module), *module._modules, *module._parameters]:
+                if fnmatchcase(path := f".{prefix}.{name}", f"*.{pattern}"):
+                    yield path.lstrip("."), module, name
+
+    def _check_ties(self, replaced: Sequence[Any]) -> None:
+        layers = [old for old in replaced if isinstance(old, torch.nn.Module)]
+        weights = {id(layer.weight) for layer in layers}
+        for path, module in self.model.named_modules():
+            if id(module._parameters.get("weight")) in weights and module not in layers:
+                raise InputError(f"{path} is tied to a divided weight; give it a rule too")
+
+    def _check_neighbours(self, ruled: Sequence[torch.nn.Module]) -> None:
+        """Beside a column layer, only the policy can know whether a parameter sees a share."""
+        known = {p for layer in ruled for p in layer.parameters()}.union(*self.whole.values())
+        for prefix, module in self.model.named_modules():
+            for name, parameter in (
+                module.named_parameters(prefix) if module in self.regions else ()
+            ):
+                if parameter not in known:
+                    raise InputError(
+                        f"{name} has no rule; give it 'inside' if it acts on a column layer's "
+                        "output, or else 'outside'"
+                    )
+
+    def _new(self, old: Any, kind: str, *units: str) -> Any:
+        mesh, rank = self.mesh, self.mesh.tp.rank
+        if not _suits(old, kind):
+            raise InputError(f"it is a {type(old).__name__}; shard the plain model first")
+        if kind == "config":
+            return _LocalConfig(self.model.base_model, self.units["heads"].widths[rank])
+        if kind == "group":
+            return self.units["heads"].widths[rank] // self.units["kv_heads"].widths[rank]
+        if kind == "count":
+            return self._parts(old, units)[0].widths[rank]
+        if str(old.weight.device) not in ("cpu", mesh.device):
+            raise InputError(
+                f"it is on {old.weight.device}; load the model on the CPU or {mesh.device}"
+            )
+        transposed, bias = isinstance(old, Conv1D), getattr(old, "bias", None) is not None
+        shape = old.weight.shape[:: -1 if transposed else 1]
+        outputs, inputs = shape[0], shape[-1]
+        new: Module
+        if kind == "embedding":
+            scale = float(getattr(old, "embed_scale", 1))
+            new = VocabParallelEmbedding(mesh, outputs, inputs, old.padding_idx, scale=scale)
+        elif kind == "norm":
+            new = ParallelRMSNorm(mesh, self._parts(outputs, units)[0], old.variance_epsilon)
+        elif kind == "row":
+            (part,) = self._parts(inputs, units)
+            new = RowParallelLinear(mesh, part, outputs, bias, input_is_parallel=True)
+        else:
+            parts = self._parts(outputs, units or ["features"])
+            new = ColumnParallelLinear(mesh, inputs, parts, bias, gather_output=kind == "head")
+        for leaf in new.shardings:  # its share of the old one will take the place
+            setattr(new, leaf, None)
+        new.shardings["weight"] = replace(new.shardings["weight"], transposed=transposed)
+        return new
+
+    def _parts(self, size: int, units: Sequence[str]) -> list[Split]:
+        if "features" in units:
+            if set(units) != {"features"} or size % len(units):
+                raise InputError(f"its {size} features are not {len(units)} equal parts")
+            return [Split.even(size // len(units), self.mesh.tp.size)] * len(units)
+        width, rest = divmod(size, sum(self.units[unit].size for unit in units))
+        if rest:
+            raise InputError(f"its {size} features are not a whole number of such heads")
+        return [self.units[unit] * width for unit in units]
+
+
+def _suits(old: Any, kind: str) -> bool:
+    """Whether a rule knows all that `old` does. A user's subclass may do more."""
+    name = type(old).__name__ if type(old).__module__.startswith("transformers.") else ""
+    if kind == "norm":
+        return name.endswith("RMSNorm") and hasattr(old, "variance_epsilon")
+    if kind == "embedding":
+        return type(old) is torch.nn.Embedding or name.endswith("ScaledWordEmbedding")
+    if kind == "config":
+        return hasattr(old, "num_attention_heads")
+    return type(old) in ([int] if kind in ("count", "group") else [torch.nn.Linear, Conv1D])
+
+
+@dataclass(eq=False, repr=False)
+class _LocalConfig:
+    """Whatever config `model` has now, but for its number of heads."""
+
+    model: Any
+    num_attention_heads: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "model" or name.startswith("__"):  # as a copy in the making is asked for
+            raise AttributeError(name)
+        return getattr(self.model.config, name)
+
+
+def _share(layer: Module, leaf: str, whole: torch.Tensor) -> torch.nn.Parameter:
+    sharding = layer.shardings[leaf]
+    blocks = [
+        whole.detach()[piece.index]
+        for piece in sharding.pieces(f"layer.{leaf}", layer.mesh.tp.rank)
+    ]
+    values = torch.cat(
+        [block.T if sharding.transposed else block for block in blocks], sharding.dim
+    )
+    return torch.nn.Parameter(values.contiguous(), whole.requires_grad)

@@ -1,1 +1,0 @@
-"""What the contract's defaults are made of: plain kernels, addressed randomness, devices."""

@@ -1,0 +1,1 @@
+"""Working with a user's own training loop, native modules and transformers models."""

@@ -1,0 +1,193 @@
+"""A module's whole state dict: the one that it would have on one rank, under the same names."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array, Backend, Shape, Tensor
+from polyshard.core.errors import InputError, suggest
+from polyshard.core.group import Group, Solo
+from polyshard.core.nn.first_call import FirstCall
+from polyshard.core.nn.module import walk
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.agreement import SEED_ALIKE, check_same
+from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.sharding import Split
+from polyshard.core.pipeline.stage import Stage
+from polyshard.interop.custom_loop import mesh_of
+from polyshard.models.interface.model import Model
+
+_COMPARED = 16  # tensors of a state dict, to see that all ranks were given the same one
+
+
+def gather_state_dict(model: Any) -> dict[str, Tensor]:
+    """A copy of the state dict that a module would have without parallelism, on every rank."""
+    mesh = mesh_of(model)
+    ops, (entries, stages) = mesh.backend, _entries(model)
+    copies = {name: x.tensor for name, x in entries.items() if x.is_parameter and not x.declared}
+    stages.together(lambda: check_same([mesh.tp], copies, SEED_ALIKE))
+    with ops.no_grad():
+        wholes = {tie: x.gathered(ops) for tie, x in {x.tie: x for x in entries.values()}.items()}
+        return _from_all_stages(stages, {name: wholes[x.tie] for name, x in entries.items()})
+
+
+def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
+    """The inverse of `gather_state_dict`. Every rank calls it, with the same tensors or arrays.
+
+    A tied weight needs only one of its names. If anything is refused, nothing has changed.
+    """
+    mesh = mesh_of(module)
+    ops, (entries, stages) = mesh.backend, _entries(module)
+    held = {name: (x.shape, x.tie) for name, x in entries.items()}
+    wanted = {name: x for theirs in stages.exchange(held) for name, x in theirs.items()}
+    sources: dict[Hashable, str] = {}
+    mesh.world.together(lambda: sources.update(_sources(ops, wanted, whole)))
+    some = {name: whole[name] for name in [*sources.values()][:: len(sources) // _COMPARED + 1]}
+    alike = mesh.world if isinstance(module, Stage) else mesh.tp
+    mesh.world.together(lambda: check_same([alike], some, "give every rank the whole state dict"))
+    with ops.no_grad():
+        for tie, x in {x.tie: x for x in entries.values()}.items():
+            values = x.share_of(_on_host(ops, whole[sources[tie]]))
+            ops.overwrite(x.tensor, ops.cast(ops.tensor(values, x.tensor), x.tensor))
+    for _, layer in walk(ops, module, ""):
+        if isinstance(layer, Model):
+            layer.checks.note_filled(layer)
+        elif isinstance(layer, FirstCall):
+            layer.note_filled()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """What this rank holds under one name."""
+
+    tensor: Tensor
+    tie: str  # the same for all names of one tensor, on all stages
+    declared: Parameter | None  # if it is in one of our layers
+    is_parameter: bool  # a buffer may be a rank's own
+
+    @property
+    def shape(self) -> Shape | None:
+        """The whole tensor's. Experts' matrices lie one below another."""
+        if self.declared is None:
+            return tuple(self.tensor.shape) if hasattr(self.tensor, "shape") else None
+        sharding = self.declared.sharding
+        rows, *rest = sharding.shape[:: -1 if sharding.transposed else 1]
+        return rows * (sharding.stack.size if sharding.stack else 1), *rest
+
+    def gathered(self, ops: Backend) -> Tensor:
+        if self.shape is None:
+            return self.tensor
+        whole = own = ops.detach(self.tensor)
+        if p := self.declared:
+            sharding, stack = p.sharding, p.sharding.stack
+            if stack:
+                whole = own.reshape([stack.widths[p.mesh.ep.rank], -1, own.shape[1]])
+            if not sharding.is_copied:
+                whole = _joined(p.shards, whole, sharding.dim + bool(stack), sharding.parts)
+            if stack:
+                whole = _joined(p.mesh.ep, whole, 0, [stack])
+            if sharding.transposed:
+                whole = ops.permute(whole, [1, 0])
+            whole = whole.reshape([-1]).reshape(list(self.shape))  # row by row, for safetensors
+        return copy.deepcopy(ops.detach(whole))
+
+    def share_of(self, whole: Array) -> Array:
+        if (p := self.declared) is None:
+            return whole
+        share = np.empty(p.shape, whole.dtype)
+        for piece in replace(p, sharding=replace(p.sharding, modules=())).pieces:
+            block = whole.reshape(piece.shape)[piece.index]
+            share[piece.local] = block.T if piece.transposed else block
+        return share
+
+
+def _entries(module: Any) -> tuple[dict[str, _Entry], Group]:
+    """This rank's entries by name, and the ranks that have the other names."""
+    mesh, declared, ties = mesh_of(module), {}, dict[int, str]()
+    stages: Group = Solo(mesh.backend, [mesh.rank])
+    for path, layer in walk(mesh.backend, module, ""):
+        if isinstance(layer, Stage):
+            stages = layer.mesh.pp if layer.mesh.pp.size > 1 else stages
+            ties |= {id(p.tensor): f"{path}:{p.name}" for p in layer.declared()}
+        for leaf, sharding in layer.shardings.items():
+            tensor = getattr(layer, leaf)
+            declared[id(tensor)] = Parameter(layer.mesh, f"{path}.{leaf}", tensor, sharding)
+    parameters, entries = {id(tensor) for _, tensor in module.named_parameters()}, {}
+    for name, value in module.state_dict().items():
+        # The dict's own tensors may be detached, and so not be known as ours or as tied.
+        found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+        key = id(tensor := found if id(found) in parameters else value)
+        entries[name] = _Entry(
+            tensor, ties.setdefault(key, name), declared.get(key), key in parameters
+        )
+    return entries, stages
+
+
+def _joined(group: Group, x: Tensor, dim: int, parts: Sequence[Split]) -> Tensor:
+    """The ranks' ranges of each of the `parts` of dimension `dim`, joined."""
+    ops, order = group.backend, list(range(x.ndim))
+    order[dim], order[-1] = order[-1], order[dim]
+    shards = ops.split(ops.permute(x, order), [part.widths[group.rank] for part in parts], -1)
+    wholes = [mappings.gather_from(group, *pair) for pair in zip(shards, parts, strict=True)]
+    return ops.permute(ops.concat(wholes, -1), order)
+
+
+def _from_all_stages(stages: Group, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    if stages.size == 1:
+        return own
+    ops, state = stages.backend, {}
+    kinds = (np.float32, np.float64, np.int32, np.int64, bool)
+    likes = [*(ops.tensor(np.zeros(1, kind)) for kind in kinds), *own.values()]
+    like = {str(x.dtype): x for x in likes}
+    listed = stages.exchange({name: (tuple(x.shape), str(x.dtype)) for name, x in own.items()})
+    for stage, theirs in enumerate(listed):
+        for name, (shape, dtype) in theirs.items():
+            if name not in state:
+                x = own[name] if stage == stages.rank else ops.zeros(shape, like[dtype])
+                state[name] = stages.broadcast(x, stage)
+    return state
+
+
+def _sources(ops: Backend, wanted: Mapping[str, Any], whole: Any) -> dict[Hashable, str]:
+    """For each tensor of the module, its name in `whole`. Refuses a dict that does not fit."""
+    if not isinstance(whole, Mapping):
+        raise InputError(
+            f"the state dict is a {type(whole).__name__}; give every rank a dict of whole tensors, "
+            "such as gather_state_dict returns"
+        )
+    sources: dict[Hashable, str] = {}
+    native = type(ops.tensor(np.zeros(1, np.float32)))
+    for name, x in whole.items():
+        if name not in wanted:
+            close = suggest(str(name), wanted)
+            hint = close if close.endswith("?") else "leave it out"
+            raise InputError(f"the state dict has {name!r}, which the module lacks; {hint}")
+        shape, tie = wanted[name]
+        if shape is None or not isinstance(x, np.ndarray | native):
+            kind = f"{type(x).__module__}.{type(x).__name__}"
+            raise InputError(f"{name} is a {kind}; give a NumPy array or a tensor of {ops.name}")
+        if list(x.shape) != shape:
+            raise InputError(
+                f"{name} has shape {tuple(x.shape)}; give the whole tensor, {tuple(shape)}"
+            )
+        first = whole[sources.setdefault(tie, name)]
+        if x is not first and not np.array_equal(_on_host(ops, x), _on_host(ops, first), True):
+            raise InputError(f"{name} and {sources[tie]} are tied, and differ; give one of them")
+    if missing := [name for name, (_, tie) in wanted.items() if tie not in sources]:
+        raise InputError(
+            f"the state dict lacks {len(missing)} tensor(s), the first {missing[0]!r}; to keep "
+            "their values, give polyshard.gather_state_dict(module) | whole"
+        )
+    return sources
+
+
+def _on_host(ops: Backend, x: Tensor | Array) -> Array:
+    if not isinstance(x, np.ndarray):
+        return ops.numpy(ops.detach(x))
+    return x.astype(np.float32) if x.dtype.name.endswith("float16") else x

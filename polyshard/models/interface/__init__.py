@@ -1,0 +1,1 @@
+"""A built model as its user calls it, with padded native tensors."""

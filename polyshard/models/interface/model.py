@@ -1,0 +1,89 @@
+"""What every model is to its user: padded native tensors in, logits or a loss out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.parallel.mappings import gather_tokens
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline import calling
+from polyshard.core.pipeline.micro_batches import micro_batch
+from polyshard.core.pipeline.placement import Placement
+from polyshard.core.pipeline.stage import Stage
+from polyshard.models.interface.padding import pad
+from polyshard.models.interface.rank_checks import RankChecks
+from polyshard.models.spec import Spec
+from polyshard.objectives.next_token import NextToken
+
+
+@dataclass(frozen=True)
+class Output:
+    """One of these is set. With a loss there are no logits: training never holds them."""
+
+    logits: Tensor | None = None  # [batch, length, vocabulary]; zeros at padding
+    loss: Tensor | None = None
+    encoder_last_hidden_state: Tensor | None = None
+
+
+class Model(Stage):
+    """Every rank of a replica calls it with the same inputs, and gets the same output."""
+
+    def __init__(self, mesh: Mesh, spec: Spec, placement: Placement, seed: int) -> None:
+        super().__init__(mesh, placement)
+        self.spec = spec
+        self.seed = seed
+        self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
+        self.original: Mapping[str, bytes] = {}  # on rank 0, what else an export carries over
+        self.base: Any = None  # the folder or hub model that it came from, without any adapter
+        self.calls = 0  # in training mode; the step in a dropout mask's address
+        self.checks = RankChecks()
+
+    def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:
+        """A call's real tokens, and where they stand in its padded output."""
+        raise NotImplementedError
+
+    def check_half(self, name: str) -> None:
+        """Refuse an encoder-decoder that was built without that half."""
+
+    def check_ranks(self, inputs: Sequence[Any], named: Mapping[str, Any], **more: Any) -> None:
+        """Refuse, on all ranks, a user's call in which those of a replica differ."""
+        call = inspect.signature(self.prepare).bind(*inputs, **named)
+        call.apply_defaults()
+        self.checks.before_call(self, call.arguments | more)
+
+    def _batch(
+        self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
+    ) -> Batch:
+        """This replica's samples, numbered and counted with those of the others."""
+        ops, group, objective = self.ops, self.mesh.batch_group, NextToken()
+        first, count = group.rank * len(samples), objective.count(samples)
+        if group.size > 1 and samples[0].targets is not None:
+            counts = ops.numpy(group.all_gather(ops.tensor(np.array([len(samples), count]))))
+            first, count = int(counts[: group.rank, 0].sum()), int(counts[:, 1].sum())
+        numbered = [
+            replace(s, number=i, source=s.source and replace(s.source, number=i))
+            for i, s in enumerate(samples, first)
+        ]
+        self.calls += self.training
+        step = Step(self.seed, self.calls, objective, count)
+        return micro_batch(self.mesh, numbered, numbered[0], step, given=given, wanted=wanted)
+
+    def forward(self, *inputs: Any, **named: Any) -> Output:
+        """Takes what `prepare` does."""
+        if self.mesh.world.size > 1:
+            self.ops.uncompiled(self.check_ranks)(inputs, named)
+        batch, real = self.prepare(*inputs, **named)
+        result = calling.call(self, batch)
+        if batch.targets is not None:
+            return Output(loss=result)
+        if self.mesh.cp.size > 1:  # and without the fillers
+            result = gather_tokens(self.mesh.cp, result)[: int(real.sum())]
+        padded = self.ops.uncompiled(pad)(self.ops, result, real)
+        return Output(padded) if batch.wanted == "output" else Output(None, None, padded)

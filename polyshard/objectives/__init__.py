@@ -1,0 +1,1 @@
+"""What training minimises. No code outside this folder knows one objective from another."""

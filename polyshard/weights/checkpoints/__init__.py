@@ -1,0 +1,1 @@
+"""Polyshard's own checkpoints, which belong to no framework and no layout."""

@@ -1,0 +1,159 @@
+"""The models that a run depends on: recording where they are, and keeping them in its folder."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from polyshard.console import log
+from polyshard.core.errors import InputError
+from polyshard.storage import durable
+from polyshard.storage.hub import HubModel, Source, expand
+from polyshard.weights.sources.store import Store, Weights
+
+BASES = "bases"  # a folder in a run or a saved model, whose entries are named by their digests
+_FICLONE = 0x40049409  # Linux's request for a copy on write
+_ANNOUNCED = 1 << 28  # bytes. Copying a larger file takes long enough to be worth a line
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a stored model was when a checkpoint was written, and the digest of all its weights."""
+
+    source: str  # an absolute path, or a name on the hub
+    relative: str | None  # the path from that checkpoint
+    commit: str | None  # on the hub
+    digest: str
+
+    @classmethod
+    def of(cls, store: Store, checkpoint: Path) -> Address:
+        if isinstance(store.source, HubModel):
+            return cls(store.source.name, None, store.source.commit, store.digest)
+        path = expand(store.source).resolve()
+        return cls(str(path), os.path.relpath(path, checkpoint.resolve()), None, store.digest)
+
+    def places(self, checkpoint: Path) -> list[Source]:
+        """The places that may hold the model now: its own, and any copy that has been kept."""
+        if self.commit:
+            return [HubModel(self.source, self.commit, self.commit)]
+        here = checkpoint.resolve()
+        paths = [Path(self.source), Path(os.path.normpath(here / (self.relative or self.source)))]
+        keepers = here, here.parent.parent, checkpoint.absolute().parent.parent
+        paths += [folder / BASES / self.digest for folder in keepers]
+        return [path for path in dict.fromkeys(paths) if path.exists()]
+
+    def accepts(self, store: Store, checkpoint: Path, reopen: Callable[[Source], Store]) -> bool:
+        """Whether `store` has this model's weights.
+
+        An export of the model has another digest, and is compared with what is at its `places`.
+        """
+        if store.digest == self.digest:
+            return True
+        for place in self.places(checkpoint):
+            with suppress(InputError):
+                if (model := reopen(place)).digest == self.digest:
+                    return _has_values_of(store, model)
+        return False
+
+
+def _has_values_of(store: Store, model: Store) -> bool:
+    spec = model.spec()
+    found, wanted = Weights(store, spec), Weights(model, spec)
+    for name, place in wanted.places.items():
+        other = found.places[name]
+        if other.header.shape != place.header.shape:
+            return False
+        blocks = other.store.blocks(other.name), place.store.blocks(place.name)
+        if not all(map(np.array_equal, *blocks)):
+            return False
+    return True
+
+
+def keep(store: Store, folder: Path, reopen: Callable[[Source], Store]) -> Store:
+    """Give `folder` its own copy of a local model and of that model's base, and return the copy.
+
+    A model on the hub is not copied, since its commit can be fetched again.
+    """
+    if store.base:
+        keep(store.base, folder, reopen)
+    if isinstance(store.source, HubModel):
+        return store
+    path = folder / BASES / store.digest
+    if copy := _intact(path, store, reopen):
+        return copy
+    for leftover in (path, draft := path.with_suffix(".partial")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    files, shared = store.files(), _shared_weights(store, folder, reopen)
+    with durable.folder(path, draft):
+        for name, content in files.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(content, bytes):
+                (draft / name).write_bytes(content)
+            elif not (name in shared and _link(shared[name], draft / name)):
+                _copy(content, draft / name)
+    if copy := _intact(path, store, reopen):
+        return copy
+    shutil.rmtree(path)
+    raise InputError(f"{store.source} changed while it was being read; run the command again")
+
+
+def is_kept(store: Store) -> bool:
+    """Whether `store` is a copy that `keep` has made."""
+    path = expand(store.source)
+    return path.parent.name == BASES and path.name == store.digest
+
+
+def remove_unused(folder: Path, digests: Collection[str]) -> None:
+    """Remove the copies that an earlier start, with another model, has left in `folder`."""
+    for path in folder.glob(f"{BASES}/*"):
+        if re.fullmatch(r"[0-9a-f]{16}(\.partial)?", path.name) and path.name not in digests:
+            shutil.rmtree(path)
+
+
+def _intact(path: Path, store: Store, reopen: Callable[[Source], Store]) -> Store | None:
+    try:
+        return copy if path.exists() and (copy := reopen(path)).digest == store.digest else None
+    except InputError:
+        return None
+
+
+def _shared_weights(
+    store: Store, folder: Path, reopen: Callable[[Source], Store]
+) -> dict[str, Path]:
+    """By name, the files of weights for which a hard link is as safe as a copy.
+
+    Nothing writes to those: they are a checkpoint's, or a run beside `folder` has kept them.
+    """
+    names = {name for name in store.files() if name.endswith(".safetensors")}
+    if store.is_immutable or is_kept(store):
+        return {name: expand(store.source) / name for name in names}
+    for path in folder.absolute().parent.glob(f"*/{BASES}/{store.digest}"):
+        is_alike = all((path / name).is_file() for name in names)
+        if is_alike and path.stat().st_uid == os.getuid() and _intact(path, store, reopen):
+            return {name: path / name for name in names}
+    return {}
+
+
+def _link(source: Path, path: Path) -> bool:
+    with suppress(OSError):  # as across file systems
+        path.hardlink_to(source.resolve())
+        return True
+    return False
+
+
+def _copy(source: Path, path: Path) -> None:
+    """File systems such as XFS and Btrfs share the blocks until either file is written to."""
+    with suppress(OSError), source.open("rb") as original, path.open("wb") as copy:
+        fcntl.ioctl(copy, _FICLONE, original.fileno())
+        return
+    if source.stat().st_size > _ANNOUNCED:
+        log(f"copying {source} into the run's folder")
+    shutil.copyfile(source, path)

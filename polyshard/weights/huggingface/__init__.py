@@ -1,0 +1,1 @@
+"""Reading Hugging Face's model folders."""

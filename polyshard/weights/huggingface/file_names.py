@@ -1,0 +1,114 @@
+"""Between a model's tensors and those of Hugging Face's files, as `Spec.in_files` relates them.
+
+Most files hold each matrix of each expert apart, where a model has one stack for a layer.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from polyshard.core.backend import Array, Shape
+from polyshard.core.errors import InputError
+from polyshard.models import Spec
+from polyshard.weights.sources.tensor_files import Header, Index
+
+Table: TypeAlias = Mapping[str, str | tuple[str, ...]]
+Parts: TypeAlias = dict[str, tuple[Index, Shape]]  # tensors in files, each a block of one of ours
+
+_EXPERT = re.compile(r"(?<=\.experts\.)\d{1,5}(?=\.)")
+
+
+def stored_parts(spec: Spec, name: str, shape: Shape) -> Parts:
+    """Return the tensors in which published files hold `name`."""
+    end = next((end for end in spec.in_files if name.endswith(f".{end}")), "")
+    start, stored = name.removesuffix(end), spec.in_files.get(end, "")
+    if isinstance(stored, str):
+        return _as_one(start + stored, shape)
+    return _by_expert([[start + x.format(e) for x in stored] for e in range(shape[0])], shape)
+
+
+def _as_one(key: str, shape: Shape) -> Parts:
+    return {key: (tuple(slice(0, size) for size in shape), shape)}
+
+
+def _by_expert(grid: Sequence[Sequence[str]], shape: Shape) -> Parts:
+    rows, columns = shape[1] // len(grid[0]), shape[2]
+    return {
+        key: (
+            (slice(e, e + 1), slice(i * rows, (i + 1) * rows), slice(0, columns)),
+            (rows, columns),
+        )
+        for e, keys in enumerate(grid)
+        for i, key in enumerate(keys)
+    }
+
+
+class Renamed:
+    """The `stored` tensors of some files, under a model's names."""
+
+    def __init__(self, source: object, table: Table, stored: Mapping[str, Header]) -> None:
+        self.keys: dict[str, str] = {}  # of those that are one tensor there too
+        self.grids: dict[str, list[list[str]]] = {}  # of the others, by expert and part
+        stacks: dict[str, tuple[tuple[str, ...], int]] = {}  # the parts and the last expert of each
+        parse = functools.cache(functools.partial(_parse, table))
+        for key in stored:
+            number = _EXPERT.search(key)
+            name, parts = parse(_EXPERT.sub("{}", key, 1))
+            if name in self.keys or (name in stacks and not parts):
+                raise InputError(f"{source} holds {name} twice, once as {key}; save it again")
+            if parts and number:
+                stacks[name] = max(stacks.get(name, (parts, 0)), (parts, int(number[0])))
+            else:
+                self.keys[key if number else name] = key
+        self.headers = {name: stored[key] for name, key in self.keys.items()}
+        for name, (parts, last) in stacks.items():
+            self.grids[name] = grid = [[part.format(e) for part in parts] for e in range(last + 1)]
+            first = stored.get(grid[0][0])
+            for key in (key for keys in grid for key in keys):
+                if first is None or stored.get(key) != first or len(first.shape) != 2:
+                    raise InputError(
+                        f"{source} lacks {key}, or has it in another shape or type than the other "
+                        "experts' matrices; download or copy it again"
+                    )
+            assert first is not None
+            rows, columns = first.shape
+            self.headers[name] = Header((len(grid), rows * len(parts), columns), first.dtype)
+
+    def parts(self, name: str, shape: Shape) -> Parts:
+        """Return the tensors in which these files hold `name`, which now has that `shape`."""
+        if name in self.grids:
+            return _by_expert(self.grids[name], shape)
+        return _as_one(self.keys[name], shape) if name in self.keys else {}
+
+    def read(self, name: str, index: Index, read_stored: Callable[[str, Index], Array]) -> Array:
+        if name in self.keys:
+            return read_stored(self.keys[name], index)
+        (experts, rows, columns), grid = index, self.grids[name]
+        height = self.headers[name].shape[1] // len(grid[0])
+        spans = [
+            (i, slice(max(rows.start - i * height, 0), min(rows.stop - i * height, height)))
+            for i in range(rows.start // height, -(-rows.stop // height))
+        ]
+        blocks = [read_stored(keys[i], (at, columns)) for keys in grid[experts] for i, at in spans]
+        joined = np.concatenate(blocks) if len(blocks) > 1 else blocks[0]
+        return joined.reshape([part.stop - part.start for part in index])
+
+
+def _parse(table: Table, key: str) -> tuple[str, tuple[str, ...]]:
+    """Return the model's name for `key`, and if that is a stack, the keys of an expert's parts.
+
+    An expert's number is "{}" in all those keys.
+    """
+    for end, stored in table.items():
+        if f"{key}.weight".endswith(f".{end}"):  # saved as transformers has it in memory
+            return f"{key}.weight", ()
+        parts = (stored,) if isinstance(stored, str) else stored
+        for part in (part for part in parts if key.endswith(f".{part}")):
+            start = key.removesuffix(part)
+            return start + end, () if isinstance(stored, str) else tuple(start + x for x in stored)
+    return key, ()

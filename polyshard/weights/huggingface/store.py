@@ -1,0 +1,147 @@
+"""Reading Hugging Face models: config.json and safetensors."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.models import Spec
+from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
+from polyshard.storage.memo import remembered
+from polyshard.weights.huggingface.config_json import read_fields
+from polyshard.weights.huggingface.file_names import Renamed
+from polyshard.weights.sources.original import Original, read_side_files
+from polyshard.weights.sources.store import OBSOLETE, Store, side_files
+from polyshard.weights.sources.tensor_files import Header, Index, read_headers
+
+_HEAD = "lm_head.weight"
+
+
+class HuggingFaceModel(Store):
+    may_download = True  # whether `fields` may fetch weights from the hub, to see if they are tied
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    @cached_property
+    def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
+        if (path := fetch(self.source, "config.json")) is None:
+            raise InputError(
+                f"{self.source} has no config.json and no checkpoint; give a hub name, a folder "
+                "that save_pretrained wrote, or a run that has saved"
+            )
+        config = read_json(path)
+        return config, *read_fields(config, path)
+
+    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
+        config, spec, fields = self._config
+        if (ends := self.generation_config.get("eos_token_id")) is not None:  # it may list more
+            fields = fields | {"eos_token_id": ends}
+        return spec, fields | spec.implied(config, lambda: self.headers) | self._untying
+
+    @cached_property
+    def _untying(self) -> dict[str, Any]:
+        """The fields that untie a head which differs from the embedding, as transformers 5 does.
+
+        PEFT has left `tie_word_embeddings` set when it merged an adapter of either.
+        """
+        config, kind, fields = self._config
+        is_tied = fields.get(
+            "tie_word_embeddings", kind.model_fields["tie_word_embeddings"].default
+        )
+        is_on_hub = isinstance(self.source, HubModel)
+        if not (is_tied and (self.may_download if is_on_hub else holds_model(expand(self.source)))):
+            return {}
+        if _HEAD not in self.headers:
+            return {}
+        spec = kind.parse(fields | kind.implied(config, lambda: self.headers), "model")
+        shared = [f"{x.name}.weight" for x in spec.blocks() if f"{x.path}.weight" == _HEAD]
+        if not any(self._differ(_HEAD, name) for name in shared if name != _HEAD):
+            return {}
+        tied, untied = spec.model_dump(), spec.with_untied_head().model_dump()
+        return {key: value for key, value in untied.items() if value != tied[key]}
+
+    def _differ(self, name: str, other: str) -> bool:
+        if other not in self.headers:
+            return False
+        return not all(map(np.array_equal, self.blocks(name), self.blocks(other)))
+
+    @cached_property
+    def original(self) -> Original:
+        _, spec, fields = self._config
+        headers = {key: header for key, (_, header) in self._index.items()}
+        unused = {
+            key: path
+            for key, (path, _) in self._index.items()
+            if spec.skips_tensor(key, fields) or OBSOLETE.fullmatch(key)
+        }
+        return Original.of_folder(self.source, headers, unused, self.reader)
+
+    @property
+    def headers(self) -> dict[str, Header]:
+        return self._renamed.headers
+
+    def read(self, name: str, index: Index) -> Array:
+        files = self._index
+        return self._renamed.read(
+            name, index, lambda key, at: self.reader.read(files[key][0], key, at)
+        )
+
+    @cached_property
+    def _renamed(self) -> Renamed:
+        _, spec, fields = self._config
+        kept = {key: x for key, (_, x) in self._index.items() if not spec.skips_tensor(key, fields)}
+        return Renamed(self.source, spec.in_files, kept)
+
+    @cached_property
+    def _index(self) -> dict[str, tuple[Path, Header]]:
+        return {name: (path, x) for path in self._files() for name, x in read_headers(path).items()}
+
+    @cached_property
+    def digest(self) -> str:
+        """It is computed once, and again whenever a file has been touched."""
+        stats = {path.name: path.stat() for path in self._files()}
+        key = {  # not by its path, so that a hard link shares the result
+            name: [x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns]
+            for name, x in stats.items()
+        }
+        return remembered(["weights", key], self._hash_values)
+
+    def files(self) -> dict[str, Path | bytes]:
+        weights = {str(path.relative_to(expand(self.source))): path for path in self._files()}
+        files = side_files(self.source, "model.safetensors.index.json")
+        return files | read_side_files(self.source) | weights
+
+    def _files(self) -> list[Path]:
+        source = self.source
+        if single := fetch(source, "model.safetensors", optional=True):
+            return [single]
+        index = fetch(source, "model.safetensors.index.json")
+        if index is None:
+            raise InputError(
+                f"{source} has no model.safetensors or model.safetensors.index.json; pickled "
+                "weights are never loaded, so save the model again with save_pretrained"
+            )
+        paths = []
+        if not isinstance(listed := read_json(index).get("weight_map"), dict):
+            raise InputError(f"{index} has no weight_map of tensors to files; copy it again")
+        for filename in sorted({str(filename) for filename in listed.values()}):
+            if Path(filename).is_absolute() or ".." in Path(filename).parts:
+                raise InputError(
+                    f"{index} lists {filename}, which is outside its folder; move the file into "
+                    "the folder, and correct the index"
+                )
+            if (path := fetch(source, filename)) is None:
+                raise InputError(f"{source} lacks {filename}, which its index lists; copy it again")
+            paths.append(path)
+        return paths
+
+
+def holds_model(folder: Path) -> bool:
+    """Whether it is a Hugging Face folder."""
+    return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))

@@ -1,0 +1,175 @@
+"""Opening a model wherever it is: on the hub, in a Hugging Face folder, a checkpoint or a run."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from polyshard.core.errors import InputError
+from polyshard.core.group import Group
+from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.lora.targets import adapt
+from polyshard.models import Spec
+from polyshard.models.build import build_empty
+from polyshard.models.interface.model import Model
+from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
+from polyshard.tokenization.tokenizer import HuggingFace, Tokenizer, read_tokenizer
+from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
+from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
+from polyshard.weights.peft import PeftAdapter
+from polyshard.weights.sources.store import Store, Weights
+
+
+def load(
+    source: Source,
+    mesh: Mesh,
+    *,
+    layers: Sequence[int] | None = None,
+    half: str | None = None,
+    precision: str = "fp32",
+    revision: str = "main",
+    base: Source | None = None,
+) -> Model:
+    """A hub name, Hugging Face or PEFT folder, checkpoint or run folder, in eval mode.
+
+    `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
+    only the "encoder" or the "decoder" of a model that has both. `precision` is the type of the
+    weights, "fp32", "bf16" or "fp16", whichever they are stored in; "auto" is bf16 on a GPU that
+    has it, and otherwise fp32. `revision` is a branch, a tag or a commit of a model on the hub.
+    `base` is an adapter's base, if that has moved.
+    """
+    check_mesh(mesh, "load")
+    store = open_store(pin(source, revision), mesh.world, base)
+    model = load_store(store, mesh, layers=layers, half=half, precision=precision)
+    if mesh.rank == 0 and store.original:  # now, since the source may be gone before `save`
+        model.original = store.original.for_checkpoint()
+    return model
+
+
+def load_store(
+    store: Store,
+    mesh: Mesh,
+    *,
+    layers: Sequence[int] | None = None,
+    half: str | None = None,
+    precision: str = "fp32",
+) -> Model:
+    if precision == "auto":
+        precision = mesh.auto_precision()
+        if precision != "fp32":
+            logging.getLogger("polyshard").info("precision: %s", precision)
+    if precision != "fp32":  # which every backend has
+        mesh.backend.check_precision(precision)
+    spec = store.spec()
+    weights = Weights(store, spec, half)
+    model = build_empty(spec, replace(mesh, precision=precision), layers=layers, half=half)
+    if store.adapter:
+        adapt(model, store.adapter)
+    weights.fill(model.declared())
+    model.checks.note_filled(model)
+    model.generation_config = store.generation_config
+    if base := weights.base and weights.base.source:
+        model.base = base if isinstance(base, HubModel) else expand(base).resolve()
+    model.eval()
+    return model
+
+
+def load_tokenizer(source: Source, *, revision: str = "main") -> Tokenizer:
+    """`source` is "bytes", a tokenizer.json, or whatever `load` takes."""
+    source = source if source == "bytes" else pin(source, revision)
+    if (tokenizer := find_tokenizer(source)) is None:
+        raise InputError(
+            f"{source} has no tokenizer.json or other vocabulary; name the tokenizer that it was "
+            'trained with, which may be "bytes"'
+        )
+    return tokenizer
+
+
+def find_tokenizer(source: Source) -> Tokenizer | None:
+    if source == "bytes" or expand(source).is_file():
+        return read_tokenizer(source)
+    return tokenizer_for(open_store(source))
+
+
+def tokenizer_for(store: Store, name: str | None = None) -> Tokenizer | None:
+    """The one named, or else the model's own. Named like the model, it has the model's revision."""
+    if name:
+        return load_tokenizer(store.source if name == os.fspath(store.source) else name)
+    found = read_tokenizer(store.source)
+    return read_tokenizer(store.base.source) if found is None and store.base else found
+
+
+def with_chat_template(tokenizer: Tokenizer | None, source: str | None) -> Tokenizer | None:
+    """`source` is a file of Jinja, or whatever has a tokenizer with a template."""
+    if source is None:
+        return tokenizer
+    if tokenizer is None:
+        raise InputError("data.chat_template needs a tokenizer; set data.tokenizer")
+    if (path := expand(source)).is_file() and path.suffix != ".json":
+        try:
+            templates = {"default": path.read_text("utf-8-sig")}
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"{path} cannot be read ({error}); save it as UTF-8") from None
+    elif path.is_file():
+        found = read_json(path).get("chat_template")
+        if isinstance(found, list):
+            found = {x.get("name"): x.get("template") for x in found if isinstance(x, dict)}
+        named = found if isinstance(found, dict) else {"default": found}
+        templates = {name: text for name, text in named.items() if isinstance(text, str)}
+    elif not path.exists() and (path.suffix in (".jinja", ".j2", ".json") or "{" in source):
+        raise InputError(f"data.chat_template: {source} does not exist; name a file or a model")
+    else:
+        try:
+            templates = dict(load_tokenizer(source).chat.templates)
+        except InputError as error:
+            raise InputError(
+                f"data.chat_template names a .jinja file or a model: {error}"
+            ) from None
+    if "messages" not in templates.get("default", ""):
+        raise InputError(
+            f"data.chat_template: {source} has no chat template; name a file of Jinja that renders "
+            "`messages`, or an instruction-tuned model"
+        )
+    return HuggingFace(tokenizer.stored.with_templates(templates))
+
+
+def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
+    """`spec`, which also ends a text at each of `tokens` that is in its vocabulary."""
+    new = (token for token in tokens if token is not None and token < spec.vocab_size)
+    if (ends := list(dict.fromkeys([*spec.end_tokens, *new]))) == spec.end_tokens:
+        return spec
+    return spec.model_copy(update={"eos_token_id": ends if len(ends) > 1 else ends[0]})
+
+
+def check_has_row(spec: Spec, tokenizer: Tokenizer, token: int, holder: str) -> None:
+    """Refuse a token that only the tokenizer has. `holder` names the text that it stands in."""
+    if spec.vocab_size <= token < tokenizer.vocab_size:
+        raise InputError(
+            f"{holder} has {tokenizer.spell([token], [])[0]!r}, and its token id {token} is "
+            f"outside the model's vocabulary of {spec.vocab_size}; take it out of "
+            "the text, or use the tokenizer and the chat template that the model was trained with"
+        )
+
+
+def open_store(source: Source, world: Group | None = None, base: Source | None = None) -> Store:
+    """With a `world`, whose ranks all call this, a checkpoint's checksums are verified.
+
+    `base` is where an adapter's base is, in place of where the adapter says.
+    """
+    store: Store | None = open_checkpoint(source, world)
+    if store is None:
+        config = fetch(source := pin(source), ADAPTER_CONFIG, optional=True)
+        is_left_over = holds_model(folder := expand(source)) and not any(
+            folder.glob("adapter_model.*")
+        )
+        store = (
+            PeftAdapter(source, config) if config and not is_left_over else HuggingFaceModel(source)
+        )
+    store.moved_base = base
+    if base and not store.base:
+        raise InputError(f"{source} is not an adapter that needs a base; leave out --base")
+    if world and isinstance(store.base, Checkpoint):
+        store.base.verify(world, with_optimizer=False)
+    return store

@@ -1,0 +1,1 @@
+"""What every stored model has in common: named tensors that are read a slice at a time."""

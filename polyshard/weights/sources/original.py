@@ -1,0 +1,159 @@
+"""The Hugging Face folder that a model began as, parts of which an export carries over."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from safetensors.numpy import save
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.storage.hub import (
+    LARGEST_JSON,
+    HubModel,
+    Source,
+    UnlistedError,
+    fetch,
+    is_hub_offline,
+    list_files,
+    read_bytes,
+    read_json,
+    without_secrets,
+)
+from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES, TokenizerFiles
+from polyshard.weights.sources.tensor_files import FLOAT8, Header, TensorReader, read_float8
+
+CONFIG = "config.json"
+
+# The names under which a checkpoint holds all this.
+_INDEX, _UNUSED, _SIDE_FILE = "original.json", "original.safetensors", "original-"
+
+# Settings, documents and a model's own code. Weights in any format have other extensions.
+_TEXT = re.compile(
+    r"[^.]+|.+\.(json|md|txt|rst|ya?ml|jinja|py|tiktoken|model(\.v\w+)?)", re.IGNORECASE
+)
+_NOT_OF_THE_MODEL = re.compile(
+    r"""\..* | .{200,}  # a checkpoint makes the name longer
+    | .*\.index\.json | params\.json | adapter_config\.json  # they describe other weights
+    | manifest\.json | run\.json | base_model_place\.json  # Polyshard's own
+    | trainer_state\.json | .*results\.json | (training_|sft_)?args\.\w+ | latest  # a trainer's
+    | (.*[_.-])?logs?\.\w+
+    | (train|valid(ation)?|dev|test|data)\.\w+
+    | (.*[_.-])?(token|secrets?|credentials?|passwords?|api_?keys?|id_(rsa|ecdsa|ed25519))([_.-].*)?
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_MODEL_CODE = re.compile(r"(configuration|modeling|tokenization|(\w+_)?processing)_.*\.py")
+_OF_A_TOKENIZER = re.compile(r"(tokeniz|chat_template|tekken|vocab).*|.*\.(tiktoken|model)")
+
+
+@dataclass(frozen=True)
+class Original:
+    """The parts of a Hugging Face folder that the model does not compute with."""
+
+    files: Mapping[str, bytes]  # config.json and the side files, but not the tokenizer's usual ones
+    headers: Mapping[str, Header]  # of all its tensors, under the names that they had there
+    unused: Mapping[str, Path]  # the file of each tensor that the model has no place for
+    tokenizer: str | None  # the `fingerprint` of its tokenizer
+    reader: TensorReader  # its store's, which closes it
+    unlisted: HubModel | None = None  # its repository, if `files` has only what was downloaded
+
+    @classmethod
+    def of_folder(
+        cls,
+        source: Source,
+        headers: Mapping[str, Header],
+        unused: Mapping[str, Path],
+        reader: TensorReader,
+    ) -> Original:
+        try:
+            tokenizer = TokenizerFiles.find(source)
+        except InputError:  # the user has named another
+            tokenizer = None
+        fingerprint = tokenizer.fingerprint if tokenizer else None
+        try:
+            return cls(read_side_files(source), headers, unused, fingerprint, reader)
+        except UnlistedError:  # only an export needs the rest, and it asks again
+            config = fetch(source, CONFIG)
+            assert config is not None
+            assert isinstance(source, HubModel)
+            return cls(read_side_files(config.parent), headers, unused, fingerprint, reader, source)
+
+    @classmethod
+    def of_checkpoint(
+        cls, folder: Path, names: Collection[str], reader: TensorReader
+    ) -> Original | None:
+        """Read what `for_checkpoint` gave. `names` are the checkpoint's files."""
+        if _INDEX not in names:
+            return None
+        index = read_json(folder / _INDEX)
+        files = {
+            name.removeprefix(_SIDE_FILE): (folder / Path(name).name).read_bytes()
+            for name in names
+            if name.startswith(_SIDE_FILE)
+        }
+        headers = {name: Header(tuple(x), dtype) for name, (x, dtype) in index["tensors"].items()}
+        unused = dict.fromkeys(index["unused"], folder / _UNUSED)
+        unlisted = HubModel(**index["unlisted"]) if "unlisted" in index else None
+        return cls(files, headers, unused, index["tokenizer"], reader, unlisted)
+
+    def completed(self) -> Original:
+        """Return it with all of its side files, unless the user has set HF_HUB_OFFLINE."""
+        if self.unlisted is None or is_hub_offline():
+            return self
+        return replace(self, files=read_side_files(self.unlisted), unlisted=None)
+
+    def for_checkpoint(self) -> dict[str, bytes]:
+        """Return the files with which a checkpoint can be exported once the original is gone."""
+        index = {"tensors": self.headers, "unused": list(self.unused), "tokenizer": self.tokenizer}
+        if self.unlisted:
+            index["unlisted"] = asdict(self.unlisted)
+        files = {_SIDE_FILE + name: content for name, content in self.files.items()}
+        files[_INDEX] = json.dumps(index).encode()
+        if self.unused:
+            files[_UNUSED] = save({name: self.read_unused(name) for name in self.unused})
+        return files
+
+    def read_unused(self, name: str) -> Array:
+        if self.headers[name].dtype in FLOAT8:
+            return read_float8(self.unused[name], name)
+        return self.reader.read(self.unused[name], name)
+
+    def document(self, name: str) -> dict[str, Any]:
+        """Return one of its JSON files, or an empty object if it has no such file."""
+        return dict(json.loads(self.files.get(name, b"{}")))
+
+    def files_beside(self, tokenizer: TokenizerFiles | None) -> dict[str, bytes]:
+        """Return its files, without those of a tokenizer that `tokenizer` has replaced."""
+        if tokenizer and tokenizer.fingerprint == self.tokenizer:
+            return dict(self.files)
+        return {name: x for name, x in self.files.items() if not _OF_A_TOKENIZER.fullmatch(name)}
+
+
+def read_side_files(source: Source) -> dict[str, bytes]:
+    """Return config.json and the other small files at the top of a model's folder."""
+    config = fetch(source, CONFIG)
+    assert config is not None
+    has_code = "auto_map" in read_json(config)
+    files = {CONFIG: _read(config)}
+    for name, size in sorted(list_files(source).items()):
+        is_script = name.endswith(".py") and not (has_code or _MODEL_CODE.fullmatch(name))
+        if is_script or name in TOKENIZER_FILES or size > LARGEST_JSON:
+            continue
+        is_wanted = _TEXT.fullmatch(name) and not _NOT_OF_THE_MODEL.fullmatch(name)
+        path = fetch(source, name, optional=True) if is_wanted else None
+        if path is None or path.stat().st_size > LARGEST_JSON:
+            continue
+        # A link is followed only to where the model is, such as among a hub cache's blobs.
+        if not path.is_symlink() or path.resolve().parent == config.resolve().parent:
+            files[name] = _read(path)
+    return files
+
+
+def _read(path: Path) -> bytes:
+    return without_secrets(read_bytes(path, LARGEST_JSON))

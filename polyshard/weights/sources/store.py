@@ -1,0 +1,275 @@
+"""Named tensors on disk, matched to a model's and read a slice at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.sharding import Piece
+from polyshard.core.pipeline.placement import Frozen
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.models import Spec
+from polyshard.models.build import build_empty
+from polyshard.storage.hub import Source, expand, fetch, read_json, without_secrets
+from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
+from polyshard.weights.sources.original import Original
+from polyshard.weights.sources.tensor_files import FLOATS, Header, Index, TensorReader
+
+GENERATION = "generation_config.json"
+
+# What older versions of transformers saved among the weights, and no version reads.
+OBSOLETE = re.compile(
+    r".*\.((attn|crossattention)\.(masked_)?bias|rotary_emb\.inv_freq"
+    r"|EncDecAttention\.relative_attention_bias\.weight)"
+)
+
+
+class Store(ABC):
+    """A model on disk."""
+
+    source: Source
+    is_immutable = False  # whether its files are only ever written once
+    moved_base: Source | None = None  # where the user says that an adapter's base is now
+
+    @property
+    @abstractmethod
+    def headers(self) -> Mapping[str, Header]: ...
+
+    @abstractmethod
+    def read(self, name: str, index: tuple[slice, ...]) -> Array: ...
+
+    @abstractmethod
+    def fields(self) -> tuple[type[Spec], dict[str, Any]]:
+        """Its kind of spec, and that one's fields."""
+
+    @abstractmethod
+    def files(self) -> dict[str, Path | bytes]:
+        """By name, the files of a folder that would open as this model."""
+
+    def release(self) -> None:
+        """Close the files, so that they can be deleted or pruned and their space is freed."""
+        self.reader.close()
+
+    def check_trains_on(self) -> None:  # noqa: B027  (only PEFT's folders have such adapters)
+        """Refuse an adapter that a run would train differently from the program that saved it."""
+
+    @cached_property
+    def reader(self) -> TensorReader:
+        return TensorReader()
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return None
+
+    @cached_property
+    def base(self) -> Store | None:
+        """Where the tensors are that an adapter's store does not hold itself."""
+        return None
+
+    @cached_property
+    def original(self) -> Original | None:
+        """The Hugging Face folder that the model began as, if it began as one."""
+        return self.base.original if self.base else None
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of all the weights, by which a run knows the models that it depends on."""
+        return self._hash_values()
+
+    def _hash_values(self) -> str:
+        found = hashlib.sha256()
+        for name in sorted(self.headers):
+            found.update(f"{name} {self.headers[name]}".encode())
+            for block in self.blocks(name) if not OBSOLETE.fullmatch(name) else ():
+                found.update(block.tobytes())
+        return found.hexdigest()[:16]
+
+    def blocks(self, name: str) -> Iterator[Array]:
+        """A whole tensor, some thousand rows or one expert at a time."""
+        rows, *rest = self.headers[name].shape
+        for start in range(0, rows, step := 4096 if len(rest) < 2 else 1):
+            index = slice(start, min(start + step, rows)), *(slice(0, size) for size in rest)
+            yield self.read(name, index)
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The settings of transformers' `generate`, which travel with the model."""
+        if path := fetch(self.source, GENERATION, optional=True):
+            return read_json(path)
+        return self.base.generation_config if self.base else {}
+
+    def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
+        kind, fields = self.fields()
+        return kind.parse(kind.overridden(fields, overrides or {}), "model")
+
+
+class Place(NamedTuple):
+    """Where a logical tensor is stored."""
+
+    store: Store
+    name: str
+
+    @property
+    def header(self) -> Header:
+        return self.store.headers[self.name]
+
+
+class Weights:
+    """A store's tensors and those of its base, their headers checked against a spec.
+
+    The spec may have a larger vocabulary. Each new token then starts as the mean of the old ones.
+    `adapter` is the one that is to train. If the store has none, its factors are stored nowhere.
+    """
+
+    def __init__(
+        self, store: Store, spec: Spec, half: str | None = None, adapter: Adapter | None = None
+    ) -> None:
+        if adapter:
+            store.check_trains_on()
+        self.store, self.spec, self.adapter = store, spec, store.adapter or adapter
+        self.grown_from: int | None = None  # the stored size of a vocabulary that grows
+        frozen = Frozen(adapter=self.adapter)
+        declared = _declared(spec, None, frozen)
+        everything = _pieces(declared)
+        self.pieces = _pieces(_declared(spec, half, frozen)) if half else everything  # by name
+        self.in_fp32 = {p.name for p in declared if p.sharding.in_fp32}
+        stores = filter(None, (store, store.base))
+        self._files = [_Spellings(each, spec, bool(self.adapter)) for each in stores]
+        self.places = {
+            name: self._find(piece)
+            for name, piece in self.pieces.items()
+            if store.adapter or not (self.adapter and name.endswith(FACTORS))
+        }
+        for files in self._files:
+            known = {spelling for name in everything for spelling in files.of(name)}
+            for name in sorted(files.store.headers.keys() - known):
+                if not OBSOLETE.fullmatch(name):
+                    raise _mismatch(
+                        files.store, f"has a tensor {name} that the model has no place for"
+                    )
+
+    @property
+    def base(self) -> Store | None:
+        """The store that has no adapter, if there is one."""
+        return self.store.base if self.store.adapter else self.store
+
+    def is_in_base(self, name: str) -> bool:
+        """Whether the tensor belongs to the base, and the base's store gives it."""
+        is_own = self.adapter and self.adapter.owns(name)
+        return not is_own and self.places[name].store is self.base
+
+    def fill(self, parameters: Iterable[Parameter], seed: int = 0) -> None:
+        for parameter in parameters:
+            parameter.fill(self.reader(parameter, seed))
+
+    def reader(self, parameter: Parameter, seed: int) -> Callable[[Piece], Array]:
+        """What gives the parameter's values: the store, or `seed` for a new adapter's factor."""
+        is_stored = parameter.logical_names[0] in self.places
+        return self.read if is_stored else parameter.initial_values(seed)
+
+    def read(self, piece: Piece) -> Array:
+        (store, name), (rows, *rest) = self.places[piece.name], piece.index
+        if rows.stop <= (old := store.headers[name].shape[0]):
+            return store.read(name, piece.index)
+        total = sum(block.sum(0, np.float64) for block in store.blocks(name))
+        values = np.empty([part.stop - part.start for part in piece.index], np.float32)
+        values[:] = (total / old)[tuple(rest)]  # type: ignore[index]
+        if rows.start < old:
+            values[: old - rows.start] = store.read(name, (slice(rows.start, old), *rest))
+        return values
+
+    def whole(self, name: str) -> Array:
+        return self.block(name, tuple(slice(0, size) for size in self.pieces[name].shape))
+
+    def block(self, name: str, index: Index) -> Array:
+        return self.read(replace(self.pieces[name], index=index))
+
+    def _find(self, piece: Piece) -> Place:
+        for files in self._files:
+            if names := [name for name in files.of(piece.name) if name in files.store.headers]:
+                break
+        else:
+            is_factor = piece.name.endswith(FACTORS)
+            raise _mismatch(self.store if is_factor else files.store, f"has no tensor {piece.name}")
+        store = files.store
+        for name in names:
+            shape, dtype = store.headers[name]
+            is_vocabulary = shape[:1] == (files.vocab_size,) and shape[1:] == piece.shape[1:]
+            if is_vocabulary and shape[0] < piece.shape[0] == self.spec.vocab_size:
+                self.grown_from = shape[0]
+            elif shape != piece.shape:
+                raise _mismatch(store, f"has {name} of shape {shape} where {piece.shape} is needed")
+            if dtype not in FLOATS:
+                raise InputError(
+                    f"{store.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"
+                )
+            if name != names[0] and not all(
+                map(np.array_equal, store.blocks(names[0]), store.blocks(name))
+            ):
+                raise InputError(
+                    f"{store.source} has different {names[0]} and {name} though its config ties "
+                    "them; set tie_word_embeddings to false"
+                )
+        return Place(store, names[0])
+
+
+class _Spellings:
+    """The names under which a store may hold each tensor of `spec`."""
+
+    def __init__(self, store: Store, spec: Spec, is_adapted: bool) -> None:
+        self.store, self.prefix, (kind, fields) = store, spec.prefix, store.fields()
+        self.vocab_size, is_tied = (
+            fields.get(key, kind.model_fields[key].default)
+            for key in ("vocab_size", "tie_word_embeddings")
+        )
+        self.ties, self.untied = _ties(spec), dict[str, str]()
+        if is_adapted and is_tied:  # the adapter may have untied the head from the embedding
+            ties = _ties(spec.model_copy(update={"tie_word_embeddings": True}))
+            self.untied = {name: x for name, x in ties.items() if name not in store.headers}
+
+    def of(self, name: str) -> list[str]:
+        """Its own, and that of each block that shares it."""
+        name = self.untied.get(name, name)
+        others = (alias for alias, shared in self.ties.items() if shared == name)
+        return list(dict.fromkeys([name, name.removeprefix(self.prefix), *others]))
+
+
+def _ties(spec: Spec) -> dict[str, str]:
+    return {f"{b.path}.weight": f"{b.name}.weight" for b in spec.blocks() if b.stored_as}
+
+
+def _declared(spec: Spec, half: str | None, frozen: Frozen) -> list[Parameter]:
+    return build_empty(spec, shape_mesh(), half=half, frozen=frozen).declared()
+
+
+def _pieces(parameters: Iterable[Parameter]) -> dict[str, Piece]:
+    return {piece.name: piece for parameter in parameters for piece in parameter.pieces}
+
+
+def _mismatch(store: Store, what: str) -> InputError:
+    return InputError(
+        f"{store.source} {what}; use the config that these weights were saved with, and override "
+        "no field that changes a shape"
+    )
+
+
+def side_files(source: Source, *names: str) -> dict[str, Path | bytes]:
+    """A local model's tokenizer and generation settings, and any of `names` that it has."""
+    folder, patterns = expand(source), (*TOKENIZER_FILES, GENERATION, *names)
+    paths = {str(x.relative_to(folder)): x for pattern in patterns for x in folder.glob(pattern)}
+    return {
+        name: without_secrets(path.read_bytes()) if name.endswith("config.json") else path
+        for name, path in paths.items()
+    }
