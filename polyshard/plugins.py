@@ -8,8 +8,8 @@ from polyshard.core.errors import InputError, RunError
 from polyshard.core.experts.router import Routing
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job, environment
-from polyshard.core.kernels.plain import AdamStep
-from polyshard.core.kernels.segments import Segments
+from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.machine.devices import cpu_has
 from polyshard.core.machine.loopback import confine_port
 from polyshard.core.nn.attention import DotProductAttention, project_heads

@@ -24,6 +24,7 @@ class Case:
     backward: bool = True
     window: int | None = None
     softcap: float | None = None
+    lse: bool = False  # whether the output has each query's log-sum-exp as a last feature
 
     @classmethod
     def draw(cls, seed, longest=300):
@@ -57,7 +58,7 @@ class Case:
         return self.kv_heads * self.group
 
     def arrays(self):
-        """q, k, v and perhaps the bias, in values that bf16 and fp16 hold exactly."""
+        """Return q, k, v and perhaps the bias, in values that bf16 and fp16 hold exactly."""
         shapes = [(sum(self.queries), self.heads, self.dim)]
         shapes += [(sum(self.keys), self.kv_heads, self.dim)] * 2
         if self.bias:
@@ -93,11 +94,14 @@ class Case:
                 )
                 kept = a.T[:, :, None] * b >= int(self.p * 2**32) - 2**31
                 weights = weights * torch.tensor(kept / (1 - self.p))
-            outputs.append(torch.einsum("hqk,khd->qhd", weights, v[columns]))
+            output = torch.einsum("hqk,khd->qhd", weights, v[columns])
+            if self.lse:
+                output = torch.cat([output, scores.logsumexp(-1).T[:, :, None]], -1)
+            outputs.append(output)
         return torch.cat(outputs)
 
     def call(self, ops, convert=lambda x: x):
-        """The call, and the leaves that it was made from."""
+        """Return the call, and the leaves that it was made from."""
         arrays, sequences = self.arrays(), Sequences(self.queries, self.keys, self.causal)
         if self.slots:
             sequences = replace(sequences, slots=self.slots, capacity=max(self.keys) + 2)
@@ -114,13 +118,13 @@ class Case:
         return Call(q, k, v, sequences, 0.3, *bias, **options), leaves
 
     def check(self, kernel, convert=lambda x: x, tolerance=1e-5):
-        """Whether the kernel takes this case. If it does, it must be right."""
+        """Return whether the kernel takes this case, and if it does, assert that it is right."""
         ops = kernel.ops
         call, leaves = self.call(ops, convert)
-        if kernel.refusal(Needs.of(ops, call)):
+        if kernel.refusal(Needs.of(ops, call, lse=self.lse)):
             return False
         expected, upstream, grads = differentiate(self.reference, *self.arrays())
-        output = kernel(call)
+        output = ops.concat(kernel.with_lse(call), -1) if self.lse else kernel(call)
         assert output.dtype == call.q.dtype
         assert_close({str(self): ops.numpy(output)}, {str(self): expected}, tolerance)
         if self.backward and ops.trains:

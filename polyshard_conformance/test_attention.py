@@ -1,5 +1,7 @@
 """Every kernel that can run here against fp64, and the choice among them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -15,6 +17,15 @@ from polyshard_conformance.seeded import given
 def test_every_kernel_equals_fp64_wherever_it_serves(mesh, case):
     served = {name: case.check(kernel) for name, kernel in mesh.attend.kernels.items()}
     assert served["blockwise"]
+
+
+@given(st.integers(0, 2**32).map(Case.draw), examples=30)
+def test_the_log_sum_exp_and_its_gradient_equal_fp64(mesh, case):
+    case = replace(case, lse=True)
+    served = {name: case.check(kernel) for name, kernel in mesh.attend.kernels.items()}
+    assert served["blockwise"]
+    call, _ = case.call(mesh.backend)
+    assert tuple(mesh.attend.with_lse(call)[1].shape) == (sum(case.queries), case.heads, 1)
 
 
 @pytest.mark.parametrize("length", [384, 513])

@@ -7,9 +7,10 @@ import pytest
 
 import polyshard
 from polyshard.core.backend import KERNELS
-from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.kernels.declaration import Inputs
+from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random import addressed
-from polyshard.tools.doctor.kernel_checks import CASES, TOLERANCES, Inputs
+from polyshard.tools.doctor.kernel_checks import TOLERANCES
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import DEVICE
 
@@ -78,14 +79,14 @@ def fp64():
         "overwrite_all": lambda xs, values: list(map(torch.Tensor.copy_, xs, values)),
     } | {f.__name__: f for f in (rope, cross_entropy, dropout_mask, adamw, uniform)}
     kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
-    assert kernels.keys() == CASES.keys() == set(KERNELS)
+    assert kernels.keys() == KERNELS.keys()
     vars(ops).update(kernels, tensor=tensor)
     return ops
 
 
 def assert_equals_fp64(ops, name, precision):
-    results = CASES[name](ops, Inputs(ops, precision))
-    exact = CASES[name](fp64(), Inputs(fp64(), "fp32"))
+    results = KERNELS[name].check(ops, Inputs(ops, precision))
+    exact = KERNELS[name].check(fp64(), Inputs(fp64(), "fp32"))
     assert len(results) == (len(exact) if ops.trains else min(len(results), len(exact)))
     for ours, theirs in zip(map(ops.numpy, results), map(fp64().numpy, exact), strict=False):
         assert ours.shape == theirs.shape
@@ -98,7 +99,11 @@ def plain(backend):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.trains] * (name == "adamw")) for name in KERNELS]
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.trains if declared.needs_training else ())
+        for name, declared in KERNELS.items()
+    ],
 )
 def test_both_forms_equal_fp64(ops, plain, name):
     for precision in ops.precisions():

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from polyshard.core.backend import KERNELS
+from polyshard.core.kernels.declaration import Inputs
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.tools.doctor.kernel_checks import CASES, Inputs
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.checks import leaf, random
 from polyshard_conformance.test_tensors import INDEX, OPERATIONS, X
@@ -68,7 +68,9 @@ def test_the_other_operations(ops, shapes, name):
 def test_kernels(ops, shapes, name):
     for precision, is_fused in itertools.product(ops.precisions(), [False, True]):
         shapes.is_fused = is_fused
-        ours, theirs = (CASES[name](each, Inputs(each, precision)) for each in (shapes, ops))
+        ours, theirs = (
+            KERNELS[name].check(each, Inputs(each, precision)) for each in (shapes, ops)
+        )
         assert described(ours) == described(theirs)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from polyshard.core.backend import Backend
-from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.kernels.updates import AdamStep
 from polyshard_conformance.checks import assert_close, assert_differentiates_like, leaf, random
 
 X, INDEX = random(5, 6), np.array([4, 0, 4, 2])

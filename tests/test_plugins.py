@@ -156,7 +156,7 @@ def test_broken_plugins_are_named_and_break_no_other():
     backends, models, *_, broken = find_plugins()
     assert broken["broken"] == "SystemExit: it needs a licence"
     assert "another plugin already provides 'torch'" in broken["usurper"]
-    assert backends["torch"].adapter  # which the usurper lacks
+    assert backends["torch"].huggingface  # which the usurper lacks
     assert {"numpy", "side-by-side"} <= {*backends, *models}
 
 

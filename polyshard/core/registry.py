@@ -23,18 +23,18 @@ _BUILT_IN = {name: f"polyshard.backends.{name}" for name in ("oneflow", "paddle"
 
 @dataclass(frozen=True)
 class BackendPlugin:
-    """Describes a backend without importing its framework, which may be slow or may block."""
+    """A description of a backend that does not import its framework, which may be slow or block."""
 
     name: str
     framework: str  # its import name
     fix: str  # what to do when it does not import
     load: Callable[[Job], type[Backend]]  # imports the framework
     trains: bool = True
-    # The job that the user has already started the framework in, if they have.
-    joined: Callable[[], Job | None] = lambda: None
-    # Imports the module that works on transformers' models of this framework.
-    adapter: Callable[[], Any] | None = None
     fuses: bool = False  # whether the backend `is_fused` on a GPU, for the planner
+    # Returns the job that the user has already started the framework in, if they have.
+    joined: Callable[[], Job | None] = lambda: None
+    # Imports the module that shards and patches transformers' models of this framework.
+    huggingface: Callable[[], Any] | None = None
     # Imports the module through which `compare_modules` reads this framework's native modules.
     inspector: Callable[[], Any] | None = None
 
@@ -49,7 +49,8 @@ class BackendPlugin:
                 f"backend {self.name!r} needs {self.framework}, which is not installed; {self.fix}"
             )
 
-    def start(self, job: Job, device: str) -> Backend:
+    def start(self, job: Job, device: str, *, plain_kernels: bool = False) -> Backend:
+        """Import the framework and join the job."""
         self.check_installed()
         try:
             backend = self.load(job)
@@ -57,28 +58,32 @@ class BackendPlugin:
             raise InputError(
                 f"backend {self.name!r} does not import ({error}); {self.fix}"
             ) from error
+        if plain_kernels:
+            backend = backend.with_plain_kernels()
         return backend(job, device)
 
 
 class Hooks:
     @hookspec
     def polyshard_backend(self) -> BackendPlugin | None:
-        """The backend that this plugin provides."""
+        """Return the backend that this plugin provides."""
 
     @hookspec
     def polyshard_model(self) -> type | None:
-        """The `Spec` of the model that this plugin provides."""
+        """Return the `Spec` of the model that this plugin provides."""
 
     @hookspec
     def polyshard_objective(self) -> type | None:
-        """The subclass of `NextToken` or `DPO` that this plugin provides."""
+        """Return the subclass of `Objective` that this plugin provides."""
 
     @hookspec
     def polyshard_optimizer(self) -> type | None:
-        """The `Optimizer` that this plugin provides."""
+        """Return the subclass of `Optimizer` that this plugin provides."""
 
 
 class Plugins(NamedTuple):
+    """Everything that the installed plugins provide, by name."""
+
     backends: dict[str, BackendPlugin]
     models: dict[str, Any]
     objectives: dict[str, Any]
@@ -88,6 +93,7 @@ class Plugins(NamedTuple):
     def unknown(
         self, what: str, name: object, choices: Iterable[str], lists_all: bool = False
     ) -> InputError:
+        """Return the error for a name that is not among `choices`, or whose plugin is broken."""
         if name in list(self.broken):
             error = self.broken[str(name)]
             return InputError(f"the plugin {name!r} is broken ({error}); reinstall its package")
@@ -96,6 +102,7 @@ class Plugins(NamedTuple):
 
 
 def discover() -> Plugins:
+    """Load the built-in backends' descriptions, and every plugin with an entry point."""
     found = Plugins({}, {}, {}, {}, {})
     entries = [EntryPoint(name, module, "polyshard") for name, module in _BUILT_IN.items()]
     entries += [e for e in entry_points(group="polyshard") if e.value not in _BUILT_IN.values()]
@@ -116,8 +123,9 @@ def discover() -> Plugins:
             tables: list[tuple[dict[str, Any], dict[str, Any]]] = list(
                 zip(found, provided, strict=False)
             )
-            for name in (name for known, new in tables for name in new.keys() & known):
-                raise LookupError(f"another plugin already provides {name!r}")
+            taken = [name for known, new in tables for name in new.keys() & known]
+            if taken:
+                raise LookupError(f"another plugin already provides {taken[0]!r}")
         except (Exception, SystemExit) as error:
             found.broken[entry.name] = f"{type(error).__name__}: {error}"
         else:

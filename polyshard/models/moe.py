@@ -36,7 +36,7 @@ class SparseMLP(Module):
         self.shared_experts = MLP(mesh, spec, spec.shared_width) if spec.shared_width else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        y = self.ops.uncompiled(self._routed)(x, batch)  # whose shapes follow the data
+        y = self.ops.eager(self._routed)(x, batch)  # whose shapes follow the data
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def _routed(self, x: Tensor, batch: Batch) -> Tensor:

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from polyshard.core.backend import KERNELS
 from polyshard.core.errors import RunError
-from polyshard.tools.doctor.kernel_checks import CASES, Inputs
+from polyshard.core.kernels.declaration import Inputs
 from polyshard_conformance.test_kernels import assert_equals_fp64
 from tests.helpers import as_if_on_a_gpu, long
 
@@ -34,14 +35,14 @@ def operators(action):
 
 
 def run_all(ops):
-    return operators(lambda: [case(ops, Inputs(ops, "fp32")) for case in CASES.values()])
+    return operators(lambda: [k.check(ops, Inputs(ops, "fp32")) for k in KERNELS.values()])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", long("bf16")])
 def test_each_equals_fp64(precision):
     ops = as_if_on_a_gpu("torch").backend
-    for name in CASES:
+    for name in KERNELS:
         assert_equals_fp64(ops, name, precision)
     assert run_all(ops) >= FUSED
 

@@ -5,8 +5,9 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
-from polyshard.core.kernels.segments import Segments
-from polyshard.tools.doctor.kernel_checks import CASES, Inputs
+from polyshard.core.backend import KERNELS
+from polyshard.core.kernels.declaration import Inputs
+from polyshard.core.kernels.grouped import Segments
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.test_kernels import assert_equals_fp64
@@ -36,7 +37,7 @@ def test_a_gpus_grouped_kernel_takes_any_width_and_makes_the_host_wait_for_nothi
         assert_equals_fp64(ops, name, "bf16")
     assert calls
     ops.numpy = None
-    CASES[name](ops, Inputs(ops, "bf16"))
+    KERNELS[name].check(ops, Inputs(ops, "bf16"))
 
 
 def test_groups_of_rows_that_are_large_enough_for_the_shortcuts(mesh):

@@ -219,7 +219,7 @@ def test_a_patched_model_takes_packing_masks_and_caches_of_every_kind(saved, nam
 
 
 def test_pickle_finds_the_norms_of_a_model_that_another_process_patched():
-    name = b"cpolyshard.backends.torch.adapter.patching\nFusedQwen2RMSNorm\n."
+    name = b"cpolyshard.backends.torch.huggingface.patching\nFusedQwen2RMSNorm\n."
     assert pickle.loads(name).__bases__[1].__name__ == "Qwen2RMSNorm"
     assert pickle.loads(pickle.dumps(pickle.loads(name))) is pickle.loads(name)
 

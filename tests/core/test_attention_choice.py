@@ -31,21 +31,20 @@ def test_forcing_a_kernel_that_cannot_serve_is_an_error(ops):
     assert [kernel.name for kernel in forced.chosen.values()] == ["blockwise"]
 
 
-def test_a_kernel_gets_no_feature_that_is_newer_than_itself(ops):
-    class Released(Kernel):
-        """As the first release's plugins are written: it lists what it cannot do."""
-
-        name = "released"
+def test_a_kernel_gets_no_feature_that_it_does_not_list(ops):
+    class Listed(Kernel):
+        name = "listed"
+        features = frozenset({"backward", "bias", "dropout", "portable_dropout"})
 
         def limits(self, needs):
             return {"takes no bias": needs.bias}
 
     needs = Needs.of(ops, Case((4,), (4,), p=0.5).call(ops)[0])
-    assert Released(ops).refusal(needs) is None
-    assert Released(ops).refusal(needs._replace(bias=True)) == "takes no bias"
+    assert Listed(ops).refusal(needs) is None
+    assert Listed(ops).refusal(needs._replace(bias=True)) == "takes no bias"
     for option, name in (({"window": 2}, "a sliding window"), ({"softcap": 9.0}, "a cap on the")):
         needs = Needs.of(ops, Case((4,), (4,), **option).call(ops)[0])
-        assert Released(ops).refusal(needs).startswith(f"does not take {name}")
+        assert Listed(ops).refusal(needs).startswith(f"does not take {name}")
 
 
 def test_every_option_of_a_call_is_a_feature():
@@ -53,4 +52,4 @@ def test_every_option_of_a_call_is_a_feature():
     options = {field.name for kind in (Call, Sequences) for field in fields(kind)}
     plain = {"q", "k", "v", "scale", "sequences", "queries", "keys", "causal", "staged"}
     assert options - plain - {"slots", "capacity"} <= kernel.FEATURES.keys() <= {*Needs._fields}
-    assert len(Kernel.features) == 6
+    assert not Kernel.features

@@ -73,7 +73,8 @@ def test_a_16_bit_run_on_a_gpu_sums_them_so(gpu_routes, precision, matrices):
 )
 def test_the_heads_matmuls_are_aligned_for_an_odd_vocabulary(gpu_routes, name, options, kernels):
     if kernels == "plain":
-        gpu_routes.backend.use_plain_kernels()
+        ops = gpu_routes.backend
+        ops.__class__, ops.is_fused = ops.with_plain_kernels(), False
     vocabulary, results = ALL_SPECS[name].vocab_size, []
     assert vocabulary % 8
     for mesh in (cpu_mesh(), gpu_routes):

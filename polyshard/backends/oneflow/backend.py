@@ -20,7 +20,7 @@ from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tens
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
-from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.kernels.updates import AdamStep
 
 
 def check_build(capability: tuple[int, int]) -> None:

@@ -14,7 +14,7 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 
 @hookimpl
 def polyshard_backend() -> BackendPlugin:
-    adapter = partial(importlib.import_module, f"{__name__}.huggingface")
+    huggingface = partial(importlib.import_module, f"{__name__}.huggingface")
     inspector = partial(importlib.import_module, f"{__name__}.inspector")
     fix = "run: pip install 'polyshard[torch]'"
     return BackendPlugin(
@@ -23,7 +23,7 @@ def polyshard_backend() -> BackendPlugin:
         fix,
         _load,
         joined=_joined,
-        adapter=adapter,
+        huggingface=huggingface,
         fuses=True,
         inspector=inspector,
     )

@@ -112,11 +112,10 @@ class TorchBackend(FastKernels):
         module.compile()
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return (
-            torch.compiler.disable(function)
-            if torch.compiler.is_compiling()
-            else unrecorded(function)
-        )
+        return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+    def eager(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return self.uncompiled(function) if torch.compiler.is_compiling() else unrecorded(function)
 
     def replayed(self, layer: Any) -> Callable[..., Tensor]:
         return layer if self.is_plain else Replay(layer)

@@ -16,8 +16,9 @@ from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.kernels.plain import AdamStep, Softmax
-from polyshard.core.kernels.segments import Segments
+from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random import addressed
 from polyshard.core.random.dropout_masks import Keys
 
@@ -154,7 +155,7 @@ class FastKernels(Backend):
         if not x.dtype == weight.dtype == torch.float32 or torch.is_autocast_enabled("cpu"):
             return super().rms_norm(x, weight, eps)
         if len(x) == 1 and eps > 0 and not (torch.is_grad_enabled() or torch.jit.is_tracing()):
-            return self.uncompiled(kernels.rms_norm_of_one)(x, weight, eps)
+            return self.eager(kernels.rms_norm_of_one)(x, weight, eps)
         return self.apply(kernels.RMSNorm(eps), x, weight)
 
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ from torch.nn import functional as F
 
 from polyshard.core.backend import Tensor
 from polyshard.core.errors import RunError
-from polyshard.core.kernels.plain import Softmax
+from polyshard.core.kernels.cross_entropy import Softmax
 from polyshard.core.random.dropout_masks import Keys
 
 FEW_ROWS = 64  # up to here, as in decoding, a compiled call costs the host more than it saves

@@ -70,10 +70,10 @@ class TorchGroup(Group):
         return partial(_after, work, mine)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return self.backend.uncompiled(self._all_reduce)(x)
+        return self.backend.eager(self._all_reduce)(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return self.backend.uncompiled(self._all_gather)(x)
+        return self.backend.eager(self._all_gather)(x)
 
     def _all_reduce(self, x: Tensor) -> Tensor:
         x = x.detach().contiguous()

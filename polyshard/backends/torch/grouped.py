@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from polyshard.backends.torch import gemm
 from polyshard.core.backend import Tensor
-from polyshard.core.kernels.segments import Segments
+from polyshard.core.kernels.grouped import Segments
 
 _ALIGNED = 8  # bf16 values in the 16 bytes that the kernel's rows must be multiples of
 

@@ -2,7 +2,7 @@
 
 Each matmul of a decoding step streams its weights through the processor's caches, so the Python
 between two of them runs cold, and takes as long as they do. Steps of one batch size make the same
-calls, except in what is marked `uncompiled`, such as attention. That is called again as it is.
+calls, except in what is marked `eager`, such as attention. That is called again as it is.
 """
 
 from __future__ import annotations

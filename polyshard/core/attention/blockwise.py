@@ -10,6 +10,7 @@ from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import FEATURES, Kernel
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.joining import joined, padded
+from polyshard.core.kernels.cross_entropy import log_sum_exp
 from polyshard.core.random.dropout_masks import Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
@@ -26,6 +27,16 @@ class Blockwise(Kernel):
         return self.ops.uncompiled(super().__call__)(call)
 
     def dense(self, call: Dense) -> Tensor:
+        return self.ops.cast(self._in_fp32(call, with_lse=False), call.q)
+
+    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
+        ops, (_, heads, dim) = self.ops, call.q.shape
+        attend = ops.uncompiled(self._in_fp32)
+        runs = [attend(run, with_lse=True).reshape([-1, heads, dim + 1]) for run in call.runs(ops)]
+        out, lse = ops.split(joined(ops, runs, 0), [dim, 1], -1)
+        return ops.cast(out, call.q), lse
+
+    def _in_fp32(self, call: Dense, with_lse: bool) -> Tensor:
         ops = self.ops
         inputs = [ops.widen(x) for x in (call.q, call.k, call.v, call.bias) if x is not None]
         batch, queries, heads, _ = call.q.shape
@@ -36,23 +47,39 @@ class Blockwise(Kernel):
             rows = by_head.reshape(batch * kv_heads, -1, 1)
             columns, p = drop.keys[:, None].repeat(kv_heads, 0), drop.p
             mask = send_keys(ops, rows, columns, p, call.q)
-        sizes = batch, queries, keys, kv_heads, group
-        function = _Blocks(ops, *sizes, call.causal, call.window, call.scale, call.softcap, mask, p)
+        function = _Blocks(
+            ops,
+            batch=batch,
+            queries=queries,
+            keys=keys,
+            kv_heads=kv_heads,
+            group=group,
+            causal=call.causal,
+            window=call.window,
+            scale=call.scale,
+            softcap=call.softcap,
+            mask=mask,
+            p=p,
+            with_lse=with_lse,
+        )
         with ops.no_autocast(call.q):  # the backward pass may run outside it, on what this saves
-            return ops.cast(ops.apply(function, *inputs), call.q)
+            return ops.apply(function, *inputs)
 
 
 class _Block(NamedTuple):
+    """The attention weights of one block of queries."""
+
     rows: slice  # of the folded queries
     keys: range  # those that it sees
     weights: Tensor
     drop: Callable[[Tensor], Tensor]
     tanh: Tensor | None  # of its scores over their cap, if they have one
+    lse: Tensor | None  # of its scores, if that was asked for
 
 
 @dataclass(frozen=True)
 class _Blocks:
-    """A block of queries at a time, against only the keys that it can see.
+    """Attention for a block of queries at a time, against only the keys that the block can see.
 
     The backward pass computes each block's weights again. Query heads that share a KV head are
     extra rows of one matmul, so keys and values are never repeated.
@@ -70,26 +97,33 @@ class _Blocks:
     softcap: float | None
     mask: Keys | None  # of dropout, for the rows of the folded queries
     p: float
+    with_lse: bool  # whether each head's output has its log-sum-exp as a last feature
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor
     ) -> tuple[Tensor, Sequence[Tensor]]:
         ops = self.ops
         q, k, v = (self._fold(x) for x in (q * self.scale, k, v))
-        blocks = [
-            ops.matmul(block.drop(block.weights), _within(v, block.keys))
-            for block in self._blocks(q, k, bias)
-        ]
-        out = joined(ops, blocks[::-1], 1)
-        return self._unfold(out, self.queries), (q, k, v, out, *bias)
+        outputs, lses = [], []
+        for block in self._blocks(q, k, bias, self.with_lse):
+            outputs.append(ops.matmul(block.drop(block.weights), _within(v, block.keys)))
+            lses.append(block.lse)
+        out = result = joined(ops, outputs[::-1], 1)
+        if self.with_lse:
+            result = ops.concat([out, joined(ops, lses[::-1], 1)], -1)
+        return self._unfold(result, self.queries), (q, k, v, out, *bias)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *bias: Tensor
     ) -> Sequence[Tensor]:
         ops, grad = self.ops, self._fold(grad)
+        if self.with_lse:
+            grad, d_lse = ops.split(grad, [out.shape[-1], 1], -1)
         mean = ops.sum(grad * out, -1)  # of d_weights under the weights: softmax's second term
+        if self.with_lse:  # whose gradient by the scores is the weights
+            mean = mean - d_lse
         dq, dk, dv, d_bias = [], _KeySums(ops, self.keys), _KeySums(ops, self.keys), []
-        for rows, keys, weights, drop, tanh in self._blocks(q, k, bias):
+        for rows, keys, weights, drop, tanh, _ in self._blocks(q, k, bias, with_lse=False):
             d_out = grad[:, rows]
             d_scores = drop(ops.matmul(d_out, _within(v, keys), tb=True))
             d_scores -= mean[:, rows]
@@ -104,8 +138,10 @@ class _Blocks:
         grads += [self._unfold(dk.total(), self.keys), self._unfold(dv.total(), self.keys)]
         return [*grads, ops.concat(d_bias[::-1], 2)] if bias else grads
 
-    def _blocks(self, q: Tensor, k: Tensor, bias: Sequence[Tensor]) -> Iterator[_Block]:
-        """The last comes first: it is the largest, so the others can reuse its memory."""
+    def _blocks(
+        self, q: Tensor, k: Tensor, bias: Sequence[Tensor], with_lse: bool
+    ) -> Iterator[_Block]:
+        """Yield the blocks, last first: it is the largest, so the others can reuse its memory."""
         ops, group, window = self.ops, self.group, self.window or self.keys
         scores_held = q.shape[0] * group * BLOCK * min(self.keys, window + BLOCK)
         step = BLOCK // 2 if scores_held > CACHED_SCORES and not ops.on_gpu else BLOCK
@@ -129,11 +165,12 @@ class _Blocks:
                     mask = self._mask(size, seen, q)
                 scores += mask if mask.shape[1] == seen else mask[:, -seen:]
             weights = ops.softmax(scores)
+            lse = log_sum_exp(ops, scores, weights) if with_lse else None
             del scores
-            yield _Block(rows, keys, weights, self._drop(rows, columns, weights), tanh)
+            yield _Block(rows, keys, weights, self._drop(rows, columns, weights), tanh, lse)
 
     def _mask(self, size: int, keys: int, like: Tensor) -> Tensor:
-        """The mask of a block whose queries are the last `size` of `keys`, made on the device."""
+        """Make, on the device, the mask of a block whose queries are the last `size` of `keys`."""
         ops, group = self.ops, self.group
         rows = ops.arange(size * group, like).reshape([-1, 1]) + (keys - size) * group
         columns = ops.arange(keys, like) * group
@@ -149,7 +186,7 @@ class _Blocks:
         return self.ops.dropout_mask(its, self.p, like)
 
     def _bias_gradient(self, d_scores: Tensor, keys: range, bias: Tensor) -> Tensor:
-        """One block's, in the bias's own layout."""
+        """Return one block's part of the bias's gradient, in the bias's own layout."""
         ops, size = self.ops, d_scores.shape[1] // self.group
         grad = ops.permute(d_scores.reshape([-1, size, self.group, len(keys)]), [0, 2, 1, 3])
         grad = grad.reshape([self.batch, -1, size, len(keys)])
@@ -158,7 +195,7 @@ class _Blocks:
         return padded(ops, grad, 3, self.keys, keys.start)
 
     def _fold(self, x: Tensor) -> Tensor:
-        """[batch, length, heads, dim] -> [batch * kv_heads, length * group, dim]."""
+        """Reshape [batch, length, heads, dim] to [batch * kv_heads, length * group, dim]."""
         batch, length, _, dim = x.shape
         if length > 1:
             x = self.ops.permute(x.reshape([batch, length, self.kv_heads, -1]), [0, 2, 1, 3])

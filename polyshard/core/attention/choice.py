@@ -15,7 +15,7 @@ logger = logging.getLogger("polyshard")
 
 
 class Attend:
-    """Serves each call with the backend's first kernel that can, or with the `forced` one."""
+    """Attention by the backend's first kernel that can serve each call, or by the `forced` one."""
 
     def __init__(self, ops: Backend, forced: str = "auto") -> None:
         self.ops, self.forced = ops, forced
@@ -35,9 +35,15 @@ class Attend:
         self._name_for = name_for
 
     def __call__(self, call: Call) -> Tensor:
+        return self._kernel_for(Needs.of(self.ops, call))(call)
+
+    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Return the output and each query's log-sum-exp, as `Kernel.with_lse` defines them."""
+        return self._kernel_for(Needs.of(self.ops, call, lse=True)).with_lse(call)
+
+    def _kernel_for(self, needs: Needs) -> Kernel:
         ops = self.ops
-        name = ops.constant(self._name_for, self.forced, ops.is_plain, *Needs.of(ops, call))
-        return self.kernels[name](call)
+        return self.kernels[ops.constant(self._name_for, self.forced, ops.is_plain, *needs)]
 
     def _choose(self, needs: Needs) -> None:
         refusals = {name: kernel.refusal(needs) for name, kernel in self.kernels.items()}

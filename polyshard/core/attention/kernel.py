@@ -1,4 +1,4 @@
-"""What an attention kernel is, and what it is asked before it is chosen."""
+"""The base class of attention kernels, and the description of a call by which one is chosen."""
 
 from __future__ import annotations
 
@@ -20,26 +20,28 @@ FEATURES = {
     "offset_causal": "fewer queries than keys, if causal",
     "window": "a sliding window",
     "softcap": "a cap on the scores",
+    "lse": "a request for the log-sum-exp",
 }
 
 
 class Needs(NamedTuple):
-    """What decides whether a kernel can serve a call."""
+    """The properties of a call that decide whether a kernel can serve it."""
 
     dtype: str  # such as "bfloat16"
     head_dim: int
+    regular: bool  # of a shape that recurs: no cache, and one length in whole tiles
     backward: bool
     bias: bool
     dropout: bool
     portable_dropout: bool
     cached: bool
     offset_causal: bool  # a causal mask over fewer queries than keys
-    regular: bool = False  # of a shape that recurs: no cache, and one length in whole tiles
-    window: bool = False
-    softcap: bool = False
+    window: bool
+    softcap: bool
+    lse: bool
 
     @classmethod
-    def of(cls, ops: Backend, call: Call) -> Needs:
+    def of(cls, ops: Backend, call: Call, *, lse: bool = False) -> Needs:
         sequences, inputs = call.sequences, (call.q, call.k, call.v, call.bias)
         return cls(
             dtype=str(call.q.dtype).rpartition(".")[2],
@@ -54,6 +56,7 @@ class Needs(NamedTuple):
             regular=sequences.slots is None and _is_regular(sequences.queries + sequences.keys),
             window=call.window is not None,
             softcap=call.softcap is not None,
+            lse=lse,
         )
 
 
@@ -66,37 +69,44 @@ def _is_regular(lengths: tuple[int, ...]) -> bool:
 
 
 class Kernel:
+    """One implementation of attention."""
+
     name: ClassVar[str]
-    # The `FEATURES` that it implements. A call with any other never reaches it. This default is for
-    # kernels that were written when these were all, and it never grows.
-    features: ClassVar[frozenset[str]] = frozenset(
-        {"backward", "bias", "dropout", "portable_dropout", "cached", "offset_causal"}
-    )
+    # The `FEATURES` that it implements. A call with any other never reaches it.
+    features: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, ops: Backend) -> None:
         self.ops = ops
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        """Each other reason to refuse a call, such as its type, and whether that reason holds."""
+        """Map each other reason to refuse a call, such as its type, to whether it holds."""
         return {}
 
     def refusal(self, needs: Needs) -> str | None:
-        """Why it cannot serve such a call, if it cannot."""
+        """Return the reason why this kernel cannot serve such a call, or None if it can."""
         reasons = [reason for reason, holds in self.limits(needs).items() if holds]
         lacking = [name for name in FEATURES if getattr(needs, name) and name not in self.features]
         return next(iter(reasons + [f"does not take {FEATURES[name]}" for name in lacking]), None)
 
     def __call__(self, call: Call) -> Tensor:
-        """[queries, heads, dim]. A kernel that takes ragged sequences itself overrides this."""
+        """Return [queries, heads, dim]. A kernel that takes ragged sequences overrides this."""
         outputs = [self.dense(run).reshape([-1, *call.q.shape[1:]]) for run in call.runs(self.ops)]
         return joined(self.ops, outputs, 0)
 
     def dense(self, call: Dense) -> Tensor:
+        """Return [batch, queries, heads, dim], for sequences of one shape."""
+        raise NotImplementedError
+
+    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Return the output, and the log-sum-exp of each query's scores, as [queries, heads, 1].
+
+        Both have gradients. The log-sum-exp is in at least fp32, and dropout does not change it.
+        """
         raise NotImplementedError
 
 
 def flash_limits(ops: Backend, needs: Needs) -> dict[str, bool]:
-    """What holds for every framework's build of FlashAttention 2."""
+    """Return the limits that every framework's build of FlashAttention 2 has."""
     widths = range(8, 257, 8)
     return {
         "needs a GPU of compute capability 8.0 or more": ops.capability < (8, 0),

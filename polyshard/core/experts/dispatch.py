@@ -12,7 +12,7 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.group import Group
-from polyshard.core.kernels.segments import Segments
+from polyshard.core.kernels.grouped import Segments
 from polyshard.core.parallel.mappings import Mapping
 from polyshard.core.parallel.sharding import Split
 

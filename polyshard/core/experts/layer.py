@@ -12,7 +12,7 @@ from functools import partial
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.experts.dispatch import Dispatch
-from polyshard.core.kernels.segments import Segments
+from polyshard.core.kernels.grouped import Segments
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel import mappings

@@ -48,7 +48,7 @@ class _Attention(Module):
         tokens = call.q.shape[0]
         if all(mask is None for mask in masks):
             return self.mesh.attend(call).reshape([tokens, -1])
-        bias, sighted = self.ops.uncompiled(self._as_bias)(call, masks)
+        bias, sighted = self.ops.eager(self._as_bias)(call, masks)
         return self.mesh.attend(replace(call, bias=bias)).reshape([tokens, -1]) * sighted
 
     def _as_bias(self, call: Call, masks: Sequence[Array | None]) -> tuple[Tensor, Tensor]:
@@ -77,7 +77,7 @@ class DotProductAttention(_Attention):
     ) -> Tensor:
         # Traced, each new mix of lengths would be compiled anew.
         varies = batch.is_ragged or batch.cache is not None or self.mesh.cp.size > 1
-        attend = self.ops.uncompiled(self._forward) if varies else self._forward
+        attend = self.ops.eager(self._forward) if varies else self._forward
         return attend(q, k, v, batch, bias)
 
     def _forward(
@@ -154,7 +154,7 @@ class DotProductAttention(_Attention):
         dropout = self.dropout.for_attention(batch, batch, self.heads)
         window, masks = sequences.binding(self.window), [sample.mask for sample in batch.samples]
         if self.window and batch.has_gaps:
-            window, masks = None, self.ops.uncompiled(batch.window_masks)(self.window)
+            window, masks = None, self.ops.eager(batch.window_masks)(self.window)
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
         return self._attend(call, masks)
 
@@ -171,7 +171,7 @@ class DotProductCrossAttention(_Attention):
             lengths = {sample.number: len(sample.input_ids) for sample in source.samples}
             k, v = batch.cache.once(id(self), lengths, project)
         is_ragged = batch.is_ragged or source.is_ragged
-        attend = self.ops.uncompiled(self._forward) if is_ragged else self._forward
+        attend = self.ops.eager(self._forward) if is_ragged else self._forward
         return attend(q, k, v, batch, source)
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, source: Batch) -> Tensor:

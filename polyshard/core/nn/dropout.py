@@ -30,7 +30,7 @@ class Dropout(Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if not self._acts_on(batch):
             return x
-        return self.ops.uncompiled(self._drop)(x, batch)
+        return self.ops.eager(self._drop)(x, batch)
 
     def draw(self, batch: Batch, width: int, like: Tensor) -> Mask:
         """Do all of the host's work for the mask that `forward` would apply to `width` features."""
@@ -51,7 +51,7 @@ class Dropout(Module):
         """The mask for this rank's `heads`, and under context parallelism for its `share`."""
         if not self._acts_on(queries):
             return None
-        make = self.ops.uncompiled(self._attention_mask)
+        make = self.ops.eager(self._attention_mask)
         mask: AttentionDropout = make(queries, keys, heads, share)
         return mask
 

@@ -47,7 +47,7 @@ class FirstCall:
         forward = super().forward  # type: ignore[misc]
         if (mode := (self.training, self.ops.is_recording())) in self.checked_modes:
             return forward(*inputs, **named)
-        y = self.ops.uncompiled(_checked)(self, forward, *inputs, **named)
+        y = self.ops.eager(_checked)(self, forward, *inputs, **named)
         self.checked_modes += (mode,)
         return y
 

@@ -198,7 +198,7 @@ class VocabParallelEmbedding(Projection):
         )
 
     def forward(self, input_ids: Tensor | Array) -> Tensor:
-        return self.ops.uncompiled(self._look_up)(input_ids)
+        return self.ops.eager(self._look_up)(input_ids)
 
     def _look_up(self, input_ids: Tensor | Array) -> Tensor:
         ops, tp, weight = self.ops, self.mesh.tp, self.weight

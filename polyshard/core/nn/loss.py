@@ -14,7 +14,7 @@ from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group
 from polyshard.core.indices import on_device
 from polyshard.core.joining import padded
-from polyshard.core.kernels.plain import Softmax
+from polyshard.core.kernels.cross_entropy import Softmax
 from polyshard.core.nn.layers import Projection, check_ids
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.split_backward import Deferred, SplitBackward
@@ -59,7 +59,7 @@ class ParallelCrossEntropy(Module):
         self.reduction = reduction
 
     def forward(self, logits: Tensor, labels: Tensor | Array) -> Tensor:
-        return self.ops.uncompiled(self._loss)(logits, labels)
+        return self.ops.eager(self._loss)(logits, labels)
 
     def _loss(self, logits: Tensor, labels: Tensor | Array) -> Tensor:
         ops, tp, width = self.ops, self.mesh.tp, logits.shape[-1]
@@ -118,7 +118,7 @@ class LMHead(Projection):
         if batch.cache is not None and batch.tokens > len(batch.lengths):
             hidden = ops.take_rows(hidden, on_device(ops, batch.last_rows, hidden))
         if batch.targets is not None:
-            return ops.uncompiled(self._loss)(hidden, batch)
+            return ops.eager(self._loss)(hidden, batch)
         logits = self.project(hidden, self.weight, self.bias)
         if self.cap:
             logits = ops.tanh(logits * (1 / self.cap)) * self.cap

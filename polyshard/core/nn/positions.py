@@ -45,7 +45,7 @@ class LearnedPositions(Module):
         self.weight = self.declare_copy("weight", (count, width), std=std)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        return x + self.ops.uncompiled(self.rows)(batch)
+        return x + self.ops.eager(self.rows)(batch)
 
     def rows(self, batch: Batch) -> Tensor:
         index = batch.own(on_device(self.ops, batch.position_ids, self.weight))
@@ -66,5 +66,5 @@ class SinusoidalPositions(Module):
         self.tables = PositionTables(self.ops, compute)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        (rows,) = self.ops.uncompiled(self.tables.rows)(batch.position_ids, x)
+        (rows,) = self.ops.eager(self.tables.rows)(batch.position_ids, x)
         return x + batch.own(rows)

@@ -31,7 +31,7 @@ class RotaryEmbedding(Module):
         self.tables = PositionTables(self.ops, self._compute)
 
     def forward(self, hidden: Tensor, position_ids: Array, batch: Batch | None = None) -> Rotation:
-        cos, sin = self.ops.uncompiled(self._look_up)(position_ids, batch, hidden)
+        cos, sin = self.ops.eager(self._look_up)(position_ids, batch, hidden)
         shape = [cos.shape[0], 1, cos.shape[1]]
         return cos.reshape(shape), sin.reshape(shape)
 

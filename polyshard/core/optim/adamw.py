@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from polyshard.core.kernels.plain import AdamStep
+from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel.parameter import Parameter
 

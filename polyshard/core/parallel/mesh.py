@@ -143,9 +143,7 @@ def join(
     plugin = find_backend(backend)
     job = job or plugin.joined() or Job.current()
     layout.check(job)
-    ops = plugin.start(job, device)
-    if kernels == "plain":
-        ops.use_plain_kernels()
+    ops = plugin.start(job, device, plain_kernels=kernels == "plain")
     if job.size == 1:
         return Mesh.of(ops, layout, attention)
     world = ops.new_group(range(job.size))

@@ -21,7 +21,7 @@ def call(stage: Stage, batch: Batch) -> Tensor:
     """
     if stage.mesh.pp.size == stage.mesh.replica_group.size == 1:
         return stage.run(batch)
-    return stage.ops.uncompiled(_call_across_ranks)(stage, batch)
+    return stage.ops.eager(_call_across_ranks)(stage, batch)
 
 
 def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:

@@ -107,7 +107,7 @@ class Stage(Module):
     def run(self, batch: Batch) -> Tensor:
         """The wanted tensor, where this is the only stage. A loss includes auxiliary losses."""
         tensors = {"batch": batch, **batch.given}
-        for block in self.ops.uncompiled(self._begin)(batch):
+        for block in self.ops.eager(self._begin)(batch):
             tensors[block.writes] = self.run_block(block, batch, tensors)
         result = tensors[batch.wanted]
         for report in batch.reports if batch.targets is not None else ():

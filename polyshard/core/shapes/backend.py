@@ -20,8 +20,8 @@ from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
-from polyshard.core.kernels.plain import Softmax
-from polyshard.core.kernels.segments import Segments
+from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.grouped import Segments
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.random.dropout_masks import Keys
@@ -31,6 +31,7 @@ from polyshard.core.shapes.tensor import Ledger, Node, ShapeGroup, ShapeTensor, 
 def shape_mesh(
     layout: Layout | None = None, rank: int = 0, device: str = "cuda", is_fused: bool = False
 ) -> Mesh:
+    """Return the mesh of one rank of `layout`, on the shape backend."""
     layout = layout or Layout()
     return Mesh.of(ShapeBackend(Job(rank, layout.size), device, is_fused), layout)
 
@@ -56,7 +57,8 @@ class ShapeModule:
 
 
 class ShapeBackend(Backend):
-    """Parameters and their gradients take no memory in its ledger, and every value reads as 1.
+    """A backend whose ledger counts memory and work. Parameters and their gradients take no memory
+    there, and every value reads as 1.
 
     Experts are taken to get equal shares of the tokens.
     """
@@ -95,7 +97,7 @@ class ShapeBackend(Backend):
         return output.detached().made_from(*inputs, saved=saved, function=function)
 
     def backward(self, outputs: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-        """Only hand-written gradients run. The framework's own are taken to need no temporaries."""
+        """Run the hand-written gradients. The framework's own are taken to need no temporaries."""
         pending, seen = [x.node for x in outputs], set()
         while pending:
             if (node := pending.pop()) not in seen:
@@ -263,7 +265,7 @@ def _resized(x: ShapeTensor, dim: int, size: int) -> list[int]:
 
 
 class _Attention(Kernel):
-    """Like every real kernel, it keeps its inputs and its output, and no scores."""
+    """An attention kernel that, like every real one, keeps its inputs and output but no scores."""
 
     name = "shapes"
     features = Blockwise.features
@@ -275,3 +277,7 @@ class _Attention(Kernel):
         out.ledger.flops += flops
         out.ledger.owed_flops += 2.5 * flops * bool(out.node)  # it makes the scores again
         return out
+
+    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
+        out = self(call)
+        return out, out.new(_resized(out, -1, 1), np.float32).made_from(out)

@@ -34,7 +34,7 @@ class EncoderDecoder(Model):
         next_token_loss: bool = False,
         encoder_only: bool = False,
     ) -> tuple[Batch, Array]:
-        hidden = self.ops.uncompiled
+        hidden = self.ops.eager
         decoding = decoder_input_ids, decoder_attention_mask, cross_attention_mask, labels
         if next_token_loss or any(x is not None for x in (*decoding, encoder_outputs)):
             if encoder_only:

@@ -42,4 +42,4 @@ class Latents(LearnedPositions):
         super().__init__(mesh, spec.hidden_steps or 0, spec.width, std=1)
 
     def forward(self, batch: Batch) -> Tensor:  # type: ignore[override]
-        return self.ops.uncompiled(self.rows)(batch)
+        return self.ops.eager(self.rows)(batch)

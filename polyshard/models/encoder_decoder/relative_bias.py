@@ -24,7 +24,7 @@ class RelativeBias(Module):
         self.weight = self.declare("weight", Sharding((count, heads.size), 1, (heads,), std=std))
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.ops.uncompiled(self._bias)(batch)
+        return self.ops.eager(self._bias)(batch)
 
     def _bias(self, batch: Batch) -> Tensor:
         ops, offsets = self.ops, _offsets(batch)

@@ -28,11 +28,11 @@ class CausalLM(Model):
         balance_loss: float = 0.0,
     ) -> tuple[Batch, Array]:
         ops = self.ops
-        samples, real = ops.uncompiled(self._unpad)(input_ids, attention_mask, position_ids, labels)
+        samples, real = ops.eager(self._unpad)(input_ids, attention_mask, position_ids, labels)
         cross = encoder_hidden_states, encoder_attention_mask
-        batch = ops.uncompiled(self._with_states)(samples, real, *cross)
+        batch = ops.eager(self._with_states)(samples, real, *cross)
         if balance_loss:
-            ops.uncompiled(self._add_balancing)(batch, balance_loss)
+            ops.eager(self._add_balancing)(batch, balance_loss)
         return batch, real
 
     def _add_balancing(self, batch: Batch, weight: float) -> None:

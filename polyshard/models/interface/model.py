@@ -78,12 +78,12 @@ class Model(Stage):
     def forward(self, *inputs: Any, **named: Any) -> Output:
         """Takes what `prepare` does."""
         if self.mesh.world.size > 1:
-            self.ops.uncompiled(self.check_ranks)(inputs, named)
+            self.ops.eager(self.check_ranks)(inputs, named)
         batch, real = self.prepare(*inputs, **named)
         result = calling.call(self, batch)
         if batch.targets is not None:
             return Output(loss=result)
         if self.mesh.cp.size > 1:  # and without the fillers
             result = gather_tokens(self.mesh.cp, result)[: int(real.sum())]
-        padded = self.ops.uncompiled(pad)(self.ops, result, real)
+        padded = self.ops.eager(pad)(self.ops, result, real)
         return Output(padded) if batch.wanted == "output" else Output(None, None, padded)

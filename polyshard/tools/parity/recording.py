@@ -101,8 +101,8 @@ class Recording(Settings):
             writer.add_rows(what, path, sample.number, _as_computed(what, sample, rows))
 
         plugin = find_backend(self.config.backend)
-        assert plugin.adapter is not None
-        results = plugin.adapter().trace(
+        assert plugin.huggingface is not None
+        results = plugin.huggingface().trace(
             base, model.adapter, factors, frozen, train, steps, layers, norms, observe
         )
         for number, (loss, norm, grads) in enumerate(results, 1):

@@ -53,7 +53,7 @@ class Target:
         python = os.path.expanduser(options.pop("python", sys.executable))  # noqa: PTH111
         settings = [f"{_KEYS[key]}={value}" for key, value in options.items()]
         if backend == TRANSFORMERS:
-            adapters = (name for name, plugin in discover().backends.items() if plugin.adapter)
+            adapters = (name for name, plugin in discover().backends.items() if plugin.huggingface)
             backend, settings = next(adapters), ["device=cpu", "train.precision=fp32"]
         config = read_config(path, [*overrides, "parallel={}", f"backend={backend}", *settings])
         config = config.with_default_precision("fp32")  # bf16's rounding would hide any fault
