@@ -35,13 +35,14 @@ from polyshard.storage.memo import (
 )
 from polyshard.weights.checkpoints.reading import describe
 
-_VERSION = 3  # of the files, and of the rules that turn data into tokens
+_VERSION = 3  # the version of the file format and of the rules that turn data into tokens
 # `ends` and `source_ends` have a number for each document. `notes` has three for each example:
 # the place of its first target, its file, and its line.
 _TYPES = dict.fromkeys(["ids", "targets", "positions", "source"], "<i4")
 _TYPES |= dict.fromkeys(["ends", "source_ends", "notes"], "<i8")
 _ALWAYS_VERIFIED = 1 << 25  # bytes. A larger file is hashed only if it has been written to
-_CACHED = -1  # in a stretch of ids, in place of the number of the Megatron file that has them
+# A segment of ids names the Megatron file that holds them, or has this if the cache holds them.
+_CACHED = -1
 
 
 class Tokens:
@@ -51,21 +52,23 @@ class Tokens:
     """
 
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
-        summary, self.files = unsealed(folder / "summary.json"), files
-        self.digest: str = summary["digest"]  # of the tokens, however their files were saved
+        summary = unsealed(folder / "summary.json")
+        self.files = files
+        self.digest: str = summary["digest"]  # depends on the tokens, and not on the file format
         self.given_as_ids: bool = summary["given_as_ids"]
         self.has_chats: bool = summary["has_chats"]
         self.largest_id: int = summary["largest_id"]
         bits = np.frombuffer(bytes.fromhex(summary["predicted"]), np.uint8)
         self.predicted = np.flatnonzero(np.unpackbits(bits))  # each id that is a target somewhere
         self.columns: dict[str, bool] = summary["columns"]
-        self.notes = [
-            f"{count:,} {what}, the first {example + ' ' * bool(example)}at {place(files[i], line)}"
-            for what, (count, i, line, example) in summary["notes"].items()
-        ]
+        self.notes: list[str] = []
+        for what, (count, file, line, example) in summary["notes"].items():
+            first = f"the first {example}" if example else "the first"
+            self.notes.append(f"{count:,} {what}, {first} at {place(files[file], line)}")
 
         def mapped(name: str) -> Array:
-            path, (entry, stamp) = folder / name, summary["files"][name]
+            path = folder / name
+            entry, stamp = summary["files"][name]
             if entry["bytes"] <= _ALWAYS_VERIFIED:
                 found = describe(path)
             elif (now := _stamp(path)) == stamp:
@@ -76,9 +79,15 @@ class Tokens:
                 raise ValueError(f"{name} has changed")
             return np.asarray(np.memmap(path, _TYPES[name], "r") if entry["bytes"] else ())
 
-        cached, self.targets, self.positions, self.source, *rest = map(mapped, _TYPES)
-        self.ends, self.source_ends, notes = rest
-        self.first_targets, self._places = notes[::3], notes.reshape(-1, 3)[:, 1:]
+        cached = mapped("ids")
+        self.targets = mapped("targets")
+        self.positions = mapped("positions")
+        self.source = mapped("source")
+        self.ends = mapped("ends")
+        self.source_ends = mapped("source_ends")
+        notes = mapped("notes")
+        self.first_targets = notes[::3]
+        self._places = notes.reshape(-1, 3)[:, 1:]
         self.ids: Array | Spliced = cached
         if any(file != _CACHED for file, _, _ in summary["stretches"]):
             stretches = np.array(summary["stretches"])
@@ -110,12 +119,13 @@ def _cached(files: Sequence[Path], encoder: Encoder) -> Tokens:
         with FileLock(folder.with_suffix(".lock"), mode=PRIVATE_FILE):
             with suppress(OSError, ValueError):
                 return Tokens(folder, files)
-            for path in (folder, draft := folder.with_suffix(".partial")):
+            draft = folder.with_suffix(".partial")
+            for path in (folder, draft):
                 shutil.rmtree(path, ignore_errors=True)
             size = encoder.spec.vocab_size
             with durable.folder(folder, draft), _Writer(draft, files, size) as writer:
-                for each in _documents(files, encoder):
-                    writer.add(*each)
+                for file, number, document in _documents(files, encoder):
+                    writer.add(file, number, document)
                 writer.summarise(encoder)
             return Tokens(folder, files)
     except OSError as error:
@@ -133,12 +143,28 @@ def _stamp(path: Path) -> list[int]:
 def _key(files: Sequence[Path], encoder: Encoder) -> str:
     spec, tokenizer, config = encoder.spec, encoder.tokenizer, encoder.config
     indices = [beside(file, ".idx") for file in files if extension(file) == ".bin"]
-    others = sorted(set(encoder.shards) - set(files))
-    stamps = [(path.resolve(), path.name, _stamp(path)) for path in [*files, *others, *indices]]
-    start = spec.has_encoder and tuple(spec.shift_right(np.full(2, IGNORE)).tolist())
-    rules = _VERSION, spec.longest, encoder.end_tokens, start, encoder.lone_file
-    settings = tokenizer and tokenizer.stored.identity, config.columns, config.split_special_tokens
-    key = len(files), stamps, rules, settings, encoder.pairs
+    other_shards = sorted(set(encoder.shards) - set(files))
+
+    def stamps(paths: Sequence[Path]) -> list[tuple[Path, str, list[int]]]:
+        return [(path.resolve(), path.name, _stamp(path)) for path in paths]
+
+    decoder_start = None
+    if spec.has_encoder:
+        decoder_start = spec.shift_right(np.full(2, IGNORE)).tolist()
+    key = {
+        "version": _VERSION,
+        "files": stamps(files),
+        "other_shards": stamps(other_shards),
+        "megatron_indices": stamps(indices),
+        "longest": spec.longest,
+        "end_tokens": encoder.end_tokens,
+        "decoder_start": decoder_start,
+        "lone_file": encoder.lone_file,
+        "tokenizer": tokenizer.stored.identity if tokenizer else None,
+        "columns": config.columns,
+        "split_special_tokens": config.split_special_tokens,
+        "pairs": encoder.pairs,
+    }
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
@@ -169,40 +195,55 @@ class _Writer(ExitStack):
             (folder / name).touch(PRIVATE_FILE)
         self.outputs = {name: self.enter_context((folder / name).open("wb")) for name in _TYPES}
         self.hashes = {name: hashlib.sha256() for name in _TYPES}
-        self.counts = dict.fromkeys(_TYPES, 0)  # of numbers, with the ids that stay in their files
-        self.stretches: list[list[int]] = []  # of the ids: a file, a start and a length
-        self.first: tuple[str, bool] | None = None  # a place, and whether it has targets
+        # The numbers appended to each array, including ids that stay in their Megatron files.
+        self.counts = dict.fromkeys(_TYPES, 0)
+        self.stretches: list[list[int]] = []  # each is a file, a start and a length in ids
+        self.first: tuple[str, bool] | None = None  # the first document's place, and `is_example`
         self.given_as_ids = False
         self.is_read, self.is_predicted = np.zeros((2, vocab_size), bool)  # by id
         self.continues = False  # whether the last text goes on in the next document
 
     def add(self, file: int, number: int, document: Document) -> None:
-        is_example, start = document.targets is not None, self.counts["ids"]
-        self.first = self.first or (place(self.files[file], number), is_example)
-        if is_example != self.first[1]:
-            places = [self.first[0], place(self.files[file], number)][:: 1 if is_example else -1]
-            raise InputError(
-                f"{place(self.files[file], number)}: plain text and examples with targets cannot "
-                f"share a data set, and {places[0]} is text while {places[1]} is an example; keep "
-                "one kind, or mix two paths with data.weights"
-            )
-        home = _CACHED if document.ends is None else file
-        if not self.stretches or self.stretches[-1][0] != home:
-            self.stretches.append([home, self.outputs["ids"].tell() // 4 * (home == _CACHED), 0])
+        self._check_same_kind(file, number, is_example=document.targets is not None)
+        start = self.counts["ids"]
+        is_cached = document.ends is None  # Megatron's ids stay in their own file
+        holder = _CACHED if is_cached else file
+        if not self.stretches or self.stretches[-1][0] != holder:
+            offset = self.outputs["ids"].tell() // 4 if is_cached else 0
+            self.stretches.append([holder, offset, 0])
         self.stretches[-1][2] += len(document.ids)
-        self._append("ids", document.ids, keep=home == _CACHED)
+        self._append("ids", document.ids, keep=is_cached)
         if not document.continues:
-            self._append("ends", self.counts["ids"] if home == _CACHED else start + document.ends)  # type: ignore[operator]
+            ends = self.counts["ids"] if document.ends is None else start + document.ends
+            self._append("ends", ends)
         if document.targets is not None:
-            given, counted = document.positions, np.flatnonzero(document.targets != IGNORE)
+            positions = document.positions
+            if positions is None:
+                positions = np.arange(len(document.ids))
+            counted = np.flatnonzero(document.targets != IGNORE)
+            first_target = counted[0] if len(counted) else -1
             self._append("targets", document.targets)
-            self._append("positions", np.arange(len(document.ids)) if given is None else given)
-            self._append("notes", np.array([counted[0] if len(counted) else -1, file, number]))
+            self._append("positions", positions)
+            self._append("notes", np.array([first_target, file, number]))
         if document.source is not None:
             self._append("source", document.source)
             self._append("source_ends", self.counts["source"])
         self.given_as_ids |= document.given_as_ids
         self._mark_ids(document)
+
+    def _check_same_kind(self, file: int, number: int, *, is_example: bool) -> None:
+        """Refuse a data set that has both plain text and examples."""
+        if self.first is None:
+            self.first = place(self.files[file], number), is_example
+        first, first_is_example = self.first
+        if is_example != first_is_example:
+            here = place(self.files[file], number)
+            text, example = (first, here) if is_example else (here, first)
+            raise InputError(
+                f"{here}: plain text and examples with targets cannot share a data set, and {text} "
+                f"is text while {example} is an example; keep one kind, or mix two paths with "
+                "data.weights"
+            )
 
     def _mark_ids(self, document: Document) -> None:
         ids = document.ids
@@ -215,9 +256,10 @@ class _Writer(ExitStack):
             targets = np.delete(ids, np.append(0, document.ends[:-1]))
         else:
             targets = ids if self.continues else ids[1:]
-        self.is_predicted[targets], self.continues = True, document.continues
+        self.is_predicted[targets] = True
+        self.continues = document.continues
 
-    def _append(self, name: str, values: Array | int, keep: bool = True) -> None:
+    def _append(self, name: str, values: Array | int, *, keep: bool = True) -> None:
         if isinstance(values, int):
             content, count = struct.pack("<q", values), 1
         else:
@@ -234,7 +276,9 @@ class _Writer(ExitStack):
             path = self.folder / name
             entry = {"bytes": path.stat().st_size, "sha256": hashed.hexdigest()}
             is_whole = entry["bytes"] == self.counts[name] * np.dtype(_TYPES[name]).itemsize
-            files[name] = entry if is_whole else describe(path), _stamp(path)
+            if not is_whole:  # the hash also covers ids that stayed in their Megatron files
+                entry = describe(path)
+            files[name] = entry, _stamp(path)
         content = b"".join(each.digest() for name, each in self.hashes.items() if name != "notes")
         summary = {
             "digest": hashlib.sha256(content).hexdigest(),

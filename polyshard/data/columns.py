@@ -26,7 +26,8 @@ from polyshard.data.layouts import (
 from polyshard.data.tally import Tally
 
 Row: TypeAlias = dict[str, Any]
-# From our name to the file's, to a number from 1, or to "" if no column is to be read as ours.
+# Maps a standard column name to the file's name for it, to a column number from 1, or to "" if no
+# column is to be read under that name.
 Renames: TypeAlias = Mapping[str, str | int]
 
 LAYOUT = "layout"  # the key under which a picked row has its `Layout`
@@ -45,7 +46,9 @@ class Columns:
         self, renames: Renames, tally: Tally, layouts: Sequence[Layout] = EXAMPLES
     ) -> None:
         self.renames = {ours: theirs for ours, theirs in renames.items() if theirs != ""}
-        self.tally, self.layouts, self._taken = tally, layouts, set(renames)
+        self.tally = tally
+        self.layouts = layouts
+        self._taken = set(renames)
         self.names = {name for layout in layouts for name in (*layout.read, *layout.watched)}
         # Naming the `text` column wins over a `messages` column beside it.
         self._named = [layout for layout in layouts if self.renames.keys() <= set(layout.read)]
@@ -99,7 +102,7 @@ class Columns:
             )
         kinds = ", ".join(" and ".join(layout.columns) for layout in self.layouts)
         return (
-            f"has a value for none of: {kinds} (it has {brief(list(found))}); "
+            f"has none of these columns filled in: {kinds} (it has {brief(list(found))}); "
             'rename a column, as with data.columns.text="NAME"'
         )
 
@@ -112,7 +115,9 @@ class Columns:
                 raise OtherKindOfRows(HAS_PAIRS)
         elif not self.kind(names):
             is_half_a_pair = any(name in PAIR for name in names) and self._named
-            raise (InputError if is_half_a_pair else OtherKindOfRows)(self.missing(found))
+            if is_half_a_pair:
+                raise InputError(self.missing(found))
+            raise OtherKindOfRows(self.missing(found))
 
     def _choose(
         self, keys: Sequence[str], types: Sequence[type | None]

@@ -30,7 +30,8 @@ class DataConfig(Settings):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        paths = {k: [v] for k in ("path", "validation") if isinstance(v := values.get(k), str)}
+        keys = ("path", "validation")
+        paths = {key: [values[key]] for key in keys if isinstance(values.get(key), str)}
         if [""] in paths.values():
             raise InputError("a path is empty; name a file, a folder or a glob")
         if values.get("path") == []:

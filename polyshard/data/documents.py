@@ -48,9 +48,9 @@ class Encoder:
     spec: Spec
     tokenizer: Tokenizer | None
     config: DataConfig
-    lone_file: bool  # its text needs no end token to part it from the next
+    lone_file: bool  # the data set is one file, so no end token has to part its text from the next
     pairs: bool = False  # each row is a preference, and gives two documents
-    shards: Sequence[Path] = ()  # the files whose rows are read alike, with the data set's last
+    shards: Sequence[Path] = ()  # files surveyed together for chats; this data set's come last
     tally: Tally = field(default_factory=Tally)
     has_chats: bool = False
     _surveys: dict[tuple[Path, ...], set[Layout]] = field(default_factory=dict, init=False)
@@ -84,7 +84,7 @@ class Encoder:
     @cached_property
     def end_tokens(self) -> list[int]:
         """The model's end tokens. Texts get the first: the tokenizer's own, if that is one."""
-        own = self.tokenizer and self.tokenizer.end_token
+        own = self.tokenizer.end_token if self.tokenizer else None
         return sorted(self.spec.end_tokens, key=lambda token: token != own)
 
     def _check(self, document: Document) -> None:
@@ -94,19 +94,24 @@ class Encoder:
                 f"a {spec.model_type} learns from pairs; give rows of source and target, or of "
                 "input_ids and labels"
             )
-        last = (
-            None if document.source is None or document.targets is None else document.targets[-1:]
-        )
-        for ids in () if document.given_as_ids else (document.ids, document.source, last):
-            if ids is not None and len(ids) and not 0 <= ids.min() <= ids.max() < spec.vocab_size:
-                if self.tokenizer is None or document.ends is not None:
-                    check_ids(ids, spec.vocab_size, "token id")
-                    return
-                raise InputError(
-                    f"has token id {ids.max()}, outside the model's vocabulary of "
-                    f"{spec.vocab_size}; use the model's own tokenizer, or a model.vocab_size of "
-                    f"{max(self.tokenizer.vocab_size, ids.max() + 1)}"
-                )
+        if document.given_as_ids:  # `from_ids` has checked them
+            return
+        arrays = [document.ids]
+        if document.source is not None:
+            arrays.append(document.source)
+            if document.targets is not None:
+                arrays.append(document.targets[-1:])  # the other targets are among the ids
+        for ids in arrays:
+            if not len(ids) or 0 <= ids.min() <= ids.max() < spec.vocab_size:
+                continue
+            if self.tokenizer is None or document.ends is not None:
+                check_ids(ids, spec.vocab_size, "token id")
+                return
+            raise InputError(
+                f"has token id {ids.max()}, outside the model's vocabulary of "
+                f"{spec.vocab_size}; use the model's own tokenizer, or a model.vocab_size of "
+                f"{max(self.tokenizer.vocab_size, ids.max() + 1)}"
+            )
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -118,7 +123,9 @@ class Encoder:
 
     @cached_property
     def _typed(self) -> TypedTokens:
-        return TypedTokens(self._tokenizer, self.tally, self.config.split_special_tokens)
+        return TypedTokens(
+            self._tokenizer, self.tally, keep_as_text=self.config.split_special_tokens
+        )
 
     @cached_property
     def _framing(self) -> Framing:
@@ -129,9 +136,11 @@ class Encoder:
 
     def _in_place(self, file: TextFile) -> Iterator[tuple[int, Document]]:
         for number, ids, ends in megatron_blocks(file):
-            if (is_empty := np.diff(ends, prepend=0) == 0).any():
+            is_empty = np.diff(ends, prepend=0) == 0
+            if is_empty.any():
                 self.tally.note(number + int(is_empty.argmax()), EMPTY, int(is_empty.sum()))
             if len(ids):
+                # Number the block by its first document with a bad id, which an error then names.
                 first_bad = ((ids < 0) | (ids >= self.spec.vocab_size)).argmax()
                 number += int(np.searchsorted(ends, first_bad, "right"))
                 yield number, Document(ids, ends=ends[~is_empty])
@@ -146,8 +155,9 @@ class Encoder:
         texts = typed.checked_stream(itertools.chain([first], chunks))
         return self._long(texts, ended=not self.lone_file)
 
-    def _long(self, texts: Iterable[str], ended: bool) -> Iterator[Document]:
-        tokenizer, last = self._tokenizer, np.zeros(0, np.int32)
+    def _long(self, texts: Iterable[str], *, ended: bool) -> Iterator[Document]:
+        tokenizer = self._tokenizer
+        last = np.zeros(0, np.int32)
         for ids in filter(len, tokenizer.encode_stream(texts)):
             if len(last):
                 yield Document(last, continues=True)
@@ -191,17 +201,16 @@ class Encoder:
             if row[LAYOUT].kind is Kind.IDS:
                 document = from_ids(ids_of(row), self.spec)
                 return Pending((), lambda: [document])
-            is_chat = self._is_chat(cells := cells_of(row))
+            cells = cells_of(row)
+            is_chat = self._is_chat(cells)
         if is_chat is None:  # an error in the survey is another row's, and has that row's place
             is_chat = cells.layout in self._chat_layouts(path)
         with located(path, number):
             return self._from_cells(cells, number, is_chat=is_chat)
 
     def _from_cells(self, cells: Cells, number: int, *, is_chat: bool) -> Pending | None:
-        checked, note = (
-            partial(self._typed.checked, number=number),
-            partial(self.tally.note, number),
-        )
+        checked = partial(self._typed.checked, number=number)
+        note = partial(self.tally.note, number)
         cells = cells._replace(
             prompt=checked(cells.prompt),
             answers=checked(cells.answers),
@@ -209,10 +218,13 @@ class Encoder:
         )
         form: Text | Dialogue
         if is_chat:
-            form, self.has_chats = read_dialogue(cells, note), True
+            form = read_dialogue(cells, note)
+            self.has_chats = True
         else:
             form = read_text(cells, note, has_encoder=self.spec.has_encoder)
-        return (pair_of if self.pairs else example_of)(form, self._framing, note)
+        if self.pairs:
+            return pair_of(form, self._framing, note)
+        return example_of(form, self._framing, note)
 
     def _is_chat(self, cells: Cells) -> bool | None:
         """Whether the row is a chat, or None if that depends on the other rows."""
@@ -227,11 +239,12 @@ class Encoder:
             return False
         is_chat = sign_of(cells) is Sign.CHAT
         if not self._tokenizer.chat.templates:
-            return is_chat and cells.has_turns  # and rendering it says what is missing
+            return is_chat and cells.has_turns  # rendering it then reports the missing template
         return True if is_chat else None
 
     def _chat_layouts(self, path: Path) -> set[Layout]:
-        if (paths := tuple(self.shards or [path])) not in self._surveys:
+        paths = tuple(self.shards or [path])
+        if paths not in self._surveys:
             self._surveys[paths] = chat_layouts(map(self._surveyed, paths))
         return self._surveys[paths]
 

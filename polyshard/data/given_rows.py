@@ -26,16 +26,17 @@ def as_files(
 ) -> Iterator[dict[str, Any]]:
     """Yield the [data] `section` with a file in `folder` in place of each collection of rows.
 
-    Afterwards the new files are removed, but for those that are `is_kept`.
+    Afterwards the new files are removed, except those for which `is_kept` returns true.
     """
     made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
     new: list[Path] = []
-    names: dict[Path, str] = {}  # of the key that each file stands for
+    names: dict[Path, str] = {}  # the setting that each file stands for, to name in errors
 
     def to_path(value: Any, key: str) -> Any:
         if (rows := _rows_of(value, key, folder)) is None:
             return [to_path(item, key) for item in value] if isinstance(value, list) else value
-        names[path := _write(rows, folder, f"data.{key}", new)] = f"data.{key}"
+        path = _write(rows, folder, f"data.{key}", new)
+        names[path] = f"data.{key}"
         return str(path)
 
     try:
@@ -50,9 +51,10 @@ def as_files(
         for path in new:
             if not is_kept(path):
                 path.unlink(missing_ok=True)
-        for path in made if new else ():
-            with suppress(OSError):  # it is not empty
-                path.rmdir()
+        if new:
+            for path in made:
+                with suppress(OSError):  # the folder is not empty
+                    path.rmdir()
 
 
 def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
@@ -86,15 +88,18 @@ def _rows_of_another_run(path: Path, folder: Path) -> Iterable[Any] | None:
 def _write(rows: Iterable[Any], folder: Path, name: str, new: list[Path]) -> Path:
     """The file is named after its content, so that the same rows are stored once."""
     durable.check_writable(folder)
-    digest, draft = hashlib.sha256(), folder / f".{uuid.uuid4().hex}.partial"
+    digest = hashlib.sha256()
+    draft = folder / f".{uuid.uuid4().hex}.partial"
     new.append(draft)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             for number, row in enumerate(rows, 1):
-                file.write(line := _as_json(row, f"{name}, row {number}"))
+                line = _as_json(row, f"{name}, row {number}")
+                file.write(line)
                 digest.update(line)
-        if not (path := folder / f"{digest.hexdigest()[:16]}.jsonl").exists():
+        path = folder / f"{digest.hexdigest()[:16]}.jsonl"
+        if not path.exists():
             new.append(path)
             durable.publish(draft, path)
     except OSError as error:

@@ -24,14 +24,14 @@ _OTHER_NAMES = dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", *_CALLERS]
 _OTHER_NAMES |= {"human": "user", "prompter": "user", "observation": "tool"}
 KNOWN_ROLES = (*_ROLES, *_OTHER_NAMES)
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # as trainers spell it
+_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # per-message loss flags
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
-    options: dict[str, Any]  # for the template
-    learned: list[int]  # the messages that have a loss
+    options: dict[str, Any]  # passed to the chat template
+    learned: list[int]  # the indices of the messages that have a loss
 
     @classmethod
     def of(
@@ -48,7 +48,9 @@ class Conversation:
 
 
 def is_turn(value: Any) -> bool:
-    keys = {_KEYS.get(plain_name(key), key) for key in value} if isinstance(value, dict) else set()
+    if not isinstance(value, dict):
+        return False
+    keys = {_KEYS.get(plain_name(key), key) for key in value}
     return "role" in keys and bool(keys & {"content", "tool_calls", "function_call"})
 
 
@@ -62,9 +64,10 @@ def read_turns(value: str | list[Any], role: str, note: Note) -> list[Message]:
         message = _with_our_keys(given)
         written = text_of("a message's role", message.get("role")).strip().lower()
         has_called |= written == "tool_call"
-        message["role"] = (
-            "tool" if has_called and written == "tool_response" else _role(written, note)
-        )
+        if has_called and written == "tool_response":
+            message["role"] = "tool"
+        else:
+            message["role"] = _role(written, note)
         _gather_calls(message, written)
         _check_content(message)
         if written == "tool_call" and messages and messages[-1]["role"] == "assistant":
@@ -136,7 +139,8 @@ def _gather_calls(message: Message, written_role: str) -> None:
                 f"a {written_role} is {brief(calls)}, which is not JSON; correct it"
             ) from None
         message["tool_calls"] = [{"type": "function", "function": call} for call in _listed(calls)]
-    elif isinstance(call := message.get("function_call"), dict):  # OpenAI's older form
+    elif isinstance(message.get("function_call"), dict):  # OpenAI's older form
+        call = message["function_call"]
         message.setdefault("tool_calls", [{"type": "function", "function": call}])
 
 
@@ -168,4 +172,5 @@ def _is_learned(message: Message) -> bool:
             raise InputError(
                 f"a message's {key} is {brief(flag)}; use {learn} to learn it, or else {1 - learn}"
             )
-    return all(flag != (key == "masked") for key, flag in flags.items())
+    is_masked = flags.pop("masked", False)  # the only flag for which 1 turns the loss off
+    return not is_masked and all(flags.values())

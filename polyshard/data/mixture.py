@@ -20,12 +20,15 @@ class Mixture(Dataset):
     def __init__(self, parts: Sequence[Dataset], weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
         settings = {
-            f"{k} (path {i})": v for i, x in enumerate(parts, 1) for k, v in x.settings.items()
+            f"{name} (path {i})": value
+            for i, part in enumerate(parts, 1)
+            for name, value in part.settings.items()
         }
         settings["weights"] = [float(weight / sum(exact)) for weight in exact]
         digest = memo.digest({"parts": [part.digest for part in parts]})
         super().__init__(digest, sum(part.token_count for part in parts), settings)
-        self.parts, self.has_chats = parts, any(part.has_chats for part in parts)
+        self.parts = parts
+        self.has_chats = any(part.has_chats for part in parts)
         self.firsts = np.cumsum([0, *map(len, parts)])
         # Each part's share of the draws that the parts before it have left.
         self.shares = [weight / sum(exact[i:]) for i, weight in enumerate(exact)]
@@ -38,9 +41,8 @@ class Mixture(Dataset):
         return self.parts[i].sample(index - int(self.firsts[i]), number)
 
     def order(self, stream: int, draws: Array) -> Array:
-        owners, own_draws = (
-            np.array([self._owner(draw) for draw in draws.tolist()]).reshape(-1, 2).T
-        )
+        assigned = [self._owner(draw) for draw in draws.tolist()]
+        owners, own_draws = np.array(assigned).reshape(-1, 2).T
         indices = np.zeros(len(draws), np.int64)
         for i in np.unique(owners):
             own = self.parts[i].order(addressed.key(stream, int(i)), own_draws[owners == i])

@@ -35,15 +35,20 @@ class DataReader:
 
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         """The samples to train on, and any to validate with."""
-        config, share = self.config, self.config.validation_split
+        config = self.config
+        share = config.validation_split
         groups = [[path] for path in config.path] if config.weights else [config.path]
         found = [find_files(paths, "train", self.out) for paths in groups]
         if config.validation:
             held_out = find_files(config.validation, "validation", self.out).used
             _check_apart(config.path, [file for files in found for file in files.used], held_out)
-        parts = (self._parts(*each, share) for each in zip(groups, found, strict=True))
-        train, *held = zip(*parts, strict=True)
-        dataset, validation = train[0], held[0][0] if held else None
+        train, held = [], []  # one data set for each group; `held` stays empty without a share
+        for paths, files in zip(groups, found, strict=True):
+            parts = self._parts(paths, files, share)
+            train.append(parts[0])
+            held += parts[1:]
+        dataset = train[0]
+        validation = held[0] if held else None
         if config.weights:
             dataset = Mixture(train, config.weights)
             dataset.sources = [tokens for part in train for tokens in part.sources]
@@ -51,9 +56,9 @@ class DataReader:
                 title = f"{weight / sum(config.weights):.1%} of the draws from {path}"
                 dataset.notes.append(f"{title}: {part}".replace("\n", "\n  "))
             if held:
-                validation = Mixture(held[0], config.weights)
+                validation = Mixture(held, config.weights)
                 validation.sources = dataset.sources
-                validation.notes = [note for part in held[0] for note in part.notes]
+                validation.notes = [note for part in held for note in part.notes]
         if share:
             dataset.settings["validation_split"] = share
         if config.validation:
@@ -62,7 +67,8 @@ class DataReader:
 
     def read(self, paths: Sequence[str], like: Sequence[Path] = ()) -> Dataset:
         """Read data to measure a loss on. Its rows of text are chats if those of `like` are."""
-        return self._parts(paths, find_files(paths, "validation", self.out), None, like)[0]
+        files = find_files(paths, "validation", self.out)
+        return self._parts(paths, files, share=None, like=like)[0]
 
     def _parts(
         self, paths: Sequence[str], files: Files, share: float | None, like: Sequence[Path] = ()
@@ -78,12 +84,21 @@ class DataReader:
         name = ", ".join(paths)
         lone_file = len(files.used) == 1 and not self.config.weights
         shards = [*sorted(set(like) - set(files.used)), *files.used]
-        encoder = Encoder(self.spec, self.tokenizer, self.config, lone_file, self.pairs, shards)
-        tokens = tokenise(files.used, encoder)
-        is_too_short = len(tokens.ids) == len(tokens.ends) > len(tokens.source)
-        parts = (
-            self._examples(tokens, share) if len(tokens.targets) else self._windows(tokens, share)
+        encoder = Encoder(
+            self.spec,
+            self.tokenizer,
+            self.config,
+            lone_file=lone_file,
+            pairs=self.pairs,
+            shards=shards,
         )
+        tokens = tokenise(files.used, encoder)
+        # Every document is a single token, and there is no source from which to predict it.
+        is_too_short = len(tokens.ids) == len(tokens.ends) > len(tokens.source)
+        if len(tokens.targets):
+            parts = self._examples(tokens, share)
+        else:
+            parts = self._windows(tokens, share)
         parts[0].notes[:0] = tokens.notes
         for part, which in zip(parts, (name, f"the validation_split of {name}"), strict=False):
             part.sources = [tokens]
@@ -104,22 +119,25 @@ class DataReader:
         return self.config.seq_len or min(DEFAULT_SEQ_LEN, self.spec.positions)
 
     def _windows(self, tokens: Tokens, share: float | None) -> list[Dataset]:
-        ids, ends, cut = (
-            tokens.ids,
-            tokens.ends,
-            (self._packed_length, self.config.pack is not False),
-        )
+        ids, ends = tokens.ids, tokens.ends
+        length = self._packed_length
+        pack = self.config.pack is not False
         if not share or not len(ends):
-            return [Windows(tokens.digest, ids, ends, *cut)]
-        if is_one := len(ends) == 1:
+            return [Windows(tokens.digest, ids, ends, length, pack)]
+        is_one = len(ends) == 1
+        if is_one:  # cut the only document in two, and hold out its end
             ends = np.array([max(1, len(ids) - max(2, round(share * len(ids)))), len(ids)])
-        held = np.array([False, True]) if is_one else _held_out(len(ends), share)
-        edges, parts = np.append(0, ends), list[Dataset]()
+            held = np.array([False, True])
+        else:
+            held = _held_out(len(ends), share)
+        edges = np.append(0, ends)
+        parts: list[Dataset] = []
         for chosen in (~held, held):
             bounds = edges[np.flatnonzero(np.diff(chosen, prepend=False, append=False))]
             starts, lengths = bounds[::2], bounds[1::2] - bounds[::2]  # of runs of documents
-            view = Spliced([ids], np.stack([0 * starts, starts, lengths], 1))
-            parts.append(Windows(tokens.digest, view, np.diff(edges)[chosen].cumsum(), *cut))
+            view = Spliced([ids], np.stack([np.zeros_like(starts), starts, lengths], 1))
+            view_ends = np.diff(edges)[chosen].cumsum()
+            parts.append(Windows(tokens.digest, view, view_ends, length, pack))
         what = "the end of the one document" if is_one else f"{held.sum():,} document(s)"
         parts[1].notes.append(f"held out from {tokens.files[0]}: {what}")
         return parts
@@ -135,9 +153,10 @@ class DataReader:
         overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
         kind = Pairs if self.pairs else Examples
         held = _held_out(len(tokens.ends) // kind.per_row, share)
+        selections = [~held, held] if share else [~held]
         parts: list[Dataset] = [
             kind(tokens, chosen, length, bool(config.pack), overlong, limit, spec.end_tokens)
-            for chosen in (~held, held)[: 2 if share else 1]
+            for chosen in selections
         ]
         if share:
             parts[1].notes.insert(0, f"held out from {tokens.files[0]}: {held.sum():,} row(s)")

@@ -16,7 +16,7 @@ _KEPT = "special token(s) typed in the text and kept as text"
 
 
 class TypedTokens:
-    def __init__(self, tokenizer: Tokenizer, tally: Tally, keep_as_text: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, tally: Tally, *, keep_as_text: bool) -> None:
         self.tally, self.keep_as_text = tally, keep_as_text
         spellings = sorted(filter(None, tokenizer.special), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, spellings))) if spellings else None
@@ -46,10 +46,10 @@ class TypedTokens:
         for chunk in chunks:
             text += chunk
             cut = max(0, len(text) - self.longest)
-            for token in (
-                self.pattern.finditer(text, max(0, cut - self.longest)) if self.pattern else ()
-            ):
-                cut = token.end() if token.start() < cut < token.end() else cut
+            if self.pattern:
+                for token in self.pattern.finditer(text, max(0, cut - self.longest)):
+                    if token.start() < cut < token.end():
+                        cut = token.end()
             yield self.checked(text[:cut], 0)
             text = text[cut:]
         yield self.checked(text, 0)

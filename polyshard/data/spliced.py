@@ -13,7 +13,8 @@ class Spliced:
     """Each row of `stretches` is the index of one of the `arrays`, a start and a length."""
 
     def __init__(self, arrays: Sequence[Array | Spliced], stretches: Array) -> None:
-        self.arrays, self.stretches = arrays, stretches.reshape(-1, 3)
+        self.arrays = arrays
+        self.stretches = stretches.reshape(-1, 3)
         self.edges = np.append(0, self.stretches[:, 2].cumsum())
 
     def __len__(self) -> int:
@@ -24,7 +25,8 @@ class Spliced:
         first, last = np.searchsorted(self.edges, [start, stop - 1], "right") - 1
         pieces = [np.zeros(0, np.int64)]
         for i in range(first, last + 1):
-            (which, at, length), skipped = self.stretches[i], self.edges[i]
+            which, at, length = self.stretches[i]
+            skipped = self.edges[i]
             low, high = max(start - skipped, 0), min(stop - skipped, length)
             pieces.append(self.arrays[which][at + low : at + high])
         return np.concatenate(pieces, dtype=np.int64)

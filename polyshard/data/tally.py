@@ -18,15 +18,15 @@ TOO_DEEP = (
 )
 
 _UNITS = {".parquet": "row", ".arrow": "row", ".feather": "row", ".bin": "document"}
-_MOST = 200  # kinds of note, and names of columns
+_MOST = 200  # the limit on kinds of note, and on names of unused columns
 
 
 @dataclass
 class Tally:
-    file: int = 0  # the one that is being read
+    file: int = 0  # the index of the file that is being read
     # For each remark: how often it applies, the file and line of the first time, and an example.
     notes: dict[str, list[Any]] = field(default_factory=dict)
-    columns: dict[str, bool] = field(default_factory=dict)  # whether any row has used each
+    columns: dict[str, bool] = field(default_factory=dict)  # whether any row used each column
 
     def note(self, number: int, what: str, count: int = 1, example: str = "") -> None:
         """`what` follows a number, as "empty row(s) left out" does."""

@@ -24,8 +24,9 @@ class Document:
     positions: Array | None = None
     source: Array | None = None
     given_as_ids: bool = False
-    continues: bool = False  # a long text comes in several
-    ends: Array | None = None  # of several texts at once, whose ids stay in their own file
+    continues: bool = False  # the next document holds more of the same long text
+    # Where each text ends, if this is a block of Megatron texts, whose ids stay in their own file.
+    ends: Array | None = None
 
 
 def from_ids(row: Row, spec: Spec) -> Document:
@@ -37,7 +38,9 @@ def from_ids(row: Row, spec: Spec) -> Document:
     is_pair = spec.has_encoder
     if is_pair and ("labels" not in row or row.keys() & {"position_ids", "seq_lengths", *MASKS}):
         raise InputError("an encoder-decoder's row has labels, and no position_ids or loss mask")
-    labels = _integers(row, "labels", None if is_pair else len(ids)) if "labels" in row else ids
+    labels = ids
+    if "labels" in row:
+        labels = _integers(row, "labels", length=None if is_pair else len(ids))
     check_ids(ids, spec.vocab_size, "token id")
     check_ids(labels[labels != IGNORE], spec.vocab_size, "label")
     if is_pair:
@@ -52,12 +55,14 @@ def from_ids(row: Row, spec: Spec) -> Document:
 
 def _positions(row: Row, length: int) -> Array | None:
     if "position_ids" in row:
-        if (positions := _integers(row, "position_ids", length)).min() < 0:
+        positions = _integers(row, "position_ids", length)
+        if positions.min() < 0:
             raise InputError("has negative position_ids; count each document's from 0")
         return positions
     if "seq_lengths" not in row:
         return None
-    if (lengths := _integers(row, "seq_lengths")).min() < 1 or lengths.sum() != length:
+    lengths = _integers(row, "seq_lengths")
+    if lengths.min() < 1 or lengths.sum() != length:
         raise InputError(f"its seq_lengths do not add up to its {length} input_ids; correct them")
     return np.concatenate([np.arange(each) for each in lengths])
 
@@ -74,7 +79,7 @@ def _integers(row: Row, key: str, length: int | None = None) -> Array:
     if (
         not isinstance(values, list)
         or set(map(type, values)) != {int}
-        or max(max(values), -min(values)) >> 31
+        or max(max(values), -min(values)) >= 1 << 31
     ):
         raise InputError(f"{key} must be a list of one or more integers, such as [1, 2, 3]")
     if length not in (None, len(values)):

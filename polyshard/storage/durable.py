@@ -57,8 +57,10 @@ def sync(path: Path) -> None:
 
 def publish(draft: Path, path: Path) -> None:
     """Rename a file, or a folder of files."""
-    for part in [*(draft.iterdir() if draft.is_dir() else ()), draft]:
-        sync(part)
+    if draft.is_dir():
+        for file in draft.iterdir():
+            sync(file)
+    sync(draft)
     draft.replace(path)
     sync(path.parent)
 

@@ -17,7 +17,9 @@ Source: TypeAlias = "str | os.PathLike[str]"
 ADAPTER_CONFIG = "adapter_config.json"
 
 # Limits of a model's JSON files. The index of a model with 140,000 tensors has 14 MB.
-LARGEST_JSON, DEEPEST, _MOST_VALUES = 64 << 20, 100, 2_000_000
+LARGEST_JSON = 64 << 20  # bytes
+DEEPEST = 100  # levels of nesting
+_MOST_VALUES = 2_000_000
 # Arguments of `from_pretrained` and of trainers, which have been saved among a model's settings.
 _SECRET_KEY = r"(?i:\w{0,40}(?:(?:hf|hub|auth|access)_token|api_?key|password)|proxies|token)"
 _HUB_TOKEN = re.compile(rb"hf_[A-Za-z0-9]{30,}")
@@ -33,7 +35,7 @@ class HubModel:
 
     name: str
     revision: str  # as it was asked for
-    commit: str | None = None  # what that was then, so that all its files are of one commit
+    commit: str | None = None  # the revision's commit when pinned; all files come from it
 
     def __fspath__(self) -> str:
         return self.name
@@ -95,7 +97,8 @@ def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | No
     import huggingface_hub as hub  # slow, and only needed here
     from huggingface_hub import errors
 
-    name, model = os.fspath(source), source if isinstance(source, HubModel) else None
+    name = os.fspath(source)
+    model = source if isinstance(source, HubModel) else None
     revision = (model.commit or model.revision) if model else None
     try:
         if model and model.commit:  # what a commit lacks, it lacks for ever
@@ -103,7 +106,7 @@ def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | No
             if cached is hub._CACHED_NO_EXIST:
                 return None
         return Path(hub.hf_hub_download(name, filename, revision=revision))
-    except Exception as error:  # those of its HTTP client have no common base with its own
+    except Exception as error:  # the hub's errors and its HTTP client's share no base class
         is_answer = not isinstance(error, errors.LocalEntryNotFoundError) or _status(error) == 404
         is_offline = optional and hub.constants.HF_HUB_OFFLINE
         if isinstance(error, errors.EntryNotFoundError) and (is_answer or is_offline):
@@ -134,9 +137,8 @@ def explain(error: Exception, if_unknown: str) -> tuple[str, str]:
         return "it is not in the cache", f"unset HF_HUB_OFFLINE, or {if_unknown}"
     if isinstance(error, OSError) and error.errno and not cause:
         return reason, "set HF_HOME to a writable folder with room"
-    return f"the hub or the connection failed: {reason}", (
-        "try again, or set HF_HUB_OFFLINE=1 to use what has been downloaded"
-    )
+    fix = "try again, or set HF_HUB_OFFLINE=1 to use what has been downloaded"
+    return f"the hub or the connection failed: {reason}", fix
 
 
 def _status(error: Exception) -> int | None:
@@ -158,7 +160,7 @@ def list_files(source: Source) -> dict[str, int]:
             files_metadata=True,
             timeout=hub.constants.HF_HUB_ETAG_TIMEOUT,
         )
-    except Exception as error:  # those of its HTTP client have no common base with its own
+    except Exception as error:  # the hub's errors and its HTTP client's share no base class
         raise UnlistedError(
             f"the hub did not list the files of {source} ({explain(error, '')[0]}), so its licence "
             "and other side files may be missing; try again, or set HF_HUB_OFFLINE=1 to use what "
@@ -179,7 +181,8 @@ def _sizes_in(folder: Path) -> dict[str, int]:
 
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
-        if (size := path.stat().st_size) > limit:
+        size = path.stat().st_size
+        if size > limit:
             raise InputError(
                 f"{path} has {size:,} bytes, and the limit is {limit:,}; repair or replace it"
             )
@@ -213,7 +216,8 @@ def without_secrets(text: bytes) -> bytes:
     if text.count(b",") <= _MOST_VALUES:
         with suppress(ValueError, RecursionError):  # it need not be JSON
             content = json.loads(text)
-            if (kept := _public(content, is_top=True)) != content:
+            kept = _public(content, is_top=True)
+            if kept != content:
                 return json.dumps(kept, indent=2).encode()
     return text
 

@@ -20,7 +20,8 @@ from polyshard.storage.hub import expand
 
 T = TypeVar("T")
 
-PRIVATE_FILE, PRIVATE_FOLDER = 0o600, 0o700
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 _LOCK_SECONDS = 1800  # after which a process stops waiting for another's result
 _TOKENS = re.compile(r"[0-9a-f]{32}(\.partial)?")
 _LOCK = re.compile(r"[0-9a-f]{32}\.lock")
@@ -90,7 +91,7 @@ def _make_private(folder: Path, is_named: bool) -> None:
             is_ours = _close_facts(path) if path.name == "facts" else _close_tokens(path)
         if not is_ours:
             others.append(path)
-    # Data that was refused leaves a lock without tokens, which only its company shows to be ours.
+    # Refused data leaves a lock without tokens. It counts as ours if nothing foreign is beside it.
     has_only_ours = all(_LOCK.fullmatch(path.name) for path in others)
     is_shared = folder.stat().st_mode & stat.S_ISVTX or folder == expand("~").resolve()
     if not is_named or (has_only_ours and not is_shared):
@@ -101,8 +102,10 @@ def _close_tokens(path: Path) -> bool:
     """Make `path` private if it is a folder of tokens or its lock, and return whether it is."""
     if _LOCK.fullmatch(path.name):
         is_ours = any(_holds_tokens(path.with_suffix(end)) for end in ("", ".partial"))
-    elif is_ours := _holds_tokens(path):
-        _close(*path.iterdir())
+    else:
+        is_ours = _holds_tokens(path)
+        if is_ours:
+            _close(*path.iterdir())
     if is_ours:
         _close(path)
     return is_ours
@@ -125,7 +128,8 @@ def _close_facts(folder: Path) -> bool:
                 has_text = file.read(len(_WITH_TEXT[0])) in _WITH_TEXT
             if has_text:
                 path.unlink()
-    if is_ours := facts == paths:
+    is_ours = facts == paths
+    if is_ours:
         _close(folder)
     return is_ours
 

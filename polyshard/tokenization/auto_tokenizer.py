@@ -21,7 +21,9 @@ from polyshard.core.errors import InputError
 from polyshard.core.job import environment
 from polyshard.storage.hub import Source, expand, fetch, read_bytes, read_json, without_secrets
 
-JSON, CONFIG, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+JSON = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+TEMPLATE = "chat_template.jinja"
 GENERIC = "PreTrainedTokenizerFast"  # the class that takes a tokenizer.json as it is
 _VOCABULARIES = JSON, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"
 _SPECIAL = "special_tokens_map.json"
@@ -42,11 +44,11 @@ def import_transformers() -> Any:
     if hidden:
         sys.modules["torch"] = None  # type: ignore[assignment]
     try:
-        with environment(TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):  # that it has found no framework
+        with environment(TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):  # hides "no framework found"
             import transformers
             import transformers.utils.chat_template_utils
 
-            _ = transformers.AutoTokenizer  # which it imports at the first use
+            _ = transformers.AutoTokenizer  # transformers imports it lazily, at first use
     finally:
         if hidden:
             del sys.modules["torch"]
@@ -62,15 +64,18 @@ class TokenizerFiles:
     @classmethod
     def find(cls, source: Source) -> TokenizerFiles | None:
         """`source` is a tokenizer.json, or a folder or hub repository that may have a tokenizer."""
-        name, file = os.fspath(source), expand(source)
+        name = os.fspath(source)
+        file = expand(source)
         is_file = file.is_file()
         source = file.parent if is_file else source
         wanted = _COMPANIONS if is_file else (*_VOCABULARIES, *_COMPANIONS)
-        paths = {each: path for each in wanted if (path := fetch(source, each, optional=True))}
+        fetched = {each: fetch(source, each, optional=True) for each in wanted}
+        paths = {each: path for each, path in fetched.items() if path}
         if is_file:
             paths[file.name if file.name in _VOCABULARIES else JSON] = file
         config = read_json(paths[CONFIG]) if CONFIG in paths else {}
-        model = read_json(path) if (path := fetch(source, "config.json", optional=True)) else {}
+        model_config = fetch(source, "config.json", optional=True)
+        model = read_json(model_config) if model_config else {}
         kind = config.get("tokenizer_class") or model.get("tokenizer_class")
         if not paths.keys() & _VOCABULARIES and kind not in _NEED_NO_VOCABULARY:
             if "auto_map" in config:
@@ -91,7 +96,9 @@ class TokenizerFiles:
         if JSON in paths and (is_file or CONFIG not in paths or not (kind or model)):
             return files.configured(tokenizer_class=GENERIC)
         known = {key: model[key] for key in ("model_type", "tokenizer_class") if model.get(key)}
-        return replace(files, model=known | ({} if file.exists() else {"name_or_path": name}))
+        if not file.exists():  # a name on the hub
+            known["name_or_path"] = name
+        return replace(files, model=known)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -120,7 +127,8 @@ class TokenizerFiles:
         if TEMPLATE not in self.contents:
             return self
         paths = sorted(expand(source).glob(f"{_MORE_TEMPLATES}/*.jinja"))
-        paths += filter(None, [fetch(source, f"{_MORE_TEMPLATES}/tool_use.jinja", optional=True)])
+        if tool_use := fetch(source, f"{_MORE_TEMPLATES}/tool_use.jinja", optional=True):
+            paths.append(tool_use)
         if not paths:
             return self
         texts = {"default": self.contents[TEMPLATE]} | {path.stem: _read(path) for path in paths}
@@ -143,16 +151,17 @@ class TokenizerFiles:
         return sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     def load(self) -> Any:
-        transformers, model = import_transformers(), dict(self.model)
+        transformers = import_transformers()
+        model = dict(self.model)
         kind = model.pop("model_type", None)
         with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, quiet():
             for name, content in self.contents.items():
                 Path(folder, name).write_bytes(content)
             try:
-                is_known = kind in transformers.CONFIG_MAPPING
-                config = (
-                    transformers.CONFIG_MAPPING[kind] if is_known else transformers.PreTrainedConfig
-                )()
+                if kind in transformers.CONFIG_MAPPING:
+                    config = transformers.CONFIG_MAPPING[kind]()
+                else:
+                    config = transformers.PreTrainedConfig()
                 config.update(model)
                 return transformers.AutoTokenizer.from_pretrained(
                     folder, config=config, trust_remote_code=False

@@ -33,7 +33,8 @@ Encoded: TypeAlias = tuple[Array, list[Span]]  # ids, and the tokens of each spa
 
 # Put inside the spelling of a special token, this noncharacter keeps it from being one.
 BREAK = "\ufdd0"
-_PIECE, _MARGIN = 1 << 15, 1 << 10  # characters
+_PIECE = 1 << 15  # the least characters in a piece of a long text, except the last piece
+_MARGIN = 1 << 10  # characters of context on each side of a piece
 _PIECES = 16  # encoded at a time, in parallel
 _SEAM = re.compile(r"\S(?=\s)")  # the end of a word
 
@@ -172,10 +173,14 @@ class HuggingFace(Tokenizer):
     """
 
     def __init__(self, stored: TokenizerFiles) -> None:
-        self.stored, self.obeys_breaks = stored, False
+        self.stored = stored
+        self.obeys_breaks = False
         facts = self._remembered(["properties", 3], self._facts)
-        self.vocab_size, self.end_token = facts["size"], facts["end"]
-        self.edges, self.special, self.kind = facts["edges"], facts["special"], facts["class"]
+        self.vocab_size = facts["size"]
+        self.end_token = facts["end"]
+        self.edges = facts["edges"]
+        self.special = facts["special"]
+        self.kind = facts["class"]
         templates = _templates_in(stored) if facts["templates as stored"] else self._templates()
         self.added = list(facts["added"].values())
         self.chat = Chat(stored.name, templates, facts["variables"], list(facts["added"]))
@@ -244,10 +249,13 @@ class HuggingFace(Tokenizer):
         if self.obeys_breaks:  # special tokens are picked out first, and then the breaks go
             parts = json.loads(fast.to_str())
             drop = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
-            steps = [drop, *filter(None, [parts["normalizer"]])]
+            steps = [drop]
+            if parts["normalizer"]:
+                steps.append(parts["normalizer"])
             parts["normalizer"] = {"type": "Sequence", "normalizers": steps}
             for token in parts["added_tokens"]:
-                token["normalized"] &= token["content"] not in self.special
+                if token["content"] in self.special:
+                    token["normalized"] = False
             fast = fast.from_str(json.dumps(parts))
         fast.no_truncation()  # a saved tokenizer may carry either setting
         fast.no_padding()
@@ -344,7 +352,9 @@ def _ending_by(encoding: Any, at: int) -> int:
 def _tokens_of(encoding: Any, start: int, stop: int) -> Span:
     first, last = _ending_by(encoding, start), _ending_by(encoding, stop)
     straddles = start < stop and last < len(encoding) and encoding.token_to_chars(last)[0] < stop
-    return first, last + straddles
+    if straddles:
+        last += 1
+    return first, last
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, int, int]]:
@@ -354,7 +364,8 @@ def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, int, int]]:
         text += chunk
         while len(text) > start + 2 * _PIECE + _MARGIN:
             seam = _SEAM.search(text, start + _PIECE, start + 2 * _PIECE)
-            stop, left = seam.end() if seam else start + _PIECE, max(0, start - _MARGIN)
+            stop = seam.end() if seam else start + _PIECE
+            left = max(0, start - _MARGIN)
             yield text[left : stop + _MARGIN], start - left, stop - left
             start = stop
         left = max(0, start - _MARGIN)
@@ -368,4 +379,5 @@ def read_tokenizer(source: Source) -> Tokenizer | None:
         return Bytes()
     if (stored := TokenizerFiles.find(source)) is None:
         return None
-    return as_bytes if stored.contents == (as_bytes := Bytes()).files else HuggingFace(stored)
+    as_bytes = Bytes()
+    return as_bytes if stored.contents == as_bytes.files else HuggingFace(stored)

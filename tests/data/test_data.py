@@ -211,7 +211,7 @@ def test_long_rows_are_counted_or_refused():
         ("[" * 100_000, "nests deeper than the limit of 100"),
         ("x" * (1 << 25) + "x", "longer than the limit"),
         ("[1, 2]", "is not a JSON object"),
-        ('{"body": "a"}', r"has a value for none of.*\['body'\]"),
+        ('{"body": "a"}', r"has none of these columns filled in.*\['body'\]"),
         ('{"input_ids": []}', "one or more integers"),
         ('{"input_ids": [1.5]}', "one or more integers"),
         ('{"input_ids": [true]}', "one or more integers"),

@@ -78,8 +78,8 @@ def test_an_array_is_read_in_flat_memory(indent, monkeypatch):
     ("content", "message"),
     [
         ('[\n{"text": "a"},\n\n{\n"text": b}]', "line 5: is not JSON"),
-        ('[\n{"text": "a"},\n\n{\n"body": "b"}]', "line 4: has a value for none of"),
-        ('[{"text": "a"}, {"text": "b"}, {"body": "c"}]', "row 3: has a value for none of"),
+        ('[\n{"text": "a"},\n\n{\n"body": "b"}]', "line 4: has none of these columns filled in"),
+        ('[{"text": "a"}, {"text": "b"}, {"body": "c"}]', "row 3: has none of these columns filled in"),
         ('[{"text": "a"}, {"text": b}]', "row 2: is not JSON"),
         ('[{"text": "a"},\n{"text": "b"}', "line 2: is not JSON"),
         ('[{"text": "a"}]\nThe end', "line 2: is not JSON"),

@@ -75,7 +75,7 @@ def test_rows_may_hold_arrays_and_be_mixed_with_files():
 @pytest.mark.parametrize(
     ("rows", "message"),
     [
-        ([{"txet": "a"}], "data.path, row 1: has a value for none of"),
+        ([{"txet": "a"}], "data.path, row 1: has none of these columns filled in"),
         ([{"text": "ab"}, "cd"], "data.path, row 2 is 'cd'"),
         ([{"text": "ab", "image": object()}], "row 1 cannot be stored"),
         (iter(ROWS), "give a list of dicts"),

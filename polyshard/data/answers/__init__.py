@@ -30,7 +30,8 @@ class Answers:
 
     def __init__(self, chat: Chat, *, is_closed: bool = False) -> None:
         """`is_closed` says that the template ends an answer with one of the model's end tokens."""
-        self.chat, self.template = chat, Template(chat)
+        self.chat = chat
+        self.template = Template(chat)
         self.lacking_end = "" if is_closed else chat.lacking_end
 
     def locate(self, row: Conversation) -> tuple[str, list[Span]]:
@@ -58,7 +59,8 @@ class Answers:
         return text if text.rstrip().endswith(end) else text + end
 
     def _learned(self, chat: Rendering, learned: Sequence[int]) -> list[Span]:
-        is_tagged, answers = _GENERATION_TAG.search(self.chat.template(chat.options)), chat.answers
+        is_tagged = _GENERATION_TAG.search(self.chat.template(chat.options))
+        answers = chat.answers
         if is_tagged and answers == learned:
             return chat.tagged
         spans = answer_spans(chat)
@@ -121,9 +123,11 @@ def _prints_null(chat: Rendering) -> bool:
 
 def _may_lose_calls(chat: Rendering, lost: list[int]) -> bool:
     """Return whether the content has those calls, or the template cuts them from history alone."""
-    if not (unsaid := [i for i in lost if not spells_calls(chat.messages[i])]):
+    unsaid = [i for i in lost if not spells_calls(chat.messages[i])]
+    if not unsaid:
         return True
-    if (last := unsaid[-1]) == chat.answers[-1]:
+    last = unsaid[-1]
+    if last == chat.answers[-1]:
         return False
     return last not in lost_calls(chat.of(chat.messages[: last + 1]))
 

@@ -16,9 +16,10 @@ def forms(given: list[Message], *, takes_parts: bool) -> Iterator[list[Message]]
     Templates disagree on content in parts, on a call's arguments, and on no content.
     """
     joined = [m | {"content": text_in(m)} if has_parts(m) else m for m in given]
+    candidates = [given, joined] if takes_parts else [joined]
     tried = []
-    for messages in (given, joined) if takes_parts else (joined,):
-        for arguments in (dict, _other_arguments):
+    for messages in candidates:
+        for arguments in (dict, _other_arguments):  # `dict` copies a call unchanged
             for content in ({"content": None}, {}, {"content": ""}):
                 form = [with_calls(m, arguments) for m in filled(messages, content)]
                 if form not in tried:
@@ -52,7 +53,8 @@ def filled(messages: list[Message], content: Message) -> list[Message]:
 
 
 def with_calls(message: Message, change: Callable[[Message], Message]) -> Message:
-    if not isinstance(calls := message.get("tool_calls"), list):
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list):
         return message
 
     def changed(call: Any) -> Any:
@@ -65,7 +67,8 @@ def with_calls(message: Message, change: Callable[[Message], Message]) -> Messag
 
 def _other_arguments(call: Message) -> Message:
     """Turn a call's arguments into an object if they are a string of JSON, and the reverse."""
-    if isinstance(arguments := call.get("arguments"), dict):
+    arguments = call.get("arguments")
+    if isinstance(arguments, dict):
         return call | {"arguments": json.dumps(arguments, ensure_ascii=False)}
     with suppress(ValueError, TypeError, RecursionError):
         return call | {"arguments": json.loads(call.get("arguments", ""))}

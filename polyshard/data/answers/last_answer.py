@@ -27,15 +27,15 @@ from polyshard.data.messages import Message
 from polyshard.tokenization.chat import CONTROL, Span, TemplateFailed
 
 _OPEN, _CLOSE = "<think>", "</think>"
-_STAND_IN = "7130481840317"  # for the content, in a rendering that shows what surrounds it
+_STAND_IN = "7130481840317"  # replaces the content, so that a rendering shows what surrounds it
 _LAST_TAG = re.compile(rf"({CONTROL.pattern})(\s*)\Z")
 
 
 @dataclass(frozen=True)
 class Generated:
     prompt: Rendering
-    text: str  # which begins with the prompt's
-    span: Span  # of the answer
+    text: str  # the prompt's text, followed by the answer
+    span: Span  # where the answer stands in `text`
 
 
 def with_last_answer(chat: Rendering) -> Rendering | Generated:
@@ -63,7 +63,10 @@ def _with_reasoning_moved(chat: Rendering) -> Rendering:
     messages = chat.messages
     asked = max((i for i, message in enumerate(messages) if message["role"] == "user"), default=0)
     for key in REASONING:
-        moved = [m | {key: text} if (text := reasoning_in(m)) else m for m in messages[asked:]]
+        moved = []
+        for message in messages[asked:]:
+            reasoning = reasoning_in(message)
+            moved.append(message | {key: reasoning} if reasoning else message)
         with suppress(TemplateFailed):
             other = chat.of([*messages[:asked], *moved])
             if not lacks_reasoning(other, len(messages) - 1):
@@ -74,7 +77,8 @@ def _with_reasoning_moved(chat: Rendering) -> Rendering:
 def _with_all_content(chat: Rendering) -> Generated:
     """Write the last answer in full, between its prompt and what the template closes it with."""
     *earlier, answer = chat.messages
-    said, what = text_in(answer), "a part of the last answer"
+    said = text_in(answer)
+    what = "a part of the last answer"
     reasoning = reasoning_in(answer) if lacks_reasoning(chat, len(earlier)) else ""
     if reasoning or _CLOSE in said:
         what = "the reasoning of the last answer"
@@ -122,10 +126,12 @@ def _standing_in(answer: Message) -> Message:
 def _after_prompt(chat: Rendering) -> Generated:
     """Move the last message, as the template writes it, to the end of the prompt for it."""
     last = len(chat.messages) - 1
-    prompt, (start, stop) = chat.prompt_for(last), answer_spans(chat)[last]
+    prompt = chat.prompt_for(last)
+    start, stop = answer_spans(chat)[last]
     if chat.tagged and chat.tagged[-1][1] > start:
         stop = chat.tagged[-1][1]
-    header, opening = chat.template.frame[0], prompt.text
+    header, _ = chat.template.frame
+    opening = prompt.text
     if not chat.template.prompts:
         opening += header
     return Generated(

@@ -11,7 +11,9 @@ from typing import Any
 from polyshard.data.answers.forms import has_parts, with_calls
 from polyshard.data.messages import Message
 
-_MARK, _MARKS = "\ufdd1{}\ufdd2", re.compile("\ufdd1([\\d.]+)\ufdd2")  # of noncharacters
+# A mark is a number between two Unicode noncharacters.
+_MARK = "\ufdd1{}\ufdd2"
+_MARKS = re.compile("\ufdd1([\\d.]+)\ufdd2")
 
 
 class _MarkedText(str):
@@ -35,8 +37,8 @@ class Marked:
 
     @classmethod
     def of(cls, rendered: str) -> Marked:
-        first, *rest = _MARKS.split(rendered)
-        text, places = first, dict[str, int]()
+        text, *rest = _MARKS.split(rendered)
+        places: dict[str, int] = {}
         for mark, following in zip(rest[::2], rest[1::2], strict=True):
             places.setdefault(mark, len(text))  # a tool's result may repeat the call's name
             text += following
@@ -54,11 +56,13 @@ def with_marks(messages: list[Message]) -> list[Message]:
 
 def _marked(message: Message, i: int) -> Message:
     def mark(text: Any, number: object) -> Any:
-        if not isinstance(text, str) or not (kept := text.rstrip()):
+        if not isinstance(text, str) or not text.rstrip():
             return text  # a template may trim it, or ask whether it is empty
+        kept = text.rstrip()
         return _MarkedText(kept + _MARK.format(number) + text[len(kept) :])
 
-    content, count = message.get("content"), itertools.count()
+    content = message.get("content")
+    count = itertools.count()
     if message.get("tool_calls") and str(content).rstrip().endswith("</think>"):
         content = None  # a mark would be an answer between the reasoning and the call
     if content and has_parts(message):

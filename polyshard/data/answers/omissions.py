@@ -17,11 +17,12 @@ from polyshard.data.answers.template import Rendering
 from polyshard.data.messages import Message
 from polyshard.tokenization.chat import CONTROL
 
-REASONING = ("reasoning_content", "reasoning", "thinking")  # the keys that hold it in a message
+REASONING = ("reasoning_content", "reasoning", "thinking")  # message keys that hold reasoning
 
 _SYSTEM = ("system", "developer")
 _RESULT = ("tool", "function", "ipython")
-_TRACER, _TRACERS = "8041739{}9371408", re.compile(r"8041739(\d+?)9371408")
+_TRACER = "8041739{}9371408"
+_TRACERS = re.compile(r"8041739(\d+?)9371408")
 # A tag, or the text between two tags from its first character that is not blank.
 _STRETCH = re.compile(rf"{CONTROL.pattern}|(\S(?:(?!{CONTROL.pattern}).)*)", re.DOTALL)
 
@@ -37,7 +38,8 @@ def lacks_content(chat: Rendering, i: int) -> bool:
     """Return whether the text lacks any stretch of the content of message i."""
     if _has_verbatim(chat, i):
         return False
-    content, tracers = text_in(chat.messages[i]), list[int]()
+    content = text_in(chat.messages[i])
+    tracers: list[int] = []
 
     def traced(stretch: re.Match[str]) -> str:
         if not stretch[1]:
@@ -59,7 +61,9 @@ def reasoning_in(message: Message) -> str:
 
 def lacks_reasoning(chat: Rendering, i: int) -> bool:
     """Return whether the text lacks the reasoning that message i has beside its content."""
-    if not (reasoning := reasoning_in(message := chat.messages[i])):
+    message = chat.messages[i]
+    reasoning = reasoning_in(message)
+    if not reasoning:
         return False
     traced = {key: _TRACER.format(0) for key in REASONING if message.get(key) == reasoning}
     return bool(_lost(chat, {i: message | traced}, [0]))
@@ -69,7 +73,8 @@ def lacks_system(chat: Rendering) -> bool:
     """Return whether the text lacks a system message. Some templates fold it into a user's."""
     doubtful = {}
     for i, message in enumerate(chat.messages):
-        if message["role"] not in _SYSTEM or not (text := text_in(message).strip()):
+        text = text_in(message).strip() if message["role"] in _SYSTEM else ""
+        if not text:
             continue
         if i or not _has_verbatim(chat, i):  # a search for each of many would be quadratic
             doubtful[i] = with_text(message, f"{_TRACER.format(i)} {text}")
@@ -85,9 +90,12 @@ def lost_results(chat: Rendering, answer: int) -> list[int]:
     """Return the tool results that the text lacks, between message `answer` and its question."""
     traced = {}
     for i in reversed(range(answer)):
-        if (message := chat.messages[i])["role"] == "user":
+        message = chat.messages[i]
+        if message["role"] == "user":
             break  # a template may cut earlier results from the history
-        content = message.get("content")  # a template may look into one that is no text
+        content = message.get(
+            "content"
+        )  # only text is traced, as a template may look into the rest
         if message["role"] in _RESULT and isinstance(content, str) and content.strip():
             traced[i] = with_text(message, _TRACER.format(i))
     return _lost(chat, traced, traced)
@@ -146,7 +154,10 @@ def _replaced(chat: Rendering, changed: dict[int, Message]) -> list[Message]:
 
 def _lost(chat: Rendering, traced: dict[int, Message], tracers: Iterable[int]) -> list[int]:
     """Return the tracers that the text lacks once the `traced` messages stand in the chat."""
-    if not traced or (text := chat.text_of(_replaced(chat, traced))) is None:
+    if not traced:
+        return []
+    text = chat.text_of(_replaced(chat, traced))
+    if text is None:
         return []
     shown = set(map(int, _TRACERS.findall(text)))
     return [tracer for tracer in tracers if tracer not in shown]

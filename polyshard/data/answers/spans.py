@@ -30,7 +30,8 @@ _NUMBER = re.compile(r"\d+")
 
 def answer_spans(chat: Rendering) -> dict[int, Span]:
     """Return the span of each answer, by the number of its message."""
-    answers, found = chat.answers, list[Span]()
+    answers = chat.answers
+    found: list[Span] = []
     if len(answers) > _SHORT:
         found += _search(chat, answers[:1])
         with suppress(TemplateFailed):
@@ -48,14 +49,16 @@ def _from_excerpts(chat: Rendering, first_stop: int) -> Iterator[Span]:
     questions = [n for n, turn in enumerate(turns) if any(m["role"] == "user" for m in turn)]
     # Templates treat the first call, the last question and the last answer in ways of their own.
     landmarks = {*calls[:1], *questions[-1:], len(turns) - 1}
-    done = (whole := _Unnumbered(chat.text)).place(first_stop)
+    whole = _Unnumbered(chat.text)
+    done = whole.place(first_stop)
     for first in range(1, len(turns), _EXCERPT):
         # The answer before those sought is known, and gives the place of the others.
         sought = range(first - 1, min(first + _EXCERPT, len(turns)))
         kept = sorted({*sought, min(sought.stop, len(turns) - 1), *landmarks})
         excerpt = chat.of([*messages[: answers[0]], *(m for n in kept for m in turns[n])])
         numbers = [i for n, i in zip(kept, excerpt.answers, strict=True) if n in sought]
-        part, found = _Unnumbered(excerpt.text), list(_search(excerpt, numbers))
+        part = _Unnumbered(excerpt.text)
+        found = list(_search(excerpt, numbers))
         if any(part.origin(part.place(at)) != at for span in found for at in span):
             return  # an answer begins or ends inside a number
         (_, start), *spans = [(part.place(a), part.place(b)) for a, b in found]
@@ -70,7 +73,9 @@ class _Unnumbered:
     """A text with a zero for each number, since some templates count the turns or the calls."""
 
     def __init__(self, original: str) -> None:
-        self.text, self.ends, self.original_ends = _NUMBER.sub("0", original), [0], [0]
+        self.text = _NUMBER.sub("0", original)
+        self.ends = [0]  # where each number ends in `text`
+        self.original_ends = [0]  # where each number ends in `original`
         for number in _NUMBER.finditer(original):
             self.ends.append(self.ends[-1] + number.start() - self.original_ends[-1] + 1)
             self.original_ends.append(number.end())
@@ -85,7 +90,8 @@ class _Unnumbered:
 
 
 def _search(chat: Rendering, answers: list[int]) -> Iterator[Span]:
-    text, (header, trailer) = chat.text, chat.template.frame
+    text = chat.text
+    header, trailer = chat.template.frame
     marked: list[Message] = []
     for i in answers:
         span = None if marked else _added(chat, i)
@@ -101,7 +107,7 @@ def _search(chat: Rendering, answers: list[int]) -> Iterator[Span]:
                 )
             span = _between_marks(chat, marked, guide, i)
         start, stop = span
-        if text.startswith(header, start, stop):  # no prompt has given it
+        if text.startswith(header, start, stop):  # the prompt did not include the header
             start += len(header)
         if text.endswith(trailer, start, stop):
             stop -= len(trailer)
@@ -110,7 +116,8 @@ def _search(chat: Rendering, answers: list[int]) -> Iterator[Span]:
 
 def _added(chat: Rendering, i: int) -> Span | None:
     """Return what message i adds to its prompt, if nothing before or after changes that text."""
-    attempt, messages = chat.template.attempt, chat.messages
+    attempt = chat.template.attempt
+    messages = chat.messages
     before = attempt(messages[:i], chat.options, as_prompt=True) if i else None
     is_all = i + 1 == len(messages) and not chat.as_prompt
     after = chat.text if is_all else attempt(messages[: i + 1], chat.options)
@@ -125,7 +132,8 @@ def _between_marks(chat: Rendering, marked: list[Message], whole: Marked, i: int
     own = whole.marks.get(2 * i, whole.marks.get(2 * i + 1, len(text)))
     # A template may move an earlier message, such as the system's, to a later turn.
     earlier = [n for n, at in whole.marks.items() if n < 2 * i and at <= own]
-    if i and (prompt := template.attempt(marked[:i], chat.options, as_prompt=True)) is not None:
+    prompt = template.attempt(marked[:i], chat.options, as_prompt=True) if i else None
+    if prompt is not None:
         before = Marked.of(prompt)
         here, there = whole.shared(before, earlier) or (0, 0)
         start = here + agreeing(text[here:], before.text[there:])
@@ -136,9 +144,11 @@ def _between_marks(chat: Rendering, marked: list[Message], whole: Marked, i: int
     if ends := whole.shared(after, range(2 * i, 2 * i + 2)):
         end, closing = ends[0], after.text[ends[1] :]
     else:
-        end = whole.marks.get(2 * i, start + (len(header) if text.startswith(header, start) else 0))
+        header_length = len(header) if text.startswith(header, start) else 0
+        end = whole.marks.get(2 * i, start + header_length)
         closing = template.closing
     stop = end + agreeing(text[end:], closing.removesuffix(trailer))
-    if stop == end and CONTROL.match(closing) and (other := CONTROL.match(text, end)):
+    other = CONTROL.match(text, end)
+    if other and stop == end and CONTROL.match(closing):
         stop = other.end()  # the last turn alone is closed by another token
     return min(start, stop), stop

@@ -76,7 +76,9 @@ class Template:
         header = opening[agreeing(opening, asked) :]
         later = [self.closing[control.start() :] for control in CONTROL.finditer(self.closing)][1:]
         trailer = next((text for text in later if prompt.endswith(text)), "")
-        return header if header.strip() else "", trailer
+        if not header.strip():
+            header = ""
+        return header, trailer
 
     @cached_property
     def prompts(self) -> bool:

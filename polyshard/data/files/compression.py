@@ -27,9 +27,12 @@ def decompressed(raw: io.BufferedReader) -> Any:
 
 def check_stream(path: Path, raw: io.BufferedReader) -> None:
     """Decompress a file once without keeping it, which is far quicker than tokenising it."""
-    stream, size = decompressed(raw), 0
+    stream = decompressed(raw)
+    if stream is raw:
+        return
+    size = 0
     ratio = GZIP_RATIO if isinstance(stream, gzip.GzipFile) else RATIO
-    while stream is not raw:
+    while True:
         try:
             block = stream.read(1 << 20)
         except Exception as error:  # the decompressors' errors have no common base
@@ -45,7 +48,8 @@ def check_stream(path: Path, raw: io.BufferedReader) -> None:
 
 def check_parquet(path: Path, metadata: Any, wanted: Sequence[str]) -> None:
     """Check the sizes that a file declares, since even one row may be too large to decode."""
-    size, packed = _ROW * metadata.num_rows, path.stat().st_size
+    size = _ROW * metadata.num_rows
+    packed = path.stat().st_size
     for group in map(metadata.row_group, range(metadata.num_row_groups)):
         for column in map(group.column, range(group.num_columns)):
             if any(f"{column.path_in_schema}.".startswith(f"{name}.") for name in wanted):
@@ -55,7 +59,8 @@ def check_parquet(path: Path, metadata: Any, wanted: Sequence[str]) -> None:
 
 def check_batches(path: Path, batches: Iterable[Any]) -> None:
     """Decode the batches of a Parquet or Arrow file once without keeping them."""
-    size, packed = 0, path.stat().st_size
+    size = 0
+    packed = path.stat().st_size
     try:
         for batch in batches:
             size += _ROW * len(batch) + sum(map(_decoded_size, batch.columns))

@@ -37,17 +37,19 @@ def find_files(
     patterns: Sequence[str], purpose: Purpose = "train", out: Path | None = None
 ) -> Files:
     """Find each file once, in the order of the patterns and then of names. `out` is never data."""
-    search = _Search(purpose, out and out.resolve())
+    search = _Search(purpose, out.resolve() if out else None)
     found: dict[Path, Path] = {}
     for pattern in patterns:
         if pattern.startswith(_EXAMPLE):
             files = [_example(pattern)]
+        elif "://" in pattern:
+            files = search.on_the_hub(pattern)
         else:
-            files = search.on_the_hub(pattern) if "://" in pattern else search.on_disk(pattern)
+            files = search.on_disk(pattern)
         if not files:
-            but = (
-                f" but {search.ignored[-1]}, which is not taken for data" if search.ignored else ""
-            )
+            but = ""
+            if search.ignored:
+                but = f" but {search.ignored[-1]}, which is not taken for data"
             raise InputError(f"{pattern} holds no files{but}; name a file, or a folder with some")
         for file in files:
             file = beside(file, ".bin") if extension(file) == ".idx" else file
@@ -75,12 +77,15 @@ class _Search:
         path = expand(pattern)
         if path.is_file():
             return [path]
+        megatron_file = Path(f"{path}.bin")  # Megatron names the pair by its prefix
         if path.exists():
             matches = [path]
-        elif (tokens := Path(f"{path}.bin")).exists():  # Megatron names the pair by its prefix
-            return [tokens]
-        elif not (matches := sorted(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
-            raise InputError(f"{pattern} does not exist; paths are relative to {Path.cwd()}")
+        elif megatron_file.exists():
+            return [megatron_file]
+        else:
+            matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            if not matches:
+                raise InputError(f"{pattern} does not exist; paths are relative to {Path.cwd()}")
         root = next(p for p in (path, *path.parents) if p.exists())
         files = [file for match in matches for file in self._walk(match, root.resolve())]
         if root != path:
@@ -100,13 +105,15 @@ class _Search:
             )
         from huggingface_hub import snapshot_download
 
-        name, revision, inside = parts[1], parts[2] and unquote(parts[2]), parts[3].rstrip("/")
+        name = parts[1]
+        revision = unquote(parts[2]) if parts[2] else None
+        inside = parts[3].rstrip("/")
         wanted = [inside, f"{inside}/*", inside.replace("**/", "")] if inside else None
         try:
             root = snapshot_download(
                 name, repo_type="dataset", revision=revision, allow_patterns=wanted
             )
-        except Exception as error:  # those of its HTTP client have no common base with its own
+        except Exception as error:  # the hub's errors and its HTTP client's share no base class
             reason, fix = explain(error, "check its name and revision")
             raise InputError(f"the hub did not give {address} ({reason}); {fix}") from None
         path = Path(str(root), inside)
@@ -129,13 +136,15 @@ class _Search:
 
     def _children(self, folder: Path) -> list[Path]:
         """A folder that `save_to_disk` wrote lists its own splits or files."""
-        if (index := folder / "dataset_dict.json").is_file():
+        index = folder / "dataset_dict.json"
+        if index.is_file():
             names = [str(name) for name in read_json(index).get("splits", ())]
             chosen = choose_split(names, self.purpose, folder)
             self.ignored += [folder / name for name in names if name != chosen]
             return [folder / chosen]
-        if (index := folder / "state.json").is_file() and any(folder.glob("*.arrow")):
-            return [folder / entry["filename"] for entry in read_json(index).get("_data_files", ())]
+        state = folder / "state.json"
+        if state.is_file() and any(folder.glob("*.arrow")):
+            return [folder / entry["filename"] for entry in read_json(state).get("_data_files", ())]
         children = (path for path in folder.iterdir() if not path.name.startswith((".", "~$")))
         return sorted(path for path in children if path.name.lower() not in _CLUTTER)
 
@@ -153,8 +162,13 @@ class _Search:
 
     def _only_data(self, files: list[Path], asked: str) -> list[Path]:
         """Leave out notes, backups and scripts, unless a glob has `asked` for that extension."""
-        data = [f for f in files if not _NOT_DATA.fullmatch(f.name) or extension(f) == asked != ""]
+        data = [
+            file
+            for file in files
+            if not _NOT_DATA.fullmatch(file.name) or (asked and extension(file) == asked)
+        ]
         others = [file for file in data if extension(file) not in SCRIPTS]
+        # Scripts are data if they are most of the files, and there is no table among the rest.
         is_code = len(data) > 2 * len(others) and not any(extension(f) in TABLES for f in others)
         kept = data if is_code else others
         self.ignored += sorted(set(files) - set(kept))

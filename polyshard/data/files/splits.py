@@ -40,7 +40,8 @@ def choose_split(names: Collection[str], purpose: Purpose, where: object) -> str
     fitting = [name for split in _SERVING[purpose] for name in names if _SPLITS.get(name) == split]
     if fitting:
         return fitting[0]
-    if len(plain := [name for name in names if name not in _SPLITS]) == 1:
+    plain = [name for name in names if name not in _SPLITS]
+    if len(plain) == 1:
         return plain[0]
     more = ", or set data.validation_split" if purpose == "validation" else ""
     raise InputError(
@@ -78,7 +79,8 @@ def files_of_split(
             f"{folder} is divided into splits, and {strays[0]} belongs to none; put the name of a "
             "split in its name, move it out, or list the files to train on in data.path"
         )
-    if name == _UNNAMED and (unclear := [file for file in held_out if labels[file].others]):
+    unclear = [file for file in held_out if labels[file].others]
+    if unclear and name == _UNNAMED:
         raise InputError(
             f"{folder} has no split called train, and {unclear[0]} may or may not be held out; "
             f"list the files to train on in data.path, or give {folder / '**' / '*'} for all"
@@ -101,7 +103,8 @@ def check_one_purpose(files: Sequence[Path], folder: Path, pattern: str) -> None
 
 def _one_named_split(files: list[Path], purpose: Purpose, where: object) -> list[Path]:
     """Choose among splits that share a word, as train_sft and train_prefs do."""
-    names = {file: shard[1] for file in files if (shard := _SHARD.fullmatch(file.name))}
+    shards = {file: _SHARD.fullmatch(file.name) for file in files}
+    names = {file: shard[1] for file, shard in shards.items() if shard}
     distinct = list(dict.fromkeys(names.values()))
     if len(distinct) < 2:
         return files

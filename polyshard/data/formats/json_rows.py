@@ -17,19 +17,22 @@ _VALUE = 64  # characters that each streamed value counts for, since each takes 
 _EXAMPLE = 'write one row a line, like {"text": "..."}, as pandas does with orient="records"'
 _SPANS_LINES = re.compile(r"\s*(\[\s*[{\n]|\{(.*([\[{]|[^}],))?[ \t]*\n)")
 _LAST_COMMA = re.compile(r",(?=\s*\]\s*\Z)")  # as an array that was edited by hand has
-_PIECES = re.compile(r"\n*.{1,8192}|\n+")  # none has text from two lines
+_PIECES = re.compile(r"\n*.{1,8192}|\n+")  # no piece has text from two lines
 
 
 def json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     """Read one row a line, an array of rows, indented objects, or a table that pandas saved."""
     values = _streamed(file) if _SPANS_LINES.match(next(file.chunks(), "")) else _one_a_line(file)
     opening = list(itertools.islice(values, 2))
-    if opening and isinstance(first := opening[0][1], dict):
+    if opening and isinstance(opening[0][1], dict):
+        number, first = opening[0]
         is_alone = len(opening) == 1
-        with located(file.path, opening[0][0]):
-            if is_alone and (rows := _from_pandas(first, columns)):
+        with located(file.path, number):
+            rows = _from_pandas(first, columns) if is_alone else []
+            kind = _kind(first, columns)
+            if rows:
                 opening = [(-count, row) for count, row in enumerate(rows, 1)]
-            elif not (kind := _kind(first, columns)) or (is_alone and kind == ("text",)):
+            elif not kind or (is_alone and kind == ("text",)):
                 _refuse_nested(first, columns)  # a lone "text" may be the title of the rows
     for number, value in itertools.chain(opening, values):
         with located(file.path, number):
@@ -56,7 +59,9 @@ def _streamed(file: TextFile) -> Iterator[tuple[int, Any]]:
     from json_stream import load_many
     from json_stream.base import StreamingJSONList, StreamingJSONObject
 
-    line, count, size = 1, 1, 0  # the parser's line and row, and how much of that it has read
+    line = 1  # the line that the parser has reached
+    count = 1  # the row that it has reached
+    size = 0  # the characters that it has read of that row
     failures: list[str] = []  # an exception would not pass through the parser
 
     def feed() -> Iterator[str]:
@@ -65,7 +70,8 @@ def _streamed(file: TextFile) -> Iterator[tuple[int, Any]]:
         try:
             for chunk, following in itertools.pairwise(itertools.chain(file.chunks(), [""])):
                 held += chunk if following else _LAST_COMMA.sub("", chunk)
-                if (size := size + len(chunk)) > LONGEST_LINE:
+                size += len(chunk)
+                if size > LONGEST_LINE:
                     where = place(file.path, line)
                     raise InputError(f"{where}: {TOO_LONG} (a value counts for {_VALUE} more here)")
                 if "}" in chunk or not following:
@@ -85,9 +91,12 @@ def _streamed(file: TextFile) -> Iterator[tuple[int, Any]]:
 
     try:
         for top in load_many(feed()):
-            for value in top if isinstance(top, StreamingJSONList) else [top]:
-                yield line if line > 1 else -count, loaded(value)
-                count, size = count + 1, 0
+            values = top if isinstance(top, StreamingJSONList) else [top]
+            for value in values:
+                number = line if line > 1 else -count
+                yield number, loaded(value)
+                count += 1
+                size = 0
     except (ValueError, RecursionError) as error:
         why = f"is not JSON ({error}); {_EXAMPLE}" if isinstance(error, ValueError) else TOO_DEEP
         failures.append(f"{place(file.path, line if line > 1 else -count)}: {why}")

@@ -37,7 +37,8 @@ def mapped_ids(path: Path, count: int) -> Array:
 
 def megatron_blocks(file: TextFile) -> Iterator[tuple[int, Array, Array]]:
     """Yield blocks of documents: the number of the first, their ids, and where each ends."""
-    path, (kind, count, documents) = beside(file.path, ".idx"), _header(file.path)
+    path = beside(file.path, ".idx")
+    kind, count, documents = _header(file.path)
     damaged = InputError(f"{path} does not fit {file.path.name}; copy both again")
     if path.stat().st_size < _HEADER.size + 12 * count + 8 * documents or not documents:
         raise damaged
@@ -48,10 +49,12 @@ def megatron_blocks(file: TextFile) -> Iterator[tuple[int, Array, Array]]:
     if firsts[0] != 0 or firsts[-1] != count:
         raise damaged
 
-    width, size = np.dtype(kind).itemsize, file.path.stat().st_size
+    width = np.dtype(kind).itemsize
+    size = file.path.stat().st_size
     for start in range(0, documents - 1, _DOCUMENTS):
         bounds = firsts[start : start + _DOCUMENTS + 1]
-        sentences, at = slice(bounds[0], bounds[-1]), file.raw.tell()
+        sentences = slice(bounds[0], bounds[-1])
+        at = file.raw.tell()
         edges = np.append(0, lengths[sentences].cumsum(dtype=np.int64))
         is_ordered = (np.diff(bounds) >= 0).all() and (np.diff(edges) >= 0).all()
         is_inside = bounds[-1] <= count and at + edges[-1] * width <= size

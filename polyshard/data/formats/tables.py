@@ -26,7 +26,8 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     with located(file.path, skipped):
         columns.check_objective(titles)
         used = columns.used(header)
-        if len(ours := [name for name in header if name in used]) > len(set(ours)):
+        ours = [name for name in header if name in used]
+        if len(ours) > len(set(ours)):
             raise InputError("names a column twice; keep one")
     if skipped > 1:
         columns.tally.note(1, "line(s) above the header skipped", skipped - 1)
@@ -37,7 +38,8 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     is_padded = skipped > 0 and f"{delimiter} " in lines[skipped - 1]
     records = partial(_records, file, skipped, delimiter, is_padded)
     # Scripts write tabs without quoting, and then a sentence may well begin with a quotation mark.
-    for number, cells in records(quoted=delimiter != "\t" or _is_quoted(records, needed)):
+    quoted = delimiter != "\t" or _is_quoted(records, needed)
+    for number, cells in records(quoted=quoted):
         if skipped and len(header) > 1 and list(map(columns.rename, cells)) == header:
             columns.tally.note(number, "repeat(s) of the header skipped")  # files were joined
             continue
@@ -62,7 +64,7 @@ def _header(file: TextFile, lines: list[str], columns: Columns) -> tuple[int, st
         header = _cells(line, delimiter)
         if kind := columns.kind([columns.rename(title) for title in header]):
             above = _cells(lines[skipped - 2], delimiter) if skipped > 1 else []
-            if len(kind) == 1 < len(above) == len(header) and all(above):
+            if len(kind) == 1 and len(header) > 1 and len(above) == len(header) and all(above):
                 break  # a row that happens to hold that one word, under a header of other names
             return skipped, delimiter, header
     number, first = next(((i, x.strip()) for i, x in enumerate(lines, 1) if x.strip()), (1, ""))
@@ -94,10 +96,12 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _is_quoted(records: Callable[..., Iterator[tuple[int, list[str]]]], needed: int) -> bool:
     """Quotation marks count unless that reading fails, or joins lines that are whole rows."""
-    shortest, joins = sys.maxsize, False
+    shortest = sys.maxsize
+    joins = False  # whether a quoted cell spans lines
     try:
         for _, cells in records(quoted=True):
-            shortest, joins = min(shortest, len(cells)), joins or "\n" in "".join(cells)
+            shortest = min(shortest, len(cells))
+            joins = joins or "\n" in "".join(cells)
     except InputError:
         return False
     are_whole = (len(cells) >= shortest > 1 for _, cells in records(quoted=False))

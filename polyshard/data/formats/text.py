@@ -30,7 +30,8 @@ class TextFile:
     def chunks(self, size: int = 1 << 18) -> Iterator[str]:
         """Yield the text in pieces. Every kind of line ending has become a line feed."""
         errors = "surrogateescape" if "utf-8" in self._encoding else "surrogatepass"
-        file, line = io.TextIOWrapper(decompressed(self._rewound()), self._encoding, errors), 1
+        file = io.TextIOWrapper(decompressed(self._rewound()), self._encoding, errors)
+        line = 1
         try:
             while text := file.read(size):
                 if found := NOT_TEXT.search(text):
@@ -47,7 +48,8 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Yield the lines with their ends."""
-        begun, number = "", 1
+        begun = ""  # the start of a line that the next chunk continues
+        number = 1
         for chunk in self.chunks():
             lines = io.StringIO(chunk).readlines()
             lines[0] = begun + lines[0]
@@ -64,7 +66,8 @@ class TextFile:
         """Check the file, once for all readings, and find the encoding of its text."""
         refuse_mistaken(self.path, self.raw)
         check_stream(self.path, self._rewound())
-        refuse_mistaken(self.path, stream := decompressed(self._rewound()))
+        stream = decompressed(self._rewound())
+        refuse_mistaken(self.path, stream)
         return json.detect_encoding(stream.peek(4)[:4])
 
     def _rewound(self) -> io.BufferedReader:

@@ -44,8 +44,8 @@ class Cells(NamedTuple):
     layout: Layout
     prompt: str | list[Any]  # empty if the row has none
     answers: list[str | list[Any]]
-    shared: Row  # those of the `SHARED` columns that the row has, with None for an empty one
-    watched: Row
+    shared: Row  # the row's `SHARED` columns, with None for an empty one
+    watched: Row  # the row's filled columns among `layout.watched`
 
     @property
     def has_turns(self) -> bool:
@@ -71,7 +71,9 @@ def cells_of(row: Row) -> Cells:
         shared.pop(layout.prompt or "", None)
         shared = {name: _shared(name, value, layout) for name, value in shared.items()}
     if _is_request(prompt):
-        prompt, shared = _turn_list("messages", prompt["messages"]), _merged(prompt, shared, layout)
+        request = prompt
+        prompt = _turn_list("messages", request["messages"])
+        shared = _merged(request, shared, layout)
     answers = values["output"] if layout is RANKED else [values[name] for name in layout.answers]
     prompt, *answers = ([x] if isinstance(x, dict) else x for x in (prompt, *answers))
     return Cells(layout, prompt, answers, shared, watched)
@@ -139,7 +141,8 @@ def _as_turns(name: str, text: str) -> Any:
 
 
 def _turn_list(name: str, value: Any) -> list[Any]:
-    if not isinstance(turns := _parsed(name, value), list):
+    turns = _parsed(name, value)
+    if not isinstance(turns, list):
         raise InputError(f"{name} is {brief(turns)}; it must be a list")
     return _objects(turns)
 
@@ -191,7 +194,7 @@ def _shared(name: str, value: Any, layout: Layout) -> Any:
         if isinstance(value, str) and not value.lstrip().startswith(("[", "{", "(", "array(")):
             if value.strip() in ("", "null", "None", "nan"):
                 return None
-            if name == "tools":  # in prose, which the summary counts
+            if name == "tools":  # tools described in prose, which the summary counts
                 return value
         return _structured(name, _parsed(name, value))
     except InputError as error:

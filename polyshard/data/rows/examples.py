@@ -21,7 +21,9 @@ def example_of(form: Text | Dialogue, framing: Framing, note: Note) -> Pending |
     """The row's document, or None if the row is left out."""
     if isinstance(form, Dialogue):
         return _from_dialogue(form, framing, note)
-    prompt, (answer,), has_encoder = form.prompt, form.answers, framing.spec.has_encoder
+    prompt = form.prompt
+    (answer,) = form.answers
+    has_encoder = framing.spec.has_encoder
     if not answer.strip() or (has_encoder and prompt is not None and not prompt.strip()):
         note(EMPTY)
         return None
@@ -56,7 +58,8 @@ def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> Pending | No
 def _completion(framing: Framing, encoded: Encoded) -> list[Document]:
     plain, ((start, _),) = encoded
     opened = framing.tokenizer.opened(plain)
-    labels = (ids := framing.ended(opened)).copy()
+    ids = framing.ended(opened)
+    labels = ids.copy()
     labels[: start + len(opened) - len(plain)] = IGNORE
     return [Document(ids, shift(labels))]
 

@@ -26,7 +26,7 @@ class Text:
 class Dialogue:
     prompt: list[Message]
     answers: Sequence[list[Message]]  # an example's answer has no turns if its cell is empty
-    options: dict[str, Any]  # for the template
+    options: dict[str, Any]  # passed to the chat template
     quoted: range  # the turns that a prompt column gave, whose answers are context, as in TRL
 
 
@@ -34,7 +34,8 @@ def read_text(cells: Cells, note: Note, *, has_encoder: bool) -> Text:
     """The row without a chat template. Its prompt and its answers must be texts."""
     if not has_encoder:
         cells = prompts.as_whole_texts(cells) or cells
-    layout, answers = cells.layout, list(map(str, cells.answers))
+    layout = cells.layout
+    answers = list(map(str, cells.answers))
     if layout.kind is Kind.DOCUMENT:
         return Text(None, answers)
     shared.check_fits_text(cells, note, has_encoder=has_encoder)

@@ -39,13 +39,16 @@ class Framing:
         return Answers(self.tokenizer.chat, is_closed=is_closed)
 
     def ended(self, ids: Array) -> Array:
-        ids, ends = self.tokenizer.closed(ids), self.end_tokens
-        return ids if not ends or (len(ids) and ids[-1] in ends) else np.append(ids, ends[0])
+        ids = self.tokenizer.closed(ids)
+        if not self.end_tokens or (len(ids) and ids[-1] in self.end_tokens):
+            return ids
+        return np.append(ids, self.end_tokens[0])
 
     def whole(self, ids: Array) -> Array:
         return self.ended(self.tokenizer.opened(ids))
 
     def with_source(self, source: Array, target: Array) -> Document:
         """An encoder-decoder's example."""
-        labels, read = self.whole(target), self.tokenizer.closed(self.tokenizer.opened(source))
-        return Document(self.spec.shift_right(labels), labels, source=read)
+        labels = self.whole(target)
+        source = self.tokenizer.closed(self.tokenizer.opened(source))
+        return Document(self.spec.shift_right(labels), labels, source=source)

@@ -52,12 +52,15 @@ def parse_printed(text: str) -> Any:
             "with json.dumps"
         )
     opened: list[tuple[str, list[Any]]] = []  # each bracket, and the items in it so far
-    previous, is_numpy = None, False
+    previous = None  # the kind of the token before
+    is_numpy = False
     for token in _TOKEN.finditer(text):
         kind = token.lastgroup or ""
-        spelling, is_adjacent = token[kind], previous in ("string", "close", "number", "name")
+        spelling = token[kind]
+        is_adjacent = previous in ("string", "close", "number", "name")
         is_numpy |= spelling == "array(" or (is_adjacent and kind in ("string", "open"))
-        follows_key, previous = previous == "colon", kind
+        follows_key = previous == "colon"
+        previous = kind
         if kind == "open":
             opened.append((spelling, []))
             if len(opened) > sys.getrecursionlimit():

@@ -22,7 +22,8 @@ def as_whole_texts(cells: Cells) -> Cells | None:
     """The pair without the instruction or chat beside it, if both its texts were made from that."""
     if cells.layout.answers != PAIR or cells.layout.prompt not in ("instruction", *CHATS):
         return None
-    request, (chosen, rejected) = cells.prompt, cells.answers
+    request = cells.prompt
+    chosen, rejected = cells.answers
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return None
     if isinstance(request, list):
@@ -127,7 +128,7 @@ def _split_pair(
             "conversations, or both as the answer alone"
         )
     cut = _prompt_length(chosen, rejected)
-    if not prompt or (is_whole[0] and isinstance(cells.prompt, str)):  # it only repeats a turn
+    if not prompt or (is_whole[0] and isinstance(cells.prompt, str)):  # a text repeats a turn
         prompt = chosen[:cut]
         if opening_length(prompt) == len(prompt):
             _check_has_prompt(cells, is_whole=is_whole[0])

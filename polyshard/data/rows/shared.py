@@ -15,17 +15,20 @@ from polyshard.data.layouts import DETAILS, Kind
 from polyshard.data.messages import Message, Note, content_of, read_turns
 from polyshard.data.rows.cells import Cells
 
-_SHORT = 8  # characters of a string that may well be part of a word by chance
+_SHORT = 8  # characters. A string this short may well occur inside a word by chance
 _PROSE_TOOLS = "row(s) whose tools are not JSON, and so are not given to the chat template"
 
 
 def request_of(cells: Cells) -> str:
     """The text in the row's prompt column, followed by its details."""
-    layout, request = cells.layout, str(cells.prompt)
+    layout = cells.layout
+    request = str(cells.prompt)
     if layout.kind is Kind.INSTRUCTION:
         return _paragraphs(request, *_details(cells, said="").values())
-    if layout.prompt and layout.kind is Kind.CONTINUATION and (new := _details(cells, request)):
-        return _paragraphs(request, *new.values())
+    if layout.prompt and layout.kind is Kind.CONTINUATION:
+        new = _details(cells, said=request)
+        if new:
+            return _paragraphs(request, *new.values())
     return request
 
 
@@ -39,7 +42,9 @@ def needing_template(cells: Cells) -> list[str]:
     said = "" if cells.layout.kind is Kind.INSTRUCTION else str(cells.prompt or cells.answers[0])
     lists = {name: cells.shared.get(name) for name in ("history", "tools")}
     names = [name for name, x in lists.items() if x and isinstance(x, list) and not holds(said, x)]
-    return [*names, "chat_template_kwargs"] if cells.shared.get("chat_template_kwargs") else names
+    if cells.shared.get("chat_template_kwargs"):
+        names.append("chat_template_kwargs")
+    return names
 
 
 def check_fits_text(cells: Cells, note: Note, *, has_encoder: bool) -> None:
@@ -75,7 +80,8 @@ def with_history(cells: Cells, turns: list[Message], note: Note) -> list[Message
     """The turns, with the row's history after any system message."""
     if not (given := cells.shared.get("history")):
         return turns
-    history, start = read_turns(given, "user", note), opening_length(turns)
+    history = read_turns(given, "user", note)
+    start = opening_length(turns)
     if start and history[0] == turns[0]:
         del history[0]
     if _gist(turns[start : start + len(history)]) == _gist(history):
@@ -100,7 +106,8 @@ def with_system(cells: Cells, turns: list[Message]) -> list[Message]:
 
 
 def template_options(cells: Cells, note: Note) -> dict[str, Any]:
-    options, tools = cells.shared.get("chat_template_kwargs") or {}, cells.shared.get("tools")
+    options = cells.shared.get("chat_template_kwargs") or {}
+    tools = cells.shared.get("tools")
     if isinstance(tools, str):
         note(_PROSE_TOOLS)
     return {"tools": tools, **options} if isinstance(tools, list) else options
@@ -138,7 +145,7 @@ def _strings(value: Any) -> Iterator[str]:
 
 def _details(cells: Cells, said: str) -> dict[str, str]:
     """The row's details by column, without those that have been `said`."""
-    given = {name: text for name in DETAILS if (text := cells.shared.get(name))}
+    given = {name: cells.shared[name] for name in DETAILS if cells.shared.get(name)}
     return {name: text for name, text in given.items() if text.strip() and not holds(said, text)}
 
 

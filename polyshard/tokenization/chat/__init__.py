@@ -17,7 +17,7 @@ Span: TypeAlias = tuple[int, int]  # a start, and a stop that is not included
 
 CONTROL = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]")  # how special tokens are spelled
 
-_ANSWER = "4817130317184"
+_ANSWER = "4817130317184"  # stands in for an answer, and is easy to find in the rendered text
 _TRIAL = [{"role": role, "content": "a"} for role in ("user", "assistant")] * 100
 
 
@@ -45,7 +45,8 @@ class Chat:
     @functools.cached_property
     def lacking_end(self) -> str:
         """The tokenizer's end token if the template closes an answer with no token, or else ""."""
-        closing, end = self.closing, str(self.special.get("eos_token") or "")
+        closing = self.closing
+        end = str(self.special.get("eos_token") or "")
         if closing is None or CONTROL.search(closing):
             return ""
         return "" if any(token in closing for token in (end, *self.added)) else end
@@ -70,8 +71,11 @@ class Chat:
 
         from polyshard.tokenization.chat import budget, sandbox
 
-        source, spans = self.template(options), list[Span]()
-        if len(messages) > len(_TRIAL):  # a long chat has a large budget, which is slow to run out
+        source = self.template(options)
+        spans: list[Span] = []
+        # A long chat has a large budget, which is slow to run out. A shorter trial chat exposes a
+        # runaway template sooner.
+        if len(messages) > len(_TRIAL):
             with suppress(TemplateFailed):
                 self.render(_TRIAL, options, as_prompt=as_prompt)
 

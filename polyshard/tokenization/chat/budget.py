@@ -15,9 +15,11 @@ MOST_LEXEMES = 60_000  # words and signs, which are slow to compile. Few templat
 MOST_BITS = 4096  # of an integer
 
 # A step is a node of the template's syntax tree that is evaluated, or a value that is visited.
-_STEPS, _STEPS_PER_VALUE = 2_000_000, 500
+_STEPS = 2_000_000
+_STEPS_PER_VALUE = 500
 _STEPS_PER_PAIR = 60  # of messages, since Gemma 4's template scans the chat again at each of them
-_LONGEST, _LONGEST_PER_CHARACTER = 1_000_000, 20  # of one text
+_LONGEST = 1_000_000  # characters in one text
+_LONGEST_PER_CHARACTER = 20  # added to that limit for each character of the chat
 _HANDLED = 32_000_000  # characters in all
 _VALUE = 16  # the characters that a number or a container counts as
 
@@ -30,8 +32,12 @@ class Budget:
     """The work that a rendering may still do. The limits grow with the chat that it is `given`."""
 
     def __init__(self, given: Any, messages: int) -> None:
-        self.given, self.messages, self.is_scaled = given, messages, False
-        self.most_steps, self.longest, self.most_characters = _STEPS, _LONGEST, _HANDLED
+        self.given = given
+        self.messages = messages
+        self.is_scaled = False
+        self.most_steps = _STEPS
+        self.longest = _LONGEST
+        self.most_characters = _HANDLED
         self.steps = self.characters = 0
 
     def spend(self, steps: int, characters: int = 0) -> None:
@@ -63,7 +69,8 @@ class Budget:
     def made(self, value: Any) -> Any:
         """Pay for a new text or list, though not for the values that a list refers to."""
         if isinstance(value, (str, list, tuple, bytes)):
-            self.check_length(length := len(value))
+            length = len(value)
+            self.check_length(length)
             self.spend(0, length)
         return value
 
@@ -73,13 +80,15 @@ class Budget:
         Returns its size in characters. A list that holds one text many times has it that often.
         """
         if isinstance(value, str):
-            self.spend(0, size := len(value))
+            size = len(value)
+            self.spend(0, size)
             return size
         if value is None or isinstance(value, int):
             return _VALUE
         size = 0
         for values, characters in _levels(value):
-            self.check_length(size := size + characters)
+            size += characters
+            self.check_length(size)
             self.spend(values, characters)
         return size
 

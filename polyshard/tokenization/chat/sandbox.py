@@ -40,7 +40,7 @@ _PADDING = {"center", "ljust", "rjust", "zfill", "expandtabs", "indent", "wordwr
 _PADDING |= {"translate", "to_bytes"}
 _REPEATING = {"batch", "slice", "round", "generate_lorem_ipsum"}  # as often as their arguments say
 _QUADRATIC = {"sum", "wordwrap"}  # they copy their result so far for each list or line
-_FIELD = re.compile(r"%[^a-zA-Z%]{0,99}|\{[^{}]{0,99}")  # the start of one in a format string
+_FIELD = re.compile(r"%[^a-zA-Z%]{0,99}|\{[^{}]{0,99}")  # the start of a format string's field
 
 
 def render(
@@ -50,7 +50,9 @@ def render(
 
     `variables` include the parent's globals.
     """
-    template, pieces, spans, length = _compile(source, parent), [], [], 0
+    template = _compile(source, parent)
+    pieces, spans = [], []
+    length = 0  # the characters written so far
 
     def tag(caller: Callable[[], str]) -> str:
         text = caller()
@@ -86,7 +88,7 @@ class _Charges(NodeTransformer):
     """Adds the filters by which a template pays: `spend`, `read` and `made`."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
-        costs = {"body": _cost(node.body)} if hasattr(node, "body") else {}  # if empty, too
+        costs = {"body": _cost(node.body)} if hasattr(node, "body") else {}  # an empty body too
         if otherwise := getattr(node, "else_", None):
             costs["else_"] = _cost(otherwise)
         super().generic_visit(node)
@@ -97,7 +99,7 @@ class _Charges(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        if node.test:  # it runs for the items that it keeps from the body, too
+        if node.test:  # a loop's filter also runs for the items that never reach the body
             node.test = _filtered(node.test, "spend", *_cost([node.test]))
         return node
 
@@ -124,7 +126,8 @@ class _Charges(NodeTransformer):
     def visit_Getitem(self, node: nodes.Getitem) -> nodes.Node:
         if isinstance(node.arg, nodes.Slice):
             return _filtered(self.generic_visit(node), "made")
-        node.node, node.arg = self.visit(node.node), self._read(node.arg)  # an error prints the key
+        node.node = self.visit(node.node)
+        node.arg = self._read(node.arg)  # an error prints the key
         return node
 
     def visit_Tuple(self, node: nodes.Tuple) -> nodes.Node:
@@ -220,7 +223,8 @@ class _Metered(ImmutableSandboxedEnvironment):
         if isinstance(function, Macro | LoopContext):  # their blocks pay for themselves
             budget.spend(3 * _CALL_STEPS)
             return super().call(context, function, *args, **kwargs)
-        name, method = getattr(function, "__name__", ""), getattr(function, "__wrapped__", function)
+        name = getattr(function, "__name__", "")
+        method = getattr(function, "__wrapped__", function)
         if name in _REFERRING:
             return super().call(context, function, *args, **kwargs)
         if name == "join":
@@ -235,7 +239,8 @@ def _metered(name: str, call: Callable[..., Any]) -> Callable[..., Any]:
 
     @pass_context
     def metered(context: Context, value: Any, /, *args: Any, **kwargs: Any) -> Any:
-        budget, given = _BUDGET.get(), [*args, *kwargs.values()]
+        budget = _BUDGET.get()
+        given = [*args, *kwargs.values()]
         is_slow = isinstance(value, str) and name not in _QUICK
         budget.spend(_CALL_STEPS + (len(value) if is_slow else 0))
         if name == "join":  # the method has its arguments the other way round
@@ -288,7 +293,8 @@ def _check_call(budget: Budget, name: str, subject: Any, arguments: Sequence[Any
     elif name == "join" and arguments and isinstance(arguments[0], Sequence):
         budget.reserve(len(arguments[0]) * size)
     elif name in ("format", "format_map"):
-        fields = _FIELD.findall(text := str(subject))
+        text = str(subject)
+        fields = _FIELD.findall(text)
         widths = [int(digits) for field in fields for digits in re.findall(r"\d+", field)]
         if "*" in text or re.search(r":[^{}]{0,9}\{", text):  # a width comes from the arguments
             widths += numbers
