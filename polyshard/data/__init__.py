@@ -1,1 +1,1 @@
-"""From the files that people have to samples: rows, documents, cached tokens, and their order."""
+"""The data pipeline: files become rows, documents, cached tokens, and samples in an order."""

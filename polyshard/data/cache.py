@@ -1,4 +1,4 @@
-"""Documents as flat files that are written once, and then mapped into every rank's memory."""
+"""The token cache: flat files that are written once, and then memory-mapped by every rank."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from polyshard.core.backend import Array
 from polyshard.core.batch.batch import IGNORE
 from polyshard.core.errors import InputError
 from polyshard.data.documents import Encoder
-from polyshard.data.files import beside, extension
+from polyshard.data.files import extension, megatron_sibling
 from polyshard.data.formats.megatron import mapped_ids
 from polyshard.data.formats.text import open_file
 from polyshard.data.spliced import Spliced
@@ -46,7 +46,9 @@ _CACHED = -1
 
 
 class Tokens:
-    """All documents end to end. Examples also have targets and positions, and perhaps a source.
+    """The cached tokens of a data set, with all documents end to end.
+
+    Examples also have targets and positions, and perhaps a source for an encoder.
 
     A preference pair is two examples in a row: the chosen, and then the rejected.
     """
@@ -89,19 +91,20 @@ class Tokens:
         self.first_targets = notes[::3]
         self._places = notes.reshape(-1, 3)[:, 1:]
         self.ids: Array | Spliced = cached
-        if any(file != _CACHED for file, _, _ in summary["stretches"]):
-            stretches = np.array(summary["stretches"])
-            arrays = [cached if i == _CACHED else mapped_ids(files[i], n) for i, _, n in stretches]
-            stretches[:, 0] = range(len(stretches))
-            self.ids = Spliced(arrays, stretches)
+        if any(file != _CACHED for file, _, _ in summary["segments"]):
+            segments = np.array(summary["segments"])
+            arrays = [cached if i == _CACHED else mapped_ids(files[i], n) for i, _, n in segments]
+            segments[:, 0] = range(len(segments))
+            self.ids = Spliced(arrays, segments)
 
     def place(self, example: int | np.integer[Any]) -> str:
+        """Return the file and the line or row that an example came from, for a message."""
         file, number = self._places[example]
         return place(self.files[file], number)
 
 
 def tokenise(files: Sequence[Path], encoder: Encoder) -> Tokens:
-    """Return the tokens of the files. They serve every vocabulary that is large enough."""
+    """Return the tokens of the files. One cache entry serves any vocabulary that is big enough."""
     tokens = _cached(files, encoder)
     if tokens.largest_id >= encoder.spec.vocab_size:
         for _ in _documents(files, encoder):  # the encoder names the first row that has such an id
@@ -110,6 +113,7 @@ def tokenise(files: Sequence[Path], encoder: Encoder) -> Tokens:
 
 
 def _cached(files: Sequence[Path], encoder: Encoder) -> Tokens:
+    """Open the files' cache entry, after writing it if it is missing or damaged."""
     folder = private_cache() / _key(files, encoder)
     with suppress(OSError, ValueError):
         return Tokens(folder, files)
@@ -141,8 +145,9 @@ def _stamp(path: Path) -> list[int]:
 
 
 def _key(files: Sequence[Path], encoder: Encoder) -> str:
+    """Return the name of the cache entry, which is a hash of all that decides its content."""
     spec, tokenizer, config = encoder.spec, encoder.tokenizer, encoder.config
-    indices = [beside(file, ".idx") for file in files if extension(file) == ".bin"]
+    indices = [megatron_sibling(file, ".idx") for file in files if extension(file) == ".bin"]
     other_shards = sorted(set(encoder.shards) - set(files))
 
     def stamps(paths: Sequence[Path]) -> list[tuple[Path, str, list[int]]]:
@@ -169,6 +174,7 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
 
 
 def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, int, Document]]:
+    """Yield each document with the index of its file and its line or row, and show progress."""
     sizes = [path.stat().st_size for path in files]
     with Progress(sum(sizes), quiet_at_first=True) as progress:
         before = 0
@@ -186,6 +192,8 @@ def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, i
 
 
 class _Writer(ExitStack):
+    """The writer of a new cache entry, which takes one document at a time."""
+
     def __init__(self, folder: Path, files: Sequence[Path], vocab_size: int) -> None:
         super().__init__()
         self.folder, self.files = folder, files
@@ -197,7 +205,7 @@ class _Writer(ExitStack):
         self.hashes = {name: hashlib.sha256() for name in _TYPES}
         # The numbers appended to each array, including ids that stay in their Megatron files.
         self.counts = dict.fromkeys(_TYPES, 0)
-        self.stretches: list[list[int]] = []  # each is a file, a start and a length in ids
+        self.segments: list[list[int]] = []  # each is a file, a start and a length in ids
         self.first: tuple[str, bool] | None = None  # the first document's place, and `is_example`
         self.given_as_ids = False
         self.is_read, self.is_predicted = np.zeros((2, vocab_size), bool)  # by id
@@ -208,10 +216,10 @@ class _Writer(ExitStack):
         start = self.counts["ids"]
         is_cached = document.ends is None  # Megatron's ids stay in their own file
         holder = _CACHED if is_cached else file
-        if not self.stretches or self.stretches[-1][0] != holder:
+        if not self.segments or self.segments[-1][0] != holder:
             offset = self.outputs["ids"].tell() // 4 if is_cached else 0
-            self.stretches.append([holder, offset, 0])
-        self.stretches[-1][2] += len(document.ids)
+            self.segments.append([holder, offset, 0])
+        self.segments[-1][2] += len(document.ids)
         self._append("ids", document.ids, keep=is_cached)
         if not document.continues:
             ends = self.counts["ids"] if document.ends is None else start + document.ends
@@ -246,6 +254,7 @@ class _Writer(ExitStack):
             )
 
     def _mark_ids(self, document: Document) -> None:
+        """Record which token ids the document has as inputs, and which as targets."""
         ids = document.ids
         self.is_read[ids] = True
         if document.source is not None:
@@ -260,6 +269,7 @@ class _Writer(ExitStack):
         self.continues = document.continues
 
     def _append(self, name: str, values: Array | int, *, keep: bool = True) -> None:
+        """Add values to an array's hash and count, and to its file if `keep` is true."""
         if isinstance(values, int):
             content, count = struct.pack("<q", values), 1
         else:
@@ -270,6 +280,7 @@ class _Writer(ExitStack):
             self.outputs[name].write(content)
 
     def summarise(self, encoder: Encoder) -> None:
+        """Close the arrays, and write summary.json."""
         self.close()
         files = {}
         for name, hashed in self.hashes.items():
@@ -283,7 +294,7 @@ class _Writer(ExitStack):
         summary = {
             "digest": hashlib.sha256(content).hexdigest(),
             "files": files,
-            "stretches": self.stretches,
+            "segments": self.segments,
             "given_as_ids": self.given_as_ids,
             "has_chats": encoder.has_chats,
             "largest_id": int(np.flatnonzero(self.is_read | self.is_predicted).max(initial=0)),

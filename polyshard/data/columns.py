@@ -40,7 +40,7 @@ class OtherKindOfRows(InputError):
 
 
 class Columns:
-    """Picks the columns of one of `layouts` out of each row. The others may be the user's notes."""
+    """A picker of each row's columns by one of `layouts`. Other columns are ignored."""
 
     def __init__(
         self, renames: Renames, tally: Tally, layouts: Sequence[Layout] = EXAMPLES
@@ -55,7 +55,7 @@ class Columns:
         self._plan = functools.lru_cache(256)(self._choose)
 
     def rename(self, name: str) -> str:
-        """Our name for a column. A column whose own name was given to another gets none."""
+        """Return a column's standard name, or "" if data.columns gives that name another use."""
         name = plain_name(name)
         for ours, theirs in self.renames.items():
             if plain_name(str(theirs)) == name:
@@ -63,13 +63,18 @@ class Columns:
         return "" if name in self._taken else name
 
     def kind(self, names: Collection[str]) -> tuple[str, ...] | None:
-        """The required columns of the first layout that our `names` complete."""
-        found = _complete([*self._named, *self.layouts], names)
+        """Return the required columns of the first layout that has all of them among `names`."""
+        found = _matching_layouts([*self._named, *self.layouts], names)
         return found[0].columns if found else None
 
     def used(self, names: Collection[str]) -> Collection[str]:
-        """The names that rows with our `names` may need, which must include every renamed one."""
-        layouts = _complete(self._named, names) or _complete(self.layouts, names)[:1]
+        """Return the columns that rows with these standard `names` may need.
+
+        A column that data.columns renames is refused unless it is one of them.
+        """
+        layouts = (
+            _matching_layouts(self._named, names) or _matching_layouts(self.layouts, names)[:1]
+        )
         for ours, theirs in self.renames.items():
             if ours not in names and ours not in SHARED:
                 raise _wrongly_named(ours, theirs, "no such column")
@@ -78,7 +83,7 @@ class Columns:
         return {name for layout in layouts for name in (*layout.read, *layout.watched)}
 
     def pick(self, row: Mapping[str, Any]) -> Row:
-        """The row's cells under our names, with None for NaN, and its layout."""
+        """Return the row's cells under standard names, with None for NaN, and its layout."""
         layout, keys = self._plan(tuple(row), tuple(map(_content_type, row.values())))
         picked: Row = {name: None if _is_nan(row[key]) else row[key] for name, key in keys.items()}
         picked[LAYOUT] = layout
@@ -110,7 +115,7 @@ class Columns:
         """Refuse columns that only another objective reads."""
         names = [self.rename(key) for key in found]
         if self.layouts is not PAIRS:
-            is_pair = any(layout is not RANKED for layout in _complete(PAIRS, names))
+            is_pair = any(layout is not RANKED for layout in _matching_layouts(PAIRS, names))
             if is_pair and not (self.kind(names) and self._named):
                 raise OtherKindOfRows(HAS_PAIRS)
         elif not self.kind(names):
@@ -122,12 +127,14 @@ class Columns:
     def _choose(
         self, keys: Sequence[str], types: Sequence[type | None]
     ) -> tuple[Layout, dict[str, str]]:
-        """The layout of rows with such cells, and a map from our names to their keys."""
+        """Return the layout of rows with such cells, and a map from standard names to `keys`."""
         self.check_objective(keys)
         named = {key: self.rename(key) for key in keys}
         self.used(named.values())
         filled = {key: kind for key, kind in zip(keys, types, strict=True) if kind}
-        layout = _fullest(_complete(self._named, named.values()), {named[key] for key in filled})
+        layout = _fullest(
+            _matching_layouts(self._named, named.values()), {named[key] for key in filled}
+        )
         if layout is None:
             raise InputError(self.missing(keys))
         ours = [key for key in keys if named[key] in (*layout.read, *layout.watched)]
@@ -142,23 +149,24 @@ class Columns:
             self.tally.column(key, name in layout.read and not is_nested)
         if layout.kind is Kind.IDS:
             _refuse_misspelt(named.values(), plan)
-        return self._as_in_file(layout, plan), plan
+        return self._with_original_kind(layout, plan), plan
 
-    def _as_in_file(self, layout: Layout, plan: Mapping[str, str]) -> Layout:
-        """Pairs of an instruction stay that if data.columns gives their columns TRL's names."""
+    def _with_original_kind(self, layout: Layout, plan: Mapping[str, str]) -> Layout:
+        """Keep instruction pairs that kind even if data.columns gives them TRL's column names."""
         if self.layouts is PAIRS and layout.prompt == "prompt":
-            own = _complete(PAIRS, [plain_name(plan[name]) for name in layout.columns])
+            own = _matching_layouts(PAIRS, [plain_name(plan[name]) for name in layout.columns])
             if own and own[0].kind is Kind.INSTRUCTION:
                 return layout._replace(kind=Kind.INSTRUCTION)
         return layout
 
 
-def _complete(layouts: Iterable[Layout], names: Collection[str]) -> list[Layout]:
+def _matching_layouts(layouts: Iterable[Layout], names: Collection[str]) -> list[Layout]:
+    """Return the layouts whose required columns are all among `names`."""
     return [layout for layout in layouts if all(name in names for name in layout.columns)]
 
 
 def _fullest(layouts: Sequence[Layout], filled: set[str]) -> Layout | None:
-    """The first of the layouts with the fewest empty cells. Only a text may be empty."""
+    """Return the first layout with the fewest empty cells. Only a cell of text may be empty."""
     if filled.intersection(DETAILS):  # Alpaca's whole request may stand in its input
         filled = filled | {"instruction"}
     lists = {"input_ids", *ALWAYS_TURNS}
@@ -181,7 +189,7 @@ def _wrongly_named(ours: str, theirs: str | int, found: str) -> InputError:
 
 
 def _content_type(value: Any) -> type | None:
-    """The type of a cell, or None if the cell is null, NaN or empty text."""
+    """Return the type of a cell, or None if the cell is null, NaN or empty text."""
     return None if value is None or value == "" or _is_nan(value) else type(value)
 
 
@@ -189,16 +197,18 @@ def _is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 
-def or_ignore(name: str) -> str:
-    """The end of an error about an optional column, which may be the user's own."""
+def ignore_column_hint(name: str) -> str:
+    """Return the end of an error about an optional column, which may be the user's own notes."""
     return f'or set data.columns.{name}="" to leave that column out'
 
 
 def brief(value: object) -> str:
+    """Return `repr(value)`, cut to 80 characters."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 @functools.lru_cache(1024)
 def plain_name(name: str) -> str:
+    """Normalise a column's name: lower case, trimmed, and with underscores between words."""
     return re.sub(r"[\s_-]+", "_", name.strip("\ufeff\u200b \t\xa0").casefold())

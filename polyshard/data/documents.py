@@ -1,4 +1,4 @@
-"""From a file of any format to tokenised documents."""
+"""Reading a file of any format as tokenised documents."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ from polyshard.data.layouts import EXAMPLES, PAIRS, Kind, Layout
 from polyshard.data.rows.cells import Cells, cells_of, ids_of
 from polyshard.data.rows.examples import EMPTY, example_of
 from polyshard.data.rows.forms import Dialogue, Text, read_dialogue, read_text
-from polyshard.data.rows.framing import Framing, Pending
+from polyshard.data.rows.framing import Framing, PendingRow
 from polyshard.data.rows.pairs import pair_of
-from polyshard.data.rows.survey import Sign, chat_layouts, sign_of
+from polyshard.data.rows.survey import ChatEvidence, chat_evidence, chat_layouts
 from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located
 from polyshard.data.token_rows import Document, from_ids
@@ -45,6 +45,8 @@ _LOOKS_LIKE_ROWS = re.compile(
 
 @dataclass
 class Encoder:
+    """A reader that turns the files of one data set into tokenised documents."""
+
     spec: Spec
     tokenizer: Tokenizer | None
     config: DataConfig
@@ -65,11 +67,11 @@ class Encoder:
                 "or .parquet file, or leave train.objective out"
             )
         if kind == ".bin":
-            found = self._in_place(file)
+            found = self._megatron_documents(file)
         elif kind in _READERS:
             found = self._rows(file.path, _READERS[kind](file, self._columns(self.tally)))
         else:
-            found = ((0, document) for document in self._whole(file))
+            found = ((0, document) for document in self._text_file(file))
         for number, document in found:
             if len(document.ids):
                 with located(file.path, number):
@@ -83,11 +85,12 @@ class Encoder:
 
     @cached_property
     def end_tokens(self) -> list[int]:
-        """The model's end tokens. Texts get the first: the tokenizer's own, if that is one."""
+        """The model's end tokens. Texts get the first, which is the tokenizer's if possible."""
         own = self.tokenizer.end_token if self.tokenizer else None
         return sorted(self.spec.end_tokens, key=lambda token: token != own)
 
     def _check(self, document: Document) -> None:
+        """Refuse a document that lacks an encoder's source, or has ids outside the vocabulary."""
         spec = self.spec
         if spec.has_encoder and document.source is None:
             raise InputError(
@@ -134,7 +137,8 @@ class Encoder:
     def _columns(self, tally: Tally) -> Columns:
         return Columns(self.config.columns, tally, PAIRS if self.pairs else EXAMPLES)
 
-    def _in_place(self, file: TextFile) -> Iterator[tuple[int, Document]]:
+    def _megatron_documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:
+        """Yield a Megatron file's documents in blocks, whose ids are not copied to the cache."""
         for number, ids, ends in megatron_blocks(file):
             is_empty = np.diff(ends, prepend=0) == 0
             if is_empty.any():
@@ -145,7 +149,8 @@ class Encoder:
                 number += int(np.searchsorted(ends, first_bad, "right"))
                 yield number, Document(ids, ends=ends[~is_empty])
 
-    def _whole(self, file: TextFile) -> Iterator[Document]:
+    def _text_file(self, file: TextFile) -> Iterator[Document]:
+        """Read a plain text file as one document, which may come in pieces."""
         chunks = file.chunks()
         first = next(chunks, "")
         with located(file.path, 0):
@@ -153,20 +158,22 @@ class Encoder:
             if _LOOKS_LIKE_ROWS.match(first):
                 raise InputError("seems to hold rows of JSON; give its name the extension .jsonl")
         texts = typed.checked_stream(itertools.chain([first], chunks))
-        return self._long(texts, ended=not self.lone_file)
+        return self._long_text(texts, ended=not self.lone_file)
 
-    def _long(self, texts: Iterable[str], *, ended: bool) -> Iterator[Document]:
+    def _long_text(self, texts: Iterable[str], *, ended: bool) -> Iterator[Document]:
+        """Tokenise one long text in pieces. If `ended`, it gets the model's end token."""
         tokenizer = self._tokenizer
         last = np.zeros(0, np.int32)
         for ids in filter(len, tokenizer.encode_stream(texts)):
             if len(last):
                 yield Document(last, continues=True)
             last = ids if len(last) else tokenizer.opened(ids)
-        close = self._framing.ended if ended else tokenizer.closed
+        close = self._framing.with_end if ended else tokenizer.closed
         yield Document(close(last) if len(last) else last)
 
     def _rows(self, path: Path, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[int, Document]]:
-        batch: list[tuple[int, Pending]] = []
+        """Yield the documents of the rows, whose texts are tokenised in batches."""
+        batch: list[tuple[int, PendingRow]] = []
         size = 0
         for number, row in rows:
             if (pending := self._pending(path, number, row)) is None:
@@ -174,18 +181,19 @@ class Encoder:
             length = sum(map(len, pending.texts))
             is_long = length > _BATCH and row[LAYOUT].kind is Kind.DOCUMENT
             if batch and (size > _BATCH or is_long):
-                yield from self._finish(path, batch)
+                yield from self._tokenise_batch(path, batch)
                 batch, size = [], 0
             if is_long:
-                yield from ((number, piece) for piece in self._long(pending.texts, ended=True))
+                yield from ((number, piece) for piece in self._long_text(pending.texts, ended=True))
             else:
                 batch.append((number, pending))
                 size += length or _BATCH + 1  # a row of ids has nothing to wait for
-        yield from self._finish(path, batch)
+        yield from self._tokenise_batch(path, batch)
 
-    def _finish(
-        self, path: Path, batch: Sequence[tuple[int, Pending]]
+    def _tokenise_batch(
+        self, path: Path, batch: Sequence[tuple[int, PendingRow]]
     ) -> Iterator[tuple[int, Document]]:
+        """Tokenise the texts of a batch of rows, and yield the rows' documents."""
         texts = [text for _, pending in batch for text in pending.texts]
         spans = [pending.spans for _, pending in batch for _ in pending.texts]
         encoded = iter(self._tokenizer.encode_batch(texts, spans) if texts else ())
@@ -195,12 +203,12 @@ class Encoder:
             for document in made:
                 yield number, document
 
-    def _pending(self, path: Path, number: int, row: Row) -> Pending | None:
+    def _pending(self, path: Path, number: int, row: Row) -> PendingRow | None:
         """Return what the objective takes from a row, or None if the row is left out."""
         with located(path, number):
             if row[LAYOUT].kind is Kind.IDS:
                 document = from_ids(ids_of(row), self.spec)
-                return Pending((), lambda: [document])
+                return PendingRow((), lambda: [document])
             cells = cells_of(row)
             is_chat = self._is_chat(cells)
         if is_chat is None:  # an error in the survey is another row's, and has that row's place
@@ -208,7 +216,7 @@ class Encoder:
         with located(path, number):
             return self._from_cells(cells, number, is_chat=is_chat)
 
-    def _from_cells(self, cells: Cells, number: int, *, is_chat: bool) -> Pending | None:
+    def _from_cells(self, cells: Cells, number: int, *, is_chat: bool) -> PendingRow | None:
         checked = partial(self._typed.checked, number=number)
         note = partial(self.tally.note, number)
         cells = cells._replace(
@@ -227,7 +235,7 @@ class Encoder:
         return example_of(form, self._framing, note)
 
     def _is_chat(self, cells: Cells) -> bool | None:
-        """Whether the row is a chat, or None if that depends on the other rows."""
+        """Return whether the row is a chat, or None if that depends on the other rows."""
         if cells.layout.kind is Kind.DOCUMENT:
             return False
         if self.spec.has_encoder:
@@ -237,19 +245,20 @@ class Encoder:
                     "and target, or prompt, chosen and rejected as text"
                 )
             return False
-        is_chat = sign_of(cells) is Sign.CHAT
+        is_chat = chat_evidence(cells) is ChatEvidence.CHAT
         if not self._tokenizer.chat.templates:
             return is_chat and cells.has_turns  # rendering it then reports the missing template
         return True if is_chat else None
 
     def _chat_layouts(self, path: Path) -> set[Layout]:
+        """Return the layouts whose rows are chats. All shards are surveyed for that, once."""
         paths = tuple(self.shards or [path])
         if paths not in self._surveys:
-            self._surveys[paths] = chat_layouts(map(self._surveyed, paths))
+            self._surveys[paths] = chat_layouts(map(self._survey_rows, paths))
         return self._surveys[paths]
 
-    def _surveyed(self, path: Path) -> Iterator[Cells]:
-        """A file's rows, read apart from the pass that tokenises and counts them."""
+    def _survey_rows(self, path: Path) -> Iterator[Cells]:
+        """Yield a file's rows, in a pass apart from the one that tokenises and counts them."""
         if (read := _READERS.get(extension(path))) is None:
             return
         with open_file(path) as file:

@@ -58,7 +58,7 @@ def as_files(
 
 
 def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
-    """The rows that `value` is, or None if it is a path or a list of other things."""
+    """Return `value` as rows, or None if it is an ordinary path or a list of other things."""
     if isinstance(value, list):
         return value if any(isinstance(item, Mapping) for item in value) else None
     if isinstance(value, str):
@@ -78,7 +78,10 @@ def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
 
 
 def _rows_of_another_run(path: Path, folder: Path) -> Iterable[Any] | None:
-    """Those rows exist nowhere else, and would go with that run."""
+    """Return the rows at `path` if another run stored them, or else None.
+
+    They are copied because they exist nowhere else, and would be deleted with that run.
+    """
     is_ours = path.parent.name == ROWS and re.fullmatch(r"[0-9a-f]{16}\.jsonl", path.name)
     if not is_ours or not path.is_file() or path.parent.resolve() == folder.resolve():
         return None
@@ -86,7 +89,10 @@ def _rows_of_another_run(path: Path, folder: Path) -> Iterable[Any] | None:
 
 
 def _write(rows: Iterable[Any], folder: Path, name: str, new: list[Path]) -> Path:
-    """The file is named after its content, so that the same rows are stored once."""
+    """Write the rows to a file that is named after its content, so that they are stored once.
+
+    Every file that is created is appended to `new`.
+    """
     durable.check_writable(folder)
     digest = hashlib.sha256()
     draft = folder / f".{uuid.uuid4().hex}.partial"
@@ -112,13 +118,13 @@ def _as_json(row: Any, place: str) -> bytes:
     if not isinstance(row, Mapping):
         raise InputError(f"{place} is {brief(row)}; give a dict, such as {{'text': ...}}")
     try:
-        return json.dumps(dict(row), default=_plain).encode() + b"\n"
+        return json.dumps(dict(row), default=_json_default).encode() + b"\n"
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{place} cannot be stored ({error}); remove that column") from None
 
 
-def _plain(value: Any) -> Any:
-    """Arrays and tensors become lists, and a date, as a column of notes may hold, becomes text."""
+def _json_default(value: Any) -> Any:
+    """Convert an array or a tensor to a list, and a date, as in a column of notes, to text."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if hasattr(value, "isoformat"):

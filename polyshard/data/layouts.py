@@ -20,6 +20,8 @@ LIKELY_PROMPTS = ("question", "instruction", "query", "problem", *DETAILS)
 
 
 class Kind(Enum):
+    """The kind of content that a layout's columns hold."""
+
     IDS = auto()  # token ids, which are used as they are
     DOCUMENT = auto()  # a text with no prompt
     CONTINUATION = auto()  # answers that follow their prompt as plain text, except among chats
@@ -28,6 +30,8 @@ class Kind(Enum):
 
 
 class Layout(NamedTuple):
+    """The names of a row's prompt and answer columns, and the kind of content in them."""
+
     prompt: str | None  # None if each answer includes its prompt
     answers: tuple[str, ...]
     kind: Kind

@@ -29,6 +29,8 @@ _FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # per-m
 
 @dataclass(frozen=True)
 class Conversation:
+    """The messages of a chat, with its template options and the answers to learn."""
+
     messages: list[Message]
     options: dict[str, Any]  # passed to the chat template
     learned: list[int]  # the indices of the messages that have a loss
@@ -37,7 +39,7 @@ class Conversation:
     def of(
         cls, messages: list[Message], options: dict[str, Any], turns: Iterable[int], note: Note
     ) -> Conversation:
-        """The assistant's messages among `turns` have a loss, unless their flags turn it off."""
+        """Build a chat that learns the assistant's messages in `turns`, unless flagged off."""
         learned = [
             i for i in turns if messages[i]["role"] == "assistant" and _is_learned(messages[i])
         ]
@@ -48,6 +50,7 @@ class Conversation:
 
 
 def is_turn(value: Any) -> bool:
+    """Return whether `value` is a message: an object with a role, and content or tool calls."""
     if not isinstance(value, dict):
         return False
     keys = {_KEYS.get(plain_name(key), key) for key in value}
@@ -55,7 +58,7 @@ def is_turn(value: Any) -> bool:
 
 
 def read_turns(value: str | list[Any], role: str, note: Note) -> list[Message]:
-    """The messages of a cell. A text is one turn of `role`, and an empty text is none."""
+    """Return the messages of a cell. A text is one turn of `role`, and an empty text is none."""
     if isinstance(value, str):
         return [{"role": role, "content": value}] if value else []
     messages: list[Message] = []
@@ -79,7 +82,7 @@ def read_turns(value: str | list[Any], role: str, note: Note) -> list[Message]:
 
 
 def content_of(message: Message) -> str:
-    """A message's text, with its parts joined."""
+    """Return a message's text, with its parts joined."""
     content = message.get("content") or ""
     if isinstance(content, list):
         return "".join(str(part.get("text")) for part in content if isinstance(part, dict))
@@ -87,6 +90,7 @@ def content_of(message: Message) -> str:
 
 
 def text_of(name: str, value: Any) -> str:
+    """Return `value`, or refuse it if it is not text. The error calls it `name`."""
     if not isinstance(value, str):
         raise InputError(f"{name} is {brief(value)}; it must be text, in double quotes")
     return value
@@ -119,6 +123,7 @@ def _with_our_keys(given: Any) -> Message:
 
 
 def _role(written: str, note: Note) -> str:
+    """Return the standard name of a role. Refuse a likely typo, and note any other unknown role."""
     role = _OTHER_NAMES.get(written, written)
     if role not in _ROLES:
         close = difflib.get_close_matches(role, _ROLES, 1, cutoff=0.72)
@@ -165,6 +170,7 @@ def _check_content(message: Message) -> None:
 
 
 def _is_learned(message: Message) -> bool:
+    """Return whether the message's flags leave its loss on."""
     flags = {key: message[key] for key in _FLAGS if key in message}
     for key, flag in flags.items():
         if flag not in (0, 1):

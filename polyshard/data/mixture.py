@@ -1,4 +1,4 @@
-"""Several data sets as one, each with its share of the samples and its own epochs."""
+"""Data mixtures: several data sets as one, each with its share of the draws and its epochs."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from polyshard.data.samples import Dataset
 from polyshard.storage import memo
 
 
-class Mixture(Dataset):
-    """In order, as for validation, it has every sample of every part once."""
+class DataMixture(Dataset):
+    """A weighted blend of data sets. Read in order, as for validation, it has each sample once."""
 
     def __init__(self, parts: Sequence[Dataset], weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
@@ -50,7 +50,10 @@ class Mixture(Dataset):
         return indices
 
     def _owner(self, draw: int) -> tuple[int, int]:
-        """The part that gets this draw, and how many it has had. Shares are met at every step."""
+        """Return the part that gets this draw, and how many draws that part has had before.
+
+        The parts have their shares after every draw, and not only on average.
+        """
         for i, share in enumerate(self.shares):
             before, after = (int(n * share + Fraction(1, 2)) for n in (draw, draw + 1))
             if after > before:

@@ -1,4 +1,4 @@
-"""From the [data] section to the data sets of a run."""
+"""Building the data sets of a run from the [data] section."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from polyshard.data.cache import Tokens, tokenise
 from polyshard.data.config import DataConfig
 from polyshard.data.documents import Encoder
 from polyshard.data.files import Files, find_files
-from polyshard.data.mixture import Mixture
+from polyshard.data.mixture import DataMixture
 from polyshard.data.preview import inventory, marked_pair, marked_sample
 from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Windows
 from polyshard.data.spliced import Spliced
@@ -27,6 +27,8 @@ from polyshard.tokenization.tokenizer import Tokenizer
 
 @dataclass(frozen=True)
 class DataReader:
+    """A builder of the data sets that a [data] section describes, for one model and tokenizer."""
+
     config: DataConfig
     spec: Spec
     tokenizer: Tokenizer | None
@@ -34,7 +36,7 @@ class DataReader:
     pairs: bool = False  # each sample is a preference pair, for DPO
 
     def for_training(self) -> tuple[Dataset, Dataset | None]:
-        """The samples to train on, and any to validate with."""
+        """Return the training set, and the validation set if there is one."""
         config = self.config
         share = config.validation_split
         groups = [[path] for path in config.path] if config.weights else [config.path]
@@ -50,13 +52,13 @@ class DataReader:
         dataset = train[0]
         validation = held[0] if held else None
         if config.weights:
-            dataset = Mixture(train, config.weights)
+            dataset = DataMixture(train, config.weights)
             dataset.sources = [tokens for part in train for tokens in part.sources]
             for path, part, weight in zip(config.path, train, config.weights, strict=True):
                 title = f"{weight / sum(config.weights):.1%} of the draws from {path}"
                 dataset.notes.append(f"{title}: {part}".replace("\n", "\n  "))
             if held:
-                validation = Mixture(held, config.weights)
+                validation = DataMixture(held, config.weights)
                 validation.sources = dataset.sources
                 validation.notes = [note for part in held for note in part.notes]
         if share:
@@ -73,7 +75,7 @@ class DataReader:
     def _parts(
         self, paths: Sequence[str], files: Files, share: float | None, like: Sequence[Path] = ()
     ) -> list[Dataset]:
-        """Return the data, and after it any `share` that has been taken out."""
+        """Return the data set, followed by its held-out part if a `share` is given."""
         if self.pairs and self.config.pack:
             raise InputError(
                 'data.pack is true, and with train.objective="dpo" each sample is one pair; pairs '
@@ -119,6 +121,7 @@ class DataReader:
         return self.config.seq_len or min(DEFAULT_SEQ_LEN, self.spec.positions)
 
     def _windows(self, tokens: Tokens, share: float | None) -> list[Dataset]:
+        """Cut plain text into windows. A `share` of it is held out as a second data set."""
         ids, ends = tokens.ids, tokens.ends
         length = self._packed_length
         pack = self.config.pack is not False
@@ -143,6 +146,7 @@ class DataReader:
         return parts
 
     def _examples(self, tokens: Tokens, share: float | None) -> list[Dataset]:
+        """Make samples of rows with targets. A `share` of them is held out as a second data set."""
         config, spec = self.config, self.spec
         if config.pack and len(tokens.source):
             raise InputError("data.pack is for decoders; pairs are never padded, so leave it out")
@@ -164,9 +168,9 @@ class DataReader:
 
 
 def _check_apart(paths: Sequence[str], train: Sequence[Path], validation: Sequence[Path]) -> None:
-    """Refuse a file on both sides, unless it is the only one, and is not taken from a folder."""
+    """Refuse a file that is both trained and validated on, unless it is named alone as both."""
     is_alone = len(paths) == len(train) == len(validation) == 1 and not expand(paths[0]).is_dir()
-    if is_alone and _spelled(train[0]) == _spelled(validation[0]):
+    if is_alone and _absolute(train[0]) == _absolute(validation[0]):
         return
     trained_on = {_inode(file): file for file in train}
     for file in validation:
@@ -178,7 +182,7 @@ def _check_apart(paths: Sequence[str], train: Sequence[Path], validation: Sequen
             )
 
 
-def _spelled(path: Path) -> str:
+def _absolute(path: Path) -> str:
     """Make a path absolute, without following links."""
     return os.path.normpath(path.absolute())
 
@@ -189,7 +193,7 @@ def _inode(path: Path) -> tuple[int, int]:
 
 
 def _held_out(count: int, share: float | None) -> Array:
-    """Choose the rows that validate. No seed changes that, so that runs can be compared."""
+    """Return a mask of the validation rows. It ignores the seed, so that runs can be compared."""
     size = min(max(1, round(share * count)), count - 1) if share else 0
     streams = np.full(size, addressed.key("validation"), np.uint64)
     held = np.zeros(count, bool)

@@ -16,6 +16,8 @@ _KEPT = "special token(s) typed in the text and kept as text"
 
 
 class TypedTokens:
+    """A checker that counts the special tokens typed in a text, and can keep them as text."""
+
     def __init__(self, tokenizer: Tokenizer, tally: Tally, *, keep_as_text: bool) -> None:
         self.tally, self.keep_as_text = tally, keep_as_text
         spellings = sorted(filter(None, tokenizer.special), key=len, reverse=True)
@@ -25,7 +27,7 @@ class TypedTokens:
             tokenizer.obey_breaks()
 
     def checked(self, value: Any, number: int) -> Any:
-        """Every text in `value`, from the row at `number`, as it is to be tokenised."""
+        """Check every text in `value`, from row `number`, and return it ready to be tokenised."""
         if isinstance(value, dict):
             return {key: self.checked(item, number) for key, item in value.items()}
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Where a row stands in its file, and counts of what the summary should tell about the rows."""
+"""Naming a row's place in its file, and counting remarks about rows for the summary."""
 
 from __future__ import annotations
 
@@ -23,17 +23,20 @@ _MOST = 200  # the limit on kinds of note, and on names of unused columns
 
 @dataclass
 class Tally:
+    """The remarks and the column names that reading a data set collects for the summary."""
+
     file: int = 0  # the index of the file that is being read
     # For each remark: how often it applies, the file and line of the first time, and an example.
     notes: dict[str, list[Any]] = field(default_factory=dict)
     columns: dict[str, bool] = field(default_factory=dict)  # whether any row used each column
 
     def note(self, number: int, what: str, count: int = 1, example: str = "") -> None:
-        """`what` follows a number, as "empty row(s) left out" does."""
+        """Count a remark on row `number`. `what` follows a count, as "row(s) left out" does."""
         if what in self.notes or len(self.notes) < _MOST:
             self.notes.setdefault(what, [0, self.file, number, example])[0] += count
 
     def column(self, name: str, is_used: bool) -> None:
+        """Record that the data has a column, and whether a row has used it."""
         if is_used or len(self.columns) < _MOST:
             self.columns[name] = self.columns.get(name, False) or is_used
 
@@ -47,7 +50,7 @@ def place(path: Path, number: int) -> str:
 
 @contextmanager
 def located(path: Path, number: int) -> Iterator[None]:
-    """Put the place of a row in front of what goes wrong with it."""
+    """Prefix any error that is raised inside with the file and the line of the row."""
     try:
         yield
     except RecursionError:

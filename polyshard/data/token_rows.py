@@ -17,7 +17,7 @@ from polyshard.models import Spec
 
 @dataclass(frozen=True)
 class Document:
-    """Text, of which every token is a target, or else an example, which lists its targets."""
+    """The tokens of a plain text, which are all targets, or of an example with its `targets`."""
 
     ids: Array
     targets: Array | None = None
@@ -30,6 +30,7 @@ class Document:
 
 
 def from_ids(row: Row, spec: Spec) -> Document:
+    """Check a row that gives `input_ids`, and return its document."""
     ids = _integers(row, "input_ids")
     if "attention_mask" in row and not _mask(row, "attention_mask", len(ids)).all():
         raise InputError(

@@ -19,13 +19,14 @@ _REMEDIES = {
 
 
 def check_free(path: Path) -> None:
-    """That a new folder can take the place of `path`."""
+    """Refuse `path` unless a new folder can take its place."""
     check_writable(path)
     if path.exists() and any(path.iterdir()):
         raise InputError(f"{path} is not empty; name a new folder")
 
 
 def check_writable(path: Path) -> None:
+    """Refuse `path` unless it, or its nearest existing parent, is a writable folder."""
     nearest = next(each for each in (path, *path.absolute().parents) if os.path.lexists(each))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(
@@ -34,7 +35,7 @@ def check_writable(path: Path) -> None:
 
 
 def remedy(error: BaseException) -> str:
-    """Why a write failed, and what to do, as in "(No space left on device); make room there"."""
+    """Say why a write failed and what to do, as in "(No space left on device); make room there"."""
     reason = getattr(error, "strerror", None) or str(error)
     for codes, fix in _REMEDIES.items():  # safetensors gives only the text of the cause
         if any(os.strerror(code) in reason for code in codes):
@@ -43,11 +44,12 @@ def remedy(error: BaseException) -> str:
 
 
 def share(path: Path) -> None:
-    """safetensors makes files that only their owner can read. This follows the folder instead."""
+    """Give a file its folder's read and write permissions. safetensors makes files owner-only."""
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -56,7 +58,7 @@ def sync(path: Path) -> None:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Rename a file, or a folder of files."""
+    """Flush a draft file or folder of files to the disk, and rename it to `path`."""
     if draft.is_dir():
         for file in draft.iterdir():
             sync(file)
@@ -66,6 +68,7 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def write(path: Path, content: bytes) -> None:
+    """Write a file atomically."""
     draft = path.with_name(f".{path.name}.polyshard-draft")
     try:
         draft.write_bytes(content)
@@ -85,7 +88,7 @@ def link(path: Path, target: Path) -> None:
 
 @contextmanager
 def folder(path: Path, draft: Path) -> Iterator[None]:
-    """What is written to `draft` inside becomes `path`."""
+    """Create the folder `draft`, and publish it as `path` if the block ends without an error."""
     draft.mkdir(parents=True)
     try:
         yield

@@ -45,7 +45,7 @@ class HubModel:
 
 
 def pin(source: Source, revision: str | None = None) -> Source:
-    """A name on the hub, with the commit that `revision` is now. A path has no revisions."""
+    """Resolve a name on the hub to the commit that `revision` is now. A path stays as it is."""
     if not isinstance(revision, str | None) or revision == "":
         raise InputError(f"revision is {revision!r}; give a branch, a tag or a commit, in quotes")
     if isinstance(source, HubModel):
@@ -66,24 +66,24 @@ def is_on_disk(source: Source) -> bool:
 
 
 def names_best(path: Path) -> bool:
-    """Whether `path` is a run's `best`, which has that meaning even where no link could be made."""
+    """Return whether `path` is a run's `best`, which counts even where no link could be made."""
     return path.name == "best" and (path.parent / "run.json").is_file()
 
 
 def _check_not_in_run(missing: Path) -> None:
-    """A path that leads into a run folder is not a name to ask the hub for."""
+    """Refuse a missing checkpoint of a run, which is not a name to ask the hub for."""
     if (missing.parent.parent / "run.json").is_file() and missing.parent.name == "checkpoints":
         run = missing.parent.parent
         raise InputError(f"{run} has no {missing.name}; name {run} itself, for its newest one")
 
 
 def expand(path: Source) -> Path:
-    """With `~` expanded. Unlike `Path.expanduser`, an unknown user is left for a plain error."""
+    """Expand `~`. Unlike `Path.expanduser`, leave an unknown user for a plain error later."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | None:
-    """The local path of one of the model's files, or None if it has no such file.
+    """Return the local path of one of the model's files, or None if it has no such file.
 
     Only the hub's "not found" means that a file is absent. With HF_HUB_OFFLINE set, so does an
     `optional` file that is not in the cache.
@@ -121,7 +121,7 @@ def fetch(source: Source, filename: str, *, optional: bool = False) -> Path | No
 
 
 def explain(error: Exception, if_unknown: str) -> tuple[str, str]:
-    """Why a request to the hub failed, and what to do. `if_unknown` is the fix for a wrong name."""
+    """Return why a request to the hub failed, and the fix: `if_unknown` for a wrong name."""
     from huggingface_hub import errors
 
     cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
@@ -142,7 +142,10 @@ def explain(error: Exception, if_unknown: str) -> tuple[str, str]:
 
 
 def _status(error: Exception) -> int | None:
-    """The client reports some answers, such as a mirror's bare 404, as a failure to connect."""
+    """Return the HTTP status of an error or of its cause.
+
+    The client reports some answers, such as a mirror's bare 404, as a failure to connect.
+    """
     response = getattr(error, "response", getattr(error.__cause__, "response", None))
     return getattr(response, "status_code", None)
 
@@ -180,6 +183,7 @@ def _sizes_in(folder: Path) -> dict[str, int]:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Read a file, or refuse it if it has more than `limit` bytes."""
     try:
         size = path.stat().st_size
         if size > limit:
@@ -207,29 +211,29 @@ def read_json(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} should hold a JSON object; repair or replace it")
     if _depth(content) > DEEPEST:
         raise too_deep
-    return dict(_public(content, is_top=True))
+    return dict(_drop_secret_keys(content, is_top=True))
 
 
 def without_secrets(text: bytes) -> bytes:
-    """Return a file as it is, unless it has one of the hub's tokens or, in JSON, a secret's key."""
+    """Remove the hub's access tokens and, in JSON, secret keys. A file with none is unchanged."""
     text = _HUB_TOKEN.sub(b"", text)
     if text.count(b",") <= _MOST_VALUES:
         with suppress(ValueError, RecursionError):  # it need not be JSON
             content = json.loads(text)
-            kept = _public(content, is_top=True)
+            kept = _drop_secret_keys(content, is_top=True)
             if kept != content:
                 return json.dumps(kept, indent=2).encode()
     return text
 
 
-def _public(value: Any, *, is_top: bool = False) -> Any:
+def _drop_secret_keys(value: Any, *, is_top: bool = False) -> Any:
     """Return a JSON value without its secrets. Below the top, a "token" may be a vocabulary's."""
     if isinstance(value, list):
-        return [_public(item) for item in value]
+        return [_drop_secret_keys(item) for item in value]
     if not isinstance(value, dict):
         return value
     return {
-        key: _public(item)
+        key: _drop_secret_keys(item)
         for key, item in value.items()
         if not (_is_secret(key, item) and (is_top or key != "token"))
     }

@@ -88,26 +88,26 @@ def _make_private(folder: Path, is_named: bool) -> None:
     for path in folder.iterdir():
         is_ours = False
         with suppress(OSError):
-            is_ours = _close_facts(path) if path.name == "facts" else _close_tokens(path)
+            is_ours = _restrict_facts(path) if path.name == "facts" else _restrict_tokens(path)
         if not is_ours:
             others.append(path)
     # Refused data leaves a lock without tokens. It counts as ours if nothing foreign is beside it.
     has_only_ours = all(_LOCK.fullmatch(path.name) for path in others)
     is_shared = folder.stat().st_mode & stat.S_ISVTX or folder == expand("~").resolve()
     if not is_named or (has_only_ours and not is_shared):
-        _close(folder, *(path for path in others if _LOCK.fullmatch(path.name)))
+        _restrict(folder, *(path for path in others if _LOCK.fullmatch(path.name)))
 
 
-def _close_tokens(path: Path) -> bool:
+def _restrict_tokens(path: Path) -> bool:
     """Make `path` private if it is a folder of tokens or its lock, and return whether it is."""
     if _LOCK.fullmatch(path.name):
         is_ours = any(_holds_tokens(path.with_suffix(end)) for end in ("", ".partial"))
     else:
         is_ours = _holds_tokens(path)
         if is_ours:
-            _close(*path.iterdir())
+            _restrict(*path.iterdir())
     if is_ours:
-        _close(path)
+        _restrict(path)
     return is_ours
 
 
@@ -117,24 +117,24 @@ def _holds_tokens(path: Path) -> bool:
     return (path / "ids").is_file() and (path / "ends").is_file()
 
 
-def _close_facts(folder: Path) -> bool:
+def _restrict_facts(folder: Path) -> bool:
     """Make the facts private, remove those with text, and return whether that is all there is."""
     paths = list(folder.iterdir())
     facts = [path for path in paths if _FACT.fullmatch(path.name)]
     for path in facts:
         with suppress(OSError):  # another rank may have removed it
-            _close(path)
+            _restrict(path)
             with path.open("rb") as file:
                 has_text = file.read(len(_WITH_TEXT[0])) in _WITH_TEXT
             if has_text:
                 path.unlink()
     is_ours = facts == paths
     if is_ours:
-        _close(folder)
+        _restrict(folder)
     return is_ours
 
 
-def _close(*paths: Path) -> None:
+def _restrict(*paths: Path) -> None:
     """Take away all access but the owner's. Links and other users' files stay as they are."""
     for path in paths:
         with suppress(OSError):
@@ -144,17 +144,18 @@ def _close(*paths: Path) -> None:
 
 
 def digest(document: Mapping[str, Any]) -> str:
+    """Return the SHA-256 of a document's canonical JSON."""
     text = json.dumps(document, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def sealed(document: Mapping[str, Any]) -> str:
-    """`document` as JSON, with a checksum of itself."""
+    """Return `document` as JSON, with a checksum of itself."""
     return json.dumps({**document, "sha256": digest(document)}) + "\n"
 
 
 def unsealed(path: Path) -> dict[str, Any]:
-    """Raises ValueError unless the file holds what `sealed` gave."""
+    """Read a document that `sealed` made, and raise ValueError if its checksum is wrong."""
     with suppress(LookupError, TypeError, AttributeError, RecursionError):
         document: dict[str, Any] = json.loads(path.read_bytes())
         if document.pop("sha256") == digest(document):

@@ -40,6 +40,7 @@ imports_torch = True
 
 @functools.cache
 def import_transformers() -> Any:
+    """Import transformers, and keep it from importing torch if `imports_torch` is false."""
     hidden = not (imports_torch or {"torch", "transformers"} & sys.modules.keys())
     if hidden:
         sys.modules["torch"] = None  # type: ignore[assignment]
@@ -57,13 +58,15 @@ def import_transformers() -> Any:
 
 @dataclass(frozen=True)
 class TokenizerFiles:
+    """The contents of a tokenizer's files, held in memory."""
+
     name: str
     contents: dict[str, bytes]
     model: dict[str, Any] = field(default_factory=dict)  # what transformers picks the class by
 
     @classmethod
     def find(cls, source: Source) -> TokenizerFiles | None:
-        """`source` is a tokenizer.json, or a folder or hub repository that may have a tokenizer."""
+        """Read a tokenizer.json, or the tokenizer of a folder or hub repository if it has one."""
         name = os.fspath(source)
         file = expand(source)
         is_file = file.is_file()
@@ -105,7 +108,7 @@ class TokenizerFiles:
         return dict(json.loads(self.contents.get(CONFIG, b"{}")))
 
     def configured(self, **changes: Any) -> TokenizerFiles:
-        """With those keys of tokenizer_config.json set, or removed by None."""
+        """Return a copy with these keys of tokenizer_config.json set. None removes a key."""
         config = self.config
         if all(config.get(key) == value for key, value in changes.items()):
             return self
@@ -115,7 +118,10 @@ class TokenizerFiles:
         )
 
     def with_templates(self, templates: dict[str, str]) -> TokenizerFiles:
-        """In place of its own. Several go into the config, so that the folder stays flat."""
+        """Return a copy with these chat templates in place of its own.
+
+        Several templates go into the config, so that the folder stays flat.
+        """
         contents = {name: content for name, content in self.contents.items() if name != TEMPLATE}
         if list(templates) == ["default"]:
             contents[TEMPLATE] = templates["default"].encode()
@@ -124,6 +130,7 @@ class TokenizerFiles:
         return replace(self, contents=contents).configured(chat_template=listed)
 
     def with_more_templates(self, source: Source) -> TokenizerFiles:
+        """Return a copy that also has the templates in the source's additional_chat_templates."""
         if TEMPLATE not in self.contents:
             return self
         paths = sorted(expand(source).glob(f"{_MORE_TEMPLATES}/*.jinja"))
@@ -136,14 +143,14 @@ class TokenizerFiles:
 
     @functools.cached_property
     def identity(self) -> str:
-        """Of all that decides what `load` returns."""
+        """A hash of everything that decides what `load` returns, including library versions."""
         hashes = {name: sha256(content).hexdigest() for name, content in self.contents.items()}
         facts = hashes, self.model, version("transformers"), version("tokenizers")
         return sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     @property
     def fingerprint(self) -> str:
-        """A hash of its vocabulary and templates, which saving and reading it again keeps."""
+        """A hash of the vocabulary and the templates, which survives saving and reading again."""
         hashes = {
             name: sha256(x).hexdigest() for name, x in self.contents.items() if name != CONFIG
         }
@@ -151,6 +158,7 @@ class TokenizerFiles:
         return sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
 
     def load(self) -> Any:
+        """Return the tokenizer that `AutoTokenizer` makes of these files."""
         transformers = import_transformers()
         model = dict(self.model)
         kind = model.pop("model_type", None)

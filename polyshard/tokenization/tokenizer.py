@@ -1,4 +1,4 @@
-"""Between text and token ids: bytes, or any tokenizer that transformers reads."""
+"""Converting between text and token ids, as bytes or with any tokenizer that transformers reads."""
 
 from __future__ import annotations
 
@@ -36,10 +36,12 @@ BREAK = "\ufdd0"
 _PIECE = 1 << 15  # the least characters in a piece of a long text, except the last piece
 _MARGIN = 1 << 10  # characters of context on each side of a piece
 _PIECES = 16  # encoded at a time, in parallel
-_SEAM = re.compile(r"\S(?=\s)")  # the end of a word
+_WORD_END = re.compile(r"\S(?=\s)")
 
 
 class Tokenizer(ABC):
+    """The interface of a tokenizer, with its chat templates and its files."""
+
     vocab_size: int
     end_token: int | None = None
     edges: Sequence[list[int]] = ([], [])  # the tokens that it puts before and after a text
@@ -50,38 +52,42 @@ class Tokenizer(ABC):
 
     @property
     def files(self) -> dict[str, bytes]:
-        """The files from which transformers, or `load_tokenizer`, makes it again."""
+        """The files from which transformers, or `load_tokenizer`, rebuilds the tokenizer."""
         return self.stored.contents
 
     @property
     def turn_end(self) -> int | None:
-        """The control token with which its chat template closes an answer."""
+        """The control token with which the chat template closes an answer."""
         return None
 
     @property
     def closing(self) -> list[int]:
-        """The tokens that its chat template writes after a last answer."""
+        """The tokens that the chat template writes after a last answer."""
         return []
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of a text, with the tokens that the tokenizer puts before and after it."""
         return [*self.edges[0], *self._plain(text), *self.edges[1]]
 
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
-        """A prompt for the assistant's next turn. The template gets `options`, such as `tools`."""
+        """Encode a prompt for the assistant's turn. The template gets `options`, like `tools`."""
         return self._plain(self.chat.render(messages, options, as_prompt=True)[0])
 
     def opened(self, ids: Array) -> Array:
-        """With the tokens that go before a text, unless it begins with them already."""
+        """Prepend the tokens that go before a text, unless `ids` already begins with them."""
         first = self.edges[0]
         return ids if ids[: len(first)].tolist() == first else np.concatenate([first, ids])
 
     def closed(self, ids: Array) -> Array:
-        """With the tokens that go after a text, unless it ends with them already."""
+        """Append the tokens that go after a text, unless `ids` already ends with them."""
         last = self.edges[1]
         return ids if ids[len(ids) - len(last) :].tolist() == last else np.concatenate([ids, last])
 
     def encode_batch(self, texts: Sequence[str], spans: Sequence[Sequence[Span]]) -> list[Encoded]:
-        """Without `edges`. A token belongs to a span of characters if it has any of them."""
+        """Encode texts without `edges`, and convert their spans from characters to tokens.
+
+        A token belongs to a span if it has any of the span's characters.
+        """
         found = []
         for text, own in zip(texts, spans, strict=True):
             ids = self._plain(text)
@@ -90,22 +96,22 @@ class Tokenizer(ABC):
         return found
 
     def encode_stream(self, chunks: Iterable[str]) -> Iterator[Array]:
-        """The ids of one text of any length, without `edges`."""
+        """Yield the ids of one text of any length, in pieces and without `edges`."""
         yield np.array(self._plain("".join(chunks)), np.int32)
 
     def spell(self, ids: Sequence[int], cuts: Sequence[int]) -> list[str]:
-        """The text of `ids` with its special tokens, in parts that end after `cuts` tokens."""
+        """Decode `ids` with its special tokens, in parts that end after `cuts` tokens."""
         whole = self._spelling(ids)
         ends = (common_length(whole, self._spelling(ids[:cut])) for cut in cuts)
         bounds = itertools.accumulate([0, *ends, len(whole)], max)
         return [whole[start:stop] for start, stop in itertools.pairwise(bounds)]
 
     def obey_breaks(self) -> None:  # noqa: B027
-        """From now on, `BREAK` in a text only keeps the special token around it text."""
+        """Make later encodings drop `BREAK`, and read a special token that has one as text."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without special tokens."""
+        """Return the text of `ids`, without special tokens."""
 
     @abstractmethod
     def _plain(self, text: str) -> list[int]: ...
@@ -128,10 +134,13 @@ class Tokenizer(ABC):
                     start, done = nearest, done + len(own) - 1
 
     def _spelling(self, ids: Sequence[int]) -> str:
+        """Return the text of `ids`, including special tokens."""
         return self.decode(ids)
 
 
 class Bytes(Tokenizer):
+    """A tokenizer with one token for each byte of UTF-8."""
+
     vocab_size = 256
 
     def __init__(self) -> None:
@@ -187,11 +196,12 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def auto(self) -> Any:
+        """The transformers tokenizer, which is loaded at first use."""
         return self.stored.load()
 
     @cached_property
     def files(self) -> dict[str, bytes]:
-        """The files name the class, which would otherwise depend on the config.json beside them."""
+        """The files, with the class named so that it does not depend on a config.json nearby."""
         stored = self.stored.configured(tokenizer_class=self.kind)
         extra = stored.config.get("extra_special_tokens")
         if isinstance(extra, list):  # transformers 4 fails on a list, and 5 reads either name
@@ -230,7 +240,9 @@ class HuggingFace(Tokenizer):
             texts = [text for text, _, _ in batch]
             encodings = self._fast.encode_batch(texts, add_special_tokens=False)
             for (_, start, stop), e in zip(batch, encodings, strict=True):
-                yield np.array(e.ids[_ending_by(e, start) : _ending_by(e, stop)], np.int32)
+                yield np.array(
+                    e.ids[_tokens_ending_by(e, start) : _tokens_ending_by(e, stop)], np.int32
+                )
 
     def obey_breaks(self) -> None:
         if not self.obeys_breaks:
@@ -243,7 +255,7 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def _fast(self) -> Any:
-        """Its `tokenizers.Tokenizer`, unless it is written in Python."""
+        """The underlying `tokenizers.Tokenizer`, or None for a tokenizer written in Python."""
         if (fast := getattr(self.auto, "backend_tokenizer", None)) is None:
             return None
         if self.obeys_breaks:  # special tokens are picked out first, and then the breaks go
@@ -279,7 +291,7 @@ class HuggingFace(Tokenizer):
 
     @cached_property
     def _decoding(self) -> tuple[list[Any], Any] | None:
-        """The token of each id and the decoder that joins tokens, unless it is written in Python.
+        """The token of each id and the decoder that joins tokens. None for a Python tokenizer.
 
         These load in a fraction of the time that transformers and the whole tokenizer take.
         """
@@ -340,17 +352,18 @@ def _templates_in(stored: TokenizerFiles) -> dict[str, str]:
 
 
 def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
-    """The length of their common start."""
+    """Return the length of the common prefix of two sequences."""
     return sum(itertools.takewhile(bool, map(operator.eq, a, b)))
 
 
-def _ending_by(encoding: Any, at: int) -> int:
-    """How many tokens end at or before character `at`."""
+def _tokens_ending_by(encoding: Any, at: int) -> int:
+    """Return how many tokens end at or before character `at`."""
     return bisect.bisect(range(len(encoding)), at, key=lambda i: encoding.token_to_chars(i)[1])
 
 
 def _tokens_of(encoding: Any, start: int, stop: int) -> Span:
-    first, last = _ending_by(encoding, start), _ending_by(encoding, stop)
+    """Return the span of the tokens that overlap the characters from `start` to `stop`."""
+    first, last = _tokens_ending_by(encoding, start), _tokens_ending_by(encoding, stop)
     straddles = start < stop and last < len(encoding) and encoding.token_to_chars(last)[0] < stop
     if straddles:
         last += 1
@@ -358,12 +371,12 @@ def _tokens_of(encoding: Any, start: int, stop: int) -> Span:
 
 
 def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, int, int]]:
-    """Overlapping stretches of a text, each with the bounds of the part that is its own."""
+    """Yield overlapping pieces of a text, each with the bounds of the part that is its own."""
     text, start = "", -1
     for chunk in chunks:
         text += chunk
         while len(text) > start + 2 * _PIECE + _MARGIN:
-            seam = _SEAM.search(text, start + _PIECE, start + 2 * _PIECE)
+            seam = _WORD_END.search(text, start + _PIECE, start + 2 * _PIECE)
             stop = seam.end() if seam else start + _PIECE
             left = max(0, start - _MARGIN)
             yield text[left : stop + _MARGIN], start - left, stop - left
@@ -374,7 +387,10 @@ def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, int, int]]:
 
 
 def read_tokenizer(source: Source) -> Tokenizer | None:
-    """`source` is "bytes", a tokenizer.json, or a folder or hub repository that may have one."""
+    """Return the tokenizer of `source`, or None if it has none.
+
+    `source` is "bytes", a tokenizer.json, a folder or a hub repository.
+    """
     if os.fspath(source) == "bytes":
         return Bytes()
     if (stored := TokenizerFiles.find(source)) is None:

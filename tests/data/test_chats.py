@@ -33,7 +33,7 @@ def prepared(rows, template=TEMPLATE, path="a.jsonl", **settings):
 
 
 def stretches(dataset, auto, index=0):
-    """The text of each run of targets."""
+    """Return the text of each run of targets."""
     groups = itertools.groupby(listed(dataset, "targets")[index], lambda target: target >= 0)
     return [auto.decode(list(ids)) for is_learned, ids in groups if is_learned]
 
@@ -121,7 +121,7 @@ def test_published_tokenizers(name, ending):
     assert "Bolts" not in first
 
 
-# As Mistral's: no generation prompt, and tools and the system message move to the last question.
+# Like Mistral's: no generation prompt, and tools and the system message move to the last question.
 MOVING = (
     "{% set asked = messages | selectattr('role', 'eq', 'user') | list %}<s>"
     "{% for m in messages %}{% if m.role == 'user' %}"
@@ -129,7 +129,7 @@ MOVING = (
     "{{ messages[0].content if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
     "{% elif m.role == 'assistant' %} {{ m.content | trim }}</s>{% endif %}{% endfor %}"
 )
-# As ERNIE's: headers in plain words.
+# Like ERNIE's: headers in plain words.
 WORDS = (
     "<s>{% for m in messages %}{{ m.role | title }}: {{ m.content }}"
     "{{ '</s>' if m.role == 'assistant' else '\n' }}{% endfor %}"

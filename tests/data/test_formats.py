@@ -79,7 +79,10 @@ def test_an_array_is_read_in_flat_memory(indent, monkeypatch):
     [
         ('[\n{"text": "a"},\n\n{\n"text": b}]', "line 5: is not JSON"),
         ('[\n{"text": "a"},\n\n{\n"body": "b"}]', "line 4: has none of these columns filled in"),
-        ('[{"text": "a"}, {"text": "b"}, {"body": "c"}]', "row 3: has none of these columns filled in"),
+        (
+            '[{"text": "a"}, {"text": "b"}, {"body": "c"}]',
+            "row 3: has none of these columns filled in",
+        ),
         ('[{"text": "a"}, {"text": b}]', "row 2: is not JSON"),
         ('[{"text": "a"},\n{"text": "b"}', "line 2: is not JSON"),
         ('[{"text": "a"}]\nThe end', "line 2: is not JSON"),
@@ -156,7 +159,7 @@ def test_compression_is_known_by_the_content(clean):
 @pytest.fixture
 def untokenised(monkeypatch):
     """Fail the test if any text gets as far as the tokenizer."""
-    for name in ("_long", "_finish"):
+    for name in ("_long_text", "_tokenise_batch"):
         monkeypatch.setattr(documents.Encoder, name, lambda *_, **__: pytest.fail("tokenised"))
 
 

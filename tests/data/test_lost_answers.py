@@ -1,11 +1,11 @@
-"""What a template leaves out of a row is learned as the model would generate it, or refused."""
+"""Parts of a row that a template omits are learned as the model would write them, or refused."""
 
 import json
 
 import pytest
 
 import polyshard
-from polyshard.data.answers import Answers, spans
+from polyshard.data.answers import AnswerLocator, spans
 from polyshard.data.config import DataConfig
 from polyshard.data.messages import Conversation
 from polyshard.data.reading import DataReader
@@ -43,7 +43,7 @@ def template_of(content="{{ m.content }}", opener="", turn="@<|close|>"):
 
 
 def learned(row, template):
-    """The text of a row, and the stretches of it that are targets."""
+    """Return the text of a row, and the stretches of it that are targets."""
     dataset, auto = prepared([row], template)
     return auto.decode(listed(dataset)[0]), stretches(dataset, auto)
 
@@ -54,7 +54,7 @@ def prompt_for(messages, template):
 
 
 def pair(row, template):
-    """The text of each answer of a pair with its prompt, and that of its targets."""
+    """Return the text of each answer of a pair with its prompt, and that of its targets."""
     tokenizer = polyshard.load_tokenizer(chats.write_tokenizer(template=template))
     config = DataConfig.parse({"path": chats.write_rows("pairs.jsonl", [row])})
     sample = DataReader(config, SPEC, tokenizer, pairs=True).read(config.path).sample(0, 0)
@@ -222,7 +222,7 @@ def test_the_end_token_follows_an_answer_that_the_template_leaves_open(turn):
 
 def test_an_end_token_that_is_blank_closes_an_answer_once():
     chat = Chat("", {"default": template_of(turn="@{{ eos_token }}")}, {"eos_token": "\n"})
-    text, _ = Answers(chat).locate(Conversation(PLAIN[:2], {}, [1]))
+    text, _ = AnswerLocator(chat).locate(Conversation(PLAIN[:2], {}, [1]))
     assert text.endswith("Nine.\n")
 
 
@@ -236,7 +236,7 @@ def long_chat(exchanges, with_calls=False):
 
 
 def locate(row, template):
-    return Answers(Chat("", {"default": template}, {"eos_token": "</s>"})).locate(row)
+    return AnswerLocator(Chat("", {"default": template}, {"eos_token": "</s>"})).locate(row)
 
 
 NUMBERED = TEMPLATE.replace("{{ m.role }}", "{{ loop.index }} {{ m.role }}").replace(

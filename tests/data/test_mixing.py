@@ -1,4 +1,4 @@
-"""`data.weights` and `data.validation_split`."""
+"""Data mixtures by `data.weights`, and held-out data by `data.validation_split`."""
 
 from collections import Counter
 

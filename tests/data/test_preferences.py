@@ -65,7 +65,7 @@ def chat_tokenizer(template=TEMPLATE):
 
 
 def documents(dataset):
-    """The ids and the targets of each document, two for each sample."""
+    """Return the ids and the targets of each document, two for each sample."""
     found = []
     for sample in dataset.in_order(0, len(dataset)):
         first, second = sample.lengths

@@ -40,14 +40,14 @@ def is_pair(row):
 
 
 def read(rows, tokenizer, spec=SPEC, path=None, pairs=None, **settings):
-    """`rows` are written as JSONL, unless they have been saved to `path`."""
+    """Return the data set of `rows`, written as JSONL unless they have been saved to `path`."""
     config = DataConfig.parse({"path": path or chats.write_rows("a.jsonl", rows), **settings})
     pairs = is_pair(rows[0]) if pairs is None else pairs
     return DataReader(config, spec, tokenizer, pairs=pairs).for_training()[0]
 
 
 def as_chat(row, prompt, **more):
-    """The plainest row with that prompt, for the objective that reads `row`."""
+    """Return the plainest row with that prompt, for the objective that reads `row`."""
     if is_pair(row):
         return {"prompt": prompt, "chosen": YES, "rejected": NO, **more}
     return {"messages": prompt + YES, **more}
@@ -149,7 +149,7 @@ def as_text(rows):
 
 
 def saved(rows):
-    """The paths of the rows as each kind of program saves them."""
+    """Return the paths of the rows as each kind of program saves them."""
     import datasets
     import pandas
 

@@ -1,4 +1,4 @@
-"""Where data lies, what is taken for data, and what the summary says of it."""
+"""Finding data files, telling data from other files, and reporting them in the summary."""
 
 import io
 import json

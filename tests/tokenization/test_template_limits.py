@@ -66,7 +66,7 @@ def render(template, messages=PLAIN, **options):
 
 @pytest.fixture
 def budgets(monkeypatch):
-    """The budget of each rendering."""
+    """Return the budget of each rendering."""
     made = []
 
     def record(*args):

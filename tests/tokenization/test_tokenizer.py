@@ -84,7 +84,7 @@ def test_a_long_text_in_pieces_gives_the_whole_texts_ids(name, monkeypatch):
 
 
 def _pieces(folder, **config):
-    """As LLaMA 2's: a space in front of the text, and a token for each byte of a rare letter."""
+    """Build a tokenizer like LLaMA 2's, with a leading space and byte tokens for rare letters."""
     from tokenizers import Tokenizer, decoders, models, normalizers
 
     names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁ax", "▁x"]

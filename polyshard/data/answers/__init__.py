@@ -1,4 +1,4 @@
-"""A conversation in its chat template, and where the answers to be learned stand in that text."""
+"""Rendering a conversation in its chat template, and locating the answers to learn in that text."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import re
 from collections.abc import Sequence
 
 from polyshard.data.answers.forms import filled, forms, has_parts
-from polyshard.data.answers.last_answer import Generated, with_last_answer
+from polyshard.data.answers.last_answer import GeneratedAnswer, with_last_answer
 from polyshard.data.answers.omissions import (
     lacks_system,
     lacks_tools,
     lost_calls,
     lost_results,
-    refusal,
+    omission_error,
     spells_calls,
 )
 from polyshard.data.answers.spans import answer_spans
@@ -25,11 +25,11 @@ _GENERATION_TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _NULL = re.compile("None|null")
 
 
-class Answers:
-    """Renders the rows of a data set in one tokenizer's template."""
+class AnswerLocator:
+    """A renderer of chats in one tokenizer's template, which locates their answers in the text."""
 
     def __init__(self, chat: Chat, *, is_closed: bool = False) -> None:
-        """`is_closed` says that the template ends an answer with one of the model's end tokens."""
+        """Set `is_closed` if the template ends an answer with one of the model's end tokens."""
         self.chat = chat
         self.template = Template(chat)
         self.lacking_end = "" if is_closed else chat.lacking_end
@@ -37,7 +37,7 @@ class Answers:
     def locate(self, row: Conversation) -> tuple[str, list[Span]]:
         """Return the text of a row, and the spans of it that have a loss."""
         whole = self._complete(row)
-        if isinstance(whole, Generated):
+        if isinstance(whole, GeneratedAnswer):
             spans = [*self._learned(whole.prompt, row.learned[:-1]), whole.span]
         else:
             spans = self._learned(whole, row.learned)
@@ -50,7 +50,7 @@ class Answers:
     def with_prompt(self, row: Conversation, turns: int) -> tuple[str, str]:
         """Return the text that prompts for the last `turns` messages, and the whole text."""
         whole = self._complete(row)
-        chat = whole.prompt if isinstance(whole, Generated) else whole
+        chat = whole.prompt if isinstance(whole, GeneratedAnswer) else whole
         return chat.prompt_for(len(row.messages) - turns).text, self._ended(whole.text)
 
     def _ended(self, text: str) -> str:
@@ -59,6 +59,7 @@ class Answers:
         return text if text.rstrip().endswith(end) else text + end
 
     def _learned(self, chat: Rendering, learned: Sequence[int]) -> list[Span]:
+        """Return the spans of the `learned` messages, by the generation tags if there are any."""
         is_tagged = _GENERATION_TAG.search(self.chat.template(chat.options))
         answers = chat.answers
         if is_tagged and answers == learned:
@@ -71,22 +72,22 @@ class Answers:
             silent[0] = 0, silent[0][1]
         return [span for span in chat.tagged if not _overlaps(span, silent)]
 
-    def _complete(self, row: Conversation) -> Rendering | Generated:
+    def _complete(self, row: Conversation) -> Rendering | GeneratedAnswer:
         """Render a row, or refuse it if the text would lack what it teaches."""
         chat = self._render(row)
         if not row.learned:
             return chat
         whole = with_last_answer(chat) if row.learned[-1] == chat.answers[-1] else chat
-        told = whole.prompt if isinstance(whole, Generated) else whole
+        told = whole.prompt if isinstance(whole, GeneratedAnswer) else whole
         if lacks_system(told):
             fix = "write it at the start of the user's message, remove it"
-            raise refusal(chat, "a system message of this row", fix)
+            raise omission_error(chat, "a system message of this row", fix)
         if lacks_tools(told):
             fix = "describe them as JSON in the system message, remove them"
-            raise refusal(chat, "the tools of this row", fix)
+            raise omission_error(chat, "the tools of this row", fix)
         if lost := lost_results(told, row.learned[-1]):
             fix = "give it the role of the user, remove the row"
-            raise refusal(chat, f"the tool's result in message {lost[0] + 1}", fix)
+            raise omission_error(chat, f"the tool's result in message {lost[0] + 1}", fix)
         return whole
 
     def _render(self, row: Conversation) -> Rendering:
@@ -110,7 +111,7 @@ class Answers:
             if _may_lose_calls(chat, lost):
                 return chat
         fix = "write each call in the content as the model is to say it, remove the row"
-        raise refusal(chat, f"a tool call of message {lost[-1] + 1}", fix)
+        raise omission_error(chat, f"a tool call of message {lost[-1] + 1}", fix)
 
 
 def _prints_null(chat: Rendering) -> bool:
@@ -122,7 +123,7 @@ def _prints_null(chat: Rendering) -> bool:
 
 
 def _may_lose_calls(chat: Rendering, lost: list[int]) -> bool:
-    """Return whether the content has those calls, or the template cuts them from history alone."""
+    """Return whether the content spells out the `lost` calls, or only the history lacks them."""
     unsaid = [i for i in lost if not spells_calls(chat.messages[i])]
     if not unsaid:
         return True

@@ -11,7 +11,7 @@ from polyshard.data.messages import Message
 
 
 def forms(given: list[Message], *, takes_parts: bool) -> Iterator[list[Message]]:
-    """Yield each form once.
+    """Yield each distinct form of the messages, for a template to be tried on.
 
     Templates disagree on content in parts, on a call's arguments, and on no content.
     """
@@ -28,6 +28,7 @@ def forms(given: list[Message], *, takes_parts: bool) -> Iterator[list[Message]]
 
 
 def has_parts(message: Message) -> bool:
+    """Return whether the content is a list of text parts, in place of a string."""
     content = message.get("content")
     return isinstance(content, list) and all(isinstance(x, dict) and "text" in x for x in content)
 
@@ -53,6 +54,7 @@ def filled(messages: list[Message], content: Message) -> list[Message]:
 
 
 def with_calls(message: Message, change: Callable[[Message], Message]) -> Message:
+    """Return the message with `change` applied to each of its tool calls."""
     calls = message.get("tool_calls")
     if not isinstance(calls, list):
         return message

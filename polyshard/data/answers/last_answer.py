@@ -1,4 +1,4 @@
-"""The last answer of a chat as the model would generate it, where a template writes less.
+"""Restoring the last answer of a chat as the model would generate it, if a template omits parts.
 
 A template is made for prompts. Some leave out of a finished chat what only matters while an answer
 is generated: DeepSeek-R1's cuts the reasoning from every answer, and Mistral's writes the system
@@ -18,8 +18,8 @@ from polyshard.data.answers.omissions import (
     lacks_content,
     lacks_reasoning,
     lacks_system,
+    omission_error,
     reasoning_in,
-    refusal,
 )
 from polyshard.data.answers.spans import answer_spans
 from polyshard.data.answers.template import Rendering
@@ -32,20 +32,22 @@ _LAST_TAG = re.compile(rf"({CONTROL.pattern})(\s*)\Z")
 
 
 @dataclass(frozen=True)
-class Generated:
+class GeneratedAnswer:
+    """A chat's text, built as a prompt followed by the answer that the model would generate."""
+
     prompt: Rendering
     text: str  # the prompt's text, followed by the answer
     span: Span  # where the answer stands in `text`
 
 
-def with_last_answer(chat: Rendering) -> Rendering | Generated:
-    """Return a text with all that the last answer says and was told, or refuse the row."""
+def with_last_answer(chat: Rendering) -> Rendering | GeneratedAnswer:
+    """Return a text that has the whole last answer and its system message, or refuse the row."""
     last = chat.answers[-1]
-    if _says_less(chat, last) and last + 1 < len(chat.messages):
+    if _is_incomplete(chat, last) and last + 1 < len(chat.messages):
         chat = chat.of(chat.messages[: last + 1])  # what follows has no loss, and made it history
     if lacks_reasoning(chat, last):
         chat = _with_reasoning_moved(chat)
-    if _says_less(chat, last):
+    if _is_incomplete(chat, last):
         return _with_all_content(chat)
     if last and lacks_system(chat):
         chat = chat.of(chat.messages[: last + 1])
@@ -54,7 +56,8 @@ def with_last_answer(chat: Rendering) -> Rendering | Generated:
     return chat
 
 
-def _says_less(chat: Rendering, i: int) -> bool:
+def _is_incomplete(chat: Rendering, i: int) -> bool:
+    """Return whether the text lacks any of the content or the reasoning of message i."""
     return lacks_content(chat, i) or lacks_reasoning(chat, i)
 
 
@@ -74,7 +77,7 @@ def _with_reasoning_moved(chat: Rendering) -> Rendering:
     return chat
 
 
-def _with_all_content(chat: Rendering) -> Generated:
+def _with_all_content(chat: Rendering) -> GeneratedAnswer:
     """Write the last answer in full, between its prompt and what the template closes it with."""
     *earlier, answer = chat.messages
     said = text_in(answer)
@@ -84,15 +87,15 @@ def _with_all_content(chat: Rendering) -> Generated:
         what = "the reasoning of the last answer"
     elif answer.get("tool_calls"):
         what = "the text beside the tool calls of the last answer"
-    unknown = refusal(chat, what, "remove it from the row")
+    unknown = omission_error(chat, what, "remove it from the row")
     if reasoning:
         source = chat.template.chat.template(chat.options)
         if _CLOSE in said or not (_OPEN in source or _CLOSE in source):  # its spelling is unknown
             fix = "write it in the answer's content as the model is to say it, remove it"
-            raise refusal(chat, what, fix)
+            raise omission_error(chat, what, fix)
         said = f"{_OPEN}\n{reasoning.strip()}\n{_CLOSE}\n\n{said}"
     try:
-        frame = _after_prompt(chat.of([*earlier, _standing_in(answer)]))
+        frame = _after_prompt(chat.of([*earlier, _with_stand_in(answer)]))
     except TemplateFailed:
         raise unknown from None
     start, stop = frame.span
@@ -104,7 +107,7 @@ def _with_all_content(chat: Rendering) -> Generated:
         raise unknown  # the template writes calls only in an answer without content
     tag = _LAST_TAG.search(prompt[-100:])
     if tag and tag[1] == _CLOSE:
-        raise refusal(
+        raise omission_error(
             chat,
             f"{what}, and its prompt turns thinking off",
             'turn that on in the row\'s chat_template_kwargs, as with {"thinking": true} or '
@@ -116,14 +119,14 @@ def _with_all_content(chat: Rendering) -> Generated:
     elif lead.isspace():
         said = lead + said
     text = prompt + said + closing
-    return Generated(frame.prompt, text, (start, stop + len(text) - len(frame.text)))
+    return GeneratedAnswer(frame.prompt, text, (start, stop + len(text) - len(frame.text)))
 
 
-def _standing_in(answer: Message) -> Message:
+def _with_stand_in(answer: Message) -> Message:
     return with_text({key: x for key, x in answer.items() if key not in REASONING}, _STAND_IN)
 
 
-def _after_prompt(chat: Rendering) -> Generated:
+def _after_prompt(chat: Rendering) -> GeneratedAnswer:
     """Move the last message, as the template writes it, to the end of the prompt for it."""
     last = len(chat.messages) - 1
     prompt = chat.prompt_for(last)
@@ -134,6 +137,6 @@ def _after_prompt(chat: Rendering) -> Generated:
     opening = prompt.text
     if not chat.template.prompts:
         opening += header
-    return Generated(
+    return GeneratedAnswer(
         prompt, opening + chat.text[start:], (len(opening), len(opening) + stop - start)
     )

@@ -17,7 +17,10 @@ _MARKS = re.compile("\ufdd1([\\d.]+)\ufdd2")
 
 
 class _MarkedText(str):
-    """Marks do not count in a comparison, by which Mistral's templates find a user's last turn."""
+    """A string whose marks do not count in a comparison.
+
+    Mistral's templates find the user's last turn by comparing messages.
+    """
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str) and _MARKS.sub("", self) == _MARKS.sub("", other)
@@ -45,12 +48,13 @@ class Marked:
         return cls(text, {int(mark.partition(".")[0]): at for mark, at in places.items()})
 
     def shared(self, other: Marked, numbers: Iterable[int]) -> tuple[int, int] | None:
-        """Return where the last of those marks that both have stands in each."""
+        """Return the place in each text of the last mark among `numbers` that both have."""
         both = (n for n in numbers if n in self.marks and n in other.marks)
         return max(((self.marks[n], other.marks[n]) for n in both), default=None)
 
 
 def with_marks(messages: list[Message]) -> list[Message]:
+    """Return the messages with a mark after each content and after each called tool's name."""
     return [_marked(message, i) for i, message in enumerate(messages)]
 
 
@@ -64,7 +68,7 @@ def _marked(message: Message, i: int) -> Message:
     content = message.get("content")
     count = itertools.count()
     if message.get("tool_calls") and str(content).rstrip().endswith("</think>"):
-        content = None  # a mark would be an answer between the reasoning and the call
+        content = None  # a mark would read as an answer between the reasoning and the call
     if content and has_parts(message):
         *others, last = content
         message = message | {"content": [*others, last | {"text": mark(last["text"], 2 * i)}]}

@@ -27,7 +27,8 @@ _TRACERS = re.compile(r"8041739(\d+?)9371408")
 _STRETCH = re.compile(rf"{CONTROL.pattern}|(\S(?:(?!{CONTROL.pattern}).)*)", re.DOTALL)
 
 
-def refusal(chat: Rendering, what: str, fix: str) -> InputError:
+def omission_error(chat: Rendering, what: str, fix: str) -> InputError:
+    """Return the error for a template that leaves out `what`."""
     return InputError(
         f"the chat template of {chat.template.chat.name} leaves out {what}; {fix}, or name a "
         "template that has a place for that as data.chat_template"

@@ -1,4 +1,4 @@
-"""Where each answer stands in the text of a chat, for a template without generation tags.
+"""Locating each answer in the text of a chat, for a template without generation tags.
 
 An answer is what the template adds to the prompt for it. Many templates write a turn differently
 once others follow, so that this difference cannot be taken directly. Then each message gets a mark
@@ -19,7 +19,7 @@ from contextlib import suppress
 
 from polyshard.core.errors import InputError
 from polyshard.data.answers.marks import Marked, with_marks
-from polyshard.data.answers.template import Rendering, agreeing
+from polyshard.data.answers.template import Rendering, common_prefix_length
 from polyshard.data.messages import Message
 from polyshard.tokenization.chat import CONTROL, Span, TemplateFailed
 
@@ -50,7 +50,7 @@ def _from_excerpts(chat: Rendering, first_stop: int) -> Iterator[Span]:
     # Templates treat the first call, the last question and the last answer in ways of their own.
     landmarks = {*calls[:1], *questions[-1:], len(turns) - 1}
     whole = _Unnumbered(chat.text)
-    done = whole.place(first_stop)
+    done = whole.from_original(first_stop)
     for first in range(1, len(turns), _EXCERPT):
         # The answer before those sought is known, and gives the place of the others.
         sought = range(first - 1, min(first + _EXCERPT, len(turns)))
@@ -59,13 +59,13 @@ def _from_excerpts(chat: Rendering, first_stop: int) -> Iterator[Span]:
         numbers = [i for n, i in zip(kept, excerpt.answers, strict=True) if n in sought]
         part = _Unnumbered(excerpt.text)
         found = list(_search(excerpt, numbers))
-        if any(part.origin(part.place(at)) != at for span in found for at in span):
+        if any(part.to_original(part.from_original(at)) != at for span in found for at in span):
             return  # an answer begins or ends inside a number
-        (_, start), *spans = [(part.place(a), part.place(b)) for a, b in found]
+        (_, start), *spans = [(part.from_original(a), part.from_original(b)) for a, b in found]
         if not whole.text.startswith(part.text[start : spans[-1][1]], done):
             return
         for a, b in spans:
-            yield whole.origin(a - start + done), whole.origin(b - start + done)
+            yield whole.to_original(a - start + done), whole.to_original(b - start + done)
         done += spans[-1][1] - start
 
 
@@ -80,16 +80,19 @@ class _Unnumbered:
             self.ends.append(self.ends[-1] + number.start() - self.original_ends[-1] + 1)
             self.original_ends.append(number.end())
 
-    def place(self, original: int) -> int:
+    def from_original(self, original: int) -> int:
+        """Convert an offset in the original text to one in `text`."""
         n = bisect.bisect(self.original_ends, original) - 1
         return self.ends[n] + original - self.original_ends[n]
 
-    def origin(self, place: int) -> int:
-        n = bisect.bisect(self.ends, place) - 1
-        return self.original_ends[n] + place - self.ends[n]
+    def to_original(self, offset: int) -> int:
+        """Convert an offset in `text` to one in the original text."""
+        n = bisect.bisect(self.ends, offset) - 1
+        return self.original_ends[n] + offset - self.ends[n]
 
 
 def _search(chat: Rendering, answers: list[int]) -> Iterator[Span]:
+    """Yield the span of each of the `answers`, without the headers around it."""
     text = chat.text
     header, trailer = chat.template.frame
     marked: list[Message] = []
@@ -127,6 +130,7 @@ def _added(chat: Rendering, i: int) -> Span | None:
 
 
 def _between_marks(chat: Rendering, marked: list[Message], whole: Marked, i: int) -> Span:
+    """Return the span of message i, by comparing renderings from their nearest common mark on."""
     template, text = chat.template, whole.text
     header, trailer = template.frame
     own = whole.marks.get(2 * i, whole.marks.get(2 * i + 1, len(text)))
@@ -136,7 +140,7 @@ def _between_marks(chat: Rendering, marked: list[Message], whole: Marked, i: int
     if prompt is not None:
         before = Marked.of(prompt)
         here, there = whole.shared(before, earlier) or (0, 0)
-        start = here + agreeing(text[here:], before.text[there:])
+        start = here + common_prefix_length(text[here:], before.text[there:])
     else:  # there is no prompt, or the template refuses one that stops there
         here = max((whole.marks[n] for n in earlier), default=0)
         start = max(here, text.find(header, here, whole.marks.get(2 * i, len(text))))
@@ -147,7 +151,7 @@ def _between_marks(chat: Rendering, marked: list[Message], whole: Marked, i: int
         header_length = len(header) if text.startswith(header, start) else 0
         end = whole.marks.get(2 * i, start + header_length)
         closing = template.closing
-    stop = end + agreeing(text[end:], closing.removesuffix(trailer))
+    stop = end + common_prefix_length(text[end:], closing.removesuffix(trailer))
     other = CONTROL.match(text, end)
     if other and stop == end and CONTROL.match(closing):
         stop = other.end()  # the last turn alone is closed by another token

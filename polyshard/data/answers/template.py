@@ -1,4 +1,4 @@
-"""A chat template as data is rendered in it, and what short trial chats reveal about it."""
+"""Rendering data in a chat template, and probing the template with short trial chats."""
 
 from __future__ import annotations
 
@@ -43,10 +43,13 @@ class Rendering:
 
     @property
     def answers(self) -> list[int]:
+        """The indices of the assistant's messages."""
         return [i for i, message in enumerate(self.messages) if message["role"] == "assistant"]
 
 
 class Template:
+    """A chat template that renders with a fixed date, and the facts that trial chats reveal."""
+
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
 
@@ -72,8 +75,8 @@ class Template:
         if not (asked and prompt and found):
             return "", ""
         if prompt != asked:
-            opening = opening[: agreeing(opening, prompt)]
-        header = opening[agreeing(opening, asked) :]
+            opening = opening[: common_prefix_length(opening, prompt)]
+        header = opening[common_prefix_length(opening, asked) :]
         later = [self.closing[control.start() :] for control in CONTROL.finditer(self.closing)][1:]
         trailer = next((text for text in later if prompt.endswith(text)), "")
         if not header.strip():
@@ -98,8 +101,8 @@ class Template:
         return "Qq" in text and "Zz" in text and not re.search("[\"']Qq|[\"']Zz", text)
 
 
-def agreeing(text: str, other: str) -> int:
-    """Return the length of their common start, which never ends inside a word or a token."""
+def common_prefix_length(text: str, other: str) -> int:
+    """Return the length of the common prefix, which never ends inside a word or a token."""
     length = 0
     for a, b in zip(_UNIT.finditer(text), _UNIT.finditer(other), strict=False):
         if a[0] != b[0]:

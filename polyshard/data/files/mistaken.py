@@ -25,6 +25,7 @@ _MISTAKEN = {
 
 
 def refuse_mistaken(path: Path, stream: io.BufferedReader) -> None:
+    """Refuse a file whose first bytes show that it is not data, such as an archive or an image."""
     start = stream.peek(512)[:512]
     for magic, what in _MISTAKEN.items():
         if re.match(magic, start, re.DOTALL):

@@ -17,7 +17,7 @@ def extension(path: Path) -> str:
     return Path(name.stem).suffix if name.suffix in _COMPRESSED else name.suffix
 
 
-def beside(path: Path, suffix: str) -> Path:
+def megatron_sibling(path: Path, suffix: str) -> Path:
     """Return the other file of a Megatron pair."""
     for other in (path.with_suffix(suffix), path.with_suffix(suffix.upper())):
         if other.is_file():

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from polyshard.core.errors import InputError, suggest
-from polyshard.data.files.names import SCRIPTS, TABLES, beside, extension
+from polyshard.data.files.names import SCRIPTS, TABLES, extension, megatron_sibling
 from polyshard.data.files.splits import Purpose, check_one_purpose, choose_split, files_of_split
 from polyshard.storage.hub import expand, explain, read_json
 from polyshard.storage.memo import cache_folder
@@ -29,6 +29,8 @@ _ON_THE_HUB = re.compile(r"hf://datasets/([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+)
 
 @dataclass
 class Files:
+    """The files that a search found: those to read, and those that it passed over."""
+
     used: list[Path] = field(default_factory=list)
     ignored: list[Path] = field(default_factory=list)
 
@@ -52,14 +54,14 @@ def find_files(
                 but = f" but {search.ignored[-1]}, which is not taken for data"
             raise InputError(f"{pattern} holds no files{but}; name a file, or a folder with some")
         for file in files:
-            file = beside(file, ".bin") if extension(file) == ".idx" else file
+            file = megatron_sibling(file, ".bin") if extension(file) == ".idx" else file
             found.setdefault(file.resolve(), file)
     ignored = [path for path in dict.fromkeys(search.ignored) if path.resolve() not in found]
     return Files(list(found.values()), ignored)
 
 
 def _example(address: str) -> Path:
-    """A sample file that is installed with the package, so that a first run needs no clone."""
+    """Return a sample file that is installed with the package, so a first run needs no clone."""
     files = {_EXAMPLE + path.name: path for path in Path(__file__).parents[1].glob("examples/*")}
     if address not in files:
         raise InputError(f"there is no {address}; {suggest(address, files)}")
@@ -98,6 +100,7 @@ class _Search:
         return chosen
 
     def on_the_hub(self, address: str) -> list[Path]:
+        """Download the data set at an hf:// address, and find its files."""
         if not (parts := _ON_THE_HUB.fullmatch(address)):
             raise InputError(
                 f"{address} is neither a path nor like hf://datasets/ORG/NAME[@REVISION][/PATH]; "
@@ -135,7 +138,7 @@ class _Search:
                 yield from self._walk(child, root, (*parents, path.resolve()))
 
     def _children(self, folder: Path) -> list[Path]:
-        """A folder that `save_to_disk` wrote lists its own splits or files."""
+        """List the entries to search. A folder from `save_to_disk` names its splits or files."""
         index = folder / "dataset_dict.json"
         if index.is_file():
             names = [str(name) for name in read_json(index).get("splits", ())]

@@ -22,7 +22,10 @@ _SPLITS = {
     **dict.fromkeys(["validset", "valset", "devset", "holdout", "heldout"], "validation"),
     **dict.fromkeys(["testset", "testdata"], "test"),
 }
-_SERVING = {"train": ["train"], "validation": ["validation", "test"]}  # in order of preference
+_SPLITS_FOR_PURPOSE = {
+    "train": ["train"],
+    "validation": ["validation", "test"],
+}  # in order of preference
 _ROWS = (*TABLES, ".json", ".idx")
 _UNNAMED = "unnamed"
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")  # as push_to_hub names its files
@@ -37,7 +40,12 @@ class _Label(NamedTuple):
 
 def choose_split(names: Collection[str], purpose: Purpose, where: object) -> str:
     """Return the name that fits the purpose, or else the only one that fits no purpose."""
-    fitting = [name for split in _SERVING[purpose] for name in names if _SPLITS.get(name) == split]
+    fitting = [
+        name
+        for split in _SPLITS_FOR_PURPOSE[purpose]
+        for name in names
+        if _SPLITS.get(name) == split
+    ]
     if fitting:
         return fitting[0]
     plain = [name for name in names if name not in _SPLITS]
@@ -58,7 +66,7 @@ def files_of_split(
     A data set on the hub has an `address`, and its author has laid it out by these rules. A local
     folder may hold such words by chance, so it is refused where they leave a doubt.
     """
-    labels = _labels(files, folder) if address else _meant_labels(files, folder)
+    labels = _labels(files, folder) if address else _deliberate_labels(files, folder)
     if not labels:
         return list(files)
     splits: dict[str, list[Path]] = {}
@@ -90,7 +98,7 @@ def files_of_split(
 
 def check_one_purpose(files: Sequence[Path], folder: Path, pattern: str) -> None:
     """Refuse a glob that reaches across the splits of a data set, which `folder` holds."""
-    labels = _meant_labels(files, folder)
+    labels = _deliberate_labels(files, folder)
     train = [file for file, label in labels.items() if label.split == "train"]
     held_out = [file for file, label in labels.items() if label.split != "train"]
     if train and held_out:
@@ -122,11 +130,11 @@ def _check_one_subset(files: Sequence[Path], folder: Path, address: str) -> None
         )
 
 
-def _meant_labels(files: Sequence[Path], folder: Path) -> dict[Path, _Label]:
-    """Return the labels that are no accident, as that of night_train.txt is."""
+def _deliberate_labels(files: Sequence[Path], folder: Path) -> dict[Path, _Label]:
+    """Return the labels that are deliberate, unlike the "train" in night_train.txt."""
     inner = Path(os.path.commonpath([file.parent for file in files])) if files else folder
     if inner != folder:  # all are in one subfolder, such as training_data, which may be divided
-        labels = _meant_labels(files, inner)
+        labels = _deliberate_labels(files, inner)
         if {label.split for label in labels.values()} > {"train"}:
             return labels
     labels = _labels(files, folder)

@@ -57,6 +57,7 @@ def _batches(file: TextFile, columns: Columns) -> Iterator[Any]:
 
 
 def _wanted(file: TextFile, schema: Any, columns: Columns) -> list[str]:
+    """Return the columns to read, or refuse a file whose columns fit no layout."""
     for name in schema.names:
         columns.tally.column(name, is_used=False)
     wanted = [name for name in schema.names if columns.rename(name) in columns.names]

@@ -124,6 +124,7 @@ def _from_pandas(table: Row, columns: Columns) -> list[Any]:
 
 
 def _refuse_nested(table: Row, columns: Columns, path: str = "") -> None:
+    """Refuse an object that has a list of rows nested in it, and say how to extract them."""
     for key, inner in table.items():
         here = f"{path}.{key if key.isidentifier() else json.dumps(key)}"
         if isinstance(inner, dict):

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.data.files import beside
+from polyshard.data.files import megatron_sibling
 from polyshard.data.files.mistaken import refuse_mistaken
 from polyshard.data.formats.text import TextFile, open_file
 
@@ -20,7 +20,8 @@ _DOCUMENTS = 1024  # read at a time
 
 
 def _header(path: Path) -> tuple[str, int, int]:
-    with open_file(beside(path, ".idx")) as index:
+    """Return the dtype of the ids, the number of sequences, and the number of documents plus 1."""
+    with open_file(megatron_sibling(path, ".idx")) as index:
         refuse_mistaken(index.path, index.raw)
         start = index.raw.read(_HEADER.size).ljust(_HEADER.size, b"\0")
     magic, version, code, count, documents = _HEADER.unpack(start)
@@ -32,12 +33,13 @@ def _header(path: Path) -> tuple[str, int, int]:
 
 
 def mapped_ids(path: Path, count: int) -> Array:
+    """Memory-map the first `count` token ids of a .bin file."""
     return np.asarray(np.memmap(path, _header(path)[0], "r", shape=count))
 
 
 def megatron_blocks(file: TextFile) -> Iterator[tuple[int, Array, Array]]:
     """Yield blocks of documents: the number of the first, their ids, and where each ends."""
-    path = beside(file.path, ".idx")
+    path = megatron_sibling(file.path, ".idx")
     kind, count, documents = _header(file.path)
     damaged = InputError(f"{path} does not fit {file.path.name}; copy both again")
     if path.stat().st_size < _HEADER.size + 12 * count + 8 * documents or not documents:

@@ -19,6 +19,7 @@ _PREAMBLE = 100  # lines that may stand above the header
 
 
 def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
+    """Yield the rows of a CSV or TSV file, each with its first line."""
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     lines = [line[: 1 << 16].rstrip("\n") for line in itertools.islice(file.lines(), _PREAMBLE)]
     skipped, delimiter, titles = _header(file, lines, columns)
@@ -58,7 +59,7 @@ def _header(file: TextFile, lines: list[str], columns: Columns) -> tuple[int, st
     """Find how many lines stand before the rows, the delimiter, and each column's title."""
     delimiters = dict.fromkeys(("\t" if extension(file.path) == ".tsv" else ",") + _DELIMITERS)
     if any(isinstance(theirs, int) for theirs in columns.renames.values()):
-        delimiter, width = _numbered(file, lines, list(delimiters))
+        delimiter, width = _headerless_format(file, lines, list(delimiters))
         return 0, delimiter, [str(i + 1) for i in range(width)]
     for (skipped, line), delimiter in itertools.product(enumerate(lines, 1), delimiters):
         header = _cells(line, delimiter)
@@ -77,7 +78,7 @@ def _header(file: TextFile, lines: list[str], columns: Columns) -> tuple[int, st
     )
 
 
-def _numbered(file: TextFile, lines: list[str], delimiters: list[str]) -> tuple[str, int]:
+def _headerless_format(file: TextFile, lines: list[str], delimiters: list[str]) -> tuple[str, int]:
     """Find the delimiter of a table without a header, which every line has, and its width."""
     lines = [line for line in lines if line.strip()] or [""]
     fitting = [d for d in delimiters if all(d in line for line in lines)]
@@ -95,7 +96,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _is_quoted(records: Callable[..., Iterator[tuple[int, list[str]]]], needed: int) -> bool:
-    """Quotation marks count unless that reading fails, or joins lines that are whole rows."""
+    """Return whether the file quotes cells: yes, unless that reading fails or joins whole rows."""
     shortest = sys.maxsize
     joins = False  # whether a quoted cell spans lines
     try:

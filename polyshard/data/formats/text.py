@@ -24,6 +24,8 @@ NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes are read as surr
 
 
 class TextFile:
+    """An open file, whose text is decompressed and decoded from the start at each reading."""
+
     def __init__(self, path: Path, raw: io.BufferedReader) -> None:
         self.path, self.raw = path, raw
 
@@ -78,6 +80,7 @@ class TextFile:
 
 @contextmanager
 def open_file(path: Path) -> Iterator[TextFile]:
+    """Open a file, and report any failure to read it as an `InputError`."""
     try:
         # Without a name, xopen goes by the content. Browsers unpack a .gz and keep its name.
         raw = os.fdopen(os.open(path, os.O_RDONLY), "rb")

@@ -15,7 +15,7 @@ from polyshard.data.columns import (
     OtherKindOfRows,
     Row,
     brief,
-    or_ignore,
+    ignore_column_hint,
 )
 from polyshard.data.layouts import (
     ALWAYS_TURNS,
@@ -39,7 +39,7 @@ _NAMES_CONTENT = re.compile(r"""["'](content|value|tool_calls|function_call)\\?[
 
 
 class Cells(NamedTuple):
-    """A row by what its columns mean. A prompt or an answer is a text or a list of turns."""
+    """A row's cells, sorted by their meaning. A prompt or an answer is text or a list of turns."""
 
     layout: Layout
     prompt: str | list[Any]  # empty if the row has none
@@ -53,12 +53,13 @@ class Cells(NamedTuple):
 
 
 def ids_of(row: Row) -> Row:
-    """The lists of a row of token ids."""
+    """Return the filled cells of a row of token ids, each decoded as a list."""
     given = {name: x for name, x in row.items() if name != LAYOUT and x not in (None, "")}
     return {name: _parsed(name, value) for name, value in given.items()}
 
 
 def cells_of(row: Row) -> Cells:
+    """Decode a picked row into its prompt, its answers and its optional columns."""
     layout: Layout = row[LAYOUT]
     shared = {name: row[name] for name in (*FOR_CHATS, *DETAILS) if name in row}
     watched = {name: row[name] for name in layout.watched if row.get(name)}
@@ -80,7 +81,7 @@ def cells_of(row: Row) -> Cells:
 
 
 def _cell(name: str, value: Any, layout: Layout) -> Any:
-    """A prompt or an answer, as text, a list of turns, one turn, or OpenAI's request."""
+    """Decode a prompt or an answer as text, a list of turns, one turn, or OpenAI's request."""
     if name in ALWAYS_TURNS:
         if name == layout.prompt:
             return _chat_beside_pair(name, value)
@@ -111,14 +112,14 @@ def _cell(name: str, value: Any, layout: Layout) -> Any:
 
 
 def _chat_beside_pair(name: str, value: Any) -> str | list[Any]:
-    """The column's turns. Anything else there, such as a chat's id, is no prompt."""
+    """Return the turns in a pair's chat column, or "" if it holds something else, such as an id."""
     turns = _as_turns(name, value) if isinstance(value, str) else value
     turns = _objects(turns) if isinstance(turns, list) else [turns]
     return turns if any(map(is_turn, split_exchanges(turns))) else ""
 
 
 def _as_turns(name: str, text: str) -> Any:
-    """The messages that `text` spells, or else `text` itself."""
+    """Return the messages that `text` spells, or else `text` itself."""
     if not _OPENS_AN_OBJECT.match(text):
         return text
     names_a_turn = _NAMES_A_ROLE.search(text) and _NAMES_CONTENT.search(text)
@@ -148,24 +149,25 @@ def _turn_list(name: str, value: Any) -> list[Any]:
 
 
 def _is_request(value: Any) -> bool:
-    """Whether a prompt is an object with `messages`, as OpenAI's pairs have."""
+    """Return whether a prompt is an object with `messages`, as OpenAI's pairs have."""
     return isinstance(value, dict) and "messages" in value
 
 
 def _merged(request: Row, shared: Row, layout: Layout) -> Row:
-    """The row's shared columns, together with those inside its request."""
+    """Return the row's shared columns, together with those inside its request."""
     inner = {name: _shared(name, request.get(name), layout) for name in FOR_CHATS}
     inner = {name: value for name, value in inner.items() if value}
     for name, value in inner.items():
         if shared.get(name) and shared[name] != value:
             raise InputError(
                 f"has {name} in {layout.prompt}, and other {name} beside it; make them the same, "
-                + or_ignore(name)
+                + ignore_column_hint(name)
             )
     return shared | inner
 
 
 def _ranked(value: Any) -> Any:
+    """Return the chosen and the rejected answer from an `output` cell that lists both."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "(")):
         with suppress(ValueError):
             value = _decode(value)
@@ -182,7 +184,7 @@ def _is_two_texts(value: Any) -> bool:
 
 
 def _shared(name: str, value: Any, layout: Layout) -> Any:
-    """The value of an optional column, or None if it is empty."""
+    """Decode the value of an optional column, or return None if it is empty."""
     if value is None or value == "":
         return None
     try:
@@ -198,10 +200,11 @@ def _shared(name: str, value: Any, layout: Layout) -> Any:
                 return value
         return _structured(name, _parsed(name, value))
     except InputError as error:
-        raise InputError(f"{error}, {or_ignore(name)}") from None
+        raise InputError(f"{error}, {ignore_column_hint(name)}") from None
 
 
 def _structured(name: str, value: Any) -> Any:
+    """Check a `chat_template_kwargs`, `tools` or `history` cell. A history becomes messages."""
     if name == "chat_template_kwargs":
         if value and not isinstance(value, dict):
             raise InputError(f"{name} is {brief(value)}; it must be an object")
@@ -221,7 +224,7 @@ def _structured(name: str, value: Any) -> Any:
 
 
 def _objects(items: list[Any]) -> list[Any]:
-    """The datasets library keeps each item as JSON if the items of a column differ in shape."""
+    """Decode items that are JSON text, as `datasets` stores them if they differ in shape."""
     if items and all(isinstance(item, str) and item.startswith("{") for item in items):
         with suppress(ValueError):
             return [json.loads(item, strict=False) for item in items]

@@ -10,15 +10,15 @@ from polyshard.core.batch.batch import IGNORE, shift
 from polyshard.core.errors import InputError
 from polyshard.data.messages import EXAMPLE, Conversation, Note
 from polyshard.data.rows.forms import Dialogue, Text
-from polyshard.data.rows.framing import Framing, Pending
+from polyshard.data.rows.framing import Framing, PendingRow
 from polyshard.data.token_rows import Document
 from polyshard.tokenization.tokenizer import Encoded
 
 EMPTY = "empty row(s) or file(s) left out"
 
 
-def example_of(form: Text | Dialogue, framing: Framing, note: Note) -> Pending | None:
-    """The row's document, or None if the row is left out."""
+def example_of(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow | None:
+    """Prepare the row's document for tokenising, or return None if the row is left out."""
     if isinstance(form, Dialogue):
         return _from_dialogue(form, framing, note)
     prompt = form.prompt
@@ -28,18 +28,18 @@ def example_of(form: Text | Dialogue, framing: Framing, note: Note) -> Pending |
         note(EMPTY)
         return None
     if prompt is None:
-        return Pending([answer], lambda text: [Document(framing.whole(text[0]))])
+        return PendingRow([answer], lambda text: [Document(framing.with_start_and_end(text[0]))])
     if has_encoder:
-        return Pending(
+        return PendingRow(
             [prompt, answer], lambda source, target: [framing.with_source(source[0], target[0])]
         )
     if not prompt:
         note("row(s) with an empty or null prompt (nothing predicts the first token of a row)")
     whole = prompt + answer  # tokenised as one text, as the model will meet it
-    return Pending([whole], partial(_completion, framing), [(len(prompt), len(whole))])
+    return PendingRow([whole], partial(_completion, framing), [(len(prompt), len(whole))])
 
 
-def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> Pending | None:
+def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> PendingRow | None:
     if form.answers and not form.answers[0]:
         note(EMPTY)
         return None
@@ -48,17 +48,17 @@ def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> Pending | No
     messages = [*form.prompt, *form.answers[0]]
     turns = (i for i in range(len(messages)) if i not in form.quoted)
     conversation = Conversation.of(messages, form.options, turns, note)
-    whole, spans = framing.template.locate(conversation)
+    whole, spans = framing.locator.locate(conversation)
     if not any(start < stop for start, stop in spans):
         note("row(s) dropped because no turn has a loss")
         return None
-    return Pending([whole], _chat, spans)
+    return PendingRow([whole], _chat, spans)
 
 
 def _completion(framing: Framing, encoded: Encoded) -> list[Document]:
     plain, ((start, _),) = encoded
     opened = framing.tokenizer.opened(plain)
-    ids = framing.ended(opened)
+    ids = framing.with_end(opened)
     labels = ids.copy()
     labels[: start + len(opened) - len(plain)] = IGNORE
     return [Document(ids, shift(labels))]

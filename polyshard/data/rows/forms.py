@@ -18,12 +18,16 @@ from polyshard.data.rows.cells import Cells
 
 @dataclass(frozen=True)
 class Text:
+    """A row that is tokenised as plain text."""
+
     prompt: str | None  # None for a document
     answers: Sequence[str]  # each continues the prompt, unless an encoder reads that
 
 
 @dataclass(frozen=True)
 class Dialogue:
+    """A row that is rendered in the chat template."""
+
     prompt: list[Message]
     answers: Sequence[list[Message]]  # an example's answer has no turns if its cell is empty
     options: dict[str, Any]  # passed to the chat template
@@ -31,9 +35,9 @@ class Dialogue:
 
 
 def read_text(cells: Cells, note: Note, *, has_encoder: bool) -> Text:
-    """The row without a chat template. Its prompt and its answers must be texts."""
+    """Read a row for use without a chat template. Its prompt and its answers must be texts."""
     if not has_encoder:
-        cells = prompts.as_whole_texts(cells) or cells
+        cells = prompts.without_repeated_prompt(cells) or cells
     layout = cells.layout
     answers = list(map(str, cells.answers))
     if layout.kind is Kind.DOCUMENT:
@@ -52,9 +56,10 @@ def read_text(cells: Cells, note: Note, *, has_encoder: bool) -> Text:
 
 
 def read_dialogue(cells: Cells, note: Note) -> Dialogue:
+    """Read a row as a chat, with its system message, history and other shared columns added."""
     prompt, answers = prompts.split_turns(cells, note)
     turns = shared.with_details(cells, prompt)
     turns = shared.with_system(cells, shared.with_history(cells, turns, note))
-    quoted = len(prompt) - shared.opening_length(prompt) if cells.layout.prompt else 0
+    quoted = len(prompt) - shared.leading_system_count(prompt) if cells.layout.prompt else 0
     options = shared.template_options(cells, note)
     return Dialogue(turns, answers, options, quoted=range(len(turns) - quoted, len(turns)))

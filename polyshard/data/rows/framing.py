@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.data.answers import Answers
+from polyshard.data.answers import AnswerLocator
 from polyshard.data.token_rows import Document
 from polyshard.models import Spec
 from polyshard.tokenization.chat import Span
@@ -17,7 +17,7 @@ from polyshard.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingRow:
     """A row that waits for its texts to be tokenised, in a batch with other rows'."""
 
     texts: Sequence[str]
@@ -34,21 +34,23 @@ class Framing:
     end_tokens: list[int]  # the first is appended to a text that ends with none of them
 
     @cached_property
-    def template(self) -> Answers:
+    def locator(self) -> AnswerLocator:
         is_closed = not set(self.end_tokens).isdisjoint(self.tokenizer.closing)
-        return Answers(self.tokenizer.chat, is_closed=is_closed)
+        return AnswerLocator(self.tokenizer.chat, is_closed=is_closed)
 
-    def ended(self, ids: Array) -> Array:
+    def with_end(self, ids: Array) -> Array:
+        """Append the tokenizer's closing tokens and an end token, where the ids lack them."""
         ids = self.tokenizer.closed(ids)
         if not self.end_tokens or (len(ids) and ids[-1] in self.end_tokens):
             return ids
         return np.append(ids, self.end_tokens[0])
 
-    def whole(self, ids: Array) -> Array:
-        return self.ended(self.tokenizer.opened(ids))
+    def with_start_and_end(self, ids: Array) -> Array:
+        """Add the tokens that go before and after a complete text."""
+        return self.with_end(self.tokenizer.opened(ids))
 
     def with_source(self, source: Array, target: Array) -> Document:
-        """An encoder-decoder's example."""
-        labels = self.whole(target)
+        """Return an encoder-decoder's example of a source and a target."""
+        labels = self.with_start_and_end(target)
         source = self.tokenizer.closed(self.tokenizer.opened(source))
         return Document(self.spec.shift_right(labels), labels, source=source)

@@ -13,7 +13,7 @@ from polyshard.core.errors import InputError
 from polyshard.data.layouts import PAIR
 from polyshard.data.messages import EMPTY_ANSWER, Conversation, Note
 from polyshard.data.rows.forms import Dialogue, Text
-from polyshard.data.rows.framing import Framing, Pending
+from polyshard.data.rows.framing import Framing, PendingRow
 from polyshard.data.rows.prompts import GIVE_A_PROMPT
 from polyshard.data.token_rows import Document
 from polyshard.tokenization.tokenizer import Encoded, common_length
@@ -21,8 +21,8 @@ from polyshard.tokenization.tokenizer import Encoded, common_length
 _NO_TOKENS = "row(s) dropped because an answer has no tokens"
 
 
-def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> Pending:
-    """The prompt is tokenised alone too, which shows where the answers begin."""
+def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow:
+    """Prepare a pair for tokenising. The prompt is also tokenised alone, to locate the answers."""
     note = cache(note)  # both answers may give the same note
     if isinstance(form, Dialogue):
         return _from_dialogue(form, framing, note)
@@ -44,15 +44,15 @@ def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> Pending:
         return []
 
     def continued(start: Encoded, *texts: Encoded) -> list[Document]:
-        wholes = [framing.whole(ids) for ids, _ in texts]
+        wholes = [framing.with_start_and_end(ids) for ids, _ in texts]
         return _documents(framing.tokenizer.opened(start[0]), wholes, note)
 
     if framing.spec.has_encoder:
-        return Pending([prompt, *form.answers], with_source)
-    return Pending([prompt, *(prompt + answer for answer in form.answers)], continued)
+        return PendingRow([prompt, *form.answers], with_source)
+    return PendingRow([prompt, *(prompt + answer for answer in form.answers)], continued)
 
 
-def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> Pending:
+def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> PendingRow:
     texts = []
     for name, answer in zip(PAIR, form.answers, strict=True):
         roles = {turn["role"] for turn in answer}
@@ -63,17 +63,17 @@ def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> Pending:
         messages = [*form.prompt, *answer]
         turns = range(len(form.prompt), len(messages))
         conversation = Conversation.of(messages, form.options, turns, note)
-        texts.append(framing.template.with_prompt(conversation, len(answer)))
+        texts.append(framing.locator.with_prompt(conversation, len(answer)))
     (prompt, chosen), (_, rejected) = texts
 
     def finish(start: Encoded, *wholes: Encoded) -> list[Document]:
         return _documents(start[0], [ids for ids, _ in wholes], note)
 
-    return Pending([prompt, chosen, rejected], finish)
+    return PendingRow([prompt, chosen, rejected], finish)
 
 
 def _documents(prompt: Array, wholes: Sequence[Array], note: Note) -> list[Document]:
-    """The chosen and the rejected document, or neither if one has nothing to predict.
+    """Return the chosen and the rejected document, or neither if one has nothing to predict.
 
     Both answers begin at the first token where either whole differs from the prompt.
     """

@@ -95,6 +95,7 @@ def _scalar(kind: str, spelling: str) -> Any:
 
 
 def _closed(opener: str, items: list[Any], closer: str) -> Any:
+    """Return the dict, the list or the wrapped value that a pair of brackets encloses."""
     if opener[-1] + closer not in ("[]", "{}", "()"):
         raise ValueError(closer)
     if opener == "{":
@@ -112,7 +113,7 @@ def _closed(opener: str, items: list[Any], closer: str) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrays come from Arrow, which has given every object the keys of all, with nulls."""
+    """Drop null fields. Arrays come from Arrow, which pads each object with the others' keys."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -10,7 +10,7 @@ from polyshard.data.columns import HAS_PAIRS, OtherKindOfRows
 from polyshard.data.layouts import CHATS, LIKELY_PROMPTS, PAIR, WHOLE_ANSWERS, Kind
 from polyshard.data.messages import Message, Note, content_of, read_turns
 from polyshard.data.rows.cells import Cells
-from polyshard.data.rows.shared import holds, opening_length, request_of
+from polyshard.data.rows.shared import contains_strings, leading_system_count, request_of
 from polyshard.tokenization.tokenizer import common_length
 
 Turns: TypeAlias = list[Message]
@@ -18,8 +18,11 @@ Turns: TypeAlias = list[Message]
 GIVE_A_PROMPT = 'add a prompt column, or name it, as with data.columns.prompt="NAME"'
 
 
-def as_whole_texts(cells: Cells) -> Cells | None:
-    """The pair without the instruction or chat beside it, if both its texts were made from that."""
+def without_repeated_prompt(cells: Cells) -> Cells | None:
+    """Return a pair without its prompt column if both answers contain that prompt, or else None.
+
+    The prompt column must be an instruction or a chat, and the answers must be texts.
+    """
     if cells.layout.answers != PAIR or cells.layout.prompt not in ("instruction", *CHATS):
         return None
     request = cells.prompt
@@ -31,19 +34,23 @@ def as_whole_texts(cells: Cells) -> Cells | None:
         if last["role"] != "assistant" or content_of(last) in (chosen, rejected):
             return None
         request = list(map(content_of, earlier))
-    if not holds(chosen[: common_length(chosen, rejected)], request):
+    if not contains_strings(chosen[: common_length(chosen, rejected)], request):
         return None
     return cells._replace(layout=WHOLE_ANSWERS, prompt="")
 
 
 def split_texts(chosen: str, rejected: str) -> tuple[str, list[str]]:
-    """The common start of a pair's whole texts, and the rest of each."""
+    """Return the common prefix of a pair's whole texts, and the rest of each."""
     cut = _prompt_length(chosen, rejected)
     return chosen[:cut], [chosen[cut:], rejected[cut:]]
 
 
 def refuse_ignored_prompt(cells: Cells, prompt: str) -> None:
-    """Two answers may begin alike by chance, so a common start must hold such a column's text."""
+    """Refuse a pair with a column that looks like its prompt, unless `prompt` has that text.
+
+    `prompt` is the answers' common prefix, which alone proves nothing: they may begin alike by
+    chance.
+    """
     values = {name: cells.watched.get(name) for name in LIKELY_PROMPTS}
     likely = {name: value for name, value in values.items() if isinstance(value, str | list)}
     name, value = next(iter(likely.items()), ("", ""))
@@ -55,7 +62,7 @@ def refuse_ignored_prompt(cells: Cells, prompt: str) -> None:
 
 
 def split_turns(cells: Cells, note: Note) -> tuple[Turns, list[Turns]]:
-    """The turns of the prompt, and those of each answer without it."""
+    """Return the turns of the prompt, and the turns of each answer without the prompt."""
     layout = cells.layout
     given = cells.prompt if isinstance(cells.prompt, list) else request_of(cells)
     prompt = read_turns(given, "user", note)
@@ -88,7 +95,7 @@ def _split_chat(cells: Cells, turns: Turns) -> tuple[Turns, list[Turns]]:
 
 
 def _last_answer(turns: Turns, *, has_several_turns: bool) -> int:
-    """Where the last answer begins. One of several turns includes the results of its calls."""
+    """Return where the last answer begins. An answer of several turns includes tool results."""
     asking = {turn["role"] for turn in turns} - {"assistant"}
     if has_several_turns and "user" in asking:
         asking = {"user"}
@@ -96,12 +103,12 @@ def _last_answer(turns: Turns, *, has_several_turns: bool) -> int:
 
 
 def _is_whole(answer: Turns, chat: Turns) -> bool:
-    """Whether an answer is a conversation from its start, which may be the assistant's greeting."""
+    """Return whether an answer is a whole conversation, which may open with the assistant."""
     return answer[0]["role"] != "assistant" or (len(answer) > 1 and answer[0] == chat[0])
 
 
 def _without_answer(cells: Cells, chat: Turns, answers: list[Turns]) -> Turns:
-    """The prompt in a chat beside a pair, which waits for an answer or ends with one of the two."""
+    """Return the prompt in a pair's chat column, which may end with one of the two answers."""
     if not chat or chat[-1]["role"] != "assistant":
         return chat
     if all(answer[0]["role"] != "assistant" for answer in answers):
@@ -130,7 +137,7 @@ def _split_pair(
     cut = _prompt_length(chosen, rejected)
     if not prompt or (is_whole[0] and isinstance(cells.prompt, str)):  # a text repeats a turn
         prompt = chosen[:cut]
-        if opening_length(prompt) == len(prompt):
+        if leading_system_count(prompt) == len(prompt):
             _check_has_prompt(cells, is_whole=is_whole[0])
     elif is_whole[0] and prompt[-1] in chosen[:cut]:
         note("row(s) whose answers both repeat the prompt, which is read once")
@@ -155,7 +162,10 @@ def _check_has_prompt(cells: Cells, *, is_whole: bool) -> None:
 
 
 def _prompt_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
-    """An implicit prompt is their common start, but leaves each something, and a word its space."""
+    """Return the length of a pair's implicit prompt, which is the answers' common prefix.
+
+    The prefix is shortened so that neither answer is empty, and a first word keeps its space.
+    """
     length = common_length(chosen, rejected)
     is_all = length == min(len(chosen), len(rejected))
     return length - 1 if length and (is_all or chosen[length - 1] == " ") else length

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import brief, or_ignore
+from polyshard.data.columns import brief, ignore_column_hint
 from polyshard.data.layouts import DETAILS, Kind
 from polyshard.data.messages import Message, Note, content_of, read_turns
 from polyshard.data.rows.cells import Cells
@@ -20,7 +20,7 @@ _PROSE_TOOLS = "row(s) whose tools are not JSON, and so are not given to the cha
 
 
 def request_of(cells: Cells) -> str:
-    """The text in the row's prompt column, followed by its details."""
+    """Return the text in the row's prompt column, followed by its `input` and `context`."""
     layout = cells.layout
     request = str(cells.prompt)
     if layout.kind is Kind.INSTRUCTION:
@@ -33,37 +33,43 @@ def request_of(cells: Cells) -> str:
 
 
 def after_system(cells: Cells, prompt: str) -> str:
+    """Put the row's system message before a plain prompt, unless the prompt already has it."""
     system = cells.shared.get("system")
-    return f"{system}\n\n{prompt}" if system and not holds(prompt, system) else prompt
+    return f"{system}\n\n{prompt}" if system and not contains_strings(prompt, system) else prompt
 
 
-def needing_template(cells: Cells) -> list[str]:
-    """The columns of a row of text that only a chat template has a place for."""
+def template_only_columns(cells: Cells) -> list[str]:
+    """Return the columns of a row of text that can only be rendered by a chat template."""
     said = "" if cells.layout.kind is Kind.INSTRUCTION else str(cells.prompt or cells.answers[0])
     lists = {name: cells.shared.get(name) for name in ("history", "tools")}
-    names = [name for name, x in lists.items() if x and isinstance(x, list) and not holds(said, x)]
+    names = [
+        name
+        for name, x in lists.items()
+        if x and isinstance(x, list) and not contains_strings(said, x)
+    ]
     if cells.shared.get("chat_template_kwargs"):
         names.append("chat_template_kwargs")
     return names
 
 
 def check_fits_text(cells: Cells, note: Note, *, has_encoder: bool) -> None:
+    """Refuse a row that is read as plain text, if one of its columns needs a chat template."""
     if not cells.shared:
         return
-    if names := needing_template(cells):
+    if names := template_only_columns(cells):
         lacking = "the tokenizer has none; name a .jinja file or a model as data.chat_template"
         if has_encoder:
             lacking = "an encoder-decoder uses none; write it into the prompt"
         raise InputError(
             f"has {names[0]}, which only a chat template has a place for, and {lacking}, "
-            + or_ignore(names[0])
+            + ignore_column_hint(names[0])
         )
     if isinstance(cells.shared.get("tools"), str):
         note(_PROSE_TOOLS)
 
 
 def with_details(cells: Cells, turns: list[Message]) -> list[Message]:
-    """The turns, with the row's details after the last request."""
+    """Return the turns, with the row's `input` and `context` after the last request."""
     if not any(map(cells.shared.get, DETAILS)):
         return turns
     if not (new := _details(cells, said="\n".join(map(content_of, turns)))):
@@ -71,41 +77,45 @@ def with_details(cells: Cells, turns: list[Message]) -> list[Message]:
     last = max((i for i, turn in enumerate(turns) if turn["role"] == "user"), default=None)
     if last is None:
         name = next(iter(new))
-        raise InputError(f"has {name}, and no user's turn to add it to; add one, {or_ignore(name)}")
+        raise InputError(
+            f"has {name}, and no user's turn to add it to; add one, {ignore_column_hint(name)}"
+        )
     request = turns[last] | {"content": _paragraphs(content_of(turns[last]), *new.values())}
     return [*turns[:last], request, *turns[last + 1 :]]
 
 
 def with_history(cells: Cells, turns: list[Message], note: Note) -> list[Message]:
-    """The turns, with the row's history after any system message."""
+    """Return the turns, with the row's history after any system message."""
     if not (given := cells.shared.get("history")):
         return turns
     history = read_turns(given, "user", note)
-    start = opening_length(turns)
+    start = leading_system_count(turns)
     if start and history[0] == turns[0]:
         del history[0]
-    if _gist(turns[start : start + len(history)]) == _gist(history):
+    if _roles_and_texts(turns[start : start + len(history)]) == _roles_and_texts(history):
         return turns
     return [*turns[:start], *history, *turns[start:]]
 
 
 def with_system(cells: Cells, turns: list[Message]) -> list[Message]:
+    """Return the turns with the row's `system` column as their system message."""
     if not (system := cells.shared.get("system")):
         return turns
     own = [content_of(turn) for turn in turns if turn["role"] == "system"]
-    if own and (not system.strip() or any(holds(text, system) for text in own)):
+    if own and (not system.strip() or any(contains_strings(text, system) for text in own)):
         return turns
-    if not opening_length(turns):
+    if not leading_system_count(turns):
         return [{"role": "system", "content": system}, *turns]
     if own[0].strip():
         raise InputError(
             f"has the system message {brief(own[0])}, and its system column is {brief(system)}; "
-            f"remove one of them, {or_ignore('system')}"
+            f"remove one of them, {ignore_column_hint('system')}"
         )
     return [turns[0] | {"content": system}, *turns[1:]]
 
 
 def template_options(cells: Cells, note: Note) -> dict[str, Any]:
+    """Return the row's `tools` and `chat_template_kwargs` as options for the template."""
     options = cells.shared.get("chat_template_kwargs") or {}
     tools = cells.shared.get("tools")
     if isinstance(tools, str):
@@ -113,13 +123,13 @@ def template_options(cells: Cells, note: Note) -> dict[str, Any]:
     return {"tools": tools, **options} if isinstance(tools, list) else options
 
 
-def opening_length(turns: list[Message]) -> int:
-    """How many system messages the turns begin with."""
+def leading_system_count(turns: list[Message]) -> int:
+    """Return the number of system messages that the turns begin with."""
     return next((i for i, turn in enumerate(turns) if turn["role"] != "system"), len(turns))
 
 
-def holds(text: str, value: Any) -> bool:
-    """Whether `text` has every string of `value`, as a prompt that was made from it does."""
+def contains_strings(text: str, value: Any) -> bool:
+    """Return whether `text` has every string in `value`, as a prompt that was made from it does."""
     strings = [" ".join(string.split()) for string in _strings(value) if string.strip()]
     text = " ".join(text.split())
     return bool(strings) and all(_occurs(string, text) for string in strings)
@@ -144,14 +154,18 @@ def _strings(value: Any) -> Iterator[str]:
 
 
 def _details(cells: Cells, said: str) -> dict[str, str]:
-    """The row's details by column, without those that have been `said`."""
+    """Return the row's `input` and `context` by column, except any that `said` already contains."""
     given = {name: cells.shared[name] for name in DETAILS if cells.shared.get(name)}
-    return {name: text for name, text in given.items() if text.strip() and not holds(said, text)}
+    return {
+        name: text
+        for name, text in given.items()
+        if text.strip() and not contains_strings(said, text)
+    }
 
 
 def _paragraphs(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part.strip())
 
 
-def _gist(turns: list[Message]) -> list[tuple[str, str]]:
+def _roles_and_texts(turns: list[Message]) -> list[tuple[str, str]]:
     return [(turn["role"], content_of(turn).strip()) for turn in turns]

@@ -1,4 +1,4 @@
-"""Whether rows of text are chats. One answer holds for a whole data set, whichever row is first."""
+"""Deciding whether rows of text are chats, for a whole data set and whichever row is first."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from enum import Enum, auto
 
 from polyshard.data.layouts import Kind, Layout
 from polyshard.data.rows.cells import Cells
-from polyshard.data.rows.prompts import as_whole_texts
-from polyshard.data.rows.shared import holds, needing_template
+from polyshard.data.rows.prompts import without_repeated_prompt
+from polyshard.data.rows.shared import contains_strings, template_only_columns
 
 
-class Sign(Enum):
+class ChatEvidence(Enum):
     """The evidence that one row gives for reading its file as chats."""
 
     NONE = auto()
@@ -21,35 +21,36 @@ class Sign(Enum):
     RENDERED = auto()  # its text already holds what a template would add
 
 
-def sign_of(cells: Cells) -> Sign:
-    if whole := as_whole_texts(cells):
-        return Sign.CHAT if needing_template(whole) else Sign.RENDERED
+def chat_evidence(cells: Cells) -> ChatEvidence:
+    if whole := without_repeated_prompt(cells):
+        return ChatEvidence.CHAT if template_only_columns(whole) else ChatEvidence.RENDERED
     if cells.has_turns or cells.layout.kind is Kind.INSTRUCTION:
-        return Sign.CHAT
+        return ChatEvidence.CHAT
     if not cells.shared:
-        return Sign.NONE
-    if needing_template(cells):
-        return Sign.CHAT
+        return ChatEvidence.NONE
+    if template_only_columns(cells):
+        return ChatEvidence.CHAT
     if len(cells.answers) == 2 and not cells.prompt:  # whole texts cannot be split into turns
-        return Sign.NONE
+        return ChatEvidence.NONE
     system = cells.shared.get("system")
-    if system and not holds(str(cells.prompt), system):
-        return Sign.CHAT
+    if system and not contains_strings(str(cells.prompt), system):
+        return ChatEvidence.CHAT
     if system or any(value and isinstance(value, list) for value in cells.shared.values()):
-        return Sign.RENDERED
-    return Sign.EMPTY_SYSTEM if "system" in cells.shared else Sign.NONE
+        return ChatEvidence.RENDERED
+    return ChatEvidence.EMPTY_SYSTEM if "system" in cells.shared else ChatEvidence.NONE
 
 
 def chat_layouts(files: Iterable[Iterable[Cells]]) -> set[Layout]:
-    """The layouts whose rows are chats, because they share a file with a chat in any shard."""
-    signs: defaultdict[Layout, set[Sign]] = defaultdict(set)
+    """Return the layouts that are read as chats, as they share a file with a chat in any shard."""
+    signs: defaultdict[Layout, set[ChatEvidence]] = defaultdict(set)
     for rows in files:
-        found = {(cells.layout, sign_of(cells)) for cells in rows}
-        has_chats = any(sign is Sign.CHAT for _, sign in found)
+        found = {(cells.layout, chat_evidence(cells)) for cells in rows}
+        has_chats = any(sign is ChatEvidence.CHAT for _, sign in found)
         for layout, sign in found:
-            signs[layout].add(Sign.CHAT if has_chats else sign)
+            signs[layout].add(ChatEvidence.CHAT if has_chats else sign)
     return {
         layout
         for layout, seen in signs.items()
-        if Sign.CHAT in seen or (Sign.EMPTY_SYSTEM in seen and Sign.RENDERED not in seen)
+        if ChatEvidence.CHAT in seen
+        or (ChatEvidence.EMPTY_SYSTEM in seen and ChatEvidence.RENDERED not in seen)
     }

@@ -27,6 +27,8 @@ class TemplateFailed(InputError):
 
 @dataclass(frozen=True)
 class Chat:
+    """A tokenizer's chat templates, and the variables that they are rendered with."""
+
     name: str
     templates: Mapping[str, str]  # "default", and perhaps "tool_use"
     special: Mapping[str, Any]  # variables of every template, such as `bos_token`
@@ -52,6 +54,7 @@ class Chat:
         return "" if any(token in closing for token in (end, *self.added)) else end
 
     def template(self, options: Mapping[str, Any]) -> str:
+        """Return the source of the template that `options` select, or refuse if there is none."""
         has_tools = options.get("tools") is not None and "tool_use" in self.templates
         if found := self.templates.get("tool_use" if has_tools else "default"):
             return found

@@ -25,7 +25,7 @@ _VALUE = 16  # the characters that a number or a container counts as
 
 
 class OverBudget(Exception):
-    """The message says what the template has done, and states the limit."""
+    """A template has passed a limit. The message says what it did, and states the limit."""
 
 
 class Budget:
@@ -41,6 +41,7 @@ class Budget:
         self.steps = self.characters = 0
 
     def spend(self, steps: int, characters: int = 0) -> None:
+        """Charge for work, and raise `OverBudget` if the total is past a limit."""
         self.steps += steps
         self.characters += characters
         if self.steps > self.most_steps or self.characters > self.most_characters:

@@ -85,7 +85,7 @@ def _compile(source: str, parent: Environment) -> Template:
 
 
 class _Charges(NodeTransformer):
-    """Adds the filters by which a template pays: `spend`, `read` and `made`."""
+    """A rewriter of the syntax tree that adds the paying filters: `spend`, `read` and `made`."""
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         costs = {"body": _cost(node.body)} if hasattr(node, "body") else {}  # an empty body too
@@ -145,7 +145,7 @@ class _Charges(NodeTransformer):
         return _filtered(inner, "read")
 
     def _sum(self, node: nodes.Add) -> nodes.Add:
-        """A chain of additions pays once, since templates are full of them."""
+        """Visit a chain of additions so that it pays once, since templates are full of them."""
         node.left = (
             self._sum(node.left) if isinstance(node.left, nodes.Add) else self.visit(node.left)
         )
@@ -191,6 +191,8 @@ def _made(_: Context, value: Any) -> Any:
 
 
 class _Metered(ImmutableSandboxedEnvironment):
+    """A sandbox whose operators, calls, filters and tests pay from the current budget."""
+
     intercepted_binops = frozenset(["*", "**", "%"])
 
     def __init__(self, parent: Environment) -> None:
