@@ -32,13 +32,13 @@ def load(
     revision: str = "main",
     base: Source | None = None,
 ) -> Model:
-    """A hub name, Hugging Face or PEFT folder, checkpoint or run folder, in eval mode.
+    """Load a model, in eval mode, from a hub name, a Hugging Face or PEFT folder, or a run.
 
-    `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` loads
-    only the "encoder" or the "decoder" of a model that has both. `precision` is the type of the
-    weights, "fp32", "bf16" or "fp16", whichever they are stored in; "auto" is bf16 on a GPU that
-    has it, and otherwise fp32. `revision` is a branch, a tag or a commit of a model on the hub.
-    `base` is an adapter's base, if that has moved.
+    `source` may also be one checkpoint. `layers` lists how many layers each pipeline stage takes;
+    by default cost decides. `half` loads only the "encoder" or the "decoder" of a model that has
+    both. `precision` is the type of the weights, "fp32", "bf16" or "fp16", whichever they are
+    stored in; "auto" is bf16 on a GPU that has it, and otherwise fp32. `revision` is a branch, a
+    tag or a commit of a model on the hub. `base` is an adapter's base, if that has moved.
     """
     check_mesh(mesh, "load")
     store = open_store(pin(source, revision), mesh.world, base)
@@ -56,11 +56,12 @@ def load_store(
     half: str | None = None,
     precision: str = "fp32",
 ) -> Model:
+    """Build the model of an open store on `mesh`, and fill it. The options are those of `load`."""
     if precision == "auto":
         precision = mesh.auto_precision()
         if precision != "fp32":
             logging.getLogger("polyshard").info("precision: %s", precision)
-    if precision != "fp32":  # which every backend has
+    if precision != "fp32":  # every backend has fp32
         mesh.backend.check_precision(precision)
     spec = store.spec()
     weights = Weights(store, spec, half)
@@ -70,14 +71,15 @@ def load_store(
     weights.fill(model.declared())
     model.checks.note_filled(model)
     model.generation_config = store.generation_config
-    if base := weights.base and weights.base.source:
+    if weights.base:
+        base = weights.base.source
         model.base = base if isinstance(base, HubModel) else expand(base).resolve()
     model.eval()
     return model
 
 
 def load_tokenizer(source: Source, *, revision: str = "main") -> Tokenizer:
-    """`source` is "bytes", a tokenizer.json, or whatever `load` takes."""
+    """Load a tokenizer from "bytes", a tokenizer.json, or any source that `load` takes."""
     source = source if source == "bytes" else pin(source, revision)
     if (tokenizer := find_tokenizer(source)) is None:
         raise InputError(
@@ -88,13 +90,17 @@ def load_tokenizer(source: Source, *, revision: str = "main") -> Tokenizer:
 
 
 def find_tokenizer(source: Source) -> Tokenizer | None:
+    """Return the tokenizer at `source`, or None if it has none."""
     if source == "bytes" or expand(source).is_file():
         return read_tokenizer(source)
     return tokenizer_for(open_store(source))
 
 
 def tokenizer_for(store: Store, name: str | None = None) -> Tokenizer | None:
-    """The one named, or else the model's own. Named like the model, it has the model's revision."""
+    """Return the tokenizer called `name`, or else the model's own or that of its base.
+
+    If `name` is the model's name, the tokenizer is taken from the model's revision.
+    """
     if name:
         return load_tokenizer(store.source if name == os.fspath(store.source) else name)
     found = read_tokenizer(store.source)
@@ -102,12 +108,16 @@ def tokenizer_for(store: Store, name: str | None = None) -> Tokenizer | None:
 
 
 def with_chat_template(tokenizer: Tokenizer | None, source: str | None) -> Tokenizer | None:
-    """`source` is a file of Jinja, or whatever has a tokenizer with a template."""
+    """Return `tokenizer` with the chat template of `source`, if that is given.
+
+    `source` is a Jinja file, or anything that has a tokenizer with a template.
+    """
     if source is None:
         return tokenizer
     if tokenizer is None:
         raise InputError("data.chat_template needs a tokenizer; set data.tokenizer")
-    if (path := expand(source)).is_file() and path.suffix != ".json":
+    path = expand(source)
+    if path.is_file() and path.suffix != ".json":
         try:
             templates = {"default": path.read_text("utf-8-sig")}
         except (OSError, UnicodeError) as error:
@@ -136,15 +146,16 @@ def with_chat_template(tokenizer: Tokenizer | None, source: str | None) -> Token
 
 
 def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
-    """`spec`, which also ends a text at each of `tokens` that is in its vocabulary."""
+    """Return `spec` with `tokens` among its end tokens, except any outside its vocabulary."""
     new = (token for token in tokens if token is not None and token < spec.vocab_size)
-    if (ends := list(dict.fromkeys([*spec.end_tokens, *new]))) == spec.end_tokens:
+    ends = list(dict.fromkeys([*spec.end_tokens, *new]))
+    if ends == spec.end_tokens:
         return spec
     return spec.model_copy(update={"eos_token_id": ends if len(ends) > 1 else ends[0]})
 
 
 def check_has_row(spec: Spec, tokenizer: Tokenizer, token: int, holder: str) -> None:
-    """Refuse a token that only the tokenizer has. `holder` names the text that it stands in."""
+    """Refuse a token that the tokenizer has and the model lacks. `holder` names its text."""
     if spec.vocab_size <= token < tokenizer.vocab_size:
         raise InputError(
             f"{holder} has {tokenizer.spell([token], [])[0]!r}, and its token id {token} is "
@@ -154,19 +165,22 @@ def check_has_row(spec: Spec, tokenizer: Tokenizer, token: int, holder: str) -> 
 
 
 def open_store(source: Source, world: Group | None = None, base: Source | None = None) -> Store:
-    """With a `world`, whose ranks all call this, a checkpoint's checksums are verified.
+    """Open a checkpoint, a PEFT folder or a Hugging Face model, without loading its tensors.
 
-    `base` is where an adapter's base is, in place of where the adapter says.
+    If `world` is given, all its ranks call this, and a checkpoint's checksums are verified. `base`
+    overrides the location that an adapter records for its base.
     """
     store: Store | None = open_checkpoint(source, world)
     if store is None:
-        config = fetch(source := pin(source), ADAPTER_CONFIG, optional=True)
-        is_left_over = holds_model(folder := expand(source)) and not any(
-            folder.glob("adapter_model.*")
-        )
-        store = (
-            PeftAdapter(source, config) if config and not is_left_over else HuggingFaceModel(source)
-        )
+        source = pin(source)
+        config = fetch(source, ADAPTER_CONFIG, optional=True)
+        folder = expand(source)
+        # A whole model's folder may have an adapter's config left over, without its weights.
+        is_left_over = holds_model(folder) and not any(folder.glob("adapter_model.*"))
+        if config and not is_left_over:
+            store = PeftAdapter(source, config)
+        else:
+            store = HuggingFaceModel(source)
     store.moved_base = base
     if base and not store.base:
         raise InputError(f"{source} is not an adapter that needs a base; leave out --base")

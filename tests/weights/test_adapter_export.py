@@ -1,4 +1,4 @@
-"""What `export --adapter` writes, and when it refuses."""
+"""The folder that `export --adapter` writes, and the cases that it refuses."""
 
 import getpass
 import shutil

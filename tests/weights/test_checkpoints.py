@@ -84,7 +84,7 @@ def test_saving_never_replaces_or_leaves_out(mesh, saved, tmp_path):
 
 @pytest.mark.parametrize("version", range(1, checkpoint.VERSION + 1))
 def test_each_version_opens_and_goes_on_as_it_did(backend, version, tmp_path, monkeypatch, capsys):
-    """Its run was saved at step 3 by four ranks. expected.json has the unbroken run's losses."""
+    """Four ranks saved the run at step 3. expected.json has the unbroken run's losses."""
     fixture = Path(__file__).with_name(f"version-{version}")
     monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
     expected = json.loads(Path("expected.json").read_text())

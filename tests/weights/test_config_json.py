@@ -149,7 +149,7 @@ def write(folder, values):
 
 
 def assert_same_meaning(spec, theirs):
-    """The fields, every tensor's shape, and each layer's window, scale and RoPE."""
+    """Return the fields, every tensor's shape, and each layer's window, scale and RoPE."""
     import torch
     import transformers
 

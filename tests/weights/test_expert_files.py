@@ -1,4 +1,4 @@
-"""Mixtures of experts in Hugging Face's and PEFT's files."""
+"""MoE models in Hugging Face's and PEFT's files."""
 
 import json
 import shutil
@@ -79,7 +79,7 @@ def test_a_missing_expert_is_named(saved, tmp_path):
         load(changed(saved("mixtral"), tmp_path / "model", lambda held: held.pop(key)))
 
 
-def test_a_quantised_mixture_is_refused_by_name(saved, tmp_path):
+def test_a_quantised_moe_model_is_refused_by_name(saved, tmp_path):
     config = json.loads((saved("deepseek_v3") / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -67,7 +67,7 @@ SMALL_OF = {
 
 
 def small(name):
-    """The published config, with the same keys in the same spelling, of a tiny model."""
+    """Return a tiny model's config, with the published one's keys in the same spelling."""
     values = copy.deepcopy(CONFIGS[name])
     values |= {key: size for key, size in SMALL.items() if values.get(key)}
     values |= {key: values[key][:6] for key in ("layer_types", "no_rope_layers") if key in values}
@@ -96,7 +96,7 @@ def published(name, folder):
 
 
 def export_of(folder, overrides=None):
-    """The config that an export of the model in `folder` gets, once it has those [model] keys."""
+    """Return the exported config of the model in `folder`, with those [model] overrides."""
     files = {"config.json": (folder / "config.json").read_bytes()}
     original = Original(files, {}, {}, None, TensorReader())
     spec = read_spec(folder, overrides)
@@ -187,7 +187,7 @@ for folder in sorted(Path(sys.argv[1]).iterdir()):
 @pytest.mark.long
 @pytest.mark.slow
 def test_transformers_4_and_5_give_our_logits(saved, tmp_path):
-    """Each family as published, with changed settings, and as if we had started it."""
+    """Each family is tried as published, with changed settings, and as if we had started it."""
     import transformers
 
     mesh, exports, ours = polyshard.init("torch", device="cpu"), tmp_path / "exports", {}

@@ -38,7 +38,7 @@ def update(path, **fields):
 
 
 def bare(held):
-    """As GPT-2 is published: without the prefix, and with each layer's mask."""
+    """Store the tensors as GPT-2 is published: without the prefix, and with each layer's mask."""
     held = {name.removeprefix("transformer."): values for name, values in held.items()}
     return held | {
         "h.0.attn.bias": np.ones((1, 1, 4, 4), bool),
@@ -47,7 +47,7 @@ def bare(held):
 
 
 def stacked(held):
-    """With the names that transformers has in memory."""
+    """Store the tensors under the names that transformers has in memory."""
     model = oracle.make("mixtral")
     return {name: values.numpy() for name, values in model.state_dict().items()}
 
@@ -160,7 +160,7 @@ def test_changed_token_ids_reach_the_generation_settings(base):
 
 @pytest.mark.parametrize("keys", [[], long(["lora.r=2"])])
 def test_a_run_keeps_no_file_mapped_while_it_trains(base, project, keys):
-    """The space of a deleted source or a pruned checkpoint would not be freed."""
+    """An open file would keep the space of a deleted source or a pruned checkpoint in use."""
     mapped = []
 
     def look(line):

@@ -168,7 +168,7 @@ def test_a_parameters_name_does_not_select_a_dense_layer_of_that_name(saved):
 
 
 def write_adapter(base, tensors, **keys):
-    """A PEFT folder of rank 2 and scale 3."""
+    """Write a PEFT folder of rank 2 and scale 3."""
     Path("adapter").mkdir()
     named = {f"base_model.model.{k}.weight": np.ascontiguousarray(x) for k, x in tensors.items()}
     save_file(named, "adapter/adapter_model.safetensors")
@@ -178,7 +178,7 @@ def write_adapter(base, tensors, **keys):
 
 
 def with_weights(base, weights):
-    """The logits of a model whose files hold `weights`."""
+    """Return the logits of a model whose files hold `weights`."""
     Path("changed").mkdir()
     Path("changed/config.json").write_bytes((base / "config.json").read_bytes())
     save_file(weights, "changed/model.safetensors", {"format": "pt"})

@@ -67,7 +67,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 @pytest.mark.long
-def test_a_published_mixture_gets_transformers_greedy_tokens(ranks):
+def test_a_published_moe_model_gets_transformers_greedy_tokens(ranks):
     prompts, tokens = prompts_and_greedy_tokens(GRANITE)
     layout = "dp=2,ep=2" if ranks.backend == "paddle" else "tp=1"
     assert all(result == tokens for result in ranks.run(layout, _generate, GRANITE, prompts))
@@ -83,7 +83,7 @@ def _lora_losses(mesh, texts):
 
 
 @pytest.mark.long
-def test_a_published_mixture_takes_lora_steps(mesh):
+def test_a_published_moe_model_takes_lora_steps(mesh):
     texts = prompts_and_greedy_tokens(GRANITE)[0][::2]
     model, total = oracle.load(GRANITE, "float32"), 0
     for ids in texts:

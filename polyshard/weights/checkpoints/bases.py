@@ -21,12 +21,12 @@ from polyshard.weights.sources.store import Store, Weights
 
 BASES = "bases"  # a folder in a run or a saved model, whose entries are named by their digests
 _FICLONE = 0x40049409  # Linux's request for a copy on write
-_ANNOUNCED = 1 << 28  # bytes. Copying a larger file takes long enough to be worth a line
+_LOG_COPY_ABOVE = 1 << 28  # bytes. Copying a larger file takes long enough to be worth a line
 
 
 @dataclass(frozen=True)
 class Address:
-    """Where a stored model was when a checkpoint was written, and the digest of all its weights."""
+    """The location of a stored model when a checkpoint was written, and its weights' digest."""
 
     source: str  # an absolute path, or a name on the hub
     relative: str | None  # the path from that checkpoint
@@ -41,7 +41,7 @@ class Address:
         return cls(str(path), os.path.relpath(path, checkpoint.resolve()), None, store.digest)
 
     def places(self, checkpoint: Path) -> list[Source]:
-        """The places that may hold the model now: its own, and any copy that has been kept."""
+        """Return the places that may hold the model now: the recorded one, and any kept copies."""
         if self.commit:
             return [HubModel(self.source, self.commit, self.commit)]
         here = checkpoint.resolve()
@@ -51,20 +51,21 @@ class Address:
         return [path for path in dict.fromkeys(paths) if path.exists()]
 
     def accepts(self, store: Store, checkpoint: Path, reopen: Callable[[Source], Store]) -> bool:
-        """Whether `store` has this model's weights.
+        """Return whether `store` has this model's weights.
 
-        An export of the model has another digest, and is compared with what is at its `places`.
+        An export of the model has a different digest, so its values are compared with the model's.
         """
         if store.digest == self.digest:
             return True
         for place in self.places(checkpoint):
             with suppress(InputError):
-                if (model := reopen(place)).digest == self.digest:
-                    return _has_values_of(store, model)
+                model = reopen(place)
+                if model.digest == self.digest:
+                    return _has_same_values(store, model)
         return False
 
 
-def _has_values_of(store: Store, model: Store) -> bool:
+def _has_same_values(store: Store, model: Store) -> bool:
     spec = model.spec()
     found, wanted = Weights(store, spec), Weights(model, spec)
     for name, place in wanted.places.items():
@@ -87,26 +88,28 @@ def keep(store: Store, folder: Path, reopen: Callable[[Source], Store]) -> Store
     if isinstance(store.source, HubModel):
         return store
     path = folder / BASES / store.digest
-    if copy := _intact(path, store, reopen):
+    if copy := _intact_copy(path, store, reopen):
         return copy
-    for leftover in (path, draft := path.with_suffix(".partial")):
+    draft = path.with_suffix(".partial")
+    for leftover in (path, draft):
         shutil.rmtree(leftover, ignore_errors=True)
-    files, shared = store.files(), _shared_weights(store, folder, reopen)
+    files = store.files()
+    linkable = _linkable_weights(store, folder, reopen)
     with durable.folder(path, draft):
         for name, content in files.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, bytes):
                 (draft / name).write_bytes(content)
-            elif not (name in shared and _link(shared[name], draft / name)):
+            elif not (name in linkable and _link(linkable[name], draft / name)):
                 _copy(content, draft / name)
-    if copy := _intact(path, store, reopen):
+    if copy := _intact_copy(path, store, reopen):
         return copy
     shutil.rmtree(path)
     raise InputError(f"{store.source} changed while it was being read; run the command again")
 
 
 def is_kept(store: Store) -> bool:
-    """Whether `store` is a copy that `keep` has made."""
+    """Return whether `store` is a copy that `keep` has made."""
     path = expand(store.source)
     return path.parent.name == BASES and path.name == store.digest
 
@@ -118,17 +121,21 @@ def remove_unused(folder: Path, digests: Collection[str]) -> None:
             shutil.rmtree(path)
 
 
-def _intact(path: Path, store: Store, reopen: Callable[[Source], Store]) -> Store | None:
+def _intact_copy(path: Path, store: Store, reopen: Callable[[Source], Store]) -> Store | None:
+    """Open the model at `path`, if it is there and has the weights of `store`."""
+    if not path.exists():
+        return None
     try:
-        return copy if path.exists() and (copy := reopen(path)).digest == store.digest else None
+        copy = reopen(path)
+        return copy if copy.digest == store.digest else None
     except InputError:
         return None
 
 
-def _shared_weights(
+def _linkable_weights(
     store: Store, folder: Path, reopen: Callable[[Source], Store]
 ) -> dict[str, Path]:
-    """By name, the files of weights for which a hard link is as safe as a copy.
+    """Return, by name, the weight files for which a hard link is as safe as a copy.
 
     Nothing writes to those: they are a checkpoint's, or a run beside `folder` has kept them.
     """
@@ -137,23 +144,23 @@ def _shared_weights(
         return {name: expand(store.source) / name for name in names}
     for path in folder.absolute().parent.glob(f"*/{BASES}/{store.digest}"):
         is_alike = all((path / name).is_file() for name in names)
-        if is_alike and path.stat().st_uid == os.getuid() and _intact(path, store, reopen):
+        if is_alike and path.stat().st_uid == os.getuid() and _intact_copy(path, store, reopen):
             return {name: path / name for name in names}
     return {}
 
 
 def _link(source: Path, path: Path) -> bool:
-    with suppress(OSError):  # as across file systems
+    with suppress(OSError):  # for example, across file systems
         path.hardlink_to(source.resolve())
         return True
     return False
 
 
 def _copy(source: Path, path: Path) -> None:
-    """File systems such as XFS and Btrfs share the blocks until either file is written to."""
+    """Copy a file. On XFS and Btrfs, the two share their blocks until either is written to."""
     with suppress(OSError), source.open("rb") as original, path.open("wb") as copy:
         fcntl.ioctl(copy, _FICLONE, original.fileno())
         return
-    if source.stat().st_size > _ANNOUNCED:
+    if source.stat().st_size > _LOG_COPY_ABOVE:
         log(f"copying {source} into the run's folder")
     shutil.copyfile(source, path)

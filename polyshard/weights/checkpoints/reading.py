@@ -32,31 +32,47 @@ from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import Store
 from polyshard.weights.sources.tensor_files import Header
 
-FORMAT, VERSION, MANIFEST = "polyshard-checkpoint", 2, "manifest.json"
-# What a run writes into its folder.
-RUN_ENTRIES = ["run.json", "metrics.jsonl", "checkpoints", "loss.png", "trace.json", "lock"]
-RUN_ENTRIES += ["tensorboard", "wandb", "mlruns", "best", "rows", BASES]
+FORMAT = "polyshard-checkpoint"
+VERSION = 2
+MANIFEST = "manifest.json"
+# The files and folders that a run writes into its folder.
+RUN_ENTRIES = [
+    "run.json",
+    "metrics.jsonl",
+    "checkpoints",
+    "loss.png",
+    "trace.json",
+    "lock",
+    "tensorboard",
+    "wandb",
+    "mlruns",
+    "best",
+    "rows",
+    BASES,
+]
 _WEIGHTS_ONLY = "weights-only"  # an empty file, in a copy that leaves out the optimizer's state
 
 logger = logging.getLogger("polyshard")
 
 
 class Damaged(InputError):
-    pass
+    """A checkpoint has a file that is missing or has changed, so an older one may be tried."""
 
 
 class Checkpoint(Store):
-    """Opening a checkpoint checks all but the content of its tensors, which `verify` does.
+    """A checkpoint that is open for reading.
 
-    Its run does not prune it until this object is released or freed.
+    Opening it checks everything but the content of its tensors, which `verify` checks. Its run does
+    not prune it until this object is released or freed.
     """
 
     source: Path
     is_immutable = True
 
     def __init__(self, path: Path) -> None:
-        self.source, self._unlock = path, self._protect(path / MANIFEST)
-        self.candidates = [path]  # those that its folder had when it was chosen, newest first
+        self.source = path
+        self._unlock = self._lock_shared(path / MANIFEST)
+        self.candidates = [path]  # its run's checkpoints when it was chosen, newest first
         self._is_verified = False
         try:
             self.manifest = memo.unsealed(path / MANIFEST)
@@ -67,7 +83,8 @@ class Checkpoint(Store):
                 f"{path} has format version {version}, and this Polyshard reads up to {VERSION}; "
                 "upgrade it"
             )
-        for name, entry in self._entries(not (path / _WEIGHTS_ONLY).exists()).items():
+        with_optimizer = not (path / _WEIGHTS_ONLY).exists()
+        for name, entry in self._file_entries(with_optimizer).items():
             file = path / Path(name).name
             if not file.is_file() or file.stat().st_size != entry["bytes"]:
                 raise self._damaged(f"{name} is missing or has the wrong size")
@@ -76,13 +93,15 @@ class Checkpoint(Store):
 
     @property
     def training(self) -> dict[str, Any] | None:
-        """What a run needs to go on, unless this holds weights only."""
+        """The state that a run needs to resume, or None if the checkpoint has only weights."""
         return self.manifest.get("training")
 
     @cached_property
     def adapter(self) -> Adapter | None:
         stored = self.manifest.get("adapter")
-        return stored and Adapter(**stored | {"also_train": tuple(stored["also_train"])})
+        if not stored:
+            return None
+        return Adapter(**stored | {"also_train": tuple(stored["also_train"])})
 
     @cached_property
     def base(self) -> Store | None:
@@ -110,7 +129,7 @@ class Checkpoint(Store):
         return memo.digest(self.manifest)[:16]
 
     def files(self) -> dict[str, Path | bytes]:
-        names = MANIFEST, *self._entries(with_optimizer=False)
+        names = MANIFEST, *self._file_entries(with_optimizer=False)
         return {_WEIGHTS_ONLY: b""} | {Path(x).name: self.source / Path(x).name for x in names}
 
     def release(self) -> None:
@@ -118,20 +137,20 @@ class Checkpoint(Store):
         self._unlock()
 
     def holds(self, name: str) -> bool:
-        """Whether a tensor is this checkpoint's to give, and not its base's."""
+        """Return whether a tensor is read from this checkpoint, and not from its base."""
         return name in self.headers or "base" not in self.manifest
 
     def kinds(self, name: str) -> list[str]:
-        """What is stored of a tensor: its "weight", and any state of its optimizer."""
-        if self.manifest["version"] == 1:  # everything trained, and with AdamW
+        """Return the arrays stored for a tensor: its "weight", and any optimizer state."""
+        if self.manifest["version"] == 1:  # in format 1, every weight trained, with AdamW
             return ["weight", "mean", "square"] if self.training else ["weight"]
         return list(self.manifest["tensors"][name]["kinds"])
 
     def verify(self, world: Group, with_optimizer: bool) -> None:
-        """Each rank hashes some of the files, and all learn the outcome."""
+        """Check the files' checksums. Each rank hashes some of them, and all learn the outcome."""
         if self._is_verified and not with_optimizer:
             return
-        files = self._entries(with_optimizer)
+        files = self._file_entries(with_optimizer)
         mine = list(files)[world.rank :: world.size]
         changed = [name for name in mine if describe(self.source / name) != files[name]]
         if changed := [name for names in world.exchange(changed) for name in names]:
@@ -139,9 +158,9 @@ class Checkpoint(Store):
         self._is_verified = True
 
     def agreed(self, world: Group, with_optimizer: bool = False) -> Checkpoint:
-        """The newest of rank 0's candidates that passes `verify`. Every rank calls this.
+        """Return the newest of rank 0's candidates that passes `verify`. Every rank calls this.
 
-        The ranks may each have opened another checkpoint of a run that is still saving.
+        The ranks may have opened different checkpoints of a run that is still saving.
         """
         if self._is_verified and not with_optimizer:
             return self
@@ -157,18 +176,20 @@ class Checkpoint(Store):
         return {k: Header(tuple(v["shape"]), "F32") for k, v in self.manifest["tensors"].items()}
 
     def read(self, name: str, index: tuple[slice, ...], kind: str = "weight") -> Array:
-        """From whichever stored blocks overlap `index`."""
+        """Assemble a slice of a tensor from the stored blocks that overlap `index`."""
         if kind not in self.kinds(name):
             raise InputError(
                 f"{self.source} has no optimizer state {kind!r} for {name}; resume with the "
                 "settings that it was saved with, or give it as model.from"
             )
         start, stop = np.array([(part.start, part.stop) for part in index]).T
-        values, filled = np.empty(stop - start, np.float32), 0
+        values = np.empty(stop - start, np.float32)
+        filled = 0
         for shard, first, last in self._blocks_near(name, index[0]):
             low, high = np.maximum(start, first), np.minimum(stop, last)
             if (low < high).all():
-                file, key = self.source / file_name(kind, shard), block_name(kind, name, first)
+                file = self.source / file_name(kind, shard)
+                key = block_name(kind, name, first)
                 block = self.reader.read(file, key, _slices(low - first, high - first))
                 values[_slices(low - start, high - start)] = block
                 filled += block.size
@@ -177,25 +198,29 @@ class Checkpoint(Store):
         return values
 
     def _blocks_near(self, name: str, rows: slice) -> list[Any]:
-        """Return the blocks that may hold some of those rows, among a stack's thousands."""
+        """Return the blocks that may hold some of `rows`. A stack of experts has thousands."""
         blocks, reach = self._sorted_blocks[name]
         stop = bisect.bisect_left(blocks, rows.stop, key=lambda block: block[1][0])
         return blocks[bisect.bisect_right(reach, rows.start) : stop]
 
     @cached_property
     def _sorted_blocks(self) -> dict[str, tuple[list[Any], list[int]]]:
-        """Each tensor's blocks by their first row, and how far the blocks up to each one reach."""
+        """Each tensor's blocks, sorted by first row, and the running maximum of their end rows.
+
+        A block is [shard, start, stop], where `start` and `stop` have an index for each dimension.
+        """
         found = {}
         for name, tensor in self.manifest["tensors"].items():
             blocks = sorted(tensor["blocks"], key=lambda block: block[1][0])
             found[name] = blocks, list(itertools.accumulate((x[2][0] for x in blocks), max))
         return found
 
-    def _entries(self, with_optimizer: bool) -> dict[str, Any]:
+    def _file_entries(self, with_optimizer: bool) -> dict[str, Any]:
+        """Return the size and checksum of each file, as the manifest records them."""
         files = self.manifest["files"].items()
         return {name: x for name, x in files if with_optimizer or not name.startswith("optimizer")}
 
-    def _protect(self, manifest: Path) -> Callable[[], object]:
+    def _lock_shared(self, manifest: Path) -> Callable[[], object]:
         """Take a shared lock, which `prune` respects. Returns the function that releases it."""
         try:
             descriptor = os.open(manifest, os.O_RDONLY)
@@ -215,7 +240,7 @@ def step_path(run: Path, step: int) -> Path:
 
 def prune(path: Path) -> None:
     """Delete a checkpoint, unless something is reading it."""
-    doomed = Path(f"{path}.partial")  # half gone under its own name, it would seem damaged
+    doomed = Path(f"{path}.partial")  # if half deleted under its own name, it would seem damaged
     with (path / MANIFEST).open("ab") as manifest:
         try:
             fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -226,18 +251,23 @@ def prune(path: Path) -> None:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """Those of a run, newest first; or the folder itself, if it is one."""
+    """Return a run's checkpoints, newest first, or `folder` itself if it is a checkpoint."""
     if (folder / MANIFEST).exists():
         return [folder]
     found = (*folder.glob("checkpoints/step-*"), *folder.glob("step-*"))
     steps = {int(p.name[5:]): p for p in found if re.fullmatch(r"step-\d+", p.name)}
-    lost_manifest = [folder] if any(folder.glob("weights-*.safetensors")) else []
-    return [steps[step] for step in sorted(steps, reverse=True)] or lost_manifest
+    if steps:
+        return [steps[step] for step in sorted(steps, reverse=True)]
+    has_lost_manifest = any(folder.glob("weights-*.safetensors"))
+    return [folder] if has_lost_manifest else []
 
 
 def newest_intact(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint in `folder` that passes the quick checks, or None if it has none."""
-    while paths := checkpoints_in(_followed(folder)):
+    """Return the newest checkpoint in `folder` that passes the quick checks.
+
+    The result is None if the folder has no checkpoints.
+    """
+    while paths := checkpoints_in(_follow_link(folder)):
         try:
             found = _first_intact(paths)
         except InputError:
@@ -251,10 +281,12 @@ def newest_intact(folder: Path) -> Checkpoint | None:
     return None
 
 
-def _followed(folder: Path) -> Path:
-    """The checkpoint that a link such as a run's `best` leads to, since the link may change."""
-    if folder.is_symlink() and re.fullmatch(r"step-\d+", (target := folder.readlink()).name):
-        return folder.parent / target
+def _follow_link(folder: Path) -> Path:
+    """Resolve a link to a checkpoint, such as a run's `best`, since the link may change."""
+    if folder.is_symlink():
+        target = folder.readlink()
+        if re.fullmatch(r"step-\d+", target.name):
+            return folder.parent / target
     return folder
 
 
@@ -276,12 +308,13 @@ def _first_intact(
 
 
 def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | None:
-    """The newest intact checkpoint at `source`, unless that is something else."""
+    """Open the newest intact checkpoint at `source`. Return None if `source` has no checkpoint."""
     folder = expand(source)
     while names_best(folder) and not any(folder.glob("*")):
         if found := _recorded_best(folder.parent):
             return found.agreed(world) if world else found
-    if not (paths := checkpoints_in(folder)) or (holds_model(folder) and paths == [folder]):
+    paths = checkpoints_in(folder)
+    if not paths or (holds_model(folder) and paths == [folder]):
         return None
     if holds_model(folder) or (folder / ADAPTER_CONFIG).exists():
         raise InputError(
@@ -293,14 +326,19 @@ def open_checkpoint(source: Source, world: Group | None = None) -> Checkpoint | 
 
 
 def _recorded_best(run: Path) -> Checkpoint | None:
-    """The best checkpoint as the newest one records it. None if the run has just replaced it."""
+    """Open the checkpoint that the newest one records as the best.
+
+    The result is None if the run has just replaced that checkpoint.
+    """
     newest = newest_intact(run)
-    if not (newest and (best := (newest.training or {}).get("best"))):
+    best = newest.training.get("best") if newest and newest.training else None
+    if not (newest and best):
         raise InputError(
             f"{run} has recorded no best checkpoint; name the run itself, or train with "
             f"data.validation. If an earlier release validated it, run `polyshard train {run}` once"
         )
-    found = newest_intact(path := step_path(run, best["step"]))
+    path = step_path(run, best["step"])
+    found = newest_intact(path)
     if not found and checkpoints_in(run)[0] == newest.source:
         raise InputError(f"{path}, the best checkpoint, is not there any more; name another")
     return found
@@ -309,14 +347,16 @@ def _recorded_best(run: Path) -> Checkpoint | None:
 def find(
     places: Iterable[Source], is_wanted: Callable[[Store], bool], opener: Callable[[Source], Store]
 ) -> Store:
-    """The wanted model among `places`, of which a run stands for each of its checkpoints.
+    """Return the first wanted model among `places`. A run stands for each of its checkpoints.
 
-    Otherwise it raises an error whose text is a predicate, such as "has other weights now".
+    If there is none, the error's text continues a sentence that begins with the model's name, as
+    "has other weights now" does.
     """
     problem = "is not there any more"
     for place in _each_checkpoint(places):
         try:
-            if is_wanted(store := opener(place)):
+            store = opener(place)
+            if is_wanted(store):
                 return store
             problem = "has other weights now"
         except InputError as error:
@@ -331,6 +371,7 @@ def _each_checkpoint(places: Iterable[Source]) -> Iterator[Source]:
 
 
 def open_base(source: Source) -> Store:
+    """Open the model that an adapter was trained on. Refuse one that is itself an adapter."""
     base = open_checkpoint(source) or HuggingFaceModel(pin(source))
     is_peft = not holds_model(expand(source)) and fetch(base.source, ADAPTER_CONFIG, optional=True)
     if base.adapter or is_peft:
@@ -339,16 +380,19 @@ def open_base(source: Source) -> Store:
 
 
 def file_name(kind: str, shard: int) -> str:
+    """Return the name of the file in which rank `shard` saves arrays of that `kind`."""
     return f"{'weights' if kind == 'weight' else 'optimizer'}-{shard:05}.safetensors"
 
 
 def block_name(kind: str, name: str, start: Sequence[int]) -> str:
+    """Return the key, within its file, of the block of tensor `name` that begins at `start`."""
     return f"{kind}:{name}:{','.join(map(str, start))}"
 
 
 def describe(path: Path) -> dict[str, Any]:
+    """Return a file's size and SHA-256, as a manifest records them."""
     digest, size = hashlib.sha256(), 0
-    with suppress(OSError), path.open("rb") as file:  # what cannot be read matches no entry
+    with suppress(OSError), path.open("rb") as file:  # an unreadable file matches no entry
         while chunk := file.read(1 << 20):
             digest.update(chunk)
             size += len(chunk)

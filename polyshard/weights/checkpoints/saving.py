@@ -1,4 +1,4 @@
-"""Writing a checkpoint: every rank its own files, in the background, and then one rename."""
+"""Writing a checkpoint: each rank writes its files in the background, and one rename ends it."""
 
 from __future__ import annotations
 
@@ -24,29 +24,38 @@ from polyshard.storage import durable
 from polyshard.storage.hub import Source, expand
 from polyshard.storage.memo import sealed
 from polyshard.tokenization.tokenizer import Tokenizer
-from polyshard.weights.checkpoints import reading as checkpoint
 from polyshard.weights.checkpoints.bases import Address, is_kept, keep
-from polyshard.weights.checkpoints.reading import Checkpoint
+from polyshard.weights.checkpoints.reading import (
+    FORMAT,
+    MANIFEST,
+    VERSION,
+    Checkpoint,
+    block_name,
+    describe,
+    file_name,
+    open_base,
+)
 from polyshard.weights.sources.store import GENERATION, Store, Weights
 
-Blocks: TypeAlias = list[tuple[Piece, Array]]  # of one parameter
+Blocks: TypeAlias = list[tuple[Piece, Array]]  # this rank's pieces of one parameter
 Snapshot: TypeAlias = Callable[[], Blocks]
 
 
 def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> None:
     """Write the model's weights and spec, and `tokenizer`, to a new folder. Every rank calls it.
 
-    Of a loaded model with an adapter, only what differs from its base is written.
+    If a loaded model has an adapter, only the weights that differ from its base are saved.
     """
     path, world = expand(folder).resolve(), model.mesh.world
 
     def check() -> None:
         if not isinstance(tokenizer, Tokenizer | None):
             raise InputError(f"tokenizer is {tokenizer!r}; give one from polyshard.load_tokenizer")
-        for extra in model.all_parameters()[len(model.declared()) :]:
+        undeclared = model.all_parameters()[len(model.declared()) :]
+        if undeclared:
             raise InputError(
-                f"a checkpoint has no place for the {extra.name}; merge it into the model's own, "
-                "or save the state_dict instead"
+                f"a checkpoint has no place for the {undeclared[0].name}; merge it into the "
+                "model's own, or save the state_dict instead"
             )
         found = {p.name: p.sharding.pieces(p.name, 0) for p in model.declared()}
         for name, sharding in model.bound.items():
@@ -59,48 +68,63 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
         durable.check_free(path)
 
     world.together(check)
-    draft = path.with_name(f".{path.name}.polyshard-partial")  # no folder of the user's
+    draft = path.with_name(f".{path.name}.polyshard-partial")  # no user's folder has this name
     extras = extra_files(tokenizer, model.generation_config)
-    base, held = _apart_from_base(model)
+    base, held = _base_and_changed_weights(model)
     if not base:
         extras |= model.original
     # A run prunes its checkpoints and may be deleted with the bases that it keeps.
-    is_in_run = base and (isinstance(base, Checkpoint) or is_kept(base))
+    is_in_run = base is not None and (isinstance(base, Checkpoint) or is_kept(base))
     saving = Saving(path, model, {"weight": held}, extras, draft=draft, base=base)
-    saving.finish(keeping=base if is_in_run else None)
+    saving.finish(base_to_keep=base if is_in_run else None)
 
 
-def _apart_from_base(model: Model) -> tuple[Store | None, list[Parameter]]:
-    """A user's loop may have changed any weight, so those of the base are compared with its."""
+def _base_and_changed_weights(model: Model) -> tuple[Store | None, list[Parameter]]:
+    """Return the adapter's base and the parameters that differ from it, or else None and all.
+
+    A user's loop may have changed any weight, so each is compared with the base's stored values.
+    """
     if not (model.adapter and model.base):
         return None, model.declared()
-    changed, base, problem = [], None, ""
+    changed = []
+    base = None
+    problem = ""
     try:
-        base = checkpoint.open_base(model.base)
+        base = open_base(model.base)
         size = max(model.spec.vocab_size, base.spec().vocab_size)  # PEFT may have cut the tables
         spec = model.spec.model_copy(update={"vocab_size": size})
-        weights = Weights(base, spec, None, model.adapter)
+        weights = Weights(base, spec, adapter=model.adapter)
         for p in model.declared():
-            rounded = DTYPES["fp32" if p.sharding.in_fp32 else model.mesh.precision]
-            if not weights.is_in_base(p.logical_names[0]) or not all(
-                piece.shape == weights.pieces[piece.name].shape
-                and np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
-                for piece, values in p.begin_blocks()()
-            ):
+            if not _is_unchanged(p, weights, model.mesh.precision):
                 changed.append(p.name)
     except InputError as error:
         problem = str(error)
     names, problems = zip(*model.mesh.world.exchange([changed, problem]), strict=True)
-    for problem in filter(None, problems):
+    if any(problems):
+        problem = next(filter(None, problems))
         warn_once(f"the adapter's base does not open any more, so it is saved too ({problem})")
         return None, model.declared()
-    anywhere = set().union(*names)
-    return base, [p for p in model.declared() if p.name in anywhere]
+    changed_on_any_rank = set().union(*names)
+    return base, [p for p in model.declared() if p.name in changed_on_any_rank]
+
+
+def _is_unchanged(parameter: Parameter, weights: Weights, precision: str) -> bool:
+    """Return whether this rank's share equals the base's values, once rounded to `precision`."""
+    rounded = DTYPES["fp32" if parameter.sharding.in_fp32 else precision]
+    return weights.is_in_base(parameter.logical_names[0]) and all(
+        piece.shape == weights.pieces[piece.name].shape
+        and np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
+        for piece, values in parameter.begin_blocks()()
+    )
 
 
 def unrounded_blocks(parameter: Parameter, read: Callable[[Piece], Array]) -> Blocks:
-    """This rank's share of a frozen weight as `read` gives it, if 16 bits have changed that."""
-    precision, mine = parameter.mesh.precision, parameter.to_save()
+    """Return this rank's share of a frozen weight as `read` gives it, before any rounding.
+
+    The result is empty unless holding the weight in 16 bits has changed its values.
+    """
+    precision = parameter.mesh.precision
+    mine = parameter.to_save()
     if precision == "fp32" or parameter.trainable or parameter.sharding.in_fp32 or not mine:
         return []
     blocks = [
@@ -114,13 +138,16 @@ def unrounded_blocks(parameter: Parameter, read: Callable[[Piece], Array]) -> Bl
 
 
 def extra_files(tokenizer: Tokenizer | None, generation: Mapping[str, Any]) -> dict[str, bytes]:
-    """The files that go with a model's weights."""
+    """Return the files that are saved beside the weights: generation settings and tokenizer."""
     files = {GENERATION: json.dumps(generation, indent=2).encode()} if generation else {}
     return files | (tokenizer.files if tokenizer else {})
 
 
 class Saving:
-    """Takes snapshots at once and writes them meanwhile. All ranks make one, and `finish` it."""
+    """A checkpoint that is being written. Every rank makes one, and later calls `finish`.
+
+    It takes snapshots of the tensors at once, and writes them in a background thread.
+    """
 
     def __init__(
         self,
@@ -133,45 +160,52 @@ class Saving:
         base: Store | None = None,  # has the weights that `tensors` leaves out
         unrounded: Mapping[str, Blocks] | None = None,  # to save in place of those weights' values
     ) -> None:
-        self.path, self.draft = path, draft or path.with_name(f"{path.name}.partial")
+        self.path = path
+        self.draft = draft or path.with_name(f"{path.name}.partial")
         self.world = model.mesh.world
         self.extras = extras if self.world.rank == 0 else {}
-        self.manifest = {
-            "format": checkpoint.FORMAT,
-            "version": checkpoint.VERSION,
+        self.manifest: dict[str, Any] = {
+            "format": FORMAT,
+            "version": VERSION,
             "model": {"type": model.spec.model_type, "fields": model.spec.model_dump()},
             "training": training,
         }
-        self.manifest |= {"adapter": asdict(model.adapter)} if model.adapter else {}
-        self.manifest |= {"base": asdict(Address.of(base, path))} if base else {}
-        self.world.together(lambda: self._guarded(self._clear))
+        if model.adapter:
+            self.manifest["adapter"] = asdict(model.adapter)
+        if base:
+            self.manifest["base"] = asdict(Address.of(base, path))
+        self.world.together(lambda: self._explaining_write_errors(self._remove_draft))
 
         def snapshot(p: Parameter) -> Snapshot:
-            return unrounded[p.name].copy if unrounded and p.name in unrounded else p.begin_blocks()
+            if unrounded and p.name in unrounded:
+                return unrounded[p.name].copy
+            return p.begin_blocks()
 
-        snapshots = {
-            kind: [snapshot(mine) for p in parameters if (mine := p.to_save())]
-            for kind, parameters in tensors.items()
-        }
+        snapshots = {}
+        for kind, parameters in tensors.items():
+            shares = (parameter.to_save() for parameter in parameters)
+            snapshots[kind] = [snapshot(share) for share in shares if share]
         pool = ThreadPoolExecutor(1)
-        self.written = pool.submit(self._guarded, self._write, snapshots)
+        self.written = pool.submit(self._explaining_write_errors, self._write, snapshots)
         pool.shutdown(wait=False)
 
     @property
     def is_writing(self) -> bool:
         return not self.written.done()
 
-    def finish(self, keeping: Store | None = None) -> None:
-        """Wait for every rank's files, and make the checkpoint visible, with `keeping` inside."""
+    def finish(self, base_to_keep: Store | None = None) -> None:
+        """Wait for every rank's files, and publish the checkpoint with any `base_to_keep` in it."""
         try:
             self.world.together(self.written.result)
             shards = self.world.exchange(self.written.result())
-            self.world.together(lambda: self._guarded(self._publish, shards, keeping))
+            self.world.together(
+                lambda: self._explaining_write_errors(self._publish, shards, base_to_keep)
+            )
         finally:
             if self.world.rank == 0:
                 shutil.rmtree(self.draft, ignore_errors=True)
 
-    def _guarded(self, action: Any, *arguments: Any) -> Any:
+    def _explaining_write_errors(self, action: Any, *arguments: Any) -> Any:
         try:
             return action(*arguments)
         except (OSError, SafetensorError) as error:
@@ -180,22 +214,26 @@ class Saving:
                 "earlier checkpoints are unharmed"
             ) from None
 
-    def _clear(self) -> None:
+    def _remove_draft(self) -> None:
         if self.world.rank == 0:
             shutil.rmtree(self.draft, ignore_errors=True)
 
     def _write(self, snapshots: dict[str, list[Snapshot]]) -> dict[str, Any]:
         files: dict[str, dict[str, Array]] = {}
-        index, kinds = [], dict[str, list[str]]()
+        index = []
+        kinds: dict[str, list[str]] = {}
         for kind, waiting in snapshots.items():
-            while waiting:  # emptied, so that nothing is held twice, or once it is written
-                for piece, values in (pair for pair in waiting.pop(0)() if pair[0].first):
+            # The list is emptied, so that nothing is held twice, or still held once it is written.
+            while waiting:
+                for piece, values in waiting.pop(0)():
+                    if not piece.first:  # another rank writes this copy
+                        continue
                     if not np.isfinite(values).all():
                         raise RunError(
                             f"{piece.name} is not finite, so {self.path} was not written"
                         )
-                    file = files.setdefault(checkpoint.file_name(kind, self.world.rank), {})
-                    file[checkpoint.block_name(kind, piece.name, _corners(piece)[0])] = values
+                    file = files.setdefault(file_name(kind, self.world.rank), {})
+                    file[block_name(kind, piece.name, _corners(piece)[0])] = values
                     if kind not in kinds.setdefault(piece.name, []):
                         kinds[piece.name].append(kind)
                     if kind == "weight":
@@ -206,16 +244,17 @@ class Saving:
             durable.share(self.draft / name)
         for name, content in self.extras.items():
             (self.draft / name).write_bytes(content)
-        for name in (names := [*files, *self.extras]):
+        names = [*files, *self.extras]
+        for name in names:
             durable.sync(self.draft / name)
-        written = {name: checkpoint.describe(self.draft / name) for name in names}
+        written = {name: describe(self.draft / name) for name in names}
         return {"files": written, "blocks": index, "kinds": kinds}
 
-    def _publish(self, shards: Sequence[Mapping[str, Any]], keeping: Store | None) -> None:
+    def _publish(self, shards: Sequence[Mapping[str, Any]], base_to_keep: Store | None) -> None:
         if self.world.rank > 0:
             return
-        if keeping:
-            keep(keeping, self.draft, checkpoint.open_base)
+        if base_to_keep:
+            keep(base_to_keep, self.draft, open_base)
         files = {name: entry for shard in shards for name, entry in shard["files"].items()}
         if not files.keys() <= {path.name for path in self.draft.iterdir()}:
             raise RunError(f"{self.path} is not the same folder on all hosts; use a shared one")
@@ -226,10 +265,11 @@ class Saving:
                 entry["kinds"] = shard["kinds"][name]
                 entry["blocks"].append([number, start, stop])
         manifest = self.manifest | {"files": files, "tensors": tensors}
-        (self.draft / checkpoint.MANIFEST).write_text(sealed(manifest))
+        (self.draft / MANIFEST).write_text(sealed(manifest))
         durable.publish(self.draft, self.path)
-        durable.sync(self.path.parent.parent)  # the folder between may be new too
+        durable.sync(self.path.parent.parent)  # the checkpoint's parent may be new too
 
 
 def _corners(piece: Piece) -> tuple[list[int], list[int]]:
+    """Return the index at which a piece starts in its whole tensor, and that at which it stops."""
     return [part.start for part in piece.index], [part.stop for part in piece.index]

@@ -17,33 +17,36 @@ from polyshard.core.paths import leaf, parent
 from polyshard.lora.factors import FACTORS, Adapter
 from polyshard.lora.targets import Modules
 from polyshard.storage.hub import ADAPTER_CONFIG
-from polyshard.weights.export.adapter_config import adapter_config, with_keys_of, with_one_scale
+from polyshard.weights.export.adapter_config import adapter_config, with_one_scale, with_source_keys
 from polyshard.weights.export.base_name import name_base
 from polyshard.weights.export.entries import Entry, Files
 from polyshard.weights.export.overrides import changed_fields
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.experts import flattened
 from polyshard.weights.peft.store import BASE_PLACE
-from polyshard.weights.peft.views import OF_EMBEDDING, PREFIX, WEIGHTS, View, wrappers
+from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, View, wrappers
 from polyshard.weights.sources.store import Store, Weights
 from polyshard.weights.sources.tensor_files import Header, Index
 
 
-def merging(weights: Weights, adapter: Adapter) -> Callable[[str, Index], Array]:
+def merged_reader(weights: Weights, adapter: Adapter) -> Callable[[str, Index], Array]:
     """Return a reader of whole tensors, or of some experts' rows, with the adapter merged."""
     modules = Modules(weights.spec)
 
     def read(name: str, at: Index) -> Array:
-        path, values = name.removesuffix(".weight"), weights.block(name, at)
+        path = name.removesuffix(".weight")
+        values = weights.block(name, at)
         if path not in adapter.ranks:
             return values
         if path in modules.stacks:
-            (experts, rows, columns), rank = at, slice(0, adapter.ranks[path])
-            places = (experts, rank, columns), (experts, rows, rank)
-            a, b = (weights.block(path + x, i) for x, i in zip(FACTORS, places, strict=True))
+            experts, rows, columns = at
+            rank = slice(0, adapter.ranks[path])
+            a = weights.block(path + FACTORS[0], (experts, rank, columns))
+            b = weights.block(path + FACTORS[1], (experts, rows, rank))
         else:
             a, b = (weights.whole(path + factor) for factor in FACTORS)
-        a, b = a.astype(np.float32), b.astype(np.float32) * adapter.scale(path)
+        a = a.astype(np.float32)
+        b = b.astype(np.float32) * adapter.scale(path)
         is_transposed = path in modules.transposed or path in modules.embeddings
         return np.asarray(values.astype(np.float32) + (a.T @ b.T if is_transposed else b @ a))
 
@@ -62,11 +65,13 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             f"{store.source} began from no stored model, so its adapter has no base; leave out "
             "--adapter"
         )
-    _check_fields(weights, base)
-    named, modules = name_base(base, folder), Modules(weights.spec)
-    exported, whole = with_one_scale(adapter, modules), modules.whole_layers(adapter)
+    _check_no_overrides(weights, base)
+    base_name = name_base(base, folder)
+    modules = Modules(weights.spec)
+    exported = with_one_scale(adapter, modules)
+    whole = modules.whole_layers(adapter)
     names = [x for x in weights.places if not x.endswith(FACTORS) and not weights.is_in_base(x)]
-    tables = [name for path in modules.tables if (name := f"{path}.weight") in weights.places]
+    tables = [f"{path}.weight" for path in modules.tables if f"{path}.weight" in weights.places]
     entries = _factors(weights, adapter, exported, modules)
     is_resized = weights.spec.vocab_size != base.spec().vocab_size
     if isinstance(store, PeftAdapter) and store.contents.rows:
@@ -74,20 +79,20 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
         names = [name for name in names if name not in tables]
     elif is_resized or set(names) & set(tables):
         if base.spec().tie_word_embeddings:
-            whole |= _untying(weights, adapter, modules)
+            whole |= _table_to_untie(weights, adapter, modules)
         names += [name for name in tables if is_resized or parent(name) in whole]
     entries |= _whole_weights(weights, adapter, modules, names)
-    config = adapter_config(exported, modules, whole, named)
+    config = adapter_config(exported, modules, whole, base_name)
     if isinstance(store, PeftAdapter):
-        config = with_keys_of(store, config)
+        config = with_source_keys(store, config)
         # The head's factors are still the embedding's, unless a scale has gone into them.
         if store.contents.ties_factors and all(
             math.isclose(adapter.scale(path), exported.scale(path)) for path in modules.tables
         ):
             config["ensure_weight_tying"] = True
     documents: dict[str, Any] = {ADAPTER_CONFIG: config}
-    if named.place:
-        documents[BASE_PLACE] = {named.name: named.place}
+    if base_name.place:
+        documents[BASE_PLACE] = {base_name.name: base_name.place}
     if is_resized:
         logging.getLogger("polyshard").info(
             "PeftModel.from_pretrained takes the base after resize_token_embeddings(%d)",
@@ -96,9 +101,11 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
     return {WEIGHTS: entries}, documents
 
 
-def _check_fields(weights: Weights, base: Store) -> None:
+def _check_no_overrides(weights: Weights, base: Store) -> None:
+    """Refuse an adapter trained with overridden fields, which PEFT's folder cannot record."""
     ours, theirs = weights.spec, base.spec()
-    if key := next(iter(changed_fields(ours, theirs)), None):
+    if changed := changed_fields(ours, theirs):
+        key = changed[0]
         trained, stored = ours.model_dump().get(key), theirs.model_dump().get(key)
         raise InputError(
             f"the adapter was trained with {key}={trained!r}, where its base has "
@@ -113,31 +120,33 @@ def _factors(
     """Return the factors of `exported`, padded with zeros and with any other scale inside B."""
 
     def read(path: str, end: str) -> Array:
-        values, is_a = weights.whole(path + end), end == FACTORS[0]
+        values = weights.whole(path + end)
+        is_a = end == FACTORS[0]
         if not is_a:
             values = values.astype(np.float32) * (adapter.scale(path) / exported.scale(path))
         if path in modules.stacks:
             return flattened(values, is_a=is_a)
-        more = 0, exported.ranks[path] - adapter.ranks[path]
-        return np.pad(values, (more, (0, 0)) if is_a else ((0, 0), more))
+        padding = 0, exported.ranks[path] - adapter.ranks[path]
+        return np.pad(values, (padding, (0, 0)) if is_a else ((0, 0), padding))
 
-    holders = wrappers(path for path in modules.stacks if path in adapter.ranks)
+    wrapper_of = wrappers(path for path in modules.stacks if path in adapter.ranks)
     entries = {}
     for path in adapter.ranks:
-        keys = OF_EMBEDDING if path in modules.embeddings else FACTORS
+        keys = EMBEDDING_FACTORS if path in modules.embeddings else FACTORS
         for key, end in zip(keys, FACTORS, strict=True):
             entry = Entry(path + end, partial(read, path, end))
-            entries[PREFIX + holders.get(path, path) + key] = entry
+            entries[PREFIX + wrapper_of.get(path, path) + key] = entry
     return entries
 
 
 def _whole_weights(
     weights: Weights, adapter: Adapter, modules: Modules, names: list[str]
 ) -> dict[str, Entry]:
-    """Return the tensors of those `names`, under the keys that they have inside PEFT's wrappers."""
+    """Return the tensors in `names`, under the keys that they have inside PEFT's wrappers."""
     entries = {}
     for name in names:
-        if (path := parent(name)) in modules.stacks:
+        path = parent(name)
+        if path in modules.stacks:
             depth = sum(stack in adapter.ranks for stack in modules.owners[path])
             key = f"{parent(path)}{'.base_layer' * depth}.{leaf(path)}"
         else:
@@ -159,7 +168,7 @@ def _stored_tables(store: PeftAdapter, modules: Modules, tables: list[str]) -> d
     }
 
 
-def _untying(weights: Weights, adapter: Adapter, modules: Modules) -> set[str]:
+def _table_to_untie(weights: Weights, adapter: Adapter, modules: Modules) -> set[str]:
     """Return a table to store as if it trained whole, if the two that the base ties now differ.
 
     PEFT would otherwise load both into the one tensor that they share.

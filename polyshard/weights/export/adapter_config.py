@@ -16,7 +16,7 @@ from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.config import PeftConfig
 from polyshard.weights.peft.experts import LAYOUT_VERSION
 
-_OF_EXPERTS = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
+_EXPERT_MATRICES = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
 _SECRET = re.compile(
     r"((.*_)?(hf|hub|auth|access|api)_)?token|.*(api_?key|secret|password).*", re.IGNORECASE
 )
@@ -43,18 +43,18 @@ def with_one_scale(adapter: Adapter, modules: Modules) -> Adapter:
 def adapter_config(
     adapter: Adapter, modules: Modules, whole: Collection[str], base: BaseName
 ) -> dict[str, Any]:
-    """Describe an adapter that `with_one_scale` gave. `whole` are the layers to save whole."""
+    """Return the config of an adapter from `with_one_scale`. `whole` are layers saved whole."""
     dense = [path for path in adapter.ranks if path not in modules.stacks]
     usual = max(dense or adapter.ranks, key=adapter.ranks.__getitem__)
     r, alpha = adapter.ranks[usual], adapter.alphas[usual]
-    # In a mixture of experts, PEFT takes a module that is named like an expert's matrix for one.
-    # Named by its weight it is found, and gets the same keys.
+    # In an MoE model, PEFT mistakes any module with the name of an expert's matrix for an expert's.
+    # If the config names the module's weight instead, PEFT finds it and gives it the same keys.
     routers = set(modules.routers)
-    as_parameters = {
-        path: path if path in modules.stacks else f"{path}.weight"
-        for path in adapter.ranks
-        if modules.stacks and (path in routers or leaf(path) in _OF_EXPERTS)
-    }
+    as_parameters = {}
+    if modules.stacks:
+        for path in adapter.ranks:
+            if path in routers or leaf(path) in _EXPERT_MATRICES:
+                as_parameters[path] = path if path in modules.stacks else f"{path}.weight"
     unusual = [path for path, rank in adapter.ranks.items() if rank != r]
     outermost = {path for path in whole if parent(path) not in whole}
     to_save = modules.short_names(outermost - modules.stacks.keys(), by_letters=True)
@@ -83,9 +83,9 @@ def adapter_config(
     return config
 
 
-def with_keys_of(source: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:
+def with_source_keys(source: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:
     """Add the source's other keys to `config`. Those that `config` has made needless are unset."""
-    carried: dict[str, Any] = _public(source.document)
+    carried: dict[str, Any] = _without_private(source.document)
     carried |= dict.fromkeys(carried.keys() & PeftConfig.model_fields)
     if "ensure_weight_tying" in carried:
         carried["ensure_weight_tying"] = False
@@ -96,12 +96,14 @@ def with_keys_of(source: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:
     return carried | config
 
 
-def _public(value: Any) -> Any:
+def _without_private(value: Any) -> Any:
     """Return a JSON value without the secrets and the absolute paths in it."""
     if isinstance(value, list):
-        return [_public(item) for item in value if not _is_private("", item)]
+        return [_without_private(item) for item in value if not _is_private("", item)]
     if isinstance(value, dict):
-        return {key: _public(item) for key, item in value.items() if not _is_private(key, item)}
+        return {
+            key: _without_private(item) for key, item in value.items() if not _is_private(key, item)
+        }
     return value
 
 

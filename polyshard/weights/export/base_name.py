@@ -1,4 +1,4 @@
-"""How an exported adapter names its base, so that another machine can find it."""
+"""Naming an exported adapter's base so that another machine can find it."""
 
 from __future__ import annotations
 
@@ -19,9 +19,11 @@ _IN_HUB_CACHE = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})")
 
 
 class BaseName(NamedTuple):
+    """The name by which an exported adapter refers to its base."""
+
     name: str  # on the hub, or a path that begins with "./" or "../"
     revision: str | None = None
-    place: str | None = None  # of a local base, from the adapter's folder or from "~"
+    place: str | None = None  # a local base's path, from the adapter's folder or from "~"
 
 
 def name_base(base: Store, folder: Path) -> BaseName:
@@ -29,15 +31,19 @@ def name_base(base: Store, folder: Path) -> BaseName:
     if isinstance(base.source, HubModel):
         return BaseName(base.source.name, base.source.commit)
     if isinstance(base, Checkpoint) or is_kept(base):
-        what = "a checkpoint, which PEFT cannot load"
-        dtype = " --dtype fp32"
-        if not isinstance(base, Checkpoint):
-            what, dtype = "only in a run's folder now", ""
+        if isinstance(base, Checkpoint):
+            what = "a checkpoint, which PEFT cannot load"
+            dtype = " --dtype fp32"
+        else:
+            what = "only in a run's folder now"
+            dtype = ""
         raise InputError(
             f"the adapter's base is {what}; first run `polyshard export {base.source} DIR{dtype}`, "
             "and then add --base DIR to this command. Or leave out --adapter, to merge the two"
         )
-    path, folder, here = expand(base.source).resolve(), folder.resolve(), Path.cwd()
+    path = expand(base.source).resolve()
+    folder = folder.resolve()
+    here = Path.cwd()
     if cached := _IN_HUB_CACHE.fullmatch(path.as_posix()):
         return BaseName(cached[1].replace("--", "/"), cached[2])
     place = _relative(path, folder)
@@ -53,11 +59,11 @@ def name_base(base: Store, folder: Path) -> BaseName:
 
 
 def _relative(path: Path, start: Path) -> str | None:
-    """Return the way from `start` to `path`, unless it leads through the user's name."""
-    way = Path(os.path.relpath(path, start))
+    """Return `path` relative to `start`, or None if a folder on the way has the user's name."""
+    relative = Path(os.path.relpath(path, start))
     user = {Path.home().name}
     with suppress(KeyError, OSError):  # in a container, the user may have no name
         user.add(getpass.getuser())
-    if user.intersection(way.parent.parts):
+    if user.intersection(relative.parent.parts):
         return None
-    return way.as_posix() if way.parts[:1] == ("..",) else f"./{way.as_posix()}"
+    return relative.as_posix() if relative.parts[:1] == ("..",) else f"./{relative.as_posix()}"

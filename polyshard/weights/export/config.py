@@ -13,7 +13,8 @@ from polyshard.weights.huggingface.config_json import spec_in
 from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.store import GENERATION
 
-_JOINED_ROPE = "rope_parameters"  # as transformers 5 writes the next, which 4 reads instead
+# transformers 5 joins the keys of `_ROPE` in this one table. transformers 4 reads them apart.
+_JOINED_ROPE = "rope_parameters"
 _ROPE = "rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor"
 _DTYPE = "dtype", "torch_dtype"
 
@@ -24,15 +25,17 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     if original is None:
         return {"use_cache": True} | ours | dict.fromkeys(_DTYPE, dtype)
     source = original.document(CONFIG)
-    if original.document(GENERATION).get("eos_token_id") == spec.eos_token_id is not None:
+    generation_eos = original.document(GENERATION).get("eos_token_id")
+    if spec.eos_token_id is not None and generation_eos == spec.eos_token_id:
         del ours["eos_token_id"]  # that file overrules this one, and is still right
-    # A key that the source leaves out may follow one that the first round changes.
+    # Twice, since a key that the source leaves out may default to one that the first call changes.
     config = _with_changes(_with_changes(source, spec, ours), spec, ours)
     if _JOINED_ROPE in source:
         config = _with_older_spelling(config, spec, ours)
     if not _names_a_head(source):
         config["architectures"] = ours["architectures"]
-    if (path := Path(str(source.get("_name_or_path")))).is_absolute():
+    path = Path(str(source.get("_name_or_path")))
+    if path.is_absolute():
         config["_name_or_path"] = path.name  # the rest may spell a user's name
     stated = [key for key in _DTYPE if key in source]
     if stated or dtype != "float32":
@@ -60,13 +63,12 @@ def _as_read(source: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
 
 
 def _with_changes(source: Mapping[str, Any], spec: Spec, ours: Mapping[str, Any]) -> dict[str, Any]:
-    """Return `source` with the keys of `ours` in which it means something else."""
+    """Return `source`, updated with each key of `ours` for which it implies a different value."""
     theirs = _as_read(source, spec)
     changed = {key: value for key, value in ours.items() if theirs.get(key) != value}
     aliases = {alias: key for alias, key in spec.aliases.items() if alias in source}
-    config = {**source, **changed} | {
-        x: changed[key] for x, key in aliases.items() if key in changed
-    }
+    config = {**source, **changed}
+    config |= {alias: changed[key] for alias, key in aliases.items() if key in changed}
     if "layer_types" in theirs.keys() - ours.keys() and isinstance(spec, DecoderSpec):
         config["layer_types"] = spec.kinds_of_layers()  # a changed rule has replaced the list
     if any(theirs.get(key) != ours.get(key) for key in (*_ROPE, _JOINED_ROPE)):
@@ -100,6 +102,6 @@ def _with_older_spelling(
 
 
 def _names_a_head(config: Mapping[str, Any]) -> bool:
-    """Whether its `architectures` has a language model, and not a bare one such as LlamaModel."""
+    """Return whether `architectures` has a language model, and not a bare one like LlamaModel."""
     names = map(str, config.get("architectures") or ())
     return any(name.endswith(("ForCausalLM", "LMHeadModel", "Generation")) for name in names)

@@ -42,7 +42,7 @@ def check_destination(folder: Path, overwrite: bool) -> None:
         raise InputError(f"{folder} is not empty{why}; name a new folder")
 
 
-def check_apart(folder: Path, store: Store) -> None:
+def check_not_source(folder: Path, store: Store) -> None:
     """Refuse to replace the model that is being exported, or its base."""
     for each in filter(None, (store, store.base)):
         if expand(each.source).resolve() == folder.resolve():
@@ -52,7 +52,7 @@ def check_apart(folder: Path, store: Store) -> None:
 
 @contextmanager
 def drafting(folder: Path) -> Iterator[Path]:
-    """Yield a hidden folder to write to, whose files are in `folder` afterwards."""
+    """Yield a hidden folder to write to, and move its files into `folder` if the block succeeds."""
     draft = folder.with_name(f".{folder.name}.{os.getpid()}.partial")
     _remove_abandoned(folder)
     with _unwinding_at_signals():
@@ -71,7 +71,7 @@ def drafting(folder: Path) -> Iterator[Path]:
 def _replace_model(folder: Path, draft: Path) -> None:
     """Replace the files of the model in `folder`. Its other files and its model card stay.
 
-    The config goes first and comes last, so that a mix of two models never loads.
+    The old config is removed first and the new one is added last, so two models never load as one.
     """
     new = sorted(draft.iterdir(), key=lambda path: path.name in _CONFIGS)
     for path in new:
@@ -124,9 +124,10 @@ def _unwinding_at_signals() -> Iterator[None]:
         if len(received) == 1:
             raise SystemExit(128 + number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    fatal = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
-    handled = [x for x in fatal if is_main and signal.getsignal(x) == signal.SIG_DFL]
+    handled = []
+    if threading.current_thread() is threading.main_thread():  # only it may set handlers
+        fatal = signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1
+        handled = [x for x in fatal if signal.getsignal(x) == signal.SIG_DFL]
     for number in handled:
         signal.signal(number, unwind)
     try:

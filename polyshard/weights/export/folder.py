@@ -23,7 +23,7 @@ from polyshard.tokenization.tokenizer import HuggingFace, read_tokenizer
 from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.export.adapter import as_adapter
 from polyshard.weights.export.config import changed_token_ids, exported_config
-from polyshard.weights.export.destination import check_apart, check_destination, drafting
+from polyshard.weights.export.destination import check_destination, check_not_source, drafting
 from polyshard.weights.export.entries import Entry
 from polyshard.weights.export.model import as_model
 from polyshard.weights.loading import open_store, tokenizer_for
@@ -43,7 +43,7 @@ def export(
     base: Source | None = None,
     overwrite: bool = False,
 ) -> Source:
-    """Write whatever `load` takes as a new Hugging Face folder. Returns what was exported.
+    """Write any source that `load` takes as a Hugging Face folder. Return the exported source.
 
     An adapter is merged into its base, or with `adapter` is written alone, for PEFT. `dtype` is
     "fp32", "bf16" or "fp16"; by default the weights keep their type. `base` is an adapter's base,
@@ -51,21 +51,23 @@ def export(
     needed, and of several ranks only one should call this.
     """
     shard_bytes = byte_size("max_shard_size", max_shard_size)
-    check_destination(folder := expand(folder), overwrite)
+    folder = expand(folder)
+    check_destination(folder, overwrite)
     if dtype is not None and dtype not in [*DTYPES, *DTYPES.values()]:
         raise InputError(f"unknown dtype {dtype!r}; {suggest(str(dtype), DTYPES)}")
     store = open_store(pin(source, revision), shape_mesh().world, base)
-    check_apart(folder, store)
-    spec, tokenizer = store.spec(), tokenizer_for(store)
-    spec.huggingface_config()  # which refuses a model that transformers lacks
+    check_not_source(folder, store)
+    spec = store.spec()
+    tokenizer = tokenizer_for(store)
+    spec.huggingface_config()  # called to refuse a model that transformers lacks
     weights = Weights(store, spec)
-    kinds = _dtypes(weights, DTYPES.get(dtype or "", dtype))
+    dtypes = _dtypes(weights, DTYPES.get(dtype or "", dtype))
     extras = extra_files(tokenizer, _generation_config(store, spec))
     if adapter:
         files, documents = as_adapter(weights, folder)
     else:
-        files, documents = as_model(weights, kinds, shard_bytes)
-        documents[CONFIG] = exported_config(spec, store.original, next(iter(kinds.values())).name)
+        files, documents = as_model(weights, dtypes, shard_bytes)
+        documents[CONFIG] = exported_config(spec, store.original, next(iter(dtypes.values())).name)
         if store.original:
             original = store.original.completed()
             extras = original.files_beside(tokenizer.stored if tokenizer else None) | extras
@@ -76,7 +78,7 @@ def export(
     try:
         with drafting(folder) as draft:
             for name, shard in files.items():
-                _write_shard(draft / name, shard, kinds)
+                _write_shard(draft / name, shard, dtypes)
             for name, content in extras.items():
                 (draft / name).write_bytes(content)
             check_destination(folder, overwrite)  # again, since writing may have taken long
@@ -91,16 +93,18 @@ def _dtypes(weights: Weights, dtype: str | None) -> dict[str, np.dtype[Any]]:
     """Return the type in which each of the model's tensors is written."""
     if dtype is None and weights.store.adapter:
         dtype = "float32"  # a 16-bit base's type would lose much of what an adapter adds to it
-    kinds = {name: np.dtype(dtype or FLOATS[x.header.dtype]) for name, x in weights.places.items()}
-    return kinds | dict.fromkeys(weights.in_fp32 if dtype else (), np.dtype(np.float32))
+    dtypes = {name: np.dtype(dtype or FLOATS[x.header.dtype]) for name, x in weights.places.items()}
+    if dtype:
+        dtypes |= dict.fromkeys(weights.in_fp32, np.dtype(np.float32))
+    return dtypes
 
 
 def _write_shard(
-    path: Path, entries: Mapping[str, Entry], kinds: Mapping[str, np.dtype[Any]]
+    path: Path, entries: Mapping[str, Entry], dtypes: Mapping[str, np.dtype[Any]]
 ) -> None:
-    """Write one file. A tensor that is not among `kinds` is not the model's, and keeps its type."""
+    """Write one file. A tensor that `dtypes` lacks is not the model's, and keeps its type."""
     tensors = {
-        key: _converted(name, read(), kinds.get(name)) for key, (name, read) in entries.items()
+        key: _converted(name, read(), dtypes.get(name)) for key, (name, read) in entries.items()
     }
     save_file(tensors, path, {"format": "pt"})
     durable.share(path)
@@ -108,8 +112,8 @@ def _write_shard(
 
 def _generation_config(store: Store, spec: Spec) -> dict[str, Any]:
     """Return the stored settings, with the token ids that the model has now."""
-    has_new_ends = store.base and store.base.spec().end_tokens != spec.end_tokens
-    if not (store.generation_config or has_new_ends):  # or else config.json has them
+    has_new_ends = store.base is not None and store.base.spec().end_tokens != spec.end_tokens
+    if not (store.generation_config or has_new_ends):  # the ids in config.json are enough
         return {}
     settings = dict(store.generation_config)
     if store.original:  # transformers would prefer the old ids here to the new ones in config.json
@@ -121,8 +125,12 @@ def _generation_config(store: Store, spec: Spec) -> dict[str, Any]:
 
 
 def _check_tokenizer(tokenizer: HuggingFace, folder: Path) -> None:
-    """For some model types, transformers overrules the class that a tokenizer's files name."""
-    found, probe = read_tokenizer(folder), " It's 2024,\n\n  déjà 日本!"
+    """Warn if AutoTokenizer would give different token ids when it reads the exported folder.
+
+    For some model types, transformers overrules the class that a tokenizer's files name.
+    """
+    found = read_tokenizer(folder)
+    probe = " It's 2024,\n\n  déjà 日本!"
     is_other = isinstance(found, HuggingFace) and found.kind != tokenizer.kind
     if found and is_other and found.encode(probe) != tokenizer.encode(probe):
         warn_once(

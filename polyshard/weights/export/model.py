@@ -13,7 +13,7 @@ import numpy as np
 from polyshard.core.backend import Array, Shape
 from polyshard.lora.factors import FACTORS
 from polyshard.models import Spec
-from polyshard.weights.export.adapter import merging
+from polyshard.weights.export.adapter import merged_reader
 from polyshard.weights.export.entries import Entry, Files
 from polyshard.weights.huggingface.file_names import Parts, Renamed, stored_parts
 from polyshard.weights.sources.original import Original
@@ -22,22 +22,23 @@ from polyshard.weights.sources.tensor_files import Index
 
 
 def as_model(
-    weights: Weights, kinds: Mapping[str, np.dtype[Any]], shard_bytes: int
+    weights: Weights, dtypes: Mapping[str, np.dtype[Any]], shard_bytes: int
 ) -> tuple[Files, dict[str, Any]]:
     """Return the files of tensors, and any index of them. An adapter is merged into its base."""
     adapter, original = weights.store.adapter, weights.store.original
-    block = merging(weights, adapter) if adapter else weights.block
+    block = merged_reader(weights, adapter) if adapter else weights.block
 
     def read(name: str, at: Index, shape: Shape) -> Array:
         return block(name, at).reshape(shape)
 
     shapes = {x: weights.pieces[x].shape for x in weights.places if not x.endswith(FACTORS)}
     parts, prefix = _stored_as(weights.spec, shapes, original)
-    entries, sizes = dict[str, Entry](), dict[str, int]()
+    entries: dict[str, Entry] = {}
+    sizes: dict[str, int] = {}
     for name, held in parts.items():
         for key, (at, shape) in held.items():
             entries[key] = Entry(name, partial(read, name, at, shape))
-            sizes[key] = math.prod(shape) * kinds[name].itemsize
+            sizes[key] = math.prod(shape) * dtypes[name].itemsize
     if original:
         for name in original.unused:
             shape, dtype = original.headers[name]
@@ -47,7 +48,7 @@ def as_model(
 
 
 def _item_size(dtype: str) -> int:
-    """Return the bytes of a type as safetensors names it: by its bits, apart from BOOL."""
+    """Return the bytes per element of a safetensors type. Each name but BOOL includes the bits."""
     bits = re.search(r"\d+", dtype)
     return int(bits[0]) // 8 if bits else 1
 
@@ -68,9 +69,10 @@ def _stored_as(
     for name, shape in shapes.items():
         found[name] = renamed.parts(name, shape)
         found[name] |= renamed.parts(name.removeprefix(spec.prefix), shape)
-    for block in (block for block in spec.blocks() if block.stored_as):
-        name = f"{block.name}.weight"
-        found[name] |= renamed.parts(f"{block.path}.weight", shapes[name])
+    for block in spec.blocks():
+        if block.stored_as:
+            name = f"{block.name}.weight"
+            found[name] |= renamed.parts(f"{block.path}.weight", shapes[name])
     is_bare = not any(key.startswith(spec.prefix) for key in used)
     if is_bare and not all(found.values()):  # names without the prefix leave no place for a head
         return usual, spec.prefix
@@ -80,6 +82,7 @@ def _stored_as(
 def _sharded(
     entries: Mapping[str, Entry], sizes: Mapping[str, int], shard_bytes: int
 ) -> tuple[Files, dict[str, Any]]:
+    """Divide the tensors among files of about `shard_bytes`, and return those and any index."""
     shards: list[dict[str, Entry]] = [{}]
     filled = 0
     for key, entry in entries.items():
@@ -88,7 +91,8 @@ def _sharded(
             filled = 0
         shards[-1][key] = entry
         filled += sizes[key]
-    if (count := len(shards)) == 1:
+    count = len(shards)
+    if count == 1:
         return {"model.safetensors": shards[0]}, {}
     files = {f"model-{i:05}-of-{count:05}.safetensors": x for i, x in enumerate(shards, 1)}
     index = {

@@ -1,4 +1,4 @@
-"""Finding the overridden fields that make a run compute other logits than its base."""
+"""Finding the overridden fields that make a run's logits differ from those of its base."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from polyshard.models import Spec
 from polyshard.models.decoder import DecoderSpec
 
-_FREE = re.compile(
+_MAY_DIFFER = re.compile(
     r""".*(_token_id|dropout|pdrop|dropout_rate|jitter_noise) | initializer_.*  # not in the logits
     | max_position_embeddings  # where RoPE depends on it, so does its table of settings
     | vocab_size | tie_word_embeddings  # the exported tensors make up for these
@@ -28,13 +28,13 @@ def changed_fields(ours: Spec, base: Spec) -> list[str]:
         key
         for key in type(ours).model_fields
         if getattr(ours, key) != getattr(base, key)
-        and not _FREE.fullmatch(key)
+        and not _MAY_DIFFER.fullmatch(key)
         and _effect(ours, key, ours.longest) != _effect(base, key, ours.longest)
     ]
 
 
 def _effect(spec: Spec, key: str, longest: int) -> object:
-    """Return what a field comes to, since several values of it may mean the same."""
+    """Return the effective value of a field, since several of its values may mean the same."""
     if isinstance(spec, DecoderSpec):
         layers = range(spec.num_hidden_layers)
         if re.fullmatch("(no_)?rope_(theta|scaling|local|layer).*", key):

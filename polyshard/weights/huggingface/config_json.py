@@ -1,4 +1,7 @@
-"""From a config.json to a spec's fields. Each key is used, harmless, refused, or named once."""
+"""Reading a config.json as a spec's fields.
+
+Each key is used, known to be harmless, refused, or named once in a warning.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from polyshard.core.errors import InputError
 from polyshard.models import SPECS, Spec, find_model
 from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
 
-# What any config may have, and no model computes with: records, labels, and options of a call.
+# Keys that any config may have, and no model computes with: records, labels and a call's options.
 _HARMLESS = frozenset(
     """
     model_type architectures transformers_version transformers.js_config _name_or_path name_or_path
@@ -54,11 +57,12 @@ _LIMITS = {  # by a key's name
 
 
 def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict[str, Any]]:
+    """Return the spec class and the fields that a config.json describes. `path` is for messages."""
     spec = _spec_of(config, path)
     try:
         _check_sizes(config)
         _check_experts({name: x.default for name, x in spec.model_fields.items()} | dict(config))
-        fields, unread = _sorted_keys(config, spec)
+        fields, unread = _split_keys(config, spec)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if "per_layer_config" in unread:
@@ -72,15 +76,16 @@ def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict
 
 def spec_in(config: Mapping[str, Any], spec: type[Spec]) -> Spec:
     """Return the model that `config` describes by itself. `read_fields` has accepted it."""
-    return spec.parse(_sorted_keys(config, spec)[0], "model")
+    return spec.parse(_split_keys(config, spec)[0], "model")
 
 
-def _sorted_keys(
+def _split_keys(
     config: Mapping[str, Any], spec: type[Spec]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return the spec's fields, and the keys that are neither read nor known to be harmless."""
-    harmless, unread = _HARMLESS | spec.harmless, dict[str, Any]()
-    values = _with_its_rope(spec, spec.normalise(config))
+    harmless = _HARMLESS | spec.harmless
+    unread: dict[str, Any] = {}
+    values = _respell_rope(spec, spec.normalise(config))
     for name, table in spec.rope_tables(values).items():
         unused = RopeScaling.unused(table)
         values[name] = {key: value for key, value in table.items() if key not in unused}
@@ -114,13 +119,16 @@ def _check_experts(config: Mapping[str, Any]) -> None:
 
 
 def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:
-    for key in filter(config.get, _QUANTISED):
+    """Return the spec class for a config. Refuse quantised and multimodal models."""
+    key = next(filter(config.get, _QUANTISED), None)
+    if key:
         method = config[key].get("quant_method") if isinstance(config[key], dict) else None
         raise InputError(
-            f"{path} is of a quantised checkpoint: its {key} is {method or config[key]!r}; use the "
-            "model's fp32, bf16 or fp16 weights"
+            f"{path} describes a quantised checkpoint: its {key} is {method or config[key]!r}; use "
+            "the model's fp32, bf16 or fp16 weights"
         )
-    kind, parts = config.get("model_type"), list(filter(config.get, _MULTIMODAL))
+    kind = config.get("model_type")
+    parts = list(filter(config.get, _MULTIMODAL))
     try:
         spec = find_model(kind, str(path))
         if set(parts) <= spec.model_fields.keys() | spec.harmless:
@@ -129,13 +137,16 @@ def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:
         if not parts:
             raise
     raise InputError(
-        f"{path} is of a multimodal checkpoint: this {kind!r} has {parts[0]}; save its language "
-        f"model alone, as one of {', '.join(sorted(SPECS))}"
+        f"{path} describes a multimodal checkpoint: this {kind!r} has {parts[0]}; save its "
+        f"language model alone, as one of {', '.join(sorted(SPECS))}"
     )
 
 
-def _with_its_rope(spec: type[Spec], values: dict[str, Any]) -> dict[str, Any]:
-    """A plugin's spec may know only one of RoPE's two spellings, and the file have the other."""
+def _respell_rope(spec: type[Spec], values: dict[str, Any]) -> dict[str, Any]:
+    """Rewrite RoPE's settings in the spelling that `spec` knows.
+
+    A plugin's spec may know only one of the two spellings, while the file has the other.
+    """
     if "rope_parameters" in spec.model_fields:
         older = {key: values.pop(key, None) for key in _OLDER_ROPE if key not in spec.model_fields}
         scaling = older.pop("rope_scaling", None) or {}
@@ -153,6 +164,7 @@ def _with_its_rope(spec: type[Spec], values: dict[str, Any]) -> dict[str, Any]:
 def _without_neutral(
     spec: type[Spec], unread: Mapping[str, Any], config: Mapping[str, Any], path: Path
 ) -> dict[str, Any]:
+    """Drop the keys of `_NEUTRAL` that a plugin leaves unread. Refuse any that has an effect."""
     for key in sorted(unread.keys() & _NEUTRAL.keys()):
         value = unread[key]
         is_off = key == "sliding_window" and config.get("use_sliding_window") is False

@@ -1,4 +1,4 @@
-"""Between a model's tensors and those of Hugging Face's files, as `Spec.in_files` relates them.
+"""Translating between a model's tensors and those in Hugging Face's files, by `Spec.in_files`.
 
 Most files hold each matrix of each expert apart, where a model has one stack for a layer.
 """
@@ -26,7 +26,8 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d{1,5}(?=\.)")
 def stored_parts(spec: Spec, name: str, shape: Shape) -> Parts:
     """Return the tensors in which published files hold `name`."""
     end = next((end for end in spec.in_files if name.endswith(f".{end}")), "")
-    start, stored = name.removesuffix(end), spec.in_files.get(end, "")
+    start = name.removesuffix(end)
+    stored = spec.in_files.get(end, "")
     if isinstance(stored, str):
         return _as_one(start + stored, shape)
     return _by_expert([[start + x.format(e) for x in stored] for e in range(shape[0])], shape)
@@ -37,6 +38,7 @@ def _as_one(key: str, shape: Shape) -> Parts:
 
 
 def _by_expert(grid: Sequence[Sequence[str]], shape: Shape) -> Parts:
+    """Return each key's block of a stack of experts. `grid` has the keys by expert and part."""
     rows, columns = shape[1] // len(grid[0]), shape[2]
     return {
         key: (
@@ -52,9 +54,9 @@ class Renamed:
     """The `stored` tensors of some files, under a model's names."""
 
     def __init__(self, source: object, table: Table, stored: Mapping[str, Header]) -> None:
-        self.keys: dict[str, str] = {}  # of those that are one tensor there too
-        self.grids: dict[str, list[list[str]]] = {}  # of the others, by expert and part
-        stacks: dict[str, tuple[tuple[str, ...], int]] = {}  # the parts and the last expert of each
+        self.keys: dict[str, str] = {}  # the file's key of each tensor that is stored whole
+        self.grids: dict[str, list[list[str]]] = {}  # the keys of each stack, by expert and part
+        stacks: dict[str, tuple[tuple[str, ...], int]] = {}  # each stack's parts and last expert
         parse = functools.cache(functools.partial(_parse, table))
         for key in stored:
             number = _EXPERT.search(key)
@@ -88,7 +90,8 @@ class Renamed:
     def read(self, name: str, index: Index, read_stored: Callable[[str, Index], Array]) -> Array:
         if name in self.keys:
             return read_stored(self.keys[name], index)
-        (experts, rows, columns), grid = index, self.grids[name]
+        experts, rows, columns = index
+        grid = self.grids[name]
         height = self.headers[name].shape[1] // len(grid[0])
         spans = [
             (i, slice(max(rows.start - i * height, 0), min(rows.stop - i * height, height)))
@@ -108,7 +111,10 @@ def _parse(table: Table, key: str) -> tuple[str, tuple[str, ...]]:
         if f"{key}.weight".endswith(f".{end}"):  # saved as transformers has it in memory
             return f"{key}.weight", ()
         parts = (stored,) if isinstance(stored, str) else stored
-        for part in (part for part in parts if key.endswith(f".{part}")):
-            start = key.removesuffix(part)
-            return start + end, () if isinstance(stored, str) else tuple(start + x for x in stored)
+        for part in parts:
+            if key.endswith(f".{part}"):
+                start = key.removesuffix(part)
+                if isinstance(stored, str):
+                    return start + end, ()
+                return start + end, tuple(start + x for x in stored)
     return key, ()

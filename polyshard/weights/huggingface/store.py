@@ -23,6 +23,8 @@ _HEAD = "lm_head.weight"
 
 
 class HuggingFaceModel(Store):
+    """A model in Hugging Face's format, in a local folder or on the hub."""
+
     may_download = True  # whether `fields` may fetch weights from the hub, to see if they are tied
 
     def __init__(self, source: Source) -> None:
@@ -40,22 +42,26 @@ class HuggingFaceModel(Store):
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         config, spec, fields = self._config
-        if (ends := self.generation_config.get("eos_token_id")) is not None:  # it may list more
+        ends = self.generation_config.get("eos_token_id")  # it may list more than config.json
+        if ends is not None:
             fields = fields | {"eos_token_id": ends}
-        return spec, fields | spec.implied(config, lambda: self.headers) | self._untying
+        return spec, fields | spec.implied(config, lambda: self.headers) | self._untying_fields
 
     @cached_property
-    def _untying(self) -> dict[str, Any]:
+    def _untying_fields(self) -> dict[str, Any]:
         """The fields that untie a head which differs from the embedding, as transformers 5 does.
 
-        PEFT has left `tie_word_embeddings` set when it merged an adapter of either.
+        PEFT has been known to leave `tie_word_embeddings` set after merging an adapter into either.
         """
         config, kind, fields = self._config
         is_tied = fields.get(
             "tie_word_embeddings", kind.model_fields["tie_word_embeddings"].default
         )
+        if not is_tied:
+            return {}
         is_on_hub = isinstance(self.source, HubModel)
-        if not (is_tied and (self.may_download if is_on_hub else holds_model(expand(self.source)))):
+        can_read_weights = self.may_download if is_on_hub else holds_model(expand(self.source))
+        if not can_read_weights:
             return {}
         if _HEAD not in self.headers:
             return {}
@@ -104,7 +110,7 @@ class HuggingFaceModel(Store):
 
     @cached_property
     def digest(self) -> str:
-        """It is computed once, and again whenever a file has been touched."""
+        """A hash of all the weights, which is cached until one of their files is touched."""
         stats = {path.name: path.stat() for path in self._files()}
         key = {  # not by its path, so that a hard link shares the result
             name: [x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns]
@@ -128,7 +134,8 @@ class HuggingFaceModel(Store):
                 "weights are never loaded, so save the model again with save_pretrained"
             )
         paths = []
-        if not isinstance(listed := read_json(index).get("weight_map"), dict):
+        listed = read_json(index).get("weight_map")
+        if not isinstance(listed, dict):
             raise InputError(f"{index} has no weight_map of tensors to files; copy it again")
         for filename in sorted({str(filename) for filename in listed.values()}):
             if Path(filename).is_absolute() or ".." in Path(filename).parts:
@@ -143,5 +150,5 @@ class HuggingFaceModel(Store):
 
 
 def holds_model(folder: Path) -> bool:
-    """Whether it is a Hugging Face folder."""
+    """Return whether `folder` has a Hugging Face model: config.json and safetensors files."""
     return (folder / "config.json").exists() and any(folder.glob("model*.safetensors"))

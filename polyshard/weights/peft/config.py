@@ -30,14 +30,15 @@ _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
     "bias": ("none", None),
-    # The other ways to begin alter the base.
+    # The other initialisations alter the base.
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),
 }
-_OF_A_TRAINER = "_", "unsloth", "axolotl", "llamafactory", "swift", "trl"  # how their notes begin
+# Training tools add notes of their own to the config, under keys that begin with these.
+_TRAINER_PREFIXES = "_", "unsloth", "axolotl", "llamafactory", "swift", "trl"
 
 
 class PeftConfig(Settings):
-    """The fields that are implemented, with PEFT's defaults."""
+    """The fields of PEFT's LoraConfig that are implemented here, with PEFT's defaults."""
 
     peft_version: str | None = None
     base_model_name_or_path: str | None = None
@@ -59,7 +60,11 @@ class PeftConfig(Settings):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """PEFT ignores a key that it lacks, but a later release's key may be a new variant."""
+        """Refuse unsupported settings, and return the implemented ones.
+
+        Unknown keys are ignored, as PEFT ignores them, unless a later release of PEFT wrote the
+        config. Then they may select a new variant of LoRA.
+        """
         version = _version(values.get("peft_version"))
         is_later = version is not None and version > _NEWEST_KNOWN
         known = {*cls.model_fields, *_HARMLESS, *_ALLOWED}
@@ -67,7 +72,7 @@ class PeftConfig(Settings):
             is_set = not (value is None or value is False or value in ({}, []))
             if (key in _ALLOWED and value not in _ALLOWED[key]) or (key in _VARIANTS and is_set):
                 raise InputError(f"{key} is {value!r}, which is not supported; {MERGE}")
-            if is_later and is_set and key not in known and not key.startswith(_OF_A_TRAINER):
+            if is_later and is_set and key not in known and not key.startswith(_TRAINER_PREFIXES):
                 raise InputError(
                     f"{key} is {value!r}, which is not supported; {MERGE}. If it is only a note, "
                     f"and not a setting that PEFT {version} has added, remove it"
@@ -76,7 +81,7 @@ class PeftConfig(Settings):
 
     @property
     def version(self) -> Version | None:
-        """The release of PEFT that wrote it. Those before 0.18 do not say."""
+        """The release of PEFT that wrote the config. Releases before 0.18 do not record it."""
         return _version(self.peft_version)
 
 
@@ -88,10 +93,11 @@ def _version(text: object) -> Version | None:
 
 
 class Rules:
-    """Says which modules a config adapts, and with what rank and alpha, as PEFT does."""
+    """PEFT's rules for which modules a config adapts, and with what rank and alpha."""
 
     def __init__(self, config: PeftConfig) -> None:
-        self.config, self._matcher = config, Matcher()
+        self.config = config
+        self._matcher = Matcher()
         self._parameters = set(config.target_parameters)
         self._named = set(_listed(config.target_modules))
         self._excluded = set(_listed(config.exclude_modules))
@@ -123,7 +129,8 @@ class Rules:
         return False
 
     def _selects(self, key: str, names: set[str], path: str) -> bool:
-        if isinstance(pattern := getattr(self.config, key), str):
+        pattern = getattr(self.config, key)
+        if isinstance(pattern, str):
             return bool(self._matcher.fullmatch(key, pattern, path))
         return not names.isdisjoint(suffixes(path))
 
@@ -150,4 +157,6 @@ class Rules:
 
 
 def _listed(value: Any) -> list[Any]:
-    return [] if value in (None, "") else value if isinstance(value, list) else [value]
+    if value in (None, ""):
+        return []
+    return value if isinstance(value, list) else [value]

@@ -18,7 +18,7 @@ from polyshard.weights.peft import experts
 from polyshard.weights.peft.config import MERGE, PeftConfig, Rules
 from polyshard.weights.peft.factors import Factors, disagreement
 from polyshard.weights.peft.tokens import ROWS, find_rows
-from polyshard.weights.peft.views import OF_EMBEDDING, PREFIX, WEIGHTS, View, older_paths
+from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, View, older_paths
 from polyshard.weights.sources.store import Store, Weights
 from polyshard.weights.sources.tensor_files import Header
 
@@ -36,9 +36,11 @@ class Contents:
     def __init__(
         self, stored: Mapping[str, View], config: PeftConfig, keys: Collection[str], base: Store
     ) -> None:
-        self.config, self.base, self.modules = config, base, Modules(base.spec())
-        modules, spec = self.modules, self.modules.spec
-        factors, rows, plain, wrapped = _sorted_by_kind(stored)
+        self.config = config
+        self.base = base
+        self.modules = modules = Modules(base.spec())
+        spec = modules.spec
+        factors, rows, plain, wrapped = _split_by_kind(stored)
         is_transposed = experts.is_transposed(config.version, keys)
         self.factors = Factors(factors, Rules(config), modules, base, is_transposed)
         whole = self._find_whole(plain)
@@ -63,10 +65,17 @@ class Contents:
             self.tensors[table] = plain[table]
             self.tensors.pop(head, None)
         self.tensors |= self.factors.tensors
-        ranks, alphas = self.factors.ranks, self.factors.alphas
-        self.adapter = Adapter(ranks, alphas, config.lora_dropout, config.use_rslora, whole)
+        self.adapter = Adapter(
+            self.factors.ranks,
+            self.factors.alphas,
+            dropout=config.lora_dropout,
+            rslora=config.use_rslora,
+            also_train=whole,
+        )
         self.rows = find_rows(rows, config, modules)
-        self.spec = modules.spec_with(self.adapter).model_copy(update={"vocab_size": self._size()})
+        self.spec = modules.spec_with(self.adapter).model_copy(
+            update={"vocab_size": self._vocab_size()}
+        )
         if self.rows:
             self._put_rows()
         if keeps_tied or self.rows.keys() & modules.heads:
@@ -74,7 +83,7 @@ class Contents:
 
     @property
     def untrainable(self) -> str | None:
-        """The feature of this adapter that a run cannot go on training, if it has one."""
+        """The feature of this adapter that a run cannot continue to train, if it has one."""
         if self.rows:
             return "trains single rows of a table (trainable_token_indices)"
         if self.ties_factors:
@@ -91,7 +100,9 @@ class Contents:
         return {name: View(header, partial(read, name)) for name, header in renamed.headers.items()}
 
     def _find_whole(self, plain: Collection[str]) -> tuple[str, ...]:
-        modules, given = self.modules, set(self.config.modules_to_save)
+        """Return the layers that train whole, which the config lists as `modules_to_save`."""
+        modules = self.modules
+        given = set(self.config.modules_to_save)
         # PEFT passes over a name that matches nothing.
         names = [name for name, paths in modules.inside(sorted(given)).items() if paths]
         for path in (*modules.routers, *modules.stacks):
@@ -101,7 +112,10 @@ class Contents:
         return modules.trained_whole(names, "has a config whose modules_to_save")
 
     def _keeps_tied(self, whole: Collection[str], plain: Mapping[str, View]) -> bool:
-        """The tensors decide, since some releases of PEFT let the two tables drift apart."""
+        """Return whether the embedding and the head train whole as one tied table.
+
+        The tensors decide, since some releases of PEFT let the two tables drift apart.
+        """
         if not set(self._tied) & set(whole) or set(self._tied) & self.factors.pairs.keys():
             return False
         table, head = (plain.get(f"{path}.weight") for path in self._tied)
@@ -110,13 +124,15 @@ class Contents:
         return bool(table) and any(leaf(x) in _TIED_BY_PEFT for x in self.config.modules_to_save)
 
     def _ties_factors(self) -> bool:
+        """Return whether the head's factors are the transposes of the embedding's."""
         if not self._tied:
             return False
         table, head = (self.factors.pairs.get(path) for path in self._tied)
         if table and head:
             both = (table.a, head.b), (table.b, head.a)
             return all(np.array_equal(x.whole(), y.whole().T) for x, y in both)
-        named, version = self.config.target_modules, self.config.version
+        named = self.config.target_modules
+        version = self.config.version
         is_named = isinstance(named, list) and any(leaf(x) in _TIED_BY_PEFT for x in named)
         if is_named and (version is None or version >= _TIES_FACTORS):
             raise disagreement(self._tied[1] if table else self._tied[0])
@@ -127,14 +143,14 @@ class Contents:
     ) -> dict[str, View]:
         """Return the layers that train whole, and what the file holds of a resized base."""
         own = {name: view for name, view in plain.items() if parent(name) in whole}
-        of_base = {**wrapped, **{name: view for name, view in plain.items() if name not in own}}
+        from_base = {**wrapped, **{name: view for name, view in plain.items() if name not in own}}
         tables = [f"{path}.weight" for path in self.modules.tables]
-        found = [of_base[name] for name in tables if name in of_base]
-        if found and self.modules.spec.tie_word_embeddings:  # there, either serves for both
-            of_base |= dict.fromkeys(tables, found[0])
-        return of_base | own
+        found = [from_base[name] for name in tables if name in from_base]
+        if found and self.modules.spec.tie_word_embeddings:  # in the base, one serves for both
+            from_base |= dict.fromkeys(tables, found[0])
+        return from_base | own
 
-    def _size(self) -> int:
+    def _vocab_size(self) -> int:
         """Return the size of the vocabulary, which the adapter may have changed."""
         tables = (self.tensors.get(f"{path}.weight") for path in self.modules.tables)
         sizes = [view.header.shape[0] for view in tables if view and view.header.shape]
@@ -143,7 +159,9 @@ class Contents:
         size = max(sizes, default=self.modules.spec.vocab_size)
         tokens = {token for rows in self.rows.values() for token in rows.tokens}
         # New tokens can come without their tables, whose other new rows PEFT draws near the mean.
-        if (last := max(tokens, default=0)) >= (size if sizes else 2 * size + len(tokens)):
+        last = max(tokens, default=0)
+        limit = size if sizes else 2 * size + len(tokens)
+        if last >= limit:
             raise InputError(
                 f"has the token {last} among its trainable_token_indices, and a vocabulary of "
                 f"{size}; check its base, or save it again with save_embedding_layers=True"
@@ -156,21 +174,24 @@ class Contents:
         first, *others = (rows.get(path) for path in self.modules.tables)
         if not all(first and other and first.equals(other) for other in others):
             self.spec = self.spec.with_untied_head()
-        for head in self.modules.heads if self.spec.tie_word_embeddings else ():
-            self.tensors.pop(f"{head}.weight", None)
-            del rows[head]
-        of_base = None
+        if self.spec.tie_word_embeddings:
+            for head in self.modules.heads:
+                self.tensors.pop(f"{head}.weight", None)
+                del rows[head]
+        from_base = None
         for path, trained in rows.items():
-            if not (table := self.tensors.get(name := f"{path}.weight")):
+            name = f"{path}.weight"
+            table = self.tensors.get(name)
+            if not table:
                 grown = self.modules.spec.model_copy(update={"vocab_size": self.spec.vocab_size})
-                of_base = of_base or Weights(self.base, grown)
-                stored = name if name in of_base.pieces else f"{self.modules.tables[0]}.weight"
-                header = Header(of_base.pieces[stored].shape, "F32")
-                table = View(header, partial(of_base.block, stored))
+                from_base = from_base or Weights(self.base, grown)
+                stored = name if name in from_base.pieces else f"{self.modules.tables[0]}.weight"
+                header = Header(from_base.pieces[stored].shape, "F32")
+                table = View(header, partial(from_base.block, stored))
             self.tensors[name] = trained.put_into(table)
 
     def _check_no_bias(self) -> None:
-        """PEFT leaves out the bias of a head that it ties or gives trained rows."""
+        """Refuse a head with a bias. PEFT drops it when it ties a head or gives it trained rows."""
         if any(f"{head}.bias" in self.base.headers for head in self.modules.heads):
             raise InputError(
                 "uses ensure_weight_tying or trainable_token_indices on a head with a bias, which "
@@ -178,12 +199,12 @@ class Contents:
             )
 
 
-def _sorted_by_kind(stored: Mapping[str, View]) -> tuple[dict[str, View], ...]:
+def _split_by_kind(stored: Mapping[str, View]) -> tuple[dict[str, View], ...]:
     """Return the factors, the trained rows, the whole weights, and those that a wrapper holds."""
     factors, rows, plain, wrapped = (dict[str, View]() for _ in range(4))
     for key, view in stored.items():
         name = key.removeprefix(PREFIX).replace(".modules_to_save.", ".")
-        for theirs, ours in zip(OF_EMBEDDING, FACTORS, strict=True):
+        for theirs, ours in zip(EMBEDDING_FACTORS, FACTORS, strict=True):
             name = name.replace(theirs, ours)
         if name.endswith(FACTORS):
             factors[name] = view

@@ -28,7 +28,10 @@ class Pair(NamedTuple):
 
 
 def is_transposed(version: Version | None, keys: Collection[str]) -> bool | None:
-    """Tell the layout from a config's version or its `keys`. None means that they do not say."""
+    """Return whether stacked experts' factors have the layout from before `LAYOUT_VERSION`.
+
+    The config's version decides, or else its `keys`. None means that neither tells.
+    """
     if version is not None:
         is_between = version.is_devrelease and version.release == LAYOUT_VERSION.release
         return None if is_between else version < LAYOUT_VERSION
@@ -43,7 +46,8 @@ def unflattened(pair: Pair, count: int, transposed: bool, whole: Callable[[View]
 
     One expert's B is spread over all of PEFT's, which `whole` therefore keeps between reads.
     """
-    (flat, inputs), (outputs, _) = pair.a.header.shape, pair.b.header.shape
+    flat, inputs = pair.a.header.shape
+    outputs, _ = pair.b.header.shape
     rank = flat // count
 
     def read_a(index: Index) -> Array:
@@ -82,7 +86,9 @@ def stacked(parts: Sequence[Mapping[int, tuple[Pair, float]]], shape: Shape) -> 
     """
     count, outputs, inputs = shape
     ranks = [max((x.a.header.shape[0] for x, _ in part.values()), default=0) for part in parts]
-    starts, total, height = np.cumsum([0, *ranks]), sum(ranks), outputs // len(parts)
+    starts = np.cumsum([0, *ranks])
+    total = sum(ranks)
+    height = outputs // len(parts)
 
     def a_of(expert: int) -> Array:
         matrix = np.zeros((total, inputs), np.float32)

@@ -19,7 +19,7 @@ from polyshard.weights.peft.views import WEIGHTS, View, older_paths, wrappers
 from polyshard.weights.sources.store import Store
 
 _EXPERT = re.compile(r"(?<=\.experts\.)\d{1,6}(?=\.)")
-_OWN_CONFIG = "use the config that these weights were saved with"
+_USE_OWN_CONFIG = "use the config that these weights were saved with"
 
 
 class Factors:
@@ -41,7 +41,7 @@ class Factors:
         self.pairs: dict[str, Pair] = {}
         self.ranks: dict[str, int] = {}
         self.alphas: dict[str, float] = {}
-        self.partial_stacks: list[str] = []  # those of which it adapts only the gate, or only up
+        self.partial_stacks: list[str] = []  # stacks with only gate, or only up, adapted
         self._older = {x: older_paths(modules.spec, x) for x in (*modules.routers, *modules.stacks)}
         self._stored = self._by_module(stored)
         self._paths = self._find_paths()  # from the file's name for a module to ours
@@ -57,7 +57,7 @@ class Factors:
                 self.ranks[path], self.alphas[path] = self._settings[name]
         self._unflatten(is_transposed)
         for path, names in apart.items():
-            self._stack(path, names)
+            self._stack_experts(path, names)
 
     @property
     def tensors(self) -> dict[str, View]:
@@ -65,7 +65,7 @@ class Factors:
         return {path + end: x for path, pair in pairs for end, x in zip(FACTORS, pair, strict=True)}
 
     def check_targets(self, exempt: Collection[str]) -> None:
-        """Refuse a config that selects other modules than the file has, apart from `exempt`."""
+        """Refuse a config and a file that disagree on the adapted modules, apart from `exempt`."""
         config, modules, rules = self.rules.config, self.modules, self.rules
         if config.target_modules is None and not config.target_parameters:
             return
@@ -92,6 +92,7 @@ class Factors:
             raise disagreement(min(wrong))
 
     def _by_module(self, stored: Mapping[str, View]) -> dict[str, Pair]:
+        """Pair the file's A and B tensors, by the name of the module that they adapt."""
         stacks = wrappers(filter(self.rules.targets_parameter, self.modules.stacks))
         of_wrapper = {wrapper: path for path, wrapper in stacks.items()}
         found = {}
@@ -110,17 +111,21 @@ class Factors:
         paths = {name: ours.get(_EXPERT.sub("{}", name), "") for name in self._stored}
         if unknown := [name for name, path in paths.items() if not path or "{" in name]:
             raise InputError(
-                f"adapts {min(unknown)}, which cannot be done to its base {self.base.source}; "
+                f"adapts {min(unknown)}, which cannot be adapted in its base {self.base.source}; "
                 f"check base_model_name_or_path, or {MERGE}"
             )
         return paths
 
     def _is_parameter(self, name: str) -> bool:
-        """A stack is a parameter itself, while other layers have theirs as `weight`."""
+        """Return whether `target_parameters` selects a layer.
+
+        A stack of experts is itself a parameter, while other layers have theirs as `weight`.
+        """
         is_stack = name in self.modules.stacks and self.rules.targets_parameter(name)
         return is_stack or self.rules.targets_parameter(f"{name}.weight")
 
     def _as_named(self, name: str) -> str:
+        """Return the name by which the config's rank and alpha patterns know a module."""
         return f"{name}.weight" if self.rules.targets_parameter(f"{name}.weight") else name
 
     def _stack_shape(self, path: str) -> tuple[int, ...]:
@@ -129,17 +134,20 @@ class Factors:
         return self.base.headers[f"{path}.weight"].shape
 
     def _unflatten(self, is_transposed: bool | None) -> None:
-        """The shapes tell the layout unless every matrix is square.
+        """Reshape the factors of stacked experts from PEFT's matrices to stacks.
 
-        They overrule the version, since transformers has patched some releases of PEFT.
+        The shapes tell the layout unless every matrix is square. They overrule the version, since
+        transformers has patched some releases of PEFT.
         """
         stacks = [path for path in self.pairs if path in self.modules.stacks]
         layouts = {False, True}
         for path in stacks:
             count, outputs, inputs = self._stack_shape(path)
-            pair, flat = self.pairs[path], count * self.ranks[path]
+            pair = self.pairs[path]
+            flat = count * self.ranks[path]
             fits = {False: pair.fits(flat, outputs, inputs), True: pair.fits(flat, inputs, outputs)}
-            if not (layouts := {layout for layout in layouts if fits[layout]}):
+            layouts = {layout for layout in layouts if fits[layout]}
+            if not layouts:
                 raise _misfit(path, pair, flat, outputs, inputs)
         if len(layouts) == 1:
             (is_transposed,) = layouts
@@ -151,27 +159,32 @@ class Factors:
             )
         whole = lru_cache(maxsize=1)(View.whole)
         for path in stacks:
-            pair, count = self.pairs[path], self._stack_shape(path)[0]
+            pair = self.pairs[path]
+            count = self._stack_shape(path)[0]
             self.pairs[path] = experts.unflattened(pair, count, bool(is_transposed), whole)
 
-    def _stack(self, path: str, names: list[str]) -> None:
+    def _stack_experts(self, path: str, names: list[str]) -> None:
         """Join the factors that transformers 4 had for each expert, and keep their scale."""
         count, outputs, inputs = shape = self._stack_shape(path)
         divisor: Callable[[int], float] = math.sqrt if self.rules.config.use_rslora else float
         scales = {x: self._settings[x][1] / divisor(self._settings[x][0]) for x in names}
-        scale, forms = scales[names[0]], self._older[path]
+        scale = scales[names[0]]
+        forms = self._older[path]
         parts: list[dict[int, tuple[Pair, float]]] = [{} for _ in forms]
         for part, form in zip(parts, forms, strict=True):
             for expert in range(count):
-                if (name := form.format(expert)) in scales:
-                    pair, needed = self._stored[name], (outputs // len(forms), inputs)
-                    if not pair.fits(rank := self._settings[name][0], *needed):
+                name = form.format(expert)
+                if name in scales:
+                    pair = self._stored[name]
+                    rank, _ = self._settings[name]
+                    needed = outputs // len(forms), inputs
+                    if not pair.fits(rank, *needed):
                         raise _misfit(name, pair, rank, *needed)
                     part[expert] = pair, scales.pop(name) / scale
                 elif self.rules.targets(name):
                     raise disagreement(name)
         if scales or path in self.pairs:
-            raise InputError(f"has factors that fit no expert of {path}; {_OWN_CONFIG}")
+            raise InputError(f"has factors that fit no expert of {path}; {_USE_OWN_CONFIG}")
         self.pairs[path] = pair = experts.stacked(parts, shape)
         self.ranks[path] = rank = pair.a.header.shape[1]
         self.alphas[path] = scale * divisor(rank)
@@ -180,14 +193,15 @@ class Factors:
 
 
 def disagreement(path: str) -> InputError:
+    """Return the error for a module that only one of the config and the file has as adapted."""
     return InputError(
         f"has an {ADAPTER_CONFIG} and an {WEIGHTS} that disagree on whether {path} is adapted; "
-        f"{_OWN_CONFIG}, or correct its target_modules"
+        f"{_USE_OWN_CONFIG}, or correct its target_modules"
     )
 
 
 def _misfit(name: str, pair: Pair, rank: int, outputs: int, inputs: int) -> InputError:
     return InputError(
         f"has factors of shapes {pair.a.header.shape} and {pair.b.header.shape} for {name}, where "
-        f"{(rank, inputs)} and {(outputs, rank)} are needed; {_OWN_CONFIG}"
+        f"{(rank, inputs)} and {(outputs, rank)} are needed; {_USE_OWN_CONFIG}"
     )

@@ -48,7 +48,8 @@ class PeftAdapter(Store):
 
     @cached_property
     def base(self) -> Store:
-        folder, name = expand(self.source), self.config.base_model_name_or_path
+        folder = expand(self.source)
+        name = self.config.base_model_name_or_path
         if self.moved_base:
             return open_base(self.moved_base)
         if holds_model(folder):
@@ -60,12 +61,13 @@ class PeftAdapter(Store):
         if not name:
             raise InputError(f"{self.source} does not name its base; {fix}")
         places = [expand(name), folder / name]
-        if (folder / BASE_PLACE).is_file() and (place := read_json(folder / BASE_PLACE).get(name)):
-            places.insert(0, folder.resolve() / expand(str(place)))
+        if (folder / BASE_PLACE).is_file():
+            place = read_json(folder / BASE_PLACE).get(name)
+            if place:
+                places.insert(0, folder.resolve() / expand(str(place)))
         try:
-            base = open_base(
-                next(filter(Path.exists, places), None) or pin(name, self.config.revision)
-            )
+            local = next(filter(Path.exists, places), None)
+            base = open_base(local or pin(name, self.config.revision))
             base.fields()
         except (InputError, OSError) as error:  # the name may be a path in another user's home
             raise InputError(
@@ -79,7 +81,10 @@ class PeftAdapter(Store):
         return memo.digest(parts | {"adapter": asdict(self.adapter)})[:16]
 
     def files(self) -> dict[str, Path | bytes]:
-        """The config names the base by its commit, or as the copy that is kept beside this one."""
+        """Return the files of a copy of this adapter.
+
+        The copy's config names the base by its commit, or as the copy that is kept beside this one.
+        """
         base = self.base.source
         where = {"base_model_name_or_path": f"../{self.base.digest}", "revision": None}
         if isinstance(base, HubModel):
@@ -90,9 +95,10 @@ class PeftAdapter(Store):
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         spec = self.contents.spec
         fields = spec.model_dump()
-        is_own = fetch(self.source, GENERATION, optional=True)
-        if is_own and (ends := self.generation_config.get("eos_token_id")) is not None:
-            fields["eos_token_id"] = ends
+        if fetch(self.source, GENERATION, optional=True):  # the adapter's own, and not its base's
+            ends = self.generation_config.get("eos_token_id")
+            if ends is not None:
+                fields["eos_token_id"] = ends
         return type(spec), fields
 
     @cached_property
@@ -115,7 +121,7 @@ class PeftAdapter(Store):
     def adapter(self) -> Adapter:
         return self.contents.adapter
 
-    def check_trains_on(self) -> None:
+    def check_trainable(self) -> None:
         if reason := self.contents.untrainable:
             raise InputError(
                 f"{self.source} {reason}, which a run cannot go on with; merge it with `polyshard "

@@ -27,11 +27,14 @@ class Rows(NamedTuple):
         return self.tokens == other.tokens and self.values.equals(other.values)
 
     def put_into(self, table: View) -> View:
+        """Return a view of `table` in which these rows replace its own."""
         tokens = np.array(self.tokens)
 
         def read(index: Index) -> Array:
-            (rows, columns), block = index, table.read(index).astype(np.float32)
-            if (is_held := (rows.start <= tokens) & (tokens < rows.stop)).any():
+            rows, columns = index
+            block = table.read(index).astype(np.float32)
+            is_held = (rows.start <= tokens) & (tokens < rows.stop)
+            if is_held.any():
                 block[tokens[is_held] - rows.start] = self.values.whole()[is_held, columns]
             return block
 

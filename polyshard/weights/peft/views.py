@@ -14,8 +14,9 @@ from polyshard.models import Spec
 from polyshard.weights.sources.tensor_files import Header, Index
 
 WEIGHTS = "adapter_model.safetensors"
-PREFIX = "base_model.model."  # of every key in it
-OF_EMBEDDING = ".lora_embedding_A", ".lora_embedding_B"  # how the keys of its factors end
+PREFIX = "base_model.model."  # of every key in that file
+# The ends of the keys of an embedding's factors.
+EMBEDDING_FACTORS = ".lora_embedding_A", ".lora_embedding_B"
 
 
 class View(NamedTuple):

@@ -1,1 +1,1 @@
-"""What every stored model has in common: named tensors that are read a slice at a time."""
+"""The interface of every stored model: named tensors that are read a slice at a time."""

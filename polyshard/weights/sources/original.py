@@ -30,14 +30,16 @@ from polyshard.weights.sources.tensor_files import FLOAT8, Header, TensorReader,
 
 CONFIG = "config.json"
 
-# The names under which a checkpoint holds all this.
-_INDEX, _UNUSED, _SIDE_FILE = "original.json", "original.safetensors", "original-"
+# The names under which a checkpoint stores an `Original`.
+_INDEX = "original.json"
+_UNUSED = "original.safetensors"
+_SIDE_FILE_PREFIX = "original-"
 
 # Settings, documents and a model's own code. Weights in any format have other extensions.
 _TEXT = re.compile(
     r"[^.]+|.+\.(json|md|txt|rst|ya?ml|jinja|py|tiktoken|model(\.v\w+)?)", re.IGNORECASE
 )
-_NOT_OF_THE_MODEL = re.compile(
+_NEVER_COPIED = re.compile(
     r"""\..* | .{200,}  # a checkpoint makes the name longer
     | .*\.index\.json | params\.json | adapter_config\.json  # they describe other weights
     | manifest\.json | run\.json | base_model_place\.json  # Polyshard's own
@@ -49,7 +51,7 @@ _NOT_OF_THE_MODEL = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 _MODEL_CODE = re.compile(r"(configuration|modeling|tokenization|(\w+_)?processing)_.*\.py")
-_OF_A_TOKENIZER = re.compile(r"(tokeniz|chat_template|tekken|vocab).*|.*\.(tiktoken|model)")
+_TOKENIZER_FILE = re.compile(r"(tokeniz|chat_template|tekken|vocab).*|.*\.(tiktoken|model)")
 
 
 @dataclass(frozen=True)
@@ -88,14 +90,14 @@ class Original:
     def of_checkpoint(
         cls, folder: Path, names: Collection[str], reader: TensorReader
     ) -> Original | None:
-        """Read what `for_checkpoint` gave. `names` are the checkpoint's files."""
+        """Read the files that `for_checkpoint` returned. `names` are the checkpoint's files."""
         if _INDEX not in names:
             return None
         index = read_json(folder / _INDEX)
         files = {
-            name.removeprefix(_SIDE_FILE): (folder / Path(name).name).read_bytes()
+            name.removeprefix(_SIDE_FILE_PREFIX): (folder / Path(name).name).read_bytes()
             for name in names
-            if name.startswith(_SIDE_FILE)
+            if name.startswith(_SIDE_FILE_PREFIX)
         }
         headers = {name: Header(tuple(x), dtype) for name, (x, dtype) in index["tensors"].items()}
         unused = dict.fromkeys(index["unused"], folder / _UNUSED)
@@ -103,7 +105,7 @@ class Original:
         return cls(files, headers, unused, index["tokenizer"], reader, unlisted)
 
     def completed(self) -> Original:
-        """Return it with all of its side files, unless the user has set HF_HUB_OFFLINE."""
+        """Return this original with all its side files, unless the user has set HF_HUB_OFFLINE."""
         if self.unlisted is None or is_hub_offline():
             return self
         return replace(self, files=read_side_files(self.unlisted), unlisted=None)
@@ -113,7 +115,7 @@ class Original:
         index = {"tensors": self.headers, "unused": list(self.unused), "tokenizer": self.tokenizer}
         if self.unlisted:
             index["unlisted"] = asdict(self.unlisted)
-        files = {_SIDE_FILE + name: content for name, content in self.files.items()}
+        files = {_SIDE_FILE_PREFIX + name: content for name, content in self.files.items()}
         files[_INDEX] = json.dumps(index).encode()
         if self.unused:
             files[_UNUSED] = save({name: self.read_unused(name) for name in self.unused})
@@ -125,14 +127,14 @@ class Original:
         return self.reader.read(self.unused[name], name)
 
     def document(self, name: str) -> dict[str, Any]:
-        """Return one of its JSON files, or an empty object if it has no such file."""
+        """Return one of the original's JSON files, or an empty object if it has no such file."""
         return dict(json.loads(self.files.get(name, b"{}")))
 
     def files_beside(self, tokenizer: TokenizerFiles | None) -> dict[str, bytes]:
-        """Return its files, without those of a tokenizer that `tokenizer` has replaced."""
+        """Return the original's files, without those of a tokenizer that `tokenizer` replaces."""
         if tokenizer and tokenizer.fingerprint == self.tokenizer:
             return dict(self.files)
-        return {name: x for name, x in self.files.items() if not _OF_A_TOKENIZER.fullmatch(name)}
+        return {name: x for name, x in self.files.items() if not _TOKENIZER_FILE.fullmatch(name)}
 
 
 def read_side_files(source: Source) -> dict[str, bytes]:
@@ -145,7 +147,7 @@ def read_side_files(source: Source) -> dict[str, bytes]:
         is_script = name.endswith(".py") and not (has_code or _MODEL_CODE.fullmatch(name))
         if is_script or name in TOKENIZER_FILES or size > LARGEST_JSON:
             continue
-        is_wanted = _TEXT.fullmatch(name) and not _NOT_OF_THE_MODEL.fullmatch(name)
+        is_wanted = _TEXT.fullmatch(name) and not _NEVER_COPIED.fullmatch(name)
         path = fetch(source, name, optional=True) if is_wanted else None
         if path is None or path.stat().st_size > LARGEST_JSON:
             continue

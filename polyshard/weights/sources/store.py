@@ -29,7 +29,7 @@ from polyshard.weights.sources.tensor_files import FLOATS, Header, Index, Tensor
 
 GENERATION = "generation_config.json"
 
-# What older versions of transformers saved among the weights, and no version reads.
+# Tensors that older versions of transformers saved among the weights, and no version reads.
 OBSOLETE = re.compile(
     r".*\.((attn|crossattention)\.(masked_)?bias|rotary_emb\.inv_freq"
     r"|EncDecAttention\.relative_attention_bias\.weight)"
@@ -52,17 +52,17 @@ class Store(ABC):
 
     @abstractmethod
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
-        """Its kind of spec, and that one's fields."""
+        """Return the model's spec class, and the values of that class's fields."""
 
     @abstractmethod
     def files(self) -> dict[str, Path | bytes]:
-        """By name, the files of a folder that would open as this model."""
+        """Return, by name, the files of a folder that would open as this model."""
 
     def release(self) -> None:
         """Close the files, so that they can be deleted or pruned and their space is freed."""
         self.reader.close()
 
-    def check_trains_on(self) -> None:  # noqa: B027  (only PEFT's folders have such adapters)
+    def check_trainable(self) -> None:  # noqa: B027  (only PEFT's folders have such adapters)
         """Refuse an adapter that a run would train differently from the program that saved it."""
 
     @cached_property
@@ -75,7 +75,7 @@ class Store(ABC):
 
     @cached_property
     def base(self) -> Store | None:
-        """Where the tensors are that an adapter's store does not hold itself."""
+        """The model that supplies the tensors that an adapter's store does not hold itself."""
         return None
 
     @cached_property
@@ -92,14 +92,16 @@ class Store(ABC):
         found = hashlib.sha256()
         for name in sorted(self.headers):
             found.update(f"{name} {self.headers[name]}".encode())
-            for block in self.blocks(name) if not OBSOLETE.fullmatch(name) else ():
-                found.update(block.tobytes())
+            if not OBSOLETE.fullmatch(name):
+                for block in self.blocks(name):
+                    found.update(block.tobytes())
         return found.hexdigest()[:16]
 
     def blocks(self, name: str) -> Iterator[Array]:
-        """A whole tensor, some thousand rows or one expert at a time."""
+        """Yield a whole tensor in blocks: some thousand rows, or one expert, at a time."""
         rows, *rest = self.headers[name].shape
-        for start in range(0, rows, step := 4096 if len(rest) < 2 else 1):
+        step = 4096 if len(rest) < 2 else 1
+        for start in range(0, rows, step):
             index = slice(start, min(start + step, rows)), *(slice(0, size) for size in rest)
             yield self.read(name, index)
 
@@ -116,7 +118,7 @@ class Store(ABC):
 
 
 class Place(NamedTuple):
-    """Where a logical tensor is stored."""
+    """The store that holds a logical tensor, and the tensor's name in that store."""
 
     store: Store
     name: str
@@ -137,8 +139,10 @@ class Weights:
         self, store: Store, spec: Spec, half: str | None = None, adapter: Adapter | None = None
     ) -> None:
         if adapter:
-            store.check_trains_on()
-        self.store, self.spec, self.adapter = store, spec, store.adapter or adapter
+            store.check_trainable()
+        self.store = store
+        self.spec = spec
+        self.adapter = store.adapter or adapter
         self.grown_from: int | None = None  # the stored size of a vocabulary that grows
         frozen = Frozen(adapter=self.adapter)
         declared = _declared(spec, None, frozen)
@@ -146,11 +150,12 @@ class Weights:
         self.pieces = _pieces(_declared(spec, half, frozen)) if half else everything  # by name
         self.in_fp32 = {p.name for p in declared if p.sharding.in_fp32}
         stores = filter(None, (store, store.base))
-        self._files = [_Spellings(each, spec, bool(self.adapter)) for each in stores]
+        self._files = [_StoredNames(each, spec, is_adapted=bool(self.adapter)) for each in stores]
+        has_new_factors = bool(self.adapter) and not store.adapter
         self.places = {
             name: self._find(piece)
             for name, piece in self.pieces.items()
-            if store.adapter or not (self.adapter and name.endswith(FACTORS))
+            if not (has_new_factors and name.endswith(FACTORS))
         }
         for files in self._files:
             known = {spelling for name in everything for spelling in files.of(name)}
@@ -166,8 +171,8 @@ class Weights:
         return self.store.base if self.store.adapter else self.store
 
     def is_in_base(self, name: str) -> bool:
-        """Whether the tensor belongs to the base, and the base's store gives it."""
-        is_own = self.adapter and self.adapter.owns(name)
+        """Return whether a tensor belongs to the base, and is read from the base's store."""
+        is_own = self.adapter is not None and self.adapter.owns(name)
         return not is_own and self.places[name].store is self.base
 
     def fill(self, parameters: Iterable[Parameter], seed: int = 0) -> None:
@@ -175,19 +180,23 @@ class Weights:
             parameter.fill(self.reader(parameter, seed))
 
     def reader(self, parameter: Parameter, seed: int) -> Callable[[Piece], Array]:
-        """What gives the parameter's values: the store, or `seed` for a new adapter's factor."""
+        """Return a function that reads a parameter's pieces, or draws a new factor from `seed`."""
         is_stored = parameter.logical_names[0] in self.places
         return self.read if is_stored else parameter.initial_values(seed)
 
     def read(self, piece: Piece) -> Array:
-        (store, name), (rows, *rest) = self.places[piece.name], piece.index
-        if rows.stop <= (old := store.headers[name].shape[0]):
+        """Read a piece. Rows beyond a stored vocabulary get the mean of the stored rows."""
+        store, name = self.places[piece.name]
+        rows, *rest = piece.index
+        stored_rows = store.headers[name].shape[0]
+        if rows.stop <= stored_rows:
             return store.read(name, piece.index)
         total = sum(block.sum(0, np.float64) for block in store.blocks(name))
         values = np.empty([part.stop - part.start for part in piece.index], np.float32)
-        values[:] = (total / old)[tuple(rest)]  # type: ignore[index]
-        if rows.start < old:
-            values[: old - rows.start] = store.read(name, (slice(rows.start, old), *rest))
+        values[:] = (total / stored_rows)[tuple(rest)]  # type: ignore[index]
+        if rows.start < stored_rows:
+            index = slice(rows.start, stored_rows), *rest
+            values[: stored_rows - rows.start] = store.read(name, index)
         return values
 
     def whole(self, name: str) -> Array:
@@ -197,6 +206,7 @@ class Weights:
         return self.read(replace(self.pieces[name], index=index))
 
     def _find(self, piece: Piece) -> Place:
+        """Find a tensor in the store or its base, and check its shape, type and tied copies."""
         for files in self._files:
             if names := [name for name in files.of(piece.name) if name in files.store.headers]:
                 break
@@ -225,22 +235,25 @@ class Weights:
         return Place(store, names[0])
 
 
-class _Spellings:
+class _StoredNames:
     """The names under which a store may hold each tensor of `spec`."""
 
     def __init__(self, store: Store, spec: Spec, is_adapted: bool) -> None:
-        self.store, self.prefix, (kind, fields) = store, spec.prefix, store.fields()
-        self.vocab_size, is_tied = (
-            fields.get(key, kind.model_fields[key].default)
-            for key in ("vocab_size", "tie_word_embeddings")
+        self.store = store
+        self.prefix = spec.prefix
+        kind, fields = store.fields()
+        self.vocab_size = fields.get("vocab_size", kind.model_fields["vocab_size"].default)
+        is_tied = fields.get(
+            "tie_word_embeddings", kind.model_fields["tie_word_embeddings"].default
         )
-        self.ties, self.untied = _ties(spec), dict[str, str]()
+        self.ties = _ties(spec)
+        self.untied: dict[str, str] = {}
         if is_adapted and is_tied:  # the adapter may have untied the head from the embedding
             ties = _ties(spec.model_copy(update={"tie_word_embeddings": True}))
             self.untied = {name: x for name, x in ties.items() if name not in store.headers}
 
     def of(self, name: str) -> list[str]:
-        """Its own, and that of each block that shares it."""
+        """Return the tensor's name with and without the prefix, and the names tied to it."""
         name = self.untied.get(name, name)
         others = (alias for alias, shared in self.ties.items() if shared == name)
         return list(dict.fromkeys([name, name.removeprefix(self.prefix), *others]))
@@ -266,8 +279,9 @@ def _mismatch(store: Store, what: str) -> InputError:
 
 
 def side_files(source: Source, *names: str) -> dict[str, Path | bytes]:
-    """A local model's tokenizer and generation settings, and any of `names` that it has."""
-    folder, patterns = expand(source), (*TOKENIZER_FILES, GENERATION, *names)
+    """Return a local model's tokenizer and generation files, and any of `names` that it has."""
+    folder = expand(source)
+    patterns = *TOKENIZER_FILES, GENERATION, *names
     paths = {str(x.relative_to(folder)): x for pattern in patterns for x in folder.glob(pattern)}
     return {
         name: without_secrets(path.read_bytes()) if name.endswith("config.json") else path

@@ -19,7 +19,8 @@ FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 # Bytes that may be read before the open files are closed: a fixed amount, and more for each
 # tensor of the largest header, so that parsing it again costs little beside the reading.
-_RESIDENT, _RESIDENT_PER_TENSOR = 8 << 20, 16 << 10
+_RESIDENT_BYTES = 8 << 20
+_RESIDENT_BYTES_PER_TENSOR = 16 << 10
 
 Index: TypeAlias = tuple[slice, ...]
 
@@ -30,7 +31,7 @@ class Header(NamedTuple):
 
 
 class TensorReader:
-    """Keeps files open from one read to the next, since opening one parses its whole header.
+    """A reader that keeps files open between reads, since opening one parses its whole header.
 
     An open file is mapped, and the pages that have been read count as this process's memory.
     The files are therefore closed again whenever some megabytes have been read.
@@ -53,7 +54,7 @@ class TensorReader:
             block = np.asarray(tensor[index])
             # A slice of columns touches the pages of whole rows.
             self._bytes_read += block.nbytes * tensor.get_shape()[-1] // max(block.shape[-1], 1)
-        if self._bytes_read > _RESIDENT + _RESIDENT_PER_TENSOR * self._most_tensors:
+        if self._bytes_read > _RESIDENT_BYTES + _RESIDENT_BYTES_PER_TENSOR * self._most_tensors:
             self.close()
         return block
 
@@ -65,11 +66,12 @@ class TensorReader:
 def read_float8(path: Path, name: str) -> Array:
     """Return a whole tensor of 8-bit floats, which safetensors does not give to NumPy."""
     with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        shape, (start, _) = entry["shape"], entry["data_offsets"]
-        return np.fromfile(file, FLOAT8[entry["dtype"]], math.prod(shape), offset=start).reshape(
-            shape
-        )
+        header_size = int.from_bytes(file.read(8), "little")
+        entry = json.loads(file.read(header_size))[name]
+        shape = entry["shape"]
+        start, _ = entry["data_offsets"]
+        values = np.fromfile(file, FLOAT8[entry["dtype"]], math.prod(shape), offset=start)
+        return values.reshape(shape)
 
 
 def read_headers(path: Path) -> dict[str, Header]:
