@@ -1,4 +1,4 @@
-"""How `compare_modules` reads and writes a user's OneFlow module."""
+"""The OneFlow `Inspector`, through which `compare_modules` reads and writes a user's module."""
 
 from __future__ import annotations
 
@@ -12,10 +12,22 @@ import oneflow as flow
 
 from polyshard.core.backend import Array, Tensor
 
-module_type, tensor_type, enable_grad = flow.nn.Module, flow.Tensor, flow.enable_grad
-has_biased_variance, setting_notes = False, dict[str, str]()
+module_type = flow.nn.Module
+tensor_type = flow.Tensor
+enable_grad = flow.enable_grad
+has_biased_variance = False
+setting_notes: dict[str, str] = {}
 
-_DRAWING = {"rand", "randn", "randint", "randperm", "bernoulli", "multinomial", "uniform", "normal"}
+_RANDOM_OPS = {
+    "rand",
+    "randn",
+    "randint",
+    "randperm",
+    "bernoulli",
+    "multinomial",
+    "uniform",
+    "normal",
+}
 _draws = 0
 
 
@@ -34,7 +46,7 @@ def is_transposed(layer: Any) -> bool:
 
 
 def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
-    return settings  # they are PyTorch's
+    return settings  # OneFlow's settings have PyTorch's names and meanings
 
 
 def tensor(values: Array, like: Tensor | None) -> Tensor:
@@ -72,20 +84,22 @@ def random_state() -> object:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """OneFlow's state omits the generator's position, so it neither shows a draw nor undoes one.
+    """Count calls of random functions, since OneFlow's random state cannot be kept.
 
-    Calls of the functions that draw are counted instead. Dropout draws only with some arguments,
-    and is found by its effect.
+    That state omits the generator's position, so it neither shows a draw nor undoes one. Dropout
+    draws only with some arguments, and is found by its effect.
     """
 
     def count(frame: Any, event: str, function: Any) -> None:
         global _draws
-        _draws += event == "c_call" and function.__name__.rstrip("_") in _DRAWING
+        if event == "c_call" and function.__name__.rstrip("_") in _RANDOM_OPS:
+            _draws += 1
 
-    if is_free := sys.getprofile() is None:
+    has_no_profiler = sys.getprofile() is None
+    if has_no_profiler:
         sys.setprofile(count)
     try:
         yield
     finally:
-        if is_free:
+        if has_no_profiler:
             sys.setprofile(None)

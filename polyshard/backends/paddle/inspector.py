@@ -1,4 +1,4 @@
-"""How `compare_modules` reads and writes a user's Paddle layer."""
+"""The Paddle `Inspector`, through which `compare_modules` reads and writes a user's layer."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ import paddle
 
 from polyshard.core.backend import Array, Tensor
 
-module_type, tensor_type, enable_grad = paddle.nn.Layer, paddle.Tensor, paddle.enable_grad
+module_type = paddle.nn.Layer
+tensor_type = paddle.Tensor
+enable_grad = paddle.enable_grad
 has_biased_variance = True
 setting_notes = {"momentum": "as the new batch's share; Paddle's argument is 1 minus that"}
 
-_STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}  # which it calls parameters
+# Batch norm's running statistics, which are parameters in Paddle and buffers in PyTorch.
+_STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
 _SETTINGS = {"axis": "dim", "ksize": "kernel_size", "data_layout": "data_format"}
 _OPPOSITES = {"exclusive": "count_include_pad", "time_major": "batch_first"}
 
@@ -41,7 +44,7 @@ def is_transposed(layer: Any) -> bool:
 
 def translate(layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
     if not any(base.__module__.startswith("paddle.nn.") for base in type(layer).__mro__[:-2]):
-        return settings  # a user's own layer, whose words may mean anything
+        return settings  # a user's own layer, whose attribute names may mean anything
     settings = {_SETTINGS.get(key, key): value for key, value in settings.items()}
     settings |= {new: not settings.pop(old) for old, new in _OPPOSITES.items() if old in settings}
     if isinstance(layer, paddle.nn.MultiHeadAttention):

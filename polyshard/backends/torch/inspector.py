@@ -1,4 +1,4 @@
-"""How `compare_modules` reads and writes a user's PyTorch module."""
+"""The PyTorch `Inspector`, through which `compare_modules` reads and writes a user's module."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ import torch
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import InputError
 
-module_type, tensor_type = torch.nn.Module, torch.Tensor
+module_type = torch.nn.Module
+tensor_type = torch.Tensor
 enable_grad = partial(torch.inference_mode, False)  # which undoes no_grad too
-has_biased_variance, setting_notes = False, dict[str, str]()
+has_biased_variance = False
+setting_notes: dict[str, str] = {}
 
 
 def children(layer: Any) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def tensor(values: Array, like: Tensor | None) -> Tensor:
 
 
 def numpy(x: Tensor) -> Array:
-    # Of a clone, since memory that NumPy has seen can never be resized again.
+    # Convert a clone, since memory that NumPy has seen can never be resized again.
     x = torch.empty(0) if x.is_meta else x.detach().cpu().to_dense().clone()
     return np.asarray((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True))
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from polyshard.core.backend import Array
 
-_MOST_DIMS = 5  # for which every order is tried
+_MOST_DIMS = 5  # with more dimensions than this, their permutations are not tried
 _MASKED = -5000  # attention masks add from -1e4 to -inf
 
 
 def as_array(value: object) -> Array | None:
-    """A number or an array of them, in a type that every framework reads alike."""
+    """Return numbers as an array of a type that every framework reads alike, or else None."""
     if not isinstance(value, int | float | np.generic | np.ndarray):
         return None
     dtype = np.asarray(value).dtype
@@ -26,20 +26,23 @@ def as_array(value: object) -> Array | None:
 
 
 def norm(values: Array) -> float:
-    """Of the finite values."""
+    """Return the L2 norm of the finite values."""
     return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))
 
 
 def relative_error(ours: Array, theirs: Array, floor: float = 0) -> float:
-    """The norm of the difference, over the norm of `ours` or over `floor` if that is larger."""
+    """Return the norm of the difference over that of `ours`, or over `floor` if that is larger."""
     if ours.shape != theirs.shape:
         return math.inf
-    if (is_same := ours == theirs).all():
+    is_same = ours == theirs
+    if is_same.all():
         return 0
-    if ours.dtype.kind == "f" and (is_masked := ours < _MASKED).any() and not is_masked.all():
-        # Or the mask would be all of the norm, and hide any error in the scores beside it.
-        parts = (is_masked, ~is_masked)
-        return max(relative_error(ours[part], theirs[part], floor) for part in parts)
+    if ours.dtype.kind == "f":
+        is_masked = ours < _MASKED
+        if is_masked.any() and not is_masked.all():
+            # Measured together, a mask would dominate the norm and hide errors in the other scores.
+            parts = (is_masked, ~is_masked)
+            return max(relative_error(ours[part], theirs[part], floor) for part in parts)
     with np.errstate(invalid="ignore"):
         wide = np.result_type(ours, theirs, np.float32)
         gaps = np.where(is_same, 0, np.subtract(ours, theirs, dtype=wide))
@@ -51,7 +54,7 @@ def relative_error(ours: Array, theirs: Array, floor: float = 0) -> float:
 
 @dataclass(frozen=True)
 class Arrangement:
-    """Turns a tensor of the reference into the candidate's layout, such as channels last."""
+    """A transpose and reshape of a reference tensor to the candidate's layout, such as NHWC."""
 
     dims: tuple[int, ...]
     shape: tuple[int, ...]
@@ -61,7 +64,7 @@ class Arrangement:
 
 
 def arrange(ours: Array, theirs: Array, tolerance: float) -> tuple[Arrangement | None, float]:
-    """The arrangement in which `ours` equals `theirs`, or else the plainest one, and its error."""
+    """Return the arrangement that makes `ours` equal `theirs`, or the plainest, and its error."""
     if ours.size != theirs.size:
         return None, math.inf
     plainest, *others = _arrangements(ours.shape, theirs.shape)
@@ -75,14 +78,15 @@ def arrange(ours: Array, theirs: Array, tolerance: float) -> tuple[Arrangement |
 
 def _arrangements(ours: tuple[int, ...], theirs: tuple[int, ...]) -> Iterator[Arrangement]:
     dims = tuple(range(len(ours)))
-    for order in permutations(dims) if len(dims) <= _MOST_DIMS else ():
-        if tuple(ours[dim] for dim in order) == theirs:
-            yield Arrangement(order, theirs)
+    if len(dims) <= _MOST_DIMS:
+        for order in permutations(dims):
+            if tuple(ours[dim] for dim in order) == theirs:
+                yield Arrangement(order, theirs)
     yield Arrangement(dims, theirs)
 
 
 def pair_keys(ours: Iterable[str], theirs: Iterable[str]) -> dict[str, str]:
-    """From each of their keys to one of ours: the same one, or else the next that is left."""
+    """Map each of their keys to one of ours: the same key, or else the next unpaired one."""
     ours, theirs = list(ours), list(theirs)
     pairs = {key: key for key in theirs if key in ours}
     left = ([key for key in keys if key not in pairs] for keys in (theirs, ours))

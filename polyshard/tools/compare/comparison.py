@@ -1,4 +1,4 @@
-"""The two halves of a comparison: recording the reference, and holding the candidate to that."""
+"""The two halves of a comparison: recording the reference, and checking the candidate."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ from polyshard.tools.compare.tracing import Tracer
 
 @dataclass(frozen=True)
 class Options:
+    """The user's choices: names to pair, paths to ignore, and the largest relative error."""
+
     mapping: Mapping[str, str]
     ignore: Sequence[str]
     tolerance: float
@@ -36,17 +38,21 @@ class Options:
             raise InputError("the mapping must be from names to names, as in {'fc': 'linear'}")
 
     def check_names(self, ours: Recording, theirs: Recording) -> None:
+        """Refuse a name in `mapping` or `ignore` that is neither a layer nor a weight."""
         our_names, their_names = known_names(ours), known_names(theirs)
         for who, names, known in (
             ("the reference has no", "+".join(self.mapping), our_names),
             ("the candidate has no", "+".join(self.mapping.values()), their_names),
             ("neither module has a", "+".join(self.ignore), our_names | their_names),
         ):
-            for name in {name.removesuffix(".T") for name in names.split("+")} - known:
+            unknown = {name.removesuffix(".T") for name in names.split("+")} - known
+            if unknown:
+                name = next(iter(unknown))
                 raise InputError(f"{who} layer or weight {name!r}; {suggest(name, known - {''})}")
 
 
 def compare(reference: Any, candidate: Any, inputs: Sequence[Any], options: Options) -> Report:
+    """Compare two modules in this process, and report the first layer at which they differ."""
     ours, theirs = Subject(reference, "reference"), Subject(candidate, "candidate")
     options.check_names(ours.recording(), theirs.recording())
     recording = record(ours, inputs, options.tolerance)
@@ -55,7 +61,7 @@ def compare(reference: Any, candidate: Any, inputs: Sequence[Any], options: Opti
 
 
 def record(reference: Subject, inputs: Sequence[Any], tolerance: float) -> Recording:
-    """In the mode that it is in. One in train mode is then run in eval mode too."""
+    """Record a pass of the reference. A module in train mode is then run in eval mode too."""
     recording = replace(reference.recording(), inputs=_checked_inputs(inputs))
     with reference.keeping_random_state():
         for training in dict.fromkeys([reference.module.training, False]):
@@ -68,10 +74,12 @@ def record(reference: Subject, inputs: Sequence[Any], tolerance: float) -> Recor
 
 def hold_to(reference: Recording, candidate: Subject, options: Options) -> Report:
     """Copy the reference's weights into the candidate, and repeat each of its passes there."""
-    inputs, tolerance, blames = reference.inputs, options.tolerance, []
+    inputs = reference.inputs
+    tolerance = options.tolerance
+    blames = []
     modes = [each.training for each in reference.passes]
     with candidate.keeping_random_state():
-        order = Tracer(candidate, None, set()).run(inputs, modes[0])
+        order = Tracer(candidate, in_place=None, random=set()).run(inputs, modes[0])
         theirs = replace(candidate.recording(), passes=[order])
         matching = Matching(reference, theirs, options.mapping, options.ignore)
         for name, values in matching.copies():
@@ -89,7 +97,8 @@ def _checked_inputs(inputs: Sequence[Any]) -> list[Array]:
         raise InputError("there are no inputs; give NumPy arrays, one for each argument of forward")
     arrays = []
     for i, value in enumerate(inputs):
-        if not isinstance(value, np.ndarray | np.generic) or (values := as_array(value)) is None:
+        values = as_array(value) if isinstance(value, np.ndarray | np.generic) else None
+        if values is None:
             raise InputError(
                 f"input {i} is a {type(value).__name__}; give a NumPy "
                 "array of numbers, and pass any other argument from a module that wraps yours"
@@ -101,14 +110,22 @@ def _checked_inputs(inputs: Sequence[Any]) -> list[Array]:
 def _survey(
     subject: Subject, inputs: Sequence[Array], training: bool, tolerance: float
 ) -> tuple[set[str], set[str]]:
-    """The layers whose inputs are changed in place, and those whose own code is random.
+    """Return the layers whose inputs are changed in place, and those whose own code is random.
 
     Running twice finds what the global generators' states cannot show: draws from a module's own
     generator, and OneFlow's functional dropout.
     """
-    tracer = Tracer(subject, None, set())
+    tracer = Tracer(subject, in_place=None, random=set())
     first = tracer.run(inputs, training)
-    Follower(subject, None, set(), first, None, max(tolerance, 1e-4)).run(inputs, training)
+    repeat = Follower(
+        subject,
+        in_place=None,
+        random=set(),
+        leader=first,
+        matching=None,
+        tolerance=max(tolerance, 1e-4),
+    )
+    repeat.run(inputs, training)
     return tracer.in_place, {call.path for call in first.calls if call.is_random}
 
 

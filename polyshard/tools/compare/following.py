@@ -24,7 +24,7 @@ from polyshard.tools.compare.tracing import Tracer
 
 @dataclass
 class Link:
-    """One tensor of a call, beside the twin's."""
+    """The comparison of one tensor of a call with the same tensor of the call's twin."""
 
     key: str  # the twin's
     arrangement: Arrangement | None
@@ -34,6 +34,8 @@ class Link:
 
 @dataclass
 class Twins:
+    """A call in the recorded pass, and the call in the following pass that corresponds to it."""
+
     ours: Call  # the recorded one
     theirs: Call
     is_excused: bool = False  # the code of both is random, so neither can be held to the other
@@ -43,7 +45,7 @@ class Twins:
         return max((link.error for link in self.links[side].values()), default=0)
 
     def grad_errors(self, side: str) -> Iterator[tuple[Link, float | None]]:
-        """Of the tensors that got a gradient. It is None if they did on one side only."""
+        """Yield each tensor that got a gradient, with its error, or None if only one side did."""
         for key, link in self.links[side].items():
             ours, theirs = self.ours.grads[side], self.theirs.grads[side]
             if link.key in ours and key in theirs:
@@ -53,6 +55,12 @@ class Twins:
 
 
 class Follower(Tracer):
+    """A tracer that compares each call with its twin in the recorded `leader` pass.
+
+    If `matching` is None, the leader is a pass of this same module, so any difference is
+    randomness.
+    """
+
     def __init__(
         self,
         subject: Subject,
@@ -62,22 +70,26 @@ class Follower(Tracer):
         matching: Matching | None,
         tolerance: float,
     ) -> None:
-        """With no `matching` the leader is this same module, so any difference is randomness."""
         super().__init__(subject, in_place, random)
-        self.leader, self.matching, self.tolerance = leader, matching, tolerance
+        self.leader = leader
+        self.matching = matching
+        self.tolerance = tolerance
         self.twins: dict[int, Twins] = {}  # by the index of our own call
-        self.free = dict(enumerate(leader.calls))
+        self.free = dict(enumerate(leader.calls))  # the leader's calls that have no twin yet
 
     def scope(self, call: Call) -> Twins:
-        """Of the nearest caller that has a twin, or of the model itself."""
+        """Return the twins of the nearest caller that has a twin, or those of the model itself."""
         callers = list(self.record.outward(call))[1:] or [call]
         return next(self.twins[each.index] for each in callers if each.index in self.twins)
 
     def observe(self, call: Call, side: str, tensors: dict[str, Tensor]) -> None:
         super().observe(call, side, tensors)
-        if side == "input" and (twin := self._find_twin(call)):
-            self.twins[call.index] = Twins(twin, call)
-        if (twins := self.twins.get(call.index)) is None or side not in twins.ours.values:
+        if side == "input":
+            twin = self._find_twin(call)
+            if twin:
+                self.twins[call.index] = Twins(twin, call)
+        twins = self.twins.get(call.index)
+        if twins is None or side not in twins.ours.values:
             return
         # An input is the work of the caller's code, and an output is the call's own.
         maker = self.scope(call) if side == "input" else twins
@@ -92,17 +104,21 @@ class Follower(Tracer):
                 link.error = relative_error(ours, theirs)
             if link.error > self.tolerance and self.matching is None:
                 maker.ours.is_random = is_excused = True
-            is_alike = link.arrangement and ours.dtype.kind == theirs.dtype.kind
-            if link.error and is_alike and (link.error <= self.tolerance or is_excused):
-                assert link.arrangement
+            if link.arrangement is None or ours.dtype.kind != theirs.dtype.kind:
+                continue
+            if link.error and (link.error <= self.tolerance or is_excused):
                 call.values[side][key] = link.arrangement(ours)
                 self.ops.overwrite(tensors[key], call.values[side][key])
                 link.error = 0 if is_excused else link.error
 
     def observe_grad(self, call: Call, side: str, key: str, grad: Tensor) -> Tensor | None:
         super().observe_grad(call, side, key, grad)
-        twins, theirs = self.twins.get(call.index), call.grads[side][key]
-        if twins is None or theirs is None or (link := twins.links[side].get(key)) is None:
+        twins = self.twins.get(call.index)
+        theirs = call.grads[side][key]
+        if twins is None or theirs is None:
+            return None
+        link = twins.links[side].get(key)
+        if link is None:
             return None
         ours = twins.ours.grads[side].get(link.key)
         if ours is None or link.arrangement is None:
@@ -114,7 +130,8 @@ class Follower(Tracer):
         return self.ops.tensor(ours, grad) if link.grad_error <= self.tolerance else None
 
     def noise(self, call: Call, shape: tuple[int, ...]) -> Array:
-        if (twins := self.twins.get(call.index)) and twins.links["input"]:
+        twins = self.twins.get(call.index)
+        if twins and twins.links["input"]:
             link = next(iter(twins.links["input"].values()))
             if link.arrangement:
                 shape = twins.ours.values["input"][link.key].shape
@@ -126,24 +143,33 @@ class Follower(Tracer):
         link = twins.links["output"].get(key)
         return list(twins.ours.values["output"]).index(link.key) if link else super().seed(key)
 
-    def noisy(self, twins: Twins, before: float = math.inf) -> tuple[bool, bool]:
-        """Whether each side's code is random, with that of the layers in it that have no twin."""
+    def random_sides(self, twins: Twins, before: float = math.inf) -> tuple[bool, bool]:
+        """Return whether each side's code is random, counting inner layers that have no twin."""
 
-        def is_noisy(record: Pass, call: Call, lone: Set[int]) -> bool:
-            children = (child for child in record.children(call) if child.index in lone)
-            return call.is_random or call.drops or any(is_noisy(record, c, lone) for c in children)
+        def is_random(record: Pass, call: Call, unpaired: Set[int]) -> bool:
+            children = (child for child in record.children(call) if child.index in unpaired)
+            return (
+                call.is_random
+                or call.drops
+                or any(is_random(record, c, unpaired) for c in children)
+            )
 
         ours = {index for index in self.free if index < before}
         theirs = set(range(len(self.record.calls))) - self.twins.keys()
-        return is_noisy(self.leader, twins.ours, ours), is_noisy(self.record, twins.theirs, theirs)
+        is_ours_random = is_random(self.leader, twins.ours, ours)
+        is_theirs_random = is_random(self.record, twins.theirs, theirs)
+        return is_ours_random, is_theirs_random
 
     def _excuse(self, twins: Twins, before: int) -> bool:
+        """Mark the twins as excused if both are random, unless they share a dropout mask."""
         if not (twins.is_excused or (twins.ours.drops and twins.theirs.drops)):
-            twins.is_excused = all(self.noisy(twins, before))
+            twins.is_excused = all(self.random_sides(twins, before))
         return twins.is_excused
 
     def _find_twin(self, call: Call) -> Call | None:
-        matching, free = self.matching, list(self.free.values())
+        """Return the leader's call that corresponds to `call`, if there is one."""
+        matching = self.matching
+        free = list(self.free.values())
         if matching is None or call.caller is None:
             return self._take([each for each in free if each.path == call.path])
         if matching.is_ignored(call.path):
@@ -151,10 +177,12 @@ class Follower(Tracer):
         path = matching.paths.get(call.path)
         if call.path not in matching.weightless[1]:
             named = [each for each in free if each.path == path]  # several, if it is shared
-            return self._take((len(named) > 1 and self._with_input_of(call, named)) or named)
+            same_input = self._with_input_of(call, named) if len(named) > 1 else []
+            return self._take(same_input or named)
         # A layer without weights is known by its input, for names and counts of those vary freely.
         free = [each for each in free if each.path in matching.weightless[0]]
-        layer, layers = self.subject.layers[call.path], matching.ours.layers
+        layer = self.subject.layers[call.path]
+        layers = matching.ours.layers
         rate = layer.settings.get("p")  # dropout layers in a row may all have one input
         free.sort(key=lambda each: (each.path != path, layers[each.path].settings.get("p") != rate))
         alike = [each for each in free if layers[each.path].kind == layer.kind]
@@ -175,13 +203,16 @@ class Follower(Tracer):
         return self._take(others) if is_named or is_random else others[0]
 
     def _take(self, calls: Sequence[Call]) -> Call | None:
+        """Return the first of `calls`, if there is one, and mark it as paired."""
         return self.free.pop(calls[0].index) if calls else None
 
     def _with_input_of(self, call: Call, calls: Sequence[Call]) -> list[Call]:
-        """The first of `calls` whose first input is that of `call`, if there is one."""
-        for theirs in list(call.values["input"].values())[:1]:
-            for each in calls:
-                for ours in list(each.values["input"].values())[:1]:
-                    if arrange(ours, theirs, self.tolerance)[1] <= self.tolerance:
-                        return [each]
+        """Return a list of the first of `calls` that has the same first input as `call`, if any."""
+        theirs = next(iter(call.values["input"].values()), None)
+        if theirs is None:
+            return []
+        for each in calls:
+            ours = next(iter(each.values["input"].values()), None)
+            if ours is not None and arrange(ours, theirs, self.tolerance)[1] <= self.tolerance:
+                return [each]
         return []

@@ -1,4 +1,4 @@
-"""Which weights and layers of the candidate stand for which of the reference's.
+"""Matching the candidate's weights and layers to the reference's.
 
 They are matched as the user's mapping says, then by name, and then in the order of execution.
 """
@@ -30,32 +30,41 @@ class Match:
     shape: tuple[int, ...]  # of theirs, joined
 
     def gather(self, read: Callable[[str], Array], side: int) -> Array:
-        """The values of one side's weights, joined and in the candidate's layout."""
+        """Return the values of one side's weights, joined and in the candidate's layout."""
         parts = [read(name) for name in (self.ours, self.theirs)[side]]
         whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        whole = whole.T if self.is_transposed and not side else whole
-        return whole.reshape(self.shape) if whole.size == np.prod(self.shape) else whole  # it grew
+        if self.is_transposed and side == 0:
+            whole = whole.T
+        if whole.size != np.prod(self.shape):  # a buffer may grow during a pass
+            return whole
+        return whole.reshape(self.shape)
 
 
 def known_names(side: Recording) -> set[str]:
+    """Return the paths of a module's layers and weights, which `mapping` and `ignore` may use."""
     return {*side.layers, *side.weights, *map(parent, side.weights)}
 
 
 class Matching:
-    """`ours` is the reference throughout, and `theirs` is the candidate."""
+    """The correspondence between the weights and layers of two modules.
+
+    `ours`, or side 0, is the reference throughout. `theirs`, or side 1, is the candidate.
+    """
 
     def __init__(
         self, ours: Recording, theirs: Recording, mapping: Mapping[str, str], ignore: Sequence[str]
     ) -> None:
-        self.ours, self.theirs, self.mapping, self.ignore = ours, theirs, mapping, ignore
+        self.ours, self.theirs = ours, theirs
+        self.mapping = mapping
+        self.ignore = ignore
         self.sides = ours, theirs
         self.matches: list[Match] = []
         self.by_order: list[tuple[str, str]] = []
-        self.left = [_in_order_of_execution(side) for side in self.sides]
-        self.scopes = [("", "")]  # pairs of layers, inside which weights look for each other
+        self.left = [_in_order_of_execution(side) for side in self.sides]  # unmatched weights
+        self.scopes = [("", "")]  # pairs of layers, within which weights are matched
         for our, their in mapping.items():
             if our in ours.weights or "+" in our + their or their.endswith(".T"):
-                self._match_as_told(our, their)
+                self._match_by_mapping(our, their)
             else:
                 self.scopes.insert(0, (our, their))
         for our, their in self.scopes:
@@ -73,7 +82,7 @@ class Matching:
         return any(is_within(name, outer) for outer in self.ignore)
 
     def unmatched(self, side: int) -> list[str]:
-        """A tied weight is matched if it is under any of its names."""
+        """Return one side's unmatched weights. A tied weight needs a match for only one name."""
         weights = self.sides[side].weights
         matched = {
             weights[n].owner for match in self.matches for n in (match.ours, match.theirs)[side]
@@ -82,7 +91,7 @@ class Matching:
         return [n for n in names if not self.is_ignored(n) and leaf(n) != "num_batches_tracked"]
 
     def copies(self) -> Iterator[tuple[str, Array]]:
-        """Each matched weight of the candidate, with the reference's values."""
+        """Yield the name of each matched weight of the candidate, with the reference's values."""
         for match in reversed(self.matches):  # of tied weights, the first has the last word
             whole = match.gather(lambda name: self.ours.weights[name].values, 0)
             rows = np.cumsum([len(self.theirs.weights[name].values) for name in match.theirs[:-1]])
@@ -91,6 +100,7 @@ class Matching:
             )
 
     def _fit(self, ours: Group, theirs: Group, transpose: bool = False) -> Match | None:
+        """Return the match of two groups of weights, or None if their shapes or types clash."""
         weights = [
             [s.weights[n] for n in g] for s, g in zip(self.sides, (ours, theirs), strict=True)
         ]
@@ -98,14 +108,16 @@ class Matching:
         if a is None or b is None or len({w.values.dtype.kind for e in weights for w in e}) > 1:
             return None
         if transpose:
-            return Match(ours, theirs, True, b) if a[::-1] == b else None
+            return Match(ours, theirs, is_transposed=True, shape=b) if a[::-1] == b else None
         layers = [s.layers[each[0].layer] for s, each in zip(self.sides, weights, strict=True)]
         is_raw = not all(layer.is_stock for layer in layers)
         a_long, b_long = ([size for size in shape if size > 1] for shape in (a, b))
         is_flat = 1 in (len(a), len(b)) and np.prod(a) == np.prod(b)  # as Paddle's LayerNorm is
         if a == b or (a_long == b_long and (is_raw or len(a) != len(b))) or is_flat:
-            return Match(ours, theirs, False, b)
-        return Match(ours, theirs, True, b) if is_raw and len(a) == 2 and a[::-1] == b else None
+            return Match(ours, theirs, is_transposed=False, shape=b)
+        if is_raw and len(a) == 2 and a[::-1] == b:
+            return Match(ours, theirs, is_transposed=True, shape=b)
+        return None
 
     def _add(self, match: Match | None) -> None:
         if match:
@@ -114,7 +126,7 @@ class Matching:
                 left[:] = [name for name in left if name not in names]
 
     def _left_in(self, side: int, outer: str) -> list[str]:
-        """Without the weights of layers inside `outer` that the mapping sends elsewhere."""
+        """Return the unmatched weights in `outer`, except in layers that are mapped elsewhere."""
         inner = [s[side] for s in self.scopes if s[side] != outer and is_within(s[side], outer)]
         names = (name for name in self.left[side] if is_within(name, outer))
         return [name for name in names if not any(is_within(name, path) for path in inner)]
@@ -125,7 +137,10 @@ class Matching:
     def _matches(
         self, ours: list[Group], theirs: list[Group], transpose: bool = False
     ) -> list[Match]:
-        """Between two layers, either of which may be in parts. None if the first weights clash."""
+        """Match the weights of two layers, either of which may be in parts.
+
+        The result is empty if their first weights do not fit.
+        """
         sides = [[{leaf(name): name for name in group} for group in s] for s in (ours, theirs)]
         if any(part.keys() != parts[0].keys() for parts in sides for part in parts):
             return []
@@ -141,8 +156,9 @@ class Matching:
                     matches.append(self._fit(*names, transpose))
         return [match for match in matches if match] if matches and matches[0] else []
 
-    def _match_as_told(self, our: str, their: str) -> None:
-        texts, transpose = (our, their.removesuffix(".T")), their.endswith(".T")
+    def _match_by_mapping(self, our: str, their: str) -> None:
+        texts = our, their.removesuffix(".T")
+        transpose = their.endswith(".T")
         sides = [
             [[n for n in left if name in (n, parent(n))] for name in text.split("+")]
             for left, text in zip(self.left, texts, strict=True)
@@ -163,11 +179,14 @@ class Matching:
         theirs = set(self._left_in(1, their))
         for name in self._left_in(0, our):
             rest = name[len(our) :].lstrip(".")
-            if join(their, rest) in theirs and self._counts_alike(our, their, rest):
+            if join(their, rest) in theirs and self._is_numbered_alike(our, their, rest):
                 self._add(self._fit([name], [join(their, rest)]))
 
-    def _counts_alike(self, our: str, their: str, rest: str) -> bool:
-        """A number in a name means little if one Sequential has a layer that the other lacks."""
+    def _is_numbered_alike(self, our: str, their: str, rest: str) -> bool:
+        """Return whether each container on the path `rest` numbers its weighted layers alike.
+
+        A number in a name means little if one Sequential has a layer that the other lacks.
+        """
 
         def numbers(side: Recording, outer: str) -> set[str]:
             names = (name for name in side.weights if is_within(name, outer))
@@ -185,22 +204,24 @@ class Matching:
         for i, j in np.ndindex(len(ours), len(theirs)):
             for m, n in ((1, 1), (1, 3), (3, 1), (1, 2), (2, 1)):  # as in qkv and gate_up
                 a, b = ours[i : i + m], theirs[j : j + n]
-                if self._could_be_one(a, b) and (matches := self._matches(a, b)):
+                matches = self._matches(a, b) if self._have_same_kind(a, b) else []
+                if matches:
                     for match in matches:
                         self._add(match)
                     a_text, b_text = ("+".join(parent(g[0]) or g[0] for g in s) for s in (a, b))
-                    self.by_order += [(a_text, b_text)] * (a_text != b_text)
+                    if a_text != b_text:
+                        self.by_order.append((a_text, b_text))
                     return True
         return False
 
-    def _could_be_one(self, ours: list[Group], theirs: list[Group]) -> bool:
+    def _have_same_kind(self, ours: list[Group], theirs: list[Group]) -> bool:
         pairs = zip(self.sides, (ours, theirs), strict=True)
         layers = [side.layers[side.weights[g[0]].layer] for side, groups in pairs for g in groups]
         kinds = {layer.kind for layer in layers if layer.is_stock}
         return len({"linear" if kind == "multiheadattention" else kind for kind in kinds}) < 2
 
     def _match_layers(self) -> dict[str, str]:
-        """Layers that hold the same weights go together, and the others go by their names."""
+        """Map the candidate's layers to the reference's: by matched weights, or else by name."""
         holders: list[dict[frozenset[int], list[str]]] = [{}, {}]
         for side, recording in enumerate(self.sides):
             held: dict[str, set[int]] = {}

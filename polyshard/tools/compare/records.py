@@ -1,4 +1,4 @@
-"""What is known of a module and of its passes, in NumPy, and how another process gets it."""
+"""Records of a module and its passes, held in NumPy so that another process can load them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from polyshard.core.paths import parent
 
 @dataclass
 class Layer:
+    """A description of a layer that does not depend on its framework."""
+
     type: str  # as a report shows it
     kind: str  # the same in every framework, such as "batchnorm"
     is_stock: bool  # whether its kind says what its weights' dimensions mean
@@ -34,7 +36,7 @@ class Weight:
     is_transposed: bool  # whether the framework holds the transpose of `values`
 
     def oriented(self, values: Array) -> Array:
-        """From the framework's layout to PyTorch's, or back."""
+        """Convert `values` from the framework's layout to PyTorch's, or back."""
         return values.T if self.is_transposed else values
 
 
@@ -51,7 +53,7 @@ class Call:
     end: int = 0  # how many calls had begun when it returned
     error: str = ""  # what its own code raised
     values: dict[str, dict[str, Array]] = field(default_factory=dict)  # "input" and "output"
-    # Of the values that autograd tracks. None where no gradient arrived.
+    # The gradients of the values that autograd tracks. One is None if it never arrived.
     grads: dict[str, dict[str, Array | None]] = field(default_factory=dict)
 
 
@@ -65,7 +67,7 @@ class Pass:
     buffers: dict[str, Array] = field(default_factory=dict)  # as the pass left them
 
     def outward(self, call: Call) -> Iterator[Call]:
-        """`call`, its caller, and so on up to the model itself."""
+        """Yield `call`, its caller, and so on up to the model itself."""
         yield call
         if call.caller is not None:
             yield from self.outward(self.calls[call.caller])
@@ -75,13 +77,15 @@ class Pass:
         return [child for child in later if child.caller == call.index]
 
     def calls_of(self, path: str) -> list[Call]:
-        """A layer that is never called has those of the nearest layer that holds it."""
+        """Return a layer's calls or, if it has none, those of the nearest layer that holds it."""
         calls = [call for call in self.calls if call.path == path]
         return calls or self.calls_of(parent(path))
 
 
 @dataclass
 class Recording:
+    """A module's layers and weights, with its recorded passes and their inputs."""
+
     layers: dict[str, Layer]
     weights: dict[str, Weight]
     has_biased_variance: bool
@@ -95,7 +99,8 @@ class Recording:
         def encode(value: Any) -> dict[str, Any]:
             if not isinstance(value, np.ndarray):
                 return {"@record": type(value).__name__, **vars(value)}
-            np.save(folder / (name := f"{next(numbers)}.npy"), value, allow_pickle=False)
+            name = f"{next(numbers)}.npy"
+            np.save(folder / name, value, allow_pickle=False)
             return {"@array": name}
 
         (folder / "recording.json").write_text(json.dumps(self, default=encode))

@@ -1,4 +1,4 @@
-"""What a comparison found, in words."""
+"""Putting the findings of a comparison into words."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ _MOST_LISTED = 8
 
 @dataclass(frozen=True)
 class Report:
+    """The result of a comparison. It is true if the modules are equal, and prints as its text."""
+
     equal: bool
     first: str | None  # the path of the first layer that differs; the model's own is ""
     text: str
@@ -32,7 +34,8 @@ def write_report(matching: Matching, blames: Sequence[Blame]) -> Report:
         for difference in blame.differences():
             path = difference.theirs if difference.ours is None else difference.ours
             found.setdefault(path or "", (blame, difference))
-    if (first := next(iter(found), None)) is None:
+    first = next(iter(found), None)
+    if first is None:
         lines = list(_agreement(matching, blames))
     else:
         blame, difference = found.pop(first)
@@ -41,11 +44,14 @@ def write_report(matching: Matching, blames: Sequence[Blame]) -> Report:
         lines += [textwrap.indent(line, "  ") for line in _details(blame, difference)]
         later = (f"{_name(path)}: {d.text.splitlines()[0]}" for path, (_, d) in found.items())
         lines += _listed("These differ too:", later)
-    return Report(first is None, first, "\n".join([*lines, *_notes(matching, blames)]))
+    return Report(
+        equal=first is None, first=first, text="\n".join([*lines, *_notes(matching, blames)])
+    )
 
 
 def _agreement(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
-    blame, tolerance = blames[0], blames[0].tolerance
+    blame = blames[0]
+    tolerance = blame.tolerance
     errors = (twins.error("output") for each in blames for twins in each.twins.values())
     largest = max((error for error in errors if error <= tolerance), default=0)
     modes = " and ".join("train" if each.passes[0].training else "eval" for each in blames)
@@ -59,13 +65,15 @@ def _agreement(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
 
 
 def _details(blame: Blame, difference: Difference) -> Iterator[str]:
-    matching, ours, theirs = blame.matching, difference.ours, difference.theirs
+    matching = blame.matching
+    ours, theirs = difference.ours, difference.theirs
     for role, side, path in (
         ("reference", matching.ours, ours),
         ("candidate", matching.theirs, theirs),
     ):
         if path is not None:
-            yield f"{role}: {side.layers[path].type}" + f" at {path}" * bool(path)
+            where = f" at {path}" if path else ""
+            yield f"{role}: {side.layers[path].type}{where}"
     yield f"{difference.text[0].upper()}{difference.text[1:]}."
     if ours is None or theirs is None:
         return
@@ -73,15 +81,17 @@ def _details(blame: Blame, difference: Difference) -> Iterator[str]:
     if twins := difference.twins:
         if twins.ours.training != twins.theirs.training:
             settings["training"] = str(twins.ours.training), str(twins.theirs.training)
-        is_ours, is_theirs = blame.follower.noisy(twins)
+        is_ours, is_theirs = blame.follower.random_sides(twins)
         if is_ours != is_theirs:
             yield f"Only the {'reference' if is_ours else 'candidate'} is random here."
-        yield from _lone_layers(blame, twins)
+        yield from _unpaired_layers(blame, twins)
     notes = matching.ours.setting_notes | matching.theirs.setting_notes
     for key, (a, b) in settings.items():
         meaning = f", {notes[key]}" if key in notes else ""
         yield f"{key} is {a} in the reference and {b} in the candidate{meaning}."
-    for match in (m for m in matching.matches if matching.ours.weights[m.ours[0]].layer == ours):
+    for match in matching.matches:
+        if matching.ours.weights[match.ours[0]].layer != ours:
+            continue
         a_tied, b_tied = (
             [n for n, w in side.weights.items() if w.owner == side.weights[names[0]].owner]
             for side, names in zip(matching.sides, (match.ours, match.theirs), strict=True)
@@ -102,9 +112,10 @@ def _details(blame: Blame, difference: Difference) -> Iterator[str]:
             )
 
 
-def _lone_layers(blame: Blame, twins: Twins) -> Iterator[str]:
-    """Those without weights that one side calls here, where the other may use a function."""
-    matching, paired = blame.matching, (blame.twins, blame.follower.twins)
+def _unpaired_layers(blame: Blame, twins: Twins) -> Iterator[str]:
+    """Describe the weightless layers that only one side calls. The other may use a function."""
+    matching = blame.matching
+    paired = blame.twins, blame.follower.twins
     for side, role in enumerate(("reference", "candidate")):
         calls = blame.passes[side].children((twins.ours, twins.theirs)[side])
         paths = dict.fromkeys(call.path for call in calls if call.index not in paired[side])
@@ -119,17 +130,13 @@ def _notes(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
         names = (f"{n} {list(weights[n].values.shape)}" for n in matching.unmatched(side))
         yield from _listed(f"Not matched in the {role} (map them, or ignore them):", names)
     yield from _listed("Matched by order:", (f"{a} = {b}" for a, b in matching.by_order))
-    excused = [[t.ours.path for t in each.twins.values() if t.is_excused] for each in blames]
     yield from _listed(
         "These draw random numbers that cannot be controlled, so their own code was not compared:",
-        (
-            _name(path) + " (except in eval mode)" * any(path not in each for each in excused[1:])
-            for paths in excused
-            for path in paths
-        ),
+        _excused_layers(blames),
     )
     yield from _listed(
-        "These are of different types, and agree on these inputs:", _unlike(matching, blames[0])
+        "These are of different types, and agree on these inputs:",
+        _agreeing_unlike_layers(matching, blames[0]),
     )
     yield from _listed(
         "These return different values, but their callers make up for it:",
@@ -137,8 +144,20 @@ def _notes(matching: Matching, blames: Sequence[Blame]) -> Iterator[str]:
     )
 
 
-def _unlike(matching: Matching, blame: Blame) -> Iterator[str]:
-    """On small inputs, two activations may be closer than the tolerance."""
+def _excused_layers(blames: Sequence[Blame]) -> Iterator[str]:
+    """Name the layers whose own code was not compared, because it is random on both sides."""
+    excused = [[t.ours.path for t in each.twins.values() if t.is_excused] for each in blames]
+    for paths in excused:
+        for path in paths:
+            is_compared_in_eval = any(path not in later for later in excused[1:])
+            yield f"{_name(path)} (except in eval mode)" if is_compared_in_eval else _name(path)
+
+
+def _agreeing_unlike_layers(matching: Matching, blame: Blame) -> Iterator[str]:
+    """Name the layers that agree although their types differ.
+
+    On small inputs, two different activations may be closer than the tolerance.
+    """
     for twins in blame.twins.values():
         a, b = matching.ours.layers[twins.ours.path], matching.theirs.layers[twins.theirs.path]
         is_plain = twins.ours.path in matching.weightless[0] and twins.ours.caller is not None

@@ -25,12 +25,13 @@ _KINDS = {
     "nondynamicallyquantizablelinear": "linear",
 }
 _SETTINGS = {"epsilon": "eps", "variance_epsilon": "eps", "slope": "negative_slope"}
-_OPTIONAL = {"embedding": "padding_idx", "batchnorm": "momentum"}  # for which None is a value
+# By kind of layer, a setting for which None is a value, and is compared like any other.
+_OPTIONAL = {"embedding": "padding_idx", "batchnorm": "momentum"}
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
 class Inspector(Protocol):
-    """What a backend's `inspector` supplies. The frameworks spell everything else alike."""
+    """The interface of a backend's `inspector`. The frameworks spell everything else alike."""
 
     module_type: type
     tensor_type: type[Any]
@@ -40,16 +41,16 @@ class Inspector(Protocol):
     def children(self, layer: Any) -> dict[str, Any]: ...
 
     def tensors(self, layer: Any) -> Iterator[tuple[str, Tensor, bool]]:
-        """The layer's own parameters and saved buffers: PyTorch's name, and if it is a buffer."""
+        """Yield the layer's own parameters and saved buffers: (PyTorch name, tensor, is_buffer)."""
 
     def is_transposed(self, layer: Any) -> bool:
-        """Whether it is a linear layer whose weight is [in, out]."""
+        """Return whether `layer` is a linear layer whose weight is [in, out]."""
 
     def translate(self, layer: Any, settings: dict[str, Any]) -> dict[str, Any]:
-        """The layer's `settings`, with PyTorch's names and meanings."""
+        """Return the layer's `settings` with PyTorch's names and meanings."""
 
     def tensor(self, values: Array, like: Tensor | None) -> Tensor:
-        """A copy on the device of `like`. Floats take its type, or else the default one."""
+        """Copy `values` to the device of `like`. Floats take its type, or else the default one."""
 
     def numpy(self, x: Tensor) -> Array: ...
 
@@ -66,12 +67,14 @@ class Inspector(Protocol):
     def enable_grad(self) -> Any: ...
 
     def random_state(self) -> object:
-        """A value that changes when the framework draws a random number."""
+        """Return a value that changes when the framework draws a random number."""
 
     def keeping_random_state(self) -> Any: ...
 
 
 class Subject:
+    """One of the two modules under comparison, with its layers and weights in neutral terms."""
+
     def __init__(self, module: Any, role: str) -> None:
         self.module = module
         self.framework, self.ops = _find_inspector(module, role)
@@ -86,11 +89,16 @@ class Subject:
     def _add(self, path: str, layer: Any, seen: dict[int, str]) -> None:
         self.modules[seen.setdefault(id(layer), path)] = layer
         for leaf, tensor, is_buffer in self.ops.tensors(layer):
-            owner = seen.setdefault(id(tensor), name := join(path, leaf))
+            name = join(path, leaf)
+            owner = seen.setdefault(id(tensor), name)
             values = self.ops.numpy(self.tensors.setdefault(owner, tensor))
-            flips = self.ops.is_transposed(layer) and leaf.startswith("weight")
+            is_transposed = self.ops.is_transposed(layer) and leaf.startswith("weight")
             self.weights[name] = Weight(
-                path, owner, values.T if flips else values, is_buffer, flips
+                layer=path,
+                owner=owner,
+                values=values.T if is_transposed else values,
+                is_buffer=is_buffer,
+                is_transposed=is_transposed,
             )
         for leaf, child in self.ops.children(layer).items():
             if id(child) not in seen:
@@ -99,31 +107,37 @@ class Subject:
     def _describe(self, layer: Any) -> Layer:
         own = type(layer)
         bases = own.__mro__[: own.__mro__.index(self.ops.module_type)]
-        stock = next((base for base in bases if self.is_frameworks(base)), None)
+        stock = next((base for base in bases if self.is_from_framework(base)), None)
         kind = re.sub(r"\dd", "", (stock or own).__name__.lower())
         kind = "linear" if self.ops.is_transposed(layer) else _KINDS.get(kind, kind)
-        settings = {
-            _SETTINGS.get(key.lstrip("_"), key.lstrip("_")): plain
-            for key, value in vars(layer).items()
-            if (plain := _plain(value)) is not None and key != "training"
-        }
-        if stock and (optional := _OPTIONAL.get(kind)):
-            settings.setdefault(optional, None)
+        settings = {}
+        for key, value in vars(layer).items():
+            plain = _plain(value)
+            if plain is not None and key != "training":
+                name = key.lstrip("_")
+                settings[_SETTINGS.get(name, name)] = plain
+        if stock and kind in _OPTIONAL:
+            settings.setdefault(_OPTIONAL[kind], None)
         if kind == "instancenorm":  # it seldom keeps statistics, and then they are compared
             settings.pop("momentum", None)
         if kind == "dropout":
             settings.setdefault("mode", "upscale_in_train")  # Paddle has another
+        if stock is None:
+            is_stock = kind == "linear"
+        else:
+            is_stock = kind != "sequential" and "list" not in kind
         return Layer(
-            f"{self.framework}.nn.{own.__name__}" if own is stock else own.__name__,
-            kind,
-            kind == "linear" if stock is None else kind != "sequential" and "list" not in kind,
-            self.ops.translate(layer, settings),
+            type=f"{self.framework}.nn.{own.__name__}" if own is stock else own.__name__,
+            kind=kind,
+            is_stock=is_stock,
+            settings=self.ops.translate(layer, settings),
         )
 
-    def is_frameworks(self, definition: Any) -> bool:
+    def is_from_framework(self, definition: Any) -> bool:
         return str(definition.__module__).startswith(f"{self.framework}.")
 
     def assign(self, name: str, values: Array) -> None:
+        """Overwrite a weight with `values`, which are in PyTorch's layout."""
         weight = self.weights[name]
         self.ops.overwrite(self.tensors[weight.owner], weight.oriented(values))
         for tied in self.weights.values():
@@ -135,7 +149,7 @@ class Subject:
         return Recording(self.layers, self.weights, ops.has_biased_variance, ops.setting_notes)
 
     def fingerprint(self) -> object:
-        """It changes when anything draws from a global generator."""
+        """Return a value that changes when anything draws from a global generator."""
         state: Any = np.random.get_state()
         return self.ops.random_state(), random.getstate(), state[1].tobytes(), state[2:]
 
@@ -151,7 +165,10 @@ class Subject:
 
     @contextmanager
     def borrowed(self, training: bool) -> Iterator[None]:
-        """In that mode and with no gradients. Attributes and tensors are put back afterwards."""
+        """Set the module's mode and clear its gradients for the length of a block.
+
+        Its mode, attributes, tensors and gradients are put back afterwards.
+        """
         holders: list[Any] = [vars(layer) for layer in self.modules.values()]
         holders += [v for each in holders for v in each.values() if type(v) in _CONTAINERS]
         copies = [holder.copy() for holder in holders]
@@ -170,9 +187,13 @@ class Subject:
             self._set_mode(was_training)
             for holder, copy in zip(holders, copies, strict=True):
                 holder.clear()
-                holder.extend(copy) if isinstance(holder, list) else holder.update(copy)
+                if isinstance(holder, list):
+                    holder.extend(copy)
+                else:
+                    holder.update(copy)
             for x, before in values:
-                if not np.array_equal(now := self.ops.numpy(x), before):
+                now = self.ops.numpy(x)
+                if not np.array_equal(now, before):
                     if now.shape != before.shape:  # as a quantizer's statistics grow
                         x.data = self.ops.tensor(before, x)
                     self.ops.overwrite(x, before)
@@ -182,8 +203,12 @@ class Subject:
                     x.grad = grad
 
     def _set_mode(self, training: bool) -> None:
-        if self.module.training != training:  # or layers that were frozen in eval mode would thaw
-            self.module.train() if training else self.module.eval()
+        if self.module.training == training:
+            return  # setting it again would thaw the layers that the user froze in eval mode
+        if training:
+            self.module.train()
+        else:
+            self.module.eval()
 
 
 def _find_inspector(module: Any, role: str) -> tuple[str, Inspector]:
@@ -201,7 +226,7 @@ def _find_inspector(module: Any, role: str) -> tuple[str, Inspector]:
 
 
 def _plain(value: Any) -> Any:
-    """An attribute as a setting, in which a stride of [2, 2] is 2. None if it is not one."""
+    """Return an attribute as a setting, or None if it is not one. A stride of [2, 2] becomes 2."""
     if isinstance(value, tuple | list) and value and all(type(item) is int for item in value):
         return value[0] if len(set(value)) == 1 else list(value)
     if getattr(value, "__name__", None) and callable(value):  # an activation function

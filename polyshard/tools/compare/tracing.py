@@ -18,17 +18,23 @@ from polyshard.tools.compare.subject import Subject
 
 _RECURRENT = ("lstm", "gru", "rnn")
 # PyTorch's attention also returns its weights, and Paddle's cells return the hidden state twice.
-_OUTPUTS = {"multiheadattention": slice(1), "lstmcell": slice(-2, None)}
-_OUTPUTS |= dict.fromkeys(("grucell", "rnncell"), slice(1))
+_COMPARED_OUTPUTS = {"multiheadattention": slice(1), "lstmcell": slice(-2, None)}
+_COMPARED_OUTPUTS |= dict.fromkeys(("grucell", "rnncell"), slice(1))
 
 
 class Tracer:
-    """Runs one pass. It wraps each layer's `forward`, as the frameworks' hooks are all unlike."""
+    """The recorder of one pass. It wraps each `forward`, since the frameworks' hooks all differ.
+
+    `in_place` names the layers whose inputs are changed in place. If it is None, the pass is a
+    survey that finds those layers. `random` names the layers whose own code is random.
+    """
 
     def __init__(self, subject: Subject, in_place: Set[str] | None, random: Set[str]) -> None:
-        """The inputs of the layers `in_place` get changed. With None, the pass finds out which."""
-        self.subject, self.ops, self.random = subject, subject.ops, random
-        self.is_survey, self.in_place = in_place is None, set(in_place or ())
+        self.subject = subject
+        self.ops = subject.ops
+        self.random = random
+        self.is_survey = in_place is None
+        self.in_place = set(in_place or ())
         self.record = Pass()
         self.stack: list[Call] = []
         self.failure: Exception | None = None
@@ -36,8 +42,9 @@ class Tracer:
         self._masks: list[tuple[Call, Array]] = []
 
     def run(self, inputs: Sequence[Array], training: bool) -> Pass:
-        """An exception of the module's is kept as `failure`."""
-        subject, self.record.training = self.subject, training
+        """Run the pass and return its record. An exception in the module is kept as `failure`."""
+        subject = self.subject
+        self.record.training = training
         with subject.borrowed(training):
             for path, layer in subject.modules.items():
                 if subject.layers[path].kind in _RECURRENT and not layer.training:
@@ -49,7 +56,10 @@ class Tracer:
             tensors = [self._input(values) for values in inputs]
             try:
                 result = self._call("", subject.module, tensors, {})
-                self._find_changed_inputs() if self.is_survey else self._backward(result)
+                if self.is_survey:
+                    self._find_changed_inputs()
+                else:
+                    self._backward(result)
             except Exception as error:
                 self._fail(self.record.calls[0], error)
             for path, layer in subject.modules.items():  # which may have replaced its buffers
@@ -67,21 +77,22 @@ class Tracer:
         # A hook on a leaf, such as a parameter that a layer returns, would outlive the pass.
         tracked = (key for key, x in tensors.items() if self.ops.requires_grad(x) and not x.is_leaf)
         call.grads[side] = dict.fromkeys(tracked)
-        for key in () if self.is_survey else call.grads[side]:
-            tensors[key].register_hook(partial(self.observe_grad, call, side, key))
+        if not self.is_survey:
+            for key in call.grads[side]:
+                tensors[key].register_hook(partial(self.observe_grad, call, side, key))
 
     def observe_grad(self, call: Call, side: str, key: str, grad: Tensor) -> Tensor | None:
-        """What it returns replaces the gradient."""
+        """Record a gradient. A subclass may return a tensor, which then replaces the gradient."""
         if grad is not None:
             call.grads[side][key] = self.ops.numpy(grad)
         return None
 
     def noise(self, call: Call, shape: tuple[int, ...]) -> Array:
-        """The uniform numbers from which a dropout layer's mask is made."""
+        """Return the uniform numbers from which a dropout layer's mask is made."""
         return np.random.default_rng(call.index).random(shape, np.float32)
 
     def seed(self, key: str) -> int:
-        """For the random gradient that the backward pass gives to that output of the model."""
+        """Return the seed of the random gradient that the model's output `key` is given."""
         return list(self.record.calls[0].values["output"]).index(key)
 
     def _input(self, values: Array) -> Tensor:
@@ -107,15 +118,19 @@ class Tracer:
         self, path: str, forward: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         self._note_draws()
-        calls, layer = self.record.calls, self.subject.modules[path]
+        calls = self.record.calls
+        layer = self.subject.modules[path]
         caller = self.stack[-1].index if self.stack else None
-        call = Call(path, len(calls), caller, layer.training, self._drops(path))
+        call = Call(
+            path, index=len(calls), caller=caller, training=layer.training, drops=self._drops(path)
+        )
         call.is_random = path in self.random
         calls.append(call)
         if not self.is_survey and path not in self.in_place:
             args, kwargs = self._cloned(args, kwargs)
         inputs = self._tensors({**dict(enumerate(args)), **kwargs})
-        self._inputs += [(call, inputs)] * self.is_survey
+        if self.is_survey:
+            self._inputs.append((call, inputs))
         self.observe(call, "input", inputs)
         self.stack.append(call)
         try:
@@ -138,23 +153,26 @@ class Tracer:
 
     def _fail(self, call: Call, error: Exception) -> None:
         if error is not self.failure:
-            self.failure, call.error = error, f"{type(error).__name__}: {error}".strip()
+            self.failure = error
+            call.error = f"{type(error).__name__}: {error}".strip()
 
     def _note_draws(self) -> None:
-        before, self._state = self._state, self.subject.fingerprint()
+        """Mark the running call as random if a global generator has moved since the last look."""
+        before = self._state
+        self._state = self.subject.fingerprint()
         if self._state != before and self.stack:
             self.stack[-1].is_random = True
 
     def _cloned(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
-        """A clone's gradient comes from this call alone, and not from a residual path too."""
+        """Clone the inputs, so that their gradients come from this call and no residual path."""
         clones = {
             id(x): x.clone()
             for x in [*args, *kwargs.values()]
             if isinstance(x, self.ops.tensor_type) and self.ops.requires_grad(x)
         }
-        return [clones.get(id(x), x) for x in args], {
-            key: clones.get(id(x), x) for key, x in kwargs.items()
-        }
+        new_args = [clones.get(id(x), x) for x in args]
+        new_kwargs = {key: clones.get(id(x), x) for key, x in kwargs.items()}
+        return new_args, new_kwargs
 
     def _find_changed_inputs(self) -> None:
         for call, inputs in self._inputs:
@@ -167,17 +185,23 @@ class Tracer:
         for key, item in _leaves(value):
             if isinstance(item, self.ops.tensor_type):
                 tensors[key] = item
-            elif with_numbers and (values := as_array(item)) is not None:
-                tensors[key] = self.ops.tensor(values, None)
+            elif with_numbers:
+                values = as_array(item)
+                if values is not None:
+                    tensors[key] = self.ops.tensor(values, like=None)
         return tensors
 
     def _outputs(self, path: str, result: Any) -> dict[str, Tensor]:
         outputs = list(self._tensors(result, with_numbers=not path).items())
-        return dict(outputs[_OUTPUTS.get(self.subject.layers[path].kind, slice(None))])
+        return dict(outputs[_COMPARED_OUTPUTS.get(self.subject.layers[path].kind, slice(None))])
 
     def _drops(self, path: str) -> bool:
-        layer, described = self.subject.modules[path], self.subject.layers[path]
-        is_dropout = described.kind == "dropout" and self.subject.is_frameworks(type(layer).forward)
+        """Return whether a layer is the framework's own dropout, and is active."""
+        layer = self.subject.modules[path]
+        described = self.subject.layers[path]
+        is_dropout = described.kind == "dropout" and self.subject.is_from_framework(
+            type(layer).forward
+        )
         return bool(is_dropout and layer.training and described.settings["p"])
 
     def _drop(self, path: str, x: Tensor, mask: Array) -> Tensor:
@@ -187,7 +211,10 @@ class Tracer:
         return x
 
     def _backward(self, result: Any) -> None:
-        """With a random gradient, since that of a plain sum is zero behind a norm or a softmax."""
+        """Run the backward pass from a random gradient of each output.
+
+        The gradient of a plain sum would be zero behind a norm or a softmax.
+        """
         terms = []
         for key, y in self._outputs("", result).items():
             if self.ops.requires_grad(y):
@@ -212,8 +239,9 @@ def _first_input(call: Call) -> Array:
 
 
 def _mask(layer: Layer, noise: Array) -> Array:
-    """What a dropout layer with those settings multiplies its input by."""
-    settings, dims = layer.settings, range(noise.ndim)
+    """Return the mask by which a dropout layer with these settings multiplies its input."""
+    settings = layer.settings
+    dims = range(noise.ndim)
     kept = np.atleast_1d(settings.get("dim", dims))  # along the other dimensions it is constant
     if spatial := re.search(r"(\d)d$", layer.type.lower()):
         leading = max(noise.ndim - int(spatial[1]), 2 if spatial[1] == "2" else 1)
