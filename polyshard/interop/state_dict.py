@@ -23,36 +23,40 @@ from polyshard.core.pipeline.stage import Stage
 from polyshard.interop.custom_loop import mesh_of
 from polyshard.models.interface.model import Model
 
-_COMPARED = 16  # tensors of a state dict, to see that all ranks were given the same one
+_TENSORS_COMPARED = 16  # across ranks, to see that all were given the same state dict
 
 
 def gather_state_dict(model: Any) -> dict[str, Tensor]:
-    """A copy of the state dict that a module would have without parallelism, on every rank."""
+    """Return, on every rank, a copy of the state dict that a module has without parallelism."""
     mesh = mesh_of(model)
-    ops, (entries, stages) = mesh.backend, _entries(model)
+    ops = mesh.backend
+    entries, stages = _entries(model)
     copies = {name: x.tensor for name, x in entries.items() if x.is_parameter and not x.declared}
     stages.together(lambda: check_same([mesh.tp], copies, SEED_ALIKE))
     with ops.no_grad():
-        wholes = {tie: x.gathered(ops) for tie, x in {x.tie: x for x in entries.values()}.items()}
+        wholes = {tie: x.gathered(ops) for tie, x in _by_tie(entries).items()}
         return _from_all_stages(stages, {name: wholes[x.tie] for name, x in entries.items()})
 
 
 def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
-    """The inverse of `gather_state_dict`. Every rank calls it, with the same tensors or arrays.
+    """Load a whole state dict, such as `gather_state_dict` returns, into a parallel module.
 
-    A tied weight needs only one of its names. If anything is refused, nothing has changed.
+    Every rank calls this, with the same tensors or arrays. A tied weight needs only one of its
+    names. If anything is refused, nothing has changed.
     """
     mesh = mesh_of(module)
-    ops, (entries, stages) = mesh.backend, _entries(module)
+    ops = mesh.backend
+    entries, stages = _entries(module)
     held = {name: (x.shape, x.tie) for name, x in entries.items()}
     wanted = {name: x for theirs in stages.exchange(held) for name, x in theirs.items()}
     sources: dict[Hashable, str] = {}
-    mesh.world.together(lambda: sources.update(_sources(ops, wanted, whole)))
-    some = {name: whole[name] for name in [*sources.values()][:: len(sources) // _COMPARED + 1]}
-    alike = mesh.world if isinstance(module, Stage) else mesh.tp
-    mesh.world.together(lambda: check_same([alike], some, "give every rank the whole state dict"))
+    mesh.world.together(lambda: sources.update(_source_names(ops, wanted, whole)))
+    stride = len(sources) // _TENSORS_COMPARED + 1
+    sample = {name: whole[name] for name in list(sources.values())[::stride]}
+    group = mesh.world if isinstance(module, Stage) else mesh.tp
+    mesh.world.together(lambda: check_same([group], sample, "give every rank the whole state dict"))
     with ops.no_grad():
-        for tie, x in {x.tie: x for x in entries.values()}.items():
+        for tie, x in _by_tie(entries).items():
             values = x.share_of(_on_host(ops, whole[sources[tie]]))
             ops.overwrite(x.tensor, ops.cast(ops.tensor(values, x.tensor), x.tensor))
     for _, layer in walk(ops, module, ""):
@@ -64,23 +68,24 @@ def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
 
 @dataclass(frozen=True)
 class _Entry:
-    """What this rank holds under one name."""
+    """The tensor that this rank holds under one name of the state dict."""
 
     tensor: Tensor
     tie: str  # the same for all names of one tensor, on all stages
     declared: Parameter | None  # if it is in one of our layers
-    is_parameter: bool  # a buffer may be a rank's own
+    is_parameter: bool  # or else a buffer, which may differ between ranks
 
     @property
     def shape(self) -> Shape | None:
-        """The whole tensor's. Experts' matrices lie one below another."""
+        """The shape of the whole tensor. Experts' matrices lie one below another."""
         if self.declared is None:
             return tuple(self.tensor.shape) if hasattr(self.tensor, "shape") else None
         sharding = self.declared.sharding
-        rows, *rest = sharding.shape[:: -1 if sharding.transposed else 1]
+        rows, *rest = sharding.shape[::-1] if sharding.transposed else sharding.shape
         return rows * (sharding.stack.size if sharding.stack else 1), *rest
 
     def gathered(self, ops: Backend) -> Tensor:
+        """Return a copy of the whole tensor, gathered from the ranks that hold its shards."""
         if self.shape is None:
             return self.tensor
         whole = own = ops.detach(self.tensor)
@@ -89,15 +94,17 @@ class _Entry:
             if stack:
                 whole = own.reshape([stack.widths[p.mesh.ep.rank], -1, own.shape[1]])
             if not sharding.is_copied:
-                whole = _joined(p.shards, whole, sharding.dim + bool(stack), sharding.parts)
+                dim = sharding.dim + 1 if stack else sharding.dim
+                whole = _gather_parts(p.shards, whole, dim, sharding.parts)
             if stack:
-                whole = _joined(p.mesh.ep, whole, 0, [stack])
+                whole = _gather_parts(p.mesh.ep, whole, 0, [stack])
             if sharding.transposed:
                 whole = ops.permute(whole, [1, 0])
             whole = whole.reshape([-1]).reshape(list(self.shape))  # row by row, for safetensors
         return copy.deepcopy(ops.detach(whole))
 
     def share_of(self, whole: Array) -> Array:
+        """Return this rank's shard of the whole tensor."""
         if (p := self.declared) is None:
             return whole
         share = np.empty(p.shape, whole.dtype)
@@ -107,31 +114,45 @@ class _Entry:
         return share
 
 
+def _by_tie(entries: Mapping[str, _Entry]) -> dict[str, _Entry]:
+    """Return one entry for each tensor, however many names it has."""
+    return {entry.tie: entry for entry in entries.values()}
+
+
 def _entries(module: Any) -> tuple[dict[str, _Entry], Group]:
-    """This rank's entries by name, and the ranks that have the other names."""
-    mesh, declared, ties = mesh_of(module), {}, dict[int, str]()
+    """Return this rank's entries by name, and the pipeline group that has the other names."""
+    mesh = mesh_of(module)
+    declared: dict[int, Parameter] = {}  # by the id of a tensor, as are the ties
+    ties: dict[int, str] = {}
     stages: Group = Solo(mesh.backend, [mesh.rank])
     for path, layer in walk(mesh.backend, module, ""):
         if isinstance(layer, Stage):
-            stages = layer.mesh.pp if layer.mesh.pp.size > 1 else stages
+            if layer.mesh.pp.size > 1:
+                stages = layer.mesh.pp
             ties |= {id(p.tensor): f"{path}:{p.name}" for p in layer.declared()}
         for leaf, sharding in layer.shardings.items():
             tensor = getattr(layer, leaf)
             declared[id(tensor)] = Parameter(layer.mesh, f"{path}.{leaf}", tensor, sharding)
-    parameters, entries = {id(tensor) for _, tensor in module.named_parameters()}, {}
+    parameters = {id(tensor) for _, tensor in module.named_parameters()}
+    entries = {}
     for name, value in module.state_dict().items():
         # The dict's own tensors may be detached, and so not be known as ours or as tied.
         found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
-        key = id(tensor := found if id(found) in parameters else value)
+        tensor = found if id(found) in parameters else value
+        key = id(tensor)
         entries[name] = _Entry(
-            tensor, ties.setdefault(key, name), declared.get(key), key in parameters
+            tensor,
+            tie=ties.setdefault(key, name),
+            declared=declared.get(key),
+            is_parameter=key in parameters,
         )
     return entries, stages
 
 
-def _joined(group: Group, x: Tensor, dim: int, parts: Sequence[Split]) -> Tensor:
-    """The ranks' ranges of each of the `parts` of dimension `dim`, joined."""
-    ops, order = group.backend, list(range(x.ndim))
+def _gather_parts(group: Group, x: Tensor, dim: int, parts: Sequence[Split]) -> Tensor:
+    """Gather `x` along `dim`, which consists of `parts` that are each divided among the ranks."""
+    ops = group.backend
+    order = list(range(x.ndim))
     order[dim], order[-1] = order[-1], order[dim]
     shards = ops.split(ops.permute(x, order), [part.widths[group.rank] for part in parts], -1)
     wholes = [mappings.gather_from(group, *pair) for pair in zip(shards, parts, strict=True)]
@@ -139,9 +160,11 @@ def _joined(group: Group, x: Tensor, dim: int, parts: Sequence[Split]) -> Tensor
 
 
 def _from_all_stages(stages: Group, own: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors of all pipeline stages, each broadcast by the first stage that has it."""
     if stages.size == 1:
         return own
-    ops, state = stages.backend, {}
+    ops = stages.backend
+    state = {}
     kinds = (np.float32, np.float64, np.int32, np.int64, bool)
     likes = [*(ops.tensor(np.zeros(1, kind)) for kind in kinds), *own.values()]
     like = {str(x.dtype): x for x in likes}
@@ -154,8 +177,8 @@ def _from_all_stages(stages: Group, own: dict[str, Tensor]) -> dict[str, Tensor]
     return state
 
 
-def _sources(ops: Backend, wanted: Mapping[str, Any], whole: Any) -> dict[Hashable, str]:
-    """For each tensor of the module, its name in `whole`. Refuses a dict that does not fit."""
+def _source_names(ops: Backend, wanted: Mapping[str, Any], whole: Any) -> dict[Hashable, str]:
+    """Return each tensor's name in `whole`. Refuse a dict that does not fit the module."""
     if not isinstance(whole, Mapping):
         raise InputError(
             f"the state dict is a {type(whole).__name__}; give every rank a dict of whole tensors, "
@@ -177,7 +200,9 @@ def _sources(ops: Backend, wanted: Mapping[str, Any], whole: Any) -> dict[Hashab
                 f"{name} has shape {tuple(x.shape)}; give the whole tensor, {tuple(shape)}"
             )
         first = whole[sources.setdefault(tie, name)]
-        if x is not first and not np.array_equal(_on_host(ops, x), _on_host(ops, first), True):
+        if x is not first and not np.array_equal(
+            _on_host(ops, x), _on_host(ops, first), equal_nan=True
+        ):
             raise InputError(f"{name} and {sources[tie]} are tied, and differ; give one of them")
     if missing := [name for name, (_, tie) in wanted.items() if tie not in sources]:
         raise InputError(

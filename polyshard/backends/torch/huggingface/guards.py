@@ -10,7 +10,7 @@ import torch
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from polyshard.backends.torch.huggingface.lora import is_pefts, without_peft_model
+from polyshard.backends.torch.huggingface.lora import is_from_peft, without_peft_model
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import Module, check_first_call
 from polyshard.core.parallel.agreement import check_same
@@ -20,6 +20,7 @@ _FIX = "train it in a loop of your own with polyshard.clip_grad_norm, or use pol
 
 
 def guard(model: Any, mesh: Mesh) -> None:
+    """Install the checks on a sharded model's inputs, wrappers, Trainer and `save_pretrained`."""
     _watch_wrappers()
     inner = without_peft_model(model)
     for module in {model, inner.base_model}:  # only the first sees labels, and a user may skip it
@@ -45,13 +46,16 @@ def _check_inputs(mesh: Mesh, module: Any, inputs: Any, named: dict[str, Any]) -
 
 @functools.cache
 def _watch_wrappers() -> None:
-    """A wrapper takes its module, however ours are nested in that, before it changes anything."""
+    """Install global hooks that check PEFT's and DDP's wrappers as they are built.
+
+    A wrapper registers its module, however ours are nested in that, before it changes anything.
+    """
     register_module_module_registration_hook(_check_ddp)
     register_module_module_registration_hook(_check_peft)
 
 
 def _check_peft(parent: Any, name: str, child: Any) -> None:
-    is_new = name == "base_layer" and name not in parent._modules and is_pefts(parent)
+    is_new = name == "base_layer" and name not in parent._modules and is_from_peft(parent)
     if is_new and isinstance(child, Module) and child.mesh.tp.size > 1:
         raise InputError("PEFT would adapt one rank's shard; add the adapter first, and then shard")
 
@@ -71,7 +75,10 @@ def _check_ddp(parent: Any, name: str, child: Any) -> None:
 
 
 class _NotForTrainer:
-    """A flag that only Trainer reads: as it is made, or in older versions before its first step."""
+    """A flag that raises when it is read, in order to refuse transformers' Trainer.
+
+    Only Trainer reads it: when it is constructed, or in older versions before its first step.
+    """
 
     def __bool__(self) -> bool:
         raise InputError(
@@ -81,7 +88,10 @@ class _NotForTrainer:
 
 
 def _save_whole(model: Any, *arguments: Any, **options: Any) -> Any:
-    """It cannot gather for itself, since it is often called on one rank alone."""
+    """Call `save_pretrained`, but only with a state dict that the user has gathered.
+
+    This cannot do the gathering itself, since it is often called on one rank alone.
+    """
     if not any(isinstance(x, Mapping) for x in (options.get("state_dict"), *arguments)):
         raise InputError(
             "save_pretrained would write this rank's shards; call polyshard.gather_state_dict on "

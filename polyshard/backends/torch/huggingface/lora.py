@@ -11,7 +11,7 @@ from typing import Any
 from polyshard.core.errors import InputError
 
 
-def is_pefts(module: Any) -> bool:
+def is_from_peft(module: Any) -> bool:
     return type(module).__module__.startswith("peft.")
 
 
@@ -20,12 +20,14 @@ def is_lora(module: Any) -> bool:
 
 
 def without_peft_model(model: Any) -> Any:
-    return model.get_base_model() if is_pefts(model) else model
+    """Return the transformers model inside a PeftModel, or `model` itself if it is not wrapped."""
+    return model.get_base_model() if is_from_peft(model) else model
 
 
 def divided_layers(parent: Any, name: str, kind: str) -> Iterator[tuple[Any, str]]:
-    """The owner and name of each attribute that a rule for `parent.name` applies to."""
-    if not is_pefts(layer := getattr(parent, name)):
+    """Yield the owner and name of each attribute that a rule for `parent.name` applies to."""
+    layer = getattr(parent, name)
+    if not is_from_peft(layer):
         yield parent, name
         return
     if not is_lora(layer) or layer.lora_variant:

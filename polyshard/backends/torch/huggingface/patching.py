@@ -1,4 +1,4 @@
-"""Our attention and RMSNorm inside one of transformers' decoders."""
+"""Putting Polyshard's attention and RMSNorm into one of transformers' decoders."""
 
 from __future__ import annotations
 
@@ -27,13 +27,17 @@ NAME = "polyshard"
 
 
 def patch(model: Any) -> Any:
-    if (kind := model.config.model_type) not in DECODERS:
+    """Make `model` use Polyshard's attention and RMSNorm kernels, in place, and return it."""
+    kind = model.config.model_type
+    if kind not in DECODERS:
         raise InputError(f"a {kind} cannot be patched; only a {', '.join(DECODERS)} can")
-    if not hasattr(base := model.base_model, "_before_patch"):
+    base = model.base_model
+    if not hasattr(base, "_before_patch"):
         _check_causal(model.config)
         AttentionInterface.register(NAME, _attention)
         AttentionMaskInterface.register(NAME, _mask)
-        shared, own = base.config, copy.copy(base.config)  # other models may have the same one
+        shared = base.config  # other models may have the same one
+        own = copy.copy(shared)
         for module in model.modules():
             if getattr(module, "config", None) is shared:
                 module.config = own
@@ -48,7 +52,9 @@ def patch(model: Any) -> Any:
 
 
 def unpatch(model: Any) -> Any:
-    if not hasattr(base := model.base_model, "_before_patch"):
+    """Undo `patch`, in place, and return the model."""
+    base = model.base_model
+    if not hasattr(base, "_before_patch"):
         raise InputError("this model is not patched; give the one that polyshard.patch was given")
     base.config._attn_implementation, hook = base._before_patch
     hook.remove()
@@ -60,18 +66,21 @@ def unpatch(model: Any) -> Any:
 
 
 def _check_causal(config: Any, is_causal: bool | None = None) -> None:
-    if (getattr(config, "is_causal", True) if is_causal is None else is_causal) is False:
+    if is_causal is None:
+        is_causal = getattr(config, "is_causal", True)
+    if is_causal is False:
         raise InputError("is_causal is False, and patched attention is causal; use the plain model")
     if getattr(config, "use_bidirectional_attention", False):
         raise InputError(
-            "use_bidirectional_attention is set, which patched attention is not; use "
+            "use_bidirectional_attention is set, and patched attention is causal; use "
             "the plain model"
         )
 
 
 class _FusedRMSNorm:
     def forward(self: Any, x: Tensor) -> Tensor:
-        ops, rows = _attend(x.device).ops, x.flatten(0, -2)
+        ops = _attend(x.device).ops
+        rows = x.flatten(0, -2)
         if hasattr(self, "variance_epsilon"):
             return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
         y = ops.rms_norm(ops.widen(rows), ops.widen(self.weight) + 1, self.eps)  # Gemma's
@@ -84,7 +93,7 @@ def _fused(norm: type) -> type:
 
 
 def __getattr__(name: str) -> type:
-    """Pickle finds a patched model's norms here, by names such as FusedLlamaRMSNorm."""
+    """Let pickle find a patched model's norms here, by names such as FusedLlamaRMSNorm."""
     if not (found := re.fullmatch(r"Fused((\w+)RMSNorm)", name)):
         raise AttributeError(name)
     family = found[2].lower()
@@ -94,6 +103,8 @@ def __getattr__(name: str) -> type:
 
 
 class _Checks:
+    """A pre-forward hook that refuses non-causal calls, and warns once of `output_attentions`."""
+
     has_warned = False
 
     def __call__(self, model: Any, arguments: Any, keywords: dict[str, Any]) -> None:
@@ -107,7 +118,7 @@ class _Checks:
 
 @functools.cache
 def _attend(device: torch.device) -> Attend:
-    with torch.cuda.device(device if device.type == "cuda" else -1):  # put back the user's
+    with torch.cuda.device(device if device.type == "cuda" else -1):  # keeps the user's device
         return Attend(TorchBackend(Job(local_rank=device.index or 0), device.type))
 
 
@@ -124,7 +135,7 @@ def _mask(
     local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
-    """[batch, 1, 1, keys in use]: 0 at padding, and otherwise the number of the key's document.
+    """Return a [batch, 1, 1, keys in use] mask: 0 at padding, or else the key's document number.
 
     It has four dimensions so that transformers passes it on, if `generate` has made it ahead.
     """
@@ -145,7 +156,7 @@ def _mask(
 
 @dataclass(frozen=True)
 class _Layout:
-    """Where the real tokens of a padded batch are. Worked out once, for all layers."""
+    """The positions of the real tokens in a padded batch, worked out once for all layers."""
 
     sequences: Sequences
     queries: Tensor | None  # rows of the flattened batch, unless all are real
@@ -157,18 +168,20 @@ class _Layout:
         if not hasattr(mask, "_layout"):
             documents = mask.numpy(force=True)[:, 0, 0]
             unique = np.where(documents, documents + np.arange(len(mask))[:, None] * 2**32, 0)
-            asking = unique[:, -length:]
-            seen = np.isin(unique, asking[asking > 0])
+            query_documents = unique[:, -length:]
+            is_attended = np.isin(unique, query_documents[query_documents > 0])
             queries, keys = (
                 tuple(np.unique(x, return_counts=True)[1].tolist())
-                for x in (asking[asking > 0], unique[seen])
+                for x in (query_documents[query_documents > 0], unique[is_attended])
             )
             query_rows, key_rows = (
                 None if real.all() else torch.tensor(np.flatnonzero(real), device=mask.device)
-                for real in (asking > 0, seen)
+                for real in (query_documents > 0, is_attended)
             )
             stretches = (np.diff(documents > 0, prepend=False) & (documents > 0)).sum(1)
-            mask._layout = cls(Sequences(queries, keys), query_rows, key_rows, stretches.max() > 1)
+            mask._layout = cls(
+                Sequences(queries, keys), query_rows, key_rows, has_gaps=stretches.max() > 1
+            )
         layout: _Layout = mask._layout
         return layout
 
@@ -185,15 +198,25 @@ def _attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """From [batch, heads, length, dim] to [batch, length, heads, dim], with zeros at padding."""
-    (batch, heads, length, dim), bias, window, layout = q.shape, None, None, None
+    """Compute attention for transformers, with zeros at padding.
+
+    The inputs are [batch, heads, length, dim], and the result is [batch, length, heads, dim].
+    """
+    batch, heads, length, dim = q.shape
+    bias = None
+    window = None
+    layout = None
     if mask.dtype == torch.int64 and mask.shape[1:3] == (1, 1):
         window = getattr(mask, "_window", sliding_window)
-        layout, k, v = _Layout.of(mask, length), k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
+        layout = _Layout.of(mask, length)
+        k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
         if window and window < mask.shape[3] and layout.has_gaps:
-            mask, window, layout = _by_columns(mask, length, window), None, None
-    if layout is None:  # a whole mask, such as the caller's own
-        layout = _Layout(Sequences((length,) * batch, (k.shape[2],) * batch, False), None, None)
+            mask = _dense_window_mask(mask, length, window)
+            window = None
+            layout = None
+    if layout is None:  # a dense mask, such as the caller's own
+        sequences = Sequences((length,) * batch, (k.shape[2],) * batch, causal=False)
+        layout = _Layout(sequences, queries=None, keys=None)
         bias = torch.where(mask, 0, torch.finfo(v.dtype).min) if mask.dtype == torch.bool else mask
         bias = bias.to(v.dtype).expand(-1, heads, -1, -1)
 
@@ -206,22 +229,32 @@ def _attention(
     if len(q):  # a chunk of a prefill may be all padding
         drop = _dropout(dropout, len(q), heads, len(k)) if dropout else None
         window = layout.sequences.binding(window)
-        call = Call(q, k, v, layout.sequences, scaling, bias, drop, window, softcap)
+        call = Call(
+            q,
+            k,
+            v,
+            layout.sequences,
+            scaling,
+            bias=bias,
+            dropout=drop,
+            window=window,
+            softcap=softcap,
+        )
         out = _attend(q.device)(call)
     if layout.queries is not None:
         out = out.new_zeros([batch * length, heads, dim]).index_put((layout.queries,), out)
     return out.reshape(batch, length, heads, dim), None
 
 
-def _by_columns(mask: Tensor, length: int, window: int) -> Tensor:
-    """The whole mask. transformers counts the padding inside a row as part of a window."""
+def _dense_window_mask(mask: Tensor, length: int, window: int) -> Tensor:
+    """Return a dense mask whose window counts the padding inside a row, as transformers' does."""
     columns = torch.arange(mask.shape[3], device=mask.device)
     behind = columns[-length:, None] - columns
     return (mask[..., -length:].mT == mask) & (behind >= 0) & (behind < window)
 
 
 def _dropout(p: float, queries: int, heads: int, keys: int) -> AttentionDropout:
-    """Drawn from torch's generator, as the model's own would be."""
+    """Draw attention dropout's seeds from torch's generator, as the model's own dropout would."""
     rows, columns = (
         torch.randint(2**62, shape, device="cpu").numpy().astype(np.uint64)
         for shape in ((queries, heads), (keys,))

@@ -1,4 +1,4 @@
-"""How each architecture is divided: from the end of a dotted path to a rule.
+"""The sharding policy of each architecture, which maps the end of a dotted path to a rule.
 
     embedding, head     by vocabulary; the head's logits are gathered
     column UNIT ...     the outputs, with one unit for each fused part
@@ -25,7 +25,7 @@ _LLAMA = {
 }
 _LIKE_LLAMA = "llama qwen2 mistral ministral gemma2 smollm3 granite ernie4_5"
 
-# The families of the decoder, which `patch` takes too.
+# The Llama-like families, which `patch` also takes.
 DECODERS = dict.fromkeys(_LIKE_LLAMA.split(), _LLAMA) | {
     "qwen3": _LLAMA | {"self_attn.[qk]_norm": "inside"},
     "gemma3_text": _LLAMA | {"self_attn.[qk]_norm": "inside"},

@@ -19,11 +19,14 @@ from polyshard.core.parallel.mesh import Mesh
 
 
 def keep_in_step(model: Any, mesh: Mesh, regions: Iterable[Any]) -> None:
-    """Each of `regions` is a module with a column layer, and lasts until a row layer."""
+    """Install hooks that keep the ranks' random draws in step.
+
+    Each of `regions` is a module with a column layer. Its divided region lasts until a row layer.
+    """
     streams = _Streams(mesh, torch.empty(0, device=mesh.device))
-    model.base_model.register_forward_pre_hook(streams.agree)
+    model.base_model.register_forward_pre_hook(streams.synchronise)
     for module in regions:
-        module.register_forward_pre_hook(streams.part)
+        module.register_forward_pre_hook(streams.diverge)
     number = 0
     for module in model.modules():
         if issubclass(type(module), RowParallelLinear):
@@ -33,26 +36,29 @@ def keep_in_step(model: Any, mesh: Mesh, regions: Iterable[Any]) -> None:
             for dropout in module.lora_dropout.values():
                 if isinstance(dropout, torch.nn.Dropout):
                     number += 1
-                    own = _Aside(streams, 1 + number * mesh.tp.size + share)
+                    own = _LoraStream(streams, 1 + number * mesh.tp.size + share)
                     dropout.register_forward_pre_hook(own.begin)
                     dropout.register_forward_hook(own.end)
 
 
 @dataclass
 class _Streams:
-    """Its seeds come from torch's own generator, so gradient checkpointing can replay them."""
+    """The random streams of a sharded model: one for each rank in a region, and one outside.
+
+    Their seeds come from torch's own generator, so gradient checkpointing can replay them.
+    """
 
     mesh: Mesh
     like: torch.Tensor
     seed: int = 0
 
-    def agree(self, *_: Any) -> None:
-        """All ranks take the first one's state, which also has them sample the same tokens."""
+    def synchronise(self, *_: Any) -> None:
+        """Give all ranks the first one's state, which also makes them sample the same tokens."""
         for owner in [torch, torch.cuda] if self.like.is_cuda else [torch]:
             state = owner.get_rng_state().to(self.like.device)
             owner.set_rng_state(self.mesh.tp.broadcast(state, 0).cpu())
 
-    def part(self, module: Any, *_: Any) -> None:
+    def diverge(self, module: Any, *_: Any) -> None:
         if module.training:
             self.seed = int(torch.randint(2**62, (), device="cpu"))
             seed_like(self.like, self.seed + 1 + self.mesh.tp.rank)
@@ -63,7 +69,7 @@ class _Streams:
 
 
 @dataclass
-class _Aside:
+class _LoraStream:
     """A stream for LoRA's dropout, which within a region may act on a whole input or on a share."""
 
     streams: _Streams

@@ -31,6 +31,7 @@ _RULE = re.compile(
 
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
+    """Divide a transformers model's layers over `mesh.tp`, in place, and return the model."""
     if mesh.backend.Module is not torch.nn.Module or mesh.pp.size * mesh.cp.size > 1:
         raise InputError(
             f"shard needs a torch mesh with pp=1 and cp=1, not {mesh}; see polyshard.load"
@@ -40,13 +41,14 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
     if policy is None and model.config.model_type not in POLICIES:
         raise InputError(
             f"there is no policy for {model.config.model_type!r}, only for {', '.join(POLICIES)}; "
-            "pass one as policy=, or use polyshard.load, which also takes mixtures of experts"
+            "pass one as policy=, or use polyshard.load, which also takes MoE models"
         )
     if policy is not None and not (isinstance(policy, Mapping) and policy):
         raise InputError(f"policy is {policy!r}; give a dict such as {{'q_proj': 'column heads'}}")
     # All that can fail comes before the first change.
-    planner = _Planner(inner := without_peft_model(model), mesh)
-    changes = planner.plan(policy or POLICIES[model.config.model_type], bool(policy))
+    inner = without_peft_model(model)
+    planner = _Planner(inner, mesh)
+    changes = planner.plan(policy or POLICIES[model.config.model_type], is_custom=bool(policy))
     if mesh.tp.size > 1:
         _take_first_ranks_weights(model, mesh)
     tied: dict[int, torch.nn.Parameter] = {}
@@ -56,7 +58,7 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
             for leaf in new.shardings:
                 whole = getattr(getattr(parent, name), leaf)
                 if id(whole) not in tied:
-                    tied[id(whole)] = _share(new, leaf, whole)
+                    tied[id(whole)] = _shard_of(new, leaf, whole)
                 setattr(new, leaf, tied[id(whole)])
             new.training = parent.training
         setattr(parent, name, new)
@@ -71,7 +73,10 @@ def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
 
 
 def _sum_gradients(mesh: Mesh, parameters: Sequence[Any], *_: Any) -> None:
-    """Before each pass, since a frozen parameter takes no hook and a deep copy keeps none."""
+    """Hook each parameter so that its gradient is summed over the tensor-parallel ranks.
+
+    This runs before each pass, since a frozen parameter takes no hook and a deep copy keeps none.
+    """
     for parameter in parameters:
         if parameter.requires_grad and not hasattr(parameter, "_summing"):
             hook = mesh.backend.uncompiled(parameter.register_hook)
@@ -79,7 +84,10 @@ def _sum_gradients(mesh: Mesh, parameters: Sequence[Any], *_: Any) -> None:
 
 
 def _take_first_ranks_weights(model: Any, mesh: Mesh) -> None:
-    """Ranks that were seeded differently have drawn different ones, as for a new head."""
+    """Broadcast the first rank's copy of each tensor that differs between the ranks.
+
+    Ranks that were seeded differently have drawn different weights, for example for a new head.
+    """
     tensors = {name: x.data for name, x in (*model.named_parameters(), *model.named_buffers())}
     shapes = {name: tuple(x.shape) for name, x in tensors.items()}
     check_same([mesh.tp], shapes, "give shard the same model on every rank")
@@ -90,18 +98,20 @@ def _take_first_ranks_weights(model: Any, mesh: Mesh) -> None:
 
 
 class _Planner:
+    """A planner that turns a policy into checked replacements, without changing any layer."""
+
     def __init__(self, model: Any, mesh: Mesh) -> None:
-        self.model, self.mesh = model, replace(mesh, layer_numbers=None)
+        self.model = model
+        self.mesh = replace(mesh, layer_numbers=None)
         self.whole: dict[str, set[torch.nn.Parameter]] = {"inside": set(), "outside": set()}
         self.regions: set[torch.nn.Module] = set()  # the modules that have a column layer
         heads = model.config.num_attention_heads
         kv_heads = getattr(model.config, "num_key_value_heads", None) or heads
-        self.units = dict(
-            zip(("heads", "kv_heads"), split_heads(heads, kv_heads, mesh.tp.size), strict=True)
-        )
+        head_split, kv_head_split = split_heads(heads, kv_heads, mesh.tp.size)
+        self.units = {"heads": head_split, "kv_heads": kv_head_split}
 
-    def plan(self, policy: Mapping[str, str], is_users: bool) -> list[tuple[Any, str, Any]]:
-        """Each attribute to set: its owner, its name and its new value."""
+    def plan(self, policy: Mapping[str, str], is_custom: bool) -> list[tuple[Any, str, Any]]:
+        """Return each attribute to set, as its owner, its name and its new value."""
         changes: list[tuple[Any, str, Any]] = []
         ruled = []
         for pattern, rule in policy.items():
@@ -111,7 +121,7 @@ class _Planner:
                     "'row features', 'count heads', 'group', 'embedding' or 'head'"
                 )
             matches = list(self._matches(pattern))
-            if is_users and not matches:
+            if is_custom and not matches:
                 raise InputError(f"the policy's {pattern!r} matches nothing in this model; fix it")
             if rule in self.whole:
                 for part in (getattr(parent, name) for _, parent, name in matches):
@@ -133,14 +143,16 @@ class _Planner:
         if kind == "column":
             self.regions.add(parent)
         for owner, leaf in divided_layers(parent, name, kind):
-            yield owner, leaf, self._new(getattr(owner, leaf), kind, *units)
-        if is_lora(layer := getattr(parent, name)):
+            yield owner, leaf, self._replacement(getattr(owner, leaf), kind, *units)
+        layer = getattr(parent, name)
+        if is_lora(layer):
             yield layer, "fan_in_fan_out", False  # a shard is [out, in], GPT-2's too
 
     def _matches(self, pattern: str) -> Iterator[tuple[str, Any, str]]:
         for prefix, module in self.model.named_modules():
             for name in [*vars(module), *module._modules, *module._parameters]:
-                if fnmatchcase(path := f".{prefix}.{name}", f"*.{pattern}"):
+                path = f".{prefix}.{name}"
+                if fnmatchcase(path, f"*.{pattern}"):
                     yield path.lstrip("."), module, name
 
     def _check_ties(self, replaced: Sequence[Any]) -> None:
@@ -151,21 +163,25 @@ class _Planner:
                 raise InputError(f"{path} is tied to a divided weight; give it a rule too")
 
     def _check_neighbours(self, ruled: Sequence[torch.nn.Module]) -> None:
-        """Beside a column layer, only the policy can know whether a parameter sees a share."""
+        """Refuse a parameter beside a column layer that has no rule.
+
+        Only the policy can know whether such a parameter sees a shard or the whole activation.
+        """
         known = {p for layer in ruled for p in layer.parameters()}.union(*self.whole.values())
         for prefix, module in self.model.named_modules():
-            for name, parameter in (
-                module.named_parameters(prefix) if module in self.regions else ()
-            ):
+            if module not in self.regions:
+                continue
+            for name, parameter in module.named_parameters(prefix):
                 if parameter not in known:
                     raise InputError(
                         f"{name} has no rule; give it 'inside' if it acts on a column layer's "
                         "output, or else 'outside'"
                     )
 
-    def _new(self, old: Any, kind: str, *units: str) -> Any:
-        mesh, rank = self.mesh, self.mesh.tp.rank
-        if not _suits(old, kind):
+    def _replacement(self, old: Any, kind: str, *units: str) -> Any:
+        mesh = self.mesh
+        rank = mesh.tp.rank
+        if not _rule_applies(old, kind):
             raise InputError(f"it is a {type(old).__name__}; shard the plain model first")
         if kind == "config":
             return _LocalConfig(self.model.base_model, self.units["heads"].widths[rank])
@@ -177,8 +193,9 @@ class _Planner:
             raise InputError(
                 f"it is on {old.weight.device}; load the model on the CPU or {mesh.device}"
             )
-        transposed, bias = isinstance(old, Conv1D), getattr(old, "bias", None) is not None
-        shape = old.weight.shape[:: -1 if transposed else 1]
+        transposed = isinstance(old, Conv1D)
+        bias = getattr(old, "bias", None) is not None
+        shape = old.weight.shape[::-1] if transposed else old.weight.shape
         outputs, inputs = shape[0], shape[-1]
         new: Module
         if kind == "embedding":
@@ -192,7 +209,7 @@ class _Planner:
         else:
             parts = self._parts(outputs, units or ["features"])
             new = ColumnParallelLinear(mesh, inputs, parts, bias, gather_output=kind == "head")
-        for leaf in new.shardings:  # its share of the old one will take the place
+        for leaf in new.shardings:  # `shard` puts this rank's shard of the old tensor here
             setattr(new, leaf, None)
         new.shardings["weight"] = replace(new.shardings["weight"], transposed=transposed)
         return new
@@ -208,8 +225,8 @@ class _Planner:
         return [self.units[unit] * width for unit in units]
 
 
-def _suits(old: Any, kind: str) -> bool:
-    """Whether a rule knows all that `old` does. A user's subclass may do more."""
+def _rule_applies(old: Any, kind: str) -> bool:
+    """Return whether a rule covers all that `old` does. A user's subclass may do more."""
     name = type(old).__name__ if type(old).__module__.startswith("transformers.") else ""
     if kind == "norm":
         return name.endswith("RMSNorm") and hasattr(old, "variance_epsilon")
@@ -217,23 +234,25 @@ def _suits(old: Any, kind: str) -> bool:
         return type(old) is torch.nn.Embedding or name.endswith("ScaledWordEmbedding")
     if kind == "config":
         return hasattr(old, "num_attention_heads")
-    return type(old) in ([int] if kind in ("count", "group") else [torch.nn.Linear, Conv1D])
+    if kind in ("count", "group"):
+        return type(old) is int
+    return type(old) in (torch.nn.Linear, Conv1D)
 
 
 @dataclass(eq=False, repr=False)
 class _LocalConfig:
-    """Whatever config `model` has now, but for its number of heads."""
+    """A view of the current config of `model`, with this rank's number of attention heads."""
 
     model: Any
     num_attention_heads: int
 
     def __getattr__(self, name: str) -> Any:
-        if name == "model" or name.startswith("__"):  # as a copy in the making is asked for
+        if name == "model" or name.startswith("__"):  # asked of a copy that is not yet filled
             raise AttributeError(name)
         return getattr(self.model.config, name)
 
 
-def _share(layer: Module, leaf: str, whole: torch.Tensor) -> torch.nn.Parameter:
+def _shard_of(layer: Module, leaf: str, whole: torch.Tensor) -> torch.nn.Parameter:
     sharding = layer.shardings[leaf]
     blocks = [
         whole.detach()[piece.index]
