@@ -41,9 +41,7 @@ def generate(
     precision: options.Precision = "auto",
 ) -> None:
     """Continue prompts, and print the new text as it comes."""
-    from polyshard.launch import launcher
-    from polyshard.tools import prompting
-    from polyshard.tools.prompting import Prompting, Request
+    from polyshard.tools.prompting import Request, start
 
     generation = {
         "max_new_tokens": max_new_tokens,
@@ -60,9 +58,4 @@ def generate(
         | {"attention": attention, "kernels": kernels, "precision": precision}
         | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision, "base": base}
     )
-    is_rank = launcher.is_rank(request.layout)
-    prepared = Prompting.prepare(request)
-    if is_rank:
-        prepared.run()
-    else:
-        launcher.launch_module(prompting.__name__, request, request.layout, reads_input=not prompt)
+    start(request)

@@ -13,36 +13,78 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 from polyshard.console import WARNED
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.job import PORTS, Job, cores, environment
 from polyshard.core.parallel.layout import Layout
+from polyshard.launch.callback import answering, call_launcher
 from polyshard.launch.failure import Stopped
 from polyshard.launch.supervisor import StopRequest
-from polyshard.settings import Settings
+from polyshard.launch.task import read_result, write_task
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
+Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.05
 _GRACE_SECONDS = 5  # between SIGTERM and SIGKILL
 
 
+def run_on_ranks(
+    function: Callable[..., Result],
+    *arguments: Any,
+    ranks: int,
+    callback: Callable[[Any], Any] | None = None,
+    saves: bool = False,
+    reads_input: bool = False,
+    shows_warnings: bool = False,
+    python: str = sys.executable,
+) -> Result:
+    """Call `function(*arguments)` on new local ranks, and return rank 0's result.
+
+    The function and its arguments may be defined in a script or a notebook. The result must suit
+    plain `pickle`. Another `python` does not see this one's `sys.path`, and if its version differs,
+    it can be sent only what it can import.
+
+    If there is a `callback`, `function` also gets a keyword argument of that name, through which
+    rank 0 calls it in this process. The callback takes and returns one value that JSON can hold.
+
+    Unless `shows_warnings` is set, `warn_once` is silent on the ranks, because the caller has
+    already read the same inputs and warned. `saves` and `reads_input` are as in `launch`.
+    """
+    with ExitStack() as stack:
+        # Only this user can enter the folder, so nobody else can read or replace the pickles.
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="polyshard-")))
+        call = partial(function, *arguments)
+        wait: Callable[[float], None] = time.sleep
+        if callback is not None:
+            call = partial(call, callback=partial(call_launcher, folder))
+            wait = stack.enter_context(answering(folder, callback))
+        write_task(folder, call, import_path=sys.path if python == sys.executable else [])
+        if not shows_warnings:
+            stack.enter_context(environment(**{WARNED: "1"}))
+        program = ["--task", str(folder)]
+        launch(program, ranks, saves=saves, reads_input=reads_input, python=python, wait=wait)
+        return cast(Result, read_result(folder))
+
+
 def launch(
     program: Sequence[str],
     ranks: int,
-    saves: bool = False,
-    python: str = sys.executable,
     *,
+    saves: bool = False,
     reads_input: bool = False,
+    python: str = sys.executable,
     wait: Callable[[float], None] = time.sleep,
 ) -> None:
-    """Run `program`, which is SCRIPT [ARG ...] or -m MODULE [ARG ...], once for each rank.
+    """Run `program`, which is SCRIPT [ARG ...] or --task FOLDER, once for each rank.
 
-    If it `saves` when told to stop, it is given the time to. If it `reads_input`, rank 0 gets this
-    process's. `wait` is called between two looks at the ranks, with the most seconds to take.
+    A program that `saves` when it is told to stop is given the time to do so. With `reads_input`,
+    rank 0 gets this process's standard input. `wait` is called between two polls of the ranks,
+    with the most seconds that it may take.
     """
     if ranks > max(16, 4 * cores()):  # a few may share a core, if slowly
         refuse_excess(f"{ranks} ranks need a core each, and this host has {cores()}")
@@ -73,17 +115,6 @@ def is_rank(layout: Layout) -> bool:
     if job.size > 1:
         layout.check(job)
     return job.size == layout.size
-
-
-def launch_module(module: str, settings: Settings, layout: Layout, **options: Any) -> None:
-    """Run `module` on every rank, with one argument: a JSON file of `settings`.
-
-    The `options` are those of `launch`.
-    """
-    with tempfile.NamedTemporaryFile(prefix="polyshard-", suffix=".json", buffering=0) as file:
-        file.write(settings.model_dump_json(exclude_unset=True).encode())
-        with environment(**{WARNED: "1"}):
-            launch(["-m", module, file.name], layout.size, **options)
 
 
 def _start(python: str, program: Sequence[str], job: Job, report: Path, reads: bool) -> Process:

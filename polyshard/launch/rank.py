@@ -1,6 +1,6 @@
-"""Runs one rank's program for the launcher, and reports its error instead of printing it.
+"""The entry point of every rank: it runs a script or a task, and reports errors to the launcher.
 
-Usage: python -m polyshard.launch.rank REPORT LAUNCHER_PID (SCRIPT | -m MODULE) [ARG ...]
+Usage: python -m polyshard.launch.rank REPORT LAUNCHER_PID (SCRIPT [ARG ...] | --task FOLDER)
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from pathlib import Path
 from polyshard.core.errors import InputError, RunError
 from polyshard.launch import failure
 from polyshard.launch.failure import Stopped, leave
+from polyshard.launch.task import run_task
 
 _PR_SET_PDEATHSIG = 1
 
@@ -33,7 +34,7 @@ def main(report: str, launcher: str, *program: str) -> None:
         return
     rank, failure.report = os.environ["RANK"], Path(report)
     try:
-        _run(program)
+        _run(program, rank)
     except Stopped as stopped:
         leave("", int(stopped.code or 0))
     except SystemExit as leaving:
@@ -46,11 +47,11 @@ def main(report: str, launcher: str, *program: str) -> None:
         leave(f"rank {rank} failed\n{_traceback(error)}", 1)
 
 
-def _run(program: tuple[str, ...]) -> None:
-    if program[0] == "-m":
+def _run(program: tuple[str, ...], rank: str) -> None:
+    if program[0] == "--task":
         del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
-        sys.argv = list(program[1:])
-        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+        del sys.argv[1:]
+        run_task(Path(program[1]), keep_result=rank == "0")
         gc.freeze()  # as the command does. A user's script may need its garbage finalised
     else:
         sys.path[0] = str(Path(program[0]).resolve().parent)

@@ -7,7 +7,6 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 from pydantic import model_validator
@@ -18,6 +17,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.data.formats.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
+from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
 from polyshard.storage.hub import pin
@@ -39,6 +39,23 @@ _THINKING_SECONDS = 10**6  # that the other ranks wait for the user's next messa
 # The end of a text that later tokens may change: part of a character, or a space that some
 # tokenizers remove before punctuation and contractions.
 _UNSETTLED = re.compile(r"( (n'?|'[rv]?)?|\N{REPLACEMENT CHARACTER})*\Z")
+
+
+def start(request: Request) -> None:
+    """Generate in this process if it is a rank of the request's layout, or else on local ranks."""
+    is_rank = launcher.is_rank(request.layout)
+    prompting = Prompting.prepare(request)  # finds mistakes before any rank starts
+    if is_rank:
+        prompting.run()
+    else:
+        launcher.run_on_ranks(
+            _generate_on_rank, request, ranks=request.layout.size, reads_input=not request.prompts
+        )
+
+
+def _generate_on_rank(request: Request) -> None:
+    auto_tokenizer.imports_torch = False
+    Prompting.prepare(request).run()
 
 
 class Request(ModelRequest):
@@ -200,8 +217,3 @@ def print_continuations(
             show(settled[shown:], "")
             shown = max(shown, len(settled))
     return [text(i) for i in range(len(ids))]
-
-
-if __name__ == "__main__":  # a rank that `polyshard generate` started
-    auto_tokenizer.imports_torch = False
-    Prompting.prepare(Request.model_validate_json(Path(sys.argv[1]).read_bytes())).run()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,21 +13,19 @@ from pydantic import PositiveInt
 
 from polyshard.console import Progress, log
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.job import Job
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.given_rows import as_files
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
-from polyshard.launch import calls, launcher
+from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
 from polyshard.objectives import reference
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.reference import Reference
-from polyshard.settings import Settings
 from polyshard.storage.hub import Source, pin
 from polyshard.tokenization import auto_tokenizer
 from polyshard.tokenization.tokenizer import Tokenizer
@@ -74,14 +71,16 @@ def evaluate(source: Source, data: Any, **options: Any) -> dict[str, Any]:
 
 def start(request: Request) -> dict[str, Any]:
     """Evaluate in this process if it is a rank of the request's layout, or else on local ranks."""
-    is_rank, evaluation = launcher.is_rank(request.layout), Evaluation.prepare(request)
+    is_rank = launcher.is_rank(request.layout)
+    evaluation = Evaluation.prepare(request)  # finds mistakes before any rank starts
     if is_rank:
         return evaluation.run()
-    result: dict[str, Any] = {}
-    with calls.answering(result.update) as (address, wait):
-        task = _Task(request=request, address=address)
-        launcher.launch_module(__name__, task, request.layout, wait=wait)
-    return result
+    return launcher.run_on_ranks(_evaluate_on_rank, request, ranks=request.layout.size)
+
+
+def _evaluate_on_rank(request: Request) -> dict[str, Any]:
+    auto_tokenizer.imports_torch = False
+    return Evaluation.prepare(request).run()
 
 
 class Request(ModelRequest):
@@ -225,16 +224,3 @@ def _train_config(store: Store, objective: str | None) -> TrainConfig:
         return TrainConfig.parse({key: x for key, x in trained.items() if key not in unused})
     except InputError as error:
         raise InputError(f"{error}; or evaluate with --objective {NextToken.name}") from None
-
-
-class _Task(Settings):
-    request: Request
-    address: str  # at which the launching process waits for the result
-
-
-if __name__ == "__main__":  # a rank that `start` started
-    auto_tokenizer.imports_torch = False
-    _task = _Task.model_validate_json(Path(sys.argv[1]).read_bytes())
-    _result = Evaluation.prepare(_task.request).run()
-    if Job.current().rank == 0:
-        calls.call(_task.address, _result)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,9 +13,8 @@ from typing import Any
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.data.given_rows import ROWS, as_files
-from polyshard.launch import calls, launcher
+from polyshard.launch import launcher
 from polyshard.launch.failure import Stopped
-from polyshard.settings import Settings
 from polyshard.storage.hub import Source, expand
 from polyshard.tokenization import auto_tokenizer
 from polyshard.training import loop
@@ -87,10 +85,26 @@ def _start(values: dict[str, Any], on_step: loop.OnStep | None) -> dict[str, Any
             return True
         return False
 
-    with calls.answering(should_stop) as (address, wait):
-        task = _Task(values=dict(values), on_step=address if on_step else None)
-        launcher.launch_module(__name__, task, layout, saves=True, wait=wait)
-    return RunFolder(run).last_metrics()
+    return launcher.run_on_ranks(
+        _train_on_rank,
+        values,
+        ranks=layout.size,
+        callback=should_stop if on_step else None,
+        saves=True,
+    )
+
+
+def _train_on_rank(
+    values: dict[str, Any], callback: Callable[[dict[str, Any]], bool] | None = None
+) -> dict[str, Any]:
+    """Train on a launched rank. `callback` takes a step's metrics, and says whether to stop."""
+
+    def on_step(metrics: dict[str, Any]) -> None:
+        if callback and callback(metrics):
+            raise loop.StopTraining
+
+    auto_tokenizer.imports_torch = False
+    return loop.train(prepare(values), on_step)
 
 
 @contextmanager
@@ -108,20 +122,3 @@ def _rows_in(out: Path, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
     with as_files(data, out / ROWS, is_recorded) as section:
         yield values | {"data": section}
-
-
-class _Task(Settings):
-    values: dict[str, Any]
-    on_step: str | None  # the address at which the launching process hears of each step
-
-    def run(self) -> None:
-        def tell(line: dict[str, Any]) -> None:
-            if self.on_step and calls.call(self.on_step, line):
-                raise loop.StopTraining
-
-        auto_tokenizer.imports_torch = False
-        loop.train(prepare(self.values), tell)
-
-
-if __name__ == "__main__":  # a rank that `start` started
-    _Task.model_validate_json(Path(sys.argv[1]).read_bytes()).run()

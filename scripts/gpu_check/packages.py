@@ -19,6 +19,7 @@ OWN = ("torch", "transformers", "numpy", "safetensors", "huggingface_hub", "file
 SMALL = (
     "pytest",
     "hypothesis",
+    "cloudpickle",
     "pydantic",
     "pydantic_core",
     "ml_dtypes",

@@ -4,10 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
+from polyshard.core.errors import InputError
+from polyshard.launch import launcher
 from tests.helpers import cli, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -115,3 +118,66 @@ def test_other_endings_are_one_line(code, status, message):
     done = cli("launch", "--nproc", 2, "a.py")
     assert (done.returncode, len(done.stderr.splitlines())) == (status, 1)
     assert message in done.stderr
+
+
+UNGUARDED = """
+import os, stat, sys
+from pathlib import Path
+from beside import Base
+from polyshard.launch.launcher import run_on_ranks
+
+print("the script runs")
+FACTOR = 3
+
+class Scaler(Base):
+    def scale(self, x):
+        from imported_late import OFFSET
+        return FACTOR * x + OFFSET
+
+def work(kind, callback):
+    rank = int(os.environ["RANK"])
+    Path(f"{rank}.txt").write_text(f"{kind.__name__} {kind.origin} {kind().scale(rank)}")
+    assert not {"torch", "transformers"} & sys.modules.keys()
+    return callback(kind().scale(10)) if rank == 0 else None
+
+def in_launcher(value):
+    (task,) = Path(os.environ["TMPDIR"]).glob("*/call.pickle")
+    return [value, os.getpid(), stat.filemode(task.parent.stat().st_mode)]
+
+assert run_on_ranks(work, Scaler, ranks=2, callback=in_launcher) == [31, os.getpid(), "drwx------"]
+"""
+
+
+def test_a_class_from_a_script_without_a_main_guard_reaches_two_ranks():
+    for folder in ("code", "installed", "temporary"):
+        Path(folder).mkdir()
+    Path("code/a.py").write_text(UNGUARDED)
+    Path("code/beside.py").write_text("class Base: origin = 'beside'")
+    Path("code/imported_late.py").write_text("OFFSET = 1")
+    Path("installed/beside.py").write_text("class Base: origin = 'installed'")
+    variables = {
+        "PYTHONPATH": os.pathsep.join(["installed", *sys.path]),
+        "TMPDIR": str(Path("temporary").resolve()),
+    }
+    command = [sys.executable, "code/a.py"]
+    done = subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stdout) == (0, "the script runs\n"), done.stderr
+    assert Path("0.txt").read_text() == "Scaler beside 1"
+    assert Path("1.txt").read_text() == "Scaler beside 4"
+    assert not list(Path("temporary").iterdir())
+
+
+def test_a_value_that_cannot_be_pickled_is_refused_before_any_rank_starts(monkeypatch):
+    monkeypatch.setattr(launcher, "launch", lambda *_, **__: pytest.fail("ranks were started"))
+    with pytest.raises(InputError, match=r"cannot be sent to the ranks \(.*lock.*\); create"):
+        launcher.run_on_ranks(print, threading.Lock(), ranks=2)
+
+
+def test_a_module_that_the_ranks_cannot_import_is_named(monkeypatch):
+    module = type(sys)("only_in_memory")
+    exec("def work(): pass", vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with pytest.raises(InputError, match="the ranks cannot import only_in_memory; install it"):
+        launcher.run_on_ranks(module.work, ranks=1)

@@ -1,18 +1,14 @@
-"""Comparing the modules that two functions build, each in a process of its own.
-
-Usage: python -m polyshard.tools.compare.builders FOLDER ROLE FILE:FUNCTION
-"""
+"""Comparing the modules that two functions build, each in a process of its own."""
 
 from __future__ import annotations
 
 import importlib.util
-import json
 import signal
 import symtable
 import sys
 import tempfile
 import traceback
-from dataclasses import asdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +16,7 @@ import numpy as np
 
 from polyshard.console import log
 from polyshard.core.errors import InputError, RunError, suggest
-from polyshard.launch.launcher import launch
+from polyshard.launch.launcher import Result, run_on_ranks
 from polyshard.tools.compare.comparison import Options, hold_to, record
 from polyshard.tools.compare.records import Recording
 from polyshard.tools.compare.report import Report
@@ -28,18 +24,24 @@ from polyshard.tools.compare.subject import Subject
 
 
 def compare_builders(reference: str, candidate: str, options: Options) -> Report:
-    builders = {"reference": reference, "candidate": candidate}
-    for builder in builders.values():
+    """Run two builders, each given as FILE.py:FUNCTION, and compare the modules they return."""
+    for builder in (reference, candidate):
         _parse(builder)
     with tempfile.TemporaryDirectory(prefix="polyshard-") as folder:
-        Path(folder, "options.json").write_text(json.dumps(asdict(options)))
-        for role, builder in builders.items():
-            log(f"running the {role}, {builder}")
-            try:
-                launch(["-m", __name__, folder, role, builder], 1)
-            except RunError as error:
-                raise RunError(str(error).replace("rank 0", builder, 1)) from None
-        return Report(**json.loads(Path(folder, "report.json").read_text()))
+        log(f"running the reference, {reference}")
+        _in_own_process(_record_reference, reference, options, Path(folder))
+        log(f"running the candidate, {candidate}")
+        return _in_own_process(_check_candidate, candidate, options, Path(folder))
+
+
+def _in_own_process(
+    function: Callable[[str, Options, Path], Result], builder: str, options: Options, folder: Path
+) -> Result:
+    """Call `function` on a single new rank, and name the builder if that fails."""
+    try:
+        return run_on_ranks(function, builder, options, folder, ranks=1, shows_warnings=True)
+    except RunError as error:
+        raise RunError(str(error).replace("rank 0", builder, 1)) from None
 
 
 def _parse(builder: str) -> tuple[Path, str]:
@@ -79,15 +81,18 @@ def _build(builder: str) -> tuple[Any, ...]:
     return built if isinstance(built, tuple) and built else (built,)
 
 
-def _run(folder: Path, role: str, builder: str) -> None:
-    options = Options(**json.loads((folder / "options.json").read_text()))
+def _record_reference(builder: str, options: Options, folder: Path) -> None:
     module, *inputs = _build(builder)
-    subject = Subject(module, role)
-    if role == "reference":
-        if not inputs:
-            raise InputError(f"{builder} gives no inputs; return them too, as in `return model, x`")
-        record(subject, inputs, options.tolerance).save(folder)
-        return
+    subject = Subject(module, "reference")
+    if not inputs:
+        raise InputError(f"{builder} gives no inputs; return them too, as in `return model, x`")
+    record(subject, inputs, options.tolerance).save(folder)
+
+
+def _check_candidate(builder: str, options: Options, folder: Path) -> Report:
+    """Compare the candidate with the recording that `_record_reference` has left in `folder`."""
+    module, *inputs = _build(builder)
+    subject = Subject(module, "candidate")
     reference = Recording.load(folder)
     is_same = len(inputs) == len(reference.inputs)
     if inputs and not (is_same and all(map(np.array_equal, inputs, reference.inputs))):
@@ -96,8 +101,4 @@ def _run(folder: Path, role: str, builder: str) -> None:
             "the module there"
         )
     options.check_names(reference, subject.recording())
-    (folder / "report.json").write_text(json.dumps(asdict(hold_to(reference, subject, options))))
-
-
-if __name__ == "__main__":
-    _run(Path(sys.argv[1]), *sys.argv[2:])
+    return hold_to(reference, subject, options)

@@ -16,6 +16,7 @@ import numpy as np
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.registry import BackendPlugin, find_backend
+from polyshard.launch.helper import helper_command
 from polyshard.tools.doctor.kernel_checks import check_kernels
 from polyshard.training.choices import checked_plugins
 
@@ -44,7 +45,7 @@ def probe_backends() -> list[Finding]:
 def _probe(plugin: BackendPlugin) -> Finding:
     if find_spec(plugin.framework) is None:
         return Finding(plugin.name, f"{plugin.framework} is not installed", plugin.fix)
-    command = [sys.executable, "-m", __name__, plugin.name]
+    command = helper_command(_print_finding, plugin.name)
     alone = {name: value for name, value in os.environ.items() if name not in Job().variables()}
     try:
         done = subprocess.run(
@@ -56,6 +57,11 @@ def _probe(plugin: BackendPlugin) -> Finding:
         return Finding(**json.loads(done.stdout.strip().splitlines()[-1]))
     lines = done.stderr.strip().splitlines() or [f"ended with status {done.returncode}"]
     return Finding(plugin.name, lines[-1], plugin.fix)
+
+
+def _print_finding(name: str) -> None:
+    """Try one backend, in a helper process, and print the finding as the last line of output."""
+    print(json.dumps(asdict(_try(name))))
 
 
 def _try(name: str) -> Finding:
@@ -80,8 +86,3 @@ def _try(name: str) -> Finding:
     equal = ", ".join(dict.fromkeys(each.kernel for each in outcomes if each.kernel not in faults))
     where = f"on {backend.device}, in {', '.join(backend.precisions())}"
     return Finding(name, detail, None, equal and f"{where}: {equal}", list(faults.values()))
-
-
-if __name__ == "__main__":
-    del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
-    print(json.dumps(asdict(_try(sys.argv[1]))))

@@ -19,7 +19,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
-from polyshard.tools.parity import recording
+from polyshard.tools.parity.recording import Recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace
 from polyshard.training.run import Run
@@ -128,15 +128,15 @@ def compare(
         folders = [Path(tempfile.mkdtemp(dir=root)) for _ in targets]
         for target, folder in zip(targets, folders, strict=True):
             log(f"running {steps} step(s) on {target.name}")
-            job = recording.Recording(
+            recording = Recording(
                 config=target.config.model_copy(update={"model": target.config.model | start}),
                 folder=str(folder),
                 steps=steps,
                 with_dropout=with_dropout,
                 by_transformers=target.is_transformers,
             )
-            layout = target.config.parallel.layout
-            launcher.launch_module(recording.__name__, job, layout, python=target.python)
+            ranks = target.config.parallel.layout.size
+            launcher.run_on_ranks(Recording.run, recording, ranks=ranks, python=target.python)
         differences = {
             name: [
                 d for i in range(steps) for d in _step(model, folders[0], folder, i + 1, tolerance)

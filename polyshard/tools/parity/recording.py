@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -164,7 +163,3 @@ def _observe(
         for sample, part in zip(batch.samples, np.split(values, ends), strict=False):
             if sample.number >= 0:
                 writer.add_rows(kind, block.path, sample.number, part)
-
-
-if __name__ == "__main__":  # a rank that `polyshard parity` started
-    Recording.model_validate_json(Path(sys.argv[1]).read_bytes()).run()

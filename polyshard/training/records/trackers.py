@@ -22,6 +22,7 @@ from queue import SimpleQueue
 from typing import Any, Literal, NoReturn, TypeAlias
 
 from polyshard.console import log
+from polyshard.launch.helper import helper_command
 from polyshard.training.config import flatten
 from polyshard.training.records.tracker_feed import Feed, TrackedRun, without_nulls
 
@@ -146,7 +147,7 @@ class Trackers:
     ) -> None:
         self.processes = {
             name: subprocess.Popen(
-                [sys.executable, "-m", __name__, name],
+                helper_command(_serve, name),
                 stdin=subprocess.PIPE,
                 stdout=2,  # standard output is for the run's result
                 start_new_session=True,  # what ends the run must not cost it the last steps
@@ -208,7 +209,3 @@ def _serve(name: str) -> None:
     except (Exception, SystemExit) as error:
         reason = " ".join(str(error).split())[:300] or type(error).__name__
         give_up(f"failed ({reason}); the run goes on, and")
-
-
-if __name__ == "__main__":
-    _serve(sys.argv[1])

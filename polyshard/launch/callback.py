@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import select
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,14 +14,13 @@ _CALLS, _REPLIES = "calls", "replies"
 
 
 @contextmanager
-def answering(handle: Callable[[Any], Any]) -> Iterator[tuple[str, Callable[[float], None]]]:
-    """Yield an address for `call`, and a function that waits some seconds to answer one call."""
+def answering(folder: Path, callback: Callable[[Any], Any]) -> Iterator[Callable[[float], None]]:
+    """Make the pipes in `folder`. Yield a function that waits some seconds to answer one call."""
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="polyshard-"))
         pipes = []
-        for path in (Path(folder, _CALLS), Path(folder, _REPLIES)):
+        for path in (folder / _CALLS, folder / _REPLIES):
             os.mkfifo(path)
-            # Open at both ends, a pipe neither waits for a rank nor ends when a rank closes it.
+            # Opened at both ends, a pipe neither waits for a rank nor ends when a rank closes it.
             pipes.append(stack.enter_context(path.open("r+b", buffering=0)))
         calls, replies = pipes
         received = bytearray()
@@ -33,13 +31,13 @@ def answering(handle: Callable[[Any], Any]) -> Iterator[tuple[str, Callable[[flo
             if received.endswith(b"\n"):
                 value = json.loads(received)
                 received.clear()
-                replies.write(json.dumps(handle(value)).encode() + b"\n")
+                replies.write(json.dumps(callback(value)).encode() + b"\n")
 
-        yield folder, wait
+        yield wait
 
 
-def call(address: str, value: Any) -> Any:
-    """Have the launching process handle `value`, and return its reply."""
-    Path(address, _CALLS).write_text(json.dumps(value) + "\n")
-    with Path(address, _REPLIES).open() as replies:
+def call_launcher(folder: Path, value: Any) -> Any:
+    """Have the launching process pass `value` to its callback, and return the reply."""
+    (folder / _CALLS).write_text(json.dumps(value) + "\n")
+    with (folder / _REPLIES).open() as replies:
         return json.loads(replies.readline())
