@@ -1,4 +1,4 @@
-"""Where progress and logs go. What is printed is text, never markup."""
+"""The console's logs, warnings and progress bars. Everything is printed as text, never markup."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from rich.console import Console
 
 from polyshard.core.job import Job
 
-WARNED = "POLYSHARD_WARNED"  # set for ranks whose launcher has already read what they read
+WARNED = "POLYSHARD_WARNED"  # set for ranks whose launcher has already warned about their inputs
 
 
 class _Stream:
@@ -47,17 +47,18 @@ _LOG_SECONDS = 5  # between lines, where there is no terminal for a bar
 
 
 def plain(text: str) -> str:
-    """With the characters that a terminal would obey spelled out."""
+    """Return `text` with its control characters escaped, so that a terminal does not obey them."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def log(text: str) -> None:
+    """Print a line to standard error."""
     stderr.print(plain(text), soft_wrap=True)
 
 
 @functools.cache
 def warn_once(text: str) -> None:
-    """Once for a whole job: by the command that launches its ranks, or else by rank 0."""
+    """Warn once for a whole job: from the command that launches its ranks, or else from rank 0."""
     if WARNED not in os.environ and Job.current().rank == 0:
         logging.getLogger("polyshard").warning("%s", plain(text))
 
@@ -68,8 +69,10 @@ class _Handler(logging.Handler):
 
 
 def show_logs(level: int = logging.INFO) -> None:
+    """Send Polyshard's log records of at least `level` to standard error, and nowhere else."""
     logger = logging.getLogger("polyshard")
-    logger.handlers, logger.propagate = [_Handler()], False
+    logger.handlers = [_Handler()]
+    logger.propagate = False
     logger.setLevel(level)
 
 
@@ -78,8 +81,10 @@ class Progress(ExitStack):
 
     def __init__(self, total: int, done: int = 0, *, quiet_at_first: bool = False) -> None:
         super().__init__()
-        self.total, self.first, self.start = total, done, time.monotonic()
-        self.logged = self.start if quiet_at_first else -float("inf")
+        self.total = total
+        self.done_at_start = done
+        self.start = time.monotonic()
+        self.last_logged = self.start if quiet_at_first else -float("inf")
         self.bar = progress.Progress(
             progress.BarColumn(10),
             progress.TextColumn("{task.description}", markup=False),
@@ -93,9 +98,9 @@ class Progress(ExitStack):
 
     def show(self, done: int, text: str) -> None:
         now = time.monotonic()
-        left = round((now - self.start) * (self.total - done) / max(done - self.first, 1))
+        left = round((now - self.start) * (self.total - done) / max(done - self.done_at_start, 1))
         text = f"{text}  {left // 3600}:{left // 60 % 60:02}:{left % 60:02} left"
         self.bar.update(self.task, completed=done, description=text)
-        if not stderr.is_terminal and now > self.logged + _LOG_SECONDS:
+        if not stderr.is_terminal and now > self.last_logged + _LOG_SECONDS:
             log(text)
-            self.logged = now
+            self.last_logged = now

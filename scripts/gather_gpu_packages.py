@@ -25,16 +25,18 @@ def python_version(text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--python", type=python_version, default="3.12", help="the target's")
     parser.add_argument(
-        "--platform", default="x86_64-manylinux_2_28", help="the target's, as uv names it"
+        "--python", type=python_version, default="3.12", help="the target's version"
+    )
+    parser.add_argument(
+        "--platform", default="x86_64-manylinux_2_28", help="the target's platform, as uv names it"
     )
     options = parser.parse_args()
     uv = get_uv()
     target = ["--python-version", options.python, "--python-platform", options.platform]
     target += ["--python", sys.executable, "--only-binary", ":all:", "--quiet"]
     SITE.parent.mkdir(exist_ok=True)
-    # Beside the folder, which is replaced only once the new one is whole.
+    # Build the new folder beside the old one, which is replaced only once the new one is whole.
     with tempfile.TemporaryDirectory(dir=SITE.parent) as folder:
         wanted, pins, new = (Path(folder, name) for name in ("wanted.in", "pins.txt", "site"))
         wanted.write_text("\n".join(small_requirements()))

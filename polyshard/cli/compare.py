@@ -17,7 +17,7 @@ def compare(
     ignore: Annotated[
         list[str] | None, Option(help="A layer or weight that needs no counterpart.")
     ] = None,
-    tolerance: Annotated[float, Option(help="Of a tensor's relative difference.")] = 1e-4,
+    tolerance: Annotated[float, Option(help="The largest relative difference of a tensor.")] = 1e-4,
 ) -> None:
     """Compare a module of your own with its port, and name the first layer that differs."""
     from polyshard.console import plain

@@ -16,15 +16,20 @@ def doctor() -> None:
     )
     findings = probe_backends()
     for finding in findings:
-        verdict, style = ("ok", "green") if finding.fix is None else ("unavailable", "red")
         if finding.faults:
             verdict, style = "faulty", "red"
+        elif finding.fix is not None:
+            verdict, style = "unavailable", "red"
+        else:
+            verdict, style = "ok", "green"
         stdout.print(f"{finding.name:<8} ", end="")
         stdout.print(verdict, style=style, end="")
         stdout.print(f": {finding.detail}", soft_wrap=True)
         lines = [f"fix: {finding.fix}"] if finding.fix else []
-        lines += [f"kernels that equal their plain forms {finding.kernels}"] * bool(finding.kernels)
-        for line in [*lines, *(f"kernel {fault}" for fault in finding.faults)]:
+        if finding.kernels:
+            lines.append(f"kernels that equal their plain forms {finding.kernels}")
+        lines += [f"kernel {fault}" for fault in finding.faults]
+        for line in lines:
             stdout.print(f"{'':<8} {line}", soft_wrap=True)
     if all(finding.fix for finding in findings) or any(finding.faults for finding in findings):
         raise typer.Exit(1)

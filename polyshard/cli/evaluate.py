@@ -7,7 +7,7 @@ from typer import Option
 from polyshard.cli import options
 from polyshard.core.errors import InputError
 
-_FORMS = {
+_FORMATS = {
     "perplexity": "perplexity {:,.2f}",
     "tokens": "over {:,} tokens",
     "reward_chosen": "chosen reward {:.3f}",
@@ -52,15 +52,33 @@ def evaluate(
     from polyshard.core.job import Job
     from polyshard.training import evaluation
 
-    pairs = (text.partition("=") for text in column or ())
-    columns = {ours: int(theirs) if theirs.isdecimal() else theirs for ours, _, theirs in pairs}
-    source = {"path": data, "seq_len": seq_len, "pack": pack, "overlong": overlong}
-    reading = {"columns": columns, "tokenizer": tokenizer, "chat_template": chat_template}
+    columns: dict[str, str | int] = {}
+    for text in column or ():
+        role, _, name = text.partition("=")
+        columns[role] = int(name) if name.isdecimal() else name
     request = evaluation.Request.parse(
-        {"model": model, "revision": revision, "base": base, "objective": objective}
-        | {"data": source | reading | {"split_special_tokens": split_special_tokens}}
-        | {"micro_batch_size": micro_batch_size, "backend": backend, "device": device}
-        | {"attention": attention, "kernels": kernels, "precision": precision}
+        {
+            "model": model,
+            "revision": revision,
+            "base": base,
+            "objective": objective,
+            "data": {
+                "path": data,
+                "seq_len": seq_len,
+                "pack": pack,
+                "overlong": overlong,
+                "columns": columns,
+                "tokenizer": tokenizer,
+                "chat_template": chat_template,
+                "split_special_tokens": split_special_tokens,
+            },
+            "micro_batch_size": micro_batch_size,
+            "backend": backend,
+            "device": device,
+            "attention": attention,
+            "kernels": kernels,
+            "precision": precision,
+        }
         | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
     )
     try:
@@ -68,12 +86,12 @@ def evaluate(
     except InputError as error:
         raise InputError(_with_flags(str(error))) from None
     if Job.current().rank == 0:
-        texts = (_FORMS.get(name, f"{name} {{:.4f}}").format(x) for name, x in result.items())
+        texts = (_FORMATS.get(name, f"{name} {{:.4f}}").format(x) for name, x in result.items())
         print(json.dumps(result) if as_json else ", ".join(texts), flush=True)
 
 
 def _with_flags(message: str) -> str:
-    """The data reader's advice names keys of [data], for which this command has flags."""
+    """Replace the keys of [data] in the data reader's advice with this command's flags."""
     message = re.sub(r'\bdata\.columns\.(\w+)="(\w*)"', r"--column \1=\2", message)
     keys = (
         r"(?<![\w/.-])data\.(seq_len|pack|overlong|tokenizer|chat_template|split_special_tokens)\b"

@@ -12,7 +12,7 @@ def export(
     dtype: Annotated[
         str | None, Option(help="fp32, bf16 or fp16. [default: as stored; fp32 with an adapter]")
     ] = None,
-    max_shard_size: Annotated[str, Option(help="Of one file of weights.")] = "5GB",
+    max_shard_size: Annotated[str, Option(help="The size limit of one file of weights.")] = "5GB",
     revision: options.Revision = "main",
     adapter: Annotated[bool, Option("--adapter", help="Write only the adapter, for PEFT.")] = False,
     base: options.Base = None,

@@ -16,7 +16,7 @@ def generate(
     ] = None,
     top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample within this much probability.")] = None,
-    seed: Annotated[int, Option(help="Of the sampling.")] = 0,
+    seed: Annotated[int, Option(help="The seed for sampling.")] = 0,
     end_token: Annotated[
         list[int] | None, Option(help="An id to stop at, in place of the model's.")
     ] = None,
@@ -53,9 +53,22 @@ def generate(
         "prefill_chunk": prefill_chunk,
     }
     request = Request.parse(
-        {"model": model, "prompts": prompt or [], "generation": generation, "tokenizer": tokenizer}
-        | {"chat": chat, "system": system, "as_json": as_json, "backend": backend, "device": device}
-        | {"attention": attention, "kernels": kernels, "precision": precision}
-        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep, "revision": revision, "base": base}
+        {
+            "model": model,
+            "revision": revision,
+            "base": base,
+            "tokenizer": tokenizer,
+            "prompts": prompt or [],
+            "generation": generation,
+            "chat": chat,
+            "system": system,
+            "as_json": as_json,
+            "backend": backend,
+            "device": device,
+            "attention": attention,
+            "kernels": kernels,
+            "precision": precision,
+        }
+        | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
     )
     start(request)

@@ -20,16 +20,16 @@ Model = Annotated[
     str,
     Argument(metavar="MODEL", help="A hub name, Hugging Face folder, checkpoint or run folder."),
 ]
-Revision = Annotated[str, Option(help="Of a model on the hub: a branch, a tag or a commit.")]
+Revision = Annotated[str, Option(help="The branch, tag or commit of a model on the hub.")]
 Base = Annotated[str | None, Option(help="An adapter's base model, if it has moved.")]
-Tokenizer = Annotated[str | None, Option(help="In place of the model's own.")]
+Tokenizer = Annotated[str | None, Option(help="A tokenizer to use in place of the model's own.")]
 Config = Annotated[
     list[str] | None, Argument(metavar="[RUN.toml | RUN_FOLDER] [section.key=value ...]")
 ]
 
 
 def config_words(words: list[str] | None) -> tuple[Path | None, list[str]]:
-    """The config file or run folder, if the first word names one, and the overrides."""
+    """Return the config file or run folder, if the first word names one, and the overrides."""
     if words and ("=" not in words[0] or os.path.exists(words[0])):  # noqa: PTH110  (never raises)
         return Path(words[0]), words[1:]
     return None, words or []

@@ -13,8 +13,8 @@ def parity(
     ],
     words: options.Config = None,
     steps: Annotated[int, Option(help="Training steps to compare.")] = 3,
-    tolerance: Annotated[float, Option(help="Of a tensor's relative difference.")] = 1e-4,
-    as_json: Annotated[bool, Option("--json", help="Every difference, and no table.")] = False,
+    tolerance: Annotated[float, Option(help="The largest relative difference of a tensor.")] = 1e-4,
+    as_json: Annotated[bool, Option("--json", help="Print every difference as JSON.")] = False,
 ) -> None:
     """Run one config on several backends and layouts, and compare each with the first."""
     from polyshard.console import plain, stdout

@@ -9,8 +9,8 @@ from polyshard.core.errors import InputError
 
 
 def plan(
-    devices: Annotated[int, Option(help="How many there are, over all hosts.")],
-    memory: Annotated[str | None, Option(help="Of one device, such as 80GiB.")] = None,
+    devices: Annotated[int, Option(help="The number of devices, over all hosts.")],
+    memory: Annotated[str | None, Option(help="One device's memory, such as 80GiB.")] = None,
     words: options.Config = None,
     per_host: Annotated[int, Option(help="Devices in one host.")] = 8,
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
@@ -34,23 +34,32 @@ def plan(
         raise InputError(f"--devices is {devices} and --per-host {per_host}; use 1 or more")
     if not 0 <= margin < 1:
         raise InputError(f"--margin is {margin:g}; give a share from 0 to below 1, such as 0.1")
-    speeds = {"tflops": tflops, "memory_bandwidth": memory_bandwidth}
-    speeds |= {"intra_host": intra_host, "inter_host": inter_host}
-    given: dict[str, Any] = {name: x for name, x in speeds.items() if x is not None}
-    for name in (name for name, speed in given.items() if not 1e-6 <= speed <= 1e9):
-        raise InputError(
-            f"--{name.replace('_', '-')} is {given[name]:g}; give a speed from 1e-6 to 1e9"
-        )
+    speeds = {
+        "tflops": tflops,
+        "memory_bandwidth": memory_bandwidth,
+        "intra_host": intra_host,
+        "inter_host": inter_host,
+    }
+    given: dict[str, Any] = {name: speed for name, speed in speeds.items() if speed is not None}
+    for name, speed in given.items():
+        if not 1e-6 <= speed <= 1e9:
+            flag = "--" + name.replace("_", "-")
+            raise InputError(f"{flag} is {speed:g}; give a speed from 1e-6 to 1e9")
     file, overrides = options.config_words(words)
     refuse_layout(overrides, "leave the layout to the planner")
     config = read_config(file, overrides, needs_data=False)
     hardware = find_hardware(gpu, config.device)
-    if not (size := gpu and hardware.memory if memory is None else byte_size("--memory", memory)):
+    if memory is not None:
+        size = byte_size("--memory", memory)
+    elif gpu and hardware.memory:
+        size = hardware.memory
+    else:
         raise InputError("give a device's memory, as with --memory 80GiB, or its --gpu")
     if tflops and planned_precision(config.train, on_gpu=config.device != "cpu") == "fp32":
         given["tflops_fp32"] = given.pop("tflops")
     planner = Planner(config, replace(hardware, per_host=per_host, **given), margin)
-    layouts, overridden = planner.best(devices, size), list(config.parallel.layout.shown)
+    layouts = planner.best(devices, size)
+    overridden = list(config.parallel.layout.shown)
     if as_json:
         found = [report.as_json(layout, overridden) for layout in layouts]
         print(json.dumps({"layouts": found, "assumptions": report.assumptions(planner, size)}))

@@ -1,4 +1,8 @@
-"""How a rank says why it ends: to our launcher, which shows the first reason once, or itself."""
+"""Ending a process with a reason.
+
+A rank under our launcher reports the reason to it, and the launcher shows only the first one. Any
+other process prints the reason itself.
+"""
 
 from __future__ import annotations
 
@@ -14,17 +18,18 @@ report: Path | None = None  # under our launcher, the file for this process's re
 
 
 class Stopped(SystemExit):
-    """By a signal, and in good order."""
+    """An orderly exit that a signal has asked for. The status is 128 plus the signal's number."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
 
 
 def leave(message: str, status: int) -> NoReturn:
-    """At once, since a framework's exit handler would wait for the other ranks."""
+    """Report `message`, and exit at once: a framework's exit handler would wait for its peers."""
     stdout.file.flush()
     if report:
-        launcher, draft = os.getppid(), report.with_suffix(".draft")
+        launcher = os.getppid()
+        draft = report.with_suffix(".draft")
         draft.write_text(json.dumps({"time": time.time(), "status": status, "message": message}))
         draft.rename(report)
         # Leaving would break the peers' connections, and bury this error under theirs.

@@ -88,16 +88,18 @@ def launch(
     """
     if ranks > max(16, 4 * cores()):  # a few may share a core, if slowly
         refuse_excess(f"{ranks} ranks need a core each, and this host has {cores()}")
-    port, processes = _free_ports(), []
+    port = _free_ports()
+    processes: list[Process] = []
     with tempfile.TemporaryDirectory(prefix="polyshard-") as folder, StopRequest() as stop:
         reports = [Path(folder) / f"{rank}.json" for rank in range(ranks)]
         try:
             for rank, report in enumerate(reports):
                 job = Job(rank, ranks, rank, ranks, port=port)
-                processes.append(_start(python, program, job, report, reads_input and rank == 0))
-            _watch(processes, reports, stop, saves, wait)
+                has_input = reads_input and rank == 0
+                processes.append(_start(python, program, job, report, has_input=has_input))
+            _watch(processes, reports, stop, saves=saves, wait=wait)
         finally:
-            _end(processes, 0 if saves else _GRACE_SECONDS)
+            _end(processes, grace_seconds=0 if saves else _GRACE_SECONDS)
 
 
 def refuse_excess(need: str) -> None:
@@ -110,14 +112,16 @@ def refuse_excess(need: str) -> None:
 
 
 def is_rank(layout: Layout) -> bool:
-    """Whether this process is itself a rank of a job with that layout, or must launch one."""
+    """Return whether this process is a rank of a job with `layout`. If not, it must launch one."""
     job = Job.current()
     if job.size > 1:
         layout.check(job)
     return job.size == layout.size
 
 
-def _start(python: str, program: Sequence[str], job: Job, report: Path, reads: bool) -> Process:
+def _start(
+    python: str, program: Sequence[str], job: Job, report: Path, *, has_input: bool
+) -> Process:
     defaults = {
         "OMP_NUM_THREADS": str(job.threads),
         "PYTHONUNBUFFERED": "1",  # or a rank that is ended loses what it printed
@@ -127,7 +131,7 @@ def _start(python: str, program: Sequence[str], job: Job, report: Path, reads: b
     return subprocess.Popen(
         command,
         env=defaults | dict(os.environ) | job.variables(),
-        stdin=None if reads else subprocess.DEVNULL,
+        stdin=None if has_input else subprocess.DEVNULL,
         start_new_session=True,
     )
 
@@ -136,6 +140,7 @@ def _watch(
     processes: Sequence[Process],
     reports: Sequence[Path],
     stop: StopRequest,
+    *,
     saves: bool,
     wait: Callable[[float], None],
 ) -> None:
@@ -144,35 +149,35 @@ def _watch(
     A rank that raises writes a report and stays alive, so it causes no errors in its peers. Only
     a death does. If a rank has died, then, that is the cause of whatever the others report.
     """
-    passed_on = False
+    has_forwarded_stop = False
     while any([process.poll() != 0 for process in processes]):  # noqa: C419  (poll every one)
         if stop.signal and (not saves or _was_ended_by(stop, processes)):
-            raise Stopped(stop.signal)  # with nothing to save, as before a run's first step
-        if stop.signal and not passed_on:
-            passed_on = True
+            raise Stopped(stop.signal)  # nothing needs saving, as before a run's first step
+        if stop.signal and not has_forwarded_stop:
+            has_forwarded_stop = True
             _signal(processes, signal.SIGTERM)
         reported = any(report.exists() for report in reports)
         if reported:
             time.sleep(4 * _POLL_SECONDS)
         else:
             wait(_POLL_SECONDS)
-        # A peer's death makes OneFlow abort, so an abort is the last suspect.
-        dead = [
-            (p.returncode == -signal.SIGABRT, rank) for rank, p in enumerate(processes) if p.poll()
-        ]
+        dead = [rank for rank, process in enumerate(processes) if process.poll()]
         if dead and not _was_ended_by(stop, processes):
-            rank = min(dead)[1]
+            # A peer's death makes OneFlow abort, so an abort is the last suspect.
+            rank = min(dead, key=lambda rank: processes[rank].returncode == -signal.SIGABRT)
             raise RunError(f"rank {rank} {_how_it_ended(processes[rank].returncode)}")
         if reported:
             errors = (json.loads(report.read_text()) for report in reports if report.exists())
             first = min(errors, key=lambda error: error["time"])
             if not first["message"]:
                 raise Stopped(stop.signal or first["status"] - 128)
-            raise (InputError if first["status"] == 2 else RunError)(first["message"])
+            if first["status"] == 2:
+                raise InputError(first["message"])
+            raise RunError(first["message"])
 
 
 def _was_ended_by(stop: StopRequest, processes: Sequence[Process]) -> bool:
-    """Whether the request to stop has ended a rank that was not yet, or no longer, handling it.
+    """Return whether the stop request killed a rank that was not yet, or no longer, handling it.
 
     A rank gets SIGTERM from us, and the signal itself if that went to every process, as Slurm's do.
     """
@@ -187,13 +192,15 @@ def _how_it_ended(status: int) -> str:
     return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"
 
 
-def _end(processes: Sequence[Process], grace: float) -> None:
-    deadline = time.monotonic() + grace
+def _end(processes: Sequence[Process], grace_seconds: float) -> None:
+    """End all ranks: by SIGTERM if there is a grace period, and then by SIGKILL."""
+    deadline = time.monotonic() + grace_seconds
     try:
-        # Stopped first, no rank lives to see another's connection close and complain of it.
+        # Suspend them all first, so that none sees another's connection close and complains.
         _signal(processes, signal.SIGSTOP)
-        for number in (signal.SIGTERM, signal.SIGCONT) if grace else ():
-            _signal(processes, number)
+        if grace_seconds:
+            _signal(processes, signal.SIGTERM)
+            _signal(processes, signal.SIGCONT)
         while time.monotonic() < deadline and any(p.poll() is None for p in processes):
             time.sleep(_POLL_SECONDS)
     finally:
@@ -209,7 +216,7 @@ def _signal(processes: Sequence[Process], number: int) -> None:
 
 
 def _free_ports() -> int:
-    """The first of `PORTS` free ones, below those that the kernel hands to outgoing connections."""
+    """Return the first of `PORTS` consecutive free ports, below the kernel's ephemeral range."""
     for first in random.SystemRandom().sample(range(20000, 32000, PORTS), 100):
         with suppress(OSError), ExitStack() as stack:
             for port in range(first, first + PORTS):

@@ -24,21 +24,25 @@ _PR_SET_PDEATHSIG = 1
 
 
 def main(report: str, launcher: str, *program: str) -> None:
+    """Run `program`, and write any error to the file `report`. `launcher` is the parent's pid."""
     if sys.platform == "linux":  # die with the launcher, even if it is killed outright
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Woken, gloo's thread would preempt the one that holds its lock, and spin on that.
+        # Under the default policy, gloo's thread wakes, preempts the thread that holds its lock,
+        # and spins on that lock.
         with suppress(OSError):
             if os.sched_getscheduler(0) == os.SCHED_OTHER:
                 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if os.getppid() != int(launcher):
+    if os.getppid() != int(launcher):  # the launcher has already died
         return
-    rank, failure.report = os.environ["RANK"], Path(report)
+    rank = os.environ["RANK"]
+    failure.report = Path(report)
     try:
         _run(program, rank)
     except Stopped as stopped:
         leave("", int(stopped.code or 0))
     except SystemExit as leaving:
-        if (code := leaving.code) not in (0, None):
+        code = leaving.code
+        if code not in (0, None):
             how = f" with status {code}" if isinstance(code, int) else f": {code}"
             leave(f"rank {rank} exited{how}", 1)
     except (InputError, RunError) as error:
@@ -52,7 +56,8 @@ def _run(program: tuple[str, ...], rank: str) -> None:
         del sys.path[0]  # the working directory, where a folder named `torch` would shadow it
         del sys.argv[1:]
         run_task(Path(program[1]), keep_result=rank == "0")
-        gc.freeze()  # as the command does. A user's script may need its garbage finalised
+        # This speeds up the exit. A user's script goes without: it may need its garbage finalised.
+        gc.freeze()
     else:
         sys.path[0] = str(Path(program[0]).resolve().parent)
         sys.argv = list(program)
@@ -60,7 +65,7 @@ def _run(program: tuple[str, ...], rank: str) -> None:
 
 
 def _traceback(error: BaseException) -> str:
-    """From the program's first frame on."""
+    """Format the error's traceback, starting at the program's first frame."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals.get("__file__") in (__file__, runpy.__file__):
         frames = frames.tb_next

@@ -1,4 +1,4 @@
-"""What reaches a rank from outside its loop: a request to stop, or the silence of a peer."""
+"""Two guards around a rank's loop: a watchdog for silent peers, and a handler of stop signals."""
 
 from __future__ import annotations
 
@@ -22,11 +22,12 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Watchdog(ExitStack):
-    """Ends this rank if it goes `job.timeout` seconds without a `beat`."""
+    """A timer that ends this rank if it goes `job.timeout` seconds without a `beat`."""
 
     def __init__(self, job: Job) -> None:
         super().__init__()
-        self.job, self.closed = job, threading.Event()
+        self.job = job
+        self.closed = threading.Event()
         self.callback(self.closed.set)
         self.callback(faulthandler.cancel_dump_traceback_later)
         self.beat("starting", at_least=_START_SECONDS)
@@ -34,9 +35,11 @@ class Watchdog(ExitStack):
             threading.Thread(target=self._watch, daemon=True).start()
 
     def beat(self, doing: str, at_least: float = 0) -> None:
+        """Restart the timer, with `at_least` seconds. A time-out says what the rank was `doing`."""
         seconds = max(self.job.timeout, at_least)
         self.state = doing, seconds, time.monotonic() + seconds
-        if self.job.size > 1 and sys.__stderr__:  # should a framework wait without freeing the GIL
+        # `_watch` cannot run if a framework waits while it holds the GIL, but faulthandler can.
+        if self.job.size > 1 and sys.__stderr__:
             faulthandler.dump_traceback_later(seconds + 10, exit=True, file=sys.__stderr__)
 
     def _watch(self) -> None:
@@ -52,7 +55,7 @@ class Watchdog(ExitStack):
 
 
 class StopRequest(ExitStack):
-    """Notes the first of the `STOP_SIGNALS` for the loop to act on. A second Ctrl-C does not wait.
+    """The first of the `STOP_SIGNALS`, noted for the loop to act on. A second Ctrl-C stops at once.
 
     On exit it puts the program's own handlers back. If the program has a Python handler for
     SIGUSR1, such as one that requeues the job, that gets the signal then, once the run is saved.
@@ -60,21 +63,24 @@ class StopRequest(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
-        self.signal, self.had_sigusr1 = 0, False
+        self.signal = 0
+        self.had_sigusr1 = False
         if threading.current_thread() is threading.main_thread():
             self.callback(self._pass_on_sigusr1)
             for number in STOP_SIGNALS:
-                if (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN):  # nohup
+                is_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+                if not is_nohup:
                     self._take_over(number)
 
     def note(self, number: int, frame: Any = None) -> None:
+        """Handle a stop signal by remembering it."""
         if self.signal and number == signal.SIGINT:
             raise failure.Stopped(number)
         self.signal = self.signal or number
         self.had_sigusr1 |= number == signal.SIGUSR1
 
     def _take_over(self, number: int) -> None:
-        """Handle that signal until the exit."""
+        """Install `note` as the signal's handler, and restore the previous one on exit."""
         if number == signal.SIGUSR1:
             # `signal.signal` does not return a handler that is set in C, as faulthandler's is.
             sigaction = ctypes.CDLL(None).sigaction

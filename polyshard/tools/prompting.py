@@ -34,8 +34,8 @@ from polyshard.weights.loading import (
     with_end_tokens,
 )
 
-_LONGEST_ANSWER = 512  # tokens, by default, in a conversation
-_THINKING_SECONDS = 10**6  # that the other ranks wait for the user's next message
+_LONGEST_ANSWER = 512  # the default limit, in tokens, on an answer in a conversation
+_THINKING_SECONDS = 10**6  # how long the other ranks wait for the user's next message
 # The end of a text that later tokens may change: part of a character, or a space that some
 # tokenizers remove before punctuation and contractions.
 _UNSETTLED = re.compile(r"( (n'?|'[rv]?)?|\N{REPLACEMENT CHARACTER})*\Z")
@@ -59,6 +59,8 @@ def _generate_on_rank(request: Request) -> None:
 
 
 class Request(ModelRequest):
+    """The options of `polyshard generate`."""
+
     prompts: list[str]
     generation: Generation
     tokenizer: str | None
@@ -75,10 +77,11 @@ class Request(ModelRequest):
         return self
 
     @property
-    def opening(self) -> list[dict[str, str]]:
+    def system_messages(self) -> list[dict[str, str]]:
+        """The messages that open a chat: the system message, if there is one."""
         if self.system is None:
             return []
-        return [{"role": "system", "content": _typed(self.system, "--system")}]
+        return [{"role": "system", "content": _checked_text(self.system, "--system")}]
 
 
 @dataclass(frozen=True)
@@ -86,22 +89,25 @@ class Prompting:
     """A request, checked against its model and layout. Needs no framework and no ranks."""
 
     request: Request
-    spec: Spec  # which ends a text at the tokenizer's end tokens too
+    spec: Spec  # the model's, with the tokenizer's end tokens added to its own
     tokenizer: Tokenizer
     prompts: list[Array]
 
     @classmethod
     def prepare(cls, request: Request) -> Prompting:
-        store, prompts = check_model(request), []
+        store = check_model(request)
         tokenizer = tokenizer_for(store, request.tokenizer) or load_tokenizer(store.source)
         turn_end = tokenizer.turn_end if request.chat else None
         spec = with_end_tokens(store.spec(), tokenizer.end_token, turn_end)
-        for number, text in enumerate(request.prompts or ["Hello"], 1):  # a trial of the template
+        prompts = []
+        # A conversation has no prompt yet, so "Hello" tries out the chat template.
+        for number, text in enumerate(request.prompts or ["Hello"], 1):
             if not text:  # a start token or a template would hide it
                 raise InputError(f"prompt {number} is empty; give it some text")
-            turn = {"role": "user", "content": _typed(text, f"prompt {number}")}
+            turn = {"role": "user", "content": _checked_text(text, f"prompt {number}")}
             if request.chat:
-                prompts.append(np.array(tokenizer.encode_chat([*request.opening, turn]), np.int64))
+                messages = [*request.system_messages, turn]
+                prompts.append(np.array(tokenizer.encode_chat(messages), np.int64))
             else:
                 prompts.append(tokenizer.closed(tokenizer.opened(_ids(tokenizer, text))))
             check_has_row(spec, tokenizer, int(prompts[-1].max(initial=0)), f"prompt {number}")
@@ -109,6 +115,7 @@ class Prompting:
         return cls(request, spec, tokenizer, prompts)
 
     def run(self) -> None:
+        """Load the model, and continue the prompts or hold a conversation, on every rank."""
         request = self.request
         job = None if request.prompts else replace(Job.current(), timeout=_THINKING_SECONDS)
         mesh = request.join(request.layout, job)
@@ -117,29 +124,33 @@ class Prompting:
         model = load_store(store, mesh, precision=request.precision)
         store.release()
         ends = {"end_tokens": request.generation.ends(self.spec) or None}
+        settings = request.generation.model_copy(update=ends)
         if request.prompts:
-            self._answer(model, self.prompts, request.generation.model_copy(update=ends))
+            self._answer(model, self.prompts, settings)
         else:
-            self._converse(model, request.generation.model_copy(update=ends))
+            self._converse(model, settings)
 
     def _answer(self, model: Model, prompts: Sequence[Array], settings: Generation) -> list[str]:
-        """The new texts, on rank 0."""
+        """Generate, and on rank 0 print and return the new texts. Other ranks return empty ones."""
         tokens = stream(model, prompts, settings)
         if model.mesh.rank > 0:
             return ["" for _ in tokens]
         continues = not self.request.chat and not self.spec.has_encoder
         context = _ids(self.tokenizer, "a").tolist() if continues else []
-        contexts, ends = [context] * len(prompts), self.spec.end_tokens
+        contexts = [context] * len(prompts)
         return print_continuations(
-            tokens, self.tokenizer, contexts, ends, as_json=self.request.as_json
+            tokens, self.tokenizer, contexts, self.spec.end_tokens, as_json=self.request.as_json
         )
 
     def _converse(self, model: Model, settings: Generation) -> None:
-        world, messages, ids = model.mesh.world, self.request.opening, list[int]()
+        world = model.mesh.world
+        messages = self.request.system_messages
+        ids: list[int] = []  # the conversation so far, on rank 0. Empty once the input has ended
 
         def listen() -> None:
             ids.clear()
-            if world.rank == 0 and (text := _next_message()):
+            text = _next_message() if world.rank == 0 else None
+            if text:
                 messages.append({"role": "user", "content": text})
                 ids.extend(self.tokenizer.encode_chat(messages))
                 check_has_row(self.spec, self.tokenizer, max(ids, default=0), "the conversation")
@@ -149,7 +160,8 @@ class Prompting:
             log("Type a message and press Enter. Ctrl-D ends the conversation.")
         while True:
             world.together(listen)
-            if not (prompt := world.exchange(ids)[0]):
+            prompt = world.exchange(ids)[0]
+            if not prompt:
                 return
             room = self.spec.longest - len(prompt) + 1
             most = {"max_new_tokens": min(settings.max_new_tokens or _LONGEST_ANSWER, room)}
@@ -161,14 +173,15 @@ def _ids(tokenizer: Tokenizer, text: str) -> Array:
     return tokenizer.encode_batch([text], [()])[0][0].astype(np.int64)
 
 
-def _typed(text: str, what: str) -> str:
+def _checked_text(text: str, what: str) -> str:
+    """Return `text`, or refuse it if it is not valid UTF-8. `what` names it in the error."""
     if NOT_TEXT.search(text):
         raise InputError(f"{what} has bytes that are not UTF-8; retype it")
     return text
 
 
 def _next_message() -> str | None:
-    """The next line of input that is not blank."""
+    """Return the next line of input that is not blank, or nothing at the end of the input."""
     while sys.stdin:
         if sys.stdin.isatty():
             stderr.print("> ", end="")
@@ -177,7 +190,7 @@ def _next_message() -> str | None:
         except UnicodeError:
             line = "\udcff"
         if not line or line.strip():
-            return _typed(line.rstrip("\r\n"), "the message")
+            return _checked_text(line.rstrip("\r\n"), "the message")
     return None
 
 
@@ -189,9 +202,11 @@ def print_continuations(
     *,
     as_json: bool,
 ) -> list[str]:
-    """In the prompts' order: the first unfinished one as it grows, later ones in their turn.
+    """Print the continuations in the prompts' order, and return them.
 
-    Each is decoded after its context, since some tokenizers drop the first space of a text.
+    `tokens` yields a prompt's index, its next token, and whether that is its last. The first
+    unfinished continuation is printed as it grows, and later ones wait for their turn. Each is
+    decoded after its context, since some tokenizers drop the first space of a text.
     """
     ids: list[list[int]] = [[] for _ in contexts]
 
@@ -203,7 +218,9 @@ def print_continuations(
     def show(text: str, end: str) -> None:
         print(plain(text) if sys.stdout.isatty() else text, end=end, flush=True)
 
-    finished, turn, shown = set(), 0, 0
+    finished = set()
+    turn = 0  # the index of the continuation that is being printed
+    shown = 0  # how many of its characters are printed
     for index, token, is_last in tokens:
         ids[index].append(token)
         if is_last:

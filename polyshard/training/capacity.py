@@ -1,4 +1,4 @@
-"""Refusing at once a run that this host cannot hold. Each need is a lower bound."""
+"""Checks that refuse at once a run that this host cannot hold. Each estimate is a lower bound."""
 
 from __future__ import annotations
 
@@ -26,40 +26,54 @@ _GPU_DRIVERS = "/dev/nvidiactl", "/dev/kfd", "/dev/dxg"
 
 
 def check_depth(fields: Mapping[str, Any]) -> None:
-    """Before the model is described, which takes time for each layer."""
+    """Refuse too many layers. Call this before making the spec, which takes time for each layer."""
     for name, count in fields.items():
         if name.endswith(("layer", "layers")) and isinstance(count, int) and count > MOST_LAYERS:
             refuse_excess(f"model.{name} is {count:,}, and the limit is {MOST_LAYERS:,} layers")
 
 
 def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
-    parallel, job, batch_size = config.parallel, Job.current(), config.train.batch_size
-    if (samples := batch_size // parallel.dp) > _MOST_SAMPLES:
+    """Refuse a batch, or weights with their gradients and optimizer state, that cannot fit."""
+    job = Job.current()
+    parallel = config.parallel
+    batch_size = config.train.batch_size
+    samples = batch_size // parallel.dp
+    if samples > _MOST_SAMPLES:
         refuse_excess(
             f"train.batch_size is {batch_size:,}, so a rank needs {samples:,} samples in memory at "
             f"once, and the limit is {_MOST_SAMPLES:,} (it counts samples, not tokens)"
         )
     parameters = build_empty(spec, shape_mesh(), frozen=frozen).declared()
-    count, total = sum(p.size for p in parameters), 0
+    count = sum(p.size for p in parameters)
     may_have_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
     is_on_cpu = config.device == "cpu" or (config.device == "auto" and not may_have_gpu)
     if is_on_cpu and not checkpoints_in(expand(config.out) / "checkpoints"):
         config = config.with_default_precision("fp32")  # otherwise "auto" may mean 16 bits
-    width = 4 if config.train.precision == "fp32" else 2
+    value_bytes = 4 if config.train.precision == "fp32" else 2
     optimizer = config.train.make_optimizer()
+    total = 0  # bytes, over all ranks
     for p in parameters:
-        # A weight, its gradient and its state, with the ZeRO level from which each is sharded.
-        parts = [(width, 3), *[(width, 2), (4 * len(optimizer.state_names(p)), 1)] * p.trainable]
-        copies = parallel.layout.replicas // (parallel.ep if p.sharding.stack else 1)
-        total += p.size * sum(n * (1 if parallel.zero >= level else copies) for n, level in parts)
+        # The bytes of a weight, its gradient and its state, by the ZeRO level that shards each.
+        bytes_by_level = {3: value_bytes}
+        if p.trainable:
+            bytes_by_level[2] = value_bytes
+            bytes_by_level[1] = 4 * len(optimizer.state_names(p))
+        replicas = parallel.layout.replicas // (parallel.ep if p.sharding.stack else 1)
+        for level, size in bytes_by_level.items():
+            copies = 1 if parallel.zero >= level else replicas
+            total += p.size * size * copies
     if is_on_cpu:
-        need = total * (job.local_size if job.least_gpus is None else 1) // job.size
-        owner, there = "this host has", os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        ranks_here = job.local_size if job.least_gpus is None else 1
+        need = total * ranks_here // job.size
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        owner = "this host has"
     else:
-        need, owner, there = total // parallel.layout.size, "no GPU has more than", _LARGEST_GPU
-    if need > there:
+        need = total // parallel.layout.size
+        available = _LARGEST_GPU
+        owner = "no GPU has more than"
+    if need > available:
         refuse_excess(
             f"training {count:,} parameters in this layout needs over "
             f"{ByteSize(need).human_readable()} of memory, and {owner} "
-            f"{ByteSize(there).human_readable()}"
+            f"{ByteSize(available).human_readable()}"
         )

@@ -84,6 +84,8 @@ def _evaluate_on_rank(request: Request) -> dict[str, Any]:
 
 
 class Request(ModelRequest):
+    """The options of `polyshard eval`."""
+
     data: DataConfig
     micro_batch_size: PositiveInt = 4
     objective: str | None = None  # by default the run's own, if the rows are of its kind
@@ -129,6 +131,7 @@ class Evaluation:
         return evaluation
 
     def run(self) -> dict[str, Any]:
+        """Load the model and return its metrics over the data. Every rank calls this."""
         request, dataset = self.request, self.dataset
         mesh = request.join(request.layout)
         request.show_logs(mesh)
@@ -209,12 +212,12 @@ def _read(data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, *, pairs: b
 
 
 def _config_of(store: Store) -> Mapping[str, Any]:
-    """The config of the run that wrote `store`, if a run did."""
+    """Return the config of the run that wrote `store`, if a run did."""
     return store.training["config"] if isinstance(store, Checkpoint) and store.training else {}
 
 
 def _train_config(store: Store, objective: str | None) -> TrainConfig:
-    """The settings of `objective`, which are the run's if that is its own or is not named."""
+    """Return the [train] settings for `objective`: the run's, unless another objective is named."""
     trained = _config_of(store).get("train", {})
     if objective not in (None, trained.get("objective", NextToken.name)):
         return TrainConfig.parse({"objective": objective})

@@ -11,22 +11,24 @@ from typing import Any
 
 from polyshard.core.parallel.mesh import Mesh
 
-_HEAD = {"otherData": {"writer": "polyshard"}, "displayTimeUnit": "ms"}
+_HEADER = {"otherData": {"writer": "polyshard"}, "displayTimeUnit": "ms"}
 
 
 def is_our_trace(path: Path) -> bool:
-    opening = json.dumps(_HEAD)[:-1].encode()
+    """Return whether Polyshard wrote the file at `path`, so that a new trace may replace it."""
+    opening = json.dumps(_HEADER)[:-1].encode()
     with suppress(OSError), path.open("rb") as file:
         return file.read(len(opening)) == opening
     return False
 
 
 class Profile(ExitStack):
-    """Every rank's spans, and the operators of rank 0 if its framework records them."""
+    """A recording of every rank's spans, and of rank 0's operators if its framework can do that."""
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
-        self.mesh, self.epoch = mesh, time.time_ns() - time.perf_counter_ns()
+        self.mesh = mesh
+        self.clock_offset = time.time_ns() - time.perf_counter_ns()
         name = f"rank {mesh.rank} (stage {mesh.pp.rank}, shard {mesh.tp.rank})"
         self.place = {"pid": mesh.rank, "tid": 0}
         self.events = [{"ph": "M", "name": "process_name", "args": {"name": name}} | self.place]
@@ -36,13 +38,14 @@ class Profile(ExitStack):
 
     @contextmanager
     def span(self, name: str, details: dict[str, Any]) -> Iterator[None]:
+        """Record the time that the body takes as one event."""
         start = self._now()
         yield
         times = {"ts": start, "dur": self._now() - start}
         self.events.append({"ph": "X", "name": name, "args": details} | times | self.place)
 
     def finish(self) -> bytes:
-        """The whole trace, on rank 0. Every rank calls this."""
+        """Stop recording, and return the trace, which is whole on rank 0. Every rank calls this."""
         self.close()
         events = [event for own in self.mesh.world.exchange(self.events) for event in own]
         threads: dict[Any, int] = {}
@@ -51,8 +54,8 @@ class Profile(ExitStack):
             events.append(event | {"pid": 0, "tid": thread})
         first = min((event["ts"] for event in events if "ts" in event), default=0)
         events = [event | {"ts": event.get("ts", first) - first} for event in events]
-        return json.dumps(_HEAD | {"traceEvents": events}).encode()
+        return json.dumps(_HEADER | {"traceEvents": events}).encode()
 
     def _now(self) -> int:
-        """In microseconds since 1970, so that ranks agree as well as their clocks do."""
-        return (self.epoch + time.perf_counter_ns()) // 1000
+        """Return the microseconds since 1970, so that ranks agree as well as their clocks do."""
+        return (self.clock_offset + time.perf_counter_ns()) // 1000

@@ -25,7 +25,7 @@ from polyshard.training.run import Run
 
 
 def train(config: Source | Mapping[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:
-    """Train, or resume, as `polyshard train` does. Returns the last step's metrics.
+    """Train, or resume, as `polyshard train` does. Return the last step's metrics.
 
     `config` is the path of a TOML file or a run folder, or a dict with a file's content. There,
     `data.path` and `data.validation` may also be rows: a list of dicts, or a `datasets.Dataset`.
@@ -49,7 +49,7 @@ def train(config: Source | Mapping[str, Any], on_step: loop.OnStep | None = None
 
 
 def prepare(values: Mapping[str, Any]) -> Run:
-    """The run that a command's settings describe, with what its folder holds filled in."""
+    """Return the run that a command's settings describe, with its folder's settings filled in."""
     history = History.read(expand(values["out"]))
     values, inherited = history.fill_in(values)
     return Run.prepare(parse_values(values), replace(history, inherited=inherited))
@@ -57,11 +57,12 @@ def prepare(values: Mapping[str, Any]) -> Run:
 
 def start(values: dict[str, Any], on_step: loop.OnStep | None = None) -> dict[str, Any]:
     """Train with the settings that a command has given, and return the last step's metrics."""
-    if not (isinstance(out := values["out"], str) and out):
+    out = values["out"]
+    if not isinstance(out, str) or not out:
         raise InputError(f"out is {out!r}; give the path of a folder")
     if Job.current().rank == 0:
         check_not_in_use(expand(out))
-    with _rows_in(expand(out), values) as values:
+    with _rows_as_files(expand(out), values) as values:
         return _start(values, on_step)
 
 
@@ -108,17 +109,21 @@ def _train_on_rank(
 
 
 @contextmanager
-def _rows_in(out: Path, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Rows that a program has given cannot be fetched again, so a run that uses them keeps them."""
-    if not isinstance(data := values.get("data"), dict):
-        yield values  # to be refused or filled in
+def _rows_as_files(out: Path, values: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield the settings with any rows of data replaced by files in the run folder.
+
+    Rows that a program has given cannot be fetched again, so a run that uses them keeps them.
+    """
+    data = values.get("data")
+    if not isinstance(data, dict):
+        yield values  # `prepare` refuses the section, or fills it in from the folder
         return
 
     def is_recorded(path: Path) -> bool:
+        if Job.current().rank > 0:
+            return True
         record = out / "run.json"
-        return Job.current().rank > 0 or (
-            record.is_file() and path.name.encode() in record.read_bytes()
-        )
+        return record.is_file() and path.name.encode() in record.read_bytes()
 
     with as_files(data, out / ROWS, is_recorded) as section:
         yield values | {"data": section}

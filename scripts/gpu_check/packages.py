@@ -14,7 +14,8 @@ from pathlib import Path
 
 from gpu_check import ROOT
 
-# Import names. The first kind are large, or come with a large one, so they are never gathered.
+# These are import names. The machine must bring its `OWN` packages, which are large or come with a
+# large one. The `SMALL` ones can be gathered.
 OWN = ("torch", "transformers", "numpy", "safetensors", "huggingface_hub", "filelock", "jinja2")
 SMALL = (
     "pytest",
@@ -33,8 +34,9 @@ WITH_OWN = ("packaging", "regex")  # which transformers brings
 
 
 def small_requirements() -> list[str]:
-    """The requirements of the project and its `conformance` extra that are worth carrying."""
-    text, found = (ROOT / "pyproject.toml").read_text(), []
+    """Return the requirements to gather, from the project and its `conformance` extra."""
+    text = (ROOT / "pyproject.toml").read_text()
+    found = []
     for key in ("dependencies", "conformance"):  # Python 3.10 has no TOML parser
         match = re.search(rf"^{key} = (\[.*?\])$", text, re.MULTILINE | re.DOTALL)
         assert match, f"pyproject.toml has no list named {key}"
@@ -44,14 +46,14 @@ def small_requirements() -> list[str]:
 
 
 def without(site: Path, paths: list[str]) -> list[str]:
-    """Leave the folder out of a search path, where it would hide the machine's own packages."""
+    """Return a search path without `site`, which would hide the machine's own packages."""
     return [path for path in paths if path and Path(path).resolve() != site.resolve()]
 
 
 def borrow(site: Path, links: Path, paths: list[str]) -> list[str]:
     """Link into `links` each package of `site` that `paths` lack or have in a wrong version.
 
-    Returns their names and versions. A package built for another Python is passed over.
+    Return their names and versions. A package built for another Python is passed over.
     """
     links.mkdir()
     if not find_spec("packaging"):  # then transformers is missing too, which `lack` reports
@@ -59,19 +61,22 @@ def borrow(site: Path, links: Path, paths: list[str]) -> list[str]:
     from packaging.requirements import Requirement
     from packaging.tags import parse_tag, sys_tags
 
-    paths, supported = without(site, paths), set(sys_tags())
+    paths = without(site, paths)
+    supported = set(sys_tags())
     borrowed: dict[str, str] = {}
 
     def find(wanted: Requirement, where: list[str]) -> metadata.Distribution | None:
         found = next(iter(metadata.distributions(name=wanted.name, path=where)), None)
-        return found if found and wanted.specifier.contains(found.version, True) else None
+        if found and wanted.specifier.contains(found.version, prereleases=True):
+            return found
+        return None
 
     def runs_here(package: metadata.Distribution) -> bool:
         tags = re.findall(r"^Tag: (\S+)", package.read_text("WHEEL") or "", re.MULTILINE)
         return any(parse_tag(tag) & supported for tag in tags)
 
     def lend(text: str) -> bool:
-        """Meet one requirement. A package is linked only if all of its own can be met."""
+        """Meet one requirement. A package is linked only if its own requirements can be met."""
         wanted = Requirement(text)
         if (wanted.marker and not wanted.marker.evaluate({"extra": ""})) or find(wanted, paths):
             return True
@@ -96,7 +101,7 @@ def borrow(site: Path, links: Path, paths: list[str]) -> list[str]:
 
 
 def lack(site: Path, links: Path) -> str | None:
-    """A message that says what is still missing and how to get it, or None if nothing is."""
+    """Return a message that says what is still missing and how to get it, or None if nothing is."""
     paths = [str(links), *without(site, sys.path)]
 
     def is_found(name: str) -> bool:
@@ -110,7 +115,8 @@ def lack(site: Path, links: Path) -> str | None:
             f"{sys.executable} lacks {', '.join(missing)}; set PYTHON to an interpreter that has "
             "torch and transformers, or run `make setup`"
         )
-    if not (missing := [name for name in SMALL if not is_found(name)]):
+    missing = [name for name in SMALL if not is_found(name)]
+    if not missing:
         return None
     command = "make gpu-packages TARGET_PYTHON={}.{}".format(*sys.version_info)
     if platform.machine() != "x86_64":

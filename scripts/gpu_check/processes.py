@@ -24,6 +24,8 @@ _PR_SET_PDEATHSIG = 1
 
 @dataclass(frozen=True)
 class Outcome:
+    """A step's verdict so far, with its time, its output and its tests' progress."""
+
     step: str
     verdict: str
     seconds: float = 0.0
@@ -32,12 +34,16 @@ class Outcome:
 
 
 class StartedStep:
+    """A step's process, which has `limit` seconds and writes its output and log to `folder`."""
+
     def __init__(
         self, step: Step, limit: float, folder: Path, variables: Mapping[str, str]
     ) -> None:
-        self.step, self.start = step, time.monotonic()
+        self.step = step
+        self.start = time.monotonic()
         self.deadline = self.start + limit
-        self.output, self.log = folder / f"{step.name}.txt", folder / f"{step.name}.jsonl"
+        self.output = folder / f"{step.name}.txt"
+        self.log = folder / f"{step.name}.jsonl"
         command = [sys.executable, "-u", *step.arguments]
         if step.is_pytest:
             command.append(f"--basetemp={folder / step.name}")
@@ -54,12 +60,14 @@ class StartedStep:
             )
 
     def verdict(self) -> str:
-        if (status := self.process.poll()) is not None:
+        status = self.process.poll()
+        if status is not None:
             return FAILED if status else PASSED
         return TIMED_OUT if time.monotonic() > self.deadline else RUNNING
 
     def outcome(self, verdict: str) -> Outcome:
-        output, status = self.output.read_text(errors="replace"), self.process.returncode
+        output = self.output.read_text(errors="replace")
+        status = self.process.returncode
         if verdict == FAILED and status < 0:
             output += f"\nIt was ended by signal {-status} ({signal.strsignal(-status)})."
         seconds = time.monotonic() - self.start
@@ -69,14 +77,18 @@ class StartedStep:
         self.process.send_signal(STACK_SIGNAL)  # which does nothing to a process that has ended
 
     def end(self, verdict: str) -> Outcome:
-        """Call `ask_for_stack` first. A process that is stuck outside Python still answers that."""
+        """Kill the step and all of its descendants, and return its outcome.
+
+        Call `ask_for_stack` first. A process that is stuck outside Python still answers that.
+        """
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(0.5)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        patience = time.monotonic() + 5  # a process inside the GPU's driver may be slow to die
-        while time.monotonic() < patience:
-            if not (left := self._descendants()) and self.process.poll() is not None:
+        deadline = time.monotonic() + 5  # a process inside the GPU's driver may be slow to die
+        while time.monotonic() < deadline:
+            left = self._descendants()
+            if not left and self.process.poll() is not None:
                 break
             for pid in left:
                 with suppress(ProcessLookupError):
@@ -85,11 +97,12 @@ class StartedStep:
         return self.outcome(verdict)
 
     def _descendants(self) -> list[int]:
-        """The processes that have inherited this step's variable, on Linux.
+        """Return the processes that have inherited this step's variable, on Linux.
 
-        Ranks start sessions of their own, and orphans lose their parent, but both keep that.
+        Ranks start sessions of their own, and orphans lose their parent, but the variable stays.
         """
-        mark, found = os.fsencode(f"{VARIABLE}={self.log}\0"), []
+        mark = os.fsencode(f"{VARIABLE}={self.log}\0")
+        found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if mark in (folder / "environ").read_bytes():
@@ -98,6 +111,6 @@ class StartedStep:
 
 
 def _die_with_parent() -> None:
-    """Or a step would keep the GPU after `make gpu` was killed outright."""
+    """Have this process killed with its parent, so that a killed `make gpu` frees the GPU."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

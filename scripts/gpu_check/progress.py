@@ -17,7 +17,7 @@ STACK_SIGNAL = signal.SIGUSR2  # makes a step print where it is, and end
 
 @dataclass
 class Progress:
-    """What a step's log says so far."""
+    """The results of a step's tests so far, as read from its log."""
 
     collected: int = 0
     passed: int = 0
@@ -30,7 +30,8 @@ class Progress:
         for event in read_lines(log):
             progress.collected = event.get("collected", progress.collected)
             progress.running = event.get("running", progress.running)
-            progress.passed += "passed" in event
+            if "passed" in event:
+                progress.passed += 1
             if "failed" in event:  # a test may fail, and then its teardown too
                 earlier = progress.failures.get(event["failed"], "")
                 progress.failures[event["failed"]] = f"{earlier}\n\n{event['message']}".strip()
@@ -38,9 +39,11 @@ class Progress:
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The records of a file of JSON lines, without any that its writer did not finish."""
+    """Return the records of a file of JSON lines, without any that its writer did not finish."""
+    if not path.exists():
+        return []
     records = []
-    for line in path.read_text().splitlines() if path.exists() else []:
+    for line in path.read_text().splitlines():
         with suppress(ValueError):
             records.append(json.loads(line))
     return records

@@ -12,9 +12,13 @@ from typing import Any
 from gpu_check.processes import FAILED, NOT_RUN, PASSED, RUNNING, Outcome
 from gpu_check.progress import read_lines
 
-Figures = dict[str, Any]  # of one side on one work, as benchmarks/gpu_training.py writes them
+# The measurements of one implementation (its "side") on one workload (its "work"), as
+# benchmarks/gpu_training.py writes them.
+Figures = dict[str, Any]
 
-MFU_TARGET, LEAD_TARGET, LOSS_TOLERANCE = 0.5, 1.2, 2e-2
+MFU_TARGET = 0.5
+LEAD_TARGET = 1.2  # Polyshard's speed over that of compiled transformers
+LOSS_TOLERANCE = 2e-2
 # Dense bf16 FLOP/s, from NVIDIA's data sheets. The first name that matches counts.
 PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
@@ -26,8 +30,9 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def quoted(text: str, most: int) -> str:
-    """A block of at most about `most` characters, from the text's beginning and its end."""
-    if len(text := text.strip()) > most:
+    """Return a code block of at most about `most` characters, from the text's start and end."""
+    text = text.strip()
+    if len(text) > most:
         text = (
             f"{text[: most // 2]}\n[{len(text) - most} characters left out]\n{text[-most // 2 :]}"
         )
@@ -35,7 +40,7 @@ def quoted(text: str, most: int) -> str:
 
 
 def read_figures(path: Path) -> list[Figures]:
-    """A later line for the same work and side, such as its profile, adds to the first."""
+    """Read the figures, merging the lines that have the same work and side, such as a profile."""
     merged: dict[tuple[str, str], Figures] = {}
     for line in read_lines(path):
         merged.setdefault((line["work"], line["side"]), {}).update(line)
@@ -53,6 +58,8 @@ def write_atomically(path: Path, text: str) -> None:
 
 @dataclass(frozen=True)
 class Report:
+    """The outcomes and figures so far, and their rendering in Markdown."""
+
     machine: str
     gpus: Sequence[str]  # none in a toy run
     steps: Sequence[Outcome]
@@ -60,17 +67,18 @@ class Report:
 
     @property
     def peak(self) -> float | None:
+        """The first GPU's peak FLOP/s, if it is known."""
         known = (rate for name, rate in PEAKS.items() if self.gpus and name in self.gpus[0])
         return next(known, None)
 
     @property
     def outcomes(self) -> list[Outcome]:
         """The steps' outcomes, and whether the sides agree if two have trained on the same work."""
-        pairs = [
-            (theirs, ours)
-            for theirs in self.figures
-            if "losses" in theirs and (ours := self.find(theirs["work"])) and ours is not theirs
-        ]
+        pairs = []
+        for theirs in self.figures:
+            ours = self.find(theirs["work"])
+            if "losses" in theirs and ours and ours is not theirs:
+                pairs.append((theirs, ours))
         wrong = [
             f"{theirs['side']} has losses {theirs['losses']} on {theirs['work']} rows, and "
             f"polyshard {ours['losses']}"
@@ -89,7 +97,7 @@ class Report:
         return next((f for f in self.figures if (f["work"], f["side"]) == (work, side)), None)
 
     def summary(self) -> str:
-        """The steps, the targets and the speeds."""
+        """Return the report's opening: the tables of steps, targets and speeds."""
         parts = ["# GPU report", self.machine, self._steps()]
         left = [each.step for each in self.steps if each.verdict not in (PASSED, FAILED)]
         if left:
@@ -101,6 +109,7 @@ class Report:
         return "\n\n".join(parts)
 
     def text(self) -> str:
+        """Return the whole report: the summary, the failures and the profiles."""
         parts = [self.summary()]
         for outcome in self.outcomes:
             parts += details(outcome)
@@ -123,8 +132,12 @@ class Report:
         def row(name: str, value: float | None, target: float, form: str) -> list[str]:
             if value is None:
                 return [name, form.format(target), "", "not measured"]
-            verdict = "met" if value >= target else "MISSED"
-            verdict = verdict if self.gpus else "not judged at toy size"
+            if not self.gpus:
+                verdict = "not judged at toy size"
+            elif value >= target:
+                verdict = "met"
+            else:
+                verdict = "MISSED"
             return [name, form.format(target), form.format(value), verdict]
 
         ours, peer = self.find("dense"), self.find("dense", "transformers-compiled")
@@ -140,7 +153,8 @@ class Report:
 
     def _speeds(self) -> str:
         def row(each: Figures) -> list[str]:
-            flops, ours = each.get("flops_per_s"), self.find(each["work"])
+            flops = each.get("flops_per_s")
+            ours = self.find(each["work"])
             is_other = ours is not each
             return [
                 each["work"],
@@ -159,8 +173,9 @@ class Report:
 
 
 def details(outcome: Outcome) -> list[str]:
-    """Each failure so far, the test that did not end, and whatever output may explain more."""
-    progress, parts = outcome.progress, []
+    """Return paragraphs on each failure, the test that did not end, and any telling output."""
+    progress = outcome.progress
+    parts = []
     is_worth_reading = outcome.verdict != PASSED or outcome.step == "attention-speed"
     if outcome.verdict == NOT_RUN or not is_worth_reading:
         return []
@@ -177,6 +192,7 @@ def details(outcome: Outcome) -> list[str]:
 
 
 def kernels(profile: Sequence[tuple[str, int, float]]) -> str:
+    """Return a table of a profile's first 20 kernels, each given as name, calls and time."""
     total = sum(ms for _, _, ms in profile) or 1
     rows = [
         [f"`{name[:100]}`", n, f"{ms:.1f}", f"{ms / total:.1%}"] for name, n, ms in profile[:20]

@@ -22,20 +22,20 @@ def cores() -> int:
 
 
 def expected_seconds(steps: Sequence[Step], lanes: int) -> float:
-    """How long the steps take if each uses its allowance, with `lanes` checks at a time."""
+    """Return how long the steps take if each uses its allowance, with `lanes` checks at a time."""
     checks = [step.seconds for step in steps if step.group == CHECKS]
     alone = sum(step.seconds for step in steps if step.group != CHECKS)
     return alone + max([sum(checks) / lanes, *checks])
 
 
 def time_limit(step: Step, later: Sequence[Step], left: float, lanes: int) -> float:
-    """The seconds that a step may take, out of those that are `left`.
+    """Return the seconds that a step may take, out of those that are `left`.
 
     Spare time is shared in proportion to the allowances. Where time is short, an earlier step gets
     its whole allowance, since equal cuts would let no step finish.
     """
     stretch = max(1, left / expected_seconds([step, *later], lanes))
-    if step.group == CHECKS:  # those that start beside it take none of its time
+    if step.group == CHECKS:  # the checks that start beside it take none of its time
         waiting = [each for each in later if each.group == CHECKS][lanes - 1 :]
         kept = sum(each.seconds for each in waiting) / lanes
         kept += sum(each.seconds for each in later if each.group != CHECKS)
@@ -45,7 +45,7 @@ def time_limit(step: Step, later: Sequence[Step], left: float, lanes: int) -> fl
 
 
 def environment(step: Step, links: Path) -> dict[str, str]:
-    """The variables of a step, which its ranks and other children inherit."""
+    """Return the environment of a step, which its ranks and other children inherit."""
     defaults = {
         "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
         "TRITON_CACHE_DIR": str(CACHE / "triton"),
@@ -76,7 +76,9 @@ def run_steps(
     """
     lanes = max(1, min(cores(), sum(step.group == CHECKS for step in steps)))
     outcomes = {step.name: Outcome(step.name, NOT_RUN) for step in steps}
-    waiting, running, signals = list(steps), list[StartedStep](), list[int]()
+    waiting = list(steps)
+    running: list[StartedStep] = []
+    signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as it is under nohup
             signal.signal(number, lambda number, frame: signals.append(number))
@@ -99,12 +101,14 @@ def run_steps(
     try:
         while (waiting or running) and not signals:
             while waiting and can_start(waiting[0]):
-                step, left = waiting.pop(0), deadline - time.monotonic()
+                step = waiting.pop(0)
+                left = deadline - time.monotonic()
                 if left >= LEAST_SECONDS:
                     variables = environment(step, folder / "site")
                     limit = time_limit(step, waiting, left, lanes)
                     running.append(StartedStep(step, limit, folder, variables))
-            ended = {each: verdict for each in running if (verdict := each.verdict()) != RUNNING}
+            verdicts = {each: each.verdict() for each in running}
+            ended = {each: verdict for each, verdict in verdicts.items() if verdict != RUNNING}
             end(ended)
             if ended or time.monotonic() > next_rewrite:
                 outcomes |= {each.step.name: each.outcome(RUNNING) for each in running}

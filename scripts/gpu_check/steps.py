@@ -12,13 +12,15 @@ DEFAULT_GROUPS = HEADLINE, CHECKS, BENCHMARKS  # the other peers would not fit i
 
 @dataclass(frozen=True)
 class Step:
+    """One Python command of `make gpu`: a check or a benchmark."""
+
     name: str
     group: str  # the checks run side by side, and any other step has the machine to itself
-    seconds: float  # what it is allowed even if later steps then get nothing
+    seconds: float  # its allowance, which it gets even if later steps then get nothing
     about: str
-    arguments: tuple[str, ...]  # of Python
+    arguments: tuple[str, ...]  # given to the Python interpreter
     device: str = "cpu"
-    gpus: int = 0  # the fewest on which it makes sense
+    gpus: int = 0  # the fewest GPUs on which it makes sense
 
     @property
     def is_pytest(self) -> bool:
@@ -31,21 +33,23 @@ def pytest(*arguments: str) -> tuple[str, ...]:
 
 
 def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
-    """The benchmarks keep their weights and figures in `folder`."""
-    device, shared = ("cpu", "cpu") if is_toy else ("cuda", "cuda:0")
+    """Return every step. The benchmarks keep their weights and figures in `folder`."""
+    device = "cpu" if is_toy else "cuda"
+    shared = "cpu" if is_toy else "cuda:0"  # one device for all ranks
 
     def timing(name: str, seconds: float, about: str, group: str = BENCHMARKS) -> Step:
-        arguments = "benchmarks/gpu_training.py", name, str(folder), f"--device={device}"
-        return Step(
-            name, group, seconds, about, (*arguments, *(["--toy"] if is_toy else [])), device
-        )
+        arguments = ["benchmarks/gpu_training.py", name, str(folder), f"--device={device}"]
+        if is_toy:
+            arguments.append("--toy")
+        return Step(name, group, seconds, about, tuple(arguments), device)
 
     def check(name: str, about: str, *options: str, file: str = "", on: str = device) -> Step:
         path = f"tests/gpu/test_{file or name}.py"
         return Step(name, CHECKS, 270, about, pytest("-m", "gpu", path, *options), on)
 
     kernels = pytest("polyshard_conformance/test_kernels.py")
-    tuned, fitting = "tuning or frozen", () if gpus > 3 else ("-k", "two_ranks")
+    tuned = "tuning or frozen"
+    fitting = () if gpus > 3 else ("-k", "two_ranks")  # the layouts that this many GPUs can hold
     nccl = check(
         "nccl", "The layouts over NCCL, if there are several GPUs", *fitting, file="layouts"
     )
@@ -82,5 +86,5 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
 
 
 def choose(steps: Sequence[Step], names: Sequence[str], gpus: int) -> list[Step]:
-    """The steps that are named, and those of the named groups that suit this many GPUs."""
+    """Return the steps that are named, and those of the named groups that suit this many GPUs."""
     return [s for s in steps if s.name in names or (s.group in names and s.gpus <= gpus)]

@@ -45,6 +45,7 @@ def _in_own_process(
 
 
 def _parse(builder: str) -> tuple[Path, str]:
+    """Return a builder's file and function name, checked without running the file."""
     file, _, function = builder.rpartition(":")
     if not (file.endswith(".py") and function.isidentifier()):
         raise InputError(f"{builder!r} is not FILE.py:FUNCTION; write one such as model.py:build")
@@ -54,13 +55,14 @@ def _parse(builder: str) -> tuple[Path, str]:
         table = symtable.symtable(Path(file).read_text("utf-8-sig"), file, "exec")
     except (SyntaxError, ValueError, OSError) as error:
         raise InputError(f"{file} cannot be read as Python ({error}); correct it") from None
-    if function not in (names := table.get_identifiers()):
+    names = table.get_identifiers()
+    if function not in names:
         raise InputError(f"{file} has no function {function!r}; {suggest(function, names)}")
     return Path(file).resolve(), function
 
 
 def _build(builder: str) -> tuple[Any, ...]:
-    """The module, and then any inputs."""
+    """Call a builder, and return its module followed by any inputs."""
     file, function = _parse(builder)
     sys.path.insert(0, str(file.parent))  # as for a script, so that it can import its neighbours
     name = file.stem if file.stem not in sys.modules else "__builder__"
@@ -73,7 +75,7 @@ def _build(builder: str) -> tuple[Any, ...]:
         spec.loader.exec_module(module)
         built = getattr(module, function)()
     except (Exception, SystemExit) as error:
-        frames = error.__traceback__ and error.__traceback__.tb_next
+        frames = error.__traceback__.tb_next if error.__traceback__ else None
         lines = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
         raise InputError(f"{builder} fails; it must run without arguments\n{lines}") from None
     finally:  # Paddle's handler would print a crash report when the launcher ends this process
@@ -94,8 +96,8 @@ def _check_candidate(builder: str, options: Options, folder: Path) -> Report:
     module, *inputs = _build(builder)
     subject = Subject(module, "candidate")
     reference = Recording.load(folder)
-    is_same = len(inputs) == len(reference.inputs)
-    if inputs and not (is_same and all(map(np.array_equal, inputs, reference.inputs))):
+    has_as_many = len(inputs) == len(reference.inputs)
+    if inputs and not (has_as_many and all(map(np.array_equal, inputs, reference.inputs))):
         raise InputError(
             f"{builder} gives other inputs than the reference's, which both get; return only "
             "the module there"

@@ -25,14 +25,17 @@ _TIMEOUT_SECONDS = 600  # on a GPU it compiles every fused kernel in every preci
 
 @dataclass(frozen=True)
 class Finding:
+    """The doctor's verdict on one backend or other plugin."""
+
     name: str
     detail: str
     fix: str | None = None  # None if it works
-    kernels: str = ""  # those that equal their plain forms
-    faults: Sequence[str] = ()  # of the others, each with its fix
+    kernels: str = ""  # the kernels that equal their plain forms, and where they were tried
+    faults: Sequence[str] = ()  # a line for each faulty kernel, with its fix
 
 
 def probe_backends() -> list[Finding]:
+    """Try every backend, and return a finding for each and for the other plugins, by name."""
     backends, models, objectives, optimizers, broken = checked_plugins()
     with ThreadPoolExecutor() as pool:
         findings = list(pool.map(_probe, backends.values()))
@@ -46,10 +49,11 @@ def _probe(plugin: BackendPlugin) -> Finding:
     if find_spec(plugin.framework) is None:
         return Finding(plugin.name, f"{plugin.framework} is not installed", plugin.fix)
     command = helper_command(_print_finding, plugin.name)
-    alone = {name: value for name, value in os.environ.items() if name not in Job().variables()}
+    # Without a launcher's variables, the helper does not try to join a job.
+    variables = {name: value for name, value in os.environ.items() if name not in Job().variables()}
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, env=alone, timeout=_TIMEOUT_SECONDS
+            command, capture_output=True, text=True, env=variables, timeout=_TIMEOUT_SECONDS
         )
     except subprocess.TimeoutExpired:
         return Finding(plugin.name, f"did not answer within {_TIMEOUT_SECONDS} s", plugin.fix)
@@ -61,13 +65,14 @@ def _probe(plugin: BackendPlugin) -> Finding:
 
 def _print_finding(name: str) -> None:
     """Try one backend, in a helper process, and print the finding as the last line of output."""
-    print(json.dumps(asdict(_try(name))))
+    print(json.dumps(asdict(_try_backend(name))))
 
 
-def _try(name: str) -> Finding:
-    kind = find_backend(name).load(Job())
+def _try_backend(name: str) -> Finding:
+    backend_class = find_backend(name).load(Job())
     try:
-        backend, plain = kind(Job(), "auto"), kind(Job(), "auto")
+        backend = backend_class(Job(), "auto")
+        plain = backend_class(Job(), "auto")
     except InputError as error:  # such as a build without kernels for this GPU
         cause, _, fix = str(error).partition("; ")
         return Finding(name, cause, fix)
@@ -79,10 +84,14 @@ def _try(name: str) -> Finding:
     detail = f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}{note}"
 
     plain.use_plain_kernels()
-    outcomes, faults = list(check_kernels(backend, plain)), dict[str, str]()
-    for outcome in (outcome for outcome in outcomes if outcome.fault):
+    outcomes = list(check_kernels(backend, plain))
+    faults: dict[str, str] = {}
+    for outcome in outcomes:
+        if not outcome.fault:
+            continue
         fix = 'attention = "blockwise"' if outcome.is_attention else 'kernels = "plain"'
         faults.setdefault(outcome.kernel, f"{outcome.kernel} {outcome.fault}; set {fix}")
     equal = ", ".join(dict.fromkeys(each.kernel for each in outcomes if each.kernel not in faults))
     where = f"on {backend.device}, in {', '.join(backend.precisions())}"
-    return Finding(name, detail, None, equal and f"{where}: {equal}", list(faults.values()))
+    kernels = f"{where}: {equal}" if equal else ""
+    return Finding(name, detail, kernels=kernels, faults=list(faults.values()))

@@ -1,4 +1,4 @@
-"""Running the targets, and finding where each first leaves the first one."""
+"""Running the targets, and finding where each one first diverges from the first target."""
 
 from __future__ import annotations
 
@@ -31,11 +31,13 @@ _COLUMNS = ("output", "loss", "gradient", "input gradient", "gradient norm")
 
 @dataclass(frozen=True)
 class Difference:
+    """The gap between two targets in one tensor at one step, or a near tie in a router."""
+
     step: int
     layer: str
     what: str
     tensor: str
-    # The norm of the difference, over the norm of the first target's. Of a tie, its widest margin.
+    # The norm of the difference over the first target's norm. For a tie, this is its widest margin.
     relative: float
 
     def __str__(self) -> str:
@@ -52,13 +54,15 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The result of `polyshard parity`: each target's differences from the reference target."""
+
     reference: str
     tolerance: float
-    differences: dict[str, list[Difference]]  # of each other target, in the order of computing
+    differences: dict[str, list[Difference]]  # by target, in the order of computation
 
     @property
     def firsts(self) -> dict[str, Difference]:
-        """Of the targets that diverge: the first difference that matters, or a tie before it."""
+        """Each diverging target's first difference above the tolerance, or a tie before that."""
         return {
             name: next(d for d in each if d.relative > self.tolerance or d.what == TIE)
             for name, each in self.differences.items()
@@ -70,6 +74,7 @@ class Comparison:
         return "\n".join(lines) or f"all targets equal {self.reference} within {self.tolerance:g}"
 
     def tables(self) -> Iterator[Table]:
+        """Yield a table for each target, with every layer's largest differences."""
         for name, differences in self.differences.items():
             worst: dict[str, dict[str, float]] = {}
             for d in (d for d in differences if d.what != TIE):
@@ -105,6 +110,7 @@ class Comparison:
 def compare(
     path: Path | None, overrides: Sequence[str], names: Sequence[str], steps: int, tolerance: float
 ) -> Comparison:
+    """Run a config for some steps on each named target, and compare them with the first."""
     if len(set(names)) < max(2, len(names)):
         raise InputError("parity needs two or more different targets, as in --on torch --on paddle")
     if not 0 <= tolerance < math.inf:
@@ -117,8 +123,9 @@ def compare(
     store = run.origin_store
     start = {"from": str(store.source)} if isinstance(store, Checkpoint) else {}
     model = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
-    if (most := run.config.train.steps) < steps:
-        log(f"the run has only {(steps := most)} step(s)")
+    if run.config.train.steps < steps:
+        steps = run.config.train.steps
+        log(f"the run has only {steps} step(s)")
     with_dropout = targets[0].config.train.dropout == "portable"
     with_dropout &= not any(target.is_transformers for target in targets)
     if not with_dropout and not run.config.train.has_pairs:  # DPO never has any
@@ -149,7 +156,7 @@ def compare(
 def _step(
     model: Model, first: Path, second: Path, step: int, tolerance: float
 ) -> Iterator[Difference]:
-    """Forward through the blocks and back again: a fault shows first where it is."""
+    """Yield a step's differences, forward and then backward, so that causes precede effects."""
     ours, theirs = Trace(first, step), Trace(second, step)
 
     def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
@@ -163,7 +170,7 @@ def _step(
             sizes.append(float(np.linalg.norm(a.astype(np.float64))))
             gaps[key[1]] = float(np.linalg.norm(np.subtract(a, b, dtype=np.float64)))
         for (name, gap), size in zip(gaps.items(), sizes, strict=True):
-            # One that should be zero, as a key bias's gradient, is all rounding.
+            # A tensor that should be zero, such as a key bias's gradient, holds only rounding.
             scale = max(size, 0.01 * max(sizes), 1e-30)
             yield Difference(step, layer, what, name, gap / scale if gap / scale >= 0 else math.inf)
 
@@ -185,7 +192,7 @@ def _step(
 def _near_ties(
     ours: Trace, theirs: Trace, step: int, layer: str, tolerance: float
 ) -> Iterator[Difference]:
-    """Tokens that went to other experts, if each was within the tolerance of doing so anyway."""
+    """Yield a tie if tokens went to other experts, and each had a margin within the tolerance."""
     traces = [trace for trace in (ours, theirs) if ("choices", layer) in trace.places]
     if len(traces) < 2:  # the step had no targets
         return
@@ -195,5 +202,8 @@ def _near_ties(
     margins = [
         trace.read("margins", layer) for trace in traces if ("margins", layer) in trace.places
     ]
-    if is_flipped.any() and margins and (widest := margins[0][is_flipped].max()) <= tolerance:
+    if not is_flipped.any() or not margins:
+        return
+    widest = margins[0][is_flipped].max()
+    if widest <= tolerance:
         yield Difference(step, layer, TIE, f"{is_flipped.sum()} token(s)", float(widest))

@@ -1,1 +1,1 @@
-"""Checks, before a run starts, that its model can learn to say what the data says."""
+"""Checks, before a run starts, that its model can learn to emit the data's targets."""

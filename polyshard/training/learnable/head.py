@@ -1,4 +1,4 @@
-"""Whether a frozen head can emit the tokens that the data predicts.
+"""A check that a frozen head can emit the data's target tokens.
 
 A token wins only where its row of the head gives the highest logit. A row that is zero, the mean of
 the others or the same as another never does, whatever the layers below it learn.
@@ -20,11 +20,11 @@ from polyshard.models.freezing import is_matched
 from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.weights.sources.store import Weights
 
-_COLUMNS = 64  # of the head, which tell its rows apart. The whole head may take gigabytes
+_COLUMNS = 64  # enough to tell the head's rows apart. The whole head may take gigabytes
 # Rows are alike if they differ by less than this share of a usual row. SmolLM2's reserved tokens
 # differ by 0.0001, and LoRA does learn its base model's <|im_end|>, at 0.015.
 _ALIKE = 1e-3
-_NAMED = 5  # tokens, in the error
+_NAMED = 5  # the most tokens that the error lists
 
 
 def check_head(
@@ -36,17 +36,21 @@ def check_head(
 ) -> None:
     """Refuse a run whose frozen head cannot emit a target. `patterns` are `train.freeze`."""
     head = next((block for block in weights.spec.blocks() if block.path == "lm_head"), None)
-    if not head or (name := f"{head.name}.weight") not in frozen.parameters:
+    if not head:
+        return
+    name = f"{head.name}.weight"
+    if name not in frozen.parameters:
         return
     if frozen.adapter and head.path in frozen.adapter.ranks and head.path not in frozen.blocks:
         return
     targets = np.unique(np.concatenate([tokens.predicted for tokens in data.sources]))
     added = tokenizer.added if tokenizer else ()
-    if not (lost := _untrained(weights, name, targets, added)):
+    untrained = _untrained(weights, name, targets, added)
+    if not untrained:
         return
-    shown = [_shown(token, tokenizer) for token in lost[:_NAMED]]
-    if len(lost) > _NAMED:
-        shown.append(f"{len(lost) - _NAMED:,} more")
+    shown = [_shown(token, tokenizer) for token in untrained[:_NAMED]]
+    if len(untrained) > _NAMED:
+        shown.append(f"{len(untrained) - _NAMED:,} more")
     freezing = [
         x for x in patterns if is_matched(name, [x]) or is_matched(f"{head.path}.weight", [x])
     ]
@@ -62,22 +66,27 @@ def check_head(
 
 def _untrained(weights: Weights, name: str, targets: Array, added: Sequence[int]) -> list[int]:
     """Return the targets whose rows are new, zero, the mean, or like another row."""
-    (store, stored), (size, width) = weights.places[name], weights.places[name].header.shape
+    place = weights.places[name]
+    store, stored = place
+    size, width = place.header.shape
     size = min(size, weights.spec.vocab_size)
     rows = store.read(stored, (slice(0, size), slice(0, min(width, _COLUMNS)))).astype(np.float32)
-    old, lengths = targets[targets < size], np.linalg.norm(rows, axis=1)
-    least = _ALIKE * np.median(lengths)
+    norms = np.linalg.norm(rows, axis=1)
+    tolerance = _ALIKE * np.median(norms)
     mean = rows.mean(axis=0, dtype=np.float64).astype(np.float32)
-    is_lost = (lengths <= least) | (np.linalg.norm(rows - mean, axis=1) <= least)
-    if (padding := weights.spec.pad_token_id) is not None and padding < size:
-        is_lost[padding] = False  # every model starts with this one zero row
-    whole_rows = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")[:, 0]
-    _, kinds, counts = np.unique(whole_rows, return_inverse=True, return_counts=True)
-    is_lost |= counts[kinds] > 1
+    is_untrained = (norms <= tolerance) | (np.linalg.norm(rows - mean, axis=1) <= tolerance)
+    padding = weights.spec.pad_token_id
+    if padding is not None and padding < size:
+        is_untrained[padding] = False  # every model starts with this one zero row
+    row_bytes = np.ascontiguousarray(rows).view(f"V{rows[0].nbytes}")[:, 0]
+    _, group_of_row, group_sizes = np.unique(row_bytes, return_inverse=True, return_counts=True)
+    is_untrained |= group_sizes[group_of_row] > 1
+    old, new = targets[targets < size], targets[targets >= size]
     for token in np.intersect1d(old, added):  # reserved rows drift apart a little in pretraining
-        is_near = np.abs(lengths - lengths[token]) <= least
-        is_lost[token] |= (np.linalg.norm(rows[is_near] - rows[token], axis=1) <= least).sum() > 1
-    return [*old[is_lost[old]].tolist(), *targets[targets >= size].tolist()]
+        candidates = rows[np.abs(norms - norms[token]) <= tolerance]
+        distances = np.linalg.norm(candidates - rows[token], axis=1)
+        is_untrained[token] |= (distances <= tolerance).sum() > 1
+    return [*old[is_untrained[old]].tolist(), *new.tolist()]
 
 
 def _shown(token: int, tokenizer: Tokenizer | None) -> str:
@@ -87,6 +96,7 @@ def _shown(token: int, tokenizer: Tokenizer | None) -> str:
 
 
 def _adapter_fix(weights: Weights, frozen: Frozen) -> str:
+    """Return the advice that makes a LoRA run train its embeddings and its head."""
     assert frozen.adapter is not None
     modules = Modules(weights.spec)
     tables = [x for x in modules.embeddings if x not in frozen.adapter.ranks]

@@ -1,4 +1,4 @@
-"""Whether a model that is tuned on chats will end its answers."""
+"""A check that a model that is tuned on chats will learn to end its answers."""
 
 from __future__ import annotations
 
@@ -7,29 +7,33 @@ from polyshard.data.samples import Dataset
 from polyshard.models import Spec
 from polyshard.tokenization.tokenizer import Tokenizer
 
-_CLOSE_IT = (
+_TEMPLATE_FIX = (
     "name as data.chat_template one that ends an answer with {{ eos_token }}, or with another "
     "single token whose id you list in model.eos_token_id"
 )
 
 
 def check_stops(spec: Spec, tokenizer: Tokenizer | None, data: Dataset) -> None:
-    """Refuse chats whose answers none of the model's end tokens follows."""
+    """Refuse chats whose answers are not followed by any of the model's end tokens."""
     ends = set(spec.end_tokens)
     chats = [tokens for tokens in data.sources if tokens.has_chats]
     if not tokenizer or all(ends.intersection(tokens.predicted.tolist()) for tokens in chats):
         return
-    if ends.intersection(tokenizer.closing):  # though generation tags leave it without a loss
+    # The template does close answers with an end token, though its generation tags mask the loss.
+    if ends.intersection(tokenizer.closing):
         return
-    chat, closing = tokenizer.chat, (tokenizer.chat.closing or "").strip()
-    if (token := _closing_token(tokenizer)) is not None:
+    chat = tokenizer.chat
+    closing = (chat.closing or "").strip()
+    token = _closing_token(tokenizer)
+    if token is not None:
         cause = f"token {token}, which model.eos_token_id leaves out"
         fix = f"set 'model.eos_token_id={sorted({*ends, token})}'"
     elif closing:
         cause = f"{closing!r}, which is no token of this tokenizer"
-        fix = f"set data.tokenizer to the one that the template was written for, or {_CLOSE_IT}"
+        fix = f"set data.tokenizer to the one that the template was written for, or {_TEMPLATE_FIX}"
     else:
-        cause, fix = "none of the model's end tokens", _CLOSE_IT
+        cause = "none of the model's end tokens"
+        fix = _TEMPLATE_FIX
     raise InputError(
         f"the chat template of {chat.name} closes an answer with {cause}, so the model would not "
         f"learn to stop; {fix}"
@@ -42,7 +46,8 @@ def _closing_token(tokenizer: Tokenizer) -> int | None:
         return tokenizer.end_token
     closing = (tokenizer.chat.closing or "").strip()
     for token in tokenizer.closing:
-        is_all_of_it = closing and tokenizer.spell([token], [])[0].strip() == closing
-        if token in tokenizer.added or is_all_of_it:
+        if token in tokenizer.added:
+            return token
+        if closing and tokenizer.spell([token], [])[0].strip() == closing:
             return token
     return None

@@ -1,1 +1,1 @@
-"""What a run writes down: its folder, its metrics and its start-up summary."""
+"""The records of a run: its folder, its metrics and its start-up summary."""

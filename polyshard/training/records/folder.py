@@ -1,4 +1,4 @@
-"""The run folder: who may write to it, what it holds, and where a run takes up again."""
+"""The run folder: its lock, its files, and the checkpoint from which a run resumes."""
 
 from __future__ import annotations
 
@@ -38,41 +38,50 @@ from polyshard.weights.sources.store import Store
 
 
 class RunFolder(ExitStack):
-    """Every rank reads it. Rank 0 holds its lock, and writes all but the checkpoints' shards."""
+    """The folder that a run's `out` names.
+
+    Every rank reads it. Rank 0 holds its lock, and writes all but the checkpoints' shards.
+    """
 
     def __init__(self, run: Run) -> None:
         super().__init__()
-        self.run, self.path = run, expand(run.config.out)
-        self.metrics, self.lock = self.path / "metrics.jsonl", self.path / "lock"
+        self.run = run
+        self.path = expand(run.config.out)
+        self.metrics = self.path / "metrics.jsonl"
+        self.lock = self.path / "lock"
         self.best = self.path / "best"
-        self.held: os.stat_result | None = None  # of the lock, once this process has it
-        self.key = uuid.uuid4().hex[:16]  # by which trackers know the run
+        self.held: os.stat_result | None = None  # the lock file's status, once this process has it
+        self.key = uuid.uuid4().hex[:16]  # the id by which trackers know the run
         self._reasons: dict[Path, str | None] = {}
         self.described: dict[str, Any] = {}  # the content of run.json, once `rewind` has set it
 
     @property
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in."""
-        run, resolved = self.run, copy.deepcopy(self.run.settings)
+        run = self.run
+        resolved = copy.deepcopy(run.settings)
         resolved["model"] |= {"type": run.spec.model_type, **run.spec.model_dump()}
-        resolved["model"] |= {"commit": run.commit} if run.commit else {}
+        if run.commit:
+            resolved["model"]["commit"] = run.commit
         return resolved
 
     def check(self) -> None:
-        """What can be known before ranks start. Changes nothing."""
+        """Refuse a folder that this run cannot use, before ranks start. This changes nothing."""
         durable.check_writable(self.path)
         durable.check_writable(self.path / "checkpoints")
         history = self.run.history
-        paths, described = self._checkpoints(), history.described
-        replaced = ["run.json", "lock"] if not described else []
-        if not described and not paths:
+        paths = self._checkpoints()
+        replaced = []  # names that the run would write to, and that no earlier run has written
+        if not history.described:
+            replaced += ["run.json", "lock"]
+        if not history.described and not paths:
             replaced += ["metrics.jsonl", "loss.png", "checkpoints"]
         if self.run.config.train.profile and not is_our_trace(self.path / "trace.json"):
             replaced.append("trace.json")
         if self.run.validation and not self._best_is_ours():
             replaced.append("best")
         for path in (self.path / name for name in replaced):
-            if path.exists() and (any(path.iterdir()) if path.is_dir() else path.stat().st_size):
+            if _has_content(path):
                 raise InputError(
                     f"{self.path} holds something other than a run, and a run would write to "
                     f"{path}; move that away, or start the run with {other_out(str(self.path))}"
@@ -83,9 +92,9 @@ class RunFolder(ExitStack):
             check_has_effect(self.run, history.state)
 
     def open(self, world: Group) -> Checkpoint | None:
-        """Take the folder, and find the checkpoint to go on from. Every rank calls this."""
+        """Lock the folder, and return the checkpoint to resume from. Every rank calls this."""
 
-        def take() -> None:
+        def lock() -> None:
             if world.rank == 0:
                 with self.writing():
                     self.path.mkdir(parents=True, exist_ok=True)
@@ -98,12 +107,13 @@ class RunFolder(ExitStack):
                     f"another job wrote to {self.path} while this one was starting; run it again"
                 )
 
-        world.together(take)
+        world.together(lock)
         world.together(check_history)
         paths = self._checkpoints()
         if len(set(world.exchange(bool(paths)))) > 1:
             raise InputError(f"{self.path} is not the same folder on all hosts; use a shared one")
-        if not (found := newest_intact(self.path / "checkpoints")):
+        found = newest_intact(self.path / "checkpoints")
+        if not found:
             return None
         resumed = found.agreed(world, with_optimizer=True)
         for checkpoint in (found, resumed):
@@ -112,9 +122,9 @@ class RunFolder(ExitStack):
         return resumed
 
     def keep_bases(self) -> Store | None:
-        """On rank 0: keep the local models that the run will need again.
+        """Keep the local models that the run will need again. Only rank 0 calls this.
 
-        Returns the adapter's base as the checkpoints are to name it.
+        Return the adapter's base as the checkpoints are to name it.
         """
         run, origin = self.run, self.run.origin
         needed = [run.base, run.origin_store if run.config.train.has_pairs else None]
@@ -132,45 +142,52 @@ class RunFolder(ExitStack):
         return kept[run.base.digest] if isinstance(run.base, Checkpoint) else run.base
 
     def rewind(self, resumed: Checkpoint | None, record: dict[str, Any]) -> None:
-        """On rank 0: set aside whatever is newer than `resumed`, and write `record` to run.json."""
+        """Set aside whatever is newer than `resumed`, and write `record` to run.json, on rank 0."""
         step = resumed.training["step"] if resumed and resumed.training else 0
         with self.writing():
             for path in self.path.glob("checkpoints/step-*.partial"):
                 if re.fullmatch(r"step-\d+\.partial", path.name):
                     shutil.rmtree(path)
-            for path in self._checkpoints() if resumed else ():
-                if resumed and path.name == resumed.source.name:
-                    break
-                count = len(list(path.parent.glob(f"{path.name}.damaged*")))
-                path.rename(f"{path}.damaged{count or ''}")
+            if resumed:
+                self._mark_newer_as_damaged(resumed)
             durable.write(self.metrics, b"".join(x for x in self._lines() if _step_of(x) <= step))
         earlier = self.run.history.described if resumed else {}
         self.key = earlier.get("id", self.key)
         initial = {"initial_validation": earlier.get("initial_validation")}
         self.describe(self.resolved | record | initial | {"id": self.key})
 
+    def _mark_newer_as_damaged(self, resumed: Checkpoint) -> None:
+        for path in self._checkpoints():
+            if path.name == resumed.source.name:
+                break
+            count = len(list(path.parent.glob(f"{path.name}.damaged*")))
+            path.rename(f"{path}.damaged{count or ''}")
+
     def describe(self, entries: dict[str, Any]) -> None:
-        """On rank 0: set those entries of run.json."""
+        """Add or replace `entries` in run.json. Only rank 0 calls this."""
         self.described |= entries
         content = json.dumps(self.described, indent=2).encode() + b"\n"
         with self.writing():
             durable.write(self.path / "run.json", content)
 
     def best_until(self, resumed: Checkpoint) -> Best | None:
-        """The best of the checkpoints up to `resumed` that the folder still has."""
+        """Return the best of the checkpoints up to `resumed` that the folder still has."""
         state = resumed.manifest["training"]
-        if (best := state.get("best")) and self._has(best["step"]):
+        best = state.get("best")
+        if best and self._has_checkpoint(best["step"]):
             return Best(**best)
         # That checkpoint has gone, or an earlier release wrote this one.
         found = [
             Best(line["step"], line["val_loss"], yardstick=None)
             for line in self.read_metrics()
-            if "val_loss" in line and line["step"] <= state["step"] and self._has(line["step"])
+            if "val_loss" in line
+            and line["step"] <= state["step"]
+            and self._has_checkpoint(line["step"])
         ]
         return min(found, key=lambda best: best.loss, default=None)
 
     def point_at(self, best: Best | None) -> None:
-        """On rank 0: turn the link `best` to that checkpoint."""
+        """Point the folder's link `best` at the best checkpoint. Only rank 0 calls this."""
         with self.writing():
             if not best and self.best.is_symlink() and not self.best.exists():
                 self.best.unlink()
@@ -183,7 +200,7 @@ class RunFolder(ExitStack):
             durable.link(self.best, step_path(Path(), best.step))
 
     def prune(self, best: Best | None) -> None:
-        """On rank 0: delete all checkpoints but the best, and the newest `train.keep` others.
+        """Delete all checkpoints but the best and the newest `train.keep` others, on rank 0.
 
         A checkpoint that was saved only for being the best goes as soon as it no longer is.
         """
@@ -196,11 +213,14 @@ class RunFolder(ExitStack):
                     prune(path)
 
     def of_earlier_release(self) -> list[Path]:
-        """Checkpoints that are never pruned: that release's adapters kept no copy of a base."""
+        """Return the checkpoints that an earlier release saved.
+
+        They are never pruned, since that release's adapters kept no copy of their base.
+        """
         return [path for path in self._checkpoints() if self._reason_for(path) is None]
 
     def _reason_for(self, path: Path) -> str | None:
-        """Why a checkpoint was saved. None if an earlier release saved it."""
+        """Return why a checkpoint was saved, or None if an earlier release saved it."""
         if path not in self._reasons:
             try:
                 self._reasons[path] = (Checkpoint(path).training or {}).get("reason")
@@ -209,7 +229,7 @@ class RunFolder(ExitStack):
         return self._reasons[path]
 
     def check_held(self) -> None:
-        """A folder that was deleted may since have become another run's."""
+        """Fail if the lock file is gone or replaced: the folder may now be another run's."""
         with suppress(OSError):
             if self.held is None or os.path.samestat(self.held, self.lock.stat()):
                 return
@@ -220,6 +240,7 @@ class RunFolder(ExitStack):
 
     @contextmanager
     def writing(self, fix: str = "") -> Iterator[None]:
+        """Guard a write: check the lock first, and explain an OSError, ending with `fix`."""
         self.check_held()
         try:
             yield
@@ -230,55 +251,57 @@ class RunFolder(ExitStack):
             ) from None
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Return each whole line of metrics.jsonl."""
         return [json.loads(line) for line in self._lines() if _step_of(line) < float("inf")]
 
     def last_metrics(self) -> dict[str, Any]:
-        """The line of the last step that is saved."""
+        """Return the metrics of the newest checkpoint's step."""
         saved = self._checkpoints()[:1]
         lines = (x for x in self.read_metrics() if step_path(self.path, x["step"]) in saved)
         return next(lines, {})
 
     def _lines(self) -> list[bytes]:
-        return self.metrics.read_bytes().splitlines(True) if self.metrics.exists() else []
+        return self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
 
-    def _has(self, step: int) -> bool:
+    def _has_checkpoint(self, step: int) -> bool:
         with suppress(InputError):
             return bool(Checkpoint(step_path(self.path, step)))
         return False
 
     def _best_is_ours(self) -> bool:
-        """Whether replacing `best` would lose nothing. A copy of a run may have it as a folder."""
+        """Return whether replacing `best` loses nothing. In a copy of a run it may be a folder."""
         if self.best.is_symlink():
             return self.best.readlink().match("checkpoints/step-*")
         if not self.best.exists():
             return True
         with suppress(OSError, InputError):
-            if not (names := {path.name for path in self.best.iterdir()}):
+            names = {path.name for path in self.best.iterdir()}
+            if not names:
                 return True
             copy = Checkpoint(self.best)
             state = copy.training or {}
             if (state.get("best") or {}).get("step", -1) == state.get("step"):
                 original = Checkpoint(step_path(self.path, state["step"]))
-                return copy.digest == original.digest and names <= {
-                    MANIFEST,
-                    *copy.manifest["files"],
-                }
+                own_files = {MANIFEST, *copy.manifest["files"]}
+                return copy.digest == original.digest and names <= own_files
         return False
 
     def _checkpoints(self) -> list[Path]:
+        """Return the paths of the run's checkpoints, newest first."""
         if checkpoints_in(self.path) == [self.path]:
             raise InputError(f"out is a checkpoint, {self.path}; give that as model.from instead")
         return checkpoints_in(self.path / "checkpoints")  # copies elsewhere are the user's
 
 
 def check_not_in_use(folder: Path) -> None:
+    """Refuse a folder whose lock another run holds."""
     if (folder / "lock").is_file() and (folder / "run.json").is_file():
         with _locked(folder):
             pass
 
 
 def _locked(folder: Path) -> AbstractContextManager[object]:
-    """The system releases the lock however this process ends."""
+    """Take the folder's lock, which the system releases however this process ends."""
     try:
         return FileLock(folder / "lock").acquire(timeout=0)
     except Timeout:
@@ -289,8 +312,15 @@ def _locked(folder: Path) -> AbstractContextManager[object]:
         raise InputError(f"{folder / 'lock'} cannot be locked {durable.remedy(error)}") from None
 
 
+def _has_content(path: Path) -> bool:
+    if path.is_dir():
+        return any(path.iterdir())
+    return path.exists() and path.stat().st_size > 0
+
+
 def _step_of(line: bytes) -> float:
+    """Return the step of a line of metrics.jsonl, or infinity if a crash has cut it short."""
     with suppress(ValueError, LookupError, TypeError):
         if line.endswith(b"\n"):
             return float(json.loads(line)["step"])
-    return float("inf")  # cut short by a crash
+    return float("inf")

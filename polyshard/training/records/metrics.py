@@ -1,4 +1,4 @@
-"""What rank 0 reports: metrics.jsonl, the trackers' records, a plot, and the progress bar."""
+"""The metrics as rank 0 reports them: metrics.jsonl, trackers, a plot and the progress bar."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from polyshard.storage import durable
 from polyshard.training.records.folder import RunFolder
 from polyshard.training.records.trackers import State, Trackers
 
-_SHOWN = {
+_VALIDATION_FORMATS = {
     "val_perplexity": "perplexity {:,.2f}",
     "val_reward_accuracy": "accuracy {:.1%}",
     "val_reward_margin": "margin {:.3f}",
@@ -24,9 +24,12 @@ _SHOWN = {
 
 
 class Recorder(ExitStack):
+    """The writer of a run's metrics, on rank 0, for the steps after `done` and up to `last`."""
+
     def __init__(self, folder: RunFolder, done: int, last: int) -> None:
         super().__init__()
-        self.folder, config = folder, folder.run.config.train
+        self.folder = folder
+        config = folder.run.config.train
         with folder.writing():
             self.file = self.enter_context(folder.metrics.open("ab", buffering=0))
         self.progress = self.enter_context(Progress(last, done))
@@ -34,30 +37,26 @@ class Recorder(ExitStack):
         if config.tensorboard:
             from tensorboardX import SummaryWriter
 
-            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=done and done + 1)
+            purge_step = done + 1 if done else 0  # a new run also replaces the validation at step 0
+            board = SummaryWriter(str(folder.path / "tensorboard"), purge_step=purge_step)
             self.board = self.enter_context(board)
         self.trackers = Trackers(config.report_to, folder.path, folder.resolved, folder.key, done)
         self.state: State = "failed"  # until the loop says how the run has ended
         self.push(self._close_trackers)
 
     def _close_trackers(self, kind: type[BaseException] | None, *_: object) -> None:
-        is_interrupted = kind and issubclass(kind, Stopped | KeyboardInterrupt)
+        is_interrupted = kind is not None and issubclass(kind, Stopped | KeyboardInterrupt)
         self.trackers.close("killed" if is_interrupted else self.state)
 
     def record(self, line: dict[str, Any]) -> None:
-        step, content = line["step"], json.dumps(line).encode() + b"\n"
+        """Write one step's metrics to the file and the trackers, and show them."""
+        step = line["step"]
+        content = json.dumps(line).encode() + b"\n"
         with self.folder.writing():
-            while content:  # a short write is followed by the one that says why
+            while content:  # after a short write, the next one raises the reason
                 content = content[self.file.write(content) :]
-        self._pass_on(line)
-        self.progress.show(
-            step,
-            f"step {step}/{self.folder.run.config.train.steps}  loss {line['loss']:.4f}  "
-            f"lr {line['lr']:.2e}  {line['tokens_per_s']:,.0f} tokens/s  "
-            f"{line['flops_per_s'] / 1e9:,.1f} GFLOP/s"
-            + ("" if line["peak_memory"] is None else f"  {line['peak_memory'] / 2**30:.1f} GiB")
-            + (f"  expert load {line['expert_load']:.2f}" if "expert_load" in line else ""),
-        )
+        self._send_to_trackers(line)
+        self.progress.show(step, _progress_text(line, self.folder.run.config.train.steps))
         if line["grad_norm"] is None:
             log(f"step {step}: fp16 overflowed at a loss scale of {line['loss_scale']:g}; skipped")
         if "val_loss" in line:
@@ -66,38 +65,55 @@ class Recorder(ExitStack):
     def record_start(self, validated: dict[str, Any]) -> None:
         """Record the validation before the first step, which has no line in metrics.jsonl."""
         self.folder.describe({"initial_validation": validated})
-        self._pass_on({"step": 0} | validated)
+        self._send_to_trackers({"step": 0} | validated)
         _show_validation({"step": 0} | validated)
 
-    def _pass_on(self, line: dict[str, Any]) -> None:
+    def _send_to_trackers(self, line: dict[str, Any]) -> None:
         for name, value in line.items():
             if self.board and name != "step" and value is not None:
                 self.board.add_scalar(name, value, line["step"])
         self.trackers.record(line)
 
     def sync(self) -> None:
-        """Before a checkpoint, which must never be ahead of the lines."""
+        """Flush metrics.jsonl to disk before a checkpoint, which must never be ahead of it."""
         with self.folder.writing():
             os.fsync(self.file.fileno())
 
     def plot(self) -> None:
+        """Draw the training and validation losses in loss.png, if matplotlib is installed."""
         if not find_spec("matplotlib"):
             return
         from matplotlib.figure import Figure
 
         initial = self.folder.described["initial_validation"] or {}
         lines = [{"step": 0} | initial, *self.folder.read_metrics()]
-        figure, image = Figure(figsize=(7, 4), layout="constrained"), io.BytesIO()
+        figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.add_subplot(xlabel="step", ylabel="loss")
         for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
             if points := [(line["step"], line[key]) for line in lines if key in line]:
                 axes.plot(*zip(*points, strict=True), style, label=label)
         axes.legend()
+        image = io.BytesIO()
         figure.savefig(image, format="png", dpi=120)
         with self.folder.writing():
             durable.write(self.folder.path / "loss.png", image.getvalue())
 
 
+def _progress_text(line: dict[str, Any], steps: int) -> str:
+    parts = [
+        f"step {line['step']}/{steps}",
+        f"loss {line['loss']:.4f}",
+        f"lr {line['lr']:.2e}",
+        f"{line['tokens_per_s']:,.0f} tokens/s",
+        f"{line['flops_per_s'] / 1e9:,.1f} GFLOP/s",
+    ]
+    if line["peak_memory"] is not None:
+        parts.append(f"{line['peak_memory'] / 2**30:.1f} GiB")
+    if "expert_load" in line:
+        parts.append(f"expert load {line['expert_load']:.2f}")
+    return "  ".join(parts)
+
+
 def _show_validation(line: dict[str, Any]) -> None:
-    others = (form.format(line[name]) for name, form in _SHOWN.items() if name in line)
+    others = (form.format(line[name]) for name, form in _VALIDATION_FORMATS.items() if name in line)
     log(", ".join([f"step {line['step']}: validation loss {line['val_loss']:.4f}", *others]))

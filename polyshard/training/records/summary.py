@@ -22,29 +22,11 @@ from polyshard.weights.checkpoints.reading import Checkpoint
 
 
 def headline(run: Run, mesh: Mesh) -> str:
-    backend, parallel = mesh.backend, run.config.parallel
-    where = "cuda" if backend.on_gpu else f"cpu, {backend.job.threads} thread(s) a rank"
-    if backend.through_host:
-        where = f"{backend.device}, with collectives through the host"
-    whole = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
-    frozen = sum(p.size for p in whole.declared() if not p.trainable)
-    size = f"{_count(whole):,} parameters" + (f", {frozen:,} of them frozen" if frozen else "")
-    options = [f"{axis}={degree}" for axis, degree in parallel.layout.shown.items()]
-    unusual = {
-        f"zero={parallel.zero}": parallel.zero > 0,
-        "sequence": parallel.sequence,
-        parallel.schedule: parallel.schedule != "1f1b",
-        "kernels=plain": backend.is_plain,
-    }
-    options += [option for option, applies in unusual.items() if applies]
-    source = run.origin and (f"commit {run.commit}" if run.commit else run.origin.address.source)
-    lines = [
-        f"{run.spec.model_type} with {size}" + (f", from {source}" if source else ""),
-        *_adjustments(run),
-        f"data: {run.dataset}",
-    ]
-    lines += [f"validation: {run.validation}"] if run.validation else []
+    """Return the lines that open a run: its model, data, schedule, backend and layout."""
     train = run.config.train
+    lines = [_model_line(run), *_adjustments(run), f"data: {run.dataset}"]
+    if run.validation:
+        lines.append(f"validation: {run.validation}")
     lines.append(
         f"{train.steps:,} step(s) of {train.batch_size:,} sample(s), which is "
         f"{train.steps * train.batch_size / len(run.dataset):,.2f} epoch(s); "
@@ -55,14 +37,48 @@ def headline(run: Run, mesh: Mesh) -> str:
         f"weight decay {train.weight_decay:g}"
     )
     if inherited := _inherited(run):
-        lines.append(f"as the run had them: {', '.join(inherited)}")
-    where = f"{backend.name} {backend.version()} on {where}, in {run.config.train.precision}"
-    return "\n".join([*lines, f"{where}; {' '.join(options)}"])
+        lines.append(f"settings kept from the stored run: {', '.join(inherited)}")
+    lines.append(_backend_line(run, mesh))
+    return "\n".join(lines)
+
+
+def _model_line(run: Run) -> str:
+    whole = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
+    line = f"{run.spec.model_type} with {_count(whole):,} parameters"
+    frozen = sum(p.size for p in whole.declared() if not p.trainable)
+    if frozen:
+        line += f", {frozen:,} of them frozen"
+    if run.origin:
+        source = f"commit {run.commit}" if run.commit else run.origin.address.source
+        line += f", from {source}"
+    return line
+
+
+def _backend_line(run: Run, mesh: Mesh) -> str:
+    backend, parallel = mesh.backend, run.config.parallel
+    if backend.through_host:
+        device = f"{backend.device}, with collectives through the host"
+    elif backend.on_gpu:
+        device = "cuda"
+    else:
+        device = f"cpu, {backend.job.threads} thread(s) a rank"
+    options = [f"{axis}={degree}" for axis, degree in parallel.layout.shown.items()]
+    if parallel.zero > 0:
+        options.append(f"zero={parallel.zero}")
+    if parallel.sequence:
+        options.append("sequence")
+    if parallel.schedule != "1f1b":
+        options.append(parallel.schedule)
+    if backend.is_plain:
+        options.append("kernels=plain")
+    precision = run.config.train.precision
+    return f"{backend.name} {backend.version()} on {device}, in {precision}; {' '.join(options)}"
 
 
 def resumption(run: Run, resumed: Checkpoint) -> Iterator[str]:
-    """Lines that say where a run takes up again, and which of its settings have changed."""
-    state, train = resumed.manifest["training"], run.config.train
+    """Yield lines that say where a run resumes, and which of its settings have changed."""
+    train = run.config.train
+    state = resumed.manifest["training"]
     done = state["step"]
     yield f"resuming after step {done}, from {resumed.source}"
     for change in compare(run, state):
@@ -74,7 +90,7 @@ def resumption(run: Run, resumed: Checkpoint) -> Iterator[str]:
 
 
 def _inherited(run: Run) -> list[str]:
-    """The settings that the command has left out, where the run's value is not the usual one."""
+    """Return the settings that come from the run folder and differ from the defaults."""
     usual = flatten({"seed": 0, "train": TrainConfig().model_dump() | {"precision": "fp32"}})
     return [
         f"{key}={json.dumps(value)}"
@@ -85,9 +101,12 @@ def _inherited(run: Run) -> list[str]:
 
 
 def _adjustments(run: Run) -> Iterator[str]:
+    """Yield a line for each way in which the run changes the model that it starts from."""
     if adapter := run.adapter:
-        modules, store = Modules(run.spec), run.origin_store
-        lora, ranks = modules.summary(adapter), sorted(set(adapter.ranks.values()))
+        modules = Modules(run.spec)
+        lora = modules.summary(adapter)
+        ranks = sorted(set(adapter.ranks.values()))
+        store = run.origin_store
         whole = f"; {', '.join(lora['also_train'])} train(s) whole" if adapter.also_train else ""
         start = "; it starts from the stored adapter" if store and store.adapter else ""
         yield (
@@ -113,7 +132,7 @@ def _adjustments(run: Run) -> Iterator[str]:
 
 
 def rank_table(run: Run) -> Table:
-    """One row for each share of the model, with the ranks (one a replica) that hold it."""
+    """Return a table with a row for each share of the model, and the ranks that hold a replica."""
     parallel = run.config.parallel
     table = Table("ranks", "stage", "shard", "parameters", "blocks", box=box.SIMPLE_HEAD)
     if parallel.ep > 1:
@@ -140,9 +159,11 @@ def _count(model: Model) -> int:
 
 
 def describe(blocks: list[Block], prefix: str) -> str:
-    """Such as "embed_tokens, layers.0-13"."""
+    """Return the blocks' names, with runs of layers merged, as in "embed_tokens, layers.0-13"."""
     names: list[str] = []
-    for block in (block for block in blocks if block.shape):
+    for block in blocks:
+        if not block.shape:
+            continue
         name = block.path.removeprefix(prefix)
         parent, _, leaf = name.rpartition(".")
         if block.is_layer and names and names[-1].startswith(f"{parent}."):

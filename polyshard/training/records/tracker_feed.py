@@ -1,4 +1,4 @@
-"""Which steps a tracker is to get, so that it shows one curve however often a run resumes.
+"""The feed of steps to a tracker, chosen so that it shows one curve however often a run resumes.
 
 Neither tracker can take back a step (W&B's rewind and fork are previews). A resumed run therefore
 continues its tracked run only if all of that is still in metrics.jsonl. Otherwise a new tracked
@@ -29,16 +29,16 @@ _BATCH = 500  # steps that MLflow gets in one call, while it catches up
 
 
 class TrackedRun(BaseModel):
-    """What a tracker's process is told of the run at its start."""
+    """The description of a run that a tracker's process gets at its start."""
 
     folder: Path
     config: dict[str, Any]
     key: str  # the same whenever the run is resumed
     done: int  # the step that it resumes after
-    patience: float
+    patience: float  # seconds that the tracker may go on for after the run has ended
 
 
-class _Leg(BaseModel):
+class _Attempt(BaseModel):
     """One start or resumption of the run, and what a tracker received from it."""
 
     key: str
@@ -46,49 +46,60 @@ class _Leg(BaseModel):
     settings: dict[str, Any]
     tracked: str  # the tracker's id for its run
     last_step: int = -1
-    last_digest: str | None = None  # of that step's metrics. None until the tracker has them all
+    last_digest: str | None = None  # of that step's metrics. None until the tracker has every step
 
 
 class Feed:
-    """The steps that one tracker is to get, and a ledger of what it got from earlier legs.
+    """The steps that one tracker is to get, and a ledger of what it got in earlier attempts.
 
-    The ledger is a file of `_Leg`s in the run folder, since W&B cannot be asked while offline.
+    The ledger is a file of `_Attempt`s in the run folder, since W&B cannot be asked while offline.
     """
 
     def __init__(
         self, name: str, run: TrackedRun, ledger: IO[str], inbox: SimpleQueue[Any]
     ) -> None:
-        self.name, self.run, self.ledger, self.inbox = name, run, ledger, inbox
+        self.name = name
+        self.run = run
+        self.ledger = ledger
+        self.inbox = inbox
         self.state = "killed"  # unless the run says otherwise
         self.last: Line = {}
-        # The tracker of a killed leg may still be sending. It ends within its patience.
+        # The tracker of a killed attempt may still be sending. It ends within its patience.
         with suppress(OSError):  # some file systems have no locks
             fcntl.flock(ledger, fcntl.LOCK_EX)
         ledger.seek(0)
-        self.legs: list[_Leg] = []
+        self.attempts: list[_Attempt] = []
         for text in ledger:
             with suppress(ValueError):  # cut short by a crash
-                if (leg := _Leg.model_validate_json(text)).key == run.key:
-                    self.legs.append(leg)
-        self.previous = self.legs[-1] if self.legs else None
+                attempt = _Attempt.model_validate_json(text)
+                if attempt.key == run.key:
+                    self.attempts.append(attempt)
+        self.previous = self.attempts[-1] if self.attempts else None
 
-    def continuable(self) -> _Leg | None:
-        """Return the previous leg, if its tracked run ends with a step that is still valid."""
-        if (leg := self.previous) is None:
+    def continuable(self) -> _Attempt | None:
+        """Return the previous attempt, if its tracked run ends with a step that is still valid."""
+        attempt = self.previous
+        if attempt is None:
             return None
-        line = next(self.earlier(after=leg.last_step - 1), {}) if leg.last_step >= 0 else {}
-        return leg if digest(line) == leg.last_digest else None
+        line: Line = {}
+        if attempt.last_step >= 0:
+            line = next(self.earlier(after=attempt.last_step - 1), {})
+        return attempt if digest(line) == attempt.last_digest else None
 
     def earlier(self, after: int) -> Iterator[Line]:
         """Yield the recorded metrics of the steps after `after`, up to the one that is resumed."""
         if not self.run.done:
             return
         described = json.loads((self.run.folder / "run.json").read_bytes())
-        if after < 0 and (initial := described.get("initial_validation")):
+        initial = described.get("initial_validation")
+        if after < 0 and initial:
             yield without_nulls(initial | {"step": 0})
         with (self.run.folder / "metrics.jsonl").open("rb") as file:
             for text in file:  # to which the run is appending
-                if not text.endswith(b"\n") or (line := json.loads(text))["step"] > self.run.done:
+                if not text.endswith(b"\n"):
+                    return
+                line = json.loads(text)
+                if line["step"] > self.run.done:
                     return
                 if line["step"] > after:
                     yield without_nulls(line)
@@ -100,20 +111,24 @@ class Feed:
             self.last = batch[-1]
             if missing := [line for line in batch if line["step"] > after]:
                 yield missing
-        while isinstance(message := self.inbox.get(), dict):
+        message = self.inbox.get()
+        while isinstance(message, dict):
             self.last = message
             yield [message]
+            message = self.inbox.get()
         self.state = message
 
     def changes(self) -> dict[str, str]:
         """Return the history of each setting that a resume changed, as in "1; 2 from step 51"."""
         starts: dict[int, dict[str, Any]] = {}  # the settings, by the step after which they apply
-        for leg in self.legs:
-            starts = {done: x for done, x in starts.items() if done < leg.done}  # or abandoned
-            starts[leg.done] = leg.settings
+        for attempt in self.attempts:
+            # An attempt that resumes from an earlier step abandons the starts after that.
+            starts = {done: x for done, x in starts.items() if done < attempt.done}
+            starts[attempt.done] = attempt.settings
         histories: dict[str, str] = {}
         for (_, before), (done, now) in itertools.pairwise(starts.items()):
-            for key in (key for key in now if before.get(key, now[key]) != now[key]):
+            changed = [key for key in now if key in before and before[key] != now[key]]
+            for key in changed:
                 old, new = ("unset" if x[key] is None else x[key] for x in (before, now))
                 histories[key] = f"{histories.get(key, old)}; {new} from step {done + 1}"
         return histories
@@ -122,7 +137,7 @@ class Feed:
         """Note which tracked run is about to get steps."""
         run = self.run
         self._append(
-            _Leg(key=run.key, done=run.done, settings=flatten(run.config), tracked=tracked)
+            _Attempt(key=run.key, done=run.done, settings=flatten(run.config), tracked=tracked)
         )
         if self.previous and self.previous.tracked != tracked:
             log(
@@ -131,13 +146,14 @@ class Feed:
             )
 
     def end(self) -> None:
-        """Note that the tracked run has all of this leg's steps."""
+        """Note that the tracked run has all of this attempt's steps."""
         last = {"last_step": self.last.get("step", -1), "last_digest": digest(self.last)}
-        self._append(self.legs[-1].model_copy(update=last))
+        self._append(self.attempts[-1].model_copy(update=last))
 
-    def _append(self, leg: _Leg) -> None:
-        self.legs.append(leg)
-        self.ledger.write("\n" + leg.model_dump_json())  # even after a line that was cut short
+    def _append(self, attempt: _Attempt) -> None:
+        self.attempts.append(attempt)
+        # The newline comes first, in case a crash has cut the previous line short.
+        self.ledger.write("\n" + attempt.model_dump_json())
         self.ledger.flush()
         os.fsync(self.ledger.fileno())
 

@@ -1,4 +1,4 @@
-"""Weights & Biases and MLflow, which can neither slow nor end the run.
+"""Reporting to Weights & Biases and MLflow, in a way that can neither slow nor end the run.
 
 Each has a process of its own. A thread would not do: when Python exits, wandb waits for its server
 without a limit. The process also outlives a run that is killed, and reports that.
@@ -40,38 +40,43 @@ _MLFLOW_STATUS = {
 
 
 def _to_wandb(run: TrackedRun, feed: Feed) -> None:
+    """Continue or start a W&B run, and send it the feed's steps until the training run ends."""
     import wandb
 
-    given = os.environ.get
-    first = given("WANDB_RUN_ID", run.key)
+    first_id = os.environ.get("WANDB_RUN_ID", run.key)
 
-    def start(name: str) -> Any:
+    def start(run_id: str) -> Any:
         return wandb.init(
-            project=given("WANDB_PROJECT", "polyshard"),
-            name=given("WANDB_NAME", run.folder.name),
-            id=name,
-            dir=given("WANDB_DIR", run.folder),
+            project=os.environ.get("WANDB_PROJECT", "polyshard"),
+            name=os.environ.get("WANDB_NAME", run.folder.name),
+            id=run_id,
+            dir=os.environ.get("WANDB_DIR", run.folder),
             resume="allow",
             settings=wandb.Settings(console="off", quiet=True),
         )
 
-    leg, tracked, after = feed.continuable(), None, -1
-    old = feed.previous.tracked if feed.previous else first
-    if leg or not (run.done or feed.previous):
-        tracked, after = start(old), leg.last_step if leg else -1
+    attempt = feed.continuable()
+    old_id = feed.previous.tracked if feed.previous else first_id
+    tracked = None
+    after = -1  # the last step that the tracked run already has
+    if attempt or not (run.done or feed.previous):
+        tracked = start(old_id)
+        after = attempt.last_step if attempt else -1
         if not tracked.offline and tracked.starting_step <= after + 1:
             after = tracked.starting_step - 1  # the server may lack steps, as in a new project
         elif not tracked.offline:  # it has another run's steps, and would drop ours
             state = tracked.summary.get("polyshard_state")
             tracked.finish(exit_code=_WANDB_EXIT_CODES.get(state, 0))
-            tracked, after, old = None, -1, ""
-    tracked = tracked or start(f"{first}-{uuid.uuid4().hex[:6]}")
+            tracked = None
+            after = -1
+            old_id = ""  # that run is not ours to mark as superseded
+    tracked = tracked or start(f"{first_id}-{uuid.uuid4().hex[:6]}")
     feed.begin(tracked.id)
     notes = {"changes": [f"{key}: {history}" for key, history in feed.changes().items()]}
     tracked.config.update(run.config | notes, allow_val_change=True)
     tracked.summary["polyshard_state"] = "running"
-    if old and old != tracked.id and not tracked.offline:
-        _mark_superseded_in_wandb(f"{tracked.entity}/{tracked.project}/{old}")
+    if old_id and old_id != tracked.id and not tracked.offline:
+        _mark_superseded_in_wandb(f"{tracked.entity}/{tracked.project}/{old_id}")
     for line in itertools.chain.from_iterable(feed.batches(after)):
         tracked.log(line, step=line["step"], commit=True)
     tracked.summary["polyshard_state"] = feed.state
@@ -89,6 +94,7 @@ def _mark_superseded_in_wandb(path: str) -> None:
 
 
 def _to_mlflow(run: TrackedRun, feed: Feed) -> None:
+    """Continue or start an MLflow run, and send it the feed's steps until the training run ends."""
     os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
     from mlflow import MlflowClient
     from mlflow.entities import Metric, Param, RunTag
@@ -99,23 +105,25 @@ def _to_mlflow(run: TrackedRun, feed: Feed) -> None:
     experiment = found.experiment_id if found else client.create_experiment(name)
     runs = client.search_runs([experiment], f"tags.polyshard_run = '{run.key}'")
     others = {x.info.run_id: x for x in runs if "polyshard_superseded_by" not in x.data.tags}
-    leg = feed.continuable()
+    attempt = feed.continuable()
     # A copy of the run folder may have added steps of its own, which the ledger knows nothing of.
     last_steps = {key: x.data.tags.get("polyshard_last_step") for key, x in others.items()}
-    if leg and last_steps.get(leg.tracked) == str(leg.last_step):
-        tracked, after = others.pop(leg.tracked).info.run_id, leg.last_step
+    if attempt and last_steps.get(attempt.tracked) == str(attempt.last_step):
+        tracked = others.pop(attempt.tracked).info.run_id
+        after = attempt.last_step
         client.update_run(tracked, "RUNNING")
     else:
         created = client.create_run(
             experiment, tags={"polyshard_run": run.key}, run_name=run.folder.name
         )
-        tracked, after = created.info.run_id, -1
+        tracked = created.info.run_id
+        after = -1
         settings = [Param(key, str(value)[:500]) for key, value in flatten(run.config).items()]
         client.log_batch(tracked, params=settings)
     feed.begin(tracked)
 
-    def tag(which: str, tags: Mapping[str, object]) -> None:
-        client.log_batch(which, tags=[RunTag(key, str(x)[-5000:]) for key, x in tags.items()])
+    def tag(run_id: str, tags: Mapping[str, object]) -> None:
+        client.log_batch(run_id, tags=[RunTag(key, str(x)[-5000:]) for key, x in tags.items()])
 
     tag(tracked, {"polyshard_state": "running", "polyshard_last_step": ""})
     # A parameter can never be changed, and a tag can.
@@ -126,8 +134,13 @@ def _to_mlflow(run: TrackedRun, feed: Feed) -> None:
         client.update_run(key, status, f"{other.info.run_name} (superseded)")
     for lines in feed.batches(after):
         now = int(time.time() * 1000)
-        values = ((k, x, line["step"]) for line in lines for k, x in line.items() if k != "step")
-        client.log_batch(tracked, [Metric(k, x, now, step) for k, x, step in values])
+        metrics = [
+            Metric(key, value, now, line["step"])
+            for line in lines
+            for key, value in line.items()
+            if key != "step"
+        ]
+        client.log_batch(tracked, metrics)
     tag(tracked, {"polyshard_state": feed.state, "polyshard_last_step": feed.last.get("step", -1)})
     client.set_terminated(tracked, _MLFLOW_STATUS[feed.state])
 
@@ -136,7 +149,7 @@ _TRACKERS = {"wandb": _to_wandb, "mlflow": _to_mlflow}
 
 
 class Trackers:
-    """Sends the trackers' processes lines of JSON: the run, each step's metrics, and its state.
+    """The trackers' processes, which get lines of JSON: the run, each step, and the final state.
 
     `done` is the step that the run resumes after, or 0. The folder's metrics.jsonl must have been
     cut back to that step, and its run.json written.
@@ -150,7 +163,7 @@ class Trackers:
                 helper_command(_serve, name),
                 stdin=subprocess.PIPE,
                 stdout=2,  # standard output is for the run's result
-                start_new_session=True,  # what ends the run must not cost it the last steps
+                start_new_session=True,  # so that a signal to the run loses no steps here
             )
             for name in dict.fromkeys(names)
         }
@@ -170,9 +183,10 @@ class Trackers:
         self._send(state)
         while self.processes:
             name, process = self.processes.popitem()
-            with suppress(BrokenPipeError), process:  # which waits for it
+            with suppress(BrokenPipeError), process:  # closes its input, and waits for it
                 pass
-            if code := process.wait():
+            code = process.wait()
+            if code:
                 log(f"{name} ended with the code {code}; metrics.jsonl has every step")
 
     def _send(self, value: object) -> None:
@@ -184,9 +198,11 @@ class Trackers:
 
 
 def _serve(name: str) -> None:
+    """Pass what `Trackers` writes to standard input on to one tracker, in a helper process."""
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):  # Slurm signals every process
         signal.signal(number, signal.SIG_IGN)
-    run, inbox = TrackedRun(**json.loads(sys.stdin.readline())), SimpleQueue[Any]()
+    run = TrackedRun(**json.loads(sys.stdin.readline()))
+    inbox: SimpleQueue[Any] = SimpleQueue()
 
     def give_up(why: str) -> NoReturn:
         log(f"{name} {why} metrics.jsonl has every step")
@@ -194,8 +210,10 @@ def _serve(name: str) -> None:
 
     def listen() -> None:
         """Keep the pipe empty, and end this process soon after the run, however that ended."""
-        while (text := sys.stdin.readline()).endswith("}\n"):
+        text = sys.stdin.readline()
+        while text.endswith("}\n"):  # a step's metrics. The final state is a string
             inbox.put(json.loads(text))
+            text = sys.stdin.readline()
         inbox.put(json.loads(text) if text.endswith("\n") else "killed")
         time.sleep(run.patience)
         give_up("does not answer;")
