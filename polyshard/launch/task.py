@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import marshal
 import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 from polyshard.core.errors import InputError
@@ -19,10 +22,8 @@ def write_task(folder: Path, call: Callable[[], object], import_path: list[str])
     cloudpickle stores by value whatever a script or a notebook defines, so the ranks need not run
     that script again. Whatever can be imported is stored by name.
     """
-    import cloudpickle  # type: ignore[import-untyped]
-
     try:
-        pickled = cloudpickle.dumps(call)
+        pickled = _cloudpickled(call)
     except Exception as error:  # an object's own `__reduce__` may raise anything
         raise InputError(
             f"a value cannot be sent to the ranks ({error}); create open files, locks and "
@@ -41,6 +42,21 @@ def run_task(folder: Path, *, keep_result: bool) -> None:
 
 def read_result(folder: Path) -> Any:
     return pickle.loads((folder / _RESULT).read_bytes())
+
+
+def _cloudpickled(value: object) -> bytes:
+    import cloudpickle  # type: ignore[import-untyped]
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, item: object) -> Any:
+            # cloudpickle drops a function's file name, which a rank's traceback should show.
+            if isinstance(item, CodeType):
+                return marshal.loads, (marshal.dumps(item),)
+            return super().reducer_override(item)
+
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
 
 
 def _read_call(folder: Path) -> Any:

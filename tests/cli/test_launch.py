@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, RunError
 from polyshard.launch import launcher
 from tests.helpers import cli, wait_for
 
@@ -167,6 +167,11 @@ def test_a_class_from_a_script_without_a_main_guard_reaches_two_ranks():
     assert Path("0.txt").read_text() == "Scaler beside 1"
     assert Path("1.txt").read_text() == "Scaler beside 4"
     assert not list(Path("temporary").iterdir())
+
+
+def test_a_traceback_shows_the_source_of_a_function_that_was_sent_by_value():
+    with pytest.raises(RunError, match=r"test_launch\.py.*\n.*lambda: 1 / 0"):
+        launcher.run_on_ranks(lambda: 1 / 0, ranks=1)
 
 
 def test_a_value_that_cannot_be_pickled_is_refused_before_any_rank_starts(monkeypatch):
