@@ -21,7 +21,7 @@ from work import llama, packed_positions
 
 import polyshard
 from polyshard.core.attention.call import Call
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.parallel.context import Exchange, Team, teams_of
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
@@ -49,7 +49,7 @@ def step(heads, kv_heads, cp, is_packed):
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before, ids = resident("VmRSS"), np.arange(length) % 256
         positions = packed_positions(1, length)[0] if is_packed else np.arange(length)
-        trainer.step(1, [Sample(0, ids, positions, shift(ids))])
+        trainer.step(1, [Sample.from_positions(0, ids, positions, shift(ids))])
     return mesh, [resident("VmHWM") - before, sum(work)]
 
 

@@ -17,7 +17,7 @@ from work import LLAMA_1B, packed_positions
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
-from polyshard.core.batch.batch import Sample, shift, within_documents
+from polyshard.core.batch.sample import Sample, shift, within_documents
 from polyshard.core.pipeline.executor import Executor
 from polyshard.generation.decoding import Generation, stream
 from polyshard.models.build import build_empty
@@ -52,7 +52,8 @@ def step(trainer, positions):
     """The costs of its micro-batches and of the rest, and their traffic by operator."""
     ids, inside, run = np.ones(positions.shape[1], np.int64), Counter(), Executor.run
     samples = [
-        Sample(i, ids, at, within_documents(shift(ids), at)) for i, at in enumerate(positions)
+        Sample.from_positions(i, ids, at, within_documents(shift(ids), at))
+        for i, at in enumerate(positions)
     ]
 
     def counted(executor, schedule):

@@ -18,7 +18,8 @@ import ours
 import torch
 from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama
 
-from polyshard.core.batch.batch import Batch, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.step import Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
@@ -116,7 +117,7 @@ def time_training(step, work, side):
     assert all(map(math.isfinite, losses)), losses
     spec, passes = ours.spec_of(work), 2 if work.has_lora else 3  # frozen weights have no gradient
     rates = [
-        2 * passes * spec.multiply_adds(Batch(ours.samples(work, spec, number), Step())) / taken
+        2 * passes * spec.multiply_adds(Batch.of(ours.samples(work, spec, number), Step())) / taken
         for number, taken in enumerate(seconds[WARMUP:], WARMUP + 1)
     ]
     figures = {"tokens_per_s": work.tokens / statistics.median(seconds[WARMUP:])}

@@ -12,7 +12,7 @@ from side import resident
 from work import llama
 
 import polyshard
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 
@@ -31,7 +31,8 @@ def on_rank(backend, parallel):
     for number in range(1, STEPS + 1):
         rows = [rng.integers(0, 64, rng.integers(4, 32)) for _ in range(2)]
         trainer.step(
-            number, [Sample(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)]
+            number,
+            [Sample.from_positions(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)],
         )
         sizes += [resident("RssAnon") / 2**20] if number in (WARM, STEPS // 2, STEPS) else []
     sizes = max(mesh.world.exchange(sizes), key=lambda each: each[-1] - each[0])

@@ -6,10 +6,11 @@ import numpy as np
 from work import BETAS, CLIP, DECAY, DPO_BETA, EPS, LORA_ALPHA, LORA_RANK, LR
 
 import polyshard
-from polyshard.core.batch.batch import Sample, shift
-from polyshard.lora.targets import LoraConfig
+from polyshard.core.batch.sample import Sample, shift
+from polyshard.lora.config import LoraConfig
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
+from polyshard.objectives.preparation import Beginning
 from polyshard.training.config import ParallelConfig, TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard.weights.loading import open_store
@@ -19,9 +20,14 @@ from polyshard.weights.sources.store import Weights
 def samples(work, spec, number):
     def sample(i, ids, real, labels, positions):
         if not work.targets:
-            return Sample(i, ids[real], positions[real], shift(labels[real]))
-        source, labels = Sample(i, ids[real], positions[real], None), labels[labels >= 0]
-        return Sample(i, spec.shift_right(labels), np.arange(len(labels)), labels, source)
+            return Sample.from_positions(i, ids[real], positions[real], shift(labels[real]))
+        source, labels = (
+            Sample.from_positions(i, ids[real], positions[real], None),
+            labels[labels >= 0],
+        )
+        return Sample.from_positions(
+            i, spec.shift_right(labels), np.arange(len(labels)), labels, source
+        )
 
     rows = zip(*work.batch(number, spec.vocab_size), work.positions(number), strict=True)
     made = [sample(i, *row) for i, row in enumerate(rows)]
@@ -32,7 +38,7 @@ def samples(work, spec, number):
 
 def pair(number, both):
     fields = ((x.input_ids, x.position_ids, x.targets) for x in both)
-    return Sample(number, *map(np.concatenate, zip(*fields, strict=True)))
+    return Sample.from_positions(number, *map(np.concatenate, zip(*fields, strict=True)))
 
 
 def train(work, backend="torch", micro_batch_size=None, compile=False, recompute=False, **options):
@@ -90,7 +96,7 @@ def steps(work, trainer):
 
     def step(number):
         if number < 0:
-            trainer.reference.compute(trainer.reference.missing(samples(work, spec, -number)))
+            trainer.preparation.begin(Beginning(upcoming=[samples(work, spec, -number)]))
             return 0.0
         metrics = trainer.step(number, samples(work, spec, number))
         model.ops.numpy(last.tensor[:1])  # waits for a framework that queues its work

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from plain_peers import paddle_steps, start_paddle
 
-from polyshard.core.batch.batch import shift
+from polyshard.core.batch.sample import shift
 
 FOLDER = Path(sys.prefix, "paddleformers")
 

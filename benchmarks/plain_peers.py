@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from work import BETAS, CLIP, DECAY, EPS, LR
 
 from polyshard.backends.paddle import tune_mkl
-from polyshard.core.batch.batch import shift
+from polyshard.core.batch.sample import shift
 
 
 def _llama(work, api):

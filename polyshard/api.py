@@ -7,7 +7,7 @@ from polyshard.generation.decoding import generate
 from polyshard.interop.custom_loop import clip_grad_norm, forward_backward
 from polyshard.interop.state_dict import gather_state_dict, load_state_dict
 from polyshard.interop.transformers_models import patch, shard, unpatch
-from polyshard.lora.targets import add_lora
+from polyshard.lora.attach import add_lora
 from polyshard.models.build import build
 from polyshard.models.encoder_decoder.seq2seq import Seq2SeqSpec
 from polyshard.models.encoder_decoder.t5 import T5Spec

@@ -1,4 +1,4 @@
-"""What a backend, model, objective or optimizer in another package is written with."""
+"""The names with which a backend, model, objective or optimizer of your own is written."""
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
@@ -33,6 +33,7 @@ from polyshard.models.sliding import SlidingSpec
 from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.objective import Objective
 from polyshard.settings import Probability
 
 # fmt: off
@@ -55,6 +56,6 @@ __all__ = [  # noqa: RUF022
     "RMSNorm", "ReplicatedLinear", "RotaryEmbedding", "Split", "activation", "enter", "gated",
     "project_heads", "rotate", "split_heads",
     # For an objective or an optimizer
-    "DPO", "NextToken", "Optimizer", "Slot", "Update",
+    "DPO", "NextToken", "Objective", "Optimizer", "Slot", "Update",
 ]
 # fmt: on

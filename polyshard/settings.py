@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
 
@@ -24,14 +24,14 @@ S = TypeVar("S", bound="Settings")
 
 
 def _builtin(value: Any) -> Any:
-    """NumPy's numbers as Python's, which alone pass strict validation."""
+    """Turn NumPy's numbers into Python's, which alone pass strict validation."""
     if isinstance(value, list):
         return [_builtin(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
 
 
 def byte_size(name: str, size: int | str) -> int:
-    """A number of bytes, which may be written as 80GiB or 500 MB."""
+    """Parse a number of bytes, which may be written as 80GiB or 500 MB."""
     if isinstance(size, int) and size > 0:
         return size
     with suppress(ValueError):
@@ -43,18 +43,25 @@ def byte_size(name: str, size: int | str) -> int:
 
 
 class Settings(BaseModel):
+    """A validated table of keys."""
+
     model_config = ConfigDict(
         frozen=True, strict=True, extra="forbid", allow_inf_nan=False, defer_build=True
     )
 
     @classmethod
+    def known_keys(cls, values: Mapping[str, Any]) -> Collection[str]:
+        """Return the keys that `values` may have."""
+        return cls.model_fields
+
+    @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """`values`, with other accepted spellings turned into the fields' own."""
+        """Return `values`, with other accepted spellings turned into the fields' own."""
         return dict(values)
 
     @classmethod
     def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """All of the normalised `values`, with the defaults that depend on others among them."""
+        """Return the normalised `values`, with the defaults that depend on others among them."""
         return dict(values)
 
     @model_validator(mode="before")
@@ -63,9 +70,10 @@ class Settings(BaseModel):
         if not isinstance(values, Mapping):
             return values
         values = cls.completed(cls.normalise({key: _builtin(x) for key, x in values.items()}))
+        known = cls.known_keys(values)
         for key in values:
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}; {suggest(key, cls.model_fields)}")
+            if key not in known:
+                raise ValueError(f"unknown key {key!r}; {suggest(key, known)}")
         return values
 
     @classmethod

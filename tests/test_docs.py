@@ -14,7 +14,7 @@ from polyshard.cli import app
 from polyshard.cli.options import config_words
 from polyshard.core.errors import InputError
 from polyshard.data.config import DataConfig
-from polyshard.lora.targets import LoraConfig
+from polyshard.lora.config import LoraConfig
 from polyshard.tools.parity.targets import Target
 from polyshard.training.config import ParallelConfig, TrainConfig
 from polyshard.training.config_file import read_config

@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
@@ -105,10 +105,12 @@ def as_samples(rows):
         return number, np.concatenate(documents), positions
 
     return [
-        Sample(
+        Sample.from_positions(
             *joined(i, [ids for ids, _ in documents]),
             np.concatenate([targets for _, targets in documents]),
-            None if source is None else Sample(*joined(i, [source] * len(documents)), None),
+            None
+            if source is None
+            else Sample.from_positions(*joined(i, [source] * len(documents)), None),
         )
         for i, (source, documents) in enumerate(rows)
     ]

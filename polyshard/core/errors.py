@@ -15,7 +15,7 @@ class RunError(RuntimeError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown `word`."""
+    """Return the end of a message about an unknown `word`: a close match, or all the choices."""
     choices = sorted(choices)
     close = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"

@@ -31,7 +31,7 @@ class Group(ABC):
 
     @abstractmethod
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every member's `x`, with the same bits on all. May overwrite `x`."""
+        """Return the sum of every member's `x`, with the same bits on all. It may overwrite `x`."""
 
     @abstractmethod
     def send(self, x: Tensor, peer: int) -> None: ...
@@ -40,7 +40,7 @@ class Group(ABC):
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor: ...
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every member's `x`, all of one shape, stacked along a new first dimension."""
+        """Stack every member's `x`, all of one shape, along a new first dimension."""
         ops, mine = self.backend, x.reshape([1, *x.shape])
         zeros = ops.zeros(mine.shape, x)
         slots = [mine if rank == self.rank else zeros for rank in range(self.size)]
@@ -66,12 +66,15 @@ class Group(ABC):
         return ops.concat([parts[peer] for peer in sorted(parts)], 0)
 
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
-        """Returns what waits for the result. Overridden where the work can go on meanwhile."""
+        """Begin an all-reduce, and return a function that waits for its result.
+
+        A backend overrides the `begin_` methods where other work can go on meanwhile.
+        """
         total = self.all_reduce(x)
         return lambda: total
 
     def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
-        """Begin to find this member's entry of the sum of [size, ...]. May overwrite `x`."""
+        """Begin to sum tensors of [size, ...] and keep this rank's entry. It may overwrite `x`."""
         wait = self.begin_all_reduce(x)
         return lambda: wait()[self.rank] * 1  # a copy, which does not keep the rest alive
 
@@ -90,7 +93,7 @@ class Group(ABC):
         return lambda: x
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every member's `value`, by way of JSON."""
+        """Return every member's `value`, which travels as JSON."""
         ops, text = self.backend, json.dumps(value).encode()
         if self.size == 1:
             return [json.loads(text)]
@@ -105,11 +108,13 @@ class Group(ABC):
             action()
         except (InputError, RunError) as error:
             failure = isinstance(error, InputError), str(error)
-        for is_input, message in filter(None, self.exchange(failure)):
-            raise (InputError if is_input else RunError)(message)
+        failures = [each for each in self.exchange(failure) if each]
+        if failures:
+            is_input_error, message = failures[0]
+            raise InputError(message) if is_input_error else RunError(message)
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
-        """The root's `x`. The others give a tensor of its shape, which may be overwritten."""
+        """Return the root's `x`. Others give a tensor of its shape, which may be overwritten."""
         if self.rank != root:
             return self.recv(x.shape, x, root)
         for peer in range(self.size):
@@ -130,27 +135,29 @@ class ThroughHost(Group):
         return cls(group) if group.backend.through_host else group
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        return self._up(self.on_host.all_reduce(self._down(x)))
+        return self._to_device(self.on_host.all_reduce(self._to_host(x)))
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return self._up(self.on_host.all_gather(self._down(x)))
+        return self._to_device(self.on_host.all_gather(self._to_host(x)))
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        return self._up(self.on_host.all_to_all(self._down(x), sent, received))
+        return self._to_device(self.on_host.all_to_all(self._to_host(x), sent, received))
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
-        return self._up(self.on_host.broadcast(self._down(x), root))
+        return self._to_device(self.on_host.broadcast(self._to_host(x), root))
 
     def send(self, x: Tensor, peer: int) -> None:
-        self.on_host.send(self._down(x), peer)
+        self.on_host.send(self._to_host(x), peer)
 
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
-        return self._up(self.on_host.recv(shape, self._down(self.backend.zeros([1], like)), peer))
+        return self._to_device(
+            self.on_host.recv(shape, self._to_host(self.backend.zeros([1], like)), peer)
+        )
 
-    def _down(self, x: Tensor) -> Tensor:
+    def _to_host(self, x: Tensor) -> Tensor:
         return self.backend.move(self.backend.detach(x), "cpu")
 
-    def _up(self, x: Tensor) -> Tensor:
+    def _to_device(self, x: Tensor) -> Tensor:
         return self.backend.move(x, self.backend.device)
 
 

@@ -1,4 +1,4 @@
-"""Integer arrays that the host works out and the device needs, sent together ahead of their use."""
+"""Arrays that the host works out and the device needs, sent together ahead of their use."""
 
 from __future__ import annotations
 
@@ -20,20 +20,22 @@ class Staged(np.ndarray[Any, Any]):
 
 
 def stage(ops: TensorOps, arrays: Sequence[Array], like: Tensor) -> list[Staged]:
-    """Send `arrays` to the device of `like` in one copy."""
+    """Send `arrays` to the device of `like`. Those of int32 and int64 all go in one copy."""
     staged = [array.view(Staged) for array in arrays]
-    for array, tensor in zip(staged, ops.tensors(arrays, like), strict=True):
-        array.tensor = tensor
+    integers = [array for array in staged if array.dtype.kind != "f"]
+    tensors = iter(ops.tensors([np.asarray(array) for array in integers], like))
+    for array in staged:
+        array.tensor = ops.tensor(np.asarray(array)) if array.dtype.kind == "f" else next(tensors)
     return staged
 
 
 def on_device(ops: TensorOps, values: Array, like: Tensor) -> Tensor:
-    """`values` as a tensor that must not be changed. Staged ones are not copied again."""
+    """Return `values` as a tensor that must not be changed. Staged ones are not copied again."""
     tensor = values.tensor if isinstance(values, Staged) else None
     return ops.tensor(np.asarray(values), like) if tensor is None else tensor
 
 
 def within(ops: TensorOps, ids: Tensor, held: range) -> tuple[Tensor, Tensor]:
-    """Each id's place in `held` or else 0, and 1 or 0 for whether it has one."""
+    """Return each id's place in `held`, or else 0, and 1 or 0 for whether it has a place."""
     is_held = ops.cast(ids >= held.start, ids) * ops.cast(ids < held.stop, ids)
     return (ids - held.start) * is_held, is_held

@@ -26,6 +26,8 @@ _RESERVED_STEPS = 0xFFFFFFF0
 
 @dataclass(frozen=True)
 class Job:
+    """One rank's place among all ranks and among its host's, and the address where they meet."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -42,7 +44,10 @@ class Job:
 
     @classmethod
     def current(cls) -> Job:
-        """Under `polyshard launch`, torchrun, OneFlow's or Paddle's launcher, or Slurm's srun."""
+        """Read the job from the variables of whichever launcher has started this process.
+
+        That may be `polyshard launch`, torchrun, OneFlow's or Paddle's launcher, or Slurm's srun.
+        """
         slurm = _from_slurm()
         if "WORLD_SIZE" in os.environ:
             given = dict(os.environ)
@@ -122,7 +127,7 @@ class Job:
             ) from None
 
     def check_port(self, port: int) -> None:
-        """On rank 0, that a framework will be able to listen there for the other ranks."""
+        """Refuse, on rank 0, a port at which a framework could not listen for the other ranks."""
         try:
             if self.rank == 0:
                 # It must not listen, or a rank that is ahead would connect to it and be cut off.
@@ -138,7 +143,7 @@ class Job:
 
     @property
     def group_timeout(self) -> float:
-        """Seconds for a framework's own time-out: a trainer's clearer error comes first."""
+        """A framework's own time-out, in seconds. It lets a trainer's clearer error come first."""
         return self.timeout + 60
 
     def choose_interfaces(self) -> None:
@@ -171,7 +176,7 @@ class Job:
         return {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
     def variables(self) -> dict[str, str]:
-        """The environment in which `current` returns this job."""
+        """Return the environment in which `current` returns this job."""
         return {
             "RANK": str(self.rank),
             "WORLD_SIZE": str(self.size),
@@ -264,7 +269,7 @@ def _slurm_binds_gpus() -> bool:
 
 
 def _slurm_cpus(tasks: int) -> int | None:
-    """The number of CPUs for each of this host's `tasks`, if Slurm states it."""
+    """Return the number of CPUs for each of this host's `tasks`, if Slurm states it."""
     for name, sharers in (("SLURM_CPUS_PER_TASK", 1), ("SLURM_CPUS_ON_NODE", tasks)):
         if (count := os.environ.get(name, "")).isdecimal():
             return max(1, int(count) // sharers)

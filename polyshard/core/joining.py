@@ -8,11 +8,12 @@ from polyshard.core.tensors import Tensor, TensorOps
 
 
 def joined(ops: TensorOps, xs: Sequence[Tensor], dim: int) -> Tensor:
+    """Concatenate `xs`, or return the only one of them."""
     return ops.concat(xs, dim) if len(xs) > 1 else xs[0]
 
 
 def padded(ops: TensorOps, x: Tensor, dim: int, size: int, before: int = 0) -> Tensor:
-    """`x` with `before` zeros ahead of it along `dim`, and enough after it to have that `size`."""
+    """Pad `x` along `dim` to `size`, with `before` zeros ahead of it and the rest after it."""
 
     def zeros(count: int) -> list[Tensor]:
         shape = list(x.shape)

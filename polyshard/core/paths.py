@@ -21,10 +21,10 @@ def is_within(path: str, outer: str) -> bool:
 
 
 def prefixes(path: str) -> Iterator[str]:
-    """Of `a.b.c`, these are `a`, `a.b` and `a.b.c`."""
+    """Yield the paths that lead to `path`: for `a.b.c`, they are `a`, `a.b` and `a.b.c`."""
     return itertools.accumulate(path.split("."), "{}.{}".format)
 
 
 def suffixes(path: str) -> Iterator[str]:
-    """Of `a.b.c`, these are `c`, `b.c` and `a.b.c`."""
+    """Yield the ends of `path`: for `a.b.c`, they are `c`, `b.c` and `a.b.c`."""
     return itertools.accumulate(reversed(path.split(".")), "{1}.{0}".format)

@@ -27,11 +27,11 @@ class Function(Protocol):
 
     @property
     def forward(self) -> Callable[..., tuple[Tensor, Sequence[Tensor]]]:
-        """(*inputs) -> (output, tensors to save). Not recorded by autograd."""
+        """A function from the inputs to the output and the tensors to save, outside autograd."""
 
     @property
     def backward(self) -> Callable[..., Sequence[Tensor]]:
-        """(the output's gradient, *saved) -> a gradient for every input."""
+        """A function from the output's gradient and the saved tensors to the inputs' gradients."""
 
 
 class TensorOps(ABC):
@@ -77,13 +77,13 @@ class TensorOps(ABC):
 
     @abstractmethod
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
-        """A copy of `values`, on the device of `like`, and in its type if they are floats.
+        """Copy `values` to the device of `like`, and into its type if they are floats.
 
         On a GPU it should go through pinned memory, so that the host does not wait for it.
         """
 
     def tensors(self, arrays: Sequence[Array], like: Tensor) -> list[Tensor]:
-        """Arrays of int32 or int64, in one copy. The tensors may share memory."""
+        """Send arrays of int32 or int64 to the device in one copy. The tensors may share memory."""
         joined = np.concatenate([array.reshape(-1) for array in arrays])
         parts = self.split(self.tensor(joined, like), [array.size for array in arrays], 0)
         return [
@@ -96,16 +96,16 @@ class TensorOps(ABC):
         return self.tensor(np.zeros(1, np.int32))
 
     def arange(self, count: int, like: Tensor) -> Tensor:
-        """The int64 numbers below `count`, on the device of `like`."""
+        """Return the int64 numbers below `count`, on the device of `like`."""
         return self.tensor(np.arange(count), like)
 
     def move(self, x: Tensor, device: str) -> Tensor:
-        """`x` on "cpu" or on this backend's device. A backend that `shares_gpus` has this."""
+        """Move `x` to "cpu" or to this backend's device. A backend that `shares_gpus` has this."""
         raise NotImplementedError
 
     @abstractmethod
     def numpy(self, x: Tensor) -> Array:
-        """The values of `x` on the host; 16-bit floats as fp32."""
+        """Return the values of `x` on the host, with 16-bit floats widened to fp32."""
 
     def snapshot(self, x: Tensor) -> Callable[[], Array]:
         """Begin to copy `x` as it is now. Any thread may call the result for what `numpy` gives."""
@@ -113,7 +113,7 @@ class TensorOps(ABC):
         return lambda: values
 
     def host(self, x: Tensor | Array) -> Array:
-        """Ids, labels or a mask on the host, wherever they were."""
+        """Return ids, labels or a mask as an array on the host, wherever they were."""
         if not isinstance(x, np.ndarray | list | tuple) and hasattr(x, "shape"):
             return self.numpy(x)
         if (array := np.asarray(x)).ndim == 0 or array.dtype.kind not in "biuf":
@@ -125,7 +125,7 @@ class TensorOps(ABC):
 
     @abstractmethod
     def overwrite(self, x: Tensor, values: Tensor) -> None:
-        """In place, and unseen by autograd: a graph that has saved `x` finds the new values."""
+        """Write into `x` unseen by autograd, so a graph that has saved `x` finds the new values."""
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor: ...
@@ -135,7 +135,7 @@ class TensorOps(ABC):
 
     @abstractmethod
     def widen(self, x: Tensor) -> Tensor:
-        """`x` in fp32 if it is in a 16-bit type."""
+        """Return `x` in fp32 if it is in a 16-bit type, and otherwise as it is."""
 
     @abstractmethod
     def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor: ...
@@ -144,7 +144,7 @@ class TensorOps(ABC):
     def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]: ...
 
     def rows(self, x: Tensor, start: int, stop: int) -> Tensor:
-        """`x[start:stop]`, if possible without a copy. Needs no gradient."""
+        """Return `x[start:stop]`, if possible without a copy. It needs no gradient."""
         return x[start:stop]
 
     @abstractmethod
@@ -152,36 +152,36 @@ class TensorOps(ABC):
 
     @abstractmethod
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
-        """`x[index]` for a matrix and a vector of valid indices."""
+        """Return `x[index]`, for a matrix and a vector of valid indices."""
 
     @abstractmethod
     def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
-        """`x`, after `x[index] = rows` in place. The indices are distinct. Needs no gradient."""
+        """Set `x[index] = rows` for distinct indices, and return `x`. It needs no gradient."""
 
     @abstractmethod
     def sum(self, x: Tensor, dim: int) -> Tensor:
-        """The sum along `dim`, which stays with size 1."""
+        """Return the sum along `dim`, which stays with size 1."""
 
     @abstractmethod
     def max(self, x: Tensor, dim: int) -> Tensor:
-        """The maximum along `dim`, which stays with size 1. Needs no gradient."""
+        """Return the maximum along `dim`, which stays with size 1. It needs no gradient."""
 
     # These serve sampling and routing, and need no gradient. By default the host does the work.
 
     def histogram(self, ids: Tensor, bins: int) -> Tensor:
-        """How often each number below `bins` occurs in a vector of them."""
+        """Count how often each number below `bins` occurs in a vector of them."""
         return self.tensor(np.bincount(self.numpy(ids), minlength=bins), ids)
 
     def argsort(self, x: Tensor) -> Tensor:
-        """Each row's columns, that of its smallest value first, and equal ones in order."""
+        """Return each row's columns in order of rising value. Equal values keep their order."""
         return self.tensor(self.numpy(x).argsort(1, kind="stable"), x)
 
     def argmax(self, x: Tensor) -> Tensor:
-        """The first column of each row's maximum, as [rows, 1]."""
+        """Return the first column of each row's maximum, as [rows, 1]."""
         return self.tensor(self.numpy(x).argmax(1)[:, None], x)
 
     def sort(self, x: Tensor) -> Tensor:
-        """Each row's values, the largest first."""
+        """Sort each row's values, the largest first."""
         return self.tensor(-np.sort(-self.numpy(x), 1), x)
 
     def cumsum(self, x: Tensor) -> Tensor:
@@ -204,11 +204,11 @@ class TensorOps(ABC):
 
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:
-        """Along the last dimension. Values below 1e-27 need not be exact: take no log of them."""
+        """Return the softmax of the last dimension. Values below 1e-27 need not be exact."""
 
     @abstractmethod
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
-        """`a @ b`, where `ta` and `tb` first swap the operand's last two dimensions."""
+        """Return `a @ b`, where `ta` and `tb` first swap the operand's last two dimensions."""
 
     @abstractmethod
     def relu(self, x: Tensor) -> Tensor: ...
@@ -228,7 +228,7 @@ class TensorOps(ABC):
 
 @dataclass(frozen=True)
 class _Tanh:
-    """From `exp`, in fp32. Autograd's own gradient of this form would be NaN for a large `x`."""
+    """A tanh made from `exp` in fp32, whose gradient by autograd would be NaN for a large `x`."""
 
     ops: TensorOps
 
@@ -242,7 +242,7 @@ class _Tanh:
 
 @dataclass(frozen=True)
 class _Sigmoid:
-    """Like `_Tanh`, from which it cannot be made: small values would lose their digits."""
+    """A sigmoid made from `exp` in fp32. Made from a tanh, small values would lose their digits."""
 
     ops: TensorOps
 

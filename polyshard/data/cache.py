@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from polyshard.console import Progress
 from polyshard.core.backend import Array
-from polyshard.core.batch.batch import IGNORE
+from polyshard.core.batch.sample import IGNORE
 from polyshard.core.errors import InputError
 from polyshard.data.documents import Encoder
 from polyshard.data.files import extension, megatron_sibling

@@ -31,12 +31,16 @@ Row: TypeAlias = dict[str, Any]
 Renames: TypeAlias = Mapping[str, str | int]
 
 LAYOUT = "layout"  # the key under which a picked row has its `Layout`
-NEEDS_PAIRS = 'train.objective="dpo" needs rows with the columns chosen and rejected'
-HAS_PAIRS = 'has chosen and rejected answers, which only DPO reads; set train.objective="dpo"'
+NEEDS_PAIRS = "the objective needs rows with the columns chosen and rejected"
+HAS_PAIRS = "has chosen and rejected answers, which the objective does not read"
 
 
 class OtherKindOfRows(InputError):
     """The data is preference pairs where the objective reads none, or the other way round."""
+
+    def with_fix(self, fix: str) -> str:
+        """Return the message with one more fix, which only the caller knows."""
+        return f"{self}; {fix}" if str(self).endswith(HAS_PAIRS) else f"{self}, or {fix}"
 
 
 class Columns:

@@ -64,7 +64,7 @@ class Encoder:
             what = "Megatron's token ids" if kind == ".bin" else "plain text"
             raise OtherKindOfRows(
                 f"{file.path} is read as {what}, and {NEEDS_PAIRS}; give them in a .jsonl, .csv "
-                "or .parquet file, or leave train.objective out"
+                "or .parquet file"
             )
         if kind == ".bin":
             found = self._megatron_documents(file)

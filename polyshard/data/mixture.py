@@ -8,7 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.batch import Sample
+from polyshard.core.batch.sample import Sample
 from polyshard.core.random import addressed
 from polyshard.data.samples import Dataset
 from polyshard.storage import memo

@@ -1,4 +1,4 @@
-"""What the summary shows of a data set: its files and columns, and one sample."""
+"""The summary's account of a data set: its files and columns, and one sample."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.batch import IGNORE, Sample
+from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.data.cache import Tokens
 from polyshard.data.documents import is_plain_text
 from polyshard.data.files import Files
 from polyshard.tokenization.tokenizer import Tokenizer
 
 _NAMED = 12  # files or columns in a list
-_STRETCHES, _CHARACTERS = 12, 300  # of a sample, and of each of its stretches
+_SEGMENTS, _CHARACTERS = 12, 300  # of a sample, and of each of its segments
 
 
 def inventory(files: Files, tokens: Tokens) -> list[str]:
+    """Return the lines that list the files and columns that are used and ignored."""
     used = [repr(name) for name, is_used in tokens.columns.items() if is_used]
     ignored = [repr(name) for name, is_used in tokens.columns.items() if not is_used]
     texts = [path for path in files.used if is_plain_text(path)]
@@ -41,21 +42,14 @@ def marked_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
 
 
 def marked_pair(pair: Sample, tokenizer: Tokenizer | None) -> str:
-    chosen, rejected = (_marked(_document(pair, i), tokenizer) for i in range(2))
+    chosen, rejected = (_marked(pair.document(i), tokenizer) for i in range(2))
     return (
         f"a pair, with its targets in \u27e6\u27e7:\n    chosen: {chosen}\n    rejected: {rejected}"
     )
 
 
-def _document(sample: Sample, i: int) -> Sample:
-    start = sum(sample.lengths[:i])
-    own = slice(start, start + sample.lengths[i])
-    targets = None if sample.targets is None else sample.targets[own]
-    source = sample.source and _document(sample.source, i)
-    return Sample(sample.number, sample.input_ids[own], sample.position_ids[own], targets, source)
-
-
 def _marked(sample: Sample, tokenizer: Tokenizer | None) -> str:
+    """Spell a sample, with brackets around its targets."""
     assert sample.targets is not None
     is_target = sample.targets != IGNORE
     if sample.source:
@@ -72,8 +66,9 @@ def _marked(sample: Sample, tokenizer: Tokenizer | None) -> str:
 
 def _shown(ids: Array, is_target: Array, tokenizer: Tokenizer | None) -> str:
     cuts = (np.flatnonzero(np.diff(is_target)) + 1).tolist()
-    if is_cut := len(cuts) >= _STRETCHES:
-        ids, cuts = ids[: cuts[_STRETCHES - 1]], cuts[: _STRETCHES - 1]
+    is_cut = len(cuts) >= _SEGMENTS
+    if is_cut:
+        ids, cuts = ids[: cuts[_SEGMENTS - 1]], cuts[: _SEGMENTS - 1]
     if tokenizer and ids.max(initial=0) < tokenizer.vocab_size:
         texts, gap = tokenizer.spell(ids.tolist(), cuts), ""
     else:

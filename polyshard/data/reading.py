@@ -18,6 +18,7 @@ from polyshard.data.documents import Encoder
 from polyshard.data.files import Files, find_files
 from polyshard.data.mixture import DataMixture
 from polyshard.data.preview import inventory, marked_pair, marked_sample
+from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Windows
 from polyshard.data.spliced import Spliced
 from polyshard.models import Spec
@@ -33,7 +34,11 @@ class DataReader:
     spec: Spec
     tokenizer: Tokenizer | None
     out: Path | None = None  # the run's folder, which is never data
-    pairs: bool = False  # each sample is a preference pair, for DPO
+    rows: Rows = Rows.EXAMPLES
+
+    @property
+    def pairs(self) -> bool:
+        return self.rows is Rows.PAIRS
 
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         """Return the training set, and the validation set if there is one."""
@@ -78,7 +83,7 @@ class DataReader:
         """Return the data set, followed by its held-out part if a `share` is given."""
         if self.pairs and self.config.pack:
             raise InputError(
-                'data.pack is true, and with train.objective="dpo" each sample is one pair; pairs '
+                "data.pack is true, and each sample of this objective is one pair; pairs "
                 "are never padded, so leave it out"
             )
         if self.config.seq_len:

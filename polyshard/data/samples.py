@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.batch import IGNORE, Sample, within_documents
+from polyshard.core.batch.sample import IGNORE, Sample, within_documents
 from polyshard.core.errors import InputError
 from polyshard.core.random import addressed
 from polyshard.data.cache import Tokens
@@ -35,6 +35,8 @@ class Samples(Sequence[Sample]):
 
 
 class Dataset(ABC):
+    """Samples that can be read by index, and the order in which a run draws them."""
+
     def __init__(self, digest: str, token_count: int, settings: dict[str, Any]) -> None:
         self.digest, self.token_count = digest, token_count
         self.settings = settings  # those that shape its samples
@@ -46,25 +48,25 @@ class Dataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def sample(self, index: int, number: int) -> Sample:
-        """Return the sample at `index`, whose place in its batch is `number`."""
+    def sample(self, index: int, place: int) -> Sample:
+        """Return the sample at `index`, whose place in its batch is `place`."""
 
     def step(self, seed: int, step: int, batch_size: int) -> Samples:
-        """The samples of `step`, from 1. Each epoch is a fresh shuffle; a batch may span two."""
+        """Return the samples of `step`, from 1. Epochs are shuffled, and a batch may span two."""
 
-        def read(numbers: Array) -> list[Sample]:
-            order = self.order(addressed.key(seed), (step - 1) * batch_size + numbers)
-            return list(map(self.sample, order.tolist(), numbers.tolist()))
+        def read(places: Array) -> list[Sample]:
+            order = self.order(addressed.key(seed), (step - 1) * batch_size + places)
+            return list(map(self.sample, order.tolist(), places.tolist()))
 
         return Samples(batch_size, read)
 
     def order(self, stream: int, draws: Array) -> Array:
-        """The index of the sample that each of the run's `draws` gets."""
+        """Return the index of the sample that each of the run's `draws` gets."""
         epochs, places = np.divmod(draws, size := len(self))
         return addressed.shuffled(addressed.mix(stream, epochs), places, size)
 
     def drawn(self, seed: int, draws: range) -> Samples:
-        """Each sample that any of the run's `draws` gets, once."""
+        """Return each sample that any of the run's `draws` gets, once."""
         seen = np.zeros(len(self), bool)
         for start in draws[:: 1 << 16]:
             places = np.arange(start, min(start + (1 << 16), draws.stop))
@@ -77,6 +79,7 @@ class Dataset(ABC):
         )
 
     def in_order(self, start: int, most: int) -> Samples:
+        """Return up to `most` samples from `start` on, unshuffled."""
         size = min(most, len(self) - start)
         return Samples(size, lambda places: [self.sample(i, i) for i in (start + places).tolist()])
 
@@ -100,20 +103,20 @@ class Windows(Dataset):
     def __len__(self) -> int:
         return int(self.firsts[-1])
 
-    def sample(self, index: int, number: int) -> Sample:
-        stretch, ends = np.searchsorted(self.firsts, index, "right") - 1, self.ends
-        start = self.edges[stretch] + (index - self.firsts[stretch]) * self.length
-        ids = self.ids[start : min(start + self.length + 1, self.edges[stretch + 1])]
+    def sample(self, index: int, place: int) -> Sample:
+        span, ends = np.searchsorted(self.firsts, index, "right") - 1, self.ends
+        start = self.edges[span] + (index - self.firsts[span]) * self.length
+        ids = self.ids[start : min(start + self.length + 1, self.edges[span + 1])]
         first, last = np.searchsorted(ends, [start, start + len(ids) - 1], "right")
         begins = np.zeros(len(ids), np.int64)
         begins[ends[first:last] - start] = ends[first:last] - start
         positions = np.arange(len(ids)) - np.maximum.accumulate(begins)
         targets = within_documents(np.append(ids[1:], IGNORE).astype(np.int64), positions)
-        return Sample(number, ids[:-1].astype(np.int64), positions[:-1], targets[:-1])
+        return Sample.from_positions(place, ids[:-1].astype(np.int64), positions[:-1], targets[:-1])
 
 
 class Examples(Dataset):
-    """The `chosen` rows. A sample is one row or, if packed, as many as fit in `length`."""
+    """A data set of the `chosen` rows. A sample is one row or, if packed, as many as fit."""
 
     per_row = 1  # documents, to each of which `length` applies
 
@@ -141,7 +144,7 @@ class Examples(Dataset):
             del self.settings["seq_len"]
         if long.any() and overlong == "error":
             raise InputError(
-                f"{self._place(long)}: has {longest[long][0]} tokens, more than {limit}, "
+                f"{self._location(long)}: has {longest[long][0]} tokens, more than {limit}, "
                 'or set data.overlong to "truncate" or "drop"'
             )
         if overlong == "truncate":
@@ -160,7 +163,7 @@ class Examples(Dataset):
             ("without a target", chosen & (first_targets < 0), ""),
         ):
             if rows.any():
-                first = self._place(rows)
+                first = self._location(rows)
                 self.notes.append(f"{rows.sum():,} row(s) {what}, the first at {first}{reason}")
         self.kept = np.flatnonzero(kept)
         if (first_targets[self.kept] < 0).all():
@@ -180,23 +183,23 @@ class Examples(Dataset):
     def __len__(self) -> int:
         return len(self.edges) - 1
 
-    def sample(self, index: int, number: int) -> Sample:
-        return self._gathered(self.kept[self.edges[index] : self.edges[index + 1]], number)
+    def sample(self, index: int, place: int) -> Sample:
+        return self._gathered(self.kept[self.edges[index] : self.edges[index + 1]], place)
 
     @property
     def _predicting(self) -> int:
-        """How many positions of a truncated document keep their targets."""
+        """The number of positions of a truncated document that keep their targets."""
         return self.length
 
     def _useless(self, rows: Array, long: Array) -> dict[str, Array]:
-        """Masks of further `rows` to drop, by what the summary says of them."""
+        """Return masks of further `rows` to drop, by what the summary says of them."""
         return {}
 
-    def _place(self, rows: Array) -> str:
-        """Where the first of the marked rows stands."""
+    def _location(self, rows: Array) -> str:
+        """Return the file and line of the first of the marked rows."""
         return self.tokens.place(rows.argmax() * self.per_row)
 
-    def _gathered(self, rows: Array, number: int) -> Sample:
+    def _gathered(self, rows: Array, place: int) -> Sample:
         tokens = self.tokens
 
         def gather(values: Array | Spliced, ends: Array) -> Array:
@@ -207,33 +210,33 @@ class Examples(Dataset):
             gather(values, tokens.ends) for values in (tokens.ids, tokens.positions, tokens.targets)
         )
         if not len(tokens.source):
-            return Sample(number, ids, positions, targets)
+            return Sample.from_positions(place, ids, positions, targets)
         source = gather(tokens.source, tokens.source_ends)
         size = len(source) // len(rows)  # only a pair has two, and they are the same
         if (last := tokens.source[tokens.source_ends[rows[0]] - 1]) in self.end_tokens:
             source[size - 1 :: size] = last  # a source that is cut still ends as the model expects
-        read = Sample(number, source, np.tile(np.arange(size), len(rows)), None)
-        return Sample(number, ids, positions, targets, read)
+        read = Sample.from_positions(place, source, np.tile(np.arange(size), len(rows)), None)
+        return Sample.from_positions(place, ids, positions, targets, read)
 
 
 class Pairs(Examples):
-    """A sample is two documents: a prompt with its chosen answer, then with its rejected one."""
+    """Preference pairs. A sample is a prompt with its chosen answer, then with its rejected one."""
 
     per_row = 2
 
-    def sample(self, index: int, number: int) -> Sample:
-        pair = self._gathered(2 * self.kept[index] + np.arange(2), number)
+    def sample(self, index: int, place: int) -> Sample:
+        pair = self._gathered(2 * self.kept[index] + np.arange(2), place)
         assert pair.targets is not None
         pair.targets[pair.position_ids >= self._predicting] = IGNORE
         return pair
 
     @property
     def _predicting(self) -> int:
-        """As in TRL, a token that truncation removes is not a target."""
+        """The positions that keep their targets. As in TRL, a removed token is not a target."""
         return self.length if len(self.tokens.source) else self.length - 1
 
     def _useless(self, rows: Array, long: Array) -> dict[str, Array]:
-        """Equal answers have no gradient but rounding noise, which AdamW would scale up."""
+        """Return the pairs of equal answers, whose gradient is noise that AdamW would scale up."""
         tokens = self.tokens
         values = tokens.targets if len(tokens.source) else tokens.ids
         sizes = np.diff(tokens.ends, prepend=0).reshape(-1, 2)

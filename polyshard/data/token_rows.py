@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.batch import IGNORE, shift, within_documents
+from polyshard.core.batch.sample import IGNORE, shift, within_documents
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.data.columns import Row

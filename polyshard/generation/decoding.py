@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from polyshard.core.attention.cache import Cache
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.cache import Cache
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.nn.layers import check_ids
 from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.sharding import part_of
-from polyshard.core.pipeline import schedules
-from polyshard.core.pipeline.executor import Executor
+from polyshard.core.pipeline.forward import join_forward, run_forward
 from polyshard.core.random import addressed
 from polyshard.generation.sampling import Sampling
 from polyshard.models.interface.model import Model
@@ -26,6 +27,8 @@ DEFAULT_NEW_TOKENS = 64
 
 
 class Generation(Sampling):
+    """The settings of one generation."""
+
     max_new_tokens: PositiveInt | None = None
     end_tokens: list[NonNegativeInt] | None = None
     prefill_chunk: PositiveInt = 512
@@ -34,7 +37,7 @@ class Generation(Sampling):
         return spec.end_tokens if self.end_tokens is None else self.end_tokens
 
     def budgets(self, spec: Spec, prompts: Sequence[Array]) -> list[int]:
-        """The most new tokens for each prompt. Refuses what the model cannot do."""
+        """Return the most new tokens for each prompt, and refuse what the model cannot do."""
         if not prompts:
             raise InputError("there are no prompts; give one or more")
         check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
@@ -74,7 +77,7 @@ def generate(
     on_token: Callable[[int, int], None] | None = None,
     encoder_hidden_states: Sequence[Tensor] | None = None,
 ) -> list[list[int]]:
-    """The new ids of each prompt, up to and with its end token. Greedy by default.
+    """Return the new ids of each prompt, up to and with its end token. It is greedy by default.
 
     Every rank passes the same prompts, unpadded, and gets all the results; replicas divide the
     work. `on_token(prompt's index, id)` is called as each token is picked. An encoder-decoder's
@@ -111,14 +114,14 @@ def stream(
     settings: Generation,
     states: Sequence[Tensor] | None = None,
 ) -> Iterator[tuple[int, int, bool]]:
-    """(A prompt's index, its next token, whether that is its last), as tokens are picked."""
+    """Yield (a prompt's index, its next token, whether that is its last) as tokens are picked."""
     ops, mesh = model.ops, model.mesh
     budgets, ends = settings.budgets(model.spec, prompts), settings.ends(model.spec)
     texts = [model.spec.opening(prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
     streams = _streams([prompt.tolist() for prompt in prompts])
     mine = part_of(len(texts), mesh.batch_group.size, mesh.batch_group.rank)
-    cache = Cache(ops, len(mine), max((limits[i] for i in mine), default=1) - 1)
+    cache = Cache(len(mine), max((limits[i] for i in mine), default=1) - 1)
     sources, given = _sources(model, prompts, states, mine)
 
     switches = {scaling.switch for scaling in model.spec.rope_scalings}
@@ -129,18 +132,15 @@ def stream(
             i: range(n, min(n + settings.prefill_chunk, len(texts[i]))) for i, n in fed.items()
         }
         fed = {i: span.stop for i, span in spans.items()}
+        passed = [i for i in mine if i in spans]
+        slots = [i - mine.start for i in passed]
         samples = [
-            _chunk(slot, texts[i], at, sources[slot])
-            for slot, i in enumerate(mine)
-            if (at := spans.get(i))
+            _chunk(texts[i], spans[i], sources[slot]) for i, slot in zip(passed, slots, strict=True)
         ]
-        batch = Batch(samples, Step(dropout="off"), cache, given) if samples else None
-        logits = _last_logits(model, batch) if batch else None
-        if not batch and mesh.ep.size > 1:  # its experts still serve the other replicas' tokens
-            _last_logits(model, Batch([Sample.blank(-1, 1)], Step(dropout="off")))
+        logits = _last_logits(model, samples, cache, slots, given)
         given = {"memory": None}  # from now on, cross-attention has it in the cache
         ready = [i for i in fed if fed[i] == len(texts[i])]
-        picks, passed = np.zeros(len(texts), np.int64), [mine.start + s.number for s in samples]
+        picks = np.zeros(len(texts), np.int64)
         if logits is not None and set(ready) & set(passed):
             picks[passed] = settings.pick_rows(ops, logits, [(streams[i], fed[i]) for i in passed])
         if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
@@ -160,15 +160,15 @@ def stream(
             yield i, texts[i][-1], is_last
 
 
-def _chunk(slot: int, text: list[int], at: range, source: Sample | None) -> Sample:
-    ids = np.array(text[at.start : at.stop])
-    return Sample(slot, ids, np.array(at), None, source, extent=len(text))
+def _chunk(text: list[int], span: range, source: Sample | None) -> Sample:
+    ids = np.array(text[span.start : span.stop])
+    return Sample(0, ids, np.array(span), (len(span),), source=source, extent=len(text))
 
 
 def _sources(
     model: Model, prompts: Sequence[Array], states: Sequence[Tensor] | None, mine: range
 ) -> tuple[Sequence[Sample | None], dict[str, Tensor]]:
-    """What each of this replica's slots attends to, and the states of those, if given."""
+    """Return the source that each of this replica's slots attends to, and any given states."""
     if states is not None:
         model.spec.check_takes_states()
         width = model.spec.width
@@ -176,27 +176,37 @@ def _sources(
             tuple(x.shape[1:]) == (width,) and x.shape[0] for x in states
         ):
             raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
-        given = {"memory": model.ops.concat([states[i] for i in mine], 0)} if mine else {}
+        given = {"memory": model.ops.concat([states[i] for i in mine], 0) if mine else None}
         return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
     model.check_half("encoder")
     model.check_half("decoder")
     return [model.spec.source(slot, prompts[i]) for slot, i in enumerate(mine)], {}
 
 
-def _last_logits(model: Model, batch: Batch) -> Tensor | None:
-    """Each sample's logits after its last token, on the replica's one rank that picks."""
-    executor = Executor(model, [batch])
-    with model.ops.no_grad():
-        executor.run(schedules.forward_only)
+def _last_logits(
+    model: Model,
+    samples: Sequence[Sample],
+    cache: Cache,
+    slots: Sequence[int],
+    given: Mapping[str, Tensor],
+) -> Tensor | None:
+    """Run one pass, and return each sample's last logits on the replica's one rank that picks."""
+    if not samples:
+        join_forward(model, given)
+        return None
+    cache_pass = cache.advance(slots, [len(sample.input_ids) for sample in samples])
+    batch = Batch.of(samples, Step(dropout="off"), cache=cache_pass, given=given)
+    executor = run_forward(model, [batch])
     picks = executor.is_last and model.mesh.tp.rank == model.mesh.cp.rank == 0
     return executor.results[0] if picks else None
 
 
 def _streams(texts: Sequence[list[int]]) -> list[int]:
-    """Each prompt's part of a sampling address. Neighbours do not matter, and repeats differ."""
+    """Return each prompt's part of a sampling address. Only repeats of it affect that."""
     seen: Counter[int] = Counter()
     streams = []
     for text in texts:
-        seen[content := addressed.key(*text)] += 1
+        content = addressed.key(*text)
+        seen[content] += 1
         streams.append(addressed.key(content, seen[content]))
     return streams

@@ -1,4 +1,4 @@
-"""From logits to tokens, with addressed noise, so that every backend and layout picks the same."""
+"""Picking tokens from logits, with addressed noise, so that all backends and layouts agree."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from polyshard.settings import Settings
 
 
 class Sampling(Settings):
-    """Greedy, unless a temperature above 0, `top_k` or `top_p` is given."""
+    """The rule for a pick: greedy, unless given a temperature above 0, `top_k` or `top_p`."""
 
     temperature: NonNegativeFloat | None = None
     top_k: PositiveInt | None = None
@@ -28,14 +28,14 @@ class Sampling(Settings):
     def pick_rows(
         self, ops: Backend, logits: Tensor, addresses: Sequence[tuple[int, ...]]
     ) -> list[int]:
-        """A token for each row of `logits`, or -1 if the row is not finite."""
+        """Pick a token for each row of `logits`, or -1 if the row is not finite."""
         if ops.on_gpu:
             return self.pick_on_device(ops, logits, addresses)
         rows = zip(ops.numpy(logits), addresses, strict=True)
         return [self.pick(row, *at) if np.isfinite(row).all() else -1 for row, at in rows]
 
     def pick(self, logits: Array, *address: int) -> int:
-        """For one row on the host, where only the candidates need noise."""
+        """Pick a token for one row on the host, where only the candidates need noise."""
         if self.is_greedy:
             return int(logits.argmax())
         scores = (logits.astype(np.float64) - logits.max()) / (self.temperature or 1.0)
@@ -58,7 +58,7 @@ class Sampling(Settings):
     def pick_on_device(
         self, ops: Backend, logits: Tensor, addresses: Sequence[tuple[int, ...]]
     ) -> list[int]:
-        """The same picks for all rows at once. Only the tokens travel to the host."""
+        """Make the same picks for all rows at once. Only the tokens travel to the host."""
         logits = scores = ops.widen(logits)
         if not self.is_greedy:
             streams = np.array([addressed.key(self.seed, *at) for at in addresses], np.uint64)
@@ -69,7 +69,7 @@ class Sampling(Settings):
         return list(ops.numpy((picks + 1) * ops.cast(is_finite, picks) - 1).reshape(-1).tolist())
 
     def _weights(self, ops: Backend, logits: Tensor) -> Tensor:
-        """Each token's probability over its row's largest, in fp64, and 0 if it is no candidate."""
+        """Return each candidate's probability over its row's largest, in fp64, and 0 for others."""
         double = ops.tensor(np.array([self.temperature or 1.0]))
         top, top_k = ops.cast(ops.max(logits, 1), double), min(self.top_k or 0, logits.shape[1])
         ranked = ops.sort(logits) if top_k or self.top_p else None

@@ -1,4 +1,4 @@
-"""What a training loop of the user's own needs beyond its framework."""
+"""The functions that a training loop of the user's own needs beyond its framework."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _SCHEDULES = ("1f1b", "gpipe", "zero-bubble")
 def forward_backward(
     model: Model, *, micro_batch_size: int = 1, schedule: str = "1f1b", **inputs: Any
 ) -> float:
-    """`model(**inputs).loss.backward()`, pipelined in micro-batches. Returns the loss."""
+    """Do `model(**inputs).loss.backward()` in pipelined micro-batches, and return the loss."""
     if not isinstance(model, Model):
         raise InputError("forward_backward takes a model from polyshard.load or polyshard.build")
     if schedule not in _SCHEDULES:
@@ -39,7 +39,7 @@ def forward_backward(
     if whole.targets is None or whole.given:
         raise InputError("forward_backward needs labels, and no precomputed states; call the model")
     # Ranks that exchange tokens with each other's experts must make equally many passes.
-    samples = [sample for sample in whole.samples if sample.number >= 0]
+    samples = [sample for sample in whole.samples if not sample.is_filler]
     most = max(model.mesh.ep.exchange(len(samples)))
     groups = (samples[i : i + micro_batch_size] for i in range(0, most, micro_batch_size))
     batches = [micro_batch(model.mesh, each, samples[0], whole.step) for each in groups]
@@ -50,7 +50,7 @@ def forward_backward(
 
 
 def clip_grad_norm(model: Any, max_norm: float) -> float:
-    """Clip by the norm of the whole model's gradient, over all ranks. Returns that norm."""
+    """Clip by the norm of the whole model's gradient, over all ranks, and return that norm."""
     if not max_norm > 0:
         raise InputError(f"max_norm is {max_norm!r}; use a positive one, or inf only to measure")
     mesh = mesh_of(model)
@@ -67,6 +67,7 @@ def clip_grad_norm(model: Any, max_norm: float) -> float:
 
 
 def mesh_of(model: Any) -> Mesh:
+    """Return the mesh of the first parallel layer in a module."""
     modules = [model] if hasattr(model, "named_children") else []
     while modules:
         if isinstance(module := modules.pop(), Module):

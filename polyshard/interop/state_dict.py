@@ -95,7 +95,7 @@ class _Entry:
                 whole = own.reshape([stack.widths[p.mesh.ep.rank], -1, own.shape[1]])
             if not sharding.is_copied:
                 dim = sharding.dim + 1 if stack else sharding.dim
-                whole = _gather_parts(p.shards, whole, dim, sharding.parts)
+                whole = _gather_parts(p.mesh.tp, whole, dim, sharding.parts)
             if stack:
                 whole = _gather_parts(p.mesh.ep, whole, 0, [stack])
             if sharding.transposed:

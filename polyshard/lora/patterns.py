@@ -20,7 +20,7 @@ _FIX = "list the modules' names instead"
 
 
 class Matcher:
-    """Matches the regular expressions of one config, which share a limit on their time."""
+    """A matcher for the regular expressions of one config, which share a limit on their time."""
 
     def __init__(self) -> None:
         self._compiled: dict[tuple[str, str], Any] = {}

@@ -1,101 +1,33 @@
-"""From the keys of [lora] to a model's adapter. Modules are matched by name, as in PEFT."""
+"""The modules of a model that LoRA can target, and matching them by name as PEFT does."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from typing import Annotated, Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Any
 
-from pydantic import Field, PositiveFloat, field_validator
-
-from polyshard.console import warn_once
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.experts.router import Router
+from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
-from polyshard.core.nn.loss import LMHead
 from polyshard.core.nn.module import walk
 from polyshard.core.paths import parent, prefixes, suffixes
-from polyshard.core.pipeline.placement import Placement
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.lora.factors import FACTORS, Adapter, matrices
+from polyshard.lora.adapter import Adapter, matrices
 from polyshard.lora.patterns import Matcher
 from polyshard.models.build import build_empty
-from polyshard.models.freezing import find_frozen
-from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
-from polyshard.settings import Probability, Settings
-
-Rank = Annotated[int, Field(gt=0, le=16384)]
 
 ALL_LINEAR = "all-linear"
-_OF_PEFT = {"target_modules": "targets", "modules_to_save": "also_train", "use_rslora": "rslora"}
-_OF_PEFT |= {"lora_alpha": "alpha", "lora_dropout": "dropout"}
-
-
-class LoraConfig(Settings):
-    r: Rank = 8
-    alpha: PositiveFloat = 16
-    dropout: Probability = 0.0
-    targets: list[str] | str = ALL_LINEAR
-    rslora: bool = False
-    also_train: list[str] = Field([])
-
-    @classmethod
-    def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        if key := min(values.keys() & _OF_PEFT, default=None):
-            raise InputError(f"unknown key {key!r}; here that is called {_OF_PEFT[key]}")
-        return dict(values)
-
-    @field_validator("targets", "also_train", mode="before")
-    @classmethod
-    def _names(cls, value: Any, info: Any) -> Any:
-        if isinstance(value, str):
-            return value if info.field_name == "targets" else [value]
-        is_collection = isinstance(value, list | tuple | set | frozenset)
-        if not is_collection or not all(name and isinstance(name, str) for name in value):
-            raise InputError(f'is {value!r}; give names of modules, such as ["q_proj", "lm_head"]')
-        return sorted(value)
-
-    def resolve(self, spec: Spec) -> Adapter:
-        modules = Modules(spec)
-        whole = modules.trained_whole(self.also_train, "lora.also_train")
-        targets = modules.targeted(self.targets, whole, "lora.targets")
-        if self.dropout and modules.stacks.keys() & targets:
-            warn_once(
-                "lora.dropout does not act on the routed experts' adapters; PEFT has none there"
-            )
-        ranks, alphas = dict.fromkeys(targets, self.r), dict.fromkeys(targets, float(self.alpha))
-        return Adapter(ranks, alphas, self.dropout, self.rslora, whole)
-
-    def continuing(self, stored: Adapter, spec: Spec, source: object) -> Adapter:
-        """`stored`, with which the keys that were given must agree. Dropout is free to change."""
-        given, modules = self.model_fields_set, Modules(spec)
-        whole = modules.trained_whole(self.also_train, "lora.also_train")
-        stored_whole = modules.whole_layers(stored)
-        targets = modules.targeted(self.targets, stored_whole, "lora.targets")
-        agrees = {
-            "r": set(stored.ranks.values()) == {self.r},
-            "alpha": set(stored.alphas.values()) == {self.alpha},
-            "targets": set(targets) == set(stored.ranks),
-            "rslora": self.rslora == stored.rslora,
-            "also_train": set(whole) == stored_whole,
-        }
-        if key := next((key for key in agrees if key in given and not agrees[key]), None):
-            raise InputError(
-                f"lora.{key} is {getattr(self, key)!r}, and the adapter of {source} has "
-                f"{modules.summary(stored)[key]!r}; leave it out to train that adapter on, or "
-                "merge it with `polyshard export` and start a new one from the result"
-            )
-        return replace(stored, dropout=self.dropout) if "dropout" in given else stored
 
 
 class Modules:
     """The modules of a model that hold weights, by their paths in Hugging Face's model."""
 
     def __init__(self, spec: Spec) -> None:
-        self.spec, model = spec, build_empty(spec.with_untied_head(), shape_mesh())
+        self.spec = spec
+        model = build_empty(spec.with_untied_head(), shape_mesh())
         self.linear: list[str] = []
         self.embeddings: list[str] = []
         self.heads: list[str] = []
@@ -124,12 +56,15 @@ class Modules:
             for path, layer in walk(model.ops, model.module_of(block), block.path):
                 if isinstance(layer, VocabParallelEmbedding):
                     self.embeddings.append(path)
+                elif isinstance(layer, Head):
+                    self.heads += matrices(layer, path)
+                elif isinstance(layer, Router):
+                    self.routers += matrices(layer, path)
                 elif isinstance(layer, Projection):
-                    found = self.heads if isinstance(layer, LMHead) else self.linear
-                    found = self.routers if isinstance(layer, Router) else found
-                    found += matrices(layer, path)
+                    self.linear += matrices(layer, path)
         for _, held in itertools.groupby(self.stacks, parent):  # one module in transformers
-            self.owners |= dict.fromkeys(both := tuple(held), both)
+            together = tuple(held)
+            self.owners |= dict.fromkeys(together, together)
 
     @property
     def adaptable(self) -> list[str]:
@@ -150,7 +85,11 @@ class Modules:
         return layers | set(self.tables) if self.keeps_tied(adapter) else layers
 
     def targeted(self, targets: Sequence[str] | str, whole: Collection[str], key: str) -> list[str]:
-        """A name matches the end of a path. A single string may also be a regular expression."""
+        """Return the paths that `targets` match, without the layers that train `whole`.
+
+        A name matches the end of a path, and a single string may also be a regular expression.
+        `key` is the setting that gave them.
+        """
         found = set[str]()
         parts = {f"{parent(x)}.{leaf}": x for x, leaves in self.stacks.items() for leaf in leaves}
         adaptable = [*self.adaptable, *parts]
@@ -182,14 +121,17 @@ class Modules:
         return chosen
 
     def inside(self, names: Iterable[str]) -> dict[str, list[str]]:
-        """For each name, return the layers at or inside the modules whose paths end in it."""
+        """Map each name to the layers at or inside the modules whose paths end in it."""
         found: dict[str, list[str]] = {name: [] for name in names}
-        for path in (*self.owners, *self.shared) if found else ():
+        if not found:
+            return found
+        for path in (*self.owners, *self.shared):
             for name in found.keys() & endings(prefixes(path)):
                 found[name].append(path)
         return found
 
     def trained_whole(self, names: Sequence[str], key: str) -> tuple[str, ...]:
+        """Return the layers that `names` have train whole. Fused ones must be named together."""
         found = set[str]()
         for name, matched in self.inside(names).items():
             found.update(self._checked(name, matched, self.owners, key))
@@ -204,6 +146,7 @@ class Modules:
     def _checked(
         self, name: str, matched: list[str], known: Collection[str], key: str
     ) -> list[str]:
+        """Return the paths that a name has `matched`, and refuse none or a shared table."""
         kind = self.spec.model_type
         if path := next((path for path in matched if path in self.shared), None):
             raise InputError(
@@ -223,8 +166,12 @@ class Modules:
         return matched
 
     def short_names(self, paths: Collection[str], by_letters: bool = False) -> list[str]:
-        """The shortest ends of `paths` that match no other module, as targets or `by_letters`."""
-        if not (paths := set(paths)):
+        """Return the shortest ends of `paths` that match no other module.
+
+        They match as targets do, by whole names, or else `by_letters`, as `also_train` does.
+        """
+        paths = set(paths)
+        if not paths:
             return []
         everything = [*self.owners, *self.shared]
         others = {x for path in everything if path not in paths for x in prefixes(path)}
@@ -233,7 +180,7 @@ class Modules:
         return sorted({next((x for x in suffixes(path) if x not in taken), path) for path in paths})
 
     def summary(self, adapter: Adapter) -> dict[str, Any]:
-        """Under the keys of [lora]. Where layers differ in rank or alpha, each has its own."""
+        """Describe an adapter by the keys of [lora]. Ranks or alphas that differ are listed."""
         r, alpha = (
             dict(values) if len(set(values.values())) > 1 else next(iter(values.values()))
             for values in (adapter.ranks, adapter.alphas)
@@ -247,7 +194,7 @@ class Modules:
         }
 
     def spec_with(self, adapter: Adapter) -> Spec:
-        """An adapter that changes a tied embedding or head changes that one alone, as in PEFT."""
+        """Return the spec, untied if the adapter changes a tied embedding or head, as in PEFT."""
         changed = {*adapter.ranks, *adapter.also_train} & set(self.tables)
         is_untied = changed and self.spec.tie_word_embeddings
         return self.spec.with_untied_head() if is_untied else self.spec
@@ -261,54 +208,3 @@ def endings(paths: Iterable[str]) -> Iterator[str]:
 def _names_in_files(spec: Spec, name: str) -> list[str]:
     stored = next((x for end, x in spec.in_files.items() if name.endswith(end)), ())
     return [part.split(".")[-2] for part in ([stored] if isinstance(stored, str) else stored)]
-
-
-def add_lora(model: Model, **keys: Any) -> Model:
-    """Freeze `model` and give it an adapter, in place. It takes the keys of [lora].
-
-    Every rank calls it, before it makes an optimizer or wraps any layer.
-    """
-    if not isinstance(model, Model):
-        raise InputError(
-            f"add_lora takes a model from polyshard.load or polyshard.build, not a "
-            f"{type(model).__name__}; PEFT adapts other models"
-        )
-    if model.adapter:
-        raise InputError(
-            "this model has an adapter already; train that on, or merge it with `polyshard export`"
-        )
-    adapter = LoraConfig.parse(keys, "lora").resolve(model.spec)
-
-    def check() -> None:
-        for block in model.blocks:
-            for path, layer in walk(model.ops, model.module_of(block), block.path):
-                if layer.bound_path != path:
-                    raise InputError(f"{path} has been wrapped or replaced; call add_lora first")
-
-    model.mesh.world.together(check)
-    adapt(model, adapter)
-    for parameter in model.declared():
-        if parameter.name.endswith(FACTORS):
-            parameter.initialise(model.seed)
-    return model
-
-
-def adapt(model: Model, adapter: Adapter) -> None:
-    """Its factors are in fp32, whatever the base is in, and are left unfilled."""
-    spec, before = Modules(model.spec).spec_with(adapter), model.placement
-    held = {block.path for block in before.blocks}  # it may be a half
-    blocks = [block for block in spec.blocks() if block.path in held]
-    layers = [sum(block.is_layer for block in stage) for stage in before.stages]
-    # A user's loop may unfreeze anything later, so gradients still pass through every block.
-    frozen = find_frozen(spec, (), adapter)._replace(blocks=frozenset())
-    for block in model.blocks:
-        if any(new.path == block.path and new.name != block.name for new in blocks):  # now untied
-            head, ops = model.module_of(block), model.ops
-            tied, head.weight = (
-                head.weight,
-                ops.parameter(tuple(head.weight.shape), model.mesh.precision),
-            )
-            with ops.no_grad():
-                ops.overwrite(head.weight, tied)
-    model.spec = spec
-    model.adapt(Placement(blocks, before.ranks, layers, before.chunks, frozen))

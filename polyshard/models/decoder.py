@@ -25,7 +25,14 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.rope_scaling import ORIGINAL, RopeScaling, unfold_rope_parameters
-from polyshard.models.spec import Activation, Spec, gated, input_ids, position_ids
+from polyshard.models.spec import (
+    Activation,
+    Spec,
+    count_pairs_within,
+    gated,
+    input_ids,
+    position_ids,
+)
 from polyshard.settings import Probability
 
 
@@ -239,11 +246,11 @@ class DecoderSpec(Spec):
             )
             for i, (theta, scaling) in enumerate(kinds)
         ]
-        return blocks, [blocks[kinds.index(rope)].writes if rope else None for rope in ropes]
+        return blocks, [blocks[kinds.index(rope)].outputs[0] if rope else None for rope in ropes]
 
     def attention_work(self, batch: Batch) -> float:
         windows = Counter(map(self.window_of, range(self.num_hidden_layers)))
-        pairs = sum(count * batch.pairs_within(window) for window, count in windows.items())
+        pairs = sum(count * count_pairs_within(batch, window) for window, count in windows.items())
         return self.num_attention_heads * self.head_width * pairs
 
     def huggingface_config(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from polyshard.console import warn_once
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
+from polyshard.core.experts.balancing import BALANCE_LOSS
 from polyshard.core.experts.layer import Experts
 from polyshard.core.experts.router import Router, Routing
 from polyshard.core.nn.module import Module
@@ -42,7 +43,7 @@ class SparseMLP(Module):
     def _routed(self, x: Tensor, batch: Batch) -> Tensor:
         if self.jitter and self.training and batch.step.dropout != "off":
             ops, wide = self.ops, self.ops.widen(x)  # the noise is addressed as dropout's masks are
-            streams = addressed.mix(batch.own(batch.keys), addressed.key(self.bound_path))
+            streams = addressed.mix(batch.own(batch.row_addresses), addressed.key(self.bound_path))
             noise = ops.uniform(streams, x.shape[1], wide) * (2 * self.jitter) + (1 - self.jitter)
             x = ops.cast(wide * noise, x)
         return self.experts(x, *getattr(self, self.router_name)(x, batch))
@@ -104,7 +105,12 @@ class SparseSpec(DecoderSpec):
     def blocks(self) -> list[Block]:
         sparse = {f"model.layers.{i}" for i in range(self.num_hidden_layers) if self.is_sparse(i)}
         count = self.routing.experts
-        return [replace(b, experts=count) if b.path in sparse else b for b in super().blocks()]
+        return [
+            replace(block, experts=count, reports=(BALANCE_LOSS,))
+            if block.path in sparse
+            else block
+            for block in super().blocks()
+        ]
 
     @classmethod
     def implied(

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, Literal, TypeAlias, get_args
 from pydantic import PositiveInt
 
 from polyshard.core.backend import Array, Shape, Tensor
-from polyshard.core.batch.batch import Batch, Sample
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
 from polyshard.core.errors import InputError
-from polyshard.core.nn.loss import LMHead
+from polyshard.core.nn.heads import LMHead
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.rope_scaling import (
@@ -49,6 +50,16 @@ def input_ids(batch: Batch) -> Array:
 
 def position_ids(batch: Batch) -> Array:
     return batch.position_ids
+
+
+def count_pairs(queries: Batch, keys: Batch) -> int:
+    """Count the pairs of a token of `queries` and one of the same sequence in `keys`."""
+    return sum(a * b for a, b in zip(queries.lengths, keys.lengths, strict=True))
+
+
+def count_pairs_within(batch: Batch, window: int | None) -> int:
+    """Count the pairs of tokens in one sequence, less those that a window keeps apart."""
+    return sum(n * n - max(n - (window or n), 0) ** 2 for n in batch.lengths)
 
 
 class Spec(Settings):
@@ -153,7 +164,9 @@ class Spec(Settings):
 
     def attention_work(self, batch: Batch) -> float:
         """Multiply-adds of all layers' scores and weighted sums, without what a mask hides."""
-        return sum(block.is_layer for block in self.blocks()) * self.width * batch.pairs(batch)
+        return (
+            sum(block.is_layer for block in self.blocks()) * self.width * count_pairs(batch, batch)
+        )
 
     @abstractmethod
     def blocks(self) -> list[Block]: ...
@@ -171,7 +184,7 @@ class Spec(Settings):
         """What the decoder reads when it is to predict `labels` from a source."""
         raise NotImplementedError
 
-    def source(self, number: int, ids: Array) -> Sample | None:
+    def source(self, place: int, ids: Array) -> Sample | None:
         """The sequence that the encoder reads for a sample, if there is an encoder."""
         return None
 
@@ -232,7 +245,16 @@ class Spec(Settings):
         )
         return Block(
             "lm_head",
-            lambda mesh: LMHead(mesh, self.width, self.vocab_size, std, scale, zero_row, cap, bias),
+            lambda mesh: LMHead(
+                mesh,
+                self.width,
+                self.vocab_size,
+                std,
+                scale=scale,
+                cap=cap,
+                bias=bias,
+                zero_row=zero_row,
+            ),
             reads=("hidden", "batch"),
             writes="output",
             shape=lambda batch: (batch.tokens, self.vocab_size) if batch.targets is None else (),

@@ -1,1 +1,4 @@
-"""What training minimises. No code outside this folder knows one objective from another."""
+"""The losses that training minimises. No code outside this folder tells one from another.
+
+Such code uses only `objective.py`, `preparation.py`, `built_in.py` and `definitions.py`.
+"""

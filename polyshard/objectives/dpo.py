@@ -1,79 +1,103 @@
-"""Direct preference optimisation, with the sigmoid loss. A sample is a pair of two documents."""
+"""Direct preference optimisation. A sample is two documents: the chosen, then the rejected."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
+from pydantic import PositiveFloat
 
 from polyshard.core.backend import Backend, Tensor
-from polyshard.core.batch.batch import Batch, Sample
-from polyshard.core.nn.loss import LMHead
-from polyshard.core.parallel.mappings import sum_over
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.nn.heads import LMHead
+from polyshard.data.row_kinds import Rows
+from polyshard.models.spec import Spec
+from polyshard.objectives import reference
+from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
+from polyshard.objectives.pairs import log_probabilities, pairs_in, with_shared_prompt
+from polyshard.objectives.preparation import Preparation, Runner
 
 # Of an answer's log-probability. Even one near 0 carries the rounding of its large logits.
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-6
+_REWARDS = "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy"
 
 
 @dataclass(frozen=True)
-class DPO:
+class DPO(Objective):
     """The mean over pairs of -log sigmoid(the chosen answer's reward - the rejected one's).
 
     A reward is beta times the answer's log-probability, less that under the reference.
     """
 
-    name: ClassVar[str] = "dpo"
-    reports: ClassVar[tuple[str, ...]] = tuple(
-        f"reward_{name}" for name in ("chosen", "rejected", "margin", "accuracy")
-    )
+    name = "dpo"
+    rows = Rows.PAIRS
+    uses_dropout = False  # or the model would differ from its reference before it has learnt
+    files = (reference.FILE,)
 
-    beta: float = 0.1
+    dpo_beta: PositiveFloat = 0.1
 
-    @classmethod
-    def from_config(cls, train: Any) -> DPO:
-        return cls(train.dpo_beta)
+    @property
+    def beta(self) -> float:
+        return self.dpo_beta
 
     def count(self, samples: Sequence[Sample]) -> int:
         return len(samples)
 
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
-        ops, sums = head.ops, log_probabilities(head, hidden, batch)
+        ops, pairs = head.ops, pairs_in(batch)
+        sums = log_probabilities(head, head.token_losses(hidden, batch), batch)
         fp32 = ops.widen(ops.zeros([1], hidden))
-        known = [sample.reference for sample in batch.samples if sample.number >= 0]
-        # A batch of fillers has one row that counts for nothing, to keep its backward pass whole.
+        known = [pair.document_extras[reference.REFERENCE] for pair in pairs]
         rewards = (
             sums - ops.tensor(np.array(known) if known else np.zeros((1, 2)), sums)
         ) * self.beta
         chosen, rejected = ops.split(rewards, [1, 1], 1)
 
         def total(values: Tensor) -> Tensor:
-            counts = bool(known) and batch.context[0] == 0  # the other ranks have the same pairs
+            counts = bool(pairs) and batch.packed.context.rank == 0
             return ops.cast(ops.sum(values, 0) * float(counts), fp32).reshape([])
 
-        # A margin within rounding is a tie, or a first step's accuracy would vary by layout.
         rounding = ops.sum(sums, 1) * -_RELATIVE_ROUNDING + _ABSOLUTE_ROUNDING
         is_ahead = chosen - rejected > rounding * self.beta
         figures = chosen, rejected, chosen - rejected, ops.cast(is_ahead, sums)
-        for name, values in zip(DPO.reports, figures, strict=True):
+        for name, values in zip(_REWARDS, figures, strict=True):
             batch.report(name, total(ops.detach(values)))
         return total(self.pair_losses(ops, chosen, rejected))
 
     def pair_losses(self, ops: Backend, chosen: Tensor, rejected: Tensor) -> Tensor:
-        """From the rewards, which like the result are [pairs, 1]."""
+        """Return each pair's loss from its answers' rewards. All three are [pairs, 1]."""
         lead = rejected - chosen
         top = ops.detach(ops.relu(lead))  # so that neither power overflows
         return top + ops.log(ops.exp(-top) + ops.exp(lead - top))
 
+    def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, float]:
+        return TUNING_DEFAULTS | {"lr": 1e-5 if has_adapter else 1e-6}
 
-def log_probabilities(head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
-    """[pairs, 2], in fp64: fp32 would round a long answer's sum by more than a reward changes."""
-    ops = head.ops
-    answers = batch.rows([np.repeat(np.arange(len(batch.lengths)), batch.lengths)])
-    pairs = max(1, sum(sample.number >= 0 for sample in batch.samples))
-    owners = ops.tensor(answers[np.asarray(batch.target_rows)][None])
-    apart = ops.arange(2 * pairs, owners).reshape([-1, 1]) - owners
-    signs = ops.cast(apart * apart < 1, ops.tensor(np.zeros(1, np.float64))) * -1.0
-    losses = ops.cast(head.token_losses(hidden, batch), signs).reshape([1, -1])
-    return sum_over(head.mesh.cp, ops.sum(signs * losses, 1).reshape([pairs, 2]))
+    def describe(self) -> list[str]:
+        return ["the reference is the starting model, and all dropout is off"]
+
+    @property
+    def needs_starting_model(self) -> bool:
+        return True
+
+    def arrange(self, sample: Sample, spec: Spec) -> Sample:
+        return with_shared_prompt(sample, spec)
+
+    def preparation(self, runner: Runner) -> Preparation:
+        return reference.Reference(runner)
+
+    def extra_forward_passes(self, *, is_base_the_start: bool) -> int:
+        return int(is_base_the_start)  # any other reference is computed before the first step
+
+    def planned_sample(self, sample: Sample) -> Sample:
+        return reference.with_reference(sample, np.zeros(2))
+
+    @property
+    def reports(self) -> tuple[str, ...]:
+        return _REWARDS
+
+    @property
+    def count_name(self) -> str:
+        return "pairs"

@@ -10,145 +10,136 @@ import hashlib
 import io
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import IGNORE, Batch, Sample, Step
-from polyshard.core.nn.loss import LMHead
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
+from polyshard.core.nn.heads import LMHead
 from polyshard.core.parallel.sharding import part_of
-from polyshard.core.pipeline import schedules
-from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.micro_batches import LocalBatch
-from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Samples
-from polyshard.models import SPECS, Spec
-from polyshard.models.interface.model import Model
-from polyshard.objectives.dpo import log_probabilities
-from polyshard.weights.checkpoints.reading import Checkpoint
+from polyshard.lora.adapter import adapter_of, is_base_the_start
+from polyshard.objectives.pairs import log_probabilities, pairs_in
+from polyshard.objectives.preparation import Beginning, Preparation, Runner
 
 FILE = "reference.npy"  # in a checkpoint
+REFERENCE = "reference"  # the name of the figures among a sample's `document_extras`
 _RECORD = np.dtype([("key", "<u8"), ("answers", "<f8", 2)])
 
 
-class Reference:
-    """`is_live` says that the model without its adapter is the starting model."""
+def with_reference(pair: Sample, answers: Array) -> Sample:
+    return replace(pair, document_extras={**pair.document_extras, REFERENCE: answers})
 
-    def __init__(
-        self, model: Model, hooks: BlockHooks, micro_batch_size: int, is_live: bool
-    ) -> None:
-        self.model, self.hooks, self.micro_batch_size = model, hooks, micro_batch_size
-        self.is_live = is_live
+
+class Reference(Preparation):
+    """The preparation that gives each pair its answers' log-probabilities at the start."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        self.mesh = runner.model.mesh
+        # Whether each step computes its own figures, with the adapter off.
+        self.is_live = is_base_the_start(adapter_of(runner.model), is_adapter_new=True)
         self.known: dict[int, Array] = {}  # by a hash of the pair's tokens
 
-    def attach(self, local: LocalBatch) -> None:
-        """Give this rank's pairs their reference. Only the last stage needs it."""
-        local.samples = [with_shared_prompt(pair, self.model.spec) for pair in local.samples]
+    def begin(self, beginning: Beginning) -> None:
+        if beginning.stored is None:
+            self.is_live &= beginning.is_adapter_new
+        else:
+            self.is_live = FILE not in beginning.stored
+            if not self.is_live:
+                records = np.load(beginning.stored[FILE])
+                self.known = dict(zip(records["key"].tolist(), records["answers"], strict=True))
         if self.is_live:
-            found = self._measure(local, with_adapter=False)
+            return
+        missing = [self._missing(pairs) for pairs in beginning.upcoming]
+        if any(missing) or beginning.is_start_in_doubt:
+            beginning.load_starting_model()
+        for pairs in filter(None, missing):
+            self.known |= self._compute(
+                pairs, partial(beginning.on_progress, "DPO's reference: pair")
+            )
+
+    def before_step(self, local: LocalBatch) -> LocalBatch:
+        if self.is_live:
+            found = self._measure(local, as_base_model=True)
         else:
             found = [self.known[_key(pair)] for pair in local.samples]
-        for i, answers in enumerate(found):
-            local.samples[i] = replace(local.samples[i], reference=answers)
-
-    def missing(self, pairs: Sequence[Sample]) -> Samples:
-        """Those of `pairs` that are not known. Each rank looks at some of them."""
-        world, places = self.model.mesh.world, list(range(0 if self.is_live else len(pairs)))
-        if places and self.known:
-            mine = part_of(len(pairs), world.size, world.rank)
-            found = world.exchange([i for i in mine if _key(pairs[i]) not in self.known])
-            places = [i for each in found for i in each]
-        return Samples(len(places), lambda chosen: [pairs[places[i]] for i in chosen.tolist()])
-
-    def compute(
-        self,
-        pairs: Sequence[Sample],
-        on_progress: Callable[[int, int], None] = lambda done, total: None,
-    ) -> None:
-        """With the model as it is now. Every rank calls this."""
-        mesh, mine = self.model.mesh, list[tuple[int, list[float]]]()
-        stride = self.micro_batch_size * mesh.batch_group.size * mesh.pp.size * 2
-        for start in range(0, len(pairs), stride):
-            local = LocalBatch(mesh, _part(pairs, start, stride))
-            local.samples = [with_shared_prompt(pair, self.model.spec) for pair in local.samples]
-            found = zip(local.samples, self._measure(local, with_adapter=True), strict=False)
-            mine += [(_key(pair), answers.tolist()) for pair, answers in found if not mesh.tp.rank]
-            on_progress(min(start + stride, len(pairs)), len(pairs))
-        for each in mesh.world.exchange(mine):
-            self.known |= {key: np.array(answers) for key, answers in each}
-
-    def is_of_model(self, pairs: Sequence[Sample], tolerance: float) -> bool:
-        """Whether the model as it is now gives the known figures of `pairs`. All ranks call it."""
-        stored, self.known = self.known, {}
-        self.compute(pairs)
-        fresh, self.known = self.known, stored
-        shared = fresh.keys() & stored.keys()
-        return all(np.allclose(fresh[key], stored[key], tolerance, tolerance) for key in shared)
+        if not found:  # on a stage before the last, which has no use for them
+            return local
+        pairs = zip(local.samples, found, strict=True)
+        return replace(local, samples=[with_reference(*pair) for pair in pairs])
 
     def files(self) -> dict[str, bytes]:
         if self.is_live:
             return {}
-        np.save(content := io.BytesIO(), np.array(list(self.known.items()), _RECORD))
+        content = io.BytesIO()
+        np.save(content, np.array(list(self.known.items()), _RECORD))
         return {FILE: content.getvalue()}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self.is_live = FILE not in checkpoint.manifest["files"]
-        if not self.is_live:
-            records = np.load(checkpoint.source / FILE)
-            self.known = dict(zip(records["key"].tolist(), records["answers"], strict=True))
+    def agrees_with_model(self, samples: Sequence[Sample], tolerance: float) -> bool:
+        fresh = self._compute(samples, lambda done, total: None)
+        both = fresh.keys() & self.known.keys()
+        return all(np.allclose(fresh[key], self.known[key], tolerance, tolerance) for key in both)
 
-    def _measure(self, local: LocalBatch, with_adapter: bool) -> list[Array]:
-        ops, recorder = self.model.ops, _Recorder()
-        step = Step(objective=recorder, dropout="off", with_adapter=with_adapter)
-        executor = Executor(
-            self.model, local.micro_batches(self.micro_batch_size, step), self.hooks
-        )
-        with ops.no_grad():
-            executor.run(schedules.forward_only)
+    def _missing(self, pairs: Sequence[Sample]) -> Samples:
+        """Return the pairs whose figures are not known. Each rank looks at some of them."""
+        world, places = self.mesh.world, list(range(len(pairs)))
+        if places and self.known:
+            mine = part_of(len(pairs), world.size, world.rank)
+            found = world.exchange([i for i in mine if _key(pairs[i]) not in self.known])
+            places = [i for each in found for i in each]
+        return _selected(pairs, places)
+
+    def _compute(
+        self, pairs: Sequence[Sample], on_progress: Callable[[int, int], None]
+    ) -> dict[int, Array]:
+        """Return the figures of `pairs` under the model as it is now, on every rank."""
+        mine: list[tuple[int, list[float]]] = []
+        for start in range(0, len(pairs), self.runner.stride):
+            stop = min(start + self.runner.stride, len(pairs))
+            local = self.runner.read(_selected(pairs, range(start, stop)))
+            found = self._measure(local, as_base_model=False)
+            if found and self.mesh.tp.rank == 0:
+                mine += [(_key(p), x.tolist()) for p, x in zip(local.samples, found, strict=True)]
+            on_progress(stop, len(pairs))
+        return {key: np.array(x) for each in self.mesh.world.exchange(mine) for key, x in each}
+
+    def _measure(self, local: LocalBatch, *, as_base_model: bool) -> list[Array]:
+        """Return the figures of this replica's pairs on the last stage, and none on the others."""
+        ops, recorder = self.mesh.backend, _Recorder()
+        step = Step(objective=recorder, dropout="off", as_base_model=as_base_model)
+        self.runner.forward(local, step)
         return list(ops.numpy(ops.concat(recorder.found, 0))) if recorder.found else []
 
 
 @dataclass
 class _Recorder:
-    """An objective that keeps the log-probabilities, and has no loss."""
+    """A loss of zero that keeps the answers' log-probabilities."""
 
     reports: ClassVar[tuple[str, ...]] = ()
     found: list[Tensor] = field(default_factory=list)
 
-    def count(self, samples: Sequence[Sample]) -> int:
-        return len(samples)
-
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
-        sums = log_probabilities(head, hidden, batch)  # of fillers too, for the other ranks' sake
-        self.found += [sums] if batch.samples[0].number >= 0 else []
+        # Even a batch of fillers takes part in the collectives.
+        sums = log_probabilities(head, head.token_losses(hidden, batch), batch)
+        if pairs_in(batch):
+            self.found.append(sums)
         return head.ops.widen(head.ops.zeros([], hidden))
 
 
-def with_shared_prompt(pair: Sample, spec: Spec) -> Sample:
-    """The tokens with which both documents begin, and that predict nothing, are computed once.
-
-    That takes a model whose tokens meet only in causal attention, and whose RoPE does not depend on
-    a document's length. A plugin's model is not known to be one.
-    """
-    is_known = type(spec) in SPECS.values() and not spec.has_encoder
-    if not is_known or any(scaling.switch for scaling in spec.rope_scalings):
-        return pair
-    assert pair.targets is not None
-    first, size = pair.lengths[0], min(pair.lengths) - 1
-    chosen, rejected = slice(size), slice(first, first + size)
-    is_same = pair.input_ids[chosen] == pair.input_ids[rejected]
-    is_same &= (pair.targets[chosen] == IGNORE) & (pair.targets[rejected] == IGNORE)
-    return replace(pair, shared=int(np.append(is_same, False).argmin()))
-
-
-def _part(pairs: Sequence[Sample], start: int, most: int) -> Samples:
-    size = min(most, len(pairs) - start)
-    return Samples(size, lambda places: [pairs[start + i] for i in places.tolist()])
+def _selected(pairs: Sequence[Sample], places: Sequence[int]) -> Samples:
+    return Samples(len(places), lambda chosen: [pairs[places[i]] for i in chosen.tolist()])
 
 
 def _key(pair: Sample) -> int:
+    """Return the hash by which a checkpoint's file knows a pair."""
     arrays: list[Any] = [pair.input_ids, pair.position_ids, pair.targets]
-    arrays += [pair.source.input_ids] if pair.source else []
+    if pair.source:
+        arrays.append(pair.source.input_ids)
     content = np.concatenate([[len(pair.input_ids)], *arrays]).astype("<i8").tobytes()
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), "little")

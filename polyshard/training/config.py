@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import fields
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import (
+    ConfigDict,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PlainSerializer,
     PositiveFloat,
     PositiveInt,
     field_validator,
@@ -19,6 +23,7 @@ from pydantic import (
 )
 
 from polyshard.console import show_logs
+from polyshard.core.configurable import Configurable
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.machine.devices import check_device
@@ -27,32 +32,27 @@ from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel.layout import BATCH_AXES, Layout
 from polyshard.core.parallel.mesh import Mesh, join
 from polyshard.data.config import DataConfig
-from polyshard.lora.targets import LoraConfig
-from polyshard.objectives.dpo import DPO
-from polyshard.objectives.next_token import NextToken
+from polyshard.lora.config import LoraConfig
+from polyshard.objectives.built_in import OBJECTIVES, RECORDED_BY_EVERY_RUN
+from polyshard.objectives.objective import Objective
 from polyshard.settings import Probability, Settings
-from polyshard.training.choices import find_objective, find_optimizer
+from polyshard.training.choices import OBJECTIVE, OPTIMIZER, ROLES, Choice, choose, identity_of
+from polyshard.training.own_settings import OwnSettings, own_settings
 from polyshard.training.trl_keys import refuse_trl_keys
 
 # The keys that name files, whose places may differ between hosts and between commands.
 PATHS = "model.from", "data.path", "data.validation", "data.tokenizer", "data.chat_template"
 _ALTERNATIVES = ("steps", "epochs"), ("warmup_steps", "warmup_ratio")
 _LEAST_EPS = 1.2e-38  # the smallest normal fp32 number
-# TRL's defaults, and for adapters the rates that its manual and PEFT's use. Pretraining's
-# defaults are those of the fields.
-_TUNING = {"weight_decay": 0.0, "epochs": 3.0}
-_JOB_DEFAULTS: dict[str, dict[str, float]] = {
-    "pretraining": {},
-    "full fine-tuning": _TUNING | {"lr": 2e-5},
-    "LoRA": _TUNING | {"lr": 2e-4},
-    "DPO": _TUNING | {"lr": 1e-6},
-    "DPO with LoRA": _TUNING | {"lr": 1e-5},
-}
 
+# An objective or an optimizer, which holds a `Choice` and is recorded as its name.
+_Chosen: TypeAlias = Annotated[Any, PlainSerializer(str)]
 Precision: TypeAlias = Literal["auto", "fp32", "bf16", "fp16"]
 
 
 class Degrees(Settings):
+    """The number of ranks along each axis of parallelism."""
+
     tp: PositiveInt = 1
     pp: PositiveInt = 1
     dp: PositiveInt = 1
@@ -70,6 +70,8 @@ class Degrees(Settings):
 
 
 class Engine(Settings):
+    """The framework, device and kernels that a command computes with."""
+
     backend: str = "torch"
     device: str = "auto"
     attention: str = "auto"
@@ -93,7 +95,7 @@ class Engine(Settings):
 
 
 class ModelRequest(Engine, Degrees):
-    """What the commands that run a stored model have in common."""
+    """The options that all commands which run a stored model have."""
 
     model: str
     precision: Precision = "auto"
@@ -102,6 +104,8 @@ class ModelRequest(Engine, Degrees):
 
 
 class ParallelConfig(Degrees):
+    """The keys of [parallel]."""
+
     schedule: Literal["1f1b", "gpipe", "interleaved", "zero-bubble"] = "1f1b"
     chunks: Annotated[int, Field(ge=2)] | None = None
     layers: list[NonNegativeInt] | None = None
@@ -121,15 +125,18 @@ class ParallelConfig(Degrees):
 
 
 class TrainConfig(Settings):
+    """The keys of [train]: these fields, and the settings of its objective and its optimizer."""
+
+    model_config = ConfigDict(extra="allow")  # `known_keys` says which
+
     steps: PositiveInt = 100
     epochs: Annotated[float, Field(gt=0, le=10**9)] | None = None
     batch_size: PositiveInt = 32
     micro_batch_size: PositiveInt = 4
-    objective: str = NextToken.name
-    dpo_beta: PositiveFloat = DPO.beta
+    objective: _Chosen = OBJECTIVE.default
     balance_loss: NonNegativeFloat = 0.0
     balance_bias_rate: NonNegativeFloat = 0.0
-    optimizer: str = "adamw"
+    optimizer: _Chosen = OPTIMIZER.default
     lr: NonNegativeFloat = 3e-4
     lr_schedule: Literal["constant", "cosine", "linear", "wsd"] = "cosine"
     min_lr: NonNegativeFloat = 0.0
@@ -139,7 +146,6 @@ class TrainConfig(Settings):
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.1
     clip_norm: NonNegativeFloat = 1.0
-    label_smoothing: Probability = 0.0
     precision: Precision = "auto"
     dropout: Literal["portable", "native"] = "portable"
     recompute: bool | NonNegativeInt = False
@@ -154,6 +160,48 @@ class TrainConfig(Settings):
     tensorboard: bool = False
     report_to: list[Literal["wandb", "mlflow"]] = Field([])
     profile: list[PositiveInt] = Field([], max_length=2)
+
+    @classmethod
+    def settings_declared_by(cls, kind: type[Configurable]) -> OwnSettings:
+        return own_settings(kind, tuple(cls.model_fields))
+
+    @classmethod
+    def known_keys(cls, values: Mapping[str, Any]) -> Collection[str]:
+        return {*cls.model_fields, *(key for own in cls._chosen(values) for key in own.defaults)}
+
+    @classmethod
+    def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Resolve the objective and the optimizer, and add the values of all their settings."""
+        values = dict(values)
+        for role in ROLES:
+            values[role.key] = choose(role, values.get(role.key, role.default))
+        of_objective, of_optimizer = cls._chosen(values)
+        both = sorted(of_objective.defaults.keys() & of_optimizer.defaults.keys())
+        if both:
+            raise InputError(f"the objective and the optimizer both declare {both[0]}; rename one")
+        for own in (of_objective, of_optimizer):
+            values |= json.loads(json.dumps(own.parse(values)))  # as the run will record them
+        known = cls.known_keys(values)
+        for key, owner in cls.built_in_settings().items():
+            if key not in values or key in known:
+                continue
+            if (key, values.pop(key)) not in list(RECORDED_BY_EVERY_RUN.items()):
+                raise InputError(
+                    f"{key} has no effect on objective {str(values['objective'])!r}; set objective "
+                    f'to "{owner}", or leave it out'
+                )
+        return values
+
+    @classmethod
+    def built_in_settings(cls) -> dict[str, str]:
+        """Map each setting of a built-in objective to that objective's name."""
+        declared = {name: cls.settings_declared_by(kind) for name, kind in OBJECTIVES.items()}
+        return {key: name for name, own in declared.items() for key in own.defaults}
+
+    @classmethod
+    def _chosen(cls, values: Mapping[str, Any]) -> list[OwnSettings]:
+        choices = (choose(role, values.get(role.key, role.default)) for role in ROLES)
+        return [cls.settings_declared_by(choice.kind) for choice in choices]
 
     @field_validator("recompute", mode="before")
     @classmethod
@@ -178,26 +226,20 @@ class TrainConfig(Settings):
             raise InputError('min_lr has no effect on lr_schedule "constant"; leave it out')
         if self.eps < _LEAST_EPS:
             raise InputError(f"eps is {self.eps:g}, which is 0 in fp32; use one such as 1e-8")
-        find_optimizer(self.optimizer)
-        if self.has_pairs and self.label_smoothing:
-            raise InputError(
-                f"label_smoothing has no effect on objective {self.objective!r}; leave it out"
-            )
-        if not self.has_pairs and self.dpo_beta != DPO.beta:
-            raise InputError('dpo_beta has no effect; set objective to "dpo", or leave it out')
+        self.make_objective().check()
         if self.profile != sorted(self.profile):
             raise InputError(f"profile is {self.profile}; give the first step, then the last")
         return self
 
-    def for_job(self, job: str) -> TrainConfig:
-        """This section with the defaults of `job` for the keys that have not been set."""
-        given = self.model_dump(exclude_unset=True)
+    def with_defaults(self, defaults: Mapping[str, Any]) -> TrainConfig:
+        """Return this section with other `defaults` for the keys that have not been set."""
+        given = {key: value for key, value in self if key in self.model_fields_set}
         if "steps" in given:
             given.setdefault("epochs", None)
-        return TrainConfig.parse(_JOB_DEFAULTS[job] | given, "train")
+        return TrainConfig.parse({**defaults, **given}, "train")
 
     def for_samples(self, count: int) -> TrainConfig:
-        """With `steps` and `warmup_steps` worked out, for a data set of `count` samples."""
+        """Return this section with `steps` and `warmup_steps` worked out for `count` samples."""
         steps = _ceil(self.epochs * count / self.batch_size) if self.epochs else self.steps
         warmup = _ceil(self.warmup_ratio * steps) if self.warmup_ratio else self.warmup_steps
         if self.profile and self.profile[0] > steps:
@@ -217,15 +259,48 @@ class TrainConfig(Settings):
         return rates.learning_rate(self.lr_schedule, self.lr, step, *span, self.min_lr)
 
     @property
-    def has_pairs(self) -> bool:
-        """Whether each sample is a preference pair."""
-        return issubclass(find_objective(self.objective), DPO)
+    def identity(self) -> dict[str, Any]:
+        """The keys that a resumed run may not change. Most are left out if at their defaults."""
+        identity: dict[str, Any] = {"batch_size": self.batch_size}
+        if self.freeze:
+            identity["freeze"] = sorted(self.freeze)
+        for role in ROLES:
+            if getattr(self, role.key) != role.default:
+                identity[role.key] = identity_of(role, getattr(self, role.key))
+        values, defaults = dict(self), self.settings_declared_by(self.objective.kind).defaults
+        for key in self.objective.kind.identity_keys:
+            if values[key] != defaults[key]:
+                identity[key] = values[key]
+        return identity
 
-    def make_objective(self) -> NextToken | DPO:
-        return find_objective(self.objective).from_config(self)
+    def defaults(self) -> dict[str, Any]:
+        """Return the default of every key, under this section's objective and optimizer."""
+        chosen = {role.key: getattr(self, role.key) for role in ROLES}
+        defaults = {name: field.get_default() for name, field in TrainConfig.model_fields.items()}
+        for own in self._chosen(chosen):
+            defaults |= own.defaults
+        return defaults
+
+    def settings_of(self, kind: type[Configurable]) -> dict[str, Any]:
+        """Return the values of the settings that a class declares."""
+        return self.settings_declared_by(kind).parse(dict(self))
+
+    def make_objective(self) -> Objective:
+        objective: Objective = self._make(self.objective)
+        return objective
 
     def make_optimizer(self) -> Optimizer:
-        return find_optimizer(self.optimizer).from_config(self)
+        optimizer: Optimizer = self._make(self.optimizer)
+        return optimizer
+
+    def _make(self, choice: Choice) -> Any:
+        made = choice.kind.from_config(self)
+        # A class's own `from_config` may not know of every setting that it has inherited.
+        defaults = self.settings_declared_by(choice.kind).parse({})
+        for name, value in self.settings_of(choice.kind).items():
+            if getattr(made, name) == defaults[name] != value:
+                vars(made)[name] = value
+        return made
 
 
 def _ceil(steps: float) -> int:
@@ -233,6 +308,8 @@ def _ceil(steps: float) -> int:
 
 
 class RunConfig(Engine):
+    """A whole run config: its top-level keys and its sections."""
+
     out: str = Field(min_length=1)
     seed: int = 0
     model: dict[str, Any]
@@ -248,7 +325,14 @@ class RunConfig(Engine):
         for name, section in sections.items():
             if key := min(values.keys() & section.model_fields.keys(), default=None):
                 raise InputError(f"unknown key {key!r}; it belongs in [{name}], as {name}.{key}")
-        refuse_trl_keys(values, {"": cls} | sections)
+        known = {
+            name: set(section.model_fields) for name, section in ({"": cls} | sections).items()
+        }
+        if isinstance(values.get("train"), Mapping):
+            known["train"].update(TrainConfig.built_in_settings())
+            with suppress(InputError):  # a bad objective or optimizer is reported with its section
+                known["train"].update(TrainConfig.known_keys(values["train"]))
+        refuse_trl_keys(values, known)
         return {**values, "lora": None} if values.get("lora") is False else dict(values)
 
     @model_validator(mode="after")
@@ -267,7 +351,7 @@ class RunConfig(Engine):
         return self
 
     def with_default_precision(self, precision: str) -> RunConfig:
-        """This config with `precision` in place of "auto". Any other precision stays."""
+        """Return this config with `precision` in place of "auto". Any other precision stays."""
         if self.train.precision != "auto":
             return self
         train = self.train.model_copy(update={"precision": precision})
@@ -275,7 +359,7 @@ class RunConfig(Engine):
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested tables as one, with dotted keys."""
+    """Return nested tables as one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= (

@@ -30,7 +30,7 @@ _NAMES = "out", "model.revision", *PATHS
 def read_config(
     source: Path | Mapping[str, Any] | None, overrides: Sequence[str] = (), needs_data: bool = True
 ) -> RunConfig:
-    """The config of a new run, whatever its `out` holds. The arguments are as in `read_values`."""
+    """Read the config of a new run, whatever its `out` holds. The arguments are `read_values`'s."""
     values = read_values(source, overrides)
     if isinstance(source, Path) and source.is_dir():
         values = _like_run(History.read(source), values)
@@ -42,7 +42,7 @@ def read_config(
 def read_values(
     source: Path | Mapping[str, Any] | None, overrides: Sequence[str] = ()
 ) -> dict[str, Any]:
-    """The settings that a command gives, with `out` among them, and not yet validated.
+    """Return the settings that a command gives, with `out` among them, and not yet validated.
 
     `source` is a TOML file, its content, or a run folder. `overrides` are `section.key=value`,
     where the value is TOML or else a bare string.
@@ -63,7 +63,7 @@ def read_values(
 
 
 def _like_run(history: History, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings of a new run that is like the stored one, down to its starting weights."""
+    """Return the settings of a new run like the stored one, down to its starting weights."""
     values, inherited = history.fill_in(given)
     if "model.from" in inherited and (origin := Origin.recorded(history)):
         if not (commit := origin.address.commit):
@@ -114,7 +114,7 @@ def _value(name: str, text: str) -> Any:
 
 
 def _default_out(values: Mapping[str, Any]) -> str:
-    """A folder that is named after the model and the data, so that the same command resumes."""
+    """Return a folder named after the model and the data, so that the same command resumes."""
     model, data = (x if isinstance(x := values.get(key), dict) else {} for key in ("model", "data"))
     first = paths[0] if isinstance(paths := data.get("path"), list) and paths else paths
     path = Path(first if isinstance(first, str) else "rows")
@@ -137,7 +137,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def as_toml(value: Any) -> Any:
-    """A copy of what a program has given, in the types that a file would have given."""
+    """Return a copy of what a program has given, in the types that a file would have given."""
     try:
         if isinstance(value, Mapping):
             return {key: as_toml(item) for key, item in value.items()}

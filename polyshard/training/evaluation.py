@@ -5,7 +5,8 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,22 @@ from pydantic import PositiveInt
 
 from polyshard.console import Progress, log
 from polyshard.core.errors import InputError, suggest
-from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.given_rows import as_files
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import Dataset
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
-from polyshard.objectives import reference
-from polyshard.objectives.dpo import DPO
-from polyshard.objectives.next_token import NextToken
-from polyshard.objectives.reference import Reference
+from polyshard.objectives.built_in import objective_for
+from polyshard.objectives.objective import Objective, prepare
+from polyshard.objectives.preparation import Beginning, Preparation
 from polyshard.storage.hub import Source, pin
 from polyshard.tokenization import auto_tokenizer
 from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.training.choices import OBJECTIVE, as_typed, choose, identity_of, is_users_code
 from polyshard.training.config import ModelRequest, TrainConfig
 from polyshard.training.config_file import as_toml
 from polyshard.training.history import History
@@ -88,22 +89,23 @@ class Request(ModelRequest):
 
     data: DataConfig
     micro_batch_size: PositiveInt = 4
-    objective: str | None = None  # by default the run's own, if the rows are of its kind
+    objective: str | type | None = None  # by default the run's own, if the rows are of its kind
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A request, checked against its model and data. Needs no framework and no ranks."""
+    """A request, checked against its model and data. It needs no framework and no ranks."""
 
     request: Request
-    train: TrainConfig  # which names the objective, and has its settings
+    objective: Objective
     dataset: Dataset
-    moved_reference: str | None  # where the model is that a DPO run without an adapter began from
+    moved_origin: str | None  # the new place of the model that a run without an adapter began from
 
     @classmethod
     def prepare(cls, request: Request) -> Evaluation:
-        moved, own = None, open_checkpoint(request.model) if request.base else None
-        if own and not own.adapter and _train_config(own, None).has_pairs:
+        moved = None
+        own = open_checkpoint(request.model) if request.base else None
+        if own and not own.adapter and _trained_with(own, request).needs_starting_model:
             moved, request = request.base, request.model_copy(update={"base": None})
         store, data = check_model(request), request.data
         spec, tokenizer = store.spec(), tokenizer_for(store, data.tokenizer)
@@ -111,35 +113,39 @@ class Evaluation:
             spec = with_end_tokens(spec, tokenizer.end_token)  # as a run from this model would
         tokenizer = with_chat_template(tokenizer, data.chat_template)
 
-        def read_for(objective: str | None) -> Evaluation:
-            train = _train_config(store, objective)
-            dataset = _read(data, spec, tokenizer, pairs=train.has_pairs)
-            return cls(request, train, dataset, moved)
-
+        objective = _objective(store, request.objective)
         try:
-            evaluation = read_for(request.objective)
+            dataset = _read(data, spec, tokenizer, objective.rows)
         except OtherKindOfRows as error:
             if request.objective:
-                raise InputError(f"{error}; with eval, leave out --objective") from None
+                raise InputError(error.with_fix("with eval, leave out --objective")) from None
+            objective = _objective(store, objective_for(objective.rows.other))
             try:
-                is_dpo = _train_config(store, None).has_pairs
-                evaluation = read_for(NextToken.name if is_dpo else DPO.name)
+                dataset = _read(data, spec, tokenizer, objective.rows)
             except OtherKindOfRows:
                 raise error from None
-        if evaluation.train.has_pairs:
-            evaluation._reference_of(store)
+        evaluation = cls(request, objective, dataset, moved)
+        if objective.needs_starting_model:
+            evaluation._starting_model(store)  # which must be there
         return evaluation
 
     def run(self) -> dict[str, Any]:
-        """Load the model and return its metrics over the data. Every rank calls this."""
+        """Measure the model, as one of the request's ranks."""
         request, dataset = self.request, self.dataset
         mesh = request.join(request.layout)
         request.show_logs(mesh)
+        store = open_store(pin(request.model, request.revision), mesh.world, request.base)
         if mesh.rank == 0:
             log(f"data: {dataset}")
-        store = open_store(pin(request.model, request.revision), mesh.world, request.base)
+            name = _config_of(store).get("train", {}).get("objective")
+            if is_users_code(name) and not request.objective:
+                log(
+                    f"the loss is that of {self.objective.name!r}, since a stored run cannot have "
+                    f"code imported; for the run's own, add --objective {as_typed(name)}"
+                )
         model = load_store(store, mesh, precision=request.precision)
-        known = self._compute_reference(store, model) if self.train.has_pairs else None
+        preparation = prepare(self.objective, model, request.micro_batch_size)
+        self._begin(preparation, store)
         store.release()
         total = len(dataset)
         with ExitStack() as stack:
@@ -149,81 +155,116 @@ class Evaluation:
                 if bar:
                     bar.show(done, f"sample {done:,}/{total:,}")
 
-            result = measure(
-                model,
-                dataset,
-                request.micro_batch_size,
-                objective=self.train.make_objective(),
-                reference=known,
-                on_progress=show,
-            )
-        return result | ({"pairs": total} if known else {})
+            metrics, count = measure(self.objective, preparation, dataset, show)
+        count_name = self.objective.count_name
+        return metrics | {count_name: count} if count_name else metrics
 
-    def _reference_of(self, store: Store) -> Origin | None:
-        """The model that pairs are scored against. None stands for a run's random first weights."""
-        if isinstance(store, Checkpoint) and _train_config(store, None).has_pairs:
+    def _starting_model(self, store: Store) -> Origin | None:
+        """Return the model to score against, or None for a run's random first weights."""
+        trained_with = _trained_with(store, self.request)
+        if isinstance(store, Checkpoint) and trained_with.needs_starting_model:
             history = History(store.source.absolute().parent.parent, checkpoint=store)
-            if store.base and reference.FILE not in store.manifest["files"]:
-                return Origin.of(store.base, history)
+            if store.base and store.file_paths.keys().isdisjoint(trained_with.files):
+                return Origin.of(store.base, history)  # nothing was kept, since the base served
             origin = Origin.recorded(history)
-            places = [self.moved_reference] if self.moved_reference else []
-            needs = f"to score pairs, {self.request.model} needs"
-            return origin and origin.opened(needs, places, fix="--base")
+            if origin is None:
+                return None
+            places = [self.moved_origin] if self.moved_origin else []
+            needs = f"to score {self.objective.rows.value}, {self.request.model} needs"
+            return origin.opened(needs, places, fix="--base")
         if not store.base:
             raise InputError(
-                f"pairs are scored against a reference, and {self.request.model} is neither a DPO "
-                "run nor an adapter; name the run that trained it, or if the rows have a prompt, "
-                "measure the loss of the chosen answers with --column completion=chosen"
+                f"{self.objective.rows.value} are scored against a reference, and "
+                f"{self.request.model} is neither a run that has one nor an adapter; name the run "
+                "that trained it, or if the rows have a prompt, measure the loss of the chosen "
+                "answers with --column completion=chosen"
             )
         return Origin.of(store.base, History())
 
-    def _compute_reference(self, store: Store, model: Model) -> Reference:
-        """Give the model its reference's weights for one pass over the pairs, and then its own."""
-        origin, world = self._reference_of(store), model.mesh.world
-        seed = _config_of(store).get("seed", 0)
-        if world.rank == 0:
+    def _begin(self, preparation: Preparation, store: Store) -> None:
+        """Prepare the objective, which may borrow the model to run its starting weights."""
+        model = preparation.runner.model
+        upcoming = [self.dataset.in_order(0, len(self.dataset))]
+        beginning = Beginning(upcoming=upcoming, is_adapter_new=False)
+        if not self.objective.needs_starting_model:
+            preparation.begin(beginning)
+            return
+        origin = self._starting_model(store)
+        if model.mesh.rank == 0:
             log(f"the reference is {origin.address.source if origin else 'the untrained model'}")
-        if origin and origin.store:
-            if isinstance(origin.store, Checkpoint):
-                origin.store.verify(world, with_optimizer=False)
-            Weights(origin.store, model.spec, adapter=store.adapter).fill(model.declared(), seed)
-        else:
-            for parameter in model.declared():
-                parameter.initialise(seed)
-        known = Reference(model, BlockHooks(), self.request.micro_batch_size, is_live=False)
-        pairs = self.dataset.in_order(0, len(self.dataset))
+        _load_origin(model, origin, store)
         if origin and not origin.is_proven and isinstance(store, Checkpoint):
-            known.restore(store)
-            origin.check_reference(known)
-        known.compute(pairs)
+            beginning = replace(
+                beginning,
+                stored=store.file_paths,
+                is_start_in_doubt=True,
+                load_starting_model=partial(origin.check_against, preparation, self.objective.rows),
+            )
+        preparation.begin(beginning)
         Weights(store, model.spec).fill(model.declared())
-        return known
 
 
-def _read(data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, *, pairs: bool) -> Dataset:
+def _load_origin(model: Model, origin: Origin | None, store: Store) -> None:
+    """Give `model` the weights that the run which wrote `store` began from."""
+    seed = _config_of(store).get("seed", 0)
+    if origin and origin.store:
+        if isinstance(origin.store, Checkpoint):
+            origin.store.verify(model.mesh.world, with_optimizer=False)
+        Weights(origin.store, model.spec, adapter=store.adapter).fill(model.declared(), seed)
+    else:
+        for parameter in model.declared():
+            parameter.initialise(seed)
+
+
+def _read(data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, rows: Rows) -> Dataset:
     """Read the data with room for all the tokenizer's tokens, so that an error can spell one."""
     size = max(spec.vocab_size, tokenizer.vocab_size if tokenizer else 0)
     roomy = spec.model_copy(update={"vocab_size": size})
-    dataset = DataReader(data, roomy, tokenizer, pairs=pairs).read(data.path)
+    dataset = DataReader(data, roomy, tokenizer, rows=rows).read(data.path)
     if tokenizer:
         largest = max(tokens.largest_id for tokens in dataset.sources)
         check_has_row(spec, tokenizer, largest, ", ".join(data.path))
     return dataset
 
 
+def _training_state(store: Store) -> Mapping[str, Any]:
+    return (store.training or {}) if isinstance(store, Checkpoint) else {}
+
+
 def _config_of(store: Store) -> Mapping[str, Any]:
-    """Return the config of the run that wrote `store`, if a run did."""
-    return store.training["config"] if isinstance(store, Checkpoint) and store.training else {}
+    """Return the config of the run that wrote `store`, or an empty one if no run did."""
+    config: Mapping[str, Any] = _training_state(store).get("config", {})
+    return config
 
 
-def _train_config(store: Store, objective: str | None) -> TrainConfig:
-    """Return the [train] settings for `objective`: the run's, unless another objective is named."""
+def _objective(store: Store, given: Any) -> Objective:
+    """Return the `given` objective, or else the run's. The run's own has the run's settings.
+
+    Code that only the store names is never imported: the built-in objective that it extends stands
+    in for it.
+    """
     trained = _config_of(store).get("train", {})
-    if objective not in (None, trained.get("objective", NextToken.name)):
-        return TrainConfig.parse({"objective": objective})
-    # These keys cannot stand beside the ones that were worked out from them, or need a plugin.
-    unused = "epochs", "warmup_ratio", "optimizer"
+    own = trained.get("objective", OBJECTIVE.default)
+    if given is None:
+        given = own
+        if is_users_code(own):
+            recorded = _training_state(store).get("stand_in")
+            given = recorded if recorded in OBJECTIVE.built_in else OBJECTIVE.default
+    elif identity_of(OBJECTIVE, given) != identity_of(OBJECTIVE, own):
+        return TrainConfig.parse({"objective": given}).make_objective()
     try:
-        return TrainConfig.parse({key: x for key, x in trained.items() if key not in unused})
+        choice = choose(OBJECTIVE, given)
+        declared = TrainConfig.settings_declared_by(choice.kind).defaults
+        # Some keys cannot stand beside those that were worked out from them, or need the optimizer.
+        keys = {*TrainConfig.model_fields, *declared} - {"epochs", "warmup_ratio", "optimizer"}
+        settings = {key: value for key, value in trained.items() if key in keys}
+        return TrainConfig.parse(settings | {"objective": choice}).make_objective()
     except InputError as error:
-        raise InputError(f"{error}; or evaluate with --objective {NextToken.name}") from None
+        raise InputError(f"{error}; or evaluate with --objective {OBJECTIVE.default}") from None
+
+
+def _trained_with(store: Store, request: Request) -> Objective:
+    """Return the objective of the run that wrote `store`, or the one that stands in for it."""
+    own = _config_of(store).get("train", {}).get("objective", OBJECTIVE.default)
+    is_named_again = identity_of(OBJECTIVE, request.objective) == identity_of(OBJECTIVE, own)
+    return _objective(store, request.objective if is_named_again else None)

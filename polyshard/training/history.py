@@ -1,4 +1,4 @@
-"""What a run folder says about its run, and the settings that a later command inherits from it."""
+"""A run folder's record of its run, and the settings that a later command inherits from it."""
 
 from __future__ import annotations
 
@@ -14,17 +14,25 @@ from pathlib import Path
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.lora.targets import LoraConfig
-from polyshard.objectives.next_token import NextToken
+from polyshard.core.paths import leaf
+from polyshard.lora.config import LoraConfig
 from polyshard.storage.hub import Source, expand, read_json
-from polyshard.training.config import PATHS
+from polyshard.training.choices import (
+    OBJECTIVE,
+    ROLES,
+    as_typed,
+    choose,
+    identity_of,
+    is_users_code,
+)
+from polyshard.training.config import PATHS, TrainConfig
 from polyshard.weights.checkpoints.reading import Checkpoint, newest_intact
 
 # These settings describe one command and not the experiment, so they are never inherited.
 OF_COMMAND = ["backend", "device", "attention", "kernels", "out", "parallel", "data.allow_change"]
 OF_COMMAND += ["train.stop_after", "train.profile", "train.compile"]
 # Under another objective, the run's values of these keys would not suit.
-_OF_OBJECTIVE = ["lr", "min_lr", "weight_decay", "steps", "epochs", "dpo_beta", "label_smoothing"]
+_OF_OBJECTIVE = ["lr", "min_lr", "weight_decay", "steps", "epochs"]
 # A command that gives one key of a pair means to replace the other.
 _RIVALS = [("train.steps", "train.epochs"), ("train.warmup_steps", "train.warmup_ratio")]
 _RIVALS += [("data.validation", "data.validation_split")]
@@ -32,7 +40,7 @@ _RIVALS += [("data.validation", "data.validation_split")]
 
 @dataclass(frozen=True)
 class History:
-    """Without arguments, this is the history of a run that has no folder."""
+    """The record in a run folder. Without arguments, it is that of a run that has no folder."""
 
     folder: Path = Path()
     described: dict[str, Any] = field(default_factory=dict)  # run.json, if a run wrote that
@@ -70,7 +78,7 @@ class History:
 
     @cached_property
     def entries(self) -> list[dict[str, Any]]:
-        """Each has the `settings` that held from its `first_step` on, and their `directory`."""
+        """The run's entries, each with the `settings` from a `first_step` on, and a `directory`."""
         if "history" in self.latest:
             return list(self.latest["history"])
         return [self._entry_of_earlier_release()] if self.state else []
@@ -81,12 +89,12 @@ class History:
         return (now.described, now.state) == (self.described, self.state)
 
     def settings_at(self, step: float) -> dict[str, Any]:
-        """The settings with which `step` was, or would be, taken."""
+        """Return the settings with which `step` was, or would be, taken."""
         begun = [entry for entry in self.entries if entry["first_step"] <= step]
         return dict((begun or self.entries[:1])[-1]["settings"])
 
     def extended(self, done: int, settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The entries of a run that goes on after step `done` with `settings`."""
+        """Return the entries of a run that goes on after step `done` with `settings`."""
         entries = [entry for entry in self.entries if entry["first_step"] <= done]
         now: dict[str, Any] = {"settings": copy.deepcopy(settings), "directory": str(Path.cwd())}
         for key in ("stop_after", "profile"):  # they change no step
@@ -96,7 +104,7 @@ class History:
         return [*entries, {"first_step": done + 1} | now]
 
     def fill_in(self, given: Mapping[str, Any]) -> tuple[dict[str, Any], frozenset[str]]:
-        """`given` with the run's value for each setting that it leaves out, and those keys."""
+        """Return `given` with the run's value for each setting that it lacks, and those keys."""
         is_whole = {"model", "data"} <= given.keys()
         if not self.entries or (is_whole and not self.has_begun):
             return dict(given), frozenset()
@@ -112,7 +120,7 @@ class History:
         return values, frozenset(inherited)
 
     def locate(self, path: str) -> str | None:
-        """What a path in the run's settings means from here, if it still leads anywhere."""
+        """Return a path of the run's settings as seen from here, if it still leads anywhere."""
         entry, as_given = self.entries[-1], _absolute(path)
         out, then = (_absolute(x, entry["directory"]) for x in (entry["settings"]["out"], path))
         moved = _absolute(os.path.relpath(then, out), self.folder)  # together with the run
@@ -121,7 +129,7 @@ class History:
         return None if found is None else path if found == as_given else str(found)
 
     def _inheritance(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """By dotted key, the run's settings that `values` neither gives nor rules out."""
+        """Return, by dotted key, the run's settings that `values` neither gives nor rules out."""
         given, stored = _by_key(values), _by_key(self.entries[-1]["settings"])
         dropped = {*given, *OF_COMMAND}
         for usual, other in _RIVALS:
@@ -131,9 +139,7 @@ class History:
                 dropped.add(other)
         if given.get("data.validation") == []:
             dropped |= {"train.eval_every", "train.patience"}
-        objective = stored.get("train.objective", NextToken.name)
-        if given.get("train.objective", objective) != objective:
-            dropped |= {f"train.{key}" for key in _OF_OBJECTIVE}
+        dropped |= self._of_other_choices(given, stored)
         if given.get("train.lr_schedule") == "constant":
             dropped.add("train.min_lr")
         if given.get("model.from", stored.get("model.from")) != stored.get("model.from"):
@@ -150,6 +156,35 @@ class History:
             if value is not None and not dropped & {name, name.partition(".")[0]}
         }
 
+    def _of_other_choices(self, given: Mapping[str, Any], stored: Mapping[str, Any]) -> set[str]:
+        """Return the stored keys that do not suit the objective or optimizer that a command gives.
+
+        A run folder is data, so code that it names is imported only if the command names it too.
+        """
+        chosen, changed = {}, []
+        for role in ROLES:
+            key = f"train.{role.key}"
+            before = stored.get(key, role.default)
+            if key not in given and is_users_code(before):
+                raise InputError(
+                    f"the run in {self.folder} has {key} {before!r}, and a run folder cannot have "
+                    f"code imported; name that class again, as with {key}={as_typed(before)}"
+                )
+            chosen[role.key] = given.get(key, before)
+            if identity_of(role, chosen[role.key]) != identity_of(role, before):
+                changed.append(role)
+        if not changed:
+            return set()
+        kept = set(TrainConfig.model_fields)
+        for role in ROLES:
+            if role not in changed:
+                kept.update(
+                    TrainConfig.settings_declared_by(choose(role, chosen[role.key]).kind).defaults
+                )
+        if OBJECTIVE in changed:
+            kept.difference_update(_OF_OBJECTIVE)
+        return {key for key in stored if key.startswith("train.") and leaf(key) not in kept}
+
     def _relocated(self, name: str, value: str | list[str]) -> str | list[str]:
         if isinstance(value, str):  # a model or a tokenizer, which the run may do without
             return value if value == "bytes" else self.locate(value) or value
@@ -163,7 +198,7 @@ class History:
         return [path for path in found if path]
 
     def _entry_of_earlier_release(self) -> dict[str, Any]:
-        """Releases up to 0.2.0 kept no history, and only a checkpoint's settings surely held."""
+        """Make one entry from the stored settings, since releases up to 0.2.0 kept no history."""
         settings = copy.deepcopy(self.state.get("config", self.state))
         for key in ("identity", "id"):
             settings.pop(key, None)
@@ -178,7 +213,7 @@ class History:
 
 
 def other_out(out: str) -> str:
-    """A free folder for a new run, to suggest in place of `out`."""
+    """Return an override with a free folder for a new run, to suggest in place of `out`."""
     stem, number = _absolute(out) if Path(out).name in ("", "..") else Path(out), 2
     while os.path.lexists(expand(f"{stem}-{number}")):
         number += 1
@@ -186,12 +221,12 @@ def other_out(out: str) -> str:
 
 
 def command_for(out: str) -> str:
-    """The command that goes on with the run in `out`."""
+    """Return the command that goes on with the run in `out`."""
     return f"polyshard train {shlex.quote(out)}"
 
 
 def _by_key(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings by dotted key. A table inside a section, such as `data.columns`, stays whole."""
+    """Return the settings by dotted key. A table such as `data.columns` stays whole."""
     flat = {key: value for key, value in values.items() if not isinstance(value, dict)}
     for section in values.keys() - flat.keys():
         flat |= {f"{section}.{key}": value for key, value in values[section].items()}

@@ -13,12 +13,15 @@ from polyshard.core.experts.router import Router
 from polyshard.core.nn.module import walk
 from polyshard.core.optim.master_weights import MasterWeights
 from polyshard.core.pipeline.placement import Frozen
+from polyshard.lora.adapter import Adapter
 from polyshard.models.freezing import is_matched
 from polyshard.models.interface.model import Model
 from polyshard.training.config import TrainConfig
 
 
 class ExpertLoad:
+    """The number of tokens that each expert of each layer had in the latest step."""
+
     def __init__(self, model: Model, freeze: Sequence[str]) -> None:
         self.model = model
         self.layers = [block for block in model.placement.blocks if block.experts]
@@ -30,20 +33,23 @@ class ExpertLoad:
             for _, layer in walk(model.ops, model.module_of(block), "")
             if isinstance(layer, Router)
         }
-        self.biases = {  # the names of those that may move
-            row: name
-            for row, router in self.routers.items()
-            if (bias := router.routing.bias)
-            and not is_matched(name := f"{router.bound_path}.{bias[0]}", freeze)
-        }
+        self.biases: dict[int, str] = {}  # the names of those that may move
+        for row, router in self.routers.items():
+            if router.routing.bias:
+                name = f"{router.bound_path}.{router.routing.bias[0]}"
+                if not is_matched(name, freeze):
+                    self.biases[row] = name
 
     def measure(self, batches: Sequence[Batch]) -> dict[str, float]:
-        """The means over layers of the largest load over the mean one, and of the idle share."""
+        """Count the step's loads, and return two means over layers.
+
+        They are the largest load over the mean load, and the share of experts that were idle.
+        """
         ops, mesh = self.model.ops, self.model.mesh
         zeros = ops.tensor(np.zeros([1, self.layers[0].experts], np.int64))
         rows = [zeros] * len(self.layers)
         for row, router in self.routers.items():
-            rows[row] = sum((batch.loads[router.bound_path] for batch in batches), zeros)
+            rows[row] = sum((batch.collected.loads[router.bound_path] for batch in batches), zeros)
         counts = ops.numpy(mesh.replica_group.all_reduce(mesh.pp.all_reduce(ops.concat(rows, 0))))
         self.counts = counts
         return {
@@ -52,15 +58,17 @@ class ExpertLoad:
         }
 
     def move_biases(self, masters: MasterWeights, rate: float) -> None:
-        """As in DeepSeek-V3: up for each expert below the mean load, and down for each above."""
+        """Move the biases as DeepSeek-V3 does: up below the mean load, and down above it."""
         for row, name in self.biases.items():
             counts = self.counts[row]
             masters.shift(name, rate * np.sign(counts.sum() - counts * len(counts)))
 
 
-def check_balancing(model: Model, config: TrainConfig, frozen: Frozen) -> None:
+def check_balancing(
+    model: Model, config: TrainConfig, frozen: Frozen, adapter: Adapter | None
+) -> None:
     """Refuse settings that would have no effect. `model` is the whole one."""
-    kind, load, adapter = model.spec.model_type, ExpertLoad(model, config.freeze), frozen.adapter
+    kind, load = model.spec.model_type, ExpertLoad(model, config.freeze)
     routers = list(load.routers.values())
     if config.balance_loss and not routers:
         raise InputError(
@@ -76,9 +84,9 @@ def check_balancing(model: Model, config: TrainConfig, frozen: Frozen) -> None:
     if not config.balance_bias_rate:
         return
     if not routers or not routers[0].routing.bias:
+        fix = "leave it out, and use train.balance_loss" if routers else "leave it out"
         raise InputError(
-            f"train.balance_bias_rate has no effect, since this {kind} has no selection bias; "
-            "leave it out" + ", and use train.balance_loss" * bool(routers)
+            f"train.balance_bias_rate has no effect, since this {kind} has no selection bias; {fix}"
         )
     if not load.biases:
         raise InputError(

@@ -39,7 +39,7 @@ class StopTraining(Exception):
 
 
 class _Flags(NamedTuple):
-    """What any one rank has to tell the others after a step."""
+    """The news that any one rank may have for the others after a step."""
 
     signal: int = 0
     is_asked_to_stop: bool = False
@@ -47,7 +47,7 @@ class _Flags(NamedTuple):
 
 
 def train(run: Run, on_step: OnStep | None = None) -> dict[str, Any]:
-    """Rank 0 gives `on_step` each step's metrics, and every rank returns the last of them."""
+    """Run as one rank. Rank 0 gives `on_step` each step's metrics, and all return the last."""
     config = run.config
     job = replace(Job.current(), timeout=config.parallel.timeout)
     settings = {k: v for k, v in flatten(config.model_dump()).items() if k not in ("out", *PATHS)}
@@ -87,9 +87,7 @@ class Loop(ExitStack):
         self.extras = dict(run.extras)
         mesh.world.together(lambda: self._hold_original(resumed))
         with ExitStack() as bars:
-            self.trainer = run.trainer(mesh, resumed, self._following_reference(bars))
-        if self.trainer.reference and mesh.rank == 0:
-            self.extras |= self.trainer.reference.files()
+            self.trainer = run.trainer(mesh, resumed, on_progress=self._show_preparation(bars))
         self.unrounded = {
             p.name: blocks
             for p in self.trainer.masters.weights
@@ -156,22 +154,24 @@ class Loop(ExitStack):
             self.recorder.record_start(initial)
 
     def _measured_again(self, best: Best, resumed: Checkpoint) -> Best:
-        """The best checkpoint's loss on today's validation, so that later ones compare with it."""
+        """Validate the best checkpoint as the run now does, so that later ones compare with it."""
         self.trainer.restore(Checkpoint(step_path(self.folder.path, best.step)))
         loss = self._validate()["val_loss"]
         self.trainer.restore(resumed)
         return Best(best.step, loss, self.run.yardstick)
 
-    def _following_reference(self, bars: ExitStack) -> Callable[[int, int], None]:
+    def _show_preparation(self, bars: ExitStack) -> Callable[[str, int, int], None]:
+        """Return a function that shows the progress of the objective's preparation."""
+
         @functools.cache
         def bar(total: int) -> Progress:
             bars.close()
             return bars.enter_context(Progress(total, quiet_at_first=True))
 
-        def show(done: int, total: int) -> None:
-            self.watchdog.beat("computing DPO's reference")
+        def show(what: str, done: int, total: int) -> None:
+            self.watchdog.beat("preparing the objective")
             if self.mesh.rank == 0:
-                bar(total).show(done, f"DPO's reference: pair {done:,}/{total:,}")
+                bar(total).show(done, f"{what} {done:,}/{total:,}")
 
         return show
 
@@ -207,7 +207,7 @@ class Loop(ExitStack):
         return dict(line)
 
     def _report(self, line: dict[str, Any], on_step: OnStep | None) -> bool:
-        """Record a step on rank 0. Returns whether `on_step` has asked to stop."""
+        """Record a step on rank 0. Return whether `on_step` has asked to stop."""
         if self.recorder:
             self.recorder.record(line)
             try:
@@ -265,16 +265,13 @@ class Loop(ExitStack):
         trainer, doing = self.trainer, f"validating step {self.done}"
         assert self.run.validation is not None
         self.watchdog.beat(doing)
-        result = measure(
-            trainer.model,
+        metrics, _ = measure(
+            trainer.objective,
+            trainer.preparation,
             self.run.validation,
-            self.config.micro_batch_size,
-            objective=trainer.objective,
-            reference=trainer.reference,
-            hooks=trainer,
             on_progress=lambda _: self.watchdog.beat(doing),
         )
-        return {f"val_{name}": x for name, x in result.items() if name != "tokens"}
+        return {f"val_{name}": value for name, value in metrics.items()}
 
     def sync_flags(self, stop: StopRequest, is_asked_to_stop: bool) -> _Flags:
         """Combine the ranks' flags, so that all of them stop and save at the same step."""
@@ -309,7 +306,7 @@ class Loop(ExitStack):
             path,
             trainer.model,
             tensors,
-            self.extras,
+            self.extras | (trainer.preparation.files() if self.mesh.rank == 0 else {}),
             state,
             base=self.base,
             unrounded=self.unrounded,

@@ -1,4 +1,4 @@
-"""From [model] and [lora] to a spec, a tokenizer and an adapter that fit each other."""
+"""Resolving [model] and [lora] into a spec, a tokenizer and an adapter that fit each other."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from polyshard.core.errors import InputError
+from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
-from polyshard.lora.factors import Adapter
+from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
 from polyshard.models import Spec, find_model
+from polyshard.objectives.built_in import objective_for
 from polyshard.storage.hub import expand, pin
 from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.training.capacity import check_depth
@@ -26,7 +28,7 @@ from polyshard.weights.sources.store import Store
 
 
 def open_source(config: RunConfig, commit: str | None = None) -> Store | None:
-    """The model that `model.from` names at this moment, or at `commit` on the hub."""
+    """Open the model that `model.from` names at this moment, or at `commit` on the hub."""
     source, revision = config.model.get("from"), config.model.get("revision")
     if not isinstance(source, str | None):
         raise InputError(f"model.from is {source!r}; give a folder or a hub name, in quotes")
@@ -56,8 +58,12 @@ def read_data(
     config: RunConfig, spec: Spec, tokenizer: Tokenizer | None
 ) -> tuple[Dataset, Dataset | None]:
     """Return the samples to train on, and any to validate with."""
-    reader = DataReader(config.data, spec, tokenizer, expand(config.out), config.train.has_pairs)
-    return reader.for_training()
+    rows = config.train.make_objective().rows
+    try:
+        return DataReader(config.data, spec, tokenizer, expand(config.out), rows).for_training()
+    except OtherKindOfRows as error:
+        fix = f'set train.objective="{objective_for(rows.other)}"'
+        raise InputError(error.with_fix(fix)) from None
 
 
 def with_turn_end(
@@ -120,7 +126,8 @@ def _describe_model(
     config: RunConfig, store: Store | None, vocab_size: int | None
 ) -> tuple[Spec, Tokenizer | None]:
     kind, name = config.model.get("type"), config.data.tokenizer
-    check_depth(fields := _fields(config))
+    fields = _fields(config)
+    check_depth(fields)
     fields = {"vocab_size": vocab_size} | fields if vocab_size else fields
     if store:
         spec = store.spec(fields)
@@ -136,7 +143,8 @@ def _describe_model(
             '[model] needs from = "FOLDER OR HUB NAME", or type = "llama" and its fields'
         )
     else:
-        if tokenizer := load_tokenizer(name) if name else None:
+        tokenizer = load_tokenizer(name) if name else None
+        if tokenizer:
             fields.setdefault("vocab_size", tokenizer.vocab_size)
         if tokenizer and tokenizer.end_token is not None:
             fields.setdefault("eos_token_id", tokenizer.end_token)

@@ -11,14 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.console import warn_once
-from polyshard.core.batch.batch import Sample
+from polyshard.core.batch.sample import Sample
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel.agreement import check_same
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from polyshard.models import Spec
-from polyshard.objectives.reference import Reference
+from polyshard.objectives.preparation import Preparation
 from polyshard.storage.hub import HubModel, Source, expand, is_on_disk
 from polyshard.training.config import RunConfig
 from polyshard.training.history import History, command_for, other_out
@@ -35,6 +36,8 @@ _EARLIER = "earlier:"
 
 @dataclass(frozen=True)
 class Origin:
+    """A run's starting model: its address, and its store once that is open."""
+
     address: Address
     history: History  # of the run that starts from this model
     store: Store | None = None  # a resumed run opens it only if it is named or needed
@@ -47,7 +50,7 @@ class Origin:
 
     @classmethod
     def recorded(cls, history: History) -> Origin | None:
-        """The model that the run began from, not yet opened. None stands for random weights."""
+        """Return the model that the run began from, not yet opened, or None for random weights."""
         if "origin" in history.latest:
             stored = history.latest["origin"]
             return cls(Address(**stored), history) if stored else None
@@ -59,7 +62,7 @@ class Origin:
 
     @classmethod
     def resolve(cls, config: RunConfig, history: History) -> Origin | None:
-        """A new run takes what `model.from` is now. A run that has begun keeps to its own model."""
+        """Return what `model.from` is now for a new run, or the model that a run has begun from."""
         is_named = "model.from" not in history.inherited
         is_recorded = history.checkpoint or "origin" in history.latest
         if not is_recorded or (is_named and not history.has_begun):
@@ -76,19 +79,19 @@ class Origin:
 
     def _for_resuming(self, config: RunConfig, is_named: bool) -> Origin:
         origin, own = self, self.history.checkpoint
+        is_needed = config.train.make_objective().needs_starting_model
         if is_named and (named := self._named_again(config)):
             if self._is(named):
                 return self._with(named)
             if not own and isinstance(named, Checkpoint):  # the run starts again in any case
                 return Origin.of(named, self.history)
             successor = Address.of(named, Path())
-            # Under DPO, `model.from` also names the reference.
-            if config.train.has_pairs or not _continues(named, own):
+            if is_needed or not _continues(named, own):
                 raise self.mismatch(config, _shown(successor))
             origin = replace(self, successor=_shown(successor))
         if not own:
             return origin.opened("this run has no checkpoint, and so needs")
-        if config.train.has_pairs and not self.address.commit:
+        if is_needed and not self.address.commit:
             with suppress(InputError):  # it is opened to be kept, and may never be needed
                 return origin.opened()
         return origin
@@ -99,7 +102,7 @@ class Origin:
         places: Sequence[Source] = (),
         fix: str = "model.from",
     ) -> Origin:
-        """This origin with its store, which is looked for at `places` or else at its address."""
+        """Return this origin with its store, looked for at `places` or else at its address."""
         if self.store:
             return self
         address, folder = self.address, self.history.folder
@@ -118,7 +121,7 @@ class Origin:
         return self._with(store)
 
     def agreed(self, world: Group) -> Origin:
-        """The origin that all ranks use, with a checkpoint's checksums verified. All call this."""
+        """Return the origin that all ranks use, with its checksums verified, as a collective."""
         origin, store = self, self.store
         if isinstance(store, Checkpoint) and not self.history.checkpoint:
             origin = Origin.of(store.agreed(world), self.history)
@@ -136,23 +139,23 @@ class Origin:
         if expand(store.source).exists() and open_store(store.source).digest != store.digest:
             raise InputError(f"{store.source} changed while it was being read; start again")
 
-    def check_reference(self, reference: Reference) -> None:
-        """Settle any doubt that the digest leaves, by the log-probabilities that DPO has stored.
+    def check_against(self, preparation: Preparation, rows: Rows) -> None:
+        """Settle any doubt that the digest leaves, by the figures that the objective has stored.
 
-        Every rank calls this, while the reference's model holds this origin's weights.
+        Every rank calls this, while the preparation's model holds this origin's weights.
         """
         if self.is_proven:
             return
-        model, folder = reference.model, self.history.folder
-        pairs = _first_pairs(self.history, model.spec)
-        if not all(model.mesh.world.exchange(bool(pairs))):
+        model, folder = preparation.runner.model, self.history.folder
+        samples = _first_samples(self.history, model.spec, rows)
+        if not all(model.mesh.world.exchange(bool(samples))):
             warn_once(
                 f"{folder} has only a partial hash of {self.address.source}, and the data by which "
                 "to check the rest is gone or has changed"
             )
             return
         precisions = {model.mesh.precision, self.history.settings_at(0)["train"]["precision"]}
-        if not reference.is_of_model(pairs, tolerance=1e-4 if precisions == {"fp32"} else 3e-2):
+        if not preparation.agrees_with_model(samples, 1e-4 if precisions == {"fp32"} else 3e-2):
             raise InputError(
                 f"{self.address.source} has other weights than when {folder} began from it, and "
                 "so would be another reference; put the old model back there"
@@ -164,6 +167,7 @@ class Origin:
         return replace(Origin.of(store, self.history), is_proven=is_proven)
 
     def _is(self, store: Store) -> bool:
+        """Whether `store` has the recorded digest."""
         digest, own = self.address.digest, self.history.checkpoint
         if not digest.startswith(_EARLIER) or isinstance(store, Checkpoint) or not own:
             return store.digest == digest.removeprefix(_EARLIER)
@@ -177,7 +181,7 @@ class Origin:
         return _EARLIER + _hash_corners(weights) == digest
 
     def _named_again(self, config: RunConfig) -> Store | None:
-        """What `model.from` is now. A name that the run has used before need not open any more."""
+        """Open what `model.from` is now. A name that the run has used before may fail to open."""
         given = {"revision": "main"} | config.model
         used = ({"revision": "main"} | x["settings"]["model"] for x in self.history.entries)
         if not any(all(x.get(key) == given[key] for key in ("from", "revision")) for x in used):
@@ -219,13 +223,13 @@ def _continues(named: Store, own: Checkpoint | None) -> bool:
     return bool(is_same_start and now.get("history", [])[: len(history)] == history)
 
 
-def _first_pairs(history: History, spec: Spec) -> Sequence[Sample]:
-    """Some pairs that a DPO run has trained on, or none if its data is no longer as it was."""
+def _first_samples(history: History, spec: Spec, rows: Rows) -> Sequence[Sample]:
+    """Return some samples that a run has trained on, or none if its data is no longer as it was."""
     assert history.checkpoint is not None
     with suppress(InputError):
         values = history.fill_in({"data": {"validation": []}})[0]
         config, tokenizer = DataConfig.parse(values["data"]), tokenizer_for(history.checkpoint)
-        data = DataReader(config, spec, tokenizer, pairs=True).for_training()[0]
+        data = DataReader(config, spec, tokenizer, rows=rows).for_training()[0]
         if data.digest.startswith(history.state["identity"]["data.path (its tokens)"]):
             return data.drawn(values["seed"], range(min(64, history.state["samples"])))
     return ()
@@ -238,6 +242,7 @@ def _shown(address: Address) -> str:
 
 
 def _hash_corners(weights: Weights) -> str:
+    """Return the digest that releases up to 0.2.0 stored, which covers a corner of each tensor."""
     digest = hashlib.sha256()
     for store, name in weights.places.values():
         corner = tuple(slice(0, min(4, size)) for size in store.headers[name].shape)

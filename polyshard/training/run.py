@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.util import find_spec
 from typing import Any
 
 from polyshard.core.backend import Array
+from polyshard.core.batch.sample import Sample
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
@@ -17,12 +18,16 @@ from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.data.samples import Dataset, Samples
-from polyshard.lora.factors import Adapter
-from polyshard.lora.targets import LoraConfig, Modules
+from polyshard.lora.adapter import Adapter
+from polyshard.lora.config import LoraConfig
+from polyshard.lora.targets import Modules
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.interface.model import Model
+from polyshard.objectives.built_in import stand_in_for
+from polyshard.objectives.objective import Objective
+from polyshard.objectives.preparation import Beginning
 from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, expand, pin
 from polyshard.tokenization.tokenizer import Tokenizer
@@ -53,7 +58,9 @@ _PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb", "mlflow": "mlflow"
 
 @dataclass(frozen=True)
 class Run:
-    config: RunConfig  # with its job's defaults, and its number of steps worked out
+    """Everything about a run that can be known before its ranks start."""
+
+    config: RunConfig  # with its objective's defaults, and its number of steps worked out
     spec: Spec
     tokenizer: Tokenizer | None
     origin: Origin | None  # None for a model that starts from random weights
@@ -65,14 +72,14 @@ class Run:
 
     @classmethod
     def without_data(cls, config: RunConfig) -> Run:
-        """A new run for a caller that makes its own samples."""
+        """Return a new run for a caller that makes its own samples."""
         origin = Origin.resolve(config, History())
         spec, tokenizer, adapter = describe_without_data(config, origin.store if origin else None)
         return cls(config, spec, tokenizer, origin, None, None, adapter=adapter)  # type: ignore[arg-type]
 
     @classmethod
     def prepare(cls, config: RunConfig, history: History | None = None) -> Run:
-        """The run as `read` gives it, if this host can train it."""
+        """Return the run as `read` gives it, and refuse one that this host cannot train."""
         find_backend(config.backend).check_trains()
         extras = [*config.train.report_to, *(["tensorboard"] if config.train.tensorboard else [])]
         if missing := [extra for extra in extras if not find_spec(_PACKAGES[extra])]:
@@ -83,7 +90,7 @@ class Run:
 
     @classmethod
     def read(cls, config: RunConfig, history: History | None = None, must_fit: bool = False) -> Run:
-        """The run that goes on from `history`, or a new one. Its backend need not be installed."""
+        """Return the run that goes on from `history`, or a new one. It needs no backend."""
         _check_apart(config)
         history = history or History()
         origin = Origin.resolve(config, history)
@@ -92,7 +99,7 @@ class Run:
         frozen = find_frozen(spec, config.train.freeze, adapter)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if config.train.balance_loss or config.train.balance_bias_rate:
-            check_balancing(build_empty(spec, shape_mesh()), config.train, frozen)
+            check_balancing(build_empty(spec, shape_mesh()), config.train, frozen, adapter)
         if must_fit:
             check_memory(config, spec, frozen)
         if store:
@@ -111,17 +118,16 @@ class Run:
 
     @cached_property
     def identity(self) -> dict[str, Any]:
-        """What must stay as it is when the run is resumed, apart from its origin."""
+        """The settings that may not change when the run is resumed, apart from its origin."""
         model = {"type": self.spec.model_type, **self.spec.model_dump()}
         data = {TOKENS: self.dataset.digest[:16], **self.dataset.settings}
-        train: dict[str, Any] = {"batch_size": self.config.train.batch_size}
-        train |= {"freeze": sorted(self.config.train.freeze)} if self.config.train.freeze else {}
-        chosen = self.config.train.model_dump(
-            include={"objective", "optimizer"}, exclude_defaults=True
-        )
         lora = Modules(self.spec).summary(self.adapter) if self.adapter else {}
-        sections = {"model": model, "lora": lora, "data": data, "train": train | chosen}
+        sections = {"model": model, "lora": lora, "data": data, "train": self.config.train.identity}
         return flatten(sections | {"seed": self.config.seed})
+
+    @cached_property
+    def objective(self) -> Objective:
+        return self.config.train.make_objective()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -130,9 +136,10 @@ class Run:
         return self.config.model_dump() | {"lora": lora}
 
     def record(self, done: int) -> dict[str, Any]:
-        """What run.json and every checkpoint say of a run that goes on after step `done`."""
+        """Return what run.json and every checkpoint say of a run that goes on after step `done`."""
         return {
             "identity": self.identity,
+            "stand_in": stand_in_for(self.objective).name,
             "origin": asdict(self.origin.address) if self.origin else None,
             "history": self.history.extended(done, self.settings),
         }
@@ -147,7 +154,9 @@ class Run:
         if not self.validation:
             return None
         data = {"tokens": self.validation.digest, **self.validation.settings}
-        return memo.digest(data | {"beta": self.config.train.dpo_beta})[:16]
+        measured = self.objective.for_validation()
+        names = self.config.train.settings_of(type(measured))
+        return memo.digest(data | {"objective": [getattr(measured, name) for name in names]})[:16]
 
     def is_out_of_patience(self, best: Best | None) -> bool:
         is_comparable = best and best.yardstick == self.yardstick
@@ -190,7 +199,7 @@ class Run:
         return find_frozen(self.spec, self.config.train.freeze, self.adapter)
 
     def on(self, mesh: Mesh) -> Run:
-        """This run with the precision and the origin that all ranks agree on. All call this."""
+        """Return this run with the precision and origin that all ranks agree on. All call this."""
         config, ops, precision = self.config, mesh.backend, self.config.train.precision
         if precision == "auto":
             config = config.with_default_precision(mesh.auto_precision())
@@ -206,7 +215,7 @@ class Run:
     def first_values(
         self, parameter: Parameter, resumed: Checkpoint | None = None
     ) -> Callable[[Piece], Array]:
-        """A reader of the values with which this command starts a weight, before any rounding."""
+        """Return a reader of the values with which this command starts a weight, unrounded."""
         if resumed and not self.is_in_base(parameter):
             return lambda piece: resumed.read(piece.name, piece.index)
         if self.weights:
@@ -217,17 +226,35 @@ class Run:
         self,
         mesh: Mesh,
         resumed: Checkpoint | None = None,
-        on_progress: Callable[[int, int], None] = lambda done, total: None,
+        *,
+        upcoming: Iterable[Sequence[Sample]] | None = None,
+        on_progress: Callable[[str, int, int], None] = lambda what, done, total: None,
     ) -> Trainer:
-        """Every rank calls this. `on_progress` follows DPO's reference pass."""
+        """Build the model, load it, and prepare the objective. Every rank calls this.
+
+        `upcoming` are the samples to prepare for, by default all that the rest of the run meets.
+        `on_progress` follows that preparation.
+        """
         run, parallel = self.on(mesh), self.config.parallel
         mesh = replace(mesh, layout=parallel.layout, precision=run.config.train.precision)
         model = arranged(run.spec, mesh, parallel, run.config.seed, run.frozen)
         trainer = Trainer(model, run.config.train, parallel.schedule)
         if not resumed:
             run._start_from_origin(trainer)
-        if trainer.reference:
-            run._complete_reference(trainer, resumed, on_progress)
+        upcoming = run._upcoming(resumed) if upcoming is None else upcoming
+        beginning = Beginning(
+            upcoming=upcoming,
+            is_adapter_new=not (run.origin_store and run.origin_store.adapter),
+            on_progress=on_progress,
+        )
+        if resumed:
+            beginning = replace(
+                beginning,
+                stored=resumed.file_paths,
+                load_starting_model=partial(run._return_to_origin, trainer),
+                is_start_in_doubt=run.origin is not None and not run.origin.is_proven,
+            )
+        trainer.preparation.begin(beginning)
         if resumed:
             if isinstance(run.base, Checkpoint):
                 run.base.verify(mesh.world, with_optimizer=False)
@@ -244,29 +271,21 @@ class Run:
             parameter.fill(self.first_values(parameter))
         trainer.masters.publish()
 
-    def _complete_reference(
-        self, trainer: Trainer, resumed: Checkpoint | None, on_progress: Callable[[int, int], None]
-    ) -> None:
-        """Compute DPO's reference for the pairs that the rest of the run will meet."""
-        reference, origin = trainer.reference, self.origin
-        assert reference is not None
-        if resumed:
-            reference.restore(resumed)
-        elif self.origin_store and self.origin_store.adapter:
-            reference.is_live = False
-        missing = [pairs for each in self._pairs(resumed) if (pairs := reference.missing(each))]
-        is_in_doubt = origin and not origin.is_proven and not reference.is_live
-        if resumed and (missing or is_in_doubt):
-            origin = origin and origin.opened("for the reference of new pairs, this DPO run needs")
-            replace(self, origin=origin)._start_from_origin(trainer)
-            if origin:
-                origin.check_reference(reference)
-        for pairs in missing:
-            reference.compute(pairs, on_progress)
+    def _return_to_origin(self, trainer: Trainer) -> None:
+        """Give a resumed run's model the weights that the run began from."""
+        origin = None
+        if self.origin:
+            origin = self.origin.opened(
+                "for samples that it has not met, this run's objective needs"
+            )
+        replace(self, origin=origin)._start_from_origin(trainer)
+        if origin:
+            origin.check_against(trainer.preparation, self.objective.rows)
 
-    def _pairs(self, resumed: Checkpoint | None) -> Iterator[Samples]:
-        """The pairs that the rest of the run will train on and validate with."""
-        train, done = self.config.train, resumed.manifest["training"]["step"] if resumed else 0
+    def _upcoming(self, resumed: Checkpoint | None) -> Iterator[Samples]:
+        """Yield the samples that the rest of the run will train on, and then validate with."""
+        train = self.config.train
+        done = resumed.manifest["training"]["step"] if resumed else 0
         draws = range(done * train.batch_size, train.steps * train.batch_size)
         if self.dataset:
             yield self.dataset.drawn(self.config.seed, draws)
@@ -277,7 +296,7 @@ class Run:
 def _describe(
     config: RunConfig, origin: Origin | None, history: History
 ) -> tuple[Store | None, tuple[Spec, Tokenizer | None, Adapter | None]]:
-    """The store that describes the model, and that description.
+    """Return the store that describes the model, and that description.
 
     A resumed run takes from its own checkpoint whatever the command does not name again.
     """
@@ -293,21 +312,21 @@ def _describe(
 
 
 def _completed(config: RunConfig, store: Store | None, adapter: Adapter | None) -> RunConfig:
-    """The config with the defaults of its job, and with [lora] stating only what is true."""
-    if config.train.has_pairs:
-        job = "DPO with LoRA" if adapter else "DPO"
-    else:
-        job = "LoRA" if adapter else "full fine-tuning" if store else "pretraining"
+    """Return the config with its objective's defaults, and a [lora] that states only the truth."""
+    objective = config.train.make_objective()
+    defaults = objective.run_defaults(
+        is_pretrained=store is not None, has_adapter=adapter is not None
+    )
     lora = None
     if adapter:
         is_stored = bool(store and store.adapter)
         given = config.lora.model_dump(exclude_unset=is_stored) if config.lora else {}
         lora = LoraConfig.parse(given | {"dropout": adapter.dropout}, "lora")
-    return config.model_copy(update={"train": config.train.for_job(job), "lora": lora})
+    return config.model_copy(update={"train": config.train.with_defaults(defaults), "lora": lora})
 
 
 def _check_apart(config: RunConfig) -> None:
-    """Whoever opens a folder with both a model and a run cannot know which of them is meant."""
+    """Refuse an `out` with a model in it: whoever opened it could not know which is meant."""
     out, source = expand(config.out), config.model.get("from")
     if holds_model(out) and (paths := checkpoints_in(out / "checkpoints")):
         raise InputError(
@@ -324,7 +343,7 @@ def _check_apart(config: RunConfig) -> None:
 
 
 def check_model(request: ModelRequest) -> Store:
-    """That it can be loaded under the request's layout."""
+    """Open the requested model, and refuse one that cannot be loaded under the request's layout."""
     find_backend(request.backend).check_installed()
     store = open_store(pin(request.model, request.revision), base=request.base)
     _check_ep(store.spec(), request.ep)
@@ -341,6 +360,7 @@ def _check_ep(spec: Spec, ep: int) -> None:
 def arranged(
     spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0, frozen: Frozen | None = None
 ) -> Model:
+    """Build this rank's unfilled share of a model, with the stages that [parallel] asks for."""
     _check_ep(spec, parallel.ep)
     return build_empty(
         spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank, frozen=frozen

@@ -1,16 +1,20 @@
-"""The training step and the validation pass, as every rank runs them."""
+"""The training step, as every rank runs it."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from polyshard.core.batch.batch import Balancing, Batch, Objective, Sample, Step
+from polyshard.core.backend import Array
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Balancing, Step
 from polyshard.core.errors import RunError
 from polyshard.core.optim.loss_scaling import LossScaler
 from polyshard.core.optim.master_weights import MasterWeights
@@ -18,15 +22,14 @@ from polyshard.core.optim.optimizer import Optimizer, Update
 from polyshard.core.parallel.grad_norm import clipping, squared_norm
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.reducer import Reducer
-from polyshard.core.parallel.zero import Prefetcher
+from polyshard.core.parallel.sharding import Piece
 from polyshard.core.pipeline import schedules
 from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.models.interface.model import Model
-from polyshard.objectives.dpo import DPO
-from polyshard.objectives.reference import Reference
+from polyshard.objectives.objective import Objective, prepare
 from polyshard.training.config import TrainConfig
 from polyshard.training.load_balance import ExpertLoad
 from polyshard.training.profile import Profile
@@ -34,11 +37,13 @@ from polyshard.weights.checkpoints.reading import Checkpoint
 
 
 class Diverged(RunError):
-    pass
+    """The loss or the gradient is not finite. Every rank raises this alike."""
 
 
 @dataclass(frozen=True)
 class Metrics:
+    """The figures of one step."""
+
     step: int
     loss: float  # the objective's, before the update
     grad_norm: float | None  # before clipping. None if fp16 overflowed, and nothing was updated
@@ -55,8 +60,17 @@ class Metrics:
         return line | {name: x for name, x in line.pop("reported").items() if name not in line}
 
 
+class _Totals(NamedTuple):
+    """Counts over all of a step's samples."""
+
+    divisor: int = 0  # the objective's count
+    tokens: int = 0
+    multiply_adds: int = 0
+    documents: int = 0
+
+
 class Trainer(BlockHooks):
-    """Joins the parts of a step: the executor, the reducer, the optimizer and ZeRO."""
+    """The parts of a step, joined: the objective, the executor, the reducer and the optimizer."""
 
     def __init__(
         self,
@@ -68,20 +82,14 @@ class Trainer(BlockHooks):
     ) -> None:
         self.model, self.config, self.schedule = model, config, schedules.SCHEDULES[schedule]
         self.objective = objective or config.make_objective()
-        self.masters = MasterWeights(
-            model.mesh, model.declared(), optimizer or config.make_optimizer()
-        )
-        self.reference: Reference | None = None
-        if isinstance(self.objective, DPO):
-            is_live = bool(model.adapter and not model.adapter.also_train)
-            self.reference = Reference(model, self, config.micro_batch_size, is_live)
-        self.scaler, self.updates = LossScaler(model.mesh.precision), 0
+        self.preparation = prepare(self.objective, model, config.micro_batch_size, self)
+        self.masters = MasterWeights(model, optimizer or config.make_optimizer())
+        self.scaler = LossScaler(model.mesh.precision)
+        self.updates = 0
         self.load = ExpertLoad(model, config.freeze)
         self.profile: Profile | None = None  # during the steps that are traced
         self.recomputed = model.placement.recomputed(config.recompute)
         self.held = {block.path: model.declared([block]) for block in model.blocks}
-        layers = {block.path for block in model.blocks if block.is_layer}
-        self.prefetcher = Prefetcher(self.held, self.masters.by_name, layers)
         # Whether linear layers add their gradients into fp32 inside their matmuls. In a compiled
         # layer, each such matmul would break the graph.
         is_mixed = model.mesh.precision != "fp32"
@@ -90,39 +98,54 @@ class Trainer(BlockHooks):
             model.compile_layers()
 
         # What `forward_backward` leaves for `update` and for the step's metrics.
-        self.reducer, self.grads, self.norm = Reducer([]), list[Parameter](), 0.0
-        self.count, self.tokens, self.multiply_adds, self.documents = 0, 0, 0, 0
+        self.reducer = Reducer([])
+        self.grads: list[Parameter] = []
+        self.norm = 0.0
+        self.totals = _Totals()
         self.reported: dict[str, float] = {}
 
     def step(self, number: int, samples: Sequence[Sample]) -> Metrics:
-        """One update. Of the whole step's `samples`, this rank reads only its own."""
+        """Take one step. This rank reads only its own share of the step's `samples`."""
         start, scale = time.perf_counter(), self.scaler.scale
         loss = self.forward_backward(number, samples)
         with self.span("optimizer"):
             norm = self.update(number, loss)
-        seconds, lr = time.perf_counter() - start, self.config.learning_rate(number)
-        flops = 6 * self.multiply_adds * self.model.placement.work_left
-        speeds = self.tokens / seconds, flops / seconds
-        memory = self.model.ops.peak_memory()
-        return Metrics(number, loss, norm, lr, *speeds, memory, self.count, scale, self.reported)
+        seconds = time.perf_counter() - start
+        flops = 6 * self.totals.multiply_adds * self.model.placement.work_left
+        return Metrics(
+            step=number,
+            loss=loss,
+            grad_norm=norm,
+            lr=self.config.learning_rate(number),
+            tokens_per_s=self.totals.tokens / seconds,
+            flops_per_s=flops / seconds,
+            peak_memory=self.model.ops.peak_memory(),
+            targets=self.totals.divisor,
+            loss_scale=scale,
+            reported=self.reported,
+        )
 
     def forward_backward(self, number: int, samples: Sequence[Sample]) -> float:
         """Leave the step's reduced gradient in `grads`, and return its loss."""
         model, config, ops = self.model, self.config, self.model.ops
         with self.span("read samples"):
-            local = LocalBatch(model.mesh, samples)
-        if self.reference:
-            with self.span("reference"):
-                self.reference.attach(local)
-        self._count(local)
+            local = self.preparation.runner.read(samples)
+        with self.span("prepare samples"):
+            local = self.preparation.before_step(local)
+        self.totals = self._count(local)
         self.grads, self.reported = [], {}
-        if not self.count:
+        if not self.totals.divisor:
             return 0.0
-        # Under DPO, dropout would make the model differ from its reference before it has learnt.
-        dropout: Any = "off" if self.reference else config.dropout
-        terms = self.documents * len(self.load.layers)
-        balancing = Balancing(config.balance_loss, terms) if terms else None
-        step = Step(model.seed, number, self.objective, self.count, dropout, True, True, balancing)
+        terms = self.totals.documents * len(self.load.layers)
+        step = Step(
+            seed=model.seed,
+            number=number,
+            objective=self.objective,
+            count=self.totals.divisor,
+            dropout=config.dropout if self.objective.uses_dropout else "off",
+            one_backward=True,
+            balancing=Balancing(config.balance_loss, terms) if terms else None,
+        )
         batches = local.micro_batches(config.micro_batch_size, step)
 
         stages = model.placement.stages_of(model.mesh.pp.rank)
@@ -130,7 +153,8 @@ class Trainer(BlockHooks):
         trainable = [p for p in self.masters.parameters.values() if p.trainable]
         self.reducer = Reducer(trainable, Counter(uses * len(batches)))
         executor = Executor(model, batches, self, self.recomputed, self.scaler.scale)
-        with model.halves.summing(self.reducer.add_outer if self.sums_in_matmuls else None):
+        add_outer = self.reducer.add_outer if self.sums_in_matmuls else None
+        with model.split_backward.summing(add_outer):
             executor.run(self.schedule)
         with self.span("reduce gradients"):
             self.grads = self.reducer.finish()
@@ -139,21 +163,22 @@ class Trainer(BlockHooks):
         figures = ops.concat([square, ops.cast(executor.metrics(), square)], 0)
         square, *values = ops.numpy(figures).tolist()  # the one wait for the passes to end
         self.norm = math.sqrt(square) / self.scaler.scale
-        self.reported = dict(zip(executor.metric_names, values, strict=True))
-        self.reported |= self.load.measure(batches) if balancing else {}
+        means = dict(zip(executor.metric_names, values, strict=True))
+        self.reported = dict(self.objective.step_metrics(means))
+        if step.balancing:
+            self.reported |= self.load.measure(batches)
         return self.reported.pop("loss")
 
-    def _count(self, local: LocalBatch) -> None:
-        mine = [self.objective.count(local.samples), 0, 0, 0]
+    def _count(self, local: LocalBatch) -> _Totals:
+        mine = _Totals(divisor=self.objective.count(local.samples))
         if local.samples:
-            batch = Batch(local.samples, Step())
-            tokens = sum(batch.lengths) + (batch.source.tokens if batch.source else 0)
-            mine[1:] = tokens, round(self.model.spec.multiply_adds(batch)), len(batch.lengths)
-        self.count, self.tokens, self.multiply_adds, self.documents = local.totals(*mine)
-
-    def before_pass(self, block: Block, upcoming: Iterable[Block]) -> None:
-        if self.model.mesh.layout.zero == 3:
-            self.prefetcher.fetch(block.path, (each.path for each in upcoming))
+            batch = Batch.of(local.samples, Step())
+            mine = mine._replace(
+                tokens=sum(batch.lengths) + (batch.source.tokens if batch.source else 0),
+                multiply_adds=round(self.model.spec.multiply_adds(batch)),
+                documents=len(batch.lengths),
+            )
+        return _Totals(*local.totals(*mine))
 
     def span(self, name: str, **details: Any) -> AbstractContextManager[Any]:
         return self.profile.span(name, details) if self.profile else nullcontext()
@@ -165,8 +190,8 @@ class Trainer(BlockHooks):
         self.reducer.collect(p for p in self.held[block.path] if p.trainable)
 
     def update(self, number: int, loss: float) -> float | None:
-        """Apply the gradient. Returns its norm, or None if it has overflowed."""
-        if not self.count:  # there is nothing to learn, and even weight decay must not act
+        """Apply the gradient. Return its norm, or None if it has overflowed."""
+        if not self.totals.divisor:  # there is nothing to learn, and even weight decay must not act
             return 0.0
         config, norm = self.config, self.norm  # the same on all ranks, so all skip or none does
         if not math.isfinite(loss + norm):
@@ -186,14 +211,20 @@ class Trainer(BlockHooks):
         return norm
 
     def state(self) -> dict[str, Any]:
+        """Return the part of a checkpoint's training state that is the trainer's own."""
         return {"updates": self.updates, "loss_scaling": self.scaler.state()}
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """All but the weights that the checkpoint leaves to its base."""
+        """Load the state and the weights, but for those that the checkpoint leaves to its base."""
         assert checkpoint.training is not None
         for kind, parameters in self.masters.tensors().items():
-            for parameter in (p for p in parameters if checkpoint.holds(p.logical_names[0])):
-                parameter.fill(lambda piece: checkpoint.read(piece.name, piece.index, kind))  # noqa: B023
+            for parameter in parameters:
+                if checkpoint.holds(parameter.logical_names[0]):
+                    parameter.fill(partial(_read, checkpoint, kind))
         self.masters.publish()
         self.updates = checkpoint.training["updates"]
         self.scaler.restore(checkpoint.training["loss_scaling"])
+
+
+def _read(checkpoint: Checkpoint, kind: str, piece: Piece) -> Array:
+    return checkpoint.read(piece.name, piece.index, kind)

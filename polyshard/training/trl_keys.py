@@ -1,13 +1,12 @@
-"""What to write in a run config in place of the keys of TRL, transformers' Trainer and PEFT."""
+"""Advice for a run config that has the keys of TRL, transformers' Trainer or PEFT."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.models import SPECS, find_plugins
-from polyshard.settings import Settings
 
 # Each entry is their keys, separated by spaces, and the advice that follows "unknown key ...; ".
 _REPLACED = {
@@ -82,7 +81,7 @@ _REPLACED = {
     "torch_compile torch_compile_backend torch_compile_mode": "use train.compile=true",
     "router_aux_loss_coef": "set train.balance_loss to it x the number of experts per token",
     "beta": 'use train.dpo_beta, with train.objective="dpo"',
-    "loss_type": 'use train.objective: "next-token", or "dpo" for the sigmoid loss',
+    "loss_type": 'use train.loss_type, with train.objective="dpo"',
     "save_steps": "use train.save_every, which is a number of steps",
     "save_strategy": "use train.save_every, which is a number of steps, or 0 for the last alone",
     "save_total_limit": "use train.keep",
@@ -158,7 +157,7 @@ _UNSUPPORTED = {
     "neftune_noise_alpha": "NEFTune",
     "optim_target_modules": "an optimizer for chosen modules",
     "loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau": (
-        "a variant of DPO's sigmoid loss"
+        "this variant of DPO's loss"
     ),
     "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps": "a reference model that changes",
     "eval_delay": "delayed validation",
@@ -179,17 +178,17 @@ ADVICE = {
 }
 
 
-def refuse_trl_keys(values: Mapping[str, Any], sections: Mapping[str, type[Settings]]) -> None:
+def refuse_trl_keys(values: Mapping[str, Any], sections: Mapping[str, Collection[str]]) -> None:
     """Raise an error that gives our key for each key of TRL's in the run config `values`.
 
-    `sections` has the class of each section but [model], and that of the top level under "".
+    `sections` has our own keys in each section but [model], and those of the top level under "".
     """
     mistakes = []
     for section in (*sections, "model"):
         table = values.get(section) if section else values
         keys = [key for key in table if key in ADVICE] if isinstance(table, Mapping) else []
         if keys:
-            known = sections[section].model_fields if section in sections else _model_keys()
+            known = sections[section] if section in sections else _model_keys()
             prefix = f"{section}: " if section else ""
             mistakes += [f"{prefix}unknown key {k!r}; {ADVICE[k]}" for k in keys if k not in known]
     if mistakes:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel.mesh import Mesh, check_mesh
-from polyshard.lora.targets import adapt
+from polyshard.lora.attach import adapt
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.attention.cache import Cache
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.cache import Cache
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.fixtures import BACKENDS
 from tests.helpers import as_if_on_a_gpu, long, recorded
@@ -73,7 +75,9 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
         outputs = [model(ids, mask).logits, model(ids, mask, labels=ids).loss]
         cache = Cache(mesh.backend, 2, 8)
         for span in (np.arange(3), np.arange(3, 5), np.arange(5, 6)):
-            batch = Batch([Sample(slot, span, span, None) for slot in (0, 1)], Step(), cache)
+            batch = Batch.of(
+                [Sample.from_positions(slot, span, span, None) for slot in (0, 1)], Step(), cache
+            )
             outputs.append(model.run(batch))
     assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
     assert all(x.is_cuda for x in outputs)

@@ -1,13 +1,18 @@
 import numpy as np
 import pytest
 
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard.core.nn.dropout import Dropout
 
 
 def mask(mesh, site="a", seed=0, step=1, samples=(0, 1), p=0.3):
     ids = np.arange(150)
-    batch = Batch([Sample(number, ids, ids, None) for number in samples], Step(seed, step))
+    batch = Batch.of(
+        [Sample.from_positions(number, ids, ids, None) for number in samples],
+        Step(seed=seed, number=step),
+    )
     layer = Dropout(mesh, p)
     layer.bound_path = site
     ones = mesh.backend.tensor(np.ones((batch.tokens, 256), np.float32))

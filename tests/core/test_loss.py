@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard.core.nn import loss
 from polyshard.objectives.next_token import NextToken
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
@@ -95,8 +97,9 @@ def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(mo
         monkeypatch.setattr(loss, "CHUNK_ROWS", chunk)
         head = loss.LMHead(mesh, 16, VOCAB, 0)
         head.weight.data.copy_(weight)
-        batch = Batch(
-            [Sample(0, targets, targets, targets)], Step(objective=NextToken(), count=1024)
+        batch = Batch.of(
+            [Sample.from_positions(0, targets, targets, targets)],
+            Step(objective=NextToken(), count=1024),
         )
         head(x, batch).backward()
         return ((head.weight.grad - exact.grad).norm() / exact.grad.norm()).item()
@@ -114,7 +117,7 @@ def _head(mesh, upstream):
     )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loss, "CHUNK_LOGITS_CPU", 0)
-        value = head(hidden, Batch([Sample(0, TARGETS, TARGETS, TARGETS)], step))
+        value = head(hidden, Batch.of([Sample.from_positions(0, TARGETS, TARGETS, TARGETS)], step))
     ops.backward([value], [ops.tensor(upstream)])
     return (
         ops.numpy(value),

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.attention.cache import Cache
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.cache import Cache
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import long, one_backend
@@ -85,10 +87,11 @@ def _cached_logits(mesh, source):
     ids, logits = np.array(PROMPTS[0]), []
     for spans in ([(0, 3), (0, 1)], [(3, 6), (1, 5)], [(6, 7), (5, 6)]):
         samples = [
-            Sample(2 - 2 * i, ids[a:b], np.arange(a, b), None) for i, (a, b) in enumerate(spans)
+            Sample.from_positions(2 - 2 * i, ids[a:b], np.arange(a, b), None)
+            for i, (a, b) in enumerate(spans)
         ]
         with ops.no_grad():
-            logits.append(ops.numpy(model.run(Batch(samples, Step(), cache))))
+            logits.append(ops.numpy(model.run(Batch.of(samples, Step(), cache))))
         unused = np.flatnonzero(np.arange(9) >= np.array(cache.filled)[:, None])
         for held in (x for pair in cache.layers.values() for x in pair):
             nans = np.full([len(unused), *held.shape[1:]], np.nan, np.float32)

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import polyshard
-from polyshard.core.batch.batch import IGNORE, Sample, shift, within_documents
-from polyshard.lora.targets import LoraConfig
+from polyshard.core.batch.sample import IGNORE, Sample, shift, within_documents
+from polyshard.lora.config import LoraConfig
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.ranks import DEVICE
@@ -88,10 +88,14 @@ def samples(name):
     """Ragged rows, and for a decoder also a packed one."""
     made = []
     for i, ids in enumerate(ROWS):
-        source = Sample(i, ROWS[i - 1], np.arange(len(ROWS[i - 1])), None)
+        source = Sample.from_positions(i, ROWS[i - 1], np.arange(len(ROWS[i - 1])), None)
         source = source if hasattr(ALL_SPECS[name], "d_model") else None
         positions = np.arange(len(ids)) % (len(ids) if source else 61)
-        made.append(Sample(i, ids, positions, within_documents(shift(ids), positions), source))
+        made.append(
+            Sample.from_positions(
+                i, ids, positions, within_documents(shift(ids), positions), source
+            )
+        )
     return made
 
 
@@ -102,7 +106,7 @@ def pairs():
         both = [np.append(ROWS[0][i : i + 40], answer) for answer in (chosen, ROWS[i - 1])]
         positions = np.concatenate([np.arange(len(ids)) for ids in both])
         targets = np.where(positions < 39, IGNORE, np.concatenate(list(map(shift, both))))
-        made.append(Sample(i, np.concatenate(both), positions, targets))
+        made.append(Sample.from_positions(i, np.concatenate(both), positions, targets))
     return made
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from polyshard.core.nn.loss import LMHead
+from polyshard.core.nn.heads import LMHead
 from polyshard_conformance.checks import assert_close
 from tests.gpu.cases import (
     TUNINGS,

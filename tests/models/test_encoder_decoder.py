@@ -7,7 +7,7 @@ import pytest
 
 import polyshard
 from polyshard import Seq2SeqSpec, T5Spec
-from polyshard.core.batch.batch import Sample
+from polyshard.core.batch.sample import Sample
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard_conformance.checks import assert_close, leaf, random
@@ -102,8 +102,10 @@ def _step(mesh, source, layers=None, schedule="1f1b"):
     model, samples = model_of(mesh, source, layers=layers), []
     ids = DECODER_IDS if source in SPECS else model.spec.shift_right(LABELS)
     for i, (kept, real) in enumerate(zip(MASK, DECODER_MASK, strict=True)):
-        inputs = Sample(i, IDS[i, kept], np.flatnonzero(kept), None)
-        samples.append(Sample(i, ids[i, real], np.flatnonzero(real), LABELS[i, real], inputs))
+        inputs = Sample.from_positions(i, IDS[i, kept], np.flatnonzero(kept), None)
+        samples.append(
+            Sample.from_positions(i, ids[i, real], np.flatnonzero(real), LABELS[i, real], inputs)
+        )
     trainer = Trainer(model, TrainConfig(micro_batch_size=3), schedule)
     return trainer.forward_backward(1, samples), shards(trainer.grads)
 

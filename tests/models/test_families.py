@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.attention.cache import Cache
-from polyshard.core.batch.batch import Batch, Sample, Step, shift
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.cache import Cache
+from polyshard.core.batch.sample import Sample, shift
+from polyshard.core.batch.step import Step
 from polyshard.models import SPECS
 from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.run import Run
@@ -31,7 +33,8 @@ def packed(step):
     documents = [(ids, np.arange(len(ids)), shift(labels)) for ids, labels in step]
     pairs = (documents[i : i + 2] for i in range(0, len(documents), 2))
     return [
-        Sample(i, *map(np.concatenate, zip(*pair, strict=True))) for i, pair in enumerate(pairs)
+        Sample.from_positions(i, *map(np.concatenate, zip(*pair, strict=True)))
+        for i, pair in enumerate(pairs)
     ]
 
 
@@ -150,7 +153,11 @@ def test_the_cache_keeps_only_the_window(mesh, ops, saved):
     ids, logits, ends = np.arange(20) + 9, [], []
     for first, second in zip([2, 1, 3, 7, 1, 1, 4], [6, 1, 1, 1, 1, 2, 1], strict=True):
         spans = [np.arange(n) + at for n, at in zip((first, second), cache.filled, strict=True)]
-        batch = Batch([Sample(i, ids[at], at, None) for i, at in enumerate(spans)], Step(), cache)
+        batch = Batch.of(
+            [Sample.from_positions(i, ids[at], at, None) for i, at in enumerate(spans)],
+            Step(),
+            cache,
+        )
         with ops.no_grad():
             logits.append(ops.numpy(model.run(batch)))
         ends += [at[-1] for at in spans]
@@ -216,7 +223,7 @@ def test_bf16_is_about_as_near_to_fp64_as_transformers_is(saved, name):
 
 
 def test_a_window_counts_less_work():
-    batch = Batch([Sample.blank(0, 8), Sample.blank(1, 2)], Step())
+    batch = Batch.of([Sample.blank(0, 8), Sample.blank(1, 2)], Step())
     fields = {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 2}
     spec = polyshard.Gemma2Spec(**fields, sliding_window=3)
     assert spec.attention_work(batch) == 4 * 2 * ((64 + 4) + (64 - 25 + 4))

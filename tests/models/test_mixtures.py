@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.attention.cache import Cache
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.cache import Cache
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard.core.parallel import buckets
 from polyshard_conformance.checks import assert_close
 from tests import oracle, tuning
@@ -107,7 +109,7 @@ def test_a_replica_without_a_prompt_still_serves_its_experts(ranks, layout, save
 def test_latent_attention_caches_only_the_latent_and_the_rotated_key(mesh, ops, saved):
     model, cache = polyshard.load(saved("deepseek_v3"), mesh), Cache(ops, 1, 20)
     with ops.no_grad():
-        model.run(Batch([Sample(0, IDS[0], np.arange(9), None)], Step(), cache))
+        model.run(Batch.of([Sample.from_positions(0, IDS[0], np.arange(9), None)], Step(), cache))
     shapes = [[tuple(x.shape) for x in held] for held in cache.layers.values()]
     assert shapes == [[(20, 1, 9 + 4)]] * 3
 
@@ -115,7 +117,9 @@ def test_latent_attention_caches_only_the_latent_and_the_rotated_key(mesh, ops, 
 def test_equal_scores_go_to_the_lowest_experts(mesh, ops):
     spec = polyshard.MixtralSpec(**oracle.MIXTURES["mixtral"][1] | {"num_local_experts": 40})
     router = polyshard.build(spec, mesh).model.layers[0].mlp.gate
-    weights, chosen = router(ops.zeros([3, 18], router.weight), Batch([Sample.blank(0, 3)], Step()))
+    weights, chosen = router(
+        ops.zeros([3, 18], router.weight), Batch.of([Sample.blank(0, 3)], Step())
+    )
     assert ops.numpy(chosen).tolist() == [[0, 1]] * 3
     assert_close(ops.numpy(weights), np.full((3, 2), 0.5))
 
@@ -173,7 +177,7 @@ def test_jitter_acts_in_training_only_and_within_its_bounds(mesh, ops):
     mlp, seen = polyshard.build(spec, mesh).model.layers[0].mlp, []
     forward = mlp.experts.forward
     mlp.experts.forward = lambda x, *rest: seen.append(ops.numpy(x)) or forward(x, *rest)
-    x, batch = ops.tensor(np.ones((40, 18), np.float32)), Batch([Sample.blank(0, 40)], Step())
+    x, batch = ops.tensor(np.ones((40, 18), np.float32)), Batch.of([Sample.blank(0, 40)], Step())
     mlp(x, batch)
     mlp.eval()
     mlp(x, batch)

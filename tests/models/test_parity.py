@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.parallel import buckets
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
@@ -34,7 +34,8 @@ STEPS = [rows([8, 8, 9, 5, 5, 8, 3]), rows([5, 9, 8, 8], seed=1), rows([9, 2], s
 
 def samples(step):
     return [
-        Sample(i, ids, np.arange(len(ids)), shift(labels)) for i, (ids, labels) in enumerate(step)
+        Sample.from_positions(i, ids, np.arange(len(ids)), shift(labels))
+        for i, (ids, labels) in enumerate(step)
     ]
 
 

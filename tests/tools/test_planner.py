@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from polyshard.core.batch.batch import Batch, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.step import Step
 from polyshard.core.pipeline.placement import Placement
 from polyshard.lora.targets import Modules
 from polyshard.models import find_model
@@ -296,7 +297,7 @@ def plans(capsys, *flags):
 def test_its_flops_are_the_models():
     plan = planned()
     work = plan.work
-    expected = 6 * work.spec.multiply_adds(Batch([work.sample], Step()))
+    expected = 6 * work.spec.multiply_adds(Batch.of([work.sample], Step()))
     flops = sum(cost.work[:, FLOPS].sum() for cost in work.costs(plan.cut, 1).values())
     assert expected <= flops < 1.02 * expected  # attention makes its scores again
 

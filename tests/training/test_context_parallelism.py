@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.batch.batch import Batch, Sample, Step, shift
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample, shift
+from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
@@ -31,7 +33,7 @@ def _with_dropout(mesh, model, lengths):
     for number, documents in enumerate(lengths):
         ids = [rng.integers(4, 32, length) for length in documents]
         rows = ids, [np.arange(len(x)) for x in ids], [shift(x) for x in ids]
-        samples.append(Sample(number, *map(np.concatenate, rows)))
+        samples.append(Sample.from_positions(number, *map(np.concatenate, rows)))
     loss = trainer.forward_backward(1, samples)
     return {"loss": loss} | trainer.reported, shards(trainer.grads)
 
@@ -124,7 +126,9 @@ def test_a_plugins_model_is_refused_unless_it_says_that_it_takes_cp():
 
 def test_a_rank_without_targets_has_a_token_loss_of_zero(mesh, ops):
     head, ids = polyshard.build(SPECS["llama"], mesh).lm_head, np.arange(4)
-    batch = Batch([Sample(0, ids, ids, np.array([-100, -100, 3, 4]))], Step(), context=(0, 2))
+    batch = Batch.of(
+        [Sample.from_positions(0, ids, ids, np.array([-100, -100, 3, 4]))], Step(), context=(0, 2)
+    )
     assert not ops.numpy(head.token_losses(ops.tensor(random(2, 18)), batch)).any()
 
 

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.batch.batch import Batch, Sample, Step, shift
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample, shift
+from polyshard.core.batch.step import Step
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.optim.muon import newton_schulz
 from polyshard_conformance.checks import assert_close, random
@@ -120,7 +122,7 @@ def test_loras_dropout_breaks_no_compiled_graph(dropout):
     options = {"lora": {"r": 4, "dropout": 0.5}, "dropout": dropout, "micro_batch_size": 1}
     compiled, eager = (trainer_of(mesh, "llama", compile=on, **options) for on in (True, False))
     for number, ids in enumerate(map(np.arange, (9, 10, 13, 11)), 1):
-        sample = Sample(0, ids, ids, shift(ids))
+        sample = Sample.from_positions(0, ids, ids, shift(ids))
         ours, theirs = (trainer.step(number, [sample]) for trainer in (compiled, eager))
         assert_close([ours.loss, ours.grad_norm], [theirs.loss, theirs.grad_norm])
     # For the first length and then for any, with and without a gradient for the layer's input.
@@ -132,7 +134,7 @@ def test_a_mask_drawn_ahead_suits_an_input_of_another_type(dropout):
     """LoRA's factors may be in fp32 beside 16-bit activations."""
     import torch
 
-    layer, batch = Dropout(cpu_mesh(), 0.5), Batch(samples("llama"), Step(dropout=dropout))
+    layer, batch = Dropout(cpu_mesh(), 0.5), Batch.of(samples("llama"), Step(dropout=dropout))
     x = torch.ones(batch.tokens, 8, dtype=torch.bfloat16)
     ahead = layer.apply_mask(layer.draw(batch, 8, x.float()), x)
     assert ahead.dtype == x.dtype

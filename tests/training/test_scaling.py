@@ -9,7 +9,7 @@ import pytest
 
 import polyshard
 from polyshard import DeepseekV3Spec, GPT2Spec, LlamaSpec, MixtralSpec, Seq2SeqSpec, T5Spec
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import SPECS as SPEC_OF
 from polyshard.models.build import build_empty
@@ -151,9 +151,13 @@ def samples(name, number, count=None):
     rng, made = np.random.default_rng(number), []
     for i in range(count or (3, 5, 2)[number % 3]):
         ids, inputs = (rng.integers(0, 32, rng.integers(2, 10)) for _ in range(2))
-        source = Sample(i, inputs, np.arange(len(inputs)), None)
+        source = Sample.from_positions(i, inputs, np.arange(len(inputs)), None)
         has_source = hasattr(SPECS[name], "d_model")
-        made.append(Sample(i, ids, np.arange(len(ids)), shift(ids), source if has_source else None))
+        made.append(
+            Sample.from_positions(
+                i, ids, np.arange(len(ids)), shift(ids), source if has_source else None
+            )
+        )
     return made
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.grad_norm import squared_norm
@@ -141,7 +141,9 @@ def trainer_of(mesh, settings, spec=PenalisedSpec()):  # noqa: B008
     return trainer
 
 
-SAMPLES = [Sample(i, ids, np.arange(len(ids)), shift(ids)) for i, ids in enumerate(IDS)]
+SAMPLES = [
+    Sample.from_positions(i, ids, np.arange(len(ids)), shift(ids)) for i, ids in enumerate(IDS)
+]
 
 
 def _train(mesh, settings, folder):

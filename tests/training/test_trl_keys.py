@@ -9,7 +9,7 @@ import pytest
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.data.config import DataConfig
-from polyshard.lora.targets import LoraConfig
+from polyshard.lora.config import LoraConfig
 from polyshard.training import trl_keys
 from polyshard.training.config import ParallelConfig, RunConfig, TrainConfig
 from polyshard.training.config_file import read_config

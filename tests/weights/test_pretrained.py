@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.core.batch.batch import Sample, shift
+from polyshard.core.batch.sample import Sample, shift
 from polyshard.training.run import Run
 from tests import oracle, tuning
 from tests.helpers import long
@@ -77,7 +77,8 @@ def _lora_losses(mesh, texts):
     config = tuning.config_of(GRANITE, lora={"r": 4}, lr=3e-4, balance_loss=0.01)
     trainer = Run.without_data(config).trainer(mesh)
     samples = [
-        Sample(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(map(np.array, texts))
+        Sample.from_positions(i, x, np.arange(len(x)), shift(x))
+        for i, x in enumerate(map(np.array, texts))
     ]
     return [trainer.step(number, samples).loss for number in (1, 2, 3)]
 

@@ -1,4 +1,4 @@
-"""What an attention kernel is asked to compute.
+"""The description of one attention computation, as a kernel receives it.
 
 Padding and packed documents need no mask here: both are gone by the time a batch is a list of
 sequences, each of which attends within itself.
@@ -27,7 +27,7 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True)
 class Sequences:
-    """The number of queries and of keys in each. If causal, the queries are the last positions."""
+    """The numbers of queries and keys in some sequences. Causal queries are the last positions."""
 
     queries: tuple[int, ...]
     keys: tuple[int, ...]
@@ -40,7 +40,7 @@ class Sequences:
 
     @property
     def needs_mask(self) -> bool:
-        """A lone last position sees every key."""
+        """Whether causality hides any key, which it does not from a lone last position."""
         return self.causal and max(self.queries) > 1
 
     @property
@@ -49,7 +49,7 @@ class Sequences:
         return self.needs_mask and self.queries != self.keys
 
     def binding(self, window: int | None) -> int | None:
-        """`window`, unless every sequence is too short for it to hide a key."""
+        """Return `window`, or None if every sequence is too short for it to hide a key."""
         return window if window and max(self.keys) > window else None
 
     def pairs(self, window: int | None = None) -> int:
@@ -62,7 +62,7 @@ class Sequences:
         return sum(triangle(k) - triangle(k - q) if self.causal else q * k for q, k in shapes)
 
     def runs(self) -> list[tuple[int, int, int]]:
-        """(How many, queries, keys) of neighbours that have one shape, and consecutive slots."""
+        """Return (count, queries, keys) for each run of one shape in consecutive slots."""
         # A loop, since a tracing compiler cannot follow `groupby` over lengths that are symbols.
         runs: list[tuple[int, int, int]] = []
         for i, (n_q, n_k) in enumerate(zip(self.queries, self.keys, strict=True)):
@@ -80,7 +80,7 @@ class Sequences:
         return Bounds(queries, keys, np.array(self.keys, np.int32))
 
     def over(self, source: Sequences) -> Sequences:
-        """These queries, each seeing all keys of its sequence in `source`."""
+        """Return the sequences in which these queries see all keys of their own in `source`."""
         mine, theirs = self.staged, source.staged
         staged = theirs._replace(queries=mine.queries) if mine and theirs else None
         return Sequences(self.queries, source.keys, causal=False, staged=staged)
@@ -88,7 +88,10 @@ class Sequences:
 
 @dataclass(frozen=True)
 class Call:
-    """softmax(cap(scale * q @ k.T) + bias) @ v. Each KV head serves consecutive query heads."""
+    """A request for softmax(cap(scale * q @ k.T) + bias) @ v.
+
+    Each KV head serves consecutive query heads.
+    """
 
     q: Tensor  # [queries, heads, dim]
     k: Tensor  # [keys, kv_heads, dim]
@@ -102,7 +105,7 @@ class Call:
     softcap: float | None = None  # cap(s) is softcap * tanh(s / softcap), or else s
 
     def runs(self, ops: Backend) -> Iterator[Dense]:
-        """The call as dense ones. A full batch is one."""
+        """Yield a dense call for each run of sequences of one shape."""
         sequences, slots, runs = self.sequences, self.sequences.slots, self.sequences.runs()
         qs = _batches(ops, self.q, [(count, n_q) for count, n_q, _ in runs])
         if not slots:
@@ -128,11 +131,11 @@ class Call:
             first, q_start, k_start = first + count, q_stop, k_stop
 
     def bounds(self, ops: Backend) -> list[Tensor]:
-        """The sequences' `Bounds`, on the device."""
+        """Return the sequences' `Bounds`, on the device."""
         return [on_device(ops, array, self.q) for array in self.sequences.bounds()]
 
     def packed_keys(self, ops: Backend) -> tuple[Tensor, Tensor]:
-        """`k` and `v` end to end, even if they are in a cache."""
+        """Return `k` and `v` end to end, even if they are in a cache."""
         if self.sequences.slots is None:
             return self.k, self.v
         starts = [slot * self.sequences.capacity for slot in self.sequences.slots]
@@ -149,7 +152,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Dense:
-    """Sequences of one shape: [batch, length, heads, dim]."""
+    """A call on sequences of one shape, whose tensors are [batch, length, heads, dim]."""
 
     q: Tensor
     k: Tensor

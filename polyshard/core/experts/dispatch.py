@@ -1,4 +1,4 @@
-"""Expert parallelism: from tokens to rows that are sorted by expert, on its rank, and back.
+"""Expert parallelism: sending tokens to their experts' ranks, sorted by expert, and back again.
 
 No token is dropped and no expert has a capacity, so the messages' sizes follow the data. The host
 waits for them once in a layer.
@@ -18,7 +18,10 @@ from polyshard.core.parallel.sharding import Split
 
 
 class Dispatch:
-    """`chosen` is [tokens, k]. Each of its entries becomes a row, and `segments` groups those."""
+    """One pass's messages between tokens and experts.
+
+    `chosen` is [tokens, k]. Each of its entries becomes a row, and `segments` groups those.
+    """
 
     def __init__(self, ep: Group, experts: Split, chosen: Tensor) -> None:
         self.ep, self.ops, self.k = ep, ep.backend, chosen.shape[1]
@@ -41,15 +44,19 @@ class Dispatch:
         self.segments = Segments(ops, counts, sizes)
 
     def scatter(self, x: Tensor) -> Tensor:
-        """From a row for each token, or for each of its choices, to this rank's experts' rows."""
+        """Turn a row for each token, or for each of its choices, into this rank's experts' rows."""
         copies = self._order.shape[0] // x.shape[0]
-        return self.ops.apply(Mapping(partial(self._there, copies), partial(self._back, copies)), x)
+        return self.ops.apply(
+            Mapping(partial(self._to_experts, copies), partial(self._to_tokens, copies)), x
+        )
 
     def combine(self, y: Tensor) -> Tensor:
-        """The sum of each token's rows."""
-        return self.ops.apply(Mapping(partial(self._back, self.k), partial(self._there, self.k)), y)
+        """Send the experts' rows back, and sum those of each token."""
+        return self.ops.apply(
+            Mapping(partial(self._to_tokens, self.k), partial(self._to_experts, self.k)), y
+        )
 
-    def _there(self, copies: int, x: Tensor) -> Tensor:
+    def _to_experts(self, copies: int, x: Tensor) -> Tensor:
         ops = self.ops
         rows = ops.take_rows(x, self._order // copies)
         if self.ep.size == 1:
@@ -59,7 +66,7 @@ class Dispatch:
             return ops.zeros([1, x.shape[1]], x)
         return ops.take_rows(rows, self._regrouped[0])
 
-    def _back(self, copies: int, y: Tensor) -> Tensor:
+    def _to_tokens(self, copies: int, y: Tensor) -> Tensor:
         ops, width = self.ops, y.shape[1]
         if self.ep.size > 1:
             y = ops.zeros([0, width], y) if self._is_idle else ops.take_rows(y, self._regrouped[1])
@@ -69,7 +76,7 @@ class Dispatch:
 
 
 def _regrouping(arriving: Array) -> tuple[Array, Array]:
-    """Rows arrive by rank and then by expert. This is their order by expert, and its inverse."""
+    """Return the order by expert of rows that arrive by rank first, and the inverse order."""
     ranks, experts = arriving.shape
     ids = np.tile(np.arange(experts, dtype=np.int16), ranks)  # which NumPy sorts in linear time
     order = ids.repeat(arriving.reshape(-1)).argsort(kind="stable")

@@ -15,13 +15,14 @@ from polyshard.core.experts.dispatch import Dispatch
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Module
+from polyshard.core.nn.products import Matmul
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split
 
 
 class Experts(Module):
-    """`act` takes the gate's and the up projection's features side by side."""
+    """This rank's experts. `act` takes the gate's and the up projection's outputs side by side."""
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class Experts(Module):
         self.down_proj = GroupedLinear(mesh, down)
 
     def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
-        """The sum of each token's `chosen` experts' outputs, times their `weights`."""
+        """Return the sum of each token's `chosen` experts' outputs, times their `weights`."""
         ops, dispatch = self.ops, Dispatch(self.mesh.ep, self.stack, chosen)
         rows = dispatch.scatter(mappings.enter(self.mesh, ops.cast(x, self.down_proj.weight)))
         hidden = self.act(self.gate_up_proj(rows, dispatch.segments))
@@ -63,33 +64,27 @@ class GroupedLinear(Projection):
         self.weight = self.declare("weight", sharding)
 
     def forward(self, x: Tensor, segments: Segments) -> Tensor:
-        product = _Grouped(self.ops, segments)
-        if self.halves and self.halves.applies(x, self.weight):
-            y = self.halves.multiply(product, x, self.weight)
-        else:
-            y = product(x, self.weight)
-        if self.lora is None or not self.lora.is_on:
-            return y
-        return y + product(product(x, self.lora.table(x)), self.lora.up(y))
+        return self.product(_GroupedMatmul(self.ops, segments), x, self.weight)
 
     def extra_repr(self) -> str:
         return f"local={tuple(self.weight.shape)}"
 
 
 @dataclass(frozen=True)
-class _Grouped:
-    """The grouped matmul: a `Product`, and a `Function` of the rows and the stack."""
+class _GroupedMatmul(Matmul):
+    """The matmul of each expert's rows with its matrix, which is its own autograd function."""
 
     ops: Backend
     segments: Segments
 
-    def __call__(self, x: Tensor, stack: Tensor) -> Tensor:
-        if self.ops.requires_grad(stack):
-            return self.ops.apply(self, x, stack)
-        there, back = partial(self.output, weight=stack), partial(self.input_grad, weight=stack)
-        return self.ops.apply(mappings.Mapping(there, back), x)  # which keeps no input
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if self.ops.requires_grad(weight):
+            return self.ops.apply(self, x, weight)
+        # With a frozen weight it is a linear map of `x`, which need not be kept.
+        linear = partial(self.output, weight=weight)
+        return self.ops.apply(mappings.Mapping(linear, partial(self.input_grad, weight=weight)), x)
 
-    def output(self, x: Tensor, weight: Tensor) -> Tensor:
+    def output(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
         return self.ops.grouped_matmul(x, weight, self.segments, True)
 
     def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:

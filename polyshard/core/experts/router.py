@@ -22,9 +22,11 @@ Contest: TypeAlias = tuple[Tensor, int]  # scores, and how many in each row were
 
 @dataclass(frozen=True)
 class Routing:
+    """The rule by which a router chooses and weighs experts."""
+
     experts: int
     chosen: int  # for each token
-    sigmoid: bool = False  # whether that makes the scores, instead of a softmax
+    sigmoid: bool = False  # whether the scores are sigmoids of the logits instead of their softmax
     least_sum: float | None = 0.0  # the chosen scores are divided by their sum, unless this is None
     gain: float = 1.0  # and then multiplied by this
     # The experts form `groups`, each ranked by its best two, and come from the `best_groups`.
@@ -36,7 +38,7 @@ class Routing:
 
 
 class Router(Projection):
-    """Every tensor-parallel rank holds it whole, and all of them make the same choices."""
+    """A router. Every tensor-parallel rank holds it whole, and all make the same choices."""
 
     is_inside = False
 
@@ -54,7 +56,7 @@ class Router(Projection):
             setattr(owner, leaf, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The weights and the numbers of each token's experts, both as [tokens, chosen]."""
+        """Return the weights and the numbers of each token's experts, both as [tokens, chosen]."""
         ops, routing = self.ops, self.routing
         with ops.no_autocast(x):
             logits = ops.widen(self.project(ops.widen(x), ops.widen(self.weight)))
@@ -73,7 +75,7 @@ class Router(Projection):
         return weights if routing.gain == 1 else weights * routing.gain, chosen
 
     def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
-        """Of equal scores, the expert with the lower number wins on every backend."""
+        """Return each token's experts. In a tie, the lower number wins on every backend."""
         ops, routing, contests = self.ops, self.routing, []
         if routing.bias:
             scores = scores + ops.cast(attrgetter(routing.bias[0])(self), scores).reshape([1, -1])

@@ -1,4 +1,4 @@
-"""The device that this rank computes on: which GPU, or what to know of the processor."""
+"""Choosing this rank's GPU, and finding out what its processor supports."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def check_device(device: object) -> str:
 
 
 def choose_gpu(device: str, job: Job, count: int, framework: str) -> int | None:
-    """The index of this rank's GPU among the `count` that it sees, or None for the CPU."""
+    """Return the index of this rank's GPU among the `count` that it sees, or None for the CPU."""
     if device == "cpu" or (device == "auto" and count == 0):
         return None
     if number := device.partition(":")[2]:
@@ -44,6 +44,6 @@ def choose_gpu(device: str, job: Job, count: int, framework: str) -> int | None:
 
 
 def cpu_has(*words: str) -> bool:
-    """Such as "AuthenticAMD" or "avx2". False where the system does not say."""
+    """Whether /proc/cpuinfo exists and has all of `words`, such as "AuthenticAMD" or "avx2"."""
     cpuinfo = Path("/proc/cpuinfo")
     return cpuinfo.exists() and set(words) <= set(cpuinfo.read_text().split())

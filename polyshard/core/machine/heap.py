@@ -1,4 +1,4 @@
-"""glibc's heap, which holds a CPU's tensors. One that a user has tuned is left alone."""
+"""Tuning glibc's heap, which holds a CPU's tensors. A heap that a user has tuned is left alone."""
 
 import ctypes
 import functools
@@ -14,8 +14,10 @@ _limits: list[int] = []
 
 
 def reuse_memory() -> None:
-    """glibc hands large freed blocks back to the kernel, and every new tensor then takes a page
-    fault for each 4 KiB: several times the cost of an elementwise operation on it.
+    """Keep freed memory in the heap, for the next tensors.
+
+    By default glibc hands large freed blocks back to the kernel, and every new tensor then takes a
+    page fault for each 4 KiB: several times the cost of an elementwise operation on it.
     """
     is_tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if platform.libc_ver()[0] == "glibc" and not (is_tuned or _limits):
@@ -26,7 +28,7 @@ def reuse_memory() -> None:
 
 @contextmanager
 def without_growing() -> Iterator[None]:
-    """Inside it, a large block that fits no hole comes from the kernel, and later goes back.
+    """Take large blocks that fit no hole in the heap from the kernel, and give them back later.
 
     This is for buckets and copies of the weights. Their sizes and lifetimes are unlike those of
     activations, so the holes that they would leave can add up to more than ZeRO saves.

@@ -1,4 +1,4 @@
-"""Attention between a model's projections: [tokens, heads, dim] -> [tokens, heads * dim]."""
+"""The attention between a model's projections, from [tokens, heads, dim] to [tokens, features]."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyshard.core.attention.call import Call
+from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.states import KeyValues, Ring, RingPlan, SourceKeyValues
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.cache import Cache
 from polyshard.core.errors import InputError
 from polyshard.core.indices import on_device
 from polyshard.core.nn.dropout import Dropout
@@ -21,7 +23,7 @@ from polyshard.core.parallel.sharding import Split
 
 
 def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence[Tensor]:
-    """Each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
+    """Return each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
     return [part.reshape([part.shape[0], -1, dim]) for part in linear.split(linear(x))]
 
 
@@ -48,26 +50,27 @@ class _Attention(Module):
         tokens = call.q.shape[0]
         if all(mask is None for mask in masks):
             return self.mesh.attend(call).reshape([tokens, -1])
-        bias, sighted = self.ops.eager(self._as_bias)(call, masks)
-        return self.mesh.attend(replace(call, bias=bias)).reshape([tokens, -1]) * sighted
+        bias, sees_any = self.ops.eager(self._as_bias)(call, masks)
+        return self.mesh.attend(replace(call, bias=bias)).reshape([tokens, -1]) * sees_any
 
     def _as_bias(self, call: Call, masks: Sequence[Array | None]) -> tuple[Tensor, Tensor]:
-        """The call's bias with -inf at hidden keys, and 0 for each query that sees none, else 1."""
+        """Return the call's bias with -inf at hidden keys, and whether each query sees any key."""
         ops, sequences = self.ops, call.sequences
         bias = np.zeros([len(masks), 1, max(sequences.queries), max(sequences.keys)], np.float32)
-        sighted = []
+        sees_any = []
         for i, shape in enumerate(zip(sequences.queries, sequences.keys, strict=True)):
-            seen = np.broadcast_to(np.array(True) if (m := masks[i]) is None else m, shape)
+            mask = masks[i]
+            seen = np.broadcast_to(np.array(True) if mask is None else mask, shape)
             seen = np.tril(seen, shape[1] - shape[0]) if sequences.causal else seen
-            sighted.append(seen.any(1, keepdims=True))
-            bias[i, 0, : shape[0], : shape[1]][sighted[-1] & ~seen] = -np.inf
+            sees_any.append(seen.any(1, keepdims=True))
+            bias[i, 0, : shape[0], : shape[1]][sees_any[-1] & ~seen] = -np.inf
         other = ops.zeros([1, call.q.shape[1], 1, 1], call.q) if call.bias is None else call.bias
-        factors = np.concatenate(sighted).astype(np.float32)
+        factors = np.concatenate(sees_any).astype(np.float32)
         return other + ops.tensor(bias, call.q), ops.tensor(factors, call.q)
 
 
 class DotProductAttention(_Attention):
-    """Within each sequence of a batch, for this rank's share of `heads`.
+    """Self-attention within each document of a batch, for this rank's share of `heads`.
 
     With a `window`, a query sees only that many keys. `softcap` bounds the scores, by a tanh.
     """
@@ -80,6 +83,13 @@ class DotProductAttention(_Attention):
         attend = self.ops.eager(self._forward) if varies else self._forward
         return attend(q, k, v, batch, bias)
 
+    def new_state(self, cache: Cache, has_bias: bool) -> KeyValues | Ring:
+        """Return what this layer keeps while decoding: all keys, or those of its window."""
+        # A bias is laid out by position, which a ring is not.
+        if self.window and self.window < cache.capacity and not has_bias:
+            return Ring(self.ops, cache.slots, self.window)
+        return KeyValues(self.ops, cache.slots, cache.capacity)
+
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
@@ -90,44 +100,53 @@ class DotProductAttention(_Attention):
                 f"cp is {self.mesh.cp.size}, and context parallelism serves only causal attention "
                 "without a bias; leave cp out"
             )
-        if batch.context[1] > 1:
+        if batch.packed.context.size > 1:
             return self._across_ranks(q, k, v, batch)
         if batch.cache is not None and self.mesh.cp.size > 1:
             return self._over_divided_cache(q, k, v, batch)
-        if batch.spread is None:
-            return self._within_sequences(q, k, v, batch, bias)
-        ops = self.ops
-        spread, computed = (on_device(ops, rows, v) for rows in (batch.spread, batch.computed))
+        if batch.packed.shares_rows:
+            return self._with_shared_rows(q, k, v, batch, bias)
+        return self._within_sequences(q, k, v, batch, bias)
+
+    def _with_shared_rows(
+        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
+    ) -> Tensor:
+        """Copy the rows that documents share into each of them, attend, and keep one copy."""
+        ops, indices = self.ops, batch.packed.indices
+        row_of_token = on_device(ops, indices["row_of_token"], v)
         q, k, v = (
-            ops.take_rows(x.reshape([batch.tokens, -1]), spread).reshape([-1, *x.shape[1:]])
+            ops.take_rows(x.reshape([batch.tokens, -1]), row_of_token).reshape([-1, *x.shape[1:]])
             for x in (q, k, v)
         )
-        return ops.take_rows(self._within_sequences(q, k, v, batch, bias), computed)
+        y = self._within_sequences(q, k, v, batch, bias)
+        return ops.take_rows(y, on_device(ops, indices["token_of_row"], v))
 
     def _across_ranks(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+        """Attend under context parallelism."""
         cp, heads, kv_heads = self.mesh.cp, q.shape[1], k.shape[1]
-        if (kind := (heads, kv_heads, self.window)) not in batch.exchanges:
-            rows = np.arange(sum(batch.lengths)) if batch.spread is None else batch.spread
-            teams, tokens = teams_of(heads, kv_heads, cp.size), (batch.lengths, np.asarray(rows))
-            batch.exchanges[kind] = Exchange(cp, teams, *tokens, self.window, v)
-        exchange = batch.exchanges[kind]
+        plans, kind = batch.collected.plans, (Exchange, heads, kv_heads, self.window)
+        if kind not in plans:
+            rows = batch.packed.indices.get("row_of_token", np.arange(sum(batch.lengths)))
+            teams = teams_of(heads, kv_heads, cp.size)
+            plans[kind] = Exchange(cp, teams, batch.lengths, np.asarray(rows), self.window, v)
+        exchange = plans[kind]
         sequences, mine = exchange.sequences, exchange.team.heads
         dropout = self.dropout.for_attention(
             batch, batch, self.heads[mine.start : mine.stop], exchange.share
         )
-        window, masks = sequences.binding(self.window), []
-        if self.window and batch.has_gaps:
-            window, wholes = None, batch.window_masks(self.window)
-            masks = [
-                None if (mask := wholes[i]) is None else mask[np.ix_(*part)]
-                for i, part in exchange.parts.items()
-            ]
+        window = sequences.binding(self.window)
+        masks: list[Array | None] = []
+        if self.window and _has_gaps(batch):
+            window, wholes = None, _window_masks(batch, self.window)
+            for i, part in exchange.parts.items():
+                whole = wholes[i]
+                masks.append(None if whole is None else whole[np.ix_(*part)])
         q, k, v = exchange.scatter(q, k, v)
         call = Call(q, k, v, sequences, self.scale, None, dropout, window, self.softcap)
         return exchange.combine(self._attend(call, masks))
 
     def _over_divided_cache(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        """In generation every rank has all of a pass's tokens, and caches only its team's heads."""
+        """Decode under context parallelism: a rank has all tokens, and caches its team's heads."""
         ops, cp = self.ops, self.mesh.cp
         teams = teams_of(q.shape[1], k.shape[1], cp.size)
         members = cp.size // len(teams)
@@ -145,31 +164,44 @@ class DotProductAttention(_Attention):
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
         sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
-        if (cache := batch.cache) is not None:
-            # A bias is laid out by position, which a ring is not.
-            if self.window and self.window < cache.capacity and bias is None:
-                k, v, sequences = cache.slide(id(self), sequences, self.window, k, v)
-            else:
-                k, v = cache.write(id(self), batch.cache_rows, k, v)
+        if batch.cache is not None:
+            k, v, sequences = self._through_cache(k, v, sequences, batch, bias is not None)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
         window, masks = sequences.binding(self.window), [sample.mask for sample in batch.samples]
-        if self.window and batch.has_gaps:
-            window, masks = None, self.ops.eager(batch.window_masks)(self.window)
+        if self.window and _has_gaps(batch):
+            window, masks = None, self.ops.eager(_window_masks)(batch, self.window)
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
         return self._attend(call, masks)
 
+    def _through_cache(
+        self, k: Tensor, v: Tensor, sequences: Sequences, batch: Batch, has_bias: bool
+    ) -> tuple[Tensor, Tensor, Sequences]:
+        """Store this pass's keys and values, and return those that it sees and how they lie."""
+        assert batch.cache is not None
+        state = batch.cache.state_of(self, has_bias)
+        if isinstance(state, KeyValues):
+            return *state.write(batch.packed.indices["cache_rows"], k, v), sequences
+        plans, kind = batch.collected.plans, (RingPlan, self.window)
+        if kind not in plans:
+            plans[kind] = RingPlan(state, sequences, k)
+        return *state.write(plans[kind], k, v), plans[kind].sequences
+
 
 class DotProductCrossAttention(_Attention):
-    """From each sequence of `batch` to its own in `source`. `project` makes keys and values."""
+    """Attention from each sequence of a batch to its own sequence in a source."""
+
+    def new_state(self, cache: Cache) -> SourceKeyValues:
+        return SourceKeyValues(self.ops)
 
     def forward(
         self, q: Tensor, project: Callable[[], Sequence[Tensor]], batch: Batch, source: Batch
     ) -> Tensor:
+        """`project` makes the source's keys and values, which a generation does only once."""
         if batch.cache is None:
             k, v = project()
         else:
-            lengths = {sample.number: len(sample.input_ids) for sample in source.samples}
-            k, v = batch.cache.once(id(self), lengths, project)
+            lengths = dict(zip(batch.cache.slots, source.lengths, strict=True))
+            k, v = batch.cache.state_of(self).read(lengths, project)
         is_ragged = batch.is_ragged or source.is_ragged
         attend = self.ops.eager(self._forward) if is_ragged else self._forward
         return attend(q, k, v, batch, source)
@@ -179,3 +211,18 @@ class DotProductCrossAttention(_Attention):
         dropout = self.dropout.for_attention(batch, source, self.heads)
         call = Call(q, k, v, sequences, self.scale, dropout=dropout, softcap=self.softcap)
         return self._attend(call, [sample.cross_mask for sample in batch.samples])
+
+
+def _has_gaps(batch: Batch) -> bool:
+    """Whether a caller's padding lay between some sample's tokens."""
+    return any(sample.columns is not None for sample in batch.samples)
+
+
+def _window_masks(batch: Batch, window: int) -> list[Array | None]:
+    """Return each document's mask, for a window in which the padding between its tokens counts."""
+    masks: list[Array | None] = []
+    for sample in batch.samples:
+        columns = np.arange(len(sample.input_ids)) if sample.columns is None else sample.columns
+        for own in np.split(columns, np.cumsum(sample.lengths)[:-1]):
+            masks.append(own[:, None] - own < window if own[-1] - own[0] >= window else None)
+    return masks

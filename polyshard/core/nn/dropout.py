@@ -19,7 +19,7 @@ Mask: TypeAlias = "Keys | Tensor"  # the keys of a portable mask, or what a nati
 
 
 class Dropout(Module):
-    """Drops from [tokens, features], which holds this rank's share of `features` if given."""
+    """Dropout on [tokens, features], which holds this rank's share of `features` if given."""
 
     def __init__(self, mesh: Mesh, p: float, features: Split | None = None) -> None:
         super().__init__(mesh)
@@ -48,7 +48,7 @@ class Dropout(Module):
     def for_attention(
         self, queries: Batch, keys: Batch, heads: range, share: Share | None = None
     ) -> AttentionDropout | None:
-        """The mask for this rank's `heads`, and under context parallelism for its `share`."""
+        """Return the mask for this rank's `heads`, and with context parallelism its `share`."""
         if not self._acts_on(queries):
             return None
         make = self.ops.eager(self._attention_mask)
@@ -64,8 +64,8 @@ class Dropout(Module):
         return self.ops.dropout_mask(self._keys(batch, x.shape[-1], x), self.p, x)(x)
 
     def _rows(self, batch: Batch) -> Array:
-        """A hash for each token that this layer is given."""
-        tokens = batch.keys if self.is_inside else batch.own(batch.keys)
+        """Return a hash for each token that this layer is given."""
+        tokens = batch.row_addresses if self.is_inside else batch.own(batch.row_addresses)
         return addressed.mix(tokens, addressed.key(self.bound_path))
 
     def _keys(self, batch: Batch, width: int, like: Tensor) -> Keys:
@@ -76,9 +76,11 @@ class Dropout(Module):
     def _attention_mask(
         self, queries: Batch, keys: Batch, heads: range, share: Share | None
     ) -> AttentionDropout:
-        tokens = [queries.addresses, keys.addresses]
+        tokens = [queries.token_addresses, keys.token_addresses]
         if share:
-            tokens = [queries.addresses[x.start : x.stop] for x in (share.queries, share.keys)]
+            tokens = [
+                queries.token_addresses[x.start : x.stop] for x in (share.queries, share.keys)
+            ]
         rows, columns = (addressed.mix(each, addressed.key(self.bound_path)) for each in tokens)
         rows = addressed.mix(rows[:, None], np.asarray(heads))
         seed = _seed(rows[0, 0]) if queries.step.dropout == "native" else None

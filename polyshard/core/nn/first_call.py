@@ -1,4 +1,4 @@
-"""What a parallel layer checks when a user's own module first calls it.
+"""The checks that a parallel layer makes when a user's own module first calls it.
 
 The layer cannot see the modules around it. If their weights or their dropout differ between
 tensor-parallel ranks, though, so does its input or the gradient of its output.
@@ -20,7 +20,7 @@ _WHOLE = {
     "RowParallelLinear.forward": (0, "x"),
     "VocabParallelEmbedding.forward": (0, "input_ids"),
     "ParallelCrossEntropy.forward": (1, "labels"),
-    "LMHead.forward": (0, "hidden"),
+    "Head.forward": (0, "hidden"),
 }
 _FIX = f"give all ranks of mesh.tp the same batch, and {SEED_ALIKE}"
 
@@ -30,7 +30,7 @@ def can_check(layer: type, mesh: Mesh) -> bool:
 
 
 class FirstCall:
-    """Comes before the layer's class. Training and evaluation each have a first call."""
+    """A mixin that checks a layer's first call in training, and its first in evaluation."""
 
     checked_modes: tuple[tuple[bool, bool], ...] = ()
 
@@ -39,7 +39,7 @@ class FirstCall:
         self.note_filled()
 
     def note_filled(self: Any) -> None:
-        """Called when we have given every rank its own share of the weight."""
+        """Remember a sample of the weight, just after every rank has been given its own share."""
         is_divided = "weight" in self.shardings and not self.shardings["weight"].is_copied
         self.as_filled = sample(self.ops, self.weight) if is_divided else None
 
@@ -72,5 +72,5 @@ def _same_gradient(layer: Any, grad: Tensor) -> Tensor:
 
 
 def _name_of(layer: type) -> str:
-    """A subclass with a forward pass of its own may take other arguments."""
+    """Return the name of the layer's `forward`, since a subclass's may take other arguments."""
     return getattr(getattr(layer, "forward", None), "__qualname__", "")

@@ -3,55 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.indices import Staged, on_device, within
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.split_backward import SplitBackward
+from polyshard.core.nn.products import DenseMatmul, Operation, Product
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split
 
 
-class LowRank(Protocol):
-    """What LoRA adds to a layer's output: `down(x) @ up(x).T`, on this rank's shard."""
-
-    @property
-    def is_on(self) -> bool: ...
-
-    def down(self, x: Tensor) -> Tensor: ...
-
-    def table(self, like: Tensor) -> Tensor:
-        """The first factor. An embedding's rows take the place of `down`."""
-
-    def up(self, like: Tensor) -> Tensor: ...
-
-
 class Projection(Module):
-    """A layer with a matrix that LoRA can adapt."""
+    """A layer that applies a matrix through its `product`, which conversions may wrap."""
 
-    lora: LowRank | None = None
-    halves: SplitBackward | None = None  # its model's
     weight_name: str | None = None  # among its model's parameters
     reads_source = False  # whether its input is the sequence that cross-attention attends to
-    is_inside = True  # a tensor-parallel region, where each rank has a part of the gradient
+    is_inside = True  # whether it is in a tensor-parallel region, where gradients are partial
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__(mesh)
+        self.product = Product()
+        self._dense = DenseMatmul(self.ops)
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if self.halves:
-            y = self.halves.linear(x, weight, bias, self._name_of(weight))
-        else:
-            y = self.ops.linear(x, weight, bias)
-        if self.lora is None or not self.lora.is_on:
-            return y
-        return self.ops.add_linear(y, self.lora.down(x), self.lora.up(y))
-
-    def _name_of(self, weight: Tensor) -> str | None:
-        """The name of the parameter, or None for a tensor that was computed from it."""
-        return self.weight_name if weight is self.weight else None
+        """Return the product's form of `x @ weight.T + bias`."""
+        return self.product(self._dense, x, weight, bias)
 
 
 class ReplicatedLinear(Projection):
@@ -71,7 +52,7 @@ class ReplicatedLinear(Projection):
 
 
 class ColumnParallelLinear(Projection):
-    """`y = x @ weight.T + bias`, each rank computing some of the output features.
+    """A linear layer in which each rank computes some of the output features.
 
     A sequence of sizes as `out_features` fuses several projections into one matmul: every rank
     holds its share of each part, and `split` separates them again. A mapping also names the
@@ -118,7 +99,7 @@ class ColumnParallelLinear(Projection):
         return self.ops.concat([mappings.gather_from(tp, *pair) for pair in pairs], -1)
 
     def split(self, y: Tensor) -> Sequence[Tensor]:
-        """This layer's output, as one tensor for each fused part."""
+        """Split this layer's output into one tensor for each fused part."""
         sizes = [part.size for part in self.parts] if self.gather_output else self.widths
         return self.ops.split(y, sizes, -1)
 
@@ -127,9 +108,9 @@ class ColumnParallelLinear(Projection):
 
 
 class RowParallelLinear(Projection):
-    """`y = x @ weight.T + bias`, each rank multiplying some of the input features.
+    """A linear layer in which each rank multiplies some of the input features.
 
-    With `input_is_parallel`, `x` holds this rank's features only. Every rank gets the whole `y`.
+    With `input_is_parallel`, `x` holds this rank's features only. Every rank gets the whole output.
     """
 
     def __init__(
@@ -208,17 +189,10 @@ class VocabParallelEmbedding(Projection):
         given = input_ids if isinstance(input_ids, Staged) else shaped.astype(np.int64)
         ids = on_device(ops, given, weight).reshape([-1])
         rows, is_held = within(ops, ids, self.part.ranges[tp.rank]) if tp.size > 1 else (ids, None)
-
-        def look_up(table: Tensor) -> Tensor:
-            y = ops.take_rows(table, rows)
-            if (pad := self.padding_idx) is None or pad not in shaped:
-                return y
-            frozen = ops.cast(within(ops, ids, range(pad, pad + 1))[1], y).reshape([-1, 1])
-            return y * (1 - frozen) + ops.detach(y) * frozen
-
-        y = look_up(weight)
-        if self.lora is not None and self.lora.is_on:
-            y = ops.add_linear(y, look_up(self.lora.table(y)), self.lora.up(y))
+        is_padding = None
+        if self.padding_idx is not None and self.padding_idx in shaped:
+            _, is_padding = within(ops, ids, range(self.padding_idx, self.padding_idx + 1))
+        y = self.product(_Lookup(ops, is_padding), rows, weight)
         if is_held is not None:
             y = mappings.leave(self.mesh, y * ops.cast(is_held, y).reshape([-1, 1]))
         if self._row_scale != 1:
@@ -229,10 +203,31 @@ class VocabParallelEmbedding(Projection):
         return f"{self.num_embeddings} x {self.embedding_dim}, local={tuple(self.weight.shape)}"
 
 
+@dataclass(frozen=True)
+class _Lookup(Operation):
+    """Taking rows of a table. Those taken for padding tokens get no gradient."""
+
+    ops: Backend
+    is_padding: Tensor | None  # 1 or 0 for each token
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        ops = self.ops
+        y = ops.take_rows(weight, x)
+        if self.is_padding is None:
+            return y
+        frozen = ops.cast(self.is_padding, y).reshape([-1, 1])
+        return y * (1 - frozen) + ops.detach(y) * frozen
+
+    def add(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return self.ops.add_linear(total, x, weight)
+
+
 def check_ids(ids: Array, vocab_size: int, what: str) -> None:
+    """Refuse ids that are not integers within the vocabulary. `what` names one in the message."""
     if ids.dtype.kind not in "iu":
         raise InputError(f"each {what} must be an integer, and these are {ids.dtype}; pass int64")
-    if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+    outside = ids[(ids < 0) | (ids >= vocab_size)]
+    if outside.size:
         raise InputError(
             f"{what} {outside[0]} is outside the vocabulary of {vocab_size}; "
             f"use ids from 0 to {vocab_size - 1}"

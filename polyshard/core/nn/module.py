@@ -14,7 +14,7 @@ from polyshard.core.parallel.sharding import Sharding, Split
 
 
 class Module:
-    """`Layer(mesh, ...)` is an instance of both `Layer` and the backend's module class."""
+    """The base of all layers. `Layer(mesh, ...)` also derives from the backend's module class."""
 
     training: bool
     weight: Tensor
@@ -26,7 +26,7 @@ class Module:
         neutral: type = cls
         mesh = check_mesh(mesh, cls.__name__, "first")
         checks = mesh.layer_numbers is not None and can_check(cls, mesh)  # in a user's module
-        return object.__new__(_native(neutral, mesh.backend.Module, checks))
+        return object.__new__(_native(neutral, mesh.backend.Module, checks=checks))
 
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
@@ -43,10 +43,10 @@ class Module:
         def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
 
     def declare(self, name: str, sharding: Sharding) -> Tensor:
-        """This rank's share of a parameter, for the caller to store as `self.<name>`."""
+        """Return this rank's share of a new parameter, for the caller to store as `self.<name>`."""
         self.shardings[name] = sharding
         mesh = self.mesh
-        shape = sharding.local_shape(mesh.group(sharding.sharded_axis).rank, mesh.ep.rank)
+        shape = sharding.local_shape(mesh.tp.rank, mesh.ep.rank)
         tensor = self.ops.parameter(shape, "fp32" if sharding.in_fp32 else mesh.precision)
         if sharding.is_buffer:
             self.ops.freeze(tensor)
@@ -57,13 +57,13 @@ class Module:
         return tensor
 
     def declare_copy(self, name: str, shape: Shape, **fields: Any) -> Tensor:
-        """A parameter that every tensor-parallel rank holds whole. `fields` are `Sharding`'s."""
+        """Declare a parameter that every tensor-parallel rank holds whole."""
         whole = Split.copies(shape[0], self.mesh.tp.size)
         return self.declare(name, Sharding(shape, 0, (whole,), **fields))
 
 
 def walk(ops: Backend, module: Any, path: str) -> Iterator[tuple[str, Module]]:
-    """Also looks inside modules that a user has wrapped around ours."""
+    """Yield each of our layers in `module` with its path, even inside a user's own modules."""
     if isinstance(module, Module):
         yield path, module
     for name, child in ops.children(module):
@@ -75,7 +75,7 @@ class Container(Module):
 
 
 class Layers(Container):
-    """Numbered modules. An index counts over the whole model; the rest, over this stage."""
+    """A stage's numbered layers. An index counts over the whole model, and `len` over the stage."""
 
     def __init__(self, mesh: Mesh, total: int) -> None:
         super().__init__(mesh)
@@ -97,7 +97,7 @@ class Layers(Container):
 
 
 def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[Parameter]:
-    """`declared`, and then any other parameter in `module`, each tensor once.
+    """List `declared`, and then any other parameter in `module`, each tensor once.
 
     One that is in none of our layers is taken to be whole on every rank.
     """
@@ -106,7 +106,7 @@ def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[P
     def add(name: str, tensor: Tensor, sharding: Sharding) -> None:
         # Marked, since a wrapper's own `weight` has the path that the wrapped one is bound to.
         name, trains = f"added parameter {name.lstrip('.')}", ops.requires_grad(tensor)
-        found[id(tensor)] = Parameter(mesh, name, tensor, sharding, (), trains)
+        found[id(tensor)] = Parameter(mesh, name, tensor, sharding, trainable=trains)
 
     for parameter in declared:
         found.setdefault(id(parameter.tensor), parameter)
@@ -124,11 +124,13 @@ def with_added(mesh: Mesh, module: Any, declared: Iterable[Parameter]) -> list[P
 def check_first_call(layer: Any) -> None:
     """Have a layer make the checks that it would if a user had put it in their own module."""
     if can_check(layer._neutral, layer.mesh):
-        layer.__class__ = _native(layer._neutral, layer.ops.Module, True)
+        layer.__class__ = _native(layer._neutral, layer.ops.Module, checks=True)
         layer.note_filled()
 
 
 @functools.cache
-def _native(neutral: type, base: type, checks: bool) -> type:
+def _native(neutral: type, base: type, *, checks: bool) -> type:
+    """Return the class that derives from a layer's class and from a framework's module class."""
     namespace = {"_neutral": neutral, "__module__": neutral.__module__, "__doc__": neutral.__doc__}
-    return type(neutral.__name__, (*[FirstCall] * checks, neutral, base), namespace)
+    bases = (FirstCall, neutral, base) if checks else (neutral, base)
+    return type(neutral.__name__, bases, namespace)

@@ -41,7 +41,7 @@ class RMSNorm(_Norm):
 
 
 class ZeroCenteredRMSNorm(RMSNorm):
-    """It multiplies by 1 + weight, in fp32: in 16 bits that sum would round a small weight away."""
+    """An RMSNorm that multiplies by 1 + weight in fp32, since 16 bits would lose a small weight."""
 
     def __init__(self, mesh: Mesh, width: int, eps: float, *, inside: bool = False) -> None:
         super().__init__(mesh, width, eps, 0, inside=inside)

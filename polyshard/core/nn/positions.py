@@ -40,6 +40,8 @@ class PositionTables:
 
 
 class LearnedPositions(Module):
+    """A layer that adds a learned row for each position."""
+
     def __init__(self, mesh: Mesh, count: int, width: int, std: float) -> None:
         super().__init__(mesh)
         self.weight = self.declare_copy("weight", (count, width), std=std)
@@ -53,7 +55,9 @@ class LearnedPositions(Module):
 
 
 class SinusoidalPositions(Module):
-    """Features 2i and 2i + 1 are the sine and cosine of position / 10000 ** (2i / width)."""
+    """A layer that adds the sine and cosine of position / 10000 ** (2i / width) to features 2i and
+    2i + 1.
+    """
 
     def __init__(self, mesh: Mesh, width: int) -> None:
         super().__init__(mesh)

@@ -17,7 +17,7 @@ Rotation: TypeAlias = tuple[Tensor, Tensor]  # the cosines and sines of a batch'
 
 
 class RotaryEmbedding(Module):
-    """The tables for `Backend.rope`, from fp64 angles: narrow ones blur nearby positions.
+    """A layer that gives the tables for `Backend.rope`. Angles are fp64, or nearby positions blur.
 
     `scaling` is a `RopeScaling` or None. With longrope, a document's own length picks its
     frequencies, so that its neighbours in a batch change nothing.
@@ -41,7 +41,7 @@ class RotaryEmbedding(Module):
         if batch is None:
             raise InputError('longrope needs the batch; add "batch" to the reads of its block')
         # The tables have two rows for each position: for short documents, and for long ones.
-        return self.tables.rows(2 * position_ids + (batch.extents > self.switch), like)
+        return self.tables.rows(2 * position_ids + (_extents(batch) > self.switch), like)
 
     def _compute(self, rows: Array) -> list[Array]:
         if self.switch is None:
@@ -52,8 +52,16 @@ class RotaryEmbedding(Module):
         return [np.concatenate([cos, cos], -1), np.concatenate([-sin, sin], -1)]
 
 
+def _extents(batch: Batch) -> Array:
+    """Return, for each row, the position at which its document ends."""
+    known = [sample.extent for sample in batch.samples for _ in sample.lengths]
+    positions = np.concatenate([sample.position_ids for sample in batch.samples])
+    ends = positions[np.cumsum(batch.lengths) - 1] + 1
+    return batch.packed.cut([np.repeat(np.maximum(ends, known), batch.lengths)])
+
+
 def rotate(ops: Backend, x: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
-    """RoPE on [tokens, heads, dim]. If the tables are narrower, on its first features only.
+    """Apply RoPE to [tokens, heads, dim], or if the tables are narrower to its first features.
 
     Feature i is paired with i + width/2, or if `interleaved` 2i with 2i + 1. The result always has
     the first order, which changes no score, since queries and keys both have it.

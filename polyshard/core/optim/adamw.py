@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
@@ -11,7 +11,7 @@ from polyshard.core.parallel.parameter import Parameter
 
 @dataclass(frozen=True)
 class AdamW(Optimizer):
-    name: ClassVar[str] = "adamw"
+    name = "adamw"
 
     betas: tuple[float, float]
     eps: float

@@ -7,42 +7,42 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.machine import heap
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
 from polyshard.core.parallel import buckets, zero
-from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.pipeline.stage import Stage
 
 
 class MasterWeights:
-    """Fill `weights`, then `publish` them. After that, `update` keeps the model up to date."""
+    """The weights that the optimizer updates, and its state.
 
-    def __init__(self, mesh: Mesh, parameters: Sequence[Parameter], optimizer: Optimizer) -> None:
+    Fill `weights`, then `publish` them. After that, `update` keeps the model up to date.
+    """
+
+    def __init__(self, model: Stage, optimizer: Optimizer) -> None:
+        mesh = model.mesh
         self.mesh, self.ops, self.optimizer = mesh, mesh.backend, optimizer
-        self.parameters = {p.name: p for p in parameters}
-        self.by_name: dict[str, Parameter] = {}  # the parameter itself, where that can serve
+        self.parameters = {p.name: p for p in model.declared()}
+        self.by_name: dict[str, Parameter] = {}
         self.state: dict[str, dict[str, Parameter]] = {}
-        fp32 = self.ops.tensor(np.zeros(1, np.float32))
-
-        def zeros(p: Parameter) -> Parameter:
-            like = fp32 if p.trainable else p.tensor
-            return p.as_state(self.ops.zeros(zero.state_shape(p), like))
-
-        for p in parameters:
-            is_apart = mesh.layout.zero == 3 or (p.trainable and mesh.precision != "fp32")
-            self.by_name[p.name] = zeros(p) if is_apart else p
+        for p in self.parameters.values():
+            if model.prefetcher:  # ZeRO-3's slices are the only copy
+                self.by_name[p.name] = model.prefetcher.slices[p.name]
+            elif p.trainable and mesh.precision != "fp32":
+                self.by_name[p.name] = zero.zero_state(p)
+            else:
+                self.by_name[p.name] = p
             kinds = optimizer.state_names(p) if p.trainable else ()
-            self.state[p.name] = {kind: zeros(p) for kind in kinds}
+            self.state[p.name] = {kind: zero.zero_state(p) for kind in kinds}
 
     @property
     def weights(self) -> list[Parameter]:
         return list(self.by_name.values())
 
     def tensors(self) -> dict[str, list[Parameter]]:
-        """The weights and the optimizer's state, by their kinds in a checkpoint."""
+        """Return the weights and the optimizer's state, by their kinds in a checkpoint."""
         kinds = {"weight": self.weights}
         for kind, tensor in (item for state in self.state.values() for item in state.items()):
             kinds.setdefault(kind, []).append(tensor)
@@ -54,15 +54,17 @@ class MasterWeights:
         self._publish([(p, weight.tensor) for p, weight in pairs if weight is not p])
 
     def update(self, grads: list[Parameter], update: Update) -> None:
-        """One step of the optimizer. It empties `grads`, so that they are freed as it goes."""
+        """Take one step of the optimizer. It empties `grads`, so that they are freed as it goes."""
         # Without master weights, ZeRO updates copies of its rows, so it takes a bucket at a time.
         copies = self.mesh.layout.zero in (1, 2) and self.mesh.precision == "fp32"
         # Shards may differ in size, so those that the optimizer gathers all go in one.
         is_whole = self.optimizer.needs_whole
-        pending = list(
-            buckets.fill((g for g in grads if not is_whole(g)), lambda g: g.bucket_size * copies)
-        )
-        pending += filter(None, [list(filter(is_whole, grads))])
+        separate = [grad for grad in grads if not is_whole(grad)]
+        pending = list(buckets.fill(separate, lambda grad: grad.bucket_size if copies else 0))
+        gathered = [grad for grad in grads if is_whole(grad)]
+        if gathered:
+            pending.append(gathered)
+        del separate, gathered
         grads.clear()
         while pending:
             with self.ops.no_grad():

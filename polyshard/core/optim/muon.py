@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.joining import padded
@@ -26,7 +26,7 @@ RMS = 0.2  # of an update, which is about AdamW's, so that one learning rate ser
 
 @dataclass(frozen=True)
 class Muon(Optimizer):
-    name: ClassVar[str] = "muon"
+    name = "muon"
 
     adamw: AdamW  # for embeddings, the head and vectors. Its weight decay is Muon's too
 
@@ -46,13 +46,13 @@ class Muon(Optimizer):
         matrices = [slot for slot in slots if self.needs_whole(slot.parameter)]
         matrices.sort(key=lambda slot: math.prod(slot.parameter.sharding.shape))
         for replicas, alike in buckets.by_group((s.parameter.replicas, s) for s in matrices):
-            holders = replicas.size * alike[0].parameter.shards.size
+            holders = replicas.size * alike[0].parameter.mesh.tp.size
             for start in range(0, len(alike), holders):
                 self._round(alike[start : start + holders], update)
 
     def _round(self, slots: Sequence[Slot], update: Update) -> None:
-        """At most one parameter for each rank."""
-        ops, shards, mine = slots[0].parameter.mesh.backend, slots[0].parameter.shards, None
+        """Update some matrices side by side, at most one for each rank that holds them."""
+        ops, shards, mine = slots[0].parameter.mesh.backend, slots[0].parameter.mesh.tp, None
         owners = [divmod(turn, shards.size) for turn in range(len(slots))]
         for (p, _, grad, state), (replica, shard) in zip(slots, owners, strict=True):
             grad = grad * (update.grad_scale * (1 - MOMENTUM))
@@ -76,7 +76,7 @@ class Muon(Optimizer):
 
 
 def newton_schulz(ops: Backend, x: Tensor, precision: str = "fp32") -> Tensor:
-    """The fp32 matrix `x` with its singular values brought near 1, by iterations in `precision`.
+    """Bring the singular values of the fp32 matrix `x` near 1, by iterations in `precision`.
 
     An fp32 run keeps to fp32, since bf16 would turn the rounding by which layouts differ into a
     difference of 1%. The norm is divided out first, which brings the values into fp16's range.
@@ -94,10 +94,10 @@ def newton_schulz(ops: Backend, x: Tensor, precision: str = "fp32") -> Tensor:
 
 
 def _orthogonalised(p: Parameter, stacked: Tensor) -> Tensor:
-    """From all the padded shards of a parameter to all those of its update."""
+    """Turn the stacked, padded shards of a parameter's momentum into those of its update."""
     ops, sharding = p.mesh.backend, p.sharding
-    shards = [stacked[rank] for rank in range(p.shards.size)]
-    blocks = _of_experts(p, shards) if sharding.stack else _of_matrices(p, shards)
+    shards = [stacked[rank] for rank in range(p.mesh.tp.size)]
+    blocks = _expert_updates(p, shards) if sharding.stack else _matrix_updates(p, shards)
     joined = (ops.concat(own, 0 if sharding.stack else sharding.dim) for own in blocks)
     return ops.concat([_padded(p, x) for x in joined], 0).reshape(_stacked_shape(p))
 
@@ -107,8 +107,8 @@ def _update(p: Parameter, blocks: Sequence[Tensor]) -> Tensor:
     return newton_schulz(p.mesh.backend, x, p.mesh.precision) * (RMS * math.sqrt(max(x.shape)))
 
 
-def _of_matrices(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
-    """The update of each rank's pieces."""
+def _matrix_updates(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Return the update of each rank's pieces of a parameter's logical matrices."""
     sharding, ranks = p.sharding, range(len(shards))
     dim, pieces = sharding.dim, [sharding.pieces(p.name, rank) for rank in ranks]
     along, whole = -1 - dim if sharding.transposed else dim, {}
@@ -124,7 +124,8 @@ def _of_matrices(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
     return [[whole[piece.name][piece.index[::order]] for piece in own] for own in pieces]
 
 
-def _of_experts(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
+def _expert_updates(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Return the update of each rank's pieces of a stack of experts."""
     ops, sharding, updates = p.mesh.backend, p.sharding, []
     pieces = (sharding.pieces(p.name, rank, p.mesh.ep.rank) for rank in range(len(shards)))
     for of_one in zip(*pieces, strict=True):
@@ -135,10 +136,10 @@ def _of_experts(p: Parameter, shards: Sequence[Tensor]) -> list[list[Tensor]]:
 
 
 def _stacked_shape(p: Parameter) -> list[int]:
-    shapes = (p.sharding.local_shape(rank, p.mesh.ep.rank) for rank in range(p.shards.size))
-    return [p.shards.size, *max(shapes)]
+    shapes = (p.sharding.local_shape(rank, p.mesh.ep.rank) for rank in range(p.mesh.tp.size))
+    return [p.mesh.tp.size, *max(shapes)]
 
 
 def _padded(p: Parameter, x: Tensor) -> Tensor:
-    """A shard, in the shape of the largest."""
+    """Pad a shard to the shape of the largest."""
     return padded(p.mesh.backend, x, p.sharding.dim, _stacked_shape(p)[1 + p.sharding.dim])

@@ -1,14 +1,17 @@
-"""What an optimizer supplies. It sees one rank's share, and names the state that it keeps."""
+"""The base class of optimizers, which see one rank's share and name the state that they keep."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 from polyshard.core.backend import Tensor
+from polyshard.core.configurable import Configurable
 from polyshard.core.parallel.parameter import Parameter
 
 
 class Update(NamedTuple):
+    """The scalars of one step of an optimizer."""
+
     number: int  # of this update, from 1
     lr: float
     grad_scale: float  # multiplies every gradient first, to clip it and undo the loss scale
@@ -23,13 +26,8 @@ class Slot(NamedTuple):
     state: Mapping[str, Tensor]
 
 
-class Optimizer(ABC):
-    name: ClassVar[str]  # as `train.optimizer` has it
-
-    @classmethod
-    def from_config(cls, train: Any) -> "Optimizer":
-        """`train` has the keys of the [train] section as attributes."""
-        return cls()
+class Optimizer(Configurable, ABC):
+    """A rule for updating weights. Its annotated attributes with defaults are keys of [train]."""
 
     def needs_whole(self, parameter: Parameter) -> bool:
         """Whether its update gathers the parameter from the ranks that share it."""
@@ -37,8 +35,8 @@ class Optimizer(ABC):
 
     @abstractmethod
     def state_names(self, parameter: Parameter) -> Sequence[str]:
-        """Each is a tensor like the parameter that starts at zero, and a kind in checkpoints."""
+        """Name the tensors to keep for a parameter. Each starts at zero, and is checkpointed."""
 
     @abstractmethod
     def update(self, slots: Sequence[Slot], update: Update) -> None:
-        """Change the weights and the state in place. May overwrite the gradients."""
+        """Change the weights and the state in place. It may overwrite the gradients."""

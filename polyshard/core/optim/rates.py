@@ -17,7 +17,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 def learning_rate(
     schedule: str, peak: float, step: int, warmup: int, steps: int, least: float = 0
 ) -> float:
-    """The rate of `step`, from 1. Neither the first nor the last step is wasted on a rate of 0."""
+    """Return the rate of `step`, counted from 1. Neither the first nor the last has a rate of 0."""
     if step <= warmup:
         return peak * step / warmup
     return least + (peak - least) * _DECAYS[schedule]((step - 1 - warmup) / (steps - warmup))

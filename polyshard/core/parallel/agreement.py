@@ -1,4 +1,4 @@
-"""Finding out whether ranks hold the same values, where a user's code has to see to that.
+"""Checks that ranks hold the same values, for the calls in which a user's code must see to that.
 
 Every check makes the host wait, so neither the trainer nor a decoding step runs one.
 """
@@ -30,7 +30,8 @@ def check_same(groups: Sequence[Group], values: Mapping[str, Any], fix: str) -> 
     Those are tensors, arrays or what JSON holds. Ids and masks must be equal, and other tensors
     close in a sample of their values.
     """
-    if not (groups := [group for group in groups if group.size > 1]):
+    groups = [group for group in groups if group.size > 1]
+    if not groups:
         return
     ops = groups[0].backend
     told: list[Any] = [(ops.job.rank, {k: _describe(ops, k, x) for k, x in values.items()})]
@@ -76,7 +77,7 @@ def _warn_once(text: str) -> None:
 
 
 def _describe(ops: Backend, name: str, x: Any) -> tuple[str, Any]:
-    """What a message shows of `x`, and a checksum or a sample of its values."""
+    """Return the text that a message shows for `x`, and a checksum or sample of its values."""
     if not getattr(x, "shape", None):
         return repr(x.item() if hasattr(x, "item") else x), None
     shown = f"of shape {tuple(x.shape)}"
@@ -86,7 +87,7 @@ def _describe(ops: Backend, name: str, x: Any) -> tuple[str, Any]:
 
 
 def sample(ops: Backend, x: Tensor) -> list[float]:
-    """A few values from all over `x`."""
+    """Return a few values from all over `x`."""
     size = math.prod(x.shape)
     step = max(1, size // _SAMPLE)
     while math.gcd(step, size) > 1:  # or it would keep to a few columns

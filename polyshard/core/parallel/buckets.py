@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 
 def fill(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
+    """Cut `items` into consecutive buckets of at most `SIZE` values, or of one larger item."""
     bucket: list[T] = []
     filled = 0
     for item in items:
@@ -33,7 +34,7 @@ def fill(items: Iterable[T], size: Callable[[T], int]) -> Iterator[list[T]]:
 
 
 def by_group(pairs: Iterable[tuple[Group, T]]) -> list[tuple[Group, list[T]]]:
-    """Each group's items. All ranks take their groups in one order, so none can deadlock."""
+    """Collect each group's items. All ranks get their groups in one order, so none deadlocks."""
     found: dict[Group, list[T]] = {}
     for group, item in pairs:
         found.setdefault(group, []).append(item)
@@ -50,7 +51,7 @@ def own_rows(group: Group, rows: int) -> range:
 
 
 def share_of(group: Group, x: Tensor) -> Tensor:
-    """A copy of this rank's share of `x`."""
+    """Return a copy of this rank's share of `x`."""
     ops, rows = group.backend, own_rows(group, x.shape[0])
     shape = share_shape(x.shape, group.size)
     if not rows:
@@ -59,9 +60,10 @@ def share_of(group: Group, x: Tensor) -> Tensor:
 
 
 def begin_sum(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
+    """Begin one all-reduce of all of `xs`, and return a function that waits for the sums."""
     ops, shapes = group.backend, [tuple(x.shape) for x in xs]
     wait = group.begin_all_reduce(_flat(ops, xs, 1))
-    return lambda: _parted(ops, wait(), shapes)
+    return lambda: _unflattened(ops, wait(), shapes)
 
 
 def begin_sum_shares(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
@@ -69,13 +71,13 @@ def begin_sum_shares(group: Group, xs: Sequence[Tensor]) -> Callable[[], list[Te
     ops, shapes = group.backend, [share_shape(x.shape, group.size) for x in xs]
     even = [padded(ops, x, 0, shape[0] * group.size) for x, shape in zip(xs, shapes, strict=True)]
     wait = group.begin_reduce_scatter(_flat(ops, even, group.size))
-    return lambda: _parted(ops, wait().reshape([1, -1]), shapes)
+    return lambda: _unflattened(ops, wait().reshape([1, -1]), shapes)
 
 
 def begin_gather(
     group: Group, shares: Sequence[Tensor], wholes: Sequence[Tensor]
 ) -> Callable[[], None]:
-    """All-gather `shares` into `wholes`, and return what waits for that.
+    """Begin to all-gather `shares` into `wholes`, and return a function that waits for that.
 
     A large tensor whose rows divide evenly is gathered straight into place. The others travel in
     one flat buffer, and are copied out of it.
@@ -97,7 +99,7 @@ def begin_gather(
         for each in waits:
             each()
         if places:
-            parts = zip(_parted(ops, flat, shapes), places, strict=True)
+            parts = zip(_unflattened(ops, flat, shapes), places, strict=True)
             ops.overwrite_all(places, [x[: place.shape[0]] for x, place in parts])
 
     return wait
@@ -107,7 +109,7 @@ def _flat(ops: Backend, xs: Sequence[Tensor], rows: int) -> Tensor:
     return joined(ops, [x.reshape([rows, -1]) for x in xs], 1)
 
 
-def _parted(ops: Backend, flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+def _unflattened(ops: Backend, flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
     sizes = [math.prod(shape) // flat.shape[0] for shape in shapes]
     parts = ops.split(flat, sizes, 1) if len(sizes) > 1 else [flat]
     return [part.reshape(list(shape)) for part, shape in zip(parts, shapes, strict=True)]

@@ -1,4 +1,4 @@
-"""Context parallelism: from a rank's share of the tokens to its share of attention, and back.
+"""Context parallelism: the exchange between a rank's share of the tokens and of attention.
 
 Outside attention, each rank has an equal run of a micro-batch's tokens. For attention the ranks
 exchange them in one all-to-all, as in DeepSpeed-Ulysses: each takes some of the heads, for all
@@ -24,12 +24,14 @@ from polyshard.core.parallel.sharding import divide
 
 
 class Team(NamedTuple):
+    """The heads that some neighbouring ranks compute together."""
+
     heads: range
     kv_heads: list[int]  # each serves equally many of `heads`, so one may be listed again
 
 
 def teams_of(heads: int, kv_heads: int, ranks: int) -> list[Team]:
-    """As many as divide both the heads and the ranks. A team's ranks are neighbours."""
+    """Divide the heads among the most teams whose number divides both heads and ranks."""
     shares, group = divide(heads, math.gcd(heads, ranks)), heads // kv_heads
     step = math.gcd(len(shares[0]), group)
     return [Team(share, [head // group for head in share[::step]]) for share in shares]
@@ -45,7 +47,10 @@ class Share(NamedTuple):
 
 
 def shares_of(lengths: Sequence[int], rows: Array, window: int | None, ranks: int) -> list[Share]:
-    """`rows` has the row of each place. Every rank gets a query, however few there are."""
+    """Divide the queries among a team's ranks, by equal work and with at least one for each.
+
+    `rows` has the row of each token.
+    """
     places = np.unique(rows, return_index=True)[1]  # the first of each row
     before = places - np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)[places]
     seen = np.minimum(before + 1, window or len(rows))
@@ -96,7 +101,7 @@ class Exchange:
         self._counts += [len(share.keys) * len(team.kv_heads)] * 2
 
     def scatter(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        """From this rank's tokens to its share's. Each is [tokens, heads, dim].
+        """Exchange this rank's q, k and v, each [tokens, heads, dim], for those of its share.
 
         One message carries all three. Several might meet in another order in the backward pass.
         """
@@ -108,7 +113,7 @@ class Exchange:
         return [x.reshape([len(span), -1, dim]) for x, span in zip(parts, spans, strict=True)]
 
     def combine(self, y: Tensor) -> Tensor:
-        """From attention's output for this rank's share to [its tokens, heads * dim]."""
+        """Exchange the output of this rank's share for that of its tokens, [tokens, features]."""
         ops, width = self.ops, y.shape[1]
         if len(self._kept) < y.shape[0]:
             y = ops.take_rows(y, self._kept.tensor)
@@ -117,7 +122,7 @@ class Exchange:
         return ops.permute(by_team, [1, 0, 2]).reshape([-1, len(self.teams) * width])
 
     def _cells(self, held: range, team: Team, share: Share) -> Array:
-        """What a peer needs of [held rows, query heads + key heads + value heads], flattened."""
+        """Return the flat indices that a peer needs of [held rows, heads of q, k and v]."""
         heads, kv_heads = self.teams[-1].heads.stop, self.teams[-1].kv_heads[-1] + 1
         kv = [heads + offset + head for offset in (0, kv_heads) for head in team.kv_heads]
         blocks = (
@@ -127,7 +132,7 @@ class Exchange:
         return np.concatenate([block.reshape(-1) for block in blocks])
 
     def _arrival(self, held: Sequence[range], rows: Array) -> tuple[list[int], Array]:
-        """How many cells come from each rank, and their order as queries, keys and values."""
+        """Return the number of cells from each rank, and their order as q, k and v."""
         share, heads, kv_heads = self.share, len(self.team.heads), len(self.team.kv_heads)
         edges, query_at, key_at = [0], [], []
         for each in held:
@@ -144,7 +149,7 @@ class Exchange:
 
 
 def _parts(lengths: Sequence[int], share: Share) -> dict[int, tuple[range, range]]:
-    """For each sequence that a share reaches, by its number, the queries and keys within it."""
+    """Map the number of each sequence that a share reaches to its queries and keys within it."""
     parts = {}
     for i, (start, stop) in enumerate(itertools.pairwise([0, *itertools.accumulate(lengths)])):
         if start < share.queries.stop and stop > share.queries.start:

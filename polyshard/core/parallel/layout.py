@@ -1,4 +1,4 @@
-"""How a run is divided: the axes of parallelism, what each is for, and their degrees."""
+"""The division of a run: the axes of parallelism, what each is for, and their degrees."""
 
 import math
 from dataclasses import dataclass
@@ -23,13 +23,15 @@ EXPERT_AXES = ("edp", "ep")
 
 @dataclass(frozen=True)
 class Layout:
+    """The degree of each kind of parallelism."""
+
     tp: int = 1
     pp: int = 1
     dp: int = 1
+    cp: int = 1  # context parallelism; see `context.py`
+    ep: int = 1
     sequence: bool = False  # sequence parallelism: tp also divides the tokens between its regions
     zero: int = 0  # the ZeRO level; see `zero.py`
-    ep: int = 1
-    cp: int = 1  # context parallelism; see `context.py`
 
     def __post_init__(self) -> None:
         for axis, degree in (self.degrees | {"ep": self.ep}).items():
@@ -70,7 +72,7 @@ class Layout:
         return np.arange(self.size).reshape([self.degrees[axis] for axis in AXES])
 
     def lines(self, *axes: str) -> Array:
-        """A row for each set of ranks that differ along `axes` only."""
+        """Return a row for each set of ranks that differ along `axes` only."""
         if axes == ("ep",):
             return self.lines(*REPLICA_AXES).reshape(-1, self.ep)
         if axes == ("edp",):
@@ -80,7 +82,7 @@ class Layout:
         return moved.reshape(-1, math.prod(self.degrees[axis] for axis in axes))
 
     def rank_at(self, **positions: int) -> int:
-        """The first rank that has those positions along those axes."""
+        """Return the first rank that has those positions along those axes."""
         return int(self.grid[tuple(positions.get(axis, 0) for axis in AXES)])
 
     def check(self, job: Job) -> None:

@@ -15,14 +15,14 @@ from polyshard.core.parallel.sharding import Split
 
 def enter(mesh: Mesh, x: Tensor) -> Tensor:
     """Give every tensor-parallel rank all of `x`: a copy, or the ranks' tokens joined."""
-    if not mesh.layout.sequence:
+    if not mesh.divides_tokens:
         return copy_to(mesh.tp, x)
     return _map(mesh.tp, x, partial(_join_tokens, mesh.tp), partial(_sum_tokens, mesh.tp))
 
 
 def leave(mesh: Mesh, x: Tensor) -> Tensor:
     """Sum the ranks' partial results: for all tokens, or for this rank's."""
-    if not mesh.layout.sequence:
+    if not mesh.divides_tokens:
         return reduce_from(mesh.tp, x)
     return _map(mesh.tp, x, partial(_sum_tokens, mesh.tp), partial(_join_tokens, mesh.tp))
 
@@ -38,17 +38,17 @@ def reduce_from(group: Group, x: Tensor) -> Tensor:
 
 
 def gather_from(group: Group, x: Tensor, split: Split) -> Tensor:
-    """Leave it by joining the ranks' ranges of the last dimension."""
+    """Leave a tensor-parallel region by joining the ranks' ranges of the last dimension."""
     return _map(group, x, partial(_gather, group, split), partial(_select, group, split))
 
 
 def scatter_to(group: Group, x: Tensor, split: Split) -> Tensor:
-    """Enter it by keeping this rank's range of the last dimension."""
+    """Enter a tensor-parallel region by keeping this rank's range of the last dimension."""
     return _map(group, x, partial(_select, group, split), partial(_gather, group, split))
 
 
 def sum_over(group: Group, x: Tensor) -> Tensor:
-    """The sum of the ranks' `x`, of which each rank makes its own use."""
+    """Sum the ranks' `x`. Each rank makes its own use of the sum, so gradients add up too."""
 
     def total(y: Tensor) -> Tensor:
         return group.all_reduce(y * 1)
@@ -68,7 +68,7 @@ def all_to_all(group: Group, x: Tensor, sent: Sequence[int], received: Sequence[
 
 
 def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:
-    """A parameter with rows that several ranks hold: each copy gets the sum of their gradients."""
+    """Use a parameter with rows that several ranks hold, so each copy gets the summed gradient."""
     if not any(part.shared for part in parts):
         return x
     return _map(group, x, _same, partial(_sum_shared, group, parts))
@@ -76,22 +76,25 @@ def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:
 
 @dataclass(frozen=True)
 class Mapping:
-    """A linear map, whose gradient is `back`."""
+    """A linear map as an autograd function. Its gradient is its transpose."""
 
-    there: Callable[[Tensor], Tensor]
-    back: Callable[[Tensor], Tensor]
+    apply: Callable[[Tensor], Tensor]
+    transpose: Callable[[Tensor], Tensor]
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return self.there(x), ()
+        return self.apply(x), ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return (self.back(grad),)
+        return (self.transpose(grad),)
 
 
 def _map(
-    group: Group, x: Tensor, there: Callable[[Tensor], Tensor], back: Callable[[Tensor], Tensor]
+    group: Group,
+    x: Tensor,
+    apply: Callable[[Tensor], Tensor],
+    transpose: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    return x if group.size == 1 else group.backend.apply(Mapping(there, back), x)
+    return x if group.size == 1 else group.backend.apply(Mapping(apply, transpose), x)
 
 
 def _same(x: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,11 @@ from polyshard.core.registry import find_backend
 KERNEL_CHOICES = ("auto", "plain")
 
 
+@dataclass
+class _Switch:
+    is_on: bool = False
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Mesh:
     """A backend, its device, and this rank's process groups. `replace` keeps the groups."""
@@ -31,6 +37,7 @@ class Mesh:
     # Numbers the layers that fill themselves. None inside a model, which names and fills them.
     layer_numbers: Iterator[int] | None = field(default_factory=itertools.count)
     _groups: dict[Hashable, Group] = field(default_factory=dict)
+    _undivided: _Switch = field(default_factory=_Switch)
 
     device: str = field(init=False)
     rank: int = field(init=False)
@@ -58,8 +65,23 @@ class Mesh:
         world = world or Solo(backend, [backend.job.rank])
         return cls(backend, layout, Attend(backend, attention), world)
 
+    @property
+    def divides_tokens(self) -> bool:
+        """Whether the running pass uses sequence parallelism."""
+        return self.layout.sequence and not self._undivided.is_on
+
+    @contextmanager
+    def undivided_tokens(self) -> Iterator[None]:
+        """Turn sequence parallelism off for passes without gradients. The weights are the same."""
+        before = self._undivided.is_on
+        self._undivided.is_on = True
+        try:
+            yield
+        finally:
+            self._undivided.is_on = before
+
     def group(self, *axes: str, positions: Sequence[int] = ()) -> Group:
-        """The ranks that differ from this one along `axes` only, or those of them at `positions`.
+        """Return the ranks that differ from this one along `axes` only, or those at `positions`.
 
         Every rank of the job must ask for the same groups in the same order, member or not.
         """
@@ -69,7 +91,7 @@ class Mesh:
         return self._groups[key]
 
     def _group_in(self, lines: Array, positions: Sequence[int]) -> Group:
-        """Purposes that divide the ranks alike share their groups."""
+        """Return this rank's group among `lines`. Purposes that divide the ranks alike share it."""
         members = lines[:, list(positions)] if positions else lines
         mine = int((lines == self.rank).any(1).argmax())
         key = lines.shape, lines.tobytes(), members.tobytes()
@@ -84,7 +106,7 @@ class Mesh:
         return self._groups[key]
 
     def all_reduce(self, x: Tensor, axes: Collection[str] = AXES) -> Tensor:
-        """The sum of `x` along each of `axes` in turn."""
+        """Sum `x` along each of `axes` in turn."""
         for axis in self.layout.degrees:
             x = self.group(axis).all_reduce(x) if axis in axes else x
         return x
@@ -119,12 +141,13 @@ def init(
 ) -> Mesh:
     """Start `backend` and arrange the launcher's ranks, if any, as a tp x cp x dp x pp grid.
 
-    Context parallelism divides the tokens over `cp` ranks. A mixture's experts are divided over
+    Context parallelism divides the tokens over `cp` ranks. An MoE's experts are divided over
     `ep` of the dp x cp ranks.
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
     With `kernels` at "plain", only the framework's stock operations are used.
     """
-    return join(backend, Layout(tp, pp, dp, ep=ep, cp=cp), device, attention, kernels=kernels)
+    layout = Layout(tp=tp, pp=pp, dp=dp, cp=cp, ep=ep)
+    return join(backend, layout, device, attention, kernels=kernels)
 
 
 def join(

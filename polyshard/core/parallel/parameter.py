@@ -15,7 +15,6 @@ from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets
-from polyshard.core.parallel.layout import AXES
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Piece, Sharding
 from polyshard.core.random import addressed
@@ -33,13 +32,13 @@ class Parameter:
     sharding: Sharding
     stages: tuple[int, ...] = ()  # the pipeline ranks that each hold a copy, if several do
     trainable: bool = True
-    rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
     in_layer: bool = False  # rather than in an embedding, the head or another block
+    rows: range | None = None  # if `tensor` holds only these, and perhaps padding after them
 
     @functools.cached_property
     def shape(self) -> Shape:
         """The shape of this rank's shard, before ZeRO divides its rows."""
-        return self.sharding.local_shape(self.shards.rank, self.mesh.ep.rank)
+        return self.sharding.local_shape(self.mesh.tp.rank, self.mesh.ep.rank)
 
     @functools.cached_property
     def size(self) -> int:
@@ -47,24 +46,19 @@ class Parameter:
 
     @functools.cached_property
     def bucket_size(self) -> int:
-        """What it counts for in a bucket. Replicas must agree, even with unequal experts."""
-        return math.prod(self.sharding.local_shape(self.shards.rank))
-
-    @functools.cached_property
-    def shards(self) -> Group:
-        """The ranks that its parts are split over."""
-        return self.mesh.group(self.sharding.sharded_axis)
+        """The size that it counts for in a bucket, on which ranks with unequal experts agree."""
+        return math.prod(self.sharding.local_shape(self.mesh.tp.rank))
 
     @property
     def pieces(self) -> list[Piece]:
-        pieces = self.sharding.pieces(self.name, self.shards.rank, self.mesh.ep.rank)
+        pieces = self.sharding.pieces(self.name, self.mesh.tp.rank, self.mesh.ep.rank)
         if self.rows is None:
             return pieces
         return [part for piece in pieces if (part := piece.within(self.rows))]
 
     @property
     def logical_names(self) -> list[str]:
-        """Those of the tensors that it holds parts of. They are the same on every rank."""
+        """The names of the logical tensors that it holds parts of, alike on every rank."""
         if not self.sharding.modules:
             return [self.name]
         return list(dict.fromkeys(piece.name for piece in self.sharding.pieces(self.name, 0)))
@@ -72,12 +66,11 @@ class Parameter:
     @functools.cached_property
     def replicas(self) -> Group:
         """The ranks that hold this shard and see other tokens. ZeRO divides state among them."""
-        mesh, sharding = self.mesh, self.sharding
-        return mesh.edp if sharding.stack else mesh.group(*sharding.replicated_axes)
+        return self.mesh.edp if self.sharding.stack else self.mesh.replica_group
 
     @functools.cached_property
     def other_holders(self) -> dict[str, Group]:
-        """By axis, the ranks beyond the replicas that each have a part of the gradient."""
+        """The groups beyond the replicas whose ranks each have a part of the gradient, by axis."""
         mesh, holders = self.mesh, {}
         if mesh.layout.sequence and self.sharding.is_copied:  # each used it on its own tokens
             holders["tp"] = mesh.tp
@@ -87,11 +80,8 @@ class Parameter:
 
     @property
     def is_first_copy(self) -> bool:
-        """Whether no earlier rank holds this shard too, other than its replicas."""
-        mesh, sharding = self.mesh, self.sharding
-        others = set(AXES) - {"pp", sharding.sharded_axis, *sharding.replicated_axes}
-        is_first_stage = not self.stages or self.stages[0] == mesh.pp.rank
-        return is_first_stage and not any(mesh.group(axis).rank for axis in others)
+        """Whether no earlier pipeline stage holds this shard too."""
+        return not self.stages or self.stages[0] == self.mesh.pp.rank
 
     @property
     def own_rows(self) -> range:
@@ -99,12 +89,13 @@ class Parameter:
         return buckets.own_rows(self.replicas, self.shape[0])
 
     def as_state(self, tensor: Tensor) -> Parameter:
-        """`tensor` as a gradient, master weight or moment: under ZeRO, of this replica's rows."""
+        """Declare `tensor` as its gradient, master weight or moment, which ZeRO slices by rows."""
         return replace(self, tensor=tensor, rows=self.own_rows if self.mesh.layout.zero else None)
 
     def to_save(self) -> Parameter | None:
-        """This rank's rows of a checkpoint, if it has any. Each value is saved by one rank."""
-        if not (self.is_first_copy and (rows := self.own_rows)):
+        """Return this rank's rows of a checkpoint, if it has any. One rank saves each value."""
+        rows = self.own_rows
+        if not (self.is_first_copy and rows):
             return None
         held = self.mesh.backend.detach(self.tensor)
         mine = self if self.rows else replace(self, tensor=held[rows.start : rows.stop], rows=rows)
@@ -138,7 +129,7 @@ class Parameter:
         self.fill(self.initial_values(seed))
 
     def initial_values(self, seed: int) -> Callable[[Piece], Array]:
-        """A reader of the values that this parameter has in a new model."""
+        """Return a reader of the values that this parameter has in a new model."""
         # Not the framework's number of threads, which torchrun sets to 1.
         mean, threads = self.sharding.mean, self.mesh.backend.job.own_cores
         standard = addressed.standard_uniform if self.sharding.uniform else addressed.normal

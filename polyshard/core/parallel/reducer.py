@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets, zero
@@ -23,7 +24,7 @@ from polyshard.core.parallel.parameter import Parameter
 
 
 class Reducer:
-    """Reduces one step's gradients of some trainable parameters, in buckets.
+    """The reduction of one step's gradients of some trainable parameters, in buckets.
 
     With `passes`, the number of backward passes that each name takes part in, `collect` sums the
     gradients in fp32 and overlaps their reduction with the passes of earlier blocks. Without, they
@@ -41,7 +42,7 @@ class Reducer:
         self._sums: dict[str, Tensor] = {}
 
     def add_outer(self, name: str, a: Tensor, b: Tensor) -> None:
-        """During a backward pass: add `a.T @ b` to a parameter's gradient, inside that matmul."""
+        """Add `a.T @ b` to a parameter's gradient inside that matmul, during a backward pass."""
         ops = self._parameters[0].mesh.backend
         self._local[name] = ops.sum_outer(self._local.get(name), a, b)
         self._used.add(name)
@@ -65,7 +66,7 @@ class Reducer:
 
     @heap.without_growing()
     def finish(self) -> list[Parameter]:
-        """The whole gradient of each parameter that has one. Under ZeRO, this replica's rows."""
+        """Return the reduced gradient of each parameter that has one. ZeRO slices it by rows."""
         for p in self._parameters:
             self._take(p)
         for group, parameters in by_group((p.replicas, p) for p in self._parameters):
@@ -96,7 +97,7 @@ class Reducer:
         return p.mesh.backend.widen(zeros) if self._is_wide else zeros
 
     def _used_by(self, group: Group, parameters: list[Parameter]) -> list[Parameter]:
-        """Those that any member has used. A rank that has used them all need not wait to hear."""
+        """Return the parameters that any member has used. One that has used all does not wait."""
         ops, flags = group.backend, np.array([p.name in self._used for p in parameters], np.int64)
         if group.size > 1:
             counts = group.all_reduce(ops.tensor(flags))
@@ -130,7 +131,7 @@ class Reducer:
 
 
 def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    """On a CPU, a large gradient goes alone, and is summed where it lies."""
+    """Group gradients into buckets. On a CPU a large one goes alone, to be summed in place."""
     least = math.inf if parameters[0].mesh.backend.on_gpu else buckets.ALONE
     yield from ([p] for p in parameters if p.size >= least)
     yield from buckets.fill((p for p in parameters if p.size < least), lambda p: p.size)
@@ -138,7 +139,9 @@ def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
 
 @contextmanager
 def reduced_in_place(parameters: Sequence[Parameter]) -> Iterator[None]:
-    """Around backward passes in a user's loop: each copy's `grad` becomes the sum over copies."""
+    """Surround backward passes in a user's loop, so each copy's `grad` is the sum over copies."""
+    if parameters[0].mesh.layout.zero:
+        raise InputError("ZeRO's gradients belong to the trainer; take a step with that instead")
     ops = parameters[0].mesh.backend
     shared = [p for p in parameters if p.replicas.size > 1 or p.other_holders]
     for p in shared:  # what was reduced earlier must enter the sum once

@@ -1,4 +1,4 @@
-"""Where a parameter's values sit: the one declaration that everything else derives from."""
+"""The declaration of where a parameter's values sit, from which everything else derives."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 
 from polyshard.core.backend import Shape
 from polyshard.core.errors import InputError
-from polyshard.core.parallel.layout import REPLICA_AXES
 
 
 @dataclass(frozen=True)
 class Split:
-    """A dimension over tensor-parallel ranks: rank r holds `ranges[r]`. Ranks may share one."""
+    """A dimension divided over tensor-parallel ranks. Rank r holds `ranges[r]`, perhaps shared."""
 
     ranges: tuple[range, ...]
 
@@ -40,23 +39,23 @@ class Split:
         return len(set(self.ranges)) < len(self.ranges)
 
     def __mul__(self, unit: int) -> Split:
-        """The same split, each index standing for `unit` features: from heads to their columns."""
+        """Scale the split by `unit` features for each index, as from heads to their columns."""
         return Split(tuple(range(held.start * unit, held.stop * unit) for held in self.ranges))
 
 
 def divide(size: int, count: int) -> list[range]:
-    """`count` consecutive ranges that cover `size`, the first ones longer by one if need be."""
+    """Divide `size` into `count` consecutive ranges, the first ones longer by one if need be."""
     return [part_of(size, count, i) for i in range(count)]
 
 
 def part_of(size: int, count: int, i: int) -> range:
-    """`divide(size, count)[i]`, without the others."""
+    """Return `divide(size, count)[i]`, without making the others."""
     base, extra = divmod(size, count)
     return range(i * base + min(i, extra), (i + 1) * base + min(i + 1, extra))
 
 
 def split_heads(heads: int, kv_heads: int, ranks: int) -> tuple[Split, Split]:
-    """Query and KV heads over ranks, each query head beside the KV head that it reads."""
+    """Divide query and KV heads over ranks, each query head beside the KV head that it reads."""
     group = heads // kv_heads
     Split.even(heads, ranks, "attention heads")
     if kv_heads >= ranks:
@@ -79,7 +78,7 @@ class Piece:
     shape: Shape  # of the whole logical tensor
     index: tuple[slice, ...]  # into the logical tensor
     local: tuple[slice, ...]  # into the parameter, which lacks a stack's first dimension
-    first: bool  # no lower rank of the sharded axis holds it too
+    first: bool  # no lower rank of the tensor-parallel group holds it too
     std: float  # of its initial values
     transposed: bool  # the parameter holds the block's transpose
 
@@ -89,7 +88,7 @@ class Piece:
         return tuple(part.stop - part.start for part in self.index)
 
     def within(self, rows: range) -> Piece | None:
-        """What lies in those rows of the parameter, placed in a tensor that begins with them."""
+        """Return the part in some rows of the parameter, placed in a tensor of those rows alone."""
         start, stop = max(self.local[0].start, rows.start), min(self.local[0].stop, rows.stop)
         if start >= stop:
             return None
@@ -113,14 +112,12 @@ class Sharding:
     parts: tuple[Split, ...]
     # If given, each part is a logical tensor of its own, in a sibling module of this name.
     modules: tuple[str, ...] = ()
+    stack: Split | None = None  # the experts, over expert-parallel ranks
     transposed: bool = False  # the logical tensor is the parameter's transpose
     mean: float = 0.0  # of the initial values
     std: float | tuple[float, ...] = 0.0  # or one for each part
+    uniform: bool = False  # whether the initial values are uniform instead of normal
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
-    sharded_axis: str = "tp"  # whose ranks the parts are split over
-    replicated_axes: tuple[str, ...] = REPLICA_AXES  # whose ranks hold copies, and sum the gradient
-    uniform: bool = False  # whether the initial values are, instead of normal
-    stack: Split | None = None  # the experts, over expert-parallel ranks
     in_fp32: bool = False  # whatever the model's precision
     is_buffer: bool = False  # it is saved like any other, and never has a gradient
 
@@ -130,7 +127,7 @@ class Sharding:
 
     @property
     def is_copied(self) -> bool:
-        """Whether every rank of the sharded axis holds all of it."""
+        """Whether every tensor-parallel rank holds all of it."""
         return all(len(held) == part.size for part in self.parts for held in part.ranges)
 
     def local_shape(self, rank: int, ep_rank: int = 0) -> Shape:
@@ -138,7 +135,7 @@ class Sharding:
         return rows * (len(self.stack.ranges[ep_rank]) if self.stack else 1), *rest
 
     def pieces(self, name: str, rank: int, ep_rank: int = 0) -> list[Piece]:
-        """What `rank` holds of the parameter whose dotted path is `name`."""
+        """Return the blocks that `rank` holds of the parameter whose dotted path is `name`."""
         pieces = self._pieces_of_one(name, rank)
         if self.stack is None:
             return pieces

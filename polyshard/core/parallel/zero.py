@@ -12,6 +12,8 @@ turns in. A block's weights are all-gathered into them before each of its passes
 
 from collections.abc import Callable, Iterable, Mapping
 
+import numpy as np
+
 from polyshard.core.backend import Shape, Tensor
 from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets
@@ -19,14 +21,21 @@ from polyshard.core.parallel.parameter import Parameter
 
 
 def state_shape(p: Parameter) -> Shape:
-    """The shape of this rank's reduced gradient, master weight and optimizer state."""
+    """Return the shape of this rank's reduced gradient, master weight and optimizer state."""
     if p.mesh.layout.zero:
         return buckets.share_shape(p.shape, p.replicas.size)
     return tuple(p.tensor.shape)
 
 
+def zero_state(p: Parameter) -> Parameter:
+    """Return zeros of `state_shape`: in fp32 if the parameter trains, and else in its own type."""
+    ops = p.mesh.backend
+    like = ops.tensor(np.zeros(1, np.float32)) if p.trainable else p.tensor
+    return p.as_state(ops.zeros(state_shape(p), like))
+
+
 def begin_gather(slices: Iterable[tuple[Parameter, Tensor]]) -> list[Callable[[], None]]:
-    """All-gather each slice, of any floating type, into its parameter. Returns what to wait for."""
+    """Begin to all-gather each slice into its parameter, and return the functions that wait."""
     waits = []
     for group, pairs in buckets.by_group((pair[0].replicas, pair) for pair in slices):
         ops = group.backend
@@ -39,15 +48,15 @@ def begin_gather(slices: Iterable[tuple[Parameter, Tensor]]) -> list[Callable[[]
 
 
 class Prefetcher:
-    """At ZeRO-3, all-gathers the next layer's weights while one block computes.
+    """A stage's weights at ZeRO-3. It all-gathers the next layer's while one block computes.
 
-    `held` has each block's parameters by its path, and `slices` this rank's rows by their names.
+    `held` has each block's parameters by the block's path, and `layers` the paths of the layers.
     """
 
-    def __init__(
-        self, held: Mapping[str, list[Parameter]], slices: Mapping[str, Parameter], layers: set[str]
-    ) -> None:
-        self.held, self.slices, self.layers = held, slices, layers
+    def __init__(self, held: Mapping[str, list[Parameter]], layers: set[str]) -> None:
+        self.held, self.layers = held, layers
+        by_name = {p.name: p for parameters in held.values() for p in parameters}
+        self.slices = {name: zero_state(p) for name, p in by_name.items()}  # this rank's rows
         self._arriving: dict[str, list[Callable[[], None]]] = {}
 
     @heap.without_growing()

@@ -1,7 +1,7 @@
 """Calling a model that is divided among ranks as if it were one differentiable module."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
@@ -13,27 +13,33 @@ from polyshard.core.pipeline.stage import Stage
 
 
 def call(stage: Stage, batch: Batch) -> Tensor:
-    """The wanted tensor on every stage, as if one differentiable module had made it.
+    """Return the wanted tensor on every stage, as if one differentiable module had made it.
 
     A loss is that of all replicas together. Its backward pass runs the pipeline backwards and
     reduces the gradients. Those that come from any other result are averaged over replicas, and
     so should those be that leave through the batch's given tensors.
     """
-    if stage.mesh.pp.size == stage.mesh.replica_group.size == 1:
+    mesh = stage.mesh
+    if batch.wanted != "output" and mesh.divides_tokens:  # only a head gathers all ranks' rows
+        raise InputError("under sequence parallelism, call the whole model and not one half of it")
+    if mesh.pp.size == mesh.replica_group.size == 1 and not mesh.layout.zero:
         return stage.run(batch)
     return stage.ops.eager(_call_across_ranks)(stage, batch)
 
 
 def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:
     ops, pp, given = stage.ops, stage.mesh.pp, batch.given
-    batch.given = {name: ops.detach(x, requires_grad=True) for name, x in given.items()}
+    leaves = {name: ops.detach(x, requires_grad=True) for name, x in given.items()}
+    batch = replace(batch, given=leaves)
     executor = Executor(stage, [batch])
     executor.run(schedules.forward_only)
     if batch.targets is not None:
         result, share = executor.total_loss(), 1.0
     else:
-        shape = executor.shape(stage.routes(batch)[-1].leaving[0], 0)
-        result = executor.results[0] if executor.is_last else ops.zeros(shape, executor.like)
+        if executor.is_last:
+            result = executor.results[0]
+        else:
+            result = ops.zeros(stage.routes(batch)[-1].leaving[0].shape(batch), executor.like)
         result = ops.cast(result, executor.like) if pp.size > 1 else result  # as under autocast
         result, share = pp.broadcast(result, pp.size - 1), 1 / stage.mesh.batch_group.size
     if not ops.is_recording():
@@ -44,7 +50,7 @@ def _call_across_ranks(stage: Stage, batch: Batch) -> Tensor:
 
 @dataclass(frozen=True)
 class _Resume:
-    """Calling `backward` on the result runs the pipeline's backward schedule."""
+    """An autograd function whose backward pass runs the pipeline's backward schedule."""
 
     executor: Executor
     share: float

@@ -1,4 +1,4 @@
-"""Runs a pipeline schedule on this rank's stages: their passes, sends and receives."""
+"""Running a pipeline schedule on this rank's stages: their passes, sends and receives."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from polyshard.core.batch.batch import Batch, Report
 from polyshard.core.errors import InputError
 from polyshard.core.joining import joined
 from polyshard.core.pipeline import schedules
-from polyshard.core.pipeline.placement import Block
+from polyshard.core.pipeline.placement import Written
 from polyshard.core.pipeline.schedules import Kind, Pipeline, Schedule
 from polyshard.core.pipeline.stage import Stage
 from polyshard.core.pipeline.tape import BlockHooks, Tape
@@ -27,7 +27,7 @@ class Executor:
         recomputed: Collection[str] = (),
         loss_scale: float = 1.0,
     ) -> None:
-        self.model, self.batches, self.hooks = model, batches, hooks or BlockHooks()
+        self.model, self.batches, self.hooks = model, list(batches), hooks or BlockHooks()
         self.recomputed, self.loss_scale = recomputed, loss_scale
         self.ops, self.pp = model.ops, model.mesh.pp
         self.is_last = self.pp.rank == self.pp.size - 1
@@ -46,7 +46,7 @@ class Executor:
     def run(self, schedule: Schedule) -> None:
         pipeline = Pipeline(self.pp.size, self.model.placement.chunks, len(self.batches))
         actions = schedules.actions(schedule, pipeline)[self.pp.rank]
-        with self.model.halves.on() if schedules.is_split(actions) else nullcontext():
+        with self.model.split_backward.on() if schedules.is_split(actions) else nullcontext():
             for kind, i, stage in actions:
                 with self.hooks.span(kind.name.lower(), micro_batch=i, stage=stage):
                     self._perform(kind, i, stage)
@@ -73,32 +73,37 @@ class Executor:
 
     @property
     def metric_names(self) -> list[str]:
-        """Known from the declarations, so every rank has the same list."""
-        names = [name for block in self.model.placement.blocks for name in block.reports]
-        return list(dict.fromkeys(["loss", *self.batches[0].step.reports, *names]))
+        """The loss's name, and those that the objective and the blocks declare. All ranks agree."""
+        objective = self.batches[0].step.objective
+        names = ["loss", *(objective.reports if objective else ())]
+        names += [name for block in self.model.placement.blocks for name in block.reports]
+        return list(dict.fromkeys(names))
 
     def metrics(self) -> Tensor:
-        """A vector of the objective's loss and of each other name in `metric_names`."""
+        """Return a vector with the sum of each of `metric_names`, on every rank."""
         terms: dict[str, list[Tensor]] = {name: [] for name in self.metric_names}
         for name, value, _ in self.reports:
             if name == "loss" or name not in terms:
-                raise InputError(f"a layer reports {name!r}; list it in its block's `reports`")
+                raise InputError(
+                    f"{name!r} is reported and not declared; list it in the `reports` of the "
+                    "objective or the block that reports it"
+                )
             terms[name].append(value)
         return self._totals(list((terms | {"loss": self.results}).values()))
 
     def total_loss(self) -> Tensor:
-        """What is minimised, as a scalar: the objective's loss and the auxiliary losses."""
+        """Return the scalar that is minimised: the objective's loss plus the auxiliary losses."""
         auxiliary = [report.value * report.weight for report in self.reports if report.weight]
         return self._totals([self.results + auxiliary]).reshape([])
 
     def _totals(self, terms: Sequence[Sequence[Tensor]]) -> Tensor:
-        """Each list's sum over all micro-batches, stages and replicas, on every rank."""
+        """Sum each list over all micro-batches, stages and replicas, on every rank."""
         ops, mesh = self.ops, self.model.mesh
         sums = [sum(each, ops.widen(ops.zeros([1], self.like))) for each in terms]
         return mesh.replica_group.all_reduce(mesh.pp.all_reduce(joined(ops, sums, 0)))
 
     def _forward(self, i: int, stage: int) -> None:
-        self.batches[i].stage(self.ops, self.like)
+        self.batches[i] = self.batches[i].staged(self.ops, self.like)
         tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.hooks, self.recomputed)
         tensors = tape.forward(self.routes[i][stage], self._received(i, stage))
         self.reports += tape.reports
@@ -115,18 +120,21 @@ class Executor:
             grads = {batch.wanted: ops.cast(grad, self.results[i])}
         else:
             grads = self._received(i, stage)
-        tape = self.tapes[i, stage] if self.model.halves.is_on else self.tapes.pop((i, stage))
+        tape = (
+            self.tapes[i, stage] if self.model.split_backward.is_on else self.tapes.pop((i, stage))
+        )
         grads = tape.backward(grads, None if batch.targets is None else grad)
         if stage > 0:
             self.pending_tensors[i, stage] = grads
 
-    def _send(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
+    def _send(self, i: int, stage: int, sent: Sequence[Written], direction: int) -> None:
         ops, link = self.ops, self.model.link(direction)
         tensors = self.pending_tensors.pop((i, stage))
         self._finish_sends(direction)  # so that a link holds on to one pass's tensors at most
-        for block in blocks:
-            if (x := tensors.get(block.writes)) is None:  # a gradient that nothing here added to
-                x = ops.zeros(self.shape(block, i), self.like)
+        for written in sent:
+            x = tensors.get(written.name)
+            if x is None:  # a gradient that nothing here added to
+                x = ops.zeros(self._shape(written, i), self.like)
             x = ops.cast(ops.detach(x), self.like)
             self._outgoing[direction].append(link.begin_send(x, 1 - link.rank))
 
@@ -134,20 +142,21 @@ class Executor:
         while self._outgoing[direction]:
             self._outgoing[direction].pop(0)()
 
-    def _recv(self, i: int, stage: int, blocks: Sequence[Block], direction: int) -> None:
+    def _recv(self, i: int, stage: int, sent: Sequence[Written], direction: int) -> None:
         link = self.model.link(direction)
         self._incoming[i, stage] = {
-            block.writes: link.begin_recv(self.shape(block, i), self.like, 1 - link.rank)
-            for block in blocks
+            written.name: link.begin_recv(self._shape(written, i), self.like, 1 - link.rank)
+            for written in sent
         }
 
     def _received(self, i: int, stage: int) -> dict[str, Tensor]:
-        if not (incoming := self._incoming.pop((i, stage), {})):
+        incoming = self._incoming.pop((i, stage), {})
+        if not incoming:
             return {}
         with self.hooks.span("wait for the neighbouring stage"):
             return {name: wait() for name, wait in incoming.items()}
 
-    def shape(self, block: Block, i: int) -> Shape:
-        assert block.shape is not None, "placement sends only what has a shape"
-        tokens, *rest = block.shape(self.batches[i])
-        return tokens // self.batches[i].share[1], *rest
+    def _shape(self, written: Written, i: int) -> Shape:
+        """Return the shape of this rank's part of a tensor that goes between stages."""
+        tokens, *rest = written.shape(self.batches[i])
+        return tokens // self.batches[i].packed.sequence.size, *rest

@@ -1,65 +1,109 @@
-"""From a step's samples to this rank's micro-batches."""
+"""Dividing a step's samples among replicas, and a replica's share into micro-batches."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from polyshard.core.batch.batch import IGNORE, Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import IGNORE, Sample
+from polyshard.core.batch.step import Step
+from polyshard.core.batch.tokens import WHOLE, Part
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import part_of
 
 
+@dataclass(frozen=True)
 class LocalBatch:
-    """This rank's share of `samples`, which may be a lazy sequence: no others are read."""
+    """This replica's share of a step's samples."""
 
-    def __init__(self, mesh: Mesh, samples: Sequence[Sample]) -> None:
-        self.mesh, group = mesh, mesh.batch_group
+    mesh: Mesh
+    samples: list[Sample]
+    most: int  # the number of samples that the first replica has, which no other exceeds
+    template: Sample  # any sample of the step, which shows what arrays a filler needs
+
+    @classmethod
+    def of(cls, mesh: Mesh, samples: Sequence[Sample]) -> LocalBatch:
+        """Read this replica's part of `samples`, which may be lazy."""
+        group = mesh.batch_group
         mine = part_of(len(samples), group.size, group.rank)
-        self.samples = list(samples[mine.start : mine.stop])
-        self._most = len(part_of(len(samples), group.size, 0))  # that any rank has
-        self._like = self.samples[0] if self.samples else samples[0]
+        own = list(samples[mine.start : mine.stop])
+        most = len(part_of(len(samples), group.size, 0))
+        return cls(mesh, own, most, own[0] if own else samples[0])
+
+    def map(self, change: Callable[[Sample], Sample]) -> LocalBatch:
+        """Return this share with every sample changed."""
+        samples = [change(sample) for sample in self.samples]
+        template = samples[0] if samples else change(self.template)
+        return replace(self, samples=samples, template=template)
 
     def totals(self, *counts: int) -> list[int]:
-        """Each of this rank's `counts`, summed over the ranks that share the step."""
+        """Sum each of this replica's `counts` over the replicas that share the step."""
         ops, group = self.mesh.backend, self.mesh.batch_group
         if group.size == 1:
             return list(counts)
-        halves = np.array([divmod(count, 2**32) for count in counts])  # FLOPs can overflow int64
-        sums = ops.numpy(group.all_reduce(ops.tensor(halves))).tolist()
+        words = np.array([divmod(count, 2**32) for count in counts])  # FLOPs can overflow int64
+        sums = ops.numpy(group.all_reduce(ops.tensor(words))).tolist()
         return [high * 2**32 + low for high, low in sums]
 
     def micro_batches(self, size: int, step: Step) -> list[Batch]:
-        """Every replica gets as many, if need be of fillers alone."""
-        groups = (self.samples[start : start + size] for start in range(0, self._most, size))
-        return [micro_batch(self.mesh, each, self._like, step) for each in groups]
+        """Cut the samples into as many micro-batches as every other replica has.
+
+        The last may hold nothing but fillers.
+        """
+        groups = (self.samples[start : start + size] for start in range(0, self.most, size))
+        return [micro_batch(self.mesh, each, self.template, step) for each in groups]
 
 
-def micro_batch(mesh: Mesh, samples: list[Sample], like: Sample, step: Step, **more: Any) -> Batch:
-    """Fillers, which have no targets and so change no result, give it a number of tokens that
-    context and sequence parallelism can divide. So no rank is ever without a token.
+def micro_batch(
+    mesh: Mesh, samples: list[Sample], template: Sample, step: Step, **fields: Any
+) -> Batch:
+    """Pack `samples`, with fillers that let context and sequence parallelism divide their rows.
+
+    Fillers have no targets, and so change no result. With them, no rank is ever without a token.
     """
-    share = (mesh.tp.rank, mesh.tp.size) if mesh.layout.sequence else (0, 1)
-    samples = _filled(samples, share[1] * mesh.cp.size, like)
-    return Batch(samples, step, share=share, context=(mesh.cp.rank, mesh.cp.size), **more)
+    context = Part(mesh.cp.rank, mesh.cp.size)
+    sequence = Part(mesh.tp.rank, mesh.tp.size) if mesh.layout.sequence else WHOLE
+    samples = samples + _fillers(samples, sequence.size * context.size, template)
+    return Batch.of(samples, step, context=context, sequence=sequence, **fields)
 
 
-def _filled(samples: list[Sample], multiple: int, like: Sample) -> list[Sample]:
-    totals = [sum(len(sample.input_ids) - sample.shared for sample in samples)]
-    if like.source is not None:  # an encoder may also write a fixed number of rows a document
-        documents = sum(len(sample.lengths) for sample in samples)
-        totals += [sum(len(s.source.input_ids) for s in samples if s.source), documents]
-    if samples and not any(total % multiple for total in totals):
-        return samples
-    count = 1 if like.source is None else -documents % multiple or multiple
+def _fillers(samples: Sequence[Sample], multiple: int, template: Sample) -> list[Sample]:
+    """Return the fillers that bring the numbers of rows to a positive `multiple`."""
+    rows = sum(len(sample.input_ids) - sample.shared for sample in samples)
+    if template.source is None:
+        if samples and rows % multiple == 0:
+            return []
+        return [_filler(length, template) for length in _filler_lengths(rows, 1, multiple)]
 
-    def blanks(total: int) -> list[Sample]:
-        last = (1 - count - total) % multiple or multiple
-        return [Sample.blank(-1, length) for length in [1] * (count - 1) + [last]]
+    # An encoder may write a fixed number of rows for each document, so those must divide too.
+    documents = sum(len(sample.lengths) for sample in samples)
+    source_rows = sum(len(sample.source.input_ids) for sample in samples if sample.source)
+    if samples and not any(total % multiple for total in (rows, source_rows, documents)):
+        return []
+    count = -documents % multiple or multiple
+    lengths = _filler_lengths(rows, count, multiple)
+    source_lengths = _filler_lengths(source_rows, count, multiple)
+    return [
+        replace(_filler(length, template), source=_filler(source_length, template.source))
+        for length, source_length in zip(lengths, source_lengths, strict=True)
+    ]
 
-    sources = blanks(totals[1]) if like.source is not None else [None]
-    fillers = [replace(b, source=s) for b, s in zip(blanks(totals[0]), sources, strict=True)]
-    if like.targets is not None:
-        fillers = [replace(b, targets=np.full(len(b.input_ids), IGNORE)) for b in fillers]
-    return samples + fillers
+
+def _filler_lengths(rows: int, count: int, multiple: int) -> list[int]:
+    """Return the `count` least positive lengths that, with `rows`, add up to a `multiple`."""
+    last = (1 - count - rows) % multiple or multiple
+    return [1] * (count - 1) + [last]
+
+
+def _filler(length: int, template: Sample) -> Sample:
+    return Sample.blank(
+        0,
+        length,
+        targets=None if template.targets is None else np.full(length, IGNORE),
+        extras={name: np.zeros(length, values.dtype) for name, values in template.extras.items()},
+        is_filler=True,
+    )

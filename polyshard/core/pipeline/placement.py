@@ -8,31 +8,35 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from polyshard.core.backend import Shape
+from polyshard.core.backend import Shape, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
+from polyshard.core.nn.conversion import Conversion
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.lora.factors import Adapter
 
 
 @dataclass(frozen=True)
 class Block:
-    """`writes = module(*reads)`. A read is a tensor's name, or a function of the batch."""
+    """One module of a model, which computes `writes = module(*reads)`.
+
+    A read is a tensor's name, or a function of the batch. If `writes` is a tuple of names, the
+    module returns a tensor for each, and `shape` returns a shape for each.
+    """
 
     path: str  # the module's dotted name in the model
     build: Callable[[Mesh], Module]
     reads: tuple[str | Callable[[Batch], Any], ...]
-    writes: str
-    # Of what it writes. Without one the result is never sent: each stage that reads it holds a
-    # copy of the block instead.
-    shape: Callable[[Batch], Shape] | None = None
+    writes: str | tuple[str, ...]
+    # The shape of what it writes. Without one the result is never sent: each stage that reads it
+    # holds a copy of the block instead.
+    shape: Callable[[Batch], Any] | None = None
     cost: float = 0  # multiply-adds a token
     is_layer: bool = False  # a stage may begin here
-    stored_as: str | None = None  # if not as its path
-    reports: tuple[str, ...] = ()  # the names that its module gives to `Batch.report`
-    experts: int = 0  # that its router chooses among, if it has one
+    stored_as: str | None = None  # the prefix of its parameters' names, if that is not its path
     unshared: tuple[str, ...] = ()  # parameters that keep its path, despite `stored_as`
+    reports: tuple[str, ...] = ()  # the metrics that its module gives to `Batch.report`
+    experts: int = 0  # that its router chooses among, if it has one
 
     @property
     def name(self) -> str:
@@ -40,21 +44,44 @@ class Block:
         return self.stored_as or self.path
 
     def name_of(self, inner: str) -> str:
-        """The name of the parameter at a path inside its module."""
+        """Return the name of the parameter at a path inside its module."""
         return f"{self.path if inner in self.unshared else self.name}.{inner}"
 
     @property
     def inputs(self) -> list[str]:
         return [read for read in self.reads if isinstance(read, str)]
 
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return (self.writes,) if isinstance(self.writes, str) else self.writes
+
+    def named(self, result: Any) -> dict[str, Tensor]:
+        """Return what its module has returned, by the names that it writes."""
+        if isinstance(self.writes, str):
+            return {self.writes: result}
+        return dict(zip(self.writes, result, strict=True))
+
+
+class Written(NamedTuple):
+    """A named tensor, as one block has written it."""
+
+    block: Block
+    name: str
+
+    def shape(self, batch: Batch) -> Shape:
+        """Return its shape before sequence parallelism divides its rows."""
+        assert self.block.shape is not None, "only what has a shape is sent or compared"
+        shape: Shape = self.block.named(self.block.shape(batch))[self.name]
+        return shape
+
 
 class Frozen(NamedTuple):
-    """What a run does not train."""
+    """The parts of a model that a run does not train, and anything that trains in their place."""
 
     parameters: frozenset[str] = frozenset()  # by name
     blocks: frozenset[str] = frozenset()  # the paths of those in which nothing trains
-    adapter: Adapter | None = None  # that trains in place of the base
-    adapted: frozenset[str] = frozenset()  # the blocks in which no matrix of the base trains
+    conversion: Conversion | None = None  # that adds parameters to train, as LoRA does
+    matrices: frozenset[str] = frozenset()  # the blocks in which no matrix of the base trains
 
 
 @dataclass(frozen=True)
@@ -62,19 +89,19 @@ class Route:
     """One stage's part in computing one tensor."""
 
     blocks: list[Block]
-    entering: list[Block]  # the earlier ones whose results it, or a later stage, reads
-    leaving: list[Block]  # from the last stage, the one that writes the result
+    entering: list[Written]  # the tensors of earlier stages that it, or a later stage, reads
+    leaving: list[Written]  # those that it passes on. For the last stage, that is the result
     # The paths, over all stages, of the blocks that train or that read what a trained one wrote.
     differentiated: frozenset[str]
 
-    def with_gradients(self, blocks: Sequence[Block]) -> list[Block]:
-        return [block for block in blocks if block.path in self.differentiated]
+    def with_gradients(self, tensors: Sequence[Written]) -> list[Written]:
+        return [each for each in tensors if each.block.path in self.differentiated]
 
 
 class Placement:
-    """Each stage's blocks: balanced by cost, or with as many layers as `layers` lists.
+    """The assignment of blocks to stages: balanced by cost, or with the numbers of `layers`.
 
-    Each of `ranks` holds `chunks` stages, dealt out in turn.
+    Each of `ranks` holds `chunks` stages, which the ranks take in turn.
     """
 
     def __init__(
@@ -118,14 +145,17 @@ class Placement:
         self._routes: dict[tuple[str, ...], list[Route]] = {}
         self.stages: list[list[Block]] = []
         for start, stop in itertools.pairwise(edges):
-            copies = {block.writes: block for block in blocks if block.shape is None}
-            self.stages.append([])
+            copies = [block for block in blocks if block.shape is None]
+            stage: list[Block] = []
             for block in itertools.chain(*units[start:stop]):
-                self.stages[-1] += [copies.pop(name) for name in block.inputs if name in copies]
-                self.stages[-1].append(block)
+                for name in block.inputs:
+                    stage += [copy for copy in copies if name in copy.outputs]
+                    copies = [copy for copy in copies if name not in copy.outputs]
+                stage.append(block)
+            self.stages.append(stage)
 
     def routes(self, wanted: str = "output", given: Collection[str] = ()) -> list[Route]:
-        """Each stage's route, without the blocks that `wanted` does not need if it has `given`."""
+        """Return each stage's route: the blocks that `wanted` needs if `given` are known."""
         key = wanted, *given
         if key not in self._routes:
             self._routes[key] = self._find_routes(wanted, given)
@@ -134,37 +164,43 @@ class Placement:
     def _find_routes(self, wanted: str, given: Collection[str]) -> list[Route]:
         needed, routes, differentiated = {wanted}, [], self._differentiated()
 
-        def writers(stage: int) -> list[Block]:
-            latest = {b.writes: b for b in itertools.chain(*self.stages[:stage])}
-            return [latest[name] for name in sorted(needed) if name in latest]
+        def needed_from_before(stage: int) -> list[Written]:
+            blocks = itertools.chain(*self.stages[:stage])
+            latest = {name: block for block in blocks for name in block.outputs}
+            return [Written(latest[name], name) for name in sorted(needed) if name in latest]
 
         for stage in reversed(range(len(self.stages))):
-            leaving, live = writers(stage + 1), []
+            leaving, live = needed_from_before(stage + 1), []
             for block in reversed(self.stages[stage]):
-                if block.writes in needed:
+                if needed.intersection(block.outputs):
                     live.append(block)
-                    needed = needed - {block.writes} | set(block.inputs).difference(given)
-            routes.append(Route(live[::-1], writers(stage), leaving, differentiated))
+                    needed = needed.difference(block.outputs) | set(block.inputs).difference(given)
+            routes.append(Route(live[::-1], needed_from_before(stage), leaving, differentiated))
         return routes[::-1]
 
     def _differentiated(self) -> frozenset[str]:
         paths, has_gradient = set(), dict[str, bool]()
         for block in itertools.chain(*self.stages):
             trains = block.path not in self.frozen.blocks
-            has_gradient[block.writes] = trains or any(map(has_gradient.get, block.inputs))
-            if has_gradient[block.writes]:
+            is_differentiated = trains or any(map(has_gradient.get, block.inputs))
+            has_gradient |= dict.fromkeys(block.outputs, is_differentiated)
+            if is_differentiated:
                 paths.add(block.path)
         return frozenset(paths)
 
     def work(self, blocks: Sequence[Block]) -> float:
-        """Their cost, less the thirds that freezing saves: gradients of weights, and of inputs."""
-        differentiated, frozen = (
-            self.routes()[0].differentiated,
-            self.frozen.blocks | self.frozen.adapted,
-        )
-        return (
-            sum(b.cost * (2 + (b.path in differentiated) - (b.path in frozen)) for b in blocks) / 3
-        )
+        """Return the blocks' cost, less the thirds that freezing saves.
+
+        One third is the forward pass, one the inputs' gradients, and one the weights' gradients.
+        """
+        differentiated = self.routes()[0].differentiated
+        total = 0.0
+        for block in blocks:
+            thirds = 3 if block.path in differentiated else 2
+            if block.path in self.frozen.blocks or block.path in self.frozen.matrices:
+                thirds -= 1
+            total += block.cost * thirds
+        return total / 3
 
     @functools.cached_property
     def work_left(self) -> float:
@@ -173,11 +209,10 @@ class Placement:
         return self.work(self.blocks) / whole if whole else 1
 
     def recomputed(self, recompute: bool | int) -> set[str]:
-        """For activation checkpointing, the paths of all layers, or of each stage's first few."""
+        """Return the paths of the layers to recompute: all, or so many first ones of each stage."""
+        count = None if recompute is True else recompute
         layers = ([block.path for block in stage if block.is_layer] for stage in self.stages)
-        first = {
-            path for each in layers for path in each[: None if recompute is True else recompute]
-        }
+        first = {path for each in layers for path in each[:count]}
         return first & self.routes()[0].differentiated
 
     def stages_of(self, rank: int) -> list[list[Block]]:
@@ -185,7 +220,7 @@ class Placement:
 
     @functools.cached_property
     def holders(self) -> dict[str, tuple[int, ...]]:
-        """From the name of a block's parameters to the ranks that hold a copy."""
+        """The ranks that hold a copy of a block's parameters, by the block's `name`."""
         found: dict[str, set[int]] = {}
         for stage, blocks in enumerate(self.stages):
             for block in blocks:
@@ -195,20 +230,20 @@ class Placement:
 
 @functools.lru_cache
 def _balance(costs: tuple[float, ...], stages: int) -> Sequence[int]:
-    """How many consecutive items each stage takes, so that the dearest stage is cheapest."""
+    """Return how many consecutive items each stage takes, so that the slowest stage is fastest."""
     before = [0, *itertools.accumulate(costs)]
-    # best[n]: (dearest stage, sum of squares, counts) for the first n items. The squares break
+    # best[n]: (slowest stage, sum of squares, counts) for the first n items. The squares break
     # ties in favour of even stages.
     best: dict[int, tuple[float, float, list[int]]] = {0: (0, 0, [])}
     for stage in range(1, stages + 1):
         best = {
             stop: min(
                 (
-                    max(dearest, cost := before[stop] - before[start]),
+                    max(slowest, cost := before[stop] - before[start]),
                     squares + cost**2,
                     [*counts, stop - start],
                 )
-                for start, (dearest, squares, counts) in best.items()
+                for start, (slowest, squares, counts) in best.items()
                 if start < stop
             )
             for stop in range(stage, len(costs) + 1 - (stages - stage))

@@ -59,7 +59,7 @@ def backward_only(pipeline: Pipeline, rank: int) -> list[Action]:
 
 
 def gpipe(pipeline: Pipeline, rank: int) -> list[Action]:
-    """Every forward pass, then every backward pass."""
+    """Run every forward pass, then every backward pass."""
     return forward_only(pipeline, rank) + backward_only(pipeline, rank)
 
 
@@ -74,7 +74,7 @@ def one_f_one_b(pipeline: Pipeline, rank: int) -> list[Action]:
 
 
 def zero_bubble(pipeline: Pipeline, rank: int) -> list[Action]:
-    """1F1B, in which rank r computes the weights' gradients r micro-batches late.
+    """Run 1F1B, but have rank r compute the weights' gradients r micro-batches late.
 
     This is ZB-H1 of Qi et al. (2024). Every rank holds as many micro-batches as 1F1B's first does.
     """
@@ -83,7 +83,8 @@ def zero_bubble(pipeline: Pipeline, rank: int) -> list[Action]:
         passes.append(action)
         if action.kind == Kind.BACKWARD:
             waiting.append(action._replace(kind=Kind.WEIGHTS))
-            passes += [waiting.pop(0)] if len(waiting) > rank else []
+            if len(waiting) > rank:
+                passes.append(waiting.pop(0))
     return passes + waiting
 
 
@@ -96,11 +97,12 @@ SCHEDULES: dict[str, Schedule] = {
 
 
 def is_split(passes: Sequence[Action]) -> bool:
+    """Whether a rank's passes compute the weights' gradients apart."""
     return bool(passes) and passes[-1].kind == Kind.WEIGHTS
 
 
 def _rounds(pipeline: Pipeline) -> list[range]:
-    """The micro-batches that go through a chunk together: enough to keep every rank busy."""
+    """Group the micro-batches that go through a chunk together: enough to keep all ranks busy."""
     return divide(pipeline.micro_batches, max(1, pipeline.micro_batches // pipeline.ranks))
 
 
@@ -111,7 +113,7 @@ def _passes(pipeline: Pipeline, rank: int, kind: Kind) -> list[Action]:
 
 
 def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[Passes] = ()) -> Timeline:
-    """When each pass runs, if each stage's take its `costs`, which by default are all alike."""
+    """Simulate when each pass runs, given each stage's `costs`, which by default are all alike."""
     costs = costs or [Passes()] * (pipeline.ranks * pipeline.chunks)
     queues = [schedule(pipeline, rank) for rank in range(pipeline.ranks)]
     slots: Timeline = [[] for _ in queues]
@@ -139,7 +141,7 @@ def timeline(schedule: Schedule, pipeline: Pipeline, costs: Sequence[Passes] = (
 
 @functools.lru_cache(maxsize=16)
 def actions(schedule: Schedule, pipeline: Pipeline) -> list[list[Action]]:
-    """Each rank's passes and messages.
+    """Return each rank's passes and messages, in order.
 
     Both ends list a message at the moment of the timeline when it becomes ready. So all lists
     follow one order, and the earliest message not yet delivered always finds both ends waiting.

@@ -17,13 +17,13 @@ _CHUNK = 1 << 15  # values hashed at a time: the temporaries stay in cache
 
 
 def key(*address: int | str) -> int:
-    """64 bits for an address such as (seed, "model.norm.weight")."""
+    """Return a 64-bit hash of an address such as (seed, "model.norm.weight")."""
     text = "/".join(map(str, address))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def mix(keys: int | Array, index: int | Array) -> Array:
-    """Output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
+    """Return output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
     steps = np.atleast_1d(np.asarray(index, np.uint64)) + np.uint64(1)
     states = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
     return _scramble(states, np.empty_like(states))
@@ -39,13 +39,13 @@ def _scramble(x: Array, spare: Array) -> Array:
 
 
 def uniform(bits: Array) -> Array:
-    """An fp64 number between 0 and 1, and never either, for each hash."""
+    """Turn each hash into an fp64 number that is strictly between 0 and 1."""
     numbers: Array = ((bits >> np.uint64(12)) + 0.5) / 2**52
     return numbers
 
 
 def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) -> Tensor:
-    """`Backend.uniform`, for a framework with bitwise operators on int64 tensors."""
+    """Compute `Backend.uniform` on the device, for a framework with bitwise operators on int64."""
     shifts = [shift for shift, _ in _ROUNDS] + [31, 12]
     numbers = [_STEP, *(m for _, m in _ROUNDS), *shifts, *(2 ** (64 - n) - 1 for n in shifts)]
     arrays = [streams[:, None], *np.array(numbers, np.uint64)[:, None]]
@@ -61,14 +61,14 @@ def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) 
 
 
 def normal(stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1) -> Array:
-    """The block `index` of a standard normal tensor of `shape`, without making the rest."""
+    """Draw the block `index` of a standard normal tensor of `shape`, without making the rest."""
     return _block(stream, shape, index, _box_muller, threads)
 
 
 def standard_uniform(
     stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
 ) -> Array:
-    """The block `index` of a uniform tensor of `shape`, with mean 0 and deviation 1."""
+    """Draw the block `index` of a uniform tensor of `shape`, with mean 0 and deviation 1."""
 
     def convert(bits: Array, spares: Array) -> Array:
         return (uniform(bits) - 0.5) * math.sqrt(12)
@@ -77,7 +77,7 @@ def standard_uniform(
 
 
 def _box_muller(bits: Array, spares: Array) -> Array:
-    """A standard normal number from each hash's high and low 32 bits.
+    """Make a standard normal number from each hash's high and low 32 bits.
 
     It overwrites `bits`, and works in `spares`, which is two more arrays like it.
     """
@@ -102,7 +102,7 @@ def _block(
     convert: Callable[[Array, Array], Array],
     threads: int,
 ) -> Array:
-    """The value at flat position i of the whole tensor is made from `mix(stream, i)`."""
+    """Draw a block of a tensor whose value at flat position i is made from `mix(stream, i)`."""
     axes = [np.arange(size, dtype=np.uint64)[part] for size, part in zip(shape, index, strict=True)]
     values = np.empty([len(axis) for axis in axes], np.float32)
     offsets = [at * np.uint64(math.prod(shape[dim + 1 :])) for dim, at in enumerate(np.ix_(*axes))]
@@ -128,10 +128,10 @@ def _block(
 
 
 def shuffled(streams: Array, places: Array, size: int) -> Array:
-    """What stands at each of `places` in its stream's permutation of `size`, in constant memory.
+    """Return the entry at each of `places` in its stream's permutation of `size`.
 
-    A Feistel network permutes a power of four. Applying it until the result is in range permutes
-    the range.
+    It takes constant memory. A Feistel network permutes a power of four, and applying it until the
+    result is in range permutes the range.
     """
     bits = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask, values = (np.uint64(1) << bits) - np.uint64(1), places.astype(np.uint64)

@@ -1,4 +1,4 @@
-"""Dropout masks from addresses.
+"""Dropout masks that are made from hashes.
 
 The host hashes one odd 32-bit key for each row and one for each column of a mask. The device
 keeps an element if the wrapping product of its two keys clears a threshold. That is
@@ -25,7 +25,7 @@ class AttentionDropout:
     native_seed: int | None  # set if a kernel may draw a mask of its own instead
 
     def of(self, count: int, queries: slice, keys: slice) -> AttentionDropout:
-        """The mask of `count` sequences of one shape, which have those queries and keys."""
+        """Return the mask of `count` sequences of one shape, which have those queries and keys."""
         return AttentionDropout(
             self.p,
             self.queries[queries].reshape(count, -1, self.queries.shape[-1]),
@@ -43,7 +43,7 @@ class Keys(NamedTuple):
 
 
 def send_keys(ops: TensorOps, rows: Array, columns: Array, p: float, like: Tensor) -> Keys:
-    """From the hashes of rows and of columns, which broadcast, in one copy."""
+    """Send a mask to the device in one copy, from hashes of rows and columns that broadcast."""
     arrays = [odd_keys(rows), odd_keys(columns), np.array([threshold(p)], np.int32)]
     return Keys(*ops.tensors(arrays, like))
 
@@ -53,5 +53,5 @@ def odd_keys(hashes: Array) -> Array:
 
 
 def threshold(p: float) -> int:
-    """The int32 value that a share `p` of all products falls below."""
+    """Return the int32 value that a share `p` of all products falls below."""
     return int(p * 2**32) - 2**31

@@ -28,7 +28,7 @@ class Ledger:
 
 
 class Storage:
-    """Counts as live for as long as a tensor, a view of it or an autograd graph holds it."""
+    """Bytes that count as live while a tensor, a view of it or an autograd graph holds them."""
 
     def __init__(self, ledger: Ledger, nbytes: int) -> None:
         self.ledger, self.nbytes = ledger, nbytes
@@ -76,7 +76,7 @@ class ShapeTensor:
     def made_from(
         self, *inputs: Any, saved: Sequence[ShapeTensor] = (), function: Function | None = None
     ) -> ShapeTensor:
-        """This tensor, recorded as the result of `inputs` if any of them needs a gradient."""
+        """Return this tensor, recorded as the result of `inputs` if any needs a gradient."""
         parents = [x.node for x in inputs if isinstance(x, ShapeTensor) and x.node]
         if parents and self.ledger.is_recording:
             self.node = Node(self.weightless(), parents, [x.detached() for x in saved], function)
@@ -120,17 +120,19 @@ class ShapeTensor:
 
 
 def ring(ranks: int) -> float:
-    """The share of a whole tensor that each rank sends in a ring's all-gather or reduce-scatter."""
+    """Return the share of a tensor that a rank sends in a ring's all-gather or reduce-scatter."""
     return (ranks - 1) / ranks
 
 
 class ShapeGroup(Group):
     def all_reduce(self, x: ShapeTensor) -> ShapeTensor:
-        x.ledger.sent += 2 * x.nbytes * ring(self.size) * (x.dtype.itemsize < 8)  # not DPO's sums
+        if x.dtype.itemsize < 8:  # wider ones are a few counts or sums, and not activations
+            x.ledger.sent += 2 * x.nbytes * ring(self.size)
         return x
 
     def all_gather(self, x: ShapeTensor) -> ShapeTensor:
-        x.ledger.sent += self.size * x.nbytes * ring(self.size) * (x.dtype.kind != "i")  # no counts
+        if x.dtype.kind != "i":  # integers are only a few counts
+            x.ledger.sent += self.size * x.nbytes * ring(self.size)
         gathered = x.new([self.size, *x.shape])
         gathered.values = x.values
         return gathered

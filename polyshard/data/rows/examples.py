@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from polyshard.core.batch.batch import IGNORE, shift
+from polyshard.core.batch.sample import IGNORE, shift
 from polyshard.core.errors import InputError
 from polyshard.data.messages import EXAMPLE, Conversation, Note
 from polyshard.data.rows.forms import Dialogue, Text

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.batch import IGNORE, shift
+from polyshard.core.batch.sample import IGNORE, shift
 from polyshard.core.errors import InputError
 from polyshard.data.layouts import PAIR
 from polyshard.data.messages import EMPTY_ANSWER, Conversation, Note

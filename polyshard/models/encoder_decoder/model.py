@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import IGNORE, Batch, Sample, shift
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import IGNORE, Sample, shift
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
@@ -132,6 +133,7 @@ class EncoderDecoder(Model):
                 i,
                 ids[i, at],
                 np.flatnonzero(at),
+                (int(at.sum()),),
                 None if targets is None else targets[i, at].astype(np.int64),
                 mask=padding.cut(seen[i], at, at),
             )

@@ -16,14 +16,15 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import IGNORE, Batch, Sample
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import VocabParallelEmbedding, check_ids
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
-from polyshard.models.spec import Spec
+from polyshard.models.spec import Spec, count_pairs
 from polyshard.settings import Probability
 
 MaskType: TypeAlias = Literal["padding", "causal"]
@@ -123,8 +124,8 @@ class EncoderDecoderSpec(Spec):
         start = self.decoder_start_token_id
         return self.pad_token_id or 0 if start is None else start
 
-    def source(self, number: int, ids: Array) -> Sample:
-        return Sample(number, ids, np.arange(len(ids)), None)
+    def source(self, place: int, ids: Array) -> Sample:
+        return Sample(place, ids, np.arange(len(ids)), (len(ids),))
 
     def opening(self, prompt: Array) -> list[int]:
         return [self.start_token]
@@ -142,14 +143,14 @@ class EncoderDecoderSpec(Spec):
         """The rows of the encoder's output."""
         if self.hidden_steps is None:
             return source(batch)
-        numbers = (sample.number for sample in batch.samples for _ in sample.lengths)
-        return batch.beside([Sample.blank(number, self.hidden_steps) for number in numbers])
+        places = (sample.place for sample in batch.samples for _ in sample.lengths)
+        return batch.beside([Sample.blank(place, self.hidden_steps) for place in places])
 
     def attention_work(self, batch: Batch) -> float:
         memory, causal = self.memory(batch), self.decoder_mask_type == "causal"
-        encoder = memory.pairs(memory) * (1 if self.encoder_mask_type == "causal" else 2)
-        encoder += 2 * memory.pairs(source(batch)) if self.hidden_steps else 0
-        decoder = batch.pairs(batch) * (1 if causal else 2) + 2 * batch.pairs(memory)
+        encoder = count_pairs(memory, memory) * (1 if self.encoder_mask_type == "causal" else 2)
+        encoder += 2 * count_pairs(memory, source(batch)) if self.hidden_steps else 0
+        decoder = count_pairs(batch, batch) * (1 if causal else 2) + 2 * count_pairs(batch, memory)
         pairs = self.num_layers * encoder + self.decoder_layers * decoder
         return self.num_heads * self.head_width * pairs
 

@@ -97,9 +97,7 @@ class LatentAttention(Module):
     ) -> Tensor:
         """`kv_b_proj` acts on the queries and the outputs, so that the cache holds only latents."""
         ops, (tokens, heads, _) = self.ops, q.shape
-        weight, lora = self.kv_b_proj.weight, self.kv_b_proj.lora
-        if lora is not None and lora.is_on:
-            weight = weight + ops.matmul(lora.up(weight), lora.table(weight))
+        weight = self.kv_b_proj.product.matrix(self.kv_b_proj.weight)
         weight = weight.reshape([heads, -1, self.rank])
         to_keys, to_values = ops.split(weight, [self.plain, self.value], 1)
 

@@ -8,7 +8,9 @@ from numbers import Real
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import IGNORE, Balancing, Batch, Sample, shift, within_documents
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import IGNORE, Sample, shift, within_documents
+from polyshard.core.batch.step import Balancing
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.models.interface.model import Model
@@ -32,10 +34,10 @@ class CausalLM(Model):
         cross = encoder_hidden_states, encoder_attention_mask
         batch = ops.eager(self._with_states)(samples, real, *cross)
         if balance_loss:
-            ops.eager(self._add_balancing)(batch, balance_loss)
+            batch = ops.eager(self._with_balancing)(batch, balance_loss)
         return batch, real
 
-    def _add_balancing(self, batch: Batch, weight: float) -> None:
+    def _with_balancing(self, batch: Batch, weight: float) -> Batch:
         layers = sum(bool(block.experts) for block in self.placement.blocks)
         is_valid = isinstance(weight, Real) and 0 < float(weight) < np.inf
         if not (layers and batch.targets is not None and is_valid):
@@ -43,8 +45,9 @@ class CausalLM(Model):
                 f"balance_loss is {weight!r}; it must be a finite number above 0, and needs labels "
                 "and a model with experts, so give those or leave it out"
             )
-        documents = sum(self.mesh.batch_group.exchange(batch.document_count))
-        batch.step = replace(batch.step, balancing=Balancing(weight, documents * layers))
+        documents = sum(self.mesh.batch_group.exchange(batch.packed.document_count))
+        step = replace(batch.step, balancing=Balancing(weight, documents * layers))
+        return replace(batch, step=step)
 
     def _unpad(
         self,
@@ -75,7 +78,9 @@ class CausalLM(Model):
         samples = []
         for i, at in enumerate(map(np.flatnonzero, real)):
             columns = at if (np.diff(at) > 1).any() else None
-            samples.append(Sample(i, ids[i, at], positions[i, at], targets[i], columns=columns))
+            samples.append(
+                Sample.from_positions(i, ids[i, at], positions[i, at], targets[i], columns=columns)
+            )
         return samples, real
 
     def _with_states(

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Batch, Sample, Step
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline import calling
@@ -20,7 +22,6 @@ from polyshard.core.pipeline.stage import Stage
 from polyshard.models.interface.padding import pad
 from polyshard.models.interface.rank_checks import RankChecks
 from polyshard.models.spec import Spec
-from polyshard.objectives.next_token import NextToken
 
 
 @dataclass(frozen=True)
@@ -62,17 +63,18 @@ class Model(Stage):
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:
         """This replica's samples, numbered and counted with those of the others."""
-        ops, group, objective = self.ops, self.mesh.batch_group, NextToken()
-        first, count = group.rank * len(samples), objective.count(samples)
+        ops, group = self.ops, self.mesh.batch_group
+        first = group.rank * len(samples)
+        count = sum(sample.target_count for sample in samples)
         if group.size > 1 and samples[0].targets is not None:
             counts = ops.numpy(group.all_gather(ops.tensor(np.array([len(samples), count]))))
             first, count = int(counts[: group.rank, 0].sum()), int(counts[:, 1].sum())
         numbered = [
-            replace(s, number=i, source=s.source and replace(s.source, number=i))
+            replace(s, place=i, source=s.source and replace(s.source, place=i))
             for i, s in enumerate(samples, first)
         ]
         self.calls += self.training
-        step = Step(self.seed, self.calls, objective, count)
+        step = Step(seed=self.seed, number=self.calls, count=count)
         return micro_batch(self.mesh, numbered, numbered[0], step, given=given, wanted=wanted)
 
     def forward(self, *inputs: Any, **named: Any) -> Output:
@@ -83,7 +85,8 @@ class Model(Stage):
         result = calling.call(self, batch)
         if batch.targets is not None:
             return Output(loss=result)
-        if self.mesh.cp.size > 1:  # and without the fillers
-            result = gather_tokens(self.mesh.cp, result)[: int(real.sum())]
+        result = gather_tokens(self.mesh.cp, result)
+        if self.mesh.cp.size > 1 or self.mesh.layout.sequence:  # which may have added fillers
+            result = result[: int(real.sum())]
         padded = self.ops.eager(pad)(self.ops, result, real)
         return Output(padded) if batch.wanted == "output" else Output(None, None, padded)

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from polyshard.core.backend import Array, Backend, Shape, Tensor
-from polyshard.core.batch.batch import Sample
+from polyshard.core.batch.sample import Sample
 from polyshard.core.errors import InputError
 
 
@@ -75,7 +75,7 @@ def with_states(
 ) -> tuple[list[Sample], Tensor]:
     """`samples` attending to given states, and the rows of those that some token sees."""
     kept = mask.any(1) & real.any(1, keepdims=True)
-    sources = [Sample.blank(s.number, at.sum()) for s, at in zip(samples, kept, strict=True)]
+    sources = [Sample.blank(s.place, at.sum()) for s, at in zip(samples, kept, strict=True)]
     samples = with_sources(samples, real, sources, kept, mask)
     rows = states.reshape([-1, states.shape[-1]])
     return samples, ops.take_rows(rows, ops.tensor(np.flatnonzero(kept), rows))

@@ -72,7 +72,7 @@ def _try_backend(name: str) -> Finding:
     backend_class = find_backend(name).load(Job())
     try:
         backend = backend_class(Job(), "auto")
-        plain = backend_class(Job(), "auto")
+        plain = backend_class.with_plain_kernels()(Job(), "auto")
     except InputError as error:  # such as a build without kernels for this GPU
         cause, _, fix = str(error).partition("; ")
         return Finding(name, cause, fix)
@@ -83,7 +83,6 @@ def _try_backend(name: str) -> Finding:
     note = "" if backend.trains else "; inference only"
     detail = f"version {backend.version()}; devices: {', '.join(['cpu', *gpus])}{note}"
 
-    plain.use_plain_kernels()
     outcomes = list(check_kernels(backend, plain))
     faults: dict[str, str] = {}
     for outcome in outcomes:

@@ -128,7 +128,7 @@ def compare(
         log(f"the run has only {steps} step(s)")
     with_dropout = targets[0].config.train.dropout == "portable"
     with_dropout &= not any(target.is_transformers for target in targets)
-    if not with_dropout and not run.config.train.has_pairs:  # DPO never has any
+    if not with_dropout and run.objective.uses_dropout:
         log("dropout is off, since these targets would not draw the same masks")
     log(f"train.eps is at least {LEAST_EPS:g} here, or Adam would magnify rounding")
     with tempfile.TemporaryDirectory(prefix="polyshard-") as root:

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Batch, Sample
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
 from polyshard.core.experts.router import Contest
 from polyshard.core.job import Job
 from polyshard.core.nn.norms import LayerNorm, RMSNorm
 from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.pipeline.placement import Block
+from polyshard.core.pipeline.placement import Written
 from polyshard.core.registry import find_backend
 from polyshard.launch.supervisor import Watchdog
-from polyshard.lora.factors import FACTORS
-from polyshard.objectives.reference import with_shared_prompt
+from polyshard.lora.adapter import FACTORS, adapter_of
 from polyshard.settings import Settings
 from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
@@ -41,18 +41,15 @@ class Recording(Settings):
         config, job = self.config, replace(Job.current(), timeout=self.config.parallel.timeout)
         run, size = Run.prepare(config), config.train.batch_size
         steps = [run.dataset.step(config.seed, i + 1, size) for i in range(self.steps)]
-        # With its data, a DPO run would first compute the reference for all of its steps.
-        run = replace(run, dataset=None, validation=None)  # type: ignore[arg-type]
         with Watchdog(job) as watchdog:
             mesh = config.join(config.parallel.layout, job)
-            trainer, writer = run.trainer(mesh), TraceWriter(Path(self.folder), mesh.rank)
+            trainer, writer = (
+                run.trainer(mesh, upcoming=steps),
+                TraceWriter(Path(self.folder), mesh.rank),
+            )
             if self.by_transformers:
                 self._by_transformers(trainer, steps, writer)
                 return
-            if reference := trainer.reference:
-                for samples in steps:
-                    watchdog.beat("the reference pass")
-                    reference.compute(reference.missing(samples))
             if not self.with_dropout:
                 trainer.model.eval()
             trainer.scaler.scale = min(trainer.scaler.scale, 1024)  # which skips no step
@@ -96,13 +93,13 @@ class Recording(Settings):
         frozen = {x.name for p in model.declared() if not p.trainable for x in p.pieces}
 
         def observe(what: str, path: str, sample: Sample, rows: Array) -> None:
-            sample = with_shared_prompt(sample, model.spec) if train.has_pairs else sample
-            writer.add_rows(what, path, sample.number, _as_computed(what, sample, rows))
+            sample = trainer.objective.arrange(sample, model.spec)
+            writer.add_rows(what, path, sample.place, _as_computed(what, sample, rows))
 
         plugin = find_backend(self.config.backend)
         assert plugin.huggingface is not None
         results = plugin.huggingface().trace(
-            base, model.adapter, factors, frozen, train, steps, layers, norms, observe
+            base, adapter_of(model), factors, frozen, train, steps, layers, norms, observe
         )
         for number, (loss, norm, grads) in enumerate(results, 1):
             for name, grad in grads.items():
@@ -146,20 +143,21 @@ def _observe(
     writer: TraceWriter,
     routed: dict[str, dict[str, Array]],
     what: str,
-    block: Block,
+    written: Written,
     batch: Batch,
     x: Tensor,
 ) -> None:
     mesh: Mesh = trainer.model.mesh
-    if block.shape is None or block.writes == batch.wanted:
+    block = written.block
+    if block.shape is None or written.name == batch.wanted:
         return
     x = mesh.backend.detach(x)
     x = gather_tokens(mesh.tp, x) if mesh.layout.sequence else x
     rows = mesh.backend.numpy(gather_tokens(mesh.cp, x))
     rows = rows / np.float32(1 if what == "output" else trainer.scaler.scale)
-    ends = np.cumsum([block.shape(Batch([sample], batch.step))[0] for sample in batch.samples])
+    ends = np.cumsum([written.shape(Batch.of([sample], batch.step))[0] for sample in batch.samples])
     seen = {what: rows} | (routed.get(block.path, {}) if what == "output" else {})
     for kind, values in seen.items() if mesh.tp.rank == mesh.cp.rank == 0 else ():
         for sample, part in zip(batch.samples, np.split(values, ends), strict=False):
-            if sample.number >= 0:
-                writer.add_rows(kind, block.path, sample.number, part)
+            if not sample.is_filler:
+                writer.add_rows(kind, block.path, sample.place, part)

@@ -17,8 +17,7 @@ from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.registry import discover, find_backend
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.objectives.dpo import DPO
-from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.built_in import OBJECTIVES
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source
@@ -31,7 +30,7 @@ LEAST_EPS = 1e-5
 _KEYS = {key: f"parallel.{key}" for key in ParallelConfig.model_fields}
 _KEYS |= {key: f"train.{key}" for key in ("micro_batch_size", "precision", "recompute", "compile")}
 _KEYS |= {key: key for key in ("device", "attention", "kernels", "python")}
-_TRANSFORMERS_HAS = {"objective": (NextToken.name, DPO.name), "optimizer": (AdamW.name, Muon.name)}
+_TRANSFORMERS_HAS = {"objective": tuple(OBJECTIVES), "optimizer": (AdamW.name, Muon.name)}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Sample, Step
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Split, part_of
@@ -22,11 +23,10 @@ from polyshard.core.pipeline.placement import Block, Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.core.shapes.tensor import ring
-from polyshard.lora.factors import Adapter
+from polyshard.lora.adapter import Adapter, is_base_the_start
 from polyshard.models import Spec
 from polyshard.models.freezing import find_frozen
-from polyshard.objectives.dpo import DPO
-from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.built_in import stand_in_for
 from polyshard.training.config import TrainConfig
 
 # The columns of `Cost.work`. The last four are bytes: read and written, and sent along each axis.
@@ -48,11 +48,15 @@ class Cost:
     """For one micro-batch. Sizes are in bytes."""
 
     parameters: list[Parameter]
-    output: int
+    outputs: dict[str, int]  # by name
     kept: int  # for its backward pass, its output included
     passing: int  # the most that one of its passes needs beyond that
     waiting: int  # between the halves of a split backward pass
     work: Array  # a row for each of the forward pass, the backward pass and its second half
+
+    @property
+    def output(self) -> int:
+        return sum(self.outputs.values())
 
     @functools.cached_property
     def size(self) -> int:
@@ -73,7 +77,7 @@ def planned_precision(train: TrainConfig, on_gpu: bool) -> str:
 class Workload:
     """A model, and documents of one length. An encoder-decoder's sources have that length too.
 
-    Under DPO a sample is two documents that share no prompt, which is the most that it can cost.
+    A preference pair is two documents that share no prompt, which is the most that it can cost.
     """
 
     def __init__(
@@ -92,15 +96,16 @@ class Workload:
         self.item = 4 if train.precision == "fp32" else 2  # bytes
         self.blocks, self.frozen = spec.blocks(), find_frozen(spec, train.freeze, adapter)
         self.optimizer = train.make_optimizer()
-        # Whether each step also runs the base alone. Any other reference is computed beforehand.
-        self.has_reference_pass = bool(
-            train.has_pairs and adapter and is_adapter_new and not adapter.also_train
+        # A user's objective may need values or a framework, which the shape backend does not have.
+        self.objective = stand_in_for(train.make_objective())
+        self.extra_forward_passes = self.objective.extra_forward_passes(
+            is_base_the_start=is_base_the_start(adapter, is_adapter_new=is_adapter_new)
         )
-        positions = np.tile(np.arange(length), 2 if train.has_pairs else 1)
+        lengths = (length,) * self.objective.rows.documents
+        positions = np.tile(np.arange(length), len(lengths))
         ids = np.zeros_like(positions)
-        source = spec.source(0, ids)
-        source = source and replace(source, position_ids=positions)
-        self.sample = Sample(0, ids, positions, ids, source, reference=np.zeros(2))
+        source = Sample(0, ids, positions, lengths) if spec.has_encoder else None
+        self.sample = self.objective.planned_sample(Sample(0, ids, positions, lengths, ids, source))
         self.experts = min((block.experts for block in self.blocks if block.experts), default=0)
         self.costs, self._measured = functools.cache(self._costs), functools.cache(self._measure)
         self.parameters = functools.cache(self._parameters)
@@ -134,7 +139,9 @@ class Workload:
         """From each layer to the first that has the same parameters and costs on one rank."""
         costs, firsts, twins = self._run(self.blocks, Cut(), 1), dict[Any, str](), {}
         for block in (
-            b for b in self.blocks if b.is_layer and b.writes in b.inputs and not b.stored_as
+            b
+            for b in self.blocks
+            if b.is_layer and set(b.outputs) <= set(b.inputs) and not b.stored_as
         ):
             cost = costs[block.path]
             held = [
@@ -158,21 +165,22 @@ class Workload:
         return costs
 
     def _run(self, blocks: list[Block], cut: Cut, samples: int) -> dict[str, Cost]:
-        layout = Layout(cut.tp, 1, cut.ep, cut.sequence, ep=cut.ep, cp=cut.cp)
+        layout = Layout(tp=cut.tp, dp=cut.ep, cp=cut.cp, ep=cut.ep, sequence=cut.sequence)
         mesh = shape_mesh(layout, 0, "cuda" if self.on_gpu else "cpu", self.is_fused)
         mesh = replace(mesh, precision=self.train.precision)
         model = Stage(mesh, Placement(blocks, 1, frozen=self.frozen))
-        # A plugin's objective may need values or a framework, so the one that it extends stands in.
-        step = Step(objective=NextToken(self.train.label_smoothing), dropout=self.train.dropout)
-        step = Step(objective=DPO(), dropout="off") if self.train.has_pairs else step
-        (batch,) = LocalBatch(mesh, [self.sample] * samples * cut.ep).micro_batches(samples, step)
+        dropout = self.train.dropout if self.objective.uses_dropout else "off"
+        step = Step(objective=self.objective, dropout=dropout)
+        (batch,) = LocalBatch.of(mesh, [self.sample] * samples * cut.ep).micro_batches(
+            samples, step
+        )
         tensors, graphs = {"batch": batch}, list[Tensor]()
-        with model.halves.on() if cut.is_split else nullcontext():
+        with model.split_backward.on() if cut.is_split else nullcontext():
             return {block.path: _cost(model, block, tensors, graphs) for block in model.blocks}
 
 
 def _cost(model: Stage, block: Block, tensors: dict[str, Any], graphs: list[Tensor]) -> Cost:
-    """Run a block's passes. Its output joins `tensors`, and `graphs` keeps what it has saved."""
+    """Run a block's passes. Its outputs join `tensors`, and `graphs` keeps what it has saved."""
     ops, ledger, work = model.ops, model.some_weight().ledger, np.zeros([3, 5])
 
     def read(row: int) -> None:
@@ -180,25 +188,31 @@ def _cost(model: Stage, block: Block, tensors: dict[str, Any], graphs: list[Tens
         ledger.flops, ledger.owed_flops = ledger.owed_flops, 0
         ledger.made = ledger.sent = ledger.dispatched = 0
 
-    before, ledger.peak, ledger.made, size = ledger.live, ledger.live, 0, 0
-    graphs.append(output := model.run_block(block, tensors["batch"], tensors))
+    before = ledger.peak = ledger.live
+    ledger.made = 0
+    written = model.run_block(block, tensors["batch"], tensors)
+    graphs.append(written)
     kept = ledger.live - before
     read(0)
-    if not isinstance(output, tuple):
-        if has_backward := ops.requires_grad(output):
-            ops.backward([output], [output])
-            ledger.made += 2 * kept  # which is read, and has gradients of about its size
-        size, output = output.nbytes, ops.detach(output, requires_grad=has_backward)
-    tensors[block.writes], passing = output, ledger.peak - before - kept
+    outputs = {name: x for name, x in written.items() if not isinstance(x, tuple)}
+    roots = [x for x in outputs.values() if ops.requires_grad(x)]
+    if roots:
+        ops.backward(roots, roots)
+        ledger.made += 2 * kept  # which is read, and has gradients of about its size
+    tensors |= written
+    for name, x in outputs.items():
+        tensors[name] = ops.detach(x, requires_grad=ops.requires_grad(x))
+    sizes = {name: x.nbytes for name, x in outputs.items()}
+    passing = ledger.peak - before - kept
     read(1)
-    deferred = model.halves.take()
+    deferred = model.split_backward.take()
     for each in deferred:
         each.run(ops)
     ledger.made = 0  # the weights' gradients are counted with the weights
     read(2)
     operands = (x for each in deferred for x in each.operands)
     waiting = sum({id(x.storage): x.storage.nbytes or x.nbytes for x in operands}.values())
-    return Cost(model.declared([block]), size, kept, passing, waiting, work)
+    return Cost(model.declared([block]), sizes, kept, passing, waiting, work)
 
 
 def _divided(p: Parameter, ep: int) -> Parameter:

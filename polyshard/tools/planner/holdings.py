@@ -78,7 +78,7 @@ def holding(
     ]
     held = {use[0].name: use for use in uses}.values()
     trained = [use for use in held if use[0].trainable]
-    differentiated, forwards = placement.routes()[0].differentiated, 1 + work.has_reference_pass
+    differentiated, forwards = placement.routes()[0].differentiated, 1 + work.extra_forward_passes
     is_muon = isinstance(work.optimizer, Muon)
     matrices = [p for p, _, _ in trained if is_muon and work.optimizer.needs_whole(p)]
     buffers: Counter[tuple[int, Shape, bool]] = Counter()

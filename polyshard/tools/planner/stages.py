@@ -28,7 +28,7 @@ def stage_costs(
     work: Workload, placement: Placement, cut: Cut, samples: int, recompute: bool | int
 ) -> Stages:
     costs, routes = work.costs(cut, samples), placement.routes()
-    recomputed, forwards = placement.recomputed(recompute), 1 + work.has_reference_pass
+    recomputed, forwards = placement.recomputed(recompute), 1 + work.extra_forward_passes
     found = Stages(np.zeros([len(routes), 3, PP + 1]), [], [], [])
     for total, route in zip(found.work, routes, strict=True):
         kept, waiting, passing = 0, 0, 0
@@ -42,9 +42,10 @@ def stage_costs(
             passing = max(passing, cost.passing + own)
             twin = work.twins.get(block.path, block.path)
             total += _work(work, cut, samples, twin, bool(block.cost), has_backward, again)
-        leaving = route.leaving * (route is not routes[-1]) * forwards
-        for row, blocks in enumerate([leaving, route.with_gradients(route.entering)]):
-            total[row, PP] = sum(costs[block.path].output for block in blocks)
+        sent_on = [] if route is routes[-1] else route.leaving
+        sent_back = route.with_gradients(route.entering)
+        total[0, PP] = forwards * sum(costs[x.block.path].outputs[x.name] for x in sent_on)
+        total[1, PP] = sum(costs[x.block.path].outputs[x.name] for x in sent_back)
         for column, size in zip(found[1:], (kept, waiting, passing), strict=True):
             column.append(size)
     return found
@@ -61,5 +62,5 @@ def _work(
     for p in cost.parameters:  # a gradient is written, read, and added to its fp32 sum
         if p.trainable:
             total[2, TOUCHED] += (8 if work.sums_in_matmul(p) else 2 * work.item + 8) * p.size
-    total[:2] += np.outer([work.has_reference_pass, again], total[0])
+    total[:2] += np.outer([work.extra_forward_passes, again], total[0])
     return total

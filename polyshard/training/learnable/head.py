@@ -41,7 +41,8 @@ def check_head(
     name = f"{head.name}.weight"
     if name not in frozen.parameters:
         return
-    if frozen.adapter and head.path in frozen.adapter.ranks and head.path not in frozen.blocks:
+    adapter = weights.adapter
+    if adapter and head.path in adapter.ranks and head.path not in frozen.blocks:
         return
     targets = np.unique(np.concatenate([tokens.predicted for tokens in data.sources]))
     added = tokenizer.added if tokenizer else ()
@@ -55,8 +56,8 @@ def check_head(
         x for x in patterns if is_matched(name, [x]) or is_matched(f"{head.path}.weight", [x])
     ]
     fixes = [f"take {', '.join(map(repr, freezing))} out of train.freeze"] if freezing else []
-    if frozen.adapter and not frozen.adapter.owns(name) and head.path not in frozen.adapter.ranks:
-        fixes.append(_adapter_fix(weights, frozen))
+    if adapter and not adapter.owns(name) and head.path not in adapter.ranks:
+        fixes.append(_adapter_fix(weights))
     raise InputError(
         f"the data teaches the model to emit {', '.join(shown)}, and it cannot learn that: such "
         f"a token is new or was never trained in {head.path}, which this run freezes; "
@@ -95,12 +96,12 @@ def _shown(token: int, tokenizer: Tokenizer | None) -> str:
     return f"token {token}"
 
 
-def _adapter_fix(weights: Weights, frozen: Frozen) -> str:
+def _adapter_fix(weights: Weights) -> str:
     """Return the advice that makes a LoRA run train its embeddings and its head."""
-    assert frozen.adapter is not None
+    assert weights.adapter is not None
     modules = Modules(weights.spec)
-    tables = [x for x in modules.embeddings if x not in frozen.adapter.ranks]
-    paths = {*frozen.adapter.also_train, *tables, *modules.heads}
+    tables = [x for x in modules.embeddings if x not in weights.adapter.ranks]
+    paths = {*weights.adapter.also_train, *tables, *modules.heads}
     setting = f"'lora.also_train={json.dumps(modules.short_names(paths, by_letters=True))}'"
     if weights.store.adapter:
         return f"merge the adapter with `polyshard export`, and start from that with {setting}"

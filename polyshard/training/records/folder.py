@@ -127,7 +127,7 @@ class RunFolder(ExitStack):
         Return the adapter's base as the checkpoints are to name it.
         """
         run, origin = self.run, self.run.origin
-        needed = [run.base, run.origin_store if run.config.train.has_pairs else None]
+        needed = [run.base, run.origin_store if run.objective.needs_starting_model else None]
         kept = {}
         with self.writing(fix="; train.keep_base=false saves the copy of a model's folder"):
             for store in filter(None, needed):

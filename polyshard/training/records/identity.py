@@ -7,13 +7,14 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.storage.hub import expand
-from polyshard.training.config import TrainConfig
 from polyshard.training.history import OF_COMMAND, other_out
 from polyshard.training.run import TOKENS, Run
 from polyshard.training.validation import Best
 
 # Their effect shows in `steps` and `warmup_steps`.
 _DERIVED = "train.epochs", "train.warmup_ratio"
+# The identity compares these, in a way that lets a user's file move.
+_IN_IDENTITY = "train.objective", "train.optimizer"
 # Like the layout, these change no result, and a run with nothing left to do may be given any.
 _HARMLESS = "train.micro_batch_size", "train.recompute", "train.keep_base"
 
@@ -63,7 +64,7 @@ def compare(run: Run, stored: Mapping[str, Any] | None) -> list[str]:
 
 def changed_settings(run: Run, before: Mapping[str, Any]) -> dict[str, str]:
     """Return, by key, a sentence for each setting that may change and differs from `before`."""
-    old = {f"train.{key}": x for key, x in (TrainConfig().model_dump() | before["train"]).items()}
+    old = {f"train.{key}": x for key, x in (run.config.train.defaults() | before["train"]).items()}
     now = {f"train.{key}": x for key, x in run.config.train.model_dump().items()}
     if run.adapter and before.get("lora"):
         old["lora.dropout"] = before["lora"]["dropout"]
@@ -71,7 +72,7 @@ def changed_settings(run: Run, before: Mapping[str, Any]) -> dict[str, str]:
     return {
         key: f"{key} was {'unset' if old[key] is None else old[key]}, and is now {value}"
         for key, value in now.items()
-        if value != old[key] and key not in (*OF_COMMAND, *_DERIVED)
+        if value != old[key] and key not in (*OF_COMMAND, *_DERIVED, *_IN_IDENTITY)
     }
 
 

@@ -121,8 +121,7 @@ def _adjustments(run: Run) -> Iterator[str]:
                 f"the new tokens stay alike in {' and '.join(sorted(tables))}, which LoRA freezes; "
                 "name those in lora.also_train to learn them"
             )
-    if run.config.train.has_pairs:
-        yield "the reference is the starting model, and all dropout is off"
+    yield from run.objective.describe()
     if run.weights and run.weights.grown_from:
         yield (
             f"the vocabulary grows from {run.weights.grown_from:,} to "

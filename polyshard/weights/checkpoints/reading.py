@@ -22,7 +22,7 @@ import numpy as np
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
-from polyshard.lora.factors import Adapter
+from polyshard.lora.adapter import Adapter
 from polyshard.models import Spec, find_model
 from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, Source, expand, fetch, names_best, pin
@@ -135,6 +135,11 @@ class Checkpoint(Store):
     def release(self) -> None:
         super().release()
         self._unlock()
+
+    @property
+    def file_paths(self) -> dict[str, Path]:
+        """The path of each of its files, by name."""
+        return {name: self.source / name for name in self.manifest["files"]}
 
     def holds(self, name: str) -> bool:
         """Return whether a tensor is read from this checkpoint, and not from its base."""

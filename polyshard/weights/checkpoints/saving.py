@@ -19,6 +19,7 @@ from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
+from polyshard.lora.adapter import adapter_of
 from polyshard.models.interface.model import Model
 from polyshard.storage import durable
 from polyshard.storage.hub import Source, expand
@@ -84,7 +85,8 @@ def _base_and_changed_weights(model: Model) -> tuple[Store | None, list[Paramete
 
     A user's loop may have changed any weight, so each is compared with the base's stored values.
     """
-    if not (model.adapter and model.base):
+    adapter = adapter_of(model)
+    if not (adapter and model.base):
         return None, model.declared()
     changed = []
     base = None
@@ -93,7 +95,7 @@ def _base_and_changed_weights(model: Model) -> tuple[Store | None, list[Paramete
         base = open_base(model.base)
         size = max(model.spec.vocab_size, base.spec().vocab_size)  # PEFT may have cut the tables
         spec = model.spec.model_copy(update={"vocab_size": size})
-        weights = Weights(base, spec, adapter=model.adapter)
+        weights = Weights(base, spec, adapter=adapter)
         for p in model.declared():
             if not _is_unchanged(p, weights, model.mesh.precision):
                 changed.append(p.name)
@@ -170,8 +172,8 @@ class Saving:
             "model": {"type": model.spec.model_type, "fields": model.spec.model_dump()},
             "training": training,
         }
-        if model.adapter:
-            self.manifest["adapter"] = asdict(model.adapter)
+        if adapter := adapter_of(model):
+            self.manifest["adapter"] = asdict(adapter)
         if base:
             self.manifest["base"] = asdict(Address.of(base, path))
         self.world.together(lambda: self._explaining_write_errors(self._remove_draft))

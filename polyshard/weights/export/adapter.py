@@ -14,7 +14,7 @@ import numpy as np
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.paths import leaf, parent
-from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.lora.targets import Modules
 from polyshard.storage.hub import ADAPTER_CONFIG
 from polyshard.weights.export.adapter_config import adapter_config, with_one_scale, with_source_keys

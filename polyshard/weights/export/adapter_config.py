@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import Any
 
 from polyshard.core.paths import leaf, parent
-from polyshard.lora.factors import Adapter
+from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
 from polyshard.weights.export.base_name import BaseName
 from polyshard.weights.peft import PeftAdapter

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.backend import Array, Shape
-from polyshard.lora.factors import FACTORS
+from polyshard.lora.adapter import FACTORS
 from polyshard.models import Spec
 from polyshard.weights.export.adapter import merged_reader
 from polyshard.weights.export.entries import Entry, Files

@@ -11,8 +11,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from polyshard.core.errors import InputError
 from polyshard.core.paths import suffixes
+from polyshard.lora.config import Rank
 from polyshard.lora.patterns import Matcher
-from polyshard.lora.targets import ALL_LINEAR, Rank
+from polyshard.lora.targets import ALL_LINEAR
 from polyshard.settings import Probability, Settings
 
 MERGE = "merge it into its base with PEFT's merge_and_unload, and give the result"

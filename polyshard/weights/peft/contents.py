@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from polyshard.core.errors import InputError
 from polyshard.core.paths import leaf, parent, prefixes
-from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.lora.targets import Modules, endings
 from polyshard.weights.huggingface.file_names import Renamed
 from polyshard.weights.peft import experts

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from polyshard.core.errors import InputError
 from polyshard.core.paths import leaf
-from polyshard.lora.factors import FACTORS
+from polyshard.lora.adapter import FACTORS
 from polyshard.lora.targets import ALL_LINEAR, Modules
 from polyshard.storage.hub import ADAPTER_CONFIG
 from polyshard.weights.peft import experts

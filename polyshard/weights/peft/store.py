@@ -10,7 +10,7 @@ from typing import Any
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
-from polyshard.lora.factors import Adapter
+from polyshard.lora.adapter import Adapter
 from polyshard.models import Spec
 from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json

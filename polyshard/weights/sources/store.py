@@ -19,7 +19,7 @@ from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
-from polyshard.lora.factors import FACTORS, Adapter
+from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.storage.hub import Source, expand, fetch, read_json, without_secrets
@@ -144,7 +144,7 @@ class Weights:
         self.spec = spec
         self.adapter = store.adapter or adapter
         self.grown_from: int | None = None  # the stored size of a vocabulary that grows
-        frozen = Frozen(adapter=self.adapter)
+        frozen = Frozen(conversion=self.adapter)
         declared = _declared(spec, None, frozen)
         everything = _pieces(declared)
         self.pieces = _pieces(_declared(spec, half, frozen)) if half else everything  # by name

@@ -19,8 +19,8 @@ import transformers
 
 from polyshard.backends.torch.huggingface import tracing_experts
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Sample
-from polyshard.lora.factors import Adapter
+from polyshard.core.batch.sample import Sample
+from polyshard.lora.adapter import Adapter
 
 
 def trace(
@@ -46,15 +46,16 @@ def trace(
         for name, values in factors.items():
             named[name].copy_(torch.tensor(values))
         starts = [
-            [list(_losses(model, pair)) for pair in samples if train.has_pairs] for samples in steps
+            [list(_losses(model, pair)) for pair in samples if train.objective == "dpo"]
+            for samples in steps
         ]
     watcher, routers = _Watcher(model, [*layers, *norms]), tracing_experts.Routers(model, layers)
     optimizers = _optimizers(model, named, train, layers)
     for number, (samples, start) in enumerate(zip(steps, starts, strict=True), 1):
         total, documents = 0.0, sum(len(sample.lengths) for sample in samples)
-        count = len(samples) if train.has_pairs else sum(s.target_count for s in samples)
+        count = len(samples) if train.objective == "dpo" else sum(s.target_count for s in samples)
         for i, sample in enumerate(samples):
-            losses = _losses(model, sample, train.label_smoothing)
+            losses = _losses(model, sample, getattr(train, "label_smoothing", 0))
             for loss in [_dpo(list(losses), start[i], train.dpo_beta)] if start else losses:
                 total += (loss := loss / max(count, 1)).item()
                 (loss + train.balance_loss * routers.take_loss(documents)).backward()

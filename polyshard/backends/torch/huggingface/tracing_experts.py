@@ -11,7 +11,7 @@ import torch
 from torch.nn.utils import parametrize
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.lora.factors import FACTORS
+from polyshard.lora.adapter import FACTORS
 
 # PEFT lays these targets' factors out in its own way, or takes them for an expert's matrices.
 BEYOND_PEFT = re.compile(r"\.(gate|router|(gate|up|gate_up|down)_proj)$")

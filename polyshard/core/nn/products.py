@@ -1,0 +1,122 @@
+"""The product of a layer's input with its weight, and the way in which features wrap it.
+
+A layer says which `Operation` it is: a dense matmul, a grouped one, or a lookup. Its `Product` says
+how that is carried out. A feature such as LoRA or the split backward pass replaces a layer's
+product by a `Wrapper` around it, so no layer knows of any such feature.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from polyshard.core.backend import Backend, Tensor
+
+# Takes a function that computes a weight's gradient, and its operands, and calls it later.
+Defer: TypeAlias = Callable[[Callable[..., Tensor], tuple[Tensor, ...]], None]
+
+
+class Operation(ABC):
+    """A linear function of a weight, such as a matmul with it or a lookup in it."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Apply the operation, recorded by autograd."""
+
+    def add(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        """Return `total` plus the matmul of `x` with `weight`. It may overwrite `total`."""
+        return total + self(x, weight)
+
+
+class Matmul(Operation):
+    """An operation whose output and two gradients can each be computed apart from autograd."""
+
+    @abstractmethod
+    def output(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def weight_grad(self, grad: Tensor, x: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class DenseMatmul(Matmul):
+    """The matmul `x @ weight.T + bias`."""
+
+    ops: Backend
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.ops.linear(x, weight, bias)
+
+    def add(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        return self.ops.add_linear(total, x, weight)
+
+    def output(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
+        return self.ops.linear(x, weight, *bias)
+
+    def input_grad(self, grad: Tensor, weight: Tensor) -> Tensor:
+        return self.ops.matmul(grad, weight)
+
+    def weight_grad(self, grad: Tensor, x: Tensor) -> Tensor:
+        return self.ops.matmul(grad, x, ta=True)
+
+
+class Product:
+    """The plain product, which applies a layer's operation to its weight and nothing else.
+
+    A layer that fuses its matmul with other work asks for `matrix`, `operands` or `defer` instead.
+    """
+
+    def __call__(
+        self, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        return operation(x, weight, bias)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """Return the one matrix that the layer multiplies by, in effect, when nothing drops out."""
+        return weight
+
+    def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """Return an input and a weight whose one dense matmul is the layer's output."""
+        return x, weight
+
+    def defer(self, x: Tensor, weight: Tensor) -> Defer | None:
+        """Return the function to leave this weight's gradient with, or None to compute it now."""
+        return None
+
+    def before_compiled_call(self) -> None:
+        """Do the host's work for a call of a compiled block, whose graph it would break."""
+
+    def after_compiled_call(self) -> None:
+        """Release whatever `before_compiled_call` has made."""
+
+
+class Wrapper(Product):
+    """A product that passes everything on to an inner one. Subclasses change part of that."""
+
+    def __init__(self, inner: Product) -> None:
+        self.inner = inner
+
+    def __call__(
+        self, operation: Operation, x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        return self.inner(operation, x, weight, bias)
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        return self.inner.matrix(weight)
+
+    def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inner.operands(x, weight)
+
+    def defer(self, x: Tensor, weight: Tensor) -> Defer | None:
+        return self.inner.defer(x, weight)
+
+    def before_compiled_call(self) -> None:
+        self.inner.before_compiled_call()
+
+    def after_compiled_call(self) -> None:
+        self.inner.after_compiled_call()

@@ -1,0 +1,30 @@
+"""The objectives that come with Polyshard."""
+
+from polyshard.data.row_kinds import Rows
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.objective import Objective
+
+OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (NextToken, DPO)}
+DEFAULT_OBJECTIVE = NextToken.name
+
+# The runs of release 0.2.0 have these on record whatever their objective, so they are no mistake.
+RECORDED_BY_EVERY_RUN = {"dpo_beta": 0.1, "label_smoothing": 0.0}
+
+
+def objective_for(rows: Rows) -> str:
+    """Return the name of the usual objective for a kind of rows."""
+    return next(name for name, kind in OBJECTIVES.items() if kind.rows is rows)
+
+
+def stand_in_for(objective: Objective) -> Objective:
+    """Return the built-in objective that `objective` extends, or else the one for its rows.
+
+    It has the same values for its settings. It serves where a user's code cannot run: in the
+    planner, which has no values and no framework, and in evaluating a stored run.
+    """
+    parents = [kind for kind in OBJECTIVES.values() if isinstance(objective, kind)]
+    if not parents:
+        return OBJECTIVES[objective_for(objective.rows)]()
+    kind = parents[0]
+    return kind(**{name: getattr(objective, name) for name in vars(kind())})

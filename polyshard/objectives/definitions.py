@@ -1,0 +1,76 @@
+"""Each built-in objective's loss as its paper defines it, for the oracle of `polyshard parity`.
+
+A definition works on whole log-probabilities, through the methods of PyTorch's tensors, and shares
+no code with the objective's own `loss`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.sample import Sample
+from polyshard.objectives.dpo import DPO
+from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.objective import Objective
+
+
+class Scored(NamedTuple):
+    """One document, with what a model predicts for it."""
+
+    document: Sample
+    log_probs: Tensor  # [tokens, vocabulary]
+    # The targets' summed log-probability under the starting model, if the objective needs that.
+    at_start: float = 0.0
+
+    def of_targets(self) -> Tensor:
+        """Return the log-probability of each target, in fp64."""
+        rows = np.flatnonzero(self.targets >= 0)
+        return self.log_probs[rows, self.targets[rows]].double()
+
+    @property
+    def targets(self) -> Array:
+        assert self.document.targets is not None
+        return self.document.targets
+
+
+# Takes one sample's documents and all the step's samples, and returns that sample's part of the
+# step's loss.
+Definition: TypeAlias = Callable[[Sequence[Scored], Sequence[Sample]], Tensor]
+
+
+def definition_of(objective: Objective) -> Definition | None:
+    """Return the definition of a built-in objective, or None for any other, even a subclass."""
+    definition = _DEFINITIONS.get(type(objective))
+    return partial(definition, objective) if definition else None
+
+
+def _next_token(
+    objective: NextToken, documents: Sequence[Scored], step: Sequence[Sample]
+) -> Tensor:
+    smoothing, total = objective.label_smoothing, 0
+    for scored in documents:
+        total = total - (1 - smoothing) * scored.of_targets().sum()
+        if smoothing:
+            rows = np.flatnonzero(scored.targets >= 0)
+            total = total - smoothing * scored.log_probs[rows].double().mean(1).sum()
+    return total / max(sum(sample.target_count for sample in step), 1)
+
+
+def _dpo(objective: DPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    chosen, rejected = (scored.of_targets().sum() - scored.at_start for scored in documents)
+    return -_log_sigmoid(objective.dpo_beta * (chosen - rejected)) / len(step)
+
+
+def _log_sigmoid(x: Tensor) -> Tensor:
+    return -(-x).logaddexp(x.new_zeros(()))
+
+
+_DEFINITIONS: dict[type, Callable[[Any, Sequence[Scored], Sequence[Sample]], Tensor]] = {
+    NextToken: _next_token,
+    DPO: _dpo,
+}

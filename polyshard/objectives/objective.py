@@ -1,0 +1,113 @@
+"""The base class of objectives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.configurable import Configurable
+from polyshard.core.pipeline.tape import BlockHooks
+from polyshard.data.row_kinds import Rows
+from polyshard.models.interface.model import Model
+from polyshard.models.spec import Spec
+from polyshard.objectives.preparation import Preparation, Runner
+
+# TRL's defaults for tuning a model. Those for pretraining are the defaults of [train] itself.
+TUNING_DEFAULTS = {"weight_decay": 0.0, "epochs": 3.0}
+
+
+class Objective(Configurable):
+    """A loss to minimise: a sum over micro-batches, divided once by a count over the whole step.
+
+    A subclass must define `loss`. Its annotated attributes with defaults are keys of [train]. An
+    instance holds only those settings, and what a run must remember is in its `preparation`.
+    """
+
+    rows: ClassVar[Rows] = Rows.EXAMPLES
+    uses_dropout: ClassVar[bool] = True
+    identity_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a resumed run may not change
+    files: ClassVar[tuple[str, ...]] = ()  # that its preparation may keep in a checkpoint
+
+    # The loss
+
+    def loss(self, head: Any, hidden: Tensor, batch: Batch) -> Tensor:
+        """Return the micro-batch's summed loss, as a scalar, from the head and its input."""
+        raise NotImplementedError
+
+    def count(self, samples: Sequence[Sample]) -> int:
+        """Return what `samples` add to the step's divisor."""
+        return sum(sample.target_count for sample in samples)
+
+    # Its settings
+
+    def check(self) -> None:
+        """Raise an `InputError` if the settings do not fit each other."""
+
+    def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, float]:
+        """Return the defaults of [train] that suit this objective and the way the run starts."""
+        if has_adapter:
+            return TUNING_DEFAULTS | {"lr": 2e-4}  # the rate in TRL's manual and PEFT's
+        return TUNING_DEFAULTS | {"lr": 2e-5} if is_pretrained else {}
+
+    def describe(self) -> list[str]:
+        """Return any lines for the summary that a run prints at its start."""
+        return []
+
+    # Before a step
+
+    @property
+    def needs_starting_model(self) -> bool:
+        """Whether the loss depends on the model that the run began from, which is then kept."""
+        return False
+
+    def arrange(self, sample: Sample, spec: Spec) -> Sample:
+        """Return a sample from the data as the model is to compute it. This runs on the host."""
+        return sample
+
+    def preparation(self, runner: Runner) -> Preparation:
+        """Return the object that readies one run's samples for `loss`."""
+        return Preparation(runner)
+
+    def extra_forward_passes(self, *, is_base_the_start: bool) -> int:
+        """Return the number of passes without gradients in each step, for the planner."""
+        return 0
+
+    def planned_sample(self, sample: Sample) -> Sample:
+        """Return `sample` with placeholders for all that the preparation adds, for the planner."""
+        return sample
+
+    # Metrics
+
+    @property
+    def reports(self) -> tuple[str, ...]:
+        """The names of the metrics that `loss` gives to `Batch.report`."""
+        return ()
+
+    @property
+    def count_name(self) -> str | None:
+        """The name under which an evaluation gives its total `count`, if it does."""
+        return None
+
+    def step_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the metrics to log, from the loss and the reports, each divided by the count."""
+        return means
+
+    def validation_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """Return the metrics of a whole data set, from means like those of `step_metrics`."""
+        return self.step_metrics(means)
+
+    def for_validation(self) -> Objective:
+        """Return the objective that validation measures."""
+        return self
+
+
+def prepare(
+    objective: Objective, model: Model, micro_batch_size: int, hooks: BlockHooks | None = None
+) -> Preparation:
+    """Return the objective's preparation for a run of `model`."""
+    arrange = partial(objective.arrange, spec=model.spec)
+    return objective.preparation(Runner(model, micro_batch_size, arrange, hooks or BlockHooks()))
