@@ -1,7 +1,7 @@
 """The objectives that come with Polyshard."""
 
 from polyshard.data.row_kinds import Rows
-from polyshard.objectives.dpo import DPO
+from polyshard.objectives.dpo import DPO, VARIANTS
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
 
@@ -23,6 +23,8 @@ def stand_in_for(objective: Objective) -> Objective:
     It has the same values for its settings. It serves where a user's code cannot run: in the
     planner, which has no values and no framework, and in evaluating a stored run.
     """
+    if type(objective) in VARIANTS.values():
+        return objective
     parents = [kind for kind in OBJECTIVES.values() if isinstance(objective, kind)]
     if not parents:
         return OBJECTIVES[objective_for(objective.rows)]()

@@ -17,6 +17,8 @@ from polyshard.core.batch.sample import Sample
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
+from polyshard.objectives.orpo import ORPO
+from polyshard.objectives.preference_losses import IPO, Hinge, SimPO
 
 
 class Scored(NamedTuple):
@@ -31,6 +33,13 @@ class Scored(NamedTuple):
         """Return the log-probability of each target, in fp64."""
         rows = np.flatnonzero(self.targets >= 0)
         return self.log_probs[rows, self.targets[rows]].double()
+
+    def log_ratio(self) -> Tensor:
+        """Return the targets' summed log-probability, less that under the starting model."""
+        return self.of_targets().sum() - self.at_start
+
+    def per_target(self, total: Tensor) -> Tensor:
+        return total / max(self.document.target_count, 1)
 
     @property
     def targets(self) -> Array:
@@ -62,8 +71,37 @@ def _next_token(
 
 
 def _dpo(objective: DPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
-    chosen, rejected = (scored.of_targets().sum() - scored.at_start for scored in documents)
+    chosen, rejected = (scored.log_ratio() for scored in documents)
     return -_log_sigmoid(objective.dpo_beta * (chosen - rejected)) / len(step)
+
+
+def _hinge(objective: Hinge, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    chosen, rejected = (scored.log_ratio() for scored in documents)
+    return (1 - objective.dpo_beta * (chosen - rejected)).relu() / len(step)
+
+
+def _ipo(objective: IPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    chosen, rejected = (scored.per_target(scored.log_ratio()) for scored in documents)
+    return (chosen - rejected - 1 / (2 * objective.dpo_beta)) ** 2 / len(step)
+
+
+def _simpo(objective: SimPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    chosen, rejected = (scored.per_target(scored.of_targets().sum()) for scored in documents)
+    margin = objective.dpo_beta * (chosen - rejected) - objective.simpo_gamma
+    return -_log_sigmoid(margin) / len(step)
+
+
+def _orpo(objective: ORPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    means = (scored.per_target(scored.of_targets().sum()) for scored in documents)
+    chosen, rejected = (mean - (-mean.expm1()).log() for mean in means)
+    odds_loss = -objective.dpo_beta * _log_sigmoid(chosen - rejected) / len(step)
+    first = documents[0]
+    if first.document.source:
+        tokens = sum(sample.document(0).target_count for sample in step)
+        return odds_loss - first.of_targets().sum() / tokens
+    following = first.document.input_ids[1:]
+    total = first.log_probs[np.arange(len(following)), following].double().sum()
+    return odds_loss - total / sum(sample.lengths[0] - 1 for sample in step)
 
 
 def _log_sigmoid(x: Tensor) -> Tensor:
@@ -73,4 +111,8 @@ def _log_sigmoid(x: Tensor) -> Tensor:
 _DEFINITIONS: dict[type, Callable[[Any, Sequence[Scored], Sequence[Sample]], Tensor]] = {
     NextToken: _next_token,
     DPO: _dpo,
+    Hinge: _hinge,
+    IPO: _ipo,
+    SimPO: _simpo,
+    ORPO: _orpo,
 }
