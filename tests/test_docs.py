@@ -30,6 +30,8 @@ SECTIONS = {
     "parallel": ParallelConfig,
     "train": TrainConfig,
 }
+KEYS = {name: set(section.model_fields) for name, section in SECTIONS.items()}
+KEYS["train"].update(TrainConfig.built_in_settings())
 
 
 def samples(page, language):
@@ -110,7 +112,7 @@ def test_the_readme_lists_every_page():
 
 def test_every_config_key_is_documented():
     text = (ROOT / "docs/config.md").read_text()
-    keys = [key for section in SECTIONS.values() for key in section.model_fields]
+    keys = [key for section in KEYS.values() for key in section]
     assert [key for key in keys if f"`{key}`" not in text] == []
 
 
@@ -118,7 +120,7 @@ def test_every_config_key_in_the_prose_exists():
     text = "".join(page.read_text() for page in PAGES)
     named = re.findall(rf"`({'|'.join(SECTIONS)})\.(\w+)", text)
     assert named
-    assert [(name, key) for name, key in named if key not in SECTIONS[name].model_fields] == []
+    assert [(name, key) for name, key in named if key not in KEYS[name]] == []
 
 
 def test_every_name_for_plugins_is_documented():

@@ -134,7 +134,7 @@ def _by_name(role: Role, name: str) -> Any:
 
 def _name_of_class(role: Role, kind: type) -> str:
     """Return a class's built-in or plugin name, or else `file.py:Class`."""
-    name = vars(kind).get("name")
+    name = getattr(kind, "name", None)
     if isinstance(name, str):
         known = role.built_in if name in role.built_in else role.of_plugins(checked_plugins())
         if known.get(name) is kind:

@@ -8,6 +8,8 @@ import pytest
 import polyshard
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
+from polyshard.objectives.next_token import NextToken
+from polyshard.objectives.objective import prepare
 from polyshard.training.validation import measure
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
@@ -19,9 +21,10 @@ ROWS = [np.arange(n) * 7 % 32 for n in (3, 9, 6, 2, 8)]
 
 def _evaluate(mesh, source, path):
     model, config = polyshard.load(source, mesh), DataConfig(path=str(path))
-    return measure(
-        model.train() or model, DataReader(config, model.spec, None).read(config.path), 1
-    )
+    model.train()
+    objective, dataset = NextToken(), DataReader(config, model.spec, None).read(config.path)
+    metrics, count = measure(objective, prepare(objective, model, 1), dataset)
+    return metrics | {"tokens": count}
 
 
 @pytest.mark.layouts("tp=1", "dp=2", "dp=4", "pp=2,dp=2", "tp=2,pp=2")

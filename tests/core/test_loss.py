@@ -7,7 +7,8 @@ import polyshard
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
-from polyshard.core.nn import loss
+from polyshard.core.nn import chunked_loss
+from polyshard.core.nn.heads import LMHead
 from polyshard.objectives.next_token import NextToken
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
 from tests.helpers import merge, parameters_of, shards
@@ -80,7 +81,7 @@ def test_a_label_outside_the_vocabulary_is_refused(mesh):
         _cross_entropy(mesh, random(2, 5), np.array([0, 5]), 1, {})
 
 
-VOCAB, ROWS = 101, 2 * loss.CHUNK_ROWS + 90  # three chunks, the last one short
+VOCAB, ROWS = 101, 2 * chunked_loss.CHUNK_ROWS + 90  # three chunks, the last one short
 TARGETS = np.where(np.arange(ROWS) % 11, np.arange(ROWS) * 67 % VOCAB, -100)
 
 
@@ -94,8 +95,8 @@ def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(mo
     torch.nn.functional.cross_entropy(x.double() @ exact.T, torch.tensor(targets)).backward()
 
     def error(chunk):
-        monkeypatch.setattr(loss, "CHUNK_ROWS", chunk)
-        head = loss.LMHead(mesh, 16, VOCAB, 0)
+        monkeypatch.setattr(chunked_loss, "CHUNK_ROWS", chunk)
+        head = LMHead(mesh, 16, VOCAB, 0)
         head.weight.data.copy_(weight)
         batch = Batch.of(
             [Sample.from_positions(0, targets, targets, targets)],
@@ -104,19 +105,19 @@ def test_the_heads_gradient_in_bf16_does_not_worsen_with_the_number_of_chunks(mo
         head(x, batch).backward()
         return ((head.weight.grad - exact.grad).norm() / exact.grad.norm()).item()
 
-    monkeypatch.setattr(loss, "CHUNK_LOGITS_CPU", 0)
+    monkeypatch.setattr(chunked_loss, "CHUNK_LOGITS_CPU", 0)
     assert error(8) < 1.1 * error(1024) < 0.01
 
 
 def _head(mesh, upstream):
-    ops, head = mesh.backend, loss.LMHead(mesh, 4, VOCAB, 0)
+    ops, head = mesh.backend, LMHead(mesh, 4, VOCAB, 0)
     parameters_of(head)[0].fill(lambda piece: random(VOCAB, 4)[piece.index])
     hidden, step = (
         leaf(ops, random(ROWS, 4)),
         Step(objective=NextToken(), count=int((TARGETS >= 0).sum())),
     )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loss, "CHUNK_LOGITS_CPU", 0)
+        patch.setattr(chunked_loss, "CHUNK_LOGITS_CPU", 0)
         value = head(hidden, Batch.of([Sample.from_positions(0, TARGETS, TARGETS, TARGETS)], step))
     ops.backward([value], [ops.tensor(upstream)])
     return (

@@ -62,7 +62,7 @@ def test_no_other_cut_has_a_cheaper_dearest_stage(costs, data):
 def test_a_tensor_travels_as_far_as_its_last_reader():
     blocks = [block("a", writes="side"), block("b"), block("c", ("x", "side")), block("d", ("x",))]
     placement = Placement(blocks, 4, [1, 1, 1, 1])
-    entering = [[b.path for b in route.entering] for route in placement.routes("x")]
+    entering = [[x.block.path for x in route.entering] for route in placement.routes("x")]
     assert entering == [[], ["a"], ["a", "b"], ["c"]]
 
 
@@ -74,7 +74,7 @@ def test_only_the_blocks_that_the_result_needs_run(wanted, given, run, leaving):
     blocks = [block("a", writes="side"), block("b"), block("c", ("x", "side"))]
     routes = Placement(blocks, 3, [1, 1, 1]).routes(wanted, given)
     assert ["".join(b.path for b in route.blocks) for route in routes] == run
-    assert ["".join(b.path for b in route.leaving) for route in routes] == leaving
+    assert ["".join(x.block.path for x in route.leaving) for route in routes] == leaving
 
 
 def test_tied_weights_sit_on_the_first_and_last_stage():

@@ -83,20 +83,21 @@ def test_a_replica_may_have_no_prompt(ranks, layout, saved):
 
 def _cached_logits(mesh, source):
     """Two slots that fill at different rates. All else in the cache is NaN."""
-    ops, model, cache = mesh.backend, polyshard.load(source, mesh), Cache(mesh.backend, 3, 9)
+    ops, model, cache = mesh.backend, polyshard.load(source, mesh), Cache(3, 9)
     ids, logits = np.array(PROMPTS[0]), []
     for spans in ([(0, 3), (0, 1)], [(3, 6), (1, 5)], [(6, 7), (5, 6)]):
         samples = [
-            Sample.from_positions(2 - 2 * i, ids[a:b], np.arange(a, b), None)
+            Sample.from_positions(i, ids[a:b], np.arange(a, b), None)
             for i, (a, b) in enumerate(spans)
         ]
+        batch = Batch.of(samples, Step(), cache=cache.advance([2, 0], [b - a for a, b in spans]))
         with ops.no_grad():
-            logits.append(ops.numpy(model.run(Batch.of(samples, Step(), cache))))
+            logits.append(ops.numpy(model.run(batch)))
         unused = np.flatnonzero(np.arange(9) >= np.array(cache.filled)[:, None])
-        for held in (x for pair in cache.layers.values() for x in pair):
+        for held in (x for state in cache.states.values() for x in state.tensors):
             nans = np.full([len(unused), *held.shape[1:]], np.nan, np.float32)
             ops.put_rows(held, ops.tensor(unused), ops.tensor(nans))
-    return np.concatenate(logits), {tuple(k.shape) for k, _ in cache.layers.values()}
+    return np.concatenate(logits), {tuple(x.tensors[0].shape) for x in cache.states.values()}
 
 
 @pytest.mark.layouts("tp=1", "tp=2")

@@ -8,7 +8,9 @@ import numpy as np
 
 import polyshard
 from polyshard.core.batch.sample import IGNORE, Sample, shift, within_documents
+from polyshard.data.row_kinds import Rows
 from polyshard.lora.config import LoraConfig
+from polyshard.objectives.preparation import Beginning
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.ranks import DEVICE
@@ -112,9 +114,9 @@ def pairs():
 
 def batch_for(trainer, name):
     """Under DPO, this also makes the reference pass."""
-    if not trainer.reference:
+    if trainer.objective.rows is not Rows.PAIRS:
         return samples(name)
-    trainer.reference.compute(trainer.reference.missing(pairs()))
+    trainer.preparation.begin(Beginning(upcoming=[pairs()]))
     return pairs()
 
 

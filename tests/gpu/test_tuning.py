@@ -2,7 +2,6 @@
 
 import pytest
 
-from polyshard.core.nn.heads import LMHead
 from polyshard_conformance.checks import assert_close
 from tests.gpu.cases import (
     TUNINGS,
@@ -37,5 +36,5 @@ def test_tuning_in_mixed_precision_tracks_the_cpus_fp32(device_mesh, tuning, pre
 @pytest.mark.parametrize("tuning", ["dpo", "all-three"])
 def test_dpo_in_several_chunks_of_logits_equals_the_cpus_in_one(device_mesh, monkeypatch, tuning):
     expected = on_the_cpu("llama", tuning)
-    monkeypatch.setattr(LMHead, "_chunk", lambda head: 100)
+    monkeypatch.setattr("polyshard.core.nn.heads.rows_per_chunk", lambda ops, columns: 100)
     assert_close(merged([train(device_mesh, "llama", None, TUNINGS[tuning])]), expected)

@@ -7,6 +7,7 @@ import polyshard
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.batch.step import Step
+from polyshard.core.batch.tokens import Part
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
@@ -127,7 +128,9 @@ def test_a_plugins_model_is_refused_unless_it_says_that_it_takes_cp():
 def test_a_rank_without_targets_has_a_token_loss_of_zero(mesh, ops):
     head, ids = polyshard.build(SPECS["llama"], mesh).lm_head, np.arange(4)
     batch = Batch.of(
-        [Sample.from_positions(0, ids, ids, np.array([-100, -100, 3, 4]))], Step(), context=(0, 2)
+        [Sample.from_positions(0, ids, ids, np.array([-100, -100, 3, 4]))],
+        Step(),
+        context=Part(0, 2),
     )
     assert not ops.numpy(head.token_losses(ops.tensor(random(2, 18)), batch)).any()
 

@@ -50,5 +50,5 @@ def test_a_step_costs_as_much_at_1024_replicas_as_at_few(zero):
 
 def test_validation_reads_only_the_ranks_own_samples():
     run, trainer, read = prepared(5)
-    measure(trainer.model, run.dataset, 4)
+    measure(trainer.objective, trainer.preparation, run.dataset)
     assert read == [8, 9]

@@ -11,8 +11,10 @@ import polyshard
 from polyshard import DeepseekV3Spec, GPT2Spec, LlamaSpec, MixtralSpec, Seq2SeqSpec, T5Spec
 from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.data.row_kinds import Rows
 from polyshard.models import SPECS as SPEC_OF
 from polyshard.models.build import build_empty
+from polyshard.objectives.preparation import Beginning
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
@@ -53,7 +55,7 @@ AXES = {
 }
 # One of these must be above 1, or it does nothing.
 NEEDS = {"zero": ("dp", "cp"), "ep": ("dp", "cp"), "sequence": ("tp",), "schedule": ("pp",)}
-DECODERS = [name for name, spec in SPECS.items() if not spec.has_encoder]
+DECODERS = [name for name, spec in SPECS.items() if not hasattr(spec, "d_model")]
 
 
 def acting(case):
@@ -93,6 +95,8 @@ def patterns(model, freeze):
 
 LORA, DPO_MUON = {"r": 3, "dropout": 0.3}, {"objective": "dpo", "optimizer": "muon"}
 TUNED = {None: (None, {}), "lora": (LORA, {}), "whole": (None, DPO_MUON), "all": (LORA, DPO_MUON)}
+TUNED |= {loss: (None, {"objective": "dpo", "loss_type": loss}) for loss in ("hinge", "orpo")}
+TUNED |= {loss: (LORA, {"objective": "dpo", "loss_type": loss}) for loss in ("ipo", "simpo")}
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 SPLIT = EVERYTHING | {"schedule": "zero-bubble"}
@@ -123,6 +127,12 @@ MORE = [
     {"model": "gpt2", "pp": 4, "schedule": "zero-bubble"},
     {"model": "one-kv", "pp": 2, "tp": 2, **SPLIT, "tuned": "whole"},
     {"model": "mixtral", "pp": 2, "cp": 2, "ep": 2, **SPLIT, "tuned": "lora"},
+    {"model": "llama", "cp": 2, "dp": 2, "zero": 3, "tuned": "orpo"},
+    {"model": "t5", "tp": 2, "pp": 2, **SPLIT, "tuned": "orpo"},
+    {"model": "mixtral", "dp": 4, "ep": 2, "tuned": "orpo"},
+    {"model": "gpt2", "cp": 2, "pp": 2, "tuned": "ipo"},
+    {"model": "windows", "tp": 2, "cp": 2, **EVERYTHING, "tuned": "simpo"},
+    {"model": "one-kv", **DIVIDED, "tuned": "hinge"},
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
@@ -177,10 +187,10 @@ def trainer_of(mesh, model, **settings):
 def _train(mesh, case):
     trainer = trainer_of(mesh, **case)
     steps = [samples(case["model"], number) for number in (1, 2, 3)]
-    if reference := trainer.reference:
-        has_source = trainer.model.spec.has_encoder
+    if trainer.objective.rows is Rows.PAIRS:
+        has_source = case["model"] not in DECODERS
         steps = [tuning.as_samples(tuning.examples(n, has_source, True)) for n in (1, 2, 3)]
-        reference.compute(reference.missing([pair for step in steps for pair in step]))
+        trainer.preparation.begin(Beginning(upcoming=steps))
     metrics = [trainer.step(number, step) for number, step in enumerate(steps, 1)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 

@@ -10,12 +10,8 @@ import polyshard
 from polyshard.core.batch.sample import Sample, shift
 from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel import mappings
-from polyshard.core.parallel.grad_norm import squared_norm
-from polyshard.core.parallel.parameter import Parameter
-from polyshard.core.parallel.reducer import Reducer
-from polyshard.core.parallel.sharding import Sharding, Split
 from polyshard.models.build import build_empty
-from polyshard.plugins import Block, Module, Spec
+from polyshard.plugins import Block, Module, Objective, Spec
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoints.reading import Checkpoint
@@ -74,7 +70,7 @@ class PenalisedSpec(Spec):
         ]
 
 
-class PerSample:
+class PerSample(Objective):
     """The cross-entropy over the number of samples, which also reports their tokens."""
 
     reports = ("length",)
@@ -204,21 +200,5 @@ def test_a_users_loop_minimises_the_auxiliary_loss_too(ranks, layout, pipelined)
 
 
 def test_a_report_that_its_block_does_not_list_is_refused(mesh):
-    with pytest.raises(ValueError, match="reports 'squares'; list it in its block's"):
+    with pytest.raises(ValueError, match="'squares' is reported and not declared"):
         trainer_of(mesh, {}, PenalisedSpec(reports=())).step(1, SAMPLES)
-
-
-def _expert(mesh):
-    """Sharded along dp and copied along tp, as an expert's weights would be."""
-    sharding = Sharding((2,), 0, (Split.even(2, 2),), sharded_axis="dp", replicated_axes=())
-    ops, values = mesh.backend, np.array([3.0 + mesh.dp.rank], np.float32)
-    p = Parameter(mesh, "expert", tensor := ops.parameter((1,)), sharding)
-    ops.backward([tensor * 1.0], [ops.tensor(values)])
-    (grad,) = Reducer([p]).finish()
-    saved = [piece.index[0].start for piece in mine.pieces] if (mine := p.to_save()) else []
-    return ops.numpy(squared_norm(mesh, [grad])).item(), saved
-
-
-@pytest.mark.layouts(one_backend("tp=2,dp=2"))
-def test_the_reducer_the_norm_and_the_saver_follow_a_parameters_axes(ranks, layout):
-    assert ranks.run(layout, _expert) == [(25, [0]), (25, []), (25, [1]), (25, [])]
