@@ -41,7 +41,7 @@ MODULES = {
     "forward": FAULTY % ("x * (1.702 * x).sigmoid()", "forward"),
     "backward": FAULTY % ("right + 0.1 * (x - x.detach())", "backward"),
     "usurper": FAULTY % ("0 * x", "torch"),
-    "tuning": samples(ROOT / "docs/adding-an-objective.md", "python")[0],
+    "tuning": samples(ROOT / "docs/adding-an-objective.md", "python")[-1],
     "nameless": "from polyshard.plugins import *\npolyshard_objective = hookimpl(lambda: DPO)",
     "broken": "raise SystemExit('it needs a licence')",
 }

@@ -59,6 +59,7 @@ ROWS = [np.random.default_rng(n).integers(0, 101, n) for n in (150, 33, 70, 7)]
 TUNINGS = {  # options of `train`
     "lora": {"lora": {"r": 5, "dropout": 0.1}},
     "dpo": {"objective": "dpo", "lr": 3e-4},  # at 1e-3 it overshoots, which magnifies rounding
+    "orpo": {"objective": "dpo", "loss_type": "orpo", "lr": 3e-4},
     "muon": {"optimizer": "muon"},
     "all-three": {"lora": {"r": 5}, "objective": "dpo", "optimizer": "muon"},
 }

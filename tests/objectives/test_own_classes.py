@@ -15,8 +15,9 @@ from polyshard.core.errors import InputError
 from polyshard.plugins import DPO, NextToken, Objective, Optimizer
 from polyshard.training.config import TrainConfig
 from polyshard_conformance.checks import assert_close
-from tests import runs
+from tests import chats, oracle, runs
 from tests.helpers import QUICK, cli_here, column, refusal
+from tests.test_docs import ROOT, samples
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -76,6 +77,25 @@ def test_their_settings_act():
     assert_close([doubled, column("run", "plain")], [[2 * x for x in plain], plain])
     assert runs.train(*GIVEN, "train.momentum=0", "out=other")[-1] != pytest.approx(doubled[-1])
     assert json.loads(Path("run/run.json").read_text())["train"]["factor"] == 2
+
+
+def test_the_manuals_focal_loss_equals_fp64(backend, tuning_project):
+    import torch
+
+    Path("loss.py").write_text(samples(ROOT / "docs/adding-an-objective.md", "python")[0])
+    rows = [[1, 5, 9, 2, 7], [3, 3, 8]]
+    data = chats.write_rows("ids.jsonl", [{"input_ids": ids} for ids in rows])
+    given = "train.objective=loss.py:Focal", "train.gamma=1.5", f"backend={backend}"
+    runs.train(*given, f"data.path={data}", "train.steps=1")
+    model = oracle.load("base")
+    logits = torch.cat([model(torch.tensor([ids])).logits[0, :-1] for ids in rows])
+    targets = torch.tensor([target for ids in rows for target in ids[1:]])
+    losses = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    (loss := ((1 - (-losses).exp()) ** 1.5 * losses).mean()).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for p in model.parameters()])
+    assert_close(
+        [column("run", "loss"), column("run", "grad_norm")], [[loss.item()], [norm.item()]]
+    )
 
 
 def test_a_run_folder_imports_only_what_the_command_names_again(capsys):
