@@ -13,7 +13,7 @@ from polyshard.core.batch.step import Step
 from polyshard.core.pipeline.placement import Placement
 from polyshard.lora.targets import Modules
 from polyshard.models import find_model
-from polyshard.tools.planner.costs import FLOPS, Cut, Workload
+from polyshard.tools.planner.costs import FLOPS, Variant, Workload
 from polyshard.tools.planner.estimate import Plan
 from polyshard.tools.planner.hardware import CPU, PRESETS
 from polyshard.tools.planner.search import Planner
@@ -68,6 +68,7 @@ CASES = [
 
 
 def prepared(model, **parallel):
+    """Return the config and the planner's workload for one of `CASES`."""
     keys = "recompute", "precision", "objective", "optimizer"
     train = {key: parallel.pop(key) for key in keys if key in parallel}
     train |= {"batch_size": 12 if model == "experts" else 10, "micro_batch_size": 2}
@@ -86,37 +87,36 @@ def prepared(model, **parallel):
         kind, fields = oracle.MIXTURES["deepseek-lite"]
         fields = fields | {"n_routed_experts": 4, "num_experts_per_tok": 4}
     spec = find_model(kind)(**fields) if kind else SPECS[model]
-    if adapter := config.lora and config.lora.resolve(spec):
+    adapter = config.lora.resolve(spec) if config.lora else None
+    if adapter:
         spec = Modules(spec).spec_with(adapter)
     return config, Workload(spec, config.train, 7, on_gpu=False, adapter=adapter)
 
 
-def _by_axis(mesh):
-    own = ((key, g) for key, g in mesh._groups.items() if key[2] == mesh.layout)
-    return [(key, g) for key, g in own if key[0] in {(x,) for x in AXES}]
+def _groups_with_axes(mesh):
+    """Return each group along one axis, with the axis under which its traffic is counted."""
+    found = {}
+    for (axes, _, layout), group in mesh._groups.items():
+        if layout == mesh.layout and len(axes) == 1 and axes[0] in AXES:
+            found[id(group)] = "dp" if axes[0] in ("ep", "edp", "cp") else axes[0], group
+    return list(found.values())
 
 
 def _count(mesh, case):
-    """What a real step holds, and what it hands to collectives beyond single numbers and counts."""
+    """Return the bytes that a real step holds and sends, leaving out single numbers and counts."""
     config, work = prepared(**case)
-    run = Run(config, work.spec, None, None, None, None, adapter=work.frozen.adapter)
-    trainer, sent = run.trainer(mesh), Counter()
-    if trainer.reference:
-        trainer.reference.compute(trainer.reference.missing([work.sample]))
-    masters, groups, depth = (
-        trainer.masters,
-        {
-            id(g): ("dp" if k[0][0] in ("ep", "edp", "cp") else k[0][0], g)
-            for k, g in _by_axis(trainer.model.mesh)
-        },
-        [],
-    )
+    run = Run(config, work.spec, None, None, None, None, adapter=work.frozen.conversion)
+    samples = [work.sample] * config.train.batch_size
+    trainer = run.trainer(mesh, upcoming=[samples])
+    masters = trainer.masters
+    groups = _groups_with_axes(trainer.model.mesh)
+    sent = Counter()
+    depth = []  # not empty inside a collective, which may call others
+    metrics = 1 + len(trainer.objective.reports) + (1 if work.experts else 0)
 
     def counting(axis, group, method, factor):
         def call(x, *rest):
-            is_metrics = tuple(x.shape) == (
-                1 + len(trainer.objective.reports) + bool(work.experts),
-            )
+            is_metrics = tuple(x.shape) == (metrics,)
             if not depth and math.prod(x.shape) > 1 and x.element_size() < 8 and not is_metrics:
                 sent["ep" if method == "all_to_all" else axis] += x.nbytes * factor
             depth.append(None)
@@ -127,13 +127,13 @@ def _count(mesh, case):
 
         return call
 
-    for axis, group in groups.values():
+    for axis, group in groups:
         ring = (group.size - 1) / group.size
         factors = {"all_reduce": 2 * ring, "begin_all_reduce": 2 * ring, "begin_send": 1}
         factors |= dict.fromkeys(["all_gather", "begin_all_gather"], group.size - 1)
         factors |= {"begin_reduce_scatter": ring, "broadcast": ring, "all_to_all": ring}
         vars(group).update({name: counting(axis, group, name, n) for name, n in factors.items()})
-    loss = trainer.forward_backward(1, [work.sample] * config.train.batch_size)
+    loss = trainer.forward_backward(1, samples)
     weights = {
         id(x): x for x in [*trainer.model.parameters(), *(p.tensor for p in masters.weights)]
     }
@@ -143,7 +143,7 @@ def _count(mesh, case):
         sum(p.tensor.nbytes for state in masters.state.values() for p in state.values()),
     ]
     trainer.update(1, loss)
-    for _, group in groups.values():
+    for _, group in groups:
         for name in factors:
             delattr(group, name)
     return mesh.pp.rank, mesh.tp.rank + mesh.cp.rank, held, [sent[axis] for axis in AXES[:4]]
@@ -153,8 +153,8 @@ def _count(mesh, case):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case.values())))
 def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
     config, work = prepared(**case)
-    stages = config.parallel.pp, None, config.parallel.stages_a_rank
-    placement = Placement(work.blocks, *stages, work.frozen)
+    chunks = config.parallel.stages_a_rank
+    placement = Placement(work.blocks, config.parallel.pp, chunks=chunks, frozen=work.frozen)
     layout = Plan(work, CPU, config.parallel, placement, 2, config.train.recompute)
     results = torch_ranks.run(layout_of(case), _count, case)
     for stage, shard, held, sent in results:
@@ -162,14 +162,11 @@ def test_state_and_traffic_are_what_a_real_step_counts(torch_ranks, case):
             if config.train.optimizer == "muon":  # whose replicas orthogonalise different matrices
                 sent[0] = max(each[3][0] for each in results if each[:2] == (stage, 0))
             memory, traffic = layout.memory_of(stage), layout.traffic_of(stage)
-            whole_gradients = memory.gradients / (
-                config.parallel.dp if config.parallel.zero == 1 else 1
-            )
             assert (memory.weights, memory.optimizer) == (held[0], held[2])
-            if config.parallel.zero != 1 or config.parallel.ep == 1:
-                assert whole_gradients == pytest.approx(
-                    held[1], rel=0.05 * (config.parallel.zero == 1)
-                )
+            if config.parallel.zero != 1:
+                assert memory.gradients == held[1]
+            elif config.parallel.ep == 1:  # by now, each replica has kept only its slices
+                assert memory.gradients / config.parallel.dp == pytest.approx(held[1], rel=0.05)
             assert np.allclose(
                 [traffic.tp, traffic.pp, traffic.dp, traffic.ep + traffic.cp], sent, rtol=1e-12
             )
@@ -246,7 +243,7 @@ def test_deepseek_v3_on_2048_devices_divides_its_experts(capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("project")
-def test_its_flags_train(capsys):
+def test_the_printed_flags_train(capsys):
     cli_here("plan", "run.toml", "--devices=2", "--memory=1GB")
     shown = capsys.readouterr().out
     assert "pp 0   0" in shown
@@ -275,7 +272,7 @@ def test_fused_kernels_are_planned_to_keep_no_dropout_masks(project, capsys):
 
 
 @pytest.mark.slow
-def test_its_advice_fits(capsys):
+def test_the_advised_memory_and_devices_fit(capsys):
     plan = "plan", ROOT / "examples/llama-70b.toml", "model.num_hidden_layers=16", "--json"
     *_, memory, _, _, _, _, devices, _ = refusal(
         capsys, *plan, "--devices=2", "--memory=80GiB"
@@ -294,18 +291,18 @@ def plans(capsys, *flags):
     return json.loads(capsys.readouterr().out)
 
 
-def test_its_flops_are_the_models():
+def test_the_planned_flops_are_the_models():
     plan = planned()
     work = plan.work
     expected = 6 * work.spec.multiply_adds(Batch.of([work.sample], Step()))
-    flops = sum(cost.work[:, FLOPS].sum() for cost in work.costs(plan.cut, 1).values())
+    flops = sum(cost.work[:, FLOPS].sum() for cost in work.costs(plan.variant, 1).values())
     assert expected <= flops < 1.02 * expected  # attention makes its scores again
 
 
 def test_context_parallelism_divides_the_activations_of_a_long_sample():
     settings = "data.seq_len=16384", "model.max_position_embeddings=16384", "model.vocab_size=8"
     work = planned(*settings).work
-    kept = [work.costs(Cut(cp=cp), 1)["model.layers.0"].kept for cp in (1, 4)]
+    kept = [work.costs(Variant(cp=cp), 1)["model.layers.0"].kept for cp in (1, 4)]
     assert kept[1] / kept[0] == pytest.approx(1 / 4, rel=0.1)
 
 
@@ -319,7 +316,7 @@ def test_zero_bubble_trades_the_last_ranks_memory_for_time():
     assert split.memory_of(3).activations == pytest.approx(first, rel=0.15)
 
 
-def test_it_finds_cp_for_a_context_that_fits_no_other_way(capsys):
+def test_cp_is_found_for_a_context_that_fits_no_other_way(capsys):
     long = "data.seq_len=262144", "model.max_position_embeddings=262144", "train.batch_size=1"
     layouts = plans(capsys, *long, "--devices=16", "--per-host=1", "--gpu=h100")["layouts"]
     assert all(layout["cp"] > 1 and "--cp" in layout["flags"] for layout in layouts)
@@ -346,14 +343,14 @@ def test_tflops_is_the_peak_in_the_runs_precision_alone(capsys):
     assert plans(capsys, *flags, "--tflops=989") == plans(capsys, *flags)
 
 
-def test_it_leaves_its_margin(capsys):
+def test_the_margin_is_left_free(capsys):
     for margin in (0, 0.5):
         layouts = plans(capsys, "--devices=8", "--memory=80GiB", f"--margin={margin}")["layouts"]
         fullest = max(layout["memory"]["peak"] for layout in layouts) / (80 * 2**30)
         assert 0.5 - margin < fullest <= 1 - margin
 
 
-def test_its_flags_override_the_configs_cp(project, capsys):
+def test_the_printed_flags_override_the_configs_cp(project, capsys):
     Path("run.toml").write_text(runs.CONFIG + "[parallel]\ncp = 2\n")
     cli_here("plan", "run.toml", "--devices=1", "--memory=1GB")
     assert "--cp 1" in capsys.readouterr().out.splitlines()[-1]

@@ -1,1 +1,4 @@
-"""Which layouts fit, worked out from the real model and schedules, with no framework."""
+"""The planner, which finds the layouts that fit and estimates their memory and time.
+
+It runs the real model and schedules on shapes alone, so it needs no framework.
+"""

@@ -1,4 +1,4 @@
-"""What each block costs the first rank of its stage, whose shards are the largest.
+"""The cost of each block to the first rank of its stage, whose shards are the largest.
 
 Experts are taken to get equal shares of the tokens.
 """
@@ -29,37 +29,39 @@ from polyshard.models.freezing import find_frozen
 from polyshard.objectives.built_in import stand_in_for
 from polyshard.training.config import TrainConfig
 
-# The columns of `Cost.work`. The last four are bytes: read and written, and sent along each axis.
-FLOPS, TOUCHED, TP, CP, EP = range(5)
+# The columns of `Cost.work`: FLOPs, bytes read and written, and bytes sent along each axis.
+FLOPS, MEMORY_TRAFFIC, TP, CP, EP = range(5)
 
 
-class Cut(NamedTuple):
-    """What a block's costs depend on, of a layout and its schedule."""
+class Variant(NamedTuple):
+    """The settings of a layout and its schedule that a block's costs depend on."""
 
     tp: int = 1
     sequence: bool = False
     cp: int = 1
     ep: int = 1
-    is_split: bool = False  # the backward pass
+    split_backward: bool = False
 
 
 @dataclass(frozen=True)
 class Cost:
-    """For one micro-batch. Sizes are in bytes."""
+    """The cost of one block for one micro-batch. Sizes are in bytes."""
 
     parameters: list[Parameter]
     outputs: dict[str, int]  # by name
-    kept: int  # for its backward pass, its output included
-    passing: int  # the most that one of its passes needs beyond that
-    waiting: int  # between the halves of a split backward pass
+    kept: int  # saved for its backward pass, its output included
+    temporary: int  # the most that one of its passes needs beyond `kept`
+    deferred: int  # held between the halves of a split backward pass
     work: Array  # a row for each of the forward pass, the backward pass and its second half
 
     @property
     def output(self) -> int:
+        """The bytes of all its outputs."""
         return sum(self.outputs.values())
 
     @functools.cached_property
     def size(self) -> int:
+        """The number of its parameter values on this rank."""
         return sum(p.size for p in self.parameters)
 
     @functools.cached_property
@@ -68,16 +70,17 @@ class Cost:
 
 
 def planned_precision(train: TrainConfig, on_gpu: bool) -> str:
-    """The run's precision. For "auto", any GPU is taken to have bf16, as all the presets do."""
+    """Return the run's precision. For "auto", any GPU is taken to have bf16, as all presets do."""
     if train.precision != "auto":
         return train.precision
     return "bf16" if on_gpu else "fp32"
 
 
 class Workload:
-    """A model, and documents of one length. An encoder-decoder's sources have that length too.
+    """A model and a sample of documents of one length, with their measured costs.
 
-    A preference pair is two documents that share no prompt, which is the most that it can cost.
+    An encoder-decoder's sources have that length too. The sample does not pass through the
+    objective's `arrange`, so its documents share no tokens, which is the most that it can cost.
     """
 
     def __init__(
@@ -85,6 +88,7 @@ class Workload:
         spec: Spec,
         train: TrainConfig,
         length: int,
+        *,
         on_gpu: bool,
         is_fused: bool = False,
         adapter: Adapter | None = None,
@@ -93,8 +97,9 @@ class Workload:
         train = train.model_copy(update={"precision": planned_precision(train, on_gpu)})
         self.spec, self.train, self.length = spec, train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
-        self.item = 4 if train.precision == "fp32" else 2  # bytes
-        self.blocks, self.frozen = spec.blocks(), find_frozen(spec, train.freeze, adapter)
+        self.itemsize = 4 if train.precision == "fp32" else 2  # bytes
+        self.blocks = spec.blocks()
+        self.frozen = find_frozen(spec, train.freeze, adapter)
         self.optimizer = train.make_optimizer()
         # A user's objective may need values or a framework, which the shape backend does not have.
         self.objective = stand_in_for(train.make_objective())
@@ -105,85 +110,104 @@ class Workload:
         positions = np.tile(np.arange(length), len(lengths))
         ids = np.zeros_like(positions)
         source = Sample(0, ids, positions, lengths) if spec.has_encoder else None
-        self.sample = self.objective.planned_sample(Sample(0, ids, positions, lengths, ids, source))
+        sample = Sample(0, ids, positions, lengths, targets=ids, source=source)
+        self.sample = self.objective.planned_sample(sample)
         self.experts = min((block.experts for block in self.blocks if block.experts), default=0)
-        self.costs, self._measured = functools.cache(self._costs), functools.cache(self._measure)
+        self.costs = functools.cache(self._costs)
+        self._measured = functools.cache(self._measure)
         self.parameters = functools.cache(self._parameters)
 
     def sums_in_matmul(self, p: Parameter) -> bool:
-        """Whether the matmul that computes the gradient of `p` also adds it to the fp32 sum."""
+        """Return whether the matmul for the gradient of `p` also adds it to the fp32 sum."""
         is_linear = p.in_layer and len(p.shape) == 2 and not p.sharding.stack
-        return is_linear and self.is_fused and self.item == 2 and not self.train.compile
+        return is_linear and self.is_fused and self.itemsize == 2 and not self.train.compile
 
-    def _costs(self, cut: Cut, samples: int) -> dict[str, Cost]:
-        """Beyond two ranks, `ep` changes only the experts held and the share of rows that leave."""
-        if cut.ep == 1:
-            return self._measured(cut, samples)
-        alone, costs = (self._measured(cut._replace(ep=ep), samples) for ep in (1, 2))
+    def _costs(self, variant: Variant, samples: int) -> dict[str, Cost]:
+        """Return each block's cost, by its path, for a micro-batch of `samples` samples.
+
+        Beyond two ranks, `ep` changes only the experts held and the share of rows that leave, so
+        the costs at a larger `ep` are scaled from those at 2.
+        """
+        if variant.ep == 1:
+            return self._measured(variant, samples)
+        alone, costs = (self._measured(variant._replace(ep=ep), samples) for ep in (1, 2))
         divided = {}
         for path, cost in costs.items():
             work = cost.work.copy()
             work[:, CP] = alone[path].work[:, CP]  # the other all-to-alls are the experts'
-            work[:, EP] = (cost.work[:, CP] - work[:, CP]) * ring(cut.ep) / ring(2)
+            work[:, EP] = (cost.work[:, CP] - work[:, CP]) * ring(variant.ep) / ring(2)
             divided[path] = replace(
-                cost, parameters=self.parameters(cut.tp, cut.ep)[path], work=work
+                cost, parameters=self.parameters(variant.tp, variant.ep)[path], work=work
             )
         return divided
 
     def _parameters(self, tp: int, ep: int) -> dict[str, list[Parameter]]:
-        costs = self._measured(Cut(tp, tp > 1), 1)
+        """Return each block's parameters, by its path, as the first rank holds them."""
+        costs = self._measured(Variant(tp, sequence=tp > 1), 1)
         return {path: [_divided(p, ep) for p in cost.parameters] for path, cost in costs.items()}
 
     @functools.cached_property
-    def twins(self) -> dict[str, str]:
-        """From each layer to the first that has the same parameters and costs on one rank."""
-        costs, firsts, twins = self._run(self.blocks, Cut(), 1), dict[Any, str](), {}
-        for block in (
-            b
-            for b in self.blocks
-            if b.is_layer and set(b.outputs) <= set(b.inputs) and not b.stored_as
-        ):
+    def representatives(self) -> dict[str, str]:
+        """A map from each layer's path to the first with the same parameters and costs on one rank.
+
+        Only these first layers need to be run for other variants.
+        """
+        costs = self._run(self.blocks, Variant(), 1)
+        firsts: dict[Any, str] = {}
+        representatives = {}
+        for block in self.blocks:
+            can_be_skipped = set(block.outputs) <= set(block.inputs) and not block.stored_as
+            if not (block.is_layer and can_be_skipped):
+                continue
             cost = costs[block.path]
             held = [
                 (p.name.removeprefix(block.path), p.sharding, p.trainable) for p in cost.parameters
             ]
-            figures = cost.kept, cost.passing, *cost.work[:, FLOPS]
-            twins[block.path] = firsts.setdefault((*figures, *block.inputs, *held), block.path)
-        return twins
+            signature = cost.kept, cost.temporary, *cost.work[:, FLOPS], *block.inputs, *held
+            representatives[block.path] = firsts.setdefault(signature, block.path)
+        return representatives
 
-    def _measure(self, cut: Cut, samples: int) -> dict[str, Cost]:
-        twins = {path: twin for path, twin in self.twins.items() if path != twin}
-        costs = self._run([b for b in self.blocks if b.path not in twins], cut, samples)
-        is_first = (cut, samples) == (Cut(cut.tp, cut.tp > 1), 1)
-        for path, twin in twins.items():
-            if is_first:
-                own = costs[twin].parameters
-                held = [replace(p, name=p.name.replace(twin, path, 1)) for p in own]
+    def _measure(self, variant: Variant, samples: int) -> dict[str, Cost]:
+        """Run the distinct blocks, and give each repeated layer its representative's cost."""
+        repeats = {path: first for path, first in self.representatives.items() if path != first}
+        costs = self._run([b for b in self.blocks if b.path not in repeats], variant, samples)
+        # `parameters` is taken from this measurement, which therefore cannot call it.
+        defines_parameters = samples == 1 and variant == Variant(variant.tp, variant.tp > 1)
+        for path, first in repeats.items():
+            if defines_parameters:
+                originals = costs[first].parameters
+                held = [replace(p, name=p.name.replace(first, path, 1)) for p in originals]
             else:
-                held = self.parameters(cut.tp, cut.ep)[path]
-            costs[path] = replace(costs[twin], parameters=held)
+                held = self.parameters(variant.tp, variant.ep)[path]
+            costs[path] = replace(costs[first], parameters=held)
         return costs
 
-    def _run(self, blocks: list[Block], cut: Cut, samples: int) -> dict[str, Cost]:
-        layout = Layout(tp=cut.tp, dp=cut.ep, cp=cut.cp, ep=cut.ep, sequence=cut.sequence)
+    def _run(self, blocks: list[Block], variant: Variant, samples: int) -> dict[str, Cost]:
+        """Run one micro-batch through `blocks` on the shape backend, and return their costs."""
+        layout = Layout(
+            tp=variant.tp, dp=variant.ep, cp=variant.cp, ep=variant.ep, sequence=variant.sequence
+        )
         mesh = shape_mesh(layout, 0, "cuda" if self.on_gpu else "cpu", self.is_fused)
         mesh = replace(mesh, precision=self.train.precision)
         model = Stage(mesh, Placement(blocks, 1, frozen=self.frozen))
         dropout = self.train.dropout if self.objective.uses_dropout else "off"
         step = Step(objective=self.objective, dropout=dropout)
-        (batch,) = LocalBatch.of(mesh, [self.sample] * samples * cut.ep).micro_batches(
-            samples, step
-        )
-        tensors, graphs = {"batch": batch}, list[Tensor]()
-        with model.split_backward.on() if cut.is_split else nullcontext():
+        local = LocalBatch.of(mesh, [self.sample] * samples * variant.ep)
+        (batch,) = local.micro_batches(samples, step)
+        tensors = {"batch": batch}
+        graphs: list[Tensor] = []
+        with model.split_backward.on() if variant.split_backward else nullcontext():
             return {block.path: _cost(model, block, tensors, graphs) for block in model.blocks}
 
 
 def _cost(model: Stage, block: Block, tensors: dict[str, Any], graphs: list[Tensor]) -> Cost:
     """Run a block's passes. Its outputs join `tensors`, and `graphs` keeps what it has saved."""
-    ops, ledger, work = model.ops, model.some_weight().ledger, np.zeros([3, 5])
+    ops = model.ops
+    ledger = model.some_weight().ledger
+    work = np.zeros([3, 5])
 
-    def read(row: int) -> None:
+    def record_work(row: int) -> None:
+        """Move the ledger's counts into a row of `work`."""
         work[row, :EP] = ledger.flops, 2 * ledger.made, ledger.sent, ledger.dispatched
         ledger.flops, ledger.owed_flops = ledger.owed_flops, 0
         ledger.made = ledger.sent = ledger.dispatched = 0
@@ -193,30 +217,37 @@ def _cost(model: Stage, block: Block, tensors: dict[str, Any], graphs: list[Tens
     written = model.run_block(block, tensors["batch"], tensors)
     graphs.append(written)
     kept = ledger.live - before
-    read(0)
+    record_work(0)
     outputs = {name: x for name, x in written.items() if not isinstance(x, tuple)}
     roots = [x for x in outputs.values() if ops.requires_grad(x)]
     if roots:
         ops.backward(roots, roots)
-        ledger.made += 2 * kept  # which is read, and has gradients of about its size
+        ledger.made += 2 * kept  # what was kept is read, and has gradients of about its size
     tensors |= written
     for name, x in outputs.items():
         tensors[name] = ops.detach(x, requires_grad=ops.requires_grad(x))
     sizes = {name: x.nbytes for name, x in outputs.items()}
-    passing = ledger.peak - before - kept
-    read(1)
+    temporary = ledger.peak - before - kept
+    record_work(1)
     deferred = model.split_backward.take()
     for each in deferred:
         each.run(ops)
     ledger.made = 0  # the weights' gradients are counted with the weights
-    read(2)
+    record_work(2)
     operands = (x for each in deferred for x in each.operands)
-    waiting = sum({id(x.storage): x.storage.nbytes or x.nbytes for x in operands}.values())
-    return Cost(model.declared([block]), sizes, kept, passing, waiting, work)
+    storages = {id(x.storage): x.storage.nbytes or x.nbytes for x in operands}
+    return Cost(
+        parameters=model.declared([block]),
+        outputs=sizes,
+        kept=kept,
+        temporary=temporary,
+        deferred=sum(storages.values()),
+        work=work,
+    )
 
 
 def _divided(p: Parameter, ep: int) -> Parameter:
-    """`p`, as the first of `ep` ranks holds it."""
+    """Return `p` as the first of `ep` expert-parallel ranks holds it."""
     if not p.sharding.stack:
         return p
     first = Split.even(len(part_of(p.sharding.stack.size, ep, 0)), 1)

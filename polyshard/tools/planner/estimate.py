@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import astuple, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,10 +12,10 @@ from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.schedules import SCHEDULES, Passes, Pipeline, zero_bubble
 from polyshard.core.shapes.tensor import ring
 from polyshard.tools.planner import pipelines
-from polyshard.tools.planner.costs import CP, EP, TP, Cut, Workload
+from polyshard.tools.planner.costs import CP, EP, TP, Variant, Workload
 from polyshard.tools.planner.hardware import Hardware
-from polyshard.tools.planner.holdings import Holding, first_alike, holding
-from polyshard.tools.planner.stages import PP, Stages, stage_costs
+from polyshard.tools.planner.holdings import Holding, holding, representative_ranks
+from polyshard.tools.planner.stages import PP, StageCosts, stage_costs
 from polyshard.training.config import ParallelConfig
 
 
@@ -43,6 +42,8 @@ class Traffic:
 
 
 class Plan:
+    """One way to run a workload, with estimates of its memory, traffic and time."""
+
     def __init__(
         self,
         work: Workload,
@@ -54,23 +55,40 @@ class Plan:
     ) -> None:
         self.work, self.hardware, self.parallel = work, hardware, parallel
         self.placement, self.recompute = placement, recompute
-        self.samples = -(-work.train.batch_size // parallel.dp)
-        self.micro_batch_size = size = min(micro_batch_size, self.samples)
-        self.pipeline = Pipeline(parallel.pp, placement.chunks, -(-self.samples // size))
-        self.item, self.devices = work.item, parallel.tp * parallel.cp * parallel.dp * parallel.pp
+        self.samples = -(-work.train.batch_size // parallel.dp)  # of one replica, in a step
+        self.micro_batch_size = min(micro_batch_size, self.samples)
+        micro_batches = -(-self.samples // self.micro_batch_size)
+        self.pipeline = Pipeline(parallel.pp, placement.chunks, micro_batches)
+        self.itemsize = work.itemsize
+        self.devices = parallel.tp * parallel.cp * parallel.dp * parallel.pp
         self.schedule = SCHEDULES[parallel.schedule]
-        degrees = parallel.tp, parallel.sequence, parallel.cp, parallel.ep
-        self.cut = Cut(*degrees, is_split=self.schedule is zero_bubble)
+        self.variant = Variant(
+            tp=parallel.tp,
+            sequence=parallel.sequence,
+            cp=parallel.cp,
+            ep=parallel.ep,
+            split_backward=self.schedule is zero_bubble,
+        )
         self._memories: dict[int, Memory] = {}
 
-    def _stages(self, samples: int) -> Stages:
-        return stage_costs(self.work, self.placement, self.cut, samples, self.recompute)
+    def _stages(self, samples: int) -> StageCosts:
+        return stage_costs(self.work, self.placement, self.variant, samples, self.recompute)
 
     def _holdings(self, rank: int) -> list[Holding]:
-        parallel, rank = self.parallel, first_alike(self.work, self.placement)[rank]
-        layout = parallel.tp, parallel.dp * parallel.cp, parallel.zero > 0
-        kinds = [1] if parallel.ep == 1 else [None, parallel.ep]
-        return [holding(self.work, self.placement, rank, *layout, ep) for ep in kinds]
+        """Count a pipeline rank's parameters, with the experts apart if `ep` divides them."""
+        parallel = self.parallel
+        count = partial(
+            holding,
+            self.work,
+            self.placement,
+            representative_ranks(self.work, self.placement)[rank],
+            tp=parallel.tp,
+            replicas=parallel.dp * parallel.cp,
+            is_sliced=parallel.zero > 0,
+        )
+        if parallel.ep == 1:
+            return [count()]
+        return [count(experts=False), count(experts=True, ep=parallel.ep)]
 
     # Memory
 
@@ -80,37 +98,52 @@ class Plan:
         return max(map(self.memory_of, range(self.parallel.pp)), key=lambda memory: memory.peak)
 
     def fits(self, memory: int) -> bool:
+        """Return whether every rank's peak is at most `memory` bytes."""
         return all(self.memory_of(rank).peak <= memory for rank in range(self.parallel.pp))
 
     def memory_of(self, rank: int) -> Memory:
+        """Return the memory of one pipeline rank."""
         if rank not in self._memories:
             self._memories[rank] = self._estimate_memory(rank)
         return self._memories[rank]
 
     def _estimate_memory(self, rank: int) -> Memory:
-        zero, holdings = self.parallel.zero, self._holdings(rank)
+        zero, pp = self.parallel.zero, self.parallel.pp
+        holdings = self._holdings(rank)
         weights = gradients = state = 0
         for held in holdings:
             computing = held.buffers + held.frozen_slices if zero == 3 else held.whole
-            weights += computing * self.item + 4 * held.slices * (zero == 3 or self.item < 4)
+            weights += computing * self.itemsize
+            if zero == 3 or self.itemsize < 4:  # it has master weights
+                weights += 4 * held.slices
             gradients += 4 * (held.slices if zero >= 2 else held.trainable)
             state += 4 * held.state
-        stages, own = self._stages(self.micro_batch_size), slice(rank, None, self.parallel.pp)
-        sizes, passing = [*stages.kept[own], sum(stages.waiting[own])], max(stages.passing[own])
-        activations, both = (
-            pipelines.most_held(self.schedule, self.pipeline, rank, [*sizes, more])
-            for more in (0, gradients)
+
+        stages = self._stages(self.micro_batch_size)
+        most_held = partial(
+            pipelines.most_held,
+            self.schedule,
+            self.pipeline,
+            rank,
+            kept=stages.kept[rank::pp],
+            deferred=sum(stages.deferred[rank::pp]),
         )
-        if self.cut.is_split and zero >= 2 and rank == self.parallel.pp - 1 > 0:
-            head = self.work.costs(self.cut, self.micro_batch_size)[self.work.blocks[-1].path]
-            passing += 4 * head.trainable_size * (not head.waiting)  # held until the second half
-        peak = weights + state + both + passing
+        temporary = max(stages.temporary[rank::pp])
+        if self.variant.split_backward and zero >= 2 and pp > 1 and rank == pp - 1:
+            head = self.work.costs(self.variant, self.micro_batch_size)[self.work.blocks[-1].path]
+            if not head.deferred:  # its gradients come early, and are held until the second half
+                temporary += 4 * head.trainable_size
+        activations = most_held(gradients=0) + temporary
+        peak = weights + state + most_held(gradients=gradients) + temporary
+
         # Muon's update comes once the activations have been freed.
-        if temporary := max(held.muon.temporary for held in holdings):
-            copies = zero in (1, 2) and self.item == 4  # of weights that have no master weights
-            slices = sum(held.slices for held in holdings)
-            peak = max(peak, weights + state + 4 * slices * (1 + copies) + temporary)
-        return Memory(weights, gradients, state, activations + passing, peak)
+        if for_muon := max(held.muon.temporary for held in holdings):
+            slices = 4 * sum(held.slices for held in holdings)
+            updating = weights + state + slices + for_muon
+            if zero in (1, 2) and self.itemsize == 4:  # without master weights, it updates copies
+                updating += slices
+            peak = max(peak, updating)
+        return Memory(weights, gradients, state, activations, peak)
 
     # Traffic
 
@@ -120,35 +153,43 @@ class Plan:
         return max(map(self.traffic_of, range(self.parallel.pp)), key=lambda x: sum(astuple(x)))
 
     def traffic_of(self, rank: int) -> Traffic:
+        """Return the traffic of one pipeline rank."""
         whole, rest = divmod(self.samples, self.micro_batch_size)
-        sizes, own = +Counter({self.micro_batch_size: whole, rest: bool(rest)}), self.parallel.pp
-        works = [n * self._stages(size).work[rank::own] for size, n in sizes.items()]
+        own_stages = slice(rank, None, self.parallel.pp)
+        works = [whole * self._stages(self.micro_batch_size).work[own_stages]]
+        if rest:  # a last, smaller micro-batch
+            works.append(self._stages(rest).work[own_stages])
         sent = np.sum(works, (0, 1, 2))
         tp, pp, dp = np.sum([self._state_traffic(held) for held in self._holdings(rank)], 0)
         return Traffic(*map(float, (sent[TP] + tp, sent[PP] + pp, dp, sent[EP], sent[CP])))
 
     def _state_traffic(self, held: Holding) -> tuple[float, float, float]:
-        """Of gradients and weights: along tp, along pp, and to its replicas."""
-        parallel, count = self.parallel, self.pipeline.micro_batches
-        spread = ring(held.replicas) * (held.replicas if parallel.zero else 1)
-        once, each_pass = held.slices * spread, count * held.used_slices * spread
-        by_level = (
+        """Return the bytes of gradients and weights sent along tp, along pp, and to replicas."""
+        parallel, micro_batches = self.parallel, self.pipeline.micro_batches
+        # The values that a reduce-scatter or an all-gather sends for each value of a slice.
+        factor = ring(held.replicas) * (held.replicas if parallel.zero else 1)
+        once = held.slices * factor
+        each_pass = micro_batches * held.used_slices * factor
+        by_zero_level = (
             8 * once,
-            4 * once + self.item * once,
-            4 * each_pass + self.item * once,
-            4 * each_pass + self.item * count * held.gathered_slices * spread,
+            4 * once + self.itemsize * once,
+            4 * each_pass + self.itemsize * once,
+            4 * each_pass + self.itemsize * micro_batches * held.gathered_slices * factor,
         )
-        tp = 8 * held.copied_slices * ring(parallel.tp) * parallel.sequence + held.muon.tp
-        return tp, 8 * held.tied_slices, by_level[parallel.zero] + held.muon.dp
+        tp = held.muon.tp
+        if parallel.sequence:  # each rank has only its own tokens' share of these gradients
+            tp += 8 * held.copied_slices * ring(parallel.tp)
+        return tp, 8 * held.tied_slices, by_zero_level[parallel.zero] + held.muon.dp
 
     # Time. No message is taken to overlap any computing.
 
     @cached_property
     def _rates(self) -> list[float]:
-        """For each column of the work, how much of it is done in a second."""
-        hardware, (tp, _, cp, ep, _), devices = self.hardware, self.cut, self.devices
+        """The amount that is done in a second, for each column of the work."""
+        hardware, devices = self.hardware, self.devices
+        tp, cp, ep = self.variant.tp, self.variant.cp, self.variant.ep
         return [
-            hardware.flops(self.item),
+            hardware.flops(self.itemsize),
             hardware.bandwidth,
             hardware.link(tp, 1, devices),
             hardware.link(cp, tp, devices, "all-to-all"),
@@ -158,35 +199,38 @@ class Plan:
 
     @cached_property
     def _times(self) -> Array:
-        """[stages, passes], for the mean micro-batch."""
+        """The seconds of each pass for the mean micro-batch, as [stages, passes]."""
         mean = self.samples / self.pipeline.micro_batches / self.micro_batch_size
         times: Array = (self._stages(self.micro_batch_size).work / self._rates).sum(2) * mean
         return times
 
     @cached_property
     def passes(self) -> tuple[Passes, ...]:
+        """The seconds of each stage's passes, as a schedule's timeline takes them."""
         return tuple(Passes(*row) for row in self._times.tolist())
 
     @cached_property
     def least_seconds(self) -> float:
-        """A bound on `seconds` that is quick to find: the passes of the busiest rank."""
+        """A lower bound on `seconds` that is quick to find: the passes of the busiest rank."""
         by_rank = self._times.reshape(-1, self.parallel.pp, 3).sum((0, 2))
         return float(by_rank.max()) * self.pipeline.micro_batches
 
     @cached_property
     def update_seconds(self) -> float:
-        """Those that gradients, weights and the optimizer take on the slowest rank."""
-        hardware, rates, seconds = self.hardware, self._rates, []
-        for rank in set(first_alike(self.work, self.placement)):
-            seconds.append(0.0)
-            for held in self._holdings(rank):
-                tp, pp, dp = self._state_traffic(held)
-                seconds[-1] += tp / rates[TP] + pp / rates[PP]
-                stride = self.devices // self.parallel.pp // held.replicas
-                seconds[-1] += dp / hardware.link(held.replicas, stride, self.devices)
-                seconds[-1] += (16 * held.slices + 8 * held.state) / hardware.bandwidth
-                seconds[-1] += held.muon.flops / hardware.flops(self.item)
-        return max(seconds)
+        """The seconds that the slowest rank takes to send gradients and weights, and to update."""
+        return max(map(self._update_seconds, set(representative_ranks(self.work, self.placement))))
+
+    def _update_seconds(self, rank: int) -> float:
+        hardware, rates = self.hardware, self._rates
+        seconds = 0.0
+        for held in self._holdings(rank):
+            tp, pp, dp = self._state_traffic(held)
+            seconds += tp / rates[TP] + pp / rates[PP]
+            stride = self.devices // self.parallel.pp // held.replicas
+            seconds += dp / hardware.link(held.replicas, stride, self.devices)
+            seconds += (16 * held.slices + 8 * held.state) / hardware.bandwidth
+            seconds += held.muon.flops / hardware.flops(self.itemsize)
+        return seconds
 
     @cached_property
     def _pipeline_seconds(self) -> float:

@@ -25,19 +25,21 @@ class Hardware:
     inter_host: float
     per_host: int = 8
 
-    def flops(self, item: int) -> float:
-        """For values of `item` bytes."""
-        return (self.tflops_fp32 if item == 4 else self.tflops) * 1e12 * EFFICIENCY
+    def flops(self, itemsize: int) -> float:
+        """Return the FLOP/s that matmuls reach on values of `itemsize` bytes."""
+        return (self.tflops_fp32 if itemsize == 4 else self.tflops) * 1e12 * EFFICIENCY
 
     @property
     def bandwidth(self) -> float:
+        """The bytes a second that the device's memory reaches."""
         return self.memory_bandwidth * 1e9 * EFFICIENCY
 
     def link(self, ranks: int, stride: int, devices: int, kind: str = "ring") -> float:
-        """The bytes a second that each of `ranks` sends, if they are `stride` of `devices` apart.
+        """Return the bytes a second that each of a group's `ranks` sends.
 
-        A "ring" leaves a host through all of its members' adapters at once. In an "all-to-all" each
-        member sends its own share to other hosts, and in a "chain" one sends all of it.
+        The members are `stride` apart, in a job of `devices`. A "ring" leaves a host through all of
+        its members' adapters at once. In an "all-to-all" each member sends its own share to other
+        hosts, and in a "chain" one sends all of it.
         """
         near, far = (x * 1e9 * EFFICIENCY for x in (self.intra_host, self.inter_host))
         here = math.gcd(max(1, self.per_host // stride), ranks)  # the fewest that share a host
@@ -47,7 +49,7 @@ class Hardware:
         return min(near, far / shares[kind])
 
 
-# Between hosts, each has the adapter that its servers usually give to one GPU.
+# `inter_host` is the speed of the network adapter that such servers usually give to one GPU.
 PRESETS = {
     each.name: each
     for each in (
@@ -64,6 +66,7 @@ CPU = Hardware("cpu", None, 0.15, 0.15, 20, 1, 1)  # one core, with gloo between
 
 
 def find_hardware(gpu: str | None, device: str) -> Hardware:
+    """Return the preset that `gpu` names. The default is an H100, or one core on a CPU."""
     if gpu is None:
         return CPU if device == "cpu" else PRESETS["h100"]
     if device == "cpu":

@@ -1,4 +1,4 @@
-"""What Muon's update costs a stage's ranks, which take turns to orthogonalise its matrices."""
+"""The cost of Muon's update to a stage's ranks, which take turns to orthogonalise its matrices."""
 
 from __future__ import annotations
 
@@ -23,21 +23,26 @@ from polyshard.training.config import TrainConfig
 class MuonCost:
     """The cost of one step on the busiest rank. Only the iterations are ever in 16 bits."""
 
-    tp: float = 0  # bytes sent
+    tp: float = 0  # bytes sent along each of these two axes
     dp: float = 0
     temporary: int = 0  # bytes held beyond the weights, gradients and state
     flops: int = 0
 
 
 def muon_cost(matrices: Sequence[Parameter], tp: int, dp: int, is_sliced: bool) -> MuonCost:
-    """`is_sliced` says that ZeRO divides the momentum, which must then be all-gathered."""
+    """Return the cost of updating `matrices` on `tp` times `dp` ranks.
+
+    `is_sliced` says that ZeRO divides the momentum, which must then be all-gathered.
+    """
     if not matrices:
         return MuonCost()
     matrices = sorted(matrices, key=lambda p: math.prod(p.sharding.shape))
     owned = Counter[int]()  # by replica, whose ranks all-gather each matrix and broadcast it back
     for turn, p in enumerate(matrices):
         owned[turn // tp % dp] += p.size
-    slices = sum(math.prod(buckets.share_shape(p.shape, dp)) for p in matrices) * is_sliced
+    slices = 0
+    if is_sliced:
+        slices = sum(math.prod(buckets.share_shape(p.shape, dp)) for p in matrices)
     each = [_one_matrix(p.sharding, tp, p.mesh.precision) for p in matrices]
     rounds = (each[start : start + tp * dp] for start in range(0, len(each), tp * dp))
     return MuonCost(
@@ -50,8 +55,9 @@ def muon_cost(matrices: Sequence[Parameter], tp: int, dp: int, is_sliced: bool) 
 
 @functools.cache
 def _one_matrix(sharding: Sharding, tp: int, precision: str) -> MuonCost:
-    """Its memory is that of the real update, run on shapes."""
-    if sharding.stack and (count := len(sharding.stack.ranges[0])) > 2:  # the others add as much
+    """Return one matrix's FLOPs, and the memory that the real update takes when run on shapes."""
+    count = len(sharding.stack.ranges[0]) if sharding.stack else 1
+    if count > 2:  # each further expert adds as much as the second
         stacks = (replace(sharding, stack=Split.even(n, 1)) for n in (1, 2))
         one, two = (_one_matrix(stack, tp, precision) for stack in stacks)
         temporary = one.temporary + (count - 1) * (two.temporary - one.temporary)
@@ -64,6 +70,6 @@ def _one_matrix(sharding: Sharding, tp: int, precision: str) -> MuonCost:
     logical = list({piece.name: sorted(piece.shape) for piece in p.pieces}.values())
     if sharding.stack:
         sizes = [sorted([part.size, sharding.shape[1 - sharding.dim]]) for part in sharding.parts]
-        logical = sizes * len(sharding.stack.ranges[0])
+        logical = sizes * count
     flops = ITERATIONS * sum(2 * short**2 * (2 * long + short) for short, long in logical)
     return MuonCost(temporary=x.ledger.peak, flops=flops)

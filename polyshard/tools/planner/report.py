@@ -1,7 +1,8 @@
-"""A plan as a table, as flags, as a drawing of its schedule, and as JSON."""
+"""Showing a plan as a table, as flags, as a drawing of its schedule, and as JSON."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, astuple
@@ -18,18 +19,23 @@ from polyshard.tools.planner.pipelines import shortened
 from polyshard.tools.planner.search import Planner, in_units
 from polyshard.training.records.summary import describe
 
-_WIDTH, _ROWS = 72, 16  # of the drawing, and the rows of the table too
+_WIDTH = 72  # characters in a row of the drawing
+_ROWS = 16  # the most rows of the drawing, and of the table
 _DEGREES = "tp", "pp", "dp", "cp", "ep"
 _MARKS = {Kind.FORWARD: "0123456789", Kind.BACKWARD: "abcdefghij", Kind.WEIGHTS: "ABCDEFGHIJ"}
 
 
 def settings(plan: Plan) -> dict[str, Any]:
+    """Return the config's values that the plan chooses, with the degrees first."""
     parallel = plan.parallel.model_dump(include={*_DEGREES, "schedule", "sequence", "zero"})
     return parallel | {"micro_batch_size": plan.micro_batch_size, "recompute": plan.recompute}
 
 
 def flags(plan: Plan, overridden: Sequence[str]) -> str:
-    """`overridden` has the degrees that the config sets, which must be given even if 1."""
+    """Return the arguments of `polyshard train` that choose this plan.
+
+    `overridden` has the degrees that the config sets, which must be given even if they are 1.
+    """
     words = [f"--{axis} {degree}" for axis, degree in plan.parallel.layout.shown.items()]
     words += [f"--{axis} 1" for axis in overridden if axis not in plan.parallel.layout.shown]
     for key, value in list(settings(plan).items())[len(_DEGREES) :]:
@@ -39,6 +45,7 @@ def flags(plan: Plan, overridden: Sequence[str]) -> str:
 
 
 def stages(plan: Plan) -> list[str]:
+    """Return a description of each stage's blocks."""
     return [describe(blocks, plan.work.spec.prefix) for blocks in plan.placement.stages]
 
 
@@ -49,11 +56,13 @@ def as_json(plan: Plan, overridden: Sequence[str]) -> dict[str, Any]:
 
 
 def assumptions(planner: Planner, memory: int) -> dict[str, Any]:
+    """Return the figures that the estimates rest on, for JSON."""
     figures = {"memory": memory, "margin": planner.margin, "efficiency": EFFICIENCY}
     return asdict(planner.hardware) | figures | {"seq_len": planner.work.length}
 
 
 def in_words(planner: Planner, memory: int) -> str:
+    """Return the assumptions that the estimates rest on, as a paragraph."""
     hardware, precision = planner.hardware, planner.work.train.precision
     tflops = hardware.tflops_fp32 if precision == "fp32" else hardware.tflops
     return (
@@ -67,6 +76,7 @@ def in_words(planner: Planner, memory: int) -> str:
 
 
 def table(plans: Sequence[Plan]) -> Table:
+    """Return a table of the first plans, with one row for each."""
     shown = plans[:_ROWS]
     unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in shown)))
     size = ByteSize.byte_sizes[unit.lower()]
@@ -74,13 +84,20 @@ def table(plans: Sequence[Plan]) -> Table:
     names = "zero mbs also weight grad optim activ peak sent bubble step"
     caption = f"{unit} on the fullest rank, and sent in a step. "
     caption += "mbs: micro-batch size, i: interleaved, z: zero-bubble, r: recomputed"
-    caption += f". --json has all {len(plans)} layouts" * (len(plans) > _ROWS)
+    if len(plans) > _ROWS:
+        caption += f". --json has all {len(plans)} layouts"
     found = Table(caption=caption, box=box.SIMPLE_HEAD, padding=0, show_edge=False)
     for name in [*degrees, *names.split()]:
         found.add_column(name, justify="right")
     for plan in shown:
         numbers = (settings(plan)[key] for key in (*degrees, "zero", "micro_batch_size"))
-        also = "i" * (plan.pipeline.chunks > 1) + "z" * plan.cut.is_split + "r" * plan.recompute
+        also = ""
+        if plan.pipeline.chunks > 1:
+            also += "i"
+        if plan.variant.split_backward:
+            also += "z"
+        if plan.recompute:
+            also += "r"
         sizes = [f"{n / size:.1f}" for n in astuple(plan.memory)]
         sizes.append(f"{sum(astuple(plan.traffic)) / size:.0f}")
         found.add_row(
@@ -90,16 +107,19 @@ def table(plans: Sequence[Plan]) -> Table:
 
 
 def drawing(plan: Plan) -> str:
-    """Time runs to the right, and a pass shows its micro-batch."""
+    """Draw the plan's schedule. Time runs to the right, and each pass shows its micro-batch."""
     pipeline = shortened(plan.pipeline)
     rows = timeline(plan.schedule, pipeline, plan.passes)
     scale = min(_WIDTH, 6 * sum(map(len, rows))) / max(slots[-1][1] for slots in rows)
+    legend = "0-9 forward, a-j backward"
+    if plan.variant.split_backward:
+        legend += ", A-J weight gradients"
     lines = [
         f"{plan.parallel.schedule} over {pipeline.micro_batches} of "
-        f"{plan.pipeline.micro_batches} micro-batch(es): 0-9 forward, a-j backward, "
-        f"{'A-J weight gradients, ' * plan.cut.is_split}. waiting"
+        f"{plan.pipeline.micro_batches} micro-batch(es): {legend}, . waiting"
     ]
-    for rank, slots in list(enumerate(rows))[:: -(-len(rows) // _ROWS)]:
+    stride = math.ceil(len(rows) / _ROWS)
+    for rank, slots in list(enumerate(rows))[::stride]:
         line = ""
         for start, end, (kind, i, _) in slots:
             mark = _MARKS[kind][i % 10]

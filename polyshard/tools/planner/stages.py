@@ -1,4 +1,4 @@
-"""What one micro-batch costs each stage, from the costs of its blocks."""
+"""The cost of one micro-batch to each stage, from the costs of its blocks."""
 
 from __future__ import annotations
 
@@ -9,58 +9,88 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.pipeline.placement import Placement
-from polyshard.tools.planner.costs import EP, TOUCHED, Cut, Workload
+from polyshard.tools.planner.costs import EP, MEMORY_TRAFFIC, Variant, Workload
 
-PP = EP + 1  # one more column than `Cost.work` has
+PP = EP + 1  # a column beyond those of `Cost.work`: bytes sent to neighbouring stages
 
 
-class Stages(NamedTuple):
-    """Each field has an entry for every stage, and means what it does in `Cost`."""
+class StageCosts(NamedTuple):
+    """The fields of `Cost` for whole stages. Each has an entry for every stage."""
 
     work: Array
     kept: list[int]
-    waiting: list[int]
-    passing: list[int]
+    deferred: list[int]
+    temporary: list[int]
 
 
 @functools.lru_cache(maxsize=None, typed=True)  # `recompute` may be True or 1
 def stage_costs(
-    work: Workload, placement: Placement, cut: Cut, samples: int, recompute: bool | int
-) -> Stages:
-    costs, routes = work.costs(cut, samples), placement.routes()
-    recomputed, forwards = placement.recomputed(recompute), 1 + work.extra_forward_passes
-    found = Stages(np.zeros([len(routes), 3, PP + 1]), [], [], [])
-    for total, route in zip(found.work, routes, strict=True):
-        kept, waiting, passing = 0, 0, 0
+    work: Workload, placement: Placement, variant: Variant, samples: int, recompute: bool | int
+) -> StageCosts:
+    """Add up the costs of each stage's blocks, for a micro-batch of `samples` samples."""
+    costs = work.costs(variant, samples)
+    routes = placement.routes()
+    recomputed = placement.recomputed(recompute)
+    forwards = 1 + work.extra_forward_passes
+    stages = StageCosts(work=np.zeros([len(routes), 3, PP + 1]), kept=[], deferred=[], temporary=[])
+    for total, route in zip(stages.work, routes, strict=True):
+        kept = deferred = temporary = 0
         for block in route.blocks:
-            cost, again = costs[block.path], block.path in recomputed
-            if has_backward := block.path in route.differentiated or not block.shape:
-                kept += cost.output if again else cost.kept
-            waiting += cost.waiting
-            # A pass also holds what was not kept for it, and its weights' gradients.
-            own = cost.kept * (again or not has_backward) + work.item * cost.trainable_size
-            passing = max(passing, cost.passing + own)
-            twin = work.twins.get(block.path, block.path)
-            total += _work(work, cut, samples, twin, bool(block.cost), has_backward, again)
+            cost = costs[block.path]
+            is_recomputed = block.path in recomputed
+            has_backward = block.path in route.differentiated or not block.shape
+            if has_backward:
+                kept += cost.output if is_recomputed else cost.kept
+            deferred += cost.deferred
+            # A pass also holds its weights' gradients, and the activations not kept for it.
+            needed = cost.temporary + work.itemsize * cost.trainable_size
+            if is_recomputed or not has_backward:
+                needed += cost.kept
+            temporary = max(temporary, needed)
+            total += _block_work(
+                work,
+                variant,
+                samples,
+                work.representatives.get(block.path, block.path),
+                has_matmuls=bool(block.cost),
+                has_backward=has_backward,
+                is_recomputed=is_recomputed,
+            )
         sent_on = [] if route is routes[-1] else route.leaving
         sent_back = route.with_gradients(route.entering)
         total[0, PP] = forwards * sum(costs[x.block.path].outputs[x.name] for x in sent_on)
         total[1, PP] = sum(costs[x.block.path].outputs[x.name] for x in sent_back)
-        for column, size in zip(found[1:], (kept, waiting, passing), strict=True):
-            column.append(size)
-    return found
+        stages.kept.append(kept)
+        stages.deferred.append(deferred)
+        stages.temporary.append(temporary)
+    return stages
 
 
 @functools.cache
-def _work(
-    work: Workload, cut: Cut, samples: int, path: str, multiplies: bool, trains: bool, again: bool
+def _block_work(
+    work: Workload,
+    variant: Variant,
+    samples: int,
+    path: str,
+    *,
+    has_matmuls: bool,
+    has_backward: bool,
+    is_recomputed: bool,
 ) -> Array:
-    """A block's, with its reference pass, its recomputation and the traffic of its weights."""
-    cost, total = work.costs(cut, samples)[path], np.zeros([3, PP + 1])
+    """Return a block's work, with its weights' traffic, extra forward passes and recomputation."""
+    cost = work.costs(variant, samples)[path]
+    total = np.zeros([3, PP + 1])
     total[:, :PP] = cost.work
-    total[:2, TOUCHED] += np.array([1, trains]) * multiplies * work.item * cost.size
+    forward, backward, weight_gradients = total  # views of its rows
+    if has_matmuls:  # each pass reads the weights
+        forward[MEMORY_TRAFFIC] += work.itemsize * cost.size
+        if has_backward:
+            backward[MEMORY_TRAFFIC] += work.itemsize * cost.size
     for p in cost.parameters:  # a gradient is written, read, and added to its fp32 sum
         if p.trainable:
-            total[2, TOUCHED] += (8 if work.sums_in_matmul(p) else 2 * work.item + 8) * p.size
-    total[:2] += np.outer([work.extra_forward_passes, again], total[0])
+            bytes_a_value = 8 if work.sums_in_matmul(p) else 2 * work.itemsize + 8
+            weight_gradients[MEMORY_TRAFFIC] += bytes_a_value * p.size
+    if is_recomputed:
+        backward += forward
+    forward += work.extra_forward_passes * forward
     return total
