@@ -1,6 +1,6 @@
-"""Runs the flash-attn kernel on a CPU: the real package, its Triton kernels interpreted.
+"""The flash-attn kernel on a CPU: the real package, with its Triton kernels interpreted.
 
-A program of its own, since Triton decides whether to interpret when it is imported.
+This is a program of its own, since Triton decides whether to interpret when it is imported.
 """
 
 import os
@@ -53,7 +53,7 @@ def check_the_sweep(flash, draws):
 
 
 def check_windows_and_caps(flash):
-    """These kernels ignore both, so they are refused. Shown here is what CUDA's would be given."""
+    """Check that the Triton kernels, which ignore both, refuse them, and what CUDA's would get."""
     from flash_attn.flash_attn_interface import flash_attn_gpu as kernels
 
     class Reached(Exception):

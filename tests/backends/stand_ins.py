@@ -1,13 +1,16 @@
-"""What lets a CPU follow a GPU's routes through the torch backend.
+"""Stand-ins that let a CPU follow a GPU's routes through the torch backend.
 
-As a script, this is the `polyshard` command on a CPU that is taken for an H100.
+Run as a script, this is the `polyshard` command on a CPU that is taken for an H100.
 """
 
 import itertools
 
 
 def by_their_arguments():
-    """A mode in which the two ragged operators, which have no CPU kernel, follow their headers."""
+    """Return a mode that emulates the two ragged attention operators, which have no CPU kernel.
+
+    It follows their headers, and checks their arguments.
+    """
     import torch
     from torch.overrides import TorchFunctionMode
 
@@ -33,16 +36,15 @@ def by_their_arguments():
             on_meta = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
             shape = function(*on_meta, scale=kwargs["scale"])[0].shape  # its own checks
             if function is aten._flash_attention_forward:
-                left, options = (
-                    kwargs.get("window_size_left"),
-                    (kwargs["scale"], kwargs["seqused_k"]),
-                )
+                left = kwargs.get("window_size_left")
                 assert kwargs.get("window_size_right") == (None if left is None else 0)
-                out = attend(*args[:7], args[8] and "bottom", *options, left)
+                corner = "bottom" if args[8] else None
+                out = attend(*args[:7], corner, kwargs["scale"], kwargs["seqused_k"], left)
             else:
                 assert args[0].shape[2] == args[1].shape[2]
                 assert args[10] == args[0].requires_grad
-                inputs, corner = (x[0] for x in args[:3]), [None, "top", "bottom"][args[9]]
+                inputs = (x[0] for x in args[:3])
+                corner = [None, "top", "bottom"][args[9]]
                 out = attend(*inputs, *args[4:8], corner, kwargs["scale"], kwargs["seqlen_k"])[None]
             assert out.shape == shape
             return (out,)

@@ -13,7 +13,7 @@ EVERYTHING = Case((300, 40, 200), (300, 40, 260), p=0.3, softcap=0.7, window=150
 
 @pytest.fixture
 def flex(monkeypatch):
-    """The module, which then takes a CPU's tensors too."""
+    """Return the `flex` module, patched to take a CPU's tensors too."""
     from polyshard.backends.torch import flex
 
     monkeypatch.setattr(flex, "has_kernel", lambda x: True)
@@ -98,7 +98,7 @@ def test_the_compiled_forward_pass_equals_fp64(flex, case):
         ({"p": 0.1}, (7, 5), "float16", "blockwise"),
     ],
 )
-def test_it_is_the_choice_for_caps_and_portable_dropout(options, capability, dtype, first):
+def test_flex_is_the_choice_for_caps_and_portable_dropout(options, capability, dtype, first):
     import torch
 
     mesh = as_if_on_a_gpu("torch", capability)

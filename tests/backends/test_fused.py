@@ -20,7 +20,7 @@ FUSED |= {"logits_gradient", "_fused_adamw_", "_foreach_norm", "_foreach_copy_"}
 
 
 def operators(action):
-    """The names of those that it calls."""
+    """Return the names of the operators that `action` calls."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
     class Recorder(TorchDispatchMode):
@@ -40,14 +40,14 @@ def run_all(ops):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", long("bf16")])
-def test_each_equals_fp64(precision):
+def test_each_fused_kernel_equals_fp64(precision):
     ops = as_if_on_a_gpu("torch").backend
     for name in KERNELS:
         assert_equals_fp64(ops, name, precision)
     assert run_all(ops) >= FUSED
 
 
-def test_plain_kernels_use_none():
+def test_plain_kernels_use_no_fused_operator():
     assert not run_all(as_if_on_a_gpu("torch", kernels="plain").backend) & FUSED
 
 
@@ -58,7 +58,7 @@ def test_a_machine_that_cannot_compile_is_told_so(monkeypatch, caplog):
     assert caplog.messages == ["the compiled kernels are off, since Triton needs a C compiler"]
 
 
-def test_so_is_one_without_pythons_headers(monkeypatch, tmp_path):
+def test_missing_python_headers_are_named_as_the_obstacle(monkeypatch, tmp_path):
     from polyshard.backends.torch.fused import obstacle
 
     assert obstacle((9, 0)) is None

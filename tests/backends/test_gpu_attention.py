@@ -1,4 +1,4 @@
-"""How the torch backend calls its GPU attention kernels, as far as a CPU can show."""
+"""The torch backend's calls of its GPU attention kernels, as far as a CPU can show them."""
 
 from dataclasses import replace
 
@@ -28,6 +28,7 @@ def test_the_ragged_operators_are_given_the_right_arguments(name, dtype, toleran
 
 
 def sdpa_calls(note, case, kernel="sdpa"):
+    """Return a `note` of each call of SDPA that `kernel` makes for the case."""
     import torch
 
     mesh = as_if_on_a_gpu("torch", (9, 0))
@@ -38,7 +39,7 @@ def sdpa_calls(note, case, kernel="sdpa"):
 
 
 @pytest.mark.parametrize(
-    ("case", "may"),
+    ("case", "may_use_cudnn"),
     [
         (Case((256, 256), (256, 256)), True),
         (Case((255, 255), (255, 255)), False),
@@ -47,12 +48,11 @@ def sdpa_calls(note, case, kernel="sdpa"):
         (Case((256, 512), (256, 512), bias="shared"), False),
     ],
 )
-def test_only_shapes_that_recur_may_go_to_cudnn(case, may):
+def test_only_shapes_that_recur_may_go_to_cudnn(case, may_use_cudnn):
     import torch
 
-    assert set(sdpa_calls(lambda *_: torch.backends.cuda.cudnn_sdp_enabled(), case, "auto")) == {
-        may
-    }
+    allowed = sdpa_calls(lambda *_: torch.backends.cuda.cudnn_sdp_enabled(), case, "auto")
+    assert set(allowed) == {may_use_cudnn}
 
 
 def test_keys_under_a_mask_are_never_views_of_one_head():
@@ -85,7 +85,7 @@ def test_prefill_reads_the_cache_where_it_lies(queries, keys, kv_heads, group, c
 
 
 @pytest.mark.parametrize("bias", [None, "each"])
-def test_so_does_sdpa_under_a_mask(bias):
+def test_sdpa_under_a_mask_does_not_copy_the_cache_for_each_head(bias):
     case = Case((5,), (40,), bias=bias, slots=(1,), backward=False)
     assert sdpa_calls(lambda qkv, _: (qkv[0].shape[1], qkv[1].shape[1]), case) == [(2, 2)]
 

@@ -9,7 +9,7 @@ from tests.helpers import as_if_on_a_gpu
 
 
 def with_both_silent_faults():
-    """A mode in which `_foreach_copy_` is torch 2.10's, and `_grouped_mm` Blackwell's."""
+    """Return a mode in which `_foreach_copy_` is torch 2.10's, and `_grouped_mm` Blackwell's."""
     import torch
     from torch.overrides import TorchFunctionMode
 
@@ -54,7 +54,7 @@ def test_doctor_finds_both_in_kernels_that_do_not_avoid_them():
 
 @pytest.mark.parametrize("is_refused", [False, True])
 def test_a_product_is_summed_in_fp32_even_where_addmm_refuses_that(is_refused):
-    """As torch 2.9's does. A CPU has neither operator, so the tensors are meta ones."""
+    """Torch 2.9's addmm refuses it. A CPU has neither operator, so the tensors are meta ones."""
     import torch
     from torch.overrides import TorchFunctionMode
 

@@ -48,7 +48,7 @@ def test_sdpas_gpu_layouts_equal_fp64():
 )
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "gemma3_text"])
 def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention, used):
-    """They refuse any operation that mixes devices."""
+    """Fake tensors refuse any operation that mixes devices."""
     import torch
     from torch._subclasses import FakeTensorMode
 
@@ -73,11 +73,10 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
             for name, p in list(module.named_parameters(recurse=False)):
                 setattr(module, name, torch.nn.Parameter(p.to(getattr(torch, dtype))))
         outputs = [model(ids, mask).logits, model(ids, mask, labels=ids).loss]
-        cache = Cache(mesh.backend, 2, 8)
+        cache, slots = Cache(slots=2, capacity=8), (0, 1)
         for span in (np.arange(3), np.arange(3, 5), np.arange(5, 6)):
-            batch = Batch.of(
-                [Sample.from_positions(slot, span, span, None) for slot in (0, 1)], Step(), cache
-            )
+            samples = [Sample.from_positions(slot, span, span) for slot in slots]
+            batch = Batch.of(samples, Step(), cache=cache.advance(slots, [len(span)] * 2))
             outputs.append(model.run(batch))
     assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
     assert all(x.is_cuda for x in outputs)

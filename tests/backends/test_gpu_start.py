@@ -1,4 +1,4 @@
-"""What each backend sets or refuses when it starts, and how it leaves, for the sake of GPUs."""
+"""Each backend's settings and refusals at its start, and its exit, for the sake of GPUs."""
 
 import importlib
 import os
@@ -23,7 +23,9 @@ IS_TF32_OFF = {
 @pytest.mark.slow
 def test_fp32_is_not_tf32(backend):
     """Paddle 2.6 starts with its switch on, and NVIDIA's containers set that variable."""
-    before = "import paddle; paddle.base.core.set_cublas_switch(True)" * (backend == "paddle")
+    before = ""
+    if backend == "paddle":
+        before = "import paddle; paddle.base.core.set_cublas_switch(True)"
     code = f"{before}\nimport polyshard; polyshard.init({backend!r})\n{IS_TF32_OFF[backend]}"
     variables = {k: v for k, v in os.environ.items() if "TF32" not in k}
     variables["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] = "1"
@@ -34,7 +36,7 @@ def test_fp32_is_not_tf32(backend):
 @pytest.mark.only("paddle", "oneflow")
 def test_a_build_without_kernels_for_hopper_is_refused(ops, backend):
     module = importlib.import_module(type(ops).__module__)
-    build = ["11.8"] * (backend == "paddle")
+    build = ["11.8"] if backend == "paddle" else []
     module.check_build((8, 6), *build)
     with pytest.raises(ValueError, match=r"no kernels for .* 9\.0.*pip install 'polyshard\[torch"):
         module.check_build((9, 0), *build)

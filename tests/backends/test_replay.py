@@ -16,10 +16,16 @@ def mesh():
 
 
 def logits_of(model, monkeypatch, prompts=PROMPTS, **options):
-    """Of every step."""
-    found, compute = [], decoding._last_logits
+    """Generate, and return the logits of every step."""
+    found = []
+    compute = decoding._last_logits
+
+    def noted(*arguments):
+        found.append(compute(*arguments))
+        return found[-1]
+
     with monkeypatch.context() as patch:
-        patch.setattr(decoding, "_last_logits", lambda *a: found.append(compute(*a)) or found[-1])
+        patch.setattr(decoding, "_last_logits", noted)
         polyshard.generate(model, prompts, **{"max_new_tokens": 9, "end_tokens": []} | options)
     return np.concatenate([x.numpy() for x in found])
 
@@ -31,10 +37,16 @@ def unreplayed(model, monkeypatch, *arguments, **options):
 
 
 def count_calls(layer, monkeypatch):
-    calls, forward = [], type(layer).forward
-    monkeypatch.setattr(
-        type(layer), "forward", lambda it, *a: calls.extend([a] * (it is layer)) or forward(it, *a)
-    )
+    """Return a list that gets the arguments of each call of this layer's `forward`."""
+    calls = []
+    forward = type(layer).forward
+
+    def noted(module, *arguments):
+        if module is layer:
+            calls.append(arguments)
+        return forward(module, *arguments)
+
+    monkeypatch.setattr(type(layer), "forward", noted)
     return calls
 
 
@@ -46,8 +58,11 @@ def test_the_logits_are_the_same_to_the_bit(mesh, monkeypatch, name, prompts):
     last = [block for block in model.blocks if block.is_layer][-1]
     calls = count_calls(model.module_of(last), monkeypatch)
     np.testing.assert_array_equal(logits_of(model, monkeypatch, prompts), expected)
-    # Cross-attention reads tensors that are neither inputs nor weights, so it is never replayed.
-    assert len(calls) == 9 if hasattr(SPECS[name], "d_model") else len(calls) <= 4
+    if hasattr(SPECS[name], "d_model"):
+        # Cross-attention reads tensors that are not inputs or weights, so it is never replayed.
+        assert len(calls) == 9
+    else:
+        assert len(calls) <= 4
 
 
 def test_a_batch_that_shrinks_and_an_adapter(mesh, monkeypatch):
@@ -70,7 +85,8 @@ def test_a_users_code_in_a_layer_runs_at_every_step(mesh, how):
     mlp = model.model.layers[0].mlp
 
     def note(x):
-        return calls.append(len(tokens)) or x
+        calls.append(len(tokens))
+        return x
 
     class Noted(torch.nn.Module):
         forward = staticmethod(note)

@@ -1,4 +1,4 @@
-"""Several threads a rank, on a model large enough that OneFlow's work is dealt out among them."""
+"""Several threads a rank, on a model large enough that OneFlow's work is divided among them."""
 
 import pytest
 
@@ -15,7 +15,7 @@ SETTINGS += ["train.steps=3", "train.micro_batch_size=5", "train.eps=1e-5"]
 @pytest.mark.only("oneflow")
 @pytest.mark.usefixtures("project")
 @pytest.mark.parametrize("layout", [long("--tp=2"), "--dp=2 parallel.zero=3 train.recompute=true"])
-def test_they_change_no_result(backend, layout, monkeypatch):
+def test_several_threads_change_no_result(backend, layout, monkeypatch):
     runs.train(*SETTINGS, "out=expected")
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.delenv("ONEFLOW_VM_COMPUTE_ON_WORKER_THREAD", raising=False)  # this process's own

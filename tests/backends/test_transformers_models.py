@@ -22,6 +22,7 @@ REAL = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
 
 
 def behaviour(model, **inputs):
+    """Run both passes, and return the real tokens' logits and a greedy continuation."""
     import torch
 
     model.zero_grad()
@@ -34,7 +35,7 @@ def behaviour(model, **inputs):
 
 
 def assert_near(actual, expected):
-    """Relative to the tensor's largest value, since real models' run into the hundreds."""
+    """Compare relative to the largest value, since real models' values run into the hundreds."""
     assert np.abs(actual - expected).max() <= 2e-5 * max(1, np.abs(expected).max())
 
 
@@ -85,9 +86,8 @@ def _shard_and_patch(mesh, source):
     model = copy.deepcopy(polyshard.shard(oracle.load(source, "float32"), mesh))
     behaviour(polyshard.patch(model))
     with torch.no_grad():
-        return model(torch.tensor(IDS)).logits.numpy(), model.model.layers[
-            0
-        ].self_attn.config._attn_implementation
+        logits = model(torch.tensor(IDS)).logits.numpy()
+    return logits, model.model.layers[0].self_attn.config._attn_implementation
 
 
 @pytest.mark.slow

@@ -28,16 +28,20 @@ def polyshard_backend() -> BackendPlugin:
             f"OneFlow's wheels stop at Python 3.10: make an environment with that, and there {fix}"
         )
     inspector = partial(importlib.import_module, f"{__name__}.inspector")
-    return BackendPlugin("oneflow", "oneflow", fix, _load, inspector=inspector)
+    return BackendPlugin(
+        name="oneflow", framework="oneflow", fix=fix, load=_load, inspector=inspector
+    )
 
 
 def _load(job: Job) -> type[Backend]:
+    """Import OneFlow with the settings that it reads as it starts, and so join the job."""
     os.environ.setdefault("ONEFLOW_ENABLE_ONEDNN_OPTS", "0")  # broadcasts are 100x slower with it
     os.environ.setdefault("ONEFLOW_EP_CUDA_ENABLE_TF32_EXECUTION", "0")  # or fp32 is 1e-3 off
     os.environ.setdefault("GLOG_minloglevel", "2")
     # Each operator would remember 131,072 shapes and scalars, and every step brings new ones.
     os.environ.setdefault("ONEFLOW_EAGER_TENSOR_INFER_CACHE_SIZE", "256")
-    variables: dict[str, str | None] = dict.fromkeys(job.variables())  # unset: it picks its own
+    # The job's variables are unset unless it joins below, so that OneFlow picks its own values.
+    variables: dict[str, str | None] = dict.fromkeys(job.variables())
     if cpu_has("avx2", "fma"):
         # Its OpenBLAS takes any processor newer than itself for a Pentium 4, at a third the speed.
         variables["OPENBLAS_CORETYPE"] = os.environ.get("OPENBLAS_CORETYPE", "Haswell")  # its best
@@ -71,13 +75,15 @@ def _load(job: Job) -> type[Backend]:
 
 @contextmanager
 def _stderr_only_on_failure() -> Iterator[None]:
-    """The import writes notes on InfiniBand and CUDA straight to the file descriptor.
+    """Hold back all that is written to stderr, and show it only if the block fails.
 
-    What Polyshard logs meanwhile is kept back, and logged afterwards.
+    OneFlow's import writes notes on InfiniBand and CUDA straight to the file descriptor.
+    Polyshard's own log records are kept back too, and logged afterwards.
     """
     sys.stderr.flush()
     original = os.dup(2)
-    logger, records = logging.getLogger("polyshard"), list[logging.LogRecord]()
+    logger = logging.getLogger("polyshard")
+    records: list[logging.LogRecord] = []
 
     def keep_back(record: logging.LogRecord) -> bool:
         records.append(record)

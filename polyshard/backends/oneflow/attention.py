@@ -21,9 +21,10 @@ class Fused(Kernel):
         }
 
     def dense(self, call: Dense) -> Tensor:
-        (batch, queries, _, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
-        # Its scale is fixed at 1 / sqrt(dim), and it knows no groups: each launch takes one query
-        # head of every group.
+        batch, queries, _, dim = call.q.shape
+        _, keys, kv_heads, _ = call.k.shape
+        # The kernel's scale is fixed at 1 / sqrt(dim), and it knows no groups: each launch takes
+        # one query head of every group.
         q = (call.q * (call.scale * dim**0.5)).reshape(batch, queries, kv_heads, -1, dim)
         k, v = (x.reshape(batch, keys, -1) for x in (call.k, call.v))
         outputs = [

@@ -1,4 +1,4 @@
-"""The contract on OneFlow, with eager local tensors."""
+"""The OneFlow backend, on eager local tensors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from oneflow.nn import functional as F
 
 from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, host_count, join
-from polyshard.backends.oneflow.threads import EXP, LEAST_WORK, Linear, SwiGLU, by_rows
+from polyshard.backends.oneflow.threads import EXP_WORK, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.errors import InputError
@@ -24,6 +24,7 @@ from polyshard.core.kernels.updates import AdamStep
 
 
 def check_build(capability: tuple[int, int]) -> None:
+    """Refuse a GPU for which OneFlow has no kernels."""
     if capability >= (9, 0):
         raise InputError(
             f"OneFlow has no kernels for a GPU of compute capability {capability[0]}."
@@ -38,7 +39,7 @@ class OneFlowBackend(Backend):
     shares_gpus = True
 
     def __init__(self, job: Job, device: str) -> None:
-        if job.size > 1:  # its own launcher does not say
+        if job.size > 1:  # OneFlow's own launcher does not give the ranks on each host
             job = replace(job, local_size=job.size // host_count())
         super().__init__(job, device)
         self.threads = 1 if self.on_gpu else job.threads
@@ -75,7 +76,7 @@ class OneFlowBackend(Backend):
     # Autograd
 
     def apply(self, function: Function, *inputs: Tensor) -> Tensor:
-        # Closures, because it takes tensor arguments only, and every read of an attribute of
+        # Closures, because OneFlow takes tensor arguments only, and every read of an attribute of
         # `ctx` drops a reference to it.
         def forward(ctx: Any, *inputs: Tensor) -> Tensor:
             output, saved = function.forward(*inputs)
@@ -176,7 +177,7 @@ class OneFlowBackend(Backend):
             powers = (x - detach(self.max(x, -1))).exp()
             return powers / self.sum(powers, -1)
 
-        return by_rows(self.threads if x.ndim > 1 else 1, x.numel() * EXP, composed, x)
+        return by_rows(self.threads if x.ndim > 1 else 1, x.numel() * EXP_WORK, composed, x)
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
         work = a.numel() * b.shape[-2 if tb else -1]

@@ -17,7 +17,7 @@ from polyshard.core.group import Group
 
 
 def join(backend: Backend) -> None:
-    """The import has joined already. This makes sure that a failed rank can leave."""
+    """Let a failed rank exit without waiting for the others. The import has joined the job."""
     if backend.job.size == 1:
         return
     show = sys.excepthook
@@ -37,7 +37,10 @@ def host_count() -> int:
 
 
 def detach(x: Tensor) -> Tensor:
-    """A detached view forgets its offset, and views of it silently read the wrong values."""
+    """Detach `x`, as a copy if it starts partway into its storage.
+
+    A detached view forgets its offset, and views of it silently read the wrong values.
+    """
     return (x.clone() if x.storage_offset() else x).detach()
 
 
@@ -46,25 +49,29 @@ class OneFlowGroup(Group):
         super().__init__(backend, ranks)
         # An op keeps the first group that it meets, and silently sums over that one ever after.
         self.op = flow.stateful_op("eager_ccl_all_reduce").Input("in").Output("out").Build()
-        tag, per_host = "cuda" if backend.uses_nccl else "cpu", backend.job.local_size
-        seen = len(backend.gpus()) if backend.uses_nccl else per_host  # perhaps only its own
-        members = "".join(f' device_name: "@{rank}:{rank % per_host % seen}"' for rank in ranks)
+        tag = "cuda" if backend.uses_nccl else "cpu"
+        per_host = backend.job.local_size
+        visible = len(backend.gpus()) if backend.uses_nccl else per_host  # perhaps only its own GPU
+        members = "".join(f' device_name: "@{rank}:{rank % per_host % visible}"' for rank in ranks)
         self.placement = f'device_tag: "{tag}"{members}'
 
     def all_reduce(self, x: Tensor) -> Tensor:
         total = flow._C.dispatch_eager_ccl_all_reduce(
-            self.op, self._plain(x), parallel_conf=self.placement
+            self.op, self._sendable(x), parallel_conf=self.placement
         )
         return self.backend.cast(total, x)
 
     def send(self, x: Tensor, peer: int) -> None:
-        flow._C.send(self._plain(x), self.ranks[peer], send_meta=False)
+        flow._C.send(self._sendable(x), self.ranks[peer], send_meta=False)
 
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
-        dtype = self._plain(like.new_zeros(1)).dtype
+        dtype = self._sendable(like.new_zeros(1)).dtype
         x = flow._C.recv(self.ranks[peer], shape=tuple(shape), dtype=dtype, device=like.device)
         return self.backend.cast(x, like)
 
-    def _plain(self, x: Tensor) -> Tensor:
-        """Between CPUs, a 16-bit tensor aborts the process."""
+    def _sendable(self, x: Tensor) -> Tensor:
+        """Return `x` contiguous and detached, and widened unless it goes through NCCL.
+
+        Between CPUs, a 16-bit tensor aborts the process.
+        """
         return detach((x if self.backend.uses_nccl else self.backend.widen(x)).contiguous())

@@ -116,10 +116,14 @@ class _Interceptor:
     """An import hook that passes OneFlow's call of `env_util.GetEnv`, its rendezvous, to `join`."""
 
     def __init__(self, join: Callable[[Callable[[], Any]], Any]) -> None:
-        self.join, self.has_joined = join, False
+        self.join = join
+        self.has_joined = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if name != "oneflow.framework.env_util" or not (spec := PathFinder.find_spec(name, path)):
+        if name != "oneflow.framework.env_util":
+            return None
+        spec = PathFinder.find_spec(name, path)
+        if spec is None:
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
@@ -133,5 +137,6 @@ class _Interceptor:
         return spec
 
     def _call(self, module: ModuleType, original: Callable[[], Any]) -> Any:
-        vars(module)["GetEnv"], self.has_joined = original, True
+        vars(module)["GetEnv"] = original
+        self.has_joined = True
         return self.join(original)

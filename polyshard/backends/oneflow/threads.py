@@ -1,4 +1,4 @@
-"""Every CPU kernel of OneFlow runs on one thread. This deals rows out among its worker threads."""
+"""Dividing rows among OneFlow's worker threads, since each of its CPU kernels uses only one."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from polyshard.core.parallel.sharding import divide
 
 MOST_THREADS = 16
 LEAST_WORK = 1 << 23  # multiply-adds for each thread; with less, handing it over costs more
-EXP = 256  # what an exponential costs, in those
+EXP_WORK = 256  # the cost of an exponential, in multiply-adds
 
 
 def by_rows(threads: int, work: int, function: Callable[..., Tensor], *xs: Tensor) -> Tensor:
-    """`function(*xs)`, each row of which depends on the same row of every `x` alone."""
-    # Two for each core, since the scheduler's thread spins meanwhile and gets as much as any.
+    """Return `function(*xs)`, computed on several threads if its `work` is worth that.
+
+    Each row of the result must depend only on the same row of every `x`.
+    """
+    # Two parts for each core, since the scheduler's thread spins and takes as much time as any.
     count = min(2 * threads, MOST_THREADS, xs[0].shape[0], work // LEAST_WORK)
     if min(threads, count) < 2 or xs[0].is_cuda or flow.is_grad_enabled():
         return function(*xs)
@@ -38,7 +41,7 @@ def _thread(number: int) -> Any:
 
 @dataclass(frozen=True)
 class Linear:
-    """Autograd's own backward pass would multiply on one thread."""
+    """A linear layer with a threaded backward pass. Autograd's own would use one thread."""
 
     ops: Backend
 
@@ -51,13 +54,13 @@ class Linear:
 
 @dataclass(frozen=True)
 class SwiGLU:
-    """Keeps the sigmoid, which costs as much as twenty multiplications."""
+    """SwiGLU that keeps the sigmoid, which costs as much as twenty multiplications."""
 
     threads: int
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         gate, up = (half.contiguous() for half in x.chunk(2, -1))
-        sigmoid = by_rows(self.threads, gate.numel() * EXP, flow.sigmoid, gate)
+        sigmoid = by_rows(self.threads, gate.numel() * EXP_WORK, flow.sigmoid, gate)
         silu = gate * sigmoid
         return silu * up, (sigmoid, silu, up)
 

@@ -16,11 +16,13 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 def polyshard_backend() -> BackendPlugin:
     inspector = partial(importlib.import_module, f"{__name__}.inspector")
     fix = "run: pip install 'polyshard[paddle]'"
-    return BackendPlugin("paddle", "paddle", fix, _load, inspector=inspector)
+    return BackendPlugin(
+        name="paddle", framework="paddle", fix=fix, load=_load, inspector=inspector
+    )
 
 
 def tune_mkl() -> None:
-    """On AMD's processors Paddle's MKL takes its slowest kernels, unless it is told of others."""
+    """Have Paddle's MKL use AVX on AMD's processors, where it would take its slowest kernels."""
     if cpu_has("AuthenticAMD", "avx2"):
         has_avx512 = cpu_has("avx512f", "avx512cd", "avx512bw", "avx512dq", "avx512vl")
         os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "7" if has_avx512 else "5")  # 5 is AVX2

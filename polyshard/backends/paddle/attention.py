@@ -1,5 +1,7 @@
-"""Paddle's attention kernel. Its SDPA on a CPU is slower than the blockwise one, and is silently
-wrong with a mask or with fewer queries than keys.
+"""Paddle's attention kernel for a GPU.
+
+Its SDPA on a CPU is not used: that is slower than the blockwise kernel, and is silently wrong with
+a mask or with fewer queries than keys.
 """
 
 from __future__ import annotations
@@ -13,7 +15,7 @@ from polyshard.core.backend import Tensor
 
 
 class Flash(Kernel):
-    """The ragged call serves dense batches too: the dense one takes no scale."""
+    """Paddle's ragged FlashAttention. It serves dense batches too: the dense call has no scale."""
 
     name = "flash"
     features = frozenset({"backward", "dropout", "cached"})
@@ -38,6 +40,7 @@ class Flash(Kernel):
         return out
 
     def _edges(self, call: Call) -> list[Tensor]:
+        """Return the cumulative lengths of the queries, and those of the packed keys."""
         queries, keys, key_counts = call.bounds(self.ops)
         if call.sequences.slots is not None:  # the keys have been taken out of their cache
             keys = paddle.concat([queries[:1], key_counts.cumsum(0).astype("int32")])

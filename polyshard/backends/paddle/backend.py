@@ -1,4 +1,4 @@
-"""The contract on PaddlePaddle, in eager mode."""
+"""The PaddlePaddle backend, in eager mode."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random.addressed import uniform_on_device
 
 # Version 2.6, the last GPU build on PyPI, has no AMSGrad, and no `view` without strided kernels.
-_IS_OLD = paddle.__version__.startswith("2.")
+_IS_PADDLE_2 = paddle.__version__.startswith("2.")
 
 
 def check_build(capability: tuple[int, int], cuda: str) -> None:
-    """Builds for CUDA 11, as PyPI's is, have no kernels for Hopper and later GPUs."""
+    """Refuse a build for CUDA 11, as PyPI's is, on Hopper and later GPUs: it has no kernels."""
     if capability >= (9, 0) and cuda.startswith("11."):
         raise InputError(
             f"this build of Paddle, for CUDA {cuda}, has no kernels for a GPU of compute "
@@ -39,16 +39,22 @@ def check_build(capability: tuple[int, int], cuda: str) -> None:
 
 
 def _from_host(values: Array, place: Any) -> Tensor:
-    """`paddle.to_tensor`, and every constructor of a tensor, leaks a Python list on each call."""
+    """Copy an array into a new tensor on `place`.
+
+    `paddle.to_tensor`, and every constructor of a tensor, leaks a Python list on each call.
+    """
     x = paddle.empty([0])
     x.get_tensor().set(np.asarray(values), place)
     return x
 
 
 class _Apply(paddle.autograd.PyLayer):
+    """The bridge from one of our `Function`s to Paddle's autograd."""
+
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
-        ctx.function, ctx.wanted = function, [not x.stop_gradient for x in inputs]
+        ctx.function = function
+        ctx.wanted = [not x.stop_gradient for x in inputs]
         output, saved = function.forward(*inputs)
         ctx.save_for_backward(*saved)
         # An output that is an input, even detached or reshaped, is taken for an in-place change
@@ -74,7 +80,7 @@ class PaddleBackend(Backend):
         paddle.base.core.set_cublas_switch(False)  # or 2.6 would multiply fp32 in TF32
         paddle.set_device(self.device.replace("cuda", "gpu"))
         paddle.base.core.set_num_threads(job.threads)  # its default is one
-        if not self.on_gpu and not _IS_OLD and "FLAGS_use_stride_kernel" not in os.environ:
+        if not self.on_gpu and not _IS_PADDLE_2 and "FLAGS_use_stride_kernel" not in os.environ:
             # A strided transpose is free, and the copy that follows it is 6 to 9 times slower.
             paddle.set_flags({"FLAGS_use_stride_kernel": False})
         join(self)
@@ -106,7 +112,7 @@ class PaddleBackend(Backend):
         x.copy_(values.detach().contiguous(), False)
 
     def assign(self, x: Tensor, values: Array) -> None:
-        # It takes bf16 as bits. Unlike `tensor`, this leaves no pinned memory of a weight's size.
+        # Paddle takes bf16 as bits. Unlike `tensor`, this leaves no weight-sized pinned memory.
         bits = values.view(np.uint16) if values.dtype == ml_dtypes.bfloat16 else values
         place = paddle.CUDAPlace(self.gpu) if x.place.is_gpu_place() else paddle.CPUPlace()
         self.overwrite(x, self.cast(_from_host(bits, place), x))
@@ -139,7 +145,8 @@ class PaddleBackend(Backend):
         return not x.stop_gradient
 
     def take_grad(self, x: Tensor) -> Tensor | None:
-        if (grad := x.grad) is not None:
+        grad = x.grad
+        if grad is not None:
             grad = grad.detach().view(grad.shape)  # clearing empties every alias but a view
             x.clear_gradient(False)
         return grad
@@ -210,7 +217,8 @@ class PaddleBackend(Backend):
     def sum(self, x: Tensor, dim: int) -> Tensor:
         if self.on_gpu or x.ndim < 2 or x.dtype != paddle.float32 or not x.size:
             return x.sum(dim, keepdim=True)
-        terms, is_last = x.shape[dim], dim % x.ndim == x.ndim - 1
+        terms = x.shape[dim]
+        is_last = dim % x.ndim == x.ndim - 1
         if is_last and terms > 4096:  # in blocks, since one running total would lose small terms
             if short := -terms % 256:
                 x = paddle.concat([x, paddle.zeros([*x.shape[:-1], short], x.dtype)], -1)
@@ -231,7 +239,7 @@ class PaddleBackend(Backend):
         return x.argmax(1, keepdim=True)
 
     def argsort(self, x: Tensor) -> Tensor:
-        return super().argsort(x) if _IS_OLD else x.argsort(1, stable=True)
+        return super().argsort(x) if _IS_PADDLE_2 else x.argsort(1, stable=True)
 
     def sort(self, x: Tensor) -> Tensor:
         return x.sort(1, descending=True)
@@ -253,7 +261,7 @@ class PaddleBackend(Backend):
         return F.gelu(x, approximate=True)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        if eps > 1e-3:  # it refuses these; scaling the input and eps together changes nothing
+        if eps > 1e-3:  # Paddle refuses it; scaling the input and eps together changes nothing
             x, eps = x * (1e-4 / eps) ** 0.5, 1e-4
         if weight.stop_gradient:  # its backward pass would silently take the weight for 1
             return F.layer_norm(x, weight.shape, epsilon=eps) * weight + bias
@@ -275,14 +283,31 @@ class PaddleBackend(Backend):
     ) -> None:
         lr = paddle.full([1], step.lr, params[0].dtype)
         powers = [paddle.full([1], beta**step.count, params[0].dtype) for beta in step.betas]
+        # Paddle 3 has two more arguments, for AMSGrad: its maximum, and whether it is on.
+        amsgrad_state, amsgrad_flag = ([], []) if _IS_PADDLE_2 else ([None], [False])
         for param, grad, mean, square in zip(params, grads, means, squares, strict=True):
             if step.grad_scale != 1:
                 grad = grad * step.grad_scale
-            paddle._C_ops.adamw_(
-                *(param, grad, lr, mean, square, *[None] * (not _IS_OLD), *powers, None, None),
-                *(*step.betas, step.eps, 1.0, step.weight_decay, step.weight_decay > 0),
-                # lazy mode, its row limit, master weights, powers are read-only, AMSGrad
-                *(False, 1000, False, True, *[False] * (not _IS_OLD)),
+            paddle._C_ops.adamw_(  # it takes no keywords
+                param,
+                grad,
+                lr,
+                mean,
+                square,
+                *amsgrad_state,
+                *powers,
+                None,  # master weights
+                None,  # a flag to skip the update
+                *step.betas,
+                step.eps,
+                1.0,  # a factor of the learning rate
+                step.weight_decay,
+                step.weight_decay > 0,
+                False,  # lazy mode
+                1000,  # its row limit
+                False,  # whether there are master weights
+                True,  # the powers are read-only
+                *amsgrad_flag,
             )
 
     def sum_squares(self, x: Tensor) -> Tensor:
@@ -291,10 +316,12 @@ class PaddleBackend(Backend):
         return paddle._C_ops.squared_l2_norm(x).reshape([1])
 
     def swiglu(self, x: Tensor) -> Tensor:
-        return paddle._C_ops.swiglu(x, None) if self.on_gpu and not _IS_OLD else super().swiglu(x)
+        return (
+            paddle._C_ops.swiglu(x, None) if self.on_gpu and not _IS_PADDLE_2 else super().swiglu(x)
+        )
 
     def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
-        if _IS_OLD:  # it has no shifts
+        if _IS_PADDLE_2:  # which has no bit shifts
             return super().uniform(streams, count, like)
         return uniform_on_device(self, streams, count, like)
 

@@ -1,6 +1,6 @@
 """Waiting for peers before entering Paddle's gloo, which fails any wait longer than 30 seconds.
 
-It has no setting for that, and one pipeline stage can easily keep the next waiting for longer.
+Paddle has no setting for that, and one pipeline stage can easily keep the next waiting for longer.
 No tensor travels here.
 """
 

@@ -23,17 +23,18 @@ from polyshard.core.machine.loopback import confine_port
 
 
 def join(backend: Backend) -> None:
+    """Join the job through paddle.distributed, unless the user's program already has."""
     job = backend.job
     if job.size == 1 or dist.is_initialized():
         return
-    # It would answer the SIGTERM that ends a job with a C++ traceback from every rank.
+    # Paddle would answer the SIGTERM that ends a job with a C++ traceback from every rank.
     paddle.disable_signal_handler()
     job.choose_interfaces()
     # Under torchrun, MASTER_PORT itself is taken. Paddle's own launcher has left it for Paddle.
     port = job.port if "PADDLE_LOCAL_RANK" in os.environ else job.port + 1
     job.check_port(port)
     host = job.meeting_host
-    os.environ.update(  # these it reads again later
+    os.environ.update(  # for good, since Paddle reads these again later
         PADDLE_DISTRI_BACKEND="nccl" if backend.uses_nccl else "gloo",
         PADDLE_TRAINER_ID=str(job.rank),
         PADDLE_TRAINERS_NUM=str(job.size),
@@ -42,7 +43,8 @@ def join(backend: Backend) -> None:
     )
     os.environ.setdefault("FLAGS_selected_gpus", str(backend.gpu or 0))
     os.environ.setdefault("PADDLE_PG_TIMEOUT", str(int(job.group_timeout * 1000)))
-    place = nullcontext() if backend.uses_nccl else _on_cpu()  # which it would leave behind
+    # For gloo, Paddle makes the CPU the current device, and `_on_cpu` then restores ours.
+    place = nullcontext() if backend.uses_nccl else _on_cpu()
     if job.is_on_loopback:
         _meet_on_loopback(job, port)
     with (
@@ -72,13 +74,16 @@ def _meet_on_loopback(job: Job, port: int) -> None:
 
 @functools.cache
 def _doorbell(job: Job) -> Doorbell:
-    """One for the process, like Paddle's own default group."""
+    """Return the process's one doorbell, which lasts as Paddle's own default group does."""
     return Doorbell(job, dist.collective._default_store)
 
 
 @contextmanager
 def _on_cpu() -> Iterator[None]:
-    """Paddle makes tensors, its own too, on the current device, and gloo reads only the host's."""
+    """Make the CPU the current device for a while.
+
+    Paddle makes tensors, its own too, on the current device, and gloo reads only the host's.
+    """
     before = paddle.base.framework._current_expected_place()
     paddle.base.framework._set_expected_place(paddle.CPUPlace())
     try:
@@ -93,17 +98,17 @@ class NcclGroup(Group):
         self.handle = dist.new_group(list(ranks))
 
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
-        return self._begin(dist.all_reduce, _plain(x))
+        return self._begin(dist.all_reduce, _sendable(x))
 
     def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
         mine = paddle.empty(x.shape[1:], x.dtype)
-        return self._begin(dist.stream.reduce_scatter, mine, _plain(x))
+        return self._begin(dist.stream.reduce_scatter, mine, _sendable(x))
 
     def begin_all_gather(self, x: Tensor, into: Tensor) -> Callable[[], object]:
-        return self._begin(dist.stream.all_gather, into.detach(), _plain(x))
+        return self._begin(dist.stream.all_gather, into.detach(), _sendable(x))
 
     def begin_send(self, x: Tensor, peer: int) -> Callable[[], object]:
-        return self._begin(dist.send, _plain(x), self.ranks[peer])
+        return self._begin(dist.send, _sendable(x), self.ranks[peer])
 
     def begin_recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Callable[[], Tensor]:
         return self._begin(dist.recv, paddle.empty(list(shape), like.dtype), self.ranks[peer])
@@ -117,7 +122,7 @@ class NcclGroup(Group):
         return gathered.reshape([self.size, *x.shape])
 
     def broadcast(self, x: Tensor, root: int) -> Tensor:
-        return self._begin(dist.broadcast, _plain(x), self.ranks[root])()
+        return self._begin(dist.broadcast, _sendable(x), self.ranks[root])()
 
     def send(self, x: Tensor, peer: int) -> None:
         self.begin_send(x, peer)()
@@ -126,7 +131,7 @@ class NcclGroup(Group):
         return self.begin_recv(shape, like, peer)()
 
     def _begin(self, collective: Any, *arguments: Any) -> Callable[[], Tensor]:
-        """The first argument is the one that receives the result."""
+        """Start a collective, and return a function that waits and returns its first argument."""
         task = collective(*arguments, group=self.handle, sync_op=False)
 
         def wait() -> Tensor:
@@ -137,7 +142,11 @@ class NcclGroup(Group):
 
 
 class GlooGroup(Group):
-    """Every call blocks, whatever it is told, there is no reduce-scatter, and floats are wide."""
+    """A group over Paddle's gloo.
+
+    Every call blocks, whatever it is told. There is no reduce-scatter, and 16-bit floats travel as
+    fp32.
+    """
 
     @_on_cpu()
     def __init__(self, backend: Backend, ranks: Sequence[int]) -> None:
@@ -149,7 +158,7 @@ class GlooGroup(Group):
 
     @_on_cpu()
     def all_reduce(self, x: Tensor) -> Tensor:
-        total = _plain(self.backend.widen(x))  # gloo sums fp16 to inf
+        total = _sendable(self.backend.widen(x))  # gloo sums fp16 to inf
         self._meet(self.ranks)
         dist.all_reduce(total, group=self.handle)
         return self.backend.cast(total, x)
@@ -158,32 +167,38 @@ class GlooGroup(Group):
     def all_gather(self, x: Tensor) -> Tensor:
         shards: list[Tensor] = []
         self._meet(self.ranks)
-        dist.all_gather(shards, _plain(self.backend.widen(x)), group=self.handle)
+        dist.all_gather(shards, _sendable(self.backend.widen(x)), group=self.handle)
         return self.backend.cast(paddle.stack(shards), x)
 
     @_on_cpu()
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """A send finds its receive only if both ranks have made equally many calls on the group.
-        So among more than two, each scatters its rows in turn, padded to the longest message.
+        """Exchange rows. Among more than two ranks, each scatters its own in turn.
+
+        They are padded to the longest message. Sends cannot serve, since one finds its receive only
+        if both ranks have made equally many calls on the group.
         """
         if self.size == 2:
             return super().all_to_all(x, sent, received)
-        ops, wide, parts = self.backend, self.backend.widen(x), []
+        ops = self.backend
+        wide = ops.widen(x)
+        parts = []
         longest = self.all_gather(paddle.full([1], max(1, *sent), "int64")).reshape([-1]).tolist()
         for root, rows in enumerate(longest):
-            mine, slots = paddle.zeros([rows, x.shape[1]], wide.dtype), []
+            mine = paddle.zeros([rows, x.shape[1]], wide.dtype)
+            slots = []
             for start, count in zip(itertools.accumulate([0, *sent]), sent, strict=False):
                 slots.append(mine.clone())
                 if count and root == self.rank:
                     slots[-1][:count] = wide[start : start + count]
             self._meet(self.ranks)
             dist.scatter(mine, slots, self.ranks[root], group=self.handle)
-            parts += [mine[: received[root]]] if received[root] else []
+            if received[root]:
+                parts.append(mine[: received[root]])
         return ops.cast(paddle.concat(parts), x) if parts else ops.zeros([0, x.shape[1]], x)
 
     @_on_cpu()
     def broadcast(self, x: Tensor, root: int) -> Tensor:
-        wide = _plain(self.backend.widen(x))
+        wide = _sendable(self.backend.widen(x))
         self._meet(self.ranks)
         dist.broadcast(wide, self.ranks[root], group=self.handle)
         return self.backend.cast(wide, x)
@@ -191,7 +206,7 @@ class GlooGroup(Group):
     @_on_cpu()
     def send(self, x: Tensor, peer: int) -> None:
         self._meet([self.ranks[peer]])
-        dist.send(_plain(self.backend.widen(x)), self.ranks[peer], group=self.handle)
+        dist.send(_sendable(self.backend.widen(x)), self.ranks[peer], group=self.handle)
 
     @_on_cpu()
     def recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Tensor:
@@ -207,8 +222,10 @@ class GlooGroup(Group):
 
 @contextmanager
 def _fresh_store(job: Job) -> Iterator[None]:
-    """Every gloo group posts its members' addresses under the same keys, so in a shared store a
-    quick rank reads an earlier group's and connects to nothing. Barriers only make that rarer.
+    """Give Paddle a new default store for the making of one gloo group.
+
+    Every such group posts its members' addresses under the same keys, so in a shared store a quick
+    rank reads an earlier group's and connects to nothing. Barriers only make that rarer.
     """
     port = paddle.zeros([1], "int64")
     if job.rank == 0:
@@ -230,6 +247,6 @@ def _fresh_store(job: Job) -> Iterator[None]:
         dist.collective._set_default_store(shared)
 
 
-def _plain(x: Tensor) -> Tensor:
-    """Collectives read raw memory, and would be silently wrong on a strided tensor."""
+def _sendable(x: Tensor) -> Tensor:
+    """Return `x` contiguous and detached: collectives would silently misread a strided tensor."""
     return x.detach().contiguous()

@@ -16,12 +16,11 @@ from polyshard.core.registry import BackendPlugin, hookimpl
 def polyshard_backend() -> BackendPlugin:
     huggingface = partial(importlib.import_module, f"{__name__}.huggingface")
     inspector = partial(importlib.import_module, f"{__name__}.inspector")
-    fix = "run: pip install 'polyshard[torch]'"
     return BackendPlugin(
-        "torch",
-        "torch",
-        fix,
-        _load,
+        name="torch",
+        framework="torch",
+        fix="run: pip install 'polyshard[torch]'",
+        load=_load,
         joined=_joined,
         huggingface=huggingface,
         fuses=True,
@@ -42,13 +41,14 @@ def _load(job: Job) -> type[Backend]:
 
 
 def _joined() -> Job | None:
+    """Return the job that the user's program has joined through torch.distributed, if any."""
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_available() or not dist.is_initialized():
         return None
     rank, size = dist.get_rank(), dist.get_world_size()
     with suppress(InputError):
-        if ((job := Job.current()).rank, job.size) == (rank, size):
+        job = Job.current()
+        if (job.rank, job.size) == (rank, size):
             return job
-    return Job(
-        rank, size, int(os.environ.get("LOCAL_RANK", rank)), size, local_size_is_guessed=True
-    )
+    local_rank = int(os.environ.get("LOCAL_RANK", rank))
+    return Job(rank, size, local_rank=local_rank, local_size=size, local_size_is_guessed=True)

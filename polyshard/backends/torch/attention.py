@@ -17,9 +17,11 @@ from polyshard.core.random.dropout_masks import AttentionDropout
 
 
 class SDPA(Kernel):
+    """PyTorch's own attention, with hand-written routes for windows and causal masks on a CPU."""
+
     name = "sdpa"
     features = frozenset({"backward", "bias", "dropout", "cached", "offset_causal", "window"})
-    # On a GPU. Left to itself it may take cuDNN, which plans each new shape for half a second.
+    # The engines allowed on a GPU. cuDNN is left out: it plans each new shape for half a second.
     engines: ClassVar[list[Any]] = [
         SDPBackend.FLASH_ATTENTION,
         SDPBackend.EFFICIENT_ATTENTION,
@@ -27,24 +29,29 @@ class SDPA(Kernel):
     ]
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        # It would accept these, and quietly hold all the scores.
-        on_gpu, trains_bias = self.ops.on_gpu, needs.bias and needs.backward
-        is_odd = needs.head_dim % 8 > 0
+        # SDPA would accept these calls, and quietly hold all the scores.
+        on_gpu = self.ops.on_gpu
+        trains_bias = needs.bias and needs.backward
+        is_unaligned = needs.head_dim % 8 > 0
         return {
             "has no fused dropout on a CPU": needs.dropout and not on_gpu,
             "has no fused gradient of a bias on a CPU": trains_bias and not on_gpu,
-            "needs a head width that is a multiple of 8 on a GPU": is_odd and on_gpu,
+            "needs a head width that is a multiple of 8 on a GPU": is_unaligned and on_gpu,
             "has no window on a GPU, or beside a bias": needs.window and (on_gpu or needs.bias),
         }
 
     def __call__(self, call: Call) -> Tensor:
-        sequences, slots, (tokens, _, dim) = call.sequences, call.sequences.slots, call.q.shape
+        sequences = call.sequences
+        slots = sequences.slots
+        tokens, _, dim = call.q.shape
         if call.window:  # traced, its loop would be unrolled for each length
             return self.ops.uncompiled(super().__call__)(call)
         if not slots or tokens > len(slots) or call.bias is not None or call.dropout:
             return super().__call__(call)
-        # A decoding step, whose cost is its number of calls.
-        kv_heads, outputs, first = call.k.shape[1], [], 0
+        # This is a decoding step. Its time goes into calls, so it makes as few as it can.
+        kv_heads = call.k.shape[1]
+        outputs = []
+        first = 0
         strides = sequences.capacity * kv_heads * dim, dim, kv_heads * dim, 1  # a cache is dense
         for count, _, keys in sequences.runs():
             view = (count, kv_heads, keys, dim), strides, slots[first] * strides[0]
@@ -59,7 +66,8 @@ class SDPA(Kernel):
         return joined(self.ops, outputs, 0).reshape(call.q.shape)
 
     def dense(self, call: Dense) -> Tensor:
-        (batch, queries, heads, dim), (_, keys, kv_heads, _) = call.q.shape, call.k.shape
+        batch, queries, heads, dim = call.q.shape
+        _, keys, kv_heads, _ = call.k.shape
         q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
         if call.window:
             qkv = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
@@ -70,7 +78,8 @@ class SDPA(Kernel):
             return self.ops.apply(CausalAttention(call.scale), q, k, v).transpose(1, 2)
         if causal and (mask is not None or queries < keys):  # is_causal would align to the top left
             future = q.new_full([queries, keys], -torch.inf).triu(keys - queries + 1)
-            mask, causal = future if mask is None else mask + future, False
+            mask = future if mask is None else mask + future
+            causal = False
 
         group = heads // kv_heads
         # Where the kernel knows no groups, heads that are views of one would need no copy. But up
@@ -82,13 +91,16 @@ class SDPA(Kernel):
             mask = None if mask is None else _with_heads_as_rows(mask, kv_heads, group, queries)
         elif must_ungroup:
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-        p, grouped = seeded(call.dropout, q), q.shape[1] != k.shape[1]
+        p = seed_dropout(call.dropout, q)
+        grouped = q.shape[1] != k.shape[1]
         out = self._attend(q, k, v, mask, p, causal, scale=call.scale, enable_gqa=grouped)
         return out.reshape(batch, heads, queries, dim).transpose(1, 2)
 
     def _takes_groups(self, q: Tensor, mask: Tensor | None) -> bool:
-        """Whether a fused kernel takes the call with grouped heads. On a GPU only FlashAttention
-        does, and SDPA would give any other such call to its math kernel, which holds all scores.
+        """Return whether a fused kernel takes the call with grouped heads.
+
+        On a GPU only FlashAttention does, and SDPA would give any other such call to its math
+        kernel, which holds all scores.
         """
         if not self.ops.on_gpu:
             return True
@@ -119,7 +131,7 @@ class CuDNN(SDPA):
 
 
 def widest_flash_head(capability: tuple[int, int]) -> int:
-    """The widest head for which PyTorch's FlashAttention has a backward pass on this GPU."""
+    """Return the widest head for which PyTorch's FlashAttention has a backward pass on a GPU."""
     return 256 if capability in ((8, 0), (9, 0)) else 192
 
 
@@ -136,8 +148,8 @@ def seed_like(x: Tensor, seed: int) -> None:
     (torch.cuda if x.is_cuda else torch.default_generator).manual_seed(seed)
 
 
-def seeded(dropout: AttentionDropout | None, like: Tensor) -> float:
-    """The rate for a kernel's own dropout."""
+def seed_dropout(dropout: AttentionDropout | None, like: Tensor) -> float:
+    """Seed the generator for a kernel's own dropout, and return the rate to give that kernel."""
     if dropout is None or dropout.native_seed is None:
         return 0.0
     seed_like(like, dropout.native_seed)

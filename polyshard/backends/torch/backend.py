@@ -1,4 +1,4 @@
-"""The contract on PyTorch."""
+"""The PyTorch backend."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _NARROW = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
 
 
 class _Apply(torch.autograd.Function):
+    """The bridge from one of our `Function`s to PyTorch's autograd."""
+
     @staticmethod
     def forward(ctx: Any, function: Function, *inputs: Tensor) -> Tensor:
         output, saved = function.forward(*inputs)
@@ -40,10 +42,11 @@ class _Apply(torch.autograd.Function):
 
 
 def _constant(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `function`. The compiler takes the result for a constant, and does not trace it."""
     return function(*arguments)
 
 
-# As torch.compiler.assume_constant_result does, without the seconds that it takes to import.
+# torch.compiler.assume_constant_result sets this mark too, but takes seconds to import.
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
@@ -217,7 +220,7 @@ class TorchBackend(FastKernels):
         return x.argmax(1, keepdim=True)
 
     def histogram(self, ids: Tensor, bins: int) -> Tensor:
-        return ids.new_zeros(bins).index_add_(0, ids, torch.ones_like(ids))  # bincount would wait
+        return ids.new_zeros(bins).index_add_(0, ids, torch.ones_like(ids))  # bincount would block
 
     def argsort(self, x: Tensor) -> Tensor:
         return x.argsort(dim=1, stable=True)
@@ -232,7 +235,8 @@ class TorchBackend(FastKernels):
         return x.softmax(-1)
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
-        a, b = a.mT if ta else a, b.mT if tb else b
+        a = a.mT if ta else a
+        b = b.mT if tb else b
         return self.linear(a, b.mT) if b.ndim == 2 and not self.is_plain else a @ b
 
     exp, log, rsqrt, tanh = map(staticmethod, (torch.exp, torch.log, torch.rsqrt, torch.tanh))

@@ -1,4 +1,4 @@
-"""Which of PyTorch's kernels serves each of the contract's, on a GPU and on a CPU."""
+"""The choice of a PyTorch routine for each of the backend's kernels, on a GPU and on a CPU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random import addressed
 from polyshard.core.random.dropout_masks import Keys
 
-_VECTOR = 16  # fp32 values, in AVX-512
+_VECTOR = 16  # fp32 values in one AVX-512 register
 
 
 class FastKernels(Backend):
@@ -30,12 +30,15 @@ class FastKernels(Backend):
 
     @cached_property
     def is_fused(self) -> bool:  # type: ignore[override]
-        if self.on_gpu and (why := fused.obstacle(self.capability)):
+        if not self.on_gpu:
+            return False
+        if why := fused.obstacle(self.capability):
             logging.getLogger("polyshard").warning("the compiled kernels are off, since %s", why)
             return False
-        return self.on_gpu
+        return True
 
     def _fuses(self, x: Tensor) -> bool:
+        """Return whether the compiled kernels are on, and `x` has enough rows to gain by them."""
         return len(x) > fused.FEW_ROWS and self.is_fused
 
     linear, add_outer = staticmethod(gemm.linear), staticmethod(gemm.add_outer)
@@ -112,9 +115,11 @@ class FastKernels(Backend):
 
         rows, tails = [], []
         for row in zip(params, (grad.contiguous() for grad in grads), means, squares, strict=True):
-            # On a CPU it rounds the values after its last whole vector differently. Two copies of a
+            # The CPU kernel rounds values after its last whole vector differently. Two copies of a
             # KV head would then drift apart, if their ranks' shards had different lengths.
-            if row[0].is_cpu and (rest := row[0].numel() % _VECTOR):
+            # So those last values are updated in a padded copy, which `tails` then copies back.
+            rest = row[0].numel() % _VECTOR if row[0].is_cpu else 0
+            if rest:
                 flat = [x.detach().view(-1) for x in row]
                 rows += [
                     [x[:-rest] for x in flat],
@@ -161,7 +166,8 @@ class FastKernels(Backend):
     def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if torch.compiler.is_compiling() or x.shape[0] == 1:  # for one token, calls are the cost
             return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin)
-        return self.apply(kernels.Rope((fused if self._fuses(x) else kernels).rope, cos, sin), x)
+        rotate = fused.rope if self._fuses(x) else kernels.rope
+        return self.apply(kernels.Rope(rotate, cos, sin), x)
 
     def swiglu(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():

@@ -24,7 +24,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.joining import padded
 from polyshard.core.random import dropout_masks
 
-_BLOCK = 128  # queries, and keys
+_BLOCK = 128  # queries and keys along each side of a block
 _SHORTEST = 1024  # tokens in a padded row
 _LARGE_SHARED_MEMORY = (8, 0), (9, 0), (10, 0), (10, 3)  # compute capabilities
 
@@ -70,7 +70,7 @@ class Flex(Kernel):
 
 
 def has_kernel(x: Tensor) -> bool:
-    """Whether FlexAttention has both passes on the device that `x` is on."""
+    """Return whether FlexAttention has both passes on the device that `x` is on."""
     return bool(x.is_cuda)
 
 
@@ -78,8 +78,8 @@ def run_compiled(*arguments: Any) -> Tensor:
     """Call `attend`, which would hold all the scores if it were not compiled."""
     from torch._functorch import config
 
-    # Or a later `backward(retain_graph=True)` is refused. The backward pass reads this too, so it
-    # cannot be set for the call alone.
+    # With donated buffers, a later `backward(retain_graph=True)` is refused. The backward pass
+    # reads this setting too, so it cannot be changed for the call alone.
     config.donated_buffer = False
     with fused.compiling("FlexAttention", fix="set attention to 'blockwise'"):
         return fused.compiled(attend)(*arguments)
@@ -95,7 +95,11 @@ def attend(
     p: float,
     *keys: Tensor,
 ) -> Tensor:
-    """`q`, `k` and `v` are [1, heads, tokens, dim]. `keys` are dropout's rows and columns."""
+    """Call FlexAttention with a cap on the scores, and with dropout if there are `keys`.
+
+    `q`, `k` and `v` are [1, heads, tokens, dim]. `keys` are the hashes of the dropout mask's rows
+    and of its columns.
+    """
     from torch.nn.attention.flex_attention import flex_attention
 
     threshold = dropout_masks.threshold(p)
@@ -124,7 +128,7 @@ def _padded_length(tokens: int) -> int:
 def _block_mask(
     ops: Backend, sequences: Sequences, window: int | None, copies: int, device: torch.device
 ) -> Any:
-    """FlexAttention's `BlockMask` for the padded row, if each key has so many `copies` in it."""
+    """Return FlexAttention's `BlockMask` for the padded row, with `copies` of each key."""
     from torch.nn.attention.flex_attention import BlockMask
 
     like = torch.empty(0, device=device)
@@ -149,7 +153,7 @@ def _block_mask(
 
 
 def _visible_keys(sequences: Sequences, window: int | None) -> tuple[Array, Array]:
-    """The first key that each query of the padded row sees, and the one after its last."""
+    """Return the first key that each query of the padded row sees, and the one after its last."""
     key_stops, query_stops = np.cumsum(sequences.keys), np.cumsum(sequences.queries)
     starts, stops = (x.repeat(sequences.queries) for x in (key_stops - sequences.keys, key_stops))
     if sequences.causal:  # a sequence's last query sees all of its keys, and each before one fewer
@@ -157,7 +161,8 @@ def _visible_keys(sequences: Sequences, window: int | None) -> tuple[Array, Arra
     if window:
         starts = np.maximum(starts, stops - window)
     # A padding query sees the last key, so that its softmax is not empty.
-    padding, last = (0, _padded_length(len(stops)) - len(stops)), key_stops[-1] - 1
+    padding = 0, _padded_length(len(stops)) - len(stops)
+    last = key_stops[-1] - 1
     return (
         np.pad(starts, padding, constant_values=last),
         np.pad(stops, padding, constant_values=last + 1),

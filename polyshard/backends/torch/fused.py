@@ -39,7 +39,7 @@ _LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
 
 
 def obstacle(capability: tuple[int, int]) -> str | None:
-    """Why this machine cannot compile for its GPU, if it cannot."""
+    """Return the reason why this machine cannot compile for its GPU, or None if it can."""
     header = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h")
     reasons = {
         "Triton needs a GPU of compute capability 7.0 or more": capability < (7, 0),
@@ -54,6 +54,7 @@ def obstacle(capability: tuple[int, int]) -> str | None:
 
 @functools.cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `function` compiled as one graph, with options that keep its results repeatable."""
     from torch._inductor import list_options
 
     options = {name: value for name, value in _OPTIONS.items() if name in list_options()}
@@ -62,7 +63,7 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def compiling(kernel: str, fix: str) -> Iterator[None]:
-    """Around a call of a `compiled` function: allow its many variants, and explain a failure."""
+    """Wrap a call of a `compiled` function, to allow its many variants and explain a failure."""
     try:
         with torch._dynamo.config.patch(_LIMITS):
             yield
@@ -72,7 +73,10 @@ def compiling(kernel: str, fix: str) -> Iterator[None]:
 
 
 def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], Any]:
-    """Only the first `varying` dimensions are symbols: known widths let loads be vectorised."""
+    """Return a decorator that compiles a function and registers it as an operator.
+
+    Only the first `varying` dimensions are symbols: known widths let loads be vectorised.
+    """
 
     def register(function: Callable[..., Any]) -> Any:
         def run(*arguments: Any) -> Any:
@@ -118,7 +122,9 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     return (wide * cos + swapped * sin * sign).to(torch.promote_types(x.dtype, cos.dtype))
 
 
-@_operator("(Tensor x, Tensor rows, Tensor columns, Tensor threshold, float p) -> Tensor", 3)
+@_operator(
+    "(Tensor x, Tensor rows, Tensor columns, Tensor threshold, float p) -> Tensor", varying=3
+)
 def dropout(x: Tensor, rows: Tensor, columns: Tensor, threshold: Tensor, p: float) -> Tensor:
     return (_wide(x) * (rows * columns >= threshold) * (1 / (1 - p))).to(x.dtype)
 
@@ -138,7 +144,10 @@ def _capped(logits: Tensor, cap: float) -> Tensor:
 def row_statistics(
     logits: Tensor, targets: Tensor, label: float, spread: float, cap: float
 ) -> tuple[Tensor, Tensor]:
-    """The log-sum-exp, and the logit expected with `label` on the target and `spread` on all."""
+    """Return each row's log-sum-exp, and its expected logit under the smoothed target.
+
+    That target puts `label` on the true token, and `spread` on every token.
+    """
     x, targets = _capped(logits, cap), targets[:, None]
     top = x.amax(-1, keepdim=True)
     lse = top + (x - top).exp().sum(-1, keepdim=True).log()
@@ -160,6 +169,7 @@ def logits_gradient(
     cap: float,
     padding: int,
 ) -> Tensor:
+    """Return the gradient of cross-entropy in the logits' type, with `padding` more columns."""
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
     x = _capped(logits, cap)
     probs = (x - lse).exp() - spread
@@ -171,7 +181,10 @@ def logits_gradient(
 def cross_entropy(
     logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Two passes over the logits in their own type, with the ranks' exchange between them."""
+    """Compute the loss and its gradient in two passes over the logits, in their own type.
+
+    The ranks exchange their rows' statistics between the passes.
+    """
     targets = targets - softmax.columns.start
     scalars = 1.0 - softmax.smoothing, softmax.smoothing / softmax.vocab_size, softmax.cap or 0.0
     lse, expected = row_statistics(logits, targets, *scalars)
@@ -192,7 +205,7 @@ class SwiGLU:
 
 @dataclass(frozen=True)
 class Dropout:
-    """The mask is never stored: both passes hash it again from the keys."""
+    """Portable dropout that stores no mask: both passes hash it again from the keys."""
 
     keys: Keys
     p: float

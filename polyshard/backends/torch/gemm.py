@@ -1,4 +1,4 @@
-"""The fp32 matmuls that PyTorch's MKL does slowly on AMD processors, and what does them faster.
+"""Faster routes for the fp32 matmuls that PyTorch's MKL does slowly on AMD processors.
 
 The choice depends on the processor and the shapes alone. One made by timing would change results
 from run to run.
@@ -18,7 +18,9 @@ from polyshard.core.machine.devices import cpu_has
 _IS_AMD = cpu_has("AuthenticAMD", "avx2") and torch.backends.mkldnn.is_available()
 _HAS_AVX512 = cpu_has("avx512f")
 _LEAST_WORK = 1 << 20  # multiply-adds; below this, setting up a kernel costs more than it saves
-_FEW_ROWS, _ROUND_ROWS, _STRIP = 32, 16, 16
+_FEW_ROWS = 32  # up to here, a product's time goes into reading the weight
+_ROUND_ROWS = 16  # `rows_into` gives oneDNN a multiple of this many rows
+_STRIP = 16  # columns that are transposed at a time
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,12 +31,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if is_eager and x.ndim == 2 and 0 < len(x) <= _FEW_ROWS and weight.is_contiguous():
         y = _by_slabs(x, weight)
         return y if bias is None else y + bias
-    return (_Linear.apply if _suits_onednn(x, weight) else F.linear)(x, weight, bias)
+    if _suits_onednn(x, weight):
+        return _Linear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
 
 
 def add_outer(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """Add `a.T @ b` to `total` in place."""
     if _applies(a, b) and _suits_onednn(a.mT, b.mT):
-        # It cannot add in place. In slabs, each product is still in cache when it is added.
+        # oneDNN cannot add in place. In slabs, each product is still in cache when it is added.
         for rows, columns in zip(total.split(2048), a.split(2048, 1), strict=True):
             rows += _product(columns.mT, b.mT)
         return total
@@ -42,7 +47,7 @@ def add_outer(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def rows_into(y: Tensor, x: Tensor, weight: Tensor, start: int, stop: int) -> None:
-    """`y[start:stop] = linear(x[start:stop], weight)`, for a count of rows that keeps changing.
+    """Set `y[start:stop]` to `linear(x[start:stop], weight)`, for row counts that keep changing.
 
     oneDNN builds a kernel for each shape, so it is given neighbouring rows up to a round number.
     """
@@ -55,6 +60,7 @@ def rows_into(y: Tensor, x: Tensor, weight: Tensor, start: int, stop: int) -> No
 
 
 def _applies(a: Tensor, b: Tensor) -> bool:
+    """Return whether this module's routes can serve a product of `a` and `b`."""
     return bool(
         _IS_AMD
         and a.is_cpu
@@ -66,36 +72,46 @@ def _applies(a: Tensor, b: Tensor) -> bool:
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    """For `a @ b.T`. MKL ignores AVX-512 here, and is slow to pack a long, transposed `b`."""
+    """Return whether oneDNN computes `a @ b.T` faster than MKL does.
+
+    MKL ignores AVX-512 on these processors, and is slow to pack a long, transposed `b`.
+    """
     is_long = b.is_contiguous() and b.shape[0] >= 4 * b.shape[1]
     return bool((_HAS_AVX512 or is_long) and a.numel() * b.shape[0] >= _LEAST_WORK)
 
 
 def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`a @ b.T + bias`. oneDNN's is not recorded, so a gradient's own graph goes without it."""
+    """Return `a @ b.T + bias`, by oneDNN if that is faster.
+
+    Autograd cannot record oneDNN's product, so a gradient that needs its own graph takes MKL's.
+    """
     if torch.is_grad_enabled() or not _suits_onednn(a, b):
         return F.linear(a, b, bias)
-    return (_opaque if torch.compiler.is_compiling() else _onednn)(a, b, bias)
+    onednn = _opaque if torch.compiler.is_compiling() else _onednn
+    return onednn(a, b, bias)
 
 
 def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
     if not (b.is_contiguous() or b.mT.is_contiguous()):  # or it falls back to a reference kernel
         b = b.contiguous()
     if a.ndim == 2 and a.stride(0) == 1 and a.shape[1] % _STRIP == 0 and a.numel() >= _LEAST_WORK:
-        # It would transpose `a` in one pass, which misses the cache and takes twice as long.
+        # oneDNN would transpose `a` in one pass, which misses the cache and takes twice as long.
         strips = a.mT.unflatten(0, (-1, _STRIP)).mT.contiguous()
         a = strips.transpose(0, 1).reshape(a.shape)
     return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
 
 
-# The compiler's own lowering of that call takes `b` for a constant.
+# The compiler's own lowering of that call takes `b` for a constant, so this operator hides it.
 _SCHEMA = "(Tensor a, Tensor b, Tensor? bias) -> Tensor"
 _opaque = torch.library.custom_op("polyshard::onednn", _onednn, mutates_args=(), schema=_SCHEMA)
 _opaque.register_fake(lambda a, b, bias: a.new_empty([*a.shape[:-1], len(b)]))
 
 
 def _by_slabs(x: Tensor, weight: Tensor) -> Tensor:
-    """With so few rows the time goes into reading `weight`, which MKL does on one thread."""
+    """Return `x @ weight.T` for a few rows, with one slab of `weight` for each thread.
+
+    With so few rows the time goes into reading `weight`, which MKL would do on one thread.
+    """
     slabs = torch.get_num_threads()
     if weight.numel() < 1 << 16 or len(weight) < slabs:
         return F.linear(x, weight)
@@ -113,7 +129,8 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Sequence[Tensor | None]:
-        (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        wanted = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1])
         return (
             _product(grad, weight.mT) if wanted[0] else None,

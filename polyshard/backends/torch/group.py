@@ -25,12 +25,14 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def join(backend: Backend) -> None:
+    """Join the job through torch.distributed, unless the user's program already has."""
     job = backend.job
     if job.size == 1 or dist.is_initialized():
         return
     job.choose_interfaces()
     options = {"rank": job.rank, "world_size": job.size, "timeout": _timeout(job)}
-    if has_own_store := os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    has_own_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    if has_own_store:
         job.check_port(job.port)
     if job.is_on_loopback and has_own_store:
         # Left to itself, the store listens on every interface.
@@ -55,19 +57,19 @@ class TorchGroup(Group):
 
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         x = x.detach().contiguous()
-        return partial(_after, dist.all_reduce(x, group=self.handle, async_op=True), x)
+        return partial(_wait_for, dist.all_reduce(x, group=self.handle, async_op=True), x)
 
     def begin_reduce_scatter(self, x: Tensor) -> Callable[[], Tensor]:
         if not self.backend.uses_nccl:  # gloo's own is an all-reduce too, with one more copy
             return super().begin_reduce_scatter(x)
         mine, whole = x.new_empty(x.shape[1:]), x.detach().contiguous().view(-1)
         work = _reduce_scatter(mine.view(-1), whole, group=self.handle, async_op=True)
-        return partial(_after, work, mine)
+        return partial(_wait_for, work, mine)
 
     def begin_all_gather(self, x: Tensor, into: Tensor) -> Callable[[], object]:
         mine = x.detach().contiguous().view(-1)
         work = _all_gather(into.data.view(-1), mine, group=self.handle, async_op=True)
-        return partial(_after, work, mine)
+        return partial(_wait_for, work, mine)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.backend.eager(self._all_reduce)(x)
@@ -86,7 +88,8 @@ class TorchGroup(Group):
         return gathered
 
     def all_to_all(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        rows, x = x.new_empty([sum(received), x.shape[1]]), x.detach().contiguous()
+        rows = x.new_empty([sum(received), x.shape[1]])
+        x = x.detach().contiguous()
         dist.all_to_all_single(rows, x, list(received), list(sent), group=self.handle)
         return rows
 
@@ -97,11 +100,11 @@ class TorchGroup(Group):
 
     def begin_send(self, x: Tensor, peer: int) -> Callable[[], object]:
         x = x.detach().contiguous()
-        return partial(_after, dist.isend(x, self.ranks[peer], group=self.handle), x)
+        return partial(_wait_for, dist.isend(x, self.ranks[peer], group=self.handle), x)
 
     def begin_recv(self, shape: Sequence[int], like: Tensor, peer: int) -> Callable[[], Tensor]:
         x = like.new_empty(list(shape))
-        return partial(_after, dist.irecv(x, self.ranks[peer], group=self.handle), x)
+        return partial(_wait_for, dist.irecv(x, self.ranks[peer], group=self.handle), x)
 
     def send(self, x: Tensor, peer: int) -> None:
         self.begin_send(x, peer)()
@@ -112,7 +115,7 @@ class TorchGroup(Group):
 
 @contextmanager
 def _greetings_to_stderr() -> Iterator[None]:
-    """Before torch 2.11, gloo announces each new group on stdout, where results go."""
+    """Send stdout to stderr, since before torch 2.11 gloo announces groups where results go."""
     with ExitStack() as stack:
         if torch.__version__ < "2.11":  # which compares as a version
             original = os.dup(1)
@@ -122,7 +125,7 @@ def _greetings_to_stderr() -> Iterator[None]:
         yield
 
 
-def _after(work: Any, result: Tensor) -> Tensor:
+def _wait_for(work: Any, result: Tensor) -> Tensor:
     work.wait()
     return result
 

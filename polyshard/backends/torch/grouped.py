@@ -13,18 +13,24 @@ _ALIGNED = 8  # bf16 values in the 16 bytes that the kernel's rows must be multi
 
 
 def has_kernel(x: Tensor, capability: tuple[int, int]) -> bool:
-    """Elsewhere PyTorch's function loops, and makes the host wait at each call."""
+    """Return whether PyTorch has one kernel for a grouped matmul of `x` on this GPU.
+
+    Elsewhere its function loops over the groups, and makes the host wait at each call.
+    """
     return x.dtype == torch.bfloat16 and capability[0] in (9, 10)
 
 
 def fused_matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+    """Multiply each segment of rows by its matrix of `stack`, in one kernel."""
     matrices = stack.view(len(segments), -1, stack.shape[1])
-    width, matrices = matrices.shape[1 if tb else 2], _aligned(matrices, 2)
+    width = matrices.shape[1 if tb else 2]
+    matrices = _aligned(matrices, 2)
     y = torch._grouped_mm(_aligned(x, 1), matrices.mT if tb else matrices, _ends(segments))
     return y[:, :width].contiguous()
 
 
 def fused_outer(a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+    """Return the stacked `a.T @ b` of each segment of rows, from one kernel."""
     products = torch._grouped_mm(_aligned(a, 1).mT, _aligned(b, 1), _ends(segments))
     # On Blackwell the kernel leaves the product of a group without rows unwritten.
     products.masked_fill_((segments.counts == 0)[:, None, None], 0)
@@ -36,12 +42,13 @@ def _ends(segments: Segments) -> Tensor:
 
 
 def _aligned(x: Tensor, dims: int) -> Tensor:
-    """With zeros after each of its last `dims` dimensions, if it needs any."""
+    """Pad the last `dims` dimensions of `x` with zeros, to multiples of `_ALIGNED`."""
     padding = [n for size in reversed(x.shape[-dims:]) for n in (0, -size % _ALIGNED)]
     return F.pad(x, padding) if any(padding) else x.contiguous()
 
 
 def matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+    """Multiply each segment of rows by its matrix of `stack`, one segment at a time."""
     matrices = stack.view(len(segments), -1, stack.shape[1])
     matrices = matrices if tb else matrices.mT
     y = x.new_empty([len(x), matrices.shape[1]])
@@ -52,6 +59,7 @@ def matmul(x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
 
 
 def outer(a: Tensor, b: Tensor, segments: Segments) -> Tensor:
+    """Return the stacked `a.T @ b` of each segment of rows, one segment at a time."""
     products = a.new_empty([len(segments), a.shape[1], b.shape[1]])
     for product, (start, stop) in zip(products, segments.spans, strict=True):
         torch.mm(a[start:stop].mT, b[start:stop], out=product)  # zeros, if there are no rows

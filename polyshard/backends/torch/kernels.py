@@ -16,7 +16,7 @@ _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
 class SwiGLU:
-    """Keeps only its input: the activation is cheap to compute again."""
+    """SwiGLU that keeps only its input, since the activation is cheap to compute again."""
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         gate, up = x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
@@ -32,21 +32,26 @@ class SwiGLU:
 
 @dataclass(frozen=True)
 class Rope:
-    """As the contract's own. `turn` is `rope` below, or its compiled form."""
+    """RoPE, whose backward pass is the opposite rotation.
 
-    turn: Callable[[Tensor, Tensor, Tensor, int], Tensor]
+    `rotate` is `rope` below, or its compiled form.
+    """
+
+    rotate: Callable[[Tensor, Tensor, Tensor, int], Tensor]
     cos: Tensor
     sin: Tensor
 
     def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return self.turn(x, self.cos, self.sin, 1), ()
+        return self.rotate(x, self.cos, self.sin, 1), ()
 
     def backward(self, grad: Tensor) -> Sequence[Tensor]:
-        return (self.turn(grad, self.cos, self.sin, -1),)
+        return (self.rotate(grad, self.cos, self.sin, -1),)
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    y, halves = x * cos, x.chunk(2, -1)[::-1]
+    """Rotate `x` by the tables' angles, or with a `sign` of -1 by the opposite ones."""
+    y = x * cos
+    halves = x.chunk(2, -1)[::-1]
     for out, other, half in zip(y.chunk(2, -1), halves, sin.chunk(2, -1), strict=True):
         out.addcmul_(other, half, value=sign)
     return y
@@ -54,7 +59,10 @@ def rope(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
 
 @dataclass(frozen=True)
 class RMSNorm:
-    """For fp32 on a CPU, where torch's own is composed. Keeps its input, which others hold too."""
+    """RMSNorm for fp32 on a CPU, where torch's own is composed of several operators.
+
+    It keeps its input for the backward pass, since others hold that too.
+    """
 
     eps: float
 
@@ -65,13 +73,14 @@ class RMSNorm:
 
     def backward(self, grad: Tensor, x: Tensor, scale: Tensor, weight: Tensor) -> Sequence[Tensor]:
         product = grad * x
-        along, d_weight = (product @ weight[:, None]) * scale**2, scale[:, 0] @ product
+        along = (product @ weight[:, None]) * scale**2
+        d_weight = scale[:, 0] @ product
         dx = torch.mul(grad, weight, out=product).addcmul_(x, along, value=-1 / x.shape[-1])
         return dx.mul_(scale), d_weight
 
 
 def rms_norm_of_one(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Between the matmuls of a decoding step every kernel starts cold, so this calls few."""
+    """Normalise one token in few calls, since in a decoding step every kernel starts cold."""
     scale = (F.linear(x, x).item() / x.shape[1] + eps) ** -0.5
     return torch.addcmul(_ZERO, x, weight, value=scale)
 
@@ -91,7 +100,10 @@ class CausalAttention:
 
     @staticmethod
     def suits(q: Tensor, k: Tensor, v: Tensor) -> bool:
-        """Where that pays. The kernel takes it on trust that features are adjacent."""
+        """Return whether this is faster than one call, and safe: features must be adjacent.
+
+        The kernel does not check that they are.
+        """
         if not q.is_cpu or torch.compiler.is_compiling():
             return False
         has_large_mask = q.shape[2] < k.shape[2] and q.shape[2] * k.shape[2] >= 1 << 16
@@ -127,8 +139,9 @@ class CausalAttention:
         return dq, dk, dv
 
     def _slices(self, q: Tensor, k: Tensor) -> Iterator[tuple[Any, Any, bool]]:
-        """Each part's queries, its keys, and whether it is causal."""
-        step, offset = self.KEYS if _is_short(q) else q.shape[2], k.shape[2] - q.shape[2]
+        """Yield each part's queries, its keys, and whether it is causal."""
+        step = self.KEYS if _is_short(q) else q.shape[2]
+        offset = k.shape[2] - q.shape[2]
         if offset:
             yield np.s_[:], np.s_[:, :, :offset], False
         for start in range(0, q.shape[2], step):
@@ -136,6 +149,7 @@ class CausalAttention:
 
 
 def _is_short(q: Tensor) -> bool:
+    """Return whether `q` has a type and length at which smaller blocks of keys are faster."""
     return bool(q.dtype == torch.float32 and 384 <= q.shape[2] <= 2048)
 
 
@@ -153,7 +167,8 @@ class WindowAttention:
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        out, lses = torch.empty_like(q), []
+        out = torch.empty_like(q)
+        lses = []
         for rows, keys, mask in self._blocks(q, k):
             out[rows], lse = kernel(q[rows], k[keys], v[keys], attn_mask=mask, scale=self.scale)
             lses.append(lse)
@@ -164,7 +179,8 @@ class WindowAttention:
     ) -> Sequence[Tensor]:
         kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
         wide = torch.promote_types(k.dtype, torch.float32)  # each key's gradient is a long sum
-        dq, (dk, dv) = torch.empty_like(q), (torch.zeros_like(x, dtype=wide) for x in (k, v))
+        dq = torch.empty_like(q)
+        dk, dv = (torch.zeros_like(x, dtype=wide) for x in (k, v))
         for rows, keys, mask in self._blocks(q, k):
             inputs = grad[rows], q[rows], k[keys], v[keys], out[rows], lse[rows]
             dq[rows], more_k, more_v = kernel(*inputs, 0.0, False, attn_mask=mask, scale=self.scale)
@@ -173,12 +189,14 @@ class WindowAttention:
         return dq, dk.to(k.dtype), dv.to(v.dtype)
 
     def _blocks(self, q: Tensor, k: Tensor) -> Iterator[tuple[Any, Any, Tensor]]:
-        """Each block's queries, its keys, and its part of one band-shaped mask."""
-        step, window, offset = self.QUERIES, self.window, k.shape[2] - q.shape[2]
+        """Yield each block's queries, its keys, and its part of one band-shaped mask."""
+        step, window = self.QUERIES, self.window
+        offset = k.shape[2] - q.shape[2]
         hidden = q.new_full([min(step, q.shape[2]), window + step], -torch.inf)
         band = hidden.tril() + hidden.triu(window + 1)  # row i's own key is column window + i
         for start in range(0, q.shape[2], step):
-            size, at = min(step, q.shape[2] - start), offset + start
+            size = min(step, q.shape[2] - start)
+            at = offset + start  # the first query's own key
             before = min(window, at)
             mask = band[:size, window - before : window + size].contiguous()
             yield np.s_[:, :, start : start + size], np.s_[:, :, at - before : at + size], mask

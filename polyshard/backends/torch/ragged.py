@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from polyshard.backends.torch.attention import SDPA, seeded, widest_flash_head
+from polyshard.backends.torch.attention import SDPA, seed_dropout, widest_flash_head
 from polyshard.core.attention.call import Call, Dense, Sequences
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Backend, Tensor
@@ -24,7 +24,7 @@ _LARGE_GROUP = 16  # query heads for each KV head: enough rows to fill half of a
 
 @functools.cache
 def optional(module: str) -> Any:
-    """None if it does not import, as flash-attn does not beside another build of torch."""
+    """Import `module`, or return None if that fails, as flash-attn does beside another torch."""
     try:
         return importlib.import_module(module)
     except Exception as error:  # Triton and missing libraries raise other kinds than ImportError
@@ -34,17 +34,18 @@ def optional(module: str) -> Any:
 
 
 class FlashAttn(Kernel):
+    """The kernels of the flash-attn package, if it is installed."""
+
     name = "flash-attn"
     features = frozenset({"backward", "dropout", "cached", "offset_causal", "window", "softcap"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
-        interface = getattr(
-            self.ops.on_gpu and optional("flash_attn"), "flash_attn_interface", None
-        )
+        package = optional("flash_attn") if self.ops.on_gpu else None
+        interface = getattr(package, "flash_attn_interface", None)
         is_triton = getattr(interface, "USE_TRITON_ROCM", False)
         return flash_limits(self.ops, needs) | {
             "is not PyTorch's own, and kernels is 'plain'": self.ops.is_plain,
-            "does not import": self.ops.on_gpu and optional("flash_attn") is None,
+            "does not import": self.ops.on_gpu and package is None,
             "has no backward pass or dropout over a cache": needs.cached
             and (needs.backward or needs.dropout),
             "ignores windows and caps in its Triton build": is_triton
@@ -75,7 +76,7 @@ class FlashAttn(Kernel):
 
     def _options(self, call: Call | Dense) -> dict[str, Any]:
         return {
-            "dropout_p": seeded(call.dropout, call.q),
+            "dropout_p": seed_dropout(call.dropout, call.q),
             "deterministic": torch.are_deterministic_algorithms_enabled(),
             **self._scoring(call),
         }
@@ -85,8 +86,13 @@ class FlashAttn(Kernel):
         return {"softmax_scale": call.scale, "window_size": window, "softcap": call.softcap or 0.0}
 
     def _over_cache(self, call: Call) -> Tensor:
-        """Key lengths may differ within a launch, so a decoding step is one launch."""
-        sequences, outputs, first, start = call.sequences, [], 0, 0
+        """Attend to a cache, with one launch for each run of equal query lengths.
+
+        Key lengths may differ within a launch, so a decoding step is one launch.
+        """
+        sequences = call.sequences
+        outputs = []
+        first = start = 0  # a run's first sequence, and its first query
         k, v = (x.unflatten(0, (-1, sequences.capacity)) for x in (call.k, call.v))
         _, starts, key_counts = call.bounds(self.ops)
         slots = starts // sequences.capacity
@@ -102,12 +108,13 @@ class FlashAttn(Kernel):
                 **self._scoring(call),
             )
             outputs.append(out.flatten(0, 1))
-            first, start = first + count, start + count * length
+            first += count
+            start += count * length
         return joined(self.ops, outputs, 0)
 
 
 class _Ragged(Kernel, ABC):
-    """An operator that SDPA itself calls, for dense and for nested tensors.
+    """A kernel that calls one of the operators behind SDPA, for dense and nested tensors.
 
     SDPA takes neither packed rows nor the lengths in a cache. `varlen_attn` does, but only from
     torch 2.12 on and in 16 bits. The operators have the same arguments in every version.
@@ -118,19 +125,22 @@ class _Ragged(Kernel, ABC):
         self.sdpa = SDPA(ops)
 
     def __call__(self, call: Call) -> Tensor:
-        sequences, q, group = call.sequences, call.q, call.q.shape[1] // call.k.shape[1]
+        sequences, q = call.sequences, call.q
+        group = q.shape[1] // call.k.shape[1]
         if len(sequences.runs()) == 1 and not (sequences.is_offset_causal or call.window):
             return self.sdpa(call)  # which reaches the same kernel, and which compilers know
         queries, keys, key_counts = call.bounds(self.ops)
         rows = group if max(sequences.queries) == 1 and not call.window else 1
         if rows > 1:  # a group's heads become rows, and read their keys once
-            q, queries = _swap_heads(q.unflatten(1, (-1, group))).flatten(0, 1), queries * group
+            q = _swap_heads(q.unflatten(1, (-1, group))).flatten(0, 1)
+            queries = queries * group
         bounds = queries, keys, max(sequences.queries) * rows, max(sequences.keys)
         out = self.ragged(call, q, bounds, key_counts if sequences.slots else None)
         return _swap_heads(out.unflatten(0, (-1, group))).flatten(1, 2) if rows > 1 else out
 
     @abstractmethod
-    def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor: ...
+    def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
+        """Call the operator. `bounds` has the queries' and keys' edges, then their longest."""
 
 
 def _swap_heads(x: Tensor) -> Tensor:
@@ -151,7 +161,8 @@ class Varlen(_Ragged):
         }
 
     def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
-        p, causal = seeded(call.dropout, q), call.sequences.needs_mask
+        p = seed_dropout(call.dropout, q)
+        causal = call.sequences.needs_mask
         band = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
         out, *_ = torch.ops.aten._flash_attention_forward(
             *(q, call.k, call.v, *bounds, p, causal, False),
@@ -182,8 +193,9 @@ class Efficient(_Ragged):
         }
 
     def __call__(self, call: Call) -> Tensor:
-        """The operator knows no groups of heads, and prefill must not copy the cache for each."""
-        sequences, group = call.sequences, call.q.shape[1] // call.k.shape[1]
+        """Attend without copying a cache for each query head, though the operator has no GQA."""
+        sequences = call.sequences
+        group = call.q.shape[1] // call.k.shape[1]
         attend = super().__call__
         if group == 1 or sequences.slots is None or max(sequences.queries) == 1:
             return attend(call)
@@ -194,9 +206,10 @@ class Efficient(_Ragged):
 
     def ragged(self, call: Call, q: Tensor, bounds: Any, key_counts: Tensor | None) -> Tensor:
         sequences, k, v = call.sequences, call.k, call.v
-        if (group := q.shape[1] // k.shape[1]) > 1:  # never over a cache
+        group = q.shape[1] // k.shape[1]
+        if group > 1:  # never over a cache
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-        # No mask, or a causal one from the top left or from the bottom right corner.
+        # 0 is no mask, 1 a causal one from the top left corner, and 2 from the bottom right.
         mask = 2 if sequences.is_offset_causal else int(sequences.needs_mask)
         for_backward = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
         out, *_ = torch.ops.aten._efficient_attention_forward(
@@ -208,7 +221,7 @@ class Efficient(_Ragged):
 
 
 def _token_by_token(sequences: Sequences) -> Sequences:
-    """A chunk of prefill as one decoding step, in which each token is a sequence of its own."""
+    """Recast a chunk of prefill as one decoding step, with each token a sequence of its own."""
     assert sequences.slots is not None
     slots: list[int] = []
     keys: list[int] = []

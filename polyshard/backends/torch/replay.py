@@ -19,27 +19,34 @@ from torch.overrides import TorchFunctionMode
 
 from polyshard.core.backend import Tensor
 
-_RECORDED_STEP = 3  # of one size. Recording costs as much as a few replays save.
-# Values that pass through the host may differ in the next step.
+_RECORDED_STEP = 3  # among the steps of one size. Recording costs as much as a few replays save.
+# Functions that pass a value through the host. The next step may then make other calls.
 _HOST = {"item", "tolist", "numpy", "__bool__", "__float__", "__int__", "__index__", "tensor"}
 _CONSTANT = torch.nn.Parameter, torch.dtype, torch.device, int, float, str, slice, tuple, list
 _active: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 
 
 class Replay:
-    """Calls a layer, or replays it while it has only our own modules, and those have no hooks."""
+    """A wrapper that replays a layer while it has only our own modules, and those have no hooks.
+
+    Otherwise it calls the layer.
+    """
 
     def __init__(self, layer: Any) -> None:
         parts = list(layer.modules())
-        self.layer, self.is_ours = layer, all(map(_is_ours, parts))
+        self.layer = layer
+        self.is_ours = all(map(_is_ours, parts))
         self.hooks = [modules._global_forward_hooks, modules._global_forward_pre_hooks]
         self.hooks += [each for m in parts for each in (m._forward_hooks, m._forward_pre_hooks)]
-        self.shape, self.steps = None, 0
+        self.shape = None  # of the last input
+        self.steps = 0  # with that shape
         self.recording: _Recording | None = None
 
     def __call__(self, x: Tensor, *others: Any) -> Tensor:
         if x.shape != self.shape:
-            self.shape, self.steps, self.recording = x.shape, 0, None
+            self.shape = x.shape
+            self.steps = 0
+            self.recording = None
         if not self.is_ours or any(self.hooks):
             return self.layer(x, *others)
         if self.recording:
@@ -49,12 +56,12 @@ class Replay:
             return self.layer(x, *others)
         recording = _Recording([x, *others])
         y = recording.run(self.layer, x, *others)
-        self.recording = recording if recording.repeats else None
+        self.recording = recording if recording.is_repeatable else None
         return y
 
 
 def unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, which a replay calls as a whole."""
+    """Wrap `function` so that a recording notes one call of it, and not the calls inside it."""
     recording = _active.get()
     return partial(recording.call, function) if recording else function
 
@@ -72,11 +79,12 @@ class _Recording(TorchFunctionMode):
         self.values: list[Any] = list(inputs)
         self.places: dict[int, int] = {}  # by id, of the values that change from step to step
         self.calls: list[tuple[int, Callable[..., Any], Callable[[list[Any]], Any]]] = []
-        self.repeats = True  # whether the next step is sure to make the same calls
+        self.is_repeatable = True  # whether the next step is sure to make the same calls
         for place, value in enumerate(inputs):
             self._note(value, place)
 
     def run(self, layer: Any, *inputs: Any) -> Tensor:
+        """Call the layer, and record its calls."""
         token = _active.set(self)
         try:
             with self:
@@ -89,6 +97,7 @@ class _Recording(TorchFunctionMode):
         return y
 
     def replay(self, *inputs: Any) -> Tensor:
+        """Make the recorded calls on new inputs."""
         values = [*inputs, *self.values[len(inputs) :]]
         for place, function, arguments in self.calls:
             values[place] = function(*arguments(values))
@@ -99,10 +108,12 @@ class _Recording(TorchFunctionMode):
     ) -> Any:
         if _active.get() is None:
             return function(*args, **kwargs or {})
-        self.repeats &= getattr(function, "__name__", "") not in _HOST
+        if getattr(function, "__name__", "") in _HOST:
+            self.is_repeatable = False
         return self.call(function, *args, **kwargs or {})
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call `function`, and record that as one call."""
         token = _active.set(None)
         try:
             result = function(*args, **kwargs)
@@ -110,34 +121,44 @@ class _Recording(TorchFunctionMode):
             _active.reset(token)
         if result is None or _has_tensor(result):  # and not a shape or a type, which stays the same
             if _has_tensor(list(kwargs.values())):
-                function, args = partial(_by_name, function, [*kwargs]), (args, *kwargs.values())
+                function = partial(_by_name, function, [*kwargs])
+                args = (args, *kwargs.values())
             elif kwargs:
                 function = partial(function, **kwargs)
             self._add(function, args, result)
         return result
 
     def _add(self, function: Callable[..., Any], args: Sequence[Any], result: Any) -> int:
+        """Record a call, and return the place of its result in `values`."""
         places = [self._place_of(each) for each in args]
-        # With one index, itemgetter would return the value itself.
-        first = places[0] if places else 0
-        getter = itemgetter(*places if len(places) > 1 else [slice(first, first + len(places))])
-        self.calls.append((place := len(self.values), function, getter))
+        getter: Callable[[list[Any]], Any]
+        if len(places) > 1:
+            getter = itemgetter(*places)
+        else:  # with one index, itemgetter would return the value itself, and not a sequence
+            first = places[0] if places else 0
+            getter = itemgetter(slice(first, first + len(places)))
+        place = len(self.values)
+        self.calls.append((place, function, getter))
         self.values.append(result)
         self._note(result, place)
         return place
 
     def _note(self, value: Any, place: int) -> None:
+        """Remember the place of `value`, and give each item of a sequence a place of its own."""
         if value is not None:
             self.places[id(value)] = place
-        for i, item in enumerate(value if isinstance(value, tuple | list) else ()):
-            self._add(itemgetter(i), [value], item)
+        if isinstance(value, tuple | list):
+            for i, item in enumerate(value):
+                self._add(itemgetter(i), [value], item)
 
     def _place_of(self, value: Any) -> int:
+        """Return the place of `value`. One that no recorded call made is stored as a constant."""
         if id(value) in self.places:
             return self.places[id(value)]
         if isinstance(value, tuple | list) and _has_tensor(value):
             return self._add(lambda *items: items, value, None)
-        self.repeats &= value is None or isinstance(value, _CONSTANT)
+        if value is not None and not isinstance(value, _CONSTANT):
+            self.is_repeatable = False
         self.values.append(value)
         return len(self.values) - 1
 
@@ -147,4 +168,5 @@ def _has_tensor(value: Any) -> bool:
 
 
 def _by_name(function: Callable[..., Any], names: Sequence[str], args: Any, *values: Any) -> Any:
+    """Call `function` with `args`, and with `values` as the keywords that `names` gives."""
     return function(*args, **dict(zip(names, values, strict=True)))
