@@ -19,10 +19,12 @@ HEADS, KV_HEADS, DIM = 8, 4, 64
 
 
 def mebibytes(field):
+    """Return one field of this process's memory status, in MiB."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 def rise(mesh, length):
+    """Return the MiB by which both passes of attention raise the peak memory."""
     ops, rng = mesh.backend, np.random.default_rng(0)
     shapes = [(length, heads, DIM) for heads in (HEADS, KV_HEADS, KV_HEADS, HEADS)]
     *inputs, grad = (ops.tensor(rng.standard_normal(shape, np.float32)) for shape in shapes)

@@ -13,16 +13,16 @@ from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import Needs
 
 HEADS, KV_HEADS, DIM = 32, 8, 128
-BATCHES = {
+BATCHES = {  # each one's lengths, in units of --unit tokens
     "dense": (8, 8, 8, 8),
     "ragged": (8, 5, 2, 1),
     "long": (32,),
     "window": (32,),
-}  # in units
+}
 
 
 def measure(kernel, call):
-    """Median seconds, and peak bytes above the inputs."""
+    """Return the median seconds of both passes, and their peak bytes above the inputs."""
     on_gpu, seconds = call.q.is_cuda, []
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -32,11 +32,13 @@ HEADS = [(4, 2), (3, 1), (3, 3)]  # and KV heads. Four ranks divide the queries 
 
 
 def step(heads, kv_heads, cp, is_packed):
+    """Train one long step. Return the mesh, and this rank's activation bytes and attention work."""
     model = llama(48 * heads, 128 * heads, 4, heads, kv_heads, 256)
     model |= {"type": "llama", "max_position_embeddings": LENGTH}
     sections = {"model": model, "parallel": {"cp": cp}, "data": {"path": "-"}, "out": "-"}
     mesh = polyshard.init("torch", device="cpu", cp=cp)
-    trainer, work = Run.without_data(RunConfig.parse(sections)).trainer(mesh), []
+    trainer = Run.without_data(RunConfig.parse(sections)).trainer(mesh)
+    work = []
     attend = type(mesh.attend).__call__
 
     def counting(self, call):
@@ -47,14 +49,15 @@ def step(heads, kv_heads, cp, is_packed):
     for length in (64, LENGTH):
         work.clear()
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-        before, ids = resident("VmRSS"), np.arange(length) % 256
+        before = resident("VmRSS")
+        ids = np.arange(length) % 256
         positions = packed_positions(1, length)[0] if is_packed else np.arange(length)
         trainer.step(1, [Sample.from_positions(0, ids, positions, shift(ids))])
     return mesh, [resident("VmHWM") - before, sum(work)]
 
 
 def ring(cp, q, k, v):
-    """Zigzag ring attention on two ranks, forward and backward, with messages that overlap.
+    """Run zigzag ring attention on two ranks, forward and backward, with messages that overlap.
 
     Rank 0 has the first and the last quarter of the tokens. Tensors are [1, heads, tokens, dim].
     """
@@ -65,16 +68,24 @@ def ring(cp, q, k, v):
 
     def swap(x):
         sent, received = cp.begin_send(x, 1 - cp.rank), cp.begin_recv(x.shape, x, 1 - cp.rank)
-        return lambda: (sent(), received())[1]
 
-    arriving, (out, lse) = swap(torch.stack([k, v])), forward(q, k, v, is_causal=True)
+        def wait():
+            sent()
+            return received()
+
+        return wait
+
+    arriving = swap(torch.stack([k, v]))
+    out, lse = forward(q, k, v, is_causal=True)
     more, its = forward(q[rows], *(x[keys] for x in arriving()))
     out[rows].lerp_(more, (its - lse[rows]).sigmoid()[..., None])
     lse[rows] = torch.logaddexp(lse[rows], its)
 
-    arriving, grad = swap(torch.stack([k, v])), torch.ones_like(out)
+    arriving = swap(torch.stack([k, v]))
+    grad = torch.ones_like(out)
     dq, *own = backward(grad, q, k, v, out, lse, 0.0, True)
-    seen, leaving = [x[keys] for x in arriving()], torch.zeros(2, *k.shape)
+    seen = [x[keys] for x in arriving()]
+    leaving = torch.zeros(2, *k.shape)
     more, leaving[0][keys], leaving[1][keys] = backward(
         grad[rows], q[rows], *seen, out[rows], lse[rows], 0.0, False
     )
@@ -83,6 +94,7 @@ def ring(cp, q, k, v):
 
 
 def exchanged(mesh, exchange, *qkv):
+    """Run attention through `exchange`, and return the keys' gradient and the tensors held."""
     inputs = [x.detach().requires_grad_() for x in qkv]
     q, k, v = exchange.scatter(*inputs)
     y = mesh.attend(Call(q, k, v, exchange.sequences, q.shape[-1] ** -0.5))
@@ -91,11 +103,13 @@ def exchanged(mesh, exchange, *qkv):
 
 
 def methods(heads, kv_heads, length):
-    """The seconds and the bytes of one layer's attention, forward and backward, by each method."""
+    """Measure the seconds and bytes of one layer's attention, both passes, by each method."""
     mesh = polyshard.init("torch", device="cpu", cp=2)
     torch.manual_seed(0)
-    wholes, rank = [torch.randn(length, n, 64) for n in (heads, kv_heads, kv_heads)], mesh.rank
-    qkv, ways = [x.chunk(2)[rank] for x in wholes], []
+    rank = mesh.rank
+    wholes = [torch.randn(length, n, 64) for n in (heads, kv_heads, kv_heads)]
+    qkv = [x.chunk(2)[rank] for x in wholes]
+    ways = []
     for teams in (teams_of(heads, kv_heads, 2), [Team(range(heads), list(range(kv_heads)))]):
         exchange = Exchange(mesh.cp, teams, [length], np.arange(length), None, qkv[0])
         ways.append(partial(exchanged, mesh, exchange, *qkv))
@@ -104,7 +118,8 @@ def methods(heads, kv_heads, length):
     seconds, held, norms = [[] for _ in ways], {}, {}
     for i, way in list(enumerate(ways)) * 11:
         mesh.world.exchange(None)
-        start, (key_grad, saved) = time.perf_counter(), way()
+        start = time.perf_counter()
+        key_grad, saved = way()
         seconds[i].append(time.perf_counter() - start)
         held[i] = sum(x.nbytes for x in saved)
         norms[i] = sum(mesh.world.exchange(key_grad.double().square().sum().item()))
@@ -113,35 +128,48 @@ def methods(heads, kv_heads, length):
 
 
 def on_ranks(ranks, function, *arguments, environment=()):
+    """Call one of this file's functions on new ranks, and return each one's figures."""
     command = [sys.executable, "-m", "polyshard", "launch", f"--nproc={ranks}", __file__]
     command += [function.__name__, json.dumps(arguments)]
     output = subprocess.check_output(command, env=os.environ | dict(environment), timeout=1800)
     return np.array(json.loads(output))
 
 
-def main(parts):
-    for heads in HEADS if "memory" in parts else ():
+def print_memory():
+    for heads in HEADS:
         for is_packed in (False, True):
             alone, ranks = (
                 on_ranks(n, step, *heads, n, is_packed, environment=EXACT) for n in (1, 4)
             )
-            (most, busiest), least = ranks.max(0), ranks[:, 1].min()
+            most, busiest = ranks.max(0)
+            least = ranks[:, 1].min()
             print(
                 f"heads {heads}, {'packed' if is_packed else 'one document'}: "
                 f"{most / 2**20:.0f} MiB at cp=4 and {alone[0, 0] / 2**20:.0f} at cp=1 "
                 f"({most / alone[0, 0]:.2f}); the most work is {busiest / least:.3f} of the least",
                 flush=True,
             )
-    for shape in [(8, 2, 8192), (8, 8, 8192), (8, 2, 1024)] if "methods" in parts else ():
+
+
+def print_methods():
+    for shape in [(8, 2, 8192), (8, 8, 8192), (8, 2, 1024)]:
         figures = zip(METHODS, *on_ranks(2, methods, *shape).max(0).reshape(2, -1), strict=True)
         each = (f"{name} {s * 1000:.0f} ms and {held / 2**20:.1f} MiB" for name, s, held in figures)
         print(f"heads, KV heads and length {shape}: {', '.join(each)}", flush=True)
 
 
+def main(parts):
+    if "memory" in parts:
+        print_memory()
+    if "methods" in parts:
+        print_methods()
+
+
 if __name__ == "__main__":
     if "RANK" in os.environ:
         mesh, figures = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
-        if (everyones := mesh.world.exchange(figures)) and mesh.rank == 0:
+        everyones = mesh.world.exchange(figures)
+        if mesh.rank == 0:
             print(json.dumps(everyones))
     else:
         main(sys.argv[1:] or ["memory", "methods"])

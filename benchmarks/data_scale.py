@@ -30,7 +30,7 @@ def prepare(path):
 
 
 def chats():
-    """Two questions and two answers in each, of 400 characters."""
+    """Yield chats of two questions and two answers, each of 400 characters."""
     text, roles = "\n".join(topics.values()), itertools.cycle(["user", "assistant"])
     for start in range(0, len(text) - 1600, 1600):
         parts = (text[at : at + 400] for at in range(start, start + 1600, 400))
@@ -49,7 +49,8 @@ def main():
             with tempfile.TemporaryDirectory() as folder:
                 path = Path(folder, name)
                 with path.open("wb") as file:
-                    if is_array := path.suffix == ".json":
+                    is_array = path.suffix == ".json"
+                    if is_array:
                         file.write(b"[")
                     while file.tell() < megabytes * 10**6:
                         file.write(content.encode())
@@ -65,4 +66,7 @@ def main():
 
 
 if __name__ == "__main__":
-    prepare(sys.argv[1]) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        prepare(sys.argv[1])
+    else:
+        main()

@@ -1,4 +1,4 @@
-"""What training and decoding would cost a GPU in launches, copies and traffic. Needs no GPU.
+"""The launches, copies and traffic that training and decoding would cost a GPU. Needs no GPU.
 
 Exits with 1 if a figure is over its limit.
 """
@@ -49,8 +49,10 @@ def model_of(spec, kernels):
 
 
 def step(trainer, positions):
-    """The costs of its micro-batches and of the rest, and their traffic by operator."""
-    ids, inside, run = np.ones(positions.shape[1], np.int64), Counter(), Executor.run
+    """Return the costs of a step's micro-batches, those of the rest, and traffic by operator."""
+    ids = np.ones(positions.shape[1], np.int64)
+    inside = Counter()
+    run = Executor.run
     samples = [
         Sample.from_positions(i, ids, at, within_documents(shift(ids), at))
         for i, at in enumerate(positions)
@@ -67,7 +69,7 @@ def step(trainer, positions):
 
 
 def token(model, **sampling):
-    """The third of a batch of 8 prompts of unequal lengths."""
+    """Return the costs of decoding the third token of 8 prompts of unequal lengths."""
     prompts = [np.ones(20 + 9 * i, np.int64) for i in range(8)]
     tokens = stream(model, prompts, Generation(max_new_tokens=4, end_tokens=[], **sampling))
     for count in (16, 8):
@@ -78,8 +80,9 @@ def token(model, **sampling):
 
 
 def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
-    """The bytes that a layer's attention copies for the last chunk of 8 prompts of 8,192 tokens,
-    and the bytes that its cache holds.
+    """Return the bytes that a layer's attention copies, and the bytes that its cache holds.
+
+    The call is for the last chunk of 8 prompts of 8,192 tokens.
     """
     sequences = Sequences((512,) * 8, (8192,) * 8, slots=tuple(range(8)), capacity=8192)
     q = torch.empty(8 * 512, heads, width, dtype=dtype, device="meta")
@@ -91,12 +94,14 @@ def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
 
 
 def measure(kernels):
-    model, rows = model_of(polyshard.LlamaSpec(**LLAMA_1B), kernels), {}
+    model = model_of(polyshard.LlamaSpec(**LLAMA_1B), kernels)
+    rows = {}
     trainer = Trainer(model, TrainConfig(micro_batch_size=4))
     for name, four in (("packed", packed_positions(4, 2048)), ("dense", [np.arange(2048)] * 4)):
-        # The second micro-batch is the dearer, since it adds to the first one's gradients.
+        # The second micro-batch costs more, since it adds to the first one's gradients.
         _, one, two = (step(trainer, np.concatenate([four] * count)) for count in (1, 1, 2))
-        rows[f"a {name} micro-batch"], rows["the rest of a step"] = two[0] - one[0], two[1]
+        rows[f"a {name} micro-batch"] = two[0] - one[0]
+        rows["the rest of a step"] = two[1]
     rows |= {"a token, greedy": token(model), "a token, top-p": token(model, top_p=0.9)}
     gpt2 = Trainer(model_of(polyshard.GPT2Spec(), kernels), TrainConfig(micro_batch_size=4))
     inside, rest, _ = step(gpt2, np.array([np.arange(1024)] * 4))

@@ -1,6 +1,6 @@
 """One of `make gpu`'s timings of training or decoding, in bf16.
 
-It adds lines of JSON to FOLDER/figures.jsonl, each as soon as it has the figures.
+The script adds lines of JSON to FOLDER/figures.jsonl, each as soon as it has the figures.
 """
 
 import argparse
@@ -72,12 +72,13 @@ def save_weights(work):
     torch.manual_seed(0)
     with torch.device(work.device):
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**work.model))
-    model.bfloat16().save_pretrained(partial := Path(f"{work.folder}.partial"))
+    partial = Path(f"{work.folder}.partial")
+    model.bfloat16().save_pretrained(partial)
     partial.rename(work.folder)
 
 
 def draws_weights(work, side):
-    """Whether no other side must get the same losses, so that any weights will do."""
+    """Return whether any weights will do, since no other side must get the same losses."""
     return work.has_lora or "num_experts" in work.model or side == "polyshard-muon"
 
 
@@ -96,7 +97,7 @@ def make_step(work, side):
 
 
 def time_rounds(step, count):
-    """Each round's result and seconds. Every side waits for the device before it returns."""
+    """Return each round's result and seconds. Every side waits for the device as it returns."""
     results, seconds = [], []
     for number in range(1, count + 1):
         start = time.perf_counter()
@@ -115,7 +116,8 @@ def time_decoding(step, work):
 def time_training(step, work, side):
     losses, seconds = time_rounds(step, WARMUP + ROUNDS)
     assert all(map(math.isfinite, losses)), losses
-    spec, passes = ours.spec_of(work), 2 if work.has_lora else 3  # frozen weights have no gradient
+    spec = ours.spec_of(work)
+    passes = 2 if work.has_lora else 3  # frozen weights have no gradient
     rates = [
         2 * passes * spec.multiply_adds(Batch.of(ours.samples(work, spec, number), Step())) / taken
         for number, taken in enumerate(seconds[WARMUP:], WARMUP + 1)
@@ -126,7 +128,7 @@ def time_training(step, work, side):
 
 
 def slowest_kernels(step, on_gpu):
-    """The name, number of calls and milliseconds of each kernel of a step, the slowest first."""
+    """Return the name, calls and milliseconds of each kernel of a step, the slowest first."""
     kind = "CUDA" if on_gpu else "CPU"
     with torch.profiler.profile(
         activities=[getattr(torch.profiler.ProfilerActivity, kind)]

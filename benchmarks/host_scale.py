@@ -20,7 +20,7 @@ SAMPLES, LENGTH = 8, 4096  # for each rank
 
 
 def measure(text, dp, zero):
-    """The last rank's median seconds, and its peak bytes."""
+    """Return the last rank's median seconds for a step, and its peak bytes."""
     config = RunConfig.parse(
         {
             "out": str(text.with_name("run")),

@@ -27,14 +27,17 @@ def on_rank(backend, parallel):
     sections = {"model": MODEL, "parallel": parallel, "train": train, "data": {"path": "-"}}
     config = RunConfig.parse(sections | {"out": "-"})
     mesh = polyshard.init(backend, device="cpu", **config.parallel.layout.shown)
-    trainer, rng, sizes = Run.without_data(config).trainer(mesh), np.random.default_rng(0), []
+    trainer = Run.without_data(config).trainer(mesh)
+    rng = np.random.default_rng(0)
+    sizes = []
     for number in range(1, STEPS + 1):
         rows = [rng.integers(0, 64, rng.integers(4, 32)) for _ in range(2)]
-        trainer.step(
-            number,
-            [Sample.from_positions(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)],
-        )
-        sizes += [resident("RssAnon") / 2**20] if number in (WARM, STEPS // 2, STEPS) else []
+        samples = [
+            Sample.from_positions(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)
+        ]
+        trainer.step(number, samples)
+        if number in (WARM, STEPS // 2, STEPS):
+            sizes.append(resident("RssAnon") / 2**20)
     sizes = max(mesh.world.exchange(sizes), key=lambda each: each[-1] - each[0])
     if mesh.rank == 0:
         figures = ", ".join(f"{size:.1f}" for size in sizes)
@@ -47,13 +50,8 @@ if __name__ == "__main__":
     else:
         for backend in sys.argv[1:] or ["torch", "paddle", "oneflow"]:
             for i, parallel in enumerate(LAYOUTS):
-                launch = [
-                    sys.executable,
-                    "-m",
-                    "polyshard",
-                    "launch",
-                    f"--nproc={1 + bool(parallel)}",
-                ]
+                ranks = 2 if parallel else 1
+                launch = [sys.executable, "-m", "polyshard", "launch", f"--nproc={ranks}"]
                 subprocess.run(
                     [*launch, __file__, "rank", backend, str(i)], check=True, timeout=3600
                 )

@@ -1,4 +1,8 @@
-"""Polyshard's side. Each function returns `step(number)`, which returns what both must agree on."""
+"""Polyshard's side of each comparison.
+
+`train`, `train_random` and `generate` each return a function `step(number)`, whose result the two
+sides must agree on.
+"""
 
 from dataclasses import replace
 
@@ -18,25 +22,25 @@ from polyshard.weights.sources.store import Weights
 
 
 def samples(work, spec, number):
+    """Return the samples of step `number`. Under DPO, each is a pair of the batch's rows."""
+
     def sample(i, ids, real, labels, positions):
         if not work.targets:
             return Sample.from_positions(i, ids[real], positions[real], shift(labels[real]))
-        source, labels = (
-            Sample.from_positions(i, ids[real], positions[real], None),
-            labels[labels >= 0],
-        )
-        return Sample.from_positions(
-            i, spec.shift_right(labels), np.arange(len(labels)), labels, source
-        )
+        source = Sample.from_positions(i, ids[real], positions[real])
+        labels = labels[labels >= 0]
+        inputs = spec.shift_right(labels)
+        return Sample.from_positions(i, inputs, np.arange(len(labels)), labels, source)
 
     rows = zip(*work.batch(number, spec.vocab_size), work.positions(number), strict=True)
     made = [sample(i, *row) for i, row in enumerate(rows)]
-    return (
-        [pair(i, made[2 * i : 2 * i + 2]) for i in range(len(made) // 2)] if work.prompt else made
-    )
+    if work.prompt:
+        return [pair(i, made[2 * i : 2 * i + 2]) for i in range(len(made) // 2)]
+    return made
 
 
 def pair(number, both):
+    """Join two samples into one of two documents."""
     fields = ((x.input_ids, x.position_ids, x.targets) for x in both)
     return Sample.from_positions(number, *map(np.concatenate, zip(*fields, strict=True)))
 
@@ -46,7 +50,8 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, recompute
     mesh = polyshard.init(backend, device=work.device, **parallel.layout.shown)
     mesh.backend.check_precision(work.precision)
     store = open_store(f"{work.folder}/adapter" if work.has_lora else work.folder)
-    frozen = find_frozen(spec := store.spec(), [], store.adapter)
+    spec = store.spec()
+    frozen = find_frozen(spec, [], store.adapter)
     model = build_empty(
         spec, replace(mesh, layout=parallel.layout, precision=work.precision), frozen=frozen
     )
@@ -57,11 +62,13 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, recompute
         "eps": EPS,
         "weight_decay": DECAY,
         "clip_norm": CLIP,
+        "micro_batch_size": micro_batch_size or len(work.lengths),
+        "compile": compile,
+        "recompute": recompute,
+        "precision": work.precision,
     }
-    settings |= {"objective": "dpo", "dpo_beta": DPO_BETA} if work.prompt else {}
-    size = micro_batch_size or len(work.lengths)
-    settings |= {"micro_batch_size": size, "compile": compile, "recompute": recompute}
-    settings |= {"precision": work.precision}
+    if work.prompt:
+        settings |= {"objective": "dpo", "dpo_beta": DPO_BETA}
     trainer = Trainer(model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule)
     Weights(store, spec).fill(trainer.masters.weights)
     trainer.masters.publish()
@@ -95,7 +102,7 @@ def steps(work, trainer):
     last = [p for p in trainer.masters.weights if p.trainable][-1]
 
     def step(number):
-        if number < 0:
+        if number < 0:  # the reference pass over the pairs of step -number
             trainer.preparation.begin(Beginning(upcoming=[samples(work, spec, -number)]))
             return 0.0
         metrics = trainer.step(number, samples(work, spec, number))

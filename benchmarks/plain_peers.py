@@ -14,7 +14,10 @@ from polyshard.core.batch.sample import shift
 
 
 def _llama(work, api):
-    """`api` holds what the two frameworks spell differently."""
+    """Return the model, and a function from a step's number to its loss.
+
+    `api` holds what the two frameworks spell differently.
+    """
     config = SimpleNamespace(**json.loads(Path(work.folder, "config.json").read_text()))
     weights, nn = load_file(Path(work.folder, "model.safetensors")), api.nn
     heads, dim = config.num_attention_heads, config.head_dim
@@ -69,7 +72,7 @@ def _llama(work, api):
 
 
 def start_paddle(work, tuned):
-    """Tuned, it has our threads and our MKL setting."""
+    """Import and return Paddle. If `tuned`, it has our threads and our MKL setting."""
     if tuned:
         tune_mkl()
     threads = int(os.environ.pop("OMP_NUM_THREADS"))
@@ -105,13 +108,19 @@ def paddle(work):
 def paddle_steps(paddle, model, loss_of):
     matrices = {p.name for p in model.parameters() if p.ndim > 1}
     optimizer = paddle.optimizer.AdamW(
-        *(LR, *BETAS, EPS, model.parameters(), DECAY),
+        learning_rate=LR,
+        beta1=BETAS[0],
+        beta2=BETAS[1],
+        epsilon=EPS,
+        parameters=model.parameters(),
+        weight_decay=DECAY,
         apply_decay_param_fun=matrices.__contains__,
         grad_clip=paddle.nn.ClipGradByGlobalNorm(CLIP),
     )
 
     def step(number):
-        (loss := loss_of(number)).backward()
+        loss = loss_of(number)
+        loss.backward()
         optimizer.step()
         optimizer.clear_grad(set_to_zero=False)
         return loss.item()
@@ -142,7 +151,8 @@ def oneflow(work, tuned=True):
 
     api = SimpleNamespace(nn=flow.nn, Module=flow.nn.Module, tensor=tensor, concat=flow.cat)
     api.repeat = lambda x, n: x.unsqueeze(3).expand(-1, -1, -1, n, -1).flatten(2, 3)
-    api.parameter, api.linear, api.attend = lambda x: flow.nn.Parameter(tensor(x)), linear, attend
+    api.parameter = lambda x: flow.nn.Parameter(tensor(x))
+    api.linear, api.attend = linear, attend
     model, loss_of = _llama(work, api)
     groups = [
         {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": DECAY},
@@ -151,7 +161,8 @@ def oneflow(work, tuned=True):
     optimizer = flow.optim.AdamW(groups, LR, BETAS, EPS)
 
     def step(number):
-        (loss := loss_of(number)).backward()
+        loss = loss_of(number)
+        loss.backward()
         flow.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         optimizer.zero_grad(set_to_none=True)

@@ -1,4 +1,7 @@
-"""The planner's estimates for layouts of two ranks, beside steps that they take in turn."""
+"""The planner's estimates for layouts of two ranks, beside their measured steps.
+
+The layouts take turns, step by step.
+"""
 
 import statistics
 import tempfile

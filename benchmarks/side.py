@@ -21,7 +21,11 @@ QUIET = {"GLOG_minloglevel": "2", "KINETO_LOG_LEVEL": "6", "TQDM_DISABLE": "1"}
 
 
 class Side(ExitStack):
-    """`maker` names a function, such as "ours.train", that takes `work` and `options`."""
+    """The processes of one side of a comparison.
+
+    `maker` names a function, such as "ours.train", that takes `work` and `options` and returns the
+    function that makes a step.
+    """
 
     def __init__(self, ranks, work, maker, **options):
         super().__init__()
@@ -41,7 +45,7 @@ class Side(ExitStack):
         self.callback(lambda: [link.send(None) for link in self.links])
 
     def step(self, number):
-        """Its result, seconds, FLOPs if it counts them, and peak bytes of memory.
+        """Make a step. Return its result, seconds, FLOPs if they are counted, and peak bytes.
 
         Under DPO, step -n is the reference pass over the pairs of step n.
         """
@@ -49,7 +53,7 @@ class Side(ExitStack):
         return next(result for result in results if result is not None), *map(max, figures)
 
     def tensor_peak(self, number):
-        """The most bytes that a step's own tensors take at once, without the allocator's waste."""
+        """Return the most bytes that a step's tensors take at once, without allocator waste."""
         return max(self._ask((number, True)))
 
     def _ask(self, message):
@@ -60,6 +64,7 @@ class Side(ExitStack):
 
 
 def resident(field):
+    """Return one field of this process's memory status, such as "VmHWM", in bytes."""
     return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
@@ -71,6 +76,7 @@ def tensor_peak(step, number):
 
 
 def serve(link):
+    """Build one rank of a side, and make each step that `link` asks for."""
     work, maker, options = link.recv()
     module, _, name = maker.partition(".")
     make = getattr(importlib.import_module(module), name)

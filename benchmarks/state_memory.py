@@ -46,6 +46,8 @@ def planned(model=MODEL, length=512, recompute=False, **parallel):
 
 
 def on_rank(case):
+    """Measure one case on this rank. Rank 0 prints the figures that `measure` returns."""
+
     def steps(config, planner):
         trainer = Run(config, planner.work.spec, None, None, None, None).trainer(mesh)
         loss = trainer.forward_backward(1, [planner.work.sample] * 8)
@@ -61,14 +63,18 @@ def on_rank(case):
     prepared = planned(**case)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, base = resident("VmRSS"), resident("RssAnon")
-    held, moments = (polyshard.load(SMOL, mesh) and base, 0) if loads else steps(*prepared)
+    if loads:
+        polyshard.load(SMOL, mesh)
+        held, moments = base, 0
+    else:
+        held, moments = steps(*prepared)
     figures = mesh.world.exchange([moments, held - base, resident("VmHWM") - before])
     if mesh.rank == 0:
         print(json.dumps((np.max(figures, 0) / 2**20).tolist()))
 
 
 def measure(**case):
-    """MiB of optimizer state, of all state, and at the peak."""
+    """Return the MiB of optimizer state, of all state, and at the peak."""
     ranks = case.get("tp", 1) * case.get("pp", 1) * case.get("dp", 1) * case.get("cp", 1)
     command = [sys.executable, "-m", "polyshard", "launch", f"--nproc={ranks}", __file__]
     output = subprocess.check_output(
@@ -99,4 +105,7 @@ def main():
 
 
 if __name__ == "__main__":
-    on_rank(json.loads(sys.argv[1])) if sys.argv[1:] else main()
+    if sys.argv[1:]:
+        on_rank(json.loads(sys.argv[1]))
+    else:
+        main()

@@ -24,6 +24,8 @@ from polyshard.core.machine.heap import reuse_memory
 
 @dataclass(frozen=True)
 class Row:
+    """One comparison: a work, its peer's function, and the options that each side is given."""
+
     work: str
     peer: str = "torch_peers.train"
     ours: dict = field(default_factory=dict)
@@ -53,7 +55,9 @@ ROWS = {
     "dp": Row("llama", "torch_peers.data_parallel", {"dp": 2}, ranks=2),
     "pp": Row("llama", "torch_peers.pipeline", PP, MICRO, ranks=2),
     "zero-bubble": Row("llama", "ours.train", ZERO_BUBBLE, PP, ranks=2, rounds=21),
-    "zero-bubble-narrow": Row("narrow", "ours.train", ZERO_BUBBLE | FOUR, PP | FOUR, 2, rounds=21),
+    "zero-bubble-narrow": Row(
+        "narrow", "ours.train", ZERO_BUBBLE | FOUR, PP | FOUR, ranks=2, rounds=21
+    ),
     "t5": Row("t5"),
     "decoding": Row("decoding", "torch_peers.generate"),
     "memory": Row("vocabulary", **MEMORY),
@@ -77,9 +81,10 @@ ROWS = {
 
 
 def matmul_rate(device, precision):
-    """The best FLOP/s of any routine that PyTorch has here, over a few shapes."""
+    """Return the best FLOP/s of any routine that PyTorch has here, over a few shapes."""
     shapes = [(2048, 512, 2816), (1536,) * 3] if device == "cpu" else [(8192,) * 3]
-    routines, best = [torch.nn.functional.linear], 0
+    routines = [torch.nn.functional.linear]
+    best = 0
     dtype = getattr(torch, DTYPES[precision])
     if (device, precision) == ("cpu", "fp32") and torch.backends.mkldnn.is_available():
         routines.append(lambda a, b: torch.ops.mkldnn._linear_pointwise(a, b, None, "none", [], ""))
@@ -93,7 +98,7 @@ def matmul_rate(device, precision):
 
 
 def take_turns(sides, numbers):
-    """For each side, a column for each figure of `Side.step`."""
+    """Make each step on all sides. Return each side's columns of the figures of `Side.step`."""
     steps = {side: [] for side in sides}
     for number in numbers:
         for side in sides[:: 1 if number % 2 else -1]:
@@ -102,6 +107,7 @@ def take_turns(sides, numbers):
 
 
 def measure(row, work, rounds, rate):
+    """Run one row, check that its sides agree, and return its cells of the table."""
     with tempfile.TemporaryDirectory() as folder:
         if isinstance(work.model, dict):
             torch.manual_seed(0)
@@ -125,24 +131,24 @@ def measure(row, work, rounds, rate):
             steps = take_turns([ours, theirs], numbers)
             if work.counts_memory:
                 tensors = [side.tensor_peak(numbers[-1]) / 2**20 for side in (ours, theirs)]
-    (results, seconds, flops, peaks), (expected, slower, _, higher) = steps
+    (results, seconds, flops, peaks), (expected, peer_seconds, _, peer_peaks) = steps
     if passes:  # each step pays for its own pairs' reference
-        seconds, slower = np.add([seconds, slower], [each[1] for each in passes])
+        seconds, peer_seconds = np.add([seconds, peer_seconds], [each[1] for each in passes])
     if work.new_tokens:  # in bf16, rounding soon decides a near tie, and the texts then part
         compared = slice(None if work.precision == "fp32" else 1)
-        picks = ([tokens[compared] for tokens in each] for each in (results, expected))
-        assert next(picks) == next(picks), "the two picked different tokens"
+        picked, wanted = ([tokens[compared] for tokens in each] for each in (results, expected))
+        assert picked == wanted, "the two picked different tokens"
     else:
         tolerance = TOLERANCES[work.precision]
         np.testing.assert_allclose(
             results, expected, tolerance, err_msg="the two did different work"
         )
     if work.counts_memory:
-        a, b = ((each[-1] - state) / 2**20 for each in (peaks, higher))
+        a, b = ((each[-1] - state) / 2**20 for each in (peaks, peer_peaks))
         alone = "tensors: {:,.0f} / {:,.0f}".format(*tensors)
         return f"{a:,.0f} MiB", f"{b:,.0f} MiB", f"{a / b:.2f}x", "", alone
-    ratios = np.divide(slower, seconds)[row.warmup :]
-    a, b = (np.median(each[row.warmup :]) for each in (seconds, slower))
+    ratios = np.divide(peer_seconds, seconds)[row.warmup :]
+    a, b = (np.median(each[row.warmup :]) for each in (seconds, peer_seconds))
     share = f"{flops[-1] / a / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s" if flops[-1] else ""
     spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
     return (
@@ -165,11 +171,13 @@ def main():
         parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
     reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
-    on_gpu, line = options.device == "cuda", "{:<20}{:>12}{:>12}{:>9}{:>16}{:>22}".format
+    on_gpu = options.device == "cuda"
+    line = "{:<20}{:>12}{:>12}{:>9}{:>16}{:>22}".format
     print(line("row", "tokens/s", "the peer's", "ratio", "range", "of the best matmul"), flush=True)
     for name in options.rows or ROWS:
         row = ROWS[name]
-        if not find_spec(backend := row.ours.get("backend", "torch")):
+        backend = row.ours.get("backend", "torch")
+        if not find_spec(backend):
             print(f"{name:<20}needs {backend}")
         elif backend != "torch" and options.precision != "fp32":
             print(f"{name:<20}has a peer in fp32 only")

@@ -26,14 +26,16 @@ def _load(work, dtype=torch.float32):
 
 def _inputs(work, model, number, rows=slice(None)):
     ids, mask, labels = (x[rows] for x in work.batch(number, model.config.vocab_size))
-    inputs = {"input_ids": ids, "labels": labels} | ({} if mask.all() else {"attention_mask": mask})
+    inputs = {"input_ids": ids, "labels": labels}
+    if not mask.all():
+        inputs["attention_mask"] = mask
     if work.is_packed:  # from which transformers tells the documents apart
         inputs["position_ids"] = work.positions(number)[rows]
     return {name: torch.tensor(x, device=_device(work)) for name, x in inputs.items()}
 
 
 def _adamw(parameters):
-    """DTensors and plain tensors cannot share a fused call."""
+    """Return fused AdamW, with DTensors apart from plain tensors, which cannot share a call."""
     groups = {}
     for p in (p for p in parameters if p.requires_grad):
         group = {"params": [], "weight_decay": DECAY if p.ndim > 1 else 0.0}
@@ -86,14 +88,15 @@ def data_parallel(work):
     own_step = _steps(work, model, wrapped, slice(rank, None, size))
 
     def step(number):
-        dist.all_reduce(loss := torch.tensor(own_step(number), device=_device(work)))
+        loss = torch.tensor(own_step(number), device=_device(work))
+        dist.all_reduce(loss)
         return loss.item() / size
 
     return step
 
 
 def tensor_parallel(work):
-    """The plan of transformers' own LLaMA, with the embedding divided too."""
+    """Train under the plan of transformers' own LLaMA, with the embedding divided too."""
     from torch.distributed.tensor import Replicate, parallel
 
     mesh = dist.init_device_mesh(_device(work).type, (int(os.environ["WORLD_SIZE"]),))
@@ -110,7 +113,7 @@ def tensor_parallel(work):
 
 
 def pipeline(work, micro_batch_size):
-    """Split by hand as its manual shows, where the two stages' matmuls are most even."""
+    """Train on two stages, split as PyTorch's manual shows, where their matmuls are most even."""
     from torch.distributed import pipelining
 
     dist.init_process_group()
@@ -122,7 +125,8 @@ def pipeline(work, micro_batch_size):
     class Stage(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.body, self.head = model.model, model.lm_head if is_last else torch.nn.Identity()
+            self.body = model.model
+            self.head = model.lm_head if is_last else torch.nn.Identity()
             self.body.layers = layers[cut:] if is_last else layers[:cut]
             setattr(self.body, "embed_tokens" if is_last else "norm", torch.nn.Identity())
 
@@ -134,7 +138,8 @@ def pipeline(work, micro_batch_size):
     def loss_of(logits, labels):
         return model.loss_function(logits, labels, model.config.vocab_size)
 
-    stage = pipelining.PipelineStage(module := Stage(), int(is_last), 2, _device(work))
+    module = Stage()
+    stage = pipelining.PipelineStage(module, int(is_last), 2, _device(work))
     schedule = pipelining.Schedule1F1B(stage, len(work.lengths) // micro_batch_size, loss_of)
     optimizer = _adamw(module.parameters())
 
@@ -158,8 +163,7 @@ def generate(work):
     def step(number):
         ids = _inputs(work, model, number)["input_ids"]
         options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)[
-            0, -count:
-        ].tolist()
+        tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return tokens[0, -count:].tolist()
 
     return step

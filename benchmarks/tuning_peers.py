@@ -22,7 +22,10 @@ from polyshard.core.machine.heap import reuse_memory  # noqa: E402
 
 
 def save_adapter(folder):
-    """Both factors are random, so that the first loss depends on them. Returns their size."""
+    """Save an adapter for the model in `folder`, and return its number of parameters.
+
+    Both factors are random, so that the first loss depends on them.
+    """
     options = {"r": LORA_RANK, "lora_alpha": LORA_ALPHA, "target_modules": "all-linear"}
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **options)
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(folder), config)
@@ -40,7 +43,7 @@ def _model(work, dtype=torch.float32):
 
 
 def _trainer(kind, config, work, model, row, **options):
-    """Its own data set is one row, since the batches are handed to it."""
+    """Return one of TRL's trainers. Its data set is one row, since it is handed the batches."""
     datasets.disable_progress_bars()
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
@@ -59,12 +62,15 @@ def lora(work, compile=False, chunked=False):
 
 
 def dpo(work, chunked=False):
-    model, row = _model(work), dict.fromkeys(["prompt", "chosen", "rejected"], "end")
+    model = _model(work)
+    row = dict.fromkeys(["prompt", "chosen", "rejected"], "end")
     options = {"beta": DPO_BETA, "precompute_ref_log_probs": True, "use_liger_kernel": chunked}
     trainer = _trainer(DPOTrainer, DPOConfig, work, model, row, **options)
     if chunked and work.device == "cuda":  # as `train` would
         transformers.integrations.liger.apply_liger_kernel(model, None)
-    optimizer, references, at = _adamw(model.train().parameters()), {}, work.prompt
+    optimizer = _adamw(model.train().parameters())
+    references = {}
+    at = work.prompt  # where the answers begin
 
     def step(number):
         ids, mask, _ = work.batch(abs(number), model.config.vocab_size)

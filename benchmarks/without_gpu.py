@@ -43,6 +43,7 @@ NO_LAUNCH = re.compile(r"(new_)?empty.*|_unsafe_view|lift_fresh|detach_?")
 
 
 def mesh(**options):
+    """Return a mesh whose backend takes an H100's routes, on meta tensors."""
     made = polyshard.init("torch", device="cpu", **options)
     ops = made.backend
     ops.on_gpu, ops.capability, ops.device = True, (9, 0), "meta"
@@ -51,7 +52,7 @@ def mesh(**options):
 
 
 class Costs(ExitStack):
-    """Inside it, `counts` grows. A value read from the device is 1."""
+    """A context in which `counts` and `traffic` add up. Any value read from the device is 1."""
 
     def __enter__(self):
         self.counts, self.traffic = Counter(), Counter()
@@ -67,7 +68,7 @@ class Costs(ExitStack):
 
 
 class _Functions(TorchFunctionMode):
-    """Functions that choose by the device, and would be composed on meta tensors."""
+    """Stand-ins for functions that choose by the device, and would be composed on meta tensors."""
 
     def __init__(self, costs):
         super().__init__()
@@ -85,12 +86,15 @@ class _Functions(TorchFunctionMode):
 
 
 def _flex_attention(q, k, v, *options):
-    """It does not compile for meta tensors. Like FlashAttention, it is one call in each pass."""
+    """Stand in for FlexAttention, which does not compile for meta tensors.
+
+    Like FlashAttention, it is one call in each pass.
+    """
     return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
 
 
 class _RMSNorm(torch.autograd.Function):
-    """CUDA's has one kernel forward, and one for each of the two gradients."""
+    """A stand-in for CUDA's RMSNorm: one kernel forward, and one for each of the two gradients."""
 
     @staticmethod
     def forward(ctx, costs, x, weight):
@@ -106,12 +110,16 @@ class _RMSNorm(torch.autograd.Function):
 
 
 class _Operators(TorchDispatchMode):
+    """A mode that counts each operator's launches, copies and traffic."""
+
     def __init__(self, costs):
         super().__init__()
         self.costs = costs
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        kwargs, name, counts = kwargs or {}, op.overloadpacket.__name__, self.costs.counts
+        kwargs = kwargs or {}
+        name = op.overloadpacket.__name__
+        counts = self.costs.counts
         inputs = _tensors(args, kwargs)
         is_from_device = any(x.is_meta for x in inputs)
         if name == "_local_scalar_dense" and is_from_device:
@@ -141,7 +149,8 @@ class _Operators(TorchDispatchMode):
                 self.costs.launch(name, nbytes)
         elif "attention" in name or MATMUL.fullmatch(name):
             self.costs.launch(name, 0)
-            counts["attention calls"] += "attention" in name and "backward" not in name
+            if "attention" in name and "backward" not in name:
+                counts["attention calls"] += 1
         else:
             self.costs.launch(name, _traffic(op, args, inputs, outputs))
             counts["written"] += sum(x.nbytes for x in outputs)
@@ -153,6 +162,7 @@ def _tensors(*trees):
 
 
 def _traffic(op, args, inputs, outputs):
+    """Return the bytes that one call of an operator reads and writes."""
     name = op.overloadpacket.__name__
     if name in ("embedding", "index_copy_"):  # which touch only the rows that they are given
         moved = [outputs[0] if name == "embedding" else args[-1]] * 2
@@ -173,7 +183,7 @@ def _describe(x):
 
 
 class Generated(BaseException):
-    """Ends a compilation once its Triton source exists, before that is built and loaded."""
+    """The exception that ends a compilation once its Triton source exists, before it is built."""
 
     def __init__(self, graph):
         self.source = graph.codegen()[0].value
@@ -187,7 +197,10 @@ def _generate(graph):
 
 @functools.cache
 def compile_for_h100(name, described):
-    """One of `fused`'s operators. A tensor is described by its shape, strides and type."""
+    """Compile one of `fused`'s operators, and return its `Generated` source and traffic.
+
+    A tensor is described by its shape, strides and type.
+    """
     answers = {
         "torch.cuda.get_device_properties": H100,
         "torch._inductor.scheduler.has_triton": True,

@@ -11,6 +11,8 @@ TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # of the relative difference between 
 
 @dataclass(frozen=True)
 class Work:
+    """A model, and the shape of the batches that it trains on or continues."""
+
     model: dict | str  # a config's fields, by default a LLaMA's, or a hub name
     lengths: tuple  # real tokens in each row
     targets: tuple = ()  # of an encoder-decoder's rows
@@ -34,7 +36,7 @@ class Work:
         return np.tile(np.arange(length), (rows, 1))
 
     def batch(self, step, vocab_size):
-        """Token ids, their mask, and labels as transformers takes them."""
+        """Return a step's token ids, their mask, and labels as transformers takes them."""
         rng = np.random.default_rng(step)
         ids = rng.integers(2, vocab_size, (len(self.lengths), max(self.lengths)))
         mask = np.arange(ids.shape[1]) < np.array(self.lengths)[:, None]
@@ -49,9 +51,14 @@ class Work:
 
 
 def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
-    names = "hidden_size intermediate_size num_hidden_layers num_attention_heads"
-    names += " num_key_value_heads vocab_size"
-    return dict(zip(names.split(), (hidden, mlp, layers, heads, kv_heads, vocab_size), strict=True))
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab_size,
+    }
 
 
 LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256) | {
@@ -69,7 +76,7 @@ QWEN3_MOE = llama(2048, 6144, 4, 32, 4, 32768) | {
 
 
 def packed_positions(rows, length, seed=0):
-    """Of rows that are full of documents, whose lengths vary as those of real ones do."""
+    """Return the positions of rows full of documents, whose lengths vary as real ones do."""
     rng, positions = np.random.default_rng(seed), []
     for _ in range(rows):
         sizes = rng.lognormal(np.log(length / 8), 1, length).astype(int) + 2
@@ -79,6 +86,7 @@ def packed_positions(rows, length, seed=0):
 
 
 def works(on_gpu):
+    """Return the table's works by name, at a size for a GPU or for a CPU."""
     model = llama(2048, 5632, 8, 16, 8, 32768) if on_gpu else llama(512, 1408, 4, 8, 4, 16384)
     length = 2048 if on_gpu else 512
     times = 8 if on_gpu else 1

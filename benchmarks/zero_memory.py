@@ -28,7 +28,7 @@ def on_rank(config):
 
 
 def measure(folder, backend, zero):
-    """Bytes, on the fullest rank."""
+    """Return the peak bytes of the fullest rank, over a run and its resumption."""
     peaks = []
     for stop in (5, 7):
         train = {"steps": 7, "stop_after": stop, "save_every": 3, "keep": 1}

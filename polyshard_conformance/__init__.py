@@ -1,1 +1,4 @@
-"""What every backend must pass: python -m polyshard_conformance BACKEND [pytest's options]."""
+"""The tests that every backend must pass.
+
+Run them with: python -m polyshard_conformance BACKEND [pytest's options]
+"""

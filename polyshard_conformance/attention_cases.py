@@ -12,14 +12,16 @@ from polyshard_conformance.checks import assert_close, differentiate, leaf
 
 @dataclass(frozen=True)
 class Case:
+    """The shapes and options of one attention call. `queries` and `keys` are lengths."""
+
     queries: tuple
     keys: tuple
     causal: bool = True
     kv_heads: int = 2
-    group: int = 2
+    group: int = 2  # query heads for each KV head
     dim: int = 16
     bias: str | None = None  # "shared" by the sequences, or one for "each"
-    p: float = 0.0
+    p: float = 0.0  # the rate of dropout
     slots: tuple | None = None
     backward: bool = True
     window: int | None = None
@@ -28,14 +30,17 @@ class Case:
 
     @classmethod
     def draw(cls, seed, longest=300):
+        """Return a random case, whose sequences have at most `longest` tokens."""
         rng = np.random.default_rng(seed)
 
         def pick(*options):
             return options[rng.integers(len(options))]
 
-        count, top = pick(1, 2, 3, 4), pick(3, 20, longest)
+        count = pick(1, 2, 3, 4)
+        top = pick(3, 20, longest)
         keys = rng.choice(rng.integers(1, top + 1, pick(1, 2, 4)), count)
-        causal, cached = pick(True, True, False), pick(False, False, True)
+        causal = pick(True, True, False)
+        cached = pick(False, False, True)
         other = rng.integers(1, keys + 1) if causal else rng.integers(1, top + 1, count)
         queries = pick(keys, keys, other, np.ones(count, int), np.full(count, keys.min()))
         slots = pick(np.arange(count) + 1, rng.permutation(count + 2)[:count])
@@ -68,11 +73,13 @@ class Case:
         return [(np.round(rng.normal(size=shape) * 32) / 64).astype(np.float32) for shape in shapes]
 
     def dropout(self):
-        rng, shapes = np.random.default_rng(1), [(sum(self.queries), self.heads), sum(self.keys)]
+        rng = np.random.default_rng(1)
+        shapes = [(sum(self.queries), self.heads), sum(self.keys)]
         hashes = [rng.integers(0, 2**63, shape).astype(np.uint64) for shape in shapes]
         return AttentionDropout(self.p, *hashes, None) if self.p else None
 
     def reference(self, torch, q, k, v, bias=None):
+        """Compute the case's output with plain torch operations."""
         k, v = (x.repeat_interleave(self.group, 1) for x in (k, v))
         outputs, dropout = [], self.dropout()
         for i, (n_q, n_k) in enumerate(zip(self.queries, self.keys, strict=True)):
@@ -102,7 +109,8 @@ class Case:
 
     def call(self, ops, convert=lambda x: x):
         """Return the call, and the leaves that it was made from."""
-        arrays, sequences = self.arrays(), Sequences(self.queries, self.keys, self.causal)
+        arrays = self.arrays()
+        sequences = Sequences(self.queries, self.keys, self.causal)
         if self.slots:
             sequences = replace(sequences, slots=self.slots, capacity=max(self.keys) + 2)
             for i in (1, 2):  # what is not in use is NaN

@@ -7,7 +7,7 @@ import pytest
 import polyshard
 from polyshard_conformance.ranks import DEVICE, Ranks
 
-# Told, not detected, so that a backend which should work and does not is a failure.
+# The list is given, not detected, so that a backend which should work and does not is a failure.
 BACKENDS = os.environ.get("POLYSHARD_BACKENDS", "torch,paddle,oneflow").split(",")
 
 
@@ -43,14 +43,14 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    """`layout` takes the values of the test's `layouts` mark."""
-    if mark := metafunc.definition.get_closest_marker("layouts"):
-        cases = (pytest.param(each) if isinstance(each, str) else each for each in mark.args)
-        slow = (pytest.mark.slow,)
-        metafunc.parametrize(
-            "layout",
-            [
-                pytest.param(text, marks=(*marks, *slow * (text != "tp=1")))
-                for (text,), marks, _ in cases
-            ],
-        )
+    """Give `layout` the values of the test's `layouts` mark. Those of several ranks are slow."""
+    mark = metafunc.definition.get_closest_marker("layouts")
+    if not mark:
+        return
+    cases = []
+    for each in mark.args:
+        (text,), marks, _ = pytest.param(each) if isinstance(each, str) else each
+        if text != "tp=1":
+            marks = (*marks, pytest.mark.slow)
+        cases.append(pytest.param(text, marks=marks))
+    metafunc.parametrize("layout", cases)

@@ -24,10 +24,12 @@ from polyshard.core.parallel.layout import Layout
 
 TIMEOUT = 180
 DEVICE = os.environ.get("POLYSHARD_DEVICE", "cpu")
-_firsts = {}  # in a rank, the mesh that it has started its backend with
+_first_meshes = {}  # in a rank, the mesh that each backend was started with
 
 
 class Ranks(ExitStack):
+    """One backend's running jobs, one for each number of ranks."""
+
     def __init__(self, backend):
         super().__init__()
         self.backend = backend
@@ -35,6 +37,7 @@ class Ranks(ExitStack):
         self.callback(lambda: [job.close() for job in self.jobs.values()])
 
     def run(self, layout, function, *args):
+        """Call `function(mesh, *args)` on each rank of `layout`, and return their results."""
         size = math.prod(n for axis, n in degrees(layout).items() if axis != "ep")
         if size == 1:
             return [function(_mesh(self.backend, layout), *args)]
@@ -49,13 +52,15 @@ class Ranks(ExitStack):
 
 
 def degrees(layout):
+    """Parse a layout such as "tp=2,pp=2" into its degree along each axis."""
     return {axis: int(n) for axis, n in (item.split("=") for item in layout.split(","))}
 
 
 class _Job:
     def __init__(self, size):
         self.folder = tempfile.TemporaryDirectory()
-        address, self.log = f"{self.folder.name}/socket", Path(self.folder.name) / "log"
+        address = f"{self.folder.name}/socket"
+        self.log = Path(self.folder.name) / "log"
         launch = sys.executable, "-m", "polyshard", "launch", f"--nproc={size}"
         with socket.socket(socket.AF_UNIX) as server, self.log.open("w") as log:
             server.bind(address)
@@ -87,10 +92,14 @@ class _Job:
 
 @functools.cache
 def _mesh(backend, layout):
-    """A job's layouts share their groups, since each of gloo's has a thread that never rests."""
-    if (first := _firsts.get(backend)) is None or first.size == 1:
-        _firsts[backend] = polyshard.init(backend, device=DEVICE, **degrees(layout))
-        return _firsts[backend]
+    """Return this rank's mesh for a layout.
+
+    A job's layouts share their groups, since each of gloo's has a thread that never rests.
+    """
+    first = _first_meshes.get(backend)
+    if first is None or first.size == 1:
+        _first_meshes[backend] = polyshard.init(backend, device=DEVICE, **degrees(layout))
+        return _first_meshes[backend]
     return replace(first, layout=Layout(**degrees(layout)), layer_numbers=itertools.count())
 
 

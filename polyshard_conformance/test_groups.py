@@ -47,7 +47,7 @@ def _other_types(mesh):
     return ops.numpy(total), ops.numpy(tp.all_gather(ops.tensor(np.array([2**40 + tp.rank]))))
 
 
-def test_halves_and_integers_travel_intact(ranks):
+def test_fp16_and_integers_travel_intact(ranks):
     for total, gathered in ranks.run("tp=2", _other_types):
         assert total.tolist() == [3, 200]
         assert gathered.tolist() == [[2**40], [2**40 + 1]]
@@ -78,7 +78,7 @@ def test_all_to_all_takes_any_counts(ranks, size):
 
 
 def _chain(mesh):
-    """Down the pipeline and back, in shapes that change, each rank adding one."""
+    """Send tensors of changing shapes down the pipeline and back. Each receiver adds one."""
     ops, rank = mesh.backend, mesh.pp.rank
     links = [mesh.group("pp", positions=(i, i + 1)) for i in range(3)]
     results = []

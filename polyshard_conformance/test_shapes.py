@@ -38,10 +38,12 @@ def shapes():
 
 
 def described(tensors):
+    """Return the shape and the type's name of each tensor."""
     return [(tuple(x.shape), str(x.dtype).rpartition(".")[2]) for x in tensors]
 
 
 def with_gradients(ops, output, inputs, wanted):
+    """Describe `output`, and if they are `wanted`, the gradients of `inputs` too."""
     if not wanted:
         return described([output])
     ops.backward([output], [ops.zeros(output.shape, output)])

@@ -152,7 +152,7 @@ def test_long_sums_of_squares_are_accurate(ops, shape):
 
 
 def test_a_long_sum_keeps_terms_that_are_small_beside_the_first(ops):
-    """As in the probabilities of a model that is sure of its next token."""
+    """Such are the probabilities of a model that is sure of its next token."""
     x = np.full((4, 50_000), 1e-8, np.float32)
     x[:, 0] = 1
     assert_close(ops.numpy(ops.sum(ops.tensor(x), -1))[:, 0], x.sum(-1, dtype=float), 1e-6)
@@ -223,7 +223,7 @@ def test_swiglu(ops):
 
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh"])
 def test_activations_where_exp_overflows(ops, name):
-    """Published models have such values."""
+    """Published models have activations this far from zero."""
     far = np.array([[-1e4, -200, -89, -88, 88, 89, 200, 1e4]], np.float32)
     assert_differentiates_like(ops, getattr(ops, name), lambda t, x: x.relu(), far)
 

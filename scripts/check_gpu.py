@@ -1,6 +1,6 @@
 """Check and benchmark the torch backend on this machine's GPUs, and write one report.
 
-It needs no network, and borrows what this Python lacks from the folder of `make gpu-packages`.
+The check needs no network. It borrows what this Python lacks from `make gpu-packages`' folder.
 A step that fails does not stop the others. The exit status is 0 only if every step has passed.
 """
 
@@ -34,6 +34,7 @@ CATALOGUE = all_steps(Path(), is_toy=False, gpus=1)
 
 
 def step_names(text: str) -> list[str]:
+    """Parse --steps into the names of steps and groups."""
     names = text.replace(",", " ").split()
     known = ["all", *GROUPS, *(step.name for step in CATALOGUE)]
     if unknown := [name for name in names or [text] if name not in known]:
@@ -76,7 +77,7 @@ def parse() -> argparse.Namespace:
 
 
 def find_gpus(seconds: float) -> list[str]:
-    """The GPUs' names, from another process, so that this one holds no memory on them."""
+    """Return the GPUs' names, from another process, so that this one holds no memory on them."""
     command = [sys.executable, "-c", FIND_GPUS]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=seconds)
@@ -94,6 +95,7 @@ def find_gpus(seconds: float) -> list[str]:
 
 
 def describe(gpus: list[str], borrowed: list[str]) -> str:
+    """Return the report's line on the machine and its packages."""
     versions = [f"Python {platform.python_version()}"]
     for name in ("torch", "triton", "transformers", "flash-attn"):
         versions += [f"{name} {x.version}" for x in metadata.distributions(name=name)][:1]

@@ -2,8 +2,8 @@
 
 Every step is saved, so many kills fall inside a save. After each one the job must end within 30 s
 and leave no process. The next job takes over on another backend or layout, and the whole curve
-must equal that of a run which was never disturbed. A dense model, LoRA and a mixture of experts
-each have such a run.
+must equal that of a run which was never disturbed. A dense model, LoRA and an MoE model each have
+such a run.
 
 Every step is validated too, so `best` must stay a whole checkpoint and end at the lowest loss. The
 adapter's base is another run's checkpoint, and that run is deleted once the adapter has saved.
@@ -40,6 +40,7 @@ SETTINGS = """
 
 
 def train(out, run, *arguments):
+    """Start or resume the run in `out`, and return its launcher's process."""
     config, text = ROOT / "examples/tiny-llama.toml", f"data.path={ROOT / 'LICENSE'}"
     command = [sys.executable, "-m", "polyshard", "train", config, text, f"out={out}"]
     command += [*SETTINGS.split(), *RUNS[run][0].split()]
@@ -51,19 +52,23 @@ def train(out, run, *arguments):
 
 
 def lines(out):
+    """Return the run's metrics, with a record for each line that is whole."""
     path = out / "metrics.jsonl"
     whole = path.read_text().rpartition("\n")[0] if path.exists() else ""
     return [json.loads(line) for line in whole.splitlines()]
 
 
 def kill_one(out, run, rng, backend):
-    layout, before = rng.choice(RUNS[run][1]), len(lines(out))
+    """Start a job, kill one of its ranks, and check that the job ends cleanly."""
+    layout = rng.choice(RUNS[run][1])
+    before = len(lines(out))
     job = train(out, run, f"--backend={backend}", "train.save_every=1", *layout.split())
     try:
-        if is_early := rng.random() < 0.1:  # while the ranks start, or load
+        is_early = rng.random() < 0.1  # while the ranks start, or load
+        if is_early:
             time.sleep(rng.uniform(1, 3))
         deadline = time.monotonic() + 120
-        while not (ranks := children(job)) or (not is_early and len(lines(out)) < before + 2):
+        while not children(job) or (not is_early and len(lines(out)) < before + 2):
             assert job.poll() is None, (out.parent / "log").read_text()
             assert time.monotonic() < deadline, "the job makes no progress"
             time.sleep(0.02)
@@ -82,6 +87,7 @@ def kill_one(out, run, rng, backend):
 
 
 def finish(out, run, backend, last):
+    """Train undisturbed up to step `last`."""
     job = train(out, run, f"--backend={backend}", "train.save_every=1", f"train.stop_after={last}")
     assert job.wait(600) == 0, (out.parent / "log").read_text()
 
@@ -93,7 +99,7 @@ def children(job):
 
 
 def drift(run, kills, rng, backends):
-    """The largest difference between a run's losses with the kills and without them."""
+    """Return the largest difference between a run's losses with the kills and without them."""
     with tempfile.TemporaryDirectory() as folder:
         broken, unbroken = (Path(folder, name, "run") for name in ("broken", "unbroken"))
         for out in (broken, unbroken):
@@ -122,8 +128,10 @@ def main():
     parser.add_argument("--backends", default="torch,paddle,oneflow")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    rng, backends = random.Random(f"{options.seed} {options.backends}"), options.backends.split(",")
-    sys.exit(max(drift(run, options.kills, rng, backends) for run in options.runs) > 1e-4)
+    rng = random.Random(f"{options.seed} {options.backends}")
+    backends = options.backends.split(",")
+    worst = max(drift(run, options.kills, rng, backends) for run in options.runs)
+    sys.exit(1 if worst > 1e-4 else 0)
 
 
 if __name__ == "__main__":

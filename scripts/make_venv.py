@@ -20,13 +20,14 @@ def succeeds(*command, **options):
 
 
 def get_uv():
-    """The pinned uv. One on PATH may be too old to know dependency groups."""
+    """Return the pinned uv, installed if need be. One on PATH may not know dependency groups."""
     uv = TOOLS / "bin" / "uv"
     if uv.exists():
         return uv
     lines = (ROOT / "constraints.txt").read_text().splitlines()
     pin = next(line for line in lines if line.startswith("uv=="))
-    if (found := shutil.which("uv")) and succeeds(found, "pip", "install", "--target", TOOLS, pin):
+    found = shutil.which("uv")
+    if found and succeeds(found, "pip", "install", "--target", TOOLS, pin):
         return uv
     print(f"Installing {pin} into {TOOLS.name}")
     pip = ("-m", "pip", "install", "--quiet", pin)
@@ -57,7 +58,7 @@ def make_venv(uv):
 
 
 def add_flash_attn(uv):
-    """Its Python and Triton sources, which the tests interpret on the CPU. Nothing is compiled."""
+    """Install flash-attn's Python and Triton sources, uncompiled, for the tests to interpret."""
     variables = {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE", "FLASH_ATTENTION_FORCE_BUILD": "TRUE"}
     # Uncached, or uv would hand this build to a later request for the real one.
     options = ("--python", VENV, "--no-build-isolation", "--no-deps", "--no-cache")

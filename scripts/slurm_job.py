@@ -66,7 +66,7 @@ PartitionName=normal Nodes=ALL PriorityTier=1 PreemptMode=REQUEUE Default=YES
 PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 """
 
-# It stands in for the guide's example. It saves only when it stops, and its dropout makes the loss
+# A stand-in for the guide's example. It saves only when it stops, and its dropout makes the loss
 # depend on the random state too.
 RUN_CONFIG = """
 backend = "{backend}"
@@ -94,7 +94,7 @@ lr = 1e-3
 warmup_steps = 10
 """
 
-# It prints one line in one write, so that the tasks' lines do not mix.
+# This prints one line in one write, so that the tasks' lines do not mix.
 SHOW_JOB = """
 import dataclasses, json, os
 from polyshard.core.job import Job
@@ -236,7 +236,8 @@ class BatchJob:
     def wait_for_requeue(self, cause: str) -> None:
         """Wait until the job is back in the queue, and check that its last step is saved."""
         self.wait_for(f"a requeue after {cause}", lambda: self.field("JobState") == "PENDING")
-        self.stops.append(step := self.saved_step(cause))
+        step = self.saved_step(cause)
+        self.stops.append(step)
         print(f"{self.backend}: {cause}: saved step {step}, and was requeued", flush=True)
 
     def wait_for_success(self) -> None:
@@ -264,7 +265,8 @@ def preempt(job: BatchJob, grace: int) -> None:
 
 def check_variables(folder: Path) -> None:
     """Check what `Job.current` makes of the variables that Slurm really sets."""
-    (script := folder / "show_job.py").write_text(SHOW_JOB)
+    script = folder / "show_job.py"
+    script.write_text(SHOW_JOB)
     show = shlex.join([sys.executable, str(script)])
 
     def expect(command: str, **expected: list[object]) -> None:
@@ -304,7 +306,8 @@ def check_cancelling(cluster: Cluster, backend: str) -> None:
     job.wait_for_steps()
     run("scancel", job.id)
     job.wait_for("its end", lambda: job.field("JobState") in FINAL_STATES)
-    if (state := job.field("JobState")) != "CANCELLED":
+    state = job.field("JobState")
+    if state != "CANCELLED":
         raise Failure(f"after scancel, job {job.id} is {state}")
     print(f"{backend}: scancel: saved step {job.saved_step('scancel')}, and ended", flush=True)
 
@@ -317,7 +320,8 @@ def check_resuming(cluster: Cluster, backend: str) -> None:
     for grace in (60, 0):
         job.wait_for_steps()
         preempt(job, grace)
-    job.configure(stop_after=(last := job.stops[-1] + STEPS_BETWEEN))
+    last = job.stops[-1] + STEPS_BETWEEN
+    job.configure(stop_after=last)
     job.wait_for_success()
     resumed = [int(step) for step in re.findall(r"resuming after step (\d+)", job.output())]
     if resumed != job.stops:

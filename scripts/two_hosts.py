@@ -16,7 +16,8 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-ADDRESSES, STEPS = ("10.77.0.1", "10.77.0.2"), 40
+ADDRESSES = "10.77.0.1", "10.77.0.2"
+STEPS = 40
 SETTINGS = f"""
     {ROOT / "examples/tiny-llama.toml"} data.path={ROOT / "README.md"} device=cpu data.seq_len=16
     model.hidden_size=32 model.intermediate_size=48 model.attention_dropout=0.1 train.lr=3e-4
@@ -31,10 +32,12 @@ LAUNCHERS = {
 
 
 def ip(host, words):
+    """Run the `ip` command in a host's network namespace."""
     subprocess.run(["nsenter", "-n", "-t", str(host.pid), "ip", *words.split()], check=True)
 
 
 def make_hosts():
+    """Return two processes, in network namespaces that a virtual cable joins."""
     command = ["unshare", "--net", "sh", "-c", "echo; exec cat"]  # each lasts until we end
     hosts = [subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in "ab"]
     for host in hosts:
@@ -47,6 +50,7 @@ def make_hosts():
 
 
 def start(hosts, backend, folder, port):
+    """Start the backend's own launcher on each host, and return the processes."""
     jobs = []
     for number, host in enumerate(hosts):
         places = {"host": number, "first": ADDRESSES[0], "own": ADDRESSES[number], "port": port}
@@ -70,10 +74,13 @@ def losses(out):
 
 
 def check(hosts, backend, folder, expected):
+    """Train, cut the cable, resume, and compare the losses with the `expected` ones."""
+
     def logs():
         return [(folder / f"{number}.log").read_text() for number in (0, 1)]
 
-    jobs, deadline = start(hosts, backend, folder, 23000), time.monotonic() + 180
+    jobs = start(hosts, backend, folder, 23000)
+    deadline = time.monotonic() + 180
     try:
         while len(losses(folder / "run")) < 12:
             assert jobs[0].poll() is None, "\n".join(logs())
@@ -109,7 +116,8 @@ def main(backends):
         alone = [sys.executable, "-m", "polyshard", "train", *SETTINGS, f"out={root}/alone"]
         subprocess.run(alone, check=True, capture_output=True)
         for backend in backends.split(","):
-            (folder := Path(root, backend)).mkdir()
+            folder = Path(root, backend)
+            folder.mkdir()
             check(hosts, backend, folder, losses(Path(root, "alone")))
 
 

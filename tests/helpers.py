@@ -1,3 +1,5 @@
+"""Small helpers that many test files share."""
+
 import json
 import subprocess
 import sys
@@ -23,20 +25,22 @@ ONEFLOW_OR_TORCH = "oneflow" if "oneflow" in BACKENDS else "torch"
 
 
 def one_backend(value):
+    """Mark a parameter's case to run on one backend only, unless --every-case."""
     return pytest.param(value, marks=pytest.mark.one_backend)
 
 
 def three_ranks(layout):
-    """Few tests need three ranks, so one backend starts them for all of those."""
+    """Mark a layout of three ranks to run on one backend, which starts them for all such tests."""
     return pytest.param(layout, marks=pytest.mark.one_backend("oneflow"))
 
 
 def long(*values):
+    """Mark a case to run only with --every-case."""
     return pytest.param(*values, marks=pytest.mark.long)
 
 
 def as_if_on_a_gpu(backend, capability=(8, 0), **options):
-    """A mesh whose backend takes a GPU's routes, with tensors that are on the CPU all the same."""
+    """Return a mesh whose backend takes a GPU's routes, though its tensors are on the CPU."""
     mesh = polyshard.init(backend, device="cpu", **options)
     mesh.backend.on_gpu, mesh.backend.capability = True, capability
     mesh.backend.peak_memory = lambda: 0
@@ -45,7 +49,7 @@ def as_if_on_a_gpu(backend, capability=(8, 0), **options):
 
 @contextmanager
 def recorded(*functions, note=lambda arguments, keywords: (arguments, keywords)):
-    """A list that gets a note of each call of those of torch's functions."""
+    """Yield a list that gets a `note` of each call of these torch `functions`."""
     from torch.overrides import TorchFunctionMode
 
     class Recorder(TorchFunctionMode):
@@ -60,7 +64,7 @@ def recorded(*functions, note=lambda arguments, keywords: (arguments, keywords))
 
 
 def parameters_of(layer):
-    """For a layer outside a model, what `model.declared()` gives."""
+    """Return what `model.declared()` would give, for a layer outside a model."""
     return [
         Parameter(layer.mesh, f"layer.{name}", getattr(layer, name), sharding)
         for name, sharding in layer.shardings.items()
@@ -68,14 +72,17 @@ def parameters_of(layer):
 
 
 def shards(parameters, gradients=False):
-    """On a rank: its blocks of the logical tensors, for `merge`."""
+    """Return this rank's blocks of the logical tensors, for `merge`."""
     if gradients:
         parameters = [replace(p, tensor=p.mesh.backend.grad(p.tensor)) for p in parameters]
     return [block for p in parameters for block in p.begin_blocks()()]
 
 
 def merge(ranks):
-    """Whole tensors by name. Every value must be present, and its copies equal to the bit."""
+    """Join the ranks' `shards` into whole tensors, by name.
+
+    Every value must be present, and its copies equal to the bit.
+    """
     whole = {}
     for piece, block in (pair for blocks in ranks for pair in blocks):
         target = whole.setdefault(piece.name, np.full(piece.shape, np.nan, np.float32))[piece.index]
@@ -94,12 +101,13 @@ def command(*arguments):
 
 
 def cli(*arguments, **options):
+    """Run a `polyshard` command in a new process, and return that finished process."""
     options = {"capture_output": True, "text": True, "timeout": 240} | options
     return subprocess.run(command(*arguments), **options)
 
 
 def install(folder, *packages):
-    """Without their dependencies, into a folder for PYTHONPATH."""
+    """Install `packages` without their dependencies, into a folder for PYTHONPATH."""
     from uv import find_uv_bin
 
     words = [
@@ -115,12 +123,12 @@ def install(folder, *packages):
 
 
 def cli_here(*arguments):
-    """In this process, which saves starting one."""
+    """Run a `polyshard` command in this process, which saves starting one."""
     app([*map(str, arguments)], standalone_mode=False)
 
 
 def refusal(capsys, *arguments):
-    """The one line that is all that the command has to say."""
+    """Return the one-line error of a command that must refuse, and print nothing else."""
     capsys.readouterr()
     with pytest.raises(InputError) as caught:
         cli_here(*arguments)
@@ -130,7 +138,7 @@ def refusal(capsys, *arguments):
 
 
 def column(out, key):
-    """Of a run's metrics."""
+    """Return one metric's value at each step of the run in `out`."""
     lines = Path(out, "metrics.jsonl").read_text().splitlines()
     return [json.loads(line).get(key) for line in lines]
 

@@ -1,4 +1,4 @@
-"""Which cases run on which backend, and in which of the workers.
+"""Choosing the cases that run on each backend, and the worker that runs each.
 
 Without --every-case, the marks `long`, `one_backend` and `sampled` leave cases out.
 """
@@ -20,9 +20,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Each worker keeps to cores of its own, since ranks that wait spin on whichever they find."""
-    if (worker := getattr(config, "workerinput", None)) and hasattr(os, "sched_setaffinity"):
-        cores, number = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+    """Give each worker cores of its own, since ranks that wait spin on whichever they find."""
+    worker = getattr(config, "workerinput", None)
+    if worker and hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        number = int(worker["workerid"].removeprefix("gw"))
         os.sched_setaffinity(0, cores[number :: worker["workercount"]] or cores)
 
 
@@ -41,14 +43,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_teardown():
-    """Or every full collection would walk the millions of objects of four frameworks."""
+    """Freeze live objects, or each full collection would walk four frameworks' millions."""
     gc.collect()
     gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    """With --durations, the slowest files too: many quick cases add up unseen."""
-    if not (count := config.getoption("durations")):
+    """List the slowest files too under --durations, since many quick cases add up unseen."""
+    count = config.getoption("durations")
+    if not count:
         return
     seconds = Counter()
     for reports in terminalreporter.stats.values():
@@ -64,7 +67,7 @@ def _parameters(item):
 
 
 def _backends(item):
-    """The listed backends that the case is for."""
+    """Return the listed backends that the case is for."""
     only = item.get_closest_marker("only")
     allowed = ["torch"] if "torch_ranks" in item.fixturenames else BACKENDS
     return [name for name in allowed if not only or name in only.args]
@@ -86,11 +89,12 @@ def _on_one_backend(items):
     places = defaultdict(dict)
 
     def turn(item):
-        """As in a Latin square: along any one parameter, the backends follow each other."""
+        """Number a case so that backends take turns along each parameter, as in a Latin square."""
         total = zlib.crc32(item.originalname.encode())
         for name, value in _parameters(item).items():
-            seen = places[item.function, name]
-            total += 0 if name == "backend" else seen.setdefault(repr(value), len(seen))
+            if name != "backend":
+                seen = places[item.function, name]
+                total += seen.setdefault(repr(value), len(seen))
         return total
 
     def runs(item):
@@ -104,7 +108,7 @@ def _on_one_backend(items):
 
 
 def _sampled(items):
-    """Of a test's `sampled` cases, keep a few in which each value of each parameter occurs.
+    """Keep a few of each test's `sampled` cases, in which each value of each parameter occurs.
 
     The cases of one rank are sampled apart, so a value occurs both there and on several ranks.
     """
@@ -118,7 +122,7 @@ def _sampled(items):
 
 
 def _covering(cases):
-    """Greedily, the case with the most new values, and then with the least used ones."""
+    """Yield cases until all values occur: each has the most new values, then the least used."""
     values = {case: list(map(repr, _parameters(case).items())) for case in cases}
     uses = Counter()
 
@@ -128,7 +132,8 @@ def _covering(cases):
         return counts.count(0), -sum(counts), zlib.crc32(case.name.encode())
 
     while True:
-        yield (best := max(cases, key=merit))
+        best = max(cases, key=merit)
+        yield best
         uses.update(values[best])
         if all(uses[value] for case in cases for value in values[case]):
             return

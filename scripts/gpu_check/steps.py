@@ -75,7 +75,7 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         replace(nccl, gpus=2),
         timing("compile-speed", 90, "The speed of training with train.compile"),
         timing("decoding", 60, "The speed of decoding 1 and 32 prompts, against transformers"),
-        timing("experts", 60, "The speed of training a mixture of experts"),
+        timing("experts", 60, "The speed of training an MoE model"),
         timing("muon", 60, "The speed of training with Muon"),
         timing("lora", 60, "The speed of LoRA at Llama 3 8B's shape"),
         timing("packed", 60, "The speed of training on packed rows"),
