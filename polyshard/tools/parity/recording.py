@@ -18,7 +18,6 @@ from polyshard.core.nn.norms import LayerNorm, RMSNorm
 from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Written
-from polyshard.core.registry import find_backend
 from polyshard.launch.supervisor import Watchdog
 from polyshard.lora.adapter import FACTORS, adapter_of
 from polyshard.settings import Settings
@@ -96,9 +95,9 @@ class Recording(Settings):
             sample = trainer.objective.arrange(sample, model.spec)
             writer.add_rows(what, path, sample.place, _as_computed(what, sample, rows))
 
-        plugin = find_backend(self.config.backend)
-        assert plugin.huggingface is not None
-        results = plugin.huggingface().trace(
+        from polyshard.tools.parity.oracle.training import trace
+
+        results = trace(
             base, adapter_of(model), factors, frozen, train, steps, layers, norms, observe
         )
         for number, (loss, norm, grads) in enumerate(results, 1):

@@ -1,7 +1,6 @@
-"""What is done to, and with, transformers' own models."""
+"""Sharding and patching transformers' own models."""
 
 from polyshard.backends.torch.huggingface.patching import patch, unpatch
 from polyshard.backends.torch.huggingface.sharding import shard
-from polyshard.backends.torch.huggingface.tracing import trace
 
-__all__ = ["patch", "shard", "trace", "unpatch"]
+__all__ = ["patch", "shard", "unpatch"]

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 import transformers
 
-from polyshard.backends.torch.huggingface import tracing_experts
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.sample import Sample
 from polyshard.lora.adapter import Adapter
+from polyshard.tools.parity.oracle import experts
 
 
 def trace(
@@ -49,7 +49,7 @@ def trace(
             [list(_losses(model, pair)) for pair in samples if train.objective == "dpo"]
             for samples in steps
         ]
-    watcher, routers = _Watcher(model, [*layers, *norms]), tracing_experts.Routers(model, layers)
+    watcher, routers = _Watcher(model, [*layers, *norms]), experts.Routers(model, layers)
     optimizers = _optimizers(model, named, train, layers)
     for number, (samples, start) in enumerate(zip(steps, starts, strict=True), 1):
         total, documents = 0.0, sum(len(sample.lengths) for sample in samples)
@@ -97,7 +97,7 @@ def _load(
     targets = list(adapter.ranks) if adapter else []
     by_peft = targets
     if any(name.endswith(".experts") for name, _ in model.named_modules()):
-        by_peft = [target for target in targets if not tracing_experts.BEYOND_PEFT.search(target)]
+        by_peft = [target for target in targets if not experts.BEYOND_PEFT.search(target)]
         model.set_experts_implementation("eager")  # its default takes only some widths
     if adapter and by_peft:
         peft = import_module("peft")
@@ -113,7 +113,7 @@ def _load(
     named = {_our_name(name): p for name, p in model.named_parameters()}
     for target in sorted(set(targets) - set(by_peft)):
         assert adapter is not None
-        named |= tracing_experts.adapt(model, target, adapter.scale(target), factors)
+        named |= experts.adapt(model, target, adapter.scale(target), factors)
     return model, named
 
 
@@ -200,9 +200,7 @@ class _Muon(torch.optim.Optimizer):
                 continue
             momentum = self.state[p].setdefault("momentum", torch.zeros_like(p)).lerp_(p.grad, 0.05)
             p.data.mul_(1 - group["lr"] * group["weight_decay"])
-            both = (
-                tracing_experts.matrices_of(name, x) for x in (p.data, p.grad.lerp(momentum, 0.95))
-            )
+            both = (experts.matrices_of(name, x) for x in (p.data, p.grad.lerp(momentum, 0.95)))
             for weight, x in zip(*both, strict=True):
                 weight.sub_(_orthogonalised(x), alpha=group["lr"] * 0.2 * max(x.shape) ** 0.5)
 
