@@ -4,7 +4,7 @@ import numpy as np
 
 
 def assert_close(actual, expected, tolerance=1e-5):
-    """Arrays, or dicts of them with the same keys."""
+    """Compare two arrays value by value, or two dicts of arrays with the same keys."""
     if not isinstance(expected, dict):
         actual, expected = {"": actual}, {"": expected}
     assert actual.keys() == expected.keys()
@@ -34,7 +34,10 @@ def assert_differentiates_like(ops, function, reference, *arrays):
 
 
 def differentiate(function, *arrays):
-    """`function(torch, *tensors)` in fp64: its value, a random output gradient, input gradients."""
+    """Run `function(torch, *tensors)` in fp64, and backpropagate a random gradient through it.
+
+    Return its value, that gradient, and the gradients of its inputs.
+    """
     import torch
 
     inputs = [torch.tensor(array, dtype=torch.float64, requires_grad=True) for array in arrays]

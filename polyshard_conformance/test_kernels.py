@@ -11,6 +11,7 @@ from polyshard.core.kernels.declaration import Inputs
 from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random import addressed
 from polyshard.tools.doctor.kernel_checks import TOLERANCES
+from polyshard.tools.relative_error import TINY, relative_error
 from polyshard_conformance.checks import assert_close, random
 from polyshard_conformance.ranks import DEVICE
 
@@ -90,7 +91,7 @@ def assert_equals_fp64(ops, name, precision):
     assert len(results) == (len(exact) if ops.trains else min(len(results), len(exact)))
     for ours, theirs in zip(map(ops.numpy, results), map(fp64().numpy, exact), strict=False):
         assert ours.shape == theirs.shape
-        assert np.linalg.norm(ours - theirs) <= TOLERANCES[precision] * np.linalg.norm(theirs)
+        assert relative_error(ours, reference=theirs, floor=TINY) <= TOLERANCES[precision]
 
 
 @pytest.fixture(scope="session")
@@ -113,7 +114,7 @@ def test_both_forms_equal_fp64(ops, plain, name):
 
 @pytest.mark.trains
 def test_adamw_rounds_a_value_alike_wherever_it_lies(ops):
-    """Or the copies of a KV head, in shards of different lengths, would drift apart."""
+    """The copies of a KV head, in shards of different lengths, must not drift apart."""
 
     def updated(rows):
         tensors = [ops.tensor(abs(random(300, seed=i)[rows])) for i in range(4)]

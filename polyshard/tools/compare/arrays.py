@@ -10,6 +10,7 @@ from itertools import permutations
 import numpy as np
 
 from polyshard.core.backend import Array
+from polyshard.tools.relative_error import l2_norm, relative_error
 
 _MOST_DIMS = 5  # with more dimensions than this, their permutations are not tried
 _MASKED = -5000  # attention masks add from -1e4 to -inf
@@ -27,11 +28,15 @@ def as_array(value: object) -> Array | None:
 
 def norm(values: Array) -> float:
     """Return the L2 norm of the finite values."""
-    return float(np.linalg.norm(np.abs(values[np.isfinite(values)]).astype(np.float64)))
+    return l2_norm(values[np.isfinite(values)])
 
 
-def relative_error(ours: Array, theirs: Array, floor: float = 0) -> float:
-    """Return the norm of the difference over that of `ours`, or over `floor` if that is larger."""
+def tensor_error(ours: Array, theirs: Array, floor: float = 0) -> float:
+    """Return the relative error of `theirs`, allowing for masks, indices and shared NaNs.
+
+    The divisor is the norm of `ours`, or `floor` if that is larger, or the norm of `theirs` if both
+    are zero. A NaN or an infinity is no error where both sides have it, and otherwise infinite.
+    """
     if ours.shape != theirs.shape:
         return math.inf
     is_same = ours == theirs
@@ -42,13 +47,13 @@ def relative_error(ours: Array, theirs: Array, floor: float = 0) -> float:
         if is_masked.any() and not is_masked.all():
             # Measured together, a mask would dominate the norm and hide errors in the other scores.
             parts = (is_masked, ~is_masked)
-            return max(relative_error(ours[part], theirs[part], floor) for part in parts)
-    with np.errstate(invalid="ignore"):
-        wide = np.result_type(ours, theirs, np.float32)
-        gaps = np.where(is_same, 0, np.subtract(ours, theirs, dtype=wide))
-    if not np.isfinite(gaps[~(np.isnan(ours) & np.isnan(theirs))]).all():
+            return max(tensor_error(ours[part], theirs[part], floor) for part in parts)
+    is_finite = np.isfinite(ours) & np.isfinite(theirs)
+    is_both_nan = np.isnan(ours) & np.isnan(theirs)
+    if not (is_finite | is_same | is_both_nan).all():
         return math.inf
-    error = norm(gaps) / (max(norm(ours), floor) or norm(theirs) or 1)
+    divisor = max(norm(ours), floor) or norm(theirs) or 1
+    error = relative_error(theirs[is_finite], reference=ours[is_finite], floor=divisor)
     return error if ours.dtype.kind in "fc" else max(error, 1)  # an index is never nearly right
 
 
@@ -68,10 +73,10 @@ def arrange(ours: Array, theirs: Array, tolerance: float) -> tuple[Arrangement |
     if ours.size != theirs.size:
         return None, math.inf
     plainest, *others = _arrangements(ours.shape, theirs.shape)
-    error = relative_error(plainest(ours), theirs)
+    error = tensor_error(plainest(ours), theirs)
     if error > tolerance and math.isclose(norm(ours), norm(theirs), rel_tol=tolerance):
         for other in others:
-            if (smaller := relative_error(other(ours), theirs)) <= tolerance:
+            if (smaller := tensor_error(other(ours), theirs)) <= tolerance:
                 return other, smaller
     return plainest, error
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.paths import leaf, parent
-from polyshard.tools.compare.arrays import norm, relative_error
+from polyshard.tools.compare.arrays import norm, tensor_error
 from polyshard.tools.compare.following import Follower, Link, Twins
 from polyshard.tools.compare.matching import Match, Matching
 from polyshard.tools.compare.records import Call, Recording
@@ -264,7 +264,7 @@ class Blame:
             # A gradient that should be zero, like that of a bias before a norm, is all rounding.
             floor = max(largest[parent(match.ours[0])], 0.01 * float(np.median(sizes)))
             ours, theirs = (match.gather(partial(read, side), side) for side in (0, 1))
-            error = relative_error(ours, theirs, floor)
+            error = tensor_error(ours, theirs, floor)
             if error > self.tolerance and not any(t.is_excused for t in self._calls_using(match)):
                 yield match, error
 

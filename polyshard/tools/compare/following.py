@@ -15,7 +15,7 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.paths import leaf
-from polyshard.tools.compare.arrays import Arrangement, arrange, pair_keys, relative_error
+from polyshard.tools.compare.arrays import Arrangement, arrange, pair_keys, tensor_error
 from polyshard.tools.compare.matching import Matching
 from polyshard.tools.compare.records import Call, Pass
 from polyshard.tools.compare.subject import Subject
@@ -101,7 +101,7 @@ class Follower(Tracer):
             ours, theirs = twins.ours.values[side][twin_key], call.values[side][key]
             link = twins.links[side][key] = Link(twin_key, *arrange(ours, theirs, self.tolerance))
             if call.caller is None and ours.size > 1:  # the model's own results have one layout
-                link.error = relative_error(ours, theirs)
+                link.error = tensor_error(ours, theirs)
             if link.error > self.tolerance and self.matching is None:
                 maker.ours.is_random = is_excused = True
             if link.arrangement is None or ours.dtype.kind != theirs.dtype.kind:
@@ -126,7 +126,7 @@ class Follower(Tracer):
         # Here an output's gradient is the work of the caller's code.
         maker = self.scope(call) if side == "output" else twins
         ours = link.arrangement(ours)
-        link.grad_error = 0 if maker.is_excused else relative_error(ours, theirs)
+        link.grad_error = 0 if maker.is_excused else tensor_error(ours, theirs)
         return self.ops.tensor(ours, grad) if link.grad_error <= self.tolerance else None
 
     def noise(self, call: Call, shape: tuple[int, ...]) -> Array:

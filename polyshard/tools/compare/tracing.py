@@ -12,7 +12,7 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.paths import join
-from polyshard.tools.compare.arrays import as_array, relative_error
+from polyshard.tools.compare.arrays import as_array, tensor_error
 from polyshard.tools.compare.records import Call, Layer, Pass
 from polyshard.tools.compare.subject import Subject
 
@@ -108,7 +108,7 @@ class Tracer:
             # Activation checkpointing calls it again during the backward pass.
             if masks := [(call, mask) for call, mask in self._masks if call.path == path]:
                 x = next(iter([*args, *kwargs.values()]))
-                errors = [relative_error(_first_input(c), self.ops.numpy(x)) for c, _ in masks]
+                errors = [tensor_error(_first_input(c), self.ops.numpy(x)) for c, _ in masks]
                 return self._drop(path, x, masks[int(np.argmin(errors))][1])
             return forward(*args, **kwargs)
 
@@ -177,7 +177,7 @@ class Tracer:
     def _find_changed_inputs(self) -> None:
         for call, inputs in self._inputs:
             before = call.values["input"]
-            if any(relative_error(before[key], self.ops.numpy(x)) for key, x in inputs.items()):
+            if any(tensor_error(before[key], self.ops.numpy(x)) for key, x in inputs.items()):
                 self.in_place.add(call.path)
 
     def _tensors(self, value: Any, with_numbers: bool = False) -> dict[str, Tensor]:

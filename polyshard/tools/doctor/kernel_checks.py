@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,10 +17,12 @@ from polyshard.core.backend import KERNELS, Backend, Tensor
 from polyshard.core.kernels.declaration import Inputs
 from polyshard.core.random import addressed
 from polyshard.core.random.dropout_masks import AttentionDropout
+from polyshard.tools.relative_error import relative_error
 
 # The largest relative error against the plain form's result, which is computed in fp32.
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}
 
+# Each attention kernel is checked with each of these options, on each of these sequences.
 OPTIONS: list[dict[str, Any]] = [{}, {"window": 100}, {"softcap": 2.0}, {"dropout": 0.25}]
 ATTENTION = [
     Sequences((TILE, TILE), (TILE, TILE)),
@@ -35,14 +37,15 @@ def _attention(
     kernel: Kernel, sequences: Sequences, options: dict[str, Any], new: Inputs
 ) -> Sequence[Tensor]:
     """Return one call's output and gradients, or nothing if the kernel refuses the call."""
-    make, keys = new.leaf, sum(sequences.keys)
-    if sequences.slots:
-        make, keys = new, len(sequences.slots) * sequences.capacity
-    q, k, v = make(sum(sequences.queries), 4, 64), make(keys, 2, 64), make(keys, 2, 64)
-    if p := options.get("dropout"):  # portable, so that both kernels have the same mask
+    make = new if sequences.slots else new.leaf  # a call that reads a cache has no gradients
+    keys = len(sequences.slots) * sequences.capacity if sequences.slots else sum(sequences.keys)
+    q = make(sum(sequences.queries), 4, 64)  # [tokens, heads, head size]
+    k = make(keys, 2, 64)
+    v = make(keys, 2, 64)
+    if "dropout" in options:  # portable, so that both kernels have the same mask
         rows = addressed.mix(0, np.arange(4 * q.shape[0])).reshape(-1, 4)
         columns = addressed.mix(1, np.arange(sum(sequences.keys)))
-        options = options | {"dropout": AttentionDropout(p, rows, columns, None)}
+        options = options | {"dropout": AttentionDropout(options["dropout"], rows, columns, None)}
     call = Call(q, k, v, sequences, 0.3, **options)
     if kernel.refusal(Needs.of(kernel.ops, call)):
         return []
@@ -51,42 +54,61 @@ def _attention(
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of one check of one kernel, in one precision."""
+
     kernel: str
     is_attention: bool
-    fault: str | None
+    fault: str | None  # how it differs or fails, or None if it passes
+
+
+class _Check(NamedTuple):
+    """A kernel's two forms, each as a function that makes its inputs and returns its results."""
+
+    kernel: str
+    fast: Callable[[Inputs], Sequence[Tensor]]
+    plain: Callable[[Inputs], Sequence[Tensor]]
+    is_attention: bool = False
 
 
 def check_kernels(ops: Backend, plain: Backend) -> Iterator[Outcome]:
     """Check each kernel that `ops` overrides, in each precision that it computes in."""
     for precision in ops.precisions():
-        compare = partial(_compare, ops, plain, precision)
-        for name, declared in KERNELS.items():
-            is_overridden = getattr(type(ops), name) is not declared.plain
-            if is_overridden and (ops.trains or not declared.needs_training):
-                forms = partial(declared.check, ops), partial(declared.check, plain)
-                yield from compare(name, False, *forms)
-        for kernel in ops.attention_kernels():
-            for call in itertools.product(ATTENTION, OPTIONS):
-                fast, exact = (partial(_attention, k, *call) for k in (kernel, Blockwise(plain)))
-                yield from compare(kernel.name, True, fast, exact)
+        for check in _checks(ops, plain):
+            outcome = _run(check, ops, plain, precision)
+            if outcome:
+                yield outcome
 
 
-def _compare(
-    ops: Backend,
-    plain: Backend,
-    precision: str,
-    name: str,
-    is_attention: bool,
-    fast: Callable[[Inputs], Sequence[Tensor]],
-    exact: Callable[[Inputs], Sequence[Tensor]],
-) -> Iterator[Outcome]:
+def _checks(ops: Backend, plain: Backend) -> Iterator[_Check]:
+    """Yield a check of each overridden kernel, and of each attention kernel on each test call."""
+    for name, declared in KERNELS.items():
+        is_overridden = getattr(type(ops), name) is not declared.plain
+        if is_overridden and (ops.trains or not declared.needs_training):
+            yield _Check(
+                name, fast=partial(declared.check, ops), plain=partial(declared.check, plain)
+            )
+    for kernel in ops.attention_kernels():
+        for sequences, options in itertools.product(ATTENTION, OPTIONS):
+            yield _Check(
+                kernel.name,
+                fast=partial(_attention, kernel, sequences, options),
+                plain=partial(_attention, Blockwise(plain), sequences, options),
+                is_attention=True,
+            )
+
+
+def _run(check: _Check, ops: Backend, plain: Backend, precision: str) -> Outcome | None:
+    """Run both forms and compare their results. Return None if the kernel refuses the call."""
     try:
-        results = [ops.numpy(x) for x in fast(Inputs(ops, precision))]
+        results = [ops.numpy(x) for x in check.fast(Inputs(ops, precision))]
         if not results:
-            return
-        pairs = zip(results, map(plain.numpy, exact(Inputs(plain, "fp32"))), strict=True)
-        gap = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+            return None
+        expected = [plain.numpy(x) for x in check.plain(Inputs(plain, "fp32"))]
+        pairs = zip(results, expected, strict=True)
+        # Unlike Python's `max`, NumPy's keeps a NaN.
+        gap = np.max([relative_error(result, reference=exact) for result, exact in pairs])
         fault = None if gap <= TOLERANCES[precision] else f"differs by {gap:.1e} in {precision}"
     except Exception as error:  # of any kind that a framework or its compiler has
-        fault = f"fails in {precision} ({' '.join(repr(error).split())[:200]})"
-    yield Outcome(name, is_attention, fault)
+        one_line = " ".join(repr(error).split())
+        fault = f"fails in {precision} ({one_line[:200]})"
+    return Outcome(check.kernel, check.is_attention, fault)
