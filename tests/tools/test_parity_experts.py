@@ -1,4 +1,4 @@
-"""`parity` on mixtures of experts."""
+"""`parity` on MoE models."""
 
 from pathlib import Path
 

@@ -124,6 +124,25 @@ def test_a_plugin_is_planned_and_transformers_refuses_it(setting):
     assert "the target transformers has only" in line
 
 
+@pytest.mark.slow
+def test_an_objective_and_an_optimizer_from_a_file_are_compared_between_our_targets():
+    Path("own.py").write_text(PLUGIN)
+    settings = ["train.objective=own.py:Halved", "train.optimizer=own.py:Sgd"]
+    seen = compared(settings, "torch", "torch:micro_batch_size=1")
+    assert {("loss", ""), ("gradient", "transformer.wte.weight")} < seen
+
+
+@pytest.mark.parametrize(
+    ("setting", "known"),
+    [("train.objective=own.py:Halved", "next-token"), ("train.optimizer=own.py:Sgd", "adamw")],
+)
+def test_transformers_refuses_a_class_from_a_file(setting, known, capsys):
+    Path("own.py").write_text(PLUGIN)
+    with pytest.raises(ValueError, match=f"the target transformers has only {known} and "):
+        assert_parity("run.toml", "torch", "transformers", overrides=[setting])
+    assert "running" not in capsys.readouterr().err
+
+
 def test_a_missing_peft_is_named_before_any_target_runs(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(ValueError, match="pip install peft"):

@@ -1,1 +1,1 @@
-"""One config on several targets, compared layer by layer."""
+"""`polyshard parity`: running one config on several targets, and comparing them layer by layer."""

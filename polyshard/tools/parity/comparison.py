@@ -14,14 +14,17 @@ from rich import box
 from rich.table import Table
 
 from polyshard.console import log
+from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
+from polyshard.core.pipeline.placement import Block, Written
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
 from polyshard.tools.parity.recording import Recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
-from polyshard.tools.parity.trace import Trace
+from polyshard.tools.parity.trace import Trace, label_of
+from polyshard.tools.relative_error import TINY, l2_norm, relative_error
 from polyshard.training.run import Run
 from polyshard.weights.checkpoints.reading import Checkpoint
 
@@ -34,9 +37,9 @@ class Difference:
     """The gap between two targets in one tensor at one step, or a near tie in a router."""
 
     step: int
-    layer: str
-    what: str
-    tensor: str
+    layer: str  # the block's path, or "" for a figure of the whole model
+    what: str  # one of the table's columns, or `TIE`
+    tensor: str  # a weight's name or an activation's label. For a tie, the number of tokens
     # The norm of the difference over the first target's norm. For a tie, this is its widest margin.
     relative: float
 
@@ -47,7 +50,7 @@ class Difference:
                 f"sends {self.tensor} to other experts at step {self.step}. Rounding can do that, "
                 "and the later differences may all follow from it; compare again with another seed"
             )
-        of = f" of {self.tensor}" if self.what == "gradient" else ""
+        of = f" of {self.tensor}" if self.tensor != self.layer else ""
         where = f"{self.layer}: its {self.what}{of}" if self.layer else f"the {self.what}"
         return f"{where} differs by {self.relative:.1e} at step {self.step}"
 
@@ -70,20 +73,22 @@ class Comparison:
         }
 
     def verdict(self) -> str:
+        """Say where each target first diverges, or that none does."""
         lines = [f"{name} first diverges at {first}" for name, first in self.firsts.items()]
         return "\n".join(lines) or f"all targets equal {self.reference} within {self.tolerance:g}"
 
     def tables(self) -> Iterator[Table]:
         """Yield a table for each target, with every layer's largest differences."""
         for name, differences in self.differences.items():
-            worst: dict[str, dict[str, float]] = {}
-            for d in (d for d in differences if d.what != TIE):
-                row = worst.setdefault(d.layer, {})
-                row[d.what] = max(row.get(d.what, 0), d.relative)
+            worst: dict[str, dict[str, float]] = {}  # by layer and column
+            for d in differences:
+                if d.what != TIE:
+                    row = worst.setdefault(d.layer, {})
+                    row[d.what] = max(row.get(d.what, 0), d.relative)
             table = Table(
                 "layer", *_COLUMNS, title=f"{name} against {self.reference}", box=box.SIMPLE_HEAD
             )
-            for layer in sorted(worst, key=lambda layer: not layer):
+            for layer in sorted(worst, key=lambda layer: not layer):  # the whole model comes last
                 row = worst[layer]
                 cells = (f"{row[what]:.1e}" if what in row else "" for what in _COLUMNS)
                 style = "red" if max(row.values()) > self.tolerance else None
@@ -91,6 +96,8 @@ class Comparison:
             yield table
 
     def as_json(self) -> dict[str, Any]:
+        """Return the report of --json, in which an infinite difference is null."""
+
         def plain(d: Difference) -> dict[str, Any]:
             return asdict(d) | {"relative": d.relative if math.isfinite(d.relative) else None}
 
@@ -111,7 +118,7 @@ def compare(
     path: Path | None, overrides: Sequence[str], names: Sequence[str], steps: int, tolerance: float
 ) -> Comparison:
     """Run a config for some steps on each named target, and compare them with the first."""
-    if len(set(names)) < max(2, len(names)):
+    if len(names) < 2 or len(set(names)) < len(names):
         raise InputError("parity needs two or more different targets, as in --on torch --on paddle")
     if not 0 <= tolerance < math.inf:
         raise InputError(f"the tolerance is {tolerance}; use one such as 1e-4")
@@ -126,8 +133,8 @@ def compare(
     if run.config.train.steps < steps:
         steps = run.config.train.steps
         log(f"the run has only {steps} step(s)")
-    with_dropout = targets[0].config.train.dropout == "portable"
-    with_dropout &= not any(target.is_transformers for target in targets)
+    has_transformers = any(target.is_transformers for target in targets)
+    with_dropout = targets[0].config.train.dropout == "portable" and not has_transformers
     if not with_dropout and run.objective.uses_dropout:
         log("dropout is off, since these targets would not draw the same masks")
     log(f"train.eps is at least {LEAST_EPS:g} here, or Adam would magnify rounding")
@@ -144,66 +151,92 @@ def compare(
             )
             ranks = target.config.parallel.layout.size
             launcher.run_on_ranks(Recording.run, recording, ranks=ranks, python=target.python)
-        differences = {
-            name: [
-                d for i in range(steps) for d in _step(model, folders[0], folder, i + 1, tolerance)
-            ]
-            for name, folder in zip(names[1:], folders[1:], strict=True)
-        }
+        differences: dict[str, list[Difference]] = {name: [] for name in names[1:]}
+        for name, folder in zip(names[1:], folders[1:], strict=True):
+            for step in range(1, steps + 1):
+                traces = StepTraces(
+                    step, reference=Trace(folders[0], step), other=Trace(folder, step)
+                )
+                differences[name] += traces.differences(model, tolerance)
     return Comparison(names[0], tolerance, differences)
 
 
-def _step(
-    model: Model, first: Path, second: Path, step: int, tolerance: float
-) -> Iterator[Difference]:
-    """Yield a step's differences, forward and then backward, so that causes precede effects."""
-    ours, theirs = Trace(first, step), Trace(second, step)
+@dataclass(frozen=True)
+class StepTraces:
+    """One step's traces of the first target and of another."""
 
-    def differ(layer: str, what: str, names: Sequence[str]) -> Iterator[Difference]:
-        keys = [(what, name) for name in dict.fromkeys(names)]
-        # transformers shows only some outputs, and a frozen weight has a gradient on neither side.
-        enough = any if what == "gradient" else all
-        keys = [key for key in keys if enough(key in trace.places for trace in (ours, theirs))]
-        sizes, gaps = [], {}
-        for key in keys:
-            a, b = (t.read(*key) if key in t.places else np.zeros(1) for t in (ours, theirs))
-            sizes.append(float(np.linalg.norm(a.astype(np.float64))))
-            gaps[key[1]] = float(np.linalg.norm(np.subtract(a, b, dtype=np.float64)))
-        for (name, gap), size in zip(gaps.items(), sizes, strict=True):
-            # A tensor that should be zero, such as a key bias's gradient, holds only rounding.
-            scale = max(size, 0.01 * max(sizes), 1e-30)
-            yield Difference(step, layer, what, name, gap / scale if gap / scale >= 0 else math.inf)
+    step: int
+    reference: Trace
+    other: Trace
 
-    for block in model.blocks:
-        if block.experts:
-            yield from _near_ties(ours, theirs, step, block.path, tolerance)
-        yield from differ(block.path, "output", [block.path])
-    yield from differ("", "loss", [""])
-    for i, block in reversed(list(enumerate(model.blocks))):
-        # A tied weight's gradient is whole only at its first block.
-        is_first = all(earlier.name != block.name for earlier in model.blocks[:i])
-        own = [block.name_of(leaf) for leaf in block.unshared]
-        held = (p for p in model.declared([block]) if is_first or p.name in own)
-        yield from differ(block.path, "gradient", [x for p in held for x in p.logical_names][::-1])
-        yield from differ(block.path, "input gradient", [block.path])
-    yield from differ("", "gradient norm", [""])
+    def differences(self, model: Model, tolerance: float) -> Iterator[Difference]:
+        """Yield the differences, forward and then backward, so that causes precede effects."""
+        for block in model.blocks:
+            if block.experts:
+                yield from self._near_tie(block.path, tolerance)
+            yield from self._activations(block, "output")
+        yield from self._tensor("", "loss", "")
+        for block in reversed(model.blocks):
+            yield from self._gradients(block.path, _finished_weights(model, block))
+            yield from self._activations(block, "input gradient")
+        yield from self._tensor("", "gradient norm", "")
+
+    def _activations(self, block: Block, what: str) -> Iterator[Difference]:
+        """Yield the difference in each tensor that a block writes, or in its input gradient."""
+        for name in block.outputs:
+            yield from self._tensor(block.path, what, label_of(Written(block, name)))
+
+    def _tensor(self, layer: str, what: str, name: str) -> Iterator[Difference]:
+        """Yield the difference in one tensor, if both targets have it. transformers lacks some."""
+        if self.reference.has(what, name) and self.other.has(what, name):
+            error = _error(self.other.read(what, name), self.reference.read(what, name))
+            yield Difference(self.step, layer, what, name, error)
+
+    def _gradients(self, layer: str, weights: Sequence[str]) -> Iterator[Difference]:
+        """Yield the difference in each weight's gradient. A frozen one has none on either side."""
+        traces = self.reference, self.other
+        names = [name for name in weights if any(trace.has("gradient", name) for trace in traces)]
+        # A gradient that should be zero, such as a key bias's, holds only rounding.
+        largest = max((l2_norm(_gradient(self.reference, name)) for name in names), default=0)
+        for name in names:
+            reference = _gradient(self.reference, name)
+            error = _error(_gradient(self.other, name), reference, floor=0.01 * largest)
+            yield Difference(self.step, layer, "gradient", name, error)
+
+    def _near_tie(self, layer: str, tolerance: float) -> Iterator[Difference]:
+        """Yield a tie if tokens went to other experts, each by a margin within the tolerance."""
+        traces = self.reference, self.other
+        if not all(trace.has("choices", layer) for trace in traces):  # the step had no targets
+            return
+        first, second = (np.sort(trace.read("choices", layer), 1) for trace in traces)
+        is_flipped = (first != second).any(1)
+        # transformers does not tell its margins.
+        with_margins = [trace for trace in traces if trace.has("margins", layer)]
+        if not is_flipped.any() or not with_margins:
+            return
+        widest = with_margins[0].read("margins", layer)[is_flipped].max()
+        if widest <= tolerance:
+            yield Difference(self.step, layer, TIE, f"{is_flipped.sum()} token(s)", float(widest))
 
 
-def _near_ties(
-    ours: Trace, theirs: Trace, step: int, layer: str, tolerance: float
-) -> Iterator[Difference]:
-    """Yield a tie if tokens went to other experts, and each had a margin within the tolerance."""
-    traces = [trace for trace in (ours, theirs) if ("choices", layer) in trace.places]
-    if len(traces) < 2:  # the step had no targets
-        return
-    first, second = (np.sort(trace.read("choices", layer), 1) for trace in traces)
-    is_flipped = (first != second).any(1)
-    # transformers does not tell its margins.
-    margins = [
-        trace.read("margins", layer) for trace in traces if ("margins", layer) in trace.places
-    ]
-    if not is_flipped.any() or not margins:
-        return
-    widest = margins[0][is_flipped].max()
-    if widest <= tolerance:
-        yield Difference(step, layer, TIE, f"{is_flipped.sum()} token(s)", float(widest))
+def _finished_weights(model: Model, block: Block) -> list[str]:
+    """Return the weights whose gradients are whole after a block's backward pass, last first.
+
+    A tied weight's gradient is whole only at the first block that uses it.
+    """
+    first_user = next(each for each in model.blocks if each.name == block.name)
+    unshared = [block.name_of(leaf) for leaf in block.unshared]
+    held = [p for p in model.declared([block]) if block is first_user or p.name in unshared]
+    names = [name for parameter in held for name in parameter.logical_names]
+    return list(dict.fromkeys(reversed(names)))
+
+
+def _gradient(trace: Trace, name: str) -> Array:
+    """Return a weight's gradient, or zero if the target has none for it."""
+    return trace.read("gradient", name) if trace.has("gradient", name) else np.zeros(1)
+
+
+def _error(values: Array, reference: Array, floor: float = 0) -> float:
+    """Return the relative error, with infinity in place of NaN so that it exceeds any tolerance."""
+    error = relative_error(values, reference=reference, floor=max(TINY, floor))
+    return math.inf if math.isnan(error) else error

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,9 +15,10 @@ from pathlib import Path
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
-from polyshard.core.registry import discover, find_backend
+from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.objectives.built_in import OBJECTIVES
+from polyshard.objectives.definitions import definition_of
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source
@@ -27,33 +28,32 @@ TRANSFORMERS = "transformers"
 # Adam divides by a gradient's size. With a smaller eps, rounding in one that is nearly zero moves
 # its weight by a whole step, and later steps differ for no fault of any target.
 LEAST_EPS = 1e-5
+# The config's key that each option of a target sets.
 _KEYS = {key: f"parallel.{key}" for key in ParallelConfig.model_fields}
 _KEYS |= {key: f"train.{key}" for key in ("micro_batch_size", "precision", "recompute", "compile")}
 _KEYS |= {key: key for key in ("device", "attention", "kernels", "python")}
-_TRANSFORMERS_HAS = {"objective": tuple(OBJECTIVES), "optimizer": (AdamW.name, Muon.name)}
+_ORACLE_OPTIMIZERS = AdamW.name, Muon.name
 
 
 @dataclass(frozen=True)
 class Target:
-    name: str
+    """One side of a comparison: the run's config with this side's backend, layout and options."""
+
+    name: str  # as the user wrote it
     config: RunConfig
-    python: str
+    python: str  # the interpreter that runs its ranks
 
     @classmethod
     def parse(cls, text: str, path: Path | None, overrides: Sequence[str]) -> Target:
-        """The layout is the target's alone: the config's own [parallel] is set aside."""
+        """Read a target and check that it can run. Its layout replaces the config's [parallel]."""
         refuse_layout(overrides, "give each target its layout, as in --on torch:tp=2")
-        backend, _, listed = text.partition(":")
-        pairs = (item.partition("=") for item in re.split(r",(?=\s*\w+=)", listed) if item)
-        options = {key.strip(): value for key, _, value in pairs}
-        for key in options.keys() - ({"python"} if backend == TRANSFORMERS else _KEYS.keys()):
-            fix = "it takes only python=" if backend == TRANSFORMERS else suggest(key, _KEYS)
-            raise InputError(f"the target {text!r} has an unknown option {key!r}; {fix}")
+        backend, options = _split(text)
         python = os.path.expanduser(options.pop("python", sys.executable))  # noqa: PTH111
-        settings = [f"{_KEYS[key]}={value}" for key, value in options.items()]
         if backend == TRANSFORMERS:
-            adapters = (name for name, plugin in discover().backends.items() if plugin.huggingface)
-            backend, settings = next(adapters), ["device=cpu", "train.precision=fp32"]
+            backend = "torch"  # which makes the weights that the oracle starts from
+            settings = ["device=cpu", "train.precision=fp32"]
+        else:
+            settings = [f"{_KEYS[key]}={value}" for key, value in options.items()]
         config = read_config(path, [*overrides, "parallel={}", f"backend={backend}", *settings])
         config = config.with_default_precision("fp32")  # bf16's rounding would hide any fault
         train = config.train.model_copy(update={"eps": max(config.train.eps, LEAST_EPS)})
@@ -66,6 +66,7 @@ class Target:
         return self.name.partition(":")[0] == TRANSFORMERS
 
     def _check(self) -> None:
+        """Refuse a layout that does not fit the model, or a Python that cannot run the target."""
         spec, _, adapter = describe(self.config, open_source(self.config))
         arranged(spec, shape_mesh(self.config.parallel.layout), self.config.parallel)
         if self.python == sys.executable:
@@ -77,14 +78,14 @@ class Target:
             self._check_transformers(needs_peft=adapter is not None)
 
     def _check_transformers(self, needs_peft: bool) -> None:
-        for key, known in _TRANSFORMERS_HAS.items():
-            if (name := getattr(self.config.train, key)) not in known:
-                raise InputError(
-                    f"train.{key} is {name!r}, and the target transformers has only "
-                    f"{' and '.join(known)}; compare backends or layouts instead, as in "
-                    "--on torch --on torch:tp=2"
-                )
-        for package in ["transformers", *["peft"] * needs_peft]:
+        """Refuse a run that the oracle cannot take, or whose packages are not installed."""
+        train = self.config.train
+        if definition_of(train.make_objective()) is None:
+            raise _not_in_oracle("objective", train.objective, OBJECTIVES)
+        if train.optimizer not in _ORACLE_OPTIMIZERS:
+            raise _not_in_oracle("optimizer", train.optimizer, _ORACLE_OPTIMIZERS)
+        packages = ["transformers", "peft"] if needs_peft else ["transformers"]
+        for package in packages:
             if self.python == sys.executable:
                 is_missing = find_spec(package) is None
             else:
@@ -94,6 +95,30 @@ class Target:
                     f"the target transformers needs {package} for this run; run: "
                     f"{self.python} -m pip install {package}"
                 )
+
+
+def _split(text: str) -> tuple[str, dict[str, str]]:
+    """Split a target into its backend's name and its options, and refuse an unknown option."""
+    backend, _, listed = text.partition(":")
+    options = {}
+    for item in re.split(r",(?=\s*\w+=)", listed):  # a value may have commas, as in layers=[1,1]
+        if item:
+            key, _, value = item.partition("=")
+            options[key.strip()] = value
+    known = ["python"] if backend == TRANSFORMERS else list(_KEYS)
+    unknown = [key for key in options if key not in known]
+    if unknown:
+        fix = "it takes only python=" if backend == TRANSFORMERS else suggest(unknown[0], known)
+        raise InputError(f"the target {text!r} has an unknown option {unknown[0]!r}; {fix}")
+    return backend, options
+
+
+def _not_in_oracle(key: str, name: str, known: Iterable[str]) -> InputError:
+    """Return the error for an objective or an optimizer that the oracle does not have."""
+    return InputError(
+        f"train.{key} is {name!r}, and the target transformers has only {' and '.join(known)}; "
+        "compare backends or layouts instead, as in --on torch --on torch:tp=2"
+    )
 
 
 def _fails(*command: str) -> bool:

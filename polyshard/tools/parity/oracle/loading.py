@@ -1,0 +1,97 @@
+"""Loading transformers' model of a folder, and giving it a run's LoRA adapter."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils import parametrize
+
+from polyshard.core.backend import Array, Tensor
+from polyshard.lora.adapter import FACTORS, Adapter
+from polyshard.tools.parity.oracle.weights import weights_of
+
+# In an MoE model, PEFT lays these targets' factors out in its own way, or takes the targets for an
+# expert's matrices.
+_BEYOND_PEFT = re.compile(r"\.(gate|router|(gate|up|gate_up|down)_proj)$")
+
+
+def load(
+    folder: Path,
+    *,
+    adapter: Adapter | None,
+    factors: Mapping[str, Array],
+    frozen: Collection[str],
+) -> Any:
+    """Load a model in fp32 with dropout off, and add the adapter with the given `factors`.
+
+    `folder` holds the adapter's base. `factors` and `frozen` use our names for tensors.
+    """
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(folder)
+    has_encoder = config.is_encoder_decoder
+    auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    # The default attention silently leaves out a cap on the scores.
+    kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
+    if _has_experts(model):
+        model.set_experts_implementation("eager")  # the default takes only some widths
+    if adapter:
+        _add_adapter(model, adapter, factors)
+    weights = weights_of(model)
+    for name, weight in weights.items():
+        weight.parameter.requires_grad_(name not in frozen)
+    for name, values in factors.items():
+        weights[name].fill(values)
+    return model
+
+
+def _has_experts(model: Any) -> bool:
+    return any(path.endswith(".experts") for path, _ in model.named_modules())
+
+
+def _add_adapter(model: Any, adapter: Adapter, factors: Mapping[str, Array]) -> None:
+    """Give each target its factors: PEFT's where it can, and otherwise a `_LowRank`."""
+    by_hand = []
+    if _has_experts(model):
+        by_hand = [target for target in adapter.ranks if _BEYOND_PEFT.search(target)]
+    by_peft = [target for target in adapter.ranks if target not in by_hand]
+    if by_peft:
+        import peft  # which a run without an adapter does not need
+
+        lora = peft.LoraConfig(
+            target_modules=by_peft,
+            rank_pattern=dict(adapter.ranks),
+            alpha_pattern=dict(adapter.alphas),
+            use_rslora=adapter.rslora,
+        )
+        with warnings.catch_warnings():  # PEFT finds out for itself which matrices are transposed
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            peft.inject_adapter_in_model(lora, model)
+    for target in by_hand:
+        a, b = (factors[target + ending] for ending in FACTORS)
+        update = _LowRank(adapter.scale(target), a, b)
+        parent, _, leaf = target.rpartition(".")
+        if parent.endswith(".experts"):  # a stack is a parameter there, and not a module
+            parametrize.register_parametrization(model.get_submodule(parent), leaf, update)
+        else:
+            parametrize.register_parametrization(model.get_submodule(target), "weight", update)
+
+
+class _LowRank(torch.nn.Module):
+    """A parametrization that adds scale * B @ A to a matrix, or to each matrix of a stack."""
+
+    def __init__(self, scale: float, a: Array, b: Array) -> None:
+        super().__init__()
+        self.scale = scale
+        self.lora_A = torch.nn.Parameter(torch.tensor(a).float())
+        self.lora_B = torch.nn.Parameter(torch.tensor(b).float())
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight + self.scale * self.lora_B @ self.lora_A
