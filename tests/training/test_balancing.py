@@ -1,4 +1,4 @@
-"""The balancing loss, the selection bias, LoRA, DPO and Muon on mixtures, against fp64."""
+"""The balancing loss, the selection bias, LoRA, DPO and Muon on MoE models, against fp64."""
 
 import functools
 import json

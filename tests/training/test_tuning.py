@@ -93,14 +93,15 @@ def test_every_family_has_all_three(ranks, layout, adapter, name):
 @functools.cache
 def _from_a_new_adapter(source):
     import peft
-    import torch
+
+    from polyshard.tools.parity.oracle.weights import weights_of
 
     start = merge([tuning.ours(polyshard.init("torch"), source, lora={"r": 3}, steps=0)[1]])
     config = peft.LoraConfig(r=3, lora_alpha=16, target_modules="all-linear")
     model = peft.get_peft_model(oracle.load(source), config, autocast_adapter_dtype=False)
-    for name, p in model.named_parameters():
-        if p.requires_grad:
-            p.data = torch.tensor(start[tuning.our_name(name)], dtype=torch.float64)
+    for name, weight in weights_of(model).items():
+        if weight.parameter.requires_grad:
+            weight.fill(start[name])
     return tuning.theirs(source, DPO, model=model.eval())
 
 
@@ -113,18 +114,18 @@ def test_a_new_adapters_reference_is_its_base(ranks, layout, saved):
 
 
 def test_muon_is_within_about_a_percent_of_torchs(backend):
-    """On gradients of full rank: in the null space of others, torch's bf16 amplifies rounding."""
+    """The gradients have full rank, since in a null space torch's bf16 amplifies rounding."""
     import torch
+
+    from polyshard.tools.parity.oracle.optimizers import is_layer_matrix
 
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1}
     model = polyshard.build(
         polyshard.LlamaSpec(**oracle.MODELS["llama"][1] | sizes), polyshard.init(backend)
     )
-    held = [p for p in model.declared() if tuning.is_muons(p.name, p.tensor)]
-    masters, before = (
-        MasterWeights(model.mesh, held, TrainConfig(**MUON).make_optimizer()),
-        merge([shards(held)]),
-    )
+    held = [p for p in model.declared() if is_layer_matrix(p.name, p.tensor)]
+    masters = MasterWeights(model, TrainConfig(**MUON).make_optimizer())
+    before = merge([shards(held)])
     peers = {name: torch.tensor(x, requires_grad=True) for name, x in before.items()}
     muon = torch.optim.Muon(peers.values(), 0.01, adjust_lr_fn="match_rms_adamw")
     for step in (1, 2, 3):
