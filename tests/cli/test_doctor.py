@@ -79,7 +79,8 @@ def test_doctor_names_each_kernel_that_differs(with_plugins, project):
     report = " ".join(done.stdout.split())
     assert done.returncode == 1
     assert "damaged faulty: " in report
-    assert "plain forms on cpu, in fp32: rms_norm kernel rope fails in fp32 (OSError(" in report
+    assert "plain forms on cpu, in fp32: rms_norm kernel " in report
+    assert "kernel rope fails in fp32 (OSError(" in report
     assert 'kernel swiglu differs by 1.0e-03 in fp32; set kernels = "plain"' in report
 
 

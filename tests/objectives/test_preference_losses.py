@@ -9,9 +9,12 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError
+from polyshard.testing import assert_parity
+from polyshard.training.config_file import read_config
+from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
-from tests import chats, runs
-from tests.helpers import cli_here, column, refusal
+from tests import chats, oracle, runs
+from tests.helpers import QUICK, cli_here, column, long, refusal
 
 LOSSES = "ipo", "hinge", "simpo", "orpo"
 ROWS = [
@@ -141,3 +144,40 @@ def test_a_setting_that_cannot_act_is_refused(given, message):
     with pytest.raises(InputError, match=message):
         runs.train(*SETTINGS, *given)
     assert not Path("run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("loss", "more"),
+    [
+        ("orpo", []),
+        *(long(loss, ["lora.r=2"]) for loss in LOSSES),
+        long(
+            "orpo",
+            ['model={type="t5", d_model=16, d_kv=4, d_ff=9, num_layers=2}', "data.tokenizer=bytes"],
+        ),
+    ],
+)
+def test_parity_compares_it_with_transformers(loss, more):
+    assert_parity("run.toml", "transformers", QUICK, overrides=settings(loss, *more))
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_the_oracles_definition_equals_trl(base, loss):
+    from polyshard.tools.parity.oracle.training import train
+
+    run = Run.read(read_config(Path("run.toml"), settings(loss)))
+    steps, config = [run.dataset.in_order(0, len(ROWS))] * STEPS, run.config.train
+    results = list(train(oracle.load(base), config, steps, learning_rate=config.learning_rate))
+    ours = {name: [getattr(x, name) for x in results] for name in ("loss", "grad_norm")}
+    assert_close(ours, {name: by_trl(base, loss)[0][name] for name in ours})
+
+
+def test_the_planner_counts_a_reference_pass_only_where_there_is_one(capsys):
+    def seconds(loss):
+        cli_here(
+            "plan", "run.toml", *settings(loss, "lora.r=2"), "--devices=1", "--gpu=h100", "--json"
+        )
+        return json.loads(capsys.readouterr().out)["layouts"][0]["seconds"]
+
+    assert max(map(seconds, ["simpo", "orpo"])) < 0.9 * min(map(seconds, ["ipo", "hinge"]))

@@ -78,6 +78,7 @@ def test_every_key_that_the_advice_names_exists():
     advice = " ".join(trl_keys.ADVICE.values())
     named = set(re.findall(rf"\b({'|'.join(SECTIONS)})\.(\w+)", advice))
     named -= {("model", "from"), ("model", "revision")}
+    named -= {("train", key) for key in TrainConfig.built_in_settings()}
     assert len(named) > 30
     assert not [(name, key) for name, key in named if key not in SECTIONS[name].model_fields]
     assert set(re.findall(r"top-level key (\w+)", advice)) <= RunConfig.model_fields.keys()

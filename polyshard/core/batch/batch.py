@@ -111,8 +111,7 @@ class Batch:
 
     @property
     def is_ragged(self) -> bool:
-        """Whether the rows are anything other than documents of one length."""
-        return len(set(self.lengths)) > 1 or self.packed.shares_rows
+        return self.packed.is_ragged
 
     @cached_property
     def token_addresses(self) -> Array:

@@ -8,7 +8,7 @@ each rank only a run of the rows.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,10 +40,13 @@ class PackedTokens:
     lengths: tuple[int, ...]  # of the documents, with those of fillers last
     context: Part  # this rank's part of the rows, under context parallelism
     sequence: Part  # its part of those outside tensor-parallel regions, under sequence parallelism
-    targets: Array | None
-    target_count: int
-    indices: Mapping[str, Array]
-    extras: Mapping[str, Array]  # the samples' own
+    # These two are stored, since a tracing compiler would build in what they are computed from.
+    is_ragged: bool  # whether the rows are anything other than documents of one length
+    row_count: int = 0
+    targets: Array | None = None
+    target_count: int = 0
+    indices: Mapping[str, Array] = field(default_factory=dict)
+    extras: Mapping[str, Array] = field(default_factory=dict)  # the samples' own
 
     @classmethod
     def of(
@@ -51,21 +54,19 @@ class PackedTokens:
     ) -> PackedTokens:
         kept = tuple(sample for sample in samples if len(sample.input_ids))
         lengths = tuple(length for sample in kept for length in sample.lengths)
-        bare = cls(kept, lengths, context, sequence, None, 0, _sharing(kept), {})
+        sharing = _sharing(kept)
+        is_ragged = len(set(lengths)) > 1 or bool(sharing)
+        bare = cls(kept, lengths, context, sequence, is_ragged, indices=sharing)
         indices = {
-            **bare.indices,
+            **sharing,
             "input_ids": bare.cut([sample.input_ids for sample in samples]),
             "position_ids": bare.cut([sample.position_ids for sample in samples]),
         }
         names = dict.fromkeys(name for sample in kept for name in sample.extras)
         extras = {name: bare.cut([sample.extras[name] for sample in kept]) for name in names}
-        packed = replace(bare, indices=indices, extras=extras)
+        packed = replace(bare, row_count=len(indices["input_ids"]), indices=indices, extras=extras)
         targets = [sample.targets for sample in samples if sample.targets is not None]
         return packed._with_targets(packed.cut(targets)) if targets else packed
-
-    @property
-    def row_count(self) -> int:
-        return len(self.indices["input_ids"])
 
     @property
     def document_count(self) -> int:

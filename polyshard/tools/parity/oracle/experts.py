@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
+from polyshard.models.freezing import is_matched
 
 
 class Routing(NamedTuple):
@@ -39,11 +40,11 @@ class Routers:
         self._routings = []
         return routings
 
-    def move_biases(self, routings: Iterable[Routing], rate: float) -> None:
+    def move_biases(self, routings: Iterable[Routing], rate: float, freeze: Sequence[str]) -> None:
         """Raise the selection biases of experts below a step's mean load, and lower the others."""
         for path, load in loads_of(routings).items():
             for name, bias in self.modules[path].state_dict().items():
-                if name.endswith("correction_bias"):
+                if name.endswith("correction_bias") and not is_matched(f"{path}.{name}", freeze):
                     bias += rate * (load.mean() - load).sign()
 
     def _record(self, path: str, module: Any, inputs: Any, outputs: Sequence[Tensor]) -> None:

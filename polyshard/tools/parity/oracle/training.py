@@ -87,7 +87,7 @@ def train(
                     model.parameters(), config.clip_norm, total_norm
                 )
             optimizers.step(learning_rate(number))
-            routers.move_biases(step_routings, config.balance_bias_rate)
+            routers.move_biases(step_routings, config.balance_bias_rate, config.freeze)
         model.zero_grad()
         yield StepResult(step_loss, norm, grads)
 
