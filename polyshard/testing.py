@@ -1,4 +1,4 @@
-"""`polyshard parity` and `polyshard compare`, for a test suite."""
+"""The checks of `polyshard parity` and `polyshard compare`, as functions for a test suite."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def assert_parity(
     steps: int = 3,
     tolerance: float = 1e-4,
 ) -> None:
-    """Fails with the first layer at which a target leaves the first one."""
+    """Fail with the first layer at which a target leaves the first one."""
     __tracebackhide__ = True
     comparison = compare(expand(config), overrides, targets, steps, tolerance)
     if comparison.firsts:

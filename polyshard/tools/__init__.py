@@ -1,1 +1,1 @@
-"""What works on runs and models without training them."""
+"""Tools that work on runs and models without training them."""

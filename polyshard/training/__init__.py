@@ -1,1 +1,1 @@
-"""From a run config to ranks that train."""
+"""Training a model, from a run's config to its checkpoints."""

@@ -1,4 +1,4 @@
-"""How a kernel is declared: a method in its plain form, with a check that exercises it."""
+"""The declaration of a kernel: a method in its plain form, with a check that exercises it."""
 
 from __future__ import annotations
 

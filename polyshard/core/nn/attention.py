@@ -196,7 +196,7 @@ class DotProductCrossAttention(_Attention):
     def forward(
         self, q: Tensor, project: Callable[[], Sequence[Tensor]], batch: Batch, source: Batch
     ) -> Tensor:
-        """`project` makes the source's keys and values, which a generation does only once."""
+        """Attend to the keys and values from `project`, which a generation calls only once."""
         if batch.cache is None:
             k, v = project()
         else:

@@ -1,1 +1,1 @@
-"""From a step's gradients to new weights."""
+"""Optimizers, which turn a step's gradients into new weights."""

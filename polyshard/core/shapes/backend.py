@@ -201,7 +201,8 @@ class ShapeBackend(Backend):
     def _count(self, a: Tensor, b: Tensor, columns: int) -> None:
         flops, ledger = 2 * math.prod(a.shape) * columns, self.ledger
         ledger.flops += flops
-        ledger.owed_flops += flops * ledger.is_recording * (bool(a.node) + bool(b.node))
+        if ledger.is_recording:  # each operand's gradient takes one more matmul
+            ledger.owed_flops += flops * len([x for x in (a, b) if x.node])
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return x.new().made_from(x, weight, bias, saved=[x])
@@ -275,7 +276,8 @@ class _Attention(Kernel):
         flops = 4 * math.prod(call.q.shape[1:]) * call.sequences.pairs(call.window)
         out.made_from(*inputs, call.bias, saved=[*inputs, out])
         out.ledger.flops += flops
-        out.ledger.owed_flops += 2.5 * flops * bool(out.node)  # it makes the scores again
+        if out.node:  # its backward pass makes the scores again
+            out.ledger.owed_flops += 2.5 * flops
         return out
 
     def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""Which backends and kernels work on this machine."""
+"""Finding out which backends and kernels work on this machine."""
