@@ -176,7 +176,7 @@ def test_the_oracles_definition_equals_trl(base, loss):
 def test_the_planner_counts_a_reference_pass_only_where_there_is_one(capsys):
     def seconds(loss):
         cli_here(
-            "plan", "run.toml", *settings(loss, "lora.r=2"), "--devices=1", "--gpu=h100", "--json"
+            "plan", "run.toml", *settings(loss, "lora.r=2"), "--devices=1", "--memory=1GB", "--json"
         )
         return json.loads(capsys.readouterr().out)["layouts"][0]["seconds"]
 
