@@ -12,7 +12,7 @@ from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.machine.devices import cpu_has
 from polyshard.core.machine.loopback import confine_port
-from polyshard.core.nn.attention import DotProductAttention, project_heads
+from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention, project_heads
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ReplicatedLinear
 from polyshard.core.nn.module import Module
@@ -28,9 +28,12 @@ from polyshard.core.random.addressed import uniform_on_device
 from polyshard.core.registry import BackendPlugin, hookimpl
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
 from polyshard.models.moe import SparseSpec
-from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+from polyshard.models.rope_scaling import RopeScaling
 from polyshard.models.sliding import SlidingSpec
 from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
+from polyshard.models.spelling.decoder import DecoderSpelling
+from polyshard.models.spelling.files import Spelling
+from polyshard.models.spelling.rope import unfold_rope_parameters
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
@@ -47,14 +50,14 @@ __all__ = [  # noqa: RUF022
     "Call", "Dense", "Kernel", "Needs", "flash_limits",
     # For a family of the decoder
     "DecoderLayer", "DecoderSpec", "ParallelRMSNorm", "Rotation", "Routing", "SlidingSpec",
-    "SparseSpec", "ZeroCenteredRMSNorm",
+    "SparseSpec", "ZeroCenteredRMSNorm", "DecoderSpelling",
     # For another model's spec
     "Activation", "Block", "Probability", "RopeScaling", "Spec", "input_ids", "position_ids",
-    "unfold_rope_parameters",
+    "Spelling", "unfold_rope_parameters",
     # For its layers
     "Batch", "DotProductAttention", "Dropout", "LayerNorm", "LearnedPositions", "Mesh", "Module",
     "RMSNorm", "ReplicatedLinear", "RotaryEmbedding", "Split", "activation", "enter", "gated",
-    "project_heads", "rotate", "split_heads",
+    "project_heads", "rotate", "split_heads", "DotProductCrossAttention",
     # For an objective or an optimizer
     "DPO", "NextToken", "Objective", "Optimizer", "Slot", "Update",
 ]

@@ -24,6 +24,7 @@ from polyshard.data.formats.text import open_file
 from polyshard.data.spliced import Spliced
 from polyshard.data.tally import place
 from polyshard.data.token_rows import Document
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.storage import durable
 from polyshard.storage.memo import (
     PRIVATE_FILE,
@@ -154,7 +155,7 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
         return [(path.resolve(), path.name, _stamp(path)) for path in paths]
 
     decoder_start = None
-    if spec.has_encoder:
+    if isinstance(spec, EncoderDecoderSpec):
         decoder_start = spec.shift_right(np.full(2, IGNORE)).tolist()
     key = {
         "version": _VERSION,

@@ -32,6 +32,7 @@ from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located
 from polyshard.data.token_rows import Document, from_ids
 from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.tokenization.tokenizer import Tokenizer
 
 _READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], json_rows)
@@ -92,7 +93,7 @@ class Encoder:
     def _check(self, document: Document) -> None:
         """Refuse a document that lacks an encoder's source, or has ids outside the vocabulary."""
         spec = self.spec
-        if spec.has_encoder and document.source is None:
+        if isinstance(spec, EncoderDecoderSpec) and document.source is None:
             raise InputError(
                 f"a {spec.model_type} learns from pairs; give rows of source and target, or of "
                 "input_ids and labels"
@@ -229,7 +230,7 @@ class Encoder:
             form = read_dialogue(cells, note)
             self.has_chats = True
         else:
-            form = read_text(cells, note, has_encoder=self.spec.has_encoder)
+            form = read_text(cells, note, has_encoder=isinstance(self.spec, EncoderDecoderSpec))
         if self.pairs:
             return pair_of(form, self._framing, note)
         return example_of(form, self._framing, note)
@@ -238,7 +239,7 @@ class Encoder:
         """Return whether the row is a chat, or None if that depends on the other rows."""
         if cells.layout.kind is Kind.DOCUMENT:
             return False
-        if self.spec.has_encoder:
+        if isinstance(self.spec, EncoderDecoderSpec):
             if cells.has_turns:
                 raise InputError(
                     f"has messages, which a {self.spec.model_type} cannot learn from; give source "

@@ -13,6 +13,7 @@ from polyshard.core.nn.layers import check_ids
 from polyshard.data.columns import Row
 from polyshard.data.layouts import MASKS
 from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def from_ids(row: Row, spec: Spec) -> Document:
         raise InputError(
             "has padding in its attention_mask; rows may differ in length, so remove it"
         )
-    is_pair = spec.has_encoder
+    is_pair = isinstance(spec, EncoderDecoderSpec)
     if is_pair and ("labels" not in row or row.keys() & {"position_ids", "seq_lengths", *MASKS}):
         raise InputError("an encoder-decoder's row has labels, and no position_ids or loss mask")
     labels = ids
@@ -44,7 +45,7 @@ def from_ids(row: Row, spec: Spec) -> Document:
         labels = _integers(row, "labels", length=None if is_pair else len(ids))
     check_ids(ids, spec.vocab_size, "token id")
     check_ids(labels[labels != IGNORE], spec.vocab_size, "label")
-    if is_pair:
+    if isinstance(spec, EncoderDecoderSpec):
         return Document(spec.shift_right(labels), labels, source=ids, given_as_ids=True)
     for name in row.keys() & MASKS:
         labels = np.where(_mask(row, name, len(ids)), labels, IGNORE)

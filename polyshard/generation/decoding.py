@@ -20,6 +20,9 @@ from polyshard.core.parallel.sharding import part_of
 from polyshard.core.pipeline.forward import join_forward, run_forward
 from polyshard.core.random import addressed
 from polyshard.generation.sampling import Sampling
+from polyshard.models.encoder_decoder.model import EncoderDecoder
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.interface.causal_lm import check_takes_states
 from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
 
@@ -41,7 +44,8 @@ class Generation(Sampling):
         if not prompts:
             raise InputError("there are no prompts; give one or more")
         check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
-        spec.check_generates()
+        if isinstance(spec, EncoderDecoderSpec):
+            spec.check_generates()
         budgets = []
         for number, prompt in enumerate(prompts, 1):
             if prompt.ndim != 1:
@@ -52,7 +56,7 @@ class Generation(Sampling):
                 raise InputError(f"prompt {number} is empty; give it at least one token")
             check_ids(prompt, spec.vocab_size, "token id")
             spec.check_length(len(prompt), f"the length of prompt {number}")
-            taken = len(spec.opening(prompt))
+            taken = len(_opening(spec, prompt))
             room = spec.longest - taken + 1  # the last new token is never fed back
             budgets.append(self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
             if budgets[-1] > room:
@@ -117,7 +121,7 @@ def stream(
     """Yield (a prompt's index, its next token, whether that is its last) as tokens are picked."""
     ops, mesh = model.ops, model.mesh
     budgets, ends = settings.budgets(model.spec, prompts), settings.ends(model.spec)
-    texts = [model.spec.opening(prompt) for prompt in prompts]
+    texts = [_opening(model.spec, prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
     streams = _streams([prompt.tolist() for prompt in prompts])
     mine = part_of(len(texts), mesh.batch_group.size, mesh.batch_group.rank)
@@ -160,6 +164,13 @@ def stream(
             yield i, texts[i][-1], is_last
 
 
+def _opening(spec: Spec, prompt: Array) -> list[int]:
+    """Return the tokens that the decoder reads before the first that it generates."""
+    if isinstance(spec, EncoderDecoderSpec):
+        return [spec.start_token]
+    return list(prompt.tolist())
+
+
 def _chunk(text: list[int], span: range, source: Sample | None) -> Sample:
     ids = np.array(text[span.start : span.stop])
     return Sample(0, ids, np.array(span), (len(span),), source=source, extent=len(text))
@@ -170,7 +181,7 @@ def _sources(
 ) -> tuple[Sequence[Sample | None], dict[str, Tensor]]:
     """Return the source that each of this replica's slots attends to, and any given states."""
     if states is not None:
-        model.spec.check_takes_states()
+        check_takes_states(model.spec)
         width = model.spec.width
         if len(states) != len(prompts) or not all(
             tuple(x.shape[1:]) == (width,) and x.shape[0] for x in states
@@ -178,9 +189,15 @@ def _sources(
             raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
         given = {"memory": model.ops.concat([states[i] for i in mine], 0) if mine else None}
         return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
+    if not isinstance(model, EncoderDecoder):
+        return [None for _ in mine], {}
     model.check_half("encoder")
     model.check_half("decoder")
-    return [model.spec.source(slot, prompts[i]) for slot, i in enumerate(mine)], {}
+    sources = []
+    for slot, i in enumerate(mine):
+        length = len(prompts[i])
+        sources.append(Sample(slot, prompts[i], np.arange(length), lengths=(length,)))
+    return sources, {}
 
 
 def _last_logits(

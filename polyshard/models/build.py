@@ -1,4 +1,4 @@
-"""From a spec to this rank's share of its model."""
+"""Building this rank's share of the model that a spec describes."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen, Placement
 from polyshard.models.encoder_decoder.model import EncoderDecoder
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.interface.causal_lm import CausalLM
 from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
@@ -23,7 +24,7 @@ def build(
     layers: Sequence[int] | None = None,
     half: str | None = None,
 ) -> Model:
-    """A new model in training mode, whose weights depend on `spec` and `seed` alone.
+    """Return a new model in training mode, whose weights depend on `spec` and `seed` alone.
 
     `layers` lists how many layers each pipeline stage takes; by default cost decides. `half` keeps
     only the "encoder" or the "decoder" of a model that has both.
@@ -47,10 +48,15 @@ def build_empty(
     chunks: int = 1,
     frozen: Frozen | None = None,
 ) -> Model:
-    """A model whose parameters are allocated, and not yet filled."""
+    """Return a model whose parameters are allocated, and not yet filled."""
     if not isinstance(spec, Spec):
         raise InputError(f"a model is built from a spec, such as LlamaSpec(), not from {spec!r}")
-    blocks = spec.blocks() if half is None else spec.half_blocks(half)
+    if half is None:
+        blocks = spec.blocks()
+    elif isinstance(spec, EncoderDecoderSpec):
+        blocks = spec.half_blocks(half)
+    else:
+        raise InputError(f"half is {half!r}, and {spec.model_type} has no halves; leave it out")
     check_mesh(mesh, "build")
     if mesh.cp.size > 1 and not spec.takes_cp:
         raise InputError(
@@ -58,7 +64,8 @@ def build_empty(
             f"takes_cp, not for a {spec.model_type}; leave cp out, and divide its tokens with tp "
             "and parallel.sequence"
         )
-    if counts := [block.experts for block in blocks if block.experts]:
-        Split.even(min(counts), mesh.ep.size, "experts", "ep")  # on stages that have none too
-    kind = EncoderDecoder if spec.has_encoder else CausalLM
+    experts = [block.experts for block in blocks if block.experts]
+    if experts:  # checked here, so that a stage without experts refuses too
+        Split.even(min(experts), mesh.ep.size, "experts", "ep")
+    kind = EncoderDecoder if isinstance(spec, EncoderDecoderSpec) else CausalLM
     return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks, frozen), seed)

@@ -5,18 +5,20 @@ Activations are [tokens, features]: a batch's real tokens, laid end to end.
 
 from __future__ import annotations
 
+import inspect
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from polyshard.console import warn_once
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.nn.attention import DotProductAttention, project_heads
+from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm
@@ -24,42 +26,135 @@ from polyshard.core.nn.rope import RotaryEmbedding, Rotation, rotate
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
-from polyshard.models.rope_scaling import ORIGINAL, RopeScaling, unfold_rope_parameters
-from polyshard.models.spec import (
-    Activation,
-    Spec,
-    count_pairs_within,
-    gated,
-    input_ids,
-    position_ids,
-)
+from polyshard.models.costs import AttentionCost
+from polyshard.models.rope_scaling import RopeScaling
+from polyshard.models.spec import Activation, Spec, gated, input_ids, position_ids
+from polyshard.models.spelling.decoder import DecoderSpelling
+from polyshard.models.spelling.rope import unfold_rope_parameters
 from polyshard.settings import Probability
+
+Norms: TypeAlias = Literal["pre", "post", "sandwich"]
+
+
+@dataclass(frozen=True)
+class _Branch:
+    """The names of the modules around a layer's attention or its MLP."""
+
+    norm_before: str | None = None
+    norm_after: str | None = None
+    dropout: str | None = None
+
+
+# The names are transformers', in which post_attention_layernorm serves either branch.
+_BRANCHES: dict[Norms, tuple[_Branch, _Branch]] = {
+    "pre": (
+        _Branch(norm_before="input_layernorm"),
+        _Branch(norm_before="post_attention_layernorm"),
+    ),
+    "post": (
+        _Branch(norm_after="post_attention_layernorm"),
+        _Branch(norm_after="post_feedforward_layernorm"),
+    ),
+    "sandwich": (
+        _Branch(norm_before="input_layernorm", norm_after="post_attention_layernorm"),
+        _Branch(norm_before="pre_feedforward_layernorm", norm_after="post_feedforward_layernorm"),
+    ),
+}
 
 
 class DecoderLayer(Module):
-    def __init__(self, mesh: Mesh, spec: DecoderSpec, index: int) -> None:
+    """Attention and then an MLP, each on a branch that is added to the residual stream.
+
+    `norms` puts a norm before each branch, after it, or on both sides. Before it is added, a
+    branch's output passes through any `dropout` and is multiplied by any `gain`.
+    """
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        spec: DecoderSpec,
+        index: int,
+        *,
+        norms: Norms = "pre",
+        dropout: float | None = None,
+        gain: float | None = None,
+        mlp_name: str = "mlp",
+    ) -> None:
         super().__init__(mesh)
-        self.input_layernorm = spec.make_norm(mesh)
+        attention_branch, mlp_branch = _BRANCHES[norms]
+        # This is also the order of the parameters, in which the gradient's norm is summed.
+        if norms != "post":
+            self.input_layernorm = spec.make_norm(mesh)
         self.self_attn = spec.make_attention(mesh, index)
         self.post_attention_layernorm = spec.make_norm(mesh)
-        self.mlp = spec.make_mlp(mesh, index)
+        mlp = spec.make_mlp(mesh, index)
+        setattr(self, mlp_name, mlp)
+        if norms == "sandwich":
+            self.pre_feedforward_layernorm = spec.make_norm(mesh)
+        if norms != "pre":
+            self.post_feedforward_layernorm = spec.make_norm(mesh)
+        if dropout is not None:
+            self.resid_attn_dropout = Dropout(mesh, dropout)
+            self.resid_mlp_dropout = Dropout(mesh, dropout)
+            attention_branch = replace(attention_branch, dropout="resid_attn_dropout")
+            mlp_branch = replace(mlp_branch, dropout="resid_mlp_dropout")
+        self._attention_branch = attention_branch
+        self._mlp_branch = mlp_branch
+        self._branch_gain = gain
+        self._mlp_name = mlp_name
+        self._mlp_uses_batch = _uses_batch(mlp)
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, batch)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        # Both sublayers are called from here. A compiler's graph may end inside one, and a helper
+        # that called it would then be cut into graphs of its own.
+        y = self._branch_input(self._attention_branch, x)
+        y = self.self_attn(y, rotation, batch)
+        x = x + self._branch_output(self._attention_branch, y, batch)
+
+        mlp = getattr(self, self._mlp_name)
+        y = self._branch_input(self._mlp_branch, x)
+        y = mlp(y, batch) if self._mlp_uses_batch else mlp(y)
+        return x + self._branch_output(self._mlp_branch, y, batch)
+
+    def _branch_input(self, branch: _Branch, x: Tensor) -> Tensor:
+        return getattr(self, branch.norm_before)(x) if branch.norm_before else x
+
+    def _branch_output(self, branch: _Branch, y: Tensor, batch: Batch) -> Tensor:
+        if branch.norm_after:
+            y = getattr(self, branch.norm_after)(y)
+        if branch.dropout:
+            y = getattr(self, branch.dropout)(y, batch)
+        return y if self._branch_gain is None else y * self._branch_gain
+
+
+def _uses_batch(mlp: Any) -> bool:
+    """Return whether an MLP's `forward` has a second argument that is required or named batch."""
+    _, *others = inspect.signature(getattr(mlp, "forward", mlp)).parameters.values()
+    if not others or others[0].kind is inspect.Parameter.VAR_KEYWORD:
+        return False
+    return others[0].name == "batch" or others[0].default is inspect.Parameter.empty
 
 
 class Attention(Module):
+    """Causal grouped-query attention, with any QK norms, RoPE, window and cap on its scores."""
+
     def __init__(self, mesh: Mesh, spec: DecoderSpec, index: int) -> None:
         super().__init__(mesh)
         heads, kv_heads = split_heads(spec.num_attention_heads, spec.kv_heads, mesh.tp.size)
-        dim, scale, dropout = spec.head_width, spec.score_gain, spec.attention_dropout
+        dim = spec.head_width
         parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
-        self.head_dim, self.interleaved = dim, spec.interleaves_rope
+        self.head_dim = dim
+        self.interleaved = spec.interleaves_rope
         self.qkv_proj = _project_in(mesh, spec, "qkv_proj", parts, spec.has_bias("qkv"))
-        self.q_norm, self.k_norm = spec.make_qk_norm(mesh, heads), spec.make_qk_norm(mesh, kv_heads)
+        self.q_norm = spec.make_qk_norm(mesh, heads)
+        self.k_norm = spec.make_qk_norm(mesh, kv_heads)
         self.attend = DotProductAttention(
-            mesh, heads, scale, dropout, window=spec.window_of(index), softcap=spec.score_cap
+            mesh,
+            heads,
+            spec.score_gain,
+            spec.attention_dropout,
+            window=spec.window_of(index),
+            softcap=spec.score_cap,
         )
         self.o_proj = _project_out(mesh, spec, heads * dim, spec.has_bias("o"))
 
@@ -73,20 +168,23 @@ class Attention(Module):
 
 
 class MLP(Module):
+    """A gated MLP. It accepts a batch, as an MoE does, so that a layer may call both alike."""
+
     def __init__(self, mesh: Mesh, spec: DecoderSpec, features: int | None = None) -> None:
         super().__init__(mesh)
         inner = Split.even(features or spec.intermediate_size, mesh.tp.size, "MLP features")
-        parts, bias = {"gate_proj": inner, "up_proj": inner}, spec.has_bias("mlp")
+        parts = {"gate_proj": inner, "up_proj": inner}
+        bias = spec.has_bias("mlp")
         self.gate_up_proj = _project_in(mesh, spec, "gate_up_proj", parts, bias)
         self.act = gated(mesh, spec.gate_activation)
         self.down_proj = _project_out(mesh, spec, inner, bias)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, _batch: Batch | None = None) -> Tensor:
         return self.down_proj(self.act(self.gate_up_proj(x)))
 
 
 class DecoderSpec(Spec):
-    """Its fields are those that all families have, and its methods are where they may differ.
+    """A decoder with the fields that all families have, and a method for each way they differ.
 
     No method is named like a key of any config, or it would hide a subclass's field of that name.
     """
@@ -94,6 +192,7 @@ class DecoderSpec(Spec):
     prefix = "model."
     positions_field = "max_position_embeddings"
     takes_cp = True
+    spelling: ClassVar[DecoderSpelling] = DecoderSpelling()
     fixed = Spec.fixed | {
         "partial_rotary_factor": 1.0,
         "rope_interleaved": False,
@@ -101,7 +200,7 @@ class DecoderSpec(Spec):
     }
     stores_fused: ClassVar[frozenset[str]] = frozenset()  # of qkv_proj and gate_up_proj
     interleaves_rope: ClassVar[bool] = False  # whether RoPE pairs features 2i and 2i + 1
-    needs_whole_heads: ClassVar[bool] = False  # in transformers, even beside a head_dim
+    needs_whole_heads: ClassVar[bool] = False  # transformers' heads must divide hidden_size
 
     vocab_size: PositiveInt = 32000
     hidden_size: PositiveInt = 4096
@@ -134,29 +233,21 @@ class DecoderSpec(Spec):
         return RMSNorm(mesh, self.width, self.rms_norm_eps)
 
     def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module | None:
-        """The norm of the queries or the keys, as [tokens, this rank's share of `heads`, dim]."""
+        """Return any norm of queries or keys, which are [tokens, this rank's `heads`, dim]."""
         return None
 
-    # Their settings
+    # The settings of those parts
 
     def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
-        """A layer's theta and scaling, or None if it has no RoPE."""
+        """Return a layer's theta and scaling, or None if it has no RoPE."""
         return self.rope_theta, self.rope_scaling
 
     def window_of(self, index: int) -> int | None:
-        """The number of keys that a query sees in a layer, if that slides."""
+        """Return the number of keys that a query sees in a layer, or None if it sees all."""
         return None
 
-    def cost_of(self, index: int) -> int:
-        """A layer's multiply-adds with its weights, for one token."""
-        return self.attention_cost + 3 * self.width * self.intermediate_size
-
-    @property
-    def attention_cost(self) -> int:
-        return 2 * (self.num_attention_heads + self.kv_heads) * self.head_width * self.width
-
     def has_bias(self, part: Literal["qkv", "o", "mlp"]) -> bool:
-        """A family has biases only if it declares these fields."""
+        """Return whether `part` has biases, which takes a field attention_bias or mlp_bias."""
         return bool(getattr(self, "mlp_bias" if part == "mlp" else "attention_bias", False))
 
     @property
@@ -191,7 +282,11 @@ class DecoderSpec(Spec):
     def rotary_width(self) -> int:
         return self.head_width
 
-    # What follows from those
+    @property
+    def value_width(self) -> int:
+        return self.head_width
+
+    # The sizes and blocks that follow from those settings
 
     @property
     def width(self) -> int:
@@ -206,14 +301,25 @@ class DecoderSpec(Spec):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def blocks(self) -> list[Block]:
-        std, padding = self.initializer_range, self.pad_token_id
-
         def embedding(mesh: Mesh) -> Module:
-            sizes, scale = (self.vocab_size, self.width), self.embedding_gain
-            return VocabParallelEmbedding(mesh, *sizes, padding, std=std, scale=scale)
+            return VocabParallelEmbedding(
+                mesh,
+                self.vocab_size,
+                self.width,
+                self.pad_token_id,
+                std=self.initializer_range,
+                scale=self.embedding_gain,
+            )
 
         rotaries, rotations = self._rotaries()
-        head = self.logit_gain, padding, self.logit_cap, self.biases_logits
+        head = self.head(
+            "model.embed_tokens",
+            self.initializer_range,
+            scale=self.logit_gain,
+            padding=self.pad_token_id,
+            cap=self.logit_cap,
+            bias=self.biases_logits,
+        )
         return [
             Block("model.embed_tokens", embedding, (input_ids,), "hidden", self.hidden),
             *rotaries,
@@ -230,11 +336,11 @@ class DecoderSpec(Spec):
                 for i, rotation in enumerate(rotations)
             ),
             Block("model.norm", self.make_norm, ("hidden",), "hidden", self.hidden),
-            self.head("model.embed_tokens", std, *head),
+            head,
         ]
 
     def _rotaries(self) -> tuple[list[Block], list[str | None]]:
-        """A block for each distinct RoPE, and for each layer the name of the rotation it reads."""
+        """Return a block for each distinct RoPE, and the name of the rotation each layer reads."""
         ropes = [self.rope_of(i) for i in range(self.num_hidden_layers)]
         kinds = [rope for i, rope in enumerate(ropes) if rope and rope not in ropes[:i]]
         blocks = [
@@ -248,42 +354,26 @@ class DecoderSpec(Spec):
         ]
         return blocks, [blocks[kinds.index(rope)].outputs[0] if rope else None for rope in ropes]
 
-    def attention_work(self, batch: Batch) -> float:
+    # The sizes from which costs are counted
+
+    def cost_of(self, index: int) -> int:
+        """Return a layer's multiply-adds with its weights, for one token."""
+        return self.projection_cost + 3 * self.width * self.intermediate_size
+
+    @property
+    def projection_cost(self) -> int:
+        """The multiply-adds of attention's projections in one layer, for one token."""
+        return 2 * (self.num_attention_heads + self.kv_heads) * self.head_width * self.width
+
+    def attention_costs(self, batch: Batch) -> list[AttentionCost]:
+        features = self.num_attention_heads * (self.head_width + self.value_width)
         windows = Counter(map(self.window_of, range(self.num_hidden_layers)))
-        pairs = sum(count * count_pairs_within(batch, window) for window, count in windows.items())
-        return self.num_attention_heads * self.head_width * pairs
+        return [
+            AttentionCost(layers, features, batch, causal=True, window=window)
+            for window, layers in windows.items()
+        ]
 
-    def huggingface_config(self) -> dict[str, Any]:
-        if self.needs_whole_heads and self.hidden_size % self.num_attention_heads:
-            warn_once(
-                f"transformers will not load this {self.model_type}, since its num_attention_heads "
-                "does not divide its hidden_size"
-            )
-        sizes = {"head_dim": self.head_width, "num_key_value_heads": self.kv_heads}
-        config: dict[str, Any] = super().huggingface_config() | sizes
-        scaling = self.rope_scaling
-        if isinstance(scaling, RopeScaling) and scaling.rope_type == "default":
-            config["rope_scaling"] = None  # some families of transformers 4 refuse such a table
-        elif isinstance(scaling, RopeScaling) and scaling.switch and ORIGINAL not in config:
-            # transformers 4 looks for that length only here, and then disregards the factor.
-            config[ORIGINAL] = scaling.switch
-            if scaling.factor != self.positions / scaling.switch:
-                config["rope_scaling"] |= {"attention_factor": scaling.gain}
-        return config
-
-    def joined_rope(self) -> dict[str, Any]:
-        """Return RoPE's settings as the `rope_parameters` of transformers 5."""
-        config = self.huggingface_config()
-        scaling = config["rope_scaling"] or {}
-        table = {"rope_type": scaling.get("type", "default"), "rope_theta": self.rope_theta}
-        if "partial_rotary_factor" in config:
-            table["partial_rotary_factor"] = config["partial_rotary_factor"]
-        return table | scaling
-
-    def kinds_of_layers(self) -> list[str]:
-        """Return the `layer_types` of transformers."""
-        windows = map(self.window_of, range(self.num_hidden_layers))
-        return ["sliding_attention" if window else "full_attention" for window in windows]
+    # Validation
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -291,7 +381,8 @@ class DecoderSpec(Spec):
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> DecoderSpec:
-        heads, pairs = self.num_attention_heads, (self.rotary_width + 1) // 2
+        heads = self.num_attention_heads
+        pairs = (self.rotary_width + 1) // 2
         if heads % self.kv_heads:
             raise InputError(
                 f"num_key_value_heads is {self.kv_heads}; it must divide num_attention_heads "
@@ -312,7 +403,7 @@ class DecoderSpec(Spec):
 def _project_in(
     mesh: Mesh, spec: DecoderSpec, name: str, parts: dict[str, Split], bias: bool
 ) -> ColumnParallelLinear:
-    """One matmul. Unless files hold it under its own `name`, each part is a tensor there."""
+    """Return one layer for all `parts`. Files hold each apart, unless they fuse them as `name`."""
     outputs = list(parts.values()) if name in spec.stores_fused else parts
     std = spec.initializer_range
     return ColumnParallelLinear(mesh, spec.width, outputs, bias, gather_output=False, std=std)

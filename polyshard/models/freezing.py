@@ -24,14 +24,14 @@ class Tuning(Conversion, Protocol):
     """A conversion that freezes a model and adds parameters to train instead, as LoRA does."""
 
     def adds(self, name: str) -> bool:
-        """Whether a logical tensor is one that the conversion has added."""
+        """Return whether a logical tensor is one that the conversion has added."""
 
     def owns(self, name: str) -> bool:
-        """Whether a logical tensor trains: an added one, or one of the base that trains too."""
+        """Return whether a logical tensor trains: an added one, or one of the base's."""
 
 
 def find_frozen(spec: Spec, patterns: Sequence[str], tuning: Tuning | None = None) -> Frozen:
-    """Return what does not train under the `patterns` of `train.freeze`, and under `tuning`.
+    """Return the parts that the `patterns` of `train.freeze`, and any `tuning`, freeze.
 
     A pattern matches a logical name, or the path of a module above it. A tied weight has several
     names, and is frozen if any of them matches.

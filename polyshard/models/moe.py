@@ -1,15 +1,15 @@
-"""A decoder in which some layers' MLP is a mixture of experts."""
+"""A decoder in which some layers' MLP is an MoE."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from types import FunctionType
 from typing import Any, ClassVar
 
 from pydantic import model_validator
 
-from polyshard.console import warn_once
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
@@ -17,7 +17,6 @@ from polyshard.core.experts.balancing import BALANCE_LOSS
 from polyshard.core.experts.layer import Experts
 from polyshard.core.experts.router import Router, Routing
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.random import addressed
@@ -28,35 +27,48 @@ _BALANCING = frozenset({"router_aux_loss_coef", "output_router_logits"})
 
 
 class SparseMLP(Module):
+    """An MoE in place of a layer's MLP: a router, its experts, and any shared experts."""
+
     def __init__(self, mesh: Mesh, spec: SparseSpec) -> None:
         super().__init__(mesh)
-        routing, std, act = spec.routing, spec.initializer_range, gated(mesh, spec.gate_activation)
-        self.router_name, self.jitter = spec.router_name, spec.jitter
+        routing = spec.routing
+        std = spec.initializer_range
+        act = gated(mesh, spec.gate_activation)
+        self.router_name = spec.router_name
+        self.jitter = spec.jitter
         setattr(self, spec.router_name, Router(mesh, spec.width, routing, std))
         self.experts = Experts(mesh, routing.experts, spec.width, spec.expert_width, act, std)
         self.shared_experts = MLP(mesh, spec, spec.shared_width) if spec.shared_width else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        y = self.ops.eager(self._routed)(x, batch)  # whose shapes follow the data
+        y = self.ops.eager(self._routed)(x, batch)  # its shapes depend on the data
         return y if self.shared_experts is None else y + self.shared_experts(x)
 
     def _routed(self, x: Tensor, batch: Batch) -> Tensor:
         if self.jitter and self.training and batch.step.dropout != "off":
-            ops, wide = self.ops, self.ops.widen(x)  # the noise is addressed as dropout's masks are
+            ops = self.ops
+            wide = ops.widen(x)
+            # The noise is addressed as dropout's masks are.
             streams = addressed.mix(batch.own(batch.row_addresses), addressed.key(self.bound_path))
             noise = ops.uniform(streams, x.shape[1], wide) * (2 * self.jitter) + (1 - self.jitter)
             x = ops.cast(wide * noise, x)
-        return self.experts(x, *getattr(self, self.router_name)(x, batch))
+        weights, chosen = getattr(self, self.router_name)(x, batch)
+        return self.experts(x, weights, chosen)
 
 
 class SparseLayer(DecoderLayer):
-    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, batch)
-        return x + self.mlp(self.post_attention_layernorm(x), batch)
+    """A `DecoderLayer` whose compiled graphs are kept apart from those of a model's dense layers.
+
+    torch.compile allows few graphs for each code object, so `forward` is a copy of the base's.
+    """
+
+    forward = FunctionType(
+        DecoderLayer.forward.__code__.replace(), DecoderLayer.forward.__globals__
+    )
 
 
 class SparseSpec(DecoderSpec):
-    """Weights are named as in transformers' modules, where a layer's experts are stacked."""
+    """A decoder with MoE layers. As in transformers' modules, a layer's experts are stacked."""
 
     harmless = DecoderSpec.harmless | _BALANCING
     in_files: ClassVar[dict[str, str | tuple[str, ...]]] = {
@@ -66,12 +78,13 @@ class SparseSpec(DecoderSpec):
         ),
         "mlp.experts.down_proj.weight": ("mlp.experts.{}.down_proj.weight",),
     }
-    router_name: ClassVar[str] = "gate"
-    chosen_field: ClassVar[str] = "num_experts_per_tok"
+    router_name: ClassVar[str] = "gate"  # the router's attribute in the MoE
+    chosen_field: ClassVar[str] = "num_experts_per_tok"  # the field that errors name
 
     @property
     @abstractmethod
-    def routing(self) -> Routing: ...
+    def routing(self) -> Routing:
+        """The number of experts, and the rule by which a token chooses among them."""
 
     @property
     def expert_width(self) -> int:
@@ -79,19 +92,20 @@ class SparseSpec(DecoderSpec):
 
     @property
     def shared_width(self) -> int:
-        """That of the MLP which every token also passes through, or 0."""
+        """The width of the MLP that every token also passes through, or 0 if there is none."""
         return 0
 
     @property
     def jitter(self) -> float:
-        """In training, the routed input is multiplied by uniform noise this close to 1."""
+        """The most by which the noise that multiplies the routed input in training is off 1."""
         return 0.0
 
     def is_sparse(self, index: int) -> bool:
         return True
 
     def make_layer(self, mesh: Mesh, index: int) -> Module:
-        return (SparseLayer if self.is_sparse(index) else DecoderLayer)(mesh, self, index)
+        kind = SparseLayer if self.is_sparse(index) else DecoderLayer
+        return kind(mesh, self, index)
 
     def make_mlp(self, mesh: Mesh, index: int) -> Module:
         return SparseMLP(mesh, self) if self.is_sparse(index) else MLP(mesh, self)
@@ -100,40 +114,28 @@ class SparseSpec(DecoderSpec):
         if not self.is_sparse(index):
             return super().cost_of(index)
         features = self.routing.chosen * self.expert_width + self.shared_width
-        return self.attention_cost + self.width * (self.routing.experts + 3 * features)
+        return self.projection_cost + self.width * (self.routing.experts + 3 * features)
 
     def blocks(self) -> list[Block]:
         sparse = {f"model.layers.{i}" for i in range(self.num_hidden_layers) if self.is_sparse(i)}
-        count = self.routing.experts
-        return [
-            replace(block, experts=count, reports=(BALANCE_LOSS,))
-            if block.path in sparse
-            else block
-            for block in super().blocks()
-        ]
-
-    @classmethod
-    def implied(
-        cls, config: Mapping[str, Any], tensors: Callable[[], Collection[str]]
-    ) -> dict[str, Any]:
-        if config.get("output_router_logits"):
-            warn_once(
-                "output_router_logits is true, which adds no balancing loss here; to train with "
-                "one, set train.balance_loss"
-            )
-        return {}
+        blocks = super().blocks()
+        for i, block in enumerate(blocks):
+            if block.path in sparse:
+                blocks[i] = replace(block, experts=self.routing.experts, reports=(BALANCE_LOSS,))
+        return blocks
 
     @classmethod
     def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        if "model_type" not in values:  # so they are a user's, and not a file's
-            for key in sorted(values.keys() & _BALANCING):
-                raise InputError(f"{key} has no effect here; set train.balance_loss instead")
+        unused = sorted(values.keys() & _BALANCING)
+        if unused and "model_type" not in values:  # so they are a user's, and not a file's
+            raise InputError(f"{unused[0]} has no effect here; set train.balance_loss instead")
         return super().completed(values)
 
     @model_validator(mode="after")
     def _enough_experts(self) -> SparseSpec:
         routing = self.routing
-        if routing.chosen > (most := routing.experts // routing.groups * routing.best_groups):
+        most = routing.experts // routing.groups * routing.best_groups
+        if routing.chosen > most:
             raise InputError(
                 f"{self.chosen_field} is {routing.chosen}, more than the {most} expert(s) that a "
                 f"token can choose from; use {most} or fewer"

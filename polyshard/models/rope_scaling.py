@@ -1,4 +1,4 @@
-"""The settings that stretch RoPE over a longer context, and their spellings in a config."""
+"""The settings that stretch RoPE over a longer context."""
 
 from __future__ import annotations
 
@@ -16,26 +16,27 @@ from pydantic import (
     model_validator,
 )
 
-from polyshard.console import warn_once
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.settings import Settings
 
 ORIGINAL = "original_max_position_embeddings"
-_NEEDS = {
+NEEDED_KEYS = {
     "default": set(),
     "linear": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", ORIGINAL},
     "yarn": {"factor", ORIGINAL},
     "longrope": {"factor", "short_factor", "long_factor", ORIGINAL},
 }
-_OPTIONS = {
+OPTIONAL_KEYS = {
     "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
     "longrope": {"attention_factor"},
 }
 
 
 class RopeScaling(Settings):
+    """A config's `rope_scaling` table, and the frequencies and gain that follow from it."""
+
     rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt = 8192
@@ -51,7 +52,7 @@ class RopeScaling(Settings):
     long_factor: list[PositiveFloat] = Field([])
 
     def stretch(self, frequencies: Array) -> Array:
-        """For longrope, two rows of frequencies: for short documents, and for long ones."""
+        """Return the scaled frequencies. Longrope has two rows, for short and long documents."""
         if self.rope_type == "longrope":
             return np.asarray(frequencies / np.array([self.short_factor, self.long_factor]))
         if self.rope_type in ("default", "linear"):
@@ -66,7 +67,7 @@ class RopeScaling(Settings):
         return stretched
 
     def _yarn_ramp(self, turns: Array) -> Array:
-        """It rises from the feature that turns beta_fast times to the one that turns beta_slow."""
+        """Return each feature's interpolated share: 0 at beta_fast turns, and 1 at beta_slow."""
         count = len(turns)
         decay = math.log(turns[0] / turns[-1]) / max(count - 1, 1) or 1  # from one to the next
         low, high = (math.log(turns[0] / beta) / decay for beta in (self.beta_fast, self.beta_slow))
@@ -77,9 +78,9 @@ class RopeScaling(Settings):
 
     @property
     def gain(self) -> float:
-        """What multiplies the cosines and sines."""
+        """The factor that multiplies the cosines and sines."""
         log = max(math.log(self.factor), 0)
-        if self.attention_factor or self.rope_type not in _OPTIONS:
+        if self.attention_factor or self.rope_type not in OPTIONAL_KEYS:
             return self.attention_factor or 1
         if self.rope_type == "longrope":
             return math.sqrt(1 + log / math.log(max(self.original_max_position_embeddings, 2)))
@@ -93,13 +94,16 @@ class RopeScaling(Settings):
         return self.original_max_position_embeddings if self.rope_type == "longrope" else None
 
     def reach(self, positions: int) -> int:
-        """The context that it makes of a model with so many `positions`."""
-        stretched = (
-            positions if self.rope_type == "linear" else self.original_max_position_embeddings
-        )
-        return round(min(stretched * self.factor, 2**31)) if _NEEDS[self.rope_type] else positions
+        """Return the length to which this scaling stretches a model with so many `positions`."""
+        if self.rope_type == "default":
+            return positions
+        unscaled = self.original_max_position_embeddings
+        if self.rope_type == "linear":
+            unscaled = positions
+        return round(min(unscaled * self.factor, 2**31))
 
     def check_pairs(self, pairs: int) -> None:
+        """Refuse longrope's factors unless each pair of rotated features has one."""
         if self.switch and not len(self.short_factor) == len(self.long_factor) == pairs:
             raise InputError(
                 f"short_factor has {len(self.short_factor)} entries and long_factor "
@@ -115,83 +119,41 @@ class RopeScaling(Settings):
         kind = values.setdefault("rope_type", older or "default")
         if older not in (None, kind):
             raise InputError(f"type is {older!r} and rope_type {kind!r}; keep one")
-        if kind not in list(_NEEDS):
+        if kind not in list(NEEDED_KEYS):
             raise InputError(
-                f"rope_type {kind!r} is not supported; choose from {', '.join(_NEEDS)}"
+                f"rope_type {kind!r} is not supported; choose from {', '.join(NEEDED_KEYS)}"
             )
         return values
 
     @classmethod
     def unused(cls, table: Mapping[str, Any]) -> list[str]:
-        """The keys that the table's type neither reads nor has always let pass."""
+        """Return the keys that the table's type does not read. Any type accepts llama3's."""
         table = cls.normalise(table)
         kind = table.pop("rope_type")
-        return sorted(table.keys() - _NEEDS[kind] - _OPTIONS.get(kind, set()) - _NEEDS["llama3"])
+        return sorted(
+            table.keys()
+            - NEEDED_KEYS[kind]
+            - OPTIONAL_KEYS.get(kind, set())
+            - NEEDED_KEYS["llama3"]
+        )
 
     @model_validator(mode="after")
     def _complete(self) -> RopeScaling:
-        given, kind = self.model_fields_set - {"rope_type"}, self.rope_type
-        if missing := _NEEDS[kind] - given:
+        kind = self.rope_type
+        given = self.model_fields_set - {"rope_type"}
+        if missing := NEEDED_KEYS[kind] - given:
             raise InputError(f"rope_type {kind!r} needs {', '.join(sorted(missing))}")
-        if "factor" in given - _NEEDS[kind] and self.factor != 1:
+        if "factor" in given - NEEDED_KEYS[kind] and self.factor != 1:
             raise InputError(f"factor is {self.factor} with no effect; set rope_type to 'linear'")
-        for key in self.unused({key: getattr(self, key) for key in self.model_fields_set}):
-            raise InputError(f"{key} has no effect if rope_type is {kind!r}; leave it out")
+        unused = self.unused({key: getattr(self, key) for key in self.model_fields_set})
+        if unused:
+            raise InputError(f"{unused[0]} has no effect if rope_type is {kind!r}; leave it out")
         if self.high_freq_factor <= self.low_freq_factor:
             raise InputError("high_freq_factor must be larger than low_freq_factor, as in 4 and 1")
         return self
 
     @model_serializer
     def _in_use(self) -> dict[str, Any]:
-        keys = _NEEDS[self.rope_type] | _OPTIONS.get(self.rope_type, set()) & self.model_fields_set
+        options = OPTIONAL_KEYS.get(self.rope_type, set()) & self.model_fields_set
+        keys = NEEDED_KEYS[self.rope_type] | options
         return {key: getattr(self, key) for key in ["rope_type", *sorted(keys)]}
-
-
-def unfold_rope_parameters(
-    values: Mapping[str, Any], theta: str = "rope_theta", scaling: str = "rope_scaling"
-) -> dict[str, Any]:
-    """Turn transformers 5's `rope_parameters` into the separate keys that it joins."""
-    values = dict(values)
-    joined = values.pop("rope_parameters", None)
-    table = values.get(scaling)
-    if table is None:
-        table = joined
-    elif joined not in (None, table):
-        table = _in_both_spellings(joined, table, values.get(theta), scaling)
-    if isinstance(table, Mapping):
-        table = dict(table)
-        for inner, outer in (("rope_theta", theta), ("partial_rotary_factor",) * 2):
-            value = table.pop(inner, None)
-            if value is not None and values.setdefault(outer, value) != value:
-                raise InputError(f"{outer} is both {values[outer]} and {value}; keep one")
-    if table is not None:
-        values[scaling] = table
-    return values
-
-
-def _in_both_spellings(joined: Any, older: Any, theta: Any, name: str) -> Any:
-    """Return the `older` table, which transformers prefers, if `joined` says nothing else."""
-    if isinstance(joined, Mapping) and isinstance(older, Mapping):
-        joined, known = RopeScaling.normalise(joined), RopeScaling.normalise(older)
-        known.setdefault("rope_theta", theta)
-        optional = set(RopeScaling.unused(joined)) - {"rope_theta"}
-        if known["rope_type"] == "longrope":  # the rest of the config implies these
-            optional |= {"factor", ORIGINAL}
-        if all(known[k] == x if k in known else k in optional for k, x in joined.items()):
-            return older
-    raise InputError(f"{name} and rope_parameters are both given and differ; keep one")
-
-
-def with_lengths(table: Mapping[str, Any], positions: Any, original: Any) -> dict[str, Any]:
-    """A table for `RopeScaling`, with what transformers takes from the rest of a config."""
-    table = RopeScaling.normalise(table)
-    if ORIGINAL in _NEEDS[table["rope_type"]] and isinstance(positions, int):
-        if original is not None and table.get(ORIGINAL, original) != original:
-            warn_once(
-                f"{ORIGINAL} is {original!r}, which overrides the {table[ORIGINAL]!r} among the "
-                "RoPE parameters, as it does in transformers"
-            )
-        table[ORIGINAL] = original = original or table.get(ORIGINAL, positions)
-        if table["rope_type"] in _OPTIONS and isinstance(original, int) and original > 0:
-            table.setdefault("factor", positions / original)
-    return table

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import PositiveInt, model_validator
 
 from polyshard.core.errors import InputError
 from polyshard.models.decoder import DecoderSpec
-
-# From a stored list with an entry for each layer to the fields that otherwise decide it.
-_RULES = {
-    "no_rope_layers": {"no_rope_layer_interval"},
-    "layer_types": {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
-    | {"no_rope_layer_interval", "no_rope_layers"},
-}
 
 
 class SlidingSpec(DecoderSpec):
@@ -25,27 +17,17 @@ class SlidingSpec(DecoderSpec):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
     def slides(self, index: int) -> bool:
+        """Return whether a layer has the window, if there is no `layer_types` to say."""
         return self.sliding_window is not None
 
     def window_of(self, index: int) -> int | None:
-        types = self.layer_types
-        slides = self.slides(index) if types is None else types[index] == "sliding_attention"
+        if self.layer_types is None:
+            slides = self.slides(index)
+        else:
+            slides = self.layer_types[index] == "sliding_attention"
         if slides and self.sliding_window is None:
             raise InputError(f"layer {index} slides; set sliding_window to a number of tokens")
         return self.sliding_window if slides else None
-
-    def huggingface_config(self) -> dict[str, Any]:
-        config = super().huggingface_config()
-        if self.layer_types is None:  # even a null makes transformers take mistral for ministral
-            del config["layer_types"]
-        return config
-
-    @classmethod
-    def overridden(cls, stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-        """A rule that the user changes replaces the stored list, which would win over it."""
-        changed = {key for key, value in given.items() if stored.get(key) != value}
-        kept = {key: value for key, value in stored.items() if not changed & _RULES.get(key, set())}
-        return super().overridden(kept, given)
 
     @model_validator(mode="after")
     def _layers_fit(self) -> SlidingSpec:
@@ -54,7 +36,7 @@ class SlidingSpec(DecoderSpec):
             raise InputError(
                 f"layer_types has {len(self.layer_types)} entries; give {count}, one for each layer"
             )
-        for index in range(count):  # each may refuse
+        for index in range(count):  # called only for the errors that they raise
             self.window_of(index)
             self.rope_of(index)
         return self

@@ -19,6 +19,7 @@ from polyshard.data.formats.text import NOT_TEXT
 from polyshard.generation.decoding import Generation, stream
 from polyshard.launch import launcher
 from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.interface.model import Model
 from polyshard.storage.hub import pin
 from polyshard.tokenization import auto_tokenizer
@@ -135,7 +136,7 @@ class Prompting:
         tokens = stream(model, prompts, settings)
         if model.mesh.rank > 0:
             return ["" for _ in tokens]
-        continues = not self.request.chat and not self.spec.has_encoder
+        continues = not self.request.chat and not isinstance(self.spec, EncoderDecoderSpec)
         context = _ids(self.tokenizer, "a").tolist() if continues else []
         contexts = [context] * len(prompts)
         return print_continuations(

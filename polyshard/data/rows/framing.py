@@ -12,6 +12,7 @@ from polyshard.core.backend import Array
 from polyshard.data.answers import AnswerLocator
 from polyshard.data.token_rows import Document
 from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.tokenization.chat import Span
 from polyshard.tokenization.tokenizer import Tokenizer
 
@@ -33,6 +34,10 @@ class Framing:
     tokenizer: Tokenizer
     end_tokens: list[int]  # the first is appended to a text that ends with none of them
 
+    @property
+    def has_encoder(self) -> bool:
+        return isinstance(self.spec, EncoderDecoderSpec)
+
     @cached_property
     def locator(self) -> AnswerLocator:
         is_closed = not set(self.end_tokens).isdisjoint(self.tokenizer.closing)
@@ -51,6 +56,7 @@ class Framing:
 
     def with_source(self, source: Array, target: Array) -> Document:
         """Return an encoder-decoder's example of a source and a target."""
+        assert isinstance(self.spec, EncoderDecoderSpec)
         labels = self.with_start_and_end(target)
         source = self.tokenizer.closed(self.tokenizer.opened(source))
         return Document(self.spec.shift_right(labels), labels, source=source)

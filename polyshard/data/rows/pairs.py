@@ -28,7 +28,7 @@ def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow:
         return _from_dialogue(form, framing, note)
     prompt = form.prompt or ""
     if not prompt.strip():
-        if framing.spec.has_encoder:
+        if framing.has_encoder:
             raise InputError(f"has no prompt for the encoder to read; {GIVE_A_PROMPT}")
         note("row(s) with no prompt")
     elif all(answer.startswith(prompt) for answer in form.answers):
@@ -47,7 +47,7 @@ def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow:
         wholes = [framing.with_start_and_end(ids) for ids, _ in texts]
         return _documents(framing.tokenizer.opened(start[0]), wholes, note)
 
-    if framing.spec.has_encoder:
+    if framing.has_encoder:
         return PendingRow([prompt, *form.answers], with_source)
     return PendingRow([prompt, *(prompt + answer for answer in form.answers)], continued)
 

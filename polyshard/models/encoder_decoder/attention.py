@@ -16,6 +16,8 @@ from polyshard.core.parallel.sharding import Split
 
 @dataclass(frozen=True)
 class Heads:
+    """The settings of an attention layer, from which its projections are made."""
+
     width: int
     count: int
     dim: int
@@ -28,6 +30,7 @@ class Heads:
         return Split.even(self.count, mesh.tp.size, "attention heads")
 
     def project_in(self, mesh: Mesh, names: str) -> ColumnParallelLinear:
+        """Return one fused projection for `names`, which are letters of "qkv"."""
         parts = dict.fromkeys(names, self.split(mesh) * self.dim)
         stds = tuple(self.stds[name] for name in names)
         return ColumnParallelLinear(
@@ -35,9 +38,9 @@ class Heads:
         )
 
     def project_out(self, mesh: Mesh) -> RowParallelLinear:
-        features, std = self.split(mesh) * self.dim, self.stds["o"]
+        features = self.split(mesh) * self.dim
         return RowParallelLinear(
-            mesh, features, self.width, self.bias, input_is_parallel=True, std=std
+            mesh, features, self.width, self.bias, input_is_parallel=True, std=self.stds["o"]
         )
 
 

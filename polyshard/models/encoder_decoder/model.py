@@ -18,7 +18,10 @@ from polyshard.models.interface.padding import in_use, read_ids, read_mask, read
 
 
 class EncoderDecoder(Model):
-    """Each mask is [batch, keys] or [batch, queries, keys], and 1 where attention is allowed."""
+    """An encoder-decoder, or one half of one, which takes the arguments of transformers' models.
+
+    Each mask is [batch, keys] or [batch, queries, keys], and 1 where attention is allowed.
+    """
 
     spec: EncoderDecoderSpec
 
@@ -35,50 +38,53 @@ class EncoderDecoder(Model):
         next_token_loss: bool = False,
         encoder_only: bool = False,
     ) -> tuple[Batch, Array]:
-        hidden = self.ops.eager
+        eager = self.ops.eager
         decoding = decoder_input_ids, decoder_attention_mask, cross_attention_mask, labels
         if next_token_loss or any(x is not None for x in (*decoding, encoder_outputs)):
             if encoder_only:
                 raise InputError("encoder_only takes input_ids and attention_mask; drop the rest")
             self.check_half("decoder")
         elif encoder_only or not self.has_half("decoder"):
-            batch, real = hidden(self._for_encoder)(input_ids, attention_mask)
+            batch, real = eager(self._for_encoder)(input_ids, attention_mask)
             return batch, real
 
-        samples, real = hidden(self._targets)(
+        samples, real = eager(self._targets)(
             decoder_input_ids, decoder_attention_mask, labels, next_token_loss
         )
         masks = attention_mask, cross_attention_mask
         if encoder_outputs is None:
-            batch = hidden(self._with_input)(samples, real, input_ids, *masks)
+            batch = eager(self._with_input)(samples, real, input_ids, *masks)
         else:
             states = getattr(encoder_outputs, "encoder_last_hidden_state", encoder_outputs)
-            batch = hidden(self._with_states)(samples, real, states, *masks)
+            batch = eager(self._with_states)(samples, real, states, *masks)
         return batch, real
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        """[batch, length or hidden_steps, width], with zeros at padding."""
+        """Return the encoder's output, [batch, length or hidden_steps, width], 0 at padding."""
         return self(input_ids, attention_mask, encoder_only=True).encoder_last_hidden_state
 
     def decode(
         self, encoder_outputs: Tensor, attention_mask: Tensor | None = None, **decoder: Any
     ) -> Output:
-        """`decoder` is the other arguments of a call."""
+        """Run the decoder on an encoder's output. `decoder` has a call's other arguments."""
         output: Output = self(None, attention_mask, encoder_outputs=encoder_outputs, **decoder)
         return output
 
     def has_half(self, name: str) -> bool:
-        """Whether any stage has it."""
+        """Return whether any stage has blocks of the "encoder", or of the "decoder"."""
         return any(block.path.startswith(f"{name}.") for block in self.placement.blocks)
 
     def check_half(self, name: str) -> None:
+        """Refuse a model that was built without that half."""
         if not self.has_half(name):
             other = "decode" if name == "encoder" else "encode"
             raise InputError(f"this model has no {name}; call its {other}, or load both halves")
 
     def _for_encoder(self, input_ids: Tensor, mask: Tensor | None) -> tuple[Batch, Array]:
+        """Return a batch that wants only the encoder's output, and the mask of that output."""
         ids, seen = self._input(input_ids, mask)
-        real, starts = in_use(seen), np.ones([len(ids), 1], bool)
+        real = in_use(seen)
+        starts = np.ones([len(ids), 1], bool)  # each row has one blank token for the decoder
         samples = padding.with_sources(
             [Sample.blank(i, 1) for i in range(len(ids))],
             starts,
@@ -87,9 +93,11 @@ class EncoderDecoder(Model):
             real[:, None],
         )
         steps = self.spec.hidden_steps
-        return self._batch(samples, {}, "memory"), starts.repeat(steps, 1) if steps else real
+        batch = self._batch(samples, {}, wanted="memory")
+        return batch, (starts.repeat(steps, 1) if steps else real)
 
     def _input(self, input_ids: Tensor | None, mask: Tensor | None) -> tuple[Array, Array]:
+        """Check the encoder's ids and mask, and return them as arrays."""
         self.check_half("encoder")
         if input_ids is None:
             raise InputError("there is nothing to encode; give input_ids or encoder_outputs")
@@ -101,7 +109,9 @@ class EncoderDecoder(Model):
     def _targets(
         self, ids: Tensor | None, mask: Tensor | None, labels: Tensor | None, from_ids: bool
     ) -> tuple[list[Sample], Array]:
-        ops, spec = self.ops, self.spec
+        """Return the decoder's samples and its real tokens. `from_ids` makes labels of the ids."""
+        ops = self.ops
+        spec = self.spec
         if from_ids and labels is not None:
             raise InputError("labels and next_token_loss each define the loss; give one")
         if ids is None and labels is None:
@@ -119,7 +129,8 @@ class EncoderDecoder(Model):
         check_ids(ids[real], spec.vocab_size, "token id")
         if labels is not None and spec.decoder_mask_type == "causal":
             # What follows a row's last target cannot change the loss.
-            counted = real & (labels != IGNORE) | (real.cumsum(1) == 1) & real
+            is_first = real.cumsum(1) == 1
+            counted = real & ((labels != IGNORE) | is_first)
             real = real & (counted[:, ::-1].cumsum(1)[:, ::-1] > 0)
         return self._samples(ids, real, seen, labels), real
 
@@ -133,8 +144,8 @@ class EncoderDecoder(Model):
                 i,
                 ids[i, at],
                 np.flatnonzero(at),
-                (int(at.sum()),),
-                None if targets is None else targets[i, at].astype(np.int64),
+                lengths=(int(at.sum()),),
+                targets=None if targets is None else targets[i, at].astype(np.int64),
                 mask=padding.cut(seen[i], at, at),
             )
             for i, at in enumerate(real)
@@ -165,7 +176,8 @@ class EncoderDecoder(Model):
         cross_mask: Tensor | None,
     ) -> Batch:
         rows, keys, _ = read_states("encoder_outputs", states, len(real), self.spec.width)
-        if (steps := self.spec.hidden_steps) not in (None, keys):
+        steps = self.spec.hidden_steps
+        if steps not in (None, keys):
             raise InputError(f"encoder_outputs has {keys} steps; give all {steps} latents")
         seen = read_mask(self.ops, "attention_mask", None if steps else mask, rows, keys, keys)
         crossed = self._crossed(cross_mask, real, seen)
@@ -173,7 +185,7 @@ class EncoderDecoder(Model):
         return self._batch(samples, {"memory": memory})
 
     def _crossed(self, mask: Tensor | None, real: Array, seen: Array) -> Array:
-        """What the decoder sees of the source: by default, what the encoder does."""
+        """Return the cross-attention mask. By default the decoder sees what the encoder does."""
         if mask is None:
             return np.asarray(seen.any(1, keepdims=True))
         if self.spec.hidden_steps:

@@ -19,7 +19,7 @@ from polyshard.models.encoder_decoder.spec import Half, encoder_family
 
 @encoder_family
 class PerceiverSpec(Seq2SeqSpec):
-    """Reached as another spec's `encoder_type`."""
+    """The Perceiver encoder, which is no model by itself but another spec's `encoder_type`."""
 
     model_type = "perceiver"
 
@@ -38,6 +38,8 @@ class PerceiverSpec(Seq2SeqSpec):
 
 
 class Latents(LearnedPositions):
+    """The learned vectors with which every sequence's encoding starts."""
+
     def __init__(self, mesh: Mesh, spec: PerceiverSpec) -> None:
         super().__init__(mesh, spec.hidden_steps or 0, spec.width, std=1)
 

@@ -14,27 +14,33 @@ from polyshard.core.parallel.sharding import Sharding, Split
 
 
 class RelativeBias(Module):
-    """[1 or sequences, this rank's heads, queries, keys], for all of a stage's layers."""
+    """The bias that a stage's layers share: [1 or sequences, this rank's heads, queries, keys]."""
 
     def __init__(
         self, mesh: Mesh, heads: Split, count: int, farthest: int, two_sided: bool, std: float
     ) -> None:
         super().__init__(mesh)
-        self.count, self.farthest, self.two_sided = count, farthest, two_sided
+        self.count = count  # of buckets
+        self.farthest = farthest
+        self.two_sided = two_sided
         self.weight = self.declare("weight", Sharding((count, heads.size), 1, (heads,), std=std))
 
     def forward(self, batch: Batch) -> Tensor:
         return self.ops.eager(self._bias)(batch)
 
     def _bias(self, batch: Batch) -> Tensor:
-        ops, offsets = self.ops, _offsets(batch)
+        ops = self.ops
+        offsets = _offsets(batch)
         least = offsets.min()
         buckets = self.buckets(np.arange(least, offsets.max() + 1))[offsets - least]
         rows = ops.take_rows(self.weight, ops.tensor(buckets.reshape(-1), self.weight))
         return ops.permute(rows.reshape([*buckets.shape, -1]), [0, 3, 1, 2])
 
     def buckets(self, offsets: Array) -> Array:
-        """Half of a side's buckets hold one distance each, and the rest widen logarithmically."""
+        """Return each offset's bucket.
+
+        Half of a side's buckets hold one distance each, and the rest widen logarithmically.
+        """
         count = self.count // 2 if self.two_sided else self.count
         side = (offsets > 0) * count if self.two_sided else 0
         distance = np.abs(offsets) if self.two_sided else np.maximum(-offsets, 0)
@@ -48,7 +54,7 @@ class RelativeBias(Module):
 
 
 def _offsets(batch: Batch) -> Array:
-    """Each key's position less each query's. Sequences without gaps share one table."""
+    """Return each key's position less each query's. Sequences without gaps share one table."""
     sequences = batch.sequences
     queries = np.split(batch.position_ids, np.cumsum(batch.lengths)[:-1])
     keys = queries if batch.cache is None else [np.arange(n) for n in sequences.keys]

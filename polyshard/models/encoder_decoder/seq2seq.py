@@ -19,12 +19,15 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.encoder_decoder.attention import CrossAttention, Heads, SelfAttention
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, encoder_family
+from polyshard.models.encoder_decoder.residual import Residual
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, Scales, encoder_family
 from polyshard.models.spec import Activation, activation
 
 
 @encoder_family
 class Seq2SeqSpec(EncoderDecoderSpec):
+    """The encoder-decoder of "Attention Is All You Need", with post-norm or pre-norm layers."""
+
     model_type = "seq2seq"
     positions_field = "max_position_embeddings"
 
@@ -34,22 +37,32 @@ class Seq2SeqSpec(EncoderDecoderSpec):
     norm_first: bool = False
 
     @property
-    def scales(self) -> tuple[float, float, float]:
-        return self.d_model**-0.5, self.d_model**0.5, 1
+    def scales(self) -> Scales:
+        return Scales(std=self.d_model**-0.5, after_embedding=self.d_model**0.5, before_head=1)
 
     @property
     def heads(self) -> Heads:
-        dim, stds = self.head_width, dict.fromkeys("qkvo", (2 * self.d_model) ** -0.5)
-        return Heads(self.d_model, self.num_heads, dim, dim**-0.5, self.dropout_rate, True, stds)
+        return Heads(
+            width=self.d_model,
+            count=self.num_heads,
+            dim=self.head_width,
+            scale=self.head_width**-0.5,
+            dropout=self.dropout_rate,
+            bias=True,
+            stds=dict.fromkeys("qkvo", (2 * self.d_model) ** -0.5),
+        )
 
     def stack(self, half: Half, embed: Callable[[Half], Block]) -> list[Block]:
         return [embed(half), *self.entry(half), *self.layers(half)]
 
     def entry(self, half: Half) -> list[Block]:
+        """Return the blocks between a half's embedding and its layers."""
+
         def positions(mesh: Mesh) -> Module:
             if self.position_embedding_type == "sinusoidal":
                 return SinusoidalPositions(mesh, self.width)
-            return LearnedPositions(mesh, self.positions, self.width, 0.5**0.5)  # a sinusoid's
+            std = 0.5**0.5  # that of a sinusoid
+            return LearnedPositions(mesh, self.positions, self.width, std)
 
         return [
             half.block("embed_positions", positions, half.stream, half.tokens),
@@ -57,7 +70,9 @@ class Seq2SeqSpec(EncoderDecoderSpec):
         ]
 
     def layers(self, half: Half) -> list[Block]:
-        layer, cost = partial(Layer, spec=self, half=half), self.layer_cost(half, 2)
+        """Return a half's layers and its final norm."""
+        layer = partial(Layer, spec=self, half=half)
+        cost = self.layer_cost(half, mlp_matrices=2)
         reads = half.stream, half.tokens, *half.context
         return [
             *(
@@ -85,29 +100,20 @@ class MLP(Module):
         return self.linear2(self.dropout(self.act(self.linear1(x)), batch))
 
 
-class Residual(Module):
-    """A sublayer with its norm: before it, or after the sum."""
-
-    def __init__(self, mesh: Mesh, spec: Seq2SeqSpec, sublayer: Module) -> None:
-        super().__init__(mesh)
-        self.norm_first = spec.norm_first
-        self.norm = spec.norm(mesh)
-        self.sublayer = sublayer
-        self.dropout = Dropout(mesh, spec.dropout_rate)
-
-    def forward(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:
-        if self.norm_first:
-            return x + self.dropout(self.sublayer(self.norm(x), batch, *rest), batch)
-        return self.norm(x + self.dropout(self.sublayer(x, batch, *rest), batch))
-
-
 class Layer(Module):
+    """Self-attention, any cross-attention to the half's context, and an MLP."""
+
     def __init__(self, mesh: Mesh, spec: Seq2SeqSpec, half: Half) -> None:
         super().__init__(mesh)
-        self.self_attn = Residual(mesh, spec, SelfAttention(mesh, spec.heads, half.causal))
+
+        def residual(sublayer: Module) -> Residual:
+            norm = spec.norm(mesh)
+            return Residual(mesh, norm, sublayer, spec.dropout_rate, norm_first=spec.norm_first)
+
+        self.self_attn = residual(SelfAttention(mesh, spec.heads, half.causal))
         if half.context:
-            self.cross_attn = Residual(mesh, spec, CrossAttention(mesh, spec.heads))
-        self.mlp = Residual(mesh, spec, MLP(mesh, spec))
+            self.cross_attn = residual(CrossAttention(mesh, spec.heads))
+        self.mlp = residual(MLP(mesh, spec))
 
     def forward(self, x: Tensor, batch: Batch, *context: Any) -> Tensor:
         x = self.self_attn(x, batch)

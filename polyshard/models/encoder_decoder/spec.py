@@ -1,7 +1,7 @@
-"""An encoder-decoder is two exchangeable halves over one embedding.
+"""The base spec of encoder-decoders, which are two exchangeable halves over one embedding.
 
-The encoder's blocks write "memory" and the decoder's write "hidden". That the second read the
-first is all that a pipeline needs to know.
+The encoder's blocks write "memory" and the decoder's write "hidden". A pipeline needs to know only
+that the decoder's blocks also read "memory".
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -24,7 +24,8 @@ from polyshard.core.nn.layers import VocabParallelEmbedding, check_ids
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
-from polyshard.models.spec import Spec, count_pairs
+from polyshard.models.costs import AttentionCost
+from polyshard.models.spec import Spec
 from polyshard.settings import Probability
 
 MaskType: TypeAlias = Literal["padding", "causal"]
@@ -43,17 +44,19 @@ def encoder_family(spec: E) -> E:
 
 @dataclass(frozen=True)
 class Half:
-    """Where a stack of layers sits in its model."""
+    """The place of a stack of layers in its model: the encoder, or the decoder."""
 
     name: str
     stream: str  # the tensor that it reads and writes
-    tokens: Tokens  # what that tensor's rows are
+    tokens: Tokens  # gives the batch whose tokens are that tensor's rows
     width: int
     layers: int
     causal: bool
     context: tuple[str, Tokens] | tuple[()] = ()  # the tensor that it attends to, and its rows
 
     def block(self, path: str, build: Callable[[Mesh], Module], *reads: Any, **rest: Any) -> Block:
+        """Return a block of this half, which writes its stream."""
+
         def shape(batch: Batch) -> tuple[int, int]:
             return self.tokens(batch).tokens, self.width
 
@@ -63,10 +66,17 @@ class Half:
         return self.block(path, partial(Dropout, p=p), self.stream, self.tokens)
 
 
-class EncoderDecoderSpec(Spec):
-    """The fields that all halves share, under T5's names."""
+class Scales(NamedTuple):
+    """The scales around the embedding that both halves and a tied head share."""
 
-    has_encoder = True
+    std: float  # of the initial embedding and head
+    after_embedding: float
+    before_head: float
+
+
+class EncoderDecoderSpec(Spec):
+    """A model whose every sample has a source for its encoder. The fields have T5's names."""
+
     aliases = Spec.aliases | {
         "head_dim": "d_kv",
         "hidden_size": "d_model",
@@ -121,68 +131,87 @@ class EncoderDecoderSpec(Spec):
 
     @property
     def start_token(self) -> int:
-        start = self.decoder_start_token_id
-        return self.pad_token_id or 0 if start is None else start
-
-    def source(self, place: int, ids: Array) -> Sample:
-        return Sample(place, ids, np.arange(len(ids)), (len(ids),))
-
-    def opening(self, prompt: Array) -> list[int]:
-        return [self.start_token]
+        """The token that the decoder reads first."""
+        if self.decoder_start_token_id is None:
+            return self.pad_token_id or 0
+        return self.decoder_start_token_id
 
     def check_generates(self) -> None:
+        """Refuse a decoder that cannot predict one token after another."""
         if self.decoder_mask_type != "causal":
             raise InputError("a decoder that sees ahead cannot generate; use a 'causal' mask type")
 
     def shift_right(self, labels: Array) -> Array:
+        """Return the ids that the decoder reads in order to predict `labels`."""
         ids = np.full(labels.shape, self.start_token, np.int64)
         ids[..., 1:] = labels[..., :-1]
         return np.where(ids == IGNORE, self.pad_token_id or 0, ids)
 
     def memory(self, batch: Batch) -> Batch:
-        """The rows of the encoder's output."""
+        """Return the batch whose tokens are the rows of the encoder's output."""
         if self.hidden_steps is None:
             return source(batch)
         places = (sample.place for sample in batch.samples for _ in sample.lengths)
         return batch.beside([Sample.blank(place, self.hidden_steps) for place in places])
 
-    def attention_work(self, batch: Batch) -> float:
-        memory, causal = self.memory(batch), self.decoder_mask_type == "causal"
-        encoder = count_pairs(memory, memory) * (1 if self.encoder_mask_type == "causal" else 2)
-        encoder += 2 * count_pairs(memory, source(batch)) if self.hidden_steps else 0
-        decoder = count_pairs(batch, batch) * (1 if causal else 2) + 2 * count_pairs(batch, memory)
-        pairs = self.num_layers * encoder + self.decoder_layers * decoder
-        return self.num_heads * self.head_width * pairs
+    def attention_costs(self, batch: Batch) -> list[AttentionCost]:
+        features = 2 * self.num_heads * self.head_width
+        encoder = partial(AttentionCost, self.num_layers, features, self.memory(batch))
+        decoder = partial(AttentionCost, self.decoder_layers, features, batch)
+        costs = [
+            encoder(causal=self.encoder_mask_type == "causal"),
+            decoder(causal=self.decoder_mask_type == "causal"),
+            decoder(keys=self.memory(batch)),
+        ]
+        if self.hidden_steps:  # the latents also attend to the input
+            costs.append(encoder(keys=source(batch)))
+        return costs
 
     def layer_cost(self, half: Half, mlp_matrices: int) -> int:
+        """Return a layer's multiply-adds with its weights, for one token."""
         attention = 4 * self.num_heads * self.head_width * (2 if half.context else 1)
         return self.d_model * (attention + mlp_matrices * self.d_ff)
 
     @property
     @abstractmethod
-    def scales(self) -> tuple[float, float, float]:
+    def scales(self) -> Scales:
         """The embedding's initial deviation, and the factors after it and before the head."""
 
     @abstractmethod
     def stack(self, half: Half, embed: Callable[[Half], Block]) -> list[Block]:
-        """This family's blocks for `half`, from its token ids on."""
+        """Return this family's blocks for `half`, from its token ids on."""
 
     def blocks(self) -> list[Block]:
         return self.half_blocks("encoder") + self.half_blocks("decoder")
 
     def half_blocks(self, name: str) -> list[Block]:
+        """Return the blocks of only the "encoder" or only the "decoder"."""
         if name not in HALVES:
             raise InputError(f"unknown half {name!r}; {suggest(str(name), HALVES)}")
         if name == "encoder":
-            causal = self.encoder_mask_type == "causal"
-            half = Half(name, "memory", source, self.width, self.num_layers, causal)
+            half = Half(
+                name,
+                stream="memory",
+                tokens=source,
+                width=self.width,
+                layers=self.num_layers,
+                causal=self.encoder_mask_type == "causal",
+            )
             return self._encoder_family().stack(half, self._embed)
-        layers, causal = self.decoder_layers, self.decoder_mask_type == "causal"
-        half = Half(name, "hidden", _itself, self.width, layers, causal, ("memory", self.memory))
-        std, _, scale = self.scales
-        return [*self.stack(half, self._embed), self.head("shared", std, scale)]
+        half = Half(
+            name,
+            stream="hidden",
+            tokens=_itself,
+            width=self.width,
+            layers=self.decoder_layers,
+            causal=self.decoder_mask_type == "causal",
+            context=("memory", self.memory),
+        )
+        head = self.head("shared", self.scales.std, scale=self.scales.before_head)
+        return [*self.stack(half, self._embed), head]
 
     def _encoder_family(self) -> EncoderDecoderSpec:
+        """Return a spec of the encoder's family, with the fields that it shares with this one."""
         family = _ENCODERS[self.encoder_type or self.model_type]
         return family.parse({key: value for key, value in self if key in family.model_fields})
 
@@ -194,10 +223,11 @@ class EncoderDecoderSpec(Spec):
 
 
 class Embedding(VocabParallelEmbedding):
+    """One half's use of the shared token embedding."""
+
     def __init__(self, mesh: Mesh, spec: EncoderDecoderSpec) -> None:
-        std, scale, _ = spec.scales
-        super().__init__(mesh, spec.vocab_size, spec.width, std=std)
-        self.scale = scale
+        super().__init__(mesh, spec.vocab_size, spec.width, std=spec.scales.std)
+        self.scale = spec.scales.after_embedding
 
     def forward(self, input_ids: Tensor | Array) -> Tensor:
         x = super().forward(input_ids)
@@ -205,6 +235,7 @@ class Embedding(VocabParallelEmbedding):
 
 
 def source(batch: Batch) -> Batch:
+    """Return the batch of the samples' sources."""
     assert batch.source is not None, "every sample of an encoder-decoder has a source"
     return batch.source
 

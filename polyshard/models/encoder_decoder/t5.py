@@ -20,14 +20,53 @@ from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.encoder_decoder.attention import CrossAttention, Heads, SelfAttention
 from polyshard.models.encoder_decoder.relative_bias import RelativeBias
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, encoder_family
+from polyshard.models.encoder_decoder.residual import Residual
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec, Half, Scales, encoder_family
 from polyshard.models.spec import Activation, Spec, activation, gated
+from polyshard.models.spelling.files import Spelling
+
+# The fields that transformers' T5 lacks, each with the only value that describes that model.
+_OWN_FIELDS = {
+    "encoder_type": "t5",
+    "hidden_steps": None,
+    "encoder_mask_type": "padding",
+    "decoder_mask_type": "causal",
+}
+
+
+class T5Spelling(Spelling):
+    def implied_fields(
+        self, config: Mapping[str, Any], tensors: Callable[[], Collection[str]]
+    ) -> dict[str, Any]:
+        # transformers 5 saves every T5 as tied, even a v1.1 with a head of its own.
+        if config.get("scale_decoder_outputs") is False and config.get("tie_word_embeddings"):
+            return {"tie_word_embeddings": "lm_head.weight" not in tensors()}
+        return {}
+
+    def config(self, spec: T5Spec) -> dict[str, Any]:
+        config = super().config(spec)
+        for key, only in _OWN_FIELDS.items():
+            value = config.pop(key)
+            if value not in (None, only):
+                raise InputError(
+                    f"transformers has no T5 whose {key} is {value!r}; use the checkpoint"
+                )
+        return config | {
+            "d_kv": spec.head_width,
+            "num_decoder_layers": spec.decoder_layers,
+            "decoder_start_token_id": spec.start_token,
+            "dense_act_fn": spec.act,
+            "is_gated_act": spec.gated,
+            "is_encoder_decoder": True,
+            "scale_decoder_outputs": spec.scales.before_head != 1,
+        }
 
 
 @encoder_family
 class T5Spec(EncoderDecoderSpec):
     model_type = "t5"
     architecture = "T5ForConditionalGeneration"
+    spelling = T5Spelling()
     fixed = EncoderDecoderSpec.fixed | {"pruned_heads": None}
     harmless = frozenset({"n_positions", "classifier_dropout"})
 
@@ -40,15 +79,6 @@ class T5Spec(EncoderDecoderSpec):
     is_gated_act: bool | None = None
     scale_decoder_outputs: bool | None = None  # by default, if the head is tied
     initializer_factor: NonNegativeFloat = 1.0
-
-    @classmethod
-    def implied(
-        cls, config: Mapping[str, Any], tensors: Callable[[], Collection[str]]
-    ) -> dict[str, Any]:
-        # transformers 5 saves every T5 as tied, and a v1.1 with a head of its own all the same.
-        if config.get("scale_decoder_outputs") is False and config.get("tie_word_embeddings"):
-            return {"tie_word_embeddings": "lm_head.weight" not in tensors()}
-        return {}
 
     @model_validator(mode="after")
     def _known_layers(self) -> T5Spec:
@@ -76,54 +106,53 @@ class T5Spec(EncoderDecoderSpec):
         return self.dense_act_fn or cast(Activation, name.removeprefix("gated-"))
 
     @property
-    def scales(self) -> tuple[float, float, float]:
-        scaled = self.scale_decoder_outputs
-        scaled = self.tie_word_embeddings if scaled is None else scaled
-        return self.initializer_factor, 1, self.d_model**-0.5 if scaled else 1
+    def scales(self) -> Scales:
+        is_scaled = self.scale_decoder_outputs
+        if is_scaled is None:
+            is_scaled = self.tie_word_embeddings
+        before_head = self.d_model**-0.5 if is_scaled else 1
+        return Scales(std=self.initializer_factor, after_embedding=1, before_head=before_head)
 
     @property
     def heads(self) -> Heads:
-        width, count, dim = self.d_model, self.num_heads, self.head_width
-        fans = {"q": width * dim, "k": width, "v": width, "o": count * dim}  # q's is the scale
-        stds = {name: self.std(fan) for name, fan in fans.items()}
-        return Heads(width, count, dim, 1.0, self.dropout_rate, False, stds)
+        width = self.d_model
+        dim = self.head_width
+        # T5 does not scale its scores. The queries' initial weights are smaller instead.
+        fan_ins = {"q": width * dim, "k": width, "v": width, "o": self.num_heads * dim}
+        return Heads(
+            width=width,
+            count=self.num_heads,
+            dim=dim,
+            scale=1.0,
+            dropout=self.dropout_rate,
+            bias=False,
+            stds={name: self.std(fan_in) for name, fan_in in fan_ins.items()},
+        )
 
     def with_untied_head(self) -> Spec:
         untied = super().with_untied_head()
-        return untied.model_copy(update={"scale_decoder_outputs": self.scales[2] != 1})
-
-    def huggingface_config(self) -> dict[str, Any]:
-        config = super().huggingface_config()
-        usual = {"encoder_type": "t5", "hidden_steps": None}
-        usual |= {"encoder_mask_type": "padding", "decoder_mask_type": "causal"}
-        for key, only in usual.items():
-            if (value := config.pop(key)) not in (None, only):
-                raise InputError(
-                    f"transformers has no T5 whose {key} is {value!r}; use the checkpoint"
-                )
-        return config | {
-            "d_kv": self.head_width,
-            "num_decoder_layers": self.decoder_layers,
-            "decoder_start_token_id": self.start_token,
-            "dense_act_fn": self.act,
-            "is_gated_act": self.gated,
-            "is_encoder_decoder": True,
-            "scale_decoder_outputs": self.scales[2] != 1,
-        }
+        return untied.model_copy(update={"scale_decoder_outputs": self.scales.before_head != 1})
 
     def std(self, fan_in: int) -> float:
+        """Return the initial deviation of a matrix with so many inputs."""
         return self.initializer_factor / float(fan_in**0.5)
 
     def stack(self, half: Half, embed: Callable[[Half], Block]) -> list[Block]:
         def table(mesh: Mesh) -> Module:
-            sizes = self.relative_attention_num_buckets, self.relative_attention_max_distance
-            heads, std = self.heads.split(mesh), self.std(self.d_model)
-            return RelativeBias(mesh, heads, *sizes, half.name == "encoder", std)
+            return RelativeBias(
+                mesh,
+                self.heads.split(mesh),
+                count=self.relative_attention_num_buckets,
+                farthest=self.relative_attention_max_distance,
+                two_sided=half.name == "encoder",
+                std=self.std(self.d_model),
+            )
 
-        # It has no shape, so every stage with one of these layers holds a copy of the table.
+        # The bias's block has no shape, so every stage with one of these layers holds a copy.
         bias = f"{half.name}.relative_attention_bias"
         stored = f"{half.name}.block.0.layer.0.SelfAttention.relative_attention_bias"
-        layer, cost = partial(Layer, spec=self, half=half), self.layer_cost(half, 2 + self.gated)
+        layer = partial(Layer, spec=self, half=half)
+        cost = self.layer_cost(half, mlp_matrices=3 if self.gated else 2)
         reads = half.stream, half.tokens, bias, *half.context
         return [
             embed(half),
@@ -149,7 +178,7 @@ class MLP(Module):
         self.wi = ColumnParallelLinear(
             mesh, spec.width, parts, False, gather_output=False, std=spec.std(spec.width)
         )
-        self.act = (gated if spec.gated else activation)(mesh, spec.act)
+        self.act = gated(mesh, spec.act) if spec.gated else activation(mesh, spec.act)
         self.dropout = Dropout(mesh, spec.dropout_rate, inner)
         self.wo = RowParallelLinear(
             mesh, inner, spec.width, False, input_is_parallel=True, std=spec.std(spec.d_ff)
@@ -159,19 +188,9 @@ class MLP(Module):
         return self.wo(self.dropout(self.act(self.wi(x)), batch))
 
 
-class Residual(Module):
-    def __init__(self, mesh: Mesh, spec: T5Spec, name: str, sublayer: Module) -> None:
-        super().__init__(mesh)
-        self.kind = name
-        self.layer_norm = spec.norm(mesh)
-        setattr(self, name, sublayer)
-        self.dropout = Dropout(mesh, spec.dropout_rate)
-
-    def forward(self, x: Tensor, batch: Batch, *rest: Any) -> Tensor:
-        return x + self.dropout(getattr(self, self.kind)(self.layer_norm(x), batch, *rest), batch)
-
-
 class Layer(Module):
+    """Self-attention, any cross-attention and an MLP, numbered as in transformers' T5Block."""
+
     def __init__(self, mesh: Mesh, spec: T5Spec, half: Half) -> None:
         super().__init__(mesh)
         parts: dict[str, Module] = {"SelfAttention": SelfAttention(mesh, spec.heads, half.causal)}
@@ -179,8 +198,16 @@ class Layer(Module):
             parts["EncDecAttention"] = CrossAttention(mesh, spec.heads)
         parts["DenseReluDense"] = MLP(mesh, spec)
         self.layer = Layers(mesh, len(parts))
-        for i, part in enumerate(parts.items()):
-            setattr(self.layer, str(i), Residual(mesh, spec, *part))
+        for i, (name, sublayer) in enumerate(parts.items()):
+            residual = Residual(
+                mesh,
+                spec.norm(mesh),
+                sublayer,
+                spec.dropout_rate,
+                norm_name="layer_norm",
+                sublayer_name=name,
+            )
+            setattr(self.layer, str(i), residual)
 
     def forward(self, x: Tensor, batch: Batch, bias: Tensor, *context: Any) -> Tensor:
         attention, *cross_attention, mlp = self.layer

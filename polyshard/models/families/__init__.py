@@ -1,1 +1,4 @@
-"""The families of `decoder.py`. Each file has a family's defaults, and what it does differently."""
+"""One file for each family, with its defaults and its differences from `decoder.py`.
+
+GPT-2 lists its own blocks. A family uses only names that a plugin could import.
+"""

@@ -21,20 +21,26 @@ from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.models.moe import SparseSpec
+from polyshard.models.spelling.decoder import DecoderSpelling
 
-_LATENT_EPS = 1e-6  # whatever rms_norm_eps is
+_LATENT_EPS = 1e-6  # the latents' norms ignore rms_norm_eps
 
 
 class LatentAttention(Module):
-    """Keys and values are made from one small latent, and all heads share a rotated key part."""
+    """Attention whose keys and values come from one small latent and one shared rotated key."""
 
     def __init__(self, mesh: Mesh, spec: DeepseekV3Spec) -> None:
         super().__init__(mesh)
         heads = Split.even(spec.num_attention_heads, mesh.tp.size, "attention heads")
-        width, std, bias = spec.width, spec.initializer_range, spec.attention_bias
-        self.rank, self.value = spec.kv_lora_rank, spec.v_head_dim
-        self.plain, self.rope = spec.qk_nope_head_dim, spec.qk_rope_head_dim
-        self.interleaved, self.has_q_rank = spec.rope_interleave, bool(spec.q_lora_rank)
+        width = spec.width
+        std = spec.initializer_range
+        bias = spec.attention_bias
+        self.rank = spec.kv_lora_rank
+        self.plain = spec.qk_nope_head_dim  # the features of a query or key that are not rotated
+        self.rope = spec.qk_rope_head_dim
+        self.value = spec.v_head_dim
+        self.interleaved = spec.rope_interleave
+        self.has_q_rank = bool(spec.q_lora_rank)
 
         def to_heads(features: int, dim: int) -> ColumnParallelLinear:
             parts = [heads * dim]
@@ -57,12 +63,12 @@ class LatentAttention(Module):
         )
 
     def forward(self, x: Tensor, rotation: Rotation, batch: Batch) -> Tensor:
-        ops, tokens = self.ops, batch.tokens
-        q = (
-            self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
-            if self.has_q_rank
-            else self.q_proj(x)
-        )
+        ops = self.ops
+        if self.has_q_rank:
+            q = self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
+        else:
+            q = self.q_proj(x)
+        tokens = q.shape[0]  # x has only a share of them under sequence parallelism
         q = q.reshape([tokens, -1, self.plain + self.rope])
         q, q_rope = ops.split(q, [self.plain, self.rope], -1)
         latent, k_rope = ops.split(self.kv_a_proj_with_mqa(x), [self.rank, self.rope], -1)
@@ -77,8 +83,9 @@ class LatentAttention(Module):
     def _expanded(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
     ) -> Tensor:
-        """Kernels want keys and values of one width, so zeros fill the narrower."""
-        ops, (tokens, heads, _) = self.ops, q.shape
+        """Attend to each head's keys and values, which zeros pad to one width for the kernels."""
+        ops = self.ops
+        tokens, heads, _ = q.shape
         kv = self.kv_b_proj(latent).reshape([tokens, heads, -1])
         k, v = ops.split(kv, [self.plain, self.value], -1)
         width = max(self.plain + self.rope, self.value)
@@ -95,8 +102,9 @@ class LatentAttention(Module):
     def _absorbed(
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch
     ) -> Tensor:
-        """`kv_b_proj` acts on the queries and the outputs, so that the cache holds only latents."""
-        ops, (tokens, heads, _) = self.ops, q.shape
+        """Attend to the cached latents, by applying `kv_b_proj` to the queries and the outputs."""
+        ops = self.ops
+        tokens, heads, _ = q.shape
         weight = self.kv_b_proj.product.matrix(self.kv_b_proj.weight)
         weight = weight.reshape([heads, -1, self.rank])
         to_keys, to_values = ops.split(weight, [self.plain, self.value], 1)
@@ -105,13 +113,30 @@ class LatentAttention(Module):
             return ops.permute(ops.matmul(ops.permute(x, [1, 0, 2]), matrices, tb=tb), [1, 0, 2])
 
         kv = ops.concat([ops.cast(latent, q).reshape([tokens, 1, -1]), k_rope], -1)
-        y = self.attend(ops.concat([by_head(q, to_keys, False), q_rope], -1), kv, kv, batch)
-        return by_head(y.reshape([tokens, heads, -1])[:, :, : self.rank], to_values, True)
+        y = self.attend(ops.concat([by_head(q, to_keys, tb=False), q_rope], -1), kv, kv, batch)
+        return by_head(y.reshape([tokens, heads, -1])[:, :, : self.rank], to_values, tb=True)
+
+
+class DeepseekV3Spelling(DecoderSpelling):
+    def skips_tensor(self, name: str, fields: Mapping[str, Any]) -> bool:
+        # The layer after the last predicts a second token.
+        if name.removeprefix("model.").startswith(f"layers.{fields['num_hidden_layers']}."):
+            return True
+        # A model with no shared expert is saved with one of width 0.
+        return fields["n_shared_experts"] == 0 and ".shared_experts." in name
+
+    def config(self, spec: DeepseekV3Spec) -> dict[str, Any]:
+        return super().config(spec) | {"head_dim": spec.rotary_width, "num_nextn_predict_layers": 0}
+
+    def published_keys(self, spec: DeepseekV3Spec) -> dict[str, Any]:
+        routing = "scoring_func", "topk_method", "moe_layer_freq"  # vLLM and SGLang read these
+        return {key: spec.fixed[key] for key in routing} | {"ep_size": 1}
 
 
 class DeepseekV3Spec(SparseSpec):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
+    spelling = DeepseekV3Spelling()
     token_ids = SparseSpec.token_ids | {"bos_token_id": 0, "eos_token_id": 1}
     aliases = SparseSpec.aliases | {"num_local_experts": "n_routed_experts"}
     fixed = SparseSpec.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
@@ -180,42 +205,26 @@ class DeepseekV3Spec(SparseSpec):
         return self.qk_rope_head_dim
 
     @property
+    def value_width(self) -> int:
+        return self.v_head_dim
+
+    @property
     def score_gain(self) -> float:
         scaling = self.rope_scaling
         stretch = 0.1 * scaling.mscale_all_dim * max(math.log(scaling.factor), 0) if scaling else 0
         return super().score_gain * (1 + stretch) ** 2
 
     @property
-    def attention_cost(self) -> int:
-        heads, rank, value = self.num_attention_heads, self.kv_lora_rank, self.v_head_dim
-        q = heads * self.head_width
-        q = self.q_lora_rank * (self.width + q) if self.q_lora_rank else self.width * q
-        kv = self.width * (rank + self.rotary_width) + rank * heads * (
-            self.qk_nope_head_dim + value
-        )
-        return q + kv + heads * value * self.width
-
-    def attention_work(self, batch: Batch) -> float:
-        return super().attention_work(batch) * (1 + self.v_head_dim / self.head_width) / 2
-
-    @classmethod
-    def skips_tensor(cls, name: str, fields: Mapping[str, Any]) -> bool:
-        """The layer after the last predicts a second token. With no shared expert, transformers
-        still saves one of width 0.
-        """
-        layers = fields.get("num_hidden_layers", cls.model_fields["num_hidden_layers"].default)
-        is_empty = fields.get("n_shared_experts") == 0 and ".shared_experts." in name
-        return is_empty or name.removeprefix(cls.prefix).startswith(f"layers.{layers}.")
-
-    @property
-    def published_keys(self) -> dict[str, Any]:
-        """vLLM and SGLang learn from these how to route."""
-        routing = "scoring_func", "topk_method", "moe_layer_freq"
-        return {key: self.fixed[key] for key in routing} | {"ep_size": 1}
-
-    def huggingface_config(self) -> dict[str, Any]:
-        sizes = {"head_dim": self.rotary_width, "num_nextn_predict_layers": 0}
-        return super().huggingface_config() | sizes
+    def projection_cost(self) -> int:
+        heads = self.num_attention_heads
+        if self.q_lora_rank:
+            to_queries = self.q_lora_rank * (self.width + heads * self.head_width)
+        else:
+            to_queries = self.width * heads * self.head_width
+        to_latent = self.width * (self.kv_lora_rank + self.rotary_width)
+        from_latent = self.kv_lora_rank * heads * (self.qk_nope_head_dim + self.v_head_dim)
+        to_output = heads * self.v_head_dim * self.width
+        return to_queries + to_latent + from_latent + to_output
 
     @classmethod
     def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -233,7 +242,8 @@ class DeepseekV3Spec(SparseSpec):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> DeepseekV3Spec:
-        if self.kv_heads != (heads := self.num_attention_heads):
+        heads = self.num_attention_heads
+        if self.kv_heads != heads:
             raise InputError(
                 f"num_key_value_heads is {self.kv_heads}, and in latent attention every head has "
                 f"its own keys; use {heads}"

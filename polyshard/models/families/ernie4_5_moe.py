@@ -8,13 +8,20 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from polyshard.core.experts.router import Routing
 from polyshard.models.families.ernie4_5 import Ernie4_5Spec
 from polyshard.models.moe import SparseSpec
+from polyshard.models.spelling.decoder import DecoderSpelling
 
 _BIAS = "moe_statics.e_score_correction_bias"
+
+
+class Ernie4_5MoeSpelling(DecoderSpelling):
+    def skips_tensor(self, name: str, fields: Mapping[str, Any]) -> bool:
+        return "mtp" in name  # multi-token prediction
 
 
 class Ernie4_5MoeSpec(Ernie4_5Spec, SparseSpec):
     model_type = "ernie4_5_moe"
     architecture = "Ernie4_5_MoeForCausalLM"
+    spelling = Ernie4_5MoeSpelling()
     chosen_field = "moe_k"
     aliases = SparseSpec.aliases | {
         "num_experts": "moe_num_experts",
@@ -61,7 +68,3 @@ class Ernie4_5MoeSpec(Ernie4_5Spec, SparseSpec):
         last = index if self.moe_layer_end_index == -1 else self.moe_layer_end_index
         is_within = self.moe_layer_start_index <= index <= last
         return is_within and (index + 1) % self.moe_layer_interval == 0
-
-    @classmethod
-    def skips_tensor(cls, name: str, fields: Mapping[str, Any]) -> bool:
-        return "mtp" in name  # multi-token prediction

@@ -6,31 +6,17 @@ from typing import Any, ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 
-from polyshard.core.backend import Tensor
-from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import ZeroCenteredRMSNorm
-from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.models.decoder import DecoderLayer
 from polyshard.models.sliding import SlidingSpec
 from polyshard.models.spec import Activation
-
-
-class SandwichLayer(DecoderLayer):
-    def __init__(self, mesh: Mesh, spec: GemmaSpec, index: int) -> None:
-        super().__init__(mesh, spec, index)
-        self.pre_feedforward_layernorm = spec.make_norm(mesh)
-        self.post_feedforward_layernorm = spec.make_norm(mesh)
-
-    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        attended = self.self_attn(self.input_layernorm(x), rotation, batch)
-        x = x + self.post_attention_layernorm(attended)
-        return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
+from polyshard.models.spelling.decoder import DecoderSpelling
 
 
 class GemmaSpec(SlidingSpec):
-    """What Gemma 2 and Gemma 3 share."""
+    """The fields and layers that Gemma 2 and Gemma 3 share."""
 
     needs_whole_heads = True
     fixed = SlidingSpec.fixed | {"use_bidirectional_attention": False}
@@ -43,7 +29,7 @@ class GemmaSpec(SlidingSpec):
     num_attention_heads: PositiveInt = 8
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = 256
-    hidden_act: ClassVar[None] = None  # type: ignore[misc]  # it has the next instead
+    hidden_act: ClassVar[None] = None  # type: ignore[misc]  # Gemma has hidden_activation
     hidden_activation: Activation = "gelu_pytorch_tanh"
     tie_word_embeddings: bool = True
     attention_bias: bool = False
@@ -51,7 +37,7 @@ class GemmaSpec(SlidingSpec):
     final_logit_softcapping: PositiveFloat | None = None
 
     def make_layer(self, mesh: Mesh, index: int) -> Module:
-        return SandwichLayer(mesh, self, index)
+        return DecoderLayer(mesh, self, index, norms="sandwich")
 
     def make_norm(self, mesh: Mesh) -> Module:
         return ZeroCenteredRMSNorm(mesh, self.width, self.rms_norm_eps)
@@ -73,9 +59,15 @@ class GemmaSpec(SlidingSpec):
         return self.final_logit_softcapping
 
 
+class Gemma2Spelling(DecoderSpelling):
+    def published_keys(self, spec: Gemma2Spec) -> dict[str, Any]:
+        return {"hidden_act": spec.hidden_activation}  # vLLM reads both names
+
+
 class Gemma2Spec(GemmaSpec):
     model_type = "gemma2"
     architecture = "Gemma2ForCausalLM"
+    spelling = Gemma2Spelling()
 
     vocab_size: PositiveInt = 256000
     max_position_embeddings: PositiveInt = 8192
@@ -84,10 +76,6 @@ class Gemma2Spec(GemmaSpec):
 
     def slides(self, index: int) -> bool:
         return index % 2 == 0
-
-    @property
-    def published_keys(self) -> dict[str, Any]:
-        return {"hidden_act": self.hidden_activation}  # vLLM reads both names
 
     @property
     def score_cap(self) -> float | None:

@@ -1,5 +1,7 @@
 """Gemma 3's text model: QK norms in place of the cap on scores, and a RoPE for each layer type."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,14 +13,40 @@ from polyshard.core.nn.norms import ZeroCenteredRMSNorm
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.models.families.gemma2 import GemmaSpec
-from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+from polyshard.models.rope_scaling import RopeScaling
+from polyshard.models.spelling.decoder import DecoderSpelling
+from polyshard.models.spelling.rope import unfold_rope_parameters
 
 _LOCAL = "rope_local_base_freq", "rope_local_scaling"
+
+
+class Gemma3Spelling(DecoderSpelling):
+    def implied_fields(self, config: Mapping[str, Any], tensors: object) -> dict[str, Any]:
+        older = config.get("rope_scaling")
+        if isinstance(older, dict) and "type" in older and "rope_type" not in older:
+            raise InputError("transformers ignores this rope_scaling's type; rename it rope_type")
+        return {}
+
+    def config(self, spec: Gemma3TextSpec) -> dict[str, Any]:
+        config = super().config(spec)
+        del config["rope_local_scaling"]  # transformers 4 has no such setting
+        if spec.rope_local_scaling not in (None, RopeScaling()):
+            config["rope_parameters"] = self.rope_parameters(spec)
+        return config
+
+    def rope_parameters(self, spec: Gemma3TextSpec) -> dict[str, Any]:
+        fields = spec.model_dump()
+        keys = {"full_attention": ("rope_theta", "rope_scaling"), "sliding_attention": _LOCAL}
+        return {
+            kind: {"rope_type": "default", "rope_theta": fields[theta]} | (fields[scaling] or {})
+            for kind, (theta, scaling) in keys.items()
+        }
 
 
 class Gemma3TextSpec(GemmaSpec):
     model_type = "gemma3_text"
     architecture = "Gemma3ForCausalLM"
+    spelling = Gemma3Spelling()
     harmless = GemmaSpec.harmless | {"_sliding_window_pattern"}
 
     vocab_size: PositiveInt = 262208
@@ -40,7 +68,7 @@ class Gemma3TextSpec(GemmaSpec):
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """transformers 5 has a table of `rope_parameters` for each layer type."""
+        """Unfold transformers 5's `rope_parameters`, which has a table for each layer type."""
         types = values.get("rope_parameters") or {}
         if not (isinstance(types, dict) and {"full_attention", "sliding_attention"} >= {*types}):
             raise InputError("rope_parameters must hold full_attention and sliding_attention")
@@ -50,24 +78,3 @@ class Gemma3TextSpec(GemmaSpec):
         values = {**values, "rope_parameters": types.get("sliding_attention")}
         values = unfold_rope_parameters(values, *_LOCAL)
         return super().normalise(values | {"rope_parameters": types.get("full_attention")})
-
-    @classmethod
-    def implied(cls, config: Mapping[str, Any], tensors: object) -> dict[str, Any]:
-        older = config.get("rope_scaling")
-        if isinstance(older, dict) and "type" in older and "rope_type" not in older:
-            raise InputError("transformers ignores this rope_scaling's type; rename it rope_type")
-        return {}
-
-    def huggingface_config(self) -> dict[str, Any]:
-        config = super().huggingface_config()
-        if config.pop("rope_local_scaling") and self.rope_local_scaling != RopeScaling():
-            config["rope_parameters"] = self.joined_rope()  # transformers 4 has no such setting
-        return config
-
-    def joined_rope(self) -> dict[str, Any]:
-        fields = self.model_dump()
-        keys = {"full_attention": ("rope_theta", "rope_scaling"), "sliding_attention": _LOCAL}
-        return {
-            kind: {"rope_type": "default", "rope_theta": fields[theta]} | (fields[scaling] or {})
-            for kind, (theta, scaling) in keys.items()
-        }

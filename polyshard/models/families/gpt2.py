@@ -21,14 +21,21 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Block
 from polyshard.models.spec import Activation, Spec, activation, input_ids
+from polyshard.models.spelling.files import Spelling
 from polyshard.settings import Probability
 
 M = TypeVar("M", bound=Module)
 
 
+class GPT2Spelling(Spelling):
+    def published_keys(self, spec: GPT2Spec) -> dict[str, Any]:
+        return {"n_ctx": spec.n_positions}  # llama.cpp reads this name
+
+
 class GPT2Spec(Spec):
     model_type = "gpt2"
     architecture = "GPT2LMHeadModel"
+    spelling = GPT2Spelling()
     prefix = "transformer."
     positions_field = "n_positions"
     takes_cp = True
@@ -64,7 +71,8 @@ class GPT2Spec(Spec):
 
     @model_validator(mode="after")
     def _heads_fit(self) -> GPT2Spec:
-        if short := -self.n_embd % self.n_head:
+        short = -self.n_embd % self.n_head
+        if short:
             raise InputError(
                 f"n_embd is {self.n_embd}; it must be a multiple of n_head ({self.n_head}), "
                 f"such as {self.n_embd + short}"
@@ -77,15 +85,13 @@ class GPT2Spec(Spec):
 
     @property
     def inner(self) -> int:
+        """The width of an MLP's hidden layer."""
         return self.n_inner or 4 * self.n_embd
 
     @property
-    def published_keys(self) -> dict[str, Any]:
-        return {"n_ctx": self.n_positions}  # llama.cpp reads this name
-
-    def check_takes_states(self) -> None:
-        if not self.add_cross_attention:
-            super().check_takes_states()
+    def attends_to_states(self) -> bool:
+        """Whether a call may give `encoder_hidden_states`."""
+        return self.add_cross_attention
 
     def blocks(self) -> list[Block]:
         def embedding(mesh: Mesh) -> Module:
@@ -96,6 +102,8 @@ class GPT2Spec(Spec):
         def positions(mesh: Mesh) -> Module:
             return LearnedPositions(mesh, self.n_positions, self.width, self.initializer_range)
 
+        projections = 8 if self.add_cross_attention else 4
+        layer_cost = self.width * (projections * self.width + 2 * self.inner)
         dropout = partial(Dropout, p=self.embd_pdrop)
         norm = partial(LayerNorm, width=self.width, eps=self.layer_norm_epsilon)
         return [
@@ -109,8 +117,7 @@ class GPT2Spec(Spec):
                     reads=("hidden", "batch"),
                     writes="hidden",
                     shape=self.hidden,
-                    cost=self.width
-                    * (4 * (1 + self.add_cross_attention) * self.width + 2 * self.inner),
+                    cost=layer_cost,
                     is_layer=True,
                 )
                 for i in range(self.n_layer)
@@ -121,6 +128,8 @@ class GPT2Spec(Spec):
 
 
 class Attention(Module):
+    """Causal self-attention, or with `cross`, attention to the states that a call gives."""
+
     def __init__(self, mesh: Mesh, spec: GPT2Spec, index: int, cross: bool = False) -> None:
         super().__init__(mesh)
         heads = Split.even(spec.n_head, mesh.tp.size, "attention heads")
@@ -161,6 +170,8 @@ class MLP(Module):
 
 
 class Layer(Module):
+    """A pre-norm layer, with any cross-attention between its self-attention and its MLP."""
+
     def __init__(self, mesh: Mesh, spec: GPT2Spec, index: int) -> None:
         super().__init__(mesh)
         self.ln_1 = LayerNorm(mesh, spec.width, spec.layer_norm_epsilon)
@@ -184,11 +195,11 @@ def _project_in(mesh: Mesh, spec: GPT2Spec, parts: list[Split]) -> ColumnParalle
 
 
 def _project_out(mesh: Mesh, spec: GPT2Spec, features: Split) -> RowParallelLinear:
-    std = spec.initializer_range / (2 * spec.n_layer) ** 0.5  # that many add into the residual
+    std = spec.initializer_range / (2 * spec.n_layer) ** 0.5  # two branches for each layer
     return _conv1d(RowParallelLinear(mesh, features, spec.width, input_is_parallel=True, std=std))
 
 
 def _conv1d(linear: M) -> M:
-    """Hugging Face stores GPT-2's matrices as [in, out]."""
+    """Mark a layer's matrix as stored [in, out], as Hugging Face stores all of GPT-2's."""
     linear.shardings["weight"] = replace(linear.shardings["weight"], transposed=True)
     return linear

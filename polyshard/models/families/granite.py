@@ -1,25 +1,10 @@
 """Granite: LLaMA with a multiplier for the embeddings, the scores, each branch and the logits."""
 
-from __future__ import annotations
-
 from pydantic import PositiveFloat
 
-from polyshard.core.backend import Tensor
-from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
-
-
-class ScaledLayer(DecoderLayer):
-    def __init__(self, mesh: Mesh, spec: GraniteSpec, index: int) -> None:
-        super().__init__(mesh, spec, index)
-        self.multiplier = spec.residual_multiplier
-
-    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, batch) * self.multiplier
-        return x + self.mlp(self.post_attention_layernorm(x)) * self.multiplier
 
 
 class GraniteSpec(DecoderSpec):
@@ -35,7 +20,7 @@ class GraniteSpec(DecoderSpec):
     logits_scaling: PositiveFloat = 1.0
 
     def make_layer(self, mesh: Mesh, index: int) -> Module:
-        return ScaledLayer(mesh, self, index)
+        return DecoderLayer(mesh, self, index, gain=self.residual_multiplier)
 
     @property
     def embedding_gain(self) -> float:

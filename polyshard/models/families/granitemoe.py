@@ -1,33 +1,15 @@
 """Granite MoE: Granite's multipliers, and experts in every layer."""
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from pydantic import PositiveInt
 
-from polyshard.core.backend import Tensor
-from polyshard.core.batch.batch import Batch
 from polyshard.core.experts.router import Routing
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.models.decoder import DecoderLayer
 from polyshard.models.families.granite import GraniteSpec
 from polyshard.models.moe import SparseSpec
-
-
-class ScaledSparseLayer(Module):
-    def __init__(self, mesh: Mesh, spec: GraniteMoeSpec, index: int) -> None:
-        super().__init__(mesh)
-        self.multiplier = spec.residual_multiplier
-        self.input_layernorm = spec.make_norm(mesh)
-        self.self_attn = spec.make_attention(mesh, index)
-        self.post_attention_layernorm = spec.make_norm(mesh)
-        self.block_sparse_moe = spec.make_mlp(mesh, index)
-
-    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, batch) * self.multiplier
-        return x + self.block_sparse_moe(self.post_attention_layernorm(x), batch) * self.multiplier
 
 
 class GraniteMoeSpec(SparseSpec, GraniteSpec):
@@ -49,4 +31,5 @@ class GraniteMoeSpec(SparseSpec, GraniteSpec):
         return Routing(self.num_local_experts, self.num_experts_per_tok)
 
     def make_layer(self, mesh: Mesh, index: int) -> Module:
-        return ScaledSparseLayer(mesh, self, index)
+        gain = self.residual_multiplier
+        return DecoderLayer(mesh, self, index, gain=gain, mlp_name="block_sparse_moe")

@@ -1,4 +1,4 @@
-"""LLaMA: the decoder as it stands."""
+"""LLaMA: the shared decoder, with optional biases."""
 
 from polyshard.models.decoder import DecoderSpec
 

@@ -1,30 +1,12 @@
 """OLMo 2: norms after each branch instead of before it, and of the whole queries and keys."""
 
-from __future__ import annotations
-
 from pydantic import PositiveFloat, PositiveInt
 
-from polyshard.core.backend import Tensor
-from polyshard.core.batch.batch import Batch
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import ParallelRMSNorm
-from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
-from polyshard.models.decoder import DecoderSpec
-
-
-class PostNormLayer(Module):
-    def __init__(self, mesh: Mesh, spec: Olmo2Spec, index: int) -> None:
-        super().__init__(mesh)
-        self.self_attn = spec.make_attention(mesh, index)
-        self.post_attention_layernorm = spec.make_norm(mesh)
-        self.mlp = spec.make_mlp(mesh, index)
-        self.post_feedforward_layernorm = spec.make_norm(mesh)
-
-    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        x = x + self.post_attention_layernorm(self.self_attn(x, rotation, batch))
-        return x + self.post_feedforward_layernorm(self.mlp(x))
+from polyshard.models.decoder import DecoderLayer, DecoderSpec
 
 
 class Olmo2Spec(DecoderSpec):
@@ -37,7 +19,7 @@ class Olmo2Spec(DecoderSpec):
     attention_bias: bool = False
 
     def make_layer(self, mesh: Mesh, index: int) -> Module:
-        return PostNormLayer(mesh, self, index)
+        return DecoderLayer(mesh, self, index, norms="post")
 
     def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module:
         return ParallelRMSNorm(mesh, heads * self.head_width, self.rms_norm_eps)

@@ -7,32 +7,33 @@ from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from polyshard.core.backend import Tensor
-from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
+from polyshard.models.spelling.decoder import DecoderSpelling
 from polyshard.settings import Probability
 
 
-class DropoutLayer(DecoderLayer):
-    def __init__(self, mesh: Mesh, spec: Phi3Spec, index: int) -> None:
-        super().__init__(mesh, spec, index)
-        self.resid_attn_dropout = Dropout(mesh, spec.resid_pdrop)
-        self.resid_mlp_dropout = Dropout(mesh, spec.resid_pdrop)
-
-    def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
-        attended = self.self_attn(self.input_layernorm(x), rotation, batch)
-        x = x + self.resid_attn_dropout(attended, batch)
-        return x + self.resid_mlp_dropout(self.mlp(self.post_attention_layernorm(x)), batch)
+class Phi3Spelling(DecoderSpelling):
+    def config(self, spec: Phi3Spec) -> dict[str, Any]:
+        scaling = spec.rope_scaling
+        if scaling is None or not scaling.switch:
+            return super().config(spec)
+        if spec.head_width != spec.hidden_size // spec.num_attention_heads:
+            raise InputError("transformers takes no head_dim beside longrope; use the checkpoint")
+        config = super().config(spec)
+        if scaling.factor == spec.positions / scaling.switch and not scaling.attention_factor:
+            # transformers 4 takes a table of exactly these three keys, and works out the rest.
+            factors = {"short_factor": scaling.short_factor, "long_factor": scaling.long_factor}
+            config["rope_scaling"] = {"type": "longrope", **factors}
+        return config
 
 
 class Phi3Spec(DecoderSpec):
     model_type = "phi3"
     architecture = "Phi3ForCausalLM"
+    spelling = Phi3Spelling()
     stores_fused = frozenset({"qkv_proj", "gate_up_proj"})
     # Published configs have these, and transformers reads none of them.
     harmless = DecoderSpec.harmless | {"embd_pdrop", "attention_bias", "mlp_bias", "lm_head_bias"}
@@ -53,7 +54,7 @@ class Phi3Spec(DecoderSpec):
     sliding_window: PositiveInt | None = None
 
     def make_layer(self, mesh: Mesh, index: int) -> Module:
-        return DropoutLayer(mesh, self, index)
+        return DecoderLayer(mesh, self, index, dropout=self.resid_pdrop)
 
     def window_of(self, index: int) -> int | None:
         return self.sliding_window
@@ -62,25 +63,12 @@ class Phi3Spec(DecoderSpec):
     def rotary_width(self) -> int:
         return int(self.head_width * self.partial_rotary_factor)
 
-    def huggingface_config(self) -> dict[str, Any]:
-        is_long = self.rope_scaling and self.rope_scaling.switch
-        if is_long and self.head_width != self.hidden_size // self.num_attention_heads:
-            raise InputError("transformers takes no head_dim beside longrope; use the checkpoint")
-        config, scaling = super().huggingface_config(), self.rope_scaling
-        is_implied = (
-            scaling and scaling.switch and scaling.factor == self.positions / scaling.switch
-        )
-        if scaling and is_implied and not scaling.attention_factor:
-            # transformers 4 takes a table of exactly these three keys.
-            factors = {"short_factor": scaling.short_factor, "long_factor": scaling.long_factor}
-            config["rope_scaling"] = {"type": "longrope", **factors}
-        return config
-
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        """Here, "su" and "yarn" are older names of longrope."""
+        """Read "su" and "yarn" as longrope, whose older names they are in this family."""
         values = super().normalise(values)
-        if isinstance(scaling := values.get("rope_scaling"), Mapping):
+        scaling = values.get("rope_scaling")
+        if isinstance(scaling, Mapping):
             kind = scaling.get("rope_type", scaling.get("type", "default"))
             if kind not in ("default", "longrope", "su", "yarn"):
                 raise InputError(f"rope_type is {kind!r}; a phi3 takes 'default' or 'longrope'")

@@ -7,7 +7,7 @@ from polyshard.models.sliding import SlidingSpec
 
 
 class QwenSpec(SlidingSpec):
-    """What Qwen2 and Qwen3 share."""
+    """The fields and the rule for windows that Qwen2 and Qwen3 share."""
 
     vocab_size: PositiveInt = 151936
     intermediate_size: PositiveInt = 22016

@@ -35,7 +35,8 @@ class SmolLM3Spec(SlidingSpec):
     no_rope_layer_interval: PositiveInt = 4
 
     def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
-        listed, count = self.no_rope_layers, self.num_hidden_layers
+        listed = self.no_rope_layers
+        count = self.num_hidden_layers
         if listed is not None and len(listed) < count:
             raise InputError(f"no_rope_layers has {len(listed)} entries; give {count}, one a layer")
         has_rope = listed[index] if listed else (index + 1) % self.no_rope_layer_interval

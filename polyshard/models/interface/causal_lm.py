@@ -15,9 +15,21 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.models.interface.model import Model
 from polyshard.models.interface.padding import read_ids, read_mask, read_states, with_states
+from polyshard.models.spec import Spec
+
+
+def check_takes_states(spec: Spec) -> None:
+    """Refuse `encoder_hidden_states`, unless the spec declares that it `attends_to_states`."""
+    if not getattr(spec, "attends_to_states", False):
+        raise InputError(
+            f"this {spec.model_type} takes no encoder_hidden_states; leave them out, or use a "
+            "GPT-2 with add_cross_attention"
+        )
 
 
 class CausalLM(Model):
+    """A decoder-only model, which takes the arguments of transformers' models."""
+
     def prepare(
         self,
         input_ids: Tensor,
@@ -31,8 +43,9 @@ class CausalLM(Model):
     ) -> tuple[Batch, Array]:
         ops = self.ops
         samples, real = ops.eager(self._unpad)(input_ids, attention_mask, position_ids, labels)
-        cross = encoder_hidden_states, encoder_attention_mask
-        batch = ops.eager(self._with_states)(samples, real, *cross)
+        batch = ops.eager(self._with_states)(
+            samples, real, encoder_hidden_states, encoder_attention_mask
+        )
         if balance_loss:
             batch = ops.eager(self._with_balancing)(batch, balance_loss)
         return batch, real
@@ -56,6 +69,7 @@ class CausalLM(Model):
         positions: Tensor | None,
         labels: Tensor | None,
     ) -> tuple[list[Sample], Array]:
+        """Check a call's arrays, and return a sample for each row and the mask of real tokens."""
         ops = self.ops
         ids = read_ids(ops, "input_ids", input_ids)
         real = read_mask(ops, "attention_mask", mask, len(ids), None, ids.shape[1])[:, 0]
@@ -90,8 +104,9 @@ class CausalLM(Model):
             if mask is not None:
                 raise InputError("encoder_attention_mask needs encoder_hidden_states; give both")
             return self._batch(samples, {})
-        self.spec.check_takes_states()
-        if (cp := self.mesh.cp.size) > 1:
+        check_takes_states(self.spec)
+        cp = self.mesh.cp.size
+        if cp > 1:
             raise InputError(f"cp is {cp}, which cannot divide encoder_hidden_states; leave cp out")
         if any(len(sample.lengths) > 1 for sample in samples):
             raise InputError("packed documents cannot attend to encoder states; give each a row")

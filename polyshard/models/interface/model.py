@@ -1,4 +1,4 @@
-"""What every model is to its user: padded native tensors in, logits or a loss out."""
+"""The base class of built models: padded native tensors in, logits or a loss out."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from polyshard.models.spec import Spec
 
 @dataclass(frozen=True)
 class Output:
-    """One of these is set. With a loss there are no logits: training never holds them."""
+    """The result of a call, with one field set. Logits are never held whole beside a loss."""
 
     logits: Tensor | None = None  # [batch, length, vocabulary]; zeros at padding
     loss: Tensor | None = None
@@ -34,7 +34,7 @@ class Output:
 
 
 class Model(Stage):
-    """Every rank of a replica calls it with the same inputs, and gets the same output."""
+    """One rank's share of a model. A replica's ranks give the same inputs, and get one output."""
 
     def __init__(self, mesh: Mesh, spec: Spec, placement: Placement, seed: int) -> None:
         super().__init__(mesh, placement)
@@ -47,11 +47,8 @@ class Model(Stage):
         self.checks = RankChecks()
 
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:
-        """A call's real tokens, and where they stand in its padded output."""
+        """Return a call's real tokens as a batch, and a mask of their places in its output."""
         raise NotImplementedError
-
-    def check_half(self, name: str) -> None:
-        """Refuse an encoder-decoder that was built without that half."""
 
     def check_ranks(self, inputs: Sequence[Any], named: Mapping[str, Any], **more: Any) -> None:
         """Refuse, on all ranks, a user's call in which those of a replica differ."""
@@ -62,23 +59,26 @@ class Model(Stage):
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:
-        """This replica's samples, numbered and counted with those of the others."""
-        ops, group = self.ops, self.mesh.batch_group
+        """Return a batch of this replica's samples, numbered and counted with the others'."""
+        ops = self.ops
+        group = self.mesh.batch_group
         first = group.rank * len(samples)
         count = sum(sample.target_count for sample in samples)
         if group.size > 1 and samples[0].targets is not None:
             counts = ops.numpy(group.all_gather(ops.tensor(np.array([len(samples), count]))))
-            first, count = int(counts[: group.rank, 0].sum()), int(counts[:, 1].sum())
+            first = int(counts[: group.rank, 0].sum())
+            count = int(counts[:, 1].sum())
         numbered = [
             replace(s, place=i, source=s.source and replace(s.source, place=i))
             for i, s in enumerate(samples, first)
         ]
-        self.calls += self.training
+        if self.training:
+            self.calls += 1
         step = Step(seed=self.seed, number=self.calls, count=count)
         return micro_batch(self.mesh, numbered, numbered[0], step, given=given, wanted=wanted)
 
     def forward(self, *inputs: Any, **named: Any) -> Output:
-        """Takes what `prepare` does."""
+        """Run the model on the arguments that `prepare` takes."""
         if self.mesh.world.size > 1:
             self.ops.eager(self.check_ranks)(inputs, named)
         batch, real = self.prepare(*inputs, **named)
@@ -89,4 +89,6 @@ class Model(Stage):
         if self.mesh.cp.size > 1 or self.mesh.layout.sequence:  # which may have added fillers
             result = result[: int(real.sum())]
         padded = self.ops.eager(pad)(self.ops, result, real)
-        return Output(padded) if batch.wanted == "output" else Output(None, None, padded)
+        if batch.wanted == "output":
+            return Output(logits=padded)
+        return Output(encoder_last_hidden_state=padded)

@@ -1,4 +1,4 @@
-"""Between a caller's padded tensors and masks, and real tokens laid end to end.
+"""Converting between a caller's padded tensors and masks, and real tokens laid end to end.
 
 A mask is read as [batch, 1 or queries, keys]. `real` is [batch, length], true at tokens.
 """
@@ -16,6 +16,7 @@ from polyshard.core.errors import InputError
 
 
 def read_ids(ops: Backend, name: str, ids: Tensor, shape: Shape | None = None) -> Array:
+    """Return the argument `name` as a [batch, length] array, which must have any given `shape`."""
     array = ops.host(ids)
     if shape is not None and array.shape != shape:
         raise InputError(f"{name} has shape {array.shape}; give that of the ids, {shape}")
@@ -27,11 +28,13 @@ def read_ids(ops: Backend, name: str, ids: Tensor, shape: Shape | None = None) -
 def read_mask(
     ops: Backend, name: str, mask: Tensor | None, rows: int, queries: int | None, keys: int
 ) -> Array:
-    """Without `queries`, only [batch, keys] is accepted."""
+    """Return a mask as booleans. It may have a row for each query only if `queries` is given."""
     if mask is None:
         return np.ones([rows, 1, keys], bool)
     array = ops.host(mask)
-    shapes = [(rows, keys), (rows, queries, keys)][: 2 if queries else 1]
+    shapes: list[Shape] = [(rows, keys)]
+    if queries:
+        shapes.append((rows, queries, keys))
     if array.shape not in shapes:
         raise InputError(f"{name} has shape {array.shape}; give {' or '.join(map(str, shapes))}")
     if not np.isin(array, (0, 1)).all() or not array.any():
@@ -40,18 +43,19 @@ def read_mask(
 
 
 def in_use(mask: Array) -> Array:
-    """The positions that a self-attention mask makes a key, or names as a query."""
+    """Return the positions that a self-attention mask makes a key, or names as a query."""
     real: Array = mask.any(1)
     return real | mask.any(2) if mask.shape[1] > 1 else real
 
 
 def cut(mask: Array, queries: Array, keys: Array) -> Array | None:
-    """What one row's mask still hides among its real tokens, if anything."""
+    """Return one row's mask over its real tokens, or None if it hides none of them."""
     mask = (mask[queries] if len(mask) > 1 else mask)[:, keys]
     return None if mask.all() else mask
 
 
 def read_states(name: str, states: Tensor, rows: int | None, width: int) -> Shape:
+    """Check that `states` are [rows, length, width], and return their shape."""
     shape = tuple(getattr(states, "shape", ()))
     if len(shape) != 3 or shape != (rows or shape[0], shape[1], width) or 0 in shape:
         raise InputError(f"{name} has shape {shape}; give [{rows or 'batch'}, length, {width}]")
@@ -61,9 +65,10 @@ def read_states(name: str, states: Tensor, rows: int | None, width: int) -> Shap
 def with_sources(
     samples: Sequence[Sample], real: Array, sources: Sequence[Sample], kept: Array, mask: Array
 ) -> list[Sample]:
-    """Each of `samples` attending to its source, as far as `mask` lets it."""
-    for row in np.flatnonzero(real.any(1) & ~kept.any(1)):
-        raise InputError(f"row {row} has only padding to attend to; give its source a token")
+    """Give each sample its source, and the part of `mask` that covers their real tokens."""
+    empty = np.flatnonzero(real.any(1) & ~kept.any(1))
+    if len(empty):
+        raise InputError(f"row {empty[0]} has only padding to attend to; give its source a token")
     return [
         replace(sample, source=source, cross_mask=cut(*masks))
         for sample, source, *masks in zip(samples, sources, mask, real, kept, strict=True)
@@ -73,7 +78,7 @@ def with_sources(
 def with_states(
     ops: Backend, samples: Sequence[Sample], real: Array, states: Tensor, mask: Array
 ) -> tuple[list[Sample], Tensor]:
-    """`samples` attending to given states, and the rows of those that some token sees."""
+    """Return `samples` with `states` as their sources, and the states that some token sees."""
     kept = mask.any(1) & real.any(1, keepdims=True)
     sources = [Sample.blank(s.place, at.sum()) for s, at in zip(samples, kept, strict=True)]
     samples = with_sources(samples, real, sources, kept, mask)
@@ -82,7 +87,7 @@ def with_states(
 
 
 def pad(ops: Backend, x: Tensor, real: Array) -> Tensor:
-    """[tokens, features] as [batch, length, features], with zeros at padding."""
+    """Return [tokens, features] as [batch, length, features], with zeros at padding."""
     if not real.all():
         blank = ops.zeros([1, x.shape[1]], x)
         index = np.where(real.reshape(-1), real.cumsum(), 0)

@@ -1,4 +1,4 @@
-"""What the ranks compare when a user calls a model. The trainer and generation run none of it."""
+"""The checks that ranks agree when a user calls a model. Training and generation skip them."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ _SAME_CALL = "ranks that differ only in tp, cp or pp make the same call, so choo
 
 @dataclass
 class RankChecks:
-    """Inputs are compared at every call, and weights at the first of each kind."""
+    """A comparison between ranks: of inputs at every call, and of weights once in each mode."""
 
     modes: list[tuple[bool, ...]] = field(default_factory=list)
     as_filled: dict[str, list[float]] = field(default_factory=dict)
 
     def note_filled(self, model: Stage) -> None:
-        """Called when we have given every rank its own share of the weights."""
+        """Remember samples of the weights, just after every rank has been given its own share."""
         self.as_filled = {axis: sample(model.ops, x) for axis, x in _shards(model).items()}
 
     def before_call(self, model: Stage, arguments: Mapping[str, Any]) -> None:
-        mesh, ops = model.mesh, model.ops
+        """Refuse a call whose arguments, or whose model's weights, differ where they must not."""
+        mesh = model.mesh
+        ops = model.ops
         given = {k: getattr(x, "encoder_last_hidden_state", x) for k, x in arguments.items()}
         given |= {k: ops.host(x) for k, x in given.items() if isinstance(x, list)}
         given["model.training"] = model.training
@@ -37,23 +39,28 @@ class RankChecks:
             # Without a loss, a replica may be called on its own.
             replicas = mesh.batch_group if has_loss else Solo(ops, [mesh.rank])
             replicas.together(lambda: check_same([mesh.tp, mesh.cp, mesh.pp], given, _SAME_CALL))
-        if (mode := (model.training, ops.is_recording(), has_loss)) not in self.modes:
-            (mesh.world if has_loss else mesh.pp).together(lambda: self._weights(model, has_loss))
+        mode = model.training, ops.is_recording(), has_loss
+        if mode not in self.modes:
+            callers = mesh.world if has_loss else mesh.pp
+            callers.together(lambda: self._check_weights(model, has_loss))
             self.modes.append(mode)
 
-    def _weights(self, model: Stage, has_loss: bool) -> None:
-        """A user may have added layers, or a wrapper may have broadcast one rank's weights."""
-        mesh, ops, declared = model.mesh, model.ops, model.declared()
+    def _check_weights(self, model: Stage, has_loss: bool) -> None:
+        """Make a user's added weights agree, and refuse shards that a wrapper has broadcast."""
+        mesh = model.mesh
+        ops = model.ops
+        declared = model.declared()
         added = model.all_parameters()[len(declared) :]
         is_reduced = has_loss or (bool(added) and ops.is_recording())
         replicas = mesh.replica_group if is_reduced else mesh.cp
-        for p in added if replicas.size > 1 else ():  # they will share a gradient, as under DDP
-            with ops.no_grad():
-                values = replicas.broadcast(ops.detach(p.tensor).reshape([-1]) * 1, 0)
-                ops.overwrite(p.tensor, values.reshape(list(p.tensor.shape)))
-        # Within a tensor-parallel region one may rightly differ, so only its effect is checked.
-        for _, layer in walk(ops, model, "") if added else ():
-            check_first_call(layer)
+        if replicas.size > 1:  # the added weights will share a gradient, as under DDP
+            for p in added:
+                with ops.no_grad():
+                    values = replicas.broadcast(ops.detach(p.tensor).reshape([-1]) * 1, 0)
+                    ops.overwrite(p.tensor, values.reshape(list(p.tensor.shape)))
+        if added:  # one in a tensor-parallel region may rightly differ, so its effect is checked
+            for _, layer in walk(ops, model, ""):
+                check_first_call(layer)
         first = {p.name: p.tensor for p in declared[:1] if not p.sharding.stack}
         mesh.tp.together(lambda: check_same([replicas], first, "load one model on every rank"))
         for axis, shard in _shards(model).items():
@@ -62,7 +69,7 @@ class RankChecks:
 
 
 def _shards(model: Stage) -> dict[str, Tensor]:
-    """This rank's part of one matrix that tp divides, and of one that ep does."""
+    """Return this rank's part of one matrix that tp divides, and of one that ep does."""
     found: dict[str, Tensor] = {}
     for p in model.declared():
         if p.tensor.ndim == 2 and model.mesh.tp.size > 1 and not p.sharding.is_copied:

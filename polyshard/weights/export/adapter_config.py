@@ -11,6 +11,7 @@ from typing import Any
 from polyshard.core.paths import leaf, parent
 from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.weights.export.base_name import BaseName
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.config import PeftConfig
@@ -62,7 +63,9 @@ def adapter_config(
     config = {
         "peft_type": "LORA",
         "peft_version": str(LAYOUT_VERSION),
-        "task_type": "SEQ_2_SEQ_LM" if modules.spec.has_encoder else "CAUSAL_LM",
+        "task_type": "SEQ_2_SEQ_LM"
+        if isinstance(modules.spec, EncoderDecoderSpec)
+        else "CAUSAL_LM",
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "inference_mode": True,

@@ -32,7 +32,7 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     config = _with_changes(_with_changes(source, spec, ours), spec, ours)
     if _JOINED_ROPE in source:
         config = _with_older_spelling(config, spec, ours)
-    if not _names_a_head(source):
+    if not _names_head(source, spec):
         config["architectures"] = ours["architectures"]
     path = Path(str(source.get("_name_or_path")))
     if path.is_absolute():
@@ -40,7 +40,7 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     stated = [key for key in _DTYPE if key in source]
     if stated or dtype != "float32":
         config |= dict.fromkeys(stated or _DTYPE, dtype)
-    return spec.published_keys | config
+    return spec.spelling.published_keys(spec) | config
 
 
 def changed_token_ids(spec: Spec, original: Original) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def changed_token_ids(spec: Spec, original: Original) -> dict[str, Any]:
 
 
 def _keys_of(spec: Spec) -> dict[str, Any]:
-    return spec.published_keys | spec.huggingface_config()
+    return spec.spelling.published_keys(spec) | spec.huggingface_config()
 
 
 def _as_read(source: Mapping[str, Any], spec: Spec) -> dict[str, Any]:
@@ -70,7 +70,7 @@ def _with_changes(source: Mapping[str, Any], spec: Spec, ours: Mapping[str, Any]
     config = {**source, **changed}
     config |= {alias: changed[key] for alias, key in aliases.items() if key in changed}
     if "layer_types" in theirs.keys() - ours.keys() and isinstance(spec, DecoderSpec):
-        config["layer_types"] = spec.kinds_of_layers()  # a changed rule has replaced the list
+        config["layer_types"] = spec.spelling.layer_types(spec)  # a changed rule replaced the list
     if any(theirs.get(key) != ours.get(key) for key in (*_ROPE, _JOINED_ROPE)):
         return _with_rope(config, source, spec, ours)
     return config
@@ -86,7 +86,7 @@ def _with_rope(
         table = new | {"type": new["rope_type"]}
         config["rope_scaling"] = {k: x for k, x in table.items() if k != "rope_type" or k in old}
     if _JOINED_ROPE in source and isinstance(spec, DecoderSpec):
-        return config | {_JOINED_ROPE: spec.joined_rope()}
+        return config | {_JOINED_ROPE: spec.spelling.rope_parameters(spec)}
     stale = {*_ROPE, _JOINED_ROPE} - ours.keys() - {"partial_rotary_factor"}  # of a plugin's model
     return {key: value for key, value in config.items() if key not in stale}
 
@@ -101,7 +101,7 @@ def _with_older_spelling(
     return {**config, **{key: ours[key] for key in missing}}
 
 
-def _names_a_head(config: Mapping[str, Any]) -> bool:
-    """Return whether `architectures` has a language model, and not a bare one like LlamaModel."""
+def _names_head(config: Mapping[str, Any], spec: Spec) -> bool:
+    """Return whether `architectures` has a model with the spec's head, as LlamaModel is not."""
     names = map(str, config.get("architectures") or ())
-    return any(name.endswith(("ForCausalLM", "LMHeadModel", "Generation")) for name in names)
+    return any(name.endswith(spec.head_choice.class_endings) for name in names)

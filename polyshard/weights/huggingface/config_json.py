@@ -13,7 +13,10 @@ from typing import Any
 from polyshard.console import warn_once
 from polyshard.core.errors import InputError
 from polyshard.models import SPECS, Spec, find_model
-from polyshard.models.rope_scaling import RopeScaling, unfold_rope_parameters
+from polyshard.models.moe import SparseSpec
+from polyshard.models.rope_scaling import RopeScaling
+from polyshard.models.spelling.keys import with_defaults
+from polyshard.models.spelling.rope import rope_tables, unfold_rope_parameters
 
 # Keys that any config may have, and no model computes with: records, labels and a call's options.
 _HARMLESS = frozenset(
@@ -61,7 +64,7 @@ def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict
     spec = _spec_of(config, path)
     try:
         _check_sizes(config)
-        _check_experts({name: x.default for name, x in spec.model_fields.items()} | dict(config))
+        _check_experts(with_defaults(spec, config))
         fields, unread = _split_keys(config, spec)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -71,6 +74,11 @@ def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict
         unread = _without_neutral(spec, unread, config, path)
     if unread:
         warn_once(f"{path}: {spec.model_type} does not use {', '.join(map(repr, unread))}")
+    if issubclass(spec, SparseSpec) and config.get("output_router_logits"):
+        warn_once(
+            "output_router_logits is true, which adds no balancing loss here; to train with "
+            "one, set train.balance_loss"
+        )
     return spec, fields
 
 
@@ -86,7 +94,7 @@ def _split_keys(
     harmless = _HARMLESS | spec.harmless
     unread: dict[str, Any] = {}
     values = _respell_rope(spec, spec.normalise(config))
-    for name, table in spec.rope_tables(values).items():
+    for name, table in rope_tables(spec, values).items():
         unused = RopeScaling.unused(table)
         values[name] = {key: value for key, value in table.items() if key not in unused}
         unread |= {f"{name}.{key}": table[key] for key in unused}

@@ -11,6 +11,8 @@ import numpy as np
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.models import Spec
+from polyshard.models.heads import LanguageModelling
+from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import read_fields
@@ -19,7 +21,7 @@ from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.store import OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
 
-_HEAD = "lm_head.weight"
+_HEAD = f"{LanguageModelling.path}.weight"  # no other kind of head can be tied
 
 
 class HuggingFaceModel(Store):
@@ -41,11 +43,16 @@ class HuggingFaceModel(Store):
         return config, *read_fields(config, path)
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
-        config, spec, fields = self._config
+        _, spec, fields = self._config
         ends = self.generation_config.get("eos_token_id")  # it may list more than config.json
         if ends is not None:
             fields = fields | {"eos_token_id": ends}
-        return spec, fields | spec.implied(config, lambda: self.headers) | self._untying_fields
+        return spec, fields | self._implied_fields | self._untying_fields
+
+    @property
+    def _implied_fields(self) -> dict[str, Any]:
+        config, spec, _ = self._config
+        return spec.spelling.implied_fields(config, lambda: self.headers)
 
     @cached_property
     def _untying_fields(self) -> dict[str, Any]:
@@ -53,11 +60,8 @@ class HuggingFaceModel(Store):
 
         PEFT has been known to leave `tie_word_embeddings` set after merging an adapter into either.
         """
-        config, kind, fields = self._config
-        is_tied = fields.get(
-            "tie_word_embeddings", kind.model_fields["tie_word_embeddings"].default
-        )
-        if not is_tied:
+        _, kind, fields = self._config
+        if not with_defaults(kind, fields)["tie_word_embeddings"]:
             return {}
         is_on_hub = isinstance(self.source, HubModel)
         can_read_weights = self.may_download if is_on_hub else holds_model(expand(self.source))
@@ -65,7 +69,7 @@ class HuggingFaceModel(Store):
             return {}
         if _HEAD not in self.headers:
             return {}
-        spec = kind.parse(fields | kind.implied(config, lambda: self.headers), "model")
+        spec = kind.parse(fields | self._implied_fields, "model")
         shared = [f"{x.name}.weight" for x in spec.blocks() if f"{x.path}.weight" == _HEAD]
         if not any(self._differ(_HEAD, name) for name in shared if name != _HEAD):
             return {}
@@ -79,12 +83,11 @@ class HuggingFaceModel(Store):
 
     @cached_property
     def original(self) -> Original:
-        _, spec, fields = self._config
         headers = {key: header for key, (_, header) in self._index.items()}
         unused = {
             key: path
             for key, (path, _) in self._index.items()
-            if spec.skips_tensor(key, fields) or OBSOLETE.fullmatch(key)
+            if key in self._skipped or OBSOLETE.fullmatch(key)
         }
         return Original.of_folder(self.source, headers, unused, self.reader)
 
@@ -100,9 +103,16 @@ class HuggingFaceModel(Store):
 
     @cached_property
     def _renamed(self) -> Renamed:
-        _, spec, fields = self._config
-        kept = {key: x for key, (_, x) in self._index.items() if not spec.skips_tensor(key, fields)}
+        _, spec, _ = self._config
+        kept = {key: x for key, (_, x) in self._index.items() if key not in self._skipped}
         return Renamed(self.source, spec.in_files, kept)
+
+    @cached_property
+    def _skipped(self) -> set[str]:
+        """The stored tensors of parts that the model does not have."""
+        _, spec, fields = self._config
+        fields = with_defaults(spec, fields)
+        return {key for key in self._index if spec.spelling.skips_tensor(key, fields)}
 
     @cached_property
     def _index(self) -> dict[str, tuple[Path, Header]]:

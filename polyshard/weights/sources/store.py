@@ -22,9 +22,11 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
+from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import Source, expand, fetch, read_json, without_secrets
 from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
 from polyshard.weights.sources.original import Original
+from polyshard.weights.sources.overrides import overridden
 from polyshard.weights.sources.tensor_files import FLOATS, Header, Index, TensorReader
 
 GENERATION = "generation_config.json"
@@ -114,7 +116,7 @@ class Store(ABC):
 
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
-        return kind.parse(kind.overridden(fields, overrides or {}), "model")
+        return overridden(kind, fields, overrides or {})
 
 
 class Place(NamedTuple):
@@ -241,11 +243,9 @@ class _StoredNames:
     def __init__(self, store: Store, spec: Spec, is_adapted: bool) -> None:
         self.store = store
         self.prefix = spec.prefix
-        kind, fields = store.fields()
-        self.vocab_size = fields.get("vocab_size", kind.model_fields["vocab_size"].default)
-        is_tied = fields.get(
-            "tie_word_embeddings", kind.model_fields["tie_word_embeddings"].default
-        )
+        fields = with_defaults(*store.fields())
+        self.vocab_size = fields["vocab_size"]
+        is_tied = fields["tie_word_embeddings"]
         self.ties = _ties(spec)
         self.untied: dict[str, str] = {}
         if is_adapted and is_tied:  # the adapter may have untied the head from the embedding
