@@ -85,13 +85,13 @@ def test_rows_of_ids_take_labels_as_transformers_does():
     dataset = read("a.jsonl", rows, tokenizer=None)
     assert listed(dataset, "targets") == [[2, 3, -100], [-100, 7, -100]]
     (sample,) = read("a.jsonl", pack=True).step(0, 1, 1)
-    assert (sample.lengths, sample.target_count) == ([3, 3], 3)
+    assert (sample.lengths, sample.target_count) == ((3, 3), 3)
 
 
 def test_positions_pack_documents_into_a_row():
     rows = [{"input_ids": [1, 2, 3, 4, 5], "position_ids": [0, 1, 0, 1, 2]}]
     (sample,) = read("a.jsonl", rows).step(0, 1, 1)
-    assert (sample.lengths, sample.targets.tolist()) == ([2, 3], [2, -100, 4, 5, -100])
+    assert (sample.lengths, sample.targets.tolist()) == ((2, 3), [2, -100, 4, 5, -100])
 
 
 def test_only_the_completion_is_learned():

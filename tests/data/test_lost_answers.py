@@ -9,6 +9,7 @@ from polyshard.data.answers import AnswerLocator, spans
 from polyshard.data.config import DataConfig
 from polyshard.data.messages import Conversation
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from polyshard.tokenization.chat import Chat
 from polyshard.tokenization.tokenizer import Tokenizer
 from tests import chats
@@ -57,7 +58,7 @@ def pair(row, template):
     """Return the text of each answer of a pair with its prompt, and that of its targets."""
     tokenizer = polyshard.load_tokenizer(chats.write_tokenizer(template=template))
     config = DataConfig.parse({"path": chats.write_rows("pairs.jsonl", [row])})
-    sample = DataReader(config, SPEC, tokenizer, pairs=True).read(config.path).sample(0, 0)
+    sample = DataReader(config, SPEC, tokenizer, rows=Rows.PAIRS).read(config.path).sample(0, 0)
     cut, decode = sample.lengths[0], tokenizer.auto.decode
     return [
         (decode(sample.input_ids[own]), decode(sample.targets[own][sample.targets[own] >= 0]))

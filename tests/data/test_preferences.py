@@ -10,8 +10,10 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError
+from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from tests import chats
 from tests.chats import CALL, TEMPLATE, TOOLS, turns
 from tests.data.test_chats import SPEC, SYSTEM, published
@@ -53,7 +55,8 @@ LAYOUTS = {
 def reader(rows, spec=DECODER, tokenizer=BYTES, pairs=True, path="a.jsonl", **settings):
     if rows is not None:
         chats.write_rows(path, rows)
-    return DataReader(DataConfig.parse({"path": path, **settings}), spec, tokenizer, pairs=pairs)
+    config = DataConfig.parse({"path": path, **settings})
+    return DataReader(config, spec, tokenizer, rows=Rows.PAIRS if pairs else Rows.EXAMPLES)
 
 
 def read(*args, **settings):
@@ -208,7 +211,7 @@ def test_every_format(path):
         write_table(path, row | {"text": "Other.", "messages": "Not JSON."})
         assert read(None, SPEC, tokenizer, path=path).digest == read([row], SPEC, tokenizer).digest
     write_table(path, TEXT)
-    with pytest.raises(InputError, match=r'set train\.objective="dpo"'):
+    with pytest.raises(OtherKindOfRows, match="has chosen and rejected answers"):
         read(None, pairs=False, path=path)
     write_table(path, {"prompt": "a", "completion": "b"})
     with pytest.raises(InputError, match="has no chosen and no rejected"):
@@ -229,7 +232,7 @@ def test_an_encoder_reads_the_prompt_once_for_each_answer():
     dataset = read([{"prompt": "abcd", "chosen": "x", "rejected": "yzw"}], T5, seq_len=3)
     assert documents(dataset) == [([0, *b"x"], [*b"x\1"]), ([0, *b"yz"], [*b"yzw"])]
     source = dataset.sample(0, 0).source
-    assert (source.input_ids.tolist(), source.lengths) == ([*b"abcabc"], [3, 3])
+    assert (source.input_ids.tolist(), source.lengths) == ([*b"abcabc"], (3, 3))
     assert "rejected: abc -> \u27e6yzw\u27e7" in str(dataset)
     for row, cause in ((STRINGS, "no prompt for the encoder"), (CHAT, "rejected as text")):
         with pytest.raises(InputError, match=cause):

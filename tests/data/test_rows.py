@@ -7,9 +7,13 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError
+from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from polyshard.data.rows import printed
+from polyshard.training.config_file import read_config
+from polyshard.training.run import Run
 from tests import chats
 from tests.chats import CALL, TOOLS, turns
 from tests.data.test_chats import SPEC
@@ -39,11 +43,14 @@ def is_pair(row):
     )
 
 
-def read(rows, tokenizer, spec=SPEC, path=None, pairs=None, **settings):
+def kind_of(row):
+    return Rows.PAIRS if is_pair(row) else Rows.EXAMPLES
+
+
+def read(rows, tokenizer, spec=SPEC, path=None, kind=None, **settings):
     """Return the data set of `rows`, written as JSONL unless they have been saved to `path`."""
     config = DataConfig.parse({"path": path or chats.write_rows("a.jsonl", rows), **settings})
-    pairs = is_pair(rows[0]) if pairs is None else pairs
-    return DataReader(config, spec, tokenizer, pairs=pairs).for_training()[0]
+    return DataReader(config, spec, tokenizer, rows=kind or kind_of(rows[0])).for_training()[0]
 
 
 def as_chat(row, prompt, **more):
@@ -134,14 +141,23 @@ def test_calls_and_results_as_ms_swift_writes_them(tokenizer):
 def test_rows_for_the_other_objective_are_named_as_such(name, tokenizer):
     row = LAYOUTS[name]
     if not is_pair(row):
-        with pytest.raises(InputError, match="has no chosen and no rejected"):
-            read([row], tokenizer, pairs=True)
+        with pytest.raises(OtherKindOfRows, match="has no chosen and no rejected"):
+            read([row], tokenizer, kind=Rows.PAIRS)
     elif "messages" in row or "query" in row:  # the chosen chat is an example too
         expected = read([LAYOUTS["messages"]], tokenizer).digest
-        assert read([row], tokenizer, pairs=False).digest == expected
+        assert read([row], tokenizer, kind=Rows.EXAMPLES).digest == expected
     else:
-        with pytest.raises(InputError, match=r'set train\.objective="dpo"'):
-            read([row], tokenizer, pairs=False)
+        with pytest.raises(OtherKindOfRows, match="has chosen and rejected answers"):
+            read([row], tokenizer, kind=Rows.EXAMPLES)
+
+
+def test_a_run_names_the_objective_that_reads_its_rows():
+    path = chats.write_rows("a.jsonl", [{"prompt": "a", "chosen": "b", "rejected": "c"}])
+    config = read_config(
+        None, ["model.type=gpt2", f"data.path={path}", "data.tokenizer=bytes", "out=run"]
+    )
+    with pytest.raises(InputError, match=r'set train\.objective="dpo"'):
+        Run.read(config)
 
 
 def as_text(rows):
@@ -283,12 +299,12 @@ def test_text_with_nothing_for_a_template_stays_text(name, tokenizer):
 @pytest.mark.parametrize("name", ["prompt", "text pair"])
 def test_shards_are_read_in_one_way(name, tokenizer):
     row = LAYOUTS[name]
-    rows, pairs = [row, row | {"sys": "Be brief."}, row], is_pair(row)
+    rows = [row, row | {"sys": "Be brief."}, row]
     for i, each in enumerate(rows):
         chats.write_rows(f"shard-{i}.jsonl", [each])
     config = DataConfig(path="shard-*.jsonl", columns={"system": "sys"})
     chat = [as_chat(row, prompt) for prompt in (REQUEST, SYSTEM + REQUEST, REQUEST)]
-    dataset, _ = DataReader(config, SPEC, tokenizer, pairs=pairs).for_training()
+    dataset, _ = DataReader(config, SPEC, tokenizer, rows=kind_of(row)).for_training()
     assert dataset.digest == read(chat, tokenizer).digest
     with pytest.raises(InputError, match=r"data\.columns\.system is 'syst', and there is no such"):
         read(rows, tokenizer, columns={"system": "syst"})
@@ -300,7 +316,7 @@ def test_validation_rows_are_chats_if_the_training_rows_are(name, tokenizer):
     held = chats.write_rows("held.jsonl", [row])
     for first, same in ((row | {"system": "Be brief."}, as_chat(row, REQUEST)), (row, row)):
         config = DataConfig(path=chats.write_rows("first.jsonl", [first]), validation=held)
-        _, validation = DataReader(config, SPEC, tokenizer, pairs=is_pair(row)).for_training()
+        _, validation = DataReader(config, SPEC, tokenizer, rows=kind_of(row)).for_training()
         assert validation.digest == read([same], tokenizer).digest
 
 

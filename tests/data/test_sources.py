@@ -262,4 +262,4 @@ def test_rows_that_trl_has_packed_keep_their_documents():
     (sample,) = read("a.jsonl", [{"input_ids": [5, 6, 7, 8, 9], "seq_lengths": [2, 3]}]).step(
         0, 1, 1
     )
-    assert (sample.lengths, sample.targets.tolist()) == ([2, 3], [6, -100, 8, 9, -100])
+    assert (sample.lengths, sample.targets.tolist()) == ((2, 3), [6, -100, 8, 9, -100])

@@ -149,21 +149,21 @@ def test_padding_inside_a_row_counts_towards_the_window(mesh, ops, saved, name):
 
 def test_the_cache_keeps_only_the_window(mesh, ops, saved):
     """Chunks shorter and longer than the window of 4, beside a slot that decodes."""
-    model, cache = polyshard.load(saved("gemma2"), mesh), Cache(ops, 2, 20)
+    model, cache = polyshard.load(saved("gemma2"), mesh), Cache(2, 20)
     ids, logits, ends = np.arange(20) + 9, [], []
     for first, second in zip([2, 1, 3, 7, 1, 1, 4], [6, 1, 1, 1, 1, 2, 1], strict=True):
         spans = [np.arange(n) + at for n, at in zip((first, second), cache.filled, strict=True)]
         batch = Batch.of(
             [Sample.from_positions(i, ids[at], at, None) for i, at in enumerate(spans)],
             Step(),
-            cache,
+            cache=cache.advance([0, 1], [first, second]),
         )
         with ops.no_grad():
             logits.append(ops.numpy(model.run(batch)))
         ends += [at[-1] for at in spans]
     whole = oracle.call(oracle.load(saved("gemma2")), input_ids=ids[None]).logits[0].detach()
     assert_close(np.concatenate(logits), whole.numpy()[ends])
-    assert [k.shape[0] for k, _ in cache.layers.values()] == [2 * 4, 2 * 20, 2 * 4]
+    assert [state.tensors[0].shape[0] for state in cache.states.values()] == [2 * 4, 2 * 20, 2 * 4]
 
 
 @pytest.mark.parametrize("name", oracle.FAMILIES)
@@ -226,4 +226,5 @@ def test_a_window_counts_less_work():
     batch = Batch.of([Sample.blank(0, 8), Sample.blank(1, 2)], Step())
     fields = {"num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 2}
     spec = polyshard.Gemma2Spec(**fields, sliding_window=3)
-    assert spec.attention_work(batch) == 4 * 2 * ((64 + 4) + (64 - 25 + 4))
+    work = sum(cost.multiply_adds for cost in spec.attention_costs(batch))
+    assert work == 4 * 2 * ((64 + 4) + (64 - 25 + 4))

@@ -1,4 +1,4 @@
-"""Every mixture of experts gives transformers' numbers, on every backend and layout."""
+"""Every MoE gives transformers' numbers, on every backend and layout."""
 
 import math
 
@@ -107,10 +107,11 @@ def test_a_replica_without_a_prompt_still_serves_its_experts(ranks, layout, save
 
 
 def test_latent_attention_caches_only_the_latent_and_the_rotated_key(mesh, ops, saved):
-    model, cache = polyshard.load(saved("deepseek_v3"), mesh), Cache(ops, 1, 20)
+    model, cache = polyshard.load(saved("deepseek_v3"), mesh), Cache(1, 20)
+    sample = Sample.from_positions(0, IDS[0], np.arange(9), None)
     with ops.no_grad():
-        model.run(Batch.of([Sample.from_positions(0, IDS[0], np.arange(9), None)], Step(), cache))
-    shapes = [[tuple(x.shape) for x in held] for held in cache.layers.values()]
+        model.run(Batch.of([sample], Step(), cache=cache.advance([0], [9])))
+    shapes = [[tuple(x.shape) for x in state.tensors] for state in cache.states.values()]
     assert shapes == [[(20, 1, 9 + 4)]] * 3
 
 

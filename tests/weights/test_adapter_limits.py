@@ -9,6 +9,7 @@ import pytest
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.lora import patterns
+from polyshard.lora.adapter import adapter_of
 from polyshard.models.freezing import find_frozen
 from polyshard.weights.loading import open_store
 from tests import oracle, tuning
@@ -68,7 +69,7 @@ def calls_for(layers):
     model = polyshard.add_lora(load(base), r=2, also_train=["norm"])
     polyshard.save(model, f"saved-{layers}")
     polyshard.export(f"saved-{layers}", folder := f"adapter-{layers}", adapter=True)
-    targets = list(model.adapter.ranks)
+    targets = list(adapter_of(model).ranks)
     change_config(folder, r=7, rank_pattern=dict.fromkeys(targets, 2), target_modules=targets)
     with cProfile.Profile() as profile:
         load(folder)

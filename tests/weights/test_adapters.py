@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.errors import InputError
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.weights.checkpoints.reading import Checkpoint
 from polyshard.weights.loading import open_store
 from polyshard_conformance.checks import assert_close
@@ -50,7 +51,8 @@ def their_logits(model):
 
 
 def logits_of(model):
-    inputs = {key: model.ops.tensor(x) for key, x in inputs_of(model.spec.has_encoder).items()}
+    has_encoder = isinstance(model.spec, EncoderDecoderSpec)
+    inputs = {key: model.ops.tensor(x) for key, x in inputs_of(has_encoder).items()}
     return model.ops.numpy(model(**inputs).logits)
 
 

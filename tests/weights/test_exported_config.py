@@ -11,6 +11,7 @@ import pytest
 
 import polyshard
 from polyshard.models import SPECS
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.weights.export.config import exported_config
 from polyshard.weights.huggingface.config_json import spec_in
 from polyshard.weights.loading import open_store
@@ -107,7 +108,7 @@ def export_of(folder, overrides=None):
 def test_an_unchanged_model_keeps_its_config(tmp_path, name):
     source = small(name) | {"a_servers_key": {"a": [1]}}
     spec, written = export_of(write(tmp_path, source))
-    assert written == spec.published_keys | source
+    assert written == spec.spelling.published_keys(spec) | source
 
 
 @pytest.mark.sampled
@@ -138,9 +139,10 @@ def test_a_change_reaches_every_spelling_of_its_key(tmp_path, name, spelling):
         if "rope_theta" not in fields:
             assert again.huggingface_config() == spec.huggingface_config()
             continue
+        spelling = spec.spelling
         for each in (again,) if "rope_local_scaling" in change else (again, older):
-            assert each.joined_rope() == spec.joined_rope(), change
-            assert each.kinds_of_layers() == spec.kinds_of_layers(), change
+            assert spelling.rope_parameters(each) == spelling.rope_parameters(spec), change
+            assert spelling.layer_types(each) == spelling.layer_types(spec), change
         if change.keys() & {"rope_theta", "rope_scaling", "sliding_window", "rope_local_scaling"}:
             assert_same_meaning(spec, transformers.AutoConfig.from_pretrained(out))
 
@@ -195,7 +197,7 @@ def test_transformers_4_and_5_give_our_logits(saved, tmp_path):
     def add(label, model):
         polyshard.save(model, tmp_path / label)
         polyshard.export(tmp_path / label, exports / label)
-        inputs = (IDS, None, IDS) if model.spec.has_encoder else (IDS,)
+        inputs = (IDS, None, IDS) if isinstance(model.spec, EncoderDecoderSpec) else (IDS,)
         ours[label] = mesh.backend.numpy(model(*inputs).logits)
         return json.loads((exports / label / "config.json").read_text())
 
