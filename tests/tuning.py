@@ -7,6 +7,7 @@ import numpy as np
 
 from polyshard.core.batch.sample import Sample, shift
 from polyshard.data.row_kinds import Rows
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
@@ -107,7 +108,7 @@ def ours(mesh, source, options=(), lora=None, train=(), steps=3):
     """Train on a rank. Return each step's metrics, and its shards of the weights that trained."""
     parallel = mesh.layout.degrees | {"ep": mesh.ep.size} | dict(options)
     run = Run.without_data(config_of(source, parallel, lora, **dict(train)))
-    batches = _samples_of_steps(run.objective, run.spec.has_encoder, steps)
+    batches = _samples_of_steps(run.objective, isinstance(run.spec, EncoderDecoderSpec), steps)
     trainer = run.trainer(mesh, upcoming=batches)
     metrics = [trainer.step(number, samples) for number, samples in enumerate(batches, 1)]
     figures = [{"loss": m.loss, "grad_norm": m.grad_norm} | m.reported for m in metrics]

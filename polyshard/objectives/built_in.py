@@ -10,6 +10,8 @@ DEFAULT_OBJECTIVE = NextToken.name
 
 # The runs of release 0.2.0 have these on record whatever their objective, so they are no mistake.
 RECORDED_BY_EVERY_RUN = {"dpo_beta": 0.1, "label_smoothing": 0.0}
+# Likewise, a stored digest of what a validation loss was measured with covers this setting.
+MEASURED_BY_EVERY_RUN = {"beta": 0.1}
 
 
 def objective_for(rows: Rows) -> str:

@@ -72,29 +72,29 @@ def _next_token(
 
 def _dpo(objective: DPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
     chosen, rejected = (scored.log_ratio() for scored in documents)
-    return -_log_sigmoid(objective.dpo_beta * (chosen - rejected)) / len(step)
+    return -_log_sigmoid(objective.beta * (chosen - rejected)) / len(step)
 
 
 def _hinge(objective: Hinge, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
     chosen, rejected = (scored.log_ratio() for scored in documents)
-    return (1 - objective.dpo_beta * (chosen - rejected)).relu() / len(step)
+    return (1 - objective.beta * (chosen - rejected)).relu() / len(step)
 
 
 def _ipo(objective: IPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
     chosen, rejected = (scored.per_target(scored.log_ratio()) for scored in documents)
-    return (chosen - rejected - 1 / (2 * objective.dpo_beta)) ** 2 / len(step)
+    return (chosen - rejected - 1 / (2 * objective.beta)) ** 2 / len(step)
 
 
 def _simpo(objective: SimPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
     chosen, rejected = (scored.per_target(scored.of_targets().sum()) for scored in documents)
-    margin = objective.dpo_beta * (chosen - rejected) - objective.simpo_gamma
+    margin = objective.beta * (chosen - rejected) - objective.simpo_gamma
     return -_log_sigmoid(margin) / len(step)
 
 
 def _orpo(objective: ORPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
     means = (scored.per_target(scored.of_targets().sum()) for scored in documents)
     chosen, rejected = (mean - (-mean.expm1()).log() for mean in means)
-    odds_loss = -objective.dpo_beta * _log_sigmoid(chosen - rejected) / len(step)
+    odds_loss = -objective.beta * _log_sigmoid(chosen - rejected) / len(step)
     first = documents[0]
     if first.document.source:
         tokens = sum(sample.document(0).target_count for sample in step)

@@ -19,6 +19,7 @@ class NextToken(Objective):
     """The mean cross-entropy of all targets."""
 
     name = "next-token"
+    first_argument = "label_smoothing"
 
     label_smoothing: Probability = 0.0
 

@@ -28,6 +28,7 @@ class Objective(Configurable):
     """
 
     rows: ClassVar[Rows] = Rows.EXAMPLES
+    reports: tuple[str, ...] = ()  # the names of the metrics that `loss` gives to `Batch.report`
     uses_dropout: ClassVar[bool] = True
     identity_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a resumed run may not change
     files: ClassVar[tuple[str, ...]] = ()  # that its preparation may keep in a checkpoint
@@ -81,11 +82,6 @@ class Objective(Configurable):
         return sample
 
     # Metrics
-
-    @property
-    def reports(self) -> tuple[str, ...]:
-        """The names of the metrics that `loss` gives to `Batch.report`."""
-        return ()
 
     @property
     def count_name(self) -> str | None:

@@ -28,6 +28,8 @@ _NEAREST_TO_ZERO = 1e-12  # for a log-probability, since a probability of 1 has 
 
 
 class ORPO(WithoutReference):
+    reports = (*WithoutReference.reports, "odds_loss", "nll_loss", "nll_tokens")
+
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
         ops, pairs = head.ops, pairs_in(batch)
         losses = head.token_losses(hidden, batch)
@@ -62,10 +64,6 @@ class ORPO(WithoutReference):
 
     def planned_sample(self, sample: Sample) -> Sample:
         return _with_weight(_with_prompt_targets(sample), 1.0)
-
-    @property
-    def reports(self) -> tuple[str, ...]:
-        return (*super().reports, "odds_loss", "nll_loss", "nll_tokens")
 
     def step_metrics(self, means: dict[str, float]) -> dict[str, float]:
         """Divide the cross-entropy by its tokens, which over a data set no one weight has done."""

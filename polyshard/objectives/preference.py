@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
 from typing import Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from polyshard.objectives.preparation import Preparation, Runner
 
 # The rounding of an answer's log-probability. Even one near 0 carries that of its large logits.
 _ABSOLUTE_ROUNDING, _RELATIVE_ROUNDING = 1e-4, 1e-6
-_REWARDS = "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy"
+_REWARDS: tuple[str, ...] = "reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy"
 
 
 @dataclass(frozen=True)
@@ -35,19 +36,23 @@ class Preference(Objective):
     """
 
     name = "dpo"
+    config_keys = MappingProxyType({"beta": "dpo_beta"})
+    first_argument = "beta"
     rows = Rows.PAIRS
+    reports = _REWARDS
     uses_dropout = False  # or the model would differ from its reference before it has learnt
     identity_keys = ("loss_type",)
     files = (reference.FILE,)
 
-    dpo_beta: PositiveFloat = 0.1
+    beta: PositiveFloat = 0.1
     _: KW_ONLY
     loss_type: Literal["sigmoid", "ipo", "hinge", "simpo", "orpo"] = "sigmoid"
     simpo_gamma: NonNegativeFloat = 0.5
 
     @property
-    def beta(self) -> float:
-        return self.dpo_beta
+    def dpo_beta(self) -> float:
+        """The setting `beta`, under its key."""
+        return self.beta
 
     def count(self, samples: Sequence[Sample]) -> int:
         return len(samples)
@@ -126,10 +131,6 @@ class Preference(Objective):
 
     def planned_sample(self, sample: Sample) -> Sample:
         return reference.with_reference(sample, np.zeros(2))
-
-    @property
-    def reports(self) -> tuple[str, ...]:
-        return _REWARDS
 
     @property
     def count_name(self) -> str:

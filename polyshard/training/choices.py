@@ -153,6 +153,13 @@ def _check_class(role: Role, name: str, kind: Any) -> None:
     for method in role.required:
         if getattr(kind, method) is getattr(role.base, method):
             raise InputError(f"{role.key} is {name!r}, which has no method {method}; define one")
+    for member, value in vars(kind).items():
+        usual = getattr(role.base, member, None)
+        is_plain = isinstance(value, int | float | str) and not member.startswith("_")
+        if is_plain and usual is not None and not isinstance(usual, property | type(value)):
+            raise InputError(
+                f"{role.key} is {name!r}, whose {member} hides a member of every {base}; rename it"
+            )
 
 
 def _from_file(role: Role, name: str) -> Any:

@@ -227,6 +227,7 @@ class TrainConfig(Settings):
         if self.eps < _LEAST_EPS:
             raise InputError(f"eps is {self.eps:g}, which is 0 in fp32; use one such as 1e-8")
         self.make_objective().check()
+        self.make_optimizer()
         if self.profile != sorted(self.profile):
             raise InputError(f"profile is {self.profile}; give the first step, then the last")
         return self
@@ -282,8 +283,10 @@ class TrainConfig(Settings):
         return defaults
 
     def settings_of(self, kind: type[Configurable]) -> dict[str, Any]:
-        """Return the values of the settings that a class declares."""
-        return self.settings_declared_by(kind).parse(dict(self))
+        """Return the values of the settings that a class declares, by their attributes."""
+        own = self.settings_declared_by(kind)
+        values = own.parse(dict(self))
+        return {name: values[key] for name, key in own.keys.items()}
 
     def make_objective(self) -> Objective:
         objective: Objective = self._make(self.objective)
@@ -294,13 +297,31 @@ class TrainConfig(Settings):
         return optimizer
 
     def _make(self, choice: Choice) -> Any:
-        made = choice.kind.from_config(self)
-        # A class's own `from_config` may not know of every setting that it has inherited.
-        defaults = self.settings_declared_by(choice.kind).parse({})
-        for name, value in self.settings_of(choice.kind).items():
-            if getattr(made, name) == defaults[name] != value:
-                vars(made)[name] = value
+        """Call a class's `from_config`, and refuse a setting that this has ignored."""
+        watched = _Watched(self)
+        made = choice.kind.from_config(watched)
+        changed = self.settings_declared_by(choice.kind).changed(dict(self))
+        ignored = sorted(changed.keys() - watched._read - RECORDED_BY_EVERY_RUN.keys())
+        if ignored and "settings_of" not in watched._read:
+            raise InputError(
+                f"{ignored[0]} has no effect, since {choice.kind.__name__}.from_config does not "
+                "read it; have that call super().from_config(train), or leave the key out"
+            )
         return made
+
+
+class _Watched:
+    """A [train] section that notes which of its attributes are read."""
+
+    def __init__(self, train: TrainConfig) -> None:
+        self._train = train
+        self._read: set[str] = set()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # as `copy` and `pickle` ask for, before `_train` is set
+            raise AttributeError(name)
+        self._read.add(name)
+        return getattr(self._train, name)
 
 
 def _ceil(steps: float) -> int:

@@ -245,12 +245,12 @@ def _objective(store: Store, given: Any) -> Objective:
     """
     trained = _config_of(store).get("train", {})
     own = trained.get("objective", OBJECTIVE.default)
+    stand_in = _training_state(store).get("stand_in")
+    if stand_in not in OBJECTIVE.built_in:
+        stand_in = None
     if given is None:
-        given = own
-        if is_users_code(own):
-            recorded = _training_state(store).get("stand_in")
-            given = recorded if recorded in OBJECTIVE.built_in else OBJECTIVE.default
-    elif identity_of(OBJECTIVE, given) != identity_of(OBJECTIVE, own):
+        given = (stand_in or OBJECTIVE.default) if is_users_code(own) else own
+    elif identity_of(OBJECTIVE, given) not in (identity_of(OBJECTIVE, own), stand_in):
         return TrainConfig.parse({"objective": given}).make_objective()
     try:
         choice = choose(OBJECTIVE, given)

@@ -13,13 +13,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from polyshard.console import warn_once
 from polyshard.core.errors import InputError
 from polyshard.core.paths import leaf
 from polyshard.lora.config import LoraConfig
+from polyshard.objectives.built_in import RECORDED_BY_EVERY_RUN
 from polyshard.storage.hub import Source, expand, read_json
 from polyshard.training.choices import (
     OBJECTIVE,
     ROLES,
+    Choice,
+    Role,
     as_typed,
     choose,
     identity_of,
@@ -139,7 +143,7 @@ class History:
                 dropped.add(other)
         if given.get("data.validation") == []:
             dropped |= {"train.eval_every", "train.patience"}
-        dropped |= self._of_other_choices(given, stored)
+        dropped |= self._unsuited(given, stored)
         if given.get("train.lr_schedule") == "constant":
             dropped.add("train.min_lr")
         if given.get("model.from", stored.get("model.from")) != stored.get("model.from"):
@@ -153,37 +157,50 @@ class History:
         return {
             name: value
             for name, value in stored.items()
-            if value is not None and not dropped & {name, name.partition(".")[0]}
+            if (value is not None or _is_own_setting(name))
+            and not dropped & {name, name.partition(".")[0]}
         }
 
-    def _of_other_choices(self, given: Mapping[str, Any], stored: Mapping[str, Any]) -> set[str]:
-        """Return the stored keys that do not suit the objective or optimizer that a command gives.
+    def _unsuited(self, given: Mapping[str, Any], stored: Mapping[str, Any]) -> set[str]:
+        """Return the stored keys that do not suit the command's objective and optimizer."""
+        kept, dropped = set(TrainConfig.model_fields), set[str]()
+        any_changed = False
+        for role in ROLES:
+            before = stored.get(f"train.{role.key}", role.default)
+            now = self._chosen(role, given, before)
+            declared = TrainConfig.settings_declared_by(now.kind).defaults.keys()
+            shared = declared & role.general_keys
+            if identity_of(role, now) == identity_of(role, before):
+                kept.update(declared)
+                if "stand_in" not in self.latest:  # then the class kept its own values of these
+                    dropped.update(shared)
+                continue
+            any_changed = True
+            # Those keys have the new class's defaults, and may hold the old one's.
+            dropped.update(shared if before in role.built_in else role.general_keys)
+            if role is OBJECTIVE:
+                dropped.update(_OF_OBJECTIVE)
+        names = {leaf(key) for key in stored if key.startswith("train.")}
+        gone = names - kept - RECORDED_BY_EVERY_RUN.keys()
+        if gone and not any_changed:
+            warn_once(
+                f"the run in {self.folder} has train.{min(gone)}, which its objective and "
+                "optimizer no longer declare, so it goes on without that"
+            )
+        return {f"train.{name}" for name in (names - kept) | dropped}
+
+    def _chosen(self, role: Role, given: Mapping[str, Any], stored: str) -> Choice:
+        """Return the command's objective or optimizer, or else the stored one.
 
         A run folder is data, so code that it names is imported only if the command names it too.
         """
-        chosen, changed = {}, []
-        for role in ROLES:
-            key = f"train.{role.key}"
-            before = stored.get(key, role.default)
-            if key not in given and is_users_code(before):
-                raise InputError(
-                    f"the run in {self.folder} has {key} {before!r}, and a run folder cannot have "
-                    f"code imported; name that class again, as with {key}={as_typed(before)}"
-                )
-            chosen[role.key] = given.get(key, before)
-            if identity_of(role, chosen[role.key]) != identity_of(role, before):
-                changed.append(role)
-        if not changed:
-            return set()
-        kept = set(TrainConfig.model_fields)
-        for role in ROLES:
-            if role not in changed:
-                kept.update(
-                    TrainConfig.settings_declared_by(choose(role, chosen[role.key]).kind).defaults
-                )
-        if OBJECTIVE in changed:
-            kept.difference_update(_OF_OBJECTIVE)
-        return {key for key in stored if key.startswith("train.") and leaf(key) not in kept}
+        key = f"train.{role.key}"
+        if key not in given and is_users_code(stored):
+            raise InputError(
+                f"the run in {self.folder} has {key} {stored!r}, and a run folder cannot have code "
+                f"imported; name that class again, as with {key}={as_typed(stored)}"
+            )
+        return choose(role, given.get(key, stored))
 
     def _relocated(self, name: str, value: str | list[str]) -> str | list[str]:
         if isinstance(value, str):  # a model or a tokenizer, which the run may do without
@@ -223,6 +240,11 @@ def other_out(out: str) -> str:
 def command_for(out: str) -> str:
     """Return the command that goes on with the run in `out`."""
     return f"polyshard train {shlex.quote(out)}"
+
+
+def _is_own_setting(key: str) -> bool:
+    """Whether a dotted key is an objective's or an optimizer's, for which None is a value."""
+    return key.startswith("train.") and leaf(key) not in TrainConfig.model_fields
 
 
 def _by_key(values: Mapping[str, Any]) -> dict[str, Any]:

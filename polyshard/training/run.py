@@ -25,7 +25,7 @@ from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.interface.model import Model
-from polyshard.objectives.built_in import stand_in_for
+from polyshard.objectives.built_in import MEASURED_BY_EVERY_RUN, stand_in_for
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.preparation import Beginning
 from polyshard.storage import memo
@@ -155,8 +155,10 @@ class Run:
             return None
         data = {"tokens": self.validation.digest, **self.validation.settings}
         measured = self.objective.for_validation()
-        names = self.config.train.settings_of(type(measured))
-        return memo.digest(data | {"objective": [getattr(measured, name) for name in names]})[:16]
+        own = self.config.train.settings_declared_by(type(measured))
+        values = {name: getattr(measured, name) for name in own.keys}
+        changed = {name: x for name, x in values.items() if x != own.defaults[own.keys[name]]}
+        return memo.digest(data | MEASURED_BY_EVERY_RUN | changed)[:16]
 
     def is_out_of_patience(self, best: Best | None) -> bool:
         is_comparable = best and best.yardstick == self.yardstick

@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +14,7 @@ import polyshard
 from polyshard.core.errors import InputError
 from polyshard.plugins import DPO, NextToken, Objective, Optimizer
 from polyshard.training.config import TrainConfig
+from polyshard.training.config_file import read_config, read_values
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
 from tests.helpers import QUICK, cli_here, column, refusal
@@ -125,6 +126,7 @@ def test_a_stored_run_of_a_users_dpo_is_scored_against_its_reference(tuning_proj
     stand_in = polyshard.evaluate("run", "pairs.jsonl", device="cpu")
     assert stand_in["reward_margin"] == own["reward_margin"] > 0
     assert stand_in["loss"] != own["loss"]
+    assert polyshard.evaluate("run", "pairs.jsonl", device="cpu", objective="dpo") == stand_in
     assert not Path("imported").exists()
 
 
@@ -239,6 +241,78 @@ def test_a_class_with_its_own_from_config_reads_the_keys_of_train():
     train = TrainConfig(objective=Robust, optimizer=Decayed, dpo_beta=0.3)
     assert train.make_optimizer().weight_decay == TrainConfig().weight_decay
     assert (train.make_objective().beta, train.make_objective().rate) == (0.3, train.lr)
+
+
+def test_subclasses_may_have_their_own_constructors_and_reports():
+    @dataclass(frozen=True)
+    class Fields(DPO):
+        reports = (*DPO.reports, "more")
+        beta: float = 0.1
+        weights: list[float] = field(default_factory=lambda: [1.0])
+
+    class Constant(DPO):
+        beta = 0.3
+
+    class Doubled(DPO):
+        @classmethod
+        def from_config(cls, train):
+            return cls(beta=train.dpo_beta * 2)
+
+    class Renamed(DPO):
+        def __init__(self, strength):
+            super().__init__(strength)
+            self.reports = ("own",)
+
+    class ByKey(DPO):
+        dpo_beta: float = 0.7
+
+    def made(kind, **keys):
+        return TrainConfig.parse({"objective": kind, **keys}).make_objective()
+
+    kinds = Fields, Constant, Doubled, Renamed, ByKey
+    assert [made(kind, dpo_beta=0.5).beta for kind in kinds] == [0.5, 0.5, 1.0, 0.5, 0.5]
+    assert [made(kind).dpo_beta for kind in kinds] == [0.1, 0.1, 0.2, 0.1, 0.7]
+    assert (made(ByKey).beta, made(Fields, weights=[2]).weights) == (0.7, [2.0])
+    with pytest.raises(InputError, match=r"since Doubled\.from_config does not read it"):
+        made(Doubled, loss_type="ipo")
+    with pytest.raises(InputError, match="whose rows hides a member of every Objective"):
+        made(type("Hiding", (NextToken,), {"rows": 3}))
+
+
+def train_with(out="run", **keys):
+    values = read_values(Path("run.toml"), [f"out={out}"])
+    polyshard.train(values | {"train": values["train"] | keys})
+    return json.loads(Path(out, "run.json").read_text())["train"]
+
+
+def test_a_resumed_run_keeps_a_setting_of_none_and_survives_a_renamed_one(capsys):
+    class Loss(NextToken):
+        cap: float | None = 2.0
+
+    train_with(objective=Loss, cap=None, stop_after=1)
+    assert train_with(objective=Loss, stop_after=2)["cap"] is None
+    renamed = type("Loss", (NextToken,), {"__annotations__": {"limit": float}, "limit": 1.0})
+    assert "cap" not in train_with(objective=renamed, stop_after=3)
+    assert "has train.cap, which" in capsys.readouterr().err
+
+
+def test_an_optimizers_defaults_do_not_pass_to_another_and_hold_in_an_older_run():
+    Path("own.py").write_text(OWN + "class Lion(Momentum):\n    weight_decay: float = 0.7\n")
+
+    def decay(source, *overrides):
+        return read_config(Path(source), ["out=new", *overrides]).train.weight_decay
+
+    lion, usual = "train.optimizer=own.py:Lion", TrainConfig().weight_decay
+    runs.train("train.steps=1", "out=adamw")
+    runs.train("train.steps=1", "out=lion", lion)
+    assert (decay("adamw", lion), decay("lion", "train.optimizer=adamw")) == (0.7, usual)
+
+    # Before classes had settings, a run recorded the default of [train] that its class did not use.
+    record = json.loads(Path("lion/run.json").read_text())
+    del record["stand_in"]
+    record["history"][0]["settings"]["train"]["weight_decay"] = usual
+    Path("lion/run.json").write_text(json.dumps(record))
+    assert decay("lion", lion) == 0.7
 
 
 def test_a_built_in_class_is_recorded_by_its_name():

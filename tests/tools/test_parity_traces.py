@@ -47,9 +47,6 @@ class ForkedSpec(Spec):
     def width(self):
         return WIDTH
 
-    def multiply_adds(self, batch):
-        return 0
-
     def blocks(self):
         def embed(mesh):
             return polyshard.VocabParallelEmbedding(mesh, self.vocab_size, WIDTH, std=0.5)

@@ -1,1 +1,1 @@
-"""How Hugging Face's files spell a model, which is apart from what the model computes."""
+"""The way in which Hugging Face's files spell a model, kept apart from what it computes."""

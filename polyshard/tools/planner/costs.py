@@ -25,6 +25,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.core.shapes.tensor import ring
 from polyshard.lora.adapter import Adapter, is_base_the_start
 from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.freezing import find_frozen
 from polyshard.objectives.built_in import stand_in_for
 from polyshard.training.config import TrainConfig
@@ -109,7 +110,9 @@ class Workload:
         lengths = (length,) * self.objective.rows.documents
         positions = np.tile(np.arange(length), len(lengths))
         ids = np.zeros_like(positions)
-        source = Sample(0, ids, positions, lengths) if spec.has_encoder else None
+        source = (
+            Sample(0, ids, positions, lengths) if isinstance(spec, EncoderDecoderSpec) else None
+        )
         sample = Sample(0, ids, positions, lengths, targets=ids, source=source)
         self.sample = self.objective.planned_sample(sample)
         self.experts = min((block.experts for block in self.blocks if block.experts), default=0)
