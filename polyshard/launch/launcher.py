@@ -23,7 +23,7 @@ from polyshard.core.job import PORTS, Job, cores, environment
 from polyshard.core.parallel.layout import Layout
 from polyshard.launch.callback import answering, call_launcher
 from polyshard.launch.failure import Stopped
-from polyshard.launch.supervisor import StopRequest
+from polyshard.launch.rank_guards import StopRequest
 from polyshard.launch.task import read_result, write_task
 
 Process: TypeAlias = "subprocess.Popen[bytes]"

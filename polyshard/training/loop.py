@@ -16,7 +16,7 @@ from polyshard.core.errors import RunError
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
-from polyshard.launch.supervisor import StopRequest, Watchdog
+from polyshard.launch.rank_guards import StopRequest, Watchdog
 from polyshard.storage import durable
 from polyshard.training.config import PATHS, flatten
 from polyshard.training.profile import Profile

@@ -13,7 +13,7 @@ import polyshard
 from polyshard.core.job import Job
 from polyshard.launch import launcher
 from polyshard.launch.failure import Stopped
-from polyshard.launch.supervisor import StopRequest
+from polyshard.launch.rank_guards import StopRequest
 from tests import runs
 from tests.helpers import column, command, wait_for
 

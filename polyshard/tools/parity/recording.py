@@ -8,7 +8,7 @@ from pathlib import Path
 
 from polyshard.core.batch.sample import Sample
 from polyshard.core.job import Job
-from polyshard.launch.supervisor import Watchdog
+from polyshard.launch.rank_guards import Watchdog
 from polyshard.settings import Settings
 from polyshard.tools.parity.observer import Observer
 from polyshard.tools.parity.trace import TraceWriter

@@ -15,7 +15,7 @@ from polyshard.lora.adapter import FACTORS
 from polyshard.models import Spec
 from polyshard.weights.export.adapter import merged_reader
 from polyshard.weights.export.entries import Entry, Files
-from polyshard.weights.huggingface.file_names import Parts, Renamed, stored_parts
+from polyshard.weights.huggingface.tensor_names import Parts, Renamed, stored_parts
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import Weights
 from polyshard.weights.sources.tensor_files import Index

@@ -16,7 +16,7 @@ from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import read_fields
-from polyshard.weights.huggingface.file_names import Renamed
+from polyshard.weights.huggingface.tensor_names import Renamed
 from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.store import OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers

@@ -13,7 +13,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.paths import leaf, parent, prefixes
 from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.lora.targets import Modules, endings
-from polyshard.weights.huggingface.file_names import Renamed
+from polyshard.weights.huggingface.tensor_names import Renamed
 from polyshard.weights.peft import experts
 from polyshard.weights.peft.config import MERGE, PeftConfig, Rules
 from polyshard.weights.peft.factors import Factors, disagreement
