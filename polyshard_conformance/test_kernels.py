@@ -49,7 +49,7 @@ def fp64():
         optimizer.step()
 
     def uniform(streams, count, like):
-        bits = addressed.mix(streams[:, None], np.arange(count))
+        bits = addressed.splitmix64(streams[:, None], np.arange(count))
         return torch.tensor([[(int(b) // 2**12 + 0.5) / 2**52 for b in row] for row in bits])
 
     def grouped_matmul(x, stack, segments, tb):
@@ -127,9 +127,11 @@ def test_adamw_rounds_a_value_alike_wherever_it_lies(ops):
 
 
 def test_the_noise_of_sampling_is_exact(ops):
-    streams = addressed.mix(0, np.arange(5))
+    streams = addressed.splitmix64(0, np.arange(5))
     numbers = ops.numpy(ops.uniform(streams, 999, ops.tensor(np.zeros(1))))
-    assert_close(numbers, addressed.uniform(addressed.mix(streams[:, None], np.arange(999))), 0)
+    assert_close(
+        numbers, addressed.uniform(addressed.splitmix64(streams[:, None], np.arange(999))), 0
+    )
 
 
 def test_rows_are_ranked_and_summed(ops):

@@ -15,7 +15,7 @@ def plan(
     per_host: Annotated[int, Option(help="Devices in one host.")] = 8,
     as_json: Annotated[bool, Option("--json", help='{"layouts": [...]}, best first.')] = False,
     gpu: Annotated[str | None, Option(help="A preset of memory and speeds, such as h100.")] = None,
-    tflops: Annotated[float | None, Option(help="A device's peak, in train.precision.")] = None,
+    tflops: Annotated[float | None, Option(help="Peak TFLOP/s at train.precision.")] = None,
     memory_bandwidth: Annotated[float | None, Option(help="GB/s of one device.")] = None,
     intra_host: Annotated[float | None, Option(help="GB/s from a device within its host.")] = None,
     inter_host: Annotated[float | None, Option(help="GB/s from a device to other hosts.")] = None,

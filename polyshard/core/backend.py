@@ -183,8 +183,8 @@ class Backend(
 
     def dropout(self, x: Tensor, p: float, seed: int) -> Tensor:
         """Apply dropout from the framework's own generator, seeded first. The default hashes."""
-        rows = addressed.mix(seed, np.arange(np.prod(x.shape[:-1], dtype=int)))
-        columns = addressed.mix(addressed.key(seed), np.arange(x.shape[-1]))
+        rows = addressed.splitmix64(seed, np.arange(np.prod(x.shape[:-1], dtype=int)))
+        columns = addressed.splitmix64(addressed.key(seed), np.arange(x.shape[-1]))
         keys = dropout_masks.send_keys(self, rows.reshape(*x.shape[:-1], 1), columns, p, x)
         return self.dropout_mask(keys, p, x)(x)
 

@@ -26,7 +26,7 @@ from polyshard.data.rows.cells import Cells, cells_of, ids_of
 from polyshard.data.rows.examples import EMPTY, example_of
 from polyshard.data.rows.forms import Dialogue, Text, read_dialogue, read_text
 from polyshard.data.rows.framing import Framing, PendingRow
-from polyshard.data.rows.pairs import pair_of
+from polyshard.data.rows.pairs import prepare_pair
 from polyshard.data.rows.survey import ChatEvidence, chat_evidence, chat_layouts
 from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located
@@ -232,7 +232,7 @@ class Encoder:
         else:
             form = read_text(cells, note, has_encoder=isinstance(self.spec, EncoderDecoderSpec))
         if self.pairs:
-            return pair_of(form, self._framing, note)
+            return prepare_pair(form, self._framing, note)
         return example_of(form, self._framing, note)
 
     def _is_chat(self, cells: Cells) -> bool | None:

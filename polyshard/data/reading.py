@@ -202,5 +202,5 @@ def _held_out(count: int, share: float | None) -> Array:
     size = min(max(1, round(share * count)), count - 1) if share else 0
     streams = np.full(size, addressed.key("validation"), np.uint64)
     held = np.zeros(count, bool)
-    held[addressed.shuffled(streams, np.arange(size), count)] = True
+    held[addressed.permuted(streams, np.arange(size), count)] = True
     return held

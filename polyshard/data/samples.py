@@ -63,7 +63,7 @@ class Dataset(ABC):
     def order(self, stream: int, draws: Array) -> Array:
         """Return the index of the sample that each of the run's `draws` gets."""
         epochs, places = np.divmod(draws, size := len(self))
-        return addressed.shuffled(addressed.mix(stream, epochs), places, size)
+        return addressed.permuted(addressed.splitmix64(stream, epochs), places, size)
 
     def drawn(self, seed: int, draws: range) -> Samples:
         """Return each sample that any of the run's `draws` gets, once."""

@@ -42,7 +42,7 @@ class Sampling(Settings):
         ids = self._candidates(scores)
         # Gumbel-max, with noise addressed by token. Rounding in the logits can then change the
         # pick only in a near tie, where a walk along the cumulative sum has a seam at every token.
-        noise = addressed.uniform(addressed.mix(addressed.key(self.seed, *address), ids))
+        noise = addressed.uniform(addressed.splitmix64(addressed.key(self.seed, *address), ids))
         return int(ids[(scores[ids] - np.log(-np.log(noise))).argmax()])
 
     def _candidates(self, scores: Array) -> Array:

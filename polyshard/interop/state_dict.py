@@ -61,9 +61,9 @@ def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
             ops.overwrite(x.tensor, ops.cast(ops.tensor(values, x.tensor), x.tensor))
     for _, layer in walk(ops, module, ""):
         if isinstance(layer, Model):
-            layer.checks.note_filled(layer)
+            layer.checks.record_initial_shards(layer)
         elif isinstance(layer, FirstCall):
-            layer.note_filled()
+            layer.record_initial_shards()
 
 
 @dataclass(frozen=True)

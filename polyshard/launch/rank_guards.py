@@ -1,4 +1,4 @@
-"""Two guards around a rank's loop: a watchdog for silent peers, and a handler of stop signals."""
+"""Two guards around a rank's loop: a watchdog that ends a stall, and a handler of stop signals."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 class Watchdog(ExitStack):
-    """A timer that ends this rank if it goes `job.timeout` seconds without a `beat`."""
+    """A context manager that ends this rank if it goes `job.timeout` seconds without a `beat`.
+
+    A job of one rank has no peer to wait for, and is never ended.
+    """
 
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -35,7 +38,10 @@ class Watchdog(ExitStack):
             threading.Thread(target=self._watch, daemon=True).start()
 
     def beat(self, doing: str, at_least: float = 0) -> None:
-        """Restart the timer, with `at_least` seconds. A time-out says what the rank was `doing`."""
+        """Restart the timer for the longer of `job.timeout` and `at_least` seconds.
+
+        The message of a time-out says what the rank was `doing`.
+        """
         seconds = max(self.job.timeout, at_least)
         self.state = doing, seconds, time.monotonic() + seconds
         # `_watch` cannot run if a framework waits while it holds the GIL, but faulthandler can.
@@ -55,10 +61,11 @@ class Watchdog(ExitStack):
 
 
 class StopRequest(ExitStack):
-    """The first of the `STOP_SIGNALS`, noted for the loop to act on. A second Ctrl-C stops at once.
+    """A context manager that keeps the first stop signal in `signal`, for the loop to poll.
 
-    On exit it puts the program's own handlers back. If the program has a Python handler for
-    SIGUSR1, such as one that requeues the job, that gets the signal then, once the run is saved.
+    That is 0 until one arrives, and always off the main thread. A Ctrl-C after it stops at once. On
+    exit the program's own handlers are put back. A SIGUSR1 is then raised again for the program's
+    Python handler, if it has one, so that a job is requeued only once its run is saved.
     """
 
     def __init__(self) -> None:
@@ -72,22 +79,22 @@ class StopRequest(ExitStack):
                 if not is_nohup:
                     self._take_over(number)
 
-    def note(self, number: int, frame: Any = None) -> None:
-        """Handle a stop signal by remembering it."""
+    def _handle(self, number: int, frame: Any = None) -> None:
+        """Remember a stop signal, or raise `Stopped` at a Ctrl-C that follows one."""
         if self.signal and number == signal.SIGINT:
             raise failure.Stopped(number)
         self.signal = self.signal or number
         self.had_sigusr1 |= number == signal.SIGUSR1
 
     def _take_over(self, number: int) -> None:
-        """Install `note` as the signal's handler, and restore the previous one on exit."""
+        """Install our handler for the signal, and restore the previous one on exit."""
         if number == signal.SIGUSR1:
             # `signal.signal` does not return a handler that is set in C, as faulthandler's is.
             sigaction = ctypes.CDLL(None).sigaction
             action = ctypes.create_string_buffer(_SIGACTION_BYTES)
             if sigaction(number, None, action) == 0:
                 self.callback(sigaction, number, action, None)
-        previous = signal.signal(number, self.note)
+        previous = signal.signal(number, self._handle)
         self.callback(signal.signal, number, previous or signal.SIG_DFL)
 
     def _pass_on_sigusr1(self) -> None:

@@ -34,7 +34,7 @@ def build(
     check_same([mesh.world], given | spec.model_dump(), "give build the same on every rank")
     for parameter in model.declared():
         parameter.initialise(seed)
-    model.checks.note_filled(model)
+    model.checks.record_initial_shards(model)
     return model
 
 

@@ -5,7 +5,6 @@ Activations are [tokens, features]: a batch's real tokens, laid end to end.
 
 from __future__ import annotations
 
-import inspect
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -69,6 +68,12 @@ class DecoderLayer(Module):
     branch's output passes through any `dropout` and is multiplied by any `gain`.
     """
 
+    # LLaMA's arrangement, for a subclass whose constructor makes the four modules itself.
+    _attention_branch, _mlp_branch = _BRANCHES["pre"]
+    _branch_gain: float | None = None
+    _mlp_name = "mlp"
+    _mlp_takes_batch = False
+
     def __init__(
         self,
         mesh: Mesh,
@@ -87,8 +92,7 @@ class DecoderLayer(Module):
             self.input_layernorm = spec.make_norm(mesh)
         self.self_attn = spec.make_attention(mesh, index)
         self.post_attention_layernorm = spec.make_norm(mesh)
-        mlp = spec.make_mlp(mesh, index)
-        setattr(self, mlp_name, mlp)
+        setattr(self, mlp_name, spec.make_mlp(mesh, index))
         if norms == "sandwich":
             self.pre_feedforward_layernorm = spec.make_norm(mesh)
         if norms != "pre":
@@ -102,7 +106,7 @@ class DecoderLayer(Module):
         self._mlp_branch = mlp_branch
         self._branch_gain = gain
         self._mlp_name = mlp_name
-        self._mlp_uses_batch = _uses_batch(mlp)
+        self._mlp_takes_batch = spec.mlp_takes_batch(index)
 
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         # Both sublayers are called from here. A compiler's graph may end inside one, and a helper
@@ -113,7 +117,7 @@ class DecoderLayer(Module):
 
         mlp = getattr(self, self._mlp_name)
         y = self._branch_input(self._mlp_branch, x)
-        y = mlp(y, batch) if self._mlp_uses_batch else mlp(y)
+        y = mlp(y, batch) if self._mlp_takes_batch else mlp(y)
         return x + self._branch_output(self._mlp_branch, y, batch)
 
     def _branch_input(self, branch: _Branch, x: Tensor) -> Tensor:
@@ -125,14 +129,6 @@ class DecoderLayer(Module):
         if branch.dropout:
             y = getattr(self, branch.dropout)(y, batch)
         return y if self._branch_gain is None else y * self._branch_gain
-
-
-def _uses_batch(mlp: Any) -> bool:
-    """Return whether an MLP's `forward` has a second argument that is required or named batch."""
-    _, *others = inspect.signature(getattr(mlp, "forward", mlp)).parameters.values()
-    if not others or others[0].kind is inspect.Parameter.VAR_KEYWORD:
-        return False
-    return others[0].name == "batch" or others[0].default is inspect.Parameter.empty
 
 
 class Attention(Module):
@@ -225,6 +221,10 @@ class DecoderSpec(Spec):
 
     def make_attention(self, mesh: Mesh, index: int) -> Module:
         return Attention(mesh, self, index)
+
+    def mlp_takes_batch(self, index: int) -> bool:
+        """Return whether a layer calls its MLP with `(x, batch)`, and not with `(x)` alone."""
+        return False
 
     def make_mlp(self, mesh: Mesh, index: int) -> Module:
         return MLP(mesh, self)

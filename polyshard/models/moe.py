@@ -49,7 +49,9 @@ class SparseMLP(Module):
             ops = self.ops
             wide = ops.widen(x)
             # The noise is addressed as dropout's masks are.
-            streams = addressed.mix(batch.own(batch.row_addresses), addressed.key(self.bound_path))
+            streams = addressed.splitmix64(
+                batch.own(batch.row_addresses), addressed.key(self.bound_path)
+            )
             noise = ops.uniform(streams, x.shape[1], wide) * (2 * self.jitter) + (1 - self.jitter)
             x = ops.cast(wide * noise, x)
         weights, chosen = getattr(self, self.router_name)(x, batch)
@@ -106,6 +108,9 @@ class SparseSpec(DecoderSpec):
     def make_layer(self, mesh: Mesh, index: int) -> Module:
         kind = SparseLayer if self.is_sparse(index) else DecoderLayer
         return kind(mesh, self, index)
+
+    def mlp_takes_batch(self, index: int) -> bool:
+        return self.is_sparse(index)
 
     def make_mlp(self, mesh: Mesh, index: int) -> Module:
         return SparseMLP(mesh, self) if self.is_sparse(index) else MLP(mesh, self)

@@ -69,7 +69,7 @@ def load_store(
     if store.adapter:
         adapt(model, store.adapter)
     weights.fill(model.declared())
-    model.checks.note_filled(model)
+    model.checks.record_initial_shards(model)
     model.generation_config = store.generation_config
     if weights.base:
         base = weights.base.source

@@ -53,7 +53,7 @@ def test_initial_values_are_standard_normal_and_uncorrelated():
 @pytest.mark.parametrize("shape", [(70_001,), (300, 257), (3, 40_000), (40, 50, 60)])
 def test_initial_values_are_box_muller_of_their_places_on_any_number_of_threads(shape, threads):
     stream = addressed.key(0, "weight")
-    bits = addressed.mix(stream, np.arange(np.prod(shape))).reshape(shape)
+    bits = addressed.splitmix64(stream, np.arange(np.prod(shape))).reshape(shape)
     high, low = (x.astype(np.float64) for x in divmod(bits, np.uint64(2**32)))
     expected = np.sqrt(-2 * np.log((high + 0.5) / 2**32)) * np.cos(low * (2 * np.pi / 2**32))
     drawn = addressed.normal(stream, shape, (slice(None),) * len(shape), threads)
@@ -62,4 +62,7 @@ def test_initial_values_are_box_muller_of_their_places_on_any_number_of_threads(
 
 def test_the_hash_is_splitmix64():
     """Its published first outputs for seed 0. A change here would change every user's runs."""
-    assert addressed.mix(0, np.arange(2)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    assert addressed.splitmix64(0, np.arange(2)).tolist() == [
+        0xE220A8397B1DCDAF,
+        0x6E789E6AA1B965F4,
+    ]

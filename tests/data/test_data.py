@@ -76,7 +76,9 @@ def test_each_epoch_is_another_shuffle_of_everything():
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
     assert order(0, 4) == order(0, 5) != order(1, 4)
-    places = addressed.shuffled(addressed.mix(0, np.arange(4000) // 10), np.arange(4000) % 10, 10)
+    places = addressed.permuted(
+        addressed.splitmix64(0, np.arange(4000) // 10), np.arange(4000) % 10, 10
+    )
     assert np.abs(places.reshape(400, 10).mean(0) - 4.5).max() < 0.5
 
 

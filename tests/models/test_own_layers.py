@@ -41,16 +41,20 @@ class DoublingWithBatch(Module):
 
 
 class DoublingWithOption(Module):
-    def forward(self, x, factor=2):
-        return x * factor
+    def forward(self, x, batch=None):
+        assert batch is None
+        return x * 2
 
 
 @pytest.mark.parametrize("mlp", [DoublingWithBatch, DoublingWithOption])
-def test_an_mlp_gets_the_batch_only_if_it_asks_for_it(mesh, mlp):
+def test_an_mlp_gets_the_batch_only_if_its_spec_says_so(mesh, mlp):
     def with_mlp(kind):
         class Own(Plain):
             def make_mlp(self, mesh, index):
                 return kind(mesh)
+
+            def mlp_takes_batch(self, index):
+                return kind is DoublingWithBatch or super().mlp_takes_batch(index)
 
         return Own
 
@@ -64,6 +68,22 @@ def test_a_derived_layer_calls_the_mlp_with_or_without_the_batch(mesh, gives_bat
             x = x + self.self_attn(self.input_layernorm(x), rotation, batch)
             y = self.post_attention_layernorm(x)
             return x + (self.mlp(y, batch) if gives_batch else self.mlp(y))
+
+    class Own(Plain):
+        def make_layer(self, mesh, index):
+            return Layer(mesh, self, index)
+
+    assert_close(logits(Own, mesh), logits(Plain, mesh), 0)
+
+
+def test_a_derived_layer_may_make_its_modules_itself_and_inherit_the_forward_pass(mesh):
+    class Layer(DecoderLayer):
+        def __init__(self, mesh, spec, index):
+            Module.__init__(self, mesh)
+            self.input_layernorm = spec.make_norm(mesh)
+            self.self_attn = spec.make_attention(mesh, index)
+            self.post_attention_layernorm = spec.make_norm(mesh)
+            self.mlp = spec.make_mlp(mesh, index)
 
     class Own(Plain):
         def make_layer(self, mesh, index):

@@ -15,32 +15,32 @@ from polyshard.core.job import Job
 
 
 class Doorbell:
-    """A connection to every other rank of the job."""
+    """A barrier without a time-out for any of the job's ranks, over a socket to each peer."""
 
     def __init__(self, job: Job, store: Any) -> None:
         self.rank = job.rank
-        self.lines: dict[int, socket.socket] = {}
+        self.sockets: dict[int, socket.socket] = {}
         address = job.own_address()
         with socket.create_server((address, 0), backlog=job.size) as server:
             store.set(f"polyshard/{job.rank}", f"{address} {server.getsockname()[1]}")
             for peer in range(job.rank):
                 host, port = store.get(f"polyshard/{peer}").decode().split()
-                self.lines[peer] = socket.create_connection((host, int(port)))
-                self.lines[peer].sendall(job.rank.to_bytes(4, "little"))
+                self.sockets[peer] = socket.create_connection((host, int(port)))
+                self.sockets[peer].sendall(job.rank.to_bytes(4, "little"))
             for _ in range(job.rank + 1, job.size):
-                line, _ = server.accept()
-                self.lines[int.from_bytes(line.recv(4, socket.MSG_WAITALL), "little")] = line
-        for line in self.lines.values():
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                link, _ = server.accept()
+                self.sockets[int.from_bytes(link.recv(4, socket.MSG_WAITALL), "little")] = link
+        for link in self.sockets.values():
+            link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def meet(self, ranks: Iterable[int]) -> None:
         """Return once each of `ranks` has asked to meet this one too."""
         peers = [rank for rank in ranks if rank != self.rank]
         try:
             for peer in peers:
-                self.lines[peer].sendall(b"!")
+                self.sockets[peer].sendall(b"!")
             for peer in peers:
-                if not self.lines[peer].recv(1):
+                if not self.sockets[peer].recv(1):
                     raise ConnectionResetError
         except ConnectionError:
             raise RunError(f"rank {peer} has left while rank {self.rank} waits for it") from None

@@ -16,7 +16,7 @@ from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import Array, Backend, Tensor
-from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random import addressed
@@ -180,7 +180,7 @@ class FastKernels(Backend):
         return partial(self.apply, fused.Dropout(keys, p))
 
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+        self, logits: Tensor, targets: Tensor, softmax: SoftmaxOptions, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         kernel = fused.cross_entropy if self._fuses(logits) else super().cross_entropy
         return kernel(logits, targets, softmax, with_gradient)

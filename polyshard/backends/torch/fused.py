@@ -22,7 +22,7 @@ from torch.nn import functional as F
 
 from polyshard.core.backend import Tensor
 from polyshard.core.errors import RunError
-from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.random.dropout_masks import Keys
 
 FEW_ROWS = 64  # up to here, as in decoding, a compiled call costs the host more than it saves
@@ -179,7 +179,7 @@ def logits_gradient(
 
 
 def cross_entropy(
-    logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+    logits: Tensor, targets: Tensor, softmax: SoftmaxOptions, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Compute the loss and its gradient in two passes over the logits, in their own type.
 

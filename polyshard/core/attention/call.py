@@ -48,7 +48,7 @@ class Sequences:
         """Whether a causal mask covers fewer queries than keys."""
         return self.needs_mask and self.queries != self.keys
 
-    def binding(self, window: int | None) -> int | None:
+    def effective_window(self, window: int | None) -> int | None:
         """Return `window`, or None if every sequence is too short for it to hide a key."""
         return window if window and max(self.keys) > window else None
 

@@ -119,7 +119,9 @@ class Batch:
         seed, step = self.step.seed, self.step.number
         return np.concatenate(
             [
-                addressed.mix(addressed.key(seed, step, s.place), np.arange(len(s.input_ids)))
+                addressed.splitmix64(
+                    addressed.key(seed, step, s.place), np.arange(len(s.input_ids))
+                )
                 for s in self.samples
             ]
         )

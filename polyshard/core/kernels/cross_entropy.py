@@ -13,17 +13,17 @@ from polyshard.core.tensors import Tensor, TensorOps
 
 
 @dataclass(frozen=True)
-class Softmax:
-    """A softmax over `vocab_size` logits, of which this rank holds `columns`."""
+class SoftmaxOptions:
+    """The settings of a softmax over `vocab_size` logits, of which this rank holds `columns`."""
 
     columns: range
     vocab_size: int
-    smoothing: float = 0.0
-    # Turns this rank's log-sum-exps and expected logits into those of whole rows. It is None if
-    # this rank holds whole rows.
+    smoothing: float = 0.0  # of the labels
+    # Reduces each row's log-sum-exp and expected logit over the vocabulary-parallel ranks, if there
+    # are any. The expected logit is (1 - smoothing) * the target's + smoothing * the mean logit.
     combine: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
     cap: float | None = None  # the softmax is of cap * tanh(logits / cap)
-    # Columns of zeros that the caller needs after the gradient's. A kernel may write them itself.
+    # A kernel may append this many columns of zeros to the gradient. Otherwise the caller does.
     padding: int = 0
 
 
@@ -32,7 +32,7 @@ def _check(ops: Any, new: Inputs) -> Sequence[Tensor]:
     results, targets = [], ops.tensor(new.rng.integers(0, 5003, ROWS))
     for cap, padding in ((None, 0), (5.0, 53)):
         logits = (new(ROWS, 5003 + padding) * 4)[:, :5003]
-        softmax = Softmax(range(5003), 5003, 0.1, cap=cap, padding=padding)
+        softmax = SoftmaxOptions(range(5003), 5003, 0.1, cap=cap, padding=padding)
         losses, grad = ops.cross_entropy(logits, targets, softmax, True)
         results += [losses, padded(ops, grad, 1, 5003 + padding)]
     return results
@@ -41,11 +41,12 @@ def _check(ops: Any, new: Inputs) -> Sequence[Tensor]:
 class CrossEntropyKernel(TensorOps):
     @kernel(_check)
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+        self, logits: Tensor, targets: Tensor, softmax: SoftmaxOptions, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Return each row's loss, as [rows, 1] in at least fp32, and the gradient of the logits.
 
-        A target outside this rank's columns belongs to another rank.
+        The gradient is that of the losses' sum, and is None unless `with_gradient` is set. A target
+        outside this rank's columns belongs to another rank.
         """
         cap = softmax.cap
         if not cap:
@@ -56,9 +57,9 @@ class CrossEntropyKernel(TensorOps):
 
 
 def _uncapped(
-    ops: TensorOps, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+    ops: TensorOps, logits: Tensor, targets: Tensor, softmax: SoftmaxOptions, with_gradient: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """Compute the loss as the log-sum-exp, less the logit that the smoothed label expects."""
+    """Compute the loss as the log-sum-exp minus the expected logit."""
     rows, width = logits.shape
     wide, smoothing = ops.widen(logits), softmax.smoothing
     row = ops.arange(rows, targets)
@@ -67,27 +68,27 @@ def _uncapped(
 
     probs = ops.softmax(wide)
     lse = log_sum_exp(ops, wide, probs)
-    # Rows whose target is elsewhere take a zero, and are not multiplied by one: -inf * 0 is NaN.
+    # Select a zero where the target is on another rank. A 0/1 mask would give -inf * 0 = NaN.
     picked = [ops.zeros([1, 1], wide), ops.take_rows(wide.reshape([-1, 1]), cells)]
     expected = ops.take_rows(ops.concat(picked, 0), (row + 1) * is_held) * (1 - smoothing)
     if smoothing:
         expected = expected + ops.sum(wide, -1) * (smoothing / softmax.vocab_size)
-    whole, expected = softmax.combine(lse, expected) if softmax.combine else (lse, expected)
+    row_lse, expected = softmax.combine(lse, expected) if softmax.combine else (lse, expected)
     if not with_gradient:
-        return whole - expected, None
+        return row_lse - expected, None
 
-    flat = (probs * ops.exp(lse - whole) if softmax.combine else probs).reshape([-1, 1])
+    flat = (probs * ops.exp(lse - row_lse) if softmax.combine else probs).reshape([-1, 1])
     label = ops.cast(is_held, wide).reshape([-1, 1]) * (1 - smoothing)
     grad = ops.put_rows(flat, cells, ops.take_rows(flat, cells) - label).reshape([rows, width])
     if smoothing:
         grad = grad - smoothing / softmax.vocab_size
-    return whole - expected, ops.cast(grad, logits)
+    return row_lse - expected, ops.cast(grad, logits)
 
 
 def log_sum_exp(ops: TensorOps, x: Tensor, probs: Tensor) -> Tensor:
     """Return the log-sum-exp along the last dimension of `x`, given its softmax.
 
-    It comes from the largest probability, which is exact where Paddle's log_softmax clamps at -64.
+    It is max(x) - log(max(probs)), because Paddle's log_softmax clamps at -64.
     Dividing by the sum removes the 1e-5 or so that kernels lose on a long row.
     """
     return ops.max(x, -1) - ops.log(ops.max(probs, -1) / ops.sum(probs, -1))

@@ -30,6 +30,8 @@ def _check_sum_outer(ops: Any, new: Inputs) -> Sequence[Tensor]:
 
 
 class MatmulKernels(ElementwiseKernels):
+    """The plain forms, which a backend may override. The outer products need no autograd."""
+
     @kernel(_check_linear)
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return `x @ weight.T + bias`. The weight is [out, in] on every backend."""
@@ -38,17 +40,20 @@ class MatmulKernels(ElementwiseKernels):
 
     @kernel(_check_add_linear)
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-        """Return `total + linear(x, weight)`, recorded by autograd. It may overwrite `total`."""
+        """Return `total + linear(x, weight)`. It may overwrite `total`."""
         return total + self.linear(x, weight)
 
     @kernel(_check_add_outer)
     def add_outer(self, total: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Return `total + a.T @ b`. It may overwrite `total`."""
+        """Return `total + a.T @ b` in the operands' type. It may overwrite `total`."""
         return total + self.matmul(a, b, ta=True)
 
     @kernel(_check_sum_outer)
     def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-        """Return `total + a.T @ b` in at least fp32. A `total` of None stands for zeros."""
+        """Return `total + a.T @ b` in at least fp32, even for 16-bit operands.
+
+        It may overwrite `total`. A `total` of None stands for zeros.
+        """
         if total is not None and total.dtype == a.dtype:
             return self.add_outer(total, a, b)
         return self.accumulate(total, self.matmul(a, b, ta=True))

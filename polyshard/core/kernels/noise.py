@@ -14,13 +14,13 @@ from polyshard.core.tensors import Array, Tensor, TensorOps
 
 
 def _check_dropout_mask(ops: Any, new: Inputs) -> Sequence[Tensor]:
-    x, hashes = new.leaf(ROWS, WIDTH), addressed.mix(0, np.arange(ROWS + WIDTH))
+    x, hashes = new.leaf(ROWS, WIDTH), addressed.splitmix64(0, np.arange(ROWS + WIDTH))
     keys = send_keys(ops, hashes[:ROWS, None], hashes[None, ROWS:], 0.25, x)
     return new.with_gradients(ops.dropout_mask(keys, 0.25, x)(x))
 
 
 def _check_uniform(ops: Any, new: Inputs) -> Sequence[Tensor]:
-    return [ops.uniform(addressed.mix(0, np.arange(3)), 5003, ops.tensor(np.zeros(1)))]
+    return [ops.uniform(addressed.splitmix64(0, np.arange(3)), 5003, ops.tensor(np.zeros(1)))]
 
 
 class NoiseKernels(TensorOps):
@@ -33,5 +33,5 @@ class NoiseKernels(TensorOps):
     @kernel(_check_uniform)
     def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
         """Return each stream's first `count` uniform numbers, in the type of `like`."""
-        bits = addressed.mix(streams[:, None], np.arange(count))
+        bits = addressed.splitmix64(streams[:, None], np.arange(count))
         return self.tensor(addressed.uniform(bits), like)

@@ -134,7 +134,7 @@ class DotProductAttention(_Attention):
         dropout = self.dropout.for_attention(
             batch, batch, self.heads[mine.start : mine.stop], exchange.share
         )
-        window = sequences.binding(self.window)
+        window = sequences.effective_window(self.window)
         masks: list[Array | None] = []
         if self.window and _has_gaps(batch):
             window, wholes = None, _window_masks(batch, self.window)
@@ -167,7 +167,10 @@ class DotProductAttention(_Attention):
         if batch.cache is not None:
             k, v, sequences = self._through_cache(k, v, sequences, batch, bias is not None)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
-        window, masks = sequences.binding(self.window), [sample.mask for sample in batch.samples]
+        window, masks = (
+            sequences.effective_window(self.window),
+            [sample.mask for sample in batch.samples],
+        )
         if self.window and _has_gaps(batch):
             window, masks = None, self.ops.eager(_window_masks)(batch, self.window)
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)

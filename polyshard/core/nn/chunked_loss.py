@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.joining import padded
-from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.nn.products import Defer
 
 # Logits held at a time: enough rows for an efficient matmul, few enough to stay small.
@@ -30,7 +30,7 @@ class Chunks:
     """Projection and cross-entropy, `size` rows at a time. At most one chunk is ever held."""
 
     ops: Backend
-    softmax: Softmax
+    softmax: SoftmaxOptions
     targets: Tensor
     size: int
     is_recorded: bool  # by autograd

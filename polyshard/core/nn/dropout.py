@@ -66,11 +66,11 @@ class Dropout(Module):
     def _rows(self, batch: Batch) -> Array:
         """Return a hash for each token that this layer is given."""
         tokens = batch.row_addresses if self.is_inside else batch.own(batch.row_addresses)
-        return addressed.mix(tokens, addressed.key(self.bound_path))
+        return addressed.splitmix64(tokens, addressed.key(self.bound_path))
 
     def _keys(self, batch: Batch, width: int, like: Tensor) -> Keys:
         stream = addressed.key(batch.step.seed, batch.step.number, self.bound_path)
-        columns = addressed.mix(stream, self.first + np.arange(width))
+        columns = addressed.splitmix64(stream, self.first + np.arange(width))
         return send_keys(self.ops, self._rows(batch)[:, None], columns[None, :], self.p, like)
 
     def _attention_mask(
@@ -81,8 +81,10 @@ class Dropout(Module):
             tokens = [
                 queries.token_addresses[x.start : x.stop] for x in (share.queries, share.keys)
             ]
-        rows, columns = (addressed.mix(each, addressed.key(self.bound_path)) for each in tokens)
-        rows = addressed.mix(rows[:, None], np.asarray(heads))
+        rows, columns = (
+            addressed.splitmix64(each, addressed.key(self.bound_path)) for each in tokens
+        )
+        rows = addressed.splitmix64(rows[:, None], np.asarray(heads))
         seed = _seed(rows[0, 0]) if queries.step.dropout == "native" else None
         return AttentionDropout(self.p, rows, columns, seed)
 

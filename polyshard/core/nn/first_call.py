@@ -36,12 +36,12 @@ class FirstCall:
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        self.note_filled()
+        self.record_initial_shards()
 
-    def note_filled(self: Any) -> None:
-        """Remember a sample of the weight, just after every rank has been given its own share."""
+    def record_initial_shards(self: Any) -> None:
+        """Sample the freshly loaded shard, so that a later broadcast over it can be detected."""
         is_divided = "weight" in self.shardings and not self.shardings["weight"].is_copied
-        self.as_filled = sample(self.ops, self.weight) if is_divided else None
+        self.initial_sample = sample(self.ops, self.weight) if is_divided else None
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Tensor:
         forward = super().forward  # type: ignore[misc]
@@ -54,8 +54,8 @@ class FirstCall:
 
 def _checked(layer: Any, forward: Any, *inputs: Any, **named: Any) -> Tensor:
     ops, tp, kind = layer.ops, layer.mesh.tp, type(layer).__name__
-    if layer.as_filled:
-        check_divided(tp, layer.weight, layer.as_filled)
+    if layer.initial_sample:
+        check_divided(tp, layer.weight, layer.initial_sample)
     if not getattr(layer, "input_is_parallel", False):
         place, name = _WHOLE[_name_of(layer._neutral)]
         x = inputs[place] if place < len(inputs) else named.get(name)

@@ -12,7 +12,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.sample import IGNORE
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group
-from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.nn.layers import check_ids
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
@@ -76,10 +76,10 @@ class ParallelCrossEntropy(Module):
 
 def parallel_softmax(
     tp: Group, columns: range, vocab_size: int, smoothing: float, cap: float | None = None
-) -> Softmax:
+) -> SoftmaxOptions:
     """Describe a softmax of which each rank of `tp` holds some columns."""
     combine = partial(_combine, tp) if tp.size > 1 else None
-    return Softmax(columns, vocab_size, smoothing, combine, cap)
+    return SoftmaxOptions(columns, vocab_size, smoothing, combine, cap)
 
 
 def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,7 +94,7 @@ def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
 @dataclass(frozen=True)
 class _RowLosses:
     ops: Backend
-    softmax: Softmax
+    softmax: SoftmaxOptions
     targets: Tensor
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Sequence[Tensor]]:

@@ -125,7 +125,7 @@ def check_first_call(layer: Any) -> None:
     """Have a layer make the checks that it would if a user had put it in their own module."""
     if can_check(layer._neutral, layer.mesh):
         layer.__class__ = _native(layer._neutral, layer.ops.Module, checks=True)
-        layer.note_filled()
+        layer.record_initial_shards()
 
 
 @functools.cache

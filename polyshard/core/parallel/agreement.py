@@ -50,13 +50,13 @@ def check_same(groups: Sequence[Group], values: Mapping[str, Any], fix: str) -> 
             raise InputError(f"the ranks disagree: {name} {found}; {fix}")
 
 
-def check_divided(group: Group, shard: Tensor, as_filled: list[float]) -> None:
+def check_divided(group: Group, shard: Tensor, initial_sample: list[float]) -> None:
     """Raise if a broadcast has given all ranks of `group` the first one's `shard` of a matrix.
 
-    `as_filled` is its `sample` when we last wrote it. If the first rank's has changed since then,
-    the user may have drawn equal values on every rank, which is legal and gets only a warning.
+    `initial_sample` is its `sample` when we last wrote it. If the first rank's has changed since
+    then, the user may have drawn equal values on every rank, which is legal and only warned of.
     """
-    now, before = zip(*group.exchange([sample(group.backend, shard), as_filled]), strict=True)
+    now, before = zip(*group.exchange([sample(group.backend, shard), initial_sample]), strict=True)
     is_regular = len(set(now[0])) <= 2  # such as zeros or an identity
     if group.size == 1 or now == before or is_regular or any(each != now[0] for each in now):
         return

@@ -132,7 +132,7 @@ class Parameter:
         """Return a reader of the values that this parameter has in a new model."""
         # Not the framework's number of threads, which torchrun sets to 1.
         mean, threads = self.sharding.mean, self.mesh.backend.job.own_cores
-        standard = addressed.standard_uniform if self.sharding.uniform else addressed.normal
+        standard = addressed.unit_variance_uniform if self.sharding.uniform else addressed.normal
 
         def draw(piece: Piece) -> Array:
             if piece.std == 0:

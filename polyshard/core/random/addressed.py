@@ -1,4 +1,8 @@
-"""Random values that are a function of their address, so that no layout can change them."""
+"""Counter-based random numbers, which are the same under any sharding.
+
+A value depends only on its address, such as a seed, a tensor's name and a position. `key` hashes an
+address into a 64-bit key, and a stream is the SplitMix64 sequence that starts at a key.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ def key(*address: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
-def mix(keys: int | Array, index: int | Array) -> Array:
+def splitmix64(keys: int | Array, index: int | Array) -> Array:
     """Return output `index` of the SplitMix64 stream that starts at `keys`. The two broadcast."""
     steps = np.atleast_1d(np.asarray(index, np.uint64)) + np.uint64(1)
     states = np.asarray(keys, np.uint64) + steps * np.uint64(_STEP)
@@ -45,18 +49,22 @@ def uniform(bits: Array) -> Array:
 
 
 def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) -> Tensor:
-    """Compute `Backend.uniform` on the device, for a framework with bitwise operators on int64."""
+    """Return each stream's first `count` numbers in (0, 1), with the device and type of `like`.
+
+    It implements `Backend.uniform` for a framework that has bitwise operators on int64.
+    """
     shifts = [shift for shift, _ in _ROUNDS] + [31, 12]
     numbers = [_STEP, *(m for _, m in _ROUNDS), *shifts, *(2 ** (64 - n) - 1 for n in shifts)]
     arrays = [streams[:, None], *np.array(numbers, np.uint64)[:, None]]
     keys, step, *constants = ops.tensors([array.astype(np.int64) for array in arrays], like)
+    multipliers, amounts, masks = constants[:2], constants[2:6], constants[6:]
 
     def shifted(x: Tensor, i: int) -> Tensor:
-        return (x >> constants[2 + i]) & constants[6 + i]  # without the copies of the sign bit
+        return (x >> amounts[i]) & masks[i]  # a logical shift, since int64's copies the sign bit
 
     x = keys + (ops.arange(count, like) + 1) * step
-    for i in range(2):
-        x = (x ^ shifted(x, i)) * constants[i]
+    for i, multiplier in enumerate(multipliers):
+        x = (x ^ shifted(x, i)) * multiplier
     return (ops.cast(shifted(x ^ shifted(x, 2), 3), like) + 0.5) * 2.0**-52
 
 
@@ -65,7 +73,7 @@ def normal(stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
     return _block(stream, shape, index, _box_muller, threads)
 
 
-def standard_uniform(
+def unit_variance_uniform(
     stream: int, shape: Shape, index: tuple[slice, ...], threads: int = 1
 ) -> Array:
     """Draw the block `index` of a uniform tensor of `shape`, with mean 0 and deviation 1."""
@@ -102,7 +110,7 @@ def _block(
     convert: Callable[[Array, Array], Array],
     threads: int,
 ) -> Array:
-    """Draw a block of a tensor whose value at flat position i is made from `mix(stream, i)`."""
+    """Draw a block of a tensor. The value at flat position i is from `splitmix64(stream, i)`."""
     axes = [np.arange(size, dtype=np.uint64)[part] for size, part in zip(shape, index, strict=True)]
     values = np.empty([len(axis) for axis in axes], np.float32)
     offsets = [at * np.uint64(math.prod(shape[dim + 1 :])) for dim, at in enumerate(np.ix_(*axes))]
@@ -127,11 +135,11 @@ def _block(
     return values
 
 
-def shuffled(streams: Array, places: Array, size: int) -> Array:
-    """Return the entry at each of `places` in its stream's permutation of `size`.
+def permuted(streams: Array, places: Array, size: int) -> Array:
+    """Return the entry at each of `places` in its stream's permutation of `range(size)`.
 
-    It takes constant memory. A Feistel network permutes a power of four, and applying it until the
-    result is in range permutes the range.
+    It takes constant memory. A Feistel network permutes `range(4**k)`, and is applied again until
+    the result is below `size` (cycle walking).
     """
     bits = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     mask, values = (np.uint64(1) << bits) - np.uint64(1), places.astype(np.uint64)
@@ -139,7 +147,10 @@ def shuffled(streams: Array, places: Array, size: int) -> Array:
     while len(pending):
         left, right = values[pending] >> bits, values[pending] & mask
         for turn in range(6):
-            left, right = right, left ^ (mix(mix(streams[pending], turn), right) & mask)
+            left, right = (
+                right,
+                left ^ (splitmix64(splitmix64(streams[pending], turn), right) & mask),
+            )
         values[pending] = left << bits | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)

@@ -20,7 +20,7 @@ from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
-from polyshard.core.kernels.cross_entropy import Softmax
+from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
@@ -248,7 +248,7 @@ class ShapeBackend(Backend):
         return lambda x: x.new().made_from(x)
 
     def cross_entropy(
-        self, logits: Tensor, targets: Tensor, softmax: Softmax, with_gradient: bool
+        self, logits: Tensor, targets: Tensor, softmax: SoftmaxOptions, with_gradient: bool
     ) -> tuple[Tensor, Tensor | None]:
         if not self.is_fused:
             return super().cross_entropy(logits, targets, softmax, with_gradient)

@@ -21,8 +21,12 @@ from polyshard.tokenization.tokenizer import Encoded, common_length
 _NO_TOKENS = "row(s) dropped because an answer has no tokens"
 
 
-def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow:
-    """Prepare a pair for tokenising. The prompt is also tokenised alone, to locate the answers."""
+def prepare_pair(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow:
+    """Return a pair's texts to tokenise, with the function that makes documents of their tokens.
+
+    The prompt is also tokenised alone, to locate the answers. `framing` adds the special tokens,
+    and `note` counts the row under a warning.
+    """
     note = cache(note)  # both answers may give the same note
     if isinstance(form, Dialogue):
         return _from_dialogue(form, framing, note)
@@ -36,23 +40,24 @@ def pair_of(form: Text | Dialogue, framing: Framing, note: Note) -> PendingRow:
     if not all(answer.strip() for answer in form.answers):
         note(EMPTY_ANSWER)
 
-    def with_source(source: Encoded, *answers: Encoded) -> list[Document]:
+    def finish_encoder_decoder(source: Encoded, *answers: Encoded) -> list[Document]:
         documents = [framing.with_source(source[0], ids) for ids, _ in answers]
         if all(len(document.ids) for document in documents):
             return documents
         note(_NO_TOKENS)
         return []
 
-    def continued(start: Encoded, *texts: Encoded) -> list[Document]:
-        wholes = [framing.with_start_and_end(ids) for ids, _ in texts]
-        return _documents(framing.tokenizer.opened(start[0]), wholes, note)
+    def finish_decoder(prompt_alone: Encoded, *texts: Encoded) -> list[Document]:
+        sequences = [framing.with_start_and_end(ids) for ids, _ in texts]
+        return _documents(framing.tokenizer.opened(prompt_alone[0]), sequences, note)
 
     if framing.has_encoder:
-        return PendingRow([prompt, *form.answers], with_source)
-    return PendingRow([prompt, *(prompt + answer for answer in form.answers)], continued)
+        return PendingRow([prompt, *form.answers], finish_encoder_decoder)
+    return PendingRow([prompt, *(prompt + answer for answer in form.answers)], finish_decoder)
 
 
 def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> PendingRow:
+    """Prepare a pair of chats, whose texts the chat template makes."""
     texts = []
     for name, answer in zip(PAIR, form.answers, strict=True):
         roles = {turn["role"] for turn in answer}
@@ -66,25 +71,26 @@ def _from_dialogue(form: Dialogue, framing: Framing, note: Note) -> PendingRow:
         texts.append(framing.locator.with_prompt(conversation, len(answer)))
     (prompt, chosen), (_, rejected) = texts
 
-    def finish(start: Encoded, *wholes: Encoded) -> list[Document]:
-        return _documents(start[0], [ids for ids, _ in wholes], note)
+    def finish(prompt_alone: Encoded, *sequences: Encoded) -> list[Document]:
+        return _documents(prompt_alone[0], [ids for ids, _ in sequences], note)
 
     return PendingRow([prompt, chosen, rejected], finish)
 
 
-def _documents(prompt: Array, wholes: Sequence[Array], note: Note) -> list[Document]:
+def _documents(prompt: Array, sequences: Sequence[Array], note: Note) -> list[Document]:
     """Return the chosen and the rejected document, or neither if one has nothing to predict.
 
-    Both answers begin at the first token where either whole differs from the prompt.
+    Each of `sequences` is the prompt with one answer. Both answers begin at the first token where
+    either sequence differs from the prompt alone.
     """
-    start = min(common_length(prompt.tolist(), ids.tolist()) for ids in wholes)
+    start = min(common_length(prompt.tolist(), ids.tolist()) for ids in sequences)
     if not start:
         cause, fix = "has no prompt", GIVE_A_PROMPT
         if len(prompt):
             cause = "has a prompt whose only token merges with an answer"
             fix = "give a longer prompt, or begin the answers with a space"
         raise InputError(f"{cause}, so nothing predicts an answer's first token; {fix}")
-    if start == min(map(len, wholes)):
+    if start == min(map(len, sequences)):
         note(_NO_TOKENS)
         return []
     if start < len(prompt):
@@ -93,5 +99,6 @@ def _documents(prompt: Array, wholes: Sequence[Array], note: Note) -> list[Docum
             "the first token that differs)"
         )
     return [
-        Document(ids, shift(np.where(np.arange(len(ids)) < start, IGNORE, ids))) for ids in wholes
+        Document(ids, shift(np.where(np.arange(len(ids)) < start, IGNORE, ids)))
+        for ids in sequences
     ]

@@ -43,8 +43,8 @@ def _attention(
     k = make(keys, 2, 64)
     v = make(keys, 2, 64)
     if "dropout" in options:  # portable, so that both kernels have the same mask
-        rows = addressed.mix(0, np.arange(4 * q.shape[0])).reshape(-1, 4)
-        columns = addressed.mix(1, np.arange(sum(sequences.keys)))
+        rows = addressed.splitmix64(0, np.arange(4 * q.shape[0])).reshape(-1, 4)
+        columns = addressed.splitmix64(1, np.arange(sum(sequences.keys)))
         options = options | {"dropout": AttentionDropout(options["dropout"], rows, columns, None)}
     call = Call(q, k, v, sequences, 0.3, **options)
     if kernel.refusal(Needs.of(kernel.ops, call)):

@@ -15,7 +15,7 @@ from polyshard.lora.adapter import FACTORS
 from polyshard.models import Spec
 from polyshard.weights.export.adapter import merged_reader
 from polyshard.weights.export.entries import Entry, Files
-from polyshard.weights.huggingface.tensor_names import Parts, Renamed, stored_parts
+from polyshard.weights.huggingface.tensor_names import Parts, StoredNames, stored_parts
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import Weights
 from polyshard.weights.sources.tensor_files import Index
@@ -64,7 +64,7 @@ def _stored_as(
     if original is None:
         return usual, ""
     used = {key: x for key, x in original.headers.items() if key not in original.unused}
-    renamed = Renamed("the original", spec.in_files, used)
+    renamed = StoredNames("the original", spec.in_files, used)
     found: dict[str, Parts] = {}
     for name, shape in shapes.items():
         found[name] = renamed.parts(name, shape)

@@ -16,7 +16,7 @@ from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import read_fields
-from polyshard.weights.huggingface.tensor_names import Renamed
+from polyshard.weights.huggingface.tensor_names import StoredNames
 from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.store import OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
@@ -102,10 +102,10 @@ class HuggingFaceModel(Store):
         )
 
     @cached_property
-    def _renamed(self) -> Renamed:
+    def _renamed(self) -> StoredNames:
         _, spec, _ = self._config
         kept = {key: x for key, (_, x) in self._index.items() if key not in self._skipped}
-        return Renamed(self.source, spec.in_files, kept)
+        return StoredNames(self.source, spec.in_files, kept)
 
     @cached_property
     def _skipped(self) -> set[str]:

@@ -1,6 +1,7 @@
 """Translating between a model's tensors and those in Hugging Face's files, by `Spec.in_files`.
 
-Most files hold each matrix of each expert apart, where a model has one stack for a layer.
+Most files store one matrix for each expert and projection. A model stacks a layer's experts as
+[experts, rows, columns], with the rows of fused projections one after another.
 """
 
 from __future__ import annotations
@@ -17,28 +18,31 @@ from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.weights.sources.tensor_files import Header, Index
 
-Table: TypeAlias = Mapping[str, str | tuple[str, ...]]
-Parts: TypeAlias = dict[str, tuple[Index, Shape]]  # tensors in files, each a block of one of ours
+# From the end of a model's name to the end of the stored key. For a stack it gives one key for each
+# fused projection, with "{}" for the expert's number.
+SuffixMap: TypeAlias = Mapping[str, str | tuple[str, ...]]
+# From a stored key to the slice of the model's tensor that it holds, and its shape in the file.
+Parts: TypeAlias = dict[str, tuple[Index, Shape]]
 
 _EXPERT = re.compile(r"(?<=\.experts\.)\d{1,5}(?=\.)")
 
 
 def stored_parts(spec: Spec, name: str, shape: Shape) -> Parts:
-    """Return the tensors in which published files hold `name`."""
+    """Return the keys, slices and shapes under which published files store the tensor `name`."""
     end = next((end for end in spec.in_files if name.endswith(f".{end}")), "")
     start = name.removesuffix(end)
     stored = spec.in_files.get(end, "")
     if isinstance(stored, str):
-        return _as_one(start + stored, shape)
+        return _stored_whole(start + stored, shape)
     return _by_expert([[start + x.format(e) for x in stored] for e in range(shape[0])], shape)
 
 
-def _as_one(key: str, shape: Shape) -> Parts:
+def _stored_whole(key: str, shape: Shape) -> Parts:
     return {key: (tuple(slice(0, size) for size in shape), shape)}
 
 
 def _by_expert(grid: Sequence[Sequence[str]], shape: Shape) -> Parts:
-    """Return each key's block of a stack of experts. `grid` has the keys by expert and part."""
+    """Return each key's slice of a stack of experts. The keys are `grid[expert][projection]`."""
     rows, columns = shape[1] // len(grid[0]), shape[2]
     return {
         key: (
@@ -50,14 +54,17 @@ def _by_expert(grid: Sequence[Sequence[str]], shape: Shape) -> Parts:
     }
 
 
-class Renamed:
-    """The `stored` tensors of some files, under a model's names."""
+class StoredNames:
+    """The tensors in some files under a model's names, with each layer's experts as one stack.
 
-    def __init__(self, source: object, table: Table, stored: Mapping[str, Header]) -> None:
+    It refuses files in which an expert lacks a matrix. `source` names the files in errors.
+    """
+
+    def __init__(self, source: object, table: SuffixMap, stored: Mapping[str, Header]) -> None:
         self.keys: dict[str, str] = {}  # the file's key of each tensor that is stored whole
-        self.grids: dict[str, list[list[str]]] = {}  # the keys of each stack, by expert and part
-        stacks: dict[str, tuple[tuple[str, ...], int]] = {}  # each stack's parts and last expert
-        parse = functools.cache(functools.partial(_parse, table))
+        self.grids: dict[str, list[list[str]]] = {}  # each stack's keys, as [expert][projection]
+        stacks: dict[str, tuple[tuple[str, ...], int]] = {}  # key patterns, and last expert
+        parse = functools.cache(functools.partial(_model_name, table))
         for key in stored:
             number = _EXPERT.search(key)
             name, parts = parse(_EXPERT.sub("{}", key, 1))
@@ -82,12 +89,16 @@ class Renamed:
             self.headers[name] = Header((len(grid), rows * len(parts), columns), first.dtype)
 
     def parts(self, name: str, shape: Shape) -> Parts:
-        """Return the tensors in which these files hold `name`, which now has that `shape`."""
+        """Return the keys and slices under which a tensor of `shape` would replace the stored one.
+
+        The shape may differ from the stored one, as when a vocabulary has grown.
+        """
         if name in self.grids:
             return _by_expert(self.grids[name], shape)
-        return _as_one(self.keys[name], shape) if name in self.keys else {}
+        return _stored_whole(self.keys[name], shape) if name in self.keys else {}
 
     def read(self, name: str, index: Index, read_stored: Callable[[str, Index], Array]) -> Array:
+        """Read the slice `index` of a model's tensor, joining the matrices of a stack."""
         if name in self.keys:
             return read_stored(self.keys[name], index)
         experts, rows, columns = index
@@ -102,13 +113,13 @@ class Renamed:
         return joined.reshape([part.stop - part.start for part in index])
 
 
-def _parse(table: Table, key: str) -> tuple[str, tuple[str, ...]]:
-    """Return the model's name for `key`, and if that is a stack, the keys of an expert's parts.
+def _model_name(table: SuffixMap, key: str) -> tuple[str, tuple[str, ...]]:
+    """Return the model's name for `key`, and if that is a stack, the keys of an expert's matrices.
 
     An expert's number is "{}" in all those keys.
     """
     for end, stored in table.items():
-        if f"{key}.weight".endswith(f".{end}"):  # saved as transformers has it in memory
+        if f"{key}.weight".endswith(f".{end}"):  # already stacked, without ".weight"
             return f"{key}.weight", ()
         parts = (stored,) if isinstance(stored, str) else stored
         for part in parts:

@@ -13,7 +13,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.paths import leaf, parent, prefixes
 from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.lora.targets import Modules, endings
-from polyshard.weights.huggingface.tensor_names import Renamed
+from polyshard.weights.huggingface.tensor_names import StoredNames
 from polyshard.weights.peft import experts
 from polyshard.weights.peft.config import MERGE, PeftConfig, Rules
 from polyshard.weights.peft.factors import Factors, disagreement
@@ -95,7 +95,7 @@ class Contents:
     def _renamed(self, views: Mapping[str, View]) -> dict[str, View]:
         """Give whole weights the model's names, which may join single experts' into stacks."""
         headers = {name: view.header for name, view in views.items()}
-        renamed = Renamed(f"has an {WEIGHTS} that", self.modules.spec.in_files, headers)
+        renamed = StoredNames(f"has an {WEIGHTS} that", self.modules.spec.in_files, headers)
         read = partial(renamed.read, read_stored=lambda key, index: views[key].read(index))
         return {name: View(header, partial(read, name)) for name, header in renamed.headers.items()}
 

@@ -47,7 +47,7 @@ def patch(model: Any) -> Any:
         for module in model.modules():
             norm: type = type(module)
             if norm.__name__.endswith("RMSNorm") and norm.__module__.startswith("transformers."):
-                module.__class__ = _fused(norm)
+                module.__class__ = _fused_subclass(norm)
     return model
 
 
@@ -78,8 +78,10 @@ def _check_causal(config: Any, is_causal: bool | None = None) -> None:
 
 
 class _FusedRMSNorm:
+    """A fused `forward` for LLaMA's kind of norm, which has `variance_epsilon`, and for Gemma's."""
+
     def forward(self: Any, x: Tensor) -> Tensor:
-        ops = _attend(x.device).ops
+        ops = _attention_on(x.device).ops
         rows = x.flatten(0, -2)
         if hasattr(self, "variance_epsilon"):
             return ops.rms_norm(rows, self.weight, self.variance_epsilon).view(x.shape)
@@ -88,7 +90,7 @@ class _FusedRMSNorm:
 
 
 @functools.cache
-def _fused(norm: type) -> type:
+def _fused_subclass(norm: type) -> type:
     return type(f"Fused{norm.__name__}", (_FusedRMSNorm, norm), {})
 
 
@@ -97,7 +99,7 @@ def __getattr__(name: str) -> type:
     if not (found := re.fullmatch(r"Fused((\w+)RMSNorm)", name)):
         raise AttributeError(name)
     family = found[2].lower()
-    return _fused(
+    return _fused_subclass(
         getattr(import_module(f"transformers.models.{family}.modeling_{family}"), found[1])
     )
 
@@ -117,8 +119,9 @@ class _Checks:
 
 
 @functools.cache
-def _attend(device: torch.device) -> Attend:
-    with torch.cuda.device(device if device.type == "cuda" else -1):  # keeps the user's device
+def _attention_on(device: torch.device) -> Attend:
+    """Return Polyshard's attention and backend for a device. The current device stays as it is."""
+    with torch.cuda.device(device if device.type == "cuda" else -1):
         return Attend(TorchBackend(Job(local_rank=device.index or 0), device.type))
 
 
@@ -135,9 +138,10 @@ def _mask(
     local_size: int | None = None,
     **_: Any,
 ) -> Tensor:
-    """Return a [batch, 1, 1, keys in use] mask: 0 at padding, or else the key's document number.
+    """Return a [batch, 1, 1, keys] mask: 0 at padding, or else the key's packed sequence, from 1.
 
-    It has four dimensions so that transformers passes it on, if `generate` has made it ahead.
+    The keys end at the last query. transformers leaves a mask of four dimensions unchanged, which
+    matters when `generate` makes the mask before the forward pass.
     """
     keys = torch.arange(int(kv_offset), int(q_offset) + q_length, device=device)
     needed = batch_size, int(q_offset) + q_length
@@ -150,22 +154,23 @@ def _mask(
     documents = 1 + (~joins_previous).expand(batch_size, -1).cumsum(1)
     mask = documents if attention_mask is None else documents * attention_mask[:, keys]
     mask = mask.long()[:, None, None]
-    mask._window = local_size  # where a layer's own argument differs, eager attention follows this
+    mask._window = local_size  # preferred to the layer's `sliding_window`, as in eager attention
     return mask
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Unpadding:
     """The positions of the real tokens in a padded batch, worked out once for all layers."""
 
     sequences: Sequences
-    queries: Tensor | None  # rows of the flattened batch, unless all are real
-    keys: Tensor | None
+    query_rows: Tensor | None  # indices into the flattened batch, or None without padding
+    key_rows: Tensor | None
     has_gaps: bool = False  # whether there is padding between two tokens of a row
 
     @classmethod
-    def of(cls, mask: Tensor, length: int) -> _Layout:
-        if not hasattr(mask, "_layout"):
+    def of(cls, mask: Tensor, length: int) -> _Unpadding:
+        """Read a mask from `_mask` for `length` queries. The result is cached on the mask."""
+        if not hasattr(mask, "_unpadding"):
             documents = mask.numpy(force=True)[:, 0, 0]
             unique = np.where(documents, documents + np.arange(len(mask))[:, None] * 2**32, 0)
             query_documents = unique[:, -length:]
@@ -179,11 +184,11 @@ class _Layout:
                 for real in (query_documents > 0, is_attended)
             )
             stretches = (np.diff(documents > 0, prepend=False) & (documents > 0)).sum(1)
-            mask._layout = cls(
+            mask._unpadding = cls(
                 Sequences(queries, keys), query_rows, key_rows, has_gaps=stretches.max() > 1
             )
-        layout: _Layout = mask._layout
-        return layout
+        unpadding: _Unpadding = mask._unpadding
+        return unpadding
 
 
 def _attention(
@@ -205,44 +210,48 @@ def _attention(
     batch, heads, length, dim = q.shape
     bias = None
     window = None
-    layout = None
+    unpadding = None
     if mask.dtype == torch.int64 and mask.shape[1:3] == (1, 1):
         window = getattr(mask, "_window", sliding_window)
-        layout = _Layout.of(mask, length)
+        unpadding = _Unpadding.of(mask, length)
         k, v = k[:, :, : mask.shape[3]], v[:, :, : mask.shape[3]]
-        if window and window < mask.shape[3] and layout.has_gaps:
+        if window and window < mask.shape[3] and unpadding.has_gaps:
             mask = _dense_window_mask(mask, length, window)
             window = None
-            layout = None
-    if layout is None:  # a dense mask, such as the caller's own
+            unpadding = None
+    if unpadding is None:  # a dense mask, such as the caller's own
         sequences = Sequences((length,) * batch, (k.shape[2],) * batch, causal=False)
-        layout = _Layout(sequences, queries=None, keys=None)
+        unpadding = _Unpadding(sequences, query_rows=None, key_rows=None)
         bias = torch.where(mask, 0, torch.finfo(v.dtype).min) if mask.dtype == torch.bool else mask
         bias = bias.to(v.dtype).expand(-1, heads, -1, -1)
 
-    def real(x: Tensor, rows: Tensor | None) -> Tensor:
+    def unpadded(x: Tensor, rows: Tensor | None) -> Tensor:
         x = x.transpose(1, 2).flatten(0, 1).to(v.dtype)
         return x if rows is None else x[rows]
 
-    q, k, v = real(q, layout.queries), real(k, layout.keys), real(v, layout.keys)
+    q, k, v = (
+        unpadded(q, unpadding.query_rows),
+        unpadded(k, unpadding.key_rows),
+        unpadded(v, unpadding.key_rows),
+    )
     out = q
     if len(q):  # a chunk of a prefill may be all padding
         drop = _dropout(dropout, len(q), heads, len(k)) if dropout else None
-        window = layout.sequences.binding(window)
+        window = unpadding.sequences.effective_window(window)
         call = Call(
             q,
             k,
             v,
-            layout.sequences,
+            unpadding.sequences,
             scaling,
             bias=bias,
             dropout=drop,
             window=window,
             softcap=softcap,
         )
-        out = _attend(q.device)(call)
-    if layout.queries is not None:
-        out = out.new_zeros([batch * length, heads, dim]).index_put((layout.queries,), out)
+        out = _attention_on(q.device)(call)
+    if unpadding.query_rows is not None:
+        out = out.new_zeros([batch * length, heads, dim]).index_put((unpadding.query_rows,), out)
     return out.reshape(batch, length, heads, dim), None
 
 
@@ -259,4 +268,4 @@ def _dropout(p: float, queries: int, heads: int, keys: int) -> AttentionDropout:
         torch.randint(2**62, shape, device="cpu").numpy().astype(np.uint64)
         for shape in ((queries, heads), (keys,))
     )
-    return AttentionDropout(p, rows, columns, int(columns[0]) >> 32)
+    return AttentionDropout(p, rows, columns, native_seed=int(columns[0]) >> 32)
