@@ -68,7 +68,7 @@ def copy_as_plugins(folder):
     package = Path(polyshard.__file__).parent
     (folder / "own_paddle").mkdir()
     for source in package.glob("backends/paddle/*.py"):
-        copy(source, folder / "own_paddle" / source.name, 'Plugin("paddle"', 'Plugin("own-paddle"')
+        copy(source, folder / "own_paddle" / source.name, 'name="paddle"', 'name="own-paddle"')
     (folder / "own_families").mkdir()
     for source in package.glob("models/families/*.py"):
         copy(source, folder / "own_families" / source.name, 'model_type = "', 'model_type = "own-')

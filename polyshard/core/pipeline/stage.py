@@ -216,8 +216,12 @@ class Stage(Module):
         return with_added(self.mesh, self, self.declared())
 
     def some_weight(self) -> Tensor:
-        """Return a weight, to stand for the model's device and type."""
-        return next(m.weight for _, m in walk(self.ops, self, "") if "weight" in m.shardings)
+        """Return a parameter of any name, to stand for the model's device and type."""
+        for _, module in walk(self.ops, self, ""):
+            for name, sharding in module.shardings.items():
+                if not sharding.in_fp32:
+                    return getattr(module, name)
+        return self.ops.parameter((1,), self.mesh.precision)
 
     def module_of(self, block: Block) -> Module:
         module: Any = self
