@@ -188,12 +188,18 @@ def test_each_tracker_has_one_curve_and_the_true_state_however_the_run_was_resum
 @pytest.mark.long
 @pytest.mark.usefixtures("trackers")
 @pytest.mark.parametrize(
-    ("number", "ranks", "state"),
+    ("number", "rank_count", "state"),
     [(signal.SIGKILL, 1, "killed"), (signal.SIGKILL, 2, "killed"), (signal.SIGTERM, 2, "stopped")],
 )
-def test_a_run_that_gets_a_signal_is_not_shown_as_finished(number, ranks, state):
+def test_a_run_that_gets_a_signal_is_not_shown_as_finished(number, rank_count, state):
     runs.train(BOTH, "train.stop_after=2")
-    words = [BOTH, f"backend={QUICK}", f"--dp={ranks}", "train.steps=100000", "train.save_every=0"]
+    words = [
+        BOTH,
+        f"backend={QUICK}",
+        f"--dp={rank_count}",
+        "train.steps=100000",
+        "train.save_every=0",
+    ]
     with subprocess.Popen(command("train", "run.toml", *words), start_new_session=True) as process:
         try:
             wait_for(lambda: mlflow_runs()[0].tags["polyshard_state"] == "running")
@@ -215,9 +221,9 @@ def test_a_run_that_gets_a_signal_is_not_shown_as_finished(number, ranks, state)
 @pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.usefixtures("trackers")
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_run_that_diverges_is_shown_as_failed(ranks):
-    done = cli("train", "run.toml", BOTH, f"backend={QUICK}", f"--dp={ranks}", "train.lr=1e30")
+@pytest.mark.parametrize("rank_count", [1, 2])
+def test_a_run_that_diverges_is_shown_as_failed(rank_count):
+    done = cli("train", "run.toml", BOTH, f"backend={QUICK}", f"--dp={rank_count}", "train.lr=1e30")
     assert done.returncode == 1, done.stderr
     wait_for_trackers()
     assert (wandb_runs()[0].codes, mlflow_runs()[0].status) == ([1], "FAILED")
