@@ -1,0 +1,1 @@
+"""A model as a native module that a framework can trace into a graph."""

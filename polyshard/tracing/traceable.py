@@ -1,0 +1,7 @@
+"""The entry point, `polyshard.traceable`."""
+
+from typing import Any
+
+
+def traceable(model: Any) -> Any:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`polyshard.Trainer`, for a training loop of the user's own."""
+
+
+class Trainer:
+    pass
