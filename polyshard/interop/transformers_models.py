@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.core.parallel.mesh import Mesh, check_mesh, check_stand_alone
 from polyshard.core.registry import discover
 
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None = None) -> Any:
     """Make `model` tensor-parallel in place, and return it. Every rank calls this."""
-    check_mesh(mesh, "shard")
+    check_stand_alone(check_mesh(mesh, "shard"), "shard")
     return _support_for(model).shard(model, mesh, policy)
 
 

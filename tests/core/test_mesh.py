@@ -38,6 +38,9 @@ def test_a_group_may_span_axes_and_a_mesh_does_not_change():
         ({"backend": "jax"}, "choose from oneflow, paddle, torch"),
         ({"tp": 2, "pp": 2}, "needs 4 rank.*has 1.*polyshard launch --nproc 4"),
         ({"dp": 0}, "dp is 0"),
+        ({"zero": 4}, "zero is 4; give a ZeRO level"),
+        ({"zero": True}, "zero is True; give a ZeRO level"),
+        ({"sequence": "no"}, "sequence is 'no'; give True or False"),
         ({"device": "tpu"}, "choose from auto, cpu, cuda"),
         ({"device": "cuda:x"}, "unknown device 'cuda:x'; did you mean 'cuda:0'"),
         ({"device": "cuda:99"}, r"device is 'cuda:99', and torch sees \d+ GPU"),
@@ -47,6 +50,14 @@ def test_a_group_may_span_axes_and_a_mesh_does_not_change():
 def test_mistakes_are_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         polyshard.init(**arguments)
+
+
+def test_init_takes_sequence_parallelism_and_zero_which_shard_refuses():
+    mesh = polyshard.init(device="cpu", sequence=True, zero=3)
+    assert mesh.layout == Layout(sequence=True, zero=3)
+    assert repr(mesh).endswith("dp=1, sequence=True, zero=3)")
+    with pytest.raises(InputError, match="shard cannot take a mesh with sequence=True and zero=3"):
+        polyshard.shard(object(), mesh)
 
 
 def test_too_few_gpus_is_an_error_and_not_a_fallback(ops):
@@ -219,6 +230,8 @@ def _join_wrongly(mesh, how):
     job, layout, settings = mesh.backend.job, Layout(tp=2), {"train.lr": 1}
     if (how, mesh.rank) == ("layout", 1):
         layout = Layout(dp=2)
+    if (how, mesh.rank) == ("zero", 1):
+        layout = replace(layout, zero=3)
     if (how, mesh.rank) == ("config", 1):
         settings["train.lr"] = 2
     if how == "hosts":
@@ -233,6 +246,7 @@ def _join_wrongly(mesh, how):
     ("how", "message"),
     [
         ("layout", "tp is 2 on rank 0 and 1 on rank 1"),
+        ("zero", "zero is 0 on rank 0 and 3 on rank 1"),
         ("config", "train.lr is 1 on rank 0 and 2 on rank 1"),
         ("hosts", "across two hosts"),
     ],

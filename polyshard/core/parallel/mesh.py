@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+import numpy as np
 
 from polyshard.core.attention.choice import Attend
 from polyshard.core.backend import Array, Backend, Tensor
@@ -123,7 +125,8 @@ class Mesh:
         return self
 
     def __repr__(self) -> str:
-        degrees = ", ".join(f"{axis}={degree}" for axis, degree in self.layout.shown.items())
+        shown = self.layout.shown | _model_settings(self.layout)
+        degrees = ", ".join(f"{key}={value}" for key, value in shown.items())
         return f"Mesh({self.backend.name}, {self.device}, rank={self.rank}, {degrees})"
 
 
@@ -135,6 +138,8 @@ def init(
     dp: int = 1,
     cp: int = 1,
     ep: int = 1,
+    sequence: bool = False,
+    zero: int = 0,
     device: str = "auto",
     attention: str = "auto",
     kernels: str = "auto",
@@ -142,11 +147,16 @@ def init(
     """Start `backend` and arrange the launcher's ranks, if any, as a tp x cp x dp x pp grid.
 
     Context parallelism divides the tokens over `cp` ranks. An MoE's experts are divided over
-    `ep` of the dp x cp ranks.
+    `ep` of the dp x cp ranks. `sequence` turns on sequence parallelism, and `zero` is the ZeRO
+    level. Those two are for models from `load` and `build`.
     `attention` forces a kernel by name; by default each call gets the best that can serve it.
     With `kernels` at "plain", only the framework's stock operations are used.
     """
-    layout = Layout(tp=tp, pp=pp, dp=dp, cp=cp, ep=ep)
+    if not isinstance(sequence, bool | np.bool_):
+        raise InputError(f"sequence is {sequence!r}; give True or False")
+    if isinstance(zero, bool) or not isinstance(zero, int | np.integer) or not 0 <= zero <= 3:
+        raise InputError(f"zero is {zero!r}; give a ZeRO level: 0, 1, 2 or 3")
+    layout = Layout(tp=tp, pp=pp, dp=dp, cp=cp, ep=ep, sequence=bool(sequence), zero=int(zero))
     return join(backend, layout, device, attention, kernels=kernels)
 
 
@@ -170,7 +180,7 @@ def join(
     if job.size == 1:
         return Mesh.of(ops, layout, attention)
     world = ops.new_group(range(job.size))
-    mine = {**layout.degrees, "ep": layout.ep, **(settings or {})}
+    mine = {**asdict(layout), **(settings or {})}
     told = world.exchange([job.local_rank, mine])
     for rank, (local_rank, theirs) in enumerate(told):
         for key in {**told[0][1], **theirs}:
@@ -191,3 +201,19 @@ def check_mesh(mesh: object, function: str, place: str = "second") -> Mesh:
     if not isinstance(mesh, Mesh):
         raise InputError(f"{function} takes the mesh from polyshard.init() {place}, not {mesh!r}")
     return mesh
+
+
+def check_stand_alone(mesh: Mesh, name: str) -> None:
+    """Refuse a mesh that asks for more than a layer in a user's own module can do."""
+    if asked := [f"{key}={value}" for key, value in _model_settings(mesh.layout).items()]:
+        raise InputError(
+            f"{name} cannot take a mesh with {' and '.join(asked)}, which only a model from "
+            "polyshard.load or polyshard.build can use; give it a mesh from polyshard.init without "
+            "sequence and zero"
+        )
+
+
+def _model_settings(layout: Layout) -> dict[str, int]:
+    """Return those of sequence parallelism and ZeRO that are on."""
+    settings = {"sequence": layout.sequence, "zero": layout.zero}
+    return {key: value for key, value in settings.items() if value}
