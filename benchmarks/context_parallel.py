@@ -52,7 +52,7 @@ def step(heads, kv_heads, cp, is_packed):
         before = resident("VmRSS")
         ids = np.arange(length) % 256
         positions = packed_positions(1, length)[0] if is_packed else np.arange(length)
-        trainer.step(1, [Sample.from_positions(0, ids, positions, shift(ids))])
+        trainer.take_step(1, [Sample.from_positions(0, ids, positions, shift(ids))])
     return mesh, [resident("VmHWM") - before, sum(work)]
 
 

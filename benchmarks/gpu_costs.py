@@ -64,7 +64,7 @@ def step(trainer, positions):
         inside.update(costs.counts - before)
 
     with without_gpu.Costs() as costs, mock.patch.object(Executor, "run", counted):
-        trainer.step(1, samples)
+        trainer.take_step(1, samples)
     return inside, costs.counts - inside, costs.traffic
 
 
@@ -96,14 +96,14 @@ def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
 def measure(kernels):
     model = model_of(polyshard.LlamaSpec(**LLAMA_1B), kernels)
     rows = {}
-    trainer = Trainer(model, TrainConfig(micro_batch_size=4))
+    trainer = Trainer.of_run(model, TrainConfig(micro_batch_size=4))
     for name, four in (("packed", packed_positions(4, 2048)), ("dense", [np.arange(2048)] * 4)):
         # The second micro-batch costs more, since it adds to the first one's gradients.
         _, one, two = (step(trainer, np.concatenate([four] * count)) for count in (1, 1, 2))
         rows[f"a {name} micro-batch"] = two[0] - one[0]
         rows["the rest of a step"] = two[1]
     rows |= {"a token, greedy": token(model), "a token, top-p": token(model, top_p=0.9)}
-    gpt2 = Trainer(model_of(polyshard.GPT2Spec(), kernels), TrainConfig(micro_batch_size=4))
+    gpt2 = Trainer.of_run(model_of(polyshard.GPT2Spec(), kernels), TrainConfig(micro_batch_size=4))
     inside, rest, _ = step(gpt2, np.array([np.arange(1024)] * 4))
     rows["a GPT-2 step"] = inside + rest
     rows |= {name: prefill(kernels, *layer) for name, layer in PREFILLS.items()}

@@ -39,7 +39,7 @@ def measure(text, dp, zero):
 
     def step(number):
         start = time.perf_counter()
-        trainer.step(number, run.dataset.step(0, number, config.train.batch_size))
+        trainer.take_step(number, run.dataset.step(0, number, config.train.batch_size))
         return time.perf_counter() - start
 
     seconds = statistics.median(map(step, range(1, 16)))

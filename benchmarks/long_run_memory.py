@@ -35,7 +35,7 @@ def on_rank(backend, parallel):
         samples = [
             Sample.from_positions(i, x, np.arange(len(x)), shift(x)) for i, x in enumerate(rows)
         ]
-        trainer.step(number, samples)
+        trainer.take_step(number, samples)
         if number in (WARM, STEPS // 2, STEPS):
             sizes.append(resident("RssAnon") / 2**20)
     sizes = max(mesh.world.exchange(sizes), key=lambda each: each[-1] - each[0])

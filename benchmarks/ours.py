@@ -69,7 +69,9 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, recompute
     }
     if work.prompt:
         settings |= {"objective": "dpo", "dpo_beta": DPO_BETA}
-    trainer = Trainer(model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule)
+    trainer = Trainer.of_run(
+        model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule
+    )
     Weights(store, spec).fill(trainer.masters.weights)
     trainer.masters.publish()
     return steps(work, trainer)
@@ -87,7 +89,7 @@ def train_random(work, lora_dropout=0.0, **settings):
     frozen = find_frozen(spec, [], lora.resolve(spec) if work.has_lora else None)
     model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
     config = TrainConfig(lr=1e-5, lr_schedule="constant", precision=work.precision, **settings)
-    trainer = Trainer(model, config)
+    trainer = Trainer.of_run(model, config)
     for p in trainer.masters.weights:
         if len(p.shape) == 1 or (work.has_lora and p.trainable):
             p.initialise(seed=0)
@@ -105,7 +107,7 @@ def steps(work, trainer):
         if number < 0:  # the reference pass over the pairs of step -number
             trainer.preparation.begin(Beginning(upcoming=[samples(work, spec, -number)]))
             return 0.0
-        metrics = trainer.step(number, samples(work, spec, number))
+        metrics = trainer.take_step(number, samples(work, spec, number))
         model.ops.numpy(last.tensor[:1])  # waits for a framework that queues its work
         step.flops = metrics.flops_per_s / metrics.tokens_per_s * work.tokens
         return metrics.loss

@@ -14,8 +14,8 @@ from polyshard.models.built_in import *  # noqa: F403
 from polyshard.tracing.traceable import traceable
 from polyshard.training.evaluation import evaluate
 from polyshard.training.loop import StopTraining
-from polyshard.training.own_loop import Trainer
 from polyshard.training.start import train
+from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoints.saving import save
 from polyshard.weights.export.folder import export
 from polyshard.weights.loading import load, load_tokenizer

@@ -110,7 +110,7 @@ def ours(mesh, source, options=(), lora=None, train=(), steps=3):
     run = Run.without_data(config_of(source, parallel, lora, **dict(train)))
     batches = _samples_of_steps(run.objective, isinstance(run.spec, EncoderDecoderSpec), steps)
     trainer = run.trainer(mesh, upcoming=batches)
-    metrics = [trainer.step(number, samples) for number, samples in enumerate(batches, 1)]
+    metrics = [trainer.take_step(number, samples) for number, samples in enumerate(batches, 1)]
     figures = [{"loss": m.loss, "grad_norm": m.grad_norm} | m.reported for m in metrics]
     moves = run.config.train.balance_bias_rate > 0
     changed = (

@@ -155,9 +155,9 @@ class Loop(ExitStack):
 
     def _measured_again(self, best: Best, resumed: Checkpoint) -> Best:
         """Validate the best checkpoint as the run now does, so that later ones compare with it."""
-        self.trainer.restore(Checkpoint(step_path(self.folder.path, best.step)))
+        self.trainer.load_state(Checkpoint(step_path(self.folder.path, best.step)))
         loss = self._validate()["val_loss"]
-        self.trainer.restore(resumed)
+        self.trainer.load_state(resumed)
         return Best(best.step, loss, self.run.yardstick)
 
     def _show_preparation(self, bars: ExitStack) -> Callable[[str, int, int], None]:
@@ -237,7 +237,7 @@ class Loop(ExitStack):
         self.watchdog.beat(f"step {number}")
         try:
             samples = run.dataset.step(run.config.seed, number, self.config.batch_size)
-            line = self.trainer.step(number, samples).as_line()
+            line = self.trainer.take_step(number, samples).as_line()
         except Diverged:  # on every rank alike, so together they can complete a good checkpoint
             self._finish_saving()
             raise

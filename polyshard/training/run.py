@@ -240,7 +240,7 @@ class Run:
         run, parallel = self.on(mesh), self.config.parallel
         mesh = replace(mesh, layout=parallel.layout, precision=run.config.train.precision)
         model = arranged(run.spec, mesh, parallel, run.config.seed, run.frozen)
-        trainer = Trainer(model, run.config.train, parallel.schedule)
+        trainer = Trainer.of_run(model, run.config.train, parallel.schedule)
         if not resumed:
             run._start_from_origin(trainer)
         upcoming = run._upcoming(resumed) if upcoming is None else upcoming
@@ -262,7 +262,7 @@ class Run:
                 run.base.verify(mesh.world, with_optimizer=False)
             if run.weights:
                 run.weights.fill(filter(run.is_in_base, trainer.masters.weights))
-            trainer.restore(resumed)
+            trainer.load_state(resumed)
         return trainer
 
     def _start_from_origin(self, trainer: Trainer) -> None:

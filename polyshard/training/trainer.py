@@ -72,11 +72,28 @@ class _Totals(NamedTuple):
 class Trainer(BlockHooks):
     """The parts of a step, joined: the objective, the executor, the reducer and the optimizer."""
 
-    def __init__(
-        self,
+    @classmethod
+    def of_run(
+        cls,
         model: Model,
         config: TrainConfig,
         schedule: str = "1f1b",
+        objective: Objective | None = None,
+        optimizer: Optimizer | None = None,
+    ) -> Trainer:
+        """Return the trainer of an unfilled model that was built as `config` asks.
+
+        The caller fills `masters`, and begins the `preparation`.
+        """
+        trainer = cls.__new__(cls)
+        trainer._assemble(model, config, schedule, objective, optimizer)
+        return trainer
+
+    def _assemble(
+        self,
+        model: Model,
+        config: TrainConfig,
+        schedule: str,
         objective: Objective | None = None,
         optimizer: Optimizer | None = None,
     ) -> None:
@@ -104,7 +121,7 @@ class Trainer(BlockHooks):
         self.totals = _Totals()
         self.reported: dict[str, float] = {}
 
-    def step(self, number: int, samples: Sequence[Sample]) -> Metrics:
+    def take_step(self, number: int, samples: Sequence[Sample]) -> Metrics:
         """Take one step. This rank reads only its own share of the step's `samples`."""
         start, scale = time.perf_counter(), self.scaler.scale
         loss = self.forward_backward(number, samples)
@@ -214,7 +231,7 @@ class Trainer(BlockHooks):
         """Return the part of a checkpoint's training state that is the trainer's own."""
         return {"updates": self.updates, "loss_scaling": self.scaler.state()}
 
-    def restore(self, checkpoint: Checkpoint) -> None:
+    def load_state(self, checkpoint: Checkpoint) -> None:
         """Load the state and the weights, but for those that the checkpoint leaves to its base."""
         assert checkpoint.training is not None
         for kind, parameters in self.masters.tensors().items():

@@ -33,7 +33,7 @@ def _generated(mesh, case, generates=True):
     trainer, tokens, losses = trainer_of(mesh, **case), [], []
     generate = functools.partial(polyshard.generate, trainer.model, end_tokens=[], prefill_chunk=3)
     for number in (1, 2, 3):
-        losses.append(trainer.step(number, samples(case["model"], number)).loss)
+        losses.append(trainer.take_step(number, samples(case["model"], number)).loss)
         if generates and number == 1:
             tokens += generate(PROMPTS, max_new_tokens=6)
         elif generates and number == 2:

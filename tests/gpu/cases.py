@@ -135,7 +135,7 @@ def train(mesh, name, parallel=None, options=None):
     """Each step's loss and gradient norm, and this rank's weights after them."""
     trainer = trainer_of(mesh, name, parallel, **(options or {}))
     batch = batch_for(trainer, name)
-    metrics = [trainer.step(number, batch) for number in (1, 2, 3)]
+    metrics = [trainer.take_step(number, batch) for number in (1, 2, 3)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 
 

@@ -33,10 +33,10 @@ def test_micro_batches_and_updates_never_make_the_host_wait(device_mesh, monkeyp
 
     watch = torch.cuda.set_sync_debug_mode if DEVICE != "cpu" else lambda mode: None
     trainer = trainer_of(device_mesh, name, precision="bf16", **TUNINGS.get(tuning, {}))
-    first = trainer.step(1, batch := batch_for(trainer, name))  # which compiles
+    first = trainer.take_step(1, batch := batch_for(trainer, name))  # which compiles
     monkeypatch.setattr(Executor, "run", watched(Executor.run))
     monkeypatch.setattr(trainer.masters, "update", watched(trainer.masters.update))
-    assert trainer.step(2, batch).loss < first.loss
+    assert trainer.take_step(2, batch).loss < first.loss
 
 
 def test_the_host_waits_at_most_once_in_a_layer_of_experts(device_mesh, monkeypatch):
@@ -47,6 +47,6 @@ def test_the_host_waits_at_most_once_in_a_layer_of_experts(device_mesh, monkeypa
     )
     numpy = ops.numpy
     monkeypatch.setattr(ops, "numpy", lambda x: waits.append(x) or numpy(x))
-    trainer.step(1, batch_for(trainer, "mixtral"))
+    trainer.take_step(1, batch_for(trainer, "mixtral"))
     # Two for the metrics, and without the fused kernel one for each layer and micro-batch.
     assert len(waits) == 2 + 2 * 2 * (ops.capability[0] not in (9, 10))

@@ -106,7 +106,7 @@ def _step(mesh, source, layers=None, schedule="1f1b"):
         samples.append(
             Sample.from_positions(i, ids[i, real], np.flatnonzero(real), LABELS[i, real], inputs)
         )
-    trainer = Trainer(model, TrainConfig(micro_batch_size=3), schedule)
+    trainer = Trainer.of_run(model, TrainConfig(micro_batch_size=3), schedule)
     return trainer.forward_backward(1, samples), shards(trainer.grads)
 
 

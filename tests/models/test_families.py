@@ -46,7 +46,7 @@ def _train(mesh, sources, parallel):
         trainer = Run.without_data(config).trainer(mesh)
         loss = trainer.forward_backward(1, packed(STEPS[0]))
         gradients, norm = shards(trainer.grads), trainer.update(1, loss)
-        second = trainer.step(2, packed(STEPS[1]))
+        second = trainer.take_step(2, packed(STEPS[1]))
         metrics = {"losses": [loss, second.loss], "norms": [norm, second.grad_norm]}
         results[name] = metrics, gradients, shards(trainer.masters.weights)
     return results

@@ -45,12 +45,12 @@ def _train(mesh, source, steps, config, schedule="1f1b", layers=None, seed=None)
         model.train()
     else:
         model = polyshard.build(read_spec(source), mesh, seed)
-    trainer = Trainer(model, config, schedule)
+    trainer = Trainer.of_run(model, config, schedule)
     losses = [trainer.forward_backward(1, samples(steps[0]))]
     first = shards(trainer.grads)
     norms = [trainer.update(1, losses[0])]
     for number, step in enumerate(steps[1:], 2):
-        metrics = trainer.step(number, samples(step))
+        metrics = trainer.take_step(number, samples(step))
         losses.append(metrics.loss)
         norms.append(metrics.grad_norm)
     return losses, norms, first, shards(model.declared())

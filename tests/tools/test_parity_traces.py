@@ -65,7 +65,7 @@ class ForkedSpec(Spec):
 
 def record_a_step(spec, folder):
     model = build_empty(spec, polyshard.init("torch", device="cpu"))
-    trainer = Trainer(model, TrainConfig())
+    trainer = Trainer.of_run(model, TrainConfig())
     for weight in trainer.masters.weights:
         weight.initialise(0)
     folder.mkdir()
@@ -73,7 +73,7 @@ def record_a_step(spec, folder):
     Observer(trainer, writer).attach()
     rows = [np.arange(3), np.arange(5)]
     samples = [Sample.from_positions(i, ids, ids, shift(ids)) for i, ids in enumerate(rows)]
-    metrics = trainer.step(1, samples)
+    metrics = trainer.take_step(1, samples)
     writer.end_step(1, metrics.loss, metrics.grad_norm)
     return model, Trace(folder, 1)
 

@@ -96,7 +96,7 @@ class SquaredError(Objective):
 def _gradients(mesh, zero, recompute, schedule):
     model = build_empty(SideSpec(), replace(mesh, layout=replace(mesh.layout, zero=zero)))
     config = TrainConfig(micro_batch_size=1, recompute=recompute, objective=SquaredError)
-    trainer = Trainer(model, config, schedule)
+    trainer = Trainer.of_run(model, config, schedule)
     for weight in trainer.masters.weights:
         weight.initialise(0)
     return trainer.forward_backward(1, SAMPLES), shards(trainer.grads)

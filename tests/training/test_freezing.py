@@ -33,7 +33,7 @@ def _train(mesh, source, freeze, zero):
     sections = {"model": {"from": str(source)}, "parallel": parallel, "train": train}
     config = RunConfig.parse(sections | {"out": "-", "data": {"path": "-"}})
     trainer = Run.without_data(config).trainer(mesh)
-    metrics = [trainer.step(number, samples(step)) for number, step in enumerate(STEPS, 1)]
+    metrics = [trainer.take_step(number, samples(step)) for number, step in enumerate(STEPS, 1)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 
 

@@ -123,7 +123,7 @@ def test_loras_dropout_breaks_no_compiled_graph(dropout):
     compiled, eager = (trainer_of(mesh, "llama", compile=on, **options) for on in (True, False))
     for number, ids in enumerate(map(np.arange, (9, 10, 13, 11)), 1):
         sample = Sample.from_positions(0, ids, ids, shift(ids))
-        ours, theirs = (trainer.step(number, [sample]) for trainer in (compiled, eager))
+        ours, theirs = (trainer.take_step(number, [sample]) for trainer in (compiled, eager))
         assert_close([ours.loss, ours.grad_norm], [theirs.loss, theirs.grad_norm])
     # For the first length and then for any, with and without a gradient for the layer's input.
     assert len(graphs) == 4

@@ -25,7 +25,7 @@ def prepared(dp, zero=0):
 def work(dp, zero):
     """The second step's function calls and peak bytes."""
     (run, trainer, read), calls = prepared(dp, zero), [0]
-    trainer.step(1, run.dataset.step(0, 1, 4 * dp))
+    trainer.take_step(1, run.dataset.step(0, 1, 4 * dp))
     assert read == list(range(4 * dp - 4, 4 * dp))
 
     def count(*event):
@@ -34,7 +34,7 @@ def work(dp, zero):
     tracemalloc.start()
     sys.setprofile(count)
     try:
-        trainer.step(2, run.dataset.step(0, 2, 4 * dp))
+        trainer.take_step(2, run.dataset.step(0, 2, 4 * dp))
         return calls[0], tracemalloc.get_traced_memory()[1]
     finally:
         sys.setprofile(None)

@@ -57,10 +57,10 @@ def test_a_micro_batch_is_one_copy_to_the_device_and_a_step_one_back(backend, mo
     trainer, calls = trainer_of(on_gpus_routes(backend), model), Counter()
     ops = trainer.model.ops
     trainer.model.eval()  # each dropout layer sends its keys
-    trainer.step(1, samples(model, 1, 3))
+    trainer.take_step(1, samples(model, 1, 3))
     for name in ("tensor", "numpy"):
         setattr(ops, name, lambda *x, n=name: calls.update([n]) or getattr(type(ops), n)(ops, *x))
-    trainer.step(2, samples(model, 1, 3))
+    trainer.take_step(2, samples(model, 1, 3))
     assert calls == {"tensor": 3 + 1, "numpy": 1}  # the one more is for the gradient norm
 
 
@@ -106,7 +106,7 @@ def _gathering(mesh):
         patch.setattr(buckets, "ALONE", 0)
         patch.setitem(vars(mesh.dp), "begin_all_gather", begin_all_gather)
         patch.setitem(vars(model), "run_block", run_block)
-        trainer.step(1, samples("gpt2", 1))
+        trainer.take_step(1, samples("gpt2", 1))
         return events[:6], _train(mesh, {"model": "gpt2", "dp": 2, "zero": 3, "recompute": True})
 
 

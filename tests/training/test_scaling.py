@@ -191,7 +191,7 @@ def _train(mesh, case):
         has_source = case["model"] not in DECODERS
         steps = [tuning.as_samples(tuning.examples(n, has_source, True)) for n in (1, 2, 3)]
         trainer.preparation.begin(Beginning(upcoming=steps))
-    metrics = [trainer.step(number, step) for number, step in enumerate(steps, 1)]
+    metrics = [trainer.take_step(number, step) for number, step in enumerate(steps, 1)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
 
 
@@ -278,7 +278,9 @@ def _curve(mesh, precision, settings):
     trainer.config = trainer.config.model_copy(update={"micro_batch_size": 4})
     # Low enough that no step is skipped, which would put the curve a step behind.
     trainer.scaler.scale = min(trainer.scaler.scale, 1024)
-    return [trainer.step(number, samples("llama", number % 6, 4)).loss for number in range(1, 101)]
+    return [
+        trainer.take_step(number, samples("llama", number % 6, 4)).loss for number in range(1, 101)
+    ]
 
 
 @pytest.mark.slow
@@ -298,11 +300,11 @@ def _overflow(mesh, layout):
     before = shards(trainer.masters.weights)
     victim = next(p for p in reversed(trainer.model.declared()) if p.name.endswith("norm.weight"))
     hook = victim.tensor.register_hook(lambda grad: grad * (math.inf if mesh.rank == 1 else 1))
-    skipped = trainer.step(1, samples("llama", 1))
+    skipped = trainer.take_step(1, samples("llama", 1))
     unmoved = zip(before, shards(trainer.masters.weights), strict=True)
     assert all(np.array_equal(a, b) for (_, a), (_, b) in unmoved)
     hook.remove()
-    taken = trainer.step(2, samples("llama", 2))
+    taken = trainer.take_step(2, samples("llama", 2))
     return skipped.grad_norm, taken.loss_scale, math.isfinite(taken.grad_norm), trainer.updates
 
 
@@ -315,7 +317,7 @@ def test_the_loss_scale_grows_back(monkeypatch):
     monkeypatch.setattr("polyshard.core.optim.loss_scaling.LOSS_SCALE_PATIENCE", 2)
     trainer = trainer_of(polyshard.init("torch", device="cpu"), "llama", precision="fp16")
     trainer.scaler.scale = 4.0
-    scales = [trainer.step(n, samples("llama", n)).loss_scale for n in range(1, 6)]
+    scales = [trainer.take_step(n, samples("llama", n)).loss_scale for n in range(1, 6)]
     assert scales == [4, 4, 8, 8, 16]
 
 

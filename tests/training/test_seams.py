@@ -130,7 +130,7 @@ def trainer_of(mesh, settings, spec=PenalisedSpec()):  # noqa: B008
     config = TrainConfig(
         lr=LR / 10, lr_schedule="constant", clip_norm=0.0, micro_batch_size=1, recompute=recompute
     )
-    trainer = Trainer(model, config, objective=PerSample(), optimizer=Momentum())
+    trainer = Trainer.of_run(model, config, objective=PerSample(), optimizer=Momentum())
     for weight in trainer.masters.weights:
         weight.initialise(0)
     trainer.masters.publish()
@@ -145,12 +145,12 @@ SAMPLES = [
 def _train(mesh, settings, folder):
     """The second step is another trainer's, from a checkpoint."""
     trainer = trainer_of(mesh, dict(settings))
-    lines = [trainer.step(1, SAMPLES).as_line()]
+    lines = [trainer.take_step(1, SAMPLES).as_line()]
     Saving(folder, trainer.model, trainer.masters.tensors(), {}, trainer.state()).finish()
     trainer = trainer_of(mesh, dict(settings))
-    trainer.restore(Checkpoint(folder))
+    trainer.load_state(Checkpoint(folder))
     trainer.masters.publish()
-    lines.append(trainer.step(2, SAMPLES).as_line())
+    lines.append(trainer.take_step(2, SAMPLES).as_line())
     metrics = [(line["loss"], line["squares"], line["length"]) for line in lines]
     return metrics, shards(trainer.masters.weights)
 
@@ -201,4 +201,4 @@ def test_a_users_loop_minimises_the_auxiliary_loss_too(ranks, layout, pipelined)
 
 def test_a_report_that_its_block_does_not_list_is_refused(mesh):
     with pytest.raises(ValueError, match="'squares' is reported and not declared"):
-        trainer_of(mesh, {}, PenalisedSpec(reports=())).step(1, SAMPLES)
+        trainer_of(mesh, {}, PenalisedSpec(reports=())).take_step(1, SAMPLES)

@@ -23,9 +23,9 @@ def _relay(mesh, case, source, target):
 
     trainer = trainer_of(mesh, **case)
     if source:
-        trainer.restore(checkpoint.Checkpoint(source))
+        trainer.load_state(checkpoint.Checkpoint(source))
     else:
-        trainer.step(1, samples(case["model"], 1))
+        trainer.take_step(1, samples(case["model"], 1))
     Saving(target, trainer.model, trainer.masters.tensors(), {}, trainer.state()).finish()
 
 

@@ -80,7 +80,7 @@ def _lora_losses(mesh, texts):
         Sample.from_positions(i, x, np.arange(len(x)), shift(x))
         for i, x in enumerate(map(np.array, texts))
     ]
-    return [trainer.step(number, samples).loss for number in (1, 2, 3)]
+    return [trainer.take_step(number, samples).loss for number in (1, 2, 3)]
 
 
 @pytest.mark.long
