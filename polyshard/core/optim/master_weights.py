@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.machine import heap
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
+from polyshard.core.optim.probe import check_update
 from polyshard.core.parallel import buckets, zero
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.stage import Stage
@@ -25,6 +26,7 @@ class MasterWeights:
         mesh = model.mesh
         self.mesh, self.ops, self.optimizer = mesh, mesh.backend, optimizer
         self.parameters = {p.name: p for p in model.declared()}
+        check_update(mesh, optimizer, self.parameters.values())
         self.by_name: dict[str, Parameter] = {}
         self.state: dict[str, dict[str, Parameter]] = {}
         for p in self.parameters.values():

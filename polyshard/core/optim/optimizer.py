@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from polyshard.core.backend import Tensor
 from polyshard.core.configurable import Configurable
+from polyshard.core.errors import InputError
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.parallel.tensor_norms import tensor_norms
 
 
 class Update(NamedTuple):
@@ -32,6 +35,17 @@ class Optimizer(Configurable, ABC):
     def needs_whole(self, parameter: Parameter) -> bool:
         """Whether its update gathers the parameter from the ranks that share it."""
         return False
+
+    def whole_norms(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Return the norms that `tensors`, one for each slot and of its shape, have on one rank.
+
+        Each result broadcasts against its slot's tensors, and gives every value the norm of the
+        logical tensor that it is in. Every rank must make the call, with the same parameters.
+        """
+        if [tuple(x.shape) for x in tensors] != [tuple(slot.weight.shape) for slot in slots]:
+            raise InputError("whole_norms takes one tensor for each slot, shaped like its weight")
+        pairs = zip(slots, tensors, strict=True)
+        return tensor_norms([replace(slot.parameter, tensor=x) for slot, x in pairs])
 
     @abstractmethod
     def state_names(self, parameter: Parameter) -> Sequence[str]:

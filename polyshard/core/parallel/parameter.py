@@ -46,8 +46,8 @@ class Parameter:
 
     @functools.cached_property
     def bucket_size(self) -> int:
-        """The size that it counts for in a bucket, on which ranks with unequal experts agree."""
-        return math.prod(self.sharding.local_shape(self.mesh.tp.rank))
+        """The size that it counts for in a bucket, on which ranks with unequal shards agree."""
+        return math.prod(self.sharding.local_shape(0))
 
     @property
     def pieces(self) -> list[Piece]:
