@@ -11,7 +11,7 @@ from polyshard.core.nn import chunked_loss
 from polyshard.core.nn.heads import LMHead
 from polyshard.objectives.next_token import NextToken
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
-from tests.helpers import merge, parameters_of, shards
+from tests.helpers import long, merge, parameters_of, shards
 
 LABELS = np.array([[1, 10, -100], [0, -100, 5]])
 
@@ -68,6 +68,36 @@ def test_masked_logits_give_no_nan(ranks, layout):
     for value, grad in ranks.run(layout, _cross_entropy, logits, np.array([1, -100]), 1, {}):
         assert_close(value, np.log(2 + np.e) - 1)
         assert np.isfinite(grad).all()
+
+
+def _masked(mesh, *arguments):
+    """Run on the default kernel, and on PyTorch also on the fused one's operations."""
+    results = [_cross_entropy(mesh, *arguments)]
+    if mesh.backend.name == "torch":
+        from polyshard.backends.torch import fused
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(mesh.backend, "cross_entropy", fused.cross_entropy)
+            patch.setattr(fused, "compiled", lambda function: function)
+            results.append(_cross_entropy(mesh, *arguments))
+    return results
+
+
+@pytest.mark.layouts("tp=1", "tp=2", long("tp=4"))
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_rank_may_hold_only_masked_logits(ranks, layout, smoothing):
+    logits, labels = random(5, 8), np.array([5, 1, -100, 2, 0])
+    logits[[0, 2, 3], :4] = logits[1, 4:] = -np.inf  # the fourth row's label is ruled out too
+    options = {"reduction": "none", "label_smoothing": smoothing}
+    value, upstream, (grad,) = differentiate(
+        lambda t, x: t.nn.functional.cross_entropy(x, t.tensor(labels), **options), logits
+    )
+    finite = np.isfinite(value)
+    for results in zip(*ranks.run(layout, _masked, logits, labels, upstream, options), strict=True):
+        for losses, _ in results:
+            assert_close(losses[finite], value[finite])
+            assert np.isposinf(losses[~finite]).all()
+        assert_close(np.concatenate([result[1] for result in results], -1), grad)
 
 
 def test_no_labels_give_zero_and_not_nan(mesh):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +18,7 @@ from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 
 REDUCTIONS = ("mean", "sum", "none")
+_LOWEST = np.finfo(np.float32).min
 
 
 class ParallelCrossEntropy(Module):
@@ -66,7 +67,7 @@ class ParallelCrossEntropy(Module):
             tp, range(start, start + width), int(widths.sum()), self.label_smoothing
         )
         rows = ops.widen(logits).reshape([-1, width])
-        losses = ops.apply(_RowLosses(ops, softmax, ops.tensor(targets, rows)), rows)
+        losses = ops.apply(_RowLosses(ops, softmax, targets), rows)
         weights = counted / max(counted.sum(), 1) if self.reduction == "mean" else counted
         losses = losses * ops.tensor(weights[:, None].astype(np.float64), losses)
         if self.reduction == "none":
@@ -93,13 +94,45 @@ def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class _RowLosses:
+    """Each row's loss. It is 0 where the target is negative, even if logits there are -inf."""
+
     ops: Backend
     softmax: SoftmaxOptions
-    targets: Tensor
+    targets: Array
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        losses, d_logits = self.ops.cross_entropy(logits, self.targets, self.softmax, True)
-        return losses, (d_logits,)
+        ops, targets = self.ops, self.targets
+        logits, softmax = self._without_empty_rows(logits)
+        losses, d_logits = ops.cross_entropy(logits, ops.tensor(targets, logits), softmax, True)
+        places = ops.tensor(np.where(targets < 0, 0, np.arange(len(targets)) + 1), logits)
+        return ops.take_rows(ops.concat([ops.zeros([1, 1], losses), losses], 0), places), (
+            d_logits,
+        )
+
+    def _without_empty_rows(self, logits: Tensor) -> tuple[Tensor, SoftmaxOptions]:
+        """Replace this rank's rows of only -inf, whose softmax is NaN in every kernel.
+
+        The kernel gets the lowest finite logits there, and the other ranks are told the truth.
+        """
+        ops, softmax, combine = self.ops, self.softmax, self.softmax.combine
+        if combine is None:
+            return logits, softmax
+        is_empty = ops.numpy(ops.max(logits, -1)) <= _LOWEST
+        if is_empty.any():  # OneFlow gives that maximum for -inf too. Halving tells the two apart.
+            is_empty = ops.numpy(ops.max(logits * 0.5, -1)) <= _LOWEST
+        if not is_empty.any():
+            return logits, softmax
+        rows, targets = np.flatnonzero(is_empty), self.targets[:, None]
+        lowest = ops.zeros([len(rows), logits.shape[1]], logits) + float(_LOWEST)
+        finite = ops.put_rows(ops.detach(logits) + 0, ops.tensor(rows, logits), lowest)
+        is_held = (targets >= softmax.columns.start) & (targets < softmax.columns.stop)
+        to_lse, to_expected = (
+            ops.tensor(np.where(where, -np.inf, 0), logits)
+            for where in (is_empty, is_empty & (is_held | (softmax.smoothing > 0)))
+        )
+        return finite, replace(
+            softmax, combine=lambda lse, expected: combine(lse + to_lse, expected + to_expected)
+        )
 
     def backward(self, grad: Tensor, d_logits: Tensor) -> Sequence[Tensor]:
         return (d_logits * grad,)
