@@ -104,3 +104,35 @@ def test_a_users_code_in_a_layer_runs_at_every_step(mesh, how):
         mlp.forward = note
     polyshard.generate(model, PROMPTS[:1], max_new_tokens=9, end_tokens=[], on_token=on_token)
     assert calls == list(range(6 if how == "late hook" else 0, 9))
+
+
+@pytest.mark.parametrize("what", ["parameter", "data", "submodule", "setting", "adapter"])
+def test_what_on_token_changes_in_a_layer_acts_from_the_next_step(mesh, monkeypatch, what):
+    import torch
+
+    def run(logits, changes=True):
+        model, tokens = polyshard.build(SPECS["llama"], mesh), []
+        layer = model.model.layers[0]
+
+        def on_token(_, token):
+            tokens.append(token)
+            if len(tokens) != 6 or not changes:
+                return
+            if what == "parameter":
+                layer.mlp.down_proj.weight = torch.nn.Parameter(layer.mlp.down_proj.weight * 9)
+            elif what == "data":
+                layer.mlp.down_proj.weight.data = layer.mlp.down_proj.weight.data * 9
+            elif what == "submodule":
+                layer.mlp = model.model.layers[1].mlp
+            elif what == "setting":
+                layer.input_layernorm.eps = 1.0
+            else:
+                polyshard.add_lora(model, r=2)
+                for p in model.parameters():
+                    p.data += 0.1 * p.requires_grad
+
+        return logits(model, monkeypatch, PROMPTS[:1], max_new_tokens=12, on_token=on_token)
+
+    expected = run(unreplayed)
+    assert (expected[6] != run(unreplayed, changes=False)[6]).any()
+    np.testing.assert_array_equal(run(logits_of), expected)

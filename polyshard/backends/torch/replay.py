@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
-from operator import itemgetter
+from itertools import chain
+from operator import is_, itemgetter
 from typing import Any
 
 import torch
@@ -29,24 +30,34 @@ _active: ContextVar[_Recording | None] = ContextVar("recording", default=None)
 class Replay:
     """A wrapper that replays a layer while it has only our own modules, and those have no hooks.
 
-    Otherwise it calls the layer.
+    Otherwise it calls the layer. A user's code may run between steps, so a recording is dropped
+    once any parameter, submodule or other attribute in the layer has been replaced.
     """
 
     def __init__(self, layer: Any) -> None:
-        parts = list(layer.modules())
         self.layer = layer
+        self._begin(None)
+
+    def _begin(self, shape: Any) -> None:
+        """Forget any recording, and note what the layer is made of now."""
+        parts = list(self.layer.modules())
+        tables = (each for m in parts for each in (vars(m), m._parameters, m._buffers, m._modules))
+        self.views = [table.values() for table in tables]
+        self.members = list(chain(*self.views))
         self.is_ours = all(map(_is_ours, parts))
         self.hooks = [modules._global_forward_hooks, modules._global_forward_pre_hooks]
         self.hooks += [each for m in parts for each in (m._forward_hooks, m._forward_pre_hooks)]
-        self.shape = None  # of the last input
+        self.shape = shape  # of the last input
         self.steps = 0  # with that shape
         self.recording: _Recording | None = None
 
+    def _is_unchanged(self) -> bool:
+        now = list(chain(*self.views))
+        return len(now) == len(self.members) and all(map(is_, now, self.members))
+
     def __call__(self, x: Tensor, *others: Any) -> Tensor:
-        if x.shape != self.shape:
-            self.shape = x.shape
-            self.steps = 0
-            self.recording = None
+        if x.shape != self.shape or not self._is_unchanged():
+            self._begin(x.shape)
         if not self.is_ours or any(self.hooks):
             return self.layer(x, *others)
         if self.recording:
