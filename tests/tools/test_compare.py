@@ -289,6 +289,48 @@ def test_a_random_layer_does_not_swallow_its_callers_fault(f, g):
     assert "begins before noise" in str(report)
 
 
+def _vit(f, by_columns=False):
+    """The class token's row is all that the head reads, and only attention mixes others into it."""
+
+    def attend(self, x):
+        weights = f.F.softmax(self.q(x) @ f.permute(x, 0, 2, 1), -1)
+        return f.F.dropout(weights, 0.1, training=self.training) @ self.v(x)
+
+    def forward(self, image):
+        x = self.patches(image)
+        x = f.permute((f.permute(x, 0, 1, 3, 2) if by_columns else x).flatten(2), 0, 2, 1)
+        x = f.top.concat([self.token, x], 1) + self.positions
+        return self.head(self.block(x)[:, 0])
+
+    attention = f.module(attend, q=f.Linear(8, 8), v=f.Linear(8, 8))
+    return f.module(
+        forward,
+        patches=f.Conv(3, 8, 2, stride=2),
+        token=f.parameter(normal(2, 1, 8)),
+        positions=f.parameter(normal(1, 10, 8)),
+        block=f.module(lambda m, x: x + m.attn(m.norm(x)), norm=f.nn.LayerNorm(8), attn=attention),
+        head=f.Linear(8, 3),
+    )
+
+
+def test_attention_dropout_does_not_move_the_blame_for_patches_out_of_order(f, g):
+    image = normal(2, 3, 6, 6)
+    assert compare_modules(_vit(f), _vit(g), image).equal
+    report = compare_modules(_vit(f), _vit(g, by_columns=True), image)
+    assert str(report).startswith("The modules first differ at the model's own forward.\n")
+    assert "begins before block" in str(report)
+    assert "backward" not in str(report)
+
+
+def test_pre_norm_against_post_norm_names_the_setting():
+    torch, paddle = framework("torch").nn, framework("paddle").nn
+    ours = torch.TransformerEncoderLayer(8, 2, 16, 0.1, "gelu", batch_first=True, norm_first=True)
+    theirs = paddle.TransformerEncoderLayer(8, 2, 16, 0.1, "gelu")
+    text = str(compare_modules(ours, theirs, normal(2, 5, 8)))
+    assert "norm_first is True in the reference and False in the candidate" in text
+    assert "gelu" not in text
+
+
 def test_the_reference_is_left_as_it_was(f, g):
     def state():
         tensors = [*model.state_dict().values(), model.head.weight.grad]

@@ -15,11 +15,15 @@ module_type = paddle.nn.Layer
 tensor_type = paddle.Tensor
 enable_grad = paddle.enable_grad
 has_biased_variance = True
-setting_notes = {"momentum": "as the new batch's share; Paddle's argument is 1 minus that"}
+setting_notes = {
+    "momentum": "as the new batch's share; Paddle's argument is 1 minus that",
+    "norm_first": "which Paddle calls normalize_before",
+}
 
 # Batch norm's running statistics, which are parameters in Paddle and buffers in PyTorch.
 _STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
 _SETTINGS = {"axis": "dim", "ksize": "kernel_size", "data_layout": "data_format"}
+_SETTINGS |= {"normalize_before": "norm_first"}
 _OPPOSITES = {"exclusive": "count_include_pad", "time_major": "batch_first"}
 
 

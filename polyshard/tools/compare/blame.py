@@ -56,20 +56,30 @@ class Blame:
         self.twins = {twins.ours.index: twins for twins in follower.twins.values()}
         self.absorbed: list[str] = []  # layers whose callers make up for their difference
 
-    def differences(self) -> list[Difference]:
-        """Return the forward pass's faults in order of execution, or else the backward pass's."""
+    def forward_differences(self) -> list[Difference]:
+        """Return the forward pass's faults, in order of execution."""
         placed = list(self._unmatched())
         placed += self._forward([call for call, _ in placed])
         # A call ends before its caller, though the two may have the same `end`.
-        found = [each for _, each in sorted(placed, key=lambda p: (p[0].end, -p[0].index))]
-        if found:
-            return found
+        return [each for _, each in sorted(placed, key=lambda p: (p[0].end, -p[0].index))]
+
+    def backward_differences(self) -> list[Difference]:
+        """Return the backward pass's faults. They mean something only if the forward has none."""
+        found = []
         explained: set[int] = set()
         for call, each in sorted(self._backward(), key=lambda p: -p[0].index):
             if call.index not in explained:
                 found.append(each)
             explained |= {outer.index for outer in self.passes[0].outward(call)}
         return found
+
+    def hides_a_difference(self) -> bool:
+        """Return whether a random layer, whose output was replaced, got unlike inputs.
+
+        The forward pass may then agree in spite of a fault, and the backward pass differs at
+        layers that are not to blame.
+        """
+        return any(t.is_excused and self._has_other_input(t) for t in self.twins.values())
 
     def _nearest_twins(self, side: int, call: Call) -> Twins:
         """Return the twins of `call`, or else those of its nearest caller that has a twin."""

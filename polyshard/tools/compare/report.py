@@ -30,8 +30,11 @@ class Report:
 
 def write_report(matching: Matching, blames: Sequence[Blame]) -> Report:
     found: dict[str, tuple[Blame, Difference]] = {}
-    for blame in blames:
-        for difference in blame.differences():
+    passes = [(blame, blame.forward_differences()) for blame in blames]
+    if not passes[0][1] and passes[-1][1] and blames[0].hides_a_difference():
+        del passes[0]  # eval mode shows the fault that randomness hides in train mode
+    for blame, forward in passes:
+        for difference in forward or blame.backward_differences():
             path = difference.theirs if difference.ours is None else difference.ours
             found.setdefault(path or "", (blame, difference))
     first = next(iter(found), None)
@@ -39,7 +42,7 @@ def write_report(matching: Matching, blames: Sequence[Blame]) -> Report:
         lines = list(_agreement(matching, blames))
     else:
         blame, difference = found.pop(first)
-        mode = "" if blame is blames[0] else ", in eval mode only"
+        mode = "" if blame is passes[0][0] else ", in eval mode only"
         lines = [f"The modules first differ at {_name(first)}{mode}."]
         lines += [textwrap.indent(line, "  ") for line in _details(blame, difference)]
         later = (f"{_name(path)}: {d.text.splitlines()[0]}" for path, (_, d) in found.items())

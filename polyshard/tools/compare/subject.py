@@ -230,6 +230,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list) and value and all(type(item) is int for item in value):
         return value[0] if len(set(value)) == 1 else list(value)
     if getattr(value, "__name__", None) and callable(value):  # an activation function
-        return value.__name__
+        return value.__name__.strip("_")  # Paddle's GELU is called _gelu
     value = value.item() if isinstance(value, np.generic) else value
     return value if isinstance(value, int | float | str) else None
