@@ -11,6 +11,7 @@ from polyshard.lora.attach import add_lora
 from polyshard.models import SPECS
 from polyshard.models.build import build
 from polyshard.models.built_in import *  # noqa: F403
+from polyshard.models.interface.log_probs import log_probs
 from polyshard.tracing.traceable import traceable
 from polyshard.training.evaluation import evaluate
 from polyshard.training.loop import StopTraining
@@ -22,7 +23,7 @@ from polyshard.weights.loading import load, load_tokenizer
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "init", "build", "load", "save", "load_tokenizer", "generate", "add_lora",
+    "init", "build", "load", "save", "load_tokenizer", "generate", "add_lora", "log_probs",
     "train", "StopTraining", "evaluate", "export", "Trainer", "traceable",
     "forward_backward", "clip_grad_norm", "gather_state_dict", "load_state_dict",
     "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "ParallelCrossEntropy",

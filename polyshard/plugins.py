@@ -13,14 +13,17 @@ from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.machine.devices import cpu_has
 from polyshard.core.machine.loopback import confine_port
 from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention, project_heads
+from polyshard.core.nn.document_heads import DocumentHead
 from polyshard.core.nn.dropout import Dropout
+from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import ReplicatedLinear
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import LayerNorm, ParallelRMSNorm, RMSNorm, ZeroCenteredRMSNorm
 from polyshard.core.nn.positions import LearnedPositions
 from polyshard.core.nn.rope import RotaryEmbedding, Rotation, rotate
 from polyshard.core.optim.optimizer import Optimizer, Slot, Update
-from polyshard.core.parallel.mappings import enter
+from polyshard.core.parallel.mappings import enter_any as enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
 from polyshard.core.pipeline.placement import Block
@@ -30,7 +33,15 @@ from polyshard.models.decoder import DecoderLayer, DecoderSpec
 from polyshard.models.moe import SparseSpec
 from polyshard.models.rope_scaling import RopeScaling
 from polyshard.models.sliding import SlidingSpec
-from polyshard.models.spec import Activation, Spec, activation, gated, input_ids, position_ids
+from polyshard.models.spec import (
+    Activation,
+    Spec,
+    activation,
+    gated,
+    input_ids,
+    position_ids,
+    token_input,
+)
 from polyshard.models.spelling.decoder import DecoderSpelling
 from polyshard.models.spelling.files import Spelling
 from polyshard.models.spelling.rope import unfold_rope_parameters
@@ -53,11 +64,13 @@ __all__ = [  # noqa: RUF022
     "SparseSpec", "ZeroCenteredRMSNorm", "DecoderSpelling",
     # For another model's spec
     "Activation", "Block", "Probability", "RopeScaling", "Spec", "input_ids", "position_ids",
-    "Spelling", "unfold_rope_parameters",
+    "Spelling", "token_input", "unfold_rope_parameters",
     # For its layers
     "Batch", "DotProductAttention", "Dropout", "LayerNorm", "LearnedPositions", "Mesh", "Module",
     "RMSNorm", "ReplicatedLinear", "RotaryEmbedding", "Split", "activation", "enter", "gated",
     "project_heads", "rotate", "split_heads", "DotProductCrossAttention",
+    # For its head
+    "DocumentHead", "Head", "LMHead",
     # For an objective or an optimizer
     "DPO", "NextToken", "Objective", "Optimizer", "Slot", "Update",
 ]

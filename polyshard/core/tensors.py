@@ -73,6 +73,11 @@ class TensorOps(ABC):
     @abstractmethod
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None: ...
 
+    def before_gradient(self, x: Tensor, callback: Callable[[], None]) -> None:
+        """Have autograd call `callback` whenever a gradient reaches `x`, if the framework can."""
+        if hasattr(x, "register_hook"):
+            x.register_hook(lambda grad: callback())
+
     # Tensors
 
     @abstractmethod

@@ -16,15 +16,16 @@ from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.nn.layers import check_ids
 from polyshard.core.parallel.agreement import check_same
-from polyshard.core.parallel.sharding import part_of
+from polyshard.core.parallel.sharding import divide
 from polyshard.core.pipeline.forward import join_forward, run_forward
 from polyshard.core.random import addressed
 from polyshard.generation.sampling import Sampling
 from polyshard.models.encoder_decoder.model import EncoderDecoder
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
-from polyshard.models.interface.causal_lm import check_takes_states
 from polyshard.models.interface.model import Model
+from polyshard.models.interface.single_stack import check_takes_states
 from polyshard.models.spec import Spec
+from polyshard.models.traits import traits_of
 
 DEFAULT_NEW_TOKENS = 64
 
@@ -46,6 +47,7 @@ class Generation(Sampling):
         check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
         if isinstance(spec, EncoderDecoderSpec):
             spec.check_generates()
+        traits_of(spec).check_predicts_next("generate")
         budgets = []
         for number, prompt in enumerate(prompts, 1):
             if prompt.ndim != 1:
@@ -124,18 +126,23 @@ def stream(
     texts = [_opening(model.spec, prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
     streams = _streams([prompt.tolist() for prompt in prompts])
-    mine = part_of(len(texts), mesh.batch_group.size, mesh.batch_group.rank)
+    shares = divide(len(texts), mesh.batch_group.size)
+    mine = shares[mesh.batch_group.rank]
+    is_cached = not model.traits.against_cache
     cache = Cache(len(mine), max((limits[i] for i in mine), default=1) - 1)
     sources, given = _sources(model, prompts, states, mine)
 
     switches = {scaling.switch for scaling in model.spec.rope_scalings}
     fed = dict.fromkeys(range(len(texts)), 0)  # tokens in the cache, for each unfinished prompt
     while fed:
-        # A pass gives each prompt its next chunk, which after its prefill is one token.
-        spans = {
-            i: range(n, min(n + settings.prefill_chunk, len(texts[i]))) for i, n in fed.items()
-        }
-        fed = {i: span.stop for i, span in spans.items()}
+        if is_cached:  # a pass gives each prompt its next chunk, or after its prefill one token
+            chunk = settings.prefill_chunk
+            spans = {i: range(n, min(n + chunk, len(texts[i]))) for i, n in fed.items()}
+        else:  # each replica computes one whole text, so no layer can mix two
+            firsts = (next((i for i in share if i in fed), None) for share in shares)
+            spans = {i: range(len(texts[i])) for i in firsts if i is not None}
+            cache.forget()
+        fed |= {i: span.stop for i, span in spans.items()}
         passed = [i for i in mine if i in spans]
         slots = [i - mine.start for i in passed]
         samples = [
@@ -143,7 +150,7 @@ def stream(
         ]
         logits = _last_logits(model, samples, cache, slots, given)
         given = {"memory": None}  # from now on, cross-attention has it in the cache
-        ready = [i for i in fed if fed[i] == len(texts[i])]
+        ready = [i for i in spans if fed[i] == len(texts[i])]
         picks = np.zeros(len(texts), np.int64)
         if logits is not None and set(ready) & set(passed):
             picks[passed] = settings.pick_rows(ops, logits, [(streams[i], fed[i]) for i in passed])

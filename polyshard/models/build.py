@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.agreement import check_same
@@ -11,9 +12,10 @@ from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.placement import Frozen, Placement
 from polyshard.models.encoder_decoder.model import EncoderDecoder
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
-from polyshard.models.interface.causal_lm import CausalLM
 from polyshard.models.interface.model import Model
+from polyshard.models.interface.single_stack import SingleStack
 from polyshard.models.spec import Spec
+from polyshard.models.traits import traits_of
 
 
 def build(
@@ -32,7 +34,7 @@ def build(
     model = build_empty(spec, mesh, seed, layers=layers, half=half)
     given = {"seed": seed, "layers": layers and [*map(int, layers)], "half": half}
     check_same([mesh.world], given | spec.model_dump(), "give build the same on every rank")
-    for parameter in model.declared():
+    for parameter in model.weights():
         parameter.initialise(seed)
     model.checks.record_initial_shards(model)
     return model
@@ -58,14 +60,12 @@ def build_empty(
     else:
         raise InputError(f"half is {half!r}, and {spec.model_type} has no halves; leave it out")
     check_mesh(mesh, "build")
-    if mesh.cp.size > 1 and not spec.takes_cp:
-        raise InputError(
-            f"cp is {mesh.cp.size}, and context parallelism is for decoders whose spec sets "
-            f"takes_cp, not for a {spec.model_type}; leave cp out, and divide its tokens with tp "
-            "and parallel.sequence"
-        )
+    if mesh.cp.size > 1 or mesh.layout.sequence:
+        traits = traits_of(spec)
+        traits.check_layout(mesh.layout)
+        mesh = replace(mesh, tokenless=traits.tokenless)
     experts = [block.experts for block in blocks if block.experts]
     if experts:  # checked here, so that a stage without experts refuses too
         Split.even(min(experts), mesh.ep.size, "experts", "ep")
-    kind = EncoderDecoder if isinstance(spec, EncoderDecoderSpec) else CausalLM
+    kind = EncoderDecoder if isinstance(spec, EncoderDecoderSpec) else SingleStack
     return kind(mesh, spec, Placement(blocks, mesh.pp.size, layers, chunks, frozen), seed)

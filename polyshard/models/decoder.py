@@ -187,7 +187,6 @@ class DecoderSpec(Spec):
 
     prefix = "model."
     positions_field = "max_position_embeddings"
-    takes_cp = True
     spelling: ClassVar[DecoderSpelling] = DecoderSpelling()
     fixed = Spec.fixed | {
         "partial_rotary_factor": 1.0,

@@ -9,7 +9,9 @@ from typing import ClassVar
 
 from polyshard.core.backend import Shape
 from polyshard.core.batch.batch import Batch
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.document_heads import ScoreHead
+from polyshard.core.nn.label_losses import Problem
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.pipeline.placement import Block
 
 
@@ -74,3 +76,30 @@ class LanguageModelling(HeadChoice):
             stored_as=body.tied_to,
             unshared=("bias",),
         )
+
+
+@dataclass(frozen=True)
+class SequenceClassification(HeadChoice):
+    """The head that gives each document some scores, as a classifier or a reward model has."""
+
+    labels: int
+    pad_token_id: int | None
+    problem_type: Problem | None
+
+    path = "score"
+    class_endings = ("ForSequenceClassification",)
+
+    def block(self, body: Body) -> Block:
+        build = partial(
+            ScoreHead,
+            width=body.width,
+            labels=self.labels,
+            std=body.std,
+            pad_token_id=self.pad_token_id,
+            problem_type=self.problem_type,
+        )
+
+        def shape(batch: Batch) -> Shape:
+            return (batch.per_document.tokens, self.labels) if batch.targets is None else ()
+
+        return Block(self.path, build, reads=("hidden", "batch"), writes="output", shape=shape)

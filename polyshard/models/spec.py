@@ -6,15 +6,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeAlias
 
-from pydantic import PositiveInt
+from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
+from polyshard.core.nn.label_losses import Problem
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.pipeline.placement import Block
+from polyshard.core.pipeline.placement import Block, TokenInput
 from polyshard.models.costs import AttentionCost, count_multiply_adds
-from polyshard.models.heads import Body, HeadChoice, LanguageModelling
+from polyshard.models.heads import Body, HeadChoice, LanguageModelling, SequenceClassification
 from polyshard.models.rope_scaling import RopeScaling
 from polyshard.models.spelling.files import Spelling
 from polyshard.models.spelling.keys import without_aliases, without_fixed
@@ -25,6 +26,8 @@ Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu",
 
 # The backend's name for each activation that Hugging Face calls otherwise.
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
+
+CLASSIFIER_FIELDS = "num_labels", "id2label", "problem_type"
 
 
 def activation(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
@@ -53,13 +56,19 @@ def position_ids(batch: Batch) -> Array:
     return batch.position_ids
 
 
+def token_input(name: str, default: float = 0) -> TokenInput:
+    """Return a block's read of a value for each token, which calls and rows give as `name`."""
+    return TokenInput(name, default)
+
+
 class Spec(Settings):
     """A model's hyperparameters and its blocks. Fields have Hugging Face's names and defaults."""
 
     model_type: ClassVar[str]
     prefix: ClassVar[str] = ""  # of the body's paths; files without a head may lack it
     positions_field: ClassVar[str] = ""  # the field that limits a sequence's length, if any does
-    takes_cp: ClassVar[bool] = False  # its tokens meet only in causal attention without a bias
+    has_encoder: ClassVar[bool] = False  # whether each sample has a source for an encoder to read
+    takes_cp: ClassVar[bool] = True  # False refuses cp even where `traits.py` would allow it
 
     # These say how files spell the model. `spelling` has the rules that no table can state.
     spelling: ClassVar[Spelling] = Spelling()
@@ -80,6 +89,29 @@ class Spec(Settings):
     eos_token_id: int | list[int] | None = None
     pad_token_id: int | None = None
 
+    # A model with `num_labels` classifies sequences. Any other model's dump has none of these.
+    num_labels: PositiveInt | None = None
+    id2label: list[str] | None = None  # the labels' names, in order
+    problem_type: Problem | None = None
+
+    @model_serializer(mode="wrap")
+    def _without_unset_head(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        values = dump(self).items()
+        return {key: x for key, x in values if x is not None or key not in CLASSIFIER_FIELDS}
+
+    @model_validator(mode="after")
+    def _labels_fit(self) -> Spec:
+        if self.num_labels is None and (self.id2label or self.problem_type):
+            raise InputError("id2label and problem_type describe a classifier; set num_labels too")
+        if self.id2label is not None and len(self.id2label) != self.num_labels:
+            raise InputError(
+                f"id2label has {len(self.id2label)} name(s), and num_labels is {self.num_labels}; "
+                "give a name for each label"
+            )
+        if self.num_labels == 1 and self.problem_type == "single_label_classification":
+            raise InputError("a choice among 1 label has no loss; set num_labels to 2 or more")
+        return self
+
     # The blocks
 
     @abstractmethod
@@ -98,7 +130,19 @@ class Spec(Settings):
     @property
     def head_choice(self) -> HeadChoice:
         """The kind of head that the model ends in."""
-        return LanguageModelling()
+        if self.num_labels is None:
+            return LanguageModelling()
+        return SequenceClassification(self.num_labels, self.pad_token_id, self.problem_type)
+
+    @property
+    def token_inputs(self) -> dict[str, float]:
+        """The default of each `token_input` that its blocks read, by name."""
+        return {name: x for block in self.blocks() for name, x in block.token_inputs.items()}
+
+    @property
+    def given_embedding_gain(self) -> float:
+        """The factor of `inputs_embeds`, if transformers scales outside its embedding module."""
+        return 1
 
     def head(
         self,
@@ -175,6 +219,8 @@ class Spec(Settings):
 
     @classmethod
     def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(values.get("id2label"), list) and values.get("num_labels") is None:
+            values = {**values, "num_labels": len(values["id2label"])}
         return with_rope_lengths(cls, values, cls.positions_field)
 
     def huggingface_config(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.objectives.objective import Objective
 from polyshard.settings import Probability
 

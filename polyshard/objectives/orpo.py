@@ -14,7 +14,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.indices import on_device
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.models.spec import Spec
 from polyshard.objectives.pairs import pairs_in

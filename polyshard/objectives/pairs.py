@@ -9,7 +9,7 @@ import numpy as np
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import IGNORE, Sample
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.parallel.mappings import sum_over
 from polyshard.models import SPECS, Spec
 

@@ -14,7 +14,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.errors import InputError
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.data.row_kinds import Rows
 from polyshard.models.spec import Spec
 from polyshard.objectives import reference

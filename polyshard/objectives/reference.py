@@ -19,7 +19,7 @@ from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.parallel.sharding import part_of
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.data.samples import Samples

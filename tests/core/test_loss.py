@@ -8,7 +8,7 @@ from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.nn import chunked_loss
-from polyshard.core.nn.heads import LMHead
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.objectives.next_token import NextToken
 from polyshard_conformance.checks import assert_close, differentiate, leaf, random
 from tests.helpers import long, merge, parameters_of, shards

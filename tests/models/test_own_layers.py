@@ -99,7 +99,7 @@ def test_a_family_ends_in_the_head_that_its_spec_chooses(mesh):
             self.weight = self.declare_copy("weight", (1, SIZES["hidden_size"]), std=1)
 
         def predict(self, hidden, batch):
-            return self.project(hidden, self.weight, None)
+            return self.ops.linear(hidden, self.weight)
 
     class Choice(HeadChoice):
         path = "score"

@@ -49,7 +49,7 @@ class ScoreHead(Head):
         self.weight = self.declare_copy("weight", (1, WIDTH), std=0.5)
 
     def predict(self, hidden, batch):
-        return self.project(hidden, self.weight)
+        return self.ops.linear(hidden, self.weight)
 
 
 class SideSpec(Spec):

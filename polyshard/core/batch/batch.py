@@ -17,8 +17,9 @@ from polyshard.core.attention.call import Bounds, Sequences
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.cache import CachePass
 from polyshard.core.batch.sample import Sample
-from polyshard.core.batch.step import Step
+from polyshard.core.batch.step import Largest, Step
 from polyshard.core.batch.tokens import WHOLE, PackedTokens, Part
+from polyshard.core.errors import InputError
 from polyshard.core.indices import Staged, stage
 from polyshard.core.random import addressed
 
@@ -31,11 +32,19 @@ class Report(NamedTuple):
     weight: float
 
 
+class Exposed(NamedTuple):
+    """The name of a tensor that a caller gets beside the result, such as a hidden state."""
+
+    path: str  # of the block that computes it
+    name: str
+
+
 @dataclass(frozen=True)
 class Collected:
     """The things that layers leave behind while a micro-batch passes through them."""
 
     reports: list[Report] = field(default_factory=list)
+    exposed: dict[Exposed, Tensor] = field(default_factory=dict)
     # The tokens that each router gave to each expert. Recomputing a layer replaces its entry.
     loads: dict[str, Tensor] = field(default_factory=dict)
     plans: dict[Hashable, Any] = field(default_factory=dict)  # worked out once for alike layers
@@ -51,7 +60,9 @@ class Batch:
     source: Batch | None = None  # the sequences that its cross-attention attends to
     cache: CachePass | None = None  # in generation
     wanted: str = "output"  # the named tensor to compute
-    given: Mapping[str, Tensor] = field(default_factory=dict)  # those that need not be computed
+    # Tensors that need not be computed, by their names or by the paths of their blocks.
+    given: Mapping[str, Tensor] = field(default_factory=dict)
+    exposes: tuple[Exposed, ...] = ()  # the tensors to keep beside the wanted one
     collected: Collected = field(default_factory=Collected)
 
     @classmethod
@@ -67,7 +78,8 @@ class Batch:
     ) -> Batch:
         """Pack `samples`. `context` and `sequence` are this rank's parts of their rows."""
         packed = PackedTokens.of(samples, context, sequence)
-        sequences = Sequences(packed.lengths, packed.lengths)
+        causal = not any(sample.is_mask_whole for sample in packed.samples)
+        sequences = Sequences(packed.lengths, packed.lengths, causal)
         if cache is not None:
             packed = replace(packed, indices={**packed.indices, **cache.indices})
             sequences = cache.sequences
@@ -78,6 +90,11 @@ class Batch:
     def beside(self, samples: Sequence[Sample]) -> Batch:
         """Return a batch of other sequences that belong to this micro-batch, such as sources."""
         return Batch.of(samples, self.step, sequence=self.packed.sequence, collected=self.collected)
+
+    def latents(self, count: int) -> Batch:
+        """Return a batch with one blank document of `count` tokens for each of this one's."""
+        places = (sample.place for sample in self.samples for _ in sample.lengths)
+        return self.beside([Sample.blank(place, count) for place in places])
 
     @property
     def samples(self) -> tuple[Sample, ...]:
@@ -106,12 +123,36 @@ class Batch:
         return self.packed.targets
 
     @property
+    def has_loss(self) -> bool:
+        """Whether its result is its share of the step's loss."""
+        return self.packed.targets is not None and self.step.readout is None
+
+    @property
     def target_count(self) -> int:
         return self.packed.target_count
 
     @property
     def is_ragged(self) -> bool:
         return self.packed.is_ragged
+
+    @property
+    def undivided(self) -> Batch:
+        """This batch as a block sees it that is outside sequence parallelism."""
+        return replace(self, packed=replace(self.packed, sequence=WHOLE))
+
+    @cached_property
+    def per_document(self) -> Batch:
+        """A batch with a token for each document, for dropout on pooled rows."""
+        kept = [sample for sample in self.samples if not sample.is_filler]
+        rows = [Sample.blank(s.place, len(s.lengths)) for s in kept] or [Sample.blank(0, 1)]
+        return Batch.of(rows, self.step, collected=self.collected)
+
+    def document_values(self, name: str) -> Array:
+        """Return a named extra of each document that is no filler."""
+        kept = [sample for sample in self.samples if not sample.is_filler]
+        if not all(name in sample.document_extras for sample in kept):
+            raise InputError(f"the loss needs {name} for each sequence; give them")
+        return np.concatenate([sample.document_extras[name] for sample in kept])
 
     @cached_property
     def token_addresses(self) -> Array:
@@ -141,7 +182,13 @@ class Batch:
         Like the loss, `total` is a sum over this micro-batch, is the same on all tensor-parallel
         ranks, and is divided by the step's count.
         """
-        self.collected.reports.append(Report(name, total * (1 / max(self.step.count, 1)), weight))
+        divisor = 1 if isinstance(name, Largest) else max(self.step.count, 1)
+        self.collected.reports.append(Report(name, total * (1 / divisor), weight))
+
+    def expose(self, path: str, name: str, x: Tensor) -> None:
+        """Keep a tensor of the block at `path` for the caller, if the caller has asked for it."""
+        if self.exposes and (path, name) in self.exposes:
+            self.collected.exposed[Exposed(path, name)] = x * 1  # a root of its own for autograd
 
     def staged(self, ops: Backend, like: Tensor) -> Batch:
         """Return this batch with its named arrays also on the device, sent without blocking."""

@@ -34,6 +34,11 @@ class Cache:
         self.states: dict[Stateful[Any], Any] = {}
         self.replays: dict[str, Callable[..., Tensor]] = {}  # of `Backend.replayed`, by block
 
+    def forget(self) -> None:
+        """Empty every slot, and keep the states' memory."""
+        self.filled = [0] * self.slots
+        self.replays.clear()
+
     def advance(self, slots: Sequence[int], lengths: Sequence[int]) -> CachePass:
         """Begin a forward pass that adds `lengths[i]` tokens to `slots[i]`."""
         rows = []

@@ -11,6 +11,7 @@ import numpy as np
 from polyshard.core.backend import Array
 
 IGNORE = -100  # the target of a token that has no loss
+LABELS = "labels"  # among `document_extras`, for a head with a row for each document
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Sample:
     )
     # [1 or queries, keys], true where a query may see a key. None if it may see all.
     mask: Array | None = None
+    is_mask_whole: bool = False  # whether `mask` replaces causality and any window
     cross_mask: Array | None = None  # likewise, over the source's keys
     columns: Array | None = None  # each token's place in a caller's row, if padding lies between
     extent: int = 0  # in generation, the length of the text that these tokens are a chunk of
@@ -68,6 +70,15 @@ class Sample:
     @property
     def target_count(self) -> int:
         return 0 if self.targets is None else int((self.targets != IGNORE).sum())
+
+    @property
+    def label_count(self) -> int:
+        """The number of terms in its head's own loss: its labelled documents, or its targets."""
+        labels = self.document_extras.get(LABELS)
+        if labels is None:
+            return self.target_count
+        is_class = labels.dtype.kind in "iu" and labels.size == len(labels)
+        return int((labels != IGNORE).sum()) if is_class else len(labels)
 
     def document(self, index: int) -> Sample:
         """Return the tokens and targets of one document, with the same document of the source."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -19,6 +20,10 @@ class Loss(Protocol):
         """Return a micro-batch's summed loss, as a scalar, from the head and its input."""
 
 
+class Largest(str):
+    """The name of a report of which a step keeps the largest value, with no sum or division."""
+
+
 class Balancing(NamedTuple):
     """A request that routers report their load and their balancing loss."""
 
@@ -31,6 +36,8 @@ class Step:
     seed: int = 0
     number: int = 0
     objective: Loss | None = None  # for batches with targets. By default, the head's own loss
+    # Computes the last block's result from (head, hidden, batch), in place of a loss or logits.
+    readout: Callable[[Any, Tensor, Any], Tensor] | None = None
     count: int = 1  # the one divisor of the loss, over all micro-batches and replicas
     dropout: Literal["portable", "native", "off"] = "portable"
     one_backward: bool = False  # no graph is kept for a second, so a pass may reuse what it saved

@@ -95,10 +95,10 @@ class DotProductAttention(_Attention):
     ) -> Tensor:
         # Under autocast, RoPE has widened them.
         q, k = self.ops.cast(q, v), k if k is v else self.ops.cast(k, v)
-        if self.mesh.cp.size > 1 and (bias is not None or not self.causal):
+        if self.mesh.cp.size > 1 and bias is not None:
             raise InputError(
-                f"cp is {self.mesh.cp.size}, and context parallelism serves only causal attention "
-                "without a bias; leave cp out"
+                f"cp is {self.mesh.cp.size}, and context parallelism serves only attention without "
+                "a bias; leave cp out"
             )
         if batch.packed.context.size > 1:
             return self._across_ranks(q, k, v, batch)
@@ -124,23 +124,26 @@ class DotProductAttention(_Attention):
     def _across_ranks(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """Attend under context parallelism."""
         cp, heads, kv_heads = self.mesh.cp, q.shape[1], k.shape[1]
-        plans, kind = batch.collected.plans, (Exchange, heads, kv_heads, self.window)
+        causal = self.causal and batch.sequences.causal
+        window = self.window if causal else None
+        plans, kind = batch.collected.plans, (Exchange, heads, kv_heads, window, causal)
         if kind not in plans:
             rows = batch.packed.indices.get("row_of_token", np.arange(sum(batch.lengths)))
             teams = teams_of(heads, kv_heads, cp.size)
-            plans[kind] = Exchange(cp, teams, batch.lengths, np.asarray(rows), self.window, v)
+            plans[kind] = Exchange(cp, teams, batch.lengths, np.asarray(rows), window, v, causal)
         exchange = plans[kind]
         sequences, mine = exchange.sequences, exchange.team.heads
         dropout = self.dropout.for_attention(
             batch, batch, self.heads[mine.start : mine.stop], exchange.share
         )
-        window = sequences.effective_window(self.window)
-        masks: list[Array | None] = []
-        if self.window and _has_gaps(batch):
-            window, wholes = None, _window_masks(batch, self.window)
-            for i, part in exchange.parts.items():
-                whole = wholes[i]
-                masks.append(None if whole is None else whole[np.ix_(*part)])
+        wholes = [sample.mask for sample in batch.samples for _ in sample.lengths]
+        if window and _has_gaps(batch):
+            wholes, window = _window_masks(batch, window), None
+        window = sequences.effective_window(window)
+        masks = [
+            None if (whole := wholes[i]) is None else whole[np.ix_(*part)]
+            for i, part in exchange.parts.items()
+        ]
         q, k, v = exchange.scatter(q, k, v)
         call = Call(q, k, v, sequences, self.scale, None, dropout, window, self.softcap)
         return exchange.combine(self._attend(call, masks))
@@ -167,12 +170,11 @@ class DotProductAttention(_Attention):
         if batch.cache is not None:
             k, v, sequences = self._through_cache(k, v, sequences, batch, bias is not None)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
-        window, masks = (
-            sequences.effective_window(self.window),
-            [sample.mask for sample in batch.samples],
-        )
-        if self.window and _has_gaps(batch):
-            window, masks = None, self.ops.eager(_window_masks)(batch, self.window)
+        window = self.window if sequences.causal else None
+        masks = [sample.mask for sample in batch.samples]
+        if window and _has_gaps(batch):
+            masks, window = self.ops.eager(_window_masks)(batch, window), None
+        window = sequences.effective_window(window)
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
         return self._attend(call, masks)
 

@@ -34,13 +34,24 @@ class CurrentBatch:
     batches: Sequence[Batch] = ()
     as_base_model: bool = False
     with_dropout: bool = True
+    is_conversion_off: bool = False  # for every batch, whatever its step says
+
+    @contextmanager
+    def without_conversion(self) -> Iterator[None]:
+        """Have every pass compute without what a conversion has added to train."""
+        before = self.is_conversion_off
+        self.is_conversion_off = self.as_base_model = True
+        try:
+            yield
+        finally:
+            self.is_conversion_off = self.as_base_model = before
 
     @contextmanager
     def running(self, batches: Sequence[Batch], compiled: Sequence[Product]) -> Iterator[None]:
         """Surround a block's call. `compiled` has its products if the block is compiled."""
         step = batches[0].step
         self.batches = batches
-        self.as_base_model = step.as_base_model
+        self.as_base_model = step.as_base_model or self.is_conversion_off
         self.with_dropout = step.dropout != "off"
         try:
             for product in compiled:
@@ -48,7 +59,7 @@ class CurrentBatch:
             yield
         finally:
             self.batches = ()
-            self.as_base_model = False
+            self.as_base_model = self.is_conversion_off
             self.with_dropout = True
             for product in compiled:
                 product.after_compiled_call()

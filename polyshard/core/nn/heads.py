@@ -1,43 +1,40 @@
-"""A model's last block, which turns hidden states into predictions or into the step's loss."""
+"""A model's last block, which turns hidden states into predictions or into the step's loss.
+
+The last block is outside sequence parallelism: every tensor-parallel rank has the whole input.
+"""
 
 from __future__ import annotations
 
-from dataclasses import replace
+import numpy as np
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
+from polyshard.core.errors import InputError
 from polyshard.core.indices import on_device
-from polyshard.core.joining import padded
-from polyshard.core.nn.chunked_loss import (
-    Chunks,
-    DeferringLoss,
-    SummedLoss,
-    TokenLosses,
-    rows_per_chunk,
+from polyshard.core.nn.label_losses import class_losses
+from polyshard.core.nn.module import Module
+from polyshard.core.parallel.agreement import check_same
+from polyshard.core.parallel.mappings import Mapping
+
+_USE_THE_HEADS_LOSSES = (
+    "head.weight is one rank's share of the vocabulary, so compute with head.token_losses and "
+    "head.log_sum_exp instead"
 )
-from polyshard.core.nn.layers import Projection
-from polyshard.core.nn.loss import parallel_softmax
-from polyshard.core.parallel import mappings
-from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.parallel.sharding import Sharding, Split
-
-# A GPU's fast matmuls need rows that are multiples of 16 bytes long, and like 128 bytes best.
-_ALIGNED, _BEST_ALIGNED = 8, 64  # values of 16 bits
 
 
-class Head(Projection):
-    """The base of all heads. The pipeline and the trainer rely on nothing else about one."""
+class Head(Module):
+    """The base of all heads. By default it predicts a class for each token."""
+
+    shifts_labels = False  # whether a token predicts the next token's label, and not its own
+    _has_checked_objective = False
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return the predictions, or for a batch with targets its share of the step's loss."""
-        hidden = self.features(hidden)
+        if batch.step.readout is not None:
+            return self.ops.eager(batch.step.readout)(self, hidden, batch)
         if batch.targets is None:
             return self.predict(hidden, batch)
         return self.ops.eager(self._share_of_loss)(hidden, batch)
-
-    def features(self, hidden: Tensor) -> Tensor:
-        """Return the hidden states as `predict` and losses take them: a row for every token."""
-        return mappings.enter(self.mesh, hidden)
 
     def predict(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return the model's output, which is the same on all tensor-parallel ranks."""
@@ -45,109 +42,63 @@ class Head(Projection):
 
     def own_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return the summed loss of a step that has no objective, as in a call with labels."""
-        raise NotImplementedError
-
-    def _share_of_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
-        step = batch.step
-        if step.objective is None:
-            total = self.own_loss(hidden, batch)
-        else:
-            total = step.objective.loss(self, hidden, batch)
-        return total * (1 / max(step.count, 1))
-
-
-class LMHead(Head):
-    """The projection to a vocabulary that is divided among tensor-parallel ranks.
-
-    In generation it computes the logits of each sequence's last token only. The logits are
-    multiplied by `scale`, and with a `cap` they become cap * tanh(logits / cap).
-    """
-
-    def __init__(
-        self,
-        mesh: Mesh,
-        width: int,
-        vocab_size: int,
-        std: float,
-        *,
-        scale: float = 1,
-        cap: float | None = None,
-        bias: bool = False,
-        zero_row: int | None = None,
-    ) -> None:
-        super().__init__(mesh)
-        self.scale, self.cap = scale, cap
-        self.part = Split.even(vocab_size, mesh.tp.size, "vocabulary entries")
-        self.weight = self.declare(
-            "weight", Sharding((vocab_size, width), 0, (self.part,), std=std, zero_row=zero_row)
-        )
-        self.bias = self.declare("bias", Sharding((vocab_size,), 0, (self.part,))) if bias else None
-
-    def features(self, hidden: Tensor) -> Tensor:
-        return super().features(hidden if self.scale == 1 else hidden * self.scale)
-
-    def predict(self, hidden: Tensor, batch: Batch) -> Tensor:
-        ops = self.ops
-        if batch.cache is not None and batch.tokens > len(batch.lengths):
-            last_rows = on_device(ops, batch.packed.indices["last_rows"], hidden)
-            hidden = ops.take_rows(hidden, last_rows)
-        logits = self.project(hidden, self.weight, self.bias)
-        if self.cap:
-            logits = ops.tanh(logits * (1 / self.cap)) * self.cap
-        return mappings.gather_from(self.mesh.tp, logits, self.part)
-
-    def own_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self.cross_entropy(hidden, batch)
 
     def cross_entropy(self, hidden: Tensor, batch: Batch, smoothing: float = 0) -> Tensor:
         """Return the sum of the cross-entropies of the batch's targets."""
-        chunks, hidden, weight = self._prepare(hidden, batch, smoothing)
-        # To defer the weight's gradient is to keep the logits', which is not done beyond one chunk.
-        defer = self.product.defer(hidden, weight) if hidden.shape[0] <= chunks.size else None
-        if defer:
-            total = self.ops.apply(DeferringLoss(chunks, weight, defer), hidden)
-        else:
-            total = self.ops.apply(SummedLoss(chunks, batch.step.one_backward), hidden, weight)
-        return total if batch.target_count else total * 0.0
+        return self.ops.sum(self._class_losses(hidden, batch, smoothing), 0).reshape([])
 
     def token_losses(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return the cross-entropy of each of the batch's targets, as [targets, 1] in fp32."""
-        chunks, hidden, weight = self._prepare(hidden, batch, smoothing=0)
-        losses = self.ops.apply(TokenLosses(chunks), hidden, weight)
-        return losses if batch.target_count else losses * 0.0
+        return self._class_losses(hidden, batch, smoothing=0)
 
-    def _prepare(
-        self, hidden: Tensor, batch: Batch, smoothing: float
-    ) -> tuple[Chunks, Tensor, Tensor]:
-        """Return the chunks, and the two matrices whose product is the targets' logits."""
-        ops, tp, indices = self.ops, self.mesh.tp, batch.packed.indices
-        hidden, weight = self.product.operands(hidden, self.weight)
-        if self.bias is not None:  # it acts as the weight of a feature that is always 1
-            hidden = ops.concat([hidden, ops.zeros([hidden.shape[0], 1], hidden) + 1], 1)
-            weight = ops.concat([weight, self.bias.reshape([-1, 1])], 1)
-        if len(indices["target_rows"]) < batch.tokens:
-            hidden = ops.take_rows(hidden, on_device(ops, indices["target_rows"], hidden))
-        held = self.part.ranges[tp.rank]
-        softmax = parallel_softmax(tp, held, self.part.size, smoothing, self.cap)
-        if ops.on_gpu:
-            columns, features = map(_aligned, weight.shape)
-            softmax = replace(softmax, padding=columns - weight.shape[0])
-            hidden = padded(ops, hidden, 1, features)
-            weight = padded(ops, padded(ops, weight, 1, features), 0, columns)
-        chunks = Chunks(
-            ops,
-            softmax,
-            targets=on_device(ops, indices["target_ids"], hidden),
-            size=rows_per_chunk(ops, max(self.part.widths)),
-            is_recorded=ops.is_recording(),
-            trains_weight=ops.requires_grad(weight),
-        )
-        return chunks, hidden, weight
+    def at_targets(self, values: str | Tensor, batch: Batch) -> Tensor:
+        """Return the targets' rows of a [tokens, features] tensor, or of a named per-token extra.
 
-    def extra_repr(self) -> str:
-        return f"{self.weight.shape[1]} -> {self.part.size}, local={tuple(self.weight.shape)}"
+        A rank without targets gets one row of zeros.
+        """
+        ops, rows = self.ops, batch.packed.indices["target_rows"]
+        if not isinstance(values, str):
+            chosen = ops.take_rows(values, on_device(ops, rows, values))
+        elif values in batch.packed.extras:
+            array = np.asarray(batch.packed.extras[values])[np.asarray(rows)]
+            chosen = ops.tensor(array.reshape(len(rows), -1).astype(np.float32))
+        else:
+            raise InputError(f"the objective reads {values!r}, which these samples lack; give it")
+        return chosen if batch.target_count else chosen * 0.0
 
+    def _class_losses(self, hidden: Tensor, batch: Batch, smoothing: float) -> Tensor:
+        scores = self.at_targets(self.predict(hidden, batch), batch)
+        classes = np.asarray(batch.packed.indices["target_ids"])
+        return class_losses(self.ops, scores, classes, smoothing)
 
-def _aligned(size: int) -> int:
-    """Return the size to which zeros pad a dimension of the head's matmuls, such as 50,257."""
-    return size + -size % _BEST_ALIGNED if size % _ALIGNED else size
+    def _share_of_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
+        return self._summed_loss(hidden, batch) * (1 / max(batch.step.count, 1))
+
+    def _summed_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
+        objective = batch.step.objective
+        if objective is None:
+            return self.own_loss(hidden, batch)
+        if not objective.loss.__module__.startswith("polyshard."):
+            hidden = self._for_users_loss(hidden, batch)
+        return objective.loss(self, hidden, batch)
+
+    def _for_users_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Return `hidden` with zeros for fillers, and once with a check of its gradient.
+
+        A user's loss may sum over all rows, or multiply them by one rank's share of the weight.
+        """
+        ops, packed, tp = self.ops, batch.packed, self.mesh.tp
+        is_real = packed.cut([packed.document_of_token() < packed.document_count])
+        if not is_real.all():
+            hidden = hidden * ops.tensor(is_real[:, None].astype(np.float32), hidden)
+        is_due = is_real.any() and not self._has_checked_objective
+        if tp.size == 1 or not (is_due and ops.requires_grad(hidden)):
+            return hidden
+        self._has_checked_objective = True
+
+        def checked(grad: Tensor) -> Tensor:
+            check_same([tp], {"the objective's gradient of hidden": grad}, _USE_THE_HEADS_LOSSES)
+            return grad
+
+        return ops.apply(Mapping(lambda x: x * 1, checked), hidden)

@@ -41,10 +41,17 @@ class ReplicatedLinear(Projection):
     is_inside = False
 
     def __init__(
-        self, mesh: Mesh, in_features: int, out_features: int, bias: bool, **fields: Any
+        self,
+        mesh: Mesh,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        std: float = 0.02,
+        **fields: Any,
     ) -> None:
         super().__init__(mesh)
-        self.weight = self.declare_copy("weight", (out_features, in_features), **fields)
+        self.weight = self.declare_copy("weight", (out_features, in_features), std=std, **fields)
         self.bias = self.declare_copy("bias", (out_features,)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from polyshard.core.backend import Backend, Shape, Tensor
 from polyshard.core.nn.first_call import FirstCall, can_check
-from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.core.parallel.mesh import Mesh, check_mesh, check_stand_alone
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding, Split
 
@@ -51,6 +51,7 @@ class Module:
         if sharding.is_buffer:
             self.ops.freeze(tensor)
         if mesh.layer_numbers:
+            check_stand_alone(mesh, type(self).__name__)
             # A layer in a user's module cannot know its path. Its address is its turn instead.
             path = f"stage{mesh.pp.rank}.{next(mesh.layer_numbers)}.layer.{name}"
             Parameter(mesh, path, tensor, sharding).initialise(seed=0)

@@ -46,23 +46,28 @@ class Share(NamedTuple):
     key_rows: range
 
 
-def shares_of(lengths: Sequence[int], rows: Array, window: int | None, ranks: int) -> list[Share]:
+def shares_of(
+    lengths: Sequence[int], rows: Array, window: int | None, ranks: int, causal: bool = True
+) -> list[Share]:
     """Divide the queries among a team's ranks, by equal work and with at least one for each.
 
-    `rows` has the row of each token.
+    `rows` has the row of each token. Unless attention is `causal`, a query sees its whole document.
     """
     places = np.unique(rows, return_index=True)[1]  # the first of each row
     before = places - np.repeat(np.cumsum([0, *lengths[:-1]]), lengths)[places]
     seen = np.minimum(before + 1, window or len(rows))
-    work, turns = seen.cumsum(), np.arange(ranks)
-    starts = np.searchsorted(work - seen / 2, work[-1] * turns / ranks)
+    after = 0 * before if causal else np.repeat(lengths, lengths)[places] - before - 1
+    work, turns = (seen + after).cumsum(), np.arange(ranks)
+    starts = np.searchsorted(work - (seen + after) / 2, work[-1] * turns / ranks)
     starts = np.minimum(np.maximum.accumulate(starts - turns), len(places) - ranks) + turns
     shares = []
     for start, stop in itertools.pairwise([*starts.tolist(), len(places)]):
         queries = range(places[start], places[stop - 1] + 1)
-        keys = range(queries.start + 1 - seen[start], queries.stop)
+        keys = range(queries.start + 1 - seen[start], queries.stop + after[stop - 1])
         first = rows[keys.start : keys.stop].min()
-        shares.append(Share(queries, keys, range(start, stop), range(first, stop)))
+        shares.append(
+            Share(queries, keys, range(start, stop), range(first, stop + after[stop - 1]))
+        )
     return shares
 
 
@@ -77,9 +82,10 @@ class Exchange:
         rows: Array,
         window: int | None,
         like: Tensor,
+        causal: bool = True,
     ) -> None:
         self.cp, self.ops, self.teams = cp, cp.backend, teams
-        shares = shares_of(lengths, rows, window, cp.size // len(teams))
+        shares = shares_of(lengths, rows, window, cp.size // len(teams), causal)
         peers = list(itertools.product(teams, shares))
         self.team, self.share = team, share = peers[cp.rank]
         held = divide(shares[-1].query_rows.stop, cp.size)
@@ -96,7 +102,7 @@ class Exchange:
         kept = np.unique(own, return_index=True)[1][-len(share.query_rows) :]
         arrays = [np.concatenate(leaving), order, kept, *Sequences(queries, keys).bounds()]
         self._leaving, self._order, self._kept, *bounds = stage(self.ops, arrays, like)
-        self.sequences = Sequences(queries, keys, staged=Bounds(*bounds))
+        self.sequences = Sequences(queries, keys, causal, staged=Bounds(*bounds))
         self._counts = [len(share.queries) * len(team.heads)]
         self._counts += [len(share.keys) * len(team.kv_heads)] * 2
 

@@ -20,6 +20,15 @@ def enter(mesh: Mesh, x: Tensor) -> Tensor:
     return _map(mesh.tp, x, partial(_join_tokens, mesh.tp), partial(_sum_tokens, mesh.tp))
 
 
+def enter_any(mesh: Mesh, x: Tensor) -> Tensor:
+    """Take a replicated tensor into a tensor-parallel region: tokens' rows, or a parameter."""
+    if mesh.on_enter:
+        return mesh.on_enter(x)
+    if mesh.divides_tokens and tuple(x.shape) in mesh.tokenless:
+        return x  # the reducer sums the ranks' gradients of every replicated parameter
+    return enter(mesh, x)
+
+
 def leave(mesh: Mesh, x: Tensor) -> Tensor:
     """Sum the ranks' partial results: for all tokens, or for this rank's."""
     if not mesh.divides_tokens:
@@ -54,6 +63,11 @@ def sum_over(group: Group, x: Tensor) -> Tensor:
         return group.all_reduce(y * 1)
 
     return _map(group, x, total, total)
+
+
+def same_on_all(group: Group, x: Tensor) -> Tensor:
+    """Hand out an `x` that every rank has computed alike, and whose gradients the ranks sum."""
+    return _map(group, x, _same, lambda grad: grad * (1 / group.size))
 
 
 def gather_tokens(group: Group, x: Tensor) -> Tensor:
@@ -102,11 +116,11 @@ def _same(x: Tensor) -> Tensor:
 
 
 def _join_tokens(group: Group, x: Tensor) -> Tensor:
-    return group.all_gather(x).reshape([-1, x.shape[-1]])
+    return group.all_gather(x).reshape([-1, *x.shape[1:]])
 
 
 def _sum_tokens(group: Group, x: Tensor) -> Tensor:
-    return group.begin_reduce_scatter(x.reshape([group.size, -1, x.shape[-1]]))()
+    return group.begin_reduce_scatter(x.reshape([group.size, -1, *x.shape[1:]]))()
 
 
 def _select(group: Group, split: Split, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.attention.choice import Attend
-from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.backend import Array, Backend, Shape, Tensor
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.job import Job
@@ -38,6 +38,9 @@ class Mesh:
     precision: str = "fp32"  # of the parameters that layers declare
     # Numbers the layers that fill themselves. None inside a model, which names and fills them.
     layer_numbers: Iterator[int] | None = field(default_factory=itertools.count)
+    # For a layer's own `enter`: the shapes that it gets without tokens, and the probe's stand-in.
+    tokenless: frozenset[Shape] = frozenset()
+    on_enter: Callable[[Tensor], Tensor] | None = None
     _groups: dict[Hashable, Group] = field(default_factory=dict)
     _undivided: _Switch = field(default_factory=_Switch)
 

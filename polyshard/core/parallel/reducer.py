@@ -10,11 +10,11 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from polyshard.core.backend import Tensor
-from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.machine import heap
 from polyshard.core.parallel import buckets, zero
@@ -140,12 +140,17 @@ def _buckets(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
 @contextmanager
 def reduced_in_place(parameters: Sequence[Parameter]) -> Iterator[None]:
     """Surround backward passes in a user's loop, so each copy's `grad` is the sum over copies."""
-    if parameters[0].mesh.layout.zero:
-        raise InputError("ZeRO's gradients belong to the trainer; take a step with that instead")
+    if not parameters:
+        yield
+        return
     ops = parameters[0].mesh.backend
+    if parameters[0].mesh.layout.zero:  # these gradients stay whole
+        meshes = {p.mesh for p in parameters}
+        whole = {mesh: replace(mesh, layout=replace(mesh.layout, zero=0)) for mesh in meshes}
+        parameters = [replace(p, mesh=whole[p.mesh]) for p in parameters]
     shared = [p for p in parameters if p.replicas.size > 1 or p.other_holders]
     for p in shared:  # what was reduced earlier must enter the sum once
-        if p.replicas.rank > 0 or (p.stages and p.other_holders["pp"].rank > 0):
+        if any(group.rank > 0 for group in (p.replicas, *p.other_holders.values())):
             ops.set_grad(p.tensor, None)
     yield
     frozen = {p.name for p in shared if not p.trainable}

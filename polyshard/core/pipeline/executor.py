@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
 from contextlib import nullcontext
+from typing import Any
 
 from polyshard.core.backend import Shape, Tensor
-from polyshard.core.batch.batch import Batch, Report
+from polyshard.core.batch.batch import Batch, Exposed, Report
+from polyshard.core.batch.step import Largest
 from polyshard.core.errors import InputError
 from polyshard.core.joining import joined
 from polyshard.core.pipeline import schedules
@@ -14,6 +16,8 @@ from polyshard.core.pipeline.placement import Written
 from polyshard.core.pipeline.schedules import Kind, Pipeline, Schedule
 from polyshard.core.pipeline.stage import Stage
 from polyshard.core.pipeline.tape import BlockHooks, Tape
+
+RESULT = Exposed("", "")  # the name of a batch's result, among the tensors that it exposes
 
 
 class Executor:
@@ -37,7 +41,9 @@ class Executor:
         self.pending_tensors: dict[tuple[int, int], dict[str, Tensor]] = {}
         self.tapes: dict[tuple[int, int], Tape] = {}
         self.results: list[Tensor] = []  # the last stage's outputs, detached
-        self.result_grad: Tensor | None = None  # by default the loss scale, for a loss
+        self.exposed: dict[Exposed, Tensor] = {}  # by this rank's blocks, detached
+        # The gradients that a caller has for those. By default a loss starts from the loss scale.
+        self.given_grads: dict[Exposed, Tensor] | None = None
         self.reports: list[Report] = []
         # Messages under way: what waits for each that comes in, and by direction for those that go.
         self._incoming: dict[tuple[int, int], dict[str, Callable[[], Tensor]]] = {}
@@ -89,7 +95,24 @@ class Executor:
                     "objective or the block that reports it"
                 )
             terms[name].append(value)
-        return self._totals(list((terms | {"loss": self.results}).values()))
+        totals = self._totals(list((terms | {"loss": self.results}).values()))
+        if not any(isinstance(name, Largest) for name in terms):
+            return totals
+        sums = self.ops.split(totals, [1] * len(terms), 0)
+        figures = [
+            self._largest(values) if isinstance(name, Largest) else total
+            for (name, values), total in zip(terms.items(), sums, strict=True)
+        ]
+        return joined(self.ops, figures, 0)
+
+    def _largest(self, values: Sequence[Tensor]) -> Tensor:
+        """Return the largest value of all micro-batches, stages and replicas, on every rank."""
+        ops, mesh = self.ops, self.model.mesh
+        lowest = ops.widen(ops.zeros([1], self.like)) - 1e38
+        largest = ops.max(joined(ops, [lowest, *(x.reshape([1]) for x in values)], 0), 0)
+        for group in (mesh.pp, mesh.replica_group):
+            largest = ops.max(group.all_gather(largest).reshape([-1]), 0)
+        return largest
 
     def total_loss(self) -> Tensor:
         """Return the scalar that is minimised: the objective's loss plus the auxiliary losses."""
@@ -107,23 +130,29 @@ class Executor:
         tape = self.tapes[i, stage] = Tape(self.model, self.batches[i], self.hooks, self.recomputed)
         tensors = tape.forward(self.routes[i][stage], self._received(i, stage))
         self.reports += tape.reports
+        self.exposed |= tape.exposed
         if stage == len(self.routes[i]) - 1:
             self.results.append(self.ops.detach(tensors[self.batches[i].wanted]))
         else:
             self.pending_tensors[i, stage] = tensors
 
     def _backward(self, i: int, stage: int) -> None:
-        ops, batch, grad = self.ops, self.batches[i], self.result_grad
-        if grad is None:
-            grad = ops.widen(ops.zeros([], self.like)) + self.loss_scale
-        if stage == len(self.routes[i]) - 1:
+        ops, batch, given = self.ops, self.batches[i], self.given_grads
+        if given is None:
+            given = {RESULT: ops.widen(ops.zeros([], self.like)) + self.loss_scale}
+        grad, later = given.get(RESULT), self.routes[i][stage + 1 :]
+        grads: dict[Any, Tensor] = dict(self._received(i, stage))
+        if grad is not None and not later:
             grads = {batch.wanted: ops.cast(grad, self.results[i])}
-        else:
-            grads = self._received(i, stage)
+        elif grad is None:
+            reached = {name.path for name in given}
+            if not any(block.path in reached for route in later for block in route.blocks):
+                grads = {}  # they are zeros, which would count as gradients
+        grads |= given
         tape = (
             self.tapes[i, stage] if self.model.split_backward.is_on else self.tapes.pop((i, stage))
         )
-        grads = tape.backward(grads, None if batch.targets is None else grad)
+        grads = tape.backward(grads, grad if batch.has_loss else None)
         if stage > 0:
             self.pending_tensors[i, stage] = grads
 

@@ -104,6 +104,6 @@ def _filler(length: int, template: Sample) -> Sample:
         0,
         length,
         targets=None if template.targets is None else np.full(length, IGNORE),
-        extras={name: np.zeros(length, values.dtype) for name, values in template.extras.items()},
+        extras={k: np.zeros([length, *x.shape[1:]], x.dtype) for k, x in template.extras.items()},
         is_filler=True,
     )

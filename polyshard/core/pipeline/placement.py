@@ -8,12 +8,26 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from polyshard.core.backend import Shape, Tensor
+import numpy as np
+
+from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.nn.conversion import Conversion
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class TokenInput:
+    """A block's read of a value for each token that the user gives by name, such as its type."""
+
+    name: str
+    default: float = 0  # for every token, where none are given
+
+    def __call__(self, batch: Batch) -> Array:
+        given = batch.packed.extras.get(self.name)
+        return np.full(batch.tokens, self.default) if given is None else given
 
 
 @dataclass(frozen=True)
@@ -54,6 +68,16 @@ class Block:
     @property
     def outputs(self) -> tuple[str, ...]:
         return (self.writes,) if isinstance(self.writes, str) else self.writes
+
+    @property
+    def token_inputs(self) -> dict[str, float]:
+        """The default of each `TokenInput` that it reads, by name."""
+        return {read.name: read.default for read in self.reads if isinstance(read, TokenInput)}
+
+    @property
+    def is_head(self) -> bool:
+        """Whether it is the last block, which sequence parallelism does not divide."""
+        return "output" in self.outputs
 
     def named(self, result: Any) -> dict[str, Tensor]:
         """Return what its module has returned, by the names that it writes."""
@@ -162,7 +186,7 @@ class Placement:
         return self._routes[key]
 
     def _find_routes(self, wanted: str, given: Collection[str]) -> list[Route]:
-        needed, routes, differentiated = {wanted}, [], self._differentiated()
+        needed, routes, differentiated = {wanted}, [], self._differentiated(given)
 
         def needed_from_before(stage: int) -> list[Written]:
             blocks = itertools.chain(*self.stages[:stage])
@@ -178,10 +202,10 @@ class Placement:
             routes.append(Route(live[::-1], needed_from_before(stage), leaving, differentiated))
         return routes[::-1]
 
-    def _differentiated(self) -> frozenset[str]:
-        paths, has_gradient = set(), dict[str, bool]()
+    def _differentiated(self, given: Collection[str]) -> frozenset[str]:
+        paths, has_gradient = set(), dict.fromkeys(given, True)
         for block in itertools.chain(*self.stages):
-            trains = block.path not in self.frozen.blocks
+            trains = block.path not in self.frozen.blocks or block.path in given
             is_differentiated = trains or any(map(has_gradient.get, block.inputs))
             has_gradient |= dict.fromkeys(block.outputs, is_differentiated)
             if is_differentiated:

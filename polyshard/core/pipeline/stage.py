@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -10,11 +11,13 @@ from typing import Any
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
+from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.nn.conversion import Conversion, CurrentBatch
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Container, Layers, Module, walk, with_added
 from polyshard.core.nn.products import Product
+from polyshard.core.parallel.mappings import gather_tokens
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding
@@ -33,7 +36,14 @@ class Stage(Module):
         self.bound: dict[str, Sharding] = {}  # by each parameter's name, which is fixed here
         self.split_backward = SplitBackward(self.ops)
         self.prefetcher: Prefetcher | None = None  # at ZeRO-3, which has this rank's slices
-        self._current = CurrentBatch()
+        # At ZeRO-3, the gradients that a user's backward passes have left for a trainer, by name.
+        self.sliced_gradients: dict[str, Parameter] | None = None
+        self.masters: dict[str, Parameter] = {}  # a trainer's fp32 weights, where it keeps any
+        self.recomputed: set[str] = set()  # the layers that a trainer has a user's calls recompute
+        self.current = CurrentBatch()
+        self._head_mesh = mesh
+        if mesh.layout.sequence:
+            self._head_mesh = replace(mesh, layout=replace(mesh.layout, sequence=False))
         self._compiled: dict[str, list[Product]] = {}  # each compiled layer's, by its path
         self._make_groups()
         self._build_blocks()
@@ -55,13 +65,14 @@ class Stage(Module):
 
     def convert(self, conversion: Conversion, precision: str | None = None) -> None:
         """Apply a conversion to every block. Its new parameters are in `precision`, if given."""
-        mesh = replace(self.mesh, layer_numbers=None, precision=precision or self.mesh.precision)
+        precision = precision or self.mesh.precision
         buffers = _Buffers(self.blocks)
         self.bound = {}
         for block in self.blocks:
             module = self.module_of(block)
             before = dict(walk(self.ops, module, block.path))
-            conversion.convert(before, mesh, self._current)
+            mesh = replace(self._mesh_of(block), layer_numbers=None, precision=precision)
+            conversion.convert(before, mesh, self.current)
             self._bind(block, module)
             if mesh.layout.zero == 3:
                 after = walk(self.ops, module, block.path)
@@ -78,6 +89,9 @@ class Stage(Module):
                     x.product for x in layers if isinstance(x, Projection)
                 ]
 
+    def _mesh_of(self, block: Block) -> Mesh:
+        return self._head_mesh if block.is_head else self.mesh
+
     def _make_groups(self) -> None:
         """Make the groups of pipeline neighbours, and of the stages that share a weight."""
         mesh, size = self.mesh, self.mesh.pp.size
@@ -92,7 +106,7 @@ class Stage(Module):
         tied: dict[str, Tensor] = {}
         buffers = _Buffers(self.blocks)
         for block in self.blocks:
-            module = block.build(replace(self.mesh, layer_numbers=None))
+            module = block.build(replace(self._mesh_of(block), layer_numbers=None))
             self._bind(block, module)
             if self.mesh.layout.zero == 3:
                 buffers.share(block, [layer for _, layer in walk(self.ops, module, "")])
@@ -155,7 +169,7 @@ class Stage(Module):
             self.gather_weights(block, ())
             tensors |= self.run_block(block, batch, tensors)
         result = tensors[batch.wanted]
-        if batch.targets is not None:
+        if batch.has_loss:
             for report in batch.collected.reports:
                 if report.weight:
                     result = result + report.value * report.weight
@@ -165,12 +179,41 @@ class Stage(Module):
         self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """Call a block on the `tensors` that it reads, and return those that it writes."""
+        if block.path in batch.given:
+            outputs = block.named(batch.given[block.path] * 1)
+        elif block.is_head:
+            outputs = self._run_head(block, batch, tensors)
+        else:
+            outputs = self._call(block, batch, tensors)
+        for name, x in outputs.items():
+            batch.expose(block.path, name, x)
+        return outputs
+
+    def _run_head(
+        self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Call the last block, which has all tokens even under sequence parallelism."""
+        if batch.packed.sequence.size > 1:
+            divided = {name for b in self.placement.blocks if b.shape for name in b.outputs}
+            batch, tensors = batch.undivided, dict(tensors)
+            tensors["batch"] = batch
+            for name in filter(divided.__contains__, block.inputs):
+                tensors[name] = gather_tokens(self.mesh.tp, tensors[name])
+        outputs = self._call(block, batch, tensors)
+        if batch.has_loss and math.prod(outputs["output"].shape) != 1:
+            raise InputError(
+                f"{block.path} gave a tensor of shape {tuple(outputs['output'].shape)} where the "
+                "loss is needed; return a scalar, from a subclass of polyshard.plugins.Head"
+            )
+        return outputs
+
+    def _call(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = [tensors[read] if isinstance(read, str) else read(batch) for read in block.reads]
         module = self._caller(block, batch)
         if self.placement.frozen.conversion is None:  # no product needs to know the batch
             return block.named(module(*inputs))
         batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
-        with self._current.running(batches, self._compiled.get(block.path, ())):
+        with self.current.running(batches, self._compiled.get(block.path, ())):
             return block.named(module(*inputs))
 
     def _begin(self, batch: Batch) -> tuple[Batch, list[Block]]:
@@ -201,7 +244,7 @@ class Stage(Module):
                     tensor = getattr(module, leaf)
                     is_tied = len(holders) > 1 and inner not in block.unshared
                     found[name] = Parameter(
-                        self.mesh,
+                        self._mesh_of(block),
                         name,
                         tensor,
                         sharding,
@@ -210,6 +253,10 @@ class Stage(Module):
                         in_layer=block.is_layer,
                     )
         return list(found.values())
+
+    def weights(self) -> list[Parameter]:
+        """List the parameters that hold the model's values: ZeRO-3's slices, or `declared`."""
+        return list(self.prefetcher.slices.values()) if self.prefetcher else self.declared()
 
     def all_parameters(self) -> list[Parameter]:
         """List the declared parameters, and then any that a user has added."""

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
-from polyshard.core.batch.batch import Batch, Report
+from polyshard.core.batch.batch import Batch, Exposed, Report
 from polyshard.core.pipeline.placement import Block, Route, Written
 from polyshard.core.pipeline.split_backward import Deferred
 from polyshard.core.pipeline.stage import Stage
@@ -27,6 +27,9 @@ class BlockHooks:
     def observe(self, what: str, written: Written, batch: Batch, x: Tensor) -> None:
         """Called with each "output" of a block, and the "input gradient" of one it rewrites."""
 
+    def on_boundary(self, block: Block, x: Tensor) -> None:
+        """Called with each tensor at which a block's autograd graph begins or ends."""
+
     def span(self, name: str, **details: Any) -> AbstractContextManager[Any]:
         """Return a context for a piece of work that a profile shows."""
         return nullcontext()
@@ -35,6 +38,7 @@ class BlockHooks:
 class _Results(NamedTuple):
     outputs: dict[str, Any]
     reports: list[Report]
+    exposed: dict[Exposed, Tensor]
 
 
 class _Entry(NamedTuple):
@@ -53,6 +57,7 @@ class Tape:
         self.entries: list[_Entry] = []
         self.deferred: list[tuple[Block, list[Deferred]]] = []  # if the backward pass is split
         self.reports: list[Report] = []  # detached, and of the first forward pass only
+        self.exposed: dict[Exposed, Tensor] = {}  # likewise
 
     def forward(self, route: Route, received: Mapping[str, Tensor]) -> dict[str, Any]:
         """Run the route's blocks, and return the named tensors as they are after the last."""
@@ -68,10 +73,12 @@ class Tape:
             if has_backward:
                 for name in needs_grad & inputs.keys():
                     inputs[name] = ops.detach(inputs[name], requires_grad=True)
+                    self.hooks.on_boundary(block, inputs[name])
             with ops.no_grad() if is_recomputed else nullcontext():
-                outputs, reports = self._run(block, inputs)
+                outputs, reports, exposed = self._run(block, inputs)
             tensors |= outputs
             self.reports += [each._replace(value=ops.detach(each.value)) for each in reports]
+            self.exposed |= {name: ops.detach(x) for name, x in exposed.items()}
             if is_recording:
                 for name, x in outputs.items():
                     self.hooks.observe("output", Written(block, name), batch, x)
@@ -84,16 +91,19 @@ class Tape:
                 if not isinstance(x, tuple) and (is_recomputed or ops.requires_grad(x))
             }
             needs_grad.update(live)
+            for x in () if is_recomputed else live.values():
+                self.hooks.on_boundary(block, x)
             if not (live or reports):  # it stays on the tape only for the hooks
                 inputs = {}
-            results = None if is_recomputed else _Results(live, reports)
+            results = None if is_recomputed else _Results(live, reports, exposed)
             self.entries.append(_Entry(block, inputs, results))
         return tensors
 
-    def backward(self, grads: dict[str, Tensor], loss_grad: Tensor | None) -> dict[str, Tensor]:
+    def backward(self, grads: dict[Any, Tensor], loss_grad: Tensor | None) -> dict[str, Tensor]:
         """Turn the gradients of the last named tensors into those of the first, in place.
 
         Auxiliary losses start from `loss_grad`, which is None if the result is not a loss.
+        `grads` may also have those of exposed tensors.
         """
         while self.entries:
             entry = self.entries.pop()
@@ -111,11 +121,11 @@ class Tape:
                     gradients.pop(0).run(self.stage.ops)
             self.hooks.after_backward(block)
 
-    def _backward(self, entry: _Entry, grads: dict[str, Tensor], loss_grad: Tensor | None) -> None:
+    def _backward(self, entry: _Entry, grads: dict[Any, Tensor], loss_grad: Tensor | None) -> None:
         """Replace the gradients of one block's outputs by those of its inputs."""
         ops, split = self.stage.ops, self.stage.split_backward
         block, inputs, results = entry
-        outputs, reports = results or self._run(block, inputs)
+        outputs, reports, exposed = results or self._run(block, inputs)
         roots, passed_through = [], []
         for name in block.outputs:
             grad = grads.pop(name, None)
@@ -125,6 +135,7 @@ class Tape:
                 passed_through.append((outputs[name], grad))
             else:
                 roots.append((outputs[name], grad))
+        roots += [(x, ops.cast(grads.pop(name), x)) for name, x in exposed.items() if name in grads]
         for report in reports:
             if report.weight and loss_grad is not None:
                 roots.append((report.value, ops.cast(loss_grad * report.weight, report.value)))
@@ -151,7 +162,8 @@ class Tape:
     def _run(self, block: Block, inputs: Mapping[str, Any]) -> _Results:
         with self.hooks.span(block.path):
             outputs = self.stage.run_block(block, self.batch, inputs)
-        collected = self.batch.collected.reports
-        results = _Results(outputs, collected.copy())
-        collected.clear()
+        collected = self.batch.collected
+        results = _Results(outputs, collected.reports.copy(), collected.exposed.copy())
+        collected.reports.clear()
+        collected.exposed.clear()
         return results

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes  # noqa: F401  (gives NumPy its bfloat16)
 import numpy as np
@@ -64,7 +64,8 @@ class ShapeBackend(Backend):
     """
 
     name = "shapes"
-    Module = ShapeModule
+    Module: ClassVar[type] = ShapeModule
+    tensor_class: ClassVar[type[ShapeTensor]] = ShapeTensor
 
     def __init__(self, job: Job, device: str, is_fused: bool = False) -> None:
         super().__init__(job, device)
@@ -83,7 +84,7 @@ class ShapeBackend(Backend):
         return ShapeGroup(self, ranks)
 
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
-        x = ShapeTensor(self.ledger, shape, DTYPES[precision], Storage(self.ledger, 0))
+        x = self.tensor_class(self.ledger, shape, DTYPES[precision], Storage(self.ledger, 0))
         return self.detach(x, requires_grad=True)
 
     def freeze(self, parameter: Tensor) -> None:
@@ -138,7 +139,7 @@ class ShapeBackend(Backend):
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
         dtype = like.dtype if like and values.dtype.kind == "f" else values.dtype
-        return ShapeTensor(self.ledger, values.shape, dtype)
+        return self.tensor_class(self.ledger, values.shape, dtype)
 
     def numpy(self, x: Tensor) -> Array:
         return np.full(x.shape, x.values, self.widen(x).dtype)
@@ -187,6 +188,11 @@ class ShapeBackend(Backend):
     def argsort(self, x: Tensor) -> Tensor:
         return x.new(dtype=np.int64)
 
+    def argmax(self, x: Tensor) -> Tensor:
+        return x.new([x.shape[0], 1], np.int64)
+
+    cumsum = sort
+
     def exp(self, x: Tensor) -> Tensor:
         return x.new().made_from(x, saved=[x])
 
@@ -228,7 +234,7 @@ class ShapeBackend(Backend):
     def grouped_outer(self, a: Tensor, b: Tensor, segments: Segments) -> Tensor:
         self._count(a, b, b.shape[1])
         shape = [len(segments) * a.shape[1], b.shape[1]]
-        return ShapeTensor(self.ledger, shape, a.dtype, Storage(self.ledger, 0))  # a gradient
+        return self.tensor_class(self.ledger, shape, a.dtype, Storage(self.ledger, 0))  # a gradient
 
     def swiglu(self, x: Tensor) -> Tensor:
         return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])
@@ -258,14 +264,14 @@ class ShapeBackend(Backend):
         return losses, logits.new(shape) if with_gradient else None
 
     def attention_kernels(self) -> Sequence[Kernel]:
-        return (_Attention(self),)
+        return (ShapeAttention(self),)
 
 
 def _resized(x: ShapeTensor, dim: int, size: int) -> list[int]:
     return [size if i == dim % x.ndim else old for i, old in enumerate(x.shape)]
 
 
-class _Attention(Kernel):
+class ShapeAttention(Kernel):
     """An attention kernel that, like every real one, keeps its inputs and output but no scores."""
 
     name = "shapes"

@@ -62,16 +62,16 @@ class ShapeTensor:
         self.values: Any = 1  # what it reads as. Only counts of tokens, which shapes follow, differ
 
     def new(self, shape: Sequence[int] | None = None, dtype: Any = None) -> ShapeTensor:
-        return ShapeTensor(self.ledger, self.shape if shape is None else shape, dtype or self.dtype)
+        return type(self)(self.ledger, self.shape if shape is None else shape, dtype or self.dtype)
 
     def view(self, shape: Sequence[int]) -> ShapeTensor:
-        return ShapeTensor(self.ledger, shape, self.dtype, self.storage).made_from(self)
+        return type(self)(self.ledger, shape, self.dtype, self.storage).made_from(self)
 
     def detached(self) -> ShapeTensor:
-        return ShapeTensor(self.ledger, self.shape, self.dtype, self.storage)
+        return type(self)(self.ledger, self.shape, self.dtype, self.storage)
 
     def weightless(self) -> ShapeTensor:
-        return ShapeTensor(self.ledger, self.shape, self.dtype, Storage(self.ledger, 0))
+        return type(self)(self.ledger, self.shape, self.dtype, Storage(self.ledger, 0))
 
     def made_from(
         self, *inputs: Any, saved: Sequence[ShapeTensor] = (), function: Function | None = None
@@ -115,7 +115,8 @@ class ShapeTensor:
         return self._broadcast(other, bool)
 
     __radd__ = __sub__ = __rsub__ = __add__
-    __rmul__ = __truediv__ = __rtruediv__ = __floordiv__ = __pow__ = __mul__
+    __rmul__ = __truediv__ = __rtruediv__ = __floordiv__ = __mod__ = __mul__
+    __pow__ = __rpow__ = __mul__
     __le__ = __gt__ = __ge__ = __lt__
 
 

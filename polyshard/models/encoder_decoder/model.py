@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,15 @@ from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.interface import padding
-from polyshard.models.interface.model import Model, Output
-from polyshard.models.interface.padding import in_use, read_ids, read_mask, read_states
+from polyshard.models.interface.model import Model, Places
+from polyshard.models.interface.output import Output
+from polyshard.models.interface.padding import (
+    in_use,
+    read_ids,
+    read_ids_or_embeds,
+    read_mask,
+    read_states,
+)
 
 
 class EncoderDecoder(Model):
@@ -24,8 +32,12 @@ class EncoderDecoder(Model):
     """
 
     spec: EncoderDecoderSpec
+    state_fields: Mapping[str, str] = {
+        "memory": "encoder_hidden_states",
+        "hidden": "decoder_hidden_states",
+    }
 
-    def prepare(
+    def read_call(
         self,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -34,30 +46,46 @@ class EncoderDecoder(Model):
         *,
         cross_attention_mask: Tensor | None = None,
         encoder_outputs: Tensor | Output | None = None,
+        inputs_embeds: Tensor | None = None,
+        decoder_inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         next_token_loss: bool = False,
         encoder_only: bool = False,
-    ) -> tuple[Batch, Array]:
-        eager = self.ops.eager
+    ) -> tuple[Batch, Places]:
         decoding = decoder_input_ids, decoder_attention_mask, cross_attention_mask, labels
-        if next_token_loss or any(x is not None for x in (*decoding, encoder_outputs)):
+        embeds = decoder_inputs_embeds
+        if next_token_loss or any(x is not None for x in (*decoding, embeds, encoder_outputs)):
             if encoder_only:
                 raise InputError("encoder_only takes input_ids and attention_mask; drop the rest")
             self.check_half("decoder")
         elif encoder_only or not self.has_half("decoder"):
-            batch, real = eager(self._for_encoder)(input_ids, attention_mask)
-            return batch, real
+            return self._for_encoder(input_ids, inputs_embeds, attention_mask)
 
-        samples, real = eager(self._targets)(
+        if embeds is not None:
+            if next_token_loss:
+                raise InputError("next_token_loss needs decoder_input_ids; give labels instead")
+            width = self.spec.width
+            decoder_input_ids = read_ids_or_embeds(
+                self.ops, decoder_input_ids, embeds, width, "decoder_"
+            )
+        samples, real = self._targets(
             decoder_input_ids, decoder_attention_mask, labels, next_token_loss
         )
+        given = {} if embeds is None else self._embedded("decoder.embed_tokens", embeds, real)
+        places = {"output": real, "hidden": real}
         masks = attention_mask, cross_attention_mask
-        if encoder_outputs is None:
-            batch = eager(self._with_input)(samples, real, input_ids, *masks)
-        else:
+        if encoder_outputs is not None:
             states = getattr(encoder_outputs, "encoder_last_hidden_state", encoder_outputs)
-            batch = eager(self._with_states)(samples, real, states, *masks)
-        return batch, real
+            samples, given["memory"] = self._with_states(samples, real, states, *masks)
+            return self._batch(samples, given), places
+        ids, seen = self._input(input_ids, inputs_embeds, attention_mask)
+        samples, kept = self._with_input(samples, real, ids, seen, cross_attention_mask)
+        if inputs_embeds is not None:
+            given |= self._embedded("encoder.embed_tokens", inputs_embeds, kept)
+        return self._batch(samples, given), places | {"memory": self._memory_places(kept)}
+
+    def memory_of(self, batch: Batch) -> Batch:
+        return self.spec.memory(batch)
 
     def encode(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """Return the encoder's output, [batch, length or hidden_steps, width], 0 at padding."""
@@ -80,9 +108,11 @@ class EncoderDecoder(Model):
             other = "decode" if name == "encoder" else "encode"
             raise InputError(f"this model has no {name}; call its {other}, or load both halves")
 
-    def _for_encoder(self, input_ids: Tensor, mask: Tensor | None) -> tuple[Batch, Array]:
+    def _for_encoder(
+        self, input_ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None
+    ) -> tuple[Batch, Places]:
         """Return a batch that wants only the encoder's output, and the mask of that output."""
-        ids, seen = self._input(input_ids, mask)
+        ids, seen = self._input(input_ids, embeds, mask)
         real = in_use(seen)
         starts = np.ones([len(ids), 1], bool)  # each row has one blank token for the decoder
         samples = padding.with_sources(
@@ -92,16 +122,22 @@ class EncoderDecoder(Model):
             real,
             real[:, None],
         )
-        steps = self.spec.hidden_steps
-        batch = self._batch(samples, {}, wanted="memory")
-        return batch, (starts.repeat(steps, 1) if steps else real)
+        given = {} if embeds is None else self._embedded("encoder.embed_tokens", embeds, real)
+        return self._batch(samples, given, wanted="memory"), {"memory": self._memory_places(real)}
 
-    def _input(self, input_ids: Tensor | None, mask: Tensor | None) -> tuple[Array, Array]:
+    def _memory_places(self, real: Array) -> Array:
+        """Return the places of the encoder's output, for the real tokens of its input."""
+        steps = self.spec.hidden_steps
+        return real.any(1, keepdims=True).repeat(steps, 1) if steps else real
+
+    def _input(
+        self, input_ids: Tensor | None, embeds: Tensor | None, mask: Tensor | None
+    ) -> tuple[Array, Array]:
         """Check the encoder's ids and mask, and return them as arrays."""
         self.check_half("encoder")
-        if input_ids is None:
+        if input_ids is None and embeds is None:
             raise InputError("there is nothing to encode; give input_ids or encoder_outputs")
-        ids = read_ids(self.ops, "input_ids", input_ids)
+        ids = read_ids_or_embeds(self.ops, input_ids, embeds, self.spec.width)
         rows, length = ids.shape
         queries = None if self.spec.hidden_steps else length  # latents all see the same
         return ids, read_mask(self.ops, "attention_mask", mask, rows, queries, length)
@@ -152,20 +188,15 @@ class EncoderDecoder(Model):
         ]
 
     def _with_input(
-        self,
-        samples: list[Sample],
-        real: Array,
-        input_ids: Tensor | None,
-        mask: Tensor | None,
-        cross_mask: Tensor | None,
-    ) -> Batch:
-        ids, seen = self._input(input_ids, mask)
+        self, samples: list[Sample], real: Array, ids: Array, seen: Array, cross_mask: Tensor | None
+    ) -> tuple[list[Sample], Array]:
+        """Return the samples with their sources, and the places of those sources' tokens."""
         if len(ids) != len(real):
             raise InputError(f"input_ids has {len(ids)} row(s); give the decoder's {len(real)}")
         crossed = self._crossed(cross_mask, real, seen)
-        kept = seen.any(1) | crossed.any(1)
+        kept = (seen.any(1) | crossed.any(1)) & real.any(1, keepdims=True)
         sources = self._samples(ids, kept, seen)
-        return self._batch(padding.with_sources(samples, real, sources, kept, crossed), {})
+        return padding.with_sources(samples, real, sources, kept, crossed), kept
 
     def _with_states(
         self,
@@ -174,15 +205,14 @@ class EncoderDecoder(Model):
         states: Tensor,
         mask: Tensor | None,
         cross_mask: Tensor | None,
-    ) -> Batch:
+    ) -> tuple[list[Sample], Tensor]:
         rows, keys, _ = read_states("encoder_outputs", states, len(real), self.spec.width)
         steps = self.spec.hidden_steps
         if steps not in (None, keys):
             raise InputError(f"encoder_outputs has {keys} steps; give all {steps} latents")
         seen = read_mask(self.ops, "attention_mask", None if steps else mask, rows, keys, keys)
         crossed = self._crossed(cross_mask, real, seen)
-        samples, memory = padding.with_states(self.ops, samples, real, states, crossed)
-        return self._batch(samples, {"memory": memory})
+        return padding.with_states(self.ops, samples, real, states, crossed)
 
     def _crossed(self, mask: Tensor | None, real: Array, seen: Array) -> Array:
         """Return the cross-attention mask. By default the decoder sees what the encoder does."""

@@ -17,7 +17,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
-from polyshard.core.batch.sample import IGNORE, Sample
+from polyshard.core.batch.sample import IGNORE
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import VocabParallelEmbedding, check_ids
@@ -77,6 +77,7 @@ class Scales(NamedTuple):
 class EncoderDecoderSpec(Spec):
     """A model whose every sample has a source for its encoder. The fields have T5's names."""
 
+    has_encoder = True
     aliases = Spec.aliases | {
         "head_dim": "d_kv",
         "hidden_size": "d_model",
@@ -105,6 +106,8 @@ class EncoderDecoderSpec(Spec):
 
     @model_validator(mode="after")
     def _halves_fit(self) -> EncoderDecoderSpec:
+        if self.num_labels:
+            raise InputError("an encoder-decoder has no head for sequences; leave num_labels out")
         if self.encoder_type == "perceiver" and not self.hidden_steps:
             raise InputError("a perceiver needs hidden_steps, its number of latents, such as 32")
         if self.hidden_steps and self.encoder_type != "perceiver":
@@ -151,8 +154,7 @@ class EncoderDecoderSpec(Spec):
         """Return the batch whose tokens are the rows of the encoder's output."""
         if self.hidden_steps is None:
             return source(batch)
-        places = (sample.place for sample in batch.samples for _ in sample.lengths)
-        return batch.beside([Sample.blank(place, self.hidden_steps) for place in places])
+        return batch.latents(self.hidden_steps)
 
     def attention_costs(self, batch: Batch) -> list[AttentionCost]:
         features = 2 * self.num_heads * self.head_width

@@ -38,7 +38,6 @@ class GPT2Spec(Spec):
     spelling = GPT2Spelling()
     prefix = "transformer."
     positions_field = "n_positions"
-    takes_cp = True
     fixed = Spec.fixed | {"pruned_heads": None}
     harmless = frozenset(
         {"n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn", "summary_type"}

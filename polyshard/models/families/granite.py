@@ -27,6 +27,10 @@ class GraniteSpec(DecoderSpec):
         return self.embedding_multiplier
 
     @property
+    def given_embedding_gain(self) -> float:
+        return self.embedding_multiplier
+
+    @property
     def score_gain(self) -> float:
         return self.attention_multiplier  # in place of 1 / sqrt(head_dim)
 

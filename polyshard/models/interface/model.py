@@ -3,38 +3,44 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.batch import Batch, Exposed
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
-from polyshard.core.parallel.mappings import gather_tokens
+from polyshard.core.errors import InputError
+from polyshard.core.joining import padded
+from polyshard.core.nn.document_heads import PREDICTIONS, Pooling
+from polyshard.core.nn.module import walk
+from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline import calling
+from polyshard.core.pipeline.executor import RESULT
 from polyshard.core.pipeline.micro_batches import micro_batch
-from polyshard.core.pipeline.placement import Placement
+from polyshard.core.pipeline.placement import Placement, Written
 from polyshard.core.pipeline.stage import Stage
+from polyshard.models.interface.config import Config
+from polyshard.models.interface.keywords import without_neutral
+from polyshard.models.interface.output import Output, hidden_states
 from polyshard.models.interface.padding import pad
 from polyshard.models.interface.rank_checks import RankChecks
 from polyshard.models.spec import Spec
+from polyshard.models.traits import Traits, traits_of
 
-
-@dataclass(frozen=True)
-class Output:
-    """The result of a call, with one field set. Logits are never held whole beside a loss."""
-
-    logits: Tensor | None = None  # [batch, length, vocabulary]; zeros at padding
-    loss: Tensor | None = None
-    encoder_last_hidden_state: Tensor | None = None
+# Where each tensor that a call returns has its tokens, as [batch, length], by the tensor's name.
+Places = Mapping[str, Array]
 
 
 class Model(Stage):
     """One rank's share of a model. A replica's ranks give the same inputs, and get one output."""
+
+    state_fields: Mapping[str, str] = {"hidden": "hidden_states"}  # in an `Output`, by tensor
 
     def __init__(self, mesh: Mesh, spec: Spec, placement: Placement, seed: int) -> None:
         super().__init__(mesh, placement)
@@ -46,24 +52,87 @@ class Model(Stage):
         self.calls = 0  # in training mode; the step in a dropout mask's address
         self.checks = RankChecks()
 
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.spec)
+
+    @property
+    def config(self) -> Config:
+        return Config(lambda: self.spec, self._take_token_ids)
+
+    def _take_token_ids(self, spec: Spec) -> None:
+        self.spec = spec
+        for _, layer in walk(self.ops, self, ""):
+            if isinstance(layer, Pooling):
+                layer.pad_token_id = spec.pad_token_id
+
+    @contextmanager
+    def disable_adapter(self) -> Iterator[None]:
+        """Compute as the adapter's base does, in calls and in generation."""
+        tuning: Any = self.placement.frozen.conversion
+        if tuning is None:
+            raise InputError("this model has no adapter to disable; give it one with add_lora")
+        mine = [name for name in self.bound if tuning.owns(name) and not tuning.adds(name)]
+        if whole := [name for names in self.mesh.pp.exchange(mine) for name in names]:
+            raise InputError(
+                f"the adapter trains {whole[0]} itself, so this model does not hold the base's; "
+                "load the base as a second model"
+            )
+        with self.current.without_conversion():
+            yield
+
+    # From a call's arguments to a batch
+
+    def read_call(self, *inputs: Any, **named: Any) -> tuple[Batch, Places]:
+        """Check the arguments that this kind of model takes, and return their real tokens."""
+        raise NotImplementedError
+
     def prepare(self, *inputs: Any, **named: Any) -> tuple[Batch, Array]:
         """Return a call's real tokens as a batch, and a mask of their places in its output."""
-        raise NotImplementedError
+        batch, places = self._prepare(inputs, named)
+        return batch, places[batch.wanted]
+
+    def _prepare(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[Batch, Places]:
+        named = self._without_neutral(named)
+        count = named.pop("num_items_in_batch", None)
+        batch, places = self.read_call(*inputs, **named)
+        if count is not None:  # the divisor of a loop that accumulates gradients
+            count = count.item() if hasattr(count, "item") else count
+            batch = replace(batch, step=replace(batch.step, count=count))
+        return batch, places
+
+    def _without_neutral(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        parameters = inspect.signature(self.read_call).parameters.values()
+        known = [p.name for p in parameters if p.kind != p.VAR_KEYWORD]
+        return without_neutral(named, [*known, *self.token_inputs, "num_items_in_batch"])
+
+    @property
+    def token_inputs(self) -> dict[str, float]:
+        return {
+            name: x for block in self.placement.blocks for name, x in block.token_inputs.items()
+        }
 
     def check_ranks(self, inputs: Sequence[Any], named: Mapping[str, Any], **more: Any) -> None:
         """Refuse, on all ranks, a user's call in which those of a replica differ."""
-        call = inspect.signature(self.prepare).bind(*inputs, **named)
+        named = self._without_neutral(named)
+        more["num_items_in_batch"] = named.pop("num_items_in_batch", None)
+        call = inspect.signature(self.read_call).bind(*inputs, **named)
         call.apply_defaults()
-        self.checks.before_call(self, call.arguments | more)
+        extras = call.arguments.pop("token_inputs", {})
+        self.checks.before_call(self, call.arguments | extras | more)
 
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:
-        """Return a batch of this replica's samples, numbered and counted with the others'."""
+        """Return a batch of this replica's samples, numbered and counted with the others'.
+
+        `given` has the real tokens' rows of tensors that need not be computed, by the name of the
+        tensor or by the path of the block that would write it.
+        """
         ops = self.ops
         group = self.mesh.batch_group
         first = group.rank * len(samples)
-        count = sum(sample.target_count for sample in samples)
+        count = sum(sample.label_count for sample in samples)
         if group.size > 1 and samples[0].targets is not None:
             counts = ops.numpy(group.all_gather(ops.tensor(np.array([len(samples), count]))))
             first = int(counts[: group.rank, 0].sum())
@@ -75,20 +144,117 @@ class Model(Stage):
         if self.training:
             self.calls += 1
         step = Step(seed=self.seed, number=self.calls, count=count)
-        return micro_batch(self.mesh, numbered, numbered[0], step, given=given, wanted=wanted)
+        batch = micro_batch(self.mesh, numbered, numbered[0], step, wanted=wanted)
+        return replace(batch, given={k: self._own_rows(k, x, batch) for k, x in given.items()})
 
-    def forward(self, *inputs: Any, **named: Any) -> Output:
-        """Run the model on the arguments that `prepare` takes."""
+    def _own_rows(self, name: str, x: Tensor, batch: Batch) -> Tensor:
+        """Return this rank's part of a given tensor, whose gradient is then whole on every rank."""
+        context, sequence = batch.packed.context, batch.packed.sequence
+        if context.size == sequence.size == 1:
+            return x
+        blocks = [block for block in self.placement.blocks if block.path == name]
+        if blocks:
+            rows = Written(blocks[0], blocks[0].outputs[0]).shape(batch)[0]
+        else:
+            rows = self.memory_of(batch).tokens
+        x = mappings.copy_to(self.mesh.cp, x)
+        x = mappings.copy_to(self.mesh.tp, x) if sequence.size > 1 else x
+        x = padded(self.ops, x, 0, rows * context.size)  # with the fillers' rows
+        return batch.own(x[context.rank * rows : (context.rank + 1) * rows])
+
+    def memory_of(self, batch: Batch) -> Batch:
+        """Return the batch whose tokens are the rows that cross-attention attends to."""
+        assert batch.source is not None
+        return batch.source
+
+    def _embedded(self, path: str, embeds: Tensor, real: Array) -> dict[str, Tensor]:
+        """Return the real tokens' rows of `embeds`, as what the embedding at `path` writes."""
+        ops, like = self.ops, self.some_weight()
+        rows = ops.cast(embeds.reshape([-1, embeds.shape[-1]]), like)
+        rows = ops.take_rows(rows, ops.tensor(np.flatnonzero(real), like))
+        gain = self.spec.given_embedding_gain
+        return {path: rows if gain == 1 else rows * gain}
+
+    # From a batch to a call's result
+
+    def forward(
+        self,
+        *inputs: Any,
+        output_hidden_states: bool | None = False,
+        logits_to_keep: int | None = 0,
+        **named: Any,
+    ) -> Output:
+        """Run the model on the arguments that `read_call` takes."""
+        batch, places = self.ops.eager(self._begin_call)(
+            inputs, named, bool(output_hidden_states), logits_to_keep or 0
+        )
+        tensors = calling.call(self, batch)
+        if batch.has_loss and not batch.exposes:
+            return Output(loss=tensors[RESULT])
+        output: Output = self.ops.eager(self._output)(tensors, batch, places, logits_to_keep)
+        return output
+
+    def _begin_call(
+        self, inputs: Sequence[Any], named: Mapping[str, Any], with_states: bool, kept: int
+    ) -> tuple[Batch, Places]:
+        if not isinstance(kept, int) or kept < 0:
+            raise InputError("logits_to_keep must be a number of last positions, or 0 for all")
         if self.mesh.world.size > 1:
-            self.ops.eager(self.check_ranks)(inputs, named)
-        batch, real = self.prepare(*inputs, **named)
-        result = calling.call(self, batch)
-        if batch.targets is not None:
-            return Output(loss=result)
-        result = gather_tokens(self.mesh.cp, result)
-        if self.mesh.cp.size > 1 or self.mesh.layout.sequence:  # which may have added fillers
-            result = result[: int(real.sum())]
-        padded = self.ops.eager(pad)(self.ops, result, real)
-        if batch.wanted == "output":
-            return Output(logits=padded)
-        return Output(encoder_last_hidden_state=padded)
+            self.check_ranks(inputs, named, output_hidden_states=with_states)
+        batch, places = self._prepare(inputs, named)
+
+        exposes = []
+        if with_states:
+            routed = [block for route in self.routes(batch) for block in route.blocks]
+            exposes = [x for name in self.state_fields for x in hidden_states(routed, name)]
+        if batch.has_loss and self.traits.per_document:
+            exposes.append(Exposed(self.placement.blocks[-1].path, PREDICTIONS))
+        return replace(batch, exposes=tuple(exposes)), places
+
+    def _output(
+        self, tensors: Mapping[Exposed, Tensor], batch: Batch, places: Places, kept: int | None
+    ) -> Output:
+        fields: dict[str, Any] = {}
+        for name, field in self.state_fields.items():
+            states = [tensors[each] for each in batch.exposes if each.name == name]
+            if states:
+                fields[field] = tuple(self.padded_rows(x, batch, places[name]) for x in states)
+
+        result, real = tensors[RESULT], places[batch.wanted]
+        if batch.has_loss:
+            fields["loss"] = result
+            for each, x in tensors.items():
+                if each.name == PREDICTIONS:
+                    fields["logits"] = self._document_rows(x, batch, real)
+        elif batch.wanted != "output":
+            fields["encoder_last_hidden_state"] = self.padded_rows(result, batch, real)
+        elif self.traits.per_document:
+            fields["logits"] = self._document_rows(result, batch, real)
+        else:
+            logits = self.padded_rows(result, batch, real, is_divided=False)
+            fields["logits"] = logits[:, -min(kept, real.shape[1]) :] if kept else logits
+        return Output(**fields)
+
+    def padded_rows(self, x: Tensor, batch: Batch, real: Array, is_divided: bool = True) -> Tensor:
+        """Return all ranks' rows as [batch, length, ...], with zeros at padding.
+
+        `is_divided` says whether sequence parallelism divides them, as it does before the head.
+        """
+        if is_divided and batch.packed.sequence.size > 1:
+            x = mappings.gather_tokens(self.mesh.tp, x)
+        x = mappings.gather_tokens(self.mesh.cp, x)
+        count = int(real.sum())
+        return pad(self.ops, x[:count] if x.shape[0] > count else x, real)  # without any fillers
+
+    def _document_rows(self, x: Tensor, batch: Batch, real: Array) -> Tensor:
+        """Return a row for each document, and one of zeros for each row of nothing but padding."""
+        count = batch.packed.document_count
+        if x.shape[0] not in (count, len(batch.lengths)):
+            raise InputError(
+                f"{self.placement.blocks[-1].path} gave {x.shape[0]} rows for {batch.tokens} "
+                f"tokens in {count} sequence(s); give a row for each token or for each sequence"
+            )
+        x = mappings.same_on_all(self.mesh.cp, x[:count] if x.shape[0] > count else x)
+        has_tokens, documents = real.any(1), np.ones(len(real), np.int64)
+        documents[has_tokens] = [len(s.lengths) for s in batch.samples if not s.is_filler]
+        return pad(self.ops, x, has_tokens.repeat(documents))

@@ -25,6 +25,19 @@ def read_ids(ops: Backend, name: str, ids: Tensor, shape: Shape | None = None) -
     return array
 
 
+def read_ids_or_embeds(
+    ops: Backend, ids: Tensor | None, embeds: Tensor | None, width: int, prefix: str = ""
+) -> Array:
+    """Return a call's ids, or for embeddings zeros in their stead. `prefix` begins both names."""
+    if (ids is None) == (embeds is None):
+        raise InputError(f"give either {prefix}input_ids or {prefix}inputs_embeds")
+    if embeds is None:
+        return read_ids(ops, f"{prefix}input_ids", ids)
+    if isinstance(embeds, np.ndarray):
+        raise InputError(f"{prefix}inputs_embeds is a NumPy array; give a tensor of {ops.name}")
+    return np.zeros(read_states(f"{prefix}inputs_embeds", embeds, None, width)[:2], np.int64)
+
+
 def read_mask(
     ops: Backend, name: str, mask: Tensor | None, rows: int, queries: int | None, keys: int
 ) -> Array:
@@ -35,6 +48,8 @@ def read_mask(
     shapes: list[Shape] = [(rows, keys)]
     if queries:
         shapes.append((rows, queries, keys))
+    if queries and array.shape == (rows, 1, queries, keys):  # as transformers takes it
+        array = array[:, 0]
     if array.shape not in shapes:
         raise InputError(f"{name} has shape {array.shape}; give {' or '.join(map(str, shapes))}")
     if not np.isin(array, (0, 1)).all() or not array.any():
@@ -87,9 +102,11 @@ def with_states(
 
 
 def pad(ops: Backend, x: Tensor, real: Array) -> Tensor:
-    """Return [tokens, features] as [batch, length, features], with zeros at padding."""
+    """Return the rows of `x` at the true places of `real`, with zeros at the others."""
+    shape = [*real.shape, *x.shape[1:]]
     if not real.all():
-        blank = ops.zeros([1, x.shape[1]], x)
+        rows = x.reshape([x.shape[0], -1])
+        blank = ops.zeros([1, rows.shape[1]], x)
         index = np.where(real.reshape(-1), real.cumsum(), 0)
-        x = ops.take_rows(ops.concat([blank, x], 0), ops.tensor(index, x))
-    return x.reshape([*real.shape, -1])
+        x = ops.take_rows(ops.concat([blank, rows], 0), ops.tensor(index, x))
+    return x.reshape(shape)

@@ -27,6 +27,7 @@ from polyshard.lora.adapter import Adapter, is_base_the_start
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.freezing import find_frozen
+from polyshard.models.traits import traits_of
 from polyshard.objectives.built_in import stand_in_for
 from polyshard.training.config import TrainConfig
 
@@ -99,7 +100,7 @@ class Workload:
         self.spec, self.train, self.length = spec, train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
         self.itemsize = 4 if train.precision == "fp32" else 2  # bytes
-        self.blocks = spec.blocks()
+        self.blocks, self.traits = spec.blocks(), traits_of(spec)
         self.frozen = find_frozen(spec, train.freeze, adapter)
         self.optimizer = train.make_optimizer()
         # A user's objective may need values or a framework, which the shape backend does not have.
@@ -119,6 +120,10 @@ class Workload:
         self.costs = functools.cache(self._costs)
         self._measured = functools.cache(self._measure)
         self.parameters = functools.cache(self._parameters)
+
+    def divides_tokens(self, tp: int) -> bool:
+        """Return whether a layout with that `tp` can use sequence parallelism."""
+        return tp > 1 and not self.traits.against_sequence
 
     def sums_in_matmul(self, p: Parameter) -> bool:
         """Return whether the matmul for the gradient of `p` also adds it to the fp32 sum."""
@@ -146,7 +151,7 @@ class Workload:
 
     def _parameters(self, tp: int, ep: int) -> dict[str, list[Parameter]]:
         """Return each block's parameters, by its path, as the first rank holds them."""
-        costs = self._measured(Variant(tp, sequence=tp > 1), 1)
+        costs = self._measured(Variant(tp, self.divides_tokens(tp)), 1)
         return {path: [_divided(p, ep) for p in cost.parameters] for path, cost in costs.items()}
 
     @functools.cached_property
@@ -175,7 +180,9 @@ class Workload:
         repeats = {path: first for path, first in self.representatives.items() if path != first}
         costs = self._run([b for b in self.blocks if b.path not in repeats], variant, samples)
         # `parameters` is taken from this measurement, which therefore cannot call it.
-        defines_parameters = samples == 1 and variant == Variant(variant.tp, variant.tp > 1)
+        defines_parameters = samples == 1 and variant == Variant(
+            variant.tp, self.divides_tokens(variant.tp)
+        )
         for path, first in repeats.items():
             if defines_parameters:
                 originals = costs[first].parameters
@@ -191,7 +198,7 @@ class Workload:
             tp=variant.tp, dp=variant.ep, cp=variant.cp, ep=variant.ep, sequence=variant.sequence
         )
         mesh = shape_mesh(layout, 0, "cuda" if self.on_gpu else "cpu", self.is_fused)
-        mesh = replace(mesh, precision=self.train.precision)
+        mesh = replace(mesh, precision=self.train.precision, tokenless=self.traits.tokenless)
         model = Stage(mesh, Placement(blocks, 1, frozen=self.frozen))
         dropout = self.train.dropout if self.objective.uses_dropout else "off"
         step = Step(objective=self.objective, dropout=dropout)

@@ -76,7 +76,7 @@ class Planner:
         work, per_host = self.work, self.hardware.per_host
         layers = sum(block.is_layer for block in work.blocks)
         most_cp = 1
-        if work.spec.takes_cp:
+        if not work.traits.against_cp:
             most_cp = min(work.length, max(4, work.length // CP_TOKENS))
         for tp in _divisors(devices, per_host):
             if min(devices, per_host) % tp:  # a group would straddle two hosts
@@ -103,7 +103,7 @@ class Planner:
                 if grid["pp"] <= layers // 2:
                     schedules.append("interleaved")
             # Dividing the sequence saves memory, and sends no more activations.
-            fixed = grid | {"sequence": grid["tp"] > 1}
+            fixed = grid | {"sequence": work.divides_tokens(grid["tp"])}
             layouts = [
                 ParallelConfig.parse(fixed | {"ep": ep, "schedule": schedule, "zero": zero})
                 for ep in _divisors(replicas, work.experts or 1)

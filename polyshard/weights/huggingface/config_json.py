@@ -15,6 +15,7 @@ from polyshard.core.errors import InputError
 from polyshard.models import SPECS, Spec, find_model
 from polyshard.models.moe import SparseSpec
 from polyshard.models.rope_scaling import RopeScaling
+from polyshard.models.spec import CLASSIFIER_FIELDS
 from polyshard.models.spelling.keys import with_defaults
 from polyshard.models.spelling.rope import rope_tables, unfold_rope_parameters
 
@@ -93,6 +94,7 @@ def _split_keys(
     """Return the spec's fields, and the keys that are neither read nor known to be harmless."""
     harmless = _HARMLESS | spec.harmless
     unread: dict[str, Any] = {}
+    config = {key: value for key, value in config.items() if key not in CLASSIFIER_FIELDS}
     values = _respell_rope(spec, spec.normalise(config))
     for name, table in rope_tables(spec, values).items():
         unused = RopeScaling.unused(table)

@@ -1,0 +1,60 @@
+"""`model.config`, through which code that was written for transformers reads a model's spec."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from polyshard.core.errors import InputError
+from polyshard.models.spec import Spec
+
+_TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
+
+
+class Config:
+    """A spec's fields as attributes, under transformers' names. Only its token ids can be set.
+
+    `replace_spec` gives the model a spec with other token ids.
+    """
+
+    def __init__(self, spec: Callable[[], Spec], replace_spec: Callable[[Spec], None]) -> None:
+        vars(self).update(_spec=spec, _replace_spec=replace_spec)
+
+    def to_dict(self) -> dict[str, Any]:
+        spec = self._spec()
+        values = {
+            "model_type": spec.model_type,
+            "hidden_size": spec.width,
+            "is_encoder_decoder": spec.has_encoder,
+            "use_cache": False,
+            **spec.model_dump(),
+        }
+        derived = {"head_dim": "head_width", "num_key_value_heads": "kv_heads"}
+        for key, name in derived.items():
+            if values.get(key) is None and hasattr(spec, name):
+                values[key] = getattr(spec, name)
+        if spec.num_labels:
+            names = spec.id2label or [f"LABEL_{i}" for i in range(spec.num_labels)]
+            values["id2label"] = dict(enumerate(names))
+            values["label2id"] = {name: i for i, name in enumerate(names)}
+            values["problem_type"] = spec.problem_type
+        return {alias: values[key] for alias, key in spec.aliases.items() if key in values} | values
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name not in (values := self.to_dict()):
+            raise AttributeError(f"this model's config has no {name!r}")
+        return values[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "use_cache" or self.to_dict().get(name, self) == value:
+            return  # a call keeps no cache in any case
+        if name not in _TOKEN_IDS:
+            raise InputError(
+                f"config.{name} cannot change once the model is built; set it in the spec or the "
+                "config.json that the model is made from"
+            )
+        spec = self._spec()
+        self._replace_spec(type(spec).parse(dict(spec) | {name: value}, "config"))
+
+    def __repr__(self) -> str:
+        return f"Config({self.to_dict()})"
