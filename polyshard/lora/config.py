@@ -56,7 +56,8 @@ class LoraConfig(Settings):
     def resolve(self, spec: Spec) -> Adapter:
         """Return the new adapter that these keys describe for `spec`."""
         modules = Modules(spec)
-        whole = modules.trained_whole(self.also_train, "lora.also_train")
+        named = modules.trained_whole(self.also_train, "lora.also_train")
+        whole = tuple(dict.fromkeys([*named, *modules.task_head]))
         targets = modules.targeted(self.targets, whole, "lora.targets")
         if self.dropout and modules.stacks.keys() & targets:
             warn_once(
@@ -76,7 +77,7 @@ class LoraConfig(Settings):
             "alpha": set(stored.alphas.values()) == {self.alpha},
             "targets": set(targets) == set(stored.ranks),
             "rslora": self.rslora == stored.rslora,
-            "also_train": set(whole) == stored_whole,
+            "also_train": {*whole, *modules.task_head} == {*stored_whole, *modules.task_head},
         }
         differing = [key for key in agrees if key in given and not agrees[key]]
         if differing:

@@ -9,10 +9,10 @@ from typing import Any
 
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.experts.router import Router
-from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
+from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.nn.module import walk
-from polyshard.core.paths import parent, prefixes, suffixes
+from polyshard.core.paths import is_within, parent, prefixes, suffixes
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.adapter import Adapter, matrices
 from polyshard.lora.patterns import Matcher
@@ -30,7 +30,8 @@ class Modules:
         model = build_empty(spec.with_untied_head(), shape_mesh())
         self.linear: list[str] = []
         self.embeddings: list[str] = []
-        self.heads: list[str] = []
+        self.heads: list[str] = []  # those that predict tokens
+        self.task_head: list[str] = []  # the layers of any other head, which trains whole
         self.routers: list[str] = []
         # Experts' stacked matrices, each with the names that one expert's parts have in files.
         self.stacks: dict[str, list[str]] = {}
@@ -56,12 +57,16 @@ class Modules:
             for path, layer in walk(model.ops, model.module_of(block), block.path):
                 if isinstance(layer, VocabParallelEmbedding):
                     self.embeddings.append(path)
-                elif isinstance(layer, Head):
+                elif isinstance(layer, LMHead):
                     self.heads += matrices(layer, path)
                 elif isinstance(layer, Router):
                     self.routers += matrices(layer, path)
                 elif isinstance(layer, Projection):
                     self.linear += matrices(layer, path)
+        last = model.blocks[-1]
+        if not self.heads and last.path not in self.shared:
+            self.task_head = [path for path in self.owners if is_within(path, last.path)]
+            self.linear = [path for path in self.linear if path not in self.task_head]
         for _, held in itertools.groupby(self.stacks, parent):  # one module in transformers
             together = tuple(held)
             self.owners |= dict.fromkeys(together, together)
@@ -93,7 +98,7 @@ class Modules:
         found = set[str]()
         parts = {f"{parent(x)}.{leaf}": x for x, leaves in self.stacks.items() for leaf in leaves}
         adaptable = [*self.adaptable, *parts]
-        paths = [*adaptable, *self.shared]
+        paths = [*adaptable, *self.task_head, *self.shared]
         matches: dict[str, list[str]] = {
             name: [] for name in ([targets] if isinstance(targets, str) else targets)
         }
@@ -196,7 +201,7 @@ class Modules:
     def spec_with(self, adapter: Adapter) -> Spec:
         """Return the spec, untied if the adapter changes a tied embedding or head, as in PEFT."""
         changed = {*adapter.ranks, *adapter.also_train} & set(self.tables)
-        is_untied = changed and self.spec.tie_word_embeddings
+        is_untied = changed and self.heads and self.spec.tie_word_embeddings
         return self.spec.with_untied_head() if is_untied else self.spec
 
 

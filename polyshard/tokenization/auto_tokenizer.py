@@ -26,8 +26,8 @@ CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 GENERIC = "PreTrainedTokenizerFast"  # the class that takes a tokenizer.json as it is
 _VOCABULARIES = JSON, "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"
-_SPECIAL = "special_tokens_map.json"
-_COMPANIONS = CONFIG, TEMPLATE, _SPECIAL, "added_tokens.json", "merges.txt"
+SPECIAL = "special_tokens_map.json"
+_COMPANIONS = CONFIG, TEMPLATE, SPECIAL, "added_tokens.json", "merges.txt"
 _NEED_NO_VOCABULARY = "ByT5Tokenizer", "CanineTokenizer", "PerceiverTokenizer"
 _MORE_TEMPLATES = "additional_chat_templates"
 TOKENIZER_FILES = *_VOCABULARIES, *_COMPANIONS, f"{_MORE_TEMPLATES}/*.jinja"
@@ -184,7 +184,7 @@ class TokenizerFiles:
 
 def _read(path: Path) -> bytes:
     content = read_bytes(path, _LARGEST_FILE).removeprefix(codecs.BOM_UTF8)
-    return without_secrets(content) if path.name in (CONFIG, _SPECIAL) else content
+    return without_secrets(content) if path.name in (CONFIG, SPECIAL) else content
 
 
 @contextmanager

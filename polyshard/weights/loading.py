@@ -6,9 +6,11 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from numbers import Integral
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
+from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.lora.attach import adapt
 from polyshard.models import Spec
@@ -31,6 +33,8 @@ def load(
     precision: str = "fp32",
     revision: str = "main",
     base: Source | None = None,
+    num_labels: int | None = None,
+    seed: int = 0,
 ) -> Model:
     """Load a model, in eval mode, from a hub name, a Hugging Face or PEFT folder, or a run.
 
@@ -39,10 +43,23 @@ def load(
     both. `precision` is the type of the weights, "fp32", "bf16" or "fp16", whichever they are
     stored in; "auto" is bf16 on a GPU that has it, and otherwise fp32. `revision` is a branch, a
     tag or a commit of a model on the hub. `base` is an adapter's base, if that has moved.
+
+    With `num_labels` the model is a classifier, whose head is new unless the source has one. `seed`
+    decides a new head's values, those of a later adapter, and the dropout masks.
     """
     check_mesh(mesh, "load")
+    if not isinstance(seed, Integral):
+        raise InputError(f"seed is {seed!r}; give a whole number")
     store = open_store(pin(source, revision), mesh.world, base)
-    model = load_store(store, mesh, layers=layers, half=half, precision=precision)
+    spec = store.spec({} if num_labels is None else {"num_labels": num_labels})
+    check_same(
+        [mesh.world],
+        {"num_labels": spec.num_labels, "seed": int(seed)},
+        "give load the same on every rank",
+    )
+    model = load_store(
+        store, mesh, spec=spec, seed=int(seed), layers=layers, half=half, precision=precision
+    )
     if mesh.rank == 0 and store.original:  # now, since the source may be gone before `save`
         model.original = store.original.for_checkpoint()
     return model
@@ -52,23 +69,30 @@ def load_store(
     store: Store,
     mesh: Mesh,
     *,
+    spec: Spec | None = None,
+    seed: int = 0,
     layers: Sequence[int] | None = None,
     half: str | None = None,
     precision: str = "fp32",
 ) -> Model:
-    """Build the model of an open store on `mesh`, and fill it. The options are those of `load`."""
+    """Build the model of an open store on `mesh`, and fill it.
+
+    `spec` is by default the store's own. The other options are those of `load`.
+    """
     if precision == "auto":
         precision = mesh.auto_precision()
         if precision != "fp32":
             logging.getLogger("polyshard").info("precision: %s", precision)
     if precision != "fp32":  # every backend has fp32
         mesh.backend.check_precision(precision)
-    spec = store.spec()
+    spec = spec or store.spec()
     weights = Weights(store, spec, half)
-    model = build_empty(spec, replace(mesh, precision=precision), layers=layers, half=half)
+    model = build_empty(spec, replace(mesh, precision=precision), seed, layers=layers, half=half)
     if store.adapter:
         adapt(model, store.adapter)
-    weights.fill(model.declared())
+    weights.fill(model.weights(), seed)
+    if weights.new and mesh.rank == 0:
+        logging.getLogger("polyshard").info("new and untrained: %s", ", ".join(weights.new))
     model.checks.record_initial_shards(model)
     model.generation_config = store.generation_config
     if weights.base:

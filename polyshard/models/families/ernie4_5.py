@@ -5,11 +5,17 @@ from typing import ClassVar
 from pydantic import PositiveFloat, PositiveInt
 
 from polyshard.models.decoder import DecoderSpec
+from polyshard.models.spelling.decoder import DecoderSpelling
+
+
+class Ernie4_5Spelling(DecoderSpelling):
+    has_classifier = False
 
 
 class Ernie4_5Spec(DecoderSpec):
     model_type = "ernie4_5"
     architecture = "Ernie4_5ForCausalLM"
+    spelling = Ernie4_5Spelling()
     interleaves_rope = True
     token_ids = DecoderSpec.token_ids | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 

@@ -6,14 +6,13 @@ from typing import Annotated, Any
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from polyshard.core.experts.router import Routing
-from polyshard.models.families.ernie4_5 import Ernie4_5Spec
+from polyshard.models.families.ernie4_5 import Ernie4_5Spec, Ernie4_5Spelling
 from polyshard.models.moe import SparseSpec
-from polyshard.models.spelling.decoder import DecoderSpelling
 
 _BIAS = "moe_statics.e_score_correction_bias"
 
 
-class Ernie4_5MoeSpelling(DecoderSpelling):
+class Ernie4_5MoeSpelling(Ernie4_5Spelling):
     def skips_tensor(self, name: str, fields: Mapping[str, Any]) -> bool:
         return "mtp" in name  # multi-token prediction
 

@@ -27,6 +27,10 @@ class Gemma3Spelling(DecoderSpelling):
             raise InputError("transformers ignores this rope_scaling's type; rename it rope_type")
         return {}
 
+    def architecture(self, spec: Gemma3TextSpec) -> str:
+        # The classifier with the shorter name is the one that also sees images.
+        return super().architecture(spec).replace("Gemma3ForSequence", "Gemma3TextForSequence")
+
     def config(self, spec: Gemma3TextSpec) -> dict[str, Any]:
         config = super().config(spec)
         del config["rope_local_scaling"]  # transformers 4 has no such setting

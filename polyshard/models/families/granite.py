@@ -5,11 +5,17 @@ from pydantic import PositiveFloat
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
+from polyshard.models.spelling.decoder import DecoderSpelling
+
+
+class GraniteSpelling(DecoderSpelling):
+    has_classifier = False
 
 
 class GraniteSpec(DecoderSpec):
     model_type = "granite"
     architecture = "GraniteForCausalLM"
+    spelling = GraniteSpelling()
     token_ids = DecoderSpec.token_ids | {"bos_token_id": 1, "eos_token_id": 2}
 
     attention_bias: bool = False

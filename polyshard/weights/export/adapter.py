@@ -22,6 +22,7 @@ from polyshard.weights.export.base_name import name_base
 from polyshard.weights.export.entries import Entry, Files
 from polyshard.weights.export.overrides import changed_fields
 from polyshard.weights.peft import PeftAdapter
+from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS, classifier_settings
 from polyshard.weights.peft.experts import flattened
 from polyshard.weights.peft.store import BASE_PLACE
 from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, View, wrappers
@@ -93,6 +94,15 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
     documents: dict[str, Any] = {ADAPTER_CONFIG: config}
     if base_name.place:
         documents[BASE_PLACE] = {base_name.name: base_name.place}
+    if config["task_type"] == SEQ_CLS:
+        documents[CLASSIFIER] = classifier_settings(weights.spec, base.spec())
+        logging.getLogger("polyshard").info(
+            "PEFT does not read %s; give its keys to from_pretrained, such as num_labels=%s, "
+            "pad_token_id=%s",
+            CLASSIFIER,
+            weights.spec.num_labels,
+            weights.spec.pad_token_id,
+        )
     if is_resized:
         logging.getLogger("polyshard").info(
             "PeftModel.from_pretrained takes the base after resize_token_embeddings(%d)",

@@ -11,9 +11,12 @@ from typing import Any
 from polyshard.core.paths import leaf, parent
 from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
+from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.heads import LanguageModelling
 from polyshard.weights.export.base_name import BaseName
 from polyshard.weights.peft import PeftAdapter
+from polyshard.weights.peft.classifier import SEQ_CLS
 from polyshard.weights.peft.config import PeftConfig
 from polyshard.weights.peft.experts import LAYOUT_VERSION
 
@@ -63,9 +66,7 @@ def adapter_config(
     config = {
         "peft_type": "LORA",
         "peft_version": str(LAYOUT_VERSION),
-        "task_type": "SEQ_2_SEQ_LM"
-        if isinstance(modules.spec, EncoderDecoderSpec)
-        else "CAUSAL_LM",
+        "task_type": _task_type(modules.spec),
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "inference_mode": True,
@@ -84,6 +85,13 @@ def adapter_config(
     if modules.keeps_tied(adapter):
         config["ensure_weight_tying"] = True
     return config
+
+
+def _task_type(spec: Spec) -> str | None:
+    """Return PEFT's name for the spec's head. With None, PEFT wraps whatever model it is given."""
+    if isinstance(spec.head_choice, LanguageModelling):
+        return "SEQ_2_SEQ_LM" if isinstance(spec, EncoderDecoderSpec) else "CAUSAL_LM"
+    return SEQ_CLS if "ForSequenceClassification" in spec.head_choice.class_endings else None
 
 
 def with_source_keys(source: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,10 @@ from typing import Any
 from polyshard.core.errors import InputError
 from polyshard.models import Spec
 from polyshard.models.decoder import DecoderSpec
-from polyshard.weights.huggingface.config_json import spec_in
+from polyshard.models.spelling.keys import with_defaults
+from polyshard.models.spelling.labels import LABEL_KEYS, architectures, read_labels
+from polyshard.weights.huggingface.config_json import fields_in, spec_in
+from polyshard.weights.sources.head_change import with_stored_head
 from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.store import GENERATION
 
@@ -25,7 +28,10 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     if original is None:
         return {"use_cache": True} | ours | dict.fromkeys(_DTYPE, dtype)
     source = original.document(CONFIG)
-    generation_eos = original.document(GENERATION).get("eos_token_id")
+    if read_labels(source).get("num_labels") != spec.num_labels:  # the labels of no head
+        source = {key: value for key, value in source.items() if key not in LABEL_KEYS}
+    generation = original.document(GENERATION) if keeps_generation(spec) else {}
+    generation_eos = generation.get("eos_token_id")
     if spec.eos_token_id is not None and generation_eos == spec.eos_token_id:
         del ours["eos_token_id"]  # that file overrules this one, and is still right
     # Twice, since a key that the source leaves out may default to one that the first call changes.
@@ -41,6 +47,17 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     if stated or dtype != "float32":
         config |= dict.fromkeys(stated or _DTYPE, dtype)
     return spec.spelling.published_keys(spec) | config
+
+
+def keeps_generation(spec: Spec) -> bool:
+    """Return whether an export has settings for generation, for which a classifier has no use."""
+    return spec.num_labels is None
+
+
+def has_new_head(spec: Spec, original: Original) -> bool:
+    """Return whether the spec has another kind of head than the original's config describes."""
+    fields = fields_in(original.document(CONFIG), type(spec))
+    return with_stored_head(spec, with_defaults(type(spec), fields)) is not None
 
 
 def changed_token_ids(spec: Spec, original: Original) -> dict[str, Any]:
@@ -103,5 +120,4 @@ def _with_older_spelling(
 
 def _names_head(config: Mapping[str, Any], spec: Spec) -> bool:
     """Return whether `architectures` has a model with the spec's head, as LlamaModel is not."""
-    names = map(str, config.get("architectures") or ())
-    return any(name.endswith(spec.head_choice.class_endings) for name in names)
+    return any(name.endswith(spec.head_choice.class_endings) for name in architectures(config))

@@ -22,13 +22,14 @@ from polyshard.storage.hub import Source, expand, pin
 from polyshard.tokenization.tokenizer import HuggingFace, read_tokenizer
 from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.export.adapter import as_adapter
-from polyshard.weights.export.config import changed_token_ids, exported_config
+from polyshard.weights.export.config import changed_token_ids, exported_config, keeps_generation
 from polyshard.weights.export.destination import check_destination, check_not_source, drafting
 from polyshard.weights.export.entries import Entry
 from polyshard.weights.export.model import as_model
+from polyshard.weights.export.padding import padding_files
 from polyshard.weights.loading import open_store, tokenizer_for
 from polyshard.weights.sources.original import CONFIG
-from polyshard.weights.sources.store import Store, Weights
+from polyshard.weights.sources.store import GENERATION, Store, Weights
 from polyshard.weights.sources.tensor_files import FLOATS
 
 
@@ -71,6 +72,10 @@ def export(
         if store.original:
             original = store.original.completed()
             extras = original.files_beside(tokenizer.stored if tokenizer else None) | extras
+    if not keeps_generation(spec):
+        extras.pop(GENERATION, None)
+    if tokenizer and spec.num_labels:
+        extras |= padding_files(tokenizer, spec.pad_token_id)
     for name, document in documents.items():
         extras[name] = json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 

@@ -14,8 +14,9 @@ from polyshard.core.backend import Array, Shape
 from polyshard.lora.adapter import FACTORS
 from polyshard.models import Spec
 from polyshard.weights.export.adapter import merged_reader
+from polyshard.weights.export.config import has_new_head
 from polyshard.weights.export.entries import Entry, Files
-from polyshard.weights.huggingface.tensor_names import Parts, StoredNames, stored_parts
+from polyshard.weights.huggingface.tensor_names import Parts, StoredNames, names_read, stored_parts
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import Weights
 from polyshard.weights.sources.tensor_files import Index
@@ -39,8 +40,10 @@ def as_model(
         for key, (at, shape) in held.items():
             entries[key] = Entry(name, partial(read, name, at, shape))
             sizes[key] = math.prod(shape) * dtypes[name].itemsize
-    if original:
+    if original and not has_new_head(weights.spec, original):  # or else they are the old head's
         for name in original.unused:
+            if prefix + name in entries:  # a spare tensor that this head uses
+                continue
             shape, dtype = original.headers[name]
             entries[prefix + name] = Entry(name, partial(original.read_unused, name))
             sizes[prefix + name] = math.prod(shape) * _item_size(dtype)
@@ -64,7 +67,7 @@ def _stored_as(
     if original is None:
         return usual, ""
     used = {key: x for key, x in original.headers.items() if key not in original.unused}
-    renamed = StoredNames("the original", spec.in_files, used)
+    renamed = StoredNames("the original", names_read(spec), used)
     found: dict[str, Parts] = {}
     for name, shape in shapes.items():
         found[name] = renamed.parts(name, shape)

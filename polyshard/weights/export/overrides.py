@@ -10,7 +10,8 @@ from polyshard.models.decoder import DecoderSpec
 _MAY_DIFFER = re.compile(
     r""".*(_token_id|dropout|pdrop|dropout_rate|jitter_noise) | initializer_.*  # not in the logits
     | max_position_embeddings  # where RoPE depends on it, so does its table of settings
-    | vocab_size | tie_word_embeddings  # the exported tensors make up for these
+    | id2label | problem_type
+    | vocab_size | tie_word_embeddings | num_labels  # the exported tensors make up for these
     | .*intermediate_size | n_inner | num_decoder_layers  # the base's shapes leave these no choice
     | mlp_only_layers | decoder_sparse_step | first_k_dense_replace | moe_layer_.*
     """,

@@ -15,17 +15,17 @@ from polyshard.core.errors import InputError
 from polyshard.models import SPECS, Spec, find_model
 from polyshard.models.moe import SparseSpec
 from polyshard.models.rope_scaling import RopeScaling
-from polyshard.models.spec import CLASSIFIER_FIELDS
 from polyshard.models.spelling.keys import with_defaults
+from polyshard.models.spelling.labels import LABEL_KEYS, architectures, read_labels
 from polyshard.models.spelling.rope import rope_tables, unfold_rope_parameters
 
-# Keys that any config may have, and no model computes with: records, labels and a call's options.
+# Keys that any config may have, and no model computes with: records and a call's options.
 _HARMLESS = frozenset(
     """
     model_type architectures transformers_version transformers.js_config _name_or_path name_or_path
     _commit_hash _from_model_config dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss
     unsloth_version unsloth_fixed tokenizer_class prefix finetuning_task task_specific_params
-    problem_type id2label label2id num_labels _num_labels sep_token_id unk_token_id is_decoder
+    sep_token_id unk_token_id is_decoder
     is_encoder_decoder use_cache output_past return_dict output_attentions output_hidden_states
     gradient_checkpointing chunk_size_feed_forward pretraining_tp cache_implementation
     attn_implementation _attn_implementation _attn_implementation_autoset
@@ -49,11 +49,14 @@ _NEUTRAL: dict[str, list[Any]] = {
     "final_logit_softcapping": [],
     "use_bidirectional_attention": [False],
 }
+# The ends of the names of transformers' models whose heads do not predict tokens.
+_TASKS = "Classification", "QuestionAnswering", "MultipleChoice", "NextSentencePrediction"
 MOST_LAYERS = 10_000
 _MOST_EXPERTS = 1 << 18  # in all layers together. Kimi K2 has 23,000
 _LIMITS = {  # by a key's name
     r"n(um)?_\w*layers?": MOST_LAYERS,
     r"\w*(experts?|heads?|group)": 1 << 16,
+    r"num_labels": 1 << 22,
     r"\w*(head_dim|_kv|buckets)": 1 << 16,
     r"(?!sliding)\w*(size|dim|rank|embd|inner)|d_\w+": 1 << 24,
     r"\w*(positions|position_embeddings|window|distance)": 1 << 40,
@@ -83,9 +86,29 @@ def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict
     return spec, fields
 
 
+def check_head(
+    config: Mapping[str, Any], spec: type[Spec], fields: Mapping[str, Any], source: object
+) -> None:
+    """Refuse a config whose `architectures` has a head that the spec's `fields` do not choose."""
+    tasks = [name for name in architectures(config) if name.endswith(_TASKS)]
+    if not tasks:
+        return
+    endings = () if spec.has_encoder else spec.parse(fields, "model").head_choice.class_endings
+    if not any(name.endswith(endings) for name in tasks):
+        raise InputError(
+            f"{source} is a {tasks[0]}, and that head is not supported for {spec.model_type}; "
+            "use the language model that it was trained from"
+        )
+
+
 def spec_in(config: Mapping[str, Any], spec: type[Spec]) -> Spec:
     """Return the model that `config` describes by itself. `read_fields` has accepted it."""
-    return spec.parse(_split_keys(config, spec)[0], "model")
+    return spec.parse(fields_in(config, spec), "model")
+
+
+def fields_in(config: Mapping[str, Any], spec: type[Spec]) -> dict[str, Any]:
+    """Return the fields of the spec class that `config` states."""
+    return _split_keys(config, spec)[0]
 
 
 def _split_keys(
@@ -94,8 +117,8 @@ def _split_keys(
     """Return the spec's fields, and the keys that are neither read nor known to be harmless."""
     harmless = _HARMLESS | spec.harmless
     unread: dict[str, Any] = {}
-    config = {key: value for key, value in config.items() if key not in CLASSIFIER_FIELDS}
-    values = _respell_rope(spec, spec.normalise(config))
+    values = {key: value for key, value in config.items() if key not in LABEL_KEYS}
+    values = _respell_rope(spec, spec.normalise(values | read_labels(config)))
     for name, table in rope_tables(spec, values).items():
         unused = RopeScaling.unused(table)
         values[name] = {key: value for key, value in table.items() if key not in unused}

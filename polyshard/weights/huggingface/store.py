@@ -15,8 +15,8 @@ from polyshard.models.heads import LanguageModelling
 from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
-from polyshard.weights.huggingface.config_json import read_fields
-from polyshard.weights.huggingface.tensor_names import StoredNames
+from polyshard.weights.huggingface.config_json import check_head, read_fields
+from polyshard.weights.huggingface.tensor_names import StoredNames, names_read
 from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.store import OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
@@ -43,11 +43,13 @@ class HuggingFaceModel(Store):
         return config, *read_fields(config, path)
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
-        _, spec, fields = self._config
+        config, spec, fields = self._config
+        fields = fields | self._implied_fields
+        check_head(config, spec, fields, self.source)
         ends = self.generation_config.get("eos_token_id")  # it may list more than config.json
         if ends is not None:
             fields = fields | {"eos_token_id": ends}
-        return spec, fields | self._implied_fields | self._untying_fields
+        return spec, fields | self._untying_fields
 
     @property
     def _implied_fields(self) -> dict[str, Any]:
@@ -84,10 +86,11 @@ class HuggingFaceModel(Store):
     @cached_property
     def original(self) -> Original:
         headers = {key: header for key, (_, header) in self._index.items()}
+        _, spec, _ = self._config
         unused = {
             key: path
             for key, (path, _) in self._index.items()
-            if key in self._skipped or OBSOLETE.fullmatch(key)
+            if key in self._skipped or OBSOLETE.fullmatch(key) or spec.spelling.is_spare(key)
         }
         return Original.of_folder(self.source, headers, unused, self.reader)
 
@@ -105,7 +108,7 @@ class HuggingFaceModel(Store):
     def _renamed(self) -> StoredNames:
         _, spec, _ = self._config
         kept = {key: x for key, (_, x) in self._index.items() if key not in self._skipped}
-        return StoredNames(self.source, spec.in_files, kept)
+        return StoredNames(self.source, names_read(spec), kept)
 
     @cached_property
     def _skipped(self) -> set[str]:

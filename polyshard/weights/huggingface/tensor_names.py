@@ -37,6 +37,11 @@ def stored_parts(spec: Spec, name: str, shape: Shape) -> Parts:
     return _by_expert([[start + x.format(e) for x in stored] for e in range(shape[0])], shape)
 
 
+def names_read(spec: type[Spec] | Spec) -> SuffixMap:
+    """Return the table by which files are read, which has older names too."""
+    return spec.spelling.older_names | spec.in_files
+
+
 def _stored_whole(key: str, shape: Shape) -> Parts:
     return {key: (tuple(slice(0, size) for size in shape), shape)}
 

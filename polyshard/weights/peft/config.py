@@ -29,7 +29,7 @@ _VARIANTS |= {"alora_invocation_tokens", "arrow_config", "kasa_config", "loftq_c
 _VARIANTS |= {"megatron_config", "monteclora_config", "velora_config"}
 _ALLOWED: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
-    "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"),
+    "task_type": (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "SEQ_CLS"),
     "bias": ("none", None),
     # The other initialisations alter the base.
     "init_lora_weights": (True, False, None, "gaussian", "eva", "orthogonal"),

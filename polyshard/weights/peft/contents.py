@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 from packaging.version import Version
@@ -15,6 +16,7 @@ from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.lora.targets import Modules, endings
 from polyshard.weights.huggingface.tensor_names import StoredNames
 from polyshard.weights.peft import experts
+from polyshard.weights.peft.classifier import SEQ_CLS, as_classifier
 from polyshard.weights.peft.config import MERGE, PeftConfig, Rules
 from polyshard.weights.peft.factors import Factors, disagreement
 from polyshard.weights.peft.tokens import ROWS, find_rows
@@ -30,18 +32,26 @@ _TIES_FACTORS = Version("0.19.0")  # the first release in which it acts on `targ
 class Contents:
     """The adapter in a file of `stored` tensors, and the model that it makes of `base`.
 
-    `keys` are those of its config. Errors continue a sentence that begins with the adapter's name.
+    `document` is its config as it is stored, and `classifier` the content of any `CLASSIFIER`.
+    Errors continue a sentence that begins with the adapter's name.
     """
 
     def __init__(
-        self, stored: Mapping[str, View], config: PeftConfig, keys: Collection[str], base: Store
+        self,
+        stored: Mapping[str, View],
+        config: PeftConfig,
+        document: Mapping[str, Any],
+        classifier: Mapping[str, Any],
+        base: Store,
     ) -> None:
         self.config = config
         self.base = base
-        self.modules = modules = Modules(base.spec())
-        spec = modules.spec
         factors, rows, plain, wrapped = _split_by_kind(stored)
-        is_transposed = experts.is_transposed(config.version, keys)
+        spec = base.spec()
+        if document.get("task_type") == SEQ_CLS:
+            spec = as_classifier(spec, plain, classifier)
+        self.modules = modules = Modules(spec)
+        is_transposed = experts.is_transposed(config.version, document)
         self.factors = Factors(factors, Rules(config), modules, base, is_transposed)
         whole = self._find_whole(plain)
         plain, wrapped = self._renamed(plain), self._renamed(wrapped)
@@ -105,6 +115,7 @@ class Contents:
         given = set(self.config.modules_to_save)
         # PEFT passes over a name that matches nothing.
         names = [name for name, paths in modules.inside(sorted(given)).items() if paths]
+        names += [path for path in modules.task_head if f"{path}.weight" in plain]  # listed or not
         for path in (*modules.routers, *modules.stacks):
             for older in (form.format(0) for form in older_paths(modules.spec, path)):
                 if f"{older}.weight" in plain and not given.isdisjoint(endings(prefixes(older))):

@@ -16,6 +16,7 @@ from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
 from polyshard.weights.checkpoints.reading import open_base
 from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
+from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS
 from polyshard.weights.peft.config import PeftConfig
 from polyshard.weights.peft.contents import Contents
 from polyshard.weights.peft.views import WEIGHTS, View
@@ -90,7 +91,8 @@ class PeftAdapter(Store):
         if isinstance(base, HubModel):
             where = {"base_model_name_or_path": base.name, "revision": base.commit}
         config = read_json(expand(self.source) / ADAPTER_CONFIG) | where
-        return side_files(self.source, WEIGHTS) | {ADAPTER_CONFIG: json.dumps(config).encode()}
+        files = side_files(self.source, WEIGHTS, CLASSIFIER)
+        return files | {ADAPTER_CONFIG: json.dumps(config).encode()}
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         spec = self.contents.spec
@@ -105,8 +107,11 @@ class PeftAdapter(Store):
     def contents(self) -> Contents:
         base = self.base
         base.spec()  # so that a fault of the base's is reported as its own
+        is_classifier = self.document.get("task_type") == SEQ_CLS
+        path = fetch(self.source, CLASSIFIER, optional=True) if is_classifier else None
+        classifier = read_json(path) if path else {}
         try:
-            return Contents(self.stored, self.config, self.document, base)
+            return Contents(self.stored, self.config, self.document, classifier, base)
         except InputError as error:
             raise InputError(f"{self.source} {error}") from None
 

@@ -25,6 +25,7 @@ from polyshard.models.build import build_empty
 from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import Source, expand, fetch, read_json, without_secrets
 from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
+from polyshard.weights.sources.head_change import check_label_count, with_stored_head
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.overrides import overridden
 from polyshard.weights.sources.tensor_files import FLOATS, Header, Index, TensorReader
@@ -116,7 +117,10 @@ class Store(ABC):
 
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
-        return overridden(kind, fields, overrides or {})
+        given = overrides or {}
+        if "num_labels" in given:
+            check_label_count(self.source, fields.get("num_labels"), given["num_labels"])
+        return overridden(kind, fields, given)
 
 
 class Place(NamedTuple):
@@ -134,7 +138,9 @@ class Weights:
     """A store's tensors and those of its base, their headers checked against a spec.
 
     The spec may have a larger vocabulary. Each new token then starts as the mean of the old ones.
-    `adapter` is the one that is to train. If the store has none, its factors are stored nowhere.
+    It may also have another head. The stored head is then left out, and those of the new one's
+    tensors that the store lacks are `new`. `adapter` is the one that is to train. If the store has
+    none, its factors are stored nowhere.
     """
 
     def __init__(
@@ -154,18 +160,14 @@ class Weights:
         stores = filter(None, (store, store.base))
         self._files = [_StoredNames(each, spec, is_adapted=bool(self.adapter)) for each in stores]
         has_new_factors = bool(self.adapter) and not store.adapter
+        self.new = self._new_head()  # the names of the tensors that start from a seed
         self.places = {
             name: self._find(piece)
             for name, piece in self.pieces.items()
-            if not (has_new_factors and name.endswith(FACTORS))
+            if not (has_new_factors and name.endswith(FACTORS)) and name not in self.new
         }
         for files in self._files:
-            known = {spelling for name in everything for spelling in files.of(name)}
-            for name in sorted(files.store.headers.keys() - known):
-                if not OBSOLETE.fullmatch(name):
-                    raise _mismatch(
-                        files.store, f"has a tensor {name} that the model has no place for"
-                    )
+            files.check_all_placed(everything)
 
     @property
     def base(self) -> Store | None:
@@ -175,14 +177,14 @@ class Weights:
     def is_in_base(self, name: str) -> bool:
         """Return whether a tensor belongs to the base, and is read from the base's store."""
         is_own = self.adapter is not None and self.adapter.owns(name)
-        return not is_own and self.places[name].store is self.base
+        return not is_own and name in self.places and self.places[name].store is self.base
 
     def fill(self, parameters: Iterable[Parameter], seed: int = 0) -> None:
         for parameter in parameters:
             parameter.fill(self.reader(parameter, seed))
 
     def reader(self, parameter: Parameter, seed: int) -> Callable[[Piece], Array]:
-        """Return a function that reads a parameter's pieces, or draws a new factor from `seed`."""
+        """Return a function that reads a parameter's pieces, or draws new ones from `seed`."""
         is_stored = parameter.logical_names[0] in self.places
         return self.read if is_stored else parameter.initial_values(seed)
 
@@ -207,10 +209,25 @@ class Weights:
     def block(self, name: str, index: Index) -> Array:
         return self.read(replace(self.pieces[name], index=index))
 
+    def _new_head(self) -> list[str]:
+        """Return the tensors that only the spec's head has, unless the store holds them."""
+        files = self._files[0]
+        if files.with_own_head is None:
+            return []
+        source = self.store.source
+        check_label_count(source, files.with_own_head.num_labels, self.spec.num_labels)
+        if self.store.adapter:
+            raise InputError(
+                f"{source} is an adapter of a model with another head; merge it with `polyshard "
+                f"export {source} DIR`, and start the new head from DIR"
+            )
+        added = _tensor_names(self.spec) - _tensor_names(files.with_own_head)
+        return [name for name in self.pieces if name in added and not files.held(name)]
+
     def _find(self, piece: Piece) -> Place:
         """Find a tensor in the store or its base, and check its shape, type and tied copies."""
         for files in self._files:
-            if names := [name for name in files.of(piece.name) if name in files.store.headers]:
+            if names := files.held(piece.name):
                 break
         else:
             is_factor = piece.name.endswith(FACTORS)
@@ -242,8 +259,9 @@ class _StoredNames:
 
     def __init__(self, store: Store, spec: Spec, is_adapted: bool) -> None:
         self.store = store
-        self.prefix = spec.prefix
+        self.spec = spec
         fields = with_defaults(*store.fields())
+        self.with_own_head = with_stored_head(spec, fields)
         self.vocab_size = fields["vocab_size"]
         is_tied = fields["tie_word_embeddings"]
         self.ties = _ties(spec)
@@ -256,7 +274,21 @@ class _StoredNames:
         """Return the tensor's name with and without the prefix, and the names tied to it."""
         name = self.untied.get(name, name)
         others = (alias for alias, shared in self.ties.items() if shared == name)
-        return list(dict.fromkeys([name, name.removeprefix(self.prefix), *others]))
+        return list(dict.fromkeys([name, name.removeprefix(self.spec.prefix), *others]))
+
+    def held(self, name: str) -> list[str]:
+        """Return those of a tensor's names that the store has."""
+        return [each for each in self.of(name) if each in self.store.headers]
+
+    def check_all_placed(self, names: Iterable[str]) -> None:
+        """Refuse a stored tensor that is neither among `names` nor of a head that is left out."""
+        known = {spelling for name in names for spelling in self.of(name)}
+        if stored := self.with_own_head:
+            left_out = _tensor_names(stored) - _tensor_names(self.spec) | _ties(stored).keys()
+            known.update(*map(self.of, left_out))
+        for name in sorted(self.store.headers.keys() - known):
+            if not (OBSOLETE.fullmatch(name) or self.spec.spelling.is_spare(name)):
+                raise _mismatch(self.store, f"has a tensor {name} that the model has no place for")
 
 
 def _ties(spec: Spec) -> dict[str, str]:
@@ -265,6 +297,10 @@ def _ties(spec: Spec) -> dict[str, str]:
 
 def _declared(spec: Spec, half: str | None, frozen: Frozen) -> list[Parameter]:
     return build_empty(spec, shape_mesh(), half=half, frozen=frozen).declared()
+
+
+def _tensor_names(spec: Spec) -> set[str]:
+    return set(_pieces(_declared(spec, None, Frozen())))
 
 
 def _pieces(parameters: Iterable[Parameter]) -> dict[str, Piece]:

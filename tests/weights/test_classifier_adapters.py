@@ -1,0 +1,147 @@
+"""LoRA on a classifier, whose head trains and is stored with the factors."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core.errors import InputError
+from polyshard.lora.adapter import adapter_of
+from polyshard.lora.config import LoraConfig
+from polyshard.weights.loading import open_store
+from polyshard_conformance.checks import assert_close
+from tests import tuning
+from tests.weights.classifiers import (
+    NAMES,
+    PAD,
+    change,
+    exactly,
+    load,
+    logits_of,
+    read,
+    save_classifier,
+    tensors_in,
+    their_logits,
+    theirs,
+)
+
+pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.filterwarnings("ignore::UserWarning")]
+
+
+def with_peft(model, **keys):
+    import peft
+
+    config = peft.LoraConfig(
+        **{"task_type": "SEQ_CLS", "r": 2, "target_modules": "all-linear"} | keys
+    )
+    return peft.get_peft_model(model, config)
+
+
+def save_adapter(model, folder="adapter", **keys):
+    import torch
+
+    model = with_peft(model, **keys)
+    for parameter in (p for p in model.parameters() if p.requires_grad):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+def auto_peft(folder):
+    from peft import AutoPeftModelForSequenceClassification
+
+    keys = read(folder, "classifier.json") | {"experts_implementation": "eager"}
+    keys["id2label"] = {int(number): name for number, name in keys["id2label"].items()}
+    return AutoPeftModelForSequenceClassification.from_pretrained(folder, **keys)
+
+
+def assert_exported_rightly(source, expected):
+    polyshard.export(source, "merged")
+    assert_close(their_logits(exactly("merged")), expected)
+    polyshard.export(source, "alone", adapter=True)
+    assert_close(their_logits(auto_peft("alone")), expected)
+    assert_close(logits_of(load("alone")), expected)
+    assert open_store("alone").spec() == open_store(source).spec()
+
+
+def adapted(mesh, source, folder):
+    model = polyshard.load(source, mesh, num_labels=3, seed=1)
+    polyshard.add_lora(model, r=2)
+    for parameter in model.weights():
+        if parameter.trainable:
+            parameter.fill(
+                lambda piece: np.sin(np.indices(piece.shape).sum(0) ** 2)[piece.index] / 5
+            )
+    polyshard.save(model, folder)
+    return logits_of(model)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("layout", ["tp=1", "tp=2,pp=2"])
+@pytest.mark.parametrize("is_classifier", [False, True])
+def test_the_head_trains_and_is_saved_with_the_factors(
+    ranks, saved, project, is_classifier, layout
+):
+    base = saved("llama-odd")
+    if is_classifier:
+        save_classifier(saved("gpt2"), base := project / "classifier", **NAMES)
+    expected, *_ = ranks.run(layout, adapted, base, project / "saved")
+    model = with_peft(theirs(base, num_labels=3))
+    trained = {tuning.our_name(name) for name, p in model.named_parameters() if p.requires_grad}
+    assert open_store("saved").headers.keys() == trained
+    assert_close(logits_of(load("saved")), expected)
+    assert_exported_rightly("saved", expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("llama-odd", {}),
+        ("qwen2", {"target_modules": ["embed_tokens", "q_proj", "score"]}),
+        ("smollm3", {"modules_to_save": ["embed_tokens", "norm"], "ensure_weight_tying": True}),
+        ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+    ],
+)
+def test_pefts_classifier_on_a_language_model_loads(saved, name, keys):
+    expected = their_logits(save_adapter(theirs(saved(name), num_labels=3), **keys))
+    assert_close(logits_of(load("adapter")), expected)
+    assert_exported_rightly("adapter", expected)
+
+
+def test_pefts_head_replaces_that_of_its_base(saved):
+    save_classifier(saved("gpt2"), **NAMES)
+    save_adapter(theirs("classifier"), "same")
+    assert load("same").spec.id2label == ["no", "maybe", "yes"]
+    model = save_adapter(theirs("classifier", num_labels=1, ignore_mismatched_sizes=True))
+    change("adapter", "adapter_config.json", modules_to_save=None)  # as older releases wrote it
+    ours = load("adapter")
+    assert_close(logits_of(ours), their_logits(model))
+    assert adapter_of(ours).owns("score.weight")
+    assert_exported_rightly("adapter", their_logits(model))
+
+
+def test_an_adapter_keeps_the_labels_and_the_pad_id_that_its_base_lacks(saved):
+    model = save_adapter(theirs(saved("llama"), pad_token_id=PAD, **NAMES))
+    Path("adapter/classifier.json").write_text(json.dumps(NAMES | {"pad_token_id": PAD}))
+    polyshard.save(load("adapter"), "saved")
+    assert_exported_rightly("saved", their_logits(model))
+    assert auto_peft("alone").config.id2label == NAMES["id2label"]
+    assert read("merged")["pad_token_id"] == PAD
+    assert "base_model.model.score.weight" in tensors_in("alone")
+
+
+def test_the_keys_that_made_an_adapter_also_continue_it(saved):
+    spec = open_store(saved("llama")).spec({"num_labels": 2})
+    config = LoraConfig(also_train=["norm"], targets="all-linear")
+    adapter = config.resolve(spec)
+    assert config.continuing(adapter, spec, "run") == adapter
+
+
+def test_a_language_models_adapter_is_merged_before_it_gets_a_head(saved):
+    tuning.save_adapter(saved("llama"), "adapter")
+    with pytest.raises(InputError, match="merge it with `polyshard export adapter DIR`"):
+        load("adapter", num_labels=2)
+    polyshard.export("adapter", "merged")
+    assert load("merged", num_labels=2).spec.num_labels == 2
