@@ -31,7 +31,7 @@ def add_lora(model: Model, **keys: Any) -> Model:
     adapter = LoraConfig.parse(keys, "lora").resolve(model.spec)
     model.mesh.world.together(lambda: _check_unwrapped(model))
     adapt(model, adapter)
-    for parameter in model.declared():
+    for parameter in model.weights():
         if adapter.adds(parameter.name):
             parameter.initialise(model.seed)
     return model
