@@ -30,6 +30,7 @@ from polyshard.core.pipeline.placement import Block
 from polyshard.core.random.addressed import uniform_on_device
 from polyshard.core.registry import BackendPlugin, hookimpl
 from polyshard.models.decoder import DecoderLayer, DecoderSpec
+from polyshard.models.heads import HeadChoice, LanguageModelling
 from polyshard.models.moe import SparseSpec
 from polyshard.models.rope_scaling import RopeScaling
 from polyshard.models.sliding import SlidingSpec
@@ -70,7 +71,7 @@ __all__ = [  # noqa: RUF022
     "RMSNorm", "ReplicatedLinear", "RotaryEmbedding", "Split", "activation", "enter", "gated",
     "project_heads", "rotate", "split_heads", "DotProductCrossAttention",
     # For its head
-    "DocumentHead", "Head", "LMHead",
+    "DocumentHead", "Head", "HeadChoice", "LMHead", "LanguageModelling",
     # For an objective or an optimizer
     "DPO", "NextToken", "Objective", "Optimizer", "Slot", "Update",
 ]

@@ -56,9 +56,9 @@ def position_ids(batch: Batch) -> Array:
     return batch.position_ids
 
 
-def token_input(name: str, default: float = 0) -> TokenInput:
+def token_input(name: str, default: float = 0, choices: int | None = None) -> TokenInput:
     """Return a block's read of a value for each token, which calls and rows give as `name`."""
-    return TokenInput(name, default)
+    return TokenInput(name, default, choices)
 
 
 class Spec(Settings):

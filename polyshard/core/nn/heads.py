@@ -13,20 +13,12 @@ from polyshard.core.errors import InputError
 from polyshard.core.indices import on_device
 from polyshard.core.nn.label_losses import class_losses
 from polyshard.core.nn.module import Module
-from polyshard.core.parallel.agreement import check_same
-from polyshard.core.parallel.mappings import Mapping
-
-_USE_THE_HEADS_LOSSES = (
-    "head.weight is one rank's share of the vocabulary, so compute with head.token_losses and "
-    "head.log_sum_exp instead"
-)
 
 
 class Head(Module):
     """The base of all heads. By default it predicts a class for each token."""
 
     shifts_labels = False  # whether a token predicts the next token's label, and not its own
-    _has_checked_objective = False
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return the predictions, or for a batch with targets its share of the step's loss."""
@@ -79,26 +71,13 @@ class Head(Module):
         objective = batch.step.objective
         if objective is None:
             return self.own_loss(hidden, batch)
-        if not objective.loss.__module__.startswith("polyshard."):
-            hidden = self._for_users_loss(hidden, batch)
+        if not objective.loss.__module__.startswith("polyshard."):  # it may sum over all rows
+            hidden = self._with_zeros_for_fillers(hidden, batch)
         return objective.loss(self, hidden, batch)
 
-    def _for_users_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
-        """Return `hidden` with zeros for fillers, and once with a check of its gradient.
-
-        A user's loss may sum over all rows, or multiply them by one rank's share of the weight.
-        """
-        ops, packed, tp = self.ops, batch.packed, self.mesh.tp
+    def _with_zeros_for_fillers(self, hidden: Tensor, batch: Batch) -> Tensor:
+        packed = batch.packed
         is_real = packed.cut([packed.document_of_token() < packed.document_count])
-        if not is_real.all():
-            hidden = hidden * ops.tensor(is_real[:, None].astype(np.float32), hidden)
-        is_due = is_real.any() and not self._has_checked_objective
-        if tp.size == 1 or not (is_due and ops.requires_grad(hidden)):
+        if is_real.all():
             return hidden
-        self._has_checked_objective = True
-
-        def checked(grad: Tensor) -> Tensor:
-            check_same([tp], {"the objective's gradient of hidden": grad}, _USE_THE_HEADS_LOSSES)
-            return grad
-
-        return ops.apply(Mapping(lambda x: x * 1, checked), hidden)
+        return hidden * self.ops.tensor(is_real[:, None].astype(np.float32), hidden)

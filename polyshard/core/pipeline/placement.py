@@ -24,10 +24,21 @@ class TokenInput:
 
     name: str
     default: float = 0  # for every token, where none are given
+    choices: int | None = None  # if set, each value must be an integer from 0 and below this
 
     def __call__(self, batch: Batch) -> Array:
         given = batch.packed.extras.get(self.name)
-        return np.full(batch.tokens, self.default) if given is None else given
+        if given is None:
+            return np.full(batch.tokens, self.default)
+        if isinstance(given, np.ndarray):
+            self.check(given)
+        return given
+
+    def check(self, values: Array) -> None:
+        if self.choices is None:
+            return
+        if values.dtype.kind not in "iu" or ((values < 0) | (values >= self.choices)).any():
+            raise InputError(f"{self.name} must be integers from 0 to {self.choices - 1}")
 
 
 @dataclass(frozen=True)

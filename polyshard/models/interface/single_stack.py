@@ -14,6 +14,7 @@ from polyshard.core.batch.step import Balancing
 from polyshard.core.errors import InputError
 from polyshard.core.nn.label_losses import problem_of
 from polyshard.core.nn.layers import check_ids
+from polyshard.core.pipeline.placement import TokenInput
 from polyshard.models.interface.model import Model, Places
 from polyshard.models.interface.padding import (
     cut,
@@ -122,6 +123,9 @@ class SingleStack(Model):
             raise InputError(f"{name} has shape {array.shape}; give that of the ids, {real.shape}")
         if array.dtype.kind == "f" and self.ops.is_recording() and _needs_gradient(self, values):
             raise InputError(f"{name} is read on the host and gets no gradient; detach it")
+        for read in (read for block in self.placement.blocks for read in block.reads):
+            if isinstance(read, TokenInput) and read.name == name:
+                read.check(array[real])
         rows = zip(samples, array, real, strict=True)
         return [replace(s, extras={**s.extras, name: row[at]}) for s, row, at in rows]
 
