@@ -46,9 +46,11 @@ from polyshard.models.spec import (
 from polyshard.models.spelling.decoder import DecoderSpelling
 from polyshard.models.spelling.files import Spelling
 from polyshard.models.spelling.rope import unfold_rope_parameters
+from polyshard.objectives.classify import Classify
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
+from polyshard.objectives.reward import Reward
 from polyshard.settings import Probability
 
 # fmt: off
@@ -73,6 +75,6 @@ __all__ = [  # noqa: RUF022
     # For its head
     "DocumentHead", "Head", "HeadChoice", "LMHead", "LanguageModelling",
     # For an objective or an optimizer
-    "DPO", "NextToken", "Objective", "Optimizer", "Slot", "Update",
+    "Classify", "DPO", "NextToken", "Objective", "Optimizer", "Reward", "Slot", "Update",
 ]
 # fmt: on

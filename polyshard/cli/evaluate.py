@@ -14,7 +14,9 @@ _FORMATS = {
     "reward_rejected": "rejected reward {:.3f}",
     "reward_margin": "margin {:.3f}",
     "reward_accuracy": "accuracy {:.1%}",
+    "accuracy": "accuracy {:.1%}",
     "pairs": "over {:,} pairs",
+    "rows": "over {:,} rows",
 }
 
 
@@ -48,7 +50,7 @@ def evaluate(
     kernels: options.Kernels = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Measure a model's loss over a data set, or score preference pairs."""
+    """Measure a model's loss over a data set, or score preference pairs or labelled rows."""
     from polyshard.core.job import Job
     from polyshard.training import evaluation
 

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock
@@ -25,6 +25,7 @@ from polyshard.data.spliced import Spliced
 from polyshard.data.tally import place
 from polyshard.data.token_rows import Document
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.traits import traits_of
 from polyshard.storage import durable
 from polyshard.storage.memo import (
     PRIVATE_FILE,
@@ -69,7 +70,7 @@ class Tokens:
             first = f"the first {example}" if example else "the first"
             self.notes.append(f"{count:,} {what}, {first} at {place(files[file], line)}")
 
-        def mapped(name: str) -> Array:
+        def mapped(name: str, kind: str = "") -> Array:
             path = folder / name
             entry, stamp = summary["files"][name]
             if entry["bytes"] <= _ALWAYS_VERIFIED:
@@ -80,7 +81,7 @@ class Tokens:
                 found = remembered(["tokens", str(path), now], lambda: describe(path))
             if found != entry:
                 raise ValueError(f"{name} has changed")
-            return np.asarray(np.memmap(path, _TYPES[name], "r") if entry["bytes"] else ())
+            return np.asarray(np.memmap(path, kind or _TYPES[name], "r") if entry["bytes"] else ())
 
         cached = mapped("ids")
         self.targets = mapped("targets")
@@ -91,6 +92,12 @@ class Tokens:
         notes = mapped("notes")
         self.first_targets = notes[::3]
         self._places = notes.reshape(-1, 3)[:, 1:]
+        # By name, a value for each document, and for each token of examples or each plain text.
+        self.row_values: dict[str, Array] = {}
+        self.token_values: dict[str, Array] = {}
+        for file, (name, kind, shape) in summary.get("values", {}).items():
+            values = self.row_values if file.startswith("row") else self.token_values
+            values[name] = mapped(file, kind).reshape(-1, *shape)
         self.ids: Array | Spliced = cached
         if any(file != _CACHED for file, _, _ in summary["segments"]):
             segments = np.array(summary["segments"])
@@ -128,7 +135,10 @@ def _cached(files: Sequence[Path], encoder: Encoder) -> Tokens:
             for path in (folder, draft):
                 shutil.rmtree(path, ignore_errors=True)
             size = encoder.spec.vocab_size
-            with durable.folder(folder, draft), _Writer(draft, files, size) as writer:
+            with (
+                durable.folder(folder, draft),
+                _Writer(draft, files, size, encoder.is_unshifted) as writer,
+            ):
                 for file, number, document in _documents(files, encoder):
                     writer.add(file, number, document)
                 writer.summarise(encoder)
@@ -169,8 +179,15 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
         "tokenizer": tokenizer.stored.identity if tokenizer else None,
         "columns": config.columns,
         "split_special_tokens": config.split_special_tokens,
-        "pairs": encoder.pairs,
+        "pairs": encoder.rows.is_paired,
     }
+    if encoder.extras.names or encoder.rows.per_document or encoder.is_unshifted:
+        key |= {
+            "rows": encoder.rows.name,
+            "extras": encoder.extras,
+            "limit": encoder.limit,
+            "head": (traits_of(spec).outputs, spec.id2label, spec.problem_type),
+        }
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
@@ -195,22 +212,33 @@ def _documents(files: Sequence[Path], encoder: Encoder) -> Iterator[tuple[int, i
 class _Writer(ExitStack):
     """The writer of a new cache entry, which takes one document at a time."""
 
-    def __init__(self, folder: Path, files: Sequence[Path], vocab_size: int) -> None:
+    def __init__(
+        self, folder: Path, files: Sequence[Path], vocab_size: int, is_unshifted: bool
+    ) -> None:
         super().__init__()
         self.folder, self.files = folder, files
+        self.is_unshifted = is_unshifted  # its labels may then be classes, and no tokens
         with suppress(OSError):  # some file systems have no modes
             folder.chmod(PRIVATE_FOLDER)
-        for name in (*_TYPES, "summary.json"):
-            (folder / name).touch(PRIVATE_FILE)
-        self.outputs = {name: self.enter_context((folder / name).open("wb")) for name in _TYPES}
-        self.hashes = {name: hashlib.sha256() for name in _TYPES}
+        (folder / "summary.json").touch(PRIVATE_FILE)
+        self.types: dict[str, str] = {}
+        self.outputs: dict[str, BinaryIO] = {}
+        self.hashes: dict[str, Any] = {}
         # The numbers appended to each array, including ids that stay in their Megatron files.
-        self.counts = dict.fromkeys(_TYPES, 0)
+        self.counts: dict[str, int] = {}
+        for name, kind in _TYPES.items():
+            self._open(name, kind)
+        self.values: dict[str, list[Any]] = {}  # by its file, a value's name, type and shape
         self.segments: list[list[int]] = []  # each is a file, a start and a length in ids
         self.first: tuple[str, bool] | None = None  # the first document's place, and `is_example`
         self.given_as_ids = False
         self.is_read, self.is_predicted = np.zeros((2, vocab_size), bool)  # by id
         self.continues = False  # whether the last text goes on in the next document
+
+    def _open(self, name: str, kind: str) -> None:
+        (self.folder / name).touch(PRIVATE_FILE)
+        self.outputs[name] = self.enter_context((self.folder / name).open("wb"))
+        self.types[name], self.hashes[name], self.counts[name] = kind, hashlib.sha256(), 0
 
     def add(self, file: int, number: int, document: Document) -> None:
         self._check_same_kind(file, number, is_example=document.targets is not None)
@@ -239,6 +267,20 @@ class _Writer(ExitStack):
             self._append("source_ends", self.counts["source"])
         self.given_as_ids |= document.given_as_ids
         self._mark_ids(document)
+        if not document.continues:
+            self._add_values(document)
+
+    def _add_values(self, document: Document) -> None:
+        """Append a document's named values. Every document of a data set has the same names."""
+        texts = 1 if document.ends is None else len(document.ends)
+        for scope, named in (("row", document.row_values), ("token", document.token_values)):
+            for i, (name, values) in enumerate(named.items()):
+                file = f"{scope}_values_{i}"
+                if file not in self.values:
+                    self._open(file, values.dtype.newbyteorder("<").str)
+                    shape = values.shape if scope == "row" else ()
+                    self.values[file] = [name, self.types[file], shape]
+                self._append(file, np.tile(values.ravel(), texts))
 
     def _check_same_kind(self, file: int, number: int, *, is_example: bool) -> None:
         """Refuse a data set that has both plain text and examples."""
@@ -266,7 +308,8 @@ class _Writer(ExitStack):
             targets = np.delete(ids, np.append(0, document.ends[:-1]))
         else:
             targets = ids if self.continues else ids[1:]
-        self.is_predicted[targets] = True
+        if not self.is_unshifted:
+            self.is_predicted[targets] = True
         self.continues = document.continues
 
     def _append(self, name: str, values: Array | int, *, keep: bool = True) -> None:
@@ -274,7 +317,7 @@ class _Writer(ExitStack):
         if isinstance(values, int):
             content, count = struct.pack("<q", values), 1
         else:
-            content, count = np.asarray(values, _TYPES[name]).tobytes(), len(values)
+            content, count = np.asarray(values, self.types[name]).tobytes(), len(values)
         self.hashes[name].update(content)
         self.counts[name] += count
         if keep:
@@ -287,7 +330,7 @@ class _Writer(ExitStack):
         for name, hashed in self.hashes.items():
             path = self.folder / name
             entry = {"bytes": path.stat().st_size, "sha256": hashed.hexdigest()}
-            is_whole = entry["bytes"] == self.counts[name] * np.dtype(_TYPES[name]).itemsize
+            is_whole = entry["bytes"] == self.counts[name] * np.dtype(self.types[name]).itemsize
             if not is_whole:  # the hash also covers ids that stayed in their Megatron files
                 entry = describe(path)
             files[name] = entry, _stamp(path)
@@ -296,6 +339,7 @@ class _Writer(ExitStack):
             "digest": hashlib.sha256(content).hexdigest(),
             "files": files,
             "segments": self.segments,
+            "values": self.values,
             "given_as_ids": self.given_as_ids,
             "has_chats": encoder.has_chats,
             "largest_id": int(np.flatnonzero(self.is_read | self.is_predicted).max(initial=0)),

@@ -20,6 +20,7 @@ from polyshard.data.layouts import (
     PAIRS,
     RANKED,
     SHARED,
+    WHOLE_ANSWERS,
     Kind,
     Layout,
 )
@@ -31,6 +32,9 @@ Row: TypeAlias = dict[str, Any]
 Renames: TypeAlias = Mapping[str, str | int]
 
 LAYOUT = "layout"  # the key under which a picked row has its `Layout`
+# The key of the names of each ClassLabel column's classes, in a picked row. The first line has it
+# too in the file that holds a `datasets.Dataset`.
+CLASS_NAMES = "names of classes"
 NEEDS_PAIRS = "the objective needs rows with the columns chosen and rejected"
 HAS_PAIRS = "has chosen and rejected answers, which the objective does not read"
 
@@ -44,19 +48,33 @@ class OtherKindOfRows(InputError):
 
 
 class Columns:
-    """A picker of each row's columns by one of `layouts`. Other columns are ignored."""
+    """A picker of each row's columns by one of `layouts`, and of any `extra` ones that it has."""
 
     def __init__(
-        self, renames: Renames, tally: Tally, layouts: Sequence[Layout] = EXAMPLES
+        self,
+        renames: Renames,
+        tally: Tally,
+        layouts: Sequence[Layout] = EXAMPLES,
+        extra: Sequence[str] = (),
     ) -> None:
         self.renames = {ours: theirs for ours, theirs in renames.items() if theirs != ""}
         self.tally = tally
         self.layouts = layouts
+        self.extra = extra
+        self.is_paired = WHOLE_ANSWERS in layouts
+        self._class_names: dict[str, list[str]] = {}
         self._taken = set(renames)
-        self.names = {name for layout in layouts for name in (*layout.read, *layout.watched)}
+        self.names = self._all_of(layouts)
         # Naming the `text` column wins over a `messages` column beside it.
-        self._named = [layout for layout in layouts if self.renames.keys() <= set(layout.read)]
+        self._named = [each for each in layouts if self.renames.keys() <= set(self._read(each))]
         self._plan = functools.lru_cache(256)(self._choose)
+
+    def _read(self, layout: Layout) -> tuple[str, ...]:
+        return (*layout.read, *self.extra)
+
+    def _all_of(self, layouts: Iterable[Layout]) -> set[str]:
+        """Return the columns that the layouts read or watch."""
+        return {name for layout in layouts for name in (*self._read(layout), *layout.watched)}
 
     def rename(self, name: str) -> str:
         """Return a column's standard name, or "" if data.columns gives that name another use."""
@@ -65,6 +83,12 @@ class Columns:
             if plain_name(str(theirs)) == name:
                 return ours
         return "" if name in self._taken else name
+
+    def name_classes(self, names: Any) -> None:
+        """Take the names of the classes that some columns give by number, by the file's column."""
+        for column, listed in names.items() if isinstance(names, dict) else ():
+            if isinstance(listed, list):
+                self._class_names[self.rename(column)] = list(map(str, listed))
 
     def kind(self, names: Collection[str]) -> tuple[str, ...] | None:
         """Return the required columns of the first layout that has all of them among `names`."""
@@ -80,17 +104,19 @@ class Columns:
             _matching_layouts(self._named, names) or _matching_layouts(self.layouts, names)[:1]
         )
         for ours, theirs in self.renames.items():
-            if ours not in names and ours not in SHARED:
+            if ours not in names and ours not in (*SHARED, *self.extra):
                 raise _wrongly_named(ours, theirs, "no such column")
-            if not any(ours in layout.read for layout in layouts):
+            if not any(ours in self._read(layout) for layout in layouts):
                 raise _wrongly_named(ours, theirs, "no column that goes with it")
-        return {name for layout in layouts for name in (*layout.read, *layout.watched)}
+        return self._all_of(layouts)
 
     def pick(self, row: Mapping[str, Any]) -> Row:
         """Return the row's cells under standard names, with None for NaN, and its layout."""
         layout, keys = self._plan(tuple(row), tuple(map(_content_type, row.values())))
         picked: Row = {name: None if _is_nan(row[key]) else row[key] for name, key in keys.items()}
         picked[LAYOUT] = layout
+        if self._class_names:
+            picked[CLASS_NAMES] = self._class_names
         return picked
 
     def check_all_seen(self) -> None:
@@ -102,7 +128,7 @@ class Columns:
 
     def missing(self, found: Sequence[str]) -> str:
         """Return the message for a row that has no layout."""
-        if self.layouts is PAIRS:
+        if self.is_paired:
             absent = [name for name in PAIR if name not in map(self.rename, found)] or PAIR
             return (
                 f"has no {' and no '.join(absent)} (it has {brief(list(found))}), and "
@@ -118,7 +144,7 @@ class Columns:
     def check_objective(self, found: Sequence[str]) -> None:
         """Refuse columns that only another objective reads."""
         names = [self.rename(key) for key in found]
-        if self.layouts is not PAIRS:
+        if not self.is_paired:
             is_pair = any(layout is not RANKED for layout in _matching_layouts(PAIRS, names))
             if is_pair and not (self.kind(names) and self._named):
                 raise OtherKindOfRows(HAS_PAIRS)
@@ -141,8 +167,9 @@ class Columns:
         )
         if layout is None:
             raise InputError(self.missing(keys))
-        ours = [key for key in keys if named[key] in (*layout.read, *layout.watched)]
-        given = [(named[key], key) for key in ours if key in filled and named[key] in layout.read]
+        read = self._read(layout)
+        ours = [key for key in keys if named[key] in (*read, *layout.watched)]
+        given = [(named[key], key) for key in ours if key in filled and named[key] in read]
         if len(dict(given)) < len(given):
             raise InputError(f"has two spellings of one column among {brief(list(keys))}; keep one")
         plan = {named[key]: key for key in ours} | dict(given)
@@ -150,14 +177,14 @@ class Columns:
             is_nested = (
                 name in DETAILS and name != layout.prompt and filled.get(key) in (list, dict)
             )
-            self.tally.column(key, name in layout.read and not is_nested)
+            self.tally.column(key, name in read and not is_nested)
         if layout.kind is Kind.IDS:
             _refuse_misspelt(named.values(), plan)
         return self._with_original_kind(layout, plan), plan
 
     def _with_original_kind(self, layout: Layout, plan: Mapping[str, str]) -> Layout:
         """Keep instruction pairs that kind even if data.columns gives them TRL's column names."""
-        if self.layouts is PAIRS and layout.prompt == "prompt":
+        if self.is_paired and layout.prompt == "prompt":
             own = _matching_layouts(PAIRS, [plain_name(plan[name]) for name in layout.columns])
             if own and own[0].kind is Kind.INSTRUCTION:
                 return layout._replace(kind=Kind.INSTRUCTION)
@@ -173,7 +200,7 @@ def _fullest(layouts: Sequence[Layout], filled: set[str]) -> Layout | None:
     """Return the first layout with the fewest empty cells. Only a cell of text may be empty."""
     if filled.intersection(DETAILS):  # Alpaca's whole request may stand in its input
         filled = filled | {"instruction"}
-    lists = {"input_ids", *ALWAYS_TURNS}
+    lists = {"input_ids", "chosen_ids", "rejected_ids", *ALWAYS_TURNS}
     possible = [layout for layout in layouts if lists.intersection(layout.columns) <= filled]
     best = min(possible, key=lambda layout: len(set(layout.columns) - filled), default=None)
     if best and best.kind is Kind.DOCUMENT:  # a row that lacks its answer is still no document
@@ -184,7 +211,7 @@ def _fullest(layouts: Sequence[Layout], filled: set[str]) -> Layout | None:
 def _refuse_misspelt(names: Iterable[str], used: Collection[str]) -> None:
     for name in names:
         close = difflib.get_close_matches(name, BESIDE_IDS, 1, cutoff=0.8)
-        if close and name not in NAMES and close[0] not in (*used, "seq_lengths"):
+        if close and name not in (*NAMES, *used) and close[0] not in (*used, "seq_lengths"):
             raise InputError(f"has {name!r}, which would be ignored; did you mean {close[0]!r}?")
 
 

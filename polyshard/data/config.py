@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from polyshard.core.errors import InputError, suggest
-from polyshard.data.layouts import NAMES
+from polyshard.data.layouts import RENAMEABLE
 from polyshard.settings import Settings
 
 Paths: TypeAlias = Annotated[list[str], Field(min_length=1)]
@@ -43,8 +43,8 @@ class DataConfig(Settings):
     @model_validator(mode="after")
     def _known_columns(self) -> DataConfig:
         for name, theirs in self.columns.items():
-            if name not in NAMES:
-                raise InputError(f"unknown column {name!r}; {suggest(name, NAMES)}")
+            if name not in RENAMEABLE:
+                raise InputError(f"unknown column {name!r}; {suggest(name, RENAMEABLE)}")
             if isinstance(theirs, int) and theirs < 1:
                 raise InputError(f"columns.{name} is {theirs}; count the columns from 1")
         return self

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import brief
-from polyshard.data.formats.arrow import plain_rows
+from polyshard.data.columns import CLASS_NAMES, brief
+from polyshard.data.formats.arrow import class_names, plain_rows
 from polyshard.storage import durable
 
 ROWS = "rows"  # the folder in a run that holds such files
@@ -74,7 +74,11 @@ def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
     if not isinstance(style, dict) or style["type"] == "custom":  # a transform makes its own rows
         return value
     tables = cast(Any, value).with_format("arrow", columns=style["columns"]).iter(1024)
-    return itertools.chain.from_iterable(map(plain_rows, tables))
+    rows = itertools.chain.from_iterable(map(plain_rows, tables))
+    features = cast(Any, value).features
+    if names := features and class_names(features.arrow_schema):
+        return (row if i else row | {CLASS_NAMES: names} for i, row in enumerate(rows))
+    return rows
 
 
 def _rows_of_another_run(path: Path, folder: Path) -> Iterable[Any] | None:

@@ -44,7 +44,7 @@ class Layout(NamedTuple):
     @property
     def read(self) -> tuple[str, ...]:
         """The columns that are read, including the optional ones."""
-        if self.kind is Kind.DOCUMENT:
+        if self.kind is Kind.DOCUMENT or (self.kind is Kind.IDS and len(self.answers) == 2):
             return self.columns
         return (*self.columns, *(BESIDE_IDS if self.kind is Kind.IDS else SHARED))
 
@@ -86,8 +86,14 @@ PAIRS = (
     Layout("instruction", ("output", "rejected_response"), Kind.INSTRUCTION),
     RANKED,
 )
+# TRL's RewardTrainer also takes each whole document as token ids.
+COMPARISONS = (Layout(None, ("chosen_ids", "rejected_ids"), Kind.IDS), *PAIRS)
+LABEL_COLUMNS = ("label", "labels")  # the first that is filled has a row's label
+BESIDE_LABELLED = (*LABEL_COLUMNS, "text_pair")
 
 NAMES = tuple(dict.fromkeys(name for layout in (*EXAMPLES, *PAIRS) for name in layout.read))
+# The columns that data.columns can rename.
+RENAMEABLE = tuple(dict.fromkeys([*NAMES, *COMPARISONS[0].columns, *BESIDE_LABELLED, "margin"]))
 ALWAYS_TURNS = (*CHATS, "rejected_messages")
 TEXT_OR_TURNS = (
     "prompt",

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.sample import IGNORE, Sample
+from polyshard.core.batch.sample import IGNORE, LABELS, Sample
 from polyshard.data.cache import Tokens
+from polyshard.data.columns import brief
 from polyshard.data.documents import is_plain_text
 from polyshard.data.files import Files
 from polyshard.tokenization.tokenizer import Tokenizer
@@ -46,6 +47,22 @@ def marked_pair(pair: Sample, tokenizer: Tokenizer | None) -> str:
     return (
         f"a pair, with its targets in \u27e6\u27e7:\n    chosen: {chosen}\n    rejected: {rejected}"
     )
+
+
+def unshifted_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
+    text = _shown(sample.input_ids, np.asarray(sample.targets != IGNORE), tokenizer)
+    return f"a sample, with the tokens that have labels in \u27e6\u27e7: {text}"
+
+
+def whole_sample(sample: Sample, tokenizer: Tokenizer | None, names: Sequence[str] | None) -> str:
+    """Spell a comparison's two documents, or a labelled one. `names` are those of the classes."""
+    documents = np.split(sample.input_ids, sample.lengths[:-1])
+    texts = [_shown(ids, np.zeros(len(ids), bool), tokenizer) for ids in documents]
+    if len(texts) == 2:
+        return f"a pair:\n    chosen: {texts[0]}\n    rejected: {texts[1]}"
+    label = sample.document_extras[LABELS][0]
+    shown = names[label] if names and not label.ndim else label.tolist()
+    return f"a sample, with the label {brief(shown)}: {texts[0]}"
 
 
 def _marked(sample: Sample, tokenizer: Tokenizer | None) -> str:

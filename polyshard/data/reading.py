@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +16,24 @@ from polyshard.data.cache import Tokens, tokenise
 from polyshard.data.config import DataConfig
 from polyshard.data.documents import Encoder
 from polyshard.data.files import Files, find_files
+from polyshard.data.labels import LabelSurvey
 from polyshard.data.mixture import DataMixture
-from polyshard.data.preview import inventory, marked_pair, marked_sample
-from polyshard.data.row_kinds import Rows
+from polyshard.data.preview import (
+    inventory,
+    marked_pair,
+    marked_sample,
+    unshifted_sample,
+    whole_sample,
+)
+from polyshard.data.row_kinds import ExtraColumns, Rows
 from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Windows
 from polyshard.data.spliced import Spliced
+from polyshard.data.whole_documents import WholeDocuments
 from polyshard.models import Spec
 from polyshard.storage.hub import expand
 from polyshard.tokenization.tokenizer import Tokenizer
+
+_LONGEST_COMPARED = 1024  # tokens, as in TRL's RewardTrainer
 
 
 @dataclass(frozen=True)
@@ -35,17 +45,24 @@ class DataReader:
     tokenizer: Tokenizer | None
     out: Path | None = None  # the run's folder, which is never data
     rows: Rows = Rows.EXAMPLES
+    wanted: ExtraColumns = field(default_factory=ExtraColumns)
 
-    @property
-    def pairs(self) -> bool:
-        return self.rows is Rows.PAIRS
+    def survey_labels(self) -> LabelSurvey:
+        """Return a summary of the training rows' labels, which the model need not fit."""
+        files = [file for _, found in self._groups() for file in found.used]
+        return self._encoder(files, files).survey_labels(files)
+
+    def _groups(self) -> list[tuple[list[str], Files]]:
+        """Return the paths and the files of each training set that a data mixture draws from."""
+        config = self.config
+        groups = [[path] for path in config.path] if config.weights else [config.path]
+        return [(paths, find_files(paths, "train", self.out)) for paths in groups]
 
     def for_training(self) -> tuple[Dataset, Dataset | None]:
         """Return the training set, and the validation set if there is one."""
         config = self.config
         share = config.validation_split
-        groups = [[path] for path in config.path] if config.weights else [config.path]
-        found = [find_files(paths, "train", self.out) for paths in groups]
+        groups, found = zip(*self._groups(), strict=True)
         if config.validation:
             held_out = find_files(config.validation, "validation", self.out).used
             _check_apart(config.path, [file for files in found for file in files.used], held_out)
@@ -81,28 +98,28 @@ class DataReader:
         self, paths: Sequence[str], files: Files, share: float | None, like: Sequence[Path] = ()
     ) -> list[Dataset]:
         """Return the data set, followed by its held-out part if a `share` is given."""
-        if self.pairs and self.config.pack:
+        if self.rows is not Rows.EXAMPLES and self.config.pack:
+            one = "pair" if self.rows.is_paired else "row"
             raise InputError(
-                "data.pack is true, and each sample of this objective is one pair; pairs "
+                f"data.pack is true, and each sample of this objective is one {one}; {one}s "
                 "are never padded, so leave it out"
+            )
+        if self.rows is Rows.COMPARISONS and self.config.overlong == "truncate":
+            raise InputError(
+                'data.overlong is "truncate", which would cut off the token at which an answer is '
+                'scored; set it to "drop" or "error"'
             )
         if self.config.seq_len:
             self.spec.check_length(self.config.seq_len, "data.seq_len")
         name = ", ".join(paths)
-        lone_file = len(files.used) == 1 and not self.config.weights
-        shards = [*sorted(set(like) - set(files.used)), *files.used]
-        encoder = Encoder(
-            self.spec,
-            self.tokenizer,
-            self.config,
-            lone_file=lone_file,
-            pairs=self.pairs,
-            shards=shards,
-        )
+        encoder = self._encoder(files.used, [*sorted(set(like) - set(files.used)), *files.used])
         tokens = tokenise(files.used, encoder)
         # Every document is a single token, and there is no source from which to predict it.
         is_too_short = len(tokens.ids) == len(tokens.ends) > len(tokens.source)
-        if len(tokens.targets):
+        is_too_short &= encoder.extras.shifts_labels
+        if self.rows.per_document:
+            parts = self._whole_documents(tokens, share)
+        elif len(tokens.targets):
             parts = self._examples(tokens, share)
         else:
             parts = self._windows(tokens, share)
@@ -113,13 +130,55 @@ class DataReader:
                 notes = "".join(f" ({note})" for note in part.notes)
                 more = ", or change data.validation_split" if share else ""
                 fix = "give text of 2 tokens or more, or rows with a label after the first token"
-                if self.pairs:
-                    fix = "give pairs that fit in data.seq_len, or raise that"
+                if self.rows is not Rows.EXAMPLES:
+                    fix = f"give {self.rows.value} that fit in data.seq_len, or raise that"
                 raise InputError(f"{which} has nothing to predict{notes}; {fix}{more}")
         parts[0].notes[:0] = inventory(files, tokens)
-        marked = marked_pair if self.pairs else marked_sample
-        parts[0].notes.append(marked(parts[0].sample(0, 0), self.tokenizer))
+        first = parts[0].sample(0, 0)
+        if self.rows.per_document:
+            shown = whole_sample(first, self.tokenizer, self.spec.id2label)
+        elif encoder.is_unshifted:
+            shown = unshifted_sample(first, self.tokenizer)
+        else:
+            shown = (marked_pair if self.rows.is_paired else marked_sample)(first, self.tokenizer)
+        parts[0].notes.append(shown)
         return parts
+
+    def _encoder(self, files: Sequence[Path], shards: Sequence[Path]) -> Encoder:
+        is_cut = self.rows is Rows.LABELLED and self.config.overlong == "truncate"
+        return Encoder(
+            self.spec,
+            self.tokenizer,
+            self.config,
+            lone_file=len(files) == 1 and not self.config.weights,
+            rows=self.rows,
+            wanted=self.wanted,
+            limit=(self.config.seq_len or self.spec.positions) if is_cut else None,
+            shards=shards,
+        )
+
+    def _limit(self, length: int) -> str:
+        """Name the limit of `length` tokens on a row, with the way to stay within it."""
+        if length < self.spec.longest:
+            return f"data.seq_len ({length}); raise that up to {self.spec.longest}"
+        return f"the model's {length} positions; shorten the row"
+
+    def _whole_documents(self, tokens: Tokens, share: float | None) -> list[Dataset]:
+        """Make samples of rows without targets. A `share` is held out as a second data set."""
+        config, is_paired = self.config, self.rows.is_paired
+        usual = min(_LONGEST_COMPARED, self.spec.positions) if is_paired else self.spec.positions
+        length = config.seq_len or usual
+        refusal = None
+        if (config.overlong or ("drop" if is_paired else "error")) != "drop":
+            others = '"drop"' if is_paired else '"truncate" or "drop"'
+            refusal = f"more than {self._limit(length)}, or set data.overlong to {others}"
+        per_row = self.rows.documents
+        return _divided(
+            tokens,
+            per_row,
+            share,
+            lambda chosen: WholeDocuments(tokens, chosen, per_row, length, refusal),
+        )
 
     @property
     def _packed_length(self) -> int:
@@ -131,7 +190,7 @@ class DataReader:
         length = self._packed_length
         pack = self.config.pack is not False
         if not share or not len(ends):
-            return [Windows(tokens.digest, ids, ends, length, pack)]
+            return [Windows(tokens, ids, ends, length, pack)]
         is_one = len(ends) == 1
         if is_one:  # cut the only document in two, and hold out its end
             ends = np.array([max(1, len(ids) - max(2, round(share * len(ids)))), len(ids)])
@@ -145,7 +204,8 @@ class DataReader:
             starts, lengths = bounds[::2], bounds[1::2] - bounds[::2]  # of runs of documents
             view = Spliced([ids], np.stack([np.zeros_like(starts), starts, lengths], 1))
             view_ends = np.diff(edges)[chosen].cumsum()
-            parts.append(Windows(tokens.digest, view, view_ends, length, pack))
+            texts = np.zeros(1, np.int64) if is_one else np.flatnonzero(chosen)
+            parts.append(Windows(tokens, view, view_ends, length, pack, texts))
         what = "the end of the one document" if is_one else f"{held.sum():,} document(s)"
         parts[1].notes.append(f"held out from {tokens.files[0]}: {what}")
         return parts
@@ -156,20 +216,27 @@ class DataReader:
         if config.pack and len(tokens.source):
             raise InputError("data.pack is for decoders; pairs are never padded, so leave it out")
         length = self._packed_length if config.pack else config.seq_len or spec.positions
-        limit = f"the model's {length} positions; shorten the row"
-        if length < spec.longest:
-            limit = f"data.seq_len ({length}); raise that up to {spec.longest}"
+        limit = self._limit(length)
         overlong = config.overlong or ("error" if tokens.given_as_ids else "truncate")
-        kind = Pairs if self.pairs else Examples
-        held = _held_out(len(tokens.ends) // kind.per_row, share)
-        selections = [~held, held] if share else [~held]
-        parts: list[Dataset] = [
-            kind(tokens, chosen, length, bool(config.pack), overlong, limit, spec.end_tokens)
-            for chosen in selections
-        ]
-        if share:
-            parts[1].notes.insert(0, f"held out from {tokens.files[0]}: {held.sum():,} row(s)")
-        return parts
+        kind, pack = Pairs if self.rows.is_paired else Examples, bool(config.pack)
+        return _divided(
+            tokens,
+            kind.per_row,
+            share,
+            lambda chosen: kind(tokens, chosen, length, pack, overlong, limit, spec.end_tokens),
+        )
+
+
+def _divided(
+    tokens: Tokens, per_row: int, share: float | None, make: Callable[[Array], Dataset]
+) -> list[Dataset]:
+    """Return the data set that `make` gives for a mask of rows, and then any held-out `share`."""
+    held = _held_out(len(tokens.ends) // per_row, share)
+    if not share:
+        return [make(~held)]
+    train, validation = make(~held), make(held)
+    validation.notes.insert(0, f"held out from {tokens.files[0]}: {held.sum():,} row(s)")
+    return [train, validation]
 
 
 def _check_apart(paths: Sequence[str], train: Sequence[Path], validation: Sequence[Path]) -> None:

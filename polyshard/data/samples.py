@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -92,9 +92,17 @@ class Windows(Dataset):
     """Text, cut every `length` tokens. Each token but a document's first is a target once."""
 
     def __init__(
-        self, digest: str, ids: Array | Spliced, ends: Array, length: int, pack: bool
+        self,
+        tokens: Tokens,
+        ids: Array | Spliced,
+        ends: Array,
+        length: int,
+        pack: bool,
+        texts: Array | None = None,
     ) -> None:
-        super().__init__(digest, len(ids), {"seq_len": length, "pack": pack})
+        """`texts` has each document's number in `tokens`, if the documents are not just those."""
+        super().__init__(tokens.digest, len(ids), {"seq_len": length, "pack": pack})
+        self.tokens, self.texts = tokens, texts
         self.ids, self.ends, self.length = ids, ends, length
         # Windows never cross these. Packed, they run on from one document into the next.
         self.edges = np.append(0, ends[-1:] if pack else ends)
@@ -112,7 +120,17 @@ class Windows(Dataset):
         begins[ends[first:last] - start] = ends[first:last] - start
         positions = np.arange(len(ids)) - np.maximum.accumulate(begins)
         targets = within_documents(np.append(ids[1:], IGNORE).astype(np.int64), positions)
-        return Sample.from_positions(place, ids[:-1].astype(np.int64), positions[:-1], targets[:-1])
+        sample = Sample.from_positions(
+            place, ids[:-1].astype(np.int64), positions[:-1], targets[:-1]
+        )
+        tokens = self.tokens
+        texts = first + np.arange(len(sample.lengths))
+        texts = texts if self.texts is None else self.texts[texts]
+        return replace(
+            sample,
+            extras={k: np.repeat(x[texts], sample.lengths) for k, x in tokens.token_values.items()},
+            document_extras={name: x[texts] for name, x in tokens.row_values.items()},
+        )
 
 
 class Examples(Dataset):
@@ -202,21 +220,28 @@ class Examples(Dataset):
     def _gathered(self, rows: Array, place: int) -> Sample:
         tokens = self.tokens
 
-        def gather(values: Array | Spliced, ends: Array) -> Array:
-            parts = [values[ends[row - 1] if row else 0 : ends[row]][: self.length] for row in rows]
-            return np.concatenate(parts, dtype=np.int64)
+        def parts(values: Array | Spliced, ends: Array = tokens.ends) -> list[Array]:
+            return [values[ends[row - 1] if row else 0 : ends[row]][: self.length] for row in rows]
 
         ids, positions, targets = (
-            gather(values, tokens.ends) for values in (tokens.ids, tokens.positions, tokens.targets)
+            np.concatenate(parts(values), dtype=np.int64)
+            for values in (tokens.ids, tokens.positions, tokens.targets)
         )
-        if not len(tokens.source):
-            return Sample.from_positions(place, ids, positions, targets)
-        source = gather(tokens.source, tokens.source_ends)
-        size = len(source) // len(rows)  # only a pair has two, and they are the same
-        if (last := tokens.source[tokens.source_ends[rows[0]] - 1]) in self.end_tokens:
-            source[size - 1 :: size] = last  # a source that is cut still ends as the model expects
-        read = Sample.from_positions(place, source, np.tile(np.arange(size), len(rows)), None)
-        return Sample.from_positions(place, ids, positions, targets, read)
+        read = None
+        if len(tokens.source):
+            source = np.concatenate(parts(tokens.source, tokens.source_ends), dtype=np.int64)
+            size = len(source) // len(rows)  # only a pair has two, and they are the same
+            if (last := tokens.source[tokens.source_ends[rows[0]] - 1]) in self.end_tokens:
+                source[size - 1 :: size] = last  # one that is cut still ends as the model expects
+            read = Sample.from_positions(place, source, np.tile(np.arange(size), len(rows)), None)
+        extras = {name: np.concatenate(parts(x)) for name, x in tokens.token_values.items()}
+        sample = Sample.from_positions(place, ids, positions, targets, read, extras=extras)
+        if not tokens.row_values:
+            return sample
+        # A row with position_ids may hold several documents.
+        row_of_token = np.repeat(rows, list(map(len, parts(tokens.positions))))
+        owners = row_of_token[np.cumsum(sample.lengths) - 1]
+        return replace(sample, document_extras={k: x[owners] for k, x in tokens.row_values.items()})
 
 
 class Pairs(Examples):

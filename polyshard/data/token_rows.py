@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,10 +11,11 @@ from polyshard.core.backend import Array
 from polyshard.core.batch.sample import IGNORE, shift, within_documents
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
-from polyshard.data.columns import Row
+from polyshard.data.columns import Row, ignore_column_hint
 from polyshard.data.layouts import MASKS
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.tokenization.tokenizer import common_length
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,62 @@ class Document:
     continues: bool = False  # the next document holds more of the same long text
     # Where each text ends, if this is a block of Megatron texts, whose ids stay in their own file.
     ends: Array | None = None
+    # The values that become a sample's `document_extras` and `extras`. A plain text has a single
+    # one of the latter for all its tokens.
+    row_values: Mapping[str, Array] = field(default_factory=dict)
+    token_values: Mapping[str, Array] = field(default_factory=dict)
+
+
+def without_targets(ids: Array, token_values: Mapping[str, Array] | None = None) -> Document:
+    """Return the document of a head that predicts for the whole of it."""
+    return Document(ids, np.full(len(ids), IGNORE), token_values=token_values or {})
+
+
+def whole_from_ids(row: Row, columns: Sequence[str], spec: Spec) -> list[Document]:
+    """Check a row that has a whole document's ids in each of `columns`, and return those."""
+    if unused := sorted(row.keys() & {"position_ids", "seq_lengths", *MASKS}):
+        raise InputError(
+            f"has {unused[0]}, and is one document with one label; remove that column, "
+            + ignore_column_hint(unused[0])
+        )
+    documents = []
+    for name in columns:
+        ids = _unpadded_ids(row, name)
+        check_ids(ids, spec.vocab_size, "token id")
+        documents.append(replace(without_targets(ids), given_as_ids=True))
+    return documents
+
+
+def truncated(document: Document, limit: int, closing: Sequence[int]) -> Document:
+    """Cut a document without targets. It keeps the `closing` tokens at its end, or its last one."""
+    ids = document.ids
+    end = min(max(1, common_length(ids[::-1].tolist(), closing[::-1])), limit)
+    kept = np.r_[: limit - end, len(ids) - end : len(ids)]
+    values = {name: x[kept] for name, x in document.token_values.items()}
+    return replace(document, ids=ids[kept], targets=np.full(limit, IGNORE), token_values=values)
+
+
+def unshifted_from_ids(row: Row, spec: Spec, classes: int) -> Document:
+    """Check a row in which each token has its own label, below `classes`, and return it."""
+    ids = _unpadded_ids(row, "input_ids")
+    if "labels" not in row:
+        raise InputError(
+            f"has no labels, and this {spec.model_type} would only learn to copy its input; give "
+            f"a label for each token, with {IGNORE} where there is no loss"
+        )
+    labels = _integers(row, "labels", len(ids))
+    check_ids(ids, spec.vocab_size, "token id")
+    if len(outside := labels[(labels != IGNORE) & ((labels < 0) | (labels >= classes))]):
+        raise InputError(
+            f"has the label {outside[0]}, and the model has {classes} outputs; give labels from 0 "
+            f"to {classes - 1}, or {IGNORE}"
+        )
+    return Document(ids, _masked(row, labels), _positions(row, len(ids), spec), given_as_ids=True)
 
 
 def from_ids(row: Row, spec: Spec) -> Document:
     """Check a row that gives `input_ids`, and return its document."""
-    ids = _integers(row, "input_ids")
-    if "attention_mask" in row and not _mask(row, "attention_mask", len(ids)).all():
-        raise InputError(
-            "has padding in its attention_mask; rows may differ in length, so remove it"
-        )
+    ids = _unpadded_ids(row, "input_ids")
     is_pair = isinstance(spec, EncoderDecoderSpec)
     if is_pair and ("labels" not in row or row.keys() & {"position_ids", "seq_lengths", *MASKS}):
         raise InputError("an encoder-decoder's row has labels, and no position_ids or loss mask")
@@ -47,15 +96,36 @@ def from_ids(row: Row, spec: Spec) -> Document:
     check_ids(labels[labels != IGNORE], spec.vocab_size, "label")
     if isinstance(spec, EncoderDecoderSpec):
         return Document(spec.shift_right(labels), labels, source=ids, given_as_ids=True)
+    targets = shift(_masked(row, labels))
+    if (positions := _positions(row, len(ids), spec)) is None:
+        return Document(ids, targets, given_as_ids=True)
+    return Document(ids, within_documents(targets, positions), positions, given_as_ids=True)
+
+
+def _unpadded_ids(row: Row, key: str) -> Array:
+    ids = _integers(row, key)
+    if "attention_mask" in row and not _mask(row, "attention_mask", len(ids)).all():
+        raise InputError(
+            "has padding in its attention_mask; rows may differ in length, so remove it"
+        )
+    return ids
+
+
+def _masked(row: Row, labels: Array) -> Array:
+    """Return the labels without those that a mask of the row leaves out."""
     for name in row.keys() & MASKS:
-        labels = np.where(_mask(row, name, len(ids)), labels, IGNORE)
-    if (positions := _positions(row, len(ids))) is None:
-        return Document(ids, shift(labels), given_as_ids=True)
-    spec.check_length(positions.max() + 1, "the length that its position_ids reach")
-    return Document(ids, within_documents(shift(labels), positions), positions, given_as_ids=True)
+        labels = np.where(_mask(row, name, len(labels)), labels, IGNORE)
+    return labels
 
 
-def _positions(row: Row, length: int) -> Array | None:
+def _positions(row: Row, length: int, spec: Spec) -> Array | None:
+    positions = _given_positions(row, length)
+    if positions is not None:
+        spec.check_length(positions.max() + 1, "the length that its position_ids reach")
+    return positions
+
+
+def _given_positions(row: Row, length: int) -> Array | None:
     if "position_ids" in row:
         positions = _integers(row, "position_ids", length)
         if positions.min() < 0:

@@ -1,11 +1,17 @@
 """The objectives that come with Polyshard."""
 
 from polyshard.data.row_kinds import Rows
+from polyshard.models.spec import Spec
+from polyshard.models.traits import traits_of
+from polyshard.objectives.classify import Classify
 from polyshard.objectives.dpo import DPO, VARIANTS
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
+from polyshard.objectives.reward import Reward
 
-OBJECTIVES: dict[str, type[Objective]] = {kind.name: kind for kind in (NextToken, DPO)}
+OBJECTIVES: dict[str, type[Objective]] = {
+    kind.name: kind for kind in (NextToken, DPO, Reward, Classify)
+}
 DEFAULT_OBJECTIVE = NextToken.name
 
 # The runs of release 0.2.0 have these on record whatever their objective, so they are no mistake.
@@ -17,6 +23,11 @@ MEASURED_BY_EVERY_RUN = {"beta": 0.1}
 def objective_for(rows: Rows) -> str:
     """Return the name of the usual objective for a kind of rows."""
     return next(name for name, kind in OBJECTIVES.items() if kind.rows is rows)
+
+
+def default_objective(spec: Spec) -> str:
+    """Return the name of the objective whose loss is that of the model's own head."""
+    return objective_for(Rows.LABELLED) if traits_of(spec).per_document else DEFAULT_OBJECTIVE
 
 
 def stand_in_for(objective: Objective) -> Objective:

@@ -1,6 +1,6 @@
 """Each built-in objective's loss as its paper defines it, for the oracle of `polyshard parity`.
 
-A definition works on whole log-probabilities, through the methods of PyTorch's tensors, and shares
+A definition works on a model's whole outputs, through the methods of PyTorch's tensors, and shares
 no code with the objective's own `loss`.
 """
 
@@ -14,25 +14,28 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.sample import Sample
+from polyshard.objectives.classify import Classify
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.orpo import ORPO
 from polyshard.objectives.preference_losses import IPO, Hinge, SimPO
+from polyshard.objectives.reward import Reward
 
 
 class Scored(NamedTuple):
     """One document, with what a model predicts for it."""
 
     document: Sample
-    log_probs: Tensor  # [tokens, vocabulary]
+    outputs: Tensor  # log-probabilities as [tokens, vocabulary], or a classifier's [labels] scores
     # The targets' summed log-probability under the starting model, if the objective needs that.
     at_start: float = 0.0
+    problem_type: str | None = None  # a classifier's
 
     def of_targets(self) -> Tensor:
         """Return the log-probability of each target, in fp64."""
         rows = np.flatnonzero(self.targets >= 0)
-        return self.log_probs[rows, self.targets[rows]].double()
+        return self.outputs[rows, self.targets[rows]].double()
 
     def log_ratio(self) -> Tensor:
         """Return the targets' summed log-probability, less that under the starting model."""
@@ -66,7 +69,7 @@ def _next_token(
         total = total - (1 - smoothing) * scored.of_targets().sum()
         if smoothing:
             rows = np.flatnonzero(scored.targets >= 0)
-            total = total - smoothing * scored.log_probs[rows].double().mean(1).sum()
+            total = total - smoothing * scored.outputs[rows].double().mean(1).sum()
     return total / max(sum(sample.target_count for sample in step), 1)
 
 
@@ -100,8 +103,27 @@ def _orpo(objective: ORPO, documents: Sequence[Scored], step: Sequence[Sample]) 
         tokens = sum(sample.document(0).target_count for sample in step)
         return odds_loss - first.of_targets().sum() / tokens
     following = first.document.input_ids[1:]
-    total = first.log_probs[np.arange(len(following)), following].double().sum()
+    total = first.outputs[np.arange(len(following)), following].double().sum()
     return odds_loss - total / sum(sample.lengths[0] - 1 for sample in step)
+
+
+def _reward(objective: Reward, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    chosen, rejected = (scored.outputs[0].double() for scored in documents)
+    margin = float(documents[0].document.document_extras.get("margin", [0])[0])
+    centring = objective.center_rewards_coefficient * (chosen + rejected) ** 2
+    return (centring - _log_sigmoid(chosen - rejected - margin)) / len(step)
+
+
+def _classify(objective: Classify, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    (scored,) = documents
+    scores, (label,) = scored.outputs.double(), scored.document.document_extras["labels"]
+    if label.dtype.kind == "i":
+        return -scores.log_softmax(0)[int(label)] / len(step)
+    wanted = scores.new_tensor(label)
+    if scored.problem_type == "regression" or (not scored.problem_type and len(scores) == 1):
+        return ((scores - wanted) ** 2).mean() / len(step)
+    likelihoods = wanted * _log_sigmoid(scores) + (1 - wanted) * _log_sigmoid(-scores)
+    return -likelihoods.mean() / len(step)
 
 
 def _log_sigmoid(x: Tensor) -> Tensor:
@@ -115,4 +137,6 @@ _DEFINITIONS: dict[type, Callable[[Any, Sequence[Scored], Sequence[Sample]], Ten
     IPO: _ipo,
     SimPO: _simpo,
     ORPO: _orpo,
+    Reward: _reward,
+    Classify: _classify,
 }

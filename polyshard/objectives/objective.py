@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
-from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.sample import LABELS, Sample
 from polyshard.core.configurable import Configurable
+from polyshard.core.errors import InputError
 from polyshard.core.pipeline.tape import BlockHooks
-from polyshard.data.row_kinds import Rows
+from polyshard.data.labels import LabelSurvey
+from polyshard.data.row_kinds import ExtraColumns, Rows
 from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
 from polyshard.objectives.preparation import Preparation, Runner
@@ -28,6 +30,10 @@ class Objective(Configurable):
     """
 
     rows: ClassVar[Rows] = Rows.EXAMPLES
+    # The columns of numbers that it reads, each with its default, or with None if it is required.
+    # They arrive as a sample's `document_extras`, and as its `extras`, which go with its targets.
+    row_columns: ClassVar[Mapping[str, float | None]] = {}
+    token_columns: ClassVar[Mapping[str, float | None]] = {}
     reports: tuple[str, ...] = ()  # the names of the metrics that `loss` gives to `Batch.report`
     uses_dropout: ClassVar[bool] = True
     identity_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a resumed run may not change
@@ -58,6 +64,15 @@ class Objective(Configurable):
         """Return any lines for the summary that a run prints at its start."""
         return []
 
+    def head_fields(
+        self, stated: Mapping[str, Any], survey: Callable[[], LabelSurvey], *, is_new: bool
+    ) -> dict[str, Any]:
+        """Return a spec's fields for the head that it needs, if its rows are whole documents.
+
+        The user or a stored head has `stated` some, which stay. `survey` reads the data's labels.
+        """
+        return {}
+
     # Before a step
 
     @property
@@ -77,8 +92,8 @@ class Objective(Configurable):
         """Return the number of passes without gradients in each step, for the planner."""
         return 0
 
-    def planned_sample(self, sample: Sample) -> Sample:
-        """Return `sample` with placeholders for all that the preparation adds, for the planner."""
+    def planned_sample(self, sample: Sample, spec: Spec) -> Sample:
+        """Return `sample` with placeholders for its labels and its preparation, for the planner."""
         return sample
 
     # Metrics
@@ -99,6 +114,22 @@ class Objective(Configurable):
     def for_validation(self) -> Objective:
         """Return the objective that validation measures."""
         return self
+
+
+def columns_of(objective: Objective) -> ExtraColumns:
+    """Return the columns that an objective asks the rows for, or refuse a wrong declaration."""
+    for member in ("row_columns", "token_columns"):
+        columns = getattr(objective, member)
+        is_valid = isinstance(columns, Mapping) and all(
+            isinstance(name, str) and isinstance(default, int | float | None) and name != LABELS
+            for name, default in columns.items()
+        )
+        if not is_valid:
+            raise InputError(
+                f"{type(objective).__name__}.{member} is {columns!r}; map the name of each column "
+                f'other than "{LABELS}" to its default or to None, as in {{"weight": 1.0}}'
+            )
+    return ExtraColumns(dict(objective.row_columns), dict(objective.token_columns))
 
 
 def prepare(

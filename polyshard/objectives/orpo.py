@@ -62,7 +62,7 @@ class ORPO(WithoutReference):
     def preparation(self, runner: Runner) -> Preparation:
         return _Weighing(runner)
 
-    def planned_sample(self, sample: Sample) -> Sample:
+    def planned_sample(self, sample: Sample, spec: Spec) -> Sample:
         return _with_weight(_with_prompt_targets(sample), 1.0)
 
     def step_metrics(self, means: dict[str, float]) -> dict[str, float]:

@@ -129,7 +129,7 @@ class Preference(Objective):
         # Any other reference is computed before the first step.
         return 1 if self.needs_starting_model and is_base_the_start else 0
 
-    def planned_sample(self, sample: Sample) -> Sample:
+    def planned_sample(self, sample: Sample, spec: Spec) -> Sample:
         return reference.with_reference(sample, np.zeros(2))
 
     @property

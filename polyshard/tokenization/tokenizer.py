@@ -11,11 +11,12 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
 from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
 from polyshard.storage.hub import Source
 from polyshard.storage.memo import remembered
 from polyshard.tokenization.auto_tokenizer import (
@@ -39,11 +40,20 @@ _PIECES = 16  # encoded at a time, in parallel
 _WORD_END = re.compile(r"\S(?=\s)")
 
 
+class Whole(NamedTuple):
+    """The tokens of a model's whole input."""
+
+    ids: list[int]
+    types: list[int]  # transformers' `token_type_ids`
+    is_cut: bool
+
+
 class Tokenizer(ABC):
     """The interface of a tokenizer, with its chat templates and its files."""
 
     vocab_size: int
     end_token: int | None = None
+    pad_token: int | None = None
     edges: Sequence[list[int]] = ([], [])  # the tokens that it puts before and after a text
     special: Sequence[str] = ()  # the spellings of its control tokens
     added: Sequence[int] = ()  # the tokens that were added to its vocabulary, control tokens too
@@ -68,6 +78,20 @@ class Tokenizer(ABC):
     def encode(self, text: str) -> list[int]:
         """Return the ids of a text, with the tokens that the tokenizer puts before and after it."""
         return [*self.edges[0], *self._plain(text), *self.edges[1]]
+
+    def encode_whole(self, text: str, second: str | None, limit: int | None) -> Whole:
+        """Encode a text, or a pair of texts, as calling transformers' tokenizer does.
+
+        With a `limit`, the longer text loses tokens until both fit.
+        """
+        first, other = self._plain(text), self._plain(second or "")
+        is_cut = limit is not None and len(first) + len(other) > limit
+        if limit is not None and is_cut:
+            shorter = min(len(first), len(other), limit // 2)
+            sizes = (shorter, limit - shorter)
+            kept, other_kept = sizes if len(first) <= len(other) else sizes[::-1]
+            first, other = first[:kept], other[:other_kept]
+        return Whole(first + other, [0] * len(first) + [1] * len(other), is_cut)
 
     def encode_chat(self, messages: Messages, **options: Any) -> list[int]:
         """Encode a prompt for the assistant's turn. The template gets `options`, like `tools`."""
@@ -192,6 +216,7 @@ class HuggingFace(Tokenizer):
         self.kind = facts["class"]
         templates = _templates_in(stored) if facts["templates as stored"] else self._templates()
         self.added = list(facts["added"].values())
+        self.pad_token = facts["added"].get(facts["variables"].get("pad_token"))
         self.chat = Chat(stored.name, templates, facts["variables"], list(facts["added"]))
 
     @cached_property
@@ -243,6 +268,33 @@ class HuggingFace(Tokenizer):
                 yield np.array(
                     e.ids[_tokens_ending_by(e, start) : _tokens_ending_by(e, stop)], np.int32
                 )
+
+    def encode_whole(self, text: str, second: str | None, limit: int | None) -> Whole:
+        ids, types = self._framed(text, second, None)
+        if limit is None or len(ids) <= limit:
+            return Whole(ids, types, is_cut=False)
+        if limit <= self.auto.num_special_tokens_to_add(pair=second is not None):
+            raise InputError(f"data.seq_len is {limit}, which leaves no room for text; raise it")
+        return Whole(*self._framed(text, second, limit), is_cut=True)
+
+    def _framed(
+        self, text: str, second: str | None, limit: int | None
+    ) -> tuple[list[int], list[int]]:
+        """Return the ids and the token types of a text or two, with the special tokens."""
+        if self._fast is None:
+            texts = [self._plain(each) for each in (text, second) if each is not None]
+            with quiet():
+                found = self.auto.prepare_for_model(
+                    *texts, truncation=bool(limit), max_length=limit, return_token_type_ids=True
+                )
+            return found["input_ids"], found["token_type_ids"]
+        try:
+            if limit:
+                self._fast.enable_truncation(limit, direction=self.auto.truncation_side)
+            encoding = self._fast.encode(text, second)
+        finally:
+            self._fast.no_truncation()
+        return encoding.ids, encoding.type_ids
 
     def obey_breaks(self) -> None:
         if not self.obeys_breaks:

@@ -18,13 +18,13 @@ from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.given_rows import as_files
 from polyshard.data.reading import DataReader
-from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import Dataset
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
-from polyshard.objectives.built_in import objective_for
-from polyshard.objectives.objective import Objective, prepare
+from polyshard.objectives.built_in import default_objective, objective_for
+from polyshard.objectives.head_check import check_head
+from polyshard.objectives.objective import Objective, columns_of, prepare
 from polyshard.objectives.preparation import Beginning, Preparation
 from polyshard.storage.hub import Source, pin
 from polyshard.tokenization import auto_tokenizer
@@ -115,13 +115,13 @@ class Evaluation:
 
         objective = _objective(store, request.objective)
         try:
-            dataset = _read(data, spec, tokenizer, objective.rows)
+            dataset = _read(data, spec, tokenizer, objective)
         except OtherKindOfRows as error:
             if request.objective:
                 raise InputError(error.with_fix("with eval, leave out --objective")) from None
             objective = _objective(store, objective_for(objective.rows.other))
             try:
-                dataset = _read(data, spec, tokenizer, objective.rows)
+                dataset = _read(data, spec, tokenizer, objective)
             except OtherKindOfRows:
                 raise error from None
         evaluation = cls(request, objective, dataset, moved)
@@ -216,11 +216,15 @@ def _load_origin(model: Model, origin: Origin | None, store: Store) -> None:
             parameter.initialise(seed)
 
 
-def _read(data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, rows: Rows) -> Dataset:
+def _read(
+    data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, objective: Objective
+) -> Dataset:
     """Read the data with room for all the tokenizer's tokens, so that an error can spell one."""
+    check_head(objective, spec)
     size = max(spec.vocab_size, tokenizer.vocab_size if tokenizer else 0)
     roomy = spec.model_copy(update={"vocab_size": size})
-    dataset = DataReader(data, roomy, tokenizer, rows=rows).read(data.path)
+    reader = DataReader(data, roomy, tokenizer, rows=objective.rows, wanted=columns_of(objective))
+    dataset = reader.read(data.path)
     if tokenizer:
         largest = max(tokens.largest_id for tokens in dataset.sources)
         check_has_row(spec, tokenizer, largest, ", ".join(data.path))
@@ -244,12 +248,13 @@ def _objective(store: Store, given: Any) -> Objective:
     in for it.
     """
     trained = _config_of(store).get("train", {})
-    own = trained.get("objective", OBJECTIVE.default)
+    usual = default_objective(store.spec())
+    own = trained.get("objective", usual)
     stand_in = _training_state(store).get("stand_in")
     if stand_in not in OBJECTIVE.built_in:
         stand_in = None
     if given is None:
-        given = (stand_in or OBJECTIVE.default) if is_users_code(own) else own
+        given = (stand_in or usual) if is_users_code(own) else own
     elif identity_of(OBJECTIVE, given) not in (identity_of(OBJECTIVE, own), stand_in):
         return TrainConfig.parse({"objective": given}).make_objective()
     try:
@@ -260,7 +265,7 @@ def _objective(store: Store, given: Any) -> Objective:
         settings = {key: value for key, value in trained.items() if key in keys}
         return TrainConfig.parse(settings | {"objective": choice}).make_objective()
     except InputError as error:
-        raise InputError(f"{error}; or evaluate with --objective {OBJECTIVE.default}") from None
+        raise InputError(f"{error}; or evaluate with --objective {usual}") from None
 
 
 def _trained_with(store: Store, request: Request) -> Objective:

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.data.columns import OtherKindOfRows
+from polyshard.data.labels import LabelSurvey
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
 from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
 from polyshard.models import Spec, find_model
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.spec import CLASSIFIER_FIELDS
 from polyshard.objectives.built_in import objective_for
+from polyshard.objectives.head_check import check_head
+from polyshard.objectives.objective import columns_of
 from polyshard.storage.hub import expand, pin
 from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.training.capacity import check_depth
 from polyshard.training.config import RunConfig
+from polyshard.training.new_head import head_fields, padding_of, with_padding
 from polyshard.weights.loading import (
     load_tokenizer,
     open_store,
@@ -42,10 +49,11 @@ def describe(
 ) -> tuple[Spec, Tokenizer | None, Adapter | None]:
     """Describe the model of a new run, for a tool that has no other use for the run's data.
 
-    The data is read only if it decides the size of the vocabulary. If it cannot be read, as when a
-    run is planned on another machine, the vocabulary has room for every token.
+    The data is read only if it decides the number of labels or the size of the vocabulary. If it
+    cannot be read, as when a run is planned on another machine, the vocabulary has room for every
+    token.
     """
-    spec, tokenizer, adapter = describe_without_data(config, store)
+    spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
     if _may_shrink(config, store, spec):
         with suppress(InputError):
             data, validation = read_data(config, spec, tokenizer)
@@ -58,9 +66,17 @@ def read_data(
     config: RunConfig, spec: Spec, tokenizer: Tokenizer | None
 ) -> tuple[Dataset, Dataset | None]:
     """Return the samples to train on, and any to validate with."""
-    rows = config.train.make_objective().rows
+    with _reader(config, spec, tokenizer) as reader:
+        return reader.for_training()
+
+
+@contextmanager
+def _reader(config: RunConfig, spec: Spec, tokenizer: Tokenizer | None) -> Iterator[DataReader]:
+    """Yield a reader of the objective's rows, and suggest another objective for other rows."""
+    objective = config.train.make_objective()
+    rows, out = objective.rows, expand(config.out)
     try:
-        return DataReader(config.data, spec, tokenizer, expand(config.out), rows).for_training()
+        yield DataReader(config.data, spec, tokenizer, out, rows, columns_of(objective))
     except OtherKindOfRows as error:
         fix = f'set train.objective="{objective_for(rows.other)}"'
         raise InputError(error.with_fix(fix)) from None
@@ -86,8 +102,10 @@ def fit_vocabulary(
         return spec
     used = [tokens.largest_id for each in data if each for tokens in each.sources]
     named = [getattr(spec, key) for key in ("bos_token_id", "pad_token_id") if key in config.model]
+    if spec.num_labels:
+        named.append(spec.pad_token_id)
     used += [token for token in named if token is not None]
-    if max([*used, *spec.end_tokens]) >= (stored := store.spec(_fields(config)).vocab_size):
+    if max([*used, *spec.end_tokens]) >= (stored := _stored_vocabulary(config, store)):
         return spec
     return spec.model_copy(update={"vocab_size": stored})
 
@@ -95,7 +113,15 @@ def fit_vocabulary(
 def _may_shrink(config: RunConfig, store: Store | None, spec: Spec) -> bool:
     if not store or "vocab_size" in config.model:
         return False
-    return store.spec(_fields(config)).vocab_size < spec.vocab_size
+    return _stored_vocabulary(config, store) < spec.vocab_size
+
+
+def _stored_vocabulary(config: RunConfig, store: Store) -> int:
+    return store.spec(_without_head(_fields(config))).vocab_size
+
+
+def _without_head(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key not in CLASSIFIER_FIELDS}
 
 
 def _fields(config: RunConfig) -> dict[str, Any]:
@@ -104,14 +130,29 @@ def _fields(config: RunConfig) -> dict[str, Any]:
 
 
 def describe_without_data(
-    config: RunConfig, store: Store | None, vocab_size: int | None = None
+    config: RunConfig,
+    store: Store | None,
+    begun: Mapping[str, Any] | None = None,
+    *,
+    needs_names: bool = True,
 ) -> tuple[Spec, Tokenizer | None, Adapter | None]:
-    """Describe a run's model, with room for all of its tokenizer's tokens.
+    """Describe a run's model, with room for all of its tokenizer's tokens and with its head.
 
-    `store` is the model that [model] overrides. `vocab_size` is that of a run that has begun.
-    The adapter is the store's if that has one. It may untie the model's head.
+    `store` is the model that [model] overrides. `begun` are the fields of a run that has begun.
+    The adapter is the store's if that has one. It may untie the model's head. A new classifier's
+    labels are read from the data, unless their number is given and nothing `needs_names`.
     """
-    spec, tokenizer = _describe_model(config, store, vocab_size)
+    fields, begun = _fields(config), begun or {}
+    check_depth(fields)
+    if begun.get("vocab_size"):
+        fields = {"vocab_size": begun["vocab_size"]} | fields
+    objective = config.train.make_objective()
+    if objective.rows.per_document:
+        fields = _with_head(config, store, fields, begun, needs_names=needs_names)
+    spec, tokenizer = _describe_model(config, store, fields)
+    check_head(objective, spec)
+    if objective.rows.per_document:
+        tokenizer = with_padding(tokenizer, spec.pad_token_id)
     lora = config.lora
     if store and store.adapter:
         adapter = lora.continuing(store.adapter, spec, store.source) if lora else store.adapter
@@ -122,13 +163,39 @@ def describe_without_data(
     return Modules(spec).spec_with(adapter), tokenizer, adapter
 
 
+def _with_head(
+    config: RunConfig,
+    store: Store | None,
+    fields: Mapping[str, Any],
+    begun: Mapping[str, Any],
+    *,
+    needs_names: bool,
+) -> dict[str, Any]:
+    """Add the fields of a head for documents, which a run decides once and then keeps."""
+    if begun.get("num_labels"):
+        kept = {key: begun[key] for key in CLASSIFIER_FIELDS if begun.get(key) is not None}
+        return {**kept, "pad_token_id": begun.get("pad_token_id"), **fields}
+    spec, tokenizer = _describe_model(config, store, _without_head(fields))
+    if isinstance(spec, EncoderDecoderSpec):
+        raise InputError(
+            f"the objective needs a classifier, which an encoder-decoder such as {spec.model_type} "
+            "cannot be; start from a decoder or an encoder"
+        )
+
+    def survey() -> LabelSurvey:
+        with _reader(config, spec, tokenizer) as reader:
+            return reader.survey_labels()
+
+    objective = config.train.make_objective()
+    head = head_fields(objective, spec, fields, survey, needs_names=needs_names)
+    return {"pad_token_id": padding_of(spec, tokenizer), **fields, **head}
+
+
 def _describe_model(
-    config: RunConfig, store: Store | None, vocab_size: int | None
+    config: RunConfig, store: Store | None, given: Mapping[str, Any]
 ) -> tuple[Spec, Tokenizer | None]:
     kind, name = config.model.get("type"), config.data.tokenizer
-    fields = _fields(config)
-    check_depth(fields)
-    fields = {"vocab_size": vocab_size} | fields if vocab_size else fields
+    fields = dict(given)
     if store:
         spec = store.spec(fields)
         if kind not in (None, spec.model_type):

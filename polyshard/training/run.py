@@ -74,7 +74,8 @@ class Run:
     def without_data(cls, config: RunConfig) -> Run:
         """Return a new run for a caller that makes its own samples."""
         origin = Origin.resolve(config, History())
-        spec, tokenizer, adapter = describe_without_data(config, origin.store if origin else None)
+        store = origin.store if origin else None
+        spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
         return cls(config, spec, tokenizer, origin, None, None, adapter=adapter)  # type: ignore[arg-type]
 
     @classmethod
@@ -309,8 +310,8 @@ def _describe(
         store = own
     keys = [key for key in ("tokenizer", "chat_template") if f"data.{key}" in history.inherited]
     data = config.data.model_copy(update=dict.fromkeys(keys, str(own.source)))
-    vocab_size = own.fields()[1].get("vocab_size")
-    return store, describe_without_data(config.model_copy(update={"data": data}), store, vocab_size)
+    _, begun = own.fields()
+    return store, describe_without_data(config.model_copy(update={"data": data}), store, begun)
 
 
 def _completed(config: RunConfig, store: Store | None, adapter: Adapter | None) -> RunConfig:

@@ -18,7 +18,7 @@ _REPLACED = {
     "model_revision": "use model.revision",
     "model_init_kwargs": "put the fields of the model's config directly in [model]",
     "eos_token": "use model.eos_token_id, which takes the token's id",
-    "pad_token": "leave it out, since samples are never padded",
+    "pad_token": "samples are never padded; only a classifier's model.pad_token_id matters",
     # [lora]
     "use_peft peft_config": "set any key of [lora], such as lora.r=16, to train an adapter",
     "lora_r": "use lora.r",

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from polyshard.core.batch.step import Step
+from polyshard.core.batch.step import Largest, Step
 from polyshard.core.errors import RunError
 from polyshard.data.samples import Dataset
 from polyshard.objectives.objective import Objective
@@ -26,14 +25,16 @@ def measure(
 ) -> tuple[dict[str, float], int]:
     """Run every sample once, without dropout. Return the objective's metrics and its count."""
     objective, runner = objective.for_validation(), preparation.runner
-    sums: Counter[str] = Counter()
+    sums: dict[str, float] = {}
     count = 0
     for start in range(0, len(dataset), runner.stride):
         samples = dataset.in_order(start, runner.stride)
         local = preparation.before_step(runner.read(samples))
         executor = runner.forward(local, Step(objective=objective, dropout="off"))
         values = runner.model.ops.numpy(executor.metrics()).tolist()
-        sums.update(dict(zip(executor.metric_names, values, strict=True)))
+        for name, value in zip(executor.metric_names, values, strict=True):
+            is_peak = isinstance(name, Largest)
+            sums[name] = max(sums.get(name, value), value) if is_peak else sums.get(name, 0) + value
         if not math.isfinite(sums["loss"]):
             raise NotFinite(
                 f"the loss over the data to evaluate is {sums['loss']}, from one of its samples "
@@ -41,7 +42,10 @@ def measure(
             )
         count += local.totals(objective.count(local.samples))[0]
         on_progress(start + len(samples))
-    means = {name: sums[name] / max(count, 1) for name in ("loss", *objective.reports)}
+    means = {
+        name: sums[name] / (1 if isinstance(name, Largest) else max(count, 1))
+        for name in ("loss", *objective.reports)
+    }
     return objective.validation_metrics(means), count
 
 

@@ -53,6 +53,12 @@ class AnswerLocator:
         chat = whole.prompt if isinstance(whole, GeneratedAnswer) else whole
         return chat.prompt_for(len(row.messages) - turns).text, self._ended(whole.text)
 
+    def text_of(self, row: Conversation) -> str:
+        """Return the text of a row that has no targets, just as the template writes it."""
+        chat = self._render(row)
+        _check_context(chat, told=chat)
+        return chat.text
+
     def _ended(self, text: str) -> str:
         """Close the last answer, if the template does not, so that the model learns to stop."""
         end = self.lacking_end
@@ -79,12 +85,7 @@ class AnswerLocator:
             return chat
         whole = with_last_answer(chat) if row.learned[-1] == chat.answers[-1] else chat
         told = whole.prompt if isinstance(whole, GeneratedAnswer) else whole
-        if lacks_system(told):
-            fix = "write it at the start of the user's message, remove it"
-            raise omission_error(chat, "a system message of this row", fix)
-        if lacks_tools(told):
-            fix = "describe them as JSON in the system message, remove them"
-            raise omission_error(chat, "the tools of this row", fix)
+        _check_context(chat, told)
         if lost := lost_results(told, row.learned[-1]):
             fix = "give it the role of the user, remove the row"
             raise omission_error(chat, f"the tool's result in message {lost[0] + 1}", fix)
@@ -112,6 +113,16 @@ class AnswerLocator:
                 return chat
         fix = "write each call in the content as the model is to say it, remove the row"
         raise omission_error(chat, f"a tool call of message {lost[-1] + 1}", fix)
+
+
+def _check_context(chat: Rendering, told: Rendering) -> None:
+    """Refuse a chat if what the model is `told` of it lacks its system message or its tools."""
+    if lacks_system(told):
+        fix = "write it at the start of the user's message, remove it"
+        raise omission_error(chat, "a system message of this row", fix)
+    if lacks_tools(told):
+        fix = "describe them as JSON in the system message, remove them"
+        raise omission_error(chat, "the tools of this row", fix)
 
 
 def _prints_null(chat: Rendering) -> bool:

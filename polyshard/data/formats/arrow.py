@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
 
@@ -60,12 +61,25 @@ def _wanted(file: TextFile, schema: Any, columns: Columns) -> list[str]:
     """Return the columns to read, or refuse a file whose columns fit no layout."""
     for name in schema.names:
         columns.tally.column(name, is_used=False)
+    columns.name_classes(class_names(schema))
     wanted = [name for name in schema.names if columns.rename(name) in columns.names]
     if columns.kind([columns.rename(name) for name in wanted]) is None:
         with located(file.path, 0):
             columns.check_objective(schema.names)
         raise InputError(f"{file.path} {columns.missing(schema.names)}")
     return wanted
+
+
+def class_names(schema: Any) -> dict[str, list[str]]:
+    """Return the names of the classes of each column that `datasets` records as a ClassLabel."""
+    names = {}
+    with suppress(LookupError, TypeError, ValueError, AttributeError):  # it records nothing
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        for column, feature in features.items():
+            inner = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if inner.get("_type") == "ClassLabel":
+                names[column] = inner["names"]
+    return names
 
 
 def plain_rows(batch: Any) -> Iterator[Row]:

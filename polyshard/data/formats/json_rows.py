@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import Columns, Row
+from polyshard.data.columns import CLASS_NAMES, Columns, Row
 from polyshard.data.formats.text import LONGEST_LINE, TOO_LONG, TextFile
 from polyshard.data.tally import TOO_DEEP, located, place
 
@@ -26,6 +26,7 @@ def json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     opening = list(itertools.islice(values, 2))
     if opening and isinstance(opening[0][1], dict):
         number, first = opening[0]
+        columns.name_classes(first.pop(CLASS_NAMES, None))
         is_alone = len(opening) == 1
         with located(file.path, number):
             rows = _from_pandas(first, columns) if is_alone else []

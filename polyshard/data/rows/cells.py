@@ -54,8 +54,8 @@ class Cells(NamedTuple):
 
 def ids_of(row: Row) -> Row:
     """Return the filled cells of a row of token ids, each decoded as a list."""
-    given = {name: x for name, x in row.items() if name != LAYOUT and x not in (None, "")}
-    return {name: _parsed(name, value) for name, value in given.items()}
+    given = [name for name in row[LAYOUT].read if row.get(name) not in (None, "")]
+    return {name: parsed(name, row[name]) for name in given}
 
 
 def cells_of(row: Row) -> Cells:
@@ -142,7 +142,7 @@ def _as_turns(name: str, text: str) -> Any:
 
 
 def _turn_list(name: str, value: Any) -> list[Any]:
-    turns = _parsed(name, value)
+    turns = parsed(name, value)
     if not isinstance(turns, list):
         raise InputError(f"{name} is {brief(turns)}; it must be a list")
     return _objects(turns)
@@ -198,7 +198,7 @@ def _shared(name: str, value: Any, layout: Layout) -> Any:
                 return None
             if name == "tools":  # tools described in prose, which the summary counts
                 return value
-        return _structured(name, _parsed(name, value))
+        return _structured(name, parsed(name, value))
     except InputError as error:
         raise InputError(f"{error}, {ignore_column_hint(name)}") from None
 
@@ -231,7 +231,8 @@ def _objects(items: list[Any]) -> list[Any]:
     return items
 
 
-def _parsed(name: str, value: Any) -> Any:
+def parsed(name: str, value: Any) -> Any:
+    """Decode a cell that may spell a list or an object as text."""
     if not isinstance(value, str):
         return value
     try:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
@@ -114,8 +114,9 @@ class Workload:
         source = (
             Sample(0, ids, positions, lengths) if isinstance(spec, EncoderDecoderSpec) else None
         )
-        sample = Sample(0, ids, positions, lengths, targets=ids, source=source)
-        self.sample = self.objective.planned_sample(sample)
+        targets = np.full_like(ids, IGNORE) if self.objective.rows.per_document else ids
+        sample = Sample(0, ids, positions, lengths, targets=targets, source=source)
+        self.sample = self.objective.planned_sample(sample, spec)
         self.experts = min((block.experts for block in self.blocks if block.experts), default=0)
         self.costs = functools.cache(self._costs)
         self._measured = functools.cache(self._measure)

@@ -17,6 +17,8 @@ from polyshard.training.records.trackers import State, Trackers
 
 _VALIDATION_FORMATS = {
     "val_perplexity": "perplexity {:,.2f}",
+    "val_accuracy": "accuracy {:.1%}",
+    "val_margin": "margin {:.3f}",
     "val_reward_accuracy": "accuracy {:.1%}",
     "val_reward_margin": "margin {:.3f}",
     "val_reward_chosen": "chosen reward {:.3f}",

@@ -15,6 +15,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.targets import Modules
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
+from polyshard.models.traits import traits_of
 from polyshard.training.config import PATHS, TrainConfig, flatten
 from polyshard.training.records.identity import changed_settings, compare
 from polyshard.training.run import Run, arranged
@@ -121,6 +122,8 @@ def _adjustments(run: Run) -> Iterator[str]:
                 f"the new tokens stay alike in {' and '.join(sorted(tables))}, which LoRA freezes; "
                 "name those in lora.also_train to learn them"
             )
+    if run.objective.rows.per_document:
+        yield _head_line(run)
     yield from run.objective.describe()
     if run.weights and run.weights.grown_from:
         yield (
@@ -128,6 +131,20 @@ def _adjustments(run: Run) -> Iterator[str]:
             f"{run.spec.vocab_size:,} tokens; each new row of the embedding and the head starts as "
             "the mean of the old ones"
         )
+
+
+def _head_line(run: Run) -> str:
+    spec = run.spec
+    line = f"the head has {traits_of(spec).outputs:,} output(s)"
+    if spec.problem_type:
+        line += f" for {spec.problem_type}"
+    if spec.id2label:
+        line += f" ({textwrap.shorten(', '.join(spec.id2label), 200)})"
+    if run.weights and run.weights.new:
+        line += ", and is new"
+    if spec.pad_token_id is None:
+        return line
+    return f"{line}; pad_token_id is {spec.pad_token_id}"
 
 
 def rank_table(run: Run) -> Table:

@@ -35,8 +35,7 @@ def load(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(folder)
-    has_encoder = config.is_encoder_decoder
-    auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+    auto = _auto_class(config)
     # The default attention silently leaves out a cap on the scores.
     kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else None
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
@@ -50,6 +49,16 @@ def load(
     for name, values in factors.items():
         weights[name].fill(values)
     return model
+
+
+def _auto_class(config: Any) -> Any:
+    """Return the class that loads the model with the head that its config names."""
+    name = (config.architectures or [""])[0]
+    for head in ("SequenceClassification", "TokenClassification", "MaskedLM"):
+        if name.endswith(f"For{head}"):
+            return getattr(transformers, f"AutoModelFor{head}")
+    has_encoder = config.is_encoder_decoder
+    return transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
 
 
 def _has_experts(model: Any) -> bool:

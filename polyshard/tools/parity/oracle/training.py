@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,20 +94,34 @@ def train(
 
 
 def _score(model: Any, sample: Sample, at_start: Sequence[float] | None = None) -> list[Scored]:
-    """Run each of a sample's documents through the model, for every token's log-probabilities."""
+    """Run each of a sample's documents through the model, for its scores or log-probabilities."""
     documents = []
     for index in range(len(sample.lengths)):
-        document = sample.document(index)
+        document = _document(sample, index)
         if document.source is None:
             inputs = {"input_ids": document.input_ids, "position_ids": document.position_ids}
+            for name, values in document.extras.items():  # the model's own inputs
+                inputs[name] = values.astype(np.int64) if values.dtype.kind == "i" else values
         else:
             source = document.source
             inputs = {"input_ids": source.input_ids, "decoder_input_ids": document.input_ids}
         tensors = {name: torch.tensor(values)[None] for name, values in inputs.items()}
         logits = model(**tensors, use_cache=False).logits[0]
-        log_probs = logits.log_softmax(1, dtype=model.dtype)
-        documents.append(Scored(document, log_probs, at_start[index] if at_start else 0.0))
+        outputs = logits if logits.ndim == 1 else logits.log_softmax(1, dtype=model.dtype)
+        start = at_start[index] if at_start else 0.0
+        documents.append(Scored(document, outputs, start, model.config.problem_type))
     return documents
+
+
+def _document(sample: Sample, index: int) -> Sample:
+    """Return one document of a sample, with its own extras."""
+    start = sum(sample.lengths[:index])
+    own = slice(start, start + sample.lengths[index])
+    return replace(
+        sample.document(index),
+        extras={name: values[own] for name, values in sample.extras.items()},
+        document_extras={k: x[index : index + 1] for k, x in sample.document_extras.items()},
+    )
 
 
 def _gradients(weights: Sequence[Weight]) -> dict[str, Array]:
