@@ -165,6 +165,7 @@ class Classification(HeadChoice):
 
 class BertSpelling(Spelling):
     older_names = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}  # noqa: RUF012
+    copies = {"predictions.decoder.bias": "predictions.bias"}  # noqa: RUF012
 
     def skips_tensor(self, name, fields):
         return "cls.seq_relationship." in name or name.endswith("embeddings.position_ids")
@@ -179,7 +180,6 @@ class BertSpec(Spec):
     spelling = BertSpelling()
     prefix = "bert."
     positions_field = "max_position_embeddings"
-    in_files = Spec.in_files | {"predictions.decoder.bias": "predictions.bias"}
     fixed = Spec.fixed | {"position_embedding_type": "absolute", "pruned_heads": None}
     fixed |= {"is_decoder": False, "add_cross_attention": False}
 

@@ -118,8 +118,6 @@ class LoraProduct(Wrapper):
         batch = self.current.batch(of_source=self.reads_source)
         if batch and x.shape[0] in (batch.tokens, batch.tokens // batch.packed.sequence.size):
             return dropout(x, batch)
-        if batch and x.shape[0] == batch.per_document.tokens:
-            return dropout(x, batch.per_document)
         raise InputError(
             "LoRA's dropout does not know which tokens this layer was given; call the whole model, "
             "or set its dropout to 0"

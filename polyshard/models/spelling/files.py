@@ -22,6 +22,9 @@ class Spelling:
 
     # The end of a weight's name in older files, by its end here. Files may have either name.
     older_names: ClassVar[dict[str, str]] = {}
+    # The same for a second name, which transformers ties to the first if it ties the embeddings.
+    # Files may have both names, and then the one here counts.
+    copies: ClassVar[dict[str, str]] = {}
     has_classifier: ClassVar[bool] = True  # whether transformers has one for this family
 
     # Reading
@@ -51,7 +54,7 @@ class Spelling:
     def architecture(self, spec: Any) -> str:
         """Return the class in transformers that has the spec's body and head, or "" if none has."""
         endings = spec.head_choice.class_endings
-        is_usual = isinstance(spec.head_choice, LanguageModelling)
+        is_usual = endings == LanguageModelling.class_endings
         if is_usual or not spec.architecture or spec.architecture.endswith(endings):
             return str(spec.architecture)
         if not endings or (spec.num_labels and not self.has_classifier):

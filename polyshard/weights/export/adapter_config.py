@@ -60,6 +60,8 @@ def adapter_config(
             if path in routers or leaf(path) in _EXPERT_MATRICES:
                 as_parameters[path] = path if path in modules.stacks else f"{path}.weight"
     unusual = [path for path, rank in adapter.ranks.items() if rank != r]
+    if modules.task_head and set(modules.task_head) <= set(whole):  # PEFT wraps it as one module
+        whole = {*whole, modules.spec.head_choice.path}
     outermost = {path for path in whole if parent(path) not in whole}
     to_save = modules.short_names(outermost - modules.stacks.keys(), by_letters=True)
     to_save += sorted({parent(path) for path in whole if path in modules.stacks})
@@ -89,9 +91,10 @@ def adapter_config(
 
 def _task_type(spec: Spec) -> str | None:
     """Return PEFT's name for the spec's head. With None, PEFT wraps whatever model it is given."""
-    if isinstance(spec.head_choice, LanguageModelling):
+    endings = spec.head_choice.class_endings
+    if endings == LanguageModelling.class_endings:
         return "SEQ_2_SEQ_LM" if isinstance(spec, EncoderDecoderSpec) else "CAUSAL_LM"
-    return SEQ_CLS if "ForSequenceClassification" in spec.head_choice.class_endings else None
+    return SEQ_CLS if "ForSequenceClassification" in endings else None
 
 
 def with_source_keys(source: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:

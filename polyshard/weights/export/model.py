@@ -16,7 +16,13 @@ from polyshard.models import Spec
 from polyshard.weights.export.adapter import merged_reader
 from polyshard.weights.export.config import has_new_head
 from polyshard.weights.export.entries import Entry, Files
-from polyshard.weights.huggingface.tensor_names import Parts, StoredNames, names_read, stored_parts
+from polyshard.weights.huggingface.tensor_names import (
+    Parts,
+    StoredNames,
+    copy_name,
+    names_read,
+    stored_parts,
+)
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import Weights
 from polyshard.weights.sources.tensor_files import Index
@@ -37,17 +43,26 @@ def as_model(
     entries: dict[str, Entry] = {}
     sizes: dict[str, int] = {}
     for name, held in parts.items():
-        for key, (at, shape) in held.items():
+        for key, (at, shape) in _with_copy(weights.spec, name, held, original).items():
             entries[key] = Entry(name, partial(read, name, at, shape))
             sizes[key] = math.prod(shape) * dtypes[name].itemsize
     if original and not has_new_head(weights.spec, original):  # or else they are the old head's
         for name in original.unused:
-            if prefix + name in entries:  # a spare tensor that this head uses
+            if prefix + name in entries:  # a copy, or a spare tensor that this head uses
                 continue
             shape, dtype = original.headers[name]
             entries[prefix + name] = Entry(name, partial(original.read_unused, name))
             sizes[prefix + name] = math.prod(shape) * _item_size(dtype)
     return _sharded(entries, sizes, shard_bytes)
+
+
+def _with_copy(spec: Spec, name: str, held: Parts, original: Original | None) -> Parts:
+    """Return `held` under both of a tensor's names, unless they are tied and one has sufficed."""
+    copy = copy_name(spec, name)
+    if copy is None or (spec.tie_word_embeddings and original and copy not in original.unused):
+        return held
+    (whole,) = held.values()
+    return {name: whole, copy: whole}
 
 
 def _item_size(dtype: str) -> int:

@@ -16,7 +16,7 @@ from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import check_head, read_fields
-from polyshard.weights.huggingface.tensor_names import StoredNames, names_read
+from polyshard.weights.huggingface.tensor_names import StoredNames, copy_name, names_read
 from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.store import OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
@@ -112,10 +112,13 @@ class HuggingFaceModel(Store):
 
     @cached_property
     def _skipped(self) -> set[str]:
-        """The stored tensors of parts that the model does not have."""
+        """The stored tensors of parts that the model does not have, and copies of others."""
         _, spec, fields = self._config
         fields = with_defaults(spec, fields)
-        return {key for key in self._index if spec.spelling.skips_tensor(key, fields)}
+        copies = {copy_name(spec, key) for key in self._index}
+        return {
+            key for key in self._index if key in copies or spec.spelling.skips_tensor(key, fields)
+        }
 
     @cached_property
     def _index(self) -> dict[str, tuple[Path, Header]]:

@@ -38,8 +38,16 @@ def stored_parts(spec: Spec, name: str, shape: Shape) -> Parts:
 
 
 def names_read(spec: type[Spec] | Spec) -> SuffixMap:
-    """Return the table by which files are read, which has older names too."""
-    return spec.spelling.older_names | spec.in_files
+    """Return the table by which files are read, which has older and second names too."""
+    return spec.spelling.older_names | spec.spelling.copies | spec.in_files
+
+
+def copy_name(spec: type[Spec] | Spec, name: str) -> str | None:
+    """Return the second name under which files may hold a tensor, if it has one."""
+    for end, other in spec.spelling.copies.items():
+        if name.endswith(f".{end}"):
+            return name.removesuffix(end) + other
+    return None
 
 
 def _stored_whole(key: str, shape: Shape) -> Parts:

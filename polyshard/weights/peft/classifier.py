@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.lora.targets import Modules
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import Spec
+from polyshard.models.build import build_empty
 from polyshard.models.spelling.labels import label_fields, spelled_labels
 from polyshard.weights.peft.views import WEIGHTS, View
 
@@ -32,12 +33,7 @@ def as_classifier(base: Spec, whole: Mapping[str, View], settings: Mapping[str, 
     adapter's name.
     """
     fields = base.model_dump()
-    try:
-        probe = base if base.num_labels else base.parse(fields | {"num_labels": 1})
-    except InputError as error:
-        raise InputError(f"has the task_type {SEQ_CLS}, and {error}") from None
-    names = [f"{path}.weight" for path in Modules(probe).task_head]
-    head = whole.get(names[-1]) if names else None
+    head = next((whole[name] for name in _with_row_per_label(base) if name in whole), None)
     if head and head.header.shape:
         count = head.header.shape[0]
     elif base.num_labels:
@@ -56,3 +52,13 @@ def as_classifier(base: Spec, whole: Mapping[str, View], settings: Mapping[str, 
         )
     except InputError as error:
         raise InputError(f"has a {CLASSIFIER} in which {error}") from None
+
+
+def _with_row_per_label(base: Spec) -> list[str]:
+    """Return the tensors of a classifier of that family whose rows are its labels."""
+    one_label = {"num_labels": 1, "id2label": None, "problem_type": None}
+    try:
+        model = build_empty(base.parse(base.model_dump() | one_label), shape_mesh())
+    except InputError as error:
+        raise InputError(f"has the task_type {SEQ_CLS}, and {error}") from None
+    return [p.name for p in model.declared(model.blocks[-1:]) if p.shape[0] == 1]
