@@ -78,6 +78,24 @@ def shards(parameters, gradients=False):
     return [block for p in parameters for block in p.begin_blocks()()]
 
 
+def gradients(model):
+    """Return the `shards` of the gradients that a model's parameters have."""
+    return shards([p for p in model.declared() if model.ops.grad(p.tensor) is not None], True)
+
+
+def run_on(ranks, layout, function, *arguments):
+    """Do `ranks.run` on a layout that may also have "sequence" and a ZeRO level, as "zero=3"."""
+    items = layout.split(",")
+    options = {"sequence": "sequence" in items}
+    options["zero"] = next((int(item[-1]) for item in items if item.startswith("zero")), 0)
+    degrees = ",".join(item for item in items if not item.startswith(("sequence", "zero")))
+    return ranks.run(degrees, _with_options, options, function, *arguments)
+
+
+def _with_options(mesh, options, function, *arguments):
+    return function(replace(mesh, layout=replace(mesh.layout, **options)), *arguments)
+
+
 def merge(ranks):
     """Join the ranks' `shards` into whole tensors, by name.
 

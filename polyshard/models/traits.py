@@ -140,6 +140,9 @@ class _Probe:
         outside = [m for m in watch.mixings if not (m.is_inside or head in m.layers)]
         stateless = [m for m in watch.mixings if not any(hasattr(x, "new_state") for x in m.layers)]
         bias = "its attention has a bias" if watch.has_bias else None
+        tie = None
+        if last.stored_as and not isinstance(head, LMHead):  # only part of it would need summing
+            tie = f"{last.path}, which has all tokens, shares a weight with a block that has some"
         tokenless = frozenset(shape for shape in self.entered if not watch.token_dims(shape))
         return Traits(
             outputs=shape[-1] if len(shape) > 1 else 1,
@@ -148,7 +151,7 @@ class _Probe:
             sees_ahead=sees_ahead,
             shifts_labels=getattr(head, "shifts_labels", False) and not sees_ahead,
             against_cp=_reason(watch.mixings) or bias,
-            against_sequence=_reason(outside) or self._ambiguous_entry(tokenless),
+            against_sequence=_reason(outside) or tie or self._ambiguous_entry(tokenless),
             against_cache=_reason(stateless) or bias,
             tokenless=tokenless,
         )
