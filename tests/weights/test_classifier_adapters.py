@@ -1,6 +1,7 @@
 """LoRA on a classifier, whose head trains and is stored with the factors."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from polyshard.lora.adapter import adapter_of
 from polyshard.lora.config import LoraConfig
 from polyshard.weights.loading import open_store
 from polyshard_conformance.checks import assert_close
-from tests import tuning
+from tests import chats, runs, tuning
 from tests.weights.classifiers import (
     NAMES,
     PAD,
@@ -130,6 +131,33 @@ def test_an_adapter_keeps_the_labels_and_the_pad_id_that_its_base_lacks(saved):
     assert auto_peft("alone").config.id2label == NAMES["id2label"]
     assert read("merged")["pad_token_id"] == PAD
     assert "base_model.model.score.weight" in tensors_in("alone")
+
+
+def test_a_reward_models_run_reopens_over_its_language_model(tuning_project):
+    import transformers
+
+    reward = "train.objective=reward", "data.path=pairs.jsonl", "lora.r=2", "lora.dropout=0.1"
+    losses = runs.train(*reward, "out=whole")
+    runs.train(*reward, "train.stop_after=2")
+    assert runs.train(*reward) == losses
+    model = load("run")
+    first = load("base", num_labels=1).score.weight
+    assert not np.array_equal(model.score.weight.detach(), first.detach())
+    assert model.spec.pad_token_id == chats.END
+
+    polyshard.export("run", "merged")
+    polyshard.export("run", "alone", adapter=True)
+    for folder, exported in (("merged", exactly("merged")), ("alone", auto_peft("alone"))):
+        assert_close(their_logits(exported, padding=chats.END), logits_of(model))
+        assert transformers.AutoTokenizer.from_pretrained(folder).pad_token_id == chats.END
+    again = reward[:2]
+    assert_close(
+        runs.train(*again, "model.from=alone", "out=a"),
+        runs.train(*again, "model.from=run", "out=b"),
+    )
+    shutil.rmtree("base")
+    shutil.rmtree("alone")
+    assert_close(logits_of(load("a")), logits_of(load("b")))
 
 
 def test_the_keys_that_made_an_adapter_also_continue_it(saved):

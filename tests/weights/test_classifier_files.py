@@ -122,6 +122,26 @@ def test_a_stored_head_is_kept_and_is_never_replaced_silently(saved):
     assert_close(logits_of(load("classifier", num_labels=3)), expected)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("t5", {"num_labels": 2}, "num_labels"),
+        ("gpt2", {"num_labels": 0}, "num_labels is 0"),
+        ("gpt2", {"num_labels": 2, "seed": 0.5}, "seed is 0.5"),
+    ],
+)
+def test_load_refuses_a_head_that_it_cannot_make(saved, name, options, message):
+    with pytest.raises(InputError, match=message):
+        load(saved(name), **options)
+
+
+def test_the_seed_of_a_loaded_model_decides_its_dropout(saved):
+    same, again, other = (load(saved("gpt2-dropout"), seed=x).train() for x in (1, 1, 2))
+    expected = logits_of(same)
+    np.testing.assert_equal(logits_of(again), expected)
+    assert not np.allclose(logits_of(other), expected)
+
+
 @pytest.mark.parametrize(("layers", "message"), [(3, "has no tensor"), (1, "no place for")])
 def test_a_new_head_excuses_no_other_tensor(saved, layers, message):
     store = open_store(saved("llama"))
