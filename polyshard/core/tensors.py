@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -51,6 +52,10 @@ class TensorOps(ABC):
     @abstractmethod
     def no_grad(self) -> AbstractContextManager[Any]: ...
 
+    def with_grad(self) -> AbstractContextManager[Any]:
+        """Return a context in which autograd records, even inside a function's backward pass."""
+        raise InputError("this backend cannot recompute in a call's backward; leave recompute out")
+
     @abstractmethod
     def is_recording(self) -> bool: ...
 
@@ -77,6 +82,21 @@ class TensorOps(ABC):
         """Have autograd call `callback` whenever a gradient reaches `x`, if the framework can."""
         if hasattr(x, "register_hook"):
             x.register_hook(lambda grad: callback())
+
+    # What a user has wrapped around a call
+
+    def checkpoint_at(self, frame: FrameType) -> tuple[object, object] | None:
+        """Recognise a stack frame of the framework's activation checkpointing, or of its backward.
+
+        Return an object that a checkpoint's forward pass and its recomputations all hold, and a
+        keeper. In the forward pass, the keeper lives for as long as a recomputation may follow. In
+        a backward pass it is None, and so is the first object if the frame is no checkpoint's.
+        """
+        return None
+
+    def data_parallel_ranks(self, parameter: Tensor) -> Sequence[int]:
+        """Return the ranks among which a running wrapper, such as DDP, keeps `parameter` equal."""
+        return ()
 
     # Tensors
 

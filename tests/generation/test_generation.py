@@ -1,3 +1,4 @@
+import copy
 import functools
 
 import numpy as np
@@ -162,3 +163,17 @@ def _not_finite(mesh, source):
 @pytest.mark.layouts("tp=1", "pp=2")
 def test_logits_that_are_not_finite_stop_every_rank(ranks, layout, saved):
     assert all("not finite" in error for error in ranks.run(layout, _not_finite, saved("llama")))
+
+
+def test_a_layer_that_on_token_puts_in_has_no_cache_and_is_refused(mesh, saved):
+    model = polyshard.load(saved("llama"), mesh)
+    tokens, spare = [], copy.deepcopy(model.model.layers[0])
+
+    def on_token(_, token):
+        tokens.append(token)
+        if len(tokens) == 6:
+            setattr(model.model.layers, "0", spare)
+
+    with pytest.raises(ValueError, match="was put into the model during a generation"):
+        polyshard.generate(model, [[1, 2]], max_new_tokens=9, end_tokens=[], on_token=on_token)
+    assert len(tokens) == 6

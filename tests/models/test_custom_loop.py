@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -171,3 +172,55 @@ def test_compiled_layers_have_no_graph_break_and_change_nothing(saved):
         assert_same_run([result], oracle.train(source, steps, CONFIG))
         assert counters["stats"]["unique_graphs"] > 0
         assert bool(counters["graph_break"]) == has_breaks  # only ragged attention is left out
+
+
+ROWS = np.arange(30).reshape(5, 6) % 29 + 3
+
+
+def _one_step(mesh, source, classes, options):
+    """Take two passes with unequal shares, and clip. Return the figures and the gradients."""
+    mesh = replace(mesh, layout=replace(mesh.layout, **options))
+    model = polyshard.load(source, mesh, **{"num_labels": classes} if classes else {})
+    ids = np.array_split(ROWS, mesh.dp.size)[mesh.dp.rank]
+    inputs = {"input_ids": ids, "labels": ids[:, 0] % classes if classes else ids}
+    if mesh.layout.zero == 3:
+        with pytest.raises(ValueError, match=r"make a polyshard\.Trainer"):
+            polyshard.forward_backward(model, **inputs)
+        model.sliced_gradients = {}
+    embeds = model.ops.tensor(np.ones((*ids.shape, 18), np.float32))
+    with pytest.raises(ValueError, match="inputs_embeds; call the model"):
+        polyshard.forward_backward(model, inputs_embeds=embeds, labels=inputs["labels"])
+    if mesh.size == 1:
+        losses = [model(**inputs).loss for _ in range(2)]
+        sum(losses).backward()
+        losses = [model.ops.numpy(loss).item() for loss in losses]
+    else:
+        losses = [
+            polyshard.forward_backward(model, schedule=schedule, **inputs)
+            for schedule in ("1f1b", "zero-bubble")
+        ]
+    figures = [*losses, *(polyshard.clip_grad_norm(model, 0.1) for _ in range(2))]
+    if model.sliced_gradients:
+        return figures, shards(model.sliced_gradients.values())
+    return figures, shards(model.declared(), gradients=True)
+
+
+@pytest.mark.slow
+@pytest.mark.one_backend
+@pytest.mark.parametrize("classes", [None, 3])
+@pytest.mark.parametrize(
+    ("layout", "options"),
+    [
+        ("tp=2,dp=2", {"sequence": True, "zero": 3}),
+        ("tp=2,pp=2", {"sequence": True}),
+        ("cp=2,dp=2", {"zero": 2}),
+        long("pp=2,dp=2", {"zero": 3}),
+    ],
+)
+def test_a_loop_with_sequence_parallelism_and_zero(ranks, saved, layout, options, classes):
+    source = saved("llama-odd")
+    ((expected, grads),) = ranks.run("tp=1", _one_step, source, classes, {})
+    figures, pieces = zip(*ranks.run(layout, _one_step, source, classes, options), strict=True)
+    assert expected[2] > 0.2
+    assert_close(figures, [[*expected[:3], 0.1]] * 4)
+    assert_close(merge(pieces), merge([grads]))

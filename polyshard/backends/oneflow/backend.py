@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -95,6 +98,9 @@ class OneFlowBackend(Backend):
     def no_grad(self) -> AbstractContextManager[Any]:
         return flow.no_grad()  # type: ignore[no-any-return]
 
+    def with_grad(self) -> AbstractContextManager[Any]:
+        return flow.enable_grad()  # type: ignore[no-any-return]
+
     def is_recording(self) -> bool:
         return bool(flow.is_grad_enabled())
 
@@ -106,6 +112,23 @@ class OneFlowBackend(Backend):
 
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
         x.grad = None if grad is None else detach(grad)
+
+    def checkpoint_at(self, frame: FrameType) -> tuple[object, object] | None:
+        name, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if module == "oneflow.utils.checkpoint" and "storage" in frame.f_locals:
+            # A list cannot be a keeper, since it takes no weak reference.
+            return frame.f_locals["storage"], None if name == "unpack" else frame.f_locals["unpack"]
+        return (None, None) if module == "oneflow.autograd.autograd" else None
+
+    def data_parallel_ranks(self, parameter: Tensor) -> Sequence[int]:
+        # Its DDP marks the module itself, and always spans the whole job.
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is flow.nn.Module.__call__.__code__:
+                module = frame.f_locals["self"]
+                is_wrapped = getattr(module, "_is_ddp_module", False)
+                if is_wrapped and any(p is parameter for p in module.parameters()):
+                    return range(self.job.size)
+        return ()
 
     # Tensors
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import ml_dtypes
@@ -133,6 +136,9 @@ class PaddleBackend(Backend):
     def no_grad(self) -> AbstractContextManager[Any]:
         return paddle.no_grad()  # type: ignore[no-any-return]
 
+    def with_grad(self) -> AbstractContextManager[Any]:
+        return paddle.enable_grad()  # type: ignore[no-any-return]
+
     def is_recording(self) -> bool:
         return bool(paddle.is_grad_enabled())
 
@@ -158,6 +164,31 @@ class PaddleBackend(Backend):
             x.grad = grad
         else:
             grad._share_buffer_to(x.grad)
+
+    def checkpoint_at(self, frame: FrameType) -> tuple[object, object] | None:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        name = code.co_name
+        if name in ("forward", "backward") and code.co_varnames[:1] == ("ctx",):
+            ctx = frame.f_locals.get("ctx")
+            if isinstance(ctx, paddle.autograd.PyLayerContext):
+                return ctx, ctx if name == "forward" else None
+        if not module.startswith("paddle."):
+            return None
+        if name in ("_recompute_without_reentrant", "unpack") and "storage" in frame.f_locals:
+            storage = frame.f_locals["storage"]
+            return storage, None if name == "unpack" else storage
+        return (None, None) if name in ("backward", "grad") else None
+
+    def data_parallel_ranks(self, parameter: Tensor) -> Sequence[int]:
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if frame.f_code is paddle.DataParallel.forward.__code__:
+                wrapper = frame.f_locals["self"]
+                if not hasattr(wrapper, "_polyshard_synced"):  # too slow to list for every layer
+                    held = (p for p in wrapper.parameters() if not getattr(p, "no_sync", False))
+                    wrapper._polyshard_synced = set(map(id, held))
+                if wrapper.group is not None and id(parameter) in wrapper._polyshard_synced:
+                    return list(wrapper.group.ranks)
+        return ()
 
     # Tensors
 

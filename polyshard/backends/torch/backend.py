@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,7 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
+from polyshard.backends.torch import wrappers
 from polyshard.backends.torch.attention import seed_like
 from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.group import TorchGroup, join
@@ -142,6 +144,9 @@ class TorchBackend(FastKernels):
     def no_grad(self) -> AbstractContextManager[Any]:
         return torch.no_grad()  # type: ignore[no-any-return]
 
+    def with_grad(self) -> AbstractContextManager[Any]:
+        return torch.enable_grad()  # type: ignore[no-any-return]
+
     def is_recording(self) -> bool:
         return bool(torch.is_grad_enabled())
 
@@ -153,6 +158,13 @@ class TorchBackend(FastKernels):
 
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
         x.grad = grad
+
+    def checkpoint_at(self, frame: FrameType) -> tuple[object, object] | None:
+        return wrappers.checkpoint_at(frame)
+
+    def data_parallel_ranks(self, parameter: Tensor) -> Sequence[int]:
+        running = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+        return () if running is None else self.uncompiled(wrappers.ddp_ranks)(running, parameter)
 
     # Tensors
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from polyshard.core.attention.call import Sequences
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.errors import InputError
 
 State = TypeVar("State", covariant=True)
 
@@ -32,7 +33,7 @@ class Cache:
         self.slots, self.capacity = slots, capacity
         self.filled = [0] * slots  # the tokens that each slot has seen
         self.states: dict[Stateful[Any], Any] = {}
-        self.replays: dict[str, Callable[..., Tensor]] = {}  # of `Backend.replayed`, by block
+        self.replays: dict[Any, Callable[..., Tensor]] = {}  # of `Backend.replayed`, by layer
 
     def forget(self) -> None:
         """Empty every slot, and keep the states' memory."""
@@ -65,6 +66,11 @@ class CachePass:
         """Return the layer's state. At its first use, the layer makes it from `details`."""
         states = self.cache.states
         if layer not in states:
+            if self.sequences.keys != self.sequences.queries:
+                raise InputError(
+                    f"a {type(layer).__name__} was put into the model during a generation, and has "
+                    "not seen the earlier tokens; replace only its weights, or generate again"
+                )
             states[layer] = layer.new_state(self.cache, *details)
         state: State = states[layer]
         return state

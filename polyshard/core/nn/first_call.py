@@ -10,7 +10,13 @@ from functools import partial
 from typing import Any
 
 from polyshard.core.backend import Tensor
-from polyshard.core.parallel.agreement import SEED_ALIKE, check_divided, check_same, sample
+from polyshard.core.parallel.agreement import (
+    SEED_ALIKE,
+    check_divided,
+    check_same,
+    check_unwrapped,
+    sample,
+)
 from polyshard.core.parallel.mappings import Mapping
 from polyshard.core.parallel.mesh import Mesh
 
@@ -30,7 +36,10 @@ def can_check(layer: type, mesh: Mesh) -> bool:
 
 
 class FirstCall:
-    """A mixin that checks a layer's first call in training, and its first in evaluation."""
+    """A mixin that checks a layer's first call in training, and its first in evaluation.
+
+    Every call also looks for a data-parallel wrapper, which takes no communication.
+    """
 
     checked_modes: tuple[tuple[bool, bool], ...] = ()
 
@@ -45,6 +54,8 @@ class FirstCall:
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Tensor:
         forward = super().forward  # type: ignore[misc]
+        if self.initial_sample:
+            check_unwrapped(self.mesh.tp, self.weight)
         if (mode := (self.training, self.ops.is_recording())) in self.checked_modes:
             return forward(*inputs, **named)
         y = self.ops.eager(_checked)(self, forward, *inputs, **named)

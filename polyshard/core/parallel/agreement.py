@@ -22,6 +22,7 @@ _SAMPLE = 64  # values of a floating tensor
 _TOLERANCE = 0.02  # of the largest. A GPU's kernels may round differently from rank to rank.
 
 SEED_ALIKE = "seed every rank alike before it makes its own layers, or use load_state_dict"
+_WRAP_ALIKE = "wrap only ranks that hold the same shards together, never a model from load or build"
 
 
 def check_same(groups: Sequence[Group], values: Mapping[str, Any], fix: str) -> None:
@@ -50,23 +51,33 @@ def check_same(groups: Sequence[Group], values: Mapping[str, Any], fix: str) -> 
             raise InputError(f"the ranks disagree: {name} {found}; {fix}")
 
 
-def check_divided(group: Group, shard: Tensor, initial_sample: list[float]) -> None:
+def check_unwrapped(group: Group, shard: Tensor) -> None:
+    """Raise if a data-parallel wrapper is running, and mixes the shards of `group`'s ranks."""
+    mixed = [rank for rank in group.backend.data_parallel_ranks(shard) if rank in group.ranks]
+    if len(mixed) > 1:
+        raise InputError(
+            f"DistributedDataParallel or DataParallel gives ranks {mixed} the same weights, and "
+            f"they must hold different shards; {_WRAP_ALIKE}, and load the weights again"
+        )
+
+
+def check_divided(group: Group, shard: Tensor, earlier: list[float]) -> None:
     """Raise if a broadcast has given all ranks of `group` the first one's `shard` of a matrix.
 
-    `initial_sample` is its `sample` when we last wrote it. If the first rank's has changed since
-    then, the user may have drawn equal values on every rank, which is legal and only warned of.
+    `earlier` is its `sample` when we last wrote or checked it. Unless the values descend from the
+    first rank's, the user has drawn equal ones on every rank, which is legal and only warned of.
     """
-    now, before = zip(*group.exchange([sample(group.backend, shard), initial_sample]), strict=True)
+    now, before = zip(*group.exchange([sample(group.backend, shard), earlier]), strict=True)
     is_regular = len(set(now[0])) <= 2  # such as zeros or an identity
     if group.size == 1 or now == before or is_regular or any(each != now[0] for each in now):
         return
     text = (
         f"ranks {list(group.ranks)} hold the same shard of a weight that they divide, as after "
-        "DistributedDataParallel or DataParallel over them; wrap only ranks that hold the same "
-        "shards together, never a model from load or build, and set weights with "
+        f"DistributedDataParallel or DataParallel over them; {_WRAP_ALIKE}, and set weights with "
         "polyshard.load_state_dict"
     )
-    if now[0] == before[0]:
+    were_distinct = any(each != before[0] for each in before) and len(now[0]) == len(before[0])
+    if were_distinct and math.dist(now[0], before[0]) < math.hypot(*before[0]) / 2:
         raise InputError(text)
     _warn_once(text)
 

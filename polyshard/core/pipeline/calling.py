@@ -1,6 +1,9 @@
 """Calling a model that is divided among ranks as if it were one differentiable module."""
 
+import sys
+import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from polyshard.core.backend import Tensor
@@ -32,7 +35,7 @@ def _call_across_ranks(stage: Stage, batch: Batch) -> dict[Exposed, Tensor]:
     ops, given = stage.ops, batch.given
     leaves = {name: ops.detach(x, requires_grad=True) for name, x in given.items()}
     hooks = UsersBackward(stage)
-    executor = Executor(stage, [replace(batch, given=leaves)], hooks, stage.recomputed)
+    executor = Executor(stage, [replace(batch, given=leaves)], hooks, _recomputed(stage))
     executor.run(schedules.forward_only)
 
     tensors = dict(executor.exposed)
@@ -51,6 +54,18 @@ def _call_across_ranks(stage: Stage, batch: Batch) -> dict[Exposed, Tensor]:
     anchor = ops.detach(ops.widen(ops.zeros([1], executor.like)), requires_grad=True)
     anchor = ops.apply(resume, anchor, *given.values())
     return {name: ops.apply(_Deposit(resume, name, x), anchor) for name, x in tensors.items()}
+
+
+def _recomputed(stage: Stage) -> set[str]:
+    """Return the blocks that keep only their inputs, which inside a user's checkpoint all do.
+
+    The framework would otherwise repeat the whole call for each block's backward pass, and the
+    ranks of a pipeline would do so at different times.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    if any(map(stage.ops.checkpoint_at, frames)):
+        return {block.path for block in stage.blocks}
+    return stage.recomputed
 
 
 def _on_every_stage(executor: Executor, mine: dict[Exposed, Tensor]) -> dict[Exposed, Tensor]:
@@ -93,7 +108,7 @@ class _Resume:
             for name, x in self.grads.items()
         }
         self.grads.clear()
-        with self.hooks.running():
+        with self.hooks.running(), ops.with_grad() if executor.recomputed else nullcontext():
             executor.run(schedules.backward_only)
         executor.given_grads = {}
         given = batch.given.values()

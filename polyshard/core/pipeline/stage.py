@@ -158,6 +158,9 @@ class Stage(Module):
         if self.prefetcher:
             self.prefetcher.fetch(block.path, (each.path for each in upcoming))
 
+    def after_backward(self) -> None:
+        """Act once a user's backward pass across ranks has left its gradients."""
+
     def run(self, batch: Batch) -> Tensor:
         """Compute the wanted tensor as one autograd graph, where this is the only stage.
 
@@ -224,9 +227,10 @@ class Stage(Module):
         if batch.cache is None or not block.is_layer or batch.tokens > len(batch.lengths):
             return self.module_of(block)
         replays = batch.cache.cache.replays
-        if block.path not in replays:
-            replays[block.path] = self.ops.replayed(self.module_of(block))
-        return replays[block.path]
+        module = self.module_of(block)  # which a user may replace between two steps
+        if module not in replays:
+            replays[module] = self.ops.replayed(module)
+        return replays[module]
 
     # Parameters
 

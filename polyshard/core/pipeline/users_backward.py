@@ -45,6 +45,7 @@ class UsersBackward(BlockHooks):
                 so_far = stage.sliced_gradients.get(grad.name)
                 total = grad.tensor if so_far is None else so_far.tensor + grad.tensor
                 stage.sliced_gradients[grad.name] = replace(grad, tensor=total)
+        stage.after_backward()
 
     def on_boundary(self, block: Block, x: Tensor) -> None:
         def refuse_stray_gradient() -> None:

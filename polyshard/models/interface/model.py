@@ -25,6 +25,7 @@ from polyshard.core.pipeline.executor import RESULT
 from polyshard.core.pipeline.micro_batches import micro_batch
 from polyshard.core.pipeline.placement import Placement, Written
 from polyshard.core.pipeline.stage import Stage
+from polyshard.models.interface.call_numbers import next_call
 from polyshard.models.interface.config import Config
 from polyshard.models.interface.keywords import without_neutral
 from polyshard.models.interface.output import Output, hidden_states
@@ -121,6 +122,9 @@ class Model(Stage):
         extras = call.arguments.pop("token_inputs", {})
         self.checks.before_call(self, call.arguments | extras | more)
 
+    def after_backward(self) -> None:
+        self.checks.after_backward(self)
+
     def _batch(
         self, samples: Sequence[Sample], given: Mapping[str, Tensor], wanted: str = "output"
     ) -> Batch:
@@ -141,9 +145,8 @@ class Model(Stage):
             replace(s, place=i, source=s.source and replace(s.source, place=i))
             for i, s in enumerate(samples, first)
         ]
-        if self.training:
-            self.calls += 1
-        step = Step(seed=self.seed, number=self.calls, count=count)
+        seed, number = next_call(self)
+        step = Step(seed=seed, number=number, count=count)
         batch = micro_batch(self.mesh, numbered, numbered[0], step, wanted=wanted)
         return replace(batch, given={k: self._own_rows(k, x, batch) for k, x in given.items()})
 
