@@ -1,7 +1,7 @@
 """A training loop of your own in PyTorch, under any layout.
 
 polyshard launch --nproc 2 examples/loop_torch.py --pp 2
-torchrun --nproc-per-node 2 examples/loop_torch.py --dp 2
+torchrun --nproc-per-node 2 examples/loop_torch.py --dp 2 --zero 3
 """
 
 import argparse
@@ -13,14 +13,17 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 import polyshard
 
 parser = argparse.ArgumentParser()
-for axis in ("tp", "pp", "dp"):
+for axis in ("tp", "pp", "dp", "cp"):
     parser.add_argument(f"--{axis}", type=int, default=1)
+parser.add_argument("--zero", type=int, default=0, help="the ZeRO level")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--device", default="auto")
 parser.add_argument("--save", help="a new folder for the trained model")
 args = parser.parse_args()
 
-mesh = polyshard.init("torch", tp=args.tp, pp=args.pp, dp=args.dp, device=args.device)
+mesh = polyshard.init(
+    "torch", tp=args.tp, pp=args.pp, dp=args.dp, cp=args.cp, zero=args.zero, device=args.device
+)
 spec = polyshard.LlamaSpec(
     vocab_size=256,
     hidden_size=64,
@@ -36,15 +39,12 @@ dataset = TensorDataset(torch.tensor(text[: args.steps * 8 * 64]).reshape(-1, 64
 # Replicas read different rows. The ranks of one replica read the same.
 sampler = DistributedSampler(dataset, mesh.dp.size, mesh.dp.rank, shuffle=False)
 loader = DataLoader(dataset, batch_size=8 // mesh.dp.size, sampler=sampler)
-optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-6, weight_decay=0.01)
+trainer = polyshard.Trainer(model, lr=3e-3, eps=1e-6, micro_batch_size=2)
 
-for step, (ids,) in enumerate(loader, 1):
-    loss = polyshard.forward_backward(model, input_ids=ids, labels=ids, micro_batch_size=2)
-    norm = polyshard.clip_grad_norm(model, 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
+for (ids,) in loader:
+    metrics = trainer.step(input_ids=ids, labels=ids)
     if mesh.rank == 0:
-        print(f"step {step} loss {loss:.6f} norm {norm:.4f}", flush=True)
+        print("step {step} loss {loss:.6f} norm {grad_norm:.4f}".format(**metrics), flush=True)
 
 if args.save:
-    polyshard.save(model, args.save, tokenizer)
+    trainer.save(args.save, tokenizer)

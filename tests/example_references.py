@@ -13,10 +13,10 @@ TEXT = "\n".join(topics.values()).encode()  # the examples' data, which varies w
 STEPS = 20
 
 
-def _train(parameters, loss_of, batches, **options):
+def _train(parameters, loss_of, batches, groups=None, **options):
     import torch
 
-    optimizer, losses = torch.optim.AdamW(parameters, **options), []
+    optimizer, losses = torch.optim.AdamW(groups or parameters, **options), []
     for batch in batches:
         (loss := loss_of(batch)).backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0)
@@ -27,8 +27,8 @@ def _train(parameters, loss_of, batches, **options):
 
 
 @functools.cache
-def loop_losses():
-    """The losses of loop_torch.py and of its twins for the other frameworks."""
+def loop_losses(by_trainer=False):
+    """The losses of loop_torch.py and its twins. The released ones use their framework's AdamW."""
     import torch
     import transformers
 
@@ -39,7 +39,11 @@ def loop_losses():
     model.load_state_dict({k: torch.tensor(x) for k, x in merge([shards(ours.declared())]).items()})
     batches = torch.tensor(list(TEXT[: STEPS * 8 * 64])).reshape(STEPS, 8, 64)
     parameters = list(model.parameters())
-    return _train(parameters, lambda ids: model(ids, labels=ids).loss, batches, lr=3e-3, eps=1e-6)
+    groups, options = None, {"lr": 3e-3, "eps": 1e-6}
+    if by_trainer:
+        groups = [{"params": [p], "weight_decay": 0.1 if p.ndim > 1 else 0.0} for p in parameters]
+        options["betas"] = 0.9, 0.95
+    return _train(parameters, lambda ids: model(ids, labels=ids).loss, batches, groups, **options)
 
 
 @functools.cache

@@ -42,17 +42,17 @@ def test_the_loops_reach_the_same_losses(backend, launcher):
     script = EXAMPLES / f"loop_{backend}.py"
     assert len(script.read_text().splitlines()) < 80
     words = {
-        "none": [sys.executable, script],
+        "none": [sys.executable, script, "--cp=1", "--zero=3"],
         "ours": [
             *command("launch", "--nproc=2"),
             script,
-            "--tp=2" if backend == "paddle" else "--pp=2",
+            {"paddle": "--tp=2", "torch": "--cp=2"}.get(backend, "--pp=2"),
         ],
-        "its own": [*own_launcher(backend), script, "--dp=2"],
+        "its own": [*own_launcher(backend), script, "--dp=2", "--zero=3"],
     }[launcher]
     losses = curve(*words, "--save=saved", "--device=cpu")
     assert losses[-1] < losses[0] - 2
-    assert_close(losses, loop_losses(), 1e-4)
+    assert_close(losses, loop_losses(by_trainer=True), 1e-4)
     assert polyshard.load("saved", polyshard.init(backend, device="cpu")).spec.hidden_size == 64
 
 

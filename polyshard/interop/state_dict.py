@@ -15,7 +15,7 @@ from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.nn.first_call import FirstCall
 from polyshard.core.nn.module import walk
-from polyshard.core.parallel import mappings
+from polyshard.core.parallel import buckets, mappings
 from polyshard.core.parallel.agreement import SEED_ALIKE, check_same
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Split
@@ -58,7 +58,7 @@ def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
     with ops.no_grad():
         for tie, x in _by_tie(entries).items():
             values = x.share_of(_on_host(ops, whole[sources[tie]]))
-            ops.overwrite(x.tensor, ops.cast(ops.tensor(values, x.tensor), x.tensor))
+            x.fill(ops, values)
     for _, layer in walk(ops, module, ""):
         if isinstance(layer, Model):
             layer.checks.record_initial_shards(layer)
@@ -74,6 +74,8 @@ class _Entry:
     tie: str  # the same for all names of one tensor, on all stages
     declared: Parameter | None  # if it is in one of our layers
     is_parameter: bool  # or else a buffer, which may differ between ranks
+    master: Parameter | None = None  # a trainer's fp32 copy, which must follow a load
+    sliced: Parameter | None = None  # at ZeRO-3 this has the values, and `tensor` is only a buffer
 
     @property
     def shape(self) -> Shape | None:
@@ -88,7 +90,11 @@ class _Entry:
         """Return a copy of the whole tensor, gathered from the ranks that hold its shards."""
         if self.shape is None:
             return self.tensor
-        whole = own = ops.detach(self.tensor)
+        own = ops.detach(self.tensor)
+        if self.sliced:
+            slices = self.sliced.replicas.all_gather(ops.cast(self.sliced.tensor, own))
+            own = slices.reshape([-1, *own.shape[1:]])[: own.shape[0]]
+        whole = own
         if p := self.declared:
             sharding, stack = p.sharding, p.sharding.stack
             if stack:
@@ -102,6 +108,17 @@ class _Entry:
                 whole = ops.permute(whole, [1, 0])
             whole = whole.reshape([-1]).reshape(list(self.shape))  # row by row, for safetensors
         return copy.deepcopy(ops.detach(whole))
+
+    def fill(self, ops: Backend, shard: Array) -> None:
+        """Write this rank's shard into every tensor that holds it, or some of its rows."""
+        if not self.sliced:
+            ops.overwrite(self.tensor, ops.cast(ops.tensor(shard, self.tensor), self.tensor))
+        if held := self.sliced or self.master:
+            values = ops.cast(ops.tensor(shard, held.tensor), held.tensor)
+            is_whole = held.rows is None
+            ops.overwrite(
+                held.tensor, values if is_whole else buckets.share_of(held.replicas, values)
+            )
 
     def share_of(self, whole: Array) -> Array:
         """Return this rank's shard of the whole tensor."""
@@ -124,29 +141,56 @@ def _entries(module: Any) -> tuple[dict[str, _Entry], Group]:
     mesh = mesh_of(module)
     declared: dict[int, Parameter] = {}  # by the id of a tensor, as are the ties
     ties: dict[int, str] = {}
+    in_models: dict[
+        tuple[int, str], _Entry
+    ] = {}  # by the id of a layer, and the tensor's name there
     stages: Group = Solo(mesh.backend, [mesh.rank])
     for path, layer in walk(mesh.backend, module, ""):
         if isinstance(layer, Stage):
             if layer.mesh.pp.size > 1:
                 stages = layer.mesh.pp
+            in_models |= _entries_of_stage(layer, path)
             ties |= {id(p.tensor): f"{path}:{p.name}" for p in layer.declared()}
         for leaf, sharding in layer.shardings.items():
             tensor = getattr(layer, leaf)
             declared[id(tensor)] = Parameter(layer.mesh, f"{path}.{leaf}", tensor, sharding)
+    by_tie = {entry.tie: entry for entry in in_models.values()}
     parameters = {id(tensor) for _, tensor in module.named_parameters()}
     entries = {}
     for name, value in module.state_dict().items():
         # The dict's own tensors may be detached, and so not be known as ours or as tied.
-        found = functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+        *path_to_owner, leaf = name.split(".")
+        owner = functools.reduce(lambda x, part: getattr(x, part, None), path_to_owner, module)
+        found = getattr(owner, leaf, None)
         tensor = found if id(found) in parameters else value
         key = id(tensor)
-        entries[name] = _Entry(
-            tensor,
-            tie=ties.setdefault(key, name),
-            declared=declared.get(key),
-            is_parameter=key in parameters,
+        tie = ties.setdefault(key, name)
+        entries[name] = (
+            in_models.get((id(owner), leaf))
+            or by_tie.get(tie)  # a model's weight that a user's layer holds too
+            or _Entry(tensor, tie, declared.get(key), is_parameter=key in parameters)
         )
     return entries, stages
+
+
+def _entries_of_stage(stage: Stage, path: str) -> dict[tuple[int, str], _Entry]:
+    """Return a model's entries by their layers, since at ZeRO-3 several layers share a tensor."""
+    slices = {p.name: p for p in stage.weights() if stage.mesh.layout.zero == 3}
+    entries = {}
+    for block in stage.blocks:
+        held = {id(p.tensor): p for p in stage.declared([block])}
+        for _, layer in walk(stage.ops, stage.module_of(block), ""):
+            for leaf in layer.shardings:
+                if p := held.get(id(getattr(layer, leaf))):
+                    entries[id(layer), leaf] = _Entry(
+                        p.tensor,
+                        f"{path}:{p.name}",
+                        p,
+                        is_parameter=True,
+                        master=stage.masters.get(p.name),
+                        sliced=slices.get(p.name),
+                    )
+    return entries
 
 
 def _gather_parts(group: Group, x: Tensor, dim: int, parts: Sequence[Split]) -> Tensor:

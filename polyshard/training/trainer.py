@@ -1,24 +1,27 @@
-"""The training step, as every rank runs it."""
+"""The training step, as every rank runs it, for the command and for a user's own loop."""
 
 from __future__ import annotations
 
 import math
 import time
+import uuid
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from polyshard.core.backend import Array
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Balancing, Step
-from polyshard.core.errors import RunError
+from polyshard.core.errors import InputError, RunError, suggest
 from polyshard.core.optim.loss_scaling import LossScaler
-from polyshard.core.optim.master_weights import MasterWeights
+from polyshard.core.optim.master_weights import MasterWeights, follow_model
 from polyshard.core.optim.optimizer import Optimizer, Update
+from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.grad_norm import clipping, squared_norm
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.reducer import Reducer
@@ -29,9 +32,18 @@ from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.models.interface.model import Model
+from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective, prepare
-from polyshard.training.config import TrainConfig
+from polyshard.objectives.preparation import Beginning, Runner
+from polyshard.storage.hub import Source
+from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.training.config import TrainConfig, flatten
+from polyshard.training.divided_loss import WatchedLoss, is_built_in
 from polyshard.training.load_balance import ExpertLoad
+from polyshard.training.own_loop import adoption, gradients, keys, starting_weights
+from polyshard.training.own_loop import folder as loop_folder
+from polyshard.training.own_loop.inputs import local_batch
+from polyshard.training.own_loop.starting_weights import RunnerWithStart, StartingWeights
 from polyshard.training.profile import Profile
 from polyshard.weights.checkpoints.reading import Checkpoint
 
@@ -70,7 +82,40 @@ class _Totals(NamedTuple):
 
 
 class Trainer(BlockHooks):
-    """The parts of a step, joined: the objective, the executor, the reducer and the optimizer."""
+    """Trains a model from `polyshard.load` or `polyshard.build`, as `polyshard train` does.
+
+    It takes the keys of [train], and the pipeline's `schedule`. Every rank makes one, and makes the
+    same calls. It joins the parts of a step: the objective, the executor, the reducer and the
+    optimizer.
+    """
+
+    objective: Objective
+    recomputed: set[str]
+
+    def __init__(self, model: Model, *, schedule: str = "1f1b", **settings: Any) -> None:
+        if not isinstance(model, Model):
+            raise InputError(
+                f"Trainer takes a model from polyshard.load or polyshard.build, not a "
+                f"{type(model).__name__}"
+            )
+        known = [name for name in schedules.SCHEDULES if name != "interleaved"]  # it needs chunks
+        if schedule not in known:
+            raise InputError(f"unknown schedule {schedule!r}; {suggest(str(schedule), known)}")
+        config = keys.read(model, settings)
+        given = keys.recorded(config) | {"schedule": schedule}
+        check_same([model.mesh.world], given, "give the Trainer the same on every rank")
+        check_head(config.make_objective(), model.spec)
+        precision = adoption.choose_precision(model, config.precision)
+        frozen = adoption.choose_frozen(model, config)
+        adoption.adopt(model, precision, frozen)
+        self._assemble(model, config, schedule)
+        self.zero_grad()
+        model.recomputed = self.recomputed
+        self._settings = settings
+        self._loop = model.mesh.world.exchange(uuid.uuid4().hex[:16])[0]
+        self._parameters = adoption.fingerprint(model)
+        self._start = StartingWeights(model) if self.objective.needs_starting_model else None
+        self._begin_objective(stored=None)
 
     @classmethod
     def of_run(
@@ -103,6 +148,8 @@ class Trainer(BlockHooks):
         self.masters = MasterWeights(model, optimizer or config.make_optimizer())
         self.scaler = LossScaler(model.mesh.precision)
         self.updates = 0
+        self.steps_done = 0  # by `step`. The command numbers its own
+        self._must_watch_loss = model.mesh.tp.size > 1 and not is_built_in(self.objective)
         self.load = ExpertLoad(model, config.freeze)
         self.profile: Profile | None = None  # during the steps that are traced
         self.recomputed = model.placement.recomputed(config.recompute)
@@ -121,7 +168,141 @@ class Trainer(BlockHooks):
         self.totals = _Totals()
         self.reported: dict[str, float] = {}
 
-    def take_step(self, number: int, samples: Sequence[Sample]) -> Metrics:
+    # A loop of the user's own
+
+    def step(self, **inputs: Any) -> dict[str, Any]:
+        """Take a step on the keywords of a call, and return its metrics as the command logs them.
+
+        Each replica gives its own rows. Without inputs, it applies the gradients that `backward`
+        has left in the model.
+        """
+        model, number = self.model, self.steps_done + 1
+        if number > self.config.steps:
+            raise InputError(f"all {self.config.steps} steps have been taken; give a larger steps")
+        model.mesh.world.together(self._check_model)
+        gradients.check_source(model, has_inputs=bool(inputs))
+        follow_model(model)
+        if self._start:
+            self._start.hold()
+        if not inputs:
+            line = self._apply_gradients(number)
+        else:
+            local = local_batch(model, self.objective, inputs)
+            with adoption.training_mode(model):
+                line = self.take_step(number, local.map(self.preparation.runner.arrange)).as_line()
+        self.steps_done = number
+        return line
+
+    def zero_grad(self) -> None:
+        """Discard the gradients that `backward` has left. A step does this for those it applies."""
+        gradients.take(self.model)
+
+    def save(self, folder: Source, tokenizer: Tokenizer | None = None) -> None:
+        """Write a checkpoint to `folder`, in place of this loop's last one there."""
+        model = self.model
+        model.mesh.world.together(self._check_model)
+        state = self.state() | {
+            "step": self.steps_done,
+            "identity": flatten({"train": self.config.identity, loop_folder.LOOP: self._loop}),
+            "settings": keys.recorded(self.config),
+            "seed": model.seed,
+            "calls": model.calls,
+        }
+        files = self.preparation.files() if model.mesh.rank == 0 else {}
+        loop_folder.write(folder, model, self._tensors(), state, tokenizer, files)
+
+    def restore(self, folder: Source) -> int:
+        """Go on from what `save` or the command wrote to `folder`, and return its number of steps.
+
+        A setting that this trainer was not given takes the value that it had then.
+        """
+        model, world = self.model, self.model.mesh.world
+        world.together(self._check_model)
+        checkpoint = loop_folder.open_to_resume(folder, model)
+        state = checkpoint.training
+        assert state is not None
+        of_run = state.get("config", {})  # which only the command records
+        loop_folder.check_identity(checkpoint, flatten({"train": self.config.identity}))
+        if of_run and self._start:
+            raise InputError(
+                f"{checkpoint.source} has no copy of the model that its run began from, which this "
+                "objective needs; go on with `polyshard train`"
+            )
+        settings = keys.inherited(
+            self.config, self._settings, of_run.get("train") or state["settings"]
+        )
+        config = keys.read(model, settings)
+        world.together(lambda: loop_folder.check_kinds(checkpoint, self._tensors()))
+
+        self.config, self.objective = config, config.make_objective()
+        self.masters.optimizer = config.make_optimizer()
+        self.zero_grad()
+        loop_folder.fill_from_base(checkpoint, model, self.masters.weights)
+        for copy in self._start.hold() if self._start else ():
+            copy.fill(partial(_read, checkpoint, starting_weights.KIND))
+        self.load_state(checkpoint)
+        self._begin_objective(checkpoint.file_paths)
+        model.checks.record_initial_shards(model)
+        model.seed, model.calls = (of_run or state)["seed"], state.get("calls", 0)
+        self._loop = state["identity"].get(loop_folder.LOOP, self._loop)
+        self.steps_done = int(state["step"])
+        checkpoint.release()
+        return self.steps_done
+
+    def _tensors(self) -> dict[str, list[Parameter]]:
+        starting = {starting_weights.KIND: self._start.hold()} if self._start else {}
+        return self.masters.tensors() | starting
+
+    def _begin_objective(self, stored: Mapping[str, Path] | None) -> None:
+        """Prepare the objective for samples that are not known ahead."""
+        arrange = partial(self.objective.arrange, spec=self.model.spec)
+        parts = self.model, self.config.micro_batch_size, arrange, self
+        runner = Runner(*parts)
+        if self._start:
+            runner = RunnerWithStart(*parts, start=self._start)
+            stored = stored or {}  # no figures are kept, so each step computes its own
+        self.preparation = self.objective.preparation(runner)
+        self.preparation.begin(Beginning(stored=stored))
+
+    def _check_model(self) -> None:
+        now = adoption.fingerprint(self.model)
+        if changed := sorted(name for name, *_ in now ^ self._parameters):
+            raise InputError(
+                f"{changed[0]} was added, replaced, frozen or unfrozen after this Trainer was "
+                "made; make a new Trainer"
+            )
+
+    def _apply_gradients(self, number: int) -> dict[str, Any]:
+        config = self.config
+        if self.scaler.is_on:
+            raise InputError(
+                "in fp16 the Trainer must scale the loss, and so compute it; give the step inputs, "
+                'or use precision "bf16"'
+            )
+        if config.balance_loss or config.balance_bias_rate:
+            raise InputError(
+                "balance_loss and balance_bias_rate act only in a step with inputs; leave them out "
+                "of the Trainer, and give balance_loss to the model's call"
+            )
+        self.grads = gradients.take(self.model)
+        square = squared_norm(self.model.mesh, self.grads)
+        self.norm = math.sqrt(self.model.ops.numpy(square).item())
+        if not math.isfinite(self.norm):
+            raise Diverged(
+                f"step {number} has gradient norm {self.norm}; check the loss, or try an lr below "
+                f"{config.lr:g}"
+            )
+        self._update_weights(number)
+        return {
+            "step": number,
+            "grad_norm": self.norm,
+            "lr": config.learning_rate(number),
+            "peak_memory": self.model.ops.peak_memory(),
+        }
+
+    # The step itself, which the command takes directly
+
+    def take_step(self, number: int, samples: Sequence[Sample] | LocalBatch) -> Metrics:
         """Take one step. This rank reads only its own share of the step's `samples`."""
         start, scale = time.perf_counter(), self.scaler.scale
         loss = self.forward_backward(number, samples)
@@ -142,11 +323,15 @@ class Trainer(BlockHooks):
             reported=self.reported,
         )
 
-    def forward_backward(self, number: int, samples: Sequence[Sample]) -> float:
+    def forward_backward(self, number: int, samples: Sequence[Sample] | LocalBatch) -> float:
         """Leave the step's reduced gradient in `grads`, and return its loss."""
         model, config, ops = self.model, self.config, self.model.ops
         with self.span("read samples"):
-            local = self.preparation.runner.read(samples)
+            local = (
+                samples
+                if isinstance(samples, LocalBatch)
+                else self.preparation.runner.read(samples)
+            )
         with self.span("prepare samples"):
             local = self.preparation.before_step(local)
         self.totals = self._count(local)
@@ -154,10 +339,11 @@ class Trainer(BlockHooks):
         if not self.totals.divisor:
             return 0.0
         terms = self.totals.documents * len(self.load.layers)
+        watched = WatchedLoss(self.objective, model.mesh) if self._must_watch_loss else None
         step = Step(
             seed=model.seed,
             number=number,
-            objective=self.objective,
+            objective=watched or self.objective,
             count=self.totals.divisor,
             dropout=config.dropout if self.objective.uses_dropout else "off",
             one_backward=True,
@@ -180,6 +366,9 @@ class Trainer(BlockHooks):
         figures = ops.concat([square, ops.cast(executor.metrics(), square)], 0)
         square, *values = ops.numpy(figures).tolist()  # the one wait for the passes to end
         self.norm = math.sqrt(square) / self.scaler.scale
+        if watched:  # only until a step has not overflowed, since it makes the host wait
+            watched.check(executor.total_loss())
+            self._must_watch_loss = not math.isfinite(self.norm)
         means = dict(zip(executor.metric_names, values, strict=True))
         self.reported = dict(self.objective.step_metrics(means))
         if step.balancing:
@@ -219,13 +408,17 @@ class Trainer(BlockHooks):
                 f"step {number} has loss {loss} and gradient norm {norm}; "
                 f"try {fix}a train.lr below {config.lr:g}"
             )
-        self.updates += 1
-        factor = clipping(norm, config.clip_norm or math.inf) / self.scaler.scale
-        self.masters.update(self.grads, Update(self.updates, config.learning_rate(number), factor))
+        self._update_weights(number)
         if config.balance_bias_rate:
             self.load.move_biases(self.masters, config.balance_bias_rate)
         self.scaler.note_update()
         return norm
+
+    def _update_weights(self, number: int) -> None:
+        config = self.config
+        self.updates += 1
+        factor = clipping(self.norm, config.clip_norm or math.inf) / self.scaler.scale
+        self.masters.update(self.grads, Update(self.updates, config.learning_rate(number), factor))
 
     def state(self) -> dict[str, Any]:
         """Return the part of a checkpoint's training state that is the trainer's own."""

@@ -33,7 +33,9 @@ class MasterWeights:
             if model.prefetcher:  # ZeRO-3's slices are the only copy
                 self.by_name[p.name] = model.prefetcher.slices[p.name]
             elif p.trainable and mesh.precision != "fp32":
-                self.by_name[p.name] = zero.zero_state(p)
+                if p.name not in model.masters:
+                    model.masters[p.name] = zero.zero_state(p)
+                self.by_name[p.name] = model.masters[p.name]
             else:
                 self.by_name[p.name] = p
             kinds = optimizer.state_names(p) if p.trainable else ()
@@ -100,3 +102,18 @@ class MasterWeights:
             for bucket in buckets.fill(values, lambda pair: pair[0].bucket_size):
                 for wait in zero.begin_gather(bucket):
                     wait()
+
+
+def follow_model(model: Stage) -> None:
+    """Give the master weights each value that has been changed in the model since it was published.
+
+    The others keep the digits that the model's type has no room for. The host does not wait.
+    """
+    ops = model.ops
+    for p in model.declared() if model.masters else ():
+        if master := model.masters.get(p.name):
+            with ops.no_grad():
+                now = ops.detach(p.tensor)
+                now = ops.widen(now if master.rows is None else buckets.share_of(p.replicas, now))
+                is_same = ops.cast(ops.widen(ops.cast(master.tensor, p.tensor)) == now, now)
+                ops.overwrite(master.tensor, master.tensor * is_same + now * (1 - is_same))

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from polyshard.core import paths
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
@@ -22,7 +23,6 @@ from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Sharding
 from polyshard.core.parallel.zero import Prefetcher
-from polyshard.core.paths import parent
 from polyshard.core.pipeline.placement import Block, Placement, Route
 from polyshard.core.pipeline.split_backward import SplitBackward
 
@@ -51,9 +51,7 @@ class Stage(Module):
         if placement.frozen.conversion:
             self.convert(placement.frozen.conversion)
         if mesh.layout.zero == 3:
-            held = {block.path: self.declared([block]) for block in self.blocks}
-            layers = {block.path for block in self.blocks if block.is_layer}
-            self.prefetcher = Prefetcher(held, layers)
+            self._slice_weights()
 
     # Building
 
@@ -71,12 +69,72 @@ class Stage(Module):
         for block in self.blocks:
             module = self.module_of(block)
             before = dict(walk(self.ops, module, block.path))
+            if self.prefetcher:  # or freezing a block's weights would freeze other blocks' too
+                self._renew(block, {})
             mesh = replace(self._mesh_of(block), layer_numbers=None, precision=precision)
             conversion.convert(before, mesh, self.current)
             self._bind(block, module)
             if mesh.layout.zero == 3:
                 after = walk(self.ops, module, block.path)
-                buffers.share(block, [layer for path, layer in after if path not in before])
+                own = [layer for path, layer in after if self.prefetcher or path not in before]
+                buffers.share(block, own)
+        if self.prefetcher:
+            self._slice_weights()
+
+    def retype(self, precision: str, frozen: Collection[str]) -> None:
+        """Give all parameters a precision, and freeze those of some names.
+
+        One whose type changes is replaced by an unfilled one. ZeRO-3's slices keep their values.
+        """
+        self._head_mesh = replace(self._head_mesh, precision=precision)
+        for _, layer in walk(self.ops, self, ""):
+            layer.mesh = replace(layer.mesh, precision=precision)
+        buffers, made = _Buffers(self.blocks), dict[int, tuple[Tensor, Tensor]]()
+        for block in self.blocks:
+            self._renew(block, {} if self.prefetcher else made)
+            for p in self.declared([block]):
+                if p.name in frozen:
+                    self.ops.freeze(p.tensor)
+            if self.prefetcher:
+                buffers.share(block, [x for _, x in walk(self.ops, self.module_of(block), "")])
+        if self.prefetcher:
+            self._slice_weights()
+
+    def _renew(self, block: Block, made: dict[int, tuple[Tensor, Tensor]]) -> None:
+        """Replace a block's tensors that are ZeRO-3's buffers, or not in their layers' precision.
+
+        `made` collects each old tensor and its new one, so that tied weights stay tied.
+        """
+        ops = self.ops
+        for _, layer in walk(ops, self.module_of(block), ""):
+            for leaf, sharding in layer.shardings.items():
+                old = getattr(layer, leaf)
+                precision = "fp32" if sharding.in_fp32 else layer.mesh.precision
+                if not self.prefetcher and old.dtype == ops.parameter((1,), precision).dtype:
+                    continue
+                if id(old) not in made:
+                    made[id(old)] = old, ops.parameter(tuple(old.shape), precision)
+                setattr(layer, leaf, made[id(old)][1])
+                if not ops.requires_grad(old):
+                    ops.freeze(getattr(layer, leaf))
+
+    def _slice_weights(self) -> None:
+        """Make ZeRO-3's slices, with the values of any that the stage has had until now."""
+        held = {block.path: self.declared([block]) for block in self.blocks}
+        layers = {block.path for block in self.blocks if block.is_layer}
+        before, self.prefetcher = self.prefetcher, Prefetcher(held, layers)
+        if before is None:
+            return
+        for path, parameters in held.items():
+            names = {p.name for p in parameters}
+            # A weight that is no longer tied has a new name, and the values of the one it had.
+            renamed = {paths.leaf(p.name): p.name for p in before.held[path] if p.name not in names}
+            for p in parameters:
+                is_own = paths.parent(p.name) == path and p.name not in before.slices
+                old = before.slices.get(renamed.get(paths.leaf(p.name), "") if is_own else p.name)
+                if old:
+                    new = self.prefetcher.slices[p.name].tensor
+                    self.ops.overwrite(new, self.ops.cast(old.tensor, new))
 
     def compile_layers(self) -> None:
         """Compile each layer in place. Layers that are alike share their graphs."""
@@ -136,7 +194,9 @@ class Stage(Module):
         for depth, name in enumerate(names, 1):
             if not hasattr(owner, name):
                 prefix = ".".join(names[:depth])
-                total = sum(b.is_layer and parent(b.path) == prefix for b in self.placement.blocks)
+                total = sum(
+                    b.is_layer and paths.parent(b.path) == prefix for b in self.placement.blocks
+                )
                 setattr(owner, name, Layers(self.mesh, total) if total else Container(self.mesh))
             owner = getattr(owner, name)
         setattr(owner, leaf, module)

@@ -17,6 +17,7 @@ from safetensors.numpy import save_file
 from polyshard.console import warn_once
 from polyshard.core.backend import DTYPES, Array
 from polyshard.core.errors import InputError, RunError
+from polyshard.core.optim.master_weights import follow_model
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.lora.adapter import adapter_of
@@ -50,44 +51,54 @@ def save(model: Model, folder: Source, tokenizer: Tokenizer | None = None) -> No
     path, world = expand(folder).resolve(), model.mesh.world
 
     def check() -> None:
-        if not isinstance(tokenizer, Tokenizer | None):
-            raise InputError(f"tokenizer is {tokenizer!r}; give one from polyshard.load_tokenizer")
-        undeclared = model.all_parameters()[len(model.declared()) :]
-        if undeclared:
-            raise InputError(
-                f"a checkpoint has no place for the {undeclared[0].name}; merge it into the "
-                "model's own, or save the state_dict instead"
-            )
-        found = {p.name: p.sharding.pieces(p.name, 0) for p in model.declared()}
-        for name, sharding in model.bound.items():
-            built = {(piece.name, piece.shape) for piece in sharding.pieces(name, 0)}
-            if built != {(piece.name, piece.shape) for piece in found.get(name, ())}:
-                raise InputError(
-                    f"{name} has been removed or reshaped, so the model's spec no longer describes "
-                    "it; put the layer back, or save the state_dict instead"
-                )
+        check_savable(model, tokenizer)
         durable.check_free(path)
 
     world.together(check)
     draft = path.with_name(f".{path.name}.polyshard-partial")  # no user's folder has this name
     extras = extra_files(tokenizer, model.generation_config)
-    base, held = _base_and_changed_weights(model)
+    base, held = base_and_changed_weights(model)
     if not base:
         extras |= model.original
-    # A run prunes its checkpoints and may be deleted with the bases that it keeps.
-    is_in_run = base is not None and (isinstance(base, Checkpoint) or is_kept(base))
     saving = Saving(path, model, {"weight": held}, extras, draft=draft, base=base)
-    saving.finish(base_to_keep=base if is_in_run else None)
+    saving.finish(base_to_keep=base if base and is_in_run(base) else None)
 
 
-def _base_and_changed_weights(model: Model) -> tuple[Store | None, list[Parameter]]:
+def check_savable(model: Model, tokenizer: Tokenizer | None) -> None:
+    """Refuse a model that its spec no longer describes, or something that is no tokenizer."""
+    if not isinstance(tokenizer, Tokenizer | None):
+        raise InputError(f"tokenizer is {tokenizer!r}; give one from polyshard.load_tokenizer")
+    undeclared = model.all_parameters()[len(model.declared()) :]
+    if undeclared:
+        raise InputError(
+            f"a checkpoint has no place for the {undeclared[0].name}; merge it into the "
+            "model's own, or save the state_dict instead"
+        )
+    found = {p.name: p.sharding.pieces(p.name, 0) for p in model.declared()}
+    for name, sharding in model.bound.items():
+        built = {(piece.name, piece.shape) for piece in sharding.pieces(name, 0)}
+        if built != {(piece.name, piece.shape) for piece in found.get(name, ())}:
+            raise InputError(
+                f"{name} has been removed or reshaped, so the model's spec no longer describes "
+                "it; put the layer back, or save the state_dict instead"
+            )
+
+
+def is_in_run(base: Store) -> bool:
+    """Whether a base may vanish: a run prunes its checkpoints, and is deleted with its bases."""
+    return isinstance(base, Checkpoint) or is_kept(base)
+
+
+def base_and_changed_weights(model: Model) -> tuple[Store | None, list[Parameter]]:
     """Return the adapter's base and the parameters that differ from it, or else None and all.
 
     A user's loop may have changed any weight, so each is compared with the base's stored values.
     """
+    follow_model(model)
+    values = [model.masters.get(p.name, p) for p in model.weights()]  # unrounded, where they can be
     adapter = adapter_of(model)
     if not (adapter and model.base):
-        return None, model.declared()
+        return None, values
     changed = []
     base = None
     problem = ""
@@ -96,7 +107,7 @@ def _base_and_changed_weights(model: Model) -> tuple[Store | None, list[Paramete
         size = max(model.spec.vocab_size, base.spec().vocab_size)  # PEFT may have cut the tables
         spec = model.spec.model_copy(update={"vocab_size": size})
         weights = Weights(base, spec, adapter=adapter)
-        for p in model.declared():
+        for p in values:
             if not _is_unchanged(p, weights, model.mesh.precision):
                 changed.append(p.name)
     except InputError as error:
@@ -105,9 +116,9 @@ def _base_and_changed_weights(model: Model) -> tuple[Store | None, list[Paramete
     if any(problems):
         problem = next(filter(None, problems))
         warn_once(f"the adapter's base does not open any more, so it is saved too ({problem})")
-        return None, model.declared()
+        return None, values
     changed_on_any_rank = set().union(*names)
-    return base, [p for p in model.declared() if p.name in changed_on_any_rank]
+    return base, [p for p in values if p.name in changed_on_any_rank]
 
 
 def _is_unchanged(parameter: Parameter, weights: Weights, precision: str) -> bool:

@@ -1,0 +1,115 @@
+"""Making a model that is already filled into the one that the command would have built."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from polyshard.core.backend import Tensor
+from polyshard.core.errors import InputError
+from polyshard.core.optim.master_weights import follow_model
+from polyshard.core.parallel import buckets
+from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.shapes.backend import shape_mesh
+from polyshard.lora.adapter import adapter_of
+from polyshard.models.build import build_empty
+from polyshard.models.freezing import find_frozen, is_matched
+from polyshard.models.interface.model import Model
+from polyshard.training.config import TrainConfig
+from polyshard.training.load_balance import check_balancing
+
+
+def choose_precision(model: Model, precision: str) -> str:
+    """Resolve "auto", which leaves a 16-bit model as it is. Every rank calls this."""
+    mesh = model.mesh
+    if precision == "auto":
+        return mesh.auto_precision() if mesh.precision == "fp32" else mesh.precision
+    if precision != "fp32":
+        mesh.backend.check_precision(precision)
+    return precision
+
+
+def choose_frozen(model: Model, config: TrainConfig) -> set[str]:
+    """Return the names of the parameters that `freeze` matches, or that any rank has frozen."""
+    model.mesh.world.together(lambda: _check_parameters(model))
+    adapter = adapter_of(model)
+    matched = find_frozen(model.spec, config.freeze, adapter)
+    if config.balance_loss or config.balance_bias_rate:
+        check_balancing(build_empty(model.spec, shape_mesh()), config, matched, adapter)
+    # A user may have unfrozen some of an adapter's base, which only a pattern freezes again.
+    by_pattern = matched.parameters - find_frozen(model.spec, (), adapter).parameters
+    mine = {
+        p.name: not p.trainable
+        or p.name in by_pattern
+        or any(is_matched(name, config.freeze) for name in p.logical_names)
+        for p in model.declared()
+    }
+    everyone = model.mesh.world.exchange(mine)
+    frozen = {name for theirs in everyone for name, is_frozen in theirs.items() if is_frozen}
+    if all(frozen.issuperset(theirs) for theirs in everyone):
+        raise InputError("every weight is frozen, so nothing would train; freeze fewer")
+    return frozen
+
+
+def _check_parameters(model: Model) -> None:
+    declared = model.declared()
+    for p in model.all_parameters()[len(declared) :]:
+        raise InputError(
+            f"a Trainer has no place for the {p.name}; keep that layer outside the model, with an "
+            "optimizer of its own, or make it part of a spec"
+        )
+    if model.mesh.layout.zero == 3:
+        trains = {p.name: p.trainable for p in model.weights()}
+        if changed := [p.name for p in declared if p.trainable != trains[p.name]]:
+            raise InputError(
+                f"requires_grad was changed on {changed[0]}, but at zero=3 several layers take "
+                "turns in one tensor; leave that as it was, and give the Trainer freeze=[...]"
+            )
+
+
+def adopt(model: Model, precision: str, frozen: Collection[str]) -> None:
+    """Give the model its `precision`, freeze some parameters, and take the master weights.
+
+    The masters have the values from before any rounding, or those of an earlier trainer.
+    """
+    ops = model.ops
+    follow_model(model)
+    values = {p.name: p for p in model.weights()} | model.masters
+    model.retype(precision, frozen)
+    model.masters = {}
+    with ops.no_grad():
+        for p in model.weights():
+            source = values.pop(p.name)
+            if source.rows is not None and p.rows is None:  # an earlier trainer's slice
+                rows = source.replicas.all_gather(source.tensor).reshape([-1, *p.shape[1:]])
+                source = replace(p, tensor=rows[: p.shape[0]])
+            if source.tensor is not p.tensor:
+                ops.overwrite(p.tensor, ops.cast(ops.detach(source.tensor), p.tensor))
+            if p.trainable and precision != "fp32" and p.rows is None:
+                model.masters[p.name] = _master(p, source.tensor)
+
+
+def _master(p: Parameter, whole: Tensor) -> Parameter:
+    ops = p.mesh.backend
+    values = ops.widen(ops.detach(whole))
+    return p.as_state(buckets.share_of(p.replicas, values) if p.mesh.layout.zero else values * 1)
+
+
+def fingerprint(model: Model) -> set[tuple[str, int, bool]]:
+    """Return each parameter's name, its identity, and whether it trains."""
+    return {(p.name, id(p.tensor), p.trainable) for p in model.all_parameters()}
+
+
+@contextmanager
+def training_mode(model: Any) -> Iterator[None]:
+    """Have a model that is in eval mode train for a while."""
+    was_training = model.training
+    if not was_training:
+        model.train()
+    try:
+        yield
+    finally:
+        if not was_training:
+            model.eval()
