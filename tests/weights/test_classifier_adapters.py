@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -68,6 +69,9 @@ def assert_exported_rightly(source, expected):
 
 
 def adapted(mesh, source, folder):
+    """Return the logits of a changed adapter, and of its checkpoint. Replicas use ZeRO-3."""
+    if mesh.layout.dp > 1:
+        mesh = replace(mesh, layout=replace(mesh.layout, zero=3))
     model = polyshard.load(source, mesh, num_labels=3, seed=1)
     polyshard.add_lora(model, r=2)
     for parameter in model.weights():
@@ -76,11 +80,11 @@ def adapted(mesh, source, folder):
                 lambda piece: np.sin(np.indices(piece.shape).sum(0) ** 2)[piece.index] / 5
             )
     polyshard.save(model, folder)
-    return logits_of(model)
+    return logits_of(model), logits_of(polyshard.load(folder, mesh))
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("layout", ["tp=1", "tp=2,pp=2"])
+@pytest.mark.parametrize("layout", ["tp=1", "tp=2,pp=2", "dp=2,pp=2"])
 @pytest.mark.parametrize("is_classifier", [False, True])
 def test_the_head_trains_and_is_saved_with_the_factors(
     ranks, saved, project, is_classifier, layout
@@ -88,7 +92,8 @@ def test_the_head_trains_and_is_saved_with_the_factors(
     base = saved("llama-odd")
     if is_classifier:
         save_classifier(saved("gpt2"), base := project / "classifier", **NAMES)
-    expected, *_ = ranks.run(layout, adapted, base, project / "saved")
+    (expected, reopened), *_ = ranks.run(layout, adapted, base, project / "saved")
+    assert_close(reopened, expected)
     model = with_peft(theirs(base, num_labels=3))
     trained = {tuning.our_name(name) for name, p in model.named_parameters() if p.requires_grad}
     assert open_store("saved").headers.keys() == trained
