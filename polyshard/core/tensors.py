@@ -85,6 +85,10 @@ class TensorOps(ABC):
 
     # What a user has wrapped around a call
 
+    def is_compiling(self) -> bool:
+        """Return whether a compiler is tracing the code that runs now."""
+        return False
+
     def checkpoint_at(self, frame: FrameType) -> tuple[object, object] | None:
         """Recognise a stack frame of the framework's activation checkpointing, or of its backward.
 

@@ -245,6 +245,52 @@ def test_clipping_by_a_ranks_own_norm_is_refused(ranks, layout, name):
     assert "clip with polyshard.clip_grad_norm" in first
 
 
+def _own_loop(mesh, is_native):
+    ops, module = mesh.backend, mlp(mesh)
+    framework, is_paddle = importlib.import_module(ops.name), ops.name == "paddle"
+    optimizer = _optimizer(ops, module, "SGD", 0.1 if is_native else None)
+    for wrap in [*checkpoints(ops)[:2], directly] * 2:
+        (wrap(module, leaf(ops, X * 300)) ** 2).sum().backward()
+        if not is_native:
+            polyshard.clip_grad_norm(module, 0.1)
+        elif not is_paddle:
+            framework.nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+        optimizer.step()
+        optimizer.clear_grad() if is_paddle else optimizer.zero_grad()
+
+
+def _own_loops(mesh):
+    _own_loop(mesh, is_native=False)
+    with pytest.raises(ValueError, match="a RowParallelLinear's bias on ranks 0 and 1 have moved"):
+        _own_loop(mesh, is_native=True)
+
+
+@pytest.mark.slow
+def test_in_a_users_module_a_copied_bias_shows_clipping_by_a_ranks_own_norm(ranks):
+    assert ranks.run("tp=2", _own_loops) == [None, None]
+
+
+def _compiled(mesh):
+    import torch
+
+    graphs, module, x = [], mlp(mesh, inner=6), torch.tensor(X)
+    compiled = torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)
+    counts = []
+    for _ in range(9):
+        compiled(x).sum().backward()
+        counts.append(len(graphs))
+    with pytest.raises(ValueError, match="DistributedDataParallel"):
+        _data_parallel(mesh.backend)(compiled)(x)
+    return counts
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_checks_make_no_compiled_module_compile_again(torch_ranks):
+    for counts in torch_ranks.run("tp=2", _compiled):
+        assert counts[2] == counts[-1] > 0
+
+
 @pytest.mark.slow
 def test_stages_without_a_shared_weight_are_told_by_their_gradients(torch_ranks):
     for error in torch_ranks.run("pp=2", _clipped, "untied", "native"):

@@ -159,6 +159,9 @@ class TorchBackend(FastKernels):
     def set_grad(self, x: Tensor, grad: Tensor | None) -> None:
         x.grad = grad
 
+    def is_compiling(self) -> bool:
+        return bool(torch.compiler.is_compiling())
+
     def checkpoint_at(self, frame: FrameType) -> tuple[object, object] | None:
         return wrappers.checkpoint_at(frame)
 

@@ -17,8 +17,10 @@ from polyshard.core.parallel.agreement import (
     check_unwrapped,
     sample,
 )
+from polyshard.core.parallel.drift import Drift
 from polyshard.core.parallel.mappings import Mapping
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.parameter import Parameter
 
 # The place and name of each layer's argument that is whole on every rank.
 _WHOLE = {
@@ -38,10 +40,12 @@ def can_check(layer: type, mesh: Mesh) -> bool:
 class FirstCall:
     """A mixin that checks a layer's first call in training, and its first in evaluation.
 
-    Every call also looks for a data-parallel wrapper, which takes no communication.
+    Every call also looks for a data-parallel wrapper, which takes no communication. The copies of
+    a bias are compared at the training calls 1, 2, 4, 8 and so on.
     """
 
     checked_modes: tuple[tuple[bool, bool], ...] = ()
+    training_calls = 0
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
@@ -51,16 +55,31 @@ class FirstCall:
         """Sample the freshly loaded shard, so that a later broadcast over it can be detected."""
         is_divided = "weight" in self.shardings and not self.shardings["weight"].is_copied
         self.initial_sample = sample(self.ops, self.weight) if is_divided else None
+        self.drift = Drift()
 
     def forward(self: Any, *inputs: Any, **named: Any) -> Tensor:
         forward = super().forward  # type: ignore[misc]
         if self.initial_sample:
             check_unwrapped(self.mesh.tp, self.weight)
+        if not self.ops.is_compiling() and self.training and self.ops.is_recording():
+            self.training_calls += 1
+            if self.training_calls.bit_count() == 1:
+                _check_copies(self)
         if (mode := (self.training, self.ops.is_recording())) in self.checked_modes:
             return forward(*inputs, **named)
         y = self.ops.eager(_checked)(self, forward, *inputs, **named)
         self.checked_modes += (mode,)
         return y
+
+
+def _check_copies(layer: Any) -> None:
+    copies = [
+        Parameter(layer.mesh, f"a {type(layer).__name__}'s {name}", getattr(layer, name), sharding)
+        for name, sharding in layer.shardings.items()
+        if sharding.is_copied
+    ]
+    if copies:
+        layer.drift.check([layer.mesh.tp], copies)
 
 
 def _checked(layer: Any, forward: Any, *inputs: Any, **named: Any) -> Tensor:

@@ -15,8 +15,8 @@ import numpy as np
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.errors import InputError
+from polyshard.core.group import Group
 from polyshard.core.parallel.agreement import sample
-from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.parameter import Parameter
 
 _CHANGE_TOLERANCE = 1e-4
@@ -54,18 +54,18 @@ class Drift:
             views = (ops.rows(x, 0, x.shape[0]) for x in grads)  # which Paddle's clearing spares
             self.gradients = [(x, sample(ops, x)) for x in views]
 
-    def check(self, mesh: Mesh, parameters: Sequence[Parameter]) -> None:
-        """Raise on all ranks of tp, ep and pp if their steps since the last check differ."""
-        ops = mesh.backend
+    def check(self, groups: Sequence[Group], parameters: Sequence[Parameter]) -> None:
+        """Raise on all ranks of the grid that `groups` span, if their latest steps differ."""
+        ops = groups[0].backend
         now = {p.name: sample(ops, p.tensor) for p in _watched(parameters)}
         copies = {
             p.name: (_shard_of(p), self.weights[p.name], now[p.name])
             for p in parameters
             if p.name in now and len(self.weights.get(p.name, ())) == len(now[p.name])
         }
-        told: list[Any] = [(mesh.rank, copies, self._factor(ops))]
+        told: list[Any] = [(ops.job.rank, copies, self._factor(ops))]
         self.gradients = []
-        for group in (mesh.tp, mesh.ep, mesh.pp):
+        for group in groups:
             told = [entry for entries in group.exchange(told) for entry in entries]
         _check_factors([(rank, factor) for rank, _, factor in told if factor])
         seen: dict[tuple[str, str], Any] = {}
@@ -74,8 +74,7 @@ class Drift:
                 first, ours = seen.setdefault((name, shard), (rank, values))
                 if _have_parted(ours, values):
                     raise InputError(
-                        f"the copies of {name} on ranks {first} and {rank} have moved apart since "
-                        f"the last call; {_FIX}"
+                        f"the copies of {name} on ranks {first} and {rank} have moved apart; {_FIX}"
                     )
         self.weights = now
 

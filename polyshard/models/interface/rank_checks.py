@@ -75,7 +75,7 @@ class RankChecks:
         held = model.weights() if model.prefetcher else declared
         shards = _shards(held)
         mesh.pp.together(partial(self._check_divided, shards))
-        self.drift.check(mesh, held)
+        self.drift.check([mesh.tp, mesh.ep, mesh.pp], held)
         self.shard_samples = _samples(shards)
 
     def _check_divided(self, shards: Mapping[str, Parameter]) -> None:
