@@ -180,7 +180,7 @@ def _wrapped_late(mesh):
         model.forward(IDS)  # past the wrapper, which has overwritten the shards all the same
 
 
-@pytest.mark.layouts("tp=2", "dp=2,ep=2")
+@pytest.mark.layouts("tp=2", one_backend("dp=2,ep=2"))
 def test_data_parallelism_around_a_model_is_refused_after_the_first_call_too(ranks, layout):
     assert ranks.run(layout, _wrapped_late) == [None, None]
 
@@ -235,6 +235,7 @@ def _clipped(mesh, name, how):
 
 
 @pytest.mark.slow
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     ("layout", "name"), [("tp=2", "untied"), ("pp=2", "tied"), ("dp=2,ep=2", "experts")]
 )

@@ -32,6 +32,13 @@ class LARS(Optimizer):
             ops.overwrite(slot.weight, slot.weight - velocity * update.lr)
 
 
+class Raised(LARS):
+    """It also moves a tensor that starts at zero, as an adapter's second factor does."""
+
+    def norms(self, slots, tensors):
+        return [x + 0.1 for x in self.whole_norms(slots, tensors)]
+
+
 class ShardLARS(LARS):
     def norms(self, slots, tensors):
         return [(x * x).sum() ** 0.5 for x in tensors]
@@ -63,12 +70,12 @@ class Counting(Noisy):
             p.mesh.backend.overwrite(weight, weight - grad * (update.lr / self.calls))
 
 
-def _train(mesh, source, optimizer, zero, steps=2):
+def _train(mesh, source, optimizer, zero, steps=2, lora=None):
     train = {"optimizer": optimizer, "lr": RATE, "clip_norm": 0}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(buckets, "SIZE", 700)  # so that unequal shards would fill buckets unequally
         patch.setattr(tuning, "TRAIN", {"lr_schedule": "constant"})
-        return tuning.ours(mesh, source, {"zero": zero}, train=train, steps=steps)[1]
+        return tuning.ours(mesh, source, {"zero": zero}, lora, train=train, steps=steps)[1]
 
 
 @functools.cache
@@ -110,6 +117,19 @@ def _in_fp64(source):
 def test_lars_equals_fp64(ranks, saved, name, layout, zero):
     found = merge(ranks.run(layout, _train, saved(name), LARS, zero))
     assert_close(found, _in_fp64(saved(name)))
+
+
+@pytest.mark.slow
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", ["llama-odd", long("deepseek_v3")])
+def test_lars_on_an_adapter_equals_one_rank(ranks, saved, name):
+    lora = {"r": 3}
+    alone, divided = (
+        merge(ranks.run(layout, _train, saved(name), Raised, zero, 2, lora))
+        for layout, zero in (("tp=1", 0), ("tp=2,dp=2", 1))
+    )
+    assert all(x.any() for x in alone.values())
+    assert_close(divided, alone)
 
 
 def _refusal(mesh, source, optimizer, zero):
