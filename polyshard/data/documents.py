@@ -14,6 +14,7 @@ import numpy as np
 from polyshard.core.batch.sample import LABELS
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
+from polyshard.core.pipeline.placement import TokenInput
 from polyshard.data.columns import LAYOUT, NEEDS_PAIRS, Columns, OtherKindOfRows, Row
 from polyshard.data.config import DataConfig
 from polyshard.data.extras import Extras
@@ -102,7 +103,9 @@ class Encoder:
     @cached_property
     def extras(self) -> Extras:
         is_shifted = not self.rows.per_document and not self._has_encoder and not self.is_unshifted
-        return Extras(self.wanted, self.spec.token_inputs, shifts_labels=is_shifted)
+        reads = (read for block in self.spec.blocks() for read in block.reads)
+        inputs = {read.name: read for read in reads if isinstance(read, TokenInput)}
+        return Extras(self.wanted, inputs, shifts_labels=is_shifted)
 
     @cached_property
     def is_unshifted(self) -> bool:

@@ -12,11 +12,13 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
+from polyshard.core.pipeline.placement import TokenInput
 from polyshard.data.columns import Row, brief, plain_name
 from polyshard.data.row_kinds import ExtraColumns
 from polyshard.data.rows.cells import parsed
 from polyshard.data.token_rows import Document
 
+_EXACT = 1 << 24  # fp32 holds the integers below this
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -25,7 +27,7 @@ class Extras:
     """A reader of those numbers, which gives every document all of them."""
 
     columns: ExtraColumns
-    token_inputs: Mapping[str, float]  # the model's, with their defaults
+    token_inputs: Mapping[str, TokenInput]  # the model's, by name
     shifts_labels: bool  # whether a token's target is the next token's label
 
     @cached_property
@@ -48,9 +50,9 @@ class Extras:
             if self.shifts_labels and values.ndim:  # so that each stays with its label
                 values = np.append(values[1:], np.float32(0))
             of_tokens[name] = values
-        for name, default in self.token_inputs.items():
-            cell = _cell(row, name, document.token_values.get(name, default))
-            of_tokens[name] = _input(name, _per_token(name, cell, document), default)
+        for name, read in self.token_inputs.items():
+            cell = _cell(row, name, document.token_values.get(name, read.default))
+            of_tokens[name] = _input(read, _per_token(name, cell, document))
         if document.targets is not None:
             of_tokens = {k: np.broadcast_to(x, len(document.ids)) for k, x in of_tokens.items()}
         return replace(
@@ -97,10 +99,14 @@ def _per_token(name: str, cell: Any, document: Document) -> Array:
     return np.array(cell, np.float32)
 
 
-def _input(name: str, values: Array, default: float) -> Array:
-    """Return a model's input in the type of its default."""
-    if isinstance(default, float):
+def _input(read: TokenInput, values: Array) -> Array:
+    """Check a model's input, and return it in the type of its default."""
+    if isinstance(read.default, float) and read.choices is None:
         return values.astype(np.float32)
-    if (values % 1).any() or np.abs(values).max() >= 1 << 24:
-        raise InputError(f"its {name} must be whole numbers below {1 << 24:,}; correct them")
-    return values.astype(np.int32)
+    if (values % 1).any() or (np.abs(values) >= _EXACT).any():
+        raise InputError(
+            f"its {read.name} must be whole numbers below {_EXACT:,}, since the model's default "
+            "for them is an integer; correct them"
+        )
+    read.check(values := values.astype(np.int32))
+    return values

@@ -65,7 +65,7 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         check("attention", "Each attention kernel against fp64"),
         check("models", "Each kind of layer in fp32, against the CPU"),
         check("bf16", "Training and gradients in bf16, against the CPU's fp32"),
-        check("tuning", "LoRA, DPO and Muon, against the CPU"),
+        check("tuning", "LoRA, DPO, Muon and classifiers, against the CPU"),
         check("waiting", "That the host does not wait for the device within a step"),
         check("generation", "Greedy and sampled tokens, against the CPU"),
         check("layouts", "Each axis of parallelism, on one GPU", "-k", f"not ({tuned})", on=shared),

@@ -61,6 +61,8 @@ TUNINGS = {  # options of `train`
     "dpo": {"objective": "dpo", "lr": 3e-4},  # at 1e-3 it overshoots, which magnifies rounding
     "orpo": {"objective": "dpo", "loss_type": "orpo", "lr": 3e-4},
     "muon": {"optimizer": "muon"},
+    "reward": {"objective": "reward", "center_rewards_coefficient": 0.01, "lr": 3e-4},
+    "classify": {"objective": "classify", "lr": 3e-4},
     "all-three": {"lora": {"r": 5}, "objective": "dpo", "optimizer": "muon"},
 }
 
@@ -113,8 +115,22 @@ def pairs():
     return made
 
 
+def whole_documents(per_sample):
+    """The rows, or each with the one before it, with labels in place of targets."""
+    made = []
+    for i in range(len(ROWS)):
+        documents = [ROWS[i - before] for before in range(per_sample)]
+        positions = np.concatenate([np.arange(len(ids)) for ids in documents])
+        fields = {"targets": np.full(len(positions), IGNORE)}
+        fields["document_extras"] = {"labels": np.full(per_sample, i % 3)}
+        made.append(Sample.from_positions(i, np.concatenate(documents), positions, **fields))
+    return made
+
+
 def batch_for(trainer, name):
     """Under DPO, this also makes the reference pass."""
+    if trainer.objective.rows.per_document:
+        return whole_documents(trainer.objective.rows.documents)
     if trainer.objective.rows is not Rows.PAIRS:
         return samples(name)
     trainer.preparation.begin(Beginning(upcoming=[pairs()]))
@@ -127,8 +143,10 @@ def trainer_of(mesh, name, parallel=None, lora=None, **train):
     train |= {"balance_bias_rate": 0.01} if name == "deepseek" and not lora else {}
     sections = {"out": "-", "model": {}, "data": {"path": "-"}, "parallel": parallel or {}}
     config = RunConfig.parse(sections | {"train": train})
-    adapter = LoraConfig(**lora).resolve(ALL_SPECS[name]) if lora else None
-    return Run(config, ALL_SPECS[name], None, None, None, None, adapter=adapter).trainer(mesh)
+    labels = {"reward": 1, "classify": 3}.get(config.train.objective)
+    spec = ALL_SPECS[name].model_copy(update={"num_labels": labels})
+    adapter = LoraConfig(**lora).resolve(spec) if lora else None
+    return Run(config, spec, None, None, None, None, adapter=adapter).trainer(mesh)
 
 
 def train(mesh, name, parallel=None, options=None):

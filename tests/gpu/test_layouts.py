@@ -40,7 +40,7 @@ def test_up_to_four_ranks(ranks, layout):
     check(ranks, layout, "llama", sequence=True, zero=3 * ("dp" in layout))
 
 
-@pytest.mark.parametrize("tuning", ["lora", "all-three"])
+@pytest.mark.parametrize("tuning", ["lora", "all-three", "reward", "classify"])
 @pytest.mark.parametrize(
     ("layout", "parallel"),
     [("tp=2", {"sequence": True}), ("pp=2", {}), ("dp=2", {"zero": 3}), ("cp=2", {})],

@@ -1,4 +1,4 @@
-"""LoRA, DPO and Muon on the device, against the CPU."""
+"""LoRA, DPO, Muon, reward models and classifiers on the device, against the CPU."""
 
 import pytest
 

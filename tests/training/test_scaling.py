@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import polyshard
 from polyshard import DeepseekV3Spec, GPT2Spec, LlamaSpec, MixtralSpec, Seq2SeqSpec, T5Spec
-from polyshard.core.batch.sample import Sample, shift
+from polyshard.core.batch.sample import IGNORE, Sample, shift
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.data.row_kinds import Rows
 from polyshard.models import SPECS as SPEC_OF
@@ -97,6 +98,7 @@ LORA, DPO_MUON = {"r": 3, "dropout": 0.3}, {"objective": "dpo", "optimizer": "mu
 TUNED = {None: (None, {}), "lora": (LORA, {}), "whole": (None, DPO_MUON), "all": (LORA, DPO_MUON)}
 TUNED |= {loss: (None, {"objective": "dpo", "loss_type": loss}) for loss in ("hinge", "orpo")}
 TUNED |= {loss: (LORA, {"objective": "dpo", "loss_type": loss}) for loss in ("ipo", "simpo")}
+TUNED |= {"reward": (LORA, {"objective": "reward"}), "classify": (None, {"objective": "classify"})}
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 SPLIT = EVERYTHING | {"schedule": "zero-bubble"}
@@ -133,6 +135,9 @@ MORE = [
     {"model": "gpt2", "cp": 2, "pp": 2, "tuned": "ipo"},
     {"model": "windows", "tp": 2, "cp": 2, **EVERYTHING, "tuned": "simpo"},
     {"model": "one-kv", **DIVIDED, "tuned": "hinge"},
+    {"model": "gpt2", "tp": 2, "pp": 2, **SPLIT, "tuned": "classify"},
+    {"model": "mixtral", "dp": 4, "ep": 2, "zero": 3, "tuned": "classify"},
+    {"model": "windows", "cp": 2, "dp": 2, **EVERYTHING, "tuned": "reward"},
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
@@ -180,6 +185,8 @@ def trainer_of(mesh, model, **settings):
     train |= {"balance_bias_rate": 0.01} if model == "deepseek" and not lora else {}
     sections = {"model": {}, "lora": lora, "parallel": settings, "train": train | more}
     config, spec = RunConfig.parse(sections | {"out": "-", "data": {"path": "-"}}), SPECS[model]
+    labels = {"reward": 1, "classify": 3}.get(config.train.objective)
+    spec = spec.model_copy(update={"num_labels": labels})
     adapter = lora and config.lora.resolve(spec)
     return Run(config, spec, None, None, None, None, adapter=adapter).trainer(mesh)
 
@@ -191,8 +198,17 @@ def _train(mesh, case):
         has_source = case["model"] not in DECODERS
         steps = [tuning.as_samples(tuning.examples(n, has_source, True)) for n in (1, 2, 3)]
         trainer.preparation.begin(Beginning(upcoming=steps))
+    if trainer.objective.rows.per_document:
+        is_paired = trainer.objective.rows.is_paired
+        steps = [tuning.as_samples(tuning.examples(n, False, is_paired)) for n in (1, 2, 3)]
+        steps = [list(map(with_a_label, step)) for step in steps]
     metrics = [trainer.take_step(number, step) for number, step in enumerate(steps, 1)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
+
+
+def with_a_label(sample):
+    labels = {"labels": np.full(len(sample.lengths), sample.place % 3)}
+    return replace(sample, targets=np.full_like(sample.targets, IGNORE), document_extras=labels)
 
 
 @functools.cache
