@@ -152,7 +152,9 @@ def test_a_class_label_keeps_its_names_and_their_order(is_multi):
         reordered = read("rows.parquet", 'model.id2label=["bad","good","worst"]')
         assert head_and_labels(reordered)[2] == [0, 2]
 
-    polyshard.train("run.toml", data={"path": table}, train={"objective": "classify", "steps": 1})
+    sections = {"data": {"path": table, "tokenizer": "bytes"}, "out": "run", "device": "cpu"}
+    sections["model"] = {"type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 2}
+    polyshard.train(sections | {"train": {"objective": "classify", "steps": 1}})
     assert polyshard.load("run", polyshard.init("torch")).spec.id2label == names
 
 

@@ -71,7 +71,7 @@ def test_the_run_its_export_and_transformers_agree(job, lora):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("job", "lora"), [("classify", ["lora.r=2"]), ("reward", []), long("classify", [])]
+    ("job", "lora"), [("classify", ["lora.r=2"]), long("reward", []), long("classify", [])]
 )
 def test_a_run_resumes_on_another_backend_and_layout(job, lora):
     expected = runs.train(*JOBS[job], *lora, "out=unbroken")

@@ -36,6 +36,8 @@ def record(
     ours = trainer.model
     factors = _take_factors(ours)
     frozen = {piece.name for p in ours.declared() if not p.trainable for piece in p.pieces}
+    respelt = _respelt(ours)
+    frozen |= {stored for stored, name in respelt.items() if name in frozen}
     base = _export(ours, writer.folder)
     theirs = load(base, adapter=adapter_of(ours), factors=factors, frozen=frozen)
     labels = _comparable_blocks(ours)
@@ -62,8 +64,19 @@ def record(
     )
     for number, result in enumerate(results, 1):
         for name, grad in result.grads.items():
-            writer.add_block("gradient", name, [0] * grad.ndim, grad)
+            writer.add_block("gradient", respelt.get(name, name), [0] * grad.ndim, grad)
         writer.end_step(number, result.loss, result.grad_norm)
+
+
+def _respelt(model: Model) -> dict[str, str]:
+    """Map each name that files, and so perhaps transformers, have for a weight to our other one."""
+    names = [name for parameter in model.declared() for name in parameter.logical_names]
+    return {
+        name.removesuffix(ours) + theirs: name
+        for ours, theirs in model.spec.in_files.items()
+        for name in names
+        if isinstance(theirs, str) and name.endswith(ours)
+    }
 
 
 def _take_factors(model: Model) -> dict[str, Array]:
