@@ -337,6 +337,11 @@ def _check_apart(config: RunConfig) -> None:
             f"{paths[0]}; to resume, move checkpoints, metrics.jsonl and run.json to a new folder, "
             "and give that as out"
         )
+    if not (out / "run.json").exists() and any(x.parent == out for x in checkpoints_in(out)):
+        raise InputError(
+            f"out is {out}, which holds the checkpoints of a loop's Trainer; give that as "
+            f"model.from, and the run a folder of its own, as with out={out.resolve()}-tuned"
+        )
     is_source = source and isinstance(source, str) and expand(source).resolve() == out.resolve()
     if holds_model(out) or (out / ADAPTER_CONFIG).exists() or is_source:
         raise InputError(

@@ -169,3 +169,9 @@ def test_numpy_numbers_work_and_text_is_told_from_ids(backend):
     for text in ("hello", ["hello"], {"input_ids": [[1]]}):
         with pytest.raises(ValueError, match="turn text into ids first"):
             model(text)
+
+
+def test_the_folder_of_a_loops_trainer_is_refused_as_out(project, capsys):
+    spec = polyshard.GPT2Spec(vocab_size=8, n_embd=8, n_layer=1, n_head=2)
+    polyshard.Trainer(polyshard.build(spec, polyshard.init("torch", device="cpu"))).save("run")
+    assert "holds the checkpoints of a loop's Trainer" in refusal(capsys, "train", "run.toml")

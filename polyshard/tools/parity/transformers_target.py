@@ -73,7 +73,7 @@ def _respelt(model: Model) -> dict[str, str]:
     names = [name for parameter in model.declared() for name in parameter.logical_names]
     return {
         name.removesuffix(ours) + theirs: name
-        for ours, theirs in model.spec.in_files.items()
+        for ours, theirs in (model.spec.spelling.copies | model.spec.in_files).items()
         for name in names
         if isinstance(theirs, str) and name.endswith(ours)
     }
