@@ -52,12 +52,14 @@ def test_mistakes_are_named(arguments, message):
         polyshard.init(**arguments)
 
 
-def test_init_takes_sequence_parallelism_and_zero_which_shard_refuses():
+def test_init_takes_sequence_parallelism_and_zero_which_only_built_models_use():
     mesh = polyshard.init(device="cpu", sequence=True, zero=3)
     assert mesh.layout == Layout(sequence=True, zero=3)
     assert repr(mesh).endswith("dp=1, sequence=True, zero=3)")
     with pytest.raises(InputError, match="shard cannot take a mesh with sequence=True and zero=3"):
         polyshard.shard(object(), mesh)
+    with pytest.raises(InputError, match="ColumnParallelLinear cannot take a mesh with sequence"):
+        polyshard.ColumnParallelLinear(mesh, 4, 4)
 
 
 def test_too_few_gpus_is_an_error_and_not_a_fallback(ops):

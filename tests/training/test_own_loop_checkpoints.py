@@ -208,7 +208,7 @@ def test_an_adapters_checkpoint_keeps_the_reference_of_a_selection_bias(saved, t
     assert trainer.step(**batch(2, rows=4))["loss"] == expected
 
 
-def _use_without_a_trainer(mesh, source, options, precision, folder):
+def _use_model(mesh, source, options, precision, folder):
     """Return all that can be learnt of a model on such a mesh, which must not depend on it."""
     ops, mesh, ids = mesh.backend, with_options(mesh, **options), batch(1)["input_ids"]
 
@@ -227,11 +227,14 @@ def _use_without_a_trainer(mesh, source, options, precision, folder):
     polyshard.save(model, folder)
     model = polyshard.load(folder, mesh, precision=precision)
     found["saved"] = state(model)
-    if precision == "fp32":
-        with ops.no_grad():
-            found["computed"] = {"logits": ops.numpy(model(ids).logits)}
-        tokens = polyshard.generate(model, ids[:2, :4].tolist(), max_new_tokens=4)
-        found["computed"]["tokens"] = np.array(tokens)
+    with ops.no_grad():
+        found["computed"] = {"logits": ops.numpy(model(ids).logits)}
+    prompts = ids[:2, :4].tolist()
+    found["computed"]["tokens"] = np.array(polyshard.generate(model, prompts, max_new_tokens=4))
+    polyshard.Trainer(model)
+    found["with a trainer"] = state(model)
+    tokens = polyshard.generate(model, prompts, max_new_tokens=4)
+    found["computed"]["tokens with a trainer"] = np.array(tokens)
     return found, sorted(Checkpoint(folder).headers)
 
 
@@ -245,13 +248,11 @@ def _use_without_a_trainer(mesh, source, options, precision, folder):
         pytest.param("dp=2", {"zero": 2}, "fp32", marks=pytest.mark.long),
     ],
 )
-def test_zero_changes_no_result_without_a_trainer(
-    ranks, saved, tmp_path, layout, options, precision
-):
+def test_zero_changes_no_result_outside_a_step(ranks, saved, tmp_path, layout, options, precision):
     source = saved("qwen2")  # three layers, so that two share ZeRO-3's buffers, and a tied head
-    expected, stored = _use_without_a_trainer(cpu(), source, {}, precision, tmp_path / "plain")
+    expected, stored = _use_model(cpu(), source, {}, precision, tmp_path / "plain")
     arguments = source, options, precision, tmp_path / "divided"
-    for found, names in ranks.run(layout, _use_without_a_trainer, *arguments):
+    for found, names in ranks.run(layout, _use_model, *arguments):
         assert names == stored
         for what, values in expected.items():
             assert_close(found[what], values, 1e-5 if what == "computed" else 0)
