@@ -75,7 +75,7 @@ def test_a_call_gives_the_logits_of_one_rank(ranks, case):
         assert_close(logits, expected)
 
 
-def test_a_call_under_zero_refuses_its_backward_pass():
+def test_a_call_at_zero_3_refuses_its_backward_pass_outside_a_loop():
     model = trainer_of(polyshard.init("torch", device="cpu"), "llama", zero=3).model
-    with pytest.raises(ValueError, match="belong to the trainer"):
+    with pytest.raises(ValueError, match=r"make a polyshard\.Trainer"):
         model(PROMPTS[:1], labels=PROMPTS[:1]).loss.backward()
