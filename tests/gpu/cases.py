@@ -116,10 +116,10 @@ def pairs():
 
 
 def whole_documents(per_sample):
-    """The rows, or each with the one before it, with labels in place of targets."""
+    """The rows, or each with the one before it reversed, with labels in place of targets."""
     made = []
     for i in range(len(ROWS)):
-        documents = [ROWS[i - before] for before in range(per_sample)]
+        documents = [ROWS[i], ROWS[i - 1][::-1]][:per_sample]
         positions = np.concatenate([np.arange(len(ids)) for ids in documents])
         fields = {"targets": np.full(len(positions), IGNORE)}
         fields["document_extras"] = {"labels": np.full(per_sample, i % 3)}
@@ -152,6 +152,8 @@ def trainer_of(mesh, name, parallel=None, lora=None, **train):
 def train(mesh, name, parallel=None, options=None):
     """Each step's loss and gradient norm, and this rank's weights after them."""
     trainer = trainer_of(mesh, name, parallel, **(options or {}))
+    if trainer.objective.rows.per_document:  # a mean of so few losses would overflow fp16 at first
+        trainer.scaler.scale = min(trainer.scaler.scale, 1024)
     batch = batch_for(trainer, name)
     metrics = [trainer.take_step(number, batch) for number in (1, 2, 3)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)

@@ -21,7 +21,7 @@ def prepare_comparison(form: Text | Dialogue, framing: Framing) -> PendingRow:
     if isinstance(form, Dialogue):
         return PendingRow(_rendered(form, framing), _as_documents)
     end = str(framing.tokenizer.chat.special.get("eos_token") or "")
-    texts = [(form.prompt or "") + answer.removesuffix(end) + end for answer in form.answers]
+    texts = [((form.prompt or "") + answer).removesuffix(end) + end for answer in form.answers]
     before, after = framing.tokenizer.edges
 
     def finish(*encoded: Encoded) -> list[Document]:
