@@ -181,6 +181,7 @@ class _Probe:
             tensors: dict[str, Any] = {"batch": batch}
             for block in self.stage.routes(batch)[0].blocks:
                 tensors |= self.stage.run_block(block, batch, tensors)
+        self.watch.reach_tokens(tensors["output"])
         return tuple(tensors["output"].shape)
 
     def _batch(self, positions: Array) -> Batch:

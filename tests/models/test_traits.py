@@ -65,6 +65,7 @@ MIXERS = {
     "a slice": lambda ops, x, batch: x[::-1],
     "ops.take_rows": lambda ops, x, batch: ops.take_rows(x, ops.tensor(batch.position_ids, x)),
     "ops.sum": lambda ops, x, batch: x - ops.sum(x, 0),
+    "ops.sum or": lambda ops, x, batch: x * ops.cast(ops.argmax(ops.max(x, 0)) > 1, x),
     "ops.matmul": lambda ops, x, batch: ops.matmul(ops.matmul(x, x, tb=True), x),
     "ops.cumsum": lambda ops, x, batch: ops.permute(ops.cumsum(ops.permute(x, [1, 0])), [1, 0]),
     "a reshape": lambda ops, x, batch: ops.permute(x.reshape([8, -1]), [1, 0]),
@@ -86,6 +87,7 @@ def test_each_way_to_mix_tokens_is_found_and_refused_where_tokens_are_divided(wh
 
 def test_work_on_each_token_alone_is_allowed():
     def alone(ops, x, batch):
+        batch.report("total", ops.sum(ops.sum(x, 0), 1))  # which no token depends on
         a, b = ops.split(ops.softmax(x.reshape([-1, 2, 4])), [1, 3], -1)
         y = ops.concat([b[:, :, ::-1], a - ops.sum(b, 2)], -1).reshape([x.shape[0], -1])
         return y[:] * column(ops, x, batch.own(batch.position_ids) % 2)

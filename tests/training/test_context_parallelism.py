@@ -116,13 +116,16 @@ def test_generation_gives_transformers_tokens(ranks, layout, saved):
 
 @pytest.mark.parametrize("name", ["t5", "seq2seq", "perceiver"])
 def test_an_encoder_decoder_is_refused(name):
-    with pytest.raises(InputError, match="cp is 2, and context parallelism is for decoders"):
+    with pytest.raises(InputError, match=r"cp is 2, .* is an encoder-decoder"):
         build_empty(SPECS[name], shape_mesh(Layout(cp=2)))
 
 
-def test_a_plugins_model_is_refused_unless_it_says_that_it_takes_cp():
-    with pytest.raises(InputError, match="whose spec sets takes_cp"):
-        build_empty(test_seams.PenalisedSpec(), shape_mesh(Layout(cp=2)))
+def test_a_plugins_model_is_refused_if_it_says_that_it_takes_no_cp():
+    class Declining(test_seams.PenalisedSpec):
+        takes_cp = False
+
+    with pytest.raises(InputError, match="sets takes_cp to False"):
+        build_empty(Declining(), shape_mesh(Layout(cp=2)))
 
 
 def test_a_rank_without_targets_has_a_token_loss_of_zero(mesh, ops):

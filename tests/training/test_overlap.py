@@ -12,7 +12,7 @@ import polyshard.plugins
 from polyshard.core.group import ThroughHost
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.pipeline.stage import buffer_turns
+from polyshard.core.pipeline.buffers import buffer_turns
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
 from tests.helpers import as_if_on_a_gpu, merge

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -53,6 +53,10 @@ class Watch(Ledger):
         if not self.is_trusted:
             self.mixings.append(Mixing(tuple(self.running), what, is_inside))
 
+    def reach_tokens(self, x: ProbeTensor) -> None:
+        """Count the sums over tokens that `x` depends on, which until now may have been metrics."""
+        self.mixings += [mixing for mixing in x.sums if mixing not in self.mixings]
+
     def along(self, what: str, x: ProbeTensor, dim: int | None = None) -> None:
         """Note an operation along one dimension of `x`, or along all, if that has the tokens."""
         dims = self.token_dims(x.shape)
@@ -63,15 +67,26 @@ class Watch(Ledger):
 class ProbeTensor(ShapeTensor):
     ledger: Watch
     is_inside = False
+    sums: tuple[Mixing, ...] = ()  # the reductions over tokens that it is computed from
+
+    def after(self, *inputs: Any) -> ProbeTensor:
+        """Return this tensor, with the region and the sums of those that it is computed from."""
+        for x in (x for x in inputs if isinstance(x, ProbeTensor)):
+            self.is_inside |= x.is_inside
+            self.sums += tuple(each for each in x.sums if each not in self.sums)
+        if self.ledger.token_dims(self.shape):
+            self.ledger.reach_tokens(self)
+        return self
 
     def detached(self) -> ShapeTensor:
-        result: Any = super().detached()
-        result.is_inside = self.is_inside
-        return result  # type: ignore[no-any-return]
+        return cast(ProbeTensor, super().detached()).after(self)
 
     def made_from(self, *inputs: Any, **details: Any) -> ShapeTensor:
-        self.is_inside = any(getattr(x, "is_inside", False) for x in (self, *inputs))
-        return super().made_from(*inputs, **details)
+        super().made_from(*inputs, **details)
+        return self.after(*inputs)
+
+    def _broadcast(self, other: Any, dtype: Any = None) -> ShapeTensor:
+        return cast(ProbeTensor, super()._broadcast(other, dtype)).after(self, other)
 
     def reshape(self, shape: Sequence[int]) -> ShapeTensor:
         result = super().reshape(shape)
@@ -109,7 +124,11 @@ def _along(name: str, dim: int | None) -> Callable[..., Any]:
 
     def operation(self: ProbeBackend, x: Tensor, *rest: Any) -> Any:
         self.ledger.along(f"ops.{name}", x, dim)
-        return getattr(ShapeBackend, name)(self, x, *rest)
+        result = getattr(ShapeBackend, name)(self, x, *rest)
+        if isinstance(result, ProbeTensor):
+            return result.after(x, *rest)
+        self.ledger.reach_tokens(x)  # the host may do anything with it
+        return result
 
     return operation
 
@@ -140,8 +159,11 @@ class ProbeBackend(ShapeBackend):
         return super().split(x, sizes, dim)
 
     def sum(self, x: Tensor, dim: int) -> Tensor:
-        self.ledger.along("ops.sum or ops.max", x, dim)
-        return super().sum(x, dim)
+        watch, total = self.ledger, super().sum(x, dim)
+        if dim % x.ndim in watch.token_dims(x.shape) and not watch.is_trusted:
+            what = "ops.sum or ops.max across tokens"
+            total.sums += (Mixing(tuple(watch.running), what, x.is_inside),)
+        return total.after()
 
     max = sum
 

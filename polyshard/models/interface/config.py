@@ -7,6 +7,7 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.models.spec import Spec
+from polyshard.models.spelling.labels import spelled_labels
 
 _TOKEN_IDS = "bos_token_id", "eos_token_id", "pad_token_id"
 
@@ -33,11 +34,8 @@ class Config:
         for key, name in derived.items():
             if values.get(key) is None and hasattr(spec, name):
                 values[key] = getattr(spec, name)
-        if spec.num_labels:
-            names = spec.id2label or [f"LABEL_{i}" for i in range(spec.num_labels)]
-            values["id2label"] = dict(enumerate(names))
-            values["label2id"] = {name: i for i, name in enumerate(names)}
-            values["problem_type"] = spec.problem_type
+        if labels := spelled_labels(spec):
+            values |= labels | {"id2label": dict(enumerate(labels["id2label"].values()))}
         return {alias: values[key] for alias, key in spec.aliases.items() if key in values} | values
 
     def __getattr__(self, name: str) -> Any:

@@ -13,8 +13,8 @@ from polyshard.core.backend import Shape
 from polyshard.core.optim.muon import Muon
 from polyshard.core.parallel import buckets
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.core.pipeline.buffers import buffer_turns
 from polyshard.core.pipeline.placement import Block, Placement
-from polyshard.core.pipeline.stage import buffer_turns
 from polyshard.core.shapes.tensor import ring
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.muon import MuonCost, muon_cost
@@ -119,7 +119,9 @@ def holding(
         slices=sum(n for _, n, _ in trained),
         state=sum(n * len(work.optimizer.state_names(p)) for p, n, _ in trained),
         used_slices=sum(n for p, n, _ in uses if p.trainable),
-        copied_slices=sum(n for p, n, _ in trained if p.sharding.is_copied),
+        copied_slices=sum(
+            n for p, n, _ in trained if p.sharding.is_copied and p.mesh.layout.sequence
+        ),
         tied_slices=sum(n * ring(len(placement.holders[block.name])) for _, n, block in trained),
         muon=muon_cost(matrices, tp, dp, is_sliced),
     )
