@@ -12,6 +12,7 @@ from polyshard.data.layouts import RENAMEABLE
 from polyshard.settings import Settings
 
 Paths: TypeAlias = Annotated[list[str], Field(min_length=1)]
+NO_PATH = "unused"  # stands for the data where a command, such as `plan`, needs none
 
 
 class DataConfig(Settings):

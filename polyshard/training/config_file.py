@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from polyshard.core.errors import InputError
+from polyshard.data.config import NO_PATH
 from polyshard.data.formats.text import open_file
 from polyshard.training.config import PATHS, RunConfig
 from polyshard.training.history import History
@@ -35,7 +36,7 @@ def read_config(
     if isinstance(source, Path) and source.is_dir():
         values = _like_run(History.read(source), values)
     if not needs_data and isinstance(data := values.setdefault("data", {}), dict):
-        data.setdefault("path", "unused")
+        data.setdefault("path", NO_PATH)
     return parse_values(values)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.data.columns import OtherKindOfRows
+from polyshard.data.config import NO_PATH
 from polyshard.data.labels import LabelSurvey
 from polyshard.data.reading import DataReader
 from polyshard.data.samples import Dataset
@@ -183,6 +184,8 @@ def _with_head(
         )
 
     def survey() -> LabelSurvey:
+        if config.data.path == [NO_PATH] and not needs_names:
+            raise InputError("the number of labels is unknown; set model.num_labels or data.path")
         with _reader(config, spec, tokenizer) as reader:
             return reader.survey_labels()
 

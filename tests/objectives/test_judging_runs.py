@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.errors import InputError
 from polyshard.testing import assert_parity
 from polyshard_conformance.checks import assert_close
 from tests import chats, runs
@@ -168,3 +169,5 @@ def test_the_planner_counts_the_small_head_and_both_answers(capsys):
 
     assert seconds(*CLASSIFY) < seconds(*REWARD) < seconds("data.path=text.txt")
     assert seconds("train.objective=classify", "model.num_labels=3") == seconds(*CLASSIFY)
+    with pytest.raises(InputError, match=r"set model\.num_labels or data\.path"):
+        seconds("train.objective=classify")
