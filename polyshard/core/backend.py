@@ -15,6 +15,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import numpy as np
 
 from polyshard.core.errors import InputError, suggest
+from polyshard.core.graph_ops import GraphOps
 from polyshard.core.job import Job
 from polyshard.core.kernels.cross_entropy import CrossEntropyKernel
 from polyshard.core.kernels.declaration import KERNELS
@@ -178,6 +179,10 @@ class Backend(
     def constant(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function`, whose result a tracing compiler may work out once and build in."""
         return function(*arguments)
+
+    def graph_ops(self) -> GraphOps:
+        """Return the operations with which the module from `polyshard.traceable` computes."""
+        return GraphOps(self)
 
     # Randomness
 

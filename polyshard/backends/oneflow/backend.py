@@ -16,6 +16,7 @@ import oneflow as flow
 from oneflow.nn import functional as F
 
 from polyshard.backends.oneflow.attention import Fused
+from polyshard.backends.oneflow.graph import OneFlowGraphOps
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, host_count, join
 from polyshard.backends.oneflow.threads import EXP_WORK, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
@@ -75,6 +76,9 @@ class OneFlowBackend(Backend):
 
     def host_type(self, x: Tensor) -> np.dtype[Any]:
         return np.dtype(np.float16 if x.dtype == flow.float16 else np.float32)  # it reads no bf16
+
+    def graph_ops(self) -> OneFlowGraphOps:
+        return OneFlowGraphOps(self)
 
     # Autograd
 

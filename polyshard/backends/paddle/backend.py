@@ -17,6 +17,7 @@ from paddle.base.framework import EagerParamBase, _current_expected_place
 from paddle.nn import functional as F
 
 from polyshard.backends.paddle.attention import Flash
+from polyshard.backends.paddle.graph import PaddleGraphOps
 from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
@@ -124,6 +125,9 @@ class PaddleBackend(Backend):
         narrow = {paddle.float16: np.float16, paddle.bfloat16: ml_dtypes.bfloat16}
         kind: np.dtype[Any] = np.dtype(narrow.get(x.dtype, np.float32))
         return kind
+
+    def graph_ops(self) -> PaddleGraphOps:
+        return PaddleGraphOps(self)
 
     # Autograd
 

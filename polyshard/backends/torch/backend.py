@@ -18,6 +18,7 @@ from torch.nn import functional as F
 from polyshard.backends.torch import wrappers
 from polyshard.backends.torch.attention import seed_like
 from polyshard.backends.torch.fast import FastKernels
+from polyshard.backends.torch.graph import TorchGraphOps
 from polyshard.backends.torch.group import TorchGroup, join
 from polyshard.backends.torch.replay import Replay, unrecorded
 from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
@@ -130,6 +131,9 @@ class TorchBackend(FastKernels):
 
     def constant(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _constant(function, *arguments)
+
+    def graph_ops(self) -> TorchGraphOps:
+        return TorchGraphOps(self)
 
     # Autograd
 

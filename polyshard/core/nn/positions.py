@@ -62,10 +62,10 @@ class SinusoidalPositions(Module):
     def __init__(self, mesh: Mesh, width: int) -> None:
         super().__init__(mesh)
         pair, is_cosine = np.divmod(np.arange(width), 2)
+        self.frequencies, self.phases = 1e4 ** (-2 * pair / width), is_cosine * np.pi / 2
 
         def compute(positions: Array) -> list[Array]:
-            angles = positions[:, None] / 1e4 ** (2 * pair / width)
-            return [np.sin(angles + is_cosine * np.pi / 2)]
+            return [np.sin(positions[:, None] * self.frequencies + self.phases)]
 
         self.tables = PositionTables(self.ops, compute)
 
