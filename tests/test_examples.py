@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ import polyshard
 from polyshard.launch.launcher import _free_ports
 from polyshard_conformance.checks import assert_close
 from tests.example_references import STEPS, loop_losses, own_module_losses
-from tests.helpers import command, long
+from tests.helpers import command, install, long
+from tests.test_docs import samples
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
@@ -74,3 +76,20 @@ def test_dates_are_learned(backend, steps, least):
     shown = run(sys.executable, EXAMPLES / "dates.py", f"train.steps={steps}", "--backend", backend)
     assert f"step {steps}: loss" in shown
     assert float(re.search(r"exact match: (\S+)%", shown)[1]) >= least
+
+
+@pytest.mark.parametrize("size", ["tiny", long("published")])
+def test_the_guide_takes_bert_from_pytorch_to_paddles_predictor(size, monkeypatch, tmp_path):
+    guide = EXAMPLES.parent / "docs/guides/new-architecture.md"
+    install(tmp_path / "site", EXAMPLES / "bert_plugin")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=":")
+    Path("examples").symlink_to(EXAMPLES)
+    lines = "".join(samples(guide, "sh")).replace("\\\n", "").splitlines()[1:]
+    if size == "tiny":
+        small = "model.type=bert model.hidden_size=12 model.intermediate_size=8"
+        small += " model.num_hidden_layers=1 data.tokenizer="
+        lines = [lines[0].replace("model.from=", small)]
+    for line in lines:
+        run(*command(*shlex.split(line)[1:]))
+    label = run(sys.executable, "-c", "".join(samples(guide, "py")[1:])).split()[-1]
+    assert label in (["positive"] if size == "published" else ["negative", "neutral", "positive"])

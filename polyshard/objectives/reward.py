@@ -92,7 +92,6 @@ def _report(ops: Backend, scores: Tensor, batch: Batch) -> None:
     }
     for name, values in of_pairs.items():
         batch.report(name, ops.sum(values, 0).reshape([]))
-    # The head divides every report among the context-parallel ranks, as suits a sum.
-    undivided = scores.reshape([-1]) * float(batch.packed.context.size)
-    batch.report(_MIN_REWARD, ops.max(-undivided, 0).reshape([]))
-    batch.report(_MAX_REWARD, ops.max(undivided, 0).reshape([]))
+    flat = scores.reshape([-1])
+    batch.report(_MIN_REWARD, ops.max(-flat, 0).reshape([]))
+    batch.report(_MAX_REWARD, ops.max(flat, 0).reshape([]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -29,13 +28,11 @@ class WatchedLoss:
     def __init__(self, objective: Objective, mesh: Mesh) -> None:
         self.objective, self.mesh = objective, mesh
         self.grads: list[Tensor] = []
-        # The head tells a user's loss from a built-in one by the module that defines it.
-        self.loss = functools.update_wrapper(functools.partial(self._loss), objective.loss)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.objective, name)
 
-    def _loss(self, head: Any, hidden: Tensor, batch: Batch) -> Tensor:
+    def loss(self, head: Any, hidden: Tensor, batch: Batch) -> Tensor:
         if self.mesh.backend.requires_grad(hidden):
             hidden = self.mesh.backend.apply(Mapping(lambda x: x * 1, self._keep), hidden)
         return self.objective.loss(head, hidden, batch)

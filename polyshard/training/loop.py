@@ -24,7 +24,7 @@ from polyshard.training.records import summary
 from polyshard.training.records.folder import RunFolder
 from polyshard.training.records.metrics import Recorder
 from polyshard.training.run import Run
-from polyshard.training.trainer import Diverged
+from polyshard.training.step import Diverged
 from polyshard.training.validation import Best, NotFinite, measure
 from polyshard.weights.checkpoints.reading import Checkpoint, step_path
 from polyshard.weights.checkpoints.saving import Saving, unrounded_blocks

@@ -9,6 +9,7 @@ import numpy as np
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import LABELS
+from polyshard.core.batch.step import Largest
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.nn.heads import Head
 from polyshard.core.nn.label_losses import Problem, label_losses
@@ -102,7 +103,9 @@ class DocumentHead(Head):
         # The step sums losses and reports over context-parallel ranks, which all have the same.
         share, before = 1 / batch.packed.context.size, len(reports)
         loss = super()._share_of_loss(hidden, batch)
-        reports[before:] = [each._replace(value=each.value * share) for each in reports[before:]]
+        for i, report in enumerate(reports[before:], before):
+            if not isinstance(report.name, Largest):
+                reports[i] = report._replace(value=report.value * share)
         return loss * share
 
 

@@ -71,13 +71,12 @@ class Head(Module):
         objective = batch.step.objective
         if objective is None:
             return self.own_loss(hidden, batch)
-        if not objective.loss.__module__.startswith("polyshard."):  # it may sum over all rows
-            hidden = self._with_zeros_for_fillers(hidden, batch)
-        return objective.loss(self, hidden, batch)
+        return objective.loss(self, self._with_zeros_for_fillers(hidden, batch), batch)
 
     def _with_zeros_for_fillers(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """Return `hidden` in a form that an objective may sum over all rows."""
         packed = batch.packed
-        is_real = packed.cut([packed.document_of_token() < packed.document_count])
-        if is_real.all():
+        if packed.document_count == len(packed.lengths):
             return hidden
+        is_real = packed.cut([packed.document_of_token() < packed.document_count])
         return hidden * self.ops.tensor(is_real[:, None].astype(np.float32), hidden)

@@ -14,7 +14,8 @@ from polyshard.tools.parity.observer import Observer
 from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
-from polyshard.training.trainer import Diverged, Trainer
+from polyshard.training.step import Diverged
+from polyshard.training.trainer import Trainer
 
 _LARGEST_LOSS_SCALE = 1024  # at which fp16 skips no step
 
