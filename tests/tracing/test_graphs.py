@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.errors import InputError
 from polyshard_conformance.checks import assert_close
 from tests.helpers import long
 from tests.tracing import cases, runtimes
@@ -85,3 +86,16 @@ def test_oneflow_refuses_another_shape(mesh, tmp_path):
     run = runtimes.oneflow_graph(polyshard.traceable(model), cases.padded(model, 3, 7, 0), tmp_path)
     with pytest.raises(Exception, match="ONLY accepts static inputs"):
         run(cases.padded(model, 3, 8, seed=0))
+
+
+def graph_on_ranks(mesh):
+    model = cases.build(mesh, cases.spec_of("llama", **ONE_LAYER))
+    with pytest.raises(InputError) as caught:
+        runtimes.oneflow_graph(polyshard.traceable(model), cases.padded(model, 3, 7, 0), None)
+    return str(caught.value)
+
+
+@pytest.mark.slow
+@pytest.mark.only("oneflow")
+def test_oneflow_is_refused_a_graph_on_several_ranks(ranks):
+    assert all("a process of its own" in message for message in ranks.run("tp=2", graph_on_ranks))

@@ -13,7 +13,7 @@ class TorchGraphOps(GraphOps):
         return F.linear(x, weight, bias)
 
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
-        return (a.mT if ta else a) @ (b.mT if tb else b)
+        return (a.transpose(-1, -2) if ta else a) @ (b.transpose(-1, -2) if tb else b)
 
     def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return x.index_put((index,), rows)
