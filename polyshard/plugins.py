@@ -6,6 +6,7 @@ from polyshard.core.backend import DTYPES, Array, Backend, Function, InferenceBa
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.experts.router import Routing
+from polyshard.core.graph_ops import GraphOps
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job, environment
 from polyshard.core.kernels.grouped import Segments
@@ -58,7 +59,7 @@ __all__ = [  # noqa: RUF022
     # For any plugin
     "Array", "InputError", "RunError", "Shape", "Tensor", "hookimpl",
     # For a backend
-    "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "Group", "InferenceBackend",
+    "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "GraphOps", "Group", "InferenceBackend",
     "Job", "Segments", "ThroughHost", "confine_port", "cpu_has", "environment", "uniform_on_device",
     # For its attention kernels
     "Call", "Dense", "Kernel", "Needs", "flash_limits",

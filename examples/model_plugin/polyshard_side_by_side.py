@@ -15,7 +15,6 @@ def polyshard_model():
 
 class SideBySideSpec(Spec):
     model_type = "side-by-side"
-    takes_cp = True
 
     tie_word_embeddings: bool = True
     hidden_size: PositiveInt = 64

@@ -106,6 +106,7 @@ def generate(
     given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)}
     given |= settings.model_dump(exclude=set(Sampling.model_fields))  # one rank does the sampling
     check_same([model.mesh.world], given, "give generate the same on every rank")
+    model.checks.before_generation(model)
     results: list[list[int]] = [[] for _ in arrays]
     for index, token, _ in stream(model, arrays, settings, encoder_hidden_states):
         results[index].append(token)
@@ -219,7 +220,8 @@ def _last_logits(
         join_forward(model, given)
         return None
     cache_pass = cache.advance(slots, [len(sample.input_ids) for sample in samples])
-    batch = Batch.of(samples, Step(dropout="off"), cache=cache_pass, given=given)
+    step = Step(dropout="off", as_base_model=model.current.is_conversion_off)
+    batch = Batch.of(samples, step, cache=cache_pass, given=given)
     executor = run_forward(model, [batch])
     picks = executor.is_last and model.mesh.tp.rank == model.mesh.cp.rank == 0
     return executor.results[0] if picks else None

@@ -74,7 +74,6 @@ class LanguageModelling(HeadChoice):
             shape=shape,
             cost=body.width * body.vocab_size,
             stored_as=body.tied_to,
-            unshared=("bias",),
         )
 
 

@@ -68,7 +68,7 @@ class Spec(Settings):
     prefix: ClassVar[str] = ""  # of the body's paths; files without a head may lack it
     positions_field: ClassVar[str] = ""  # the field that limits a sequence's length, if any does
     has_encoder: ClassVar[bool] = False  # whether each sample has a source for an encoder to read
-    takes_cp: ClassVar[bool] = True  # False refuses cp even where `traits.py` would allow it
+    takes_cp: ClassVar[bool] = True  # False refuses cp even where its `Traits` would allow it
 
     # These say how files spell the model. `spelling` has the rules that no table can state.
     spelling: ClassVar[Spelling] = Spelling()

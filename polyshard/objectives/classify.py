@@ -42,9 +42,9 @@ class Classify(Objective):
         return sum(sample.label_count for sample in samples)
 
     def loss(self, head: DocumentHead, hidden: Tensor, batch: Batch) -> Tensor:
-        scores = head.predict(hidden, batch)
-        self.report_accuracy(head, scores, batch)
-        return head.loss_of(scores, batch)
+        with head.ops.no_grad():
+            self.report_accuracy(head, head.predict(hidden, batch), batch)
+        return head.own_loss(hidden, batch)
 
     def report_accuracy(self, head: DocumentHead, scores: Tensor, batch: Batch) -> None:
         """Report the rows whose labels are all predicted. A regression has no accuracy."""

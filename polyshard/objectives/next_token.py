@@ -24,6 +24,8 @@ class NextToken(Objective):
     label_smoothing: Probability = 0.0
 
     def loss(self, head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
+        if not self.label_smoothing:  # which is the cross-entropy, unless a plugin has changed it
+            return head.own_loss(hidden, batch)
         return head.cross_entropy(hidden, batch, self.label_smoothing)
 
     @property

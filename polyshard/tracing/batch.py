@@ -60,6 +60,7 @@ class GraphBatch:
 
         self.input_ids = self._packed(input_ids)
         self.position_ids = self._packed(self.columns)
+        self.tokens_before = self._packed(ops.cumsum(real) - 1)
         self.extras = {name: self._packed(values) for name, values in extras.items()}
 
     def _packed(self, cells: Tensor) -> Tensor:
@@ -133,5 +134,5 @@ class GraphBatch:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise Untraceable(
-            f"reads batch.{name}, which only the host knows; work from batch.position_ids"
+            f"reads batch.{name}, which only the host knows; work from batch.tokens_before"
         )

@@ -89,6 +89,8 @@ class Trainer(TrainingStep):
         model, number = self.model, self.steps_done + 1
         if number > self.config.steps:
             raise InputError(f"all {self.config.steps} steps have been taken; give a larger steps")
+        if inputs and model.current.is_conversion_off:
+            raise InputError("the adapter is disabled, so nothing would train; step outside that")
         model.mesh.world.together(self._check_model)
         gradients.check_source(model, has_inputs=bool(inputs))
         follow_model(model)

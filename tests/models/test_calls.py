@@ -3,6 +3,8 @@
 Each equals transformers in its values and gradients, under every layout.
 """
 
+import contextlib
+import copy
 import functools
 
 import numpy as np
@@ -277,6 +279,31 @@ def test_a_disabled_adapter_gives_the_base_in_calls_and_in_generation(mesh):
         pass
 
 
+@pytest.mark.one_backend
+def test_a_recomputed_call_keeps_the_adapter_as_it_was_and_no_step_runs_without_it(mesh):
+    norms = []
+    for inside in (contextlib.nullcontext, None):
+        model = polyshard.add_lora(tiny(mesh), r=2)
+        trainer = polyshard.Trainer(model, recompute=True)
+        loss = model(IDS, labels=IDS).loss
+        with (inside or model.disable_adapter)():
+            loss.backward()
+        norms.append(trainer.step()["grad_norm"])
+    assert norms[0] == norms[1] > 0
+    with model.disable_adapter(), pytest.raises(InputError, match="adapter is disabled"):
+        trainer.step(input_ids=IDS, labels=IDS)
+
+
+@pytest.mark.one_backend
+def test_a_decoder_has_hidden_states_after_its_last_target(mesh, saved):
+    model = polyshard.load(saved("t5"), mesh)
+    inputs = {"decoder_input_ids": IDS, "output_hidden_states": True}
+    with_loss, without = (model(IDS, **inputs, labels=x) for x in (LABELS, None))
+    assert "loss" in with_loss
+    assert "loss" not in without
+    assert_close(*(mesh.backend.numpy(x.decoder_hidden_states[-1]) for x in (with_loss, without)))
+
+
 def test_the_keywords_of_transformers_loops_are_accepted(mesh):
     ops, model = mesh.backend, tiny(mesh)
     usual = {"use_cache": False, "return_dict": True, "output_attentions": False}
@@ -335,6 +362,7 @@ def test_config_has_transformers_names_and_takes_a_pad_id(mesh):
     )
     assert not hasattr(config, "vision_config")
 
+    assert copy.deepcopy(config).hidden_size == 16
     config.use_cache = False
     config.pad_token_id = 3
     assert model.spec.pad_token_id == 3

@@ -19,8 +19,10 @@ from polyshard.plugins import (
     DocumentHead,
     DotProductAttention,
     Head,
+    LMHead,
     Module,
     ReplicatedLinear,
+    RMSNorm,
     Split,
     enter,
     project_heads,
@@ -37,7 +39,7 @@ IDS = np.array([[3, 1, 4, 1], [5, 9, 2, 6]])
 def convolved(ops, x, batch):
     """Add half of the previous token's row, within each document."""
     before = ops.concat([ops.zeros([1, x.shape[1]], x), x[:-1]], 0)
-    return x + before * ops.tensor((batch.position_ids[:, None] > 0) * 0.5, x)
+    return x + before * ops.tensor((batch.tokens_before[:, None] > 0) * 0.5, x)
 
 
 def family(change):
@@ -70,7 +72,9 @@ MIXERS = {
     "ops.cumsum": lambda ops, x, batch: ops.permute(ops.cumsum(ops.permute(x, [1, 0])), [1, 0]),
     "a reshape": lambda ops, x, batch: ops.permute(x.reshape([8, -1]), [1, 0]),
     "ops.numpy": lambda ops, x, batch: x * float(ops.numpy(x).mean()),
-    "an array": lambda ops, x, batch: x + column(ops, x, np.roll(batch.input_ids, 1)),
+    "a slice of an array": lambda ops, x, batch: x + column(ops, x, np.roll(batch.input_ids, 1)),
+    "a running sum": lambda ops, x, batch: x + column(ops, x, np.cumsum(batch.input_ids == 99)),
+    "an array": lambda ops, x, batch: x + column(ops, x, np.roll(np.asarray(batch.input_ids), 1)),
     "an array that": lambda ops, x, batch: x + ops.arange(x.shape[0], x).reshape([-1, 1]),
     "more than the backend's operations": lambda ops, x, batch: x.roll(1, 0),
 }
@@ -90,6 +94,7 @@ def test_work_on_each_token_alone_is_allowed():
         batch.report("total", ops.sum(ops.sum(x, 0), 1))  # which no token depends on
         a, b = ops.split(ops.softmax(x.reshape([-1, 2, 4])), [1, 3], -1)
         y = ops.concat([b[:, :, ::-1], a - ops.sum(b, 2)], -1).reshape([x.shape[0], -1])
+        y = y * ops.cast(y != ops.max(y, 1), y)
         return y[:] * column(ops, x, batch.own(batch.position_ids) % 2)
 
     traits = traits_of(family(alone))
@@ -153,17 +158,17 @@ class InsideSpec(DecoderSpec):
         return True
 
 
-def _loss_and_gradients(mesh, spec, labels):
+def _loss_and_gradients(mesh, spec, labels, mask):
     model = polyshard.build(spec, mesh)
     for _ in range(2):  # gradients add up
-        loss = model(IDS, labels=labels).loss
+        loss = model(IDS, mask, labels=labels).loss
         loss.backward()
     return mesh.backend.numpy(loss), gradients(model)
 
 
-def assert_like_one_rank(ranks, layout, spec, labels):
-    ((loss, grads),) = ranks.run("tp=1", _loss_and_gradients, spec, labels)
-    results = run_on(ranks, layout, _loss_and_gradients, spec, labels)
+def assert_like_one_rank(ranks, layout, spec, labels, mask=None):
+    ((loss, grads),) = ranks.run("tp=1", _loss_and_gradients, spec, labels, mask)
+    results = run_on(ranks, layout, _loss_and_gradients, spec, labels, mask)
     assert_close(results[-1][0], loss)
     assert_close(merge(each for _, each in results), merge([grads]))
 
@@ -237,12 +242,20 @@ class FirstRows(Module):
         )
 
 
+class Penalised(Tagger):
+    """A head whose loss also has a term for every row."""
+
+    def own_loss(self, hidden, batch):
+        squares = self.ops.sum(self.ops.exp(self.predict(hidden, batch)).reshape([-1]), 0)
+        return super().own_loss(hidden, batch) + squares.reshape([])
+
+
 class WithHead(Encoder):
     last: str
 
     def blocks(self):
         *body, _ = super().blocks()
-        build = {"tagger": Tagger, "mean": MeanHead, "rows": FirstRows}[self.last]
+        build = {"tagger": Tagger, "mean": MeanHead, "rows": FirstRows, "own": Penalised}[self.last]
         return [*body, Block("head", build, ("hidden", "batch"), "output", self.hidden)]
 
 
@@ -283,6 +296,97 @@ def test_a_last_block_with_a_row_for_each_sequence_gives_its_rows(ranks, layout)
 def test_a_last_block_that_is_no_head_is_refused_labels(mesh):
     with pytest.raises(InputError, match=r"subclass of polyshard\.plugins\.Head"):
         polyshard.build(WithHead(**SIZES, last="rows"), mesh)(IDS, labels=[0, 1])
+
+
+@pytest.mark.slow
+@pytest.mark.one_backend
+def test_a_heads_own_loss_sees_no_filler_and_is_refused_cp(ranks):
+    spec = WithHead(**SIZES, last="own")
+    assert_like_one_rank(ranks, "tp=2,sequence", spec, IDS % 3, IDS != 6)
+    with pytest.raises(InputError, match="a loss of its own"):
+        build_empty(spec, shape_mesh(Layout(cp=2)))
+
+
+@pytest.mark.one_backend
+def test_a_trainer_uses_a_heads_own_loss(mesh):
+    model = polyshard.build(WithHead(**SIZES, last="own"), mesh)
+    expected = mesh.backend.numpy(model(IDS, labels=IDS % 3).loss)
+    assert_close(polyshard.Trainer(model).step(input_ids=IDS, labels=IDS % 3)["loss"], expected)
+
+
+class Gained(LMHead):
+    def __init__(self, mesh):
+        super().__init__(mesh, 8, 11, 0.4)
+        self.gain = self.declare_copy("gain", (8,), mean=1, std=0.3)
+
+    def features(self, hidden):
+        return hidden * self.gain
+
+
+class WithGainedHead(DecoderSpec):
+    model_type = "gained"
+
+    def blocks(self):
+        *body, head = super().blocks()
+        return [*body, replace(head, build=Gained)]
+
+
+@pytest.mark.slow
+@pytest.mark.one_backend
+def test_a_tied_head_may_have_weights_of_its_own(ranks):
+    assert_like_one_rank(ranks, "pp=2", WithGainedHead(**SIZES, tie_word_embeddings=True), IDS)
+
+
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_a_weight_after_a_gathering_layer_is_refused_sequence_parallelism(has_norm):
+    class Gathering(Module):
+        def __init__(self, mesh):
+            super().__init__(mesh)
+            self.up = polyshard.ColumnParallelLinear(mesh, 8, 6)
+            self.norm = RMSNorm(mesh, 6, 1e-6) if has_norm else self.ops.relu
+            self.down = polyshard.RowParallelLinear(mesh, 6, 8)
+
+        def forward(self, x):
+            return self.down(self.norm(self.up(x)))
+
+    class Own(DecoderSpec):
+        model_type = "gathering"
+
+        def make_mlp(self, mesh, index):
+            return Gathering(mesh)
+
+    assert bool(traits_of(Own(**SIZES)).against_sequence) == has_norm
+
+
+@pytest.mark.one_backend
+def test_a_convolution_keeps_left_padded_rows_apart(mesh):
+    model, mask = polyshard.build(family(convolved), mesh), np.array([[1] * 4, [0, 0, 1, 1]])
+    both, alone = (mesh.backend.numpy(model(IDS[i:], mask[i:]).logits)[-1] for i in (0, 1))
+    assert_close(both, alone)
+
+
+@pytest.mark.one_backend
+def test_embeddings_are_refused_if_a_layer_reads_the_ids(mesh):
+    spec = family(lambda ops, x, batch: x + column(ops, x, batch.input_ids))
+    with pytest.raises(InputError, match="reads input_ids"):
+        polyshard.build(spec, mesh)(inputs_embeds=mesh.backend.tensor(np.ones([1, 2, 8], "f4")))
+
+
+@pytest.mark.only("torch")
+def test_layers_that_only_a_framework_can_build_keep_the_models_head_and_labels(mesh):
+    class Native(Bidirectional):
+        def __init__(self, mesh):
+            super().__init__(mesh)
+            self.register_buffer("unused", None)
+
+    class Own(WithHead):
+        def make_attention(self, mesh, index):
+            return Native(mesh)
+
+    model = polyshard.build(Own(**SIZES, last="mean"), mesh)
+    assert model(IDS, labels=[2, 0]).logits.shape == (2, 3)
+    assert model.traits.sees_ahead
+    assert "register_buffer" in model.traits.against_cp
 
 
 def test_a_replicated_linear_layer_starts_as_the_others_do(mesh):

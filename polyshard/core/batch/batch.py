@@ -62,6 +62,7 @@ class Batch:
     wanted: str = "output"  # the named tensor to compute
     # Tensors that need not be computed, by their names or by the paths of their blocks.
     given: Mapping[str, Tensor] = field(default_factory=dict)
+    has_ids: bool = True  # False if embeddings stand in for them
     exposes: tuple[Exposed, ...] = ()  # the tensors to keep beside the wanted one
     collected: Collected = field(default_factory=Collected)
 
@@ -112,11 +113,20 @@ class Batch:
 
     @property
     def input_ids(self) -> Array:
+        if not self.has_ids:
+            raise InputError("a layer of this model reads input_ids; give those, not inputs_embeds")
         return self.packed.indices["input_ids"]
 
     @property
     def position_ids(self) -> Array:
         return self.packed.indices["position_ids"]
+
+    @cached_property
+    def tokens_before(self) -> Array:
+        """The number of earlier tokens in each row's document, whatever positions they have."""
+        if self.cache is not None:  # which holds some of them
+            return self.position_ids
+        return self.packed.cut([np.arange(length) for length in self.lengths])
 
     @property
     def targets(self) -> Array | None:
@@ -137,8 +147,12 @@ class Batch:
 
     @property
     def undivided(self) -> Batch:
-        """This batch as a block sees it that is outside sequence parallelism."""
-        return replace(self, packed=replace(self.packed, sequence=WHOLE))
+        """This batch outside sequence parallelism, without the fillers that only that needs."""
+        packed, kept = self.packed, [sample for sample in self.samples if not sample.is_filler]
+        if packed.context.size > 1 or len(kept) in (0, len(self.samples)):
+            return replace(self, packed=replace(packed, sequence=WHOLE))
+        bare = Batch.of(kept, self.step)
+        return replace(self, packed=bare.packed, sequences=bare.sequences)
 
     @cached_property
     def per_document(self) -> Batch:
@@ -192,7 +206,7 @@ class Batch:
 
     def staged(self, ops: Backend, like: Tensor) -> Batch:
         """Return this batch with its named arrays also on the device, sent without blocking."""
-        if isinstance(self.input_ids, Staged):
+        if isinstance(self.position_ids, Staged):
             return self
         return self._with_arrays(ops, iter(stage(ops, self._arrays(ops), like)))
 

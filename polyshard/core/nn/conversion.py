@@ -34,7 +34,7 @@ class CurrentBatch:
     batches: Sequence[Batch] = ()
     as_base_model: bool = False
     with_dropout: bool = True
-    is_conversion_off: bool = False  # for every batch, whatever its step says
+    is_conversion_off: bool = False  # for the calls that begin now, whose steps then say so
 
     @contextmanager
     def without_conversion(self) -> Iterator[None]:
@@ -51,7 +51,7 @@ class CurrentBatch:
         """Surround a block's call. `compiled` has its products if the block is compiled."""
         step = batches[0].step
         self.batches = batches
-        self.as_base_model = step.as_base_model or self.is_conversion_off
+        self.as_base_model = step.as_base_model
         self.with_dropout = step.dropout != "off"
         try:
             for product in compiled:

@@ -85,11 +85,12 @@ class DocumentHead(Head):
         self.problem_type = problem_type
 
     def own_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.loss_of(self.predict(hidden, batch), batch)
+        predictions = self.predict(hidden, batch)
+        batch.expose(self.bound_path, PREDICTIONS, predictions)
+        return self.loss_of(predictions, batch)
 
     def loss_of(self, predictions: Tensor, batch: Batch) -> Tensor:
         """Return the sum of transformers' loss over the documents, for their labels."""
-        batch.expose(self.bound_path, PREDICTIONS, predictions)
         labels = batch.document_values(LABELS)
         losses = label_losses(self.ops, predictions, labels, self.problem_type)
         return self.ops.sum(losses, 0).reshape([])

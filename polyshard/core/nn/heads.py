@@ -65,7 +65,8 @@ class Head(Module):
         return class_losses(self.ops, scores, classes, smoothing)
 
     def _share_of_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._summed_loss(hidden, batch) * (1 / max(batch.step.count, 1))
+        counts = bool(batch.packed.document_count)  # a batch of fillers does not
+        return self._summed_loss(hidden, batch) * (counts / max(batch.step.count, 1))
 
     def _summed_loss(self, hidden: Tensor, batch: Batch) -> Tensor:
         objective = batch.step.objective

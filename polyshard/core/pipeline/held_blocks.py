@@ -210,7 +210,7 @@ class HeldBlocks(Module):
                     if name not in self.bound or name in found:
                         continue
                     tensor = getattr(module, leaf)
-                    is_tied = len(holders) > 1 and inner not in block.unshared
+                    is_tied = len(holders) > 1 and block.shares(inner)
                     found[name] = Parameter(
                         self._mesh_of(block),
                         name,

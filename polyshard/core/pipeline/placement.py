@@ -59,7 +59,6 @@ class Block:
     cost: float = 0  # multiply-adds a token
     is_layer: bool = False  # a stage may begin here
     stored_as: str | None = None  # the prefix of its parameters' names, if that is not its path
-    unshared: tuple[str, ...] = ()  # parameters that keep its path, despite `stored_as`
     reports: tuple[str, ...] = ()  # the metrics that its module gives to `Batch.report`
     experts: int = 0  # that its router chooses among, if it has one
 
@@ -70,7 +69,11 @@ class Block:
 
     def name_of(self, inner: str) -> str:
         """Return the name of the parameter at a path inside its module."""
-        return f"{self.path if inner in self.unshared else self.name}.{inner}"
+        return f"{self.name if self.shares(inner) else self.path}.{inner}"
+
+    def shares(self, inner: str) -> bool:
+        """Return whether `stored_as` covers that parameter. A head shares only its weight."""
+        return inner == "weight" or not self.is_head
 
     @property
     def inputs(self) -> list[str]:

@@ -72,10 +72,11 @@ class Stage(HeldBlocks):
         """Call the last block, which has all tokens even under sequence parallelism."""
         if batch.packed.sequence.size > 1:
             divided = {name for b in self.placement.blocks if b.shape for name in b.outputs}
-            batch, tensors = batch.undivided, dict(tensors)
+            rows, batch, tensors = batch.tokens, batch.undivided, dict(tensors)
             tensors["batch"] = batch
             for name in filter(divided.__contains__, block.inputs):
-                tensors[name] = gather_tokens(self.mesh.tp, tensors[name])
+                x = gather_tokens(self.mesh.tp, tensors[name])
+                tensors[name] = x[: batch.tokens] if x.shape[0] == rows > batch.tokens else x
         outputs = self._call(block, batch, tensors)
         if batch.has_loss and math.prod(outputs["output"].shape) != 1:
             raise InputError(

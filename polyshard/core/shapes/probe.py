@@ -41,6 +41,8 @@ class Watch(Ledger):
     # Each array with a value for each token that went to the device, and the layers that sent it.
     arrays: list[tuple[tuple[Any, ...], Array]] = field(default_factory=list)
     has_bias: bool = False
+    gathering: Callable[[Any], bool] = lambda layer: False  # whether a layer gathers its output
+    gathered_users: list[tuple[Any, ...]] = field(default_factory=list)  # see `ProbeTensor.after`
 
     @property
     def is_trusted(self) -> bool:
@@ -67,16 +69,35 @@ class Watch(Ledger):
 class ProbeTensor(ShapeTensor):
     ledger: Watch
     is_inside = False
+    is_gathered = False  # whether it comes from a column layer that has gathered its output
+    is_weight = False  # whether it is a parameter, or computed from one without any tokens
     sums: tuple[Mixing, ...] = ()  # the reductions over tokens that it is computed from
 
     def after(self, *inputs: Any) -> ProbeTensor:
         """Return this tensor, with the region and the sums of those that it is computed from."""
-        for x in (x for x in inputs if isinstance(x, ProbeTensor)):
+        watch = self.ledger
+        tensors = [x for x in inputs if isinstance(x, ProbeTensor)]
+        for x in tensors:
             self.is_inside |= x.is_inside
+            self.is_gathered |= x.is_gathered
             self.sums += tuple(each for each in x.sums if each not in self.sums)
-        if self.ledger.token_dims(self.shape):
-            self.ledger.reach_tokens(self)
+        has_weight = any(x.is_weight for x in tensors)
+        if not watch.token_dims(self.shape):
+            self.is_weight |= has_weight
+            return self
+        watch.reach_tokens(self)
+        if has_weight and self.is_gathered:  # every rank then computes its whole gradient
+            watch.gathered_users.append(tuple(watch.running))
         return self
+
+    def __eq__(self, other: object) -> Any:
+        return self._broadcast(other, bool)
+
+    __ne__ = __and__ = __or__ = __eq__
+    __hash__ = ShapeTensor.__hash__
+
+    def __invert__(self) -> ShapeTensor:
+        return self._broadcast(None)
 
     def detached(self) -> ShapeTensor:
         return cast(ProbeTensor, super().detached()).after(self)
@@ -107,6 +128,42 @@ class ProbeTensor(ShapeTensor):
         return result
 
 
+class ProbeArray(np.ndarray[Any, Any]):
+    """A batch's array with a value for each token, which notices shifts and running sums."""
+
+    watch: Watch
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.watch = getattr(source, "watch", None)  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> Any:
+        first = index[0] if isinstance(index, tuple) and index else index
+        if isinstance(first, slice) and self._has_tokens:
+            every = range(len(self))
+            if every[first] != every:
+                self.watch.note("a slice of an array of the tokens", is_inside=False)
+        return super().__getitem__(index)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **named: Any) -> Any:
+        if method == "accumulate" and self._has_tokens:
+            self.watch.note("a running sum over an array of the tokens", is_inside=False)
+        if "out" in named:
+            named["out"] = tuple(map(np.asarray, named["out"]))
+        plain = (np.asarray(x) if isinstance(x, ProbeArray) else x for x in inputs)
+        result = getattr(ufunc, method)(*plain, **named)
+        return watched(result, self.watch) if isinstance(result, np.ndarray) else result
+
+    @property
+    def _has_tokens(self) -> bool:
+        return self.watch is not None and self.shape[:1] == (self.watch.tokens,)
+
+
+def watched(array: Array, watch: Watch) -> ProbeArray:
+    result = array.view(ProbeArray)
+    result.watch = watch
+    return result
+
+
 class ProbeModule(ShapeModule):
     def __call__(self: Any, *inputs: Any, **named: Any) -> Any:
         watch = self.ops.ledger
@@ -116,6 +173,7 @@ class ProbeModule(ShapeModule):
         if type(self).forward in watch.regions:
             for x in result if isinstance(result, tuple) else [result]:
                 x.is_inside = watch.regions[type(self).forward]
+                x.is_gathered = watch.gathering(self)
         return result
 
 
@@ -141,6 +199,11 @@ class ProbeBackend(ShapeBackend):
     def __init__(self, watch: Watch) -> None:
         super().__init__(Job(0, 1), "cuda")
         self.ledger = watch
+
+    def parameter(self, shape: Sequence[int], precision: str = "fp32") -> Tensor:
+        x = super().parameter(tuple(shape), precision)
+        x.is_weight = True
+        return x
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
         watch = self.ledger

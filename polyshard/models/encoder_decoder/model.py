@@ -51,6 +51,7 @@ class EncoderDecoder(Model):
         labels: Tensor | None = None,
         next_token_loss: bool = False,
         encoder_only: bool = False,
+        output_hidden_states: bool = False,
     ) -> tuple[Batch, Places]:
         decoding = decoder_input_ids, decoder_attention_mask, cross_attention_mask, labels
         embeds = decoder_inputs_embeds
@@ -69,7 +70,7 @@ class EncoderDecoder(Model):
                 self.ops, decoder_input_ids, embeds, width, "decoder_"
             )
         samples, real = self._targets(
-            decoder_input_ids, decoder_attention_mask, labels, next_token_loss
+            decoder_input_ids, decoder_attention_mask, labels, next_token_loss, output_hidden_states
         )
         given = {} if embeds is None else self._embedded("decoder.embed_tokens", embeds, real)
         places = {"output": real, "hidden": real}
@@ -83,6 +84,9 @@ class EncoderDecoder(Model):
         if inputs_embeds is not None:
             given |= self._embedded("encoder.embed_tokens", inputs_embeds, kept)
         return self._batch(samples, given), places | {"memory": self._memory_places(kept)}
+
+    def _for_states(self, named: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**named, "output_hidden_states": True}
 
     def memory_of(self, batch: Batch) -> Batch:
         return self.spec.memory(batch)
@@ -143,7 +147,12 @@ class EncoderDecoder(Model):
         return ids, read_mask(self.ops, "attention_mask", mask, rows, queries, length)
 
     def _targets(
-        self, ids: Tensor | None, mask: Tensor | None, labels: Tensor | None, from_ids: bool
+        self,
+        ids: Tensor | None,
+        mask: Tensor | None,
+        labels: Tensor | None,
+        from_ids: bool,
+        keeps_all: bool,
     ) -> tuple[list[Sample], Array]:
         """Return the decoder's samples and its real tokens. `from_ids` makes labels of the ids."""
         ops = self.ops
@@ -163,7 +172,7 @@ class EncoderDecoder(Model):
             labels = shift(np.where(seen.any(1) & (ids != spec.pad_token_id), ids, IGNORE))
         real = in_use(seen)
         check_ids(ids[real], spec.vocab_size, "token id")
-        if labels is not None and spec.decoder_mask_type == "causal":
+        if labels is not None and spec.decoder_mask_type == "causal" and not keeps_all:
             # What follows a row's last target cannot change the loss.
             is_first = real.cumsum(1) == 1
             counted = real & ((labels != IGNORE) | is_first)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from polyshard.core.errors import InputError
@@ -53,6 +54,10 @@ class Config:
             )
         spec = self._spec()
         self._replace_spec(type(spec).parse(dict(spec) | {name: value}, "config"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy or pickle the values, without the model."""
+        return SimpleNamespace, (), self.to_dict()
 
     def __repr__(self) -> str:
         return f"Config({self.to_dict()})"

@@ -28,8 +28,8 @@ def log_probs(
     """
     if not isinstance(model, SingleStack):
         raise InputError(
-            "log_probs takes a decoder from polyshard.load or polyshard.build; call any other "
-            "model for its logits"
+            "log_probs takes a decoder from polyshard.load or polyshard.build, without a wrapper "
+            "such as torch.compile; call any other model for its logits"
         )
     return model.ops.eager(_log_probs)(model, input_ids, attention_mask)
 

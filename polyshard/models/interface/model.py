@@ -32,7 +32,7 @@ from polyshard.models.interface.output import Output, hidden_states
 from polyshard.models.interface.padding import pad
 from polyshard.models.interface.rank_checks import RankChecks
 from polyshard.models.spec import Spec
-from polyshard.models.traits import Traits, traits_of
+from polyshard.models.traits import Traits, sees_ahead, traits_of
 
 # Where each tensor that a call returns has its tokens, as [batch, length], by the tensor's name.
 Places = Mapping[str, Array]
@@ -55,17 +55,21 @@ class Model(Stage):
 
     @property
     def traits(self) -> Traits:
-        return traits_of(self.spec)
+        traits = traits_of(self.spec)
+        # The probe may have failed to build a layer, and so to see its attention.
+        if traits.against_cache and not traits.sees_ahead and sees_ahead(self):
+            return replace(traits, sees_ahead=True, shifts_labels=False)
+        return traits
 
     @property
     def config(self) -> Config:
         return Config(lambda: self.spec, self._take_token_ids)
 
     def _take_token_ids(self, spec: Spec) -> None:
-        self.spec = spec
         for _, layer in walk(self.ops, self, ""):
-            if isinstance(layer, Pooling):
+            if isinstance(layer, Pooling) and layer.pad_token_id == self.spec.pad_token_id:
                 layer.pad_token_id = spec.pad_token_id
+        self.spec = spec
 
     @contextmanager
     def disable_adapter(self) -> Iterator[None]:
@@ -146,7 +150,9 @@ class Model(Stage):
             for i, s in enumerate(samples, first)
         ]
         seed, number = next_call(self)
-        step = Step(seed=seed, number=number, count=count)
+        step = Step(
+            seed=seed, number=number, count=count, as_base_model=self.current.is_conversion_off
+        )
         batch = micro_batch(self.mesh, numbered, numbered[0], step, wanted=wanted)
         return replace(batch, given={k: self._own_rows(k, x, batch) for k, x in given.items()})
 
@@ -204,7 +210,7 @@ class Model(Stage):
             raise InputError("logits_to_keep must be a number of last positions, or 0 for all")
         if self.mesh.world.size > 1:
             self.check_ranks(inputs, named, output_hidden_states=with_states)
-        batch, places = self._prepare(inputs, named)
+        batch, places = self._prepare(inputs, self._for_states(named) if with_states else named)
 
         exposes = []
         if with_states:
@@ -213,6 +219,10 @@ class Model(Stage):
         if batch.has_loss and self.traits.per_document:
             exposes.append(Exposed(self.placement.blocks[-1].path, PREDICTIONS))
         return replace(batch, exposes=tuple(exposes)), places
+
+    def _for_states(self, named: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the arguments with which `read_call` keeps every token's hidden state."""
+        return named
 
     def _output(
         self, tensors: Mapping[Exposed, Tensor], batch: Batch, places: Places, kept: int | None
@@ -231,7 +241,7 @@ class Model(Stage):
                     fields["logits"] = self._document_rows(x, batch, real)
         elif batch.wanted != "output":
             fields["encoder_last_hidden_state"] = self.padded_rows(result, batch, real)
-        elif self.traits.per_document:
+        elif self.traits.per_document or result.shape[0] * self.mesh.cp.size < real.sum():
             fields["logits"] = self._document_rows(result, batch, real)
         else:
             logits = self.padded_rows(result, batch, real, is_divided=False)

@@ -30,6 +30,9 @@ class Output:
         held = {name: x for name, x in vars(self).items() if x is not None}
         return held[key] if isinstance(key, str) else tuple(held.values())[key]
 
+    def __contains__(self, name: str) -> bool:
+        return vars(self).get(name) is not None
+
 
 def hidden_states(blocks: Sequence[Block], stream: str) -> list[Exposed]:
     """Name the values of `stream` that transformers reports: each layer's input, then the last."""

@@ -1,4 +1,4 @@
-"""Keeping ranks in agreement when a user calls a model. Training and generation skip this."""
+"""Keeping ranks in agreement when a user calls a model. The command skips this."""
 
 from __future__ import annotations
 
@@ -64,6 +64,12 @@ class RankChecks:
         if mode not in self.checked_modes:
             callers.together(lambda: self._align_weights(model, has_loss))
             self.checked_modes.append(mode)
+
+    def before_generation(self, model: Stage) -> None:
+        """Refuse to generate from shares that no longer make up one model."""
+        mesh = model.mesh
+        if mesh.tp.size * mesh.pp.size * mesh.ep.size > 1:
+            mesh.world.together(lambda: self._check_shares(model, model.declared()))
 
     def _check_shares(self, model: Stage, declared: Sequence[Parameter]) -> None:
         """Check that the ranks' shares still make up one model, whatever the user has done since.

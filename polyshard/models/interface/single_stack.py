@@ -10,7 +10,7 @@ import numpy as np
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import IGNORE, LABELS, Sample, shift, within_documents
-from polyshard.core.batch.step import Balancing
+from polyshard.core.batch.step import Balancing, Step
 from polyshard.core.errors import InputError
 from polyshard.core.nn.label_losses import problem_of
 from polyshard.core.nn.layers import check_ids
@@ -26,7 +26,6 @@ from polyshard.models.interface.padding import (
     with_states,
 )
 from polyshard.models.spec import Spec
-from polyshard.models.spec import input_ids as ids_of_batch
 
 
 def check_takes_states(spec: Spec) -> None:
@@ -78,20 +77,25 @@ class SingleStack(Model):
         elif encoder_attention_mask is not None:
             raise InputError("encoder_attention_mask needs encoder_hidden_states; give both")
 
-        batch = self._batch(samples, given)
+        batch = replace(self._batch(samples, given), has_ids=inputs_embeds is None)
         if balance_loss:
             batch = self._with_balancing(batch, balance_loss)
         return batch, {"output": real, "hidden": real}
 
     def _embedding_path(self) -> str:
-        """Return the path of the one block that reads the ids, which embeddings stand in for."""
-        readers = [block for block in self.placement.blocks if ids_of_batch in block.reads]
-        if len(readers) != 1 or len(readers[0].reads) > 1 or len(readers[0].outputs) > 1:
-            raise InputError(
-                f"this {self.spec.model_type} has no one block that only embeds input_ids, so it "
-                "takes no inputs_embeds; give input_ids"
-            )
-        return readers[0].path
+        """Return the path of the block that reads only the ids, which embeddings stand in for."""
+        batch = Batch.of([Sample.blank(0, 1)], Step())
+        for block in self.placement.blocks:
+            if (
+                len(block.reads) == len(block.outputs) == 1
+                and callable(read := block.reads[0])
+                and read(batch) is batch.input_ids
+            ):
+                return block.path
+        raise InputError(
+            f"this {self.spec.model_type} has no block that only embeds input_ids, so it takes no "
+            "inputs_embeds; give input_ids"
+        )
 
     def _with_balancing(self, batch: Batch, weight: float) -> Batch:
         layers = sum(bool(block.experts) for block in self.placement.blocks)

@@ -225,8 +225,11 @@ def _finished_weights(model: Model, block: Block) -> list[str]:
     A tied weight's gradient is whole only at the first block that uses it.
     """
     first_user = next(each for each in model.blocks if each.name == block.name)
-    unshared = [block.name_of(leaf) for leaf in block.unshared]
-    held = [p for p in model.declared([block]) if block is first_user or p.name in unshared]
+    held = [
+        p
+        for p in model.declared([block])
+        if block is first_user or not p.name.startswith(f"{block.name}.")
+    ]
     names = [name for parameter in held for name in parameter.logical_names]
     return list(dict.fromkeys(reversed(names)))
 

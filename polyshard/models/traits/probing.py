@@ -1,13 +1,10 @@
-"""What a model allows, found by running it on tensors without values.
-
-Context parallelism, sequence parallelism and a decoding cache are right only if tokens meet nowhere
-but in attention. No author has to declare that: each is used where this probe has shown it.
-"""
+"""Running a spec on the probing backend, and reading its traits from what that notices."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,17 +17,20 @@ from polyshard.core.errors import InputError
 from polyshard.core.experts.layer import Experts
 from polyshard.core.experts.router import Router
 from polyshard.core.nn.attention import DotProductAttention
-from polyshard.core.nn.document_heads import Pooling
+from polyshard.core.nn.document_heads import DocumentHead, Pooling
+from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.lm_head import LMHead
-from polyshard.core.nn.module import walk
+from polyshard.core.nn.module import Module, walk
 from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.pipeline.placement import Placement, Written
+from polyshard.core.pipeline.placement import Block, Placement, TokenInput, Written
 from polyshard.core.pipeline.stage import Stage
-from polyshard.core.shapes.probe import Mixing, ProbeBackend, Watch
+from polyshard.core.shapes.probe import Mixing, ProbeBackend, Watch, watched
 from polyshard.models.spec import Spec
+
+from polyshard.models.traits.record import Traits
 
 _PRIMES = 263, 269, 271, 277, 281, 283, 293  # numbers of tokens
 _TRUSTED = DotProductAttention, Experts, Pooling, RotaryEmbedding, Router
@@ -43,70 +43,33 @@ _REGIONS: dict[Any, bool] = {
 }
 
 
-@dataclass(frozen=True)
-class Traits:
-    """The facts about a model that its spec does not state. A reason is a clause, or None."""
-
-    outputs: int  # in each row of the head's output
-    per_document: bool = False  # whether that has a row for each document, and not for each token
-    has_lm_head: bool = True
-    sees_ahead: bool = False  # whether some of its attention is not causal
-    shifts_labels: bool = True  # whether a token predicts the next token's label
-    against_cp: str | None = None
-    against_sequence: str | None = None
-    against_cache: str | None = None
-    tokenless: frozenset[Shape] = frozenset()  # of the tensors without tokens that `enter` is given
-
-    def check_layout(self, layout: Layout) -> None:
-        """Refuse a layout that divides the tokens where the model needs them together."""
-        if layout.cp > 1 and self.against_cp:
-            instead = "" if self.against_sequence else ", and use tp with sequence parallelism"
-            raise InputError(
-                f"cp is {layout.cp}, and context parallelism cannot serve this model, since "
-                f"{self.against_cp}; leave cp out{instead}"
-            )
-        if layout.sequence and layout.tp > 1 and self.against_sequence:
-            raise InputError(
-                f"sequence parallelism cannot serve this model, since {self.against_sequence}; "
-                "set sequence to false"
-            )
-
-    def check_predicts_next(self, what: str) -> None:
-        """Refuse `what`, unless each token's output is a distribution over the next token."""
-        if self.sees_ahead:
-            reason = "its attention is not causal, so each token sees those after it"
-        elif not (self.has_lm_head and self.shifts_labels):
-            reason = "its head does not predict the next token"
-        else:
-            return
-        raise InputError(f"this model cannot {what}, since {reason}; call it for its logits")
+def sees_ahead(stage: Stage) -> bool:
+    """Return whether any of a stage's attention is not causal."""
+    layers = (layer for _, layer in walk(stage.ops, stage, ""))
+    return any(isinstance(layer, DotProductAttention) and not layer.causal for layer in layers)
 
 
-_known: dict[tuple[type[Spec], str], Traits] = {}
+class _Unbuilt(Module):
+    """The stand-in for a block that only a real framework can build."""
+
+    def __init__(self, mesh: Mesh, error: Exception) -> None:
+        super().__init__(mesh)
+        self.error = error
+
+    def forward(self, *inputs: Any) -> Tensor:
+        raise self.error
 
 
-def traits_of(spec: Spec) -> Traits:
-    """Return a model's traits. Each spec is probed once."""
-    key = type(spec), spec.model_dump_json()  # a spec with a list among its fields has no hash
-    if key not in _known:
-        _known[key] = _find_traits(spec)
-    return _known[key]
+def _built_if_possible(block: Block, mesh: Mesh) -> Module:
+    try:
+        return block.build(mesh)
+    except InputError:
+        raise
+    except Exception as error:
+        return _Unbuilt(mesh, error)
 
 
-def _find_traits(spec: Spec) -> Traits:
-    if spec.has_encoder:  # all of whose layers are our own
-        return Traits(
-            spec.vocab_size,
-            sees_ahead=getattr(spec, "decoder_mask_type", "causal") != "causal",
-            against_cp=f"a {spec.model_type} is an encoder-decoder",
-        )
-    traits = _Probe(spec).traits()
-    if not spec.takes_cp and not traits.against_cp:
-        return replace(traits, against_cp="its spec sets takes_cp to False")
-    return traits
-
-
-class _Probe:
+class Probe:
     """A model on the probing backend, and two passes of one document through it."""
 
     def __init__(self, spec: Spec) -> None:
@@ -114,10 +77,12 @@ class _Probe:
         self.watch = Watch(
             trusted=[layer.forward for layer in _TRUSTED],
             regions={layer.forward: is_inside for layer, is_inside in _REGIONS.items()},
+            gathering=lambda layer: getattr(layer, "gather_output", False),
         )
         self.entered: list[Shape] = []
         mesh = replace(Mesh.of(ProbeBackend(self.watch), Layout()), on_enter=self._note_entry)
-        self.stage = Stage(mesh, Placement(spec.blocks(), 1))
+        blocks = [replace(b, build=partial(_built_if_possible, b)) for b in spec.blocks()]
+        self.stage = Stage(mesh, Placement(blocks, 1))
         sizes = {size for p in self.stage.declared() for size in p.shape}
         self.watch.tokens = next(n for n in _PRIMES if all(size % n for size in sizes))
 
@@ -125,15 +90,7 @@ class _Probe:
         stage, watch = self.stage, self.watch
         last = stage.placement.blocks[-1]
         head = stage.module_of(last)
-        layers = [layer for _, layer in walk(stage.ops, stage, "")]
-        sees_ahead = any(isinstance(x, DotProductAttention) and not x.causal for x in layers)
-
-        try:
-            shape = self._passes()
-        except Exception as error:  # whatever a layer that goes beyond the contract raises
-            failure = f"more than the backend's operations ({type(error).__name__}: {error})"
-            watch.mixings.append(Mixing(tuple(watch.running), failure, is_inside=False))
-            shape = Written(last, "output").shape(self._batch(np.arange(watch.tokens)))
+        shape = self._passes()
 
         # The last block has all tokens under sequence parallelism, and a layer that keeps a state
         # while decoding sees to the cache itself.
@@ -146,12 +103,15 @@ class _Probe:
         tokenless = frozenset(shape for shape in self.entered if not watch.token_dims(shape))
         return Traits(
             outputs=shape[-1] if len(shape) > 1 else 1,
-            per_document=bool(shape) and shape[0] != watch.tokens,
+            per_document=isinstance(head, DocumentHead) or shape[:1] not in ((), (watch.tokens,)),
             has_lm_head=isinstance(head, LMHead),
-            sees_ahead=sees_ahead,
-            shifts_labels=getattr(head, "shifts_labels", False) and not sees_ahead,
-            against_cp=_reason(watch.mixings) or bias,
-            against_sequence=_reason(outside) or tie or self._ambiguous_entry(tokenless),
+            sees_ahead=sees_ahead(stage),
+            shifts_labels=getattr(head, "shifts_labels", False) and not sees_ahead(stage),
+            against_cp=_reason(watch.mixings) or bias or _own_loss(head),
+            against_sequence=_reason(outside)
+            or tie
+            or self._gathered(head)
+            or self._ambiguous_entry(tokenless),
             against_cache=_reason(stateless) or bias,
             tokenless=tokenless,
         )
@@ -167,7 +127,7 @@ class _Probe:
         shape = self._run(np.arange(watch.tokens))
         first, watch.arrays = watch.arrays, []
         self._run(order)
-        for (layers, before), (_, after) in zip(first, watch.arrays, strict=True):
+        for (layers, before), (_, after) in zip(first, watch.arrays, strict=False):
             (dim,) = watch.token_dims(before.shape)
             by_token = [np.moveaxis(x, dim, 0).reshape(watch.tokens, -1) for x in (before, after)]
             if not np.array_equal(by_token[0][order], by_token[1], equal_nan=True):
@@ -175,19 +135,66 @@ class _Probe:
                 watch.mixings.append(Mixing(layers, what, is_inside=False))
         return shape
 
-    def _run(self, positions: Array) -> Shape:
+    def _run(self, order: Array) -> Shape:
         with self.stage.ops.no_grad():
-            batch = self._batch(positions)
+            batch = self._batch(order)
             tensors: dict[str, Any] = {"batch": batch}
             for block in self.stage.routes(batch)[0].blocks:
-                tensors |= self.stage.run_block(block, batch, tensors)
+                tensors |= self._run_block(block, batch, tensors)
         self.watch.reach_tokens(tensors["output"])
         return tuple(tensors["output"].shape)
 
-    def _batch(self, positions: Array) -> Batch:
-        ids = positions % self.spec.vocab_size
-        sample = Sample(0, ids, positions % self.spec.longest, (len(ids),))
-        return Batch.of([sample], Step(dropout="off"))
+    def _run_block(self, block: Block, batch: Batch, tensors: dict[str, Any]) -> dict[str, Any]:
+        """Run a block, or if it goes beyond the contract, go on with the shapes it declares."""
+        watch, ops = self.watch, self.stage.ops
+        try:
+            return self.stage.run_block(block, batch, tensors)
+        except Exception as error:
+            failure = f"more than the backend's operations ({type(error).__name__}: {error})"
+            watch.mixings.append(Mixing(tuple(watch.running), failure, is_inside=False))
+            watch.running.clear()
+        return {
+            name: block.shape
+            and ops.tensor(np.zeros(Written(block, name).shape(batch), np.float32))
+            for name in block.outputs
+        }
+
+    def _batch(self, order: Array) -> Batch:
+        """Return one document of varied tokens, whose rows are in that order."""
+        spec, watch, rng = self.spec, self.watch, np.random.default_rng(1)
+        ids = rng.integers(0, spec.vocab_size, watch.tokens)
+        special = [spec.bos_token_id, spec.pad_token_id, *spec.end_tokens]
+        for i, token in enumerate(x for x in special if x in range(spec.vocab_size)):
+            ids[i % watch.tokens] = token
+        extras = {
+            read.name: rng.integers(0, read.choices or 2, watch.tokens).astype(type(read.default))[
+                order
+            ]
+            for block in self.stage.blocks
+            for read in block.reads
+            if isinstance(read, TokenInput)
+        }
+        sample = Sample(0, ids[order], order % spec.longest, (watch.tokens,), extras=extras)
+        batch = Batch.of([sample], Step(dropout="off"))
+        packed = batch.packed
+        packed = replace(
+            packed,
+            indices={name: watched(x, watch) for name, x in packed.indices.items()},
+            extras={name: watched(x, watch) for name, x in packed.extras.items()},
+        )
+        batch = replace(batch, packed=packed)
+        vars(batch)["tokens_before"] = watched(order, watch)
+        return batch
+
+    def _gathered(self, head: Module) -> str | None:
+        """Return a reason if a replicated weight meets all tokens outside a region."""
+        for layers in self.watch.gathered_users:
+            if head not in layers and not isinstance(layers[-1], RowParallelLinear):
+                return (
+                    f"{layers[-1].bound_path} applies a weight after a column-parallel layer with "
+                    "gather_output, which has all tokens"
+                )
+        return None
 
     def _note_entry(self, x: Tensor) -> Tensor:
         self.entered.append(x.shape)
@@ -205,6 +212,14 @@ class _Probe:
                     "them, which should be reshaped only after `enter`"
                 )
         return None
+
+
+def _own_loss(head: Module) -> str | None:
+    """Return a reason against cp if a head's loss may be more than a sum over its targets."""
+    is_of_tokens = isinstance(head, Head) and not isinstance(head, DocumentHead)
+    if is_of_tokens and type(head).own_loss is not Head.own_loss:  # type: ignore[attr-defined]
+        return f"{head.bound_path} has a loss of its own, which may need whole documents"
+    return None
 
 
 def _reason(mixings: Sequence[Mixing]) -> str | None:

@@ -1,0 +1,72 @@
+"""The record of what a model allows, and the refusals that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyshard.core.backend import Array, Shape, Tensor
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.step import Step
+from polyshard.core.errors import InputError
+from polyshard.core.experts.layer import Experts
+from polyshard.core.experts.router import Router
+from polyshard.core.nn.attention import DotProductAttention
+from polyshard.core.nn.document_heads import DocumentHead, Pooling
+from polyshard.core.nn.heads import Head
+from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
+from polyshard.core.nn.lm_head import LMHead
+from polyshard.core.nn.module import Module, walk
+from polyshard.core.nn.rope import RotaryEmbedding
+from polyshard.core.parallel.layout import Layout
+from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.pipeline.placement import Block, Placement, TokenInput, Written
+from polyshard.core.pipeline.stage import Stage
+from polyshard.core.shapes.probe import Mixing, ProbeBackend, Watch, watched
+from polyshard.models.spec import Spec
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The facts about a model that its spec does not state. A reason is a clause, or None."""
+
+    outputs: int  # in each row of the head's output
+    per_document: bool = False  # whether that has a row for each document, and not for each token
+    has_lm_head: bool = True
+    sees_ahead: bool = False  # whether some of its attention is not causal
+    shifts_labels: bool = True  # whether a token predicts the next token's label
+    against_cp: str | None = None
+    against_sequence: str | None = None
+    against_cache: str | None = None
+    tokenless: frozenset[Shape] = frozenset()  # of the tensors without tokens that `enter` is given
+
+    def check_layout(self, layout: Layout) -> None:
+        """Refuse a layout that divides the tokens where the model needs them together."""
+        if layout.cp > 1 and self.against_cp:
+            instead = "" if self.against_sequence else ", and use tp with sequence parallelism"
+            raise InputError(
+                f"cp is {layout.cp}, and context parallelism cannot serve this model, since "
+                f"{self.against_cp}; leave cp out{instead}"
+            )
+        if layout.sequence and layout.tp > 1 and self.against_sequence:
+            raise InputError(
+                f"sequence parallelism cannot serve this model, since {self.against_sequence}; "
+                "set sequence to false"
+            )
+
+    def check_predicts_next(self, what: str) -> None:
+        """Refuse `what`, unless each token's output is a distribution over the next token."""
+        if self.sees_ahead:
+            reason = "its attention is not causal, so each token sees those after it"
+        elif not (self.has_lm_head and self.shifts_labels):
+            reason = "its head does not predict the next token"
+        else:
+            return
+        raise InputError(f"this model cannot {what}, since {reason}; call it for its logits")
+
+
