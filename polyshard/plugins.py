@@ -59,8 +59,9 @@ __all__ = [  # noqa: RUF022
     # For any plugin
     "Array", "InputError", "RunError", "Shape", "Tensor", "hookimpl",
     # For a backend
-    "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "GraphOps", "Group", "InferenceBackend",
-    "Job", "Segments", "ThroughHost", "confine_port", "cpu_has", "environment", "uniform_on_device",
+    "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "GraphOps", "Group",
+    "InferenceBackend", "Job", "Segments", "ThroughHost", "confine_port", "cpu_has", "environment",
+    "uniform_on_device",
     # For its attention kernels
     "Call", "Dense", "Kernel", "Needs", "flash_limits",
     # For a family of the decoder

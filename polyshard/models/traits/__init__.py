@@ -34,5 +34,3 @@ def _find_traits(spec: Spec) -> Traits:
     if not spec.takes_cp and not traits.against_cp:
         return replace(traits, against_cp="its spec sets takes_cp to False")
     return traits
-
-

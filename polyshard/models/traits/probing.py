@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,6 @@ from polyshard.core.pipeline.placement import Block, Placement, TokenInput, Writ
 from polyshard.core.pipeline.stage import Stage
 from polyshard.core.shapes.probe import Mixing, ProbeBackend, Watch, watched
 from polyshard.models.spec import Spec
-
 from polyshard.models.traits.record import Traits
 
 _PRIMES = 263, 269, 271, 277, 281, 283, 293  # numbers of tokens

@@ -2,33 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-
-from polyshard.core.backend import Array, Shape, Tensor
-from polyshard.core.batch.batch import Batch
-from polyshard.core.batch.sample import Sample
-from polyshard.core.batch.step import Step
+from polyshard.core.backend import Shape
 from polyshard.core.errors import InputError
-from polyshard.core.experts.layer import Experts
-from polyshard.core.experts.router import Router
-from polyshard.core.nn.attention import DotProductAttention
-from polyshard.core.nn.document_heads import DocumentHead, Pooling
-from polyshard.core.nn.heads import Head
-from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
-from polyshard.core.nn.lm_head import LMHead
-from polyshard.core.nn.module import Module, walk
-from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard.core.parallel.layout import Layout
-from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.pipeline.placement import Block, Placement, TokenInput, Written
-from polyshard.core.pipeline.stage import Stage
-from polyshard.core.shapes.probe import Mixing, ProbeBackend, Watch, watched
-from polyshard.models.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -68,5 +46,3 @@ class Traits:
         else:
             return
         raise InputError(f"this model cannot {what}, since {reason}; call it for its logits")
-
-
