@@ -176,6 +176,10 @@ class Backend(
         """Return a context in which matmuls on the device of `like` keep their operands' type."""
         return nullcontext()
 
+    def current_autocast(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Return a function that gives a context with the autocast that is in force now."""
+        return nullcontext
+
     def constant(self, function: Callable[..., T], *arguments: Any) -> T:
         """Call `function`, whose result a tracing compiler may work out once and build in."""
         return function(*arguments)

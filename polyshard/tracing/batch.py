@@ -25,20 +25,21 @@ class GraphBatch:
     which each sequence's tokens are pushed to the left.
     """
 
-    step = Step(dropout="off")
     cache = targets = None
     has_loss = False
+    exposes = ()
     sequence = WHOLE
 
     def __init__(
         self,
         ops: Backend,
+        step: Step,
         input_ids: Tensor,
         real: Tensor,
         extras: Mapping[str, Tensor],
         source: GraphBatch | None = None,
     ) -> None:
-        self.ops, self.real, self.source = ops, real, source
+        self.ops, self.step, self.real, self.source = ops, step, real, source
         self.given: dict[str, Tensor] = {}
         self.count, self.length = real.shape
         self.tokens = self.count * self.length
@@ -125,12 +126,9 @@ class GraphBatch:
     def report(self, name: str, total: Tensor, weight: float = 0) -> None:
         """Do nothing, since a graph logs no metrics."""
 
-    def expose(self, path: str, name: str, x: Tensor) -> None:
-        """Do nothing, since a graph has one output."""
-
     def latents(self, count: int, source: GraphBatch | None = None) -> GraphBatch:
         zeros = self.ops.zeros([self.count, count], self.real)
-        return GraphBatch(self.ops, zeros, zeros + 1, {}, source)
+        return GraphBatch(self.ops, self.step, zeros, zeros + 1, {}, source)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise Untraceable(

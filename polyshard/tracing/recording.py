@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import walk
 from polyshard.core.parallel.layout import Layout
@@ -57,9 +58,10 @@ def record(model: Model) -> Recording:
     given = _symbols(ops, inputs, min(model.spec.longest, _LONG))
     given = _within_choices(model, given)
     extras = {name: given[name] for name in model.token_inputs}
-    batch, wanted = _batch(ops, given, "", extras), "output"
+    step = Step(dropout="off", as_base_model=model.current.is_conversion_off)
+    batch, wanted = _batch(ops, step, given, "", extras), "output"
     if "decoder_input_ids" in given:
-        batch = _batch(ops, given, "decoder_", {}, source=batch)
+        batch = _batch(ops, step, given, "decoder_", {}, source=batch)
     elif isinstance(model, EncoderDecoder):  # its encoder alone
         batch, wanted = batch.latents(1, source=batch), "memory"
 
@@ -88,7 +90,6 @@ def _twin(model: Model, ops: Recorder) -> Model:
     blocks = [block for block in model.spec.blocks() if block.path in paths]
     placement = Placement(blocks, 1, frozen=model.placement.frozen)
     twin = Model(Mesh.of(ops, Layout()), model.spec, placement, model.seed)
-    twin.current.is_conversion_off = model.current.is_conversion_off
     twin.eval()
     give_forms(twin)
     return twin
@@ -132,6 +133,7 @@ def _within_choices(model: Model, symbols: Mapping[str, Symbol]) -> dict[str, Sy
 
 def _batch(
     ops: Recorder,
+    step: Step,
     given: Mapping[str, Symbol],
     prefix: str,
     extras: Mapping[str, Symbol],
@@ -139,7 +141,9 @@ def _batch(
 ) -> GraphBatch:
     ids, mask = given[f"{prefix}input_ids"], given[f"{prefix}attention_mask"]
     # A mask's value other than 0 and 1 becomes an id outside the vocabulary, and so gives NaN.
-    return GraphBatch(ops, where(mask == 1, ids, -1), ops.cast(mask != 0, ids), extras, source)
+    return GraphBatch(
+        ops, step, where(mask == 1, ids, -1), ops.cast(mask != 0, ids), extras, source
+    )
 
 
 def _as_output(batch: GraphBatch, result: Symbol) -> Tensor:

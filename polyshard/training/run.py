@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from polyshard.core.backend import Array
@@ -46,7 +47,7 @@ from polyshard.training.model_source import (
 from polyshard.training.origin import Origin
 from polyshard.training.trainer import Trainer
 from polyshard.training.validation import Best
-from polyshard.weights.checkpoints.reading import Checkpoint, checkpoints_in
+from polyshard.weights.checkpoints.reading import MANIFEST, Checkpoint, checkpoints_in
 from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.huggingface.store import holds_model
 from polyshard.weights.loading import open_store
@@ -328,6 +329,10 @@ def _completed(config: RunConfig, store: Store | None, adapter: Adapter | None) 
     return config.model_copy(update={"train": config.train.with_defaults(defaults), "lora": lora})
 
 
+def _is_saved(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
 def _check_apart(config: RunConfig) -> None:
     """Refuse an `out` with a model in it: whoever opened it could not know which is meant."""
     out, source = expand(config.out), config.model.get("from")
@@ -337,7 +342,7 @@ def _check_apart(config: RunConfig) -> None:
             f"{paths[0]}; to resume, move checkpoints, metrics.jsonl and run.json to a new folder, "
             "and give that as out"
         )
-    if not (out / "run.json").exists() and any(x.parent == out for x in checkpoints_in(out)):
+    if not (out / "run.json").exists() and any(map(_is_saved, out.glob("step-*"))):
         raise InputError(
             f"out is {out}, which holds the checkpoints of a loop's Trainer; give that as "
             f"model.from, and the run a folder of its own, as with out={out.resolve()}-tuned"

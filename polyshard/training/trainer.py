@@ -20,8 +20,8 @@ from polyshard.models.interface.model import Model
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.preparation import Beginning, Runner
-from polyshard.storage.hub import Source
-from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.storage.hub import Source, expand
+from polyshard.tokenization.tokenizer import Tokenizer, read_tokenizer
 from polyshard.training.config import TrainConfig, flatten
 from polyshard.training.own_loop import adoption, gradients, keys, starting_weights
 from polyshard.training.own_loop import folder as loop_folder
@@ -58,6 +58,8 @@ class Trainer(TrainingStep):
         self.zero_grad()
         model.recomputed = self.recomputed
         self._settings = settings
+        self._tokenizer: Tokenizer | None = None  # that was last saved or restored
+        self._folders: set[Path] = set()  # that it has saved to
         self._loop = model.mesh.world.exchange(uuid.uuid4().hex[:16])[0]
         self._parameters = adoption.fingerprint(model)
         self._start = StartingWeights(model) if self.objective.needs_starting_model else None
@@ -121,7 +123,14 @@ class Trainer(TrainingStep):
             "calls": model.calls,
         }
         files = self.preparation.files() if model.mesh.rank == 0 else {}
-        loop_folder.write(folder, model, self._tensors(), state, tokenizer, files)
+        path, tokenizer = expand(folder).resolve(), tokenizer or self._tokenizer
+        loop_folder.write(
+            path, model, self._tensors(), state, tokenizer, files, path in self._folders
+        )
+        self._tokenizer = tokenizer
+        self._folders.add(path)
+        if self._start and not self.steps_done:
+            self._start.forget()
 
     def restore(self, folder: Source) -> int:
         """Go on from what `save` or the command wrote to `folder`, and return its number of steps.
@@ -158,6 +167,7 @@ class Trainer(TrainingStep):
         model.seed, model.calls = (of_run or state)["seed"], state.get("calls", 0)
         self._loop = state["identity"].get(loop_folder.LOOP, self._loop)
         self.steps_done = int(state["step"])
+        self._tokenizer = read_tokenizer(checkpoint.source) or self._tokenizer
         checkpoint.release()
         return self.steps_done
 

@@ -34,6 +34,8 @@ def load(
     revision: str = "main",
     base: Source | None = None,
     num_labels: int | None = None,
+    id2label: list[str] | None = None,
+    problem_type: str | None = None,
     seed: int = 0,
 ) -> Model:
     """Load a model, in eval mode, from a hub name, a Hugging Face or PEFT folder, or a run.
@@ -44,14 +46,16 @@ def load(
     stored in; "auto" is bf16 on a GPU that has it, and otherwise fp32. `revision` is a branch, a
     tag or a commit of a model on the hub. `base` is an adapter's base, if that has moved.
 
-    With `num_labels` the model is a classifier, whose head is new unless the source has one. `seed`
-    decides a new head's values, those of a later adapter, and the dropout masks.
+    With `num_labels` the model is a classifier, whose head is new unless the source has one.
+    `id2label` and `problem_type` are the spec's fields of those names. `seed` decides a new head's
+    values, those of a later adapter, and the dropout masks.
     """
     check_mesh(mesh, "load")
     if not isinstance(seed, Integral):
         raise InputError(f"seed is {seed!r}; give a whole number")
     store = open_store(pin(source, revision), mesh.world, base)
-    spec = store.spec({} if num_labels is None else {"num_labels": num_labels})
+    head = {"num_labels": num_labels, "id2label": id2label, "problem_type": problem_type}
+    spec = store.spec({key: value for key, value in head.items() if value is not None})
     check_same(
         [mesh.world],
         {"num_labels": spec.num_labels, "seed": int(seed)},

@@ -365,7 +365,7 @@ def test_config_has_transformers_names_and_takes_a_pad_id(mesh):
     assert copy.deepcopy(config).hidden_size == 16
     config.use_cache = False
     config.pad_token_id = 3
-    assert model.spec.pad_token_id == 3
+    assert model.spec.pad_token_id == model.model.embed_tokens.padding_idx == 3
     assert_close(ops.numpy(model(IDS).logits), ops.numpy(model(IDS, MASK).logits))
     with pytest.raises(InputError, match="cannot change"):
         config.rope_theta = 5.0

@@ -157,6 +157,22 @@ def test_the_ranks_of_a_replica_must_have_one_seed_and_counter(ranks, layout):
     assert ranks.run(layout, _unequal_counters) == [None, None]
 
 
+def _checkpointed_llama(mesh):
+    model, found = polyshard.build(SPECS["untied"], mesh), []
+    for wrap in (directly, *checkpoints(mesh.backend)[:2]):
+        scale = leaf(mesh.backend, np.ones(1, np.float32))
+        wrap(lambda x: model(IDS, labels=IDS).loss * x, scale).sum().backward()
+        found.append(gradient(model))
+    return found
+
+
+@pytest.mark.layouts("pp=2")
+def test_checkpointing_passes_over_a_block_without_gradients(ranks, layout):
+    for plain, *others in ranks.run(layout, _checkpointed_llama):
+        for each in others:
+            assert_close(each, plain)
+
+
 def _data_parallel(ops):
     framework = importlib.import_module(ops.name)
     if ops.name == "paddle":
@@ -173,11 +189,18 @@ def _wrapped_late(mesh):
         optimizer = _optimizer(ops, module, "SGD")
         result(module(ops.tensor(x))).mean().backward()
         optimizer.step()
-        wrapped = _data_parallel(ops)(module)
+        try:
+            wrapped = _data_parallel(ops)(module)
+        except ValueError as error:  # in a process that has used `shard`, at once
+            assert "DistributedDataParallel" in str(error)  # noqa: PT017
+            return
         with pytest.raises(ValueError, match="DistributedDataParallel"):
             wrapped(ops.tensor(x))
+    # Past the wrapper, which has overwritten the shards all the same.
     with pytest.raises(ValueError, match="DistributedDataParallel"):
-        model.forward(IDS)  # past the wrapper, which has overwritten the shards all the same
+        polyshard.generate(model, [[1]], max_new_tokens=1)
+    with pytest.raises(ValueError, match="DistributedDataParallel"):
+        model.forward(IDS)
 
 
 @pytest.mark.layouts("tp=2", one_backend("dp=2,ep=2"))

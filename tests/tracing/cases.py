@@ -53,7 +53,7 @@ def convolution(self, x, batch):
     ops, y = self.ops, x * self.weight[0]
     for back in (1, 2):
         earlier = ops.concat([ops.zeros([back, x.shape[1]], x), x], 0)[: x.shape[0]]
-        is_inside = (batch.position_ids >= back).astype(np.float32)[:, None]
+        is_inside = (batch.tokens_before >= back).astype(np.float32)[:, None]
         y = y + earlier * ops.tensor(is_inside, x) * self.weight[back]
     return y
 

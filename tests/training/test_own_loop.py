@@ -401,6 +401,40 @@ def test_mixed_precision_has_the_commands_master_weights(torch_ranks, saved, lay
         assert_close(found, by_command, 0)
 
 
+def test_two_trainers_of_one_model_share_its_master_weights():
+    model = tiny()
+    first, second = (polyshard.Trainer(model, lr=1e-2, precision="bf16") for _ in range(2))
+    losses = [each.step(**batch(1))["loss"] for each in [second] * 8 + [first] * 2]
+    assert losses[-1] < losses[6] < losses[0] - 0.3
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_later_trainer_trains_what_an_earlier_one_froze(backend, zero):
+    def first_step(earlier):
+        model = tiny(polyshard.init(backend, device="cpu", zero=zero))
+        for keys in earlier:
+            polyshard.Trainer(model, **keys)
+        return polyshard.Trainer(model).step(**batch(1))["grad_norm"]
+
+    assert first_step([{"freeze": ["*.h.1", "*.wte"]}]) == first_step([])
+
+
+def test_a_recomputed_call_keeps_its_mode_and_its_autocast():
+    import torch
+
+    def norm(recompute):
+        model = tiny()
+        trainer = polyshard.Trainer(model, recompute=recompute)
+        with torch.autocast("cpu"):
+            loss = model(**batch(1)).loss
+        model.eval()
+        loss.backward()
+        assert not any(module.training for module in model.modules())
+        return trainer.step()["grad_norm"]
+
+    assert_close(norm(True), norm(False))
+
+
 def test_a_weight_that_is_edited_in_place_reaches_its_master(tmp_path):
     model = tiny()
     trainer = polyshard.Trainer(model, precision="bf16", lr=0.0)

@@ -165,6 +165,20 @@ def test_a_checkpoint_of_something_else_is_refused_and_changes_nothing(tmp_path,
         trainer.save(tmp_path)
 
 
+def test_a_save_keeps_the_tokenizer_and_never_deletes_an_unknown_later_step(tmp_path):
+    spec = SPEC.model_copy(update={"vocab_size": 300})
+    first, second = stepped(1, spec), stepped(0, spec)
+    first.save(tmp_path / "early", polyshard.load_tokenizer("bytes"))
+    first.step(**batch(2))
+    first.save(tmp_path / "late")
+    second.restore(tmp_path / "early")
+    with pytest.raises(InputError, match="holds a later step"):
+        second.save(tmp_path / "late")
+    second.save(tmp_path / "early")
+    for name in ("early", "late"):
+        assert polyshard.load_tokenizer(tmp_path / name).encode("a")[-1] == ord("a")
+
+
 def test_a_folder_without_a_trainers_state_is_refused(tmp_path):
     trainer = stepped(0)
     polyshard.save(trainer.model, tmp_path / "model")

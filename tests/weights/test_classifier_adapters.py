@@ -178,3 +178,15 @@ def test_a_language_models_adapter_is_merged_before_it_gets_a_head(saved):
         load("adapter", num_labels=2)
     polyshard.export("adapter", "merged")
     assert load("merged", num_labels=2).spec.num_labels == 2
+
+
+def test_over_a_base_without_a_pad_id_an_adapter_pads_as_its_tokenizer_does():
+    chats.write_model()
+    save_adapter(theirs("base", num_labels=1))
+    chats.write_tokenizer("adapter", pad_token="<|open|>")
+    assert open_store("base").spec().pad_token_id is None
+    assert (
+        open_store("adapter").spec().pad_token_id
+        == polyshard.load_tokenizer("adapter").pad_token
+        > 0
+    )

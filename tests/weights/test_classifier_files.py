@@ -179,7 +179,7 @@ def test_a_new_head_depends_on_the_seed_alone(ranks, saved, project, name, layou
 
 
 def test_a_run_starts_from_the_head_that_load_gives(saved):
-    config = tuning.config_of(saved("gpt2-odd"))
+    config = tuning.config_of(saved("gpt2-odd"), objective="classify")
     config = config.model_copy(update={"model": config.model | {"num_labels": 3}, "seed": 7})
     run, loaded = Run.without_data(config), load(saved("gpt2-odd"), num_labels=3, seed=7)
     assert run.weights.new == ["score.weight"]
@@ -228,3 +228,12 @@ def test_a_classifier_from_random_weights_is_exported_with_its_labels(caplog):
     assert_close(their_logits(exported), logits_of(model))
     assert exported.config.label2id == {"a": 0, "b": 1}
     assert read_spec("out") == spec
+
+
+def test_load_names_a_new_heads_labels_and_problem(saved):
+    problem = "multi_label_classification"
+    model = load(saved("llama"), id2label=["a", "b", "c"], problem_type=problem)
+    polyshard.save(model, "saved")
+    polyshard.export("saved", "out")
+    config = read("out")
+    assert (config["id2label"]["2"], config["problem_type"]) == ("c", problem)

@@ -129,6 +129,11 @@ class TorchBackend(FastKernels):
     def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
         return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)  # type: ignore[no-any-return]
 
+    def current_autocast(self) -> Callable[[], AbstractContextManager[Any]]:
+        kind = "cuda" if self.device.startswith("cuda") else "cpu"
+        dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        return lambda: torch.autocast(kind, dtype, enabled)
+
     def constant(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return _constant(function, *arguments)
 

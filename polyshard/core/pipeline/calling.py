@@ -36,6 +36,8 @@ def _call_across_ranks(stage: Stage, batch: Batch) -> dict[Exposed, Tensor]:
     leaves = {name: ops.detach(x, requires_grad=True) for name, x in given.items()}
     hooks = UsersBackward(stage)
     executor = Executor(stage, [replace(batch, given=leaves)], hooks, _recomputed(stage))
+    if executor.recomputed:
+        hooks.remember_modes()
     executor.run(schedules.forward_only)
 
     tensors = dict(executor.exposed)

@@ -77,16 +77,19 @@ class HeldBlocks(Module):
             self._slice_weights()
 
     def retype(self, precision: str, frozen: Collection[str]) -> None:
-        """Give all parameters a precision, and freeze those of some names.
+        """Give all parameters a precision, and have just those of some names frozen.
 
-        One whose type changes is replaced by an unfilled one. ZeRO-3's slices keep their values.
+        One that changes its type, or thaws, is replaced by an unfilled one. ZeRO-3's slices keep
+        their values.
         """
         self._head_mesh = replace(self._head_mesh, precision=precision)
         for _, layer in walk(self.ops, self, ""):
             layer.mesh = replace(layer.mesh, precision=precision)
         buffers, made = Buffers(self.blocks), dict[int, tuple[Tensor, Tensor]]()
         for block in self.blocks:
-            self._renew(block, {} if self.prefetcher else made)
+            held = self.declared([block])
+            thawed = {id(p.tensor) for p in held if not p.trainable and p.name not in frozen}
+            self._renew(block, {} if self.prefetcher else made, thawed)
             for p in self.declared([block]):
                 if p.name in frozen:
                     self.ops.freeze(p.tensor)
@@ -95,22 +98,26 @@ class HeldBlocks(Module):
         if self.prefetcher:
             self._slice_weights()
 
-    def _renew(self, block: Block, made: dict[int, tuple[Tensor, Tensor]]) -> None:
+    def _renew(
+        self, block: Block, made: dict[int, tuple[Tensor, Tensor]], thawed: Collection[int] = ()
+    ) -> None:
         """Replace a block's tensors that are ZeRO-3's buffers, or not in their layers' precision.
 
-        `made` collects each old tensor and its new one, so that tied weights stay tied.
+        `made` collects each old tensor and its new one, so that tied weights stay tied. `thawed`
+        has the ids of frozen tensors to replace by trainable ones.
         """
         ops = self.ops
         for _, layer in walk(ops, self.module_of(block), ""):
             for leaf, sharding in layer.shardings.items():
                 old = getattr(layer, leaf)
                 precision = "fp32" if sharding.in_fp32 else layer.mesh.precision
-                if not self.prefetcher and old.dtype == ops.parameter((1,), precision).dtype:
+                is_kept = not self.prefetcher and id(old) not in thawed
+                if is_kept and old.dtype == ops.parameter((1,), precision).dtype:
                     continue
                 if id(old) not in made:
                     made[id(old)] = old, ops.parameter(tuple(old.shape), precision)
                 setattr(layer, leaf, made[id(old)][1])
-                if not ops.requires_grad(old):
+                if not ops.requires_grad(old) and id(old) not in thawed:
                     ops.freeze(getattr(layer, leaf))
 
     def _slice_weights(self) -> None:

@@ -56,14 +56,15 @@ class Stage(HeldBlocks):
         self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]
     ) -> dict[str, Tensor]:
         """Call a block on the `tensors` that it reads, and return those that it writes."""
-        if block.path in batch.given:
+        if batch.given and block.path in batch.given:  # a compiler would specialise on the path
             outputs = block.named(batch.given[block.path] * 1)
         elif block.is_head:
             outputs = self._run_head(block, batch, tensors)
         else:
             outputs = self._call(block, batch, tensors)
-        for name, x in outputs.items():
-            batch.expose(block.path, name, x)
+        if batch.exposes:
+            for name, x in outputs.items():
+                batch.expose(block.path, name, x)
         return outputs
 
     def _run_head(

@@ -30,6 +30,10 @@ class BlockHooks:
     def on_boundary(self, block: Block, x: Tensor) -> None:
         """Called with each tensor at which a block's autograd graph begins or ends."""
 
+    def recomputing(self) -> AbstractContextManager[Any]:
+        """Return the context in which a block's forward pass is repeated."""
+        return nullcontext()
+
     def span(self, name: str, **details: Any) -> AbstractContextManager[Any]:
         """Return a context for a piece of work that a profile shows."""
         return nullcontext()
@@ -94,7 +98,7 @@ class Tape:
             for x in () if is_recomputed else live.values():
                 self.hooks.on_boundary(block, x)
             if not (live or reports):  # it stays on the tape only for the hooks
-                inputs = {}
+                inputs, is_recomputed = {}, False
             results = None if is_recomputed else _Results(live, reports, exposed)
             self.entries.append(_Entry(block, inputs, results))
         return tensors
@@ -125,7 +129,10 @@ class Tape:
         """Replace the gradients of one block's outputs by those of its inputs."""
         ops, split = self.stage.ops, self.stage.split_backward
         block, inputs, results = entry
-        outputs, reports, exposed = results or self._run(block, inputs)
+        if results is None:
+            with self.hooks.recomputing():
+                results = self._run(block, inputs)
+        outputs, reports, exposed = results
         roots, passed_through = [], []
         for name in block.outputs:
             grad = grads.pop(name, None)

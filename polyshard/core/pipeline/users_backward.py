@@ -1,12 +1,14 @@
 """The backward passes that a user's own loop starts, and where their gradients go."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 from polyshard.core.backend import Tensor
 from polyshard.core.errors import InputError
+from polyshard.core.nn.module import Module, walk
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.reducer import Reducer, reduced_in_place
 from polyshard.core.pipeline.placement import Block
@@ -24,6 +26,8 @@ class UsersBackward(BlockHooks):
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self._is_running = False
+        self._autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._modes: list[tuple[Module, bool]] = []
         self._reducer: Reducer | None = None
         self._held: dict[str, list[Parameter]] = {}  # each block's trainable parameters, at ZeRO-3
 
@@ -46,6 +50,23 @@ class UsersBackward(BlockHooks):
                 total = grad.tensor if so_far is None else so_far.tensor + grad.tensor
                 stage.sliced_gradients[grad.name] = replace(grad, tensor=total)
         stage.after_backward()
+
+    def remember_modes(self) -> None:
+        """Note the autocast and each layer's mode, which the user may change before backward."""
+        self._autocast = self.stage.ops.current_autocast()
+        self._modes = [(x, x.training) for _, x in walk(self.stage.ops, self.stage, "")]
+
+    @contextmanager
+    def recomputing(self) -> Iterator[None]:
+        changed = [(layer, mode) for layer, mode in self._modes if layer.training != mode]
+        for layer, mode in changed:
+            layer.training = mode
+        try:
+            with self._autocast():
+                yield
+        finally:
+            for layer, mode in changed:
+                layer.training = not mode
 
     def on_boundary(self, block: Block, x: Tensor) -> None:
         def refuse_stray_gradient() -> None:

@@ -16,7 +16,7 @@ from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError
 from polyshard.core.joining import padded
-from polyshard.core.nn.document_heads import PREDICTIONS, Pooling
+from polyshard.core.nn.document_heads import PREDICTIONS
 from polyshard.core.nn.module import walk
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
@@ -25,6 +25,7 @@ from polyshard.core.pipeline.executor import RESULT
 from polyshard.core.pipeline.micro_batches import micro_batch
 from polyshard.core.pipeline.placement import Placement, Written
 from polyshard.core.pipeline.stage import Stage
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.interface.call_numbers import next_call
 from polyshard.models.interface.config import Config
 from polyshard.models.interface.keywords import without_neutral
@@ -51,6 +52,7 @@ class Model(Stage):
         self.original: Mapping[str, bytes] = {}  # on rank 0, what else an export carries over
         self.base: Any = None  # the folder or hub model that it came from, without any adapter
         self.calls = 0  # in training mode; the step in a dropout mask's address
+        self.frozen_by_trainer: set[str] = set()  # which a later trainer trains again
         self.checks = RankChecks()
 
     @property
@@ -66,9 +68,18 @@ class Model(Stage):
         return Config(lambda: self.spec, self._take_token_ids)
 
     def _take_token_ids(self, spec: Spec) -> None:
+        """Have each layer treat the token ids as it would if it had been built from `spec`."""
+        ends = [block for block in spec.blocks() if not block.is_layer]
+        twins = (
+            walk(self.ops, block.build(replace(shape_mesh(), layer_numbers=None)), block.path)
+            for block in ends
+        )
+        built = {path: layer for each in twins for path, layer in each}
         for _, layer in walk(self.ops, self, ""):
-            if isinstance(layer, Pooling) and layer.pad_token_id == self.spec.pad_token_id:
-                layer.pad_token_id = spec.pad_token_id
+            twin = built.get(layer.bound_path)
+            for name in ("padding_idx", "pad_token_id"):  # of an embedding, and of pooling
+                if hasattr(twin, name):
+                    setattr(layer, name, getattr(twin, name))
         self.spec = spec
 
     @contextmanager

@@ -40,8 +40,9 @@ def choose_frozen(model: Model, config: TrainConfig) -> set[str]:
         check_balancing(build_empty(model.spec, shape_mesh()), config, matched, adapter)
     # A user may have unfrozen some of an adapter's base, which only a pattern freezes again.
     by_pattern = matched.parameters - find_frozen(model.spec, (), adapter).parameters
+    by_user = {p.name for p in model.declared() if not p.trainable} - model.frozen_by_trainer
     mine = {
-        p.name: not p.trainable
+        p.name: p.name in by_user
         or p.name in by_pattern
         or any(is_matched(name, config.freeze) for name in p.logical_names)
         for p in model.declared()
@@ -50,6 +51,7 @@ def choose_frozen(model: Model, config: TrainConfig) -> set[str]:
     frozen = {name for theirs in everyone for name, is_frozen in theirs.items() if is_frozen}
     if all(frozen.issuperset(theirs) for theirs in everyone):
         raise InputError("every weight is frozen, so nothing would train; freeze fewer")
+    model.frozen_by_trainer = frozen - by_user
     return frozen
 
 
@@ -78,7 +80,7 @@ def adopt(model: Model, precision: str, frozen: Collection[str]) -> None:
     follow_model(model)
     values = {p.name: p for p in model.weights()} | model.masters
     model.retype(precision, frozen)
-    model.masters = {}
+    earlier, model.masters = model.masters, {}
     with ops.no_grad():
         for p in model.weights():
             source = values.pop(p.name)
@@ -88,7 +90,8 @@ def adopt(model: Model, precision: str, frozen: Collection[str]) -> None:
             if source.tensor is not p.tensor:
                 ops.overwrite(p.tensor, ops.cast(ops.detach(source.tensor), p.tensor))
             if p.trainable and precision != "fp32" and p.rows is None:
-                model.masters[p.name] = _master(p, source.tensor)
+                # An earlier trainer that goes on must have the same master.
+                model.masters[p.name] = earlier.get(p.name) or _master(p, source.tensor)
 
 
 def _master(p: Parameter, whole: Tensor) -> Parameter:

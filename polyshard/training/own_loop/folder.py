@@ -41,13 +41,17 @@ def write(
     state: Mapping[str, Any],
     tokenizer: Tokenizer | None,
     files: Mapping[str, bytes],
+    may_go_back: bool,
 ) -> None:
-    """Publish a checkpoint in `folder`, and only then delete the one before. Every rank calls."""
+    """Publish a checkpoint in `folder`, and only then delete the one before. Every rank calls.
+
+    Unless it `may_go_back`, it refuses to replace a later step.
+    """
     path, world = expand(folder).resolve(), model.mesh.world
 
     def check() -> None:
         saving.check_savable(model, tokenizer)
-        _check_is_own(path, state["identity"][LOOP])
+        _check_is_own(path, state["identity"][LOOP], None if may_go_back else state["step"])
 
     world.together(check)
     # Readers take the highest number, so a step that is saved twice has a higher one for a moment.
@@ -75,7 +79,7 @@ def _name(step: int) -> str:
     return f"step-{step:08}"
 
 
-def _check_is_own(path: Path, loop: str) -> None:
+def _check_is_own(path: Path, loop: str, step: int | None) -> None:
     """Refuse a folder in which a save would hide or delete anything but this loop's checkpoints."""
     durable.check_writable(path)
     found = checkpoints_in(path)
@@ -89,6 +93,11 @@ def _check_is_own(path: Path, loop: str) -> None:
             raise InputError(
                 f"{path} holds the checkpoint of another loop, which saving would delete; call "
                 "trainer.restore on it first to go on from there, or name a new folder"
+            )
+        if step is not None and (newest.training or {})["step"] > step:
+            raise InputError(
+                f"{path} holds a later step than this loop's {step}, which saving would delete; "
+                "call trainer.restore on it to go on from there, or name a new folder"
             )
 
 

@@ -30,6 +30,10 @@ class StartingWeights:
             self._copies = [replace(p, tensor=self.ops.detach(p.tensor) * 1) for p in self.live]
         return self._copies
 
+    def forget(self) -> None:
+        """Drop the copies, so that the next `hold` takes the weights as they are then."""
+        self._copies = None
+
     @contextmanager
     def in_model(self) -> Iterator[None]:
         """Have the model compute with the starting weights."""

@@ -12,8 +12,10 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.lora.adapter import Adapter
 from polyshard.models import Spec
+from polyshard.models.spelling.labels import spelled_labels
 from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
+from polyshard.tokenization.tokenizer import read_tokenizer
 from polyshard.weights.checkpoints.reading import open_base
 from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
 from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS
@@ -110,6 +112,12 @@ class PeftAdapter(Store):
         is_classifier = self.document.get("task_type") == SEQ_CLS
         path = fetch(self.source, CLASSIFIER, optional=True) if is_classifier else None
         classifier = read_json(path) if path else {}
+        if is_classifier and not path and base.spec().pad_token_id is None:
+            # It was trained in batches, so with its tokenizer's id, as TRL sets it.
+            tokenizer = read_tokenizer(self.source)
+            if tokenizer and tokenizer.pad_token is not None:
+                base_labels = spelled_labels(base.spec())
+                classifier = base_labels | {"pad_token_id": tokenizer.pad_token}
         try:
             return Contents(self.stored, self.config, self.document, classifier, base)
         except InputError as error:
