@@ -99,3 +99,10 @@ def graph_on_ranks(mesh):
 @pytest.mark.only("oneflow")
 def test_oneflow_is_refused_a_graph_on_several_ranks(ranks):
     assert all("a process of its own" in message for message in ranks.run("tp=2", graph_on_ranks))
+
+
+@pytest.mark.slow
+@pytest.mark.only("paddle")
+def test_the_predictor_multiplies_rightly_over_a_dimension_of_one(mesh, tmp_path):
+    spec = polyshard.GPT2Spec(vocab_size=32, n_embd=4, n_head=4, n_layer=1, n_inner=1)
+    assert_runs_alike(cases.build(mesh, spec), runtimes.paddle_predictor, tmp_path)

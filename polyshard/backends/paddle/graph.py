@@ -58,8 +58,13 @@ class PaddleGraphOps(GraphOps):
     def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         return paddle.scatter(_apart(x), index, rows)
 
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        if tb and not ta and b.shape[-1] == 1:  # some fused forms of this read stray memory
+            return self.binary("mul", a, b.squeeze(-1).unsqueeze(-2))
+        return paddle.matmul(a, b, ta, tb)
+
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        y = paddle.matmul(x, weight, transpose_y=True)
+        y = self.matmul(x, weight, tb=True)
         return y if bias is None else y + bias
 
     def sum(self, x: Tensor, dim: int) -> Tensor:

@@ -53,7 +53,8 @@ class Attend:
             raise InputError(
                 f"attention is {name!r}, which {refusals[name]}; use 'auto' or {able[0]!r}"
             )
-        if self.kernels[name] not in self.chosen.values():
+        is_real = self.ops.name != "shapes"
+        if is_real and self.kernels[name] not in self.chosen.values():
             before = list(refusals)[: list(refusals).index(name)] if self.forced == "auto" else []
             why = "; ".join(f"{other} {refusals[other]}" for other in before)
             logger.info("attention: %s%s", name, f" ({why})" if why else "")
