@@ -64,6 +64,11 @@ class GraphBatch:
         self.tokens_before = self._packed(ops.cumsum(real) - 1)
         self.extras = {name: self._packed(values) for name, values in extras.items()}
 
+    def count_from_first_token(self) -> None:
+        """Have each sequence's positions begin at 0, whatever padding comes before it."""
+        leading = self.ops.sum(self.ops.cast(self.ops.cumsum(self.real) == 0, self.real), 1)
+        self.position_ids = self._packed(self.columns - leading)
+
     def _packed(self, cells: Tensor) -> Tensor:
         """Return the value of each row's cell, or 0 for padding."""
         column = (cells * self.real).reshape([-1, 1])

@@ -60,6 +60,8 @@ def record(model: Model) -> Recording:
     extras = {name: given[name] for name in model.token_inputs}
     step = Step(dropout="off", as_base_model=model.current.is_conversion_off)
     batch, wanted = _batch(ops, step, given, "", extras), "output"
+    if model.traits.mixes_by_position:
+        batch.count_from_first_token()
     if "decoder_input_ids" in given:
         batch = _batch(ops, step, given, "decoder_", {}, source=batch)
     elif isinstance(model, EncoderDecoder):  # its encoder alone

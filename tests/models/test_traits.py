@@ -36,10 +36,10 @@ SIZES |= {"num_attention_heads": 2, "initializer_range": 0.4}
 IDS = np.array([[3, 1, 4, 1], [5, 9, 2, 6]])
 
 
-def convolved(ops, x, batch):
+def convolved(ops, x, batch, starts="tokens_before"):
     """Add half of the previous token's row, within each document."""
     before = ops.concat([ops.zeros([1, x.shape[1]], x), x[:-1]], 0)
-    return x + before * ops.tensor((batch.tokens_before[:, None] > 0) * 0.5, x)
+    return x + before * ops.tensor((getattr(batch, starts)[:, None] > 0) * 0.5, x)
 
 
 def family(change):
@@ -359,10 +359,15 @@ def test_a_weight_after_a_gathering_layer_is_refused_sequence_parallelism(has_no
 
 
 @pytest.mark.one_backend
-def test_a_convolution_keeps_left_padded_rows_apart(mesh):
-    model, mask = polyshard.build(family(convolved), mesh), np.array([[1] * 4, [0, 0, 1, 1]])
-    both, alone = (mesh.backend.numpy(model(IDS[i:], mask[i:]).logits)[-1] for i in (0, 1))
+@pytest.mark.parametrize("starts", ["tokens_before", "position_ids"])
+def test_a_convolution_keeps_left_padded_rows_apart(mesh, starts):
+    ops, mask = mesh.backend, np.array([[1] * 4, [0, 0, 1, 1]])
+    model = polyshard.build(family(partial(convolved, starts=starts)), mesh)
+    both, alone = (ops.numpy(model(IDS[i:], mask[i:]).logits)[-1] for i in (0, 1))
     assert_close(both, alone)
+    assert_close(
+        ops.numpy(polyshard.traceable(model)(ops.tensor(IDS), ops.tensor(mask)))[-1], alone
+    )
 
 
 @pytest.mark.one_backend

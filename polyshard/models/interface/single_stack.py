@@ -111,6 +111,8 @@ class SingleStack(Model):
 
     def _positions(self, given: Tensor | None, real: Array) -> Array:
         positions = np.arange(real.shape[1])[None] if given is None else self.ops.host(given)
+        if given is None and self.traits.mixes_by_position:
+            positions = positions - real.argmax(1)[:, None]
         if positions.shape == (1, real.shape[1]):
             positions = positions.repeat(len(real), 0)
         positions = read_ids(self.ops, "position_ids", positions, real.shape)

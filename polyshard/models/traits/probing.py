@@ -112,6 +112,7 @@ class Probe:
             or self._gathered(head)
             or self._ambiguous_entry(tokenless),
             against_cache=_reason(stateless) or bias,
+            mixes_by_position=self._mixes_by_position(),
             tokenless=tokenless,
         )
 
@@ -134,9 +135,19 @@ class Probe:
                 watch.mixings.append(Mixing(layers, what, is_inside=False))
         return shape
 
-    def _run(self, order: Array) -> Shape:
+    def _mixes_by_position(self) -> bool:
+        """Return whether a block that mixes tokens makes an array that their positions change."""
+        watch, found = self.watch, []
+        mixers = [mixing.layers[0] for mixing in watch.mixings if mixing.layers]
+        for first_position in (0, 1) if mixers else ():
+            watch.arrays = []
+            self._run(np.arange(watch.tokens), first_position)
+            found.append([x.tobytes() for by, x in watch.arrays if by and by[0] in mixers])
+        return bool(found) and found[0] != found[1]
+
+    def _run(self, order: Array, first_position: int = 0) -> Shape:
         with self.stage.ops.no_grad():
-            batch = self._batch(order)
+            batch = self._batch(order, first_position)
             tensors: dict[str, Any] = {"batch": batch}
             for block in self.stage.routes(batch)[0].blocks:
                 tensors |= self._run_block(block, batch, tensors)
@@ -158,22 +169,20 @@ class Probe:
             for name in block.outputs
         }
 
-    def _batch(self, order: Array) -> Batch:
+    def _batch(self, order: Array, first_position: int) -> Batch:
         """Return one document of varied tokens, whose rows are in that order."""
         spec, watch, rng = self.spec, self.watch, np.random.default_rng(1)
         ids = rng.integers(0, spec.vocab_size, watch.tokens)
         special = [spec.bos_token_id, spec.pad_token_id, *spec.end_tokens]
         for i, token in enumerate(x for x in special if x in range(spec.vocab_size)):
             ids[i % watch.tokens] = token
-        extras = {
-            read.name: rng.integers(0, read.choices or 2, watch.tokens).astype(type(read.default))[
-                order
-            ]
-            for block in self.stage.blocks
-            for read in block.reads
-            if isinstance(read, TokenInput)
-        }
-        sample = Sample(0, ids[order], order % spec.longest, (watch.tokens,), extras=extras)
+        extras = {}
+        for read in (read for block in self.stage.blocks for read in block.reads):
+            if isinstance(read, TokenInput):
+                values = rng.integers(0, read.choices or 2, watch.tokens)
+                extras[read.name] = values.astype(type(read.default))[order]
+        positions = (order + first_position) % spec.longest
+        sample = Sample(0, ids[order], positions, (watch.tokens,), extras=extras)
         batch = Batch.of([sample], Step(dropout="off"))
         packed = batch.packed
         packed = replace(

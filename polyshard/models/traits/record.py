@@ -21,6 +21,8 @@ class Traits:
     against_cp: str | None = None
     against_sequence: str | None = None
     against_cache: str | None = None
+    # Whether a block that mixes tokens reads positions, and so may take 0 for a document's start.
+    mixes_by_position: bool = False
     tokenless: frozenset[Shape] = frozenset()  # of the tensors without tokens that `enter` is given
 
     def check_layout(self, layout: Layout) -> None:
