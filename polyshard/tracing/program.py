@@ -26,7 +26,7 @@ class Instruction:
 
 
 class Program:
-    """Those of the `instructions` on which `result` depends."""
+    """A forward pass, as the list of the `instructions` on which `result` depends."""
 
     def __init__(self, instructions: Sequence[Instruction], result: Value) -> None:
         self.result = result.number

@@ -230,6 +230,21 @@ def test_a_classifier_from_random_weights_is_exported_with_its_labels(caplog):
     assert read_spec("out") == spec
 
 
+def test_an_exported_tokenizer_never_pads_with_a_token_that_would_be_scored():
+    import transformers
+
+    chats.write_model()
+    chats.write_tokenizer("base", pad_token="<|open|>")
+    tokenizer, model = polyshard.load_tokenizer("base"), load("base", num_labels=2)
+    model.config.pad_token_id = next(x for x in tokenizer.encode("a") if x not in tokenizer.added)
+    polyshard.save(model, "saved", tokenizer)
+    polyshard.export("saved", "out")
+    before, after = map(transformers.AutoTokenizer.from_pretrained, ("base", "out"))
+    assert after("a <|open|>").input_ids == before("a <|open|>").input_ids
+    with pytest.raises(ValueError, match="padding token"):
+        after(["a", "a b c"], padding=True)
+
+
 def test_load_names_a_new_heads_labels_and_problem(saved):
     problem = "multi_label_classification"
     model = load(saved("llama"), id2label=["a", "b", "c"], problem_type=problem)

@@ -30,7 +30,7 @@ _ELSEWHERE = np.finfo(np.float64).max  # in place of a value that another rank h
 
 
 class _Kind(NamedTuple):
-    """What a stand-in has in common with the parameters that it stands for."""
+    """The properties that a stand-in shares with the parameters that it stands for."""
 
     ndim: int
     dim: int

@@ -1,4 +1,4 @@
-"""What a model allows, found by running it on tensors without values.
+"""Finding the layouts and the cache that a model allows, by running it without values.
 
 Context parallelism, sequence parallelism and a decoding cache are right only if tokens meet nowhere
 but in attention. No author has to declare that: each is used where this probe has shown it.

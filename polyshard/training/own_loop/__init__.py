@@ -1,1 +1,1 @@
-"""What `Trainer` needs in a user's own loop, where the command has a config and a run folder."""
+"""The parts that `Trainer` uses in a user's own loop, in place of a config and a run folder."""

@@ -12,7 +12,8 @@ from polyshard.tokenization.tokenizer import HuggingFace, Tokenizer
 def padding_files(tokenizer: Tokenizer, pad_id: int | None) -> dict[str, bytes]:
     """Return those of the tokenizer's files that must change for it to pad with `pad_id`.
 
-    transformers finds a row's last token by that id, and disregards the attention mask.
+    transformers finds a row's last token by that id, and disregards the attention mask. A tokenizer
+    that cannot pad with it is left with no padding token, since any other would be scored.
     """
     auto = tokenizer.auto if isinstance(tokenizer, HuggingFace) else None
     if pad_id is None or (auto is not None and auto.pad_token_id == pad_id):
@@ -21,9 +22,10 @@ def padding_files(tokenizer: Tokenizer, pad_id: int | None) -> dict[str, bytes]:
     if token is None:  # naming it would make it special, and so change how texts are encoded
         warn_once(
             f"pad_token_id is {pad_id}, which is no special token of the tokenizer, so the "
-            "tokenizer cannot pad with it; pad the classifier's rows with that id yourself"
+            "exported one refuses to pad; pad the classifier's rows with that id yourself"
         )
-        return {}
+        if auto is None or auto.pad_token_id is None:
+            return {}
     files = {CONFIG: b"{}"} | tokenizer.files
     return {
         name: json.dumps(json.loads(files[name]) | {"pad_token": token}, indent=2).encode()
