@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -54,6 +54,17 @@ class TorchGroup(Group):
         variables = job.gloo_variables() if job.is_surely_on_one_host else {}
         with environment(**variables), _greetings_to_stderr():
             self.handle = dist.new_group(list(ranks), _timeout(job), _engine(backend))
+        if not backend.uses_nccl:
+            atexit.register(self._close)
+
+    def _close(self) -> None:
+        """End gloo's threads. One that frees a tensor while Python shuts down aborts the rank."""
+        if hasattr(sys, "last_value"):  # as in `_leave`
+            return
+        with suppress(ValueError):  # the user's program may have destroyed it already
+            if dist.is_initialized():
+                dist.destroy_process_group(self.handle)
+        del self.handle
 
     def begin_all_reduce(self, x: Tensor) -> Callable[[], Tensor]:
         x = x.detach().contiguous()
