@@ -8,6 +8,7 @@ import pytest
 import polyshard
 from polyshard.core.backend import KERNELS
 from polyshard.core.kernels.declaration import Inputs
+from polyshard.core.kernels.paged import PAGE
 from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random import addressed
 from polyshard.tools.doctor.kernel_checks import TOLERANCES
@@ -62,6 +63,18 @@ def fp64():
         groups = torch.eye(len(segments), dtype=a.dtype).repeat_interleave(segments.counts, 0)
         return torch.einsum("rg,ro,ri->goi", groups, a, b).flatten(0, 1)
 
+    def paged_attention(q, keys, values, pages, scale, window=None, softcap=None, bias=None):
+        outputs = []
+        for i, count in enumerate(pages.counts.tolist()):
+            seen = torch.arange(max(count - (window or count), 0), count)
+            rows = pages.table[i, seen // PAGE] * PAGE + seen % PAGE
+            k, v = (x[rows].repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (keys, values))
+            scores = torch.einsum("hd,khd->hk", q[i], k) * scale
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            scores = scores if bias is None else scores + bias[i][:, seen]
+            outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), v))
+        return torch.stack(outputs)
+
     def tensor(values, like=None):
         return torch.tensor(values, dtype=torch.float64 if values.dtype.kind == "f" else None)
 
@@ -79,6 +92,7 @@ def fp64():
         "squared_norms": lambda xs: torch.stack([x.square().sum() for x in xs]),
         "overwrite_all": lambda xs, values: list(map(torch.Tensor.copy_, xs, values)),
     } | {f.__name__: f for f in (rope, cross_entropy, dropout_mask, adamw, uniform)}
+    kernels["paged_attention"] = paged_attention
     kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
     assert kernels.keys() == KERNELS.keys()
     vars(ops).update(kernels, tensor=tensor)

@@ -5,6 +5,7 @@ A member that is added to the contract has a default, so that a backend need not
 
 from __future__ import annotations
 
+import os
 import resource
 import sys
 from abc import abstractmethod
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
-from polyshard.core.errors import InputError, suggest
+from polyshard.core.errors import InputError, Uncapturable, suggest
 from polyshard.core.graph_ops import GraphOps
 from polyshard.core.job import Job
 from polyshard.core.kernels.cross_entropy import CrossEntropyKernel
@@ -22,6 +23,7 @@ from polyshard.core.kernels.declaration import KERNELS
 from polyshard.core.kernels.grouped import GroupedKernels
 from polyshard.core.kernels.matmul import MatmulKernels
 from polyshard.core.kernels.noise import NoiseKernels
+from polyshard.core.kernels.paged import PagedAttentionKernel
 from polyshard.core.kernels.rms_norm import RMSNormKernel
 from polyshard.core.kernels.rope import RopeKernel
 from polyshard.core.kernels.updates import AdamStep, UpdateKernels
@@ -42,6 +44,7 @@ class Backend(
     GroupedKernels,
     MatmulKernels,
     NoiseKernels,
+    PagedAttentionKernel,
     RMSNormKernel,
     RopeKernel,
     UpdateKernels,
@@ -159,18 +162,44 @@ class Backend(
         return function
 
     def eager(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Make `function` run as Python at every call, neither compiled nor replayed.
+        """Make `function` run as Python at every call, and not be compiled.
 
         This is for work that depends on values on the host, and for collectives.
         """
         return self.uncompiled(function)
 
-    def replayed(self, layer: Any) -> Callable[..., Tensor]:
-        """Return a function that calls `layer` in the decoding steps of one generation.
+    def capture(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Array | Tensor],
+        held: Sequence[Tensor],
+    ) -> Callable[..., Sequence[Tensor]]:
+        """Record a call of `function`, and return a replay of it that runs none of its Python.
 
-        It may repeat the operations of an earlier step, and run only the `eager` functions anew.
+        `function` gets each of `inputs` as a tensor, whether it is one or an array on the host. The
+        replay takes others of the same kinds, shapes and types. Its outputs last until its next
+        call. Besides its inputs, `function` may read only the `held` tensors, and write them with
+        `put_rows`. A replay uses whatever is in their memory at the time.
+
+        Recording may run `function` on `inputs`, with its collectives, or it may not. No gradient
+        is recorded. Host work inside it, such as `tensor` or `numpy`, raises `Uncapturable`.
         """
-        return layer  # type: ignore[no-any-return]
+        raise Uncapturable(f"{self.name} captures nothing on {self.device}")
+
+    def memory(self, x: Tensor) -> Array:
+        """Return a view of the memory of a tensor on a CPU, once all queued work has finished."""
+        raise Uncapturable(f"{self.name} does not show the memory of its tensors")
+
+    def address(self, x: Tensor) -> int:
+        """Return a number that changes if `x` is given other memory."""
+        return int(x.data_ptr()) if hasattr(x, "data_ptr") else id(x)
+
+    def free_memory(self) -> int:
+        """Return the bytes that this rank can still expect to get on its device."""
+        if self.on_gpu:
+            return 8 << 30  # a backend that can ask its GPU does so
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return max(total // self.job.local_size - (self.peak_memory() or 0), 0)
 
     def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
         """Return a context in which matmuls on the device of `like` keep their operands' type."""

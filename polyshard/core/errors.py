@@ -1,4 +1,4 @@
-"""The two ways a run ends badly, and the wording they share."""
+"""The two ways a run ends badly, the wording they share, and one failure that a run survives."""
 
 from __future__ import annotations
 
@@ -19,3 +19,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = sorted(choices)
     close = difflib.get_close_matches(word, choices, n=1, cutoff=0.7)
     return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
+
+
+class Uncapturable(Exception):
+    """The reason why a function cannot be captured, and must be called as it is."""

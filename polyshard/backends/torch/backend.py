@@ -20,7 +20,6 @@ from polyshard.backends.torch.attention import seed_like
 from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.graph import TorchGraphOps
 from polyshard.backends.torch.group import TorchGroup, join
-from polyshard.backends.torch.replay import Replay, unrecorded
 from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
@@ -119,12 +118,6 @@ class TorchBackend(FastKernels):
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-
-    def eager(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self.uncompiled(function) if torch.compiler.is_compiling() else unrecorded(function)
-
-    def replayed(self, layer: Any) -> Callable[..., Tensor]:
-        return layer if self.is_plain else Replay(layer)
 
     def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
         return torch.autocast("cuda" if like.is_cuda else "cpu", enabled=False)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from polyshard.core.attention.call import Sequences
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 
 State = TypeVar("State", covariant=True)
@@ -33,12 +33,10 @@ class Cache:
         self.slots, self.capacity = slots, capacity
         self.filled = [0] * slots  # the tokens that each slot has seen
         self.states: dict[Stateful[Any], Any] = {}
-        self.replays: dict[Any, Callable[..., Tensor]] = {}  # of `Backend.replayed`, by layer
 
     def forget(self) -> None:
         """Empty every slot, and keep the states' memory."""
         self.filled = [0] * self.slots
-        self.replays.clear()
 
     def advance(self, slots: Sequence[int], lengths: Sequence[int]) -> CachePass:
         """Begin a forward pass that adds `lengths[i]` tokens to `slots[i]`."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
@@ -88,7 +88,7 @@ class Stage(HeldBlocks):
 
     def _call(self, block: Block, batch: Batch, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = [tensors[read] if isinstance(read, str) else read(batch) for read in block.reads]
-        module = self._caller(block, batch)
+        module = self.module_of(block)
         if self.placement.frozen.conversion is None:  # no product needs to know the batch
             return block.named(module(*inputs))
         batches = [x for x in inputs if isinstance(x, Batch)] or [batch]
@@ -97,13 +97,3 @@ class Stage(HeldBlocks):
 
     def _begin(self, batch: Batch) -> tuple[Batch, list[Block]]:
         return batch.staged(self.ops, self.some_weight()), self.routes(batch)[0].blocks
-
-    def _caller(self, block: Block, batch: Batch) -> Callable[..., Tensor]:
-        """Return the block's module, or in a decoding step the backend's replay of it."""
-        if batch.cache is None or not block.is_layer or batch.tokens > len(batch.lengths):
-            return self.module_of(block)
-        replays = batch.cache.cache.replays
-        module = self.module_of(block)  # which a user may replace between two steps
-        if module not in replays:
-            replays[module] = self.ops.replayed(module)
-        return replays[module]
