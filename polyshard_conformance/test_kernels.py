@@ -53,6 +53,19 @@ def fp64():
         bits = addressed.splitmix64(streams[:, None], np.arange(count))
         return torch.tensor([[(int(b) // 2**12 + 0.5) / 2**52 for b in row] for row in bits])
 
+    def scan_logits(logits, with_lse):
+        is_finite = logits.isfinite().all(1, keepdim=True).long()
+        return logits.argmax(1, keepdim=True), is_finite, logits.logsumexp(1, keepdim=True)
+
+    def gumbel_max(scores, streams, temperature, cutoff):
+        numbers = uniform(streams.numpy().view(np.uint64)[:, 0], scores.shape[1], None)
+        noisy = scores / temperature - (-numbers.double().log()).log()
+        for row, (floor, quota) in enumerate([] if cutoff is None else cutoff):
+            ties = (scores[row] == floor).nonzero()[:, 0]
+            noisy[row, scores[row] < floor] = -torch.inf
+            noisy[row, ties[torch.arange(len(ties)) >= quota]] = -torch.inf
+        return noisy.argmax(1, keepdim=True)
+
     def grouped_matmul(x, stack, segments, tb):
         matrices = stack.view(len(segments), -1, stack.shape[1]).repeat_interleave(
             segments.counts, 0
@@ -94,6 +107,8 @@ def fp64():
     } | {f.__name__: f for f in (rope, cross_entropy, dropout_mask, adamw, uniform)}
     kernels["paged_attention"] = paged_attention
     kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
+    kernels |= {"scan_logits": scan_logits, "gumbel_max": gumbel_max}
+    kernels["top_values"] = lambda x, count: x.topk(count).values
     assert kernels.keys() == KERNELS.keys()
     vars(ops).update(kernels, tensor=tensor)
     return ops

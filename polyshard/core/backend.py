@@ -22,8 +22,8 @@ from polyshard.core.kernels.cross_entropy import CrossEntropyKernel
 from polyshard.core.kernels.declaration import KERNELS
 from polyshard.core.kernels.grouped import GroupedKernels
 from polyshard.core.kernels.matmul import MatmulKernels
-from polyshard.core.kernels.noise import NoiseKernels
 from polyshard.core.kernels.paged import PagedAttentionKernel
+from polyshard.core.kernels.picking import PickKernels
 from polyshard.core.kernels.rms_norm import RMSNormKernel
 from polyshard.core.kernels.rope import RopeKernel
 from polyshard.core.kernels.updates import AdamStep, UpdateKernels
@@ -43,8 +43,8 @@ class Backend(
     CrossEntropyKernel,
     GroupedKernels,
     MatmulKernels,
-    NoiseKernels,
     PagedAttentionKernel,
+    PickKernels,
     RMSNormKernel,
     RopeKernel,
     UpdateKernels,

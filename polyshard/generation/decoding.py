@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
@@ -14,59 +14,25 @@ from polyshard.core.batch.cache import Cache
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError, RunError
-from polyshard.core.nn.layers import check_ids
 from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.sharding import divide
 from polyshard.core.pipeline.forward import join_forward, run_forward
 from polyshard.core.random import addressed
-from polyshard.generation.sampling import Sampling
+from polyshard.generation.sampling import Sampler
+from polyshard.generation.settings import Generation as Generation
+from polyshard.generation.settings import Sampling
 from polyshard.models.encoder_decoder.model import EncoderDecoder
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.interface.model import Model
 from polyshard.models.interface.single_stack import check_takes_states
-from polyshard.models.spec import Spec
-from polyshard.models.traits import traits_of
-
-DEFAULT_NEW_TOKENS = 64
 
 
-class Generation(Sampling):
-    """The settings of one generation."""
-
-    max_new_tokens: PositiveInt | None = None
-    end_tokens: list[NonNegativeInt] | None = None
-    prefill_chunk: PositiveInt = 512
-
-    def ends(self, spec: Spec) -> list[int]:
-        return spec.end_tokens if self.end_tokens is None else self.end_tokens
-
-    def budgets(self, spec: Spec, prompts: Sequence[Array]) -> list[int]:
-        """Return the most new tokens for each prompt, and refuse what the model cannot do."""
-        if not prompts:
-            raise InputError("there are no prompts; give one or more")
-        check_ids(np.array(self.end_tokens or [0]), spec.vocab_size, "end token")
-        if isinstance(spec, EncoderDecoderSpec):
-            spec.check_generates()
-        traits_of(spec).check_predicts_next("generate")
-        budgets = []
-        for number, prompt in enumerate(prompts, 1):
-            if prompt.ndim != 1:
-                raise InputError(
-                    "prompts must be a list of lists of token ids, such as [[1, 2, 3]]"
-                )
-            if len(prompt) == 0:
-                raise InputError(f"prompt {number} is empty; give it at least one token")
-            check_ids(prompt, spec.vocab_size, "token id")
-            spec.check_length(len(prompt), f"the length of prompt {number}")
-            taken = len(_opening(spec, prompt))
-            room = spec.longest - taken + 1  # the last new token is never fed back
-            budgets.append(self.max_new_tokens or min(DEFAULT_NEW_TOKENS, room))
-            if budgets[-1] > room:
-                raise InputError(
-                    f"max_new_tokens is {budgets[-1]}, but prompt {number} takes {taken} of "
-                    f"the model's {spec.longest} positions; use {room} or fewer"
-                )
-        return budgets
+@dataclass(eq=False)
+class _Draw:
+    text: list[int]
+    prompt: Array
+    opening: int
+    limit: int
+    stream: int
 
 
 def generate(
@@ -102,6 +68,7 @@ def generate(
             "prefill_chunk": prefill_chunk,
         }
     )
+    settings = settings.with_stored(model.generation_defaults, model.spec)
     arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
     given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)}
     given |= settings.model_dump(exclude=set(Sampling.model_fields))  # one rank does the sampling
@@ -123,10 +90,15 @@ def stream(
 ) -> Iterator[tuple[int, int, bool]]:
     """Yield (a prompt's index, its next token, whether that is its last) as tokens are picked."""
     ops, mesh = model.ops, model.mesh
-    budgets, ends = settings.budgets(model.spec, prompts), settings.ends(model.spec)
-    texts = [_opening(model.spec, prompt) for prompt in prompts]
+    if not prompts:
+        raise InputError("there are no prompts; give one or more")
+    settings.check(model.spec)
+    budgets = [settings.budget(model.spec, p, f"prompt {i}") for i, p in enumerate(prompts, 1)]
+    ends, sampler = settings.ends(model.spec), Sampler(ops, settings, model.spec)
+    texts = [settings.opening(model.spec, prompt) for prompt in prompts]
     limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
     streams = _streams([prompt.tolist() for prompt in prompts])
+    draws = list(map(_Draw, texts, prompts, map(len, texts), limits, streams))
     shares = divide(len(texts), mesh.batch_group.size)
     mine = shares[mesh.batch_group.rank]
     is_cached = not model.traits.against_cache
@@ -154,7 +126,8 @@ def stream(
         ready = [i for i in spans if fed[i] == len(texts[i])]
         picks = np.zeros(len(texts), np.int64)
         if logits is not None and set(ready) & set(passed):
-            picks[passed] = settings.pick_rows(ops, logits, [(streams[i], fed[i]) for i in passed])
+            inputs = sampler.inputs([draws[i] for i in passed], len(passed))
+            picks[passed] = ops.numpy(sampler.pick(logits, *map(ops.tensor, inputs)))[:, 0]
         if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
             picks = ops.numpy(mesh.all_reduce(ops.tensor(picks)))
         if (picks[ready] < 0).any():  # here, so that every rank raises
@@ -170,13 +143,6 @@ def stream(
                 if i in mine:
                     cache.filled[i - mine.start] = 0
             yield i, texts[i][-1], is_last
-
-
-def _opening(spec: Spec, prompt: Array) -> list[int]:
-    """Return the tokens that the decoder reads before the first that it generates."""
-    if isinstance(spec, EncoderDecoderSpec):
-        return [spec.start_token]
-    return list(prompt.tolist())
 
 
 def _chunk(text: list[int], span: range, source: Sample | None) -> Sample:

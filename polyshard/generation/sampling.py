@@ -2,93 +2,130 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.random import addressed
-from polyshard.settings import Settings
+from polyshard.generation.penalties import Draw, Penalizer
+from polyshard.generation.settings import Generation
+from polyshard.models.spec import Spec
+
+__all__ = ["Draw", "Sampler"]
 
 
-class Sampling(Settings):
-    """The rule for a pick: greedy, unless given a temperature above 0, `top_k` or `top_p`."""
+class Sampler:
+    """The rule of one generation for picking tokens, in a part for the host and one for the device.
 
-    temperature: NonNegativeFloat | None = None
-    top_k: PositiveInt | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    seed: int = 0
+    As in transformers, penalties come first, and then temperature, top-k, top-p and min-p.
+    """
 
-    @property
-    def is_greedy(self) -> bool:
-        return self.temperature == 0 or (self.temperature, self.top_k, self.top_p) == (None,) * 3
+    def __init__(self, ops: Backend, settings: Generation, spec: Spec) -> None:
+        assert settings.is_greedy or settings.seed is not None
+        self.ops, self.settings = ops, settings
+        self.penalizer = Penalizer(settings.penalties, settings.ends(spec), spec.vocab_size)
 
-    def pick_rows(
-        self, ops: Backend, logits: Tensor, addresses: Sequence[tuple[int, ...]]
-    ) -> list[int]:
-        """Pick a token for each row of `logits`, or -1 if the row is not finite."""
-        if ops.on_gpu:
-            return self.pick_on_device(ops, logits, addresses)
-        rows = zip(ops.numpy(logits), addresses, strict=True)
-        return [self.pick(row, *at) if np.isfinite(row).all() else -1 for row, at in rows]
+    def inputs(self, draws: Sequence[Draw], rows: int) -> list[Array]:
+        """Do the host's work for each draw's next token, padded to `rows`."""
+        settings, arrays = self.settings, []
+        if not settings.is_greedy:
+            streams = np.zeros((rows, 1), np.uint64)
+            for row, draw in enumerate(draws):
+                streams[row] = addressed.key(settings.seed or 0, draw.stream, len(draw.text))
+            arrays += [streams.view(np.int64), np.array([settings.temperature or 1.0])]
+        if self.penalizer.has_edits:
+            arrays += self.penalizer.edits(draws, rows)
+        if self.penalizer.forces:
+            arrays.append(self.penalizer.forced(draws, rows))
+        return arrays
 
-    def pick(self, logits: Array, *address: int) -> int:
-        """Pick a token for one row on the host, where only the candidates need noise."""
-        if self.is_greedy:
-            return int(logits.argmax())
-        scores = (logits.astype(np.float64) - logits.max()) / (self.temperature or 1.0)
-        ids = self._candidates(scores)
-        # Gumbel-max, with noise addressed by token. Rounding in the logits can then change the
-        # pick only in a near tie, where a walk along the cumulative sum has a seam at every token.
-        noise = addressed.uniform(addressed.splitmix64(addressed.key(self.seed, *address), ids))
-        return int(ids[(scores[ids] - np.log(-np.log(noise))).argmax()])
+    def pick(self, logits: Tensor, *inputs: Tensor) -> Tensor:
+        """Return each row's token and its log-probability under `logits`, as [rows, 2] in fp32.
 
-    def _candidates(self, scores: Array) -> Array:
-        ids = np.arange(len(scores))
-        if self.top_k is not None and self.top_k < len(ids):
-            ids = np.flatnonzero(scores >= np.partition(scores, -self.top_k)[-self.top_k])
-        if self.top_p is not None:  # the fewest tokens that together have that much probability
-            ids = ids[np.argsort(-scores[ids], kind="stable")]
-            mass = np.exp(scores[ids]).cumsum()
-            ids = ids[: np.searchsorted(mass, self.top_p * mass[-1]) + 1]
-        return ids
+        The token is -1 if the row is not finite, and the log-probability 0 unless it is asked for.
+        The host does no work here, so a call can be captured.
+        """
+        ops, settings, given = self.ops, self.settings, iter(inputs)
+        noise = () if settings.is_greedy else (next(given), next(given))
+        tokens, is_finite, lse = ops.scan_logits(logits, settings.logprobs)
+        scores = logits
+        if self.penalizer.has_edits:
+            scores = _edited(ops, logits, next(given), next(given))
+        if noise:
+            streams, temperature = noise
+            tokens = ops.gumbel_max(scores, streams, temperature, self._cutoff(scores, temperature))
+        elif scores is not logits:
+            tokens, _, _ = ops.scan_logits(scores, False)
+        if self.penalizer.forces:
+            forced = next(given)
+            tokens = tokens + (forced - tokens) * ops.cast(forced >= 0, tokens)
+        tokens = tokens * is_finite
+        picks = ops.cast(tokens + is_finite - 1, ops.widen(logits[:1, :1]))
+        if lse is None:
+            return ops.concat([picks, ops.zeros(picks.shape, picks)], 1)
+        return ops.concat([picks, ops.widen(_at(ops, logits, tokens)) - lse], 1)
 
-    def pick_on_device(
-        self, ops: Backend, logits: Tensor, addresses: Sequence[tuple[int, ...]]
-    ) -> list[int]:
-        """Make the same picks for all rows at once. Only the tokens travel to the host."""
-        logits = scores = ops.widen(logits)
-        if not self.is_greedy:
-            streams = np.array([addressed.key(self.seed, *at) for at in addresses], np.uint64)
-            weights = self._weights(ops, logits)
-            scores = weights / -ops.log(ops.uniform(streams, logits.shape[1], weights))
-        is_finite = ops.sum(logits * 0, 1) < 1  # or else the sum is NaN
-        picks = ops.argmax(scores)
-        return list(ops.numpy((picks + 1) * ops.cast(is_finite, picks) - 1).reshape(-1).tolist())
+    def _cutoff(self, scores: Tensor, temperature: Tensor) -> Tensor | None:
+        """Return each row's lowest score that may be drawn, and how many that tie there may be.
 
-    def _weights(self, ops: Backend, logits: Tensor) -> Tensor:
-        """Return each candidate's probability over its row's largest, in fp64, and 0 for others."""
-        double = ops.tensor(np.array([self.temperature or 1.0]))
-        top, top_k = ops.cast(ops.max(logits, 1), double), min(self.top_k or 0, logits.shape[1])
-        ranked = ops.sort(logits) if top_k or self.top_p else None
+        Top-k and min-p admit every tie. Top-p admits the first ones, as far as it needs them.
+        """
+        ops, settings, (rows, width) = self.ops, self.settings, scores.shape
+        top_k, top_p = min(settings.top_k or width, width), settings.top_p or 1
+        if top_k == width and top_p == 1 and not settings.min_p:
+            return None
+        count = 1 if top_k == width and top_p == 1 else top_k
+        ranked = ops.cast(ops.top_values(scores, count), temperature)
+        floor, quota = ranked[:, -1:], ops.zeros([rows, 1], ranked) + width
+        if top_p < 1:
+            floor, quota = _nucleus(ops, scores, ranked, temperature, top_p)
+        if settings.min_p:
+            least = ranked[:, :1] + temperature * math.log(settings.min_p)
+            if top_k < width or top_p < 1:
+                quota = quota + ops.cast(least > floor, quota) * width
+                least = ops.max(ops.concat([floor, least], 1), 1)
+            floor = least
+        return ops.concat([floor, quota], 1)
 
-        def weigh(x: Tensor) -> Tensor:
-            weights = ops.exp((ops.cast(x, double) - top) / double)
-            if ranked is None or not top_k:
-                return weights
-            return weights * ops.cast(x >= ranked[:, top_k - 1 : top_k], double)
 
-        weights = weigh(logits)
-        if self.top_p is None:
-            return weights
-        by_rank = weigh(ranked)
-        mass = ops.cumsum(by_rank)
-        is_enough = ops.cast(mass >= ops.max(mass, 1) * self.top_p, double)
-        least, count = ops.max(by_rank * is_enough, 1), ops.sum(1 - is_enough, 1) + 1
-        # Ties are common in 16 bits. Of the tokens that tie for the last place, the first get in.
-        above = ops.cast(weights > least, double)
-        ties = ops.cast(weights >= least, double) - above
-        has_room = ops.cast(ops.cumsum(ties) <= count - ops.sum(above, 1), double)
-        return weights * (above + ties * has_room)
+def _nucleus(
+    ops: Backend, scores: Tensor, ranked: Tensor, temperature: Tensor, top_p: float
+) -> tuple[Tensor, Tensor]:
+    """Return the floor and the quota of the fewest tokens that have `top_p` of the probability.
+
+    Only the `ranked` largest scores count, and any that tie with the last of them.
+    """
+    count, top = ranked.shape[1], ranked[:, :1]
+    weights = ops.exp((ranked - top) / temperature)
+    mass = ops.cumsum(weights)
+    total = mass[:, -1:]
+    if count < scores.shape[1]:
+        wide = ops.widen(scores)
+        admitted = ops.sum(ops.cast(wide >= ops.cast(ranked[:, -1:], wide), wide), 1)
+        total = total + (ops.cast(admitted, total) - count) * weights[:, -1:]
+    needed = total * top_p
+    too_few = ops.sum(ops.cast(mass < needed, mass), 1)
+    last = too_few - ops.cast(too_few >= count, too_few)
+    floor = _at(ops, ranked, last)
+    above = ops.max(mass * ops.cast(ranked > floor, mass), 1)
+    return floor, (needed - above) / _at(ops, weights, last)
+
+
+def _edited(ops: Backend, logits: Tensor, cells: Tensor, edits: Tensor) -> Tensor:
+    """Return a copy of `logits` in fp32, with the edits that `Penalizer.edits` describes."""
+    rows, width = logits.shape
+    wide = ops.widen(logits).reshape([-1, 1])
+    flat = ops.concat([wide, ops.zeros([cells.shape[0], 1], wide)], 0)  # padding edits these
+    values = ops.take_rows(flat, cells) + edits[:, :1]
+    is_negative = ops.cast(values < 0, values)
+    factors = is_negative * edits[:, 1:2] + (1 - is_negative) * edits[:, 2:]
+    flat = ops.put_rows(flat, cells, values * factors)
+    return ops.rows(flat, 0, rows * width).reshape([rows, width])
+
+
+def _at(ops: Backend, x: Tensor, columns: Tensor) -> Tensor:
+    """Return one value of each row of `x`. Both `columns` and the result are [rows, 1]."""
+    starts = ops.arange(x.shape[0], columns) * x.shape[1]
+    return ops.take_rows(x.reshape([-1, 1]), starts + ops.cast(columns, starts).reshape([-1]))

@@ -112,7 +112,10 @@ class Prompting:
             else:
                 prompts.append(tokenizer.closed(tokenizer.opened(_ids(tokenizer, text))))
             check_has_row(spec, tokenizer, int(prompts[-1].max(initial=0)), f"prompt {number}")
-        request.generation.budgets(spec, prompts)
+        settings = request.generation.with_stored(store.generation_defaults, spec)
+        settings.check(spec)
+        for number, prompt in enumerate(prompts, 1):
+            settings.budget(spec, prompt, f"prompt {number}")
         return cls(request, spec, tokenizer, prompts)
 
     def run(self) -> None:
@@ -126,6 +129,7 @@ class Prompting:
         store.release()
         ends = {"end_tokens": request.generation.ends(self.spec) or None}
         settings = request.generation.model_copy(update=ends)
+        settings = settings.with_stored(model.generation_defaults, self.spec)
         if request.prompts:
             self._answer(model, self.prompts, settings)
         else:

@@ -99,6 +99,7 @@ def load_store(
         logging.getLogger("polyshard").info("new and untrained: %s", ", ".join(weights.new))
     model.checks.record_initial_shards(model)
     model.generation_config = store.generation_config
+    model.generation_defaults = store.generation_defaults
     if weights.base:
         base = weights.base.source
         model.base = base if isinstance(base, HubModel) else expand(base).resolve()

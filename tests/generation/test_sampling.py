@@ -1,62 +1,133 @@
+"""The sampler, against a statement of its rule in NumPy and against transformers' filters."""
+
+import copy
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
-from polyshard.generation.sampling import Sampling
+from polyshard.core.random import addressed
+from polyshard.generation.sampling import Sampler
+from polyshard.generation.settings import Generation
 from polyshard_conformance.checks import random
 
 LOGITS = np.log([0.05, 0.5, 0.15, 0.3]).astype(np.float32)
 
 
+@dataclass(eq=False)
+class Draw:
+    stream: int
+    text: list = field(default_factory=lambda: [0] * 7)
+    prompt: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))
+    opening: int = 1
+    limit: int = 99
+
+
+def picked(ops, logits, like=None, **options):
+    spec = SimpleNamespace(vocab_size=logits.shape[1], end_tokens=[])
+    sampler = Sampler(ops, Generation(**options), spec)
+    inputs = sampler.inputs([Draw(row) for row in range(len(logits))], len(logits))
+    return ops.numpy(sampler.pick(ops.tensor(logits, like), *map(ops.tensor, inputs)))
+
+
+def by_the_rule(logits, stream, temperature=None, top_k=None, top_p=None, min_p=None, seed=0):
+    if not np.isfinite(logits).all():
+        return -1
+    if (temperature, top_k, top_p, min_p) == (None,) * 4:
+        return logits.argmax()
+    scores = (logits.astype(np.float64) - logits.max()) / (temperature or 1.0)
+    ids = np.argsort(-scores, kind="stable")
+    if top_k:  # with all that tie for the last place
+        ids = ids[scores[ids] >= scores[ids[:top_k][-1]]]
+    if top_p:  # the fewest that together have that much probability
+        mass = np.exp(scores[ids]).cumsum()
+        ids = ids[: np.searchsorted(mass, top_p * mass[-1]) + 1]
+    if min_p:
+        ids = ids[np.exp(scores[ids]) >= min_p]
+    noise = addressed.uniform(addressed.splitmix64(addressed.key(seed, stream, 7), ids))
+    return ids[(scores[ids] - np.log(-np.log(noise))).argmax()]
+
+
+RULES = [
+    {},
+    {"temperature": 0.7},
+    {"temperature": 1e-300},
+    {"temperature": 1e300, "top_k": 2},
+    {"top_k": 1},
+    {"top_k": 7},
+    {"top_k": 9999},
+    {"top_p": 0.3},
+    {"top_p": 0.9, "seed": 5},
+    {"top_p": 1.0},
+    {"top_k": 1, "top_p": 0.5},
+    {"top_k": 3, "top_p": 0.9},
+    {"temperature": 2.0, "top_k": 40, "top_p": 0.5},
+    {"min_p": 0.0},
+    {"min_p": 1.0},
+    {"min_p": 0.2, "temperature": 0.8},
+    {"min_p": 0.3, "top_k": 9},
+    {"min_p": 0.3, "top_p": 0.2},
+]
+
+
+@pytest.mark.parametrize("steps", [1, 4, 1e6])  # of the logits in a unit: with few, ties abound
+@pytest.mark.parametrize("as_on_a_gpu", [False, True])
+def test_picks_follow_the_rule(ops, steps, as_on_a_gpu):
+    if as_on_a_gpu:
+        ops = copy.copy(ops)
+        ops.on_gpu = True
+    logits = np.round(random(64, 301) * steps) / np.float32(steps)
+    logits[3, 5], logits[4, 0], logits[5, 9], logits[6], logits[7] = (
+        np.nan,
+        np.inf,
+        -np.inf,
+        2,
+        np.nan,
+    )
+    for options in RULES:
+        expected = [by_the_rule(row, i, **options) for i, row in enumerate(logits)]
+        assert picked(ops, logits, logprobs=True, **options)[:, 0].tolist() == expected, options
+
+
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     "options",
     [
-        {"temperature": 1.0},
         {"temperature": 0.5},
         {"top_k": 3},
         {"top_p": 0.7},
         {"top_p": 0.01},
-        {"top_k": 99},
+        {"min_p": 0.2},
+        {"temperature": 2.0, "min_p": 0.5, "top_p": 0.95},
         {"temperature": 2.0, "top_k": 3, "top_p": 0.75},
     ],
 )
-def test_frequencies_follow_transformers_distribution(options):
+def test_frequencies_follow_transformers_distribution(ops, options):
     import torch
     import transformers
 
     scores = torch.tensor(LOGITS)[None] / options.get("temperature", 1)
     scores = transformers.TopKLogitsWarper(options.get("top_k", 4))(None, scores)
-    expected = transformers.TopPLogitsWarper(options.get("top_p", 1.0))(None, scores).softmax(-1)[0]
-    sampling = Sampling(**options)
-    shares = np.bincount([sampling.pick(LOGITS, draw) for draw in range(4000)], minlength=4) / 4000
+    scores = transformers.TopPLogitsWarper(options.get("top_p", 1.0))(None, scores)
+    expected = transformers.MinPLogitsWarper(options.get("min_p", 0.0))(None, scores).softmax(-1)[0]
+    tokens = picked(ops, np.tile(LOGITS, (4000, 1)), **options)[:, 0].astype(int)
+    shares = np.bincount(tokens, minlength=4) / 4000
     assert shares == pytest.approx(expected.numpy(), abs=0.025)
     assert np.array_equal(shares == 0, expected.numpy() == 0)
 
 
 @pytest.mark.parametrize("options", [{}, {"temperature": 0.0, "top_k": 3}, {"temperature": 1e-300}])
-def test_greedy(options):
-    assert {Sampling(**options).pick(LOGITS, draw) for draw in range(20)} == {1}
+def test_greedy(ops, options):
+    assert picked(ops, np.tile(LOGITS, (20, 1)), **options).tolist() == [[1, 0]] * 20
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"temperature": 0.7},
-        {"temperature": 1e-300},
-        {"temperature": 1e300, "top_k": 2},
-        {"top_k": 7},
-        {"top_k": 9999},
-        {"top_p": 0.3},
-        {"top_p": 0.9, "seed": 5},
-        {"top_p": 1.0},
-        {"temperature": 2.0, "top_k": 40, "top_p": 0.5},
-    ],
-)
-@pytest.mark.parametrize("steps", [2, 1e6])  # of the logits in a unit: with few, ties abound
-def test_the_device_picks_what_the_host_does(ops, options, steps):
-    logits, sampling = np.round(random(64, 301) * steps) / np.float32(steps), Sampling(**options)
-    logits[3, 5], logits[4, 0], logits[5, 9] = np.nan, np.inf, -np.inf
-    addresses = [(row, 7) for row in range(64)]
-    on_host = sampling.pick_rows(ops, ops.tensor(logits), addresses)
-    assert [row for row, token in enumerate(on_host) if token < 0] == [3, 4, 5]
-    assert sampling.pick_on_device(ops, ops.tensor(logits), addresses) == on_host
+@pytest.mark.parametrize("options", [{}, {"temperature": 9.0, "repetition_penalty": 3.0}])
+def test_log_probabilities_are_under_the_models_own_logits(ops, options):
+    logits = np.round(random(32, 301) * 8) / 2
+    logits[:, 0] = 18  # the token that the texts repeat
+    exact = logits - np.logaddexp.reduce(logits.astype(np.float64), 1, keepdims=True)
+    for precision in ops.precisions():
+        like = ops.parameter((1,), precision)
+        tokens, logprobs = picked(ops, logits, like, logprobs=True, **options).T
+        assert logprobs == pytest.approx(exact[range(32), tokens.astype(int)], abs=1e-5)

@@ -25,7 +25,6 @@ from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
 from polyshard.core.kernels.updates import AdamStep
-from polyshard.core.random.addressed import uniform_on_device
 
 # Version 2.6, the last GPU build on PyPI, has no AMSGrad, and no `view` without strided kernels.
 _IS_PADDLE_2 = paddle.__version__.startswith("2.")
@@ -75,6 +74,7 @@ class PaddleBackend(Backend):
     name = "paddle"
     Module = paddle.nn.Layer
     shares_gpus = True
+    has_bit_shifts = not _IS_PADDLE_2
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
@@ -354,11 +354,6 @@ class PaddleBackend(Backend):
         return (
             paddle._C_ops.swiglu(x, None) if self.on_gpu and not _IS_PADDLE_2 else super().swiglu(x)
         )
-
-    def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
-        if _IS_PADDLE_2:  # which has no bit shifts
-            return super().uniform(streams, count, like)
-        return uniform_on_device(self, streams, count, like)
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return (Flash(self),)

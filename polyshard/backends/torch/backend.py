@@ -56,6 +56,7 @@ class TorchBackend(FastKernels):
     name = "torch"
     Module = torch.nn.Module
     shares_gpus = True
+    has_bit_shifts = True
 
     def __init__(self, job: Job, device: str) -> None:
         super().__init__(job, device)
@@ -244,6 +245,9 @@ class TorchBackend(FastKernels):
 
     def sort(self, x: Tensor) -> Tensor:
         return x.sort(1, descending=True).values
+
+    def top_values(self, x: Tensor, count: int) -> Tensor:
+        return x.topk(count).values.float() if self.on_gpu else super().top_values(x, count)
 
     def cumsum(self, x: Tensor) -> Tensor:
         return x.cumsum(1)

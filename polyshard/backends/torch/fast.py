@@ -15,11 +15,10 @@ from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.backend import Backend, Tensor
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.updates import AdamStep
-from polyshard.core.random import addressed
 from polyshard.core.random.dropout_masks import Keys
 
 _VECTOR = 16  # fp32 values in one AVX-512 register
@@ -184,9 +183,6 @@ class FastKernels(Backend):
     ) -> tuple[Tensor, Tensor | None]:
         kernel = fused.cross_entropy if self._fuses(logits) else super().cross_entropy
         return kernel(logits, targets, softmax, with_gradient)
-
-    def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
-        return addressed.uniform_on_device(self, streams, count, like)
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return CuDNN(self), FlashAttn(self), Varlen(self), Efficient(self), SDPA(self), Flex(self)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -48,21 +48,26 @@ def uniform(bits: Array) -> Array:
     return numbers
 
 
-def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) -> Tensor:
-    """Return each stream's first `count` numbers in (0, 1), with the device and type of `like`.
-
-    It implements `Backend.uniform` for a framework that has bitwise operators on int64.
-    """
+def device_constants() -> list[Array]:
+    """Return the numbers that `uniform_on_device` needs as tensors."""
     shifts = [shift for shift, _ in _ROUNDS] + [31, 12]
     numbers = [_STEP, *(m for _, m in _ROUNDS), *shifts, *(2 ** (64 - n) - 1 for n in shifts)]
-    arrays = [streams[:, None], *np.array(numbers, np.uint64)[:, None]]
-    keys, step, *constants = ops.tensors([array.astype(np.int64) for array in arrays], like)
-    multipliers, amounts, masks = constants[:2], constants[2:6], constants[6:]
+    return list(np.array(numbers, np.uint64).view(np.int64)[:, None])
+
+
+def uniform_on_device(
+    ops: TensorOps, streams: Tensor, count: int, like: Tensor, constants: Sequence[Tensor]
+) -> Tensor:
+    """Return the first `count` numbers in (0, 1) of `streams`, [rows, 1], in the type of `like`.
+
+    It needs a framework that has bitwise operators on int64.
+    """
+    step, multipliers, amounts, masks = constants[0], constants[1:3], constants[3:7], constants[7:]
 
     def shifted(x: Tensor, i: int) -> Tensor:
         return (x >> amounts[i]) & masks[i]  # a logical shift, since int64's copies the sign bit
 
-    x = keys + (ops.arange(count, like) + 1) * step
+    x = streams + (ops.arange(count, like) + 1) * step
     for i, multiplier in enumerate(multipliers):
         x = (x ^ shifted(x, i)) * multiplier
     return (ops.cast(shifted(x ^ shifted(x, 2), 3), like) + 0.5) * 2.0**-52

@@ -49,6 +49,7 @@ class Model(Stage):
         self.spec = spec
         self.seed = seed
         self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
+        self.generation_defaults: Mapping[str, Any] = {}  # those that `generate` starts from
         self.original: Mapping[str, bytes] = {}  # on rank 0, what else an export carries over
         self.base: Any = None  # the folder or hub model that it came from, without any adapter
         self.calls = 0  # in training mode; the step in a dropout mask's address

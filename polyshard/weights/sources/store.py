@@ -115,6 +115,11 @@ class Store(ABC):
             return read_json(path)
         return self.base.generation_config if self.base else {}
 
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        """The settings that transformers' `generate` would use for this model."""
+        return self.generation_config
+
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
         given = overrides or {}
