@@ -3,7 +3,10 @@
 Run as a script, this is the `polyshard` command on a CPU that is taken for an H100.
 """
 
+import functools
 import itertools
+from contextlib import contextmanager
+from unittest import mock
 
 
 def by_their_arguments():
@@ -50,6 +53,40 @@ def by_their_arguments():
             return (out,)
 
     return Mode()
+
+
+@contextmanager
+def decoding_as_on_a_gpu():
+    """Simulate CUDA graphs, in which our Triton operators compute their plain forms."""
+    from benchmarks.simulated_graphs import simulated
+    from polyshard.backends.torch import paged
+
+    _register_plain_forms()
+    with simulated(), mock.patch.object(paged, "takes", return_value=True):
+        yield
+
+
+@functools.cache
+def _register_plain_forms():
+    import numpy as np
+    import torch
+
+    from polyshard.backends.torch import paged
+    from polyshard.core.kernels.paged import PAGE
+
+    @paged.attention.register_kernel("cpu")
+    def attention(q, keys, values, table, counts, scale, window, softcap, bias):
+        outputs = []
+        for i, count in enumerate(counts.tolist()):
+            places = np.arange(count)[-(window or 0) :]
+            rows = table[i, places // PAGE] * PAGE + torch.tensor(places % PAGE)
+            pools = keys, keys if values is None else values
+            k, v = (x[rows].float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in pools)
+            scores = scale * torch.einsum("hd,khd->hk", q[i].float(), k)
+            scores = softcap * (scores / softcap).tanh() if softcap else scores
+            scores = scores if bias is None else scores + bias[i][:, places]
+            outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), v))
+        return torch.stack(outputs).to(q.dtype)
 
 
 def main():

@@ -31,6 +31,18 @@ def test_flash_attn_equals_fp64_under_tritons_interpreter(draws):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize("cases", ["few", long("all")])
+@pytest.mark.parametrize("check", ["values", "builds"])
+def test_our_triton_kernels_equal_fp64_and_build_for_gpus(check, cases):
+    command = [sys.executable, "-m", "tests.backends.triton_kernels", check, cases]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
 def test_sdpas_gpu_layouts_equal_fp64():
     sdpa = as_if_on_a_gpu("torch").attend.kernels["sdpa"]
     cases = (replace(Case.draw(seed, longest=40), window=None, softcap=None) for seed in range(100))

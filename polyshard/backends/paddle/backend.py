@@ -100,6 +100,14 @@ class PaddleBackend(Backend):
         cuda = paddle.device.cuda
         return int(cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
 
+    def free_memory(self) -> int:
+        if not self.on_gpu:
+            return super().free_memory()
+        cuda = paddle.device.cuda  # which does not tell what other processes have taken
+        sharers = self.job.local_size if self.through_host else 1
+        usable = cuda.get_device_properties().total_memory * 0.9  # CUDA and NCCL need some too
+        return max(int(usable / sharers - cuda.memory_allocated()), 0)
+
     def new_group(self, ranks: Sequence[int]) -> Group:
         kind = NcclGroup if self.uses_nccl else GlooGroup
         return ThroughHost.if_needed(kind(self, ranks))

@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from polyshard.backends.torch import wrappers
 from polyshard.backends.torch.attention import seed_like
+from polyshard.backends.torch.cuda_graphs import CudaGraphs, note_host_work
 from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.graph import TorchGraphOps
 from polyshard.backends.torch.group import TorchGroup, join
@@ -52,7 +53,7 @@ def _constant(function: Callable[..., Any], *arguments: Any) -> Any:
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class TorchBackend(FastKernels):
+class TorchBackend(CudaGraphs, FastKernels):
     name = "torch"
     Module = torch.nn.Module
     shares_gpus = True
@@ -79,6 +80,13 @@ class TorchBackend(FastKernels):
 
     def peak_memory(self) -> int | None:
         return int(torch.cuda.max_memory_allocated()) if self.on_gpu else super().peak_memory()
+
+    def free_memory(self) -> int:
+        if not self.on_gpu:
+            return super().free_memory()
+        sharers = self.job.local_size if self.through_host else 1
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return int(torch.cuda.mem_get_info()[0] // sharers + cached)
 
     @contextmanager
     def record_operators(self) -> Iterator[list[dict[str, Any]]]:
@@ -175,6 +183,7 @@ class TorchBackend(FastKernels):
     # Tensors
 
     def tensor(self, values: Array, like: Tensor | None = None) -> Tensor:
+        note_host_work("sends values from the host")
         device = torch.device(self.device) if like is None else like.device
         dtype = like.dtype if like is not None and values.dtype.kind == "f" else None
         x = torch.tensor(values, dtype=dtype, device="cpu")
@@ -186,9 +195,11 @@ class TorchBackend(FastKernels):
         return torch.arange(count, device=like.device)
 
     def move(self, x: Tensor, device: str) -> Tensor:
+        note_host_work("passes tensors through the host")
         return x.to(device)
 
     def numpy(self, x: Tensor) -> Array:
+        note_host_work("reads values on the host")
         values: Array = self.widen(x).numpy(force=True)
         return values
 

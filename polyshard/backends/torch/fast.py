@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import torch
 from torch.nn import functional as F
 
-from polyshard.backends.torch import fused, gemm, grouped, kernels
+from polyshard.backends.torch import fused, gemm, grouped, kernels, paged
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
@@ -18,6 +18,7 @@ from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.paged import Pages
 from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random.dropout_masks import Keys
 
@@ -183,6 +184,27 @@ class FastKernels(Backend):
     ) -> tuple[Tensor, Tensor | None]:
         kernel = fused.cross_entropy if self._fuses(logits) else super().cross_entropy
         return kernel(logits, targets, softmax, with_gradient)
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        pages: Pages,
+        scale: float,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        if not (self.is_fused and paged.takes(q, keys, values, self.capability)):
+            return super().paged_attention(
+                q, keys, values, pages, scale, window=window, softcap=softcap, bias=bias
+            )
+        apart = None if values is keys else values
+        return paged.attention(
+            q, keys, apart, pages.table, pages.counts, scale, window, softcap, bias
+        )
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return CuDNN(self), FlashAttn(self), Varlen(self), Efficient(self), SDPA(self), Flex(self)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import subprocess
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -70,6 +71,18 @@ def compiling(kernel: str, fix: str) -> Iterator[None]:
     except torch._dynamo.exc.TorchDynamoException as error:
         cause = repr(getattr(error, "inner_exception", error))[:300]
         raise RunError(f"{kernel} does not compile here ({cause}); {fix}") from error
+
+
+@contextmanager
+def building(kernel: str) -> Iterator[None]:
+    """Wrap a launch of a kernel that is written in Triton, to explain a failure to build it."""
+    from triton import TritonError
+
+    try:
+        yield
+    except (TritonError, subprocess.CalledProcessError) as error:
+        cause = repr(error)[:300]
+        raise RunError(f"{kernel} does not build here ({cause}); set kernels to 'plain'") from error
 
 
 def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], Any]:

@@ -13,8 +13,10 @@ import numpy as np
 from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import TILE, Kernel, Needs
-from polyshard.core.backend import KERNELS, Backend, Tensor
+from polyshard.core.backend import KERNELS, Array, Backend, Tensor
+from polyshard.core.errors import Uncapturable
 from polyshard.core.kernels.declaration import Inputs
+from polyshard.core.kernels.paged import PAGE, Pages
 from polyshard.core.random import addressed
 from polyshard.core.random.dropout_masks import AttentionDropout
 from polyshard.tools.relative_error import relative_error
@@ -52,6 +54,33 @@ def _attention(
     return new.with_gradients(kernel(call))
 
 
+def _decoding_step(ops: Backend, new: Inputs, *, is_captured: bool) -> Sequence[Tensor]:
+    """Return the results of the second of two decoding steps, or nothing if capture is refused."""
+    weight, pool = new(3 * 64, 64), new(6 * PAGE, 1, 64)
+    table = np.array([[4, 1, 0], [2, 5, 3]], np.int32)
+
+    def step(x: Tensor, rows: Tensor, table: Tensor, counts: Tensor) -> Sequence[Tensor]:
+        q, k = ops.split(ops.linear(x, weight).reshape([2, 3, 64]) * 0.25, [2, 1], 1)
+        keys = ops.put_rows(pool, rows, k)
+        return [ops.paged_attention(q, keys, keys, Pages(ops, table, counts), 0.3), k]
+
+    def inputs(counts: Array) -> list[Any]:
+        last = counts.astype(np.int64) - 1
+        return [new(2, 64), table[[0, 1], last // PAGE] * PAGE + last % PAGE, table, counts]
+
+    def plainly(x: Tensor, *arrays: Array) -> Sequence[Tensor]:
+        return step(x, *map(ops.tensor, arrays))
+
+    first, second = (inputs(np.array([PAGE, 40], np.int32) + more) for more in (0, 1))
+    with ops.no_grad():
+        try:
+            run = ops.capture(step, first, [weight, pool]) if is_captured else plainly
+        except Uncapturable:
+            return []
+        run(*first)
+        return run(*second)
+
+
 @dataclass(frozen=True)
 class Outcome:
     """The result of one check of one kernel, in one precision."""
@@ -80,13 +109,18 @@ def check_kernels(ops: Backend, plain: Backend) -> Iterator[Outcome]:
 
 
 def _checks(ops: Backend, plain: Backend) -> Iterator[_Check]:
-    """Yield a check of each overridden kernel, and of each attention kernel on each test call."""
+    """Yield a check of each overridden kernel, of capture, and of each attention kernel's calls."""
     for name, declared in KERNELS.items():
         is_overridden = getattr(type(ops), name) is not declared.plain
         if is_overridden and (ops.trains or not declared.needs_training):
             yield _Check(
                 name, fast=partial(declared.check, ops), plain=partial(declared.check, plain)
             )
+    yield _Check(
+        "capture",
+        fast=partial(_decoding_step, ops, is_captured=True),
+        plain=partial(_decoding_step, plain, is_captured=False),
+    )
     for kernel in ops.attention_kernels():
         for sequences, options in itertools.product(ATTENTION, OPTIONS):
             yield _Check(
