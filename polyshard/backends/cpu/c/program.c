@@ -1,0 +1,64 @@
+// Running a list of calls on several threads.
+//
+// Each call is cut into tasks, and the tasks of the whole list are numbered in order. A thread
+// takes the next number, and waits until all tasks of earlier calls are done. So no thread waits
+// for one that is asleep or late, unless that one is in the middle of a task.
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "launch.h"
+
+enum { TASKS_PER_THREAD = 8, SPINS = 2000 };
+
+typedef struct {
+    const Call *calls;
+    long count, threads;
+    _Alignas(128) atomic_long taken;
+    _Alignas(128) atomic_long done;
+    atomic_bool has_failed;
+} Run;
+
+static long tasks_of(const Run *run, long index) {
+    const Call *call = &run->calls[index];
+    long most = run->threads > 1 ? TASKS_PER_THREAD * run->threads : 1;
+    return max(1, min(call->items / call->grain, most));
+}
+
+static void wait_for(Run *run, long tasks) {
+    for (long spins = 0; atomic_load(&run->done) < tasks; spins++) {
+        if (spins > SPINS) sched_yield();  // the thread that we wait for may need this core
+#if __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+}
+
+static void work(void *shared) {
+    Run *run = shared;
+    long task = atomic_fetch_add(&run->taken, 1), before = 0;
+    for (long start = 0, end; start < run->count; start = end) {
+        long tasks = tasks_of(run, start);
+        // Small calls in a row are one task, so their data stays in one core's cache.
+        for (end = start + 1; tasks == 1 && end < run->count && tasks_of(run, end) == 1;) end++;
+        for (; task < before + tasks; task = atomic_fetch_add(&run->taken, 1)) {
+            wait_for(run, before);
+            for (const Call *call = run->calls + start; call < run->calls + end; call++) {
+                long first = call->items * (task - before) / tasks;
+                long last = call->items * (task - before + 1) / tasks;
+                if (!run->has_failed && !call->kernel(call, first, last)) run->has_failed = true;
+            }
+            atomic_fetch_add(&run->done, 1);
+        }
+        before += tasks;
+    }
+}
+
+// `parallel` is an OpenMP runtime's GOMP_parallel, which calls a function on each of its threads.
+typedef void Parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
+
+// Return 0, or 1 if a call has failed.
+int run_calls(const Call *calls, long count, long threads, Parallel *parallel) {
+    Run run = {.calls = calls, .count = count, .threads = threads};
+    threads > 1 ? parallel(work, &run, threads, 0) : work(&run);
+    return run.has_failed;
+}

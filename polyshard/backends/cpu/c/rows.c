@@ -1,0 +1,78 @@
+// Kernels that compute each row of their result from the same row of their operands, in fp32.
+// An item is a row, and the operands have been broadcast.
+#include "launch.h"
+
+#define ROWWISE(name)                                                        \
+    INLINE void name##_row(const Row *rows, float number);                   \
+    bool name(const Call *call, long first, long last) {                     \
+        return each_row(call, first, last, name##_row);                      \
+    }                                                                        \
+    INLINE void name##_row(const Row *rows, float number)
+
+INLINE bool each_row(const Call *call, long first, long last, void f(const Row *, float)) {
+    for (long item = first; item < last; item++) {
+        Row rows[4] = {};
+        for (int i = 0; i < 4 && call->views[i].data; i++) rows[i] = row(call->views + i, item);
+        f(rows, call->numbers[0]);
+    }
+    return true;
+}
+
+ROWWISE(convert) {
+    Row out = rows[0], x = rows[1];
+    COLUMNS(i, out) put(out, i, get(x, i));
+}
+
+ROWWISE(add) {
+    Row out = rows[0], a = rows[1], b = rows[2];
+    COLUMNS(i, out) put(out, i, get(a, i) + (b.data ? get(b, i) : splat(number)));
+}
+
+ROWWISE(mul) {
+    Row out = rows[0], a = rows[1], b = rows[2];
+    COLUMNS(i, out) put(out, i, get(a, i) * (b.data ? get(b, i) : splat(number)));
+}
+
+ROWWISE(swiglu) {
+    Row out = rows[0], gates = rows[1], ups = rows[2];
+    COLUMNS(i, out) {
+        floats gate = get(gates, i);
+        put(out, i, gate / (1 + exponential(-gate)) * get(ups, i));
+    }
+}
+
+ROWWISE(rope) {
+    Row out = rows[0], x = rows[1], cos = rows[2], sin = rows[3];
+    long half = x.width / 2;
+    for (long i = 0; i < half; i += LANES) {
+        floats both[2] = {get(slice(x, 0, half), i), get(slice(x, half, half), i)};
+        for (int side = 0; side < 2; side++) {
+            floats along = both[side] * get(slice(cos, side * half, half), i);
+            floats across = both[1 - side] * get(slice(sin, side * half, half), i);
+            put(slice(out, side * half, half), i, along + across);
+        }
+    }
+}
+
+NOINLINE void normalise(const Row *rows, float mean, float eps) {
+    Row out = rows[0], x = rows[1], weight = rows[2], bias = rows[3];
+    floats squares = {};
+    COLUMNS(i, x) {
+        floats centred = padded(get(x, i) - mean, x.width - i, 0);
+        squares += centred * centred;
+    }
+    float scale = 1 / sqrtf(sum(squares) / x.width + eps);
+    COLUMNS(i, x) {
+        floats y = (get(x, i) - mean) * scale * get(weight, i);
+        put(out, i, bias.data ? y + get(bias, i) : y);
+    }
+}
+
+ROWWISE(rms_norm) { normalise(rows, 0, number); }
+
+ROWWISE(layer_norm) {
+    Row x = rows[1];
+    floats total = {};
+    COLUMNS(i, x) total += get(x, i);
+    normalise(rows, sum(total) / x.width, number);
+}

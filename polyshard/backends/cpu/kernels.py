@@ -1,0 +1,206 @@
+"""The C kernels, as functions that describe a launch on NumPy views of tensors.
+
+Each takes its result first, and returns None if it cannot take the arrays' types, shapes or
+strides. Nothing is computed until a `Program` runs the launch. Floats are fp32, bf16 or fp16;
+arithmetic is in fp32, and a result is rounded once. A result must not overlap an operand, except
+that it may be the very same view as an operand that is read value for value.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyshard.backends.cpu.build import obstacle
+from polyshard.backends.cpu.program import AXES, FLOATS, Call, Launch, Program, View
+from polyshard.core.kernels.paged import PAGE
+from polyshard.core.tensors import Array
+
+__all__ = ["Launch", "Program", "obstacle"]
+
+_PANEL = 16  # rows of a weight in an item, as in c/linear.c
+_SPAN = 256  # keys in an item, as in c/attention.c
+_LEAST_VALUES = 1 << 13  # that a thread reads in a task; with fewer, handing it over costs more
+
+
+def linear(
+    out: Array, x: Array, weight: Array, bias: Array | None = None, total: Array | None = None
+) -> Launch | None:
+    """Launch `out = x @ weight.T + bias + total`, for matrices. `total` may be `out`."""
+    if not (_are_floats(out, bias, total) and _are_multipliable(x, weight)):
+        return None
+    if x.ndim != 2 or weight.ndim != 2 or out.shape != (len(x), len(weight)):
+        return None
+    if not (_has_shape(bias, len(weight)) and _has_shape(total, *out.shape)):
+        return None
+    panels = math.ceil(len(weight) / _PANEL) if len(x) else 0
+    return (_call("linear", panels, _PANEL * x.size, [out, x, weight, bias, total]),)
+
+
+def paged_attention(
+    out: Array,
+    q: Array,
+    keys: Array,
+    values: Array,
+    table: Array,
+    counts: Array,
+    scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
+    bias: Array | None = None,
+) -> Launch | None:
+    """Launch attention over pages, as core/kernels/paged.py defines it."""
+    if not (_are_floats(out, bias) and _are_multipliable(q, keys, values)):
+        return None
+    if (q.ndim, keys.ndim, table.ndim) != (3, 3, 2) or not _are_indices(table, counts):
+        return None
+    (sequences, heads, dim), kv_heads, room = q.shape, keys.shape[1], table.shape[1] * PAGE
+    if (out.shape, values.shape, counts.shape) != (q.shape, keys.shape, (len(table),)):
+        return None
+    if len(table) != sequences or heads % kv_heads or not _has_shape(bias, sequences, heads, room):
+        return None
+    spans = max(math.ceil(room / _SPAN), 1)
+    parts = View.of_scratch(sequences, heads, spans, dim + 2)
+    operands: list[Array | View | None] = [q, parts, counts, keys, values, table, bias]
+    numbers = [window or 0, scale, softcap or 0]
+    return (
+        _call("attend", sequences * spans * kv_heads, min(room, _SPAN) * dim, operands, numbers),
+        _call("join_spans", sequences * heads, dim, [out, parts, counts], numbers),
+    )
+
+
+def rms_norm(out: Array, x: Array, weight: Array, eps: float) -> Launch | None:
+    return _rowwise("rms_norm", out, [x, weight], eps)
+
+
+def layer_norm(out: Array, x: Array, weight: Array, bias: Array, eps: float) -> Launch | None:
+    return _rowwise("layer_norm", out, [x, weight, bias], eps)
+
+
+def rope(out: Array, x: Array, cos: Array, sin: Array) -> Launch | None:
+    """Launch the rotation that core/kernels/rope.py defines."""
+    return None if x.shape[-1] % 2 else _rowwise("rope", out, [x, cos, sin])
+
+
+def swiglu(out: Array, x: Array) -> Launch | None:
+    """Launch `out = silu(gate) * up`, where `x` is the two side by side."""
+    half = x.shape[-1] // 2
+    return _rowwise("swiglu", out, [x[..., :half], x[..., half:]])
+
+
+def add(out: Array, a: Array, b: Array | float) -> Launch | None:
+    """Launch `out = a + b`, with broadcasting."""
+    if isinstance(b, np.ndarray):
+        return _rowwise("add", out, [a, b])
+    return _rowwise("add", out, [a], b)
+
+
+def mul(out: Array, a: Array, b: Array | float) -> Launch | None:
+    """Launch `out = a * b`, with broadcasting."""
+    if isinstance(b, np.ndarray):
+        return _rowwise("mul", out, [a, b])
+    return _rowwise("mul", out, [a], b)
+
+
+def copy(out: Array, x: Array) -> Launch | None:
+    """Launch `out[...] = x`, with broadcasting, for two float types or for any one type."""
+    return _by_rows("move", out, [x]) if out.dtype == x.dtype else _rowwise("convert", out, [x])
+
+
+def take_rows(out: Array, x: Array, index: Array) -> Launch | None:
+    """Launch `out = x[index]`, for matrices of any one type."""
+    if not _are_indexed(out, x, index):
+        return None
+    return (_call("take_rows", len(index), x.shape[1], [out, x, index]),)
+
+
+def put_rows(out: Array, index: Array, rows: Array) -> Launch | None:
+    """Launch `out[index] = rows`, for matrices of any one type. Of equal indices, the last wins."""
+    if not _are_indexed(rows, out, index):
+        return None
+    call = _call("put_rows", len(index), out.shape[1], [out, rows, index])
+    return (call._replace(grain=call.items),)  # one thread, so that equal indices cannot race
+
+
+def scan_logits(best: Array, is_finite: Array, lse: Array | None, logits: Array) -> Launch | None:
+    """Launch the pass that core/kernels/picking.py defines. Its results are [rows, 1]."""
+    columns = [(best, np.int64), (is_finite, np.int64), (lse, np.float32)]
+    if not _are_columns_of(logits, columns):
+        return None
+    return (_call("scan_logits", len(logits), logits.shape[1], [best, is_finite, lse, logits]),)
+
+
+def gumbel_max(
+    out: Array, scores: Array, streams: Array, temperature: Array, cutoff: Array | None = None
+) -> Launch | None:
+    """Launch the pick that core/kernels/picking.py defines."""
+    floors, ties = (None, None) if cutoff is None else (cutoff[:, :1], cutoff[:, 1:])
+    columns = [(out, np.int64), (streams, np.int64), (floors, np.float64), (ties, np.float64)]
+    if not _are_columns_of(scores, columns):
+        return None
+    if temperature.dtype != np.float64 or temperature.size != 1:
+        return None
+    operands = [out, scores, streams, temperature, floors, ties]
+    return (_call("gumbel_max", len(scores), scores.shape[1], operands),)
+
+
+def _call(
+    kernel: str,
+    items: int,
+    values_per_item: int,
+    operands: Sequence[Array | View | None],
+    numbers: Sequence[float] = (),
+) -> Call:
+    views = [View.of(x) if isinstance(x, np.ndarray) else x or View() for x in operands]
+    grain = math.ceil(_LEAST_VALUES / max(values_per_item, 1))
+    return Call(kernel, items, grain, views, numbers)
+
+
+def _rowwise(kernel: str, out: Array, operands: list[Array], number: float = 0) -> Launch | None:
+    return _by_rows(kernel, out, operands, number) if _are_floats(out, *operands) else None
+
+
+def _by_rows(kernel: str, out: Array, operands: list[Array], number: float = 0) -> Launch | None:
+    """Launch a kernel whose items are the rows of `out`, to which the operands are broadcast."""
+    if out.ndim > AXES:
+        return None
+    try:
+        operands = [np.broadcast_to(x, out.shape) for x in operands]
+    except ValueError:
+        return None
+    width = max(out.shape[-1], 1) if out.ndim else 1
+    return (_call(kernel, out.size // width, width, [out, *operands], [number]),)
+
+
+def _are_floats(*arrays: Array | None) -> bool:
+    return all(x is None or x.dtype in FLOATS for x in arrays)
+
+
+def _are_indices(*arrays: Array) -> bool:
+    return all(x.dtype in (np.int32, np.int64) for x in arrays)
+
+
+def _has_shape(x: Array | None, *shape: int) -> bool:
+    return x is None or x.shape == shape
+
+
+def _are_multipliable(*arrays: Array) -> bool:
+    """Return whether the arrays have contiguous rows of one width and one float type."""
+    is_alike = len({(x.dtype, x.shape[-1]) for x in arrays}) == 1 and _are_floats(*arrays)
+    return is_alike and all(x.shape[-1] == 1 or x.strides[-1] == x.itemsize for x in arrays)
+
+
+def _are_indexed(rows: Array, matrix: Array, index: Array) -> bool:
+    """Return whether `rows` has the type and the shape of `matrix[index]`."""
+    if (matrix.ndim, index.ndim) != (2, 1) or not _are_indices(index):
+        return False
+    return rows.dtype == matrix.dtype and rows.shape == (len(index), matrix.shape[1])
+
+
+def _are_columns_of(matrix: Array, columns: Sequence[tuple[Array | None, type]]) -> bool:
+    """Return whether each array has its type, and a value for each row of a matrix of floats."""
+    if matrix.ndim != 2 or not _are_floats(matrix):
+        return False
+    return all(x is None or (x.dtype == t and x.shape == (len(matrix), 1)) for x, t in columns)

@@ -1,0 +1,281 @@
+"""The C kernels against NumPy in fp64, in builds for this processor and for plainer ones."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from polyshard.backends.cpu import build, kernels
+from polyshard.backends.cpu.program import FLOATS, Program
+from polyshard.core.kernels.paged import PAGE
+from polyshard.core.machine.devices import cpu_has
+from polyshard.core.random import addressed
+
+FP32, BF16, FP16 = FLOATS
+ROUNDING = {FP32: 2.0**-24, BF16: 2.0**-8, FP16: 2.0**-11}
+TARGETS = {"native": ""}
+if platform.machine() == "x86_64":
+    TARGETS["portable"] = "-march=x86-64"
+    if cpu_has("avx2", "fma", "f16c"):
+        TARGETS["avx2"] = "-march=haswell"
+
+each_type = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+
+@pytest.fixture(scope="module", params=TARGETS)
+def target(request):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CC", f"{os.environ.get('CC', 'cc')} {TARGETS[request.param]}")
+        build.library.cache_clear()
+        build.library()
+    yield
+    build.library.cache_clear()
+
+
+@pytest.fixture
+def new(target):
+    """Return a function that makes random arrays, as slices of wider ones that are full of NaN."""
+    rng = np.random.default_rng(0)
+
+    def make(dtype, *shape):
+        x = np.full([*shape[:-1], shape[-1] + 5], np.nan, dtype)[..., 2:-3]
+        x[...] = rng.standard_normal(shape)
+        return x
+
+    return make
+
+
+def run(kernel, out, *operands):
+    """Return a kernel's result, which must be the same on one thread and on three."""
+    program, before = Program([kernel(out, *operands)]), out.copy()
+    program.run(1)
+    alone, out[...] = out.copy(), before
+    program.run(3)
+    assert out.tobytes() == alone.tobytes()
+    return alone
+
+
+def wide(x):
+    return x.astype(np.float64)
+
+
+def assert_rounded(got, expected, noise=2e-6):
+    """Assert that `got` is `expected` but for one rounding and the noise of fp32 arithmetic."""
+    np.testing.assert_allclose(wide(got), expected, rtol=ROUNDING[got.dtype] + noise, atol=noise)
+
+
+@each_type
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 50, 203)], ids=str)
+def test_linear(new, dtype, shape):
+    rows, outputs, width = shape
+    x, weight, bias = new(dtype, rows, width), new(dtype, outputs, width), new(dtype, outputs)
+    out, total = new(dtype, rows, outputs), new(FP32, rows, outputs)
+    product = wide(x) @ wide(weight).T
+    assert_rounded(run(kernels.linear, out, x, weight), product, 1e-5)
+    expected = product + wide(bias) + total
+    assert_rounded(run(kernels.linear, total, x, weight, bias, total), expected, 1e-5)
+    assert np.isnan(wide(out.base[:, -3:])).all()
+
+
+@each_type
+def test_a_rows_products_do_not_depend_on_its_neighbours(new, dtype):
+    x, weight = new(dtype, 11, 300), new(dtype, 45, 300)
+    together = run(kernels.linear, new(FP32, 11, 45), x, weight)
+    for rows in range(1, 6):
+        alone = run(kernels.linear, new(FP32, rows, 45), x[-rows:], weight)
+        np.testing.assert_array_equal(alone, together[-rows:])
+
+
+@each_type
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "window", "softcap", "has_bias"),
+    [(9, 3, 64, None, None, False), (7, 1, 83, 270, 2.0, False), (2, 2, 5, 21, None, True)],
+)
+def test_paged_attention(new, dtype, heads, kv_heads, dim, window, softcap, has_bias):
+    counts = np.array([1, 16, 37, 256, 257, 600], np.int32)
+    table = np.random.default_rng(1).permutation(6 * 40).reshape(6, 40).astype(np.int32)
+    table[5, :10] = table[4, :10]
+    q, keys = new(dtype, 6, heads, dim), new(dtype, 240 * PAGE, kv_heads, dim)
+    values = keys if kv_heads == 1 else new(dtype, *keys.shape)
+    bias = new(FP32, 6, heads, 40 * PAGE) if has_bias else None
+    expected, is_unused = np.zeros(q.shape), np.ones(len(keys), bool)
+    for i, count in enumerate(counts):
+        seen = np.arange(count)[-(window or count) :]
+        rows = table[i, seen // PAGE] * PAGE + seen % PAGE
+        k, v = (wide(x[rows]).repeat(heads // kv_heads, 1) for x in (keys, values))
+        scores = np.einsum("hd,khd->hk", wide(q[i]), k) * 0.2
+        scores = np.tanh(scores / softcap) * softcap if softcap else scores
+        weights = np.exp(scores + bias[i][:, seen] if has_bias else scores)
+        expected[i] = np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), v)
+        is_unused[rows], table[i, seen[-1] // PAGE + 1 :] = False, -1
+    keys[is_unused] = values[is_unused] = np.nan
+    operands = q, keys, values, table, counts, 0.2, window, softcap, bias
+    assert_rounded(run(kernels.paged_attention, new(dtype, *q.shape), *operands), expected)
+
+
+@each_type
+@pytest.mark.parametrize("width", [2, 64, 1030])
+def test_rowwise_kernels(new, dtype, width):
+    out, x = new(dtype, 9, 3, width), new(dtype, 9, 3, width)
+    weight, bias, column = new(dtype, width), new(dtype, width), new(FP32, 9, 1, 1)
+    cos, sin, fused = new(dtype, 9, 1, width), new(dtype, 9, 1, width), new(dtype, 9, 3, 2 * width)
+    fused[0, 0, :2] = -200, 200
+
+    def normed(y):
+        return y / np.sqrt((y * y).mean(-1, keepdims=True) + 0.01) * wide(weight)
+
+    assert_rounded(run(kernels.rms_norm, out, x, weight, 0.01), normed(wide(x)))
+    expected = normed(wide(x) - wide(x).mean(-1, keepdims=True)) + wide(bias)
+    assert_rounded(run(kernels.layer_norm, out, x, weight, bias, 0.01), expected)
+    expected = wide(x) * wide(cos) + np.roll(wide(x), width // 2, -1) * wide(sin)
+    assert_rounded(run(kernels.rope, out, x, cos, sin), expected)
+    gate, up = np.split(wide(fused), 2, -1)
+    assert_rounded(run(kernels.swiglu, out, fused), gate / (1 + np.exp(-gate)) * up)
+    for kernel, function in [(kernels.add, np.add), (kernels.mul, np.multiply)]:
+        assert_rounded(run(kernel, out, x, 0.3), function(wide(x), 0.3))
+        for other in (bias, column, x[::-1]):
+            assert_rounded(run(kernel, out, x, other), function(wide(x), wide(other)))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@np.errstate(all="ignore")
+def test_conversions_round_as_numpy_does(target, dtype):
+    every = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    exact = run(kernels.copy, np.empty(every.shape, FP32), every)
+    np.testing.assert_array_equal(exact, every.astype(FP32))
+    ties = exact[:-1] / 2 + exact[1:] / 2
+    x = np.concatenate(
+        [exact, ties, np.nextafter(ties, 0), ties * 1.0001, [65520, 1e9]], dtype=FP32
+    )
+    got = run(kernels.copy, np.empty(x.shape, dtype), x)
+    np.testing.assert_array_equal(wide(got), wide(x.astype(dtype)))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.int32, np.int64, np.float64], ids=str)
+def test_moves(target, dtype):
+    x = np.arange(3 * 4 * 5 * 7).reshape(3, 4, 5, 7).astype(dtype)
+    for source in (x, x.transpose(3, 0, 2, 1), np.broadcast_to(x[:, :1, :, 2:3], x.shape)):
+        assert (run(kernels.copy, np.zeros(source.shape, dtype), source) == source).all()
+    matrix = x.reshape(12, 35)[:, 1:]
+    for index in (np.array([11, 0, 4], np.int32), np.array([3, 9, 5, 1, 2, 7])[::2]):
+        rows = run(kernels.take_rows, np.zeros([3, 34], dtype), matrix, index)
+        assert (rows == matrix[index]).all()
+        expected = np.zeros_like(matrix)
+        expected[index] = rows
+        assert (run(kernels.put_rows, np.zeros_like(matrix), index, rows) == expected).all()
+
+
+@each_type
+@pytest.mark.parametrize("width", [3, 5003])
+def test_scan_logits(new, dtype, width):
+    logits = new(dtype, 6, width)
+    logits[0] -= 30
+    logits[1, 1:] = 9
+    logits[3:, -1] = -np.inf, np.inf, np.nan
+    best, is_finite, lse = (np.zeros([6, 1], t) for t in (np.int64, np.int64, FP32))
+    run(kernels.scan_logits, best, is_finite, lse, logits)
+    assert best[:5, 0].tolist() == wide(logits[:5]).argmax(1).tolist()
+    assert 0 <= best[5, 0] < width
+    assert is_finite[:, 0].tolist() == [1, 1, 1, 0, 0, 0]
+    assert_rounded(lse[:3, 0], np.log(np.exp(wide(logits[:3])).sum(1)), 2e-7)
+
+
+@each_type
+@pytest.mark.parametrize("temperature", [1e-300, 0.05, 1.0, 50.0])
+@pytest.mark.parametrize("has_cutoff", [False, True])
+def test_gumbel_max(new, dtype, temperature, has_cutoff):
+    rows, width = 200, 1003
+    scores = new(dtype, rows, width)
+    scores[::2] = np.round(wide(scores[::2]))
+    scores[:, 5::7] = -np.inf
+    x, streams = wide(scores), addressed.splitmix64(3, np.arange(rows))[:, None]
+    noise = addressed.uniform(addressed.splitmix64(streams, np.arange(width)))
+    values, cutoff = (x - x.max(1, keepdims=True)) / temperature - np.log(-np.log(noise)), None
+    if has_cutoff:
+        floors, ties = np.sort(x)[:, -9:-8], np.arange(rows)[:, None] % 5 + 0.5
+        values[(x < floors) | ((x == floors) & ((x == floors).cumsum(1) - 1 >= ties))] = -np.inf
+        cutoff = np.hstack([floors, ties])
+    operands = scores, streams.view(np.int64), np.array([temperature]), cutoff
+    picks = run(kernels.gumbel_max, np.zeros([rows, 1], np.int64), *operands)
+    assert picks[:, 0].tolist() == values.argmax(1).tolist()
+
+
+def test_a_launch_sees_the_results_of_all_before_it(new):
+    x, y, weight = new(FP32, 64, 512), new(FP32, 64, 512), new(FP32, 512, 512) / 23
+    start = x.copy()
+    layer = [
+        kernels.linear(y, x, weight),
+        kernels.mul(y[:1], y[-1:], 0.5),
+        kernels.add(y[1:2], y[:1], 1.0),
+        kernels.rms_norm(x, y[::-1], weight[0], 1e-5),
+    ]
+    for launch in layer * 10:
+        Program([launch]).run(1)
+    expected = x.copy()
+    for threads in (2, 5):
+        x[...] = start
+        Program(layer * 10).run(threads)
+        np.testing.assert_array_equal(x, expected)
+
+
+@pytest.mark.parametrize("wrong", [-1, 32])
+def test_an_index_out_of_range_stops_the_program(wrong):
+    pool, rows, index = np.zeros([32, 8], FP32), np.ones([1, 8], FP32), np.array([wrong])
+    attention = rows[None], rows[None].copy(), pool[:, None], pool[:, None]
+    zero, one, later = np.array([[0]]), np.array([1]), np.zeros(1, FP32)
+    for launch in [
+        kernels.take_rows(rows, pool, index),
+        kernels.put_rows(pool, index, rows),
+        kernels.paged_attention(*attention, index[None], one, 1.0),
+        kernels.paged_attention(*attention, zero, index, 1.0),
+    ]:
+        with pytest.raises(IndexError, match="out of range"):
+            Program([launch, kernels.add(later, later, 1.0)]).run(2)
+    assert not later.any()
+
+
+def test_what_a_kernel_cannot_take_gives_no_launch():
+    x = np.zeros([4, 4], FP32)
+    assert kernels.linear(x, x, x.T) is None
+    assert kernels.linear(x, x, x.astype(BF16)) is None
+    assert kernels.linear(x, x, x[:3]) is None
+    assert kernels.add(x, x, wide(x)) is None
+    assert kernels.add(x, x, x[:3]) is None
+    assert kernels.copy(x, x.astype(np.int32)) is None
+    assert kernels.take_rows(x, x, x[0]) is None
+
+
+def start(**variables):
+    """Start a process that prints the obstacle to the kernels."""
+    script = "from polyshard.backends.cpu.build import obstacle; print(obstacle())"
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    command = [sys.executable, "-c", script]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def test_ranks_share_one_private_build_and_replace_a_damaged_one(tmp_path):
+    ranks = [start(POLYSHARD_CACHE=tmp_path) for _ in range(2)]
+    assert [rank.communicate()[0] for rank in ranks] == ["None\n"] * 2
+    (library,) = tmp_path.glob("kernels/*.so")
+    assert not any(path.stat().st_mode & 0o077 for path in tmp_path.rglob("*"))
+    whole = library.read_bytes()
+    library.write_bytes(whole[:5000])
+    assert start(POLYSHARD_CACHE=tmp_path).communicate()[0] == "None\n"
+    assert library.stat().st_size == len(whole)
+
+
+def test_a_cache_that_others_can_write_is_not_used(tmp_path):
+    (tmp_path / "kernels").mkdir()
+    (tmp_path / "kernels").chmod(0o777)
+    assert start(POLYSHARD_CACHE=tmp_path).communicate()[0] == "None\n"
+    assert not list(tmp_path.glob("kernels/*"))
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-cc", "does not run"), ("false", "failed")]
+)
+def test_a_missing_or_broken_compiler_is_an_obstacle(compiler, reason):
+    assert f"the C compiler {compiler} {reason}" in start(CC=compiler).communicate()[0]
