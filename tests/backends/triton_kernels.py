@@ -5,6 +5,7 @@ This is a program of its own, since Triton decides whether to interpret when it 
 
 import os
 import sys
+from functools import partial
 from unittest import mock
 
 os.environ["TRITON_INTERPRET"] = str(int(sys.argv[1] == "values"))
@@ -14,7 +15,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from polyshard.backends.torch import paged
+import polyshard
+from polyshard.backends.torch import gumbel, paged
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.paged_cases import CASES, PagedCase
 
@@ -31,7 +33,7 @@ def attend(case, dtype, rows=slice(None)):
     return paged.attention(q[rows], keys, values, table, counts[rows], *options)
 
 
-def check_values(every_case):
+def check_attention(every_case):
     """In bf16 the interpreter's products are wrong, so fp16 stands for both 16-bit types."""
     for number, case in enumerate(CASES):
         for dtype, tolerance in (torch.float32, 1e-5), (torch.float16, 2e-3):
@@ -52,6 +54,30 @@ def check_values(every_case):
     arguments = pool, None, table, counts, 1.0, None, None, None
     assert paged.attention(pool[-1:], *arguments).eq(3).all()
     assert paged.attention(pool[-1:] * np.nan, *arguments).isnan().all()
+
+
+def check_draws():
+    """Compare with the plain form, which on a CPU is NumPy's in fp64."""
+    plain = polyshard.init("torch", device="cpu", kernels="plain").backend
+    torch.manual_seed(0)
+    streams = torch.randint(-(2**63), 2**63 - 1, [6, 1])
+    scores = (torch.randn(6, 2600) * 2).round()  # with many ties
+    scores[:, ::7] = -np.inf
+    cutoff = torch.tensor([[0, 300.5], [2, 0.5], [-np.inf, np.inf]] * 2, dtype=torch.float64)
+    for dtype, temperature in (torch.float32, 0.7), (torch.bfloat16, 50), (torch.float16, 1e-300):
+        for limits in None, cutoff:
+            arguments = scores.to(dtype)[:, :2503], streams, cutoff.new([temperature]), limits
+            assert gumbel.draw(*arguments).equal(plain.gumbel_max(*arguments))
+
+    # Where all scores tie, a quota admits exactly the columns below it.
+    flat, one = torch.zeros(6, 2503), cutoff.new([1])
+    winners = plain.gumbel_max(flat, streams, one)
+    for more, is_admitted in (0, False), (0.5, True):
+        limits = torch.cat([winners * 0, winners + more], 1).double()
+        assert (gumbel.draw(flat, streams, one, limits) == winners).tolist() == [[is_admitted]] * 6
+
+    flat[0], flat[1], flat[2, 2500] = np.nan, -np.inf, np.inf
+    assert 0 <= (drawn := gumbel.draw(flat, streams, one, None)).min() <= drawn.max() < 2503
 
 
 def built(capability, launch):
@@ -85,11 +111,21 @@ def check_builds(every_case):
             for capability in (80, 90)
         ]
     for case, dtype, capability in cases:
-        within, joining = built(capability, lambda: attend(case, dtype))  # noqa: B023
-        print(case.dim, dtype, capability, within.metadata.shared)
+        within, joining = built(capability, partial(attend, case, dtype))
         assert max(within.metadata.shared, joining.metadata.shared) <= SHARED_MEMORY, case
         assert ("mma" in within.asm["ptx"]) == (dtype != torch.float32)  # which would be TF32
 
+    wide = torch.ones(1, 2, dtype=torch.float64)
+    for capability, cutoff in [(90, wide), (80, None), (70, wide)][: 3 if every_case else 1]:
+        arguments = torch.ones(1, 5003).half(), torch.tensor([[1]]), wide[0, :1], cutoff
+        *_, drawing = built(capability, partial(gumbel.draw, *arguments))
+        assert "lg2.approx" not in drawing.asm["ptx"]  # which would be a logarithm in fp32
+
 
 if __name__ == "__main__":
-    {"values": check_values, "builds": check_builds}[sys.argv[1]](sys.argv[2] == "all")
+    every_case = sys.argv[2] == "all"
+    if sys.argv[1] == "values":
+        check_attention(every_case)
+        check_draws()
+    else:
+        check_builds(every_case)

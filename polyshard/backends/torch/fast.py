@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import torch
 from torch.nn import functional as F
 
-from polyshard.backends.torch import fused, gemm, grouped, kernels, paged
+from polyshard.backends.torch import fused, gemm, grouped, gumbel, kernels, paged
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
@@ -184,6 +184,12 @@ class FastKernels(Backend):
     ) -> tuple[Tensor, Tensor | None]:
         kernel = fused.cross_entropy if self._fuses(logits) else super().cross_entropy
         return kernel(logits, targets, softmax, with_gradient)
+
+    def gumbel_max(
+        self, scores: Tensor, streams: Tensor, temperature: Tensor, cutoff: Tensor | None = None
+    ) -> Tensor:
+        kernel = gumbel.draw if self.is_fused and gumbel.takes(scores) else super().gumbel_max
+        return kernel(scores, streams, temperature, cutoff)
 
     def paged_attention(
         self,
