@@ -1,5 +1,6 @@
 """The C kernels against NumPy in fp64, in builds for this processor and for plainer ones."""
 
+import math
 import os
 import platform
 import subprocess
@@ -81,6 +82,13 @@ def test_linear(new, dtype, shape):
 
 
 @each_type
+def test_grouped_linear(new, dtype):
+    counts, x, stack = np.array([0, 6, 1, 0, 2]), new(dtype, 9, 70), new(dtype, 5 * 37, 70)
+    expected = np.einsum("ri,roi->ro", wide(x), wide(stack).reshape(5, 37, 70).repeat(counts, 0))
+    assert_rounded(run(kernels.grouped_linear, new(dtype, 9, 37), x, stack, counts), expected, 1e-5)
+
+
+@each_type
 def test_a_rows_products_do_not_depend_on_its_neighbours(new, dtype):
     x, weight = new(dtype, 11, 300), new(dtype, 45, 300)
     together = run(kernels.linear, new(FP32, 11, 45), x, weight)
@@ -134,6 +142,10 @@ def test_rowwise_kernels(new, dtype, width):
     assert_rounded(run(kernels.rope, out, x, cos, sin), expected)
     gate, up = np.split(wide(fused), 2, -1)
     assert_rounded(run(kernels.swiglu, out, fused), gate / (1 + np.exp(-gate)) * up)
+    z, erf = wide(fused[..., :width]), np.vectorize(math.erf)
+    assert_rounded(run(kernels.gelu, out, fused[..., :width]), z / 2 * (1 + erf(z / 2**0.5)))
+    expected = z / 2 * (1 + np.tanh((2 / math.pi) ** 0.5 * (z + 0.044715 * z**3)))
+    assert_rounded(run(kernels.gelu_tanh, out, fused[..., :width]), expected)
     for kernel, function in [(kernels.add, np.add), (kernels.mul, np.multiply)]:
         assert_rounded(run(kernel, out, x, 0.3), function(wide(x), 0.3))
         for other in (bias, column, x[::-1]):
@@ -229,6 +241,7 @@ def test_an_index_out_of_range_stops_the_program(wrong):
     for launch in [
         kernels.take_rows(rows, pool, index),
         kernels.put_rows(pool, index, rows),
+        kernels.grouped_linear(rows, pool[:1], pool[:8], index),
         kernels.paged_attention(*attention, index[None], one, 1.0),
         kernels.paged_attention(*attention, zero, index, 1.0),
     ]:

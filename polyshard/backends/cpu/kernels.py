@@ -39,6 +39,18 @@ def linear(
     return (_call("linear", panels, _PANEL * x.size, [out, x, weight, bias, total]),)
 
 
+def grouped_linear(out: Array, x: Array, stack: Array, counts: Array) -> Launch | None:
+    """Launch `linear` for each run of `counts[i]` rows, with the i-th matrix in `stack`."""
+    if not (_are_floats(out) and _are_multipliable(x, stack) and _are_indices(counts)):
+        return None
+    if (out.ndim, x.ndim, stack.ndim, counts.ndim) != (2, 2, 2, 1):
+        return None
+    if len(out) != len(x) or len(stack) != len(counts) * out.shape[1]:
+        return None
+    panels = math.ceil(out.shape[1] / _PANEL)
+    return (_call("grouped_linear", panels, _PANEL * x.size, [out, x, stack, counts]),)
+
+
 def paged_attention(
     out: Array,
     q: Array,
@@ -88,6 +100,14 @@ def swiglu(out: Array, x: Array) -> Launch | None:
     """Launch `out = silu(gate) * up`, where `x` is the two side by side."""
     half = x.shape[-1] // 2
     return _rowwise("swiglu", out, [x[..., :half], x[..., half:]])
+
+
+def gelu(out: Array, x: Array) -> Launch | None:
+    return _rowwise("gelu", out, [x])
+
+
+def gelu_tanh(out: Array, x: Array) -> Launch | None:
+    return _rowwise("gelu_tanh", out, [x])
 
 
 def add(out: Array, a: Array, b: Array | float) -> Launch | None:

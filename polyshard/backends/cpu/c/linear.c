@@ -24,3 +24,20 @@ bool linear(const Call *call, long first, long last) {
     }
     return true;
 }
+
+// Each run of rows has its own matrix in a stack, as experts do. An item is a panel of each matrix.
+bool grouped_linear(const Call *call, long first, long last) {
+    const View *counts = call->views + 3;
+    Call group = {.views = {call->views[0], call->views[1], call->views[2]}};
+    View *out = group.views, *x = out + 1, *weight = out + 2;
+    long rows_left = x->shape[2];
+    weight->shape[2] = out->shape[3];
+    for (long i = 0; i < counts->shape[3]; i++) {
+        long rows = x->shape[2] = integer(counts, 0, i);
+        if (rows < 0 || rows > rows_left) return false;
+        if (rows) linear(&group, first, last);
+        out->data = address(out, 0, rows), x->data = address(x, 0, rows), rows_left -= rows;
+        weight->data = address(weight, 0, weight->shape[2]);
+    }
+    return rows_left == 0;
+}

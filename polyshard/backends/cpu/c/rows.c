@@ -41,6 +41,25 @@ ROWWISE(swiglu) {
     }
 }
 
+// The normal distribution's tail is from the Chebyshev fit of erfc in Numerical Recipes.
+ROWWISE(gelu) {
+    static const float fit[] = {0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+                                -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223};
+    COLUMNS(i, rows[0]) {
+        floats x = get(rows[1], i), t = 1 / (1 + larger(x, -x) * 0.35355339f), p = {};
+        for (int power = 0; power < 10; power++) p = p * t + fit[power];
+        floats tail = 0.5f * t * exponential(p - 0.5f * x * x);
+        put(rows[0], i, x * where(x < 0, tail, 1 - tail));
+    }
+}
+
+ROWWISE(gelu_tanh) {
+    COLUMNS(i, rows[0]) {
+        floats x = get(rows[1], i);
+        put(rows[0], i, x / (1 + exponential(-1.59576912f * (x + 0.044715f * x * x * x))));
+    }
+}
+
 ROWWISE(rope) {
     Row out = rows[0], x = rows[1], cos = rows[2], sin = rows[3];
     long half = x.width / 2;
