@@ -52,7 +52,7 @@ class LoraProduct(Wrapper):
         weight = self.inner.matrix(weight)
         if self.current.as_base_model:
             return weight
-        return weight + self.ops.matmul(self._b(weight), self._a(weight))
+        return self.ops.matmul(self._b(weight), self._a(weight)) + weight
 
     def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """Return the operands with the rank as more features, so that no update is materialised."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from polyshard.core.backend import Array, Shape, Tensor
+from polyshard.core.backend import Array, Backend, Shape, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.nn.label_losses import Problem
@@ -32,8 +33,12 @@ CLASSIFIER_FIELDS = "num_labels", "id2label", "problem_type"
 
 def activation(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
     """Return the backend's function for an activation that Hugging Face calls `name`."""
-    function: Callable[[Tensor], Tensor] = getattr(mesh.backend, _ACTIVATIONS.get(name, name))
-    return function
+    return partial(_call, mesh.backend, _ACTIVATIONS.get(name, name))
+
+
+def _call(ops: Backend, method: str, x: Tensor) -> Tensor:
+    """Call a method that is looked up now, since a capture puts its own in the backend's place."""
+    return getattr(ops, method)(x)
 
 
 def gated(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
@@ -45,7 +50,7 @@ def gated(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
         gate, up = ops.split(x, [x.shape[-1] // 2] * 2, -1)
         return act(gate) * up
 
-    return ops.swiglu if name in ("silu", "swish") else composed
+    return partial(_call, ops, "swiglu") if name in ("silu", "swish") else composed
 
 
 def input_ids(batch: Batch) -> Array:

@@ -15,12 +15,13 @@ import numpy as np
 import oneflow as flow
 from oneflow.nn import functional as F
 
+from polyshard.backends.cpu.backend import CpuDecoding
 from polyshard.backends.oneflow.attention import Fused
 from polyshard.backends.oneflow.graph import OneFlowGraphOps
 from polyshard.backends.oneflow.group import OneFlowGroup, detach, host_count, join
 from polyshard.backends.oneflow.threads import EXP_WORK, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
@@ -37,7 +38,7 @@ def check_build(capability: tuple[int, int]) -> None:
         )
 
 
-class OneFlowBackend(Backend):
+class OneFlowBackend(CpuDecoding):
     name = "oneflow"
     Module = flow.nn.Module
     shares_gpus = True
@@ -79,6 +80,20 @@ class OneFlowBackend(Backend):
 
     def graph_ops(self) -> OneFlowGraphOps:
         return OneFlowGraphOps(self)
+
+    # Decoding on a CPU
+
+    def memory(self, x: Tensor) -> Array:
+        # The array keeps its tensor alive. An alias keeps the memory too, if `x.data` is replaced.
+        alias = x if x.storage_offset() else x.detach()
+        self.finish_queued_work()
+        return np.asarray(alias.numpy())
+
+    def address(self, x: Tensor) -> int:
+        return super().address(x) if self.on_gpu else int(x.numpy().ctypes.data)
+
+    def finish_queued_work(self) -> None:
+        flow._oneflow_internal.eager.Sync()
 
     # Autograd
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import oneflow as flow
 
+from polyshard.backends.cpu.backend import recordable
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
 
@@ -55,6 +56,7 @@ class OneFlowGroup(Group):
         members = "".join(f' device_name: "@{rank}:{rank % per_host % visible}"' for rank in ranks)
         self.placement = f'device_tag: "{tag}"{members}'
 
+    @recordable
     def all_reduce(self, x: Tensor) -> Tensor:
         total = flow._C.dispatch_eager_ccl_all_reduce(
             self.op, self._sendable(x), parallel_conf=self.placement

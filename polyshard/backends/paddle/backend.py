@@ -13,14 +13,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import paddle
+from paddle.base.data_feeder import convert_dtype
 from paddle.base.framework import EagerParamBase, _current_expected_place
 from paddle.nn import functional as F
 
+from polyshard.backends.cpu.backend import CpuDecoding
 from polyshard.backends.paddle.attention import Flash
 from polyshard.backends.paddle.graph import PaddleGraphOps
 from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
@@ -51,6 +53,22 @@ def _from_host(values: Array, place: Any) -> Tensor:
     return x
 
 
+class _Shown:
+    """A tensor's memory as NumPy takes it without a copy, with bf16 as bits."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.alias = paddle.empty([0], x.dtype)  # which keeps the memory if `x` is given another
+        self.alias.get_tensor()._share_data_with(x.get_tensor())
+        dtype = np.dtype(convert_dtype(x.dtype))
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (x.data_ptr(), False),
+            "typestr": dtype.str,
+            "shape": tuple(x.shape),
+            "strides": tuple(stride * dtype.itemsize for stride in x.strides),
+        }
+
+
 class _Apply(paddle.autograd.PyLayer):
     """The bridge from one of our `Function`s to Paddle's autograd."""
 
@@ -70,7 +88,7 @@ class _Apply(paddle.autograd.PyLayer):
         return tuple(g if wanted else None for g, wanted in zip(grads, ctx.wanted, strict=True))
 
 
-class PaddleBackend(Backend):
+class PaddleBackend(CpuDecoding):
     name = "paddle"
     Module = paddle.nn.Layer
     shares_gpus = True
@@ -136,6 +154,12 @@ class PaddleBackend(Backend):
 
     def graph_ops(self) -> PaddleGraphOps:
         return PaddleGraphOps(self)
+
+    # Decoding on a CPU
+
+    def memory(self, x: Tensor) -> Array:
+        values = np.asarray(_Shown(x))
+        return values.view(ml_dtypes.bfloat16) if x.dtype == paddle.bfloat16 else values
 
     # Autograd
 

@@ -15,6 +15,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
+from polyshard.backends.cpu.backend import recordable
 from polyshard.backends.paddle.doorbell import Doorbell
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
@@ -156,6 +157,7 @@ class GlooGroup(Group):
         with _fresh_store(backend.job), environment(**backend.job.gloo_variables()):
             self.handle = dist.new_group(list(ranks))
 
+    @recordable
     @_on_cpu()
     def all_reduce(self, x: Tensor) -> Tensor:
         total = _sendable(self.backend.widen(x))  # gloo sums fp16 to inf
@@ -163,6 +165,7 @@ class GlooGroup(Group):
         dist.all_reduce(total, group=self.handle)
         return self.backend.cast(total, x)
 
+    @recordable
     @_on_cpu()
     def all_gather(self, x: Tensor) -> Tensor:
         shards: list[Tensor] = []

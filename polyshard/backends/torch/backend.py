@@ -142,6 +142,19 @@ class TorchBackend(CudaGraphs, FastKernels):
     def graph_ops(self) -> TorchGraphOps:
         return TorchGraphOps(self)
 
+    # Decoding on a CPU
+
+    def memory(self, x: Tensor) -> Array:
+        is_bf16 = x.dtype == torch.bfloat16  # which torch shows only as bits
+        values: Array = (x.detach().view(torch.int16) if is_bf16 else x.detach()).numpy()
+        return values.view(ml_dtypes.bfloat16) if is_bf16 else values
+
+    def thread_count(self) -> int:
+        return int(torch.get_num_threads())
+
+    def obstacle_to_c(self) -> str | None:
+        return "autocast is on" if torch.is_autocast_enabled("cpu") else super().obstacle_to_c()
+
     # Autograd
 
     def apply(self, function: Function, *inputs: Tensor) -> Tensor:

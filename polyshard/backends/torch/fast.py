@@ -10,12 +10,13 @@ from functools import cached_property, partial
 import torch
 from torch.nn import functional as F
 
+from polyshard.backends.cpu.backend import CpuDecoding
 from polyshard.backends.torch import fused, gemm, grouped, gumbel, kernels, paged
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
-from polyshard.core.backend import Backend, Tensor
+from polyshard.core.backend import Tensor
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.paged import Pages
@@ -25,7 +26,7 @@ from polyshard.core.random.dropout_masks import Keys
 _VECTOR = 16  # fp32 values in one AVX-512 register
 
 
-class FastKernels(Backend):
+class FastKernels(CpuDecoding):
     """The part of the torch backend that `kernels = "plain"` sets aside."""
 
     @cached_property

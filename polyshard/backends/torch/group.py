@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from polyshard.backends.cpu.backend import recordable
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job, environment
@@ -82,9 +83,11 @@ class TorchGroup(Group):
         work = _all_gather(into.data.view(-1), mine, group=self.handle, async_op=True)
         return partial(_wait_for, work, mine)
 
+    @recordable
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.backend.eager(self._all_reduce)(x)
 
+    @recordable
     def all_gather(self, x: Tensor) -> Tensor:
         return self.backend.eager(self._all_gather)(x)
 

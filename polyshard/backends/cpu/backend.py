@@ -1,0 +1,136 @@
+"""The part of a backend that decodes on a CPU, with C kernels on its tensors' own memory."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from numbers import Number
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from polyshard.backends.cpu import kernels
+from polyshard.backends.cpu.kernels import Launch, Program
+from polyshard.backends.cpu.recorder import Recorder
+from polyshard.backends.cpu.redirect import redirected
+from polyshard.backends.cpu.values import Value
+from polyshard.core.backend import KERNELS, Array, Backend, Tensor
+from polyshard.core.errors import Uncapturable
+from polyshard.core.group import Group
+from polyshard.core.kernels.paged import Pages
+
+Collective = TypeVar("Collective", bound=Callable[..., Tensor])
+
+
+class CpuDecoding(Backend):
+    """A base that gives `capture` and fast kernels for decoding to a backend that has `memory`."""
+
+    def thread_count(self) -> int:
+        """Return the number of threads that the C kernels may use."""
+        return self.job.threads
+
+    def finish_queued_work(self) -> None:
+        """Wait until the framework will read and write no more. Only an asynchronous one must."""
+
+    def obstacle_to_c(self) -> str | None:
+        """Return the reason why the C kernels cannot serve now, if there is one."""
+        if self.on_gpu:
+            return f"{self.name} captures nothing on a GPU"
+        return "kernels is 'plain'" if self.is_plain else _obstacle_to_building()
+
+    def capture(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Array | Tensor],
+        held: Sequence[Tensor],
+    ) -> Callable[..., Sequence[Tensor]]:
+        if obstacle := self.obstacle_to_c():
+            raise Uncapturable(obstacle)
+        recorder = Recorder(self, held)
+        # A backend's fast forms call its framework, which a value cannot enter.
+        methods = {name: functools.partial(each.plain, self) for name, each in KERNELS.items()}
+        methods |= {name: getattr(recorder, name) for name in vars(Recorder) if name[0] != "_"}
+        arrays = [x if isinstance(x, np.ndarray) else self.memory(x) for x in inputs]
+        values = [recorder.new(array.shape, array.dtype) for array in arrays]
+        with self.no_grad(), redirected(self, methods):
+            try:
+                outputs = function(*values)
+            except Uncapturable:
+                raise
+            except Exception as error:  # a plain call raises it again, if recording is not at fault
+                raise Uncapturable(
+                    f"it raises {type(error).__name__} ({error}) on tensors without values"
+                ) from error
+            return recorder.replay([value.array for value in values], outputs)
+
+    # In a step that is not captured
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        pages: Pages,
+        scale: float,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        options: dict[str, Any] = {"window": window, "softcap": softcap, "bias": bias}
+        if not self.obstacle_to_c():
+            out, operands = self.zeros(q.shape, q), (q, keys, values, pages.table, pages.counts)
+            if self._run_in_c(kernels.paged_attention, out, *operands, scale, *options.values()):
+                return out
+        return super().paged_attention(q, keys, values, pages, scale, **options)
+
+    def scan_logits(self, logits: Tensor, with_lse: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        if not self.obstacle_to_c():
+            best, is_finite = self._column(logits, np.int64), self._column(logits, np.int64)
+            lse = self._column(logits, np.float32) if with_lse else None
+            if self._run_in_c(kernels.scan_logits, best, is_finite, lse, logits):
+                return best, is_finite, lse
+        return super().scan_logits(logits, with_lse)
+
+    def gumbel_max(
+        self, scores: Tensor, streams: Tensor, temperature: Tensor, cutoff: Tensor | None = None
+    ) -> Tensor:
+        if not self.obstacle_to_c():
+            out = self._column(scores, np.int64)
+            if self._run_in_c(kernels.gumbel_max, out, scores, streams, temperature, cutoff):
+                return out
+        return super().gumbel_max(scores, streams, temperature, cutoff)
+
+    def _column(self, x: Tensor, dtype: type) -> Tensor:
+        return self.tensor(np.zeros((x.shape[0], 1), dtype))
+
+    def _run_in_c(self, kernel: Callable[..., Launch | None], *operands: Any) -> bool:
+        """Run a C kernel on tensors and numbers, and return whether it has a form for them."""
+        arrays = [x if x is None or isinstance(x, Number) else self.memory(x) for x in operands]
+        launch = kernel(*arrays)
+        if launch is not None:
+            Program([launch]).run(self.thread_count())
+        return launch is not None
+
+
+def recordable(collective: Collective) -> Collective:
+    """Let a recorded step call a group's `all_reduce` or `all_gather`, as each replay then does."""
+
+    @functools.wraps(collective)
+    def method(group: Group, x: Tensor) -> Tensor:
+        if not isinstance(x, Value):
+            return collective(group, x)
+        shape = [group.size, *x.shape] if collective.__name__ == "all_gather" else x.shape
+        out = x.recorder.new(shape, x.array.dtype)
+        # As a view it is copied first, so that an all-reduce in place changes no held tensor.
+        return x.recorder.call(lambda ops, x: collective(group, x), out, x.view(x.array))
+
+    return cast(Collective, method)
+
+
+@functools.cache
+def _obstacle_to_building() -> str | None:
+    if why := kernels.obstacle():
+        logging.getLogger("polyshard").warning("decoding is slower without C kernels: %s", why)
+    return why

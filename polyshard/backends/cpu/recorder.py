@@ -1,0 +1,220 @@
+"""The operations of the backend contract, in a form that writes their work down and does none.
+
+An operation becomes a launch of a C kernel if there is one for its operands. Otherwise a replay
+leaves C for it: to NumPy, which is quickest for small work, or to the backend's own method.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from polyshard.backends.cpu import kernels
+from polyshard.backends.cpu.recording import FP32, INT64, Recording, promoted
+from polyshard.backends.cpu.values import Value
+from polyshard.core.backend import Array, Backend, Function, Tensor
+from polyshard.core.errors import Uncapturable
+from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.paged import Pages
+
+
+def _in_numpy(function: Callable[..., Array]) -> Any:
+    """Return the method for an operation on one tensor, with any settings after it."""
+    return lambda self, x, *settings: self.in_numpy(lambda x: function(x, *settings), x)
+
+
+def _softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
+class Recorder(Recording):
+    """Each public method here takes the place of the backend's while a step is recorded."""
+
+    # Autograd, which records nothing, and the host, which has no part in a replay
+
+    def apply(self, function: Function, *inputs: Tensor) -> Tensor:
+        return function.forward(*map(self.value, inputs))[0]
+
+    def detach(self, x: Tensor) -> Tensor:
+        return self.value(x)
+
+    def requires_grad(self, x: Tensor) -> bool:
+        return False
+
+    def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def tensor(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise Uncapturable("it makes a tensor from values on the host")
+
+    def numpy(self, x: Tensor) -> NoReturn:
+        raise Uncapturable("it reads a tensor's values on the host")
+
+    def overwrite(self, x: Tensor, values: Tensor) -> NoReturn:
+        raise Uncapturable("it changes a tensor by other means than put_rows")
+
+    # New tensors, types and arrangements
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return self.dense(self.constant(np.arange(count)))
+
+    def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return self.dense(self.constant(np.broadcast_to(np.zeros((), self.type_of(like)), shape)))
+
+    def cast(self, x: Tensor, like: Tensor) -> Tensor:
+        return self.converted(self.value(x), self.type_of(like))
+
+    def widen(self, x: Tensor) -> Tensor:
+        return self.widened(self.value(x))
+
+    def concat(self, xs: Sequence[Tensor], dim: int) -> Tensor:
+        parts = [self.value(x) for x in xs]
+        sizes, shape = [part.shape[dim] for part in parts], list(parts[0].shape)
+        shape[dim] = sum(sizes)
+        out = self.new(shape, promoted([part.array.dtype for part in parts]))
+        for place, part in zip(self.split(out, sizes, dim), parts, strict=True):
+            self.copy(place, part)
+        return out
+
+    def split(self, x: Tensor, sizes: Sequence[int], dim: int) -> Sequence[Tensor]:
+        x, before = self.value(x), (slice(None),) * (dim % x.ndim)
+        spans = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        indices = [(*before, slice(*span)) for span in spans]
+        return [x[index] for index in indices]
+
+    def rows(self, x: Tensor, start: int, stop: int) -> Tensor:
+        return self.value(x)[start:stop]
+
+    def permute(self, x: Tensor, dims: Sequence[int]) -> Tensor:
+        x = self.value(x)
+        return x.view(x.array.transpose(dims))
+
+    def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
+        x, index = self.value(x), self.value(index)
+        out = self.new([*index.shape, *x.shape[1:]], x.array.dtype)
+        if not self.launch(kernels.take_rows, out, x, index):
+            self.steps.append(partial(_take_rows, out.array, x.array, index.array))
+        return out
+
+    def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
+        into, index, rows = map(self.value, (x, index, rows))
+        if not self.launch(kernels.put_rows, into, index, rows):
+            self.steps.append(partial(into.array.__setitem__, index.array, rows.array))
+        return x
+
+    # Small work, in routers and in the sampler
+
+    sum = _in_numpy(lambda x, dim: x.sum(dim, keepdims=True))
+    max = _in_numpy(lambda x, dim: x.max(dim, keepdims=True))
+    histogram = _in_numpy(lambda ids, bins: np.bincount(ids, minlength=bins))
+    argsort = _in_numpy(lambda x: x.argsort(1, kind="stable"))
+    argmax = _in_numpy(lambda x: x.argmax(1, keepdims=True))
+    sort = _in_numpy(lambda x: np.sort(x, 1)[:, ::-1])
+    cumsum = _in_numpy(lambda x: x.cumsum(1))
+    exp, log, tanh = _in_numpy(np.exp), _in_numpy(np.log), _in_numpy(np.tanh)
+    softmax = _in_numpy(_softmax)
+    rsqrt = _in_numpy(lambda x: 1 / np.sqrt(x))
+    sigmoid = _in_numpy(lambda x: 1 / (1 + np.exp(-x)))
+    silu = _in_numpy(lambda x: x / (1 + np.exp(-x)))
+    relu = _in_numpy(lambda x: np.maximum(x, 0))
+
+    # Kernels
+
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._kernel("gelu", self._like(x), x)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return self._kernel("gelu_tanh", self._like(x), x)
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        return self._kernel("swiglu", self._like(x, x.shape[-1] // 2), x)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._kernel("rms_norm", self._like(x), x, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._kernel("layer_norm", self._like(x), x, weight, bias, eps)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return self._kernel("rope", self._like(x), x, cos, sin)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._kernel("linear", self._like(x, weight.shape[0]), x, weight, bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        out = self._like(total)
+        if self.launch(kernels.linear, out, x, weight, None, total):
+            return out
+        return self.value(total) + self.linear(x, weight)
+
+    def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        if tb and not ta and b.ndim == 2:
+            return self.linear(a, b)
+        stack = np.broadcast_shapes(tuple(a.shape)[:-2], tuple(b.shape)[:-2])
+        shape = [*stack, a.shape[-1 if ta else -2], b.shape[-2 if tb else -1]]
+        out = self.new(shape, self.type_of(a))
+        return self.call(lambda ops, a, b: ops.matmul(a, b, ta=ta, tb=tb), out, a, b)
+
+    def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:
+        def multiply(ops: Backend, x: Tensor, stack: Tensor, counts: Tensor) -> Tensor:
+            return ops.grouped_matmul(x, stack, Segments(ops, counts), tb)
+
+        out = self._like(x, stack.shape[0] // len(segments) if tb else stack.shape[1])
+        if tb and self.launch(kernels.grouped_linear, out, x, stack, segments.counts):
+            return out
+        return self.call(multiply, out, x, stack, segments.counts)
+
+    def paged_attention(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        pages: Pages,
+        scale: float,
+        *,
+        window: int | None = None,
+        softcap: float | None = None,
+        bias: Tensor | None = None,
+    ) -> Tensor:
+        out, operands = self._like(q), (q, keys, values, pages.table, pages.counts, scale)
+        if not self.launch(kernels.paged_attention, out, *operands, window, softcap, bias):
+            raise Uncapturable(f"no C kernel attends with queries of shape {tuple(q.shape)}")
+        return out
+
+    def scan_logits(self, logits: Tensor, with_lse: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        shape = [logits.shape[0], 1]
+        best, is_finite = self.new(shape, INT64), self.new(shape, INT64)
+        lse = self.new(shape, FP32) if with_lse else None
+        if not self.launch(kernels.scan_logits, best, is_finite, lse, logits):
+            raise Uncapturable(f"no C kernel scans logits of {self.type_of(logits)}")
+        return best, is_finite, lse
+
+    def gumbel_max(
+        self, scores: Tensor, streams: Tensor, temperature: Tensor, cutoff: Tensor | None = None
+    ) -> Tensor:
+        out = self.new([scores.shape[0], 1], INT64)
+        return self._kernel("gumbel_max", out, scores, streams, temperature, cutoff)
+
+    def top_values(self, x: Tensor, count: int) -> Tensor:
+        out = self.new([x.shape[0], count], FP32)
+        return self.call(lambda ops, x: ops.top_values(x, count), out, x)
+
+    def _like(self, x: Tensor, width: int | None = None) -> Value:
+        """Return a new value with the type and shape of `x`, but for any other last dimension."""
+        return self.new([*tuple(x.shape)[:-1], width or x.shape[-1]], self.type_of(x))
+
+    def _kernel(self, name: str, out: Value, *operands: Any) -> Value:
+        """Fill `out` by the C kernel called `name`, or else by the backend's method."""
+        if self.launch(getattr(kernels, name), out, *operands):
+            return out
+        return self.call(lambda ops, *xs: getattr(ops, name)(*xs), out, *operands)
+
+
+def _take_rows(out: Array, x: Array, index: Array) -> None:
+    out[...] = x[index]

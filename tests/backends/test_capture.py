@@ -1,0 +1,229 @@
+"""On a CPU, the replay of a captured function gives what a direct call gives."""
+
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.core.errors import Uncapturable
+from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.paged import PAGE, Pages
+from polyshard.core.parallel import mappings
+from polyshard.core.parallel.sharding import Split
+from polyshard.models.spec import gated
+
+ROWS, WIDTH, HEADS, DIM = 3, 48, 4, 16
+TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "fp16": 4e-3}  # of the largest value
+
+
+def weights(ops, *shapes, precision="fp32"):
+    rng, made = np.random.default_rng(0), [ops.parameter(shape, precision) for shape in shapes]
+    for x in made:
+        ops.assign(x, rng.normal(0, 0.3, tuple(x.shape)).astype(np.float32))
+    return made
+
+
+def floats(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def assert_replays(ops, replay, function, inputs, tolerance=1e-5):
+    found = replay(*inputs)
+    with ops.no_grad():
+        expected = function(*(ops.tensor(x) if isinstance(x, np.ndarray) else x for x in inputs))
+    for x, y in zip(found, expected, strict=True):
+        assert (x.dtype, tuple(x.shape)) == (y.dtype, tuple(y.shape))
+        x, y = ops.numpy(x), ops.numpy(y)
+        np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * np.abs(y).max())
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_dense_decoder_is_one_call_into_c(mesh, ops, precision):
+    if precision not in ops.precisions():
+        pytest.skip(f"{ops.name} has no {precision} on a CPU")
+    inner, pool = HEADS * DIM, (8 * PAGE, 2, DIM)
+    shapes = (20, WIDTH), (WIDTH,), (2 * inner, WIDTH), (WIDTH, inner), (PAGE, DIM), pool, pool
+    held = table, gain, w_in, w_out, angles, keys, values = weights(
+        ops, *shapes, precision=precision
+    )
+    for x in held:
+        ops.freeze(x)
+    act = gated(mesh, "silu")  # bound before the capture, as a layer's is
+
+    def step(ids, places, pages, counts):
+        x = ops.take_rows(table, ids)
+        turn = ops.take_rows(angles, ids).reshape([ROWS, 1, DIM])
+        qkv = ops.linear(ops.rms_norm(x, gain, 1e-5), w_in).reshape([ROWS, -1, DIM])
+        q, k, v = ops.split(qkv, [HEADS, 2, 2], 1)
+        for kept, new in ((keys, ops.rope(k, turn, turn)), (values, v)):
+            ops.put_rows(kept.reshape([8 * PAGE, -1]), places, new.reshape([ROWS, -1]))
+        y = ops.paged_attention(q, keys, values, Pages(ops, pages, counts), 0.25)
+        x = x + ops.linear(y.reshape([ROWS, -1]), w_out) * 0.5
+        hidden = act(ops.linear(ops.layer_norm(x, gain, gain, 1e-5), w_in))
+        return [ops.add_linear(x * 1, hidden, w_out), ops.widen(x)]
+
+    def inputs(seed):
+        rng = np.random.default_rng(seed)
+        pages, counts = rng.permutation(8)[:6].reshape(ROWS, 2), rng.integers(1, 2 * PAGE, ROWS)
+        places = pages[range(ROWS), (counts - 1) // PAGE] * PAGE + (counts - 1) % PAGE
+        return rng.integers(0, PAGE, ROWS), places, pages.astype(np.int32), counts.astype(np.int32)
+
+    replay = ops.capture(step, inputs(0), held)
+    assert len(replay.calls) == 1
+    for seed in (1, 2, 3):
+        assert_replays(ops, replay, step, inputs(seed), TOLERANCES[precision])
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_every_other_operation_replays(ops, precision):
+    if precision not in ops.precisions():
+        pytest.skip(f"{ops.name} has no {precision} on a CPU")
+    (stack,) = held = weights(ops, (4 * 8, WIDTH), precision=precision)
+
+    def step(x, ids):
+        x, names = ops.cast(x, stack), "exp tanh sigmoid relu silu gelu gelu_tanh softmax"
+        wide, segments = ops.widen(x), Segments(ops, ops.histogram(ids, 4))
+        stacked = ops.permute(x.reshape([ROWS, 4, -1]), [1, 0, 2])
+        return [
+            *(getattr(ops, name)(x[:, 1:]) for name in names.split()),
+            *(ops.log(x * x + 1), ops.rsqrt(x * x + 1), ops.sum(x, 0), ops.max(x, -1)),
+            *(ops.sort(wide), ops.cumsum(wide), ops.argmax(wide), ops.argsort(ops.relu(wide))),
+            *(1 - x, -x / 3, 2 / (x * x + 1), x[1] - x[..., :1], x * wide),
+            *(ops.cast(x >= 0.5, x), ops.cast(ids < 2, ids), (ids * 7 + 1) // 2 % 3),
+            ops.concat([stacked.reshape([ROWS, -1]), ops.zeros([ROWS, 2], x)], 1),
+            ops.take_rows(x[:, ::2], ops.arange(2, ids)),
+            ops.matmul(stacked, stacked, tb=True),
+            ops.matmul(x, x, ta=True),
+            ops.grouped_matmul(x, stack, segments, True),
+            ops.grouped_matmul(x[:, :8], stack, segments, False),
+        ]
+
+    replay = ops.capture(step, [floats(0, ROWS, WIDTH), np.array([0, 1, 2])], held)
+    for seed, ids in enumerate([[3, 3, 0], [1, 2, 1]], 1):
+        inputs = [floats(seed, ROWS, WIDTH), np.array(ids)]
+        assert_replays(ops, replay, step, inputs, TOLERANCES[precision])
+
+
+def test_a_replay_sees_weights_change_and_takes_tensors(ops):
+    weight, gain = held = weights(ops, (WIDTH, WIDTH), (WIDTH,))
+
+    def step(x):
+        derived = ops.concat(ops.split(weight, [8, WIDTH - 8], 0)[::-1], 0) * 2
+        x = ops.rms_norm(x, ops.widen(gain) + 1, 1e-5)
+        return [ops.linear(x, derived), ops.linear(x[:, :16], weight.reshape([-1, 16]))]
+
+    x = ops.tensor(floats(0, ROWS, WIDTH))
+    replay, addresses = ops.capture(step, [x], held), list(map(ops.address, held))
+    for seed in (1, 2):
+        ops.overwrite(weight, ops.tensor(floats(seed, WIDTH, WIDTH)) * 2)
+        ops.assign(gain, floats(seed, WIDTH))
+        assert_replays(ops, replay, step, [x * seed])
+    assert list(map(ops.address, held)) == addresses
+    with pytest.raises(ValueError, match=r"captured for float32 of shape \(3, 48\)"):
+        replay(floats(0, 1, WIDTH))
+
+
+def test_a_weight_with_new_memory_has_a_new_address_and_the_old_memory_lasts(ops):
+    (weight,) = weights(ops, (512, 512))
+    x = floats(0, 1, 512)
+    replay = ops.capture(lambda x: [ops.linear(x, weight)], [x], [weight])
+    expected, address = np.array(ops.numpy(replay(x)[0])), ops.address(weight)
+    weight.data = ops.tensor(floats(1, 512, 512))
+    others = [ops.tensor(floats(2, 512, 512)) for _ in range(3)]  # which would take freed memory
+    assert address not in map(ops.address, [weight, *others])
+    np.testing.assert_array_equal(ops.numpy(replay(x)[0]), expected)
+
+
+def test_a_deep_step_needs_no_more_memory_and_frees_it_at_once(ops):
+    (weight,) = held = weights(ops, (WIDTH, WIDTH))
+
+    def buffers(depth):
+        def step(x):
+            for _ in range(depth):
+                x = x + ops.gelu(ops.linear(x, weight))
+            recorders.append(x.recorder)
+            return [x]
+
+        recorders = []
+        replay = ops.capture(step, [floats(0, ROWS, WIDTH)], held)
+        return recorders[0].buffers.bytes, replay
+
+    gc.disable()
+    try:
+        size, replay = buffers(50)
+        assert size == buffers(2)[0]
+        alive = weakref.ref(replay.memory[0])
+        del replay
+        assert alive() is None
+    finally:
+        gc.enable()
+
+
+def test_host_work_and_frozen_copies_are_refused(ops):
+    weight, other = weights(ops, (WIDTH, WIDTH), (WIDTH, WIDTH))
+    x, early = floats(0, ROWS, WIDTH), ops.relu
+    refusals = [
+        ("values on the host", lambda y: ops.tensor(x)),
+        ("values on the host", lambda y: ops.numpy(y)),
+        ("values on the host", lambda y: y if y[0, 0] > 0 else -y),
+        ("values on the host", lambda y: y * float(y[0, 0])),
+        ("neither an input nor held", lambda y: ops.linear(y, other)),
+        ("neither an input nor held", lambda y: ops.linear(y, weight * 2)),
+        ("by other means", lambda y: ops.overwrite(weight, y)),
+        ("more than numbers and slices", lambda y: y[[0, 1]]),
+        ("on tensors without values", lambda y: y.sum()),
+        ("", early),
+    ]
+    before = dict(vars(ops))
+    for reason, function in refusals:
+        with pytest.raises(Uncapturable, match=reason or None):
+            ops.capture(lambda y, function=function: [function(y)], [x], [weight])
+    assert vars(ops) == before
+
+
+def test_other_threads_compute_as_usual_while_one_records(ops):
+    x, found = floats(0, ROWS, WIDTH), []
+
+    def step(y):
+        thread = threading.Thread(target=lambda: found.append(ops.numpy(ops.relu(ops.tensor(x)))))
+        thread.start()
+        thread.join()
+        return [y * 2]
+
+    np.testing.assert_array_equal(ops.numpy(ops.capture(step, [x], [])(x)[0]), x * 2)
+    np.testing.assert_array_equal(found[0], x.clip(0))
+
+
+def test_plain_kernels_and_autocast_capture_nothing(backend, ops):
+    x = floats(0, ROWS, WIDTH)
+    plain = polyshard.init(backend, device="cpu", kernels="plain").backend
+    with pytest.raises(Uncapturable, match="plain"):
+        plain.capture(lambda y: [y], [x], [])
+    if backend == "torch":
+        import torch
+
+        with torch.autocast("cpu"), pytest.raises(Uncapturable, match="autocast"):
+            ops.capture(lambda y: [y], [x], [])
+
+
+def _collectives(mesh):
+    ops, tp, split = mesh.backend, mesh.tp, Split.even(5, 2, "features")
+
+    def step(x):
+        mine = x[:, : split.widths[tp.rank]]
+        return [mappings.gather_from(tp, mine, split), mappings.reduce_from(tp, x * 2)]
+
+    replay = ops.capture(step, [floats(9, ROWS, 3)], [])
+    return [ops.numpy(x) for x in replay(floats(tp.rank, ROWS, 3))]
+
+
+@pytest.mark.one_backend
+@pytest.mark.layouts("tp=2")
+def test_a_replay_makes_its_collectives(ranks, layout):
+    a, b = floats(0, ROWS, 3), floats(1, ROWS, 3)
+    for gathered, total in ranks.run(layout, _collectives):
+        np.testing.assert_array_equal(gathered, np.concatenate([a, b[:, :2]], 1))
+        np.testing.assert_allclose(total, 2 * (a + b), rtol=1e-6)
