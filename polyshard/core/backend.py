@@ -6,6 +6,7 @@ A member that is added to the contract has a default, so that a backend need not
 from __future__ import annotations
 
 import os
+import re
 import resource
 import sys
 from abc import abstractmethod
@@ -156,6 +157,11 @@ class Backend(
 
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return list(module.named_children())
+
+    def is_altered(self, module: Any) -> bool:
+        """Return whether calling `module` runs more than its class's `forward`, such as a hook."""
+        hooks = (x for name, x in vars(module).items() if re.fullmatch("_forward.*hooks", name))
+        return "forward" in vars(module) or any(hooks)
 
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Hide `function` from the tracing compiler, which would compile it badly or too often."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ class Staged(np.ndarray[Any, Any]):
     """A NumPy array that also has a copy on the device. What is computed from it has none."""
 
     tensor: Tensor = None
+    # The positions of a decoding step have this. It takes a function of positions, and returns that
+    # function's arrays as tensors. The host computes them before the step, which may be a replay.
+    derive: Callable[[Callable[[Array], Sequence[Array]]], Sequence[Tensor]] | None = None
 
     def __array_wrap__(self, array: Any, *context: Any) -> Any:
         return np.asarray(array)[()]

@@ -1,38 +1,27 @@
-"""Generation with a KV cache, under any layout."""
+"""Generation under any layout: the replicas' schedulers and pipelines, as one stream of tokens."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.batch import Batch
-from polyshard.core.batch.cache import Cache
-from polyshard.core.batch.sample import Sample
-from polyshard.core.batch.step import Step
 from polyshard.core.errors import InputError, RunError
 from polyshard.core.parallel.agreement import check_same
-from polyshard.core.parallel.sharding import divide
-from polyshard.core.pipeline.forward import join_forward, run_forward
-from polyshard.core.random import addressed
+from polyshard.generation.prompts import requests, share_of
 from polyshard.generation.sampling import Sampler
-from polyshard.generation.settings import Generation as Generation
-from polyshard.generation.settings import Sampling
-from polyshard.models.encoder_decoder.model import EncoderDecoder
+from polyshard.generation.scheduler import Kind, Scheduler, Token
+from polyshard.generation.settings import Generation
+from polyshard.generation.sources import Sources
+from polyshard.generation.stages import Stages
 from polyshard.models.interface.model import Model
-from polyshard.models.interface.single_stack import check_takes_states
 
+__all__ = ["Token", "stream"]
 
-@dataclass(eq=False)
-class _Draw:
-    text: list[int]
-    prompt: Array
-    opening: int
-    limit: int
-    stream: int
+_BATCH_SIZE, _BATCH_SIZE_ON_GPU = 128, 256  # for each stage, by default
+_TICKS_APART = 16  # that replicas which need not keep in step run between two exchanges
 
 
 def generate(
@@ -71,134 +60,75 @@ def generate(
     settings = settings.with_stored(model.generation_defaults, model.spec)
     arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
     given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)}
-    given |= settings.model_dump(exclude=set(Sampling.model_fields))  # one rank does the sampling
+    given |= settings.model_dump(exclude={"seed"})
     check_same([model.mesh.world], given, "give generate the same on every rank")
     model.checks.before_generation(model)
     results: list[list[int]] = [[] for _ in arrays]
-    for index, token, _ in stream(model, arrays, settings, encoder_hidden_states):
-        results[index].append(token)
+    if not arrays:
+        raise InputError("there are no prompts; give one or more")
+    settings.check(model.spec)
+    for i, prompt in enumerate(arrays, 1):
+        settings.budget(model.spec, prompt, f"prompt {i}")
+    states, in_step = encoder_hidden_states, on_token is not None
+    for token in stream(model, arrays, settings, states=states, in_step=in_step):
+        results[token.row].append(token.id)
         if on_token:
-            on_token(index, token)
+            on_token(token.row, token.id)
     return results
 
 
 def stream(
     model: Model,
-    prompts: Sequence[Array],
+    prompts: Iterable[Array],
     settings: Generation,
+    *,
+    stops: Callable[[Token], bool] | None = None,
     states: Sequence[Tensor] | None = None,
-) -> Iterator[tuple[int, int, bool]]:
-    """Yield (a prompt's index, its next token, whether that is its last) as tokens are picked."""
-    ops, mesh = model.ops, model.mesh
-    if not prompts:
-        raise InputError("there are no prompts; give one or more")
-    settings.check(model.spec)
-    budgets = [settings.budget(model.spec, p, f"prompt {i}") for i, p in enumerate(prompts, 1)]
-    ends, sampler = settings.ends(model.spec), Sampler(ops, settings, model.spec)
-    texts = [settings.opening(model.spec, prompt) for prompt in prompts]
-    limits = [len(text) + budget for text, budget in zip(texts, budgets, strict=True)]
-    streams = _streams([prompt.tolist() for prompt in prompts])
-    draws = list(map(_Draw, texts, prompts, map(len, texts), limits, streams))
-    shares = divide(len(texts), mesh.batch_group.size)
-    mine = shares[mesh.batch_group.rank]
-    is_cached = not model.traits.against_cache
-    cache = Cache(len(mine), max((limits[i] for i in mine), default=1) - 1)
-    sources, given = _sources(model, prompts, states, mine)
+    in_step: bool = False,
+) -> Iterator[Token]:
+    """Yield every sample's tokens as they are picked, on every rank.
 
-    switches = {scaling.switch for scaling in model.spec.rope_scalings}
-    fed = dict.fromkeys(range(len(texts)), 0)  # tokens in the cache, for each unfinished prompt
-    while fed:
-        if is_cached:  # a pass gives each prompt its next chunk, or after its prefill one token
-            chunk = settings.prefill_chunk
-            spans = {i: range(n, min(n + chunk, len(texts[i]))) for i, n in fed.items()}
-        else:  # each replica computes one whole text, so no layer can mix two
-            firsts = (next((i for i in share if i in fed), None) for share in shares)
-            spans = {i: range(len(texts[i])) for i in firsts if i is not None}
-            cache.forget()
-        fed |= {i: span.stop for i, span in spans.items()}
-        passed = [i for i in mine if i in spans]
-        slots = [i - mine.start for i in passed]
-        samples = [
-            _chunk(texts[i], spans[i], sources[slot]) for i, slot in zip(passed, slots, strict=True)
-        ]
-        logits = _last_logits(model, samples, cache, slots, given)
-        given = {"memory": None}  # from now on, cross-attention has it in the cache
-        ready = [i for i in spans if fed[i] == len(texts[i])]
-        picks = np.zeros(len(texts), np.int64)
-        if logits is not None and set(ready) & set(passed):
-            inputs = sampler.inputs([draws[i] for i in passed], len(passed))
-            picks[passed] = ops.numpy(sampler.pick(logits, *map(ops.tensor, inputs)))[:, 0]
-        if ready and mesh.size > 1:  # one rank of each replica has picked; the rest hold zeros
-            picks = ops.numpy(mesh.all_reduce(ops.tensor(picks)))
-        if (picks[ready] < 0).any():  # here, so that every rank raises
-            raise RunError(
-                "the model's logits are not finite; check its weights, or use a wider type"
-            )
-        for i in ready:
-            texts[i].append(int(picks[i]))
-            if is_last := texts[i][-1] in ends or len(texts[i]) == limits[i]:
-                del fed[i]
-            elif fed[i] in switches:  # from here on RoPE turns all its keys by other angles
-                fed[i] = 0
-                if i in mine:
-                    cache.filled[i - mine.start] = 0
-            yield i, texts[i][-1], is_last
+    All ranks give the same prompts, which `settings.budget` has checked, and the same settings.
+    `stops` is shown each token of this replica's samples, and may end one. `states` has a source
+    for each prompt. `in_step` says that the caller may use or change the model between two tokens.
+    """
+    replicas = model.mesh.batch_group
+    rows = len(prompts) if isinstance(prompts, Sequence) else None
+    sources = Sources(model, states, rows)
+    stages = Stages(model, Sampler(model.ops, settings, model.spec), sources, is_watched=in_step)
+    asked = requests(prompts, settings.n, merges=states is None)
+    default_size = (_BATCH_SIZE_ON_GPU if model.ops.on_gpu else _BATCH_SIZE) * stages.depth
+    scheduler = Scheduler(
+        model.spec,
+        settings,
+        share_of(asked, replicas.rank, replicas.size, rows and rows * settings.n),
+        batch_size=settings.batch_size or default_size,
+        lanes=stages.depth,
+        source_length=sources.length,
+        stops=stops,
+    )
+    ticks = 1 if replicas.size == 1 or stages.is_coupled or in_step else _TICKS_APART
+    tokens: list[Token] = []
+    with closing(stages):
+        while True:
+            mine = tokens, scheduler.wish(), scheduler.unfinished
+            told = replicas.exchange(mine) if replicas.size > 1 else [mine]
+            theirs, wishes, unfinished = zip(*told, strict=True)
+            tokens = [Token(*token) for each in theirs for token in each]
+            if any(token.id < 0 for token in tokens):  # here, so that every rank raises
+                raise RunError(
+                    "the model's logits are not finite; check its weights, or use a wider type"
+                )
+            yield from tokens
+            if not any(unfinished):
+                return
+            agreed = Kind(max(wishes)) if stages.is_coupled else None
+            tokens = [token for _ in range(ticks) for token in _tick(scheduler, stages, agreed)]
 
 
-def _chunk(text: list[int], span: range, source: Sample | None) -> Sample:
-    ids = np.array(text[span.start : span.stop])
-    return Sample(0, ids, np.array(span), (len(span),), source=source, extent=len(text))
-
-
-def _sources(
-    model: Model, prompts: Sequence[Array], states: Sequence[Tensor] | None, mine: range
-) -> tuple[Sequence[Sample | None], dict[str, Tensor]]:
-    """Return the source that each of this replica's slots attends to, and any given states."""
-    if states is not None:
-        check_takes_states(model.spec)
-        width = model.spec.width
-        if len(states) != len(prompts) or not all(
-            tuple(x.shape[1:]) == (width,) and x.shape[0] for x in states
-        ):
-            raise InputError(f"encoder_hidden_states must hold a [length, {width}] for each prompt")
-        given = {"memory": model.ops.concat([states[i] for i in mine], 0) if mine else None}
-        return [Sample.blank(slot, states[i].shape[0]) for slot, i in enumerate(mine)], given
-    if not isinstance(model, EncoderDecoder):
-        return [None for _ in mine], {}
-    model.check_half("encoder")
-    model.check_half("decoder")
-    sources = []
-    for slot, i in enumerate(mine):
-        length = len(prompts[i])
-        sources.append(Sample(slot, prompts[i], np.arange(length), lengths=(length,)))
-    return sources, {}
-
-
-def _last_logits(
-    model: Model,
-    samples: Sequence[Sample],
-    cache: Cache,
-    slots: Sequence[int],
-    given: Mapping[str, Tensor],
-) -> Tensor | None:
-    """Run one pass, and return each sample's last logits on the replica's one rank that picks."""
-    if not samples:
-        join_forward(model, given)
-        return None
-    cache_pass = cache.advance(slots, [len(sample.input_ids) for sample in samples])
-    step = Step(dropout="off", as_base_model=model.current.is_conversion_off)
-    batch = Batch.of(samples, step, cache=cache_pass, given=given)
-    executor = run_forward(model, [batch])
-    picks = executor.is_last and model.mesh.tp.rank == model.mesh.cp.rank == 0
-    return executor.results[0] if picks else None
-
-
-def _streams(texts: Sequence[list[int]]) -> list[int]:
-    """Return each prompt's part of a sampling address. Only repeats of it affect that."""
-    seen: Counter[int] = Counter()
-    streams = []
-    for text in texts:
-        content = addressed.key(*text)
-        seen[content] += 1
-        streams.append(addressed.key(content, seen[content]))
-    return streams
+def _tick(scheduler: Scheduler, stages: Stages, agreed: Kind | None) -> list[Token]:
+    """Start a pass of the `agreed` kind or the scheduler's own, and return any that has ended."""
+    done, picks = stages.tick(scheduler.next_pass(agreed or scheduler.wish()))
+    if scheduler.budget is None and not done.is_empty:
+        scheduler.budget = stages.affordable_pages()
+    return scheduler.take(done, picks.tolist())

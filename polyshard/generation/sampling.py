@@ -67,6 +67,11 @@ class Sampler:
             return ops.concat([picks, ops.zeros(picks.shape, picks)], 1)
         return ops.concat([picks, ops.widen(_at(ops, logits, tokens)) - lse], 1)
 
+    def pick_for(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """Do both parts, for a row of `logits` for each draw."""
+        inputs = self.inputs(draws, len(draws))
+        return self.pick(logits, *map(self.ops.tensor, inputs))
+
     def _cutoff(self, scores: Tensor, temperature: Tensor) -> Tensor | None:
         """Return each row's lowest score that may be drawn, and how many that tie there may be.
 

@@ -16,7 +16,8 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.data.formats.text import NOT_TEXT
-from polyshard.generation.decoding import Generation, stream
+from polyshard.generation.decoding import stream
+from polyshard.generation.settings import Generation
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
@@ -137,7 +138,7 @@ class Prompting:
 
     def _answer(self, model: Model, prompts: Sequence[Array], settings: Generation) -> list[str]:
         """Generate, and on rank 0 print and return the new texts. Other ranks return empty ones."""
-        tokens = stream(model, prompts, settings)
+        tokens = ((t.row, t.id, bool(t.finish)) for t in stream(model, prompts, settings))
         if model.mesh.rank > 0:
             return ["" for _ in tokens]
         continues = not self.request.chat and not isinstance(self.spec, EncoderDecoderSpec)

@@ -85,10 +85,10 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
             for name, p in list(module.named_parameters(recurse=False)):
                 setattr(module, name, torch.nn.Parameter(p.to(getattr(torch, dtype))))
         outputs = [model(ids, mask).logits, model(ids, mask, labels=ids).loss]
-        cache, slots = Cache(slots=2, capacity=8), (0, 1)
+        cache, slots = Cache(mesh.backend), (0, 1)
         for span in (np.arange(3), np.arange(3, 5), np.arange(5, 6)):
             samples = [Sample.from_positions(slot, span, span) for slot in slots]
-            batch = Batch.of(samples, Step(), cache=cache.advance(slots, [len(span)] * 2))
+            batch = Batch.of(samples, Step(), cache=cache.prefill(slots, [len(span)] * 2))
             outputs.append(model.run(batch))
     assert [tuple(x.shape) for x in outputs] == [(2, 6, 50), (), (2, 50), (2, 50), (2, 50)]
     assert all(x.is_cuda for x in outputs)

@@ -84,21 +84,22 @@ def test_a_replica_may_have_no_prompt(ranks, layout, saved):
 
 def _cached_logits(mesh, source):
     """Two slots that fill at different rates. All else in the cache is NaN."""
-    ops, model, cache = mesh.backend, polyshard.load(source, mesh), Cache(3, 9)
+    ops, model, cache = mesh.backend, polyshard.load(source, mesh), Cache(mesh.backend)
     ids, logits = np.array(PROMPTS[0]), []
     for spans in ([(0, 3), (0, 1)], [(3, 6), (1, 5)], [(6, 7), (5, 6)]):
         samples = [
             Sample.from_positions(i, ids[a:b], np.arange(a, b), None)
             for i, (a, b) in enumerate(spans)
         ]
-        batch = Batch.of(samples, Step(), cache=cache.advance([2, 0], [b - a for a, b in spans]))
+        batch = Batch.of(samples, Step(), cache=cache.prefill([2, 0], [b - a for a, b in spans]))
         with ops.no_grad():
             logits.append(ops.numpy(model.run(batch)))
-        unused = np.flatnonzero(np.arange(9) >= np.array(cache.filled)[:, None])
-        for held in (x for state in cache.states.values() for x in state.tensors):
+        used = np.concatenate([cache.table(None).rows(slot) for slot in (0, 2)])
+        for held in cache.tensors:
+            unused = np.setdiff1d(np.arange(held.shape[0]), used)
             nans = np.full([len(unused), *held.shape[1:]], np.nan, np.float32)
             ops.put_rows(held, ops.tensor(unused), ops.tensor(nans))
-    return np.concatenate(logits), {tuple(x.tensors[0].shape) for x in cache.states.values()}
+    return np.concatenate(logits), {tuple(x.shape[1:]) for x in cache.tensors}
 
 
 @pytest.mark.layouts("tp=1", "tp=2")
@@ -107,7 +108,7 @@ def test_the_cache_is_sharded_and_gives_the_uncached_logits(ranks, layout, saved
     results = ranks.run(layout, _cached_logits, saved("llama"))
     for logits, shapes in results:
         assert_close(logits, whole.detach().numpy()[[2, 0, 5, 4, 6, 5]])
-        assert shapes == {(27, 2 // len(results), 4)}
+        assert shapes == {(2 // len(results), 4)}
 
 
 def test_a_step_is_one_tokens_work_and_is_streamed_at_once(mesh, ops, backend, saved):

@@ -149,21 +149,21 @@ def test_padding_inside_a_row_counts_towards_the_window(mesh, ops, saved, name):
 
 def test_the_cache_keeps_only_the_window(mesh, ops, saved):
     """Chunks shorter and longer than the window of 4, beside a slot that decodes."""
-    model, cache = polyshard.load(saved("gemma2"), mesh), Cache(2, 20)
-    ids, logits, ends = np.arange(20) + 9, [], []
-    for first, second in zip([2, 1, 3, 7, 1, 1, 4], [6, 1, 1, 1, 1, 2, 1], strict=True):
-        spans = [np.arange(n) + at for n, at in zip((first, second), cache.filled, strict=True)]
+    model, cache = polyshard.load(saved("gemma2"), mesh), Cache(ops)
+    ids, logits, ends = np.arange(22) + 9, [], []
+    for first, second in zip([2, 1, 3, 7, 6, 1, 2], [6, 1, 1, 1, 1, 2, 1], strict=True):
+        spans = [np.arange(n) + cache.filled.get(i, 0) for i, n in enumerate((first, second))]
         batch = Batch.of(
             [Sample.from_positions(i, ids[at], at, None) for i, at in enumerate(spans)],
             Step(),
-            cache=cache.advance([0, 1], [first, second]),
+            cache=cache.prefill([0, 1], [first, second]),
         )
         with ops.no_grad():
             logits.append(ops.numpy(model.run(batch)))
         ends += [at[-1] for at in spans]
     whole = oracle.call(oracle.load(saved("gemma2")), input_ids=ids[None]).logits[0].detach()
     assert_close(np.concatenate(logits), whole.numpy()[ends])
-    assert [state.tensors[0].shape[0] for state in cache.states.values()] == [2 * 4, 2 * 20, 2 * 4]
+    assert [len(state.table.pages[0]) for state in cache.states.values()] == [1, 2, 1]
 
 
 @pytest.mark.parametrize("name", oracle.FAMILIES)

@@ -107,12 +107,12 @@ def test_a_replica_without_a_prompt_still_serves_its_experts(ranks, layout, save
 
 
 def test_latent_attention_caches_only_the_latent_and_the_rotated_key(mesh, ops, saved):
-    model, cache = polyshard.load(saved("deepseek_v3"), mesh), Cache(1, 20)
+    model, cache = polyshard.load(saved("deepseek_v3"), mesh), Cache(ops)
     sample = Sample.from_positions(0, IDS[0], np.arange(9), None)
     with ops.no_grad():
-        model.run(Batch.of([sample], Step(), cache=cache.advance([0], [9])))
-    shapes = [[tuple(x.shape) for x in state.tensors] for state in cache.states.values()]
-    assert shapes == [[(20, 1, 9 + 4)]] * 3
+        model.run(Batch.of([sample], Step(), cache=cache.prefill([0], [9])))
+    shapes = [[tuple(x.shape[1:]) for x in state.tensors] for state in cache.states.values()]
+    assert shapes == [[(1, 9 + 4)]] * 3
 
 
 def test_equal_scores_go_to_the_lowest_experts(mesh, ops):

@@ -134,11 +134,19 @@ def test_two_tensors_another_head_and_extras_equal_fp64(ranks, axes, settings):
     assert_close(merge(results), grads)
 
 
+class Sums(dict):
+    def fork(self, source, target):
+        self[target] = self[source]
+
+    def release(self, slot):
+        del self[slot]
+
+
 class RunningSum(Module):
     """A layer that adds up each document's tokens, and while decoding keeps only their sum."""
 
     def new_state(self, cache):
-        return [0.0] * cache.slots
+        return Sums()
 
     def forward(self, x, batch):
         ops, sums = self.ops, []
@@ -148,7 +156,7 @@ class RunningSum(Module):
             sums.append(ops.matmul(ops.tensor(ones, x), part))
             if state is not None:
                 slot = batch.cache.slots[i]
-                sums[-1] = sums[-1] + state[slot]
+                sums[-1] = sums[-1] + state.get(slot, 0.0)
                 state[slot] = sums[-1][-1:]
         return ops.tanh(ops.concat(sums, 0))
 
@@ -160,7 +168,7 @@ class RecurrentSpec(SideSpec):
 
 
 def test_a_layer_decodes_from_a_state_of_its_own(mesh):
-    model, prompts = polyshard.build(RecurrentSpec(), mesh), [[1, 2, 3, 4, 5], [7]]
+    model, prompts = polyshard.build(RecurrentSpec(), mesh), [[1, 2, 3, 4, 5], [7], [7]]
     generated = polyshard.generate(model, prompts, max_new_tokens=6, prefill_chunk=2)
     for prompt, new in zip(prompts, generated, strict=True):
         logits = mesh.backend.numpy(model([prompt + new[:-1]]).logits)

@@ -125,6 +125,11 @@ class TorchBackend(CudaGraphs, FastKernels):
     def compile(self, module: Any) -> None:
         module.compile()
 
+    def is_altered(self, module: Any) -> bool:
+        every = torch.nn.modules.module
+        has_hooks = every._global_forward_hooks or every._global_forward_pre_hooks
+        return bool(has_hooks or module._compiled_call_impl) or super().is_altered(module)
+
     def uncompiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 

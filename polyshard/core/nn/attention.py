@@ -7,13 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyshard.core.attention.call import Call, Sequences
-from polyshard.core.attention.states import KeyValues, Ring, RingPlan, SourceKeyValues
+from polyshard.core.attention.call import Call
+from polyshard.core.attention.pages import KeyValues, take
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
-from polyshard.core.batch.cache import Cache
+from polyshard.core.batch.cache import SOURCE, Cache
 from polyshard.core.errors import InputError
 from polyshard.core.indices import on_device
+from polyshard.core.kernels.paged import Pages
 from polyshard.core.nn.dropout import Dropout
 from polyshard.core.nn.layers import ColumnParallelLinear
 from polyshard.core.nn.module import Module
@@ -53,6 +54,23 @@ class _Attention(Module):
         bias, sees_any = self.ops.eager(self._as_bias)(call, masks)
         return self.mesh.attend(replace(call, bias=bias)).reshape([tokens, -1]) * sees_any
 
+    def _attend_to_pages(
+        self, q: Tensor, state: KeyValues, pages: Pages, bias: Tensor | None = None
+    ) -> Tensor:
+        """Attend in a decoding step."""
+        tokens, heads, _ = q.shape
+        y = self.ops.paged_attention(
+            q,
+            state.tensors[0],
+            state.tensors[-1],
+            pages,
+            self.scale,
+            window=self.window,
+            softcap=self.softcap,
+            bias=None if bias is None else bias.reshape([tokens, heads, -1]),
+        )
+        return y.reshape([tokens, -1])
+
     def _as_bias(self, call: Call, masks: Sequence[Array | None]) -> tuple[Tensor, Tensor]:
         """Return the call's bias with -inf at hidden keys, and whether each query sees any key."""
         ops, sequences = self.ops, call.sequences
@@ -83,12 +101,9 @@ class DotProductAttention(_Attention):
         attend = self.ops.eager(self._forward) if varies else self._forward
         return attend(q, k, v, batch, bias)
 
-    def new_state(self, cache: Cache, has_bias: bool) -> KeyValues | Ring:
+    def new_state(self, cache: Cache, has_bias: bool) -> KeyValues:
         """Return what this layer keeps while decoding: all keys, or those of its window."""
-        # A bias is laid out by position, which a ring is not.
-        if self.window and self.window < cache.capacity and not has_bias:
-            return Ring(self.ops, cache.slots, self.window)
-        return KeyValues(self.ops, cache.slots, cache.capacity)
+        return KeyValues(cache.table(None if has_bias else self.window))  # a bias covers all keys
 
     def _forward(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
@@ -114,10 +129,7 @@ class DotProductAttention(_Attention):
         """Copy the rows that documents share into each of them, attend, and keep one copy."""
         ops, indices = self.ops, batch.packed.indices
         row_of_token = on_device(ops, indices["row_of_token"], v)
-        q, k, v = (
-            ops.take_rows(x.reshape([batch.tokens, -1]), row_of_token).reshape([-1, *x.shape[1:]])
-            for x in (q, k, v)
-        )
+        q, k, v = (take(ops, x, row_of_token) for x in (q, k, v))
         y = self._within_sequences(q, k, v, batch, bias)
         return ops.take_rows(y, on_device(ops, indices["token_of_row"], v))
 
@@ -168,7 +180,10 @@ class DotProductAttention(_Attention):
     ) -> Tensor:
         sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
         if batch.cache is not None:
-            k, v, sequences = self._through_cache(k, v, sequences, batch, bias is not None)
+            state = batch.cache.state_of(self, bias is not None)
+            if batch.cache.is_step:
+                return self._attend_to_pages(q, state, batch.cache.pages(state, k, v), bias)
+            k, v, sequences = batch.cache.append(state, k, v)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
         window = self.window if sequences.causal else None
         masks = [sample.mask for sample in batch.samples]
@@ -178,35 +193,24 @@ class DotProductAttention(_Attention):
         call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
         return self._attend(call, masks)
 
-    def _through_cache(
-        self, k: Tensor, v: Tensor, sequences: Sequences, batch: Batch, has_bias: bool
-    ) -> tuple[Tensor, Tensor, Sequences]:
-        """Store this pass's keys and values, and return those that it sees and how they lie."""
-        assert batch.cache is not None
-        state = batch.cache.state_of(self, has_bias)
-        if isinstance(state, KeyValues):
-            return *state.write(batch.packed.indices["cache_rows"], k, v), sequences
-        plans, kind = batch.collected.plans, (RingPlan, self.window)
-        if kind not in plans:
-            plans[kind] = RingPlan(state, sequences, k)
-        return *state.write(plans[kind], k, v), plans[kind].sequences
-
 
 class DotProductCrossAttention(_Attention):
     """Attention from each sequence of a batch to its own sequence in a source."""
 
-    def new_state(self, cache: Cache) -> SourceKeyValues:
-        return SourceKeyValues(self.ops)
+    def new_state(self, cache: Cache) -> KeyValues:
+        return KeyValues(cache.table(SOURCE))
 
     def forward(
         self, q: Tensor, project: Callable[[], Sequence[Tensor]], batch: Batch, source: Batch
     ) -> Tensor:
-        """Attend to the keys and values from `project`, which a generation calls only once."""
-        if batch.cache is None:
-            k, v = project()
-        else:
-            lengths = dict(zip(batch.cache.slots, source.lengths, strict=True))
-            k, v = batch.cache.state_of(self).read(lengths, project)
+        """Attend to the keys and values from `project`, which no decoding step calls."""
+        cache = batch.cache
+        if cache is not None and cache.is_step:
+            state = cache.state_of(self)
+            return self.ops.eager(self._attend_to_pages)(q, state, cache.pages(state))
+        k, v = project()
+        if cache is not None:
+            self.ops.eager(cache.store_source)(cache.state_of(self), source.lengths, k, v)
         is_ragged = batch.is_ragged or source.is_ragged
         attend = self.ops.eager(self._forward) if is_ragged else self._forward
         return attend(q, k, v, batch, source)

@@ -197,7 +197,7 @@ class VocabParallelEmbedding(Projection):
         ids = on_device(ops, given, weight).reshape([-1])
         rows, is_held = within(ops, ids, self.part.ranges[tp.rank]) if tp.size > 1 else (ids, None)
         is_padding = None
-        if self.padding_idx is not None and self.padding_idx in shaped:
+        if self.padding_idx is not None and ops.is_recording() and self.padding_idx in shaped:
             _, is_padding = within(ops, ids, range(self.padding_idx, self.padding_idx + 1))
         y = self.product(_Lookup(ops, is_padding), rows, weight)
         if is_held is not None:

@@ -29,6 +29,8 @@ class PositionTables:
 
     def rows(self, position_ids: Array, like: Tensor) -> list[Tensor]:
         ops, positions = self.ops, np.asarray(position_ids)
+        if derive := getattr(position_ids, "derive", None):
+            return [ops.cast(rows, like) for rows in derive(self.compute)]
         count = 1 << int(positions.max()).bit_length()
         if count > _LONGEST_TABLE or positions.dtype != np.int64 or positions.min() < 0:
             return [ops.tensor(rows, like) for rows in self.compute(positions)]

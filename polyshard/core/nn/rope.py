@@ -40,8 +40,14 @@ class RotaryEmbedding(Module):
             return self.tables.rows(position_ids, like)
         if batch is None:
             raise InputError('longrope needs the batch; add "batch" to the reads of its block')
+        if derive := getattr(position_ids, "derive", None):
+            return [self.ops.cast(rows, like) for rows in derive(self._at_last_tokens)]
         # The tables have two rows for each position: for short documents, and for long ones.
         return self.tables.rows(2 * position_ids + (_extents(batch) > self.switch), like)
+
+    def _at_last_tokens(self, positions: Array) -> list[Array]:
+        """Return longrope's tables for tokens at which their documents end."""
+        return self._compute(2 * positions + (positions >= self.switch))
 
     def _compute(self, rows: Array) -> list[Array]:
         if self.switch is None:

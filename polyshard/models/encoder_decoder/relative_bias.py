@@ -30,11 +30,18 @@ class RelativeBias(Module):
 
     def _bias(self, batch: Batch) -> Tensor:
         ops = self.ops
-        offsets = _offsets(batch)
-        least = offsets.min()
-        buckets = self.buckets(np.arange(least, offsets.max() + 1))[offsets - least]
-        rows = ops.take_rows(self.weight, ops.tensor(buckets.reshape(-1), self.weight))
+        if batch.cache and (derive := getattr(batch.position_ids, "derive", None)):
+            keys = np.arange(batch.cache.key_room())
+            (buckets,) = derive(lambda at: [self._look_up(keys - at[:, None, None])])
+        else:
+            buckets = ops.tensor(self._look_up(_offsets(batch)), self.weight)
+        rows = ops.take_rows(self.weight, buckets.reshape([-1]))
         return ops.permute(rows.reshape([*buckets.shape, -1]), [0, 3, 1, 2])
+
+    def _look_up(self, offsets: Array) -> Array:
+        """Return the `buckets` of many offsets, of which few are distinct."""
+        least = offsets.min()
+        return np.asarray(self.buckets(np.arange(least, offsets.max() + 1))[offsets - least])
 
     def buckets(self, offsets: Array) -> Array:
         """Return each offset's bucket.
