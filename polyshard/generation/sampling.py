@@ -15,6 +15,8 @@ from polyshard.models.spec import Spec
 
 __all__ = ["Draw", "Sampler"]
 
+_RANKED_ON_CPU, _RANKED_ON_GPU = 1 << 19, 1 << 25  # the most scores that are ranked at once
+
 
 class Sampler:
     """The rule of one generation for picking tokens, in a part for the host and one for the device.
@@ -73,26 +75,37 @@ class Sampler:
         return self.pick(logits, *map(self.ops.tensor, inputs))
 
     def _cutoff(self, scores: Tensor, temperature: Tensor) -> Tensor | None:
-        """Return each row's lowest score that may be drawn, and how many that tie there may be.
-
-        Top-k and min-p admit every tie. Top-p admits the first ones, as far as it needs them.
-        """
+        """Return each row's lowest score that may be drawn, and how many that tie there may be."""
         ops, settings, (rows, width) = self.ops, self.settings, scores.shape
         top_k, top_p = min(settings.top_k or width, width), settings.top_p or 1
-        if top_k == width and top_p == 1 and not settings.min_p:
-            return None
-        count = 1 if top_k == width and top_p == 1 else top_k
-        ranked = ops.cast(ops.top_values(scores, count), temperature)
-        floor, quota = ranked[:, -1:], ops.zeros([rows, 1], ranked) + width
-        if top_p < 1:
-            floor, quota = _nucleus(ops, scores, ranked, temperature, top_p)
-        if settings.min_p:
-            least = ranked[:, :1] + temperature * math.log(settings.min_p)
-            if top_k < width or top_p < 1:
-                quota = quota + ops.cast(least > floor, quota) * width
-                least = ops.max(ops.concat([floor, least], 1), 1)
-            floor = least
-        return ops.concat([floor, quota], 1)
+        if top_k == width and top_p == 1:
+            if not settings.min_p:
+                return None
+            top_k = 0
+        # Rows go in blocks, since top-p has several temporaries in fp64 for each ranked score.
+        step = max(1, (_RANKED_ON_GPU if ops.on_gpu else _RANKED_ON_CPU) // (top_k or 1))
+        blocks = [scores] if rows <= step else [scores[i : i + step] for i in range(0, rows, step)]
+        parts = [_filtered(ops, x, temperature, top_k, top_p, settings.min_p) for x in blocks]
+        return ops.concat(parts, 0) if len(parts) > 1 else parts[0]
+
+
+def _filtered(
+    ops: Backend, scores: Tensor, temperature: Tensor, top_k: int, top_p: float, min_p: float | None
+) -> Tensor:
+    """Return the floor and the quota of each row, as [rows, 2]. A `top_k` of 0 leaves only min-p.
+
+    Top-k and min-p admit every tie. Top-p admits the first ones, as far as it needs them.
+    """
+    rows, width = scores.shape
+    ranked = ops.cast(ops.top_values(scores, top_k or 1), temperature)
+    floor, quota = ranked[:, -1:], ops.zeros([rows, 1], ranked) + width
+    if top_p < 1:
+        floor, quota = _nucleus(ops, scores, ranked, temperature, top_p)
+    if min_p:
+        least = ranked[:, :1] + temperature * math.log(min_p)
+        quota = quota + ops.cast(least > floor, quota) * width
+        floor = ops.max(ops.concat([floor, least], 1), 1) if top_k else least
+    return ops.concat([floor, quota], 1)
 
 
 def _nucleus(

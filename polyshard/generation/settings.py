@@ -52,7 +52,7 @@ class Generation(Sampling):
     stored: Stored = Field(default_factory=Stored)  # see `with_stored`
 
     def with_stored(self, stored: Mapping[str, Any], spec: Spec) -> Generation:
-        """Return these settings with the model's, the contents of its generation_config.json."""
+        """Return these settings with the model's `generation_defaults` filled in."""
         overruled = {"repetition_penalty": self.repetition_penalty, "stop_strings": self.stop}
         kept = {key: x for key, x in stored.items() if overruled.get(key) is None}
         own = read_stored(kept if self.generation_config else {}, spec.vocab_size)

@@ -67,7 +67,7 @@ class Stored(Penalties):
 
 
 # The settings that we lack, each with what it asks for and the values that ask for nothing.
-_LACKING: dict[str, tuple[str, list[Any]]] = {
+LACKING: dict[str, tuple[str, list[Any]]] = {
     "num_beams": ("beam search", [1]),
     "constraints": ("constrained beam search", []),
     "force_words_ids": ("constrained beam search", []),
@@ -81,11 +81,11 @@ _LACKING: dict[str, tuple[str, list[Any]]] = {
 
 
 def read_stored(stored: Mapping[str, Any], vocab_size: int) -> Stored:
-    """Parse the contents of a generation_config.json, and refuse a setting that we lack."""
+    """Parse the settings that a model stores, and refuse a setting that we lack."""
     if stored.get("do_sample") or stored.get("top_k") in (0, 1):  # no contrastive search, then
         stored = {**stored, "penalty_alpha": None}
     try:
-        for key, (meaning, neutral) in _LACKING.items():
+        for key, (meaning, neutral) in LACKING.items():
             if stored.get(key) not in [None, *neutral]:
                 raise InputError(f"{key} is {stored[key]!r}, and Polyshard lacks {meaning}")
         settings = Stored.parse(stored)

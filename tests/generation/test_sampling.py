@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import polyshard
 from polyshard.core.random import addressed
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.settings import Generation
@@ -131,3 +132,27 @@ def test_log_probabilities_are_under_the_models_own_logits(ops, options):
         like = ops.parameter((1,), precision)
         tokens, logprobs = picked(ops, logits, like, logprobs=True, **options).T
         assert logprobs == pytest.approx(exact[range(32), tokens.astype(int)], abs=1e-5)
+
+
+def test_top_p_over_a_large_vocabulary_follows_the_rule(ops):
+    logits, options = np.round(random(7, 150_001) * 24) / 8, {"top_p": 0.6, "temperature": 0.9}
+    for each in (options, options | {"top_k": 50}):
+        expected = [by_the_rule(row, i, **each) for i, row in enumerate(logits)]
+        assert picked(ops, logits, **each)[:, 0].tolist() == expected
+
+
+RELEASED = [  # what an earlier release generated
+    ({"temperature": 0.8, "seed": 0}, [[6, 0, 27, 1], [22, 20, 3, 4], [2, 2, 7, 18]]),
+    ({"top_k": 5, "seed": 1}, [[27, 22, 13, 28], [3, 20, 20, 4], [6, 9, 22, 15]]),
+    ({"top_p": 0.7, "seed": -2}, [[30, 0, 14, 4], [20, 5, 7, 20], [12, 24, 2, 17]]),
+    (
+        {"temperature": 2.0, "top_k": 9, "top_p": 0.8, "seed": 3},
+        [[29, 3, 0, 14], [5, 22, 24, 15], [2, 7, 12, 8]],
+    ),
+]
+
+
+def test_a_seed_gives_the_tokens_that_it_always_has(mesh, saved):
+    model, prompts = polyshard.load(saved("llama"), mesh), [[5, 9, 2], [8], [5, 9, 2]]
+    for options, ids in RELEASED:
+        assert polyshard.generate(model, prompts, max_new_tokens=4, end_tokens=[], **options) == ids

@@ -55,8 +55,13 @@ class PickKernels(NoiseKernels):
         and, if it is asked for, its log-sum-exp in fp32. Each is [rows, 1].
         """
         wide = self.widen(logits)
-        best = self.argmax(wide)
-        is_finite = self.cast(self.sum(wide * 0, 1) < 1, best)  # or else the sum is NaN
+        if self.on_gpu:
+            best = self.argmax(wide)
+            is_finite = self.cast(self.sum(wide * 0, 1) < 1, best)  # or else the sum is NaN
+        else:
+            rows = self.numpy(wide)
+            best = self.tensor(rows.argmax(1)[:, None])
+            is_finite = self.tensor(np.isfinite(rows).all(1, keepdims=True).astype(np.int64))
         return best, is_finite, log_sum_exp(self, wide, self.softmax(wide)) if with_lse else None
 
     @kernel(_check_top_values)
@@ -98,7 +103,7 @@ class PickKernels(NoiseKernels):
 
 
 def _top_of_row(row: Array, count: int) -> Array:
-    groups = 8 * count
+    groups = max(8 * count, 512)
     if 4 * groups < len(row):
         # At least `count` values reach the `count`-th largest of the groups' maxima, and few more.
         maxima = row[: len(row) // groups * groups].reshape(-1, groups).max(0)

@@ -28,8 +28,9 @@ from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, Source, expand, fetch, names_best, pin
 from polyshard.weights.checkpoints.bases import BASES, Address
 from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
-from polyshard.weights.sources.original import Original
-from polyshard.weights.sources.store import Store
+from polyshard.weights.sources.generation_keys import generation_keys
+from polyshard.weights.sources.original import CONFIG, Original
+from polyshard.weights.sources.store import GENERATION, Store
 from polyshard.weights.sources.tensor_files import Header
 
 FORMAT = "polyshard-checkpoint"
@@ -123,6 +124,17 @@ class Checkpoint(Store):
         if self.base:
             return self.base.original
         return Original.of_checkpoint(self.source, self.manifest["files"], self.reader)
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        settings, original = super().generation_defaults, self.original
+        config = original.document(CONFIG) if original else {}
+        if original and not settings and GENERATION not in original.files:
+            settings = generation_keys(config)
+        start = self.fields()[1].get(key := "decoder_start_token_id")
+        if key in settings and start not in (None, config.get(key)):  # the run has changed it
+            return settings | {key: start}
+        return settings
 
     @cached_property
     def digest(self) -> str:

@@ -120,7 +120,7 @@ def _generation_config(store: Store, spec: Spec) -> dict[str, Any]:
     has_new_ends = store.base is not None and store.base.spec().end_tokens != spec.end_tokens
     if not (store.generation_config or has_new_ends):  # the ids in config.json are enough
         return {}
-    settings = dict(store.generation_config)
+    settings = dict(store.generation_defaults)  # since the file will overrule config.json
     if store.original:  # transformers would prefer the old ids here to the new ones in config.json
         changed = changed_token_ids(spec, store.original)
         settings |= {key: changed[key] for key in changed.keys() & settings.keys()}

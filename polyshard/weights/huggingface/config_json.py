@@ -18,9 +18,10 @@ from polyshard.models.rope_scaling import RopeScaling
 from polyshard.models.spelling.keys import with_defaults
 from polyshard.models.spelling.labels import LABEL_KEYS, architectures, read_labels
 from polyshard.models.spelling.rope import rope_tables, unfold_rope_parameters
+from polyshard.weights.sources.generation_keys import GENERATION_KEYS
 
 # Keys that any config may have, and no model computes with: records and a call's options.
-_HARMLESS = frozenset(
+_HARMLESS = GENERATION_KEYS.union(
     """
     model_type architectures transformers_version transformers.js_config _name_or_path name_or_path
     _commit_hash _from_model_config dtype torch_dtype torchscript use_bfloat16 tf_legacy_loss
@@ -29,10 +30,6 @@ _HARMLESS = frozenset(
     is_encoder_decoder use_cache output_past return_dict output_attentions output_hidden_states
     gradient_checkpointing chunk_size_feed_forward pretraining_tp cache_implementation
     attn_implementation _attn_implementation _attn_implementation_autoset
-    do_sample temperature top_k top_p typical_p min_length max_length num_beams num_beam_groups
-    diversity_penalty length_penalty repetition_penalty early_stopping no_repeat_ngram_size
-    encoder_no_repeat_ngram_size num_return_sequences output_scores return_dict_in_generate
-    remove_invalid_values
     """.split()  # noqa: SIM905
 )
 _OLDER_ROPE = ("rope_theta", "rope_scaling", "partial_rotary_factor")

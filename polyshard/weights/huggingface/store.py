@@ -17,8 +17,9 @@ from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import check_head, read_fields
 from polyshard.weights.huggingface.tensor_names import StoredNames, copy_name, names_read
+from polyshard.weights.sources.generation_keys import generation_keys
 from polyshard.weights.sources.original import Original, read_side_files
-from polyshard.weights.sources.store import OBSOLETE, Store, side_files
+from polyshard.weights.sources.store import GENERATION, OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
 
 _HEAD = f"{LanguageModelling.path}.weight"  # no other kind of head can be tied
@@ -82,6 +83,12 @@ class HuggingFaceModel(Store):
         if other not in self.headers:
             return False
         return not all(map(np.array_equal, self.blocks(name), self.blocks(other)))
+
+    @property
+    def generation_defaults(self) -> dict[str, Any]:
+        if fetch(self.source, GENERATION, optional=True):
+            return self.generation_config
+        return generation_keys(self._config[0])
 
     @cached_property
     def original(self) -> Original:

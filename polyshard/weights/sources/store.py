@@ -118,7 +118,9 @@ class Store(ABC):
     @property
     def generation_defaults(self) -> dict[str, Any]:
         """The settings that transformers' `generate` would use for this model."""
-        return self.generation_config
+        if fetch(self.source, GENERATION, optional=True):
+            return self.generation_config
+        return self.base.generation_defaults if self.base else {}
 
     def spec(self, overrides: Mapping[str, Any] | None = None) -> Spec:
         kind, fields = self.fields()
