@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,14 +36,6 @@ class NoiseKernels(TensorOps):
     def uniform(self, streams: Array, count: int, like: Tensor) -> Tensor:
         """Return each stream's first `count` uniform numbers, in the type of `like`."""
         if self.has_bit_shifts:
-            return self.hashed(self.tensor(streams.astype(np.int64)[:, None], like), count, like)
+            return addressed.uniform_on_device(self, streams, count, like)
         bits = addressed.splitmix64(streams[:, None], np.arange(count))
         return self.tensor(addressed.uniform(bits), like)
-
-    def hashed(self, streams: Tensor, count: int, like: Tensor) -> Tensor:
-        """Compute `uniform` with no host work, for streams that are [rows, 1] on the device."""
-        return addressed.uniform_on_device(self, streams, count, like, self._hash_constants)
-
-    @cached_property
-    def _hash_constants(self) -> list[Tensor]:
-        return [self.tensor(number) for number in addressed.device_constants()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -91,8 +92,8 @@ class PickKernels(NoiseKernels):
             rows = zip(self.numpy(scores), keys, cutoffs, strict=True)
             return self.tensor(np.array([[_draw(*row, scale)] for row in rows], np.int64))
         x = self.cast(scores, temperature)
-        noise = self.log(-self.log(self.hashed(streams, x.shape[1], x)))
-        noisy = (x - self.max(x, 1)) / temperature - noise
+        numbers = addressed.uniform_of_tensors(self, streams, x.shape[1], x, self._hash_constants)
+        noisy = (x - self.max(x, 1)) / temperature - self.log(-self.log(numbers))
         if cutoff is None:
             return self.argmax(noisy)
         floor, quota = cutoff[:, :1], cutoff[:, 1:]
@@ -100,6 +101,10 @@ class PickKernels(NoiseKernels):
         ties = self.cast(x >= floor, x) - above
         is_candidate = above + ties * self.cast(self.cumsum(ties) - 1 < quota, x)
         return self.argmax(noisy + self.log(is_candidate))
+
+    @cached_property
+    def _hash_constants(self) -> list[Tensor]:
+        return [self.tensor(number) for number in addressed.device_constants()]
 
 
 def _top_of_row(row: Array, count: int) -> Array:

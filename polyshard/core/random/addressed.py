@@ -49,19 +49,25 @@ def uniform(bits: Array) -> Array:
 
 
 def device_constants() -> list[Array]:
-    """Return the numbers that `uniform_on_device` needs as tensors."""
+    """Return the numbers that `uniform_of_tensors` takes as its `constants`."""
     shifts = [shift for shift, _ in _ROUNDS] + [31, 12]
     numbers = [_STEP, *(m for _, m in _ROUNDS), *shifts, *(2 ** (64 - n) - 1 for n in shifts)]
     return list(np.array(numbers, np.uint64).view(np.int64)[:, None])
 
 
-def uniform_on_device(
-    ops: TensorOps, streams: Tensor, count: int, like: Tensor, constants: Sequence[Tensor]
-) -> Tensor:
-    """Return the first `count` numbers in (0, 1) of `streams`, [rows, 1], in the type of `like`.
+def uniform_on_device(ops: TensorOps, streams: Array, count: int, like: Tensor) -> Tensor:
+    """Return each stream's first `count` numbers in (0, 1), with the device and type of `like`.
 
     It needs a framework that has bitwise operators on int64.
     """
+    keys, *constants = ops.tensors([streams.astype(np.int64)[:, None], *device_constants()], like)
+    return uniform_of_tensors(ops, keys, count, like, constants)
+
+
+def uniform_of_tensors(
+    ops: TensorOps, streams: Tensor, count: int, like: Tensor, constants: Sequence[Tensor]
+) -> Tensor:
+    """Compute `uniform_on_device` with no host work, for `streams` that are [rows, 1] in int64."""
     step, multipliers, amounts, masks = constants[0], constants[1:3], constants[3:7], constants[7:]
 
     def shifted(x: Tensor, i: int) -> Tensor:
