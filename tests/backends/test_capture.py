@@ -3,6 +3,8 @@
 import gc
 import threading
 import weakref
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +15,10 @@ from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.paged import PAGE, Pages
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.sharding import Split
+from polyshard.generation.sampling import Sampler
+from polyshard.generation.settings import Generation
 from polyshard.models.spec import gated
+from tests.generation.test_sampling import Draw
 
 ROWS, WIDTH, HEADS, DIM = 3, 48, 4, 16
 TOLERANCES = {"fp32": 1e-5, "bf16": 3e-2, "fp16": 4e-3}  # of the largest value
@@ -137,29 +142,48 @@ def test_a_weight_with_new_memory_has_a_new_address_and_the_old_memory_lasts(ops
     np.testing.assert_array_equal(ops.numpy(replay(x)[0]), expected)
 
 
-def test_a_deep_step_needs_no_more_memory_and_frees_it_at_once(ops):
+def test_deeper_steps_and_more_replays_need_no_more_memory_and_it_is_freed_at_once(ops):
     (weight,) = held = weights(ops, (WIDTH, WIDTH))
 
-    def buffers(depth):
-        def step(x):
-            for _ in range(depth):
-                x = x + ops.gelu(ops.linear(x, weight))
-            recorders.append(x.recorder)
-            return [x]
+    def step(depth, x):
+        for _ in range(depth):
+            x = x + ops.tanh(ops.linear(x, weight)) * 0.1
+        return [x]
 
-        recorders = []
-        replay = ops.capture(step, [floats(0, ROWS, WIDTH)], held)
-        return recorders[0].buffers.bytes, replay
-
+    x = floats(0, ROWS, WIDTH)
+    gc.collect()  # the replays of earlier tests
     gc.disable()
     try:
-        size, replay = buffers(50)
-        assert size == buffers(2)[0]
-        alive = weakref.ref(replay.memory[0])
-        del replay
-        assert alive() is None
+        shallow = ops.capture(partial(step, 2), [x], held)
+        buffers, size = weakref.ref(shallow.buffers), shallow.buffers.bytes
+        deep = ops.capture(partial(step, 20), [x], held)
+        assert (deep.buffers, deep.buffers.bytes) == (buffers(), size)
+        assert_replays(ops, deep, partial(step, 20), [x])
+        assert_replays(ops, shallow, partial(step, 2), [x])
+        del shallow, deep
+        assert buffers() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [{}, {"temperature": 0.7, "top_k": 9, "min_p": 0.1}, {"top_p": 0.8, "repetition_penalty": 2.0}],
+)
+def test_the_sampler_replays(ops, rule):
+    spec = SimpleNamespace(vocab_size=500, end_tokens=[])
+    sampler = Sampler(ops, Generation(**rule, seed=0, logprobs=True), spec)
+
+    def step(*inputs):
+        return [sampler.pick(*inputs)]
+
+    def inputs(seed):
+        draws = [Draw(seed + row, list(range(7 * seed, 7 * seed + 9))) for row in range(ROWS)]
+        return [floats(seed, ROWS, 500) * 3, *sampler.inputs(draws, ROWS)]
+
+    replay = ops.capture(step, inputs(0), [])
+    for seed in range(1, 9):
+        assert_replays(ops, replay, step, inputs(seed), 1e-7)
 
 
 def test_host_work_and_frozen_copies_are_refused(ops):

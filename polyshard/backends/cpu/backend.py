@@ -52,8 +52,8 @@ class CpuDecoding(Backend):
         methods = {name: functools.partial(each.plain, self) for name, each in KERNELS.items()}
         methods |= {name: getattr(recorder, name) for name in vars(Recorder) if name[0] != "_"}
         arrays = [x if isinstance(x, np.ndarray) else self.memory(x) for x in inputs]
-        values = [recorder.new(array.shape, array.dtype) for array in arrays]
         with self.no_grad(), redirected(self, methods):
+            values = [recorder.new(array.shape, array.dtype) for array in arrays]
             try:
                 outputs = function(*values)
             except Uncapturable:

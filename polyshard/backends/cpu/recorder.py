@@ -21,6 +21,7 @@ from polyshard.core.backend import Array, Backend, Function, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.paged import Pages
+from polyshard.core.kernels.picking import top_of_rows
 
 
 def _in_numpy(function: Callable[..., Array]) -> Any:
@@ -202,8 +203,7 @@ class Recorder(Recording):
         return self._kernel("gumbel_max", out, scores, streams, temperature, cutoff)
 
     def top_values(self, x: Tensor, count: int) -> Tensor:
-        out = self.new([x.shape[0], count], FP32)
-        return self.call(lambda ops, x: ops.top_values(x, count), out, x)
+        return self.in_numpy(lambda x: top_of_rows(x, count), self.widen(x))
 
     def _like(self, x: Tensor, width: int | None = None) -> Value:
         """Return a new value with the type and shape of `x`, but for any other last dimension."""

@@ -40,7 +40,7 @@ class Recording:
 
     def __init__(self, ops: Any, held: Sequence[Tensor]) -> None:
         self.ops, self.held = ops, {id(x): x for x in held}
-        self.buffers = Buffers()
+        self.buffers = Buffers.shared()
         self.steps: list[Step] = []
         self.launched: list[Any] = []  # the operands of launches, which must outlive them
         self._known: dict[int, tuple[Array, Tensor]] = {}  # by the tensor's id
@@ -50,7 +50,7 @@ class Recording:
     def replay(self, inputs: Sequence[Array], outputs: Sequence[Tensor]) -> Replay:
         """End the recording. `inputs` are the places of the function's."""
         results = [self._stage(self.value(x), ("output", i)) for i, x in enumerate(outputs)]
-        return Replay(self.ops, inputs, self.steps, results, self.launched)
+        return Replay(self.ops, inputs, self.steps, results, self.buffers, self.launched)
 
     # Values
 
@@ -157,7 +157,7 @@ class Recording:
         given = [self.widened(x) if isinstance(x, Value) else x for x in given]
         arrays = [_array(x) for x in given]
         with np.errstate(all="ignore"):
-            example = function(*arrays)  # nothing has run, so the buffers hold zeros
+            example = function(*map(_zeros_like, arrays))
         if not is_float(example.dtype):
             dtype = example.dtype
         out = self.new(example.shape, dtype if is_float(dtype) == is_float(example.dtype) else FP32)
@@ -187,6 +187,10 @@ class Recording:
 
 def _array(x: Any) -> Any:
     return x.array if isinstance(x, Value) else x
+
+
+def _zeros_like(x: Any) -> Any:
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape) if isinstance(x, np.ndarray) else x
 
 
 def _is_strided(x: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from polyshard.backends.cpu.kernels import Launch, Program
+from polyshard.backends.cpu.values import Buffers
 from polyshard.core.backend import Array, Tensor
 
 Step: TypeAlias = "Launch | Callable[[], object]"
@@ -18,7 +19,7 @@ Step: TypeAlias = "Launch | Callable[[], object]"
 class Replay:
     """A function that copies its inputs to their places, and runs `steps` on them.
 
-    Launches hold addresses only, so `memory` keeps alive all that they point to.
+    Launches hold addresses only, so `operands` keeps alive all that they point to.
     """
 
     def __init__(
@@ -27,29 +28,33 @@ class Replay:
         inputs: Sequence[Array],
         steps: Sequence[Step],
         outputs: Sequence[Tensor],
-        memory: object,
+        buffers: Buffers,
+        operands: object,
     ) -> None:
-        self.ops, self.inputs, self.outputs, self.memory = ops, inputs, outputs, memory
+        self.ops, self.inputs, self.outputs = ops, inputs, outputs
+        self.buffers, self.operands = buffers, operands
         self.calls: list[Callable[[], object]] = []
         for is_python, run in itertools.groupby(steps, callable):
             group: list[Any] = list(run)
             self.calls += group if is_python else [partial(_run, ops, Program(group))]
 
     def __call__(self, *inputs: Array | Tensor) -> Sequence[Tensor]:
-        ops = self.ops
+        with self.buffers.in_use, self.ops.no_grad(), np.errstate(all="ignore"):
+            self._receive(inputs)
+            self.ops.finish_queued_work()
+            for call in self.calls:
+                call()
+        return self.outputs
+
+    def _receive(self, inputs: Sequence[Array | Tensor]) -> None:
         for place, given in zip(self.inputs, inputs, strict=True):
-            values = given if isinstance(given, np.ndarray) else ops.memory(given)
+            values = given if isinstance(given, np.ndarray) else self.ops.memory(given)
             if (values.shape, values.dtype) != (place.shape, place.dtype):
                 raise ValueError(
                     f"a step was captured for {place.dtype} of shape {place.shape}, and is given "
                     f"{values.dtype} of shape {values.shape}"
                 )
             place[...] = values
-        ops.finish_queued_work()
-        with ops.no_grad(), np.errstate(all="ignore"):
-            for call in self.calls:
-                call()
-        return self.outputs
 
 
 def _run(ops: Any, program: Program) -> None:

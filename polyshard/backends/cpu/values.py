@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
+from weakref import WeakSet
 
 import numpy as np
 
@@ -16,11 +18,22 @@ _ALIGNMENT = 64  # bytes, of a cache line
 
 
 class Buffers:
-    """A step's memory. Reusing that of dead values keeps the activations in the cache."""
+    """The memory of steps. Reusing that of dead values keeps the activations in the cache.
+
+    It holds nothing from one replay to the next, so all replays share it, and take turns.
+    """
+
+    _shared: ClassVar[WeakSet[Buffers]] = WeakSet()  # one, for as long as a replay lives
 
     def __init__(self) -> None:
         self.free: dict[int, list[Array]] = defaultdict(list)  # by size
         self.bytes = 0
+        self.in_use = threading.Lock()
+
+    @classmethod
+    def shared(cls) -> Buffers:
+        cls._shared.add(buffers := next(iter(cls._shared), None) or cls())
+        return buffers
 
     def lease(self, shape: Sequence[int], dtype: np.dtype[Any]) -> tuple[Array, _Lease]:
         """Return a dense array, and an object during whose life no other array overlaps it."""
@@ -29,7 +42,7 @@ class Buffers:
         if self.free[size]:
             buffer = self.free[size].pop()
         else:
-            buffer = np.zeros(size + _ALIGNMENT, np.uint8)
+            buffer = np.empty(size + _ALIGNMENT, np.uint8)
             buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :]
             self.bytes += size
         return np.ndarray(shape, dtype, buffer), _Lease(buffer, self.free[size])

@@ -70,7 +70,7 @@ class PickKernels(NoiseKernels):
         """Return each row's `count` largest values in fp32, the largest first."""
         if self.on_gpu:
             return self.sort(self.widen(x))[:, :count]
-        return self.tensor(np.stack([_top_of_row(row, count) for row in self.numpy(x)]))
+        return self.tensor(top_of_rows(self.numpy(x), count))
 
     @kernel(_check_gumbel_max)
     def gumbel_max(
@@ -105,6 +105,11 @@ class PickKernels(NoiseKernels):
     @cached_property
     def _hash_constants(self) -> list[Tensor]:
         return [self.tensor(number) for number in addressed.device_constants()]
+
+
+def top_of_rows(x: Array, count: int) -> Array:
+    """Compute `top_values` on the host."""
+    return np.stack([_top_of_row(row, count) for row in x])
 
 
 def _top_of_row(row: Array, count: int) -> Array:
