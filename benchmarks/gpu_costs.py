@@ -84,7 +84,7 @@ def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
 
     The call is for the last chunk of 8 prompts of 8,192 tokens.
     """
-    sequences = Sequences((512,) * 8, (8192,) * 8, slots=tuple(range(8)), capacity=8192)
+    sequences = Sequences((512,) * 8, (8192,) * 8)
     q = torch.empty(8 * 512, heads, width, dtype=dtype, device="meta")
     cache = [q.new_empty(8 * 8192, kv_heads, width) for _ in range(1 if is_latent else 2)]
     attend = without_gpu.mesh(kernels=kernels).attend

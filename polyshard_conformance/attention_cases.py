@@ -1,6 +1,6 @@
 """Random attention calls with every option, and what they should give in fp64."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,7 +22,6 @@ class Case:
     dim: int = 16
     bias: str | None = None  # "shared" by the sequences, or one for "each"
     p: float = 0.0  # the rate of dropout
-    slots: tuple | None = None
     backward: bool = True
     window: int | None = None
     softcap: float | None = None
@@ -40,10 +39,8 @@ class Case:
         top = pick(3, 20, longest)
         keys = rng.choice(rng.integers(1, top + 1, pick(1, 2, 4)), count)
         causal = pick(True, True, False)
-        cached = pick(False, False, True)
         other = rng.integers(1, keys + 1) if causal else rng.integers(1, top + 1, count)
         queries = pick(keys, keys, other, np.ones(count, int), np.full(count, keys.min()))
-        slots = pick(np.arange(count) + 1, rng.permutation(count + 2)[:count])
         return cls(
             tuple(queries.tolist()),
             tuple(keys.tolist()),
@@ -52,8 +49,7 @@ class Case:
             group=pick(1, 2, 3),
             bias=pick(None, None, "shared", "each"),
             p=pick(0.0, 0.0, 0.3),
-            slots=tuple(slots.tolist()) if cached else None,
-            backward=not cached and pick(True, True, False),
+            backward=pick(True, False),
             window=pick(None, None, 1, 2, top // 2) if causal else None,
             softcap=pick(None, None, None, 0.7),
         )
@@ -111,15 +107,6 @@ class Case:
         """Return the call, and the leaves that it was made from."""
         arrays = self.arrays()
         sequences = Sequences(self.queries, self.keys, self.causal)
-        if self.slots:
-            sequences = replace(sequences, slots=self.slots, capacity=max(self.keys) + 2)
-            for i in (1, 2):  # what is not in use is NaN
-                shape = (max(self.slots) + 2, sequences.capacity, *arrays[i].shape[1:])
-                cache = np.full(shape, np.nan, np.float32)
-                parts = np.split(arrays[i], np.cumsum(self.keys)[:-1])
-                for slot, part in zip(self.slots, parts, strict=True):
-                    cache[slot, : len(part)] = part
-                arrays[i] = cache.reshape(-1, *shape[2:])
         leaves = [leaf(ops, array) if self.backward else ops.tensor(array) for array in arrays]
         q, k, v, *bias = map(convert, leaves)
         options = {"dropout": self.dropout(), "window": self.window, "softcap": self.softcap}

@@ -42,7 +42,7 @@ def by_their_arguments():
                 left = kwargs.get("window_size_left")
                 assert kwargs.get("window_size_right") == (None if left is None else 0)
                 corner = "bottom" if args[8] else None
-                out = attend(*args[:7], corner, kwargs["scale"], kwargs["seqused_k"], left)
+                out = attend(*args[:7], corner, kwargs["scale"], None, left)
             else:
                 assert args[0].shape[2] == args[1].shape[2]
                 assert args[10] == args[0].requires_grad

@@ -31,7 +31,7 @@ def test_the_listed_blocks_and_the_mask_show_each_query_exactly_its_keys(flex):
 
     ops, full_blocks = kernel().ops, 0
     for seed in range(25):
-        case, copies = replace(Case.draw(seed, longest=600), slots=None), 1 + seed % 2
+        case, copies = Case.draw(seed, longest=600), 1 + seed % 2
         sequences = case.call(ops)[0].sequences
         mask = flex._block_mask(ops, sequences, case.window, copies, torch.device("cpu"))
         queries, keys = (torch.arange(length) for length in mask.seq_lengths)

@@ -43,8 +43,7 @@ def sdpa_calls(note, case, kernel="sdpa"):
     [
         (Case((256, 256), (256, 256)), True),
         (Case((255, 255), (255, 255)), False),
-        (Case((256,), (256,), slots=(0,), backward=False), False),
-        (Case((1, 1), (256, 256), slots=(0, 1), backward=False), False),
+        (Case((1, 1), (256, 256), backward=False), False),
         (Case((256, 512), (256, 512), bias="shared"), False),
     ],
 )
@@ -57,19 +56,21 @@ def test_only_shapes_that_recur_may_go_to_cudnn(case, may_use_cudnn):
 
 def test_keys_under_a_mask_are_never_views_of_one_head():
     """The last block of this call has one query, which would read another row of the mask."""
-    case = Case((65,), (577,), slots=(0,), backward=False)
+    case = Case((65,), (577,), backward=False)
     (strides,) = sdpa_calls(lambda qkv, _: qkv[1].stride() + qkv[2].stride(), case)
     assert 0 not in strides
 
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("kv_heads", "group"), [(2, 3), (1, 16), (2, 16)])
-@pytest.mark.parametrize(("queries", "keys"), [((9, 1, 4), (30, 12, 4)), ((6, 6, 6), (6, 6, 6))])
-def test_prefill_reads_the_cache_where_it_lies(queries, keys, kv_heads, group, causal):
+@pytest.mark.parametrize(
+    ("queries", "keys"), [((9, 1, 4), (30, 12, 4)), ((6, 6, 6), (9, 9, 9)), ((1, 1), (9, 5))]
+)
+def test_a_chunk_of_a_prompt_reads_its_keys_where_they_lie(queries, keys, kv_heads, group, causal):
     import torch
 
     kernel = as_if_on_a_gpu("torch").attend.kernels["efficient"]
-    case = Case(queries, keys, causal, kv_heads, group, slots=(0, 1, 2), backward=False)
+    case = Case(queries, keys, causal, kv_heads, group, backward=False)
     with by_their_arguments():
         assert case.check(kernel)
         call, _ = case.call(kernel.ops)
@@ -85,8 +86,8 @@ def test_prefill_reads_the_cache_where_it_lies(queries, keys, kv_heads, group, c
 
 
 @pytest.mark.parametrize("bias", [None, "each"])
-def test_sdpa_under_a_mask_does_not_copy_the_cache_for_each_head(bias):
-    case = Case((5,), (40,), bias=bias, slots=(1,), backward=False)
+def test_sdpa_under_a_mask_does_not_copy_earlier_keys_for_each_head(bias):
+    case = Case((5,), (40,), bias=bias, backward=False)
     assert sdpa_calls(lambda qkv, _: (qkv[0].shape[1], qkv[1].shape[1]), case) == [(2, 2)]
 
 

@@ -120,12 +120,12 @@ MISSING_KERNEL = {
 
 
 @pytest.mark.parametrize("name", [name for name in MISSING_KERNEL if name in BACKENDS])
-@pytest.mark.parametrize("slots", [None, (2, 0)])
-def test_calls_get_as_far_as_the_lookup_of_their_cuda_kernel(name, slots):
+@pytest.mark.parametrize("queries", [(5, 9), (1, 1)])
+def test_calls_get_as_far_as_the_lookup_of_their_cuda_kernel(name, queries):
     """By then the framework has parsed the arguments, and checked their types and shapes."""
     ops = as_if_on_a_gpu(name).backend
     half = ops.tensor(np.zeros(1, np.float16))
-    case = replace(Case((1, 1) if slots else (5, 9), (5, 9), backward=False), slots=slots)
+    case = Case(queries, (5, 9), backward=False)
     with pytest.raises(Exception, match=MISSING_KERNEL[name]):
         case.check(ops.attention_kernels()[0], lambda x: ops.cast(x, half))
     if name == "oneflow":

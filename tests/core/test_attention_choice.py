@@ -51,5 +51,5 @@ def test_every_option_of_a_call_is_a_feature():
     """Whoever adds one to a call must also keep it from the kernels that would ignore it."""
     options = {field.name for kind in (Call, Sequences) for field in fields(kind)}
     plain = {"q", "k", "v", "scale", "sequences", "queries", "keys", "causal", "staged"}
-    assert options - plain - {"slots", "capacity"} <= kernel.FEATURES.keys() <= {*Needs._fields}
+    assert options - plain <= kernel.FEATURES.keys() <= {*Needs._fields}
     assert not Kernel.features

@@ -11,11 +11,13 @@ pytestmark = pytest.mark.gpu
 
 CHOSEN = [
     Case((256, 256), (256, 256)),
-    Case((65,), (577,), slots=(0,), backward=False),  # its last block of queries has one
+    Case((65,), (577,), backward=False),  # its last block of queries has one
     Case((65,), (577,), bias="shared", backward=False),
-    Case((1, 1, 1), (150, 33, 7), slots=(2, 0, 1), backward=False),
+    Case((1, 1, 1), (150, 33, 7), backward=False),
+    Case((65, 9), (140, 9), backward=False),
+    Case((65, 9), (140, 9), kv_heads=1, group=16, backward=False),  # as in latent attention
     Case((300, 300), (300, 300), window=100),
-    Case((65, 1), (164, 100), window=100, backward=False),  # a chunk of a prompt, out of a ring
+    Case((65, 1), (164, 100), window=100, backward=False),  # a chunk of a prompt
     Case((150, 33), (150, 33), window=40, softcap=0.7),
 ]
 # FlexAttention is compiled for each variant, so it gets only the two that models send to it.

@@ -11,7 +11,6 @@ from polyshard.core.backend import Tensor
 
 class Fused(Kernel):
     name = "fused"
-    features = frozenset({"cached"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         return {

@@ -18,7 +18,7 @@ class Flash(Kernel):
     """Paddle's ragged FlashAttention. It serves dense batches too: the dense call has no scale."""
 
     name = "flash"
-    features = frozenset({"backward", "dropout", "cached"})
+    features = frozenset({"backward", "dropout"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         return flash_limits(self.ops, needs)
@@ -29,8 +29,9 @@ class Flash(Kernel):
             paddle.seed(call.dropout.native_seed)
         out, _ = flash_attn_unpadded(
             call.q,
-            *call.packed_keys(self.ops),
-            *self._edges(call),
+            call.k,
+            call.v,
+            *call.bounds(self.ops),
             max(sequences.queries),
             max(sequences.keys),
             scale=call.scale,
@@ -38,10 +39,3 @@ class Flash(Kernel):
             causal=sequences.needs_mask,
         )
         return out
-
-    def _edges(self, call: Call) -> list[Tensor]:
-        """Return the cumulative lengths of the queries, and those of the packed keys."""
-        queries, keys, key_counts = call.bounds(self.ops)
-        if call.sequences.slots is not None:  # the keys have been taken out of their cache
-            keys = paddle.concat([queries[:1], key_counts.cumsum(0).astype("int32")])
-        return [queries, keys]

@@ -12,7 +12,6 @@ from polyshard.backends.torch.kernels import CausalAttention, WindowAttention
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
 from polyshard.core.backend import Tensor
-from polyshard.core.joining import joined
 from polyshard.core.random.dropout_masks import AttentionDropout
 
 
@@ -20,7 +19,7 @@ class SDPA(Kernel):
     """PyTorch's own attention, with hand-written routes for windows and causal masks on a CPU."""
 
     name = "sdpa"
-    features = frozenset({"backward", "bias", "dropout", "cached", "offset_causal", "window"})
+    features = frozenset({"backward", "bias", "dropout", "offset_causal", "window"})
     # The engines allowed on a GPU. cuDNN is left out: it plans each new shape for half a second.
     engines: ClassVar[list[Any]] = [
         SDPBackend.FLASH_ATTENTION,
@@ -41,29 +40,9 @@ class SDPA(Kernel):
         }
 
     def __call__(self, call: Call) -> Tensor:
-        sequences = call.sequences
-        slots = sequences.slots
-        tokens, _, dim = call.q.shape
-        if call.window:  # traced, its loop would be unrolled for each length
-            return self.ops.uncompiled(super().__call__)(call)
-        if not slots or tokens > len(slots) or call.bias is not None or call.dropout:
-            return super().__call__(call)
-        # This is a decoding step. Its time goes into calls, so it makes as few as it can.
-        kv_heads = call.k.shape[1]
-        outputs = []
-        first = 0
-        strides = sequences.capacity * kv_heads * dim, dim, kv_heads * dim, 1  # a cache is dense
-        for count, _, keys in sequences.runs():
-            view = (count, kv_heads, keys, dim), strides, slots[first] * strides[0]
-            q = call.q if count == tokens else call.q[first : first + count]
-            qkv = (
-                q.reshape(count, kv_heads, -1, dim),
-                call.k.as_strided(*view),
-                call.v.as_strided(*view),
-            )
-            outputs.append(self._attend(*qkv, scale=call.scale))
-            first += count
-        return joined(self.ops, outputs, 0).reshape(call.q.shape)
+        # Traced, a window's loop would be unrolled for each length.
+        attend = super().__call__
+        return (self.ops.uncompiled(attend) if call.window else attend)(call)
 
     def dense(self, call: Dense) -> Tensor:
         batch, queries, heads, dim = call.q.shape
@@ -86,7 +65,7 @@ class SDPA(Kernel):
         # to torch 2.11, a last block of one query then silently attends to the wrong keys.
         must_ungroup = group > 1 and not self._takes_groups(q, mask)
         if (queries == 1 and mask is None) or (must_ungroup and queries < keys):
-            # A group's heads become rows, and read their keys, which may be a whole cache, once.
+            # A group's heads become rows, and read their keys, which may be many, once.
             q = q.reshape(batch, kv_heads, group * queries, dim)
             mask = None if mask is None else _with_heads_as_rows(mask, kv_heads, group, queries)
         elif must_ungroup:
@@ -126,7 +105,7 @@ class CuDNN(SDPA):
         return {
             "needs a GPU of compute capability 9.0 or more": self.ops.capability < (9, 0),
             **flash_limits(self.ops, needs),
-            f"needs no cache, and one length that is a multiple of {TILE}": not needs.regular,
+            f"needs one length that is a multiple of {TILE}": not needs.regular,
         }
 
 

@@ -21,8 +21,7 @@ class Bounds(NamedTuple):
     """Sequences as FlashAttention's ragged kernels take them, in int32."""
 
     queries: Array  # the row at which each begins, and then the number of rows
-    keys: Array  # likewise, but in a cache a sequence may end before the next one begins
-    key_counts: Array
+    keys: Array
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,6 @@ class Sequences:
     queries: tuple[int, ...]
     keys: tuple[int, ...]
     causal: bool = True
-    # In a cache, sequence i's keys begin at row slots[i] * capacity, and the rest of its slot is
-    # never read. Otherwise keys lie end to end, as queries always do.
-    slots: tuple[int, ...] | None = None
-    capacity: int = 0
     staged: Bounds | None = field(default=None, compare=False)  # if they are on the device
 
     @property
@@ -62,22 +57,18 @@ class Sequences:
         return sum(triangle(k) - triangle(k - q) if self.causal else q * k for q, k in shapes)
 
     def runs(self) -> list[tuple[int, int, int]]:
-        """Return (count, queries, keys) for each run of one shape in consecutive slots."""
+        """Return (count, queries, keys) for each run of neighbours of one shape."""
         # A loop, since a tracing compiler cannot follow `groupby` over lengths that are symbols.
         runs: list[tuple[int, int, int]] = []
         for i, (n_q, n_k) in enumerate(zip(self.queries, self.keys, strict=True)):
-            follows = i > 0 and (self.slots is None or self.slots[i] == self.slots[i - 1] + 1)
-            is_same = follows and n_q == self.queries[i - 1] and n_k == self.keys[i - 1]
+            is_same = i > 0 and n_q == self.queries[i - 1] and n_k == self.keys[i - 1]
             runs.append((runs.pop()[0] + 1 if is_same else 1, n_q, n_k))
         return runs
 
     def bounds(self) -> Bounds:
         if self.staged:
             return self.staged
-        queries, keys = (np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys))
-        if self.slots:
-            keys = np.array([*self.slots, max(self.slots) + 1], np.int32) * np.int32(self.capacity)
-        return Bounds(queries, keys, np.array(self.keys, np.int32))
+        return Bounds(*(np.cumsum([0, *n], dtype=np.int32) for n in (self.queries, self.keys)))
 
     def over(self, source: Sequences) -> Sequences:
         """Return the sequences in which these queries see all keys of their own in `source`."""
@@ -106,17 +97,12 @@ class Call:
 
     def runs(self, ops: Backend) -> Iterator[Dense]:
         """Yield a dense call for each run of sequences of one shape."""
-        sequences, slots, runs = self.sequences, self.sequences.slots, self.sequences.runs()
+        sequences, runs = self.sequences, self.sequences.runs()
         qs = _batches(ops, self.q, [(count, n_q) for count, n_q, _ in runs])
-        if not slots:
-            ks, vs = (_batches(ops, x, [(n, n_k) for n, _, n_k in runs]) for x in (self.k, self.v))
+        ks, vs = (_batches(ops, x, [(n, n_k) for n, _, n_k in runs]) for x in (self.k, self.v))
 
         first = q_start = k_start = 0
         for i, (count, n_q, n_k) in enumerate(runs):
-            if slots:
-                k, v = (self._cached(x, slots[first], count, n_k) for x in (self.k, self.v))
-            else:
-                k, v = ks[i], vs[i]
             bias = self.bias
             if bias is not None:
                 rows = slice(first, first + count) if bias.shape[0] > 1 else slice(0, 1)
@@ -127,27 +113,14 @@ class Call:
             )
             window = self.window if self.window and n_k > self.window else None
             causal = sequences.causal if n_q > 1 or window else False  # a constant, if traced
-            yield Dense(qs[i], k, v, causal, self.scale, bias, dropout, window, self.softcap)
+            yield Dense(
+                qs[i], ks[i], vs[i], causal, self.scale, bias, dropout, window, self.softcap
+            )
             first, q_start, k_start = first + count, q_stop, k_stop
 
     def bounds(self, ops: Backend) -> list[Tensor]:
         """Return the sequences' `Bounds`, on the device."""
         return [on_device(ops, array, self.q) for array in self.sequences.bounds()]
-
-    def packed_keys(self, ops: Backend) -> tuple[Tensor, Tensor]:
-        """Return `k` and `v` end to end, even if they are in a cache."""
-        if self.sequences.slots is None:
-            return self.k, self.v
-        starts = [slot * self.sequences.capacity for slot in self.sequences.slots]
-        spans = list(zip(starts, self.sequences.keys, strict=True))
-        k, v = (ops.concat([x[at : at + n] for at, n in spans], 0) for x in (self.k, self.v))
-        return k, v
-
-    def _cached(self, x: Tensor, slot: int, count: int, length: int) -> Tensor:
-        capacity = self.sequences.capacity
-        rows = length if count == 1 else count * capacity  # where slices copy, copy less
-        held = x[slot * capacity : slot * capacity + rows].reshape([count, -1, *x.shape[1:]])
-        return held[:, :length]
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ FEATURES = {
     "bias": "a bias",
     "dropout": "dropout",
     "portable_dropout": "portable dropout",
-    "cached": "a KV cache",
     "offset_causal": "fewer queries than keys, if causal",
     "window": "a sliding window",
     "softcap": "a cap on the scores",
@@ -29,12 +28,11 @@ class Needs(NamedTuple):
 
     dtype: str  # such as "bfloat16"
     head_dim: int
-    regular: bool  # of a shape that recurs: no cache, and one length in whole tiles
+    regular: bool  # of a shape that recurs: one length in whole tiles
     backward: bool
     bias: bool
     dropout: bool
     portable_dropout: bool
-    cached: bool
     offset_causal: bool  # a causal mask over fewer queries than keys
     window: bool
     softcap: bool
@@ -51,9 +49,8 @@ class Needs(NamedTuple):
             bias=call.bias is not None,
             dropout=call.dropout is not None,
             portable_dropout=call.dropout is not None and call.dropout.native_seed is None,
-            cached=sequences.slots is not None,
             offset_causal=sequences.is_offset_causal,
-            regular=sequences.slots is None and _is_regular(sequences.queries + sequences.keys),
+            regular=_is_regular(sequences.queries + sequences.keys),
             window=call.window is not None,
             softcap=call.softcap is not None,
             lse=lse,

@@ -225,7 +225,7 @@ class Batch:
         extras = {name: next(sent) for name in self.packed.extras}
         sequences = self.sequences
         if ops.on_gpu:
-            sequences = replace(sequences, staged=Bounds(next(sent), next(sent), next(sent)))
+            sequences = replace(sequences, staged=Bounds(next(sent), next(sent)))
         source = self.source._with_arrays(ops, sent) if self.source else None
         packed = replace(self.packed, indices=indices, extras=extras)
         return replace(self, packed=packed, sequences=sequences, source=source)

@@ -29,9 +29,8 @@ OPTIONS: list[dict[str, Any]] = [{}, {"window": 100}, {"softcap": 2.0}, {"dropou
 ATTENTION = [
     Sequences((TILE, TILE), (TILE, TILE)),
     Sequences((150, 33, 7), (150, 33, 7)),
-    Sequences((1, 1, 1), (150, 33, 7), slots=(2, 0, 1), capacity=160),  # decoding
-    Sequences((65, 9), (140, 9), slots=(0, 1), capacity=160),  # a later chunk of a prompt
-    Sequences((65,), (577,), slots=(0,), capacity=600),
+    Sequences((65, 9), (140, 9)),  # a later chunk of a prompt
+    Sequences((65,), (577,)),
 ]
 
 
@@ -39,11 +38,11 @@ def _attention(
     kernel: Kernel, sequences: Sequences, options: dict[str, Any], new: Inputs
 ) -> Sequence[Tensor]:
     """Return one call's output and gradients, or nothing if the kernel refuses the call."""
-    make = new if sequences.slots else new.leaf  # a call that reads a cache has no gradients
-    keys = len(sequences.slots) * sequences.capacity if sequences.slots else sum(sequences.keys)
+    # As in prefill, a call with fewer queries than keys has no gradients.
+    make = new.leaf if sequences.queries == sequences.keys else new
     q = make(sum(sequences.queries), 4, 64)  # [tokens, heads, head size]
-    k = make(keys, 2, 64)
-    v = make(keys, 2, 64)
+    k = make(sum(sequences.keys), 2, 64)
+    v = make(sum(sequences.keys), 2, 64)
     if "dropout" in options:  # portable, so that both kernels have the same mask
         rows = addressed.splitmix64(0, np.arange(4 * q.shape[0])).reshape(-1, 4)
         columns = addressed.splitmix64(1, np.arange(sum(sequences.keys)))
