@@ -1,6 +1,7 @@
 """The sampler, against a statement of its rule in NumPy and against transformers' filters."""
 
 import copy
+import itertools
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -139,6 +140,20 @@ def test_top_p_over_a_large_vocabulary_follows_the_rule(ops):
     for each in (options, options | {"top_k": 50}):
         expected = [by_the_rule(row, i, **each) for i, row in enumerate(logits)]
         assert picked(ops, logits, **each)[:, 0].tolist() == expected
+
+
+def test_a_captured_pick_equals_the_plain_one(ops):
+    spec = SimpleNamespace(vocab_size=301, end_tokens=[])
+    stored = {"repetition_penalty": 1.5, "suppress_tokens": [1, 2], "forced_eos_token_id": 4}
+    for options, penalties in itertools.product(RULES, [{}, stored]):
+        settings = Generation(**options, logprobs=True).with_stored(penalties, spec)
+        sampler = Sampler(ops, settings, spec)
+        first = [random(6, 301), *sampler.inputs([Draw(0)], 6)]
+        replay = ops.capture(lambda *xs, pick=sampler.pick: [pick(*xs)], first, [])
+        draws = [Draw(row, list(range(3 * row + 1)), limit=8) for row in range(5)]
+        inputs = [np.round(random(6, 301, seed=1) * 4) / 4, *sampler.inputs(draws, 6)]
+        expected = ops.numpy(sampler.pick(*map(ops.tensor, inputs)))
+        assert ops.numpy(replay(*inputs)[0]) == pytest.approx(expected, abs=1e-5), options
 
 
 RELEASED = [  # what an earlier release generated
