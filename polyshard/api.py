@@ -3,7 +3,7 @@
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear, VocabParallelEmbedding
 from polyshard.core.nn.loss import ParallelCrossEntropy
 from polyshard.core.parallel.mesh import init
-from polyshard.generation.decoding import generate
+from polyshard.generation.calls import generate, sample
 from polyshard.interop.custom_loop import clip_grad_norm, forward_backward
 from polyshard.interop.state_dict import gather_state_dict, load_state_dict
 from polyshard.interop.transformers_models import patch, shard, unpatch
@@ -23,8 +23,8 @@ from polyshard.weights.loading import load, load_tokenizer
 
 # fmt: off
 __all__ = [  # noqa: RUF022
-    "init", "build", "load", "save", "load_tokenizer", "generate", "add_lora", "log_probs",
-    "train", "StopTraining", "evaluate", "export", "Trainer", "traceable",
+    "init", "build", "load", "save", "load_tokenizer", "generate", "sample", "add_lora",
+    "log_probs", "train", "StopTraining", "evaluate", "export", "Trainer", "traceable",
     "forward_backward", "clip_grad_norm", "gather_state_dict", "load_state_dict",
     "ColumnParallelLinear", "RowParallelLinear", "VocabParallelEmbedding", "ParallelCrossEntropy",
     "shard", "patch", "unpatch",

@@ -8,7 +8,8 @@ import os
 import re
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 from rich import progress
@@ -95,6 +96,16 @@ class Progress(ExitStack):
         self.task = self.bar.add_task("", total=total, completed=done)
         if stderr.is_terminal:
             self.enter_context(self.bar)
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Take the bar off the terminal while standard output is written to it."""
+        is_shared = stderr.is_terminal and sys.stdout.isatty()
+        if is_shared:
+            self.bar.stop()
+        yield
+        if is_shared:
+            self.bar.start()
 
     def show(self, done: int, text: str) -> None:
         now = time.monotonic()

@@ -1,11 +1,9 @@
 import json
-import re
 from typing import Annotated
 
 from typer import Option
 
 from polyshard.cli import options
-from polyshard.core.errors import InputError
 
 _FORMATS = {
     "perplexity": "perplexity {:,.2f}",
@@ -26,13 +24,11 @@ def evaluate(
     seq_len: Annotated[int | None, Option(help="[default: as in train]")] = None,
     pack: Annotated[bool | None, Option(help="[default: as in train]", show_default=False)] = None,
     overlong: Annotated[str | None, Option(help="truncate, drop or error.")] = None,
-    column: Annotated[list[str] | None, Option(help="Such as text=body, or source=1.")] = None,
+    column: options.Column = None,
     micro_batch_size: Annotated[int, Option(help="Samples in one pass.")] = 4,
     tokenizer: options.Tokenizer = None,
-    chat_template: Annotated[str | None, Option(help="A file, or a model that has one.")] = None,
-    split_special_tokens: Annotated[
-        bool, Option("--split-special-tokens", help="Read typed special tokens as text.")
-    ] = False,
+    chat_template: options.ChatTemplate = None,
+    split_special_tokens: options.SplitSpecialTokens = False,
     objective: Annotated[
         str | None, Option(help="[default: the run's, if the rows suit it]")
     ] = None,
@@ -54,10 +50,6 @@ def evaluate(
     from polyshard.core.job import Job
     from polyshard.training import evaluation
 
-    columns: dict[str, str | int] = {}
-    for text in column or ():
-        role, _, name = text.partition("=")
-        columns[role] = int(name) if name.isdecimal() else name
     request = evaluation.Request.parse(
         {
             "model": model,
@@ -69,7 +61,7 @@ def evaluate(
                 "seq_len": seq_len,
                 "pack": pack,
                 "overlong": overlong,
-                "columns": columns,
+                "columns": options.columns_of(column),
                 "tokenizer": tokenizer,
                 "chat_template": chat_template,
                 "split_special_tokens": split_special_tokens,
@@ -83,19 +75,8 @@ def evaluate(
         }
         | {"tp": tp, "pp": pp, "dp": dp, "cp": cp, "ep": ep}
     )
-    try:
+    with options.advice_in_flags():
         result = evaluation.start(request)
-    except InputError as error:
-        raise InputError(_with_flags(str(error))) from None
     if Job.current().rank == 0:
         texts = (_FORMATS.get(name, f"{name} {{:.4f}}").format(x) for name, x in result.items())
         print(json.dumps(result) if as_json else ", ".join(texts), flush=True)
-
-
-def _with_flags(message: str) -> str:
-    """Replace the keys of [data] in the data reader's advice with this command's flags."""
-    message = re.sub(r'\bdata\.columns\.(\w+)="(\w*)"', r"--column \1=\2", message)
-    keys = (
-        r"(?<![\w/.-])data\.(seq_len|pack|overlong|tokenizer|chat_template|split_special_tokens)\b"
-    )
-    return re.sub(keys, lambda found: "--" + found[1].replace("_", "-"), message)

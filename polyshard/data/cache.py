@@ -22,7 +22,7 @@ from polyshard.data.files import extension, megatron_sibling
 from polyshard.data.formats.megatron import mapped_ids
 from polyshard.data.formats.text import open_file
 from polyshard.data.spliced import Spliced
-from polyshard.data.tally import place
+from polyshard.data.tally import place, remarks
 from polyshard.data.token_rows import Document
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.traits import traits_of
@@ -65,10 +65,7 @@ class Tokens:
         bits = np.frombuffer(bytes.fromhex(summary["predicted"]), np.uint8)
         self.predicted = np.flatnonzero(np.unpackbits(bits))  # each id that is a target somewhere
         self.columns: dict[str, bool] = summary["columns"]
-        self.notes: list[str] = []
-        for what, (count, file, line, example) in summary["notes"].items():
-            first = f"the first {example}" if example else "the first"
-            self.notes.append(f"{count:,} {what}, {first} at {place(files[file], line)}")
+        self.notes = remarks(summary["notes"], files)
 
         def mapped(name: str, kind: str = "") -> Array:
             path = folder / name

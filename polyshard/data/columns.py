@@ -18,6 +18,7 @@ from polyshard.data.layouts import (
     NAMES,
     PAIR,
     PAIRS,
+    PROMPTS,
     RANKED,
     SHARED,
     WHOLE_ANSWERS,
@@ -61,7 +62,7 @@ class Columns:
         self.tally = tally
         self.layouts = layouts
         self.extra = extra
-        self.is_paired = WHOLE_ANSWERS in layouts
+        self.is_paired = WHOLE_ANSWERS in layouts and layouts is not PROMPTS
         self._class_names: dict[str, list[str]] = {}
         self._taken = set(renames)
         self.names = self._all_of(layouts)
@@ -135,6 +136,11 @@ class Columns:
                 f"{NEEDS_PAIRS}; add what is missing, or rename a column, as with "
                 f'data.columns.{absent[0]}="NAME"'
             )
+        if self.layouts is PROMPTS:
+            return (
+                "has no prompt, messages, instruction, text or input_ids (it has "
+                f'{brief(list(found))}); rename a column, as with data.columns.prompt="NAME"'
+            )
         kinds = ", ".join(" and ".join(layout.columns) for layout in self.layouts)
         return (
             f"has none of these columns filled in: {kinds} (it has {brief(list(found))}); "
@@ -143,6 +149,8 @@ class Columns:
 
     def check_objective(self, found: Sequence[str]) -> None:
         """Refuse columns that only another objective reads."""
+        if self.layouts is PROMPTS:
+            return
         names = [self.rename(key) for key in found]
         if not self.is_paired:
             is_pair = any(layout is not RANKED for layout in _matching_layouts(PAIRS, names))
@@ -184,7 +192,7 @@ class Columns:
 
     def _with_original_kind(self, layout: Layout, plan: Mapping[str, str]) -> Layout:
         """Keep instruction pairs that kind even if data.columns gives them TRL's column names."""
-        if self.is_paired and layout.prompt == "prompt":
+        if layout.answers == PAIR and layout.prompt == "prompt":
             own = _matching_layouts(PAIRS, [plain_name(plan[name]) for name in layout.columns])
             if own and own[0].kind is Kind.INSTRUCTION:
                 return layout._replace(kind=Kind.INSTRUCTION)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -19,10 +18,8 @@ from polyshard.data.columns import LAYOUT, NEEDS_PAIRS, Columns, OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.extras import Extras
 from polyshard.data.files import extension
-from polyshard.data.formats.arrow import arrow_rows
-from polyshard.data.formats.json_rows import json_rows
 from polyshard.data.formats.megatron import megatron_blocks
-from polyshard.data.formats.tables import table_rows
+from polyshard.data.formats.readers import READERS, refuse_rows_as_text
 from polyshard.data.formats.text import TextFile, open_file
 from polyshard.data.labels import SINGLE, Label, LabelCoder, LabelSurvey, label_of
 from polyshard.data.layouts import BESIDE_LABELLED, COMPARISONS, EXAMPLES, PAIRS, Kind, Layout
@@ -33,7 +30,7 @@ from polyshard.data.rows.examples import EMPTY, example_of
 from polyshard.data.rows.forms import Dialogue, Text, read_dialogue, read_text
 from polyshard.data.rows.framing import Framing, PendingRow
 from polyshard.data.rows.pairs import prepare_pair
-from polyshard.data.rows.survey import ChatEvidence, chat_evidence, chat_layouts
+from polyshard.data.rows.survey import chat_layouts, is_chat_alone
 from polyshard.data.rows.whole import prepare_comparison, prepare_labelled, truncation_note
 from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located, place
@@ -49,14 +46,8 @@ from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.traits import traits_of
 from polyshard.tokenization.tokenizer import Tokenizer
 
-_READERS = dict.fromkeys([".jsonl", ".ndjson", ".json"], json_rows)
-_READERS |= dict.fromkeys([".csv", ".tsv"], table_rows)
-_READERS |= dict.fromkeys([".parquet", ".arrow", ".feather"], arrow_rows)
 _LAYOUTS = dict.fromkeys(Rows, EXAMPLES) | {Rows.PAIRS: PAIRS, Rows.COMPARISONS: COMPARISONS}
 _BATCH = 1 << 19  # characters tokenised at a time
-_LOOKS_LIKE_ROWS = re.compile(
-    r'[\s\[]*\{[^\n]{0,999}"(input_ids|messages|conversations|instruction|prompt|text|source)"\s*:'
-)
 
 
 @dataclass
@@ -78,8 +69,8 @@ class Encoder:
     def documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:
         """Yield the file's documents, each with its line or row."""
         kind = extension(file.path)
-        if kind in _READERS:
-            found = self._rows(file.path, _READERS[kind](file, self._columns(self.tally)))
+        if kind in READERS:
+            found = self._rows(file.path, READERS[kind](file, self._columns(self.tally)))
         else:
             self._check_needs_no_columns(file.path)
             found = self._without_rows(file)
@@ -119,10 +110,10 @@ class Encoder:
 
         def labels() -> Iterator[tuple[str, Label]]:
             for path in files:
-                if extension(path) not in _READERS:
+                if extension(path) not in READERS:
                     self._check_needs_no_columns(path)
                 with open_file(path) as file:
-                    for number, row in _READERS[extension(path)](file, self._columns(Tally())):
+                    for number, row in READERS[extension(path)](file, self._columns(Tally())):
                         with located(path, number):
                             label = label_of(row)
                         yield place(path, number), label
@@ -242,8 +233,7 @@ class Encoder:
         first = next(chunks, "")
         with located(file.path, 0):
             typed = self._typed
-            if _LOOKS_LIKE_ROWS.match(first):
-                raise InputError("seems to hold rows of JSON; give its name the extension .jsonl")
+            refuse_rows_as_text(first)
         texts = typed.checked_stream(itertools.chain([first], chunks))
         return self._long_text(texts, ended=not self.lone_file)
 
@@ -317,7 +307,7 @@ class Encoder:
                 return PendingRow((), lambda: documents)
             self._check_takes_text()
             cells = cells_of(row)
-            is_chat = self._is_chat(cells)
+            is_chat = is_chat_alone(cells, self.spec, self._tokenizer)
         if is_chat is None:  # an error in the survey is another row's, and has that row's place
             is_chat = cells.layout in self._chat_layouts(path)
         with located(path, number):
@@ -336,13 +326,8 @@ class Encoder:
     def _from_cells(
         self, cells: Cells, row: Row, number: int, *, is_chat: bool
     ) -> PendingRow | None:
-        checked = partial(self._typed.checked, number=number)
         note = partial(self.tally.note, number)
-        cells = cells._replace(
-            prompt=checked(cells.prompt),
-            answers=checked(cells.answers),
-            shared=checked(cells.shared),
-        )
+        cells = self._typed.checked_cells(cells, number)
         form: Text | Dialogue
         if is_chat:
             form = read_dialogue(cells, note)
@@ -350,30 +335,15 @@ class Encoder:
         else:
             form = read_text(cells, note, has_encoder=self._has_encoder)
         if self.rows is Rows.LABELLED:
-            second = row.get("text_pair")
-            second = None if second in (None, "") else checked(text_of("text_pair", second))
+            second = None
+            if row.get("text_pair") not in (None, ""):
+                second = self._typed.checked(text_of("text_pair", row["text_pair"]), number)
             return prepare_labelled(form, second, self._framing, note, self.limit)
         if self.rows is Rows.COMPARISONS:
             return prepare_comparison(form, self._framing)
         if self.rows is Rows.PAIRS:
             return prepare_pair(form, self._framing, note)
         return example_of(form, self._framing, note)
-
-    def _is_chat(self, cells: Cells) -> bool | None:
-        """Return whether the row is a chat, or None if that depends on the other rows."""
-        if cells.layout.kind is Kind.DOCUMENT:
-            return False
-        if isinstance(self.spec, EncoderDecoderSpec):
-            if cells.has_turns:
-                raise InputError(
-                    f"has messages, which a {self.spec.model_type} cannot learn from; give source "
-                    "and target, or prompt, chosen and rejected as text"
-                )
-            return False
-        is_chat = chat_evidence(cells) is ChatEvidence.CHAT
-        if not self._tokenizer.chat.templates:
-            return is_chat and cells.has_turns  # rendering it then reports the missing template
-        return True if is_chat else None
 
     def _chat_layouts(self, path: Path) -> set[Layout]:
         """Return the layouts whose rows are chats. All shards are surveyed for that, once."""
@@ -384,7 +354,7 @@ class Encoder:
 
     def _survey_rows(self, path: Path) -> Iterator[Cells]:
         """Yield a file's rows, in a pass apart from the one that tokenises and counts them."""
-        if (read := _READERS.get(extension(path))) is None:
+        if (read := READERS.get(extension(path))) is None:
             return
         with open_file(path) as file:
             for number, row in read(file, self._columns(Tally())):
@@ -392,7 +362,3 @@ class Encoder:
                     with located(path, number):
                         cells = cells_of(row)
                     yield cells
-
-
-def is_plain_text(path: Path) -> bool:
-    return extension(path) not in (".bin", *_READERS)

@@ -33,7 +33,7 @@ class Layout(NamedTuple):
     """The names of a row's prompt and answer columns, and the kind of content in them."""
 
     prompt: str | None  # None if each answer includes its prompt
-    answers: tuple[str, ...]
+    answers: tuple[str, ...]  # none if the row is only a prompt
     kind: Kind
 
     @property
@@ -53,16 +53,20 @@ class Layout(NamedTuple):
         """Columns that are never learned from, but can show that a row is being misread."""
         if self.answers == PAIR:
             return LIKELY_PROMPTS
+        if self in DOUBTFUL_PROMPTS:
+            return ("prompt", "text", *LIKELY_PROMPTS)
         return PAIR if self.kind is Kind.TURNS else ()
 
 
+IDS = Layout(None, ("input_ids",), Kind.IDS)
+DOCUMENT = Layout(None, ("text",), Kind.DOCUMENT)
 # A row has the first layout whose columns it fills, in the table that its objective reads.
 EXAMPLES = (
-    Layout(None, ("input_ids",), Kind.IDS),
+    IDS,
     Layout(None, ("messages",), Kind.TURNS),  # OpenAI, TRL and ms-swift
     Layout("prompt", ("completion",), Kind.CONTINUATION),  # TRL
     Layout("source", ("target",), Kind.CONTINUATION),
-    Layout(None, ("text",), Kind.DOCUMENT),
+    DOCUMENT,
     Layout(None, ("conversations",), Kind.TURNS),  # ShareGPT
     Layout(None, ("conversation",), Kind.TURNS),
     Layout("instruction", ("output",), Kind.INSTRUCTION),  # Alpaca
@@ -88,6 +92,18 @@ PAIRS = (
 )
 # TRL's RewardTrainer also takes each whole document as token ids.
 COMPARISONS = (Layout(None, ("chosen_ids", "rejected_ids"), Kind.IDS), *PAIRS)
+# Without an answer beside them, these columns may as well say where a row is from, or add to it.
+DOUBTFUL_PROMPTS = (Layout("source", (), Kind.CONTINUATION), Layout("input", (), Kind.INSTRUCTION))
+# Generation reads every row. A text comes after the prompts, since beside one it holds the answer.
+PROMPTS = (
+    *(layout for layout in COMPARISONS if layout is not RANKED),
+    *(layout for layout in EXAMPLES if layout is not DOCUMENT),
+    Layout("prompt", (), Kind.CONTINUATION),
+    Layout("instruction", (), Kind.INSTRUCTION),
+    Layout("query", (), Kind.INSTRUCTION),
+    DOCUMENT,
+    *DOUBTFUL_PROMPTS,
+)
 LABEL_COLUMNS = ("label", "labels")  # the first that is filled has a row's label
 BESIDE_LABELLED = (*LABEL_COLUMNS, "text_pair")
 

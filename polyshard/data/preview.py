@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.batch.sample import IGNORE, LABELS, Sample
-from polyshard.data.cache import Tokens
 from polyshard.data.columns import brief
-from polyshard.data.documents import is_plain_text
 from polyshard.data.files import Files
+from polyshard.data.formats.readers import is_plain_text
 from polyshard.tokenization.tokenizer import Tokenizer
 
 _NAMED = 12  # files or columns in a list
 _SEGMENTS, _CHARACTERS = 12, 300  # of a sample, and of each of its segments
 
 
-def inventory(files: Files, tokens: Tokens) -> list[str]:
+def inventory(files: Files, columns: Mapping[str, bool]) -> list[str]:
     """Return the lines that list the files and columns that are used and ignored."""
-    used = [repr(name) for name, is_used in tokens.columns.items() if is_used]
-    ignored = [repr(name) for name, is_used in tokens.columns.items() if not is_used]
+    used = [repr(name) for name, is_used in columns.items() if is_used]
+    ignored = [repr(name) for name, is_used in columns.items() if not is_used]
     texts = [path for path in files.used if is_plain_text(path)]
     lists: dict[str, Sequence[object]] = {
         "files used": files.used,
@@ -40,6 +39,10 @@ def _listed(names: Sequence[object]) -> str:
 
 def marked_sample(sample: Sample, tokenizer: Tokenizer | None) -> str:
     return f"a sample, with its targets in \u27e6\u27e7: {_marked(sample, tokenizer)}"
+
+
+def shown_prompt(ids: Array, tokenizer: Tokenizer | None) -> str:
+    return f"the first prompt: {_shown(ids, np.zeros(len(ids), bool), tokenizer)}"
 
 
 def marked_pair(pair: Sample, tokenizer: Tokenizer | None) -> str:

@@ -133,7 +133,7 @@ class DataReader:
                 if self.rows is not Rows.EXAMPLES:
                     fix = f"give {self.rows.value} that fit in data.seq_len, or raise that"
                 raise InputError(f"{which} has nothing to predict{notes}; {fix}{more}")
-        parts[0].notes[:0] = inventory(files, tokens)
+        parts[0].notes[:0] = inventory(files, tokens.columns)
         first = parts[0].sample(0, 0)
         if self.rows.per_document:
             shown = whole_sample(first, self.tokenizer, self.spec.id2label)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from polyshard.core.errors import InputError
+from polyshard.data.rows.cells import Cells
 from polyshard.data.tally import Tally
 from polyshard.tokenization.tokenizer import BREAK, Tokenizer
 
@@ -41,6 +42,11 @@ class TypedTokens:
             if self.keep_as_text:
                 return self.pattern.sub(lambda token: token[0][0] + BREAK + token[0][1:], value)
         return value
+
+    def checked_cells(self, cells: Cells, number: int) -> Cells:
+        """Check the prompt, the answers and the shared columns of row `number`."""
+        prompt, answers, shared = self.checked([cells.prompt, cells.answers, cells.shared], number)
+        return cells._replace(prompt=prompt, answers=answers, shared=shared)
 
     def checked_stream(self, chunks: Iterable[str]) -> Iterator[str]:
         """Check one long text in pieces, which never divide a special token."""

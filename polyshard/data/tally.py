@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +39,15 @@ class Tally:
         """Record that the data has a column, and whether a row has used it."""
         if is_used or len(self.columns) < _MOST:
             self.columns[name] = self.columns.get(name, False) or is_used
+
+
+def remarks(notes: dict[str, list[Any]], files: Sequence[Path]) -> list[str]:
+    """Return a line of the summary for each of a tally's `notes` on `files`."""
+    lines = []
+    for what, (count, file, line, example) in notes.items():
+        first = f"the first {example}" if example else "the first"
+        lines.append(f"{count:,} {what}, {first} at {place(files[file], line)}")
+    return lines
 
 
 def place(path: Path, number: int) -> str:

@@ -102,6 +102,29 @@ def from_ids(row: Row, spec: Spec) -> Document:
     return Document(ids, within_documents(targets, positions), positions, given_as_ids=True)
 
 
+def prompt_from_ids(row: Row, spec: Spec) -> Array:
+    """Return the ids before the last answer of a row of ids, or all if it marks no answer.
+
+    An answer is a run of tokens that have a loss, or what the two documents of a pair do not share.
+    """
+    if "input_ids" not in row:
+        chosen, rejected = (_integers(row, name) for name in ("chosen_ids", "rejected_ids"))
+        return chosen[: common_length(chosen.tolist(), rejected.tolist())]
+    ids = _unpadded_ids(row, "input_ids")
+    if isinstance(spec, EncoderDecoderSpec):
+        return ids
+    positions = _given_positions(row, len(ids))
+    if positions is not None and (positions != np.arange(len(ids))).any():
+        raise InputError(
+            "has packed documents, or positions that do not count from 0; give each prompt a row "
+            "of its own, without position_ids and seq_lengths"
+        )
+    labels = _integers(row, "labels", len(ids)) if "labels" in row else ids
+    has_loss = _masked(row, labels) != IGNORE
+    starts = np.flatnonzero(has_loss[1:] & ~has_loss[:-1]) + 1
+    return ids[: starts[-1]] if len(starts) else ids
+
+
 def _unpadded_ids(row: Row, key: str) -> Array:
     ids = _integers(row, key)
     if "attention_mask" in row and not _mask(row, "attention_mask", len(ids)).all():

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
 
-import numpy as np
-
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.errors import InputError, RunError
-from polyshard.core.parallel.agreement import check_same
+from polyshard.core.errors import RunError
 from polyshard.generation.prompts import requests, share_of
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.scheduler import Kind, Scheduler, Token
@@ -24,59 +21,6 @@ _BATCH_SIZE, _BATCH_SIZE_ON_GPU = 128, 256  # for each stage, by default
 _TICKS_APART = 16  # that replicas which need not keep in step run between two exchanges
 
 
-def generate(
-    model: Model,
-    prompts: Iterable[Sequence[int] | Tensor],
-    *,
-    max_new_tokens: int | None = None,
-    temperature: float | None = None,
-    top_k: int | None = None,
-    top_p: float | None = None,
-    seed: int = 0,
-    end_tokens: Iterable[int] | None = None,
-    prefill_chunk: int = 512,
-    on_token: Callable[[int, int], None] | None = None,
-    encoder_hidden_states: Sequence[Tensor] | None = None,
-) -> list[list[int]]:
-    """Return the new ids of each prompt, up to and with its end token. It is greedy by default.
-
-    Every rank passes the same prompts, unpadded, and gets all the results; replicas divide the
-    work. `on_token(prompt's index, id)` is called as each token is picked. An encoder-decoder's
-    prompts are its sources. A GPT-2 with cross-attention may get [length, width] states for each.
-    """
-    if not isinstance(model, Model):
-        raise InputError("generate takes a model from polyshard.load or build; use this one's own")
-    settings = Generation.parse(
-        {
-            "max_new_tokens": max_new_tokens,
-            "temperature": temperature,
-            "top_k": top_k,
-            "top_p": top_p,
-            "seed": seed,
-            "end_tokens": list(end_tokens) if isinstance(end_tokens, Iterable) else end_tokens,
-            "prefill_chunk": prefill_chunk,
-        }
-    )
-    settings = settings.with_stored(model.generation_defaults, model.spec)
-    arrays = [np.asarray(p) if np.isscalar(p) else model.ops.host(p) for p in prompts]
-    given = {f"prompt {i}": prompt for i, prompt in enumerate(arrays, 1)}
-    given |= settings.model_dump(exclude={"seed"})
-    check_same([model.mesh.world], given, "give generate the same on every rank")
-    model.checks.before_generation(model)
-    results: list[list[int]] = [[] for _ in arrays]
-    if not arrays:
-        raise InputError("there are no prompts; give one or more")
-    settings.check(model.spec)
-    for i, prompt in enumerate(arrays, 1):
-        settings.budget(model.spec, prompt, f"prompt {i}")
-    states, in_step = encoder_hidden_states, on_token is not None
-    for token in stream(model, arrays, settings, states=states, in_step=in_step):
-        results[token.row].append(token.id)
-        if on_token:
-            on_token(token.row, token.id)
-    return results
-
-
 def stream(
     model: Model,
     prompts: Iterable[Array],
@@ -85,7 +29,7 @@ def stream(
     stops: Callable[[Token], bool] | None = None,
     states: Sequence[Tensor] | None = None,
     in_step: bool = False,
-) -> Iterator[Token]:
+) -> Generator[Token, None, None]:
     """Yield every sample's tokens as they are picked, on every rank.
 
     All ranks give the same prompts, which `settings.budget` has checked, and the same settings.

@@ -79,6 +79,10 @@ class Tokenizer(ABC):
         """Return the ids of a text, with the tokens that the tokenizer puts before and after it."""
         return [*self.edges[0], *self._plain(text), *self.edges[1]]
 
+    def ids_of(self, text: str) -> Array:
+        """Return the ids of a text, without `edges`."""
+        return self.encode_batch([text], [()])[0][0].astype(np.int64)
+
     def encode_whole(self, text: str, second: str | None, limit: int | None) -> Whole:
         """Encode a text, or a pair of texts, as calling transformers' tokenizer does.
 
@@ -445,7 +449,21 @@ def read_tokenizer(source: Source) -> Tokenizer | None:
     """
     if os.fspath(source) == "bytes":
         return Bytes()
-    if (stored := TokenizerFiles.find(source)) is None:
-        return None
+    stored = TokenizerFiles.find(source)
+    return _from_files(stored) if stored else None
+
+
+class UnopenedTokenizer:
+    """A tokenizer's files, held so that their source may go, and opened at first use."""
+
+    def __init__(self, stored: TokenizerFiles) -> None:
+        self.stored = stored
+
+    @cached_property
+    def opened(self) -> Tokenizer:
+        return _from_files(self.stored)
+
+
+def _from_files(stored: TokenizerFiles) -> Tokenizer:
     as_bytes = Bytes()
     return as_bytes if stored.contents == as_bytes.files else HuggingFace(stored)

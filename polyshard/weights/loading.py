@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 
@@ -17,7 +18,13 @@ from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
-from polyshard.tokenization.tokenizer import HuggingFace, Tokenizer, read_tokenizer
+from polyshard.tokenization.auto_tokenizer import TokenizerFiles
+from polyshard.tokenization.tokenizer import (
+    HuggingFace,
+    Tokenizer,
+    UnopenedTokenizer,
+    read_tokenizer,
+)
 from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
 from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
 from polyshard.weights.peft import PeftAdapter
@@ -66,6 +73,11 @@ def load(
     )
     if mesh.rank == 0 and store.original:  # now, since the source may be gone before `save`
         model.original = store.original.for_checkpoint()
+    with suppress(InputError):  # a program that gives token ids needs no tokenizer
+        files = TokenizerFiles.find(store.source)
+        if files is None and store.base:
+            files = TokenizerFiles.find(store.base.source)
+        model.tokenizer = UnopenedTokenizer(files) if files else None
     return model
 
 
@@ -181,6 +193,11 @@ def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
     if ends == spec.end_tokens:
         return spec
     return spec.model_copy(update={"eos_token_id": ends if len(ends) > 1 else ends[0]})
+
+
+def with_answer_ends(spec: Spec, tokenizer: Tokenizer, *, is_chat: bool) -> Spec:
+    """Return `spec` with the tokenizer's end token, and any that closes an answer in a chat."""
+    return with_end_tokens(spec, tokenizer.end_token, tokenizer.turn_end if is_chat else None)
 
 
 def check_has_row(spec: Spec, tokenizer: Tokenizer, token: int, holder: str) -> None:

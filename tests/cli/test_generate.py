@@ -1,11 +1,12 @@
+import io
 import json
 
 import pytest
 
 import polyshard
-from polyshard.tools.prompting import print_continuations
+from polyshard.generation.decoding import Token
 from tests import oracle
-from tests.helpers import cli, cli_here, refusal
+from tests.helpers import cli, cli_here, print_streamed, refusal
 
 GPT2 = "distilbert/distilgpt2"
 
@@ -38,16 +39,16 @@ def test_text_is_streamed_in_whole_characters_and_in_order(capsys):
     first, second, shown = "aé".encode(), b"b", []
 
     def tokens():
-        for event in [
-            (0, first[0], False),
-            (1, second[0], True),
-            (0, first[1], False),
-            (0, first[2], True),
+        for row, token, finish in [
+            (0, first[0], None),
+            (1, second[0], "length"),
+            (0, first[1], None),
+            (0, first[2], "length"),
         ]:
-            yield event
+            yield Token(row, 0, token, 0.0, finish)
             shown.append(capsys.readouterr().out)
 
-    print_continuations(tokens(), polyshard.load_tokenizer("bytes"), [[65], [66]], as_json=False)
+    print_streamed(tokens(), polyshard.load_tokenizer("bytes"))
     assert shown == ["a", "", "", "é\nb\n"]
 
 
@@ -59,9 +60,20 @@ def test_text_is_streamed_in_whole_characters_and_in_order(capsys):
         (["--prompt", "z"], "token id 122 is outside"),
         (["--prompt", "\1", "--chat"], "no chat template"),
         (["--prompt", "\1", "--top-p=0"], "top_p is 0.0"),
+        (["--prompt", "\1", "--column=text=a"], "--column has no effect"),
+        (["--chat", "--n=2"], "leave out --n"),
         (["--prompt", "\1", "--pp=3"], "use pp <= 2"),
         (["--prompt", "\1", "--attention=varlen", "--device=cpu"], "which needs a GPU"),
     ],
 )
 def test_a_mistake_is_one_line(saved, capsys, arguments, message):
     assert message in refusal(capsys, "generate", saved("llama"), "--tokenizer=bytes", *arguments)
+
+
+def test_lines_that_look_like_a_batch_are_no_conversation(saved, capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.stdin", io.StringIO("a\nb\n"))
+    assert "give --data" in refusal(capsys, "generate", saved("llama"), "--chat", "--json")
+    (tmp_path / "prompts.txt").write_text("a\nb\n")
+    with (tmp_path / "prompts.txt").open() as file:
+        monkeypatch.setattr("sys.stdin", file)
+        assert "give --data" in refusal(capsys, "generate", saved("llama"), "--chat")

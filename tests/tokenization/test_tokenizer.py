@@ -7,10 +7,10 @@ from pydoc_data.topics import topics
 import pytest
 
 import polyshard
-from polyshard.tools.prompting import print_continuations
+from polyshard.generation.decoding import Token
 from polyshard.weights.export.folder import export
 from tests import chats
-from tests.helpers import read_spec
+from tests.helpers import print_streamed, read_spec
 from tests.weights.test_huggingface import edited
 
 TURNS = [{"role": "user", "content": "Où?"}, {"role": "assistant", "content": "Ici."}] * 2
@@ -168,18 +168,18 @@ def test_a_tokenizer_is_transformers_own_and_survives_saving_and_export(saved, t
         assert transformers.GenerationConfig.from_pretrained(each).top_p == 0.5
 
 
+def _as_tokens(ids):
+    return [Token(0, 0, x, 0.0, "length" if i == len(ids) else None) for i, x in enumerate(ids, 1)]
+
+
 @pytest.mark.parametrize("prompt", ["a", "魚"])  # the second ends in byte tokens
 @pytest.mark.parametrize("text", ["é鳥 x", " x 犬猫"])
 def test_streamed_text_is_the_decoded_text(tmp_path, capsys, prompt, text):
     _pieces(tmp_path)
     tokenizer = polyshard.load_tokenizer(tmp_path)
     context, ids = tokenizer.encode(prompt), tokenizer.encode(prompt + text)
-    new = ids[len(context) :]
-    tokens = [(0, token, i == len(new)) for i, token in enumerate(new, 1)]
-    print_continuations(tokens, tokenizer, [context], as_json=False)
-    assert capsys.readouterr().out == f"{text}\n"
-    print_continuations(tokens, tokenizer, [context], as_json=True)
-    assert json.loads(capsys.readouterr().out)["text"] == text
+    (record,) = print_streamed(_as_tokens(ids[len(context) :]), tokenizer)
+    assert (capsys.readouterr().out, record.text) == (f"{text}\n", text)
 
 
 def test_a_space_that_is_cleaned_up_later_is_not_streamed(tmp_path, capsys):
@@ -187,8 +187,7 @@ def test_a_space_that_is_cleaned_up_later_is_not_streamed(tmp_path, capsys):
     tokenizer = polyshard.load_tokenizer(tmp_path)
     tokenizer.auto.clean_up_tokenization_spaces = True
     ids = tokenizer.encode("do n't go , I 've")
-    tokens = [(0, token, i == len(ids)) for i, token in enumerate(ids, 1)]
-    print_continuations(tokens, tokenizer, [[]], as_json=False)
+    print_streamed(_as_tokens(ids), tokenizer, is_chat=True)
     assert capsys.readouterr().out == "don't go, I've\n"
 
 

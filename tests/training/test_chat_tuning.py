@@ -112,6 +112,7 @@ def test_a_base_model_grows_learns_to_stop_and_converses(end, capsys, monkeypatc
     assert exported.generation_config.eos_token_id == [END, CLOSE]
     capsys.readouterr()
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n\nb\n"))
+    sys.stdin.isatty = lambda: True
     cli_here("generate", "run", "--chat", "--device=cpu", "--json")
     answers = [json.loads(line)["ids"] for line in capsys.readouterr().out.splitlines()]
     assert answers == [[*b"yes", CLOSE], [*b"no", CLOSE]]

@@ -59,6 +59,14 @@ class AnswerLocator:
         _check_context(chat, told=chat)
         return chat.text
 
+    def prompt_of(self, row: Conversation) -> str:
+        """Return the text after which the model answers a chat that has no answer yet."""
+        chat = self._render(row, as_prompt=True)
+        _check_context(chat, told=chat)
+        _check_results(chat, told=chat, answer=len(chat.messages))
+        header, _ = self.template.frame
+        return chat.text if self.template.prompts else chat.text + header
+
     def _ended(self, text: str) -> str:
         """Close the last answer, if the template does not, so that the model learns to stop."""
         end = self.lacking_end
@@ -86,18 +94,16 @@ class AnswerLocator:
         whole = with_last_answer(chat) if row.learned[-1] == chat.answers[-1] else chat
         told = whole.prompt if isinstance(whole, GeneratedAnswer) else whole
         _check_context(chat, told)
-        if lost := lost_results(told, row.learned[-1]):
-            fix = "give it the role of the user, remove the row"
-            raise omission_error(chat, f"the tool's result in message {lost[0] + 1}", fix)
+        _check_results(chat, told, row.learned[-1])
         return whole
 
-    def _render(self, row: Conversation) -> Rendering:
+    def _render(self, row: Conversation, *, as_prompt: bool = False) -> Rendering:
         """Render the first form of the messages that the template takes with its tool calls."""
         errors, without_calls = [], []
         takes_parts = any(map(has_parts, row.messages)) and self.template.takes_parts
         for messages in forms(row.messages, takes_parts=takes_parts):
             try:
-                chat = self.template.render(messages, row.options)
+                chat = self.template.render(messages, row.options, as_prompt=as_prompt)
             except TemplateFailed as error:
                 errors.append(error)
                 continue
@@ -125,6 +131,13 @@ def _check_context(chat: Rendering, told: Rendering) -> None:
         raise omission_error(chat, "the tools of this row", fix)
 
 
+def _check_results(chat: Rendering, told: Rendering, answer: int) -> None:
+    """Refuse a chat if the model is not `told` a tool's result that message `answer` follows."""
+    if lost := lost_results(told, answer):
+        fix = "give it the role of the user, remove the row"
+        raise omission_error(chat, f"the tool's result in message {lost[0] + 1}", fix)
+
+
 def _prints_null(chat: Rendering) -> bool:
     """Return whether the template has written a missing content as a word."""
     if not any(message.get("content", "") is None for message in chat.messages):
@@ -139,7 +152,7 @@ def _may_lose_calls(chat: Rendering, lost: list[int]) -> bool:
     if not unsaid:
         return True
     last = unsaid[-1]
-    if last == chat.answers[-1]:
+    if last == chat.answers[-1] and not chat.as_prompt:
         return False
     return last not in lost_calls(chat.of(chat.messages[: last + 1]))
 

@@ -33,8 +33,8 @@ def json_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
             kind = _kind(first, columns)
             if rows:
                 opening = [(-count, row) for count, row in enumerate(rows, 1)]
-            elif not kind or (is_alone and kind == ("text",)):
-                _refuse_nested(first, columns)  # a lone "text" may be the title of the rows
+            elif not kind or (is_alone and kind in (("text",), ("source",))):
+                _refuse_nested(first, columns)  # either may be a note on the rows
     for number, value in itertools.chain(opening, values):
         with located(file.path, number):
             if not isinstance(value, dict):
@@ -119,7 +119,8 @@ def _from_pandas(table: Row, columns: Columns) -> list[Any]:
             return [dict(zip(map(str, names), row, strict=False)) for row in rows]
     if not parts or not all(isinstance(x, dict) and x.keys() == parts[0].keys() for x in parts):
         return []
-    if _kind(table, columns) and not parts[0].keys() & {"content", "value"}:  # as a message has
+    is_one_row = parts[0].keys() & {"content", "value", "messages"}  # of a message or a request
+    if _kind(table, columns) and not is_one_row:
         return [{name: column[index] for name, column in table.items()} for index in parts[0]]
     return parts if _kind(parts[0], columns) else []
 

@@ -16,6 +16,7 @@ from polyshard.data.tally import located
 
 _DELIMITERS = ",\t;|"
 _PREAMBLE = 100  # lines that may stand above the header
+EMPTY_CELLS = "row(s) of empty cells skipped"
 
 
 def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
@@ -40,7 +41,11 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     records = partial(_records, file, skipped, delimiter, is_padded)
     # Scripts write tabs without quoting, and then a sentence may well begin with a quotation mark.
     quoted = delimiter != "\t" or _is_quoted(records, needed)
-    for number, cells in records(quoted=quoted):
+    empty: list[int] = []  # the rows of empty cells since the last that had any content
+    for number, cells in records(quoted=quoted, on_empty=empty.append):
+        if empty:
+            columns.tally.note(empty[0], EMPTY_CELLS, len(empty))
+            empty.clear()
         if skipped and len(header) > 1 and list(map(columns.rename, cells)) == header:
             columns.tally.note(number, "repeat(s) of the header skipped")  # files were joined
             continue
@@ -110,9 +115,18 @@ def _is_quoted(records: Callable[..., Iterator[tuple[int, list[str]]]], needed: 
 
 
 def _records(
-    file: TextFile, skipped: int, delimiter: str, is_padded: bool, *, quoted: bool
+    file: TextFile,
+    skipped: int,
+    delimiter: str,
+    is_padded: bool,
+    *,
+    quoted: bool,
+    on_empty: Callable[[int], None] = lambda line: None,
 ) -> Iterator[tuple[int, list[str]]]:
-    """Yield the records that are not blank, each with its first line."""
+    """Yield the records that are not blank, each with its first line.
+
+    `on_empty` is given the line of each record whose cells are all empty.
+    """
     reader = csv.reader(
         itertools.islice(file.lines(), skipped, None),
         delimiter=delimiter,
@@ -125,6 +139,8 @@ def _records(
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield number, cells
+            elif len(cells) > 1 or cells == [""]:
+                on_empty(number)
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

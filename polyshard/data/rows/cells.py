@@ -43,7 +43,7 @@ class Cells(NamedTuple):
 
     layout: Layout
     prompt: str | list[Any]  # empty if the row has none
-    answers: list[str | list[Any]]
+    answers: list[str | list[Any]]  # a row that is only a prompt has one that is empty
     shared: Row  # the row's `SHARED` columns, with None for an empty one
     watched: Row  # the row's filled columns among `layout.watched`
 
@@ -76,7 +76,7 @@ def cells_of(row: Row) -> Cells:
         prompt = _turn_list("messages", request["messages"])
         shared = _merged(request, shared, layout)
     answers = values["output"] if layout is RANKED else [values[name] for name in layout.answers]
-    prompt, *answers = ([x] if isinstance(x, dict) else x for x in (prompt, *answers))
+    prompt, *answers = ([x] if isinstance(x, dict) else x for x in (prompt, *(answers or [""])))
     return Cells(layout, prompt, answers, shared, watched)
 
 

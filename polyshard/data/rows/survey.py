@@ -6,10 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from enum import Enum, auto
 
+from polyshard.core.errors import InputError
 from polyshard.data.layouts import Kind, Layout
 from polyshard.data.rows.cells import Cells
 from polyshard.data.rows.prompts import without_repeated_prompt
 from polyshard.data.rows.shared import contains_strings, template_only_columns
+from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.tokenization.tokenizer import Tokenizer
 
 
 class ChatEvidence(Enum):
@@ -38,6 +42,23 @@ def chat_evidence(cells: Cells) -> ChatEvidence:
     if system or any(value and isinstance(value, list) for value in cells.shared.values()):
         return ChatEvidence.RENDERED
     return ChatEvidence.EMPTY_SYSTEM if "system" in cells.shared else ChatEvidence.NONE
+
+
+def is_chat_alone(cells: Cells, spec: Spec, tokenizer: Tokenizer) -> bool | None:
+    """Return whether the row is a chat, or None if that depends on the other rows."""
+    if cells.layout.kind is Kind.DOCUMENT:
+        return False
+    if isinstance(spec, EncoderDecoderSpec):
+        if cells.has_turns:
+            raise InputError(
+                f"has messages, which a {spec.model_type} cannot learn from; give source and "
+                "target, or prompt, chosen and rejected as text"
+            )
+        return False
+    is_chat = chat_evidence(cells) is ChatEvidence.CHAT
+    if not tokenizer.chat.templates:
+        return is_chat and cells.has_turns  # rendering it then reports the missing template
+    return True if is_chat else None
 
 
 def chat_layouts(files: Iterable[Iterable[Cells]]) -> set[Layout]:

@@ -53,6 +53,8 @@ class Model(Stage):
         self.original: Mapping[str, bytes] = {}  # on rank 0, what else an export carries over
         self.base: Any = None  # the folder or hub model that it came from, without any adapter
         self.calls = 0  # in training mode; the step in a dropout mask's address
+        self.unseeded_calls = 0  # of generate and sample, which decide the next one's seed
+        self.tokenizer: Any = None  # that of its source, which is opened at first use
         self.frozen_by_trainer: set[str] = set()  # which a later trainer trains again
         self.checks = RankChecks()
 

@@ -1,0 +1,85 @@
+"""The rows of a file of prompts, in which a result's row number must lead back to its row."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from polyshard.core.errors import InputError
+from polyshard.data.columns import LAYOUT, Columns, Renames, Row
+from polyshard.data.files import extension
+from polyshard.data.formats.megatron import megatron_blocks
+from polyshard.data.formats.readers import READERS, refuse_rows_as_text
+from polyshard.data.formats.tables import EMPTY_CELLS
+from polyshard.data.formats.text import TextFile, open_file
+from polyshard.data.layouts import DOCUMENT, IDS, PROMPTS
+from polyshard.data.tally import Tally, located, place
+
+_ANSWERS = ("completion", "target", "output", "response", "chosen", "rejected")
+
+
+def prompt_rows(
+    path: Path, tally: Tally, *, renames: Renames, end_tokens: Sequence[int] = ()
+) -> Iterator[tuple[int, Row]]:
+    """Yield a file's rows with their places. A line of plain text is a row.
+
+    So is a Megatron document, without the one of `end_tokens` that closes it.
+    """
+    kind = extension(path)
+    with open_file(path) as file:
+        if kind == ".bin":
+            yield from _megatron_rows(file, end_tokens)
+        elif kind in READERS:
+            yield from READERS[kind](file, Columns(renames, tally, PROMPTS))
+        else:
+            yield from _lines(file)
+    if skipped := tally.notes.get(EMPTY_CELLS):
+        _, _, line, _ = skipped
+        raise InputError(f"{place(path, line)}: has only empty cells; fill it in, or remove it")
+
+
+def fitting_renames(path: Path, trained: Renames) -> Renames:
+    """Return the renames with which a run read its data, as far as they fit a file.
+
+    The file may lack the answers. Columns by number would fit any table, and are never taken.
+    """
+    if extension(path) in READERS and all(isinstance(name, str) for name in trained.values()):
+        for renames in (trained, _without_answers(trained)):
+            with suppress(InputError):
+                next(prompt_rows(path, Tally(), renames=renames), None)
+                return renames
+    return {}
+
+
+def _without_answers(renames: Renames) -> Renames:
+    return {ours: theirs for ours, theirs in renames.items() if ours not in _ANSWERS}
+
+
+def _lines(file: TextFile) -> Iterator[tuple[int, Row]]:
+    start = next(file.chunks(), "")
+    with located(file.path, 0):
+        refuse_rows_as_text(start)
+    blank = 0  # the first blank line, which only more of them may follow
+    for number, line in enumerate(file.lines(), 1):
+        text = line.removesuffix("\n").removeprefix("\ufeff")  # as where files were joined
+        if not text.strip():
+            blank = blank or number
+        elif blank:
+            raise InputError(
+                f"{place(file.path, blank)}: is blank, and each line of a text file is a prompt; "
+                'remove it, or for prompts of several lines write rows like {"prompt": "..."} in '
+                "a .jsonl file"
+            )
+        else:
+            yield number, {LAYOUT: DOCUMENT, "text": text}
+
+
+def _megatron_rows(file: TextFile, end_tokens: Sequence[int]) -> Iterator[tuple[int, Row]]:
+    for first, ids, ends in megatron_blocks(file):
+        for number, document in enumerate(np.split(ids, ends[:-1]), first):
+            is_closed = len(document) and document[-1] in end_tokens
+            prompt = document[:-1] if is_closed else document
+            yield number, {LAYOUT: IDS, "input_ids": prompt.tolist()}

@@ -1,0 +1,161 @@
+"""Reading any row as a prompt: the tokens that training puts before the row's last answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from polyshard.core.backend import Array
+from polyshard.core.errors import InputError
+from polyshard.core.nn.layers import check_ids
+from polyshard.data.answers import AnswerLocator
+from polyshard.data.columns import LAYOUT, Row
+from polyshard.data.layouts import DETAILS, DOUBTFUL_PROMPTS, Kind
+from polyshard.data.messages import Conversation, Note, content_of
+from polyshard.data.rows.cells import Cells, cells_of, ids_of
+from polyshard.data.rows.forms import read_dialogue, read_text
+from polyshard.data.rows.survey import chat_layouts, is_chat_alone
+from polyshard.data.special_tokens import TypedTokens
+from polyshard.data.tally import Tally, located, place
+from polyshard.data.token_rows import prompt_from_ids
+from polyshard.models import Spec
+from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.weights.loading import check_has_row
+
+# Yields a file's rows, each with its line or number, and puts its remarks in the given tally.
+RowSource: TypeAlias = Callable[[Path, Tally], Iterable[tuple[int, Row]]]
+
+_EMPTY = "has an empty prompt; give it some text, or remove it"
+
+
+class Prompt(NamedTuple):
+    """The tokens of one row's prompt."""
+
+    ids: Array
+    is_chat: bool
+    name: str  # for an error's message
+
+
+@dataclass
+class PromptReader:
+    """A reader that turns rows of any layout into prompts, and leaves out none of them."""
+
+    spec: Spec
+    tokenizer: Tokenizer | None
+    as_chats: bool = False  # whether a prompt of plain text becomes a user's turn
+    system: str | None = None  # the system message of each chat that has none of its own
+    split_special_tokens: bool = False
+    tally: Tally = field(default_factory=Tally)
+    has_used_system: bool = field(default=False, init=False)
+
+    def prompts(self, files: Sequence[Path], rows: RowSource) -> Iterator[Prompt]:
+        """Yield the prompt of each row of the files, in order."""
+        surveyed = cache(lambda: chat_layouts(_survey(path, rows) for path in files))
+        for index, path in enumerate(files):
+            self.tally.file = index
+            for number, row in rows(path, self.tally):
+                name = f"the prompt at {place(path, number)}"
+                if row[LAYOUT].kind is Kind.IDS:
+                    with located(path, number):
+                        ids = self._from_ids(row)
+                    yield Prompt(ids, False, name)
+                    continue
+                with located(path, number):
+                    cells = self._typed.checked_cells(_cells(row), number)
+                    is_chat = self.as_chats or is_chat_alone(cells, self.spec, self._tokenizer)
+                if is_chat is None:  # an error in the survey has its own row's place
+                    is_chat = cells.layout in surveyed()
+                with located(path, number):
+                    read = self._from_dialogue if is_chat else self._from_text
+                    ids = read(cells, partial(self.tally.note, number))
+                check_has_row(self.spec, self._tokenizer, int(ids.max(initial=0)), name)
+                yield Prompt(ids, is_chat, name)
+
+    def _from_ids(self, row: Row) -> Array:
+        if self.system is not None:
+            raise InputError("has token ids, which have no place for --system; leave that out")
+        ids = prompt_from_ids(ids_of(row), self.spec)
+        check_ids(ids, self.spec.vocab_size, "token id")
+        return ids
+
+    def _from_text(self, cells: Cells, note: Note) -> Array:
+        tokenizer, has_encoder = self._tokenizer, isinstance(self.spec, EncoderDecoderSpec)
+        form = read_text(cells, note, has_encoder=has_encoder)
+        text = form.answers[0] if form.prompt is None else form.prompt
+        has_request = cells.prompt or any(map(cells.shared.get, DETAILS))
+        if not text.strip() or (cells.shared.get("system") and not has_request):
+            raise InputError(_EMPTY)
+        if has_encoder:
+            return tokenizer.closed(tokenizer.opened(tokenizer.ids_of(text)))
+        if cells.layout.kind is Kind.INSTRUCTION and text.endswith("\n\n"):
+            # The empty line that follows an instruction may have other tokens once a word follows.
+            ((ids, ((start, _),)),) = tokenizer.encode_batch(
+                [f"{text}A"], [[(len(text), len(text) + 1)]]
+            )
+            return tokenizer.opened(ids[:start])
+        return tokenizer.opened(tokenizer.ids_of(text))
+
+    def _from_dialogue(self, cells: Cells, note: Note) -> Array:
+        if cells.layout.kind is Kind.DOCUMENT:
+            cells = cells._replace(answers=[[{"role": "user", "content": cells.answers[0]}]])
+        form = read_dialogue(cells, note)
+        turns = form.prompt
+        if not cells.layout.prompt and len(form.answers) == 1:
+            (last,) = form.answers
+            if last and last[-1]["role"] != "assistant":  # the chat has gone on since that answer
+                turns = [*turns, *last]
+        asked = [turn for turn in turns if turn["role"] != "system"]
+        if not asked and cells.layout.kind is Kind.TURNS:  # the assistant opens the chat
+            asked = turns
+        if not any(content_of(turn).strip() for turn in asked):
+            raise InputError(_EMPTY)
+        if self.system is not None and turns[0]["role"] not in ("system", "developer"):
+            turns = [{"role": "system", "content": self.system}, *turns]
+            self.has_used_system = True
+        text = self._locator.prompt_of(Conversation(turns, form.options, learned=[]))
+        return self._tokenizer.ids_of(text)
+
+    @property
+    def _tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InputError(
+                "holds text, and the model has no tokenizer; give the tokenizer that it was "
+                "trained with, or token ids"
+            )
+        return self.tokenizer
+
+    @cached_property
+    def _typed(self) -> TypedTokens:
+        return TypedTokens(self._tokenizer, self.tally, keep_as_text=self.split_special_tokens)
+
+    @cached_property
+    def _locator(self) -> AnswerLocator:
+        return AnswerLocator(self._tokenizer.chat)
+
+
+def _cells(row: Row) -> Cells:
+    """Decode a row's cells. The one answer to an instruction is not read, so it may be anything."""
+    layout = row[LAYOUT]
+    if layout in DOUBTFUL_PROMPTS:
+        others = [name for name in layout.watched if name in row and name not in DETAILS]
+        if others:
+            raise InputError(
+                f"has no answer, so its prompt may be in {layout.prompt} or in {others[0]}; fill "
+                'in the right one, and name it as with data.columns.prompt="NAME"'
+            )
+    if layout.kind is Kind.INSTRUCTION and len(layout.answers) == 1:
+        row = row | {LAYOUT: layout._replace(answers=())}
+    return cells_of(row)
+
+
+def _survey(path: Path, rows: RowSource) -> Iterator[Cells]:
+    """Yield the rows that may be text or chats, in a pass apart from the one that counts them."""
+    for number, row in rows(path, Tally()):
+        if row[LAYOUT].kind not in (Kind.IDS, Kind.DOCUMENT):
+            with located(path, number):
+                cells = _cells(row)
+            yield cells
