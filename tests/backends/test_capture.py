@@ -63,8 +63,8 @@ def test_a_dense_decoder_is_one_call_into_c(mesh, ops, precision):
         turn = ops.take_rows(angles, ids).reshape([ROWS, 1, DIM])
         qkv = ops.linear(ops.rms_norm(x, gain, 1e-5), w_in).reshape([ROWS, -1, DIM])
         q, k, v = ops.split(qkv, [HEADS, 2, 2], 1)
-        for kept, new in ((keys, ops.rope(k, turn, turn)), (values, v)):
-            ops.put_rows(kept.reshape([8 * PAGE, -1]), places, new.reshape([ROWS, -1]))
+        ops.put_rows(keys, places, ops.rope(k, turn, turn))
+        ops.put_rows(values.reshape([8 * PAGE, -1]), places, v.reshape([ROWS, -1]))
         y = ops.paged_attention(q, keys, values, Pages(ops, pages, counts), 0.25)
         x = x + ops.linear(y.reshape([ROWS, -1]), w_out) * 0.5
         hidden = act(ops.linear(ops.layer_norm(x, gain, gain, 1e-5), w_in))

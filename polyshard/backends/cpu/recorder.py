@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from math import prod
 from typing import Any, NoReturn
 
 import numpy as np
@@ -99,13 +100,13 @@ class Recorder(Recording):
     def take_rows(self, x: Tensor, index: Tensor) -> Tensor:
         x, index = self.value(x), self.value(index)
         out = self.new([*index.shape, *x.shape[1:]], x.array.dtype)
-        if not self.launch(kernels.take_rows, out, x, index):
+        if not self.launch(kernels.take_rows, _matrix(out), _matrix(x), index):
             self.steps.append(partial(_take_rows, out.array, x.array, index.array))
         return out
 
     def put_rows(self, x: Tensor, index: Tensor, rows: Tensor) -> Tensor:
         into, index, rows = map(self.value, (x, index, rows))
-        if not self.launch(kernels.put_rows, into, index, rows):
+        if not self.launch(kernels.put_rows, _matrix(into), index, _matrix(rows)):
             self.steps.append(partial(into.array.__setitem__, index.array, rows.array))
         return x
 
@@ -214,6 +215,12 @@ class Recorder(Recording):
         if self.launch(getattr(kernels, name), out, *operands):
             return out
         return self.call(lambda ops, *xs: getattr(ops, name)(*xs), out, *operands)
+
+
+def _matrix(x: Value) -> Value:
+    """Return `x` with one dimension for each row, if that needs no copy."""
+    has_dense_rows = x.ndim > 2 and x.array[:1].flags.c_contiguous
+    return x.reshape([len(x), prod(x.shape[1:])]) if has_dense_rows else x
 
 
 def _take_rows(out: Array, x: Array, index: Array) -> None:
