@@ -4,10 +4,13 @@ Exits with 1 if a figure is over its limit.
 """
 
 import argparse
+import itertools
 import json
+import operator
 import sys
 from collections import Counter
 from dataclasses import replace
+from functools import reduce
 from unittest import mock
 
 import numpy as np
@@ -19,21 +22,36 @@ import polyshard
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.batch.sample import Sample, shift, within_documents
 from polyshard.core.pipeline.executor import Executor
-from polyshard.generation.decoding import Generation, stream
+from polyshard.generation.decoding import stream
+from polyshard.generation.settings import Generation
 from polyshard.models.build import build_empty
 from polyshard.training.config import TrainConfig
 from polyshard.training.trainer import Trainer
 
-COLUMNS = ("launches", "blocking copies", "other copies", "attention calls", "bytes")
+COLUMNS = (
+    "launches",
+    "kernels in graphs",
+    "blocking copies",
+    "other copies",
+    "attention calls",
+    "bytes",
+)
 LAYERS = LLAMA_1B["num_hidden_layers"]
 MICRO_BATCH = {"blocking copies": 0, "other copies": 1, "attention calls": LAYERS, "bytes": 53e9}
-DECODING = {"blocking copies": 1, "attention calls": LAYERS}
+DECODING = {"launches": 1, "blocking copies": 1, "other copies": 1, "attention calls": LAYERS}
+SAMPLINGS = {
+    "a token, greedy": {},
+    "a token, sampled": {"temperature": 1.0, "logprobs": True},
+    "a token, top-p": {"top_p": 0.9},
+    "a token, every option": {
+        "top_k": 50, "top_p": 0.9, "min_p": 0.05, "repetition_penalty": 1.2, "logprobs": True,
+    },
+}  # fmt: skip
 LIMITS = {
     "a dense micro-batch": MICRO_BATCH,
     "a packed micro-batch": MICRO_BATCH,
     "the rest of a step": {"launches": 100, "blocking copies": 2},
-    "a token, greedy": DECODING,
-    "a token, top-p": DECODING,
+    **dict.fromkeys(SAMPLINGS, DECODING),
     "a GPT-2 step": {"blocking copies": 2, "launches": 1500},
 }
 # One layer's query heads, KV heads, head width and type, and whether its values are its keys.
@@ -69,18 +87,21 @@ def step(trainer, positions):
 
 
 def token(model, **sampling):
-    """Return the costs of decoding the third token of 8 prompts of unequal lengths."""
-    prompts = [np.ones(20 + 9 * i, np.int64) for i in range(8)]
-    tokens = stream(model, prompts, Generation(max_new_tokens=4, end_tokens=[], **sampling))
-    for count in (16, 8):
-        with without_gpu.Costs() as costs:
-            for _ in range(count):
-                next(tokens)
-    return costs.counts
+    """Return the highest costs of any decoding step but the first, which is captured.
+
+    There are 24 such steps, for 8 prompts of unequal lengths.
+    """
+    prompts = [np.arange(20 + 9 * i) for i in range(8)]
+    tokens = stream(model, prompts, Generation(max_new_tokens=26, end_tokens=[], **sampling))
+    with without_gpu.Costs() as costs:
+        totals = [costs.counts.copy() for i, _ in enumerate(tokens) if i % len(prompts) == 0]
+    return reduce(
+        operator.or_, (after - before for before, after in itertools.pairwise(totals[1:]))
+    )
 
 
 def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
-    """Return the bytes that a layer's attention copies, and the bytes that its cache holds.
+    """Return the bytes that a layer's attention copies, and the bytes of its keys and values.
 
     The call is for the last chunk of 8 prompts of 8,192 tokens.
     """
@@ -102,7 +123,7 @@ def measure(kernels):
         _, one, two = (step(trainer, np.concatenate([four] * count)) for count in (1, 1, 2))
         rows[f"a {name} micro-batch"] = two[0] - one[0]
         rows["the rest of a step"] = two[1]
-    rows |= {"a token, greedy": token(model), "a token, top-p": token(model, top_p=0.9)}
+    rows |= {name: token(model, **sampling) for name, sampling in SAMPLINGS.items()}
     gpt2 = Trainer.of_run(model_of(polyshard.GPT2Spec(), kernels), TrainConfig(micro_batch_size=4))
     inside, rest, _ = step(gpt2, np.array([np.arange(1024)] * 4))
     rows["a GPT-2 step"] = inside + rest
@@ -119,7 +140,7 @@ def main():
     if options.json:
         print(json.dumps(rows))
     else:
-        line = ("{:<22}" + "{:>17}" * len(COLUMNS)).format
+        line = ("{:<22}" + "{:>19}" * len(COLUMNS)).format
         print(line(f"torch {torch.__version__}", *COLUMNS[:-1], "traffic"))
         for name in LIMITS:
             *counts, nbytes = (rows[name][column] for column in COLUMNS)
@@ -137,6 +158,7 @@ def main():
         for column, limit in limits.items()
         if rows[name][column] > limit
     ]
+    over += [f"{name} launches no graph" for name in SAMPLINGS if not rows[name]["graph launches"]]
     over += [
         f"prefill of {name} copies more than its cache holds"
         for name in PREFILLS

@@ -14,6 +14,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import gpu_decoding
 import ours
 import torch
 from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama
@@ -23,13 +24,21 @@ from polyshard.core.batch.step import Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
-ONE_PROMPT, MANY_PROMPTS = "decoding 1 prompt", "decoding 32 prompts"
+DECODING = {  # each one's prompts, and its samples of each if it is not greedy
+    "decoding 1 prompt": (1, 0),
+    "decoding 8 prompts": (8, 0),
+    "decoding 32 prompts": (32, 0),
+    "decoding 128 prompts": (128, 0),
+    "sampling 4 x 8 with top-p": (4, 8),
+}
 TIMINGS = {  # each one's works and sides
     "training": [("dense", "polyshard")],
     "peer": [("dense", "transformers-compiled")],
     "compile-speed": [("dense", "polyshard-compiled")],
     "decoding": [
-        (w, side) for side in ("polyshard", "transformers") for w in (ONE_PROMPT, MANY_PROMPTS)
+        *((work, side) for work in DECODING for side in ("polyshard", "polyshard-uncaptured")),
+        ("decoding 1 prompt", "transformers"),
+        ("decoding 32 prompts", "transformers"),
     ],
     "experts": [("experts", "polyshard")],
     "muon": [("dense", "polyshard-muon")],
@@ -51,14 +60,16 @@ def works(folder, device, is_toy):
         lora = replace(dense, has_lora=True)
         few = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
         experts = replace(dense, model=dense.model | few)
-    decoding = replace(dense, lengths=(16,), new_tokens=4 if is_toy else 64)
+    decoding = replace(dense, new_tokens=6 if is_toy else 64)
     return {
         "dense": dense,
         "packed": replace(dense, is_packed=True),
         "experts": experts,
         LORA: lora,
-        ONE_PROMPT: decoding,
-        MANY_PROMPTS: replace(decoding, lengths=(16,) * 32),
+        **{
+            name: replace(decoding, lengths=(16,) * prompts, samples=samples)
+            for name, (prompts, samples) in DECODING.items()
+        },
     }
 
 
@@ -144,11 +155,16 @@ def measure(work, side):
     on_gpu = work.device == "cuda"
     if not draws_weights(work, side):
         save_weights(work)
+    if side.startswith("transformers"):
+        gpu_decoding.load.cache_clear()  # or our model would count in their peak
     gc.collect()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    step = make_step(work, side)
-    figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)
+    if work.new_tokens and side.startswith("polyshard"):
+        figures = gpu_decoding.measure(work, is_captured=side == "polyshard")
+    else:
+        step = make_step(work, side)
+        figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)
     yield figures | {"peak_memory": torch.cuda.max_memory_allocated() if on_gpu else 0}
     if side.startswith("polyshard") and not work.new_tokens:
         yield {"profile": slowest_kernels(step, on_gpu)}

@@ -2,7 +2,8 @@
 
 A launch is an operator call that is not a view. Its traffic is the bytes that it reads and writes;
 that of matmuls and attention is left out. A compiled kernel is generated for sm_90 by the real
-compiler, whose scheduler says which kernels it has made of it and what they move.
+compiler, whose scheduler says which kernels it has made of it and what they move. A CUDA graph
+is one launch, which repeats the kernels and the traffic that were counted during its capture.
 """
 
 import functools
@@ -14,6 +15,8 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import triton
+from simulated_graphs import simulated
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.graph import GraphLowering
 from torch._subclasses import FakeTensorMode
@@ -23,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import polyshard
-from polyshard.backends.torch import flex, fused
+from polyshard.backends.torch import flex, fused, gumbel, paged
 
 H100 = SimpleNamespace(
     name="H100",
@@ -40,6 +43,7 @@ H100 = SimpleNamespace(
 )
 MATMUL = re.compile(r"(add|b|badd?b)?mm_?")
 NO_LAUNCH = re.compile(r"(new_)?empty.*|_unsafe_view|lift_fresh|detach_?")
+IN_TRITON = {"paged_attention": paged.attention, "gumbel_max": gumbel.draw}
 
 
 def mesh(**options):
@@ -47,7 +51,7 @@ def mesh(**options):
     made = polyshard.init("torch", device="cpu", **options)
     ops = made.backend
     ops.on_gpu, ops.capability, ops.device = True, (9, 0), "meta"
-    ops.peak_memory = lambda: 0
+    ops.peak_memory, ops.free_memory = lambda: 0, lambda: H100.total_memory
     return made
 
 
@@ -60,11 +64,37 @@ class Costs(ExitStack):
         self.enter_context(_Operators(self))
         self.enter_context(mock.patch.object(flex, "has_kernel", return_value=True))
         self.enter_context(mock.patch.object(flex, "run_compiled", _flex_attention))
+        self.enter_context(simulated(functools.partial(_Graph, self)))
         return self
 
     def launch(self, name, nbytes):
         self.counts.update({"launches": 1, "bytes": nbytes})
         self.traffic[name] += nbytes
+
+
+class _Graph:
+    """A stand-in for a CUDA graph, which counts."""
+
+    def __init__(self, costs):
+        self.costs = costs
+
+    def capture_begin(self, **options):
+        self.outside, self.costs.counts = self.costs.counts, Counter()
+
+    def capture_end(self):
+        self.inside, self.costs.counts = self.costs.counts, self.outside
+        self.outside["captures"] += 1
+        assert not self.inside["blocking copies"] + self.inside["other copies"], self.inside
+
+    def replay(self):
+        once = {"launches": 1, "graph launches": 1, "kernels in graphs": self.inside["launches"]}
+        self.costs.counts.update(dict(self.inside) | once)
+
+    def pool(self):
+        return None
+
+    def reset(self):
+        pass
 
 
 class _Functions(TorchFunctionMode):
@@ -129,6 +159,9 @@ class _Operators(TorchDispatchMode):
             counts["blocking copies"] += 1
             return torch.ones(args[0].shape, dtype=args[0].dtype)
 
+        if op.namespace == "polyshard" and name in IN_TRITON:
+            return self._count_triton(name, args)
+
         # Not every version of torch has these three for meta tensors.
         if name == "_fused_adamw_" or (name == "addmm" and "out" in kwargs):
             result = kwargs.get("out")
@@ -155,6 +188,17 @@ class _Operators(TorchDispatchMode):
             self.costs.launch(name, _traffic(op, args, inputs, outputs))
             counts["written"] += sum(x.nbytes for x in outputs)
         return result
+
+    def _count_triton(self, name, args):
+        """Run an operator's own Python, and count its launches of Triton kernels too."""
+        is_attention = "attention" in name
+
+        def launch(kernel, first, *arguments, **options):
+            self.costs.launch(name, 0 if is_attention else first.nbytes)
+
+        self.costs.counts["attention calls"] += is_attention
+        with self, mock.patch.object(triton.JITFunction, "run", launch):
+            return IN_TRITON[name]._init_fn(*args)
 
 
 def _tensors(*trees):

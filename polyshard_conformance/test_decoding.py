@@ -16,11 +16,13 @@ def test_paged_attention_equals_fp64(ops, case):
 
 
 def captured(ops, function, inputs, held=()):
-    try:
-        with ops.no_grad():
-            return ops.capture(function, inputs, held)
-    except Uncapturable as reason:
-        pytest.skip(str(reason))
+    """Capture `function`, or skip the test if the backend captures nothing on this device."""
+    with ops.no_grad():
+        try:
+            ops.capture(lambda x: [x + x], [random(1, 1)], [])
+        except Uncapturable as reason:
+            pytest.skip(str(reason))
+        return ops.capture(function, inputs, held)
 
 
 def test_a_replay_reads_its_inputs_and_held_memory_anew_and_runs_no_python(ops):
@@ -29,7 +31,7 @@ def test_a_replay_reads_its_inputs_and_held_memory_anew_and_runs_no_python(ops):
     def step(x, rows, bias):
         calls.append(None)
         y = ops.linear(x, weight) + bias
-        return y, ops.put_rows(pool, rows, y) * 2
+        return y, ops.take_rows(ops.put_rows(pool, rows, y), rows * 0 + 1) * 2
 
     def inputs(seed):
         return random(2, 8, seed=seed), np.array([seed, 0]), random(1, 5, seed=seed)
@@ -44,7 +46,7 @@ def test_a_replay_reads_its_inputs_and_held_memory_anew_and_runs_no_python(ops):
         expected[rows] = x @ values.T + bias
         y, doubled = map(ops.numpy, replay(ops.tensor(x), rows, bias))
         assert_close(y, expected[rows])
-        assert_close(doubled, 2 * expected)
+        assert_close(doubled, 2 * expected[[1, 1]])
         assert_close(ops.numpy(pool), expected)
     assert not calls
 
@@ -61,7 +63,11 @@ def test_outputs_outlast_the_calls_of_other_replays(ops):
 def test_an_input_may_change_as_soon_as_a_replay_has_returned(ops):
     pool = ops.tensor(np.zeros((50, 1), np.float32))
     rows, values = np.zeros(1, np.int64), np.zeros((1, 1), np.float32)
-    replay = captured(ops, lambda *given: [ops.put_rows(pool, *given) * 1], [rows, values], [pool])
+
+    def store(rows, values):
+        return [ops.take_rows(ops.put_rows(pool, rows, values), rows)]
+
+    replay = captured(ops, store, [rows, values], [pool])
     for i in range(50):
         rows[:], values[:] = i, i
         replay(rows, values)

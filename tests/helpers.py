@@ -47,7 +47,7 @@ def as_if_on_a_gpu(backend, capability=(8, 0), **options):
     """Return a mesh whose backend takes a GPU's routes, though its tensors are on the CPU."""
     mesh = polyshard.init(backend, device="cpu", **options)
     mesh.backend.on_gpu, mesh.backend.capability = True, capability
-    mesh.backend.peak_memory = lambda: 0
+    mesh.backend.peak_memory, mesh.backend.free_memory = lambda: 0, lambda: 1 << 30
     return mesh
 
 

@@ -77,7 +77,8 @@ def test_every_step_runs_at_toy_size(tmp_path):
         assert f"| {step.name} | passed |" in text
     assert "| the sides' losses agree | passed |" in text
     speeds = text.partition("## Speed")[2].partition("##")[0]
-    assert len(re.findall(r"\| (polyshard|transformers)[\w-]* \| [1-9]", speeds)) == 14
+    assert len(re.findall(r"\| (polyshard|transformers)[\w-]* \| [1-9]", speeds)) == 22
+    assert text.partition("## A decoding step")[2].count("| polyshard-uncaptured |") == 5
 
 
 @pytest.fixture
@@ -216,6 +217,13 @@ def test_the_report_sets_the_figures_against_the_targets():
     assert "| MFU | 50.0% | 45.0% | MISSED |" in report_on(0.45, 1.3)
     assert "| 1.20x | 1.30x | met |" in report_on(0.45, 1.3)
     assert Report("", ["NVIDIA H100"], [], []).text().count("not measured") == 2
+
+
+def test_the_report_gives_a_decoding_steps_share_of_the_bandwidth():
+    figures = {"work": "decoding", "side": "polyshard", "tokens_per_s": 400, "peak_memory": 0}
+    figures |= {"step_seconds": 2e-3, "step_bytes": 3.35e9}
+    text = Report("", ["NVIDIA H100 80GB HBM3"], [], [figures]).text()
+    assert "| decoding | polyshard | 2.00 | 1,675 | 50.0% |" in text
 
 
 @pytest.mark.parametrize(("loss", "verdict"), [(1.01, "passed"), (1.1, "FAILED")])

@@ -21,6 +21,9 @@ LEAD_TARGET = 1.2  # Polyshard's speed over that of compiled transformers
 LOSS_TOLERANCE = 2e-2
 # Dense bf16 FLOP/s, from NVIDIA's data sheets. The first name that matches counts.
 PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+# Bytes/s of memory, likewise.
+BANDWIDTHS = {"H100 PCIe": 2e12, "H100 NVL": 3.9e12, "H100": 3.35e12, "H200": 4.8e12}
+BANDWIDTHS |= {"A100-SXM4-80GB": 2.039e12, "A100 80GB": 1.935e12, "A100": 1.555e12}
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -68,8 +71,10 @@ class Report:
     @property
     def peak(self) -> float | None:
         """The first GPU's peak FLOP/s, if it is known."""
-        known = (rate for name, rate in PEAKS.items() if self.gpus and name in self.gpus[0])
-        return next(known, None)
+        return self._look_up(PEAKS)
+
+    def _look_up(self, rates: dict[str, float]) -> float | None:
+        return next((x for name, x in rates.items() if self.gpus and name in self.gpus[0]), None)
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -106,6 +111,8 @@ class Report:
         parts += ["## Targets", self._targets()]
         if self.figures:
             parts += ["## Speed", self._speeds()]
+        if decoding := [each for each in self.figures if "step_seconds" in each]:
+            parts += ["## A decoding step", self._decoding(decoding)]
         return "\n\n".join(parts)
 
     def text(self) -> str:
@@ -170,6 +177,17 @@ class Report:
         ordered = sorted(self.figures, key=lambda each: works.index(each["work"]))
         header = ["Work", "Side", "Tokens/s", "TFLOP/s", "MFU", "Peak GiB", "Polyshard's lead"]
         return table(header, list(map(row, ordered)))
+
+    def _decoding(self, figures: Sequence[Figures]) -> str:
+        def row(each: Figures) -> list[str]:
+            seconds = each["step_seconds"]
+            rate = each["step_bytes"] / seconds
+            share = f"{rate / bandwidth:.1%}" if bandwidth else ""
+            return [each["work"], each["side"], f"{seconds * 1e3:.2f}", f"{rate / 1e9:,.0f}", share]
+
+        bandwidth = self._look_up(BANDWIDTHS)
+        header = ["Work", "Side", "ms", "GB/s of weights and cache", "Share of bandwidth"]
+        return table(header, list(map(row, figures)))
 
 
 def details(outcome: Outcome) -> list[str]:

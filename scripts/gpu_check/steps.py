@@ -47,7 +47,7 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         path = f"tests/gpu/test_{file or name}.py"
         return Step(name, CHECKS, 270, about, pytest("-m", "gpu", path, *options), on)
 
-    kernels = pytest("polyshard_conformance/test_kernels.py")
+    kernels = pytest(*(f"polyshard_conformance/test_{x}.py" for x in ("kernels", "decoding")))
     tuned = "tuning or frozen"
     fitting = () if gpus > 3 else ("-k", "two_ranks")  # the layouts that this many GPUs can hold
     nccl = check(
@@ -61,20 +61,20 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
     return [
         timing("training", 120, "Training at Llama-3.2-1B's shape, for the MFU", HEADLINE),
         timing("peer", 180, "The same training by compiled transformers", HEADLINE),
-        Step("kernels", CHECKS, 270, "Each kernel against fp64", kernels, device),
+        Step("kernels", CHECKS, 270, "Each kernel against fp64, and capture", kernels, device),
         check("attention", "Each attention kernel against fp64"),
         check("models", "Each kind of layer in fp32, against the CPU"),
         check("bf16", "Training and gradients in bf16, against the CPU's fp32"),
         check("tuning", "LoRA, DPO, Muon and classifiers, against the CPU"),
         check("waiting", "That the host does not wait for the device within a step"),
-        check("generation", "Greedy and sampled tokens, against the CPU"),
+        check("generation", "That steps are captured, and give transformers' and the CPU's tokens"),
         check("layouts", "Each axis of parallelism, on one GPU", "-k", f"not ({tuned})", on=shared),
         check("tuned-layouts", "Tuning under each axis", "-k", tuned, file="layouts", on=shared),
         check("commands", "Training, resuming, export, evaluation and tracing", on=shared),
         check("compiled-layers", "That train.compile changes no result", file="compile"),
         replace(nccl, gpus=2),
         timing("compile-speed", 90, "The speed of training with train.compile"),
-        timing("decoding", 60, "The speed of decoding 1 and 32 prompts, against transformers"),
+        timing("decoding", 120, "The speed of decoding, captured and not, against transformers"),
         timing("experts", 60, "The speed of training an MoE model"),
         timing("muon", 60, "The speed of training with Muon"),
         timing("lora", 60, "The speed of LoRA at Llama 3 8B's shape"),

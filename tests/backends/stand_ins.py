@@ -57,17 +57,17 @@ def by_their_arguments():
 
 @contextmanager
 def decoding_as_on_a_gpu():
-    """Simulate CUDA graphs, in which our Triton operators compute their plain forms."""
+    """Simulate CUDA graphs, and give paged attention's operator a form for the CPU."""
     from benchmarks.simulated_graphs import simulated
     from polyshard.backends.torch import paged
 
-    _register_plain_forms()
+    _register_paged_attention()
     with simulated(), mock.patch.object(paged, "takes", return_value=True):
         yield
 
 
 @functools.cache
-def _register_plain_forms():
+def _register_paged_attention():
     import numpy as np
     import torch
 
@@ -98,10 +98,11 @@ def main():
     def start(ops, job, device, on_the_cpu=TorchBackend.__init__):
         on_the_cpu(ops, job, "cpu")
         ops.on_gpu, ops.capability, ops.peak_memory = True, (9, 0), lambda: None
+        ops.free_memory = lambda: 1 << 30
 
     TorchBackend.__init__ = start
     # The fused kernels run without being compiled, which test_fused.py does.
-    with by_their_arguments(), torch.compiler.set_stance("force_eager"):
+    with by_their_arguments(), decoding_as_on_a_gpu(), torch.compiler.set_stance("force_eager"):
         cli.main()
 
 

@@ -91,3 +91,18 @@ def test_what_a_step_costs_a_gpu():
     assert rows["a GPT-2 step"]["attention calls"] == 12
     assert rows["DeepSeek-V3 in bf16"]["copied"] < 1e6 < rows["LLaMA in fp32"]["copied"]
     assert rows["the rest of a step"]["blocking copies"] == 1
+    for kind in ("greedy", "sampled", "top-p", "every option"):
+        token = rows[f"a token, {kind}"]
+        assert token["launches"] == token["graph launches"] == token["blocking copies"] == 1
+        assert token["attention calls"] == 16
+        assert token["kernels in graphs"] > 16 * 10
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is Linux's")
+def test_the_count_fails_where_decoding_is_not_captured():
+    command = [sys.executable, ROOT / "benchmarks/gpu_costs.py", "--kernels=plain"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 1
+    assert "a token, greedy launches no graph" in done.stderr

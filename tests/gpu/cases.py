@@ -1,19 +1,24 @@
 """Small models and batches that are large enough to take every GPU kernel's route."""
 
 import functools
+from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
 import polyshard
 from polyshard.core.batch.sample import IGNORE, Sample, shift, within_documents
 from polyshard.data.row_kinds import Rows
+from polyshard.generation.steps import Steps
 from polyshard.lora.config import LoraConfig
 from polyshard.objectives.preparation import Beginning
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard_conformance.ranks import DEVICE
+from tests.backends.stand_ins import decoding_as_on_a_gpu
 from tests.helpers import as_if_on_a_gpu, merge, shards
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +81,8 @@ def on_the_device(kernels="auto"):
     """A mesh on the GPU, or at toy size one that takes an H100's routes on the CPU.
 
     An ordinary mesh on the CPU would only be compared with itself. The fused kernels run there
-    without being compiled, and attention is left to the two kernels that need no CUDA.
+    without being compiled, graphs are simulated, and attention is left to the two kernels that
+    need no CUDA.
     """
     import torch
 
@@ -85,8 +91,31 @@ def on_the_device(kernels="auto"):
         return
     mesh = as_if_on_a_gpu("torch", (9, 0), kernels=kernels)
     mesh.attend.kernels = {name: mesh.attend.kernels[name] for name in ("sdpa", "blockwise")}
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance("force_eager"), decoding_as_on_a_gpu():
         yield mesh
+
+
+@contextmanager
+def counted_steps(captures=True):
+    """Count the decoding steps that are "replayed" and "plain", until a capture is "refused"."""
+    counts = Counter()
+
+    def replay(steps, *arguments, real=Steps._replay):
+        outputs = real(steps, *arguments) if captures else None
+        counts.update(["replayed" if outputs else "plain"])
+        if steps.refusal:
+            counts.update(["refused"])
+        return outputs
+
+    with mock.patch.object(Steps, "_replay", replay):
+        yield counts
+
+
+def sampled(mesh, name, options, precision="fp32"):
+    """Samples of 20 tokens for each of the rows, whose longer ones are prefilled in chunks."""
+    model = polyshard.build(SPECS[name], replace(mesh, precision=precision))
+    limits = {"max_new_tokens": 20, "end_tokens": [], "prefill_chunk": 64}
+    return polyshard.sample(model, ROWS, seed=0, logprobs=True, **limits, **options)
 
 
 def samples(name):

@@ -4,7 +4,7 @@ import pytest
 
 from polyshard_conformance.checks import assert_close
 from polyshard_conformance.ranks import degrees
-from tests.gpu.cases import TUNINGS, cpu_mesh, merged, on_the_cpu, train
+from tests.gpu.cases import TUNINGS, counted_steps, cpu_mesh, merged, on_the_cpu, sampled, train
 
 pytestmark = pytest.mark.gpu
 
@@ -61,3 +61,18 @@ def test_frozen_weights_on_two_ranks(ranks, layout):
         merged(results),
         merged([train(cpu_mesh(), "llama", None, options)]),
     )
+
+
+def _generate(mesh):
+    with counted_steps() as steps:
+        samples = sampled(mesh, "llama", {"top_p": 0.9, "n": 2})
+    return [x.ids for x in samples], steps["replayed"] > 0, mesh.backend.through_host
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "dp=2", "cp=2"])
+def test_generation_on_two_ranks(ranks, layout):
+    """A graph holds NCCL's collectives, but none that goes through the host."""
+    expected, *_ = _generate(cpu_mesh())
+    for ids, is_captured, through_host in ranks.run(layout, _generate):
+        assert ids == expected
+        assert is_captured == (layout in ("pp=2", "dp=2") or not through_host)
