@@ -1,0 +1,179 @@
+"""Decoding steps are captured where that is safe, and that changes nothing."""
+
+import logging
+
+import numpy as np
+import pytest
+
+import polyshard
+from polyshard.generation.decoding import stream
+from polyshard.generation.settings import Generation
+from polyshard.generation.steps import Steps
+from tests.generation.test_scheduler import drawn
+from tests.gpu.cases import SPECS
+
+PROMPTS = [np.arange(3, 50), np.array([5, 6]), np.array([9])]
+OPTIONS = {"max_new_tokens": 9, "end_tokens": [], "temperature": 1.0}
+
+
+def with_plain_steps(function, *arguments, **options):
+    """Call `function`, and return its result and the number of steps that ran their Python."""
+    calls, plain = [], Steps._plain
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Steps, "_plain", lambda *given: calls.append(1) or plain(*given))
+        return function(*arguments, **options), len(calls)
+
+
+def uncaptured(function, *arguments, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("polyshard.generation.steps.obstacle", lambda *_: "the test wants it so")
+        return function(*arguments, **options)
+
+
+def assert_alike(found, expected):
+    assert found[0] == expected[0]
+    for key, logprobs in expected[1].items():
+        np.testing.assert_allclose(found[1][key], logprobs, rtol=0, atol=1e-4)
+
+
+def _both_ways(mesh, name, tuned):
+    model = polyshard.build(SPECS[name], mesh)
+    if tuned:
+        polyshard.add_lora(model, r=2)
+        for p in model.declared():
+            p.fill(lambda piece: np.array(0.05)) if "lora_B" in p.name else None
+    options = OPTIONS | {"n": 3}  # nine rows, so three of a step's are padding
+    expected = uncaptured(drawn, model, PROMPTS, **options)
+    return expected, *with_plain_steps(drawn, model, PROMPTS, **options)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("name", "tuned", "axes"),
+    [
+        *((name, False, "tp=1") for name in SPECS),
+        ("llama", True, "tp=1"),
+        ("deepseek", True, "tp=1"),
+        ("gemma2", False, "tp=2"),
+        ("llama", False, "cp=2"),
+        ("gpt2", True, "pp=2"),
+    ],
+)
+def test_every_family_is_captured_and_gives_the_plain_steps_tokens(ranks, name, tuned, axes):
+    for expected, found, plain_steps in ranks.run(axes, _both_ways, name, tuned):
+        assert plain_steps <= (2 if axes == "pp=2" else 1)  # the check of each shape
+        assert_alike(found, expected)
+
+
+@pytest.fixture
+def model(mesh):
+    return polyshard.build(SPECS["llama"], mesh)
+
+
+def test_a_few_steps_are_not_worth_capturing(model, monkeypatch):
+    monkeypatch.setattr(model.ops, "capture", None)
+    assert with_plain_steps(drawn, model, PROMPTS, max_new_tokens=3, end_tokens=[])[1] == 2
+
+
+def test_a_replay_that_differs_is_not_used(model, monkeypatch, caplog):
+    expected, capture = drawn(model, PROMPTS, **OPTIONS), model.ops.capture
+
+    def with_frozen_ids(function, inputs, held):
+        replay = capture(function, inputs, held)
+        return lambda _, *others: replay(inputs[0], *others)
+
+    monkeypatch.setattr(model.ops, "capture", with_frozen_ids)
+    with caplog.at_level(logging.WARNING, "polyshard"):
+        assert_alike(drawn(model, PROMPTS, **OPTIONS), expected)
+    assert caplog.text.count("a replay differed from the plain step") == 1
+
+
+def _with_a_hook_on_one_rank(mesh, is_late):
+    model, calls = polyshard.build(SPECS["llama"], mesh), []
+
+    def add_hook():
+        if mesh.rank == 1:
+            model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(1))
+
+    def on_token(*_):
+        if is_late and next(count) == 5:
+            add_hook()
+
+    count = iter(range(99))
+    if not is_late:
+        add_hook()
+    return polyshard.generate(model, PROMPTS[:1], **OPTIONS, seed=0, on_token=on_token), len(calls)
+
+
+@pytest.mark.one_backend
+def test_a_hook_on_one_rank_runs_at_every_step_and_hangs_none(ranks):
+    early, late = (ranks.run("tp=2", _with_a_hook_on_one_rank, each) for each in (False, True))
+    assert [calls for _, calls in (*early, *late)] == [0, 9, 0, 3]
+    assert all(ids == early[0][0] for ids, _ in (*early, *late))
+
+
+@pytest.mark.parametrize("how", ["hook", "late hook", "wrapper", "forward"])
+def test_a_users_code_in_a_layer_runs_at_every_step(model, ops, how):
+    calls, tokens, mlp = [], [], model.model.layers[0].mlp
+
+    def note(x):
+        calls.append(len(tokens))
+        return x
+
+    class Noted(ops.Module):
+        forward = staticmethod(note)
+
+    def on_token(_, token):
+        tokens.append(token)
+        if (how, len(tokens)) == ("late hook", 6):
+            mlp.register_forward_pre_hook(lambda module, x: note(x))
+
+    if how == "hook":
+        mlp.down_proj.register_forward_pre_hook(lambda module, x: note(x))
+    elif how == "wrapper":
+        model.model.layers[0].mlp = Noted()
+    elif how == "forward":
+        mlp.forward = note
+    polyshard.generate(model, PROMPTS[:1], max_new_tokens=9, end_tokens=[], on_token=on_token)
+    assert calls == list(range(6 if how == "late hook" else 0, 9))
+
+
+CHANGES = ["in place", "parameter", "data", "submodule", "setting", "adapter"]
+
+
+@pytest.mark.parametrize("what", CHANGES)
+def test_what_on_token_changes_acts_from_the_next_step(mesh, ops, what):
+    def run(changes=True):
+        model = polyshard.build(SPECS["llama"], mesh)
+        layer, logprobs = model.model.layers[0], []
+        linear = layer.mlp.down_proj
+        larger = ops.parameter(tuple(linear.weight.shape))
+        ops.assign(larger, ops.numpy(linear.weight) * 9)
+
+        def change():
+            if what == "in place":
+                ops.overwrite(linear.weight, larger)
+            elif what == "parameter":
+                linear.weight = larger
+            elif what == "data":
+                linear.weight.data = larger.data
+            elif what == "submodule":
+                layer.mlp = model.model.layers[1].mlp
+            elif what == "setting":
+                layer.input_layernorm.eps = 1.0
+            else:
+                polyshard.add_lora(model, r=2)
+                for p in model.declared():
+                    if p.trainable:
+                        p.fill(lambda piece: np.array(0.1))
+
+        settings = Generation(max_new_tokens=12, end_tokens=[], logprobs=True)
+        for token in stream(model, PROMPTS[:1], settings, in_step=True):
+            logprobs.append(token.logprob)
+            if len(logprobs) == 6 and changes:
+                change()
+        return logprobs
+
+    expected = uncaptured(run)
+    assert abs(expected[6] - uncaptured(run, changes=False)[6]) > 1e-3
+    np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-4)
