@@ -155,6 +155,10 @@ class Backend(
         """Compile `module` in place, with the framework's tracing compiler."""
         raise InputError(f"{self.name} has no compiler that helps here; set train.compile to false")
 
+    def as_written(self, module: Any) -> AbstractContextManager[Any]:
+        """Return a context in which a module that `compile` has changed runs as it did before."""
+        return nullcontext()
+
     def children(self, module: Any) -> Iterable[tuple[str, Any]]:
         return list(module.named_children())
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -42,6 +43,9 @@ class Stages:
         self.sampler, self.sources = sampler, sources
         self.depth = len(model.placement.stages)
         self.like = model.some_weight()
+        self._cleanup = ExitStack()
+        for block in model.blocks:  # or every shape of a pass would be compiled
+            self._cleanup.enter_context(self.ops.as_written(model.module_of(block)))
         self.steps: dict[int, Steps] = {}  # by the number of the stage
         for stage in range(self.mesh.pp.rank, self.depth, self.mesh.pp.size):
             picker = sampler if stage == self.depth - 1 else None
@@ -83,6 +87,7 @@ class Stages:
         """Free the caches now. Ending a process group waits for captured steps that use it."""
         for steps in self.steps.values():
             steps.cache.clear()
+        self._cleanup.close()
 
     def _run(self, stage: int, work: Pass) -> list[Tensor]:
         if work.is_empty:

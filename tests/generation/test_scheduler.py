@@ -19,7 +19,7 @@ from polyshard.generation.scheduler import Kind, Scheduler
 from polyshard.generation.settings import Generation
 from polyshard.generation.stages import Stages
 from tests import oracle
-from tests.helpers import long, recorded
+from tests.helpers import long
 
 RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(4, 37, length) for length in (21, 1, 16, 5, 6, 33, 2)]
@@ -133,7 +133,9 @@ def test_samples_and_repeats_of_a_prompt_share_its_prefill_and_its_pages(model):
 def test_a_long_prompt_among_short_ones_adds_only_its_own_tokens(model):
     short = [np.array([i // 40, i % 40, 1]) for i in range(500)]
     _, without = passes_of(model, short, max_new_tokens=4)
-    _, beside = passes_of(model, [*short[:250], np.zeros(4000, int), *short[250:]], max_new_tokens=4)
+    _, beside = passes_of(
+        model, [*short[:250], np.zeros(4000, int), *short[250:]], max_new_tokens=4
+    )
     assert (beside - without) * PAGE <= 4000 + 2 * PAGE
 
 
@@ -173,7 +175,9 @@ def test_prompts_are_read_only_as_they_are_needed(model):
 
 def test_replicas_divide_even_the_samples_of_one_prompt():
     def shares(prompts, n):
-        asked = [share_of(requests(prompts, n, merges=True), i, 2, len(prompts) * n) for i in (0, 1)]
+        asked = [
+            share_of(requests(prompts, n, merges=True), i, 2, len(prompts) * n) for i in (0, 1)
+        ]
         return [[(x.row, x.number) for request in each for x in request.orders] for each in asked]
 
     assert shares(PROMPTS[:1], 3) == [[(0, 0), (0, 1)], [(0, 2)]]

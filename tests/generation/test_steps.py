@@ -75,6 +75,17 @@ def test_a_few_steps_are_not_worth_capturing(model, monkeypatch):
     assert with_plain_steps(drawn, model, PROMPTS, max_new_tokens=3, end_tokens=[])[1] == 2
 
 
+def test_layers_that_a_trainer_has_compiled_are_captured_and_stay_compiled():
+    import torch
+
+    model = polyshard.build(SPECS["llama"], polyshard.init("torch", device="cpu"))
+    expected = drawn(model, PROMPTS, **OPTIONS)
+    model.compile_layers()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert with_plain_steps(drawn, model, PROMPTS, **OPTIONS) == (expected, 1)
+    assert all(layer._compiled_call_impl for layer in model.model.layers)
+
+
 def test_a_replay_that_differs_is_not_used(model, monkeypatch, caplog):
     expected, capture = drawn(model, PROMPTS, **OPTIONS), model.ops.capture
 

@@ -125,6 +125,15 @@ class TorchBackend(CudaGraphs, FastKernels):
     def compile(self, module: Any) -> None:
         module.compile()
 
+    @contextmanager
+    def as_written(self, module: Any) -> Iterator[None]:
+        compiled = vars(module).pop("_compiled_call_impl", None)
+        try:
+            yield
+        finally:
+            if compiled is not None:
+                module._compiled_call_impl = compiled
+
     def is_altered(self, module: Any) -> bool:
         every = torch.nn.modules.module
         has_hooks = every._global_forward_hooks or every._global_forward_pre_hooks
