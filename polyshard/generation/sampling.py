@@ -134,8 +134,9 @@ def _nucleus(
 def _edited(ops: Backend, logits: Tensor, cells: Tensor, edits: Tensor) -> Tensor:
     """Return a copy of `logits` in fp32, with the edits that `Penalizer.edits` describes."""
     rows, width = logits.shape
-    wide = ops.widen(logits).reshape([-1, 1])
-    flat = ops.concat([wide, ops.zeros([cells.shape[0], 1], wide)], 0)  # padding edits these
+    wide = ops.widen(logits).reshape([-1])
+    spare = ops.zeros([cells.shape[0]], wide)  # for the edits that are only padding
+    flat = ops.concat([wide, spare], 0).reshape([-1, 1])
     values = ops.take_rows(flat, cells) + edits[:, :1]
     is_negative = ops.cast(values < 0, values)
     factors = is_negative * edits[:, 1:2] + (1 - is_negative) * edits[:, 2:]

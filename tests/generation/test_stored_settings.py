@@ -88,7 +88,7 @@ def test_ranks_agree(ranks, layout, saved, tmp_path):
 def test_sampling_obeys_bans_and_forced_tokens(mesh, saved, tmp_path):
     settings = {"suppress_tokens": list(range(29)), "forced_eos_token_id": 2}
     folder = with_settings(saved("llama"), tmp_path, **settings)
-    for options in ({}, {"top_k": 9}, {"top_k": 9, "top_p": 0.99}, {"top_p": 0.99}):
+    for options in ({}, {"top_k": 9}, {"top_k": 9, "top_p": 0.99}, {"top_p": 0.99, "min_p": 0.01}):
         results = generate(mesh, folder, temperature=50.0, seed=0, **options)
         assert {token for ids in results for token in ids[:-1]} == {29, 30, 31}
         assert {ids[-1] for ids in results} == {2}
@@ -204,3 +204,26 @@ def test_the_command_refuses_before_any_rank_starts(project, capsys):
     message = refusal(capsys, "generate", "base", "--prompt=a", "--tp=2", "--device=cpu")
     assert "num_beams is 4" in message
     assert "--no-generation-config" in message
+
+
+def test_stored_settings_can_be_overridden(project, cpu, capsys):
+    def both(*flags, **keywords):
+        capsys.readouterr()
+        usual = "--prompt=ab", "--max-new-tokens=30", "--json", "--device=cpu"
+        cli_here("generate", "base", *usual, *flags)
+        prompt = polyshard.load_tokenizer("base").encode("ab")
+        model = polyshard.load("base", cpu)
+        (ids,) = polyshard.generate(model, [prompt], max_new_tokens=30, **keywords)
+        assert json.loads(capsys.readouterr().out)["ids"] == ids
+        return ids
+
+    chats.write_model()
+    chats.write_tokenizer("base")
+    plain, path = both(), Path("base/generation_config.json")
+    update(path, repetition_penalty=2.0)
+    assert both() != plain == both("--repetition-penalty=1", repetition_penalty=1)
+    update(path, sequence_bias=[[[ord("x")], 90.0]], stop_strings=["xxx"])
+    assert both() == [*b"xxx"]
+    assert both("--stop=xx", stop=["xx"]) == [*b"xx"]
+    update(path, num_beams=2)
+    assert both("--no-generation-config", generation_config=False) == plain
