@@ -91,6 +91,12 @@ class Generation(Sampling):
                 f"max_new_tokens is {budget}, but {name} takes {taken} of "
                 f"the model's {spec.longest} positions; use {room} or fewer"
             )
+        held = len(prompt) + budget - (0 if isinstance(spec, EncoderDecoderSpec) else 1)
+        if self.cache_tokens and held > self.cache_tokens:
+            raise InputError(
+                f"cache_tokens is {self.cache_tokens}, but {name} and its {budget} new tokens need "
+                f"{held}; use {held} or more"
+            )
         return budget
 
     def opening(self, spec: Spec, prompt: Array) -> list[int]:

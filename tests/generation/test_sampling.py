@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.errors import InputError
 from polyshard.core.random import addressed
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.settings import Generation
 from polyshard_conformance.checks import random
+from tests.helpers import read_spec
 
 LOGITS = np.log([0.05, 0.5, 0.15, 0.3]).astype(np.float32)
 
@@ -154,6 +156,14 @@ def test_a_captured_pick_equals_the_plain_one(ops):
         inputs = [np.round(random(6, 301, seed=1) * 4) / 4, *sampler.inputs(draws, 6)]
         expected = ops.numpy(sampler.pick(*map(ops.tensor, inputs)))
         assert ops.numpy(replay(*inputs)[0]) == pytest.approx(expected, abs=1e-5), options
+
+
+@pytest.mark.parametrize(("name", "needed"), [("llama", 11), ("t5", 12)])
+def test_a_prompt_must_fit_in_the_cache(saved, name, needed):
+    spec, prompt = read_spec(saved(name)), np.arange(7)
+    assert Generation(max_new_tokens=5, cache_tokens=needed).budget(spec, prompt, "row 3") == 5
+    with pytest.raises(InputError, match=f"row 3 .* use {needed} or more"):
+        Generation(max_new_tokens=5, cache_tokens=needed - 1).budget(spec, prompt, "row 3")
 
 
 RELEASED = [  # what an earlier release generated

@@ -72,6 +72,7 @@ def cases(source, root):
 
 
 @pytest.mark.parametrize("name", ["llama", "t5-odd"])
+@pytest.mark.sampled
 def test_each_setting_gives_transformers_tokens(mesh, saved, name, tmp_path_factory):
     for settings, folder, expected in cases(saved(name), tmp_path_factory.getbasetemp()):
         assert generate(mesh, folder) == expected, settings
