@@ -20,24 +20,22 @@ def load(folder, device, precision):
     return polyshard.load(folder, polyshard.init("torch", device=device), precision=precision)
 
 
-def one_round(model, work, number):
+def one_round(model, work, number, sampling):
     """Return the seconds of a whole generation, and those of its median step."""
-    prompts = list(work.batch(number, model.spec.vocab_size)[0])
-    sampling = {"top_p": 0.9, "logprobs": True, "n": work.samples} if work.samples else {}
-    rows = len(prompts) * (work.samples or 1)
-    settings = Generation(
-        max_new_tokens=work.new_tokens, end_tokens=[], batch_size=rows, **sampling
-    )
+    prompts, rows = list(work.batch(number, model.spec.vocab_size)[0]), len(work.lengths)
+    settings = Generation(max_new_tokens=work.new_tokens, end_tokens=[], **sampling)
     start = time.perf_counter()
     times = [time.perf_counter() for _ in stream(model, prompts, settings)]
     assert len(times) == rows * work.new_tokens
     return time.perf_counter() - start, np.median(np.diff(times[rows - 1 :: rows]))
 
 
-def measure(work, is_captured):
+def measure(work, side):
     """Return the figures. Tokens/s include prefill and capture, and the time of a step does not."""
     model, replays = load(work.folder, work.device, work.precision), []
-    spec, rows = model.spec, len(work.lengths) * (work.samples or 1)
+    spec, rows = model.spec, len(work.lengths)
+    is_captured = side != "polyshard-uncaptured"
+    sampling = {"top_p": 0.9, "logprobs": True} if side == "polyshard-top-p" else {}
 
     def capture(*arguments, real=model.ops.capture):
         if not is_captured:
@@ -46,7 +44,7 @@ def measure(work, is_captured):
         return lambda *inputs: replays.append(None) or replay(*inputs)
 
     with mock.patch.object(model.ops, "capture", capture):
-        _, *rounds = (one_round(model, work, number) for number in range(1 + ROUNDS))
+        _, *rounds = (one_round(model, work, number, sampling) for number in range(1 + ROUNDS))
     assert len(replays) == is_captured * (1 + ROUNDS) * (work.new_tokens - 1), "steps fell back"
     whole, step = map(statistics.median, zip(*rounds, strict=True))
 

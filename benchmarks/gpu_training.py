@@ -24,19 +24,14 @@ from polyshard.core.batch.step import Step
 
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
-DECODING = {  # each one's prompts, and its samples of each if it is not greedy
-    "decoding 1 prompt": (1, 0),
-    "decoding 8 prompts": (8, 0),
-    "decoding 32 prompts": (32, 0),
-    "decoding 128 prompts": (128, 0),
-    "sampling 4 x 8 with top-p": (4, 8),
-}
+DECODING = {"decoding 1 prompt": 1} | {f"decoding {n} prompts": n for n in (8, 32, 128)}
 TIMINGS = {  # each one's works and sides
     "training": [("dense", "polyshard")],
     "peer": [("dense", "transformers-compiled")],
     "compile-speed": [("dense", "polyshard-compiled")],
     "decoding": [
         *((work, side) for work in DECODING for side in ("polyshard", "polyshard-uncaptured")),
+        ("decoding 32 prompts", "polyshard-top-p"),
         ("decoding 1 prompt", "transformers"),
         ("decoding 32 prompts", "transformers"),
     ],
@@ -66,10 +61,7 @@ def works(folder, device, is_toy):
         "packed": replace(dense, is_packed=True),
         "experts": experts,
         LORA: lora,
-        **{
-            name: replace(decoding, lengths=(16,) * prompts, samples=samples)
-            for name, (prompts, samples) in DECODING.items()
-        },
+        **{name: replace(decoding, lengths=(16,) * n) for name, n in DECODING.items()},
     }
 
 
@@ -161,7 +153,7 @@ def measure(work, side):
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     if work.new_tokens and side.startswith("polyshard"):
-        figures = gpu_decoding.measure(work, is_captured=side == "polyshard")
+        figures = gpu_decoding.measure(work, side)
     else:
         step = make_step(work, side)
         figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)

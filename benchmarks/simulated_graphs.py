@@ -62,6 +62,7 @@ def simulated(graph=Graph):
         "Stream": lambda: stream,
         "current_stream": lambda: stream,
         "stream": nullcontext,
+        "device": nullcontext,
         "synchronize": lambda: None,
         "empty_cache": lambda: None,
     }

@@ -121,10 +121,10 @@ def test_a_graph_that_finds_no_memory_is_refused(ops):
 
     def step(x):
         if not gc.isenabled():
-            raise torch.OutOfMemoryError
+            raise torch.OutOfMemoryError("CUDA out of memory")
         return [x]
 
-    with pytest.raises(Uncapturable, match="no memory"):
+    with pytest.raises(Uncapturable, match="out of memory"):
         ops.capture(step, [X], [])
     assert ops.capture(doubled, [X], [])(X)[0].sum() == 30
 

@@ -25,6 +25,7 @@ def use_gpu(monkeypatch):
             on_the_cpu(ops, job, "cpu")
             ops.on_gpu, ops.capability, ops.is_fused = True, capability, False
             ops.peak_memory, ops.attention_kernels = lambda: None, tuple
+            ops.free_memory = lambda: 1 << 30
 
         monkeypatch.setattr(TorchBackend, "__init__", start if capability else on_the_cpu)
 

@@ -60,17 +60,26 @@ class CudaGraphs(Backend):
             raise Uncapturable("kernels is 'plain'")
         if torch.is_autocast_enabled("cuda") and torch.is_autocast_cache_enabled():
             raise Uncapturable("autocast keeps copies of the weights, which a graph would outlive")
+        with torch.no_grad(), cuda.device(self.device):  # a new thread starts on the first GPU
+            return self._capture(function, inputs, held)
+
+    def _capture(
+        self,
+        function: Callable[..., Sequence[Tensor]],
+        inputs: Sequence[Array | Tensor],
+        held: Sequence[Tensor],
+    ) -> _Replay:
         static = _StaticInputs(inputs, self.device)
         static.fill(inputs)
 
         # The warm-up compiles kernels, connects NCCL, and gives the stream its cuBLAS workspace.
-        with torch.no_grad(), self._on_side_stream(), _refusing_host_work():
+        with self._on_side_stream(), _refusing_host_work():
             examples = function(*static.tensors)
         # In the shared pool, an output could lie where an earlier graph keeps its temporaries.
         outputs = [x.new_empty(x.shape) for x in examples]
         cuda.synchronize()
         cuda.empty_cache()  # a pool cannot use cached blocks, nor free them during a capture
-        with torch.no_grad(), self._on_side_stream(), self._recording() as graph:
+        with self._on_side_stream(), self._recording() as graph:
             for output, x in zip(outputs, function(*static.tensors), strict=True):
                 output.copy_(x)
         return _Replay(graph, static, outputs, [x.detach() for x in held])
@@ -119,8 +128,8 @@ class CudaGraphs(Backend):
             try:
                 with _refusing_host_work():
                     yield graph
-            except torch.OutOfMemoryError as error:
-                raise Uncapturable("the GPU has no memory left for a graph") from error
+            except RuntimeError as error:  # such as a lack of memory, since the warm-up has passed
+                raise Uncapturable(str(error).partition("\n")[0]) from error
             finally:
                 _end_capture(graph)
                 self._graphs.add(graph)

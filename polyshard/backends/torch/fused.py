@@ -74,12 +74,13 @@ def compiling(kernel: str, fix: str) -> Iterator[None]:
 
 
 @contextmanager
-def building(kernel: str) -> Iterator[None]:
-    """Wrap a launch of a kernel that is written in Triton, to explain a failure to build it."""
+def launching(kernel: str, like: Tensor) -> Iterator[None]:
+    """Have Triton launch on the GPU of `like`, and explain a failure to build the kernel."""
     from triton import TritonError
 
     try:
-        yield
+        with torch.cuda.device_of(like):
+            yield
     except (TritonError, subprocess.CalledProcessError) as error:
         cause = repr(error)[:300]
         raise RunError(f"{kernel} does not build here ({cause}); set kernels to 'plain'") from error

@@ -10,7 +10,7 @@ import math
 
 import torch
 
-from polyshard.backends.torch.fused import building
+from polyshard.backends.torch.fused import launching
 from polyshard.core.backend import Tensor
 
 _COLUMNS = 1024  # for each program, so that one row of a large vocabulary fills a GPU
@@ -28,7 +28,7 @@ def _launch(scores: Tensor, streams: Tensor, temperature: Tensor, cutoff: Tensor
     grid = rows, math.ceil(width / _COLUMNS)
     layout = scores.stride(0), width, _COLUMNS
     best, winners, ties = temperature.new_empty(grid), streams.new_empty(grid), None
-    with building("the sampler's kernel"):
+    with launching("the sampler's kernel", scores):
         if cutoff is not None:
             cutoff, ties = cutoff.contiguous(), streams.new_empty(grid)
             gumbel_triton.count_ties[grid](scores, cutoff, ties, *layout)

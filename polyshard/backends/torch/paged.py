@@ -10,7 +10,7 @@ import math
 
 import torch
 
-from polyshard.backends.torch.fused import building
+from polyshard.backends.torch.fused import launching
 from polyshard.core.backend import Tensor
 from polyshard.core.kernels.paged import PAGE
 
@@ -57,7 +57,7 @@ def _launch(
     parts = q.new_empty([sequences, heads, spans, dim], dtype=torch.float32)
     lses = parts.new_empty(parts.shape[:-1])
     inputs = (x if x is None else x.contiguous() for x in (q, keys, values, table, counts, bias))
-    with building("paged attention"):
+    with launching("paged attention", q):
         paged_triton.attend_within_spans[sequences, programs, spans](
             *inputs,
             parts,
