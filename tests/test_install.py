@@ -173,6 +173,8 @@ def test_the_readmes_fine_tuning_outside_a_clone(model, origins, fresh, tmp_path
     if model == "tiny":  # which learns the form of the answers, but not the shelves
         expected = r"The \w+ are on shelf \w\d\."
         train += [f"model.from={tiny_model(tmp_path / 'tiny')}", "train.lr=2e-2"]
+    (tmp_path / "benchmarks").mkdir()
+    shutil.copy(ROOT / "benchmarks/simulated_graphs.py", tmp_path / "benchmarks")
     on_a_gpu = partial(
         polyshard.python, shutil.copy(ROOT / "tests/backends/stand_ins.py", tmp_path)
     )
