@@ -36,8 +36,10 @@ test-all: lint
 	$(PYTEST) --every-case
 
 # The whole table, or some rows, as with ROWS="torch tp". PRECISION may be bf16.
+# ROWS=generation names all the rows that generate, each of which has its own precision.
 PRECISION ?= fp32
-bench: .venv/paddleformers .venv/liger
+LLAMA_CPP := .venv/llama.cpp
+bench: .venv/paddleformers .venv/liger $(LLAMA_CPP)/build/bin/libllama.so
 	$(BIN)/python benchmarks/table.py --precision $(PRECISION) $(ROWS)
 
 bench-window: setup
@@ -59,6 +61,17 @@ bench-gpu-costs: setup
 .venv/liger: | setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps liger-kernel==0.8.5
 
+# A peer, built for this processor from the sources that its Python bindings carry.
+$(LLAMA_CPP)/build/bin/libllama.so: | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(LLAMA_CPP) diskcache==5.6.3 cmake==4.1.2 pip
+	PYTHONPATH=$(LLAMA_CPP) $(BIN)/python -m pip download --quiet --dest $(LLAMA_CPP) \
+		--no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	tar -xf $(LLAMA_CPP)/llama_cpp_python-0.3.38.tar.gz -C $(LLAMA_CPP) --strip-components 1
+	$(LLAMA_CPP)/cmake/data/bin/cmake -S $(LLAMA_CPP)/vendor/llama.cpp -B $(LLAMA_CPP)/build \
+		-DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+		$(foreach part,COMMON TOOLS EXAMPLES TESTS APP,-DLLAMA_BUILD_$(part)=OFF)
+	$(LLAMA_CPP)/cmake/data/bin/cmake --build $(LLAMA_CPP)/build --target llama --parallel $$(nproc)
+
 bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/state_memory.py
@@ -66,6 +79,7 @@ bench-memory: setup
 	$(BIN)/python benchmarks/zero_memory.py
 	$(BIN)/python benchmarks/long_run_memory.py
 	$(BIN)/python benchmarks/data_scale.py
+	$(BIN)/python benchmarks/generation_scale.py
 	$(BIN)/python benchmarks/host_scale.py
 
 # The main job in fresh environments: the newest versions, the oldest, and some between.

@@ -112,7 +112,7 @@ def time_rounds(step, count):
 
 def time_decoding(step, work):
     continuations, seconds = time_rounds(step, 1 + ROUNDS)
-    assert {len(ids) for ids in continuations} == {work.new_tokens}
+    assert {len(ids) for answers in continuations for ids in answers} == {work.new_tokens}
     return {"tokens_per_s": work.new_tokens * len(work.lengths) / statistics.median(seconds[1:])}
 
 

@@ -115,12 +115,18 @@ def steps(work, trainer):
     return step
 
 
-def generate(work):
-    mesh = polyshard.init("torch", device=work.device)
+def generate(work, backend="torch"):
+    mesh = polyshard.init(backend, device=work.device)
     model = polyshard.load(work.folder, mesh, precision=work.precision)
 
     def step(number):
-        prompts = work.batch(number, model.spec.vocab_size)[0]
-        return polyshard.generate(model, prompts, max_new_tokens=work.new_tokens, end_tokens=[])[0]
+        prompts, count = work.request(number, model.spec.vocab_size)
+        limits = {"max_new_tokens": count, "end_tokens": list(work.end_tokens)}
+        if not work.samples:
+            return polyshard.generate(model, prompts, **limits)
+        records = polyshard.sample(
+            model, prompts, n=work.samples, temperature=1.0, seed=abs(number), **limits
+        )
+        return [record.ids for record in records]
 
     return step

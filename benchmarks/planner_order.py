@@ -9,8 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import transformers
-from side import Side
-from table import take_turns
+from side import Side, take_turns
 from work import works
 
 from polyshard.tools.planner.hardware import CPU

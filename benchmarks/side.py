@@ -47,7 +47,8 @@ class Side(ExitStack):
     def step(self, number):
         """Make a step. Return its result, seconds, FLOPs if they are counted, and peak bytes.
 
-        Under DPO, step -n is the reference pass over the pairs of step n.
+        Under DPO, step -n is the reference pass over the pairs of step n. In generation, it is
+        the prefill of step n.
         """
         results, *figures = zip(*self._ask((number, False)), strict=True)
         return next(result for result in results if result is not None), *map(max, figures)
@@ -61,6 +62,15 @@ class Side(ExitStack):
             link.send(message)
         assert all(link.poll(TIMEOUT) for link in self.links), "it does not answer"
         return [link.recv() for link in self.links]
+
+
+def take_turns(sides, numbers):
+    """Make each step on all sides. Return each side's columns of the figures of `Side.step`."""
+    steps = {side: [] for side in sides}
+    for number in numbers:
+        for side in sides[:: 1 if number % 2 else -1]:
+            steps[side].append(side.step(number))
+    return [list(zip(*each, strict=True)) for each in steps.values()]
 
 
 def resident(field):

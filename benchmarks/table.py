@@ -10,12 +10,14 @@ import time
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
+import generation_rows
+import llama_cpp_peer
 import numpy as np
 import paddleformers_peer
 import torch
 import transformers
 import tuning_peers
-from side import Side
+from side import Side, take_turns
 from work import TOLERANCES, works
 
 from polyshard.core.backend import DTYPES
@@ -59,7 +61,6 @@ ROWS = {
         "narrow", "ours.train", ZERO_BUBBLE | FOUR, PP | FOUR, ranks=2, rounds=21
     ),
     "t5": Row("t5"),
-    "decoding": Row("decoding", "torch_peers.generate"),
     "memory": Row("vocabulary", **MEMORY),
     "lora": Row("lora", "tuning_peers.lora"),
     "lora-compile": Row("lora", "tuning_peers.lora", {"compile": True}, {"compile": True}),
@@ -97,15 +98,6 @@ def matmul_rate(device, precision):
     return best
 
 
-def take_turns(sides, numbers):
-    """Make each step on all sides. Return each side's columns of the figures of `Side.step`."""
-    steps = {side: [] for side in sides}
-    for number in numbers:
-        for side in sides[:: 1 if number % 2 else -1]:
-            steps[side].append(side.step(number))
-    return [list(zip(*each, strict=True)) for each in steps.values()]
-
-
 def measure(row, work, rounds, rate):
     """Run one row, check that its sides agree, and return its cells of the table."""
     with tempfile.TemporaryDirectory() as folder:
@@ -121,9 +113,8 @@ def measure(row, work, rounds, rate):
             del model
         work = replace(work, folder=folder if isinstance(work.model, dict) else work.model)
         work = replace(work, counts_memory=row.counts_memory)
-        maker = "ours.generate" if work.new_tokens else "ours.train"
         with (
-            Side(row.ranks, work, maker, **row.ours) as ours,
+            Side(row.ranks, work, "ours.train", **row.ours) as ours,
             Side(row.ranks, work, row.peer, **row.theirs) as theirs,
         ):
             numbers = range(1, row.warmup + rounds + 1)
@@ -134,15 +125,8 @@ def measure(row, work, rounds, rate):
     (results, seconds, flops, peaks), (expected, peer_seconds, _, peer_peaks) = steps
     if passes:  # each step pays for its own pairs' reference
         seconds, peer_seconds = np.add([seconds, peer_seconds], [each[1] for each in passes])
-    if work.new_tokens:  # in bf16, rounding soon decides a near tie, and the texts then part
-        compared = slice(None if work.precision == "fp32" else 1)
-        picked, wanted = ([tokens[compared] for tokens in each] for each in (results, expected))
-        assert picked == wanted, "the two picked different tokens"
-    else:
-        tolerance = TOLERANCES[work.precision]
-        np.testing.assert_allclose(
-            results, expected, tolerance, err_msg="the two did different work"
-        )
+    tolerance = TOLERANCES[work.precision]
+    np.testing.assert_allclose(results, expected, tolerance, err_msg="the two did different work")
     if work.counts_memory:
         a, b = ((each[-1] - state) / 2**20 for each in (peaks, peer_peaks))
         alone = "tensors: {:,.0f} / {:,.0f}".format(*tensors)
@@ -161,24 +145,37 @@ def measure(row, work, rounds, rate):
 
 
 def main():
+    choices = [*ROWS, *generation_rows.ROWS, "generation"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; by default all")
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(choices)}; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--precision", choices=list(TOLERANCES), default="fp32")
     parser.add_argument("--rounds", type=int, help="by default 7, for most rows")
     options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(ROWS)}")
+    if unknown := set(options.rows) - set(choices):
+        parser.error(f"there is no row {unknown.pop()!r}; choose from {', '.join(choices)}")
     reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
     on_gpu = options.device == "cuda"
-    line = "{:<20}{:>12}{:>12}{:>9}{:>16}{:>22}".format
-    print(line("row", "tokens/s", "the peer's", "ratio", "range", "of the best matmul"), flush=True)
-    for name in options.rows or ROWS:
-        row = ROWS[name]
+    names = options.rows or [*ROWS, "generation"]
+    if "generation" in names:
+        names = [name for name in names if name != "generation"] + [*generation_rows.ROWS]
+    rows = ROWS | generation_rows.ROWS
+    line = "{:<20}{:>12}{:>12}{:>9}{:>16}   {}".format
+    print(
+        line("row", "tokens/s", "the peer's", "ratio", "range", "of the machine's best"), flush=True
+    )
+    for name in names:
+        row = rows[name]
         backend = row.ours.get("backend", "torch")
         if not find_spec(backend):
             print(f"{name:<20}needs {backend}")
+        elif name in generation_rows.ROWS:
+            if row.setups is generation_rows.LLAMA_CPP and not llama_cpp_peer.LIBRARY.exists():
+                print(f"{name:<20}needs llama.cpp, which make bench builds")
+            else:
+                cells = generation_rows.measure(row, options.rounds or row.rounds)
+                print(line(name, *cells), flush=True)
         elif backend != "torch" and options.precision != "fp32":
             print(f"{name:<20}has a peer in fp32 only")
         elif row.peer.startswith("paddleformers") and not paddleformers_peer.FOLDER.exists():

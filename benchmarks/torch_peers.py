@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -155,15 +156,75 @@ def pipeline(work, micro_batch_size):
     return step
 
 
-def generate(work):
-    dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32
-    model, count = _load(work, dtype), work.new_tokens
+def _for_generation(work):
+    """Return the model, and settings that filter no token: by default, top-k would be 50."""
+    model = _load(work, torch.bfloat16 if work.precision == "bf16" else torch.float32)
     model.generation_config.eos_token_id = None
+    settings = {"eos_token_id": list(work.end_tokens) or None, "pad_token_id": 0}
+    if work.samples:
+        settings |= {"do_sample": True, "top_k": 0, "num_return_sequences": work.samples}
+    return model, settings
+
+
+def _answers(work, model, ids, **settings):
+    """Call `generate` on prompts that are padded with 0, and return each row's useful tokens."""
+    rows = model.generate(ids, attention_mask=(ids > 0).long(), **settings)
+    rows = rows[:, ids.shape[1] :].cpu().numpy()
+    is_end = np.isin(rows, work.end_tokens)
+    is_useful = is_end.cumsum(1) == is_end
+    return [row[useful].tolist() for row, useful in zip(rows, is_useful, strict=True)]
+
+
+def _padded(prompts, device):
+    rows = [torch.tensor(prompt) for prompt in prompts]
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+
+
+def generate(work):
+    model, settings = _for_generation(work)
 
     def step(number):
-        ids = _inputs(work, model, number)["input_ids"]
-        options = {"max_new_tokens": count, "do_sample": False, "pad_token_id": 0}
-        tokens = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
-        return tokens[0, -count:].tolist()
+        prompts, count = work.request(number, model.config.vocab_size)
+        ids = _padded(prompts, model.device)
+        return _answers(work, model, ids, max_new_tokens=count, **settings)
+
+    return step
+
+
+def sample(work, prompts_at_once):
+    """Sample with `generate`, from copies of a cache: by itself, it would prefill every sample."""
+    model, settings = _for_generation(work)
+
+    @torch.no_grad()
+    def answer(prompts, count):
+        ids = _padded(prompts, model.device)
+        mask = (ids[:, :-1] > 0).long()
+        cache = model.model(ids[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0)).past_key_values
+        cache.batch_repeat_interleave(work.samples)
+        return _answers(work, model, ids, past_key_values=cache, max_new_tokens=count, **settings)
+
+    def step(number):
+        torch.manual_seed(number)
+        prompts, count = work.request(number, model.config.vocab_size)
+        starts = range(0, len(prompts), prompts_at_once)
+        return [ids for i in starts for ids in answer(prompts[i : i + prompts_at_once], count)]
+
+    return step
+
+
+def continuous_batching(work, at_once):
+    """Sample with `generate_batch`, which prefills a prompt once and forks it into its samples."""
+    model, settings = _for_generation(work)
+    settings["eos_token_id"] = settings["eos_token_id"] or -1  # its way to say that there is none
+    tokens = len(work.lengths) * work.samples * (max(work.lengths) + work.new_tokens)
+    limits = {"max_requests_per_batch": at_once, "max_batch_tokens": 256}
+    limits |= {"page_size": 32, "num_blocks": 2 * tokens // 32}  # so that no request ever waits
+
+    def step(number):
+        prompts, count = work.request(number, model.config.vocab_size)
+        config = transformers.GenerationConfig(max_new_tokens=count, **settings)
+        batching = transformers.ContinuousBatchingConfig(seed=abs(number), **limits)
+        results = model.generate_batch(prompts, config, batching)
+        return [result.generated_tokens for result in results.values()]
 
     return step

@@ -17,6 +17,8 @@ class Work:
     lengths: tuple  # real tokens in each row
     targets: tuple = ()  # of an encoder-decoder's rows
     new_tokens: int = 0  # to generate, instead of training
+    samples: int = 0  # of each prompt, at temperature 1. Without any, decoding is greedy
+    end_tokens: tuple = ()
     counts_memory: bool = False
     folder: str = field(default="", compare=False)  # where the model is saved
     device: str = "cpu"
@@ -27,7 +29,7 @@ class Work:
 
     @property
     def tokens(self):
-        return self.new_tokens or sum(self.lengths) + sum(self.targets)
+        return sum(self.lengths) + sum(self.targets)
 
     def positions(self, step):
         rows, length = len(self.lengths), max(self.lengths)
@@ -48,6 +50,15 @@ class Work:
         labels = rng.integers(2, vocab_size, (len(ids), max(self.targets)))
         real = np.arange(labels.shape[1]) < np.array(self.targets)[:, None]
         return ids, mask, np.where(real, labels, -100)
+
+    def request(self, step, vocab_size):
+        """Return a step's prompts and its limit of new tokens.
+
+        Step -n has the prompts of step n and stops at the first token, so it is their prefill.
+        """
+        ids, mask, _ = self.batch(abs(step), vocab_size)
+        prompts = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
+        return prompts, 1 if step < 0 else self.new_tokens
 
 
 def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
@@ -111,5 +122,4 @@ def works(on_gpu):
             (128, 97, 74, 60, 45, 33, 24, 17) * times,
             (64, 41, 50, 27, 30, 16, 12, 9) * times,
         ),
-        "decoding": Work("HuggingFaceTB/SmolLM2-135M", (16,), new_tokens=48),
     }
