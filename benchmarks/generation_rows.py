@@ -63,8 +63,8 @@ ROWS = {
 
 
 @cache
-def reference():
-    return transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def read_rate():
@@ -80,7 +80,8 @@ def read_rate():
 @torch.no_grad()
 def check(name, work, number, answers):
     """Check that all answers end where they should, and that some are the model's own."""
-    prompts, limit = work.request(number, reference().config.vocab_size)
+    model = reference(work.folder)
+    prompts, limit = work.request(number, model.config.vocab_size)
     each = work.samples or 1
     assert len(answers) == len(prompts) * each, f"{name} gave {len(answers)} answers"
     for ids in answers:
@@ -88,7 +89,7 @@ def check(name, work, number, answers):
         assert len(ids) == min(ends), f"{name} ended an answer at {len(ids)}, not at {min(ends)}"
     scores, picks = [], []
     for prompt, ids in list(zip(prompts, answers[::each], strict=True))[-4:]:
-        logits = reference()(torch.tensor([prompt + ids[:-1]]), logits_to_keep=len(ids)).logits
+        logits = model(torch.tensor([prompt + ids[:-1]]), logits_to_keep=len(ids)).logits
         scores.append(logits[0].log_softmax(1))
         picks += ids
     scores = torch.cat(scores)
@@ -136,7 +137,7 @@ def measure(row, rounds):
         lengths = (tokens[name].mean() / (len(work.lengths) * work.samples) for name in both)
         note = "mean lengths {:.0f} and {:.0f}".format(*lengths)
     else:
-        weights = reference().num_parameters() * (4 if work.precision == "fp32" else 2)
+        weights = reference(work.folder).num_parameters() * (4 if work.precision == "fp32" else 2)
         best = read_rate()
         shares = (rate / len(work.lengths) * weights / best for rate in (a, b))
         note = "{:.0%} and {:.0%} of {:.0f} GB/s".format(*shares, best / 1e9)
