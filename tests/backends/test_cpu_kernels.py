@@ -69,7 +69,7 @@ def assert_rounded(got, expected, noise=2e-6):
 
 
 @each_type
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 50, 203)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 350, 203)], ids=str)
 def test_linear(new, dtype, shape):
     rows, outputs, width = shape
     x, weight, bias = new(dtype, rows, width), new(dtype, outputs, width), new(dtype, outputs)
@@ -92,7 +92,7 @@ def test_grouped_linear(new, dtype):
 def test_a_rows_products_do_not_depend_on_its_neighbours(new, dtype):
     x, weight = new(dtype, 11, 300), new(dtype, 45, 300)
     together = run(kernels.linear, new(FP32, 11, 45), x, weight)
-    for rows in range(1, 6):
+    for rows in range(1, 8):
         alone = run(kernels.linear, new(FP32, rows, 45), x[-rows:], weight)
         np.testing.assert_array_equal(alone, together[-rows:])
 
@@ -121,7 +121,12 @@ def test_paged_attention(new, dtype, heads, kv_heads, dim, window, softcap, has_
         is_unused[rows], table[i, seen[-1] // PAGE + 1 :] = False, -1
     keys[is_unused] = values[is_unused] = np.nan
     operands = q, keys, values, table, counts, 0.2, window, softcap, bias
-    assert_rounded(run(kernels.paged_attention, new(dtype, *q.shape), *operands), expected)
+    out = run(kernels.paged_attention, new(dtype, *q.shape), *operands)
+    assert_rounded(out, expected)
+    # With room for long sequences, threads share the keys of one head.
+    table, bias = np.tile(table, 3), np.tile(bias, 3) if has_bias else None
+    operands = q, keys, values, table, counts, 0.2, window, softcap, bias
+    assert run(kernels.paged_attention, new(dtype, *q.shape), *operands).tobytes() == out.tobytes()
 
 
 @each_type

@@ -22,7 +22,6 @@ __all__ = ["Launch", "Program", "obstacle"]
 
 _PANEL = 16  # rows of a weight in an item, as in c/linear.c
 _SPAN = 256  # keys in an item, as in c/attention.c
-_LEAST_VALUES = 1 << 13  # that a thread reads in a task; with fewer, handing it over costs more
 
 
 def linear(
@@ -36,7 +35,9 @@ def linear(
     if not (_has_shape(bias, len(weight)) and _has_shape(total, *out.shape)):
         return None
     panels = math.ceil(len(weight) / _PANEL) if len(x) else 0
-    return (_call("linear", panels, _PANEL * x.size, [out, x, weight, bias, total]),)
+    return (
+        _call("linear", panels, _product_time(len(x), weight.size), [out, x, weight, bias, total]),
+    )
 
 
 def grouped_linear(out: Array, x: Array, stack: Array, counts: Array) -> Launch | None:
@@ -48,7 +49,8 @@ def grouped_linear(out: Array, x: Array, stack: Array, counts: Array) -> Launch 
     if len(out) != len(x) or len(stack) != len(counts) * out.shape[1]:
         return None
     panels = math.ceil(out.shape[1] / _PANEL)
-    return (_call("grouped_linear", panels, _PANEL * x.size, [out, x, stack, counts]),)
+    time = len(x) * _product_time(1, out.shape[1] * x.shape[1])
+    return (_call("grouped_linear", panels, time, [out, x, stack, counts]),)
 
 
 def paged_attention(
@@ -75,11 +77,13 @@ def paged_attention(
         return None
     spans = max(math.ceil(room / _SPAN), 1)
     parts = View.of_scratch(sequences, heads, spans, dim + 2)
-    operands: list[Array | View | None] = [q, parts, counts, keys, values, table, bias]
-    numbers = [window or 0, scale, softcap or 0]
+    operands: list[Array | View | None] = [out, q, keys, values, table, counts, bias, parts]
+    numbers, time = [window or 0, scale, softcap or 0], q.size * min(window or room, room) // 25
+    if spans <= 4 or sequences * kv_heads >= 128:  # so threads need not share one head's keys
+        return (_call("attend", sequences * kv_heads, time, operands, numbers),)
     return (
-        _call("attend", sequences * spans * kv_heads, min(room, _SPAN) * dim, operands, numbers),
-        _call("join_spans", sequences * heads, dim, [out, parts, counts], numbers),
+        _call("attend_to_spans", sequences * kv_heads * spans, time, operands, numbers),
+        _call("join_spans", sequences * heads, _pass_time(q) * spans, operands, numbers),
     )
 
 
@@ -133,15 +137,14 @@ def take_rows(out: Array, x: Array, index: Array) -> Launch | None:
     """Launch `out = x[index]`, for matrices of any one type."""
     if not _are_indexed(out, x, index):
         return None
-    return (_call("take_rows", len(index), x.shape[1], [out, x, index]),)
+    return (_call("take_rows", len(index), _pass_time(out), [out, x, index]),)
 
 
 def put_rows(out: Array, index: Array, rows: Array) -> Launch | None:
     """Launch `out[index] = rows`, for matrices of any one type. Of equal indices, the last wins."""
     if not _are_indexed(rows, out, index):
         return None
-    call = _call("put_rows", len(index), out.shape[1], [out, rows, index])
-    return (call._replace(grain=call.items),)  # one thread, so that equal indices cannot race
+    return (_call("put_rows", 1, _pass_time(rows), [out, rows, index]),)
 
 
 def scan_logits(best: Array, is_finite: Array, lse: Array | None, logits: Array) -> Launch | None:
@@ -149,7 +152,7 @@ def scan_logits(best: Array, is_finite: Array, lse: Array | None, logits: Array)
     columns = [(best, np.int64), (is_finite, np.int64), (lse, np.float32)]
     if not _are_columns_of(logits, columns):
         return None
-    return (_call("scan_logits", len(logits), logits.shape[1], [best, is_finite, lse, logits]),)
+    return (_call("scan_logits", len(logits), _pass_time(logits), [best, is_finite, lse, logits]),)
 
 
 def gumbel_max(
@@ -163,19 +166,26 @@ def gumbel_max(
     if temperature.dtype != np.float64 or temperature.size != 1:
         return None
     operands = [out, scores, streams, temperature, floors, ties]
-    return (_call("gumbel_max", len(scores), scores.shape[1], operands),)
+    return (_call("gumbel_max", len(scores), _pass_time(scores), operands),)
 
 
 def _call(
     kernel: str,
     items: int,
-    values_per_item: int,
+    nanoseconds: int,
     operands: Sequence[Array | View | None],
     numbers: Sequence[float] = (),
 ) -> Call:
     views = [View.of(x) if isinstance(x, np.ndarray) else x or View() for x in operands]
-    grain = math.ceil(_LEAST_VALUES / max(values_per_item, 1))
-    return Call(kernel, items, grain, views, numbers)
+    return Call(kernel, items, nanoseconds, views, numbers)
+
+
+def _product_time(rows: int, weights: int) -> int:
+    return max(rows, 8) * weights // 200  # a few rows take as long as reading the weights
+
+
+def _pass_time(x: Array) -> int:
+    return x.size // 4
 
 
 def _rowwise(kernel: str, out: Array, operands: list[Array], number: float = 0) -> Launch | None:
@@ -191,7 +201,7 @@ def _by_rows(kernel: str, out: Array, operands: list[Array], number: float = 0) 
     except ValueError:
         return None
     width = max(out.shape[-1], 1) if out.ndim else 1
-    return (_call(kernel, out.size // width, width, [out, *operands], [number]),)
+    return (_call(kernel, out.size // width, _pass_time(out), [out, *operands], [number]),)
 
 
 def _are_floats(*arrays: Array | None) -> bool:

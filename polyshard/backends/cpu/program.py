@@ -43,11 +43,11 @@ class View(ctypes.Structure):
 
 
 class Call(NamedTuple):
-    """A C function with its operands. Threads share its `items` in runs of at least `grain`."""
+    """A C function with its operands. Threads share the `items` of its work."""
 
     kernel: str
     items: int
-    grain: int
+    nanoseconds: int  # a rough guess, which decides how many threads are worth their cost
     views: Sequence[View]
     numbers: Sequence[float]
 
@@ -60,9 +60,9 @@ class _Call(ctypes.Structure):
     _fields_ = (
         ("kernel", c_void_p),
         ("items", c_long),
-        ("grain", c_long),
+        ("nanoseconds", c_long),
         ("numbers", c_double * 3),
-        ("views", View * 7),
+        ("views", View * 8),
     )
 
 
@@ -75,7 +75,7 @@ class Program:
         self._calls = (_Call * len(calls))()
         for packed, call in zip(self._calls, calls, strict=True):
             packed.kernel = ctypes.cast(getattr(self._library, call.kernel), c_void_p)
-            packed.items, packed.grain = call.items, call.grain
+            packed.items, packed.nanoseconds = call.items, call.nanoseconds
             packed.numbers, packed.views = tuple(call.numbers), tuple(call.views)
         lent = [view for call in self._calls for view in call.views if view.data == _SCRATCH]
         size = max((view.shape[0] * view.stride[0] for view in lent), default=0)

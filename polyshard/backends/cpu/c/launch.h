@@ -15,9 +15,9 @@ typedef bool Kernel(const Call *call, long first, long last);
 
 struct Call {
     Kernel *kernel;
-    long items, grain;  // fewer items than `grain` are not worth a thread
+    long items, nanoseconds;  // the time is a rough guess, for all items on one core
     double numbers[3];
-    View views[7];
+    View views[8];
 };
 
 // A view's values along its last axis.
@@ -41,6 +41,10 @@ NOINLINE Row row(const View *x, long number) {
     Row found = row_at(x, outer % x->shape[1], number % x->shape[2]);
     found.data += outer / x->shape[1] * x->stride[0];
     return found;
+}
+
+INLINE Row packed(const void *data, enum type type, long width) {
+    return (Row){(char *)data, type, bytes(type), width};
 }
 
 INLINE Row slice(Row x, long start, long width) {

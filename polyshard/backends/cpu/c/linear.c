@@ -4,17 +4,19 @@
 enum { PANEL = 16 };
 
 bool linear(const Call *call, long first, long last) {
-    const View *out = call->views, *x = out + 1, *weight = out + 2, *bias = out + 3, *total = out + 4;
+    const View *out = call->views, *x = out + 1, *weight = out + 2;
+    const View *bias = out + 3, *total = out + 4;
     long rows = x->shape[2], width = x->shape[3], end = min(last * PANEL, weight->shape[2]);
     long stride = weight->stride[2], groups = (rows + ROWS - 1) / ROWS;
     for (long column = first * PANEL; column < end; column += LANES) {
         // These weights stay in the cache while all rows pass by, and the next ones come in.
         Rows weights = {address(weight, 0, column), stride, min(LANES, end - column)};
-        Ahead ahead = {weights.data + LANES * stride, (4 * stride / groups + 63) / 64 * 64};
+        Ahead ahead = {weights.data + LANES * stride, 1.0f / groups};
         floats biases = bias->data ? get(row_at(bias, 0, 0), column) : splat(0), products[ROWS];
         for (long start = 0; start < rows; start += ROWS) {
             Rows inputs = {address(x, 0, start), x->stride[2], min(ROWS, rows - start)};
-            dots(products, inputs, weights, width, x->type, &ahead);
+            dots(products, inputs, weights, width, x->type, ahead);
+            ahead.start += LANES * stride / groups;
             for (long i = 0; i < inputs.count; i++) {
                 floats y = products[i] + biases;
                 if (total->data) y += get(row_at(total, 0, start + i), column);

@@ -25,9 +25,10 @@ bool take_rows(const Call *call, long first, long last) {
     return true;
 }
 
+// All rows are one item, so that equal indices cannot race.
 bool put_rows(const Call *call, long first, long last) {
     const View *out = call->views, *x = out + 1, *index = out + 2;
-    for (long i = first; i < last; i++) {
+    for (long i = 0; i < x->shape[2]; i++) {
         long target = integer(index, 0, i);
         if (target < 0 || target >= out->shape[2]) return false;
         move_row(row_at(out, 0, target), row_at(x, 0, i), out->itemsize);

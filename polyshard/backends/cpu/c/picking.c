@@ -73,7 +73,8 @@ static long gumbel_row(Row x, uint64_t stream, double temperature, double floor,
         if (!any(is_open)) continue;
         for (long lane = 0; lane < LANES; lane++) {
             double score = scores[lane];
-            if (!is_open[lane] || !(score > floor || (score == floor && ties_seen++ < ties))) continue;
+            bool is_candidate = score > floor || (score == floor && ties_seen++ < ties);
+            if (!is_open[lane] || !is_candidate) continue;
             double u = (((bits[lane] ^ bits[lane] >> 31) >> 12) + 0.5) * 0x1p-52;
             double value = (score - top) / temperature - log(-log(u));
             if (value > bar) bar = value, best = i + lane;
@@ -88,6 +89,7 @@ bool gumbel_max(const Call *call, long first, long last) {
     for (long i = first; i < last; i++)
         CELL(int64_t, out, i) = gumbel_row(
             row_at(scores, 0, i), CELL(uint64_t, streams, i), CELL(double, temperature, 0),
-            floors->data ? CELL(double, floors, i) : -INFINITY, ties->data ? CELL(double, ties, i) : 0);
+            floors->data ? CELL(double, floors, i) : -INFINITY,
+            ties->data ? CELL(double, ties, i) : 0);
     return true;
 }

@@ -8,7 +8,9 @@
 
 #include "launch.h"
 
-enum { TASKS_PER_THREAD = 8, SPINS = 2000 };
+// In nanoseconds. Handing a task to another core takes up to 500.
+enum { SHORTEST_TASK = 3000, LONG_TASK = 50000 };
+enum { MOST_ROUNDS = 8, SPINS = 2000 };
 
 typedef struct {
     const Call *calls;
@@ -20,8 +22,11 @@ typedef struct {
 
 static long tasks_of(const Run *run, long index) {
     const Call *call = &run->calls[index];
-    long most = run->threads > 1 ? TASKS_PER_THREAD * run->threads : 1;
-    return max(1, min(call->items / call->grain, most));
+    if (run->threads == 1) return 1;
+    // A long call has several tasks for each thread, which evens out the threads' speeds.
+    long rounds = min(1 + call->nanoseconds / run->threads / LONG_TASK, MOST_ROUNDS);
+    long most = min(call->items, call->nanoseconds / SHORTEST_TASK);
+    return max(1, min(rounds * run->threads, most));
 }
 
 static void wait_for(Run *run, long tasks) {
