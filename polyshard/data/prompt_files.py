@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import LAYOUT, Columns, Renames, Row
+from polyshard.data.columns import LAYOUT, Columns, Renames, Row, plain_name
 from polyshard.data.files import extension
 from polyshard.data.formats.megatron import megatron_blocks
 from polyshard.data.formats.readers import READERS, refuse_rows_as_text
@@ -52,6 +52,17 @@ def fitting_renames(path: Path, trained: Renames) -> Renames:
                 next(prompt_rows(path, Tally(), renames=renames), None)
                 return renames
     return {}
+
+
+def check_none_hidden(trained: Renames, tally: Tally) -> None:
+    """Refuse a file whose column of a standard name has been hidden by a run's renames."""
+    found = set(map(plain_name, tally.columns))
+    for ours, theirs in trained.items():
+        if theirs and ours in found and plain_name(str(theirs)) not in found:
+            raise InputError(
+                f"has {ours}, which the run read from a column called {theirs!r}; rename it, or "
+                f'set data.columns.{ours}="{ours}"'
+            )
 
 
 def _without_answers(renames: Renames) -> Renames:

@@ -145,7 +145,7 @@ def _cells(row: Row) -> Cells:
         if others:
             raise InputError(
                 f"has no answer, so its prompt may be in {layout.prompt} or in {others[0]}; fill "
-                'in the right one, and name it as with data.columns.prompt="NAME"'
+                'in the right one and rename it, as with data.columns.prompt="NAME"'
             )
     if layout.kind is Kind.INSTRUCTION and len(layout.answers) == 1:
         row = row | {LAYOUT: layout._replace(answers=())}

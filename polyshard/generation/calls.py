@@ -80,8 +80,8 @@ def _call(
         )
     prompts, settings = list(prompts), _settings(name, model, keywords)
     has_text, wants_text = not all(map(is_token_ids, prompts)), name == "sample"
-    if tokenizer is None and model.tokenizer and (has_text or wants_text or settings.stop):
-        tokenizer = model.tokenizer.opened
+    if tokenizer is None and model.source_tokenizer and (has_text or wants_text or settings.stop):
+        tokenizer = model.source_tokenizer.opened
     arrays, has_chats = read_prompts(model, prompts, tokenizer)
 
     spec = model.spec

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,11 @@ def read_prompts(
                     row = columns.pick(_as_row(prompt))
                 yield -number, row
 
-    read = list(PromptReader(model.spec, tokenizer).prompts([Path("prompts")], rows))
+    try:
+        read = list(PromptReader(model.spec, tokenizer).prompts([Path("prompts")], rows))
+    except InputError as error:  # a program has no data.columns, and changes its own rows
+        message = re.sub(r', as with data\.columns\.(\w+)="NAME"', r" to \1", str(error))
+        raise InputError(re.sub(r'set data\.columns\.\w+="" to ', "", message)) from None
     texts = iter(read)
     arrays = [_array(model, x) if is_token_ids(x) else next(texts).ids for x in prompts]
     return arrays, any(prompt.is_chat for prompt in read)

@@ -77,7 +77,7 @@ def load(
         files = TokenizerFiles.find(store.source)
         if files is None and store.base:
             files = TokenizerFiles.find(store.base.source)
-        model.tokenizer = UnopenedTokenizer(files) if files else None
+        model.source_tokenizer = UnopenedTokenizer(files) if files else None
     return model
 
 

@@ -108,6 +108,17 @@ def test_piped_rows_give_the_same_samples_on_several_ranks(model, generate, name
     assert_same(records, generate(model, "--data=rows.jsonl", *SAMPLED))
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_divided_experts_give_the_same_samples(backend, saved, generate):
+    write_rows("ids.jsonl", [{"input_ids": list(range(2, n))} for n in (3, 30, 9, 4, 20)])
+    flags = saved("mixtral"), "--data=ids.jsonl", "--temperature=1", "--n=2", "--logprobs"
+    layout = "--dp=2", "--ep=2", "--batch-size=3", f"--backend={backend}"
+    done = cli("generate", *flags, *layout, "--json", "--device=cpu")
+    assert done.returncode == 0, done.stderr
+    assert_same(list(map(json.loads, done.stdout.splitlines())), generate(*flags))
+
+
 @pytest.mark.parametrize("flags", [[], ["--chat"], ["--chat", "--system=s"]])
 def test_a_line_of_a_file_is_answered_as_a_typed_prompt(model, generate, monkeypatch, flags):
     expected = generate(model, "--prompt=one", "--prompt=two", *SAMPLED, *flags)
@@ -143,14 +154,17 @@ def test_a_run_reads_rows_as_it_did_in_training(model, generate):
     import polyshard
 
     rows = [{"q": "one</s>", "a": "b", "context": "notes"}]
-    columns = {"prompt": "q", "completion": "a", "context": ""}
-    data = {"path": rows, "columns": columns, "split_special_tokens": True}
+    other = {"q": "s two", "a": "b", "role": "s"}
+    columns = {"prompt": "q", "completion": "a", "context": "", "system": "role"}
+    data = {"path": [*rows, other], "columns": columns, "split_special_tokens": True}
     config = {"model": {"from": model}, "data": data, "train": {"steps": 1, "batch_size": 1}}
     polyshard.train(config | {"out": "run", "device": "cpu"})
     ids = write_rows("ids.jsonl", [{"input_ids": [chats.START, *b"one</s>"]}])
     expected = generate("run", f"--data={ids}", *SAMPLED)
     for row in (rows[0], {"q": "one</s>", "context": "notes"}, {"prompt": "one</s>"}):
         assert generate("run", "--data", write_rows("a.jsonl", [row]), *SAMPLED) == expected
+    with pytest.raises(ValueError, match="set --column system=system"):
+        generate("run", "--data", write_rows("a.jsonl", [{"q": "one", "system": "s"}]))
 
 
 @pytest.mark.parametrize(

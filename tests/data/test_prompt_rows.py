@@ -167,6 +167,7 @@ def test_every_type_of_file_gives_the_same_prompts():
         ("a.txt", '{"prompt": "a"}\n', "give its name the extension .jsonl"),
         ("a.csv", 'prompt\na\n""\nb\n', "a.csv, line 3: has only empty cells"),
         ("a.csv", "id,prompt\n1,a\n2,\n", "a.csv, line 3: has an empty prompt"),
+        ("a.csv", "question\na\n", "a.csv, line 1: has no prompt.* data.columns.prompt=1"),
         ("a.json", '{"source": "web", "rows": [{"prompt": "a"}]}', "has its rows nested in rows"),
     ],
 )

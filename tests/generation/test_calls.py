@@ -127,7 +127,7 @@ def test_without_a_tokenizer_there_is_no_text(saved, model):
     ("prompts", "options", "message"),
     [
         (turns("q"), {}, "give each chat as a list"),
-        ([[1], {"question": "q"}], {}, "prompts, row 2: has no prompt"),
+        ([[1], {"question": "q"}], {}, "prompts, row 2: has no .*rename a column to prompt$"),
         (["a", ""], {}, "prompts, row 2: has an empty prompt"),
         (["a"], {"n": 2}, "use polyshard.sample"),
         (["a"], {"temprature": 1.0}, "did you mean 'temperature'"),

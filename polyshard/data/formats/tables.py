@@ -12,6 +12,7 @@ from polyshard.core.errors import InputError
 from polyshard.data.columns import Columns, Row, brief
 from polyshard.data.files import extension
 from polyshard.data.formats.text import LONGEST_LINE, TextFile
+from polyshard.data.layouts import PROMPTS
 from polyshard.data.tally import located
 
 _DELIMITERS = ",\t;|"
@@ -75,7 +76,13 @@ def _header(file: TextFile, lines: list[str], columns: Columns) -> tuple[int, st
             return skipped, delimiter, header
     number, first = next(((i, x.strip()) for i, x in enumerate(lines, 1) if x.strip()), (1, ""))
     with located(file.path, number):
-        columns.check_objective(max((_cells(first, d) for d in delimiters), key=len))
+        titles = max((_cells(first, d) for d in delimiters), key=len)
+        columns.check_objective(titles)
+        if columns.layouts is PROMPTS:
+            raise InputError(
+                f"{columns.missing(titles)}, or without a header number it, as with "
+                "data.columns.prompt=1"
+            )
     raise InputError(
         f"{file.path} has no header that names source and target, prompt and completion, or text "
         f"(it begins {brief(first)}); name the columns, as with data.columns.source=NAME, "

@@ -54,7 +54,7 @@ class Model(Stage):
         self.base: Any = None  # the folder or hub model that it came from, without any adapter
         self.calls = 0  # in training mode; the step in a dropout mask's address
         self.unseeded_calls = 0  # of generate and sample, which decide the next one's seed
-        self.tokenizer: Any = None  # that of its source, which is opened at first use
+        self.source_tokenizer: Any = None  # if its source has one; it is opened at first use
         self.frozen_by_trainer: set[str] = set()  # which a later trainer trains again
         self.checks = RankChecks()
 

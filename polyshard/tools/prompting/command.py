@@ -28,7 +28,7 @@ from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.tools.prompting import printing
 from polyshard.tools.prompting.conversation import THINKING_SECONDS, converse, refuse_batch
 from polyshard.tools.prompting.files import Spool, file_prompts
-from polyshard.tools.prompting.pipes import without_pipes
+from polyshard.tools.prompting.pipes import with_pipes_copied
 from polyshard.tools.prompting.prompts import Prompts, typed_prompts
 from polyshard.tools.prompting.request import Request
 from polyshard.training.run import check_model
@@ -99,9 +99,9 @@ class Prompting:
             assert tokenizer is not None
             return typed_prompts(request, spec, tokenizer, check)
         try:
-            with without_pipes(request.data, folder) as data:
-                spool = Spool(folder / "prompts")
-                return file_prompts(request, data, self.store, spec, tokenizer, check, spool)
+            spool = Spool(folder / "prompts")
+            read = partial(file_prompts, request, self.store, spec, tokenizer, check, spool)
+            return with_pipes_copied(read, request.data, folder)
         except OSError as error:
             raise InputError(
                 f"the prompts cannot be kept in {folder.parent} {durable.remedy(error)}, or set "

@@ -19,7 +19,7 @@ from polyshard.data.columns import Columns
 from polyshard.data.config import DataConfig
 from polyshard.data.files import find_files
 from polyshard.data.preview import inventory, shown_prompt
-from polyshard.data.prompt_files import fitting_renames, prompt_rows
+from polyshard.data.prompt_files import check_none_hidden, fitting_renames, prompt_rows
 from polyshard.data.prompt_rows import PromptReader
 from polyshard.data.tally import located, remarks
 from polyshard.models import Spec
@@ -51,12 +51,12 @@ class Spool:
 
 def file_prompts(
     request: Request,
-    data: DataConfig,
     store: Store,
     spec: Spec,
     tokenizer: Tokenizer | None,
     check: Check,
     spool: Spool,
+    data: DataConfig,
 ) -> Prompts:
     """Read and `check` the prompt of each row of `data`, and write them all to `spool`."""
     files = find_files(data.path, "validation")
@@ -91,6 +91,7 @@ def file_prompts(
         raise InputError(f"--column has no effect, since {name} has no columns; leave it out")
     with located(files.used[-1], 0):
         Columns(data.columns, tally).check_all_seen()
+        check_none_hidden(renames, tally)
     if request.system is not None and not reader.has_used_system:
         raise InputError(
             f"--system has no effect, since each row of {name} has its own; leave it out"
