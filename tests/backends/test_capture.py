@@ -1,6 +1,9 @@
 """On a CPU, the replay of a captured function gives what a direct call gives."""
 
 import gc
+import os
+import subprocess
+import sys
 import threading
 import weakref
 from functools import partial
@@ -110,6 +113,15 @@ def test_every_other_operation_replays(ops, precision):
     for seed, ids in enumerate([[3, 3, 0], [1, 2, 1]], 1):
         inputs = [floats(seed, ROWS, WIDTH), np.array(ids)]
         assert_replays(ops, replay, step, inputs, TOLERANCES[precision])
+
+
+def test_memory_is_the_tensors_own_in_any_view(ops):
+    (weight,) = weights(ops, (6, 8))
+    ops.overwrite(weight, ops.tensor(floats(1, 6, 8)) * 1)
+    for x in weight, weight[2:], weight[:, :5], weight[1:, 3:], ops.permute(weight, [1, 0]):
+        np.testing.assert_array_equal(ops.memory(x), ops.numpy(x))
+    ops.memory(weight)[2, 3] = 7
+    assert ops.numpy(weight * 2)[2, 3] == 14
 
 
 def test_a_replay_sees_weights_change_and_takes_tensors(ops):
@@ -231,6 +243,23 @@ def test_plain_kernels_and_autocast_capture_nothing(backend, ops):
 
         with torch.autocast("cpu"), pytest.raises(Uncapturable, match="autocast"):
             ops.capture(lambda y: [y], [x], [])
+
+
+@pytest.mark.slow
+@pytest.mark.one_backend
+def test_without_a_compiler_the_tokens_are_the_same_and_one_line_says_why(backend, mesh, saved):
+    source, prompts = str(saved("llama")), [[3, 4, 5], [9]]
+    program = (
+        f"import polyshard; model = polyshard.load({source!r}, polyshard.init({backend!r}))\n"
+        f"for _ in 1, 2: print(polyshard.generate(model, {prompts}, max_new_tokens=9))"
+    )
+    variables = os.environ | {"CC": "no-such-compiler", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(
+        [sys.executable, "-c", program], env=variables, capture_output=True, text=True
+    )
+    expected = polyshard.generate(polyshard.load(source, mesh), prompts, max_new_tokens=9)
+    assert done.stdout.splitlines() == [str(expected)] * 2, done.stderr
+    assert done.stderr.count("the C compiler no-such-compiler does not run") == 1
 
 
 def _collectives(mesh):

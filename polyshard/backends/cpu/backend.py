@@ -121,7 +121,7 @@ def recordable(collective: Collective) -> Collective:
     def method(group: Group, x: Tensor) -> Tensor:
         if not isinstance(x, Value):
             return collective(group, x)
-        shape = [group.size, *x.shape] if collective.__name__ == "all_gather" else x.shape
+        shape = [group.size, *x.shape] if "gather" in collective.__name__ else x.shape
         out = x.recorder.new(shape, x.array.dtype)
         # As a view it is copied first, so that an all-reduce in place changes no held tensor.
         return x.recorder.call(lambda ops, x: collective(group, x), out, x.view(x.array))

@@ -83,19 +83,19 @@ class TorchGroup(Group):
         work = _all_gather(into.data.view(-1), mine, group=self.handle, async_op=True)
         return partial(_wait_for, work, mine)
 
-    @recordable
     def all_reduce(self, x: Tensor) -> Tensor:
         return self.backend.eager(self._all_reduce)(x)
 
-    @recordable
     def all_gather(self, x: Tensor) -> Tensor:
         return self.backend.eager(self._all_gather)(x)
 
+    @recordable
     def _all_reduce(self, x: Tensor) -> Tensor:
         x = x.detach().contiguous()
         dist.all_reduce(x, group=self.handle)
         return x
 
+    @recordable
     def _all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty([self.size, *x.shape])
         _all_gather(gathered.view(-1), x.detach().contiguous().view(-1), group=self.handle)
