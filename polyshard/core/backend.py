@@ -197,7 +197,7 @@ class Backend(
         raise Uncapturable(f"{self.name} captures nothing on {self.device}")
 
     def memory(self, x: Tensor) -> Array:
-        """Return a view of the memory of a tensor on a CPU, once all queued work has finished."""
+        """Return a view of the memory of a tensor on a CPU, once queued work has written it."""
         raise Uncapturable(f"{self.name} does not show the memory of its tensors")
 
     def address(self, x: Tensor) -> int:

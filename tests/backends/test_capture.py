@@ -124,6 +124,15 @@ def test_memory_is_the_tensors_own_in_any_view(ops):
     assert ops.numpy(weight * 2)[2, 3] == 14
 
 
+def test_memory_waits_for_a_write_through_a_view(ops):
+    pool, x = ops.tensor(np.zeros((4, 2, 256), np.float32)), ops.tensor(floats(0, 512, 512))
+    index = ops.tensor(np.array([2]))
+    for i in range(1, 6):
+        slow = ops.matmul(ops.matmul(x, x), x)[:1] * 0 + i
+        ops.put_rows(pool.reshape([4, 512]), index, slow)
+        assert (ops.memory(pool)[2] == i).all()
+
+
 def test_a_replay_sees_weights_change_and_takes_tensors(ops):
     weight, gain = held = weights(ops, (WIDTH, WIDTH), (WIDTH,))
 

@@ -161,6 +161,10 @@ class Recorder(Recording):
         stack = np.broadcast_shapes(tuple(a.shape)[:-2], tuple(b.shape)[:-2])
         shape = [*stack, a.shape[-1 if ta else -2], b.shape[-2 if tb else -1]]
         out = self.new(shape, self.type_of(a))
+        if tb and not ta and a.ndim == b.ndim == 3 and a.shape[0] == b.shape[0]:
+            triples = zip(out, self.value(a), self.value(b), strict=True)
+            if all(self.launch(kernels.linear, *triple) for triple in triples):
+                return out
         return self.call(lambda ops, a, b: ops.matmul(a, b, ta=ta, tb=tb), out, a, b)
 
     def grouped_matmul(self, x: Tensor, stack: Tensor, segments: Segments, tb: bool) -> Tensor:

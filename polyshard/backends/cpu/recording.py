@@ -160,7 +160,9 @@ class Recording:
             example = function(*map(_zeros_like, arrays))
         if not is_float(example.dtype):
             dtype = example.dtype
-        out = self.new(example.shape, dtype if is_float(dtype) == is_float(example.dtype) else FP32)
+        elif not is_float(dtype):  # a float from integers, which NumPy makes fp64
+            dtype = FP32
+        out = self.new(example.shape, dtype)
         self.steps.append(partial(_compute, out.array, function, arrays))
         return out
 

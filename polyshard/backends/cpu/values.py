@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
 from typing import Any, ClassVar, NoReturn
 from weakref import WeakSet
@@ -116,6 +116,9 @@ class Value:
 
     def __len__(self) -> int:
         return len(self.array)
+
+    def __iter__(self) -> Iterator[Value]:
+        return (self[i] for i in range(len(self)))
 
     def _read(self, *arguments: Any, **keywords: Any) -> NoReturn:
         raise Uncapturable("it reads a tensor's values on the host")

@@ -85,9 +85,7 @@ class OneFlowBackend(CpuDecoding):
 
     def memory(self, x: Tensor) -> Array:
         # The array keeps its tensor alive. An alias keeps the memory too, if `x.data` is replaced.
-        alias = x if x.storage_offset() else x.detach()
-        self.finish_queued_work()
-        return np.asarray(alias.numpy())
+        return np.asarray((x if x.storage_offset() else x.detach()).numpy())
 
     def address(self, x: Tensor) -> int:
         return super().address(x) if self.on_gpu else int(x.numpy().ctypes.data)
