@@ -196,6 +196,10 @@ class Backend(
         """
         raise Uncapturable(f"{self.name} captures nothing on {self.device}")
 
+    def prefilling(self) -> AbstractContextManager[Any]:
+        """Return the context of a prefill, which has no gradients and ever new numbers of rows."""
+        return nullcontext()
+
     def memory(self, x: Tensor) -> Array:
         """Return a view of the memory of a tensor on a CPU, once queued work has written it."""
         raise Uncapturable(f"{self.name} does not show the memory of its tensors")

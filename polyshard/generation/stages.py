@@ -105,7 +105,8 @@ class Stages:
         slots, lengths = zip(*((each.slot, len(span)) for each, span in work.chunks), strict=True)
         batch = self._prefill_batch(work, cache=cache.prefill(slots, lengths))
         route = self.model.routes(batch)[stage]
-        outputs = run_route(self.model, route, batch.staged(self.ops, self.like), received)
+        with self.ops.prefilling():
+            outputs = run_route(self.model, route, batch.staged(self.ops, self.like), received)
         return self._first_picks(work, *outputs) if stage == self.depth - 1 else outputs
 
     def _prefill_batch(self, work: Pass, cache: CachePass | None = None) -> Batch:

@@ -271,8 +271,9 @@ def _tokens(draws: Sequence[Draw], rows: int) -> list[Array]:
 
 
 def _is_worth_capturing(captured: _Captured, draws: Sequence[Draw]) -> bool:
-    to_come = max(draw.limit - len(draw.text) for draw in draws) - 1
-    return captured.steps + to_come >= _WORTH_CAPTURING
+    """Go by the samples' whole lengths, so that the same kernels serve one in any batch."""
+    later_steps = max(draw.limit - draw.opening for draw in draws) - 2
+    return captured.steps + later_steps >= _WORTH_CAPTURING
 
 
 def _in_runs(values: Sequence[Tensor], counts: Sequence[int]) -> Iterator[Sequence[Tensor]]:

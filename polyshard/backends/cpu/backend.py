@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from numbers import Number
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,9 @@ from polyshard.core.backend import KERNELS, Array, Backend, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.group import Group
 from polyshard.core.kernels.paged import Pages
+from polyshard.core.machine.devices import cpu_has
+
+_HAS_TILES, _TILE_ROWS = cpu_has("amx_bf16"), 16
 
 Collective = TypeVar("Collective", bound=Callable[..., Tensor])
 
@@ -38,6 +42,10 @@ class CpuDecoding(Backend):
         if self.on_gpu:
             return f"{self.name} captures nothing on a GPU"
         return "kernels is 'plain'" if self.is_plain else _obstacle_to_building()
+
+    def has_faster_linear(self, x: Tensor) -> bool:
+        """Return whether `x` has many rows in bf16, which a framework multiplies in AMX tiles."""
+        return x.shape[0] > _TILE_ROWS and "bfloat16" in str(x.dtype) and _HAS_TILES
 
     def capture(
         self,
@@ -63,6 +71,24 @@ class CpuDecoding(Backend):
                     f"it raises {type(error).__name__} ({error}) on tensors without values"
                 ) from error
             return recorder.replay([value.array for value in values], outputs)
+
+    def prefilling(self) -> AbstractContextManager[Any]:
+        """Have the C kernel multiply by weights, which gives a row the same bits in any batch.
+
+        oneDNN would also build a kernel for each new number of rows, and keep 250 KB for it.
+        """
+        if self.obstacle_to_c():
+            return nullcontext()
+        return redirected(self, {"linear": functools.partial(self._linear_in_c, self.linear)})
+
+    def _linear_in_c(
+        self, own: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> Tensor:
+        if x.ndim == 2 and not (self.is_recording() or self.has_faster_linear(x)):
+            out = self.zeros([x.shape[0], weight.shape[0]], x)
+            if self._run_in_c(kernels.linear, out, x, weight, bias):
+                return out
+        return own(x, weight, bias)
 
     # In a step that is not captured
 

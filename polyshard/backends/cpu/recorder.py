@@ -147,7 +147,10 @@ class Recorder(Recording):
         return self._kernel("rope", self._like(x), x, cos, sin)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._kernel("linear", self._like(x, weight.shape[0]), x, weight, bias)
+        out = self._like(x, weight.shape[0])
+        if self.ops.has_faster_linear(x):
+            return self.call(lambda ops, *xs: ops.linear(*xs), out, x, weight, bias)
+        return self._kernel("linear", out, x, weight, bias)
 
     def add_linear(self, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
         out = self._like(total)

@@ -12,6 +12,7 @@ import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.kernels.paged import PAGE
+from polyshard.core.machine import heap
 
 _NO_PAGES = np.zeros(0, np.int32)
 
@@ -63,6 +64,7 @@ class PageTable:
             self.pages[slot], self.counts[slot] = pages, count + length
         return copies
 
+    @heap.without_growing()
     def grow(self, capacity: int) -> None:
         """Give every layer rows for that many pages, one tensor at a time."""
         more = (capacity - self.capacity) * PAGE
@@ -133,7 +135,9 @@ class KeyValues:
         """Store keys and values at `rows`. One tensor that is both is stored once."""
         ops, new = self.table.ops, [k] if k is v else [k, v]
         if not self.tensors:
-            self.tensors = [ops.zeros([self.table.capacity * PAGE, *x.shape[1:]], x) for x in new]
+            with heap.without_growing():
+                size = self.table.capacity * PAGE
+                self.tensors = [ops.zeros([size, *x.shape[1:]], x) for x in new]
         for held, x in zip(self.tensors, new, strict=True):
             ops.put_rows(held, rows, x)
 

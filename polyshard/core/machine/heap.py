@@ -30,8 +30,8 @@ def reuse_memory() -> None:
 def without_growing() -> Iterator[None]:
     """Take large blocks that fit no hole in the heap from the kernel, and give them back later.
 
-    This is for buckets and copies of the weights. Their sizes and lifetimes are unlike those of
-    activations, so the holes that they would leave can add up to more than ZeRO saves.
+    This is for buckets, copies of the weights and the KV cache. Their sizes and lifetimes are
+    unlike those of activations, so the holes that they would leave can be as large as they are.
     """
     if not _limits:
         yield
