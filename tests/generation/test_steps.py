@@ -70,6 +70,12 @@ def model(mesh):
     return polyshard.build(SPECS["llama"], mesh)
 
 
+def test_in_16_bits_a_sample_has_the_same_bits_in_any_batch():
+    model = polyshard.build(SPECS["llama"], polyshard.init("torch", device="cpu"), precision="bf16")
+    runs = [drawn(model, PROMPTS, **OPTIONS, n=5, batch_size=size) for size in (1, 4, 15)]
+    assert runs[0] == runs[1] == runs[2]
+
+
 def test_a_few_steps_are_not_worth_capturing(model, monkeypatch):
     monkeypatch.setattr(model.ops, "capture", None)
     assert with_plain_steps(drawn, model, PROMPTS, max_new_tokens=3, end_tokens=[])[1] == 2
