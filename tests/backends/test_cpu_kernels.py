@@ -17,6 +17,7 @@ from polyshard.core.random import addressed
 
 FP32, BF16, FP16 = FLOATS
 ROUNDING = {FP32: 2.0**-24, BF16: 2.0**-8, FP16: 2.0**-11}
+CC = os.environ.get("CC", "cc")
 TARGETS = {"native": ""}
 if platform.machine() == "x86_64":
     TARGETS["portable"] = "-march=x86-64"
@@ -29,7 +30,7 @@ each_type = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.fixture(scope="module", params=TARGETS)
 def target(request):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("CC", f"{os.environ.get('CC', 'cc')} {TARGETS[request.param]}")
+        patch.setenv("CC", f"{CC} {TARGETS[request.param]}")
         build.library.cache_clear()
         build.library()
     yield
@@ -69,15 +70,16 @@ def assert_rounded(got, expected, noise=2e-6):
 
 
 @each_type
-@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 350, 203)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 350, 203), (9, 21, 1601)], ids=str)
 def test_linear(new, dtype, shape):
     rows, outputs, width = shape
     x, weight, bias = new(dtype, rows, width), new(dtype, outputs, width), new(dtype, outputs)
+    x /= width**0.5
     out, total = new(dtype, rows, outputs), new(FP32, rows, outputs)
     product = wide(x) @ wide(weight).T
-    assert_rounded(run(kernels.linear, out, x, weight), product, 1e-5)
+    assert_rounded(run(kernels.linear, out, x, weight), product)
     expected = product + wide(bias) + total
-    assert_rounded(run(kernels.linear, total, x, weight, bias, total), expected, 1e-5)
+    assert_rounded(run(kernels.linear, total, x, weight, bias, total), expected)
     assert np.isnan(wide(out.base[:, -3:])).all()
 
 
@@ -90,7 +92,7 @@ def test_grouped_linear(new, dtype):
 
 @each_type
 def test_a_rows_products_do_not_depend_on_its_neighbours(new, dtype):
-    x, weight = new(dtype, 11, 300), new(dtype, 45, 300)
+    x, weight = new(dtype, 11, 1700), new(dtype, 45, 1700)
     together = run(kernels.linear, new(FP32, 11, 45), x, weight)
     for rows in range(1, 8):
         alone = run(kernels.linear, new(FP32, rows, 45), x[-rows:], weight)
@@ -100,15 +102,15 @@ def test_a_rows_products_do_not_depend_on_its_neighbours(new, dtype):
 @each_type
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "window", "softcap", "has_bias"),
-    [(9, 3, 64, None, None, False), (7, 1, 83, 270, 2.0, False), (2, 2, 5, 21, None, True)],
+    [(9, 3, 64, None, None, False), (7, 1, 83, 1030, 2.0, False), (2, 2, 5, 21, None, True)],
 )
 def test_paged_attention(new, dtype, heads, kv_heads, dim, window, softcap, has_bias):
-    counts = np.array([1, 16, 37, 256, 257, 600], np.int32)
-    table = np.random.default_rng(1).permutation(6 * 40).reshape(6, 40).astype(np.int32)
+    counts = np.array([1, 16, 37, 256, 257, 1270], np.int32)
+    table = np.random.default_rng(1).permutation(6 * 80).reshape(6, 80).astype(np.int32)
     table[5, :10] = table[4, :10]
-    q, keys = new(dtype, 6, heads, dim), new(dtype, 240 * PAGE, kv_heads, dim)
+    q, keys = new(dtype, 6, heads, dim), new(dtype, 6 * 80 * PAGE, kv_heads, dim)
     values = keys if kv_heads == 1 else new(dtype, *keys.shape)
-    bias = new(FP32, 6, heads, 40 * PAGE) if has_bias else None
+    bias = new(FP32, 6, heads, 80 * PAGE) if has_bias else None
     expected, is_unused = np.zeros(q.shape), np.ones(len(keys), bool)
     for i, count in enumerate(counts):
         seen = np.arange(count)[-(window or count) :]
@@ -269,6 +271,7 @@ def test_what_a_kernel_cannot_take_gives_no_launch():
 def start(**variables):
     """Start a process that prints the obstacle to the kernels."""
     script = "from polyshard.backends.cpu.build import obstacle; print(obstacle())"
+    variables.setdefault("CC", f"{CC} {TARGETS.get('portable', '')}")  # the quickest to build
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     command = [sys.executable, "-c", script]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)

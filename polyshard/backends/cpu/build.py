@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
+import itertools
 import os
 import shlex
 import subprocess
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from polyshard.core.job import environment
 from polyshard.storage.memo import PRIVATE_FILE, PRIVATE_FOLDER, digest, private_cache
 
 _SOURCES = Path(__file__).with_name("c")
@@ -63,10 +65,11 @@ def parallel() -> ctypes.c_void_p:
 
     A runtime's threads spin for a while after their work, so a second one would fight for cores.
     """
-    for mode in (os.RTLD_NOLOAD, os.RTLD_LOCAL):
-        for name in _OPENMP:
-            with suppress(OSError, AttributeError):
-                return ctypes.cast(ctypes.CDLL(name, mode).GOMP_parallel, ctypes.c_void_p)
+    # One that is loaded only now must not spin against the framework's own threads either.
+    policy = os.environ.get("OMP_WAIT_POLICY", "passive")
+    for mode, name in itertools.product([os.RTLD_NOLOAD, os.RTLD_LOCAL], _OPENMP):
+        with environment(OMP_WAIT_POLICY=policy), suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(name, mode).GOMP_parallel, ctypes.c_void_p)
     raise _Unavailable("there is no OpenMP library, such as the one in libgomp1")
 
 
@@ -75,7 +78,7 @@ def _load(path: Path) -> ctypes.CDLL:
     with suppress(OSError):
         if path.with_suffix(".sha256").read_bytes() == _checksum(path):
             return ctypes.CDLL(str(path))
-    # As one unit, the files compile in half the time.
+    # As one unit, the files parse their headers once.
     unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.c")))
     with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
         draft = Path(drafts, path.name)
@@ -92,8 +95,11 @@ def _checksum(path: Path) -> bytes:
 
 
 def _command() -> list[str]:
-    """Return the compiler with its flags. Those in CC come last, so that they win."""
-    compiler, *words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    """Return the compiler with its flags. A processor that CC names, as by -march, wins."""
+    try:
+        compiler, *words = shlex.split(os.environ.get("CC", "")) or ["cc"]
+    except ValueError as error:
+        raise _Unavailable(f"CC is no command ({error}); correct it, or unset it") from None
     flags = [word for word in words if word.startswith("-m")]
     return [compiler, *words, *_FLAGS, *flags]
 

@@ -21,7 +21,7 @@ from polyshard.core.tensors import Array
 __all__ = ["Launch", "Program", "obstacle"]
 
 _PANEL = 16  # rows of a weight in an item, as in c/linear.c
-_SPAN = 256  # keys in an item, as in c/attention.c
+_SPAN = 256  # keys, as in c/attention.c
 
 
 def linear(
@@ -75,11 +75,13 @@ def paged_attention(
         return None
     if len(table) != sequences or heads % kv_heads or not _has_shape(bias, sequences, heads, room):
         return None
-    spans = max(math.ceil(room / _SPAN), 1)
-    parts = View.of_scratch(sequences, heads, spans, dim + 2)
+    seen = min(window or room, room)
+    spans = math.ceil(seen / _SPAN) + 1 if seen < room else math.ceil(room / _SPAN)
+    is_split = spans > 5 and sequences * kv_heads < 128  # or else the heads keep threads busy
+    parts = View.of_scratch(sequences, heads, spans if is_split else 2, dim + 2)
     operands: list[Array | View | None] = [out, q, keys, values, table, counts, bias, parts]
-    numbers, time = [window or 0, scale, softcap or 0], q.size * min(window or room, room) // 25
-    if spans <= 4 or sequences * kv_heads >= 128:  # so threads need not share one head's keys
+    numbers, time = [window or 0, scale, softcap or 0], q.size * seen // 25
+    if not is_split:
         return (_call("attend", sequences * kv_heads, time, operands, numbers),)
     return (
         _call("attend_to_spans", sequences * kv_heads * spans, time, operands, numbers),

@@ -19,14 +19,21 @@ typedef struct {
     const char *rows[2 * SPAN + AHEAD + LANES];  // the keys, the values, and filling
 } Span;
 
-static long first_key(const Call *call, long length) {
-    return call->numbers[WINDOW] ? max(0, length - (long)call->numbers[WINDOW]) : 0;
+typedef struct {
+    long start, end;
+} Range;
+
+// Find the keys that a sequence's query sees, and return whether its table has room for them.
+static bool find_seen(const Call *call, long sequence, Range *seen) {
+    long length = integer(call->views + COUNTS, 0, sequence), window = call->numbers[WINDOW];
+    *seen = (Range){window > 0 ? max(0, length - window) : 0, length};
+    return 0 < length && length <= call->views[TABLE].shape[3] * PAGE;
 }
 
-// The parts are [sequences, heads, spans, dim + 2] in fp32.
-static float *part(const Call *call, long sequence, long head, long span) {
+// The parts are [sequences, heads, slots, dim + 2] in fp32.
+static float *part(const Call *call, long sequence, long head, long slot) {
     const View *parts = call->views + PARTS;
-    return (float *)(address(parts, head, span) + sequence * parts->stride[0]);
+    return (float *)(address(parts, head, slot) + sequence * parts->stride[0]);
 }
 
 static bool find_rows(const Call *call, Span *span) {
@@ -52,14 +59,14 @@ INLINE void prefetch(const char *const rows[], int count, long start, long end) 
 }
 
 NOINLINE void score(Scores scores[], Rows queries, const View *keys, const Span *span) {
-    long dim = keys->shape[3], size = dim * keys->itemsize;
+    long size = keys->shape[3] * keys->itemsize;
     prefetch(span->rows, AHEAD, 0, size);
     for (long i = 0, count; i < span->count; i += count) {
         count = min(LANES - (span->start + i) % LANES, span->count - i);  // all in one page
         prefetch(span->rows + i + AHEAD, LANES, 0, size);
         floats products[ROWS];
         Rows some = {span->rows[i], keys->stride[1], count};
-        dots(products, queries, some, dim, keys->type, (Ahead){some.data});
+        dots(products, queries, some, size, keys->type, (Ahead){some.data});
         for (long j = 0; j < queries.count; j++) store(scores[j] + i, FP32, products[j]);
     }
 }
@@ -119,74 +126,88 @@ NOINLINE void mix_values(float *outs[], Scores weights[], long rows, const View 
     }
 }
 
-// Make the parts of all the queries that share a span's KV head.
-static void make_parts(const Call *call, const Span *span) {
+// Make the parts of all the queries that share a span's KV head, in their `slot`.
+static bool make_parts(const Call *call, long sequence, long kv_head, Range seen, long number,
+                       long slot) {
     const View *q = call->views + Q, *keys = call->views + KEYS, *biases = call->views + BIAS;
-    long group = q->shape[2] / keys->shape[2], end = (span->kv_head + 1) * group;
+    long start = max(number * SPAN, seen.start), count = min((number + 1) * SPAN, seen.end) - start;
+    Span span;
+    span.sequence = sequence, span.kv_head = kv_head, span.start = start, span.count = count;
+    if (!find_rows(call, &span)) return false;
+    long group = q->shape[2] / keys->shape[2], end = (kv_head + 1) * group;
     for (long head = end - group; head < end; head += ROWS) {
-        Rows queries = {address(q, span->sequence, head), q->stride[2], min(ROWS, end - head)};
+        Rows queries = {address(q, sequence, head), q->stride[2], min(ROWS, end - head)};
         Scores scores[ROWS];
         float *outs[ROWS];
-        score(scores, queries, keys, span);
+        score(scores, queries, keys, &span);
         for (long i = 0; i < queries.count; i++) {
-            Row bias = row_at(biases, span->sequence, head + i);
-            outs[i] = part(call, span->sequence, head + i, span->start / SPAN);
-            weigh(call, scores[i], span->count, slice(bias, span->start, span->count),
-                  outs[i] + q->shape[3]);
+            Row bias = slice(row_at(biases, sequence, head + i), start, count);
+            outs[i] = part(call, sequence, head + i, slot);
+            weigh(call, scores[i], count, bias, outs[i] + q->shape[3]);
         }
-        mix_values(outs, scores, queries.count, call->views + VALUES, span);
+        mix_values(outs, scores, queries.count, call->views + VALUES, &span);
     }
+    return true;
 }
 
-// An item is one span of one KV head of one sequence.
-bool attend_to_spans(const Call *call, long first, long last) {
-    long kv_heads = call->views[KEYS].shape[2], spans = call->views[PARTS].shape[2];
+// Add the part in a query's `slot` to the one in its first.
+NOINLINE void join(const Call *call, long sequence, long head, long slot) {
+    long dim = call->views[Q].shape[3];
+    float *a = part(call, sequence, head, 0), *b = part(call, sequence, head, slot);
+    float top = fmaxf(a[dim], b[dim]), of_a = expf(a[dim] - top), of_b = expf(b[dim] - top);
+    Row into = packed(a, FP32, dim), from = packed(b, FP32, dim);
+    COLUMNS(i, into) put(into, i, of_a * get(into, i) + of_b * get(from, i));
+    a[dim] = top, a[dim + 1] = of_a * a[dim + 1] + of_b * b[dim + 1];
+}
+
+static void finish(const Call *call, long sequence, long head) {
+    Row out = row_at(call->views + OUT, sequence, head);
+    float *joined = part(call, sequence, head, 0);
+    COLUMNS(i, out) put(out, i, get(packed(joined, FP32, out.width), i) / joined[out.width + 1]);
+}
+
+// An item is one KV head of one sequence. Parts are joined as they come, so two slots are enough.
+bool attend(const Call *call, long first, long last) {
+    long kv_heads = call->views[KEYS].shape[2], group = call->views[Q].shape[2] / kv_heads;
     for (long item = first; item < last; item++) {
-        Span span;
-        span.sequence = item / spans / kv_heads, span.kv_head = item / spans % kv_heads;
-        long length = integer(call->views + COUNTS, 0, span.sequence);
-        if (length < 1 || length > call->views[TABLE].shape[3] * PAGE) return false;
-        span.start = max(item % spans * SPAN, first_key(call, length));
-        span.count = min((item % spans + 1) * SPAN, length) - span.start;
-        if (span.count <= 0) continue;
-        if (!find_rows(call, &span)) return false;
-        make_parts(call, &span);
+        long sequence = item / kv_heads, kv_head = item % kv_heads;
+        Range seen;
+        if (!find_seen(call, sequence, &seen)) return false;
+        for (long number = seen.start / SPAN; number * SPAN < seen.end; number++) {
+            bool is_later = number > seen.start / SPAN;
+            if (!make_parts(call, sequence, kv_head, seen, number, is_later)) return false;
+            for (long i = 0; is_later && i < group; i++)
+                join(call, sequence, kv_head * group + i, 1);
+        }
+        for (long i = 0; i < group; i++) finish(call, sequence, kv_head * group + i);
+    }
+    return true;
+}
+
+// The next two give the same results, and let threads share the keys of a few long sequences.
+// Here an item is one span of one KV head of one sequence.
+bool attend_to_spans(const Call *call, long first, long last) {
+    long kv_heads = call->views[KEYS].shape[2], slots = call->views[PARTS].shape[2];
+    for (long item = first; item < last; item++) {
+        long sequence = item / slots / kv_heads, kv_head = item / slots % kv_heads;
+        Range seen;
+        if (!find_seen(call, sequence, &seen)) return false;
+        long slot = item % slots, number = seen.start / SPAN + slot;
+        if (number * SPAN >= seen.end) continue;
+        if (!make_parts(call, sequence, kv_head, seen, number, slot)) return false;
     }
     return true;
 }
 
 // An item is one head of one sequence.
 bool join_spans(const Call *call, long first, long last) {
-    const View *out = call->views + OUT;
-    long heads = out->shape[2], dim = out->shape[3];
+    long heads = call->views[Q].shape[2];
     for (long item = first; item < last; item++) {
-        long sequence = item / heads, length = integer(call->views + COUNTS, 0, sequence);
-        long start = first_key(call, length) / SPAN, spans = (length - 1) / SPAN + 1 - start;
-        float(*parts)[dim + 2] = (void *)part(call, sequence, item % heads, start);
-        float top = -FLT_MAX, total = 0, shares[spans];
-        for (long i = 0; i < spans; i++) top = fmaxf(top, parts[i][dim]);
-        for (long i = 0; i < spans; i++) {
-            shares[i] = expf(parts[i][dim] - top);
-            total += shares[i] * parts[i][dim + 1];
-        }
-        Row result = row_at(out, sequence, item % heads);
-        COLUMNS(column, result) {
-            floats y = {};
-            for (long i = 0; i < spans; i++)
-                y += shares[i] * get(packed(parts[i], FP32, dim), column);
-            put(result, column, y / total);
-        }
-    }
-    return true;
-}
-
-// Do both steps, with the same results. An item is one KV head of one sequence.
-bool attend(const Call *call, long first, long last) {
-    const View *parts = call->views + PARTS;
-    long spans = parts->shape[2], group = parts->shape[1] / call->views[KEYS].shape[2];
-    for (long item = first; item < last; item++) {
-        if (!attend_to_spans(call, item * spans, (item + 1) * spans)) return false;
-        join_spans(call, item * group, (item + 1) * group);
+        Range seen;
+        if (!find_seen(call, item / heads, &seen)) return false;
+        for (long slot = 1; (seen.start / SPAN + slot) * SPAN < seen.end; slot++)
+            join(call, item / heads, item % heads, slot);
+        finish(call, item / heads, item % heads);
     }
     return true;
 }

@@ -119,6 +119,7 @@ INLINE void tiles(int rows, enum type type, floats products[], Rows a, Rows b, l
 }
 
 // Set lane j of `products[i]` to a[i] . b[j], for up to ROWS rows of `a` and LANES rows of `b`.
-INLINE void dots(floats products[], Rows a, Rows b, long width, enum type type, Ahead ahead) {
-    SPECIALISED(tiles, a.count, type, products, a, b, width * bytes(type), ahead);
+// Each row has `size` bytes.
+INLINE void dots(floats products[], Rows a, Rows b, long size, enum type type, Ahead ahead) {
+    SPECIALISED(tiles, a.count, type, products, a, b, size, ahead);
 }

@@ -2,25 +2,35 @@
 #include "dots.h"
 
 enum { PANEL = 16 };
+enum { CHUNK = 3072 };  // bytes of a row at a time, so that a tile's inputs stay in the L1 cache
+
+// Add the products of some rows with some weights to `sums`.
+INLINE void add_products(floats sums[], Rows x, Rows weights, long size, enum type type,
+                         Ahead *ahead) {
+    for (long left = size; left > 0; left -= CHUNK, x.data += CHUNK, weights.data += CHUNK) {
+        floats products[ROWS];
+        dots(products, x, weights, min(CHUNK, left), type, *ahead);
+        ahead->start += (long)(LANES * min(CHUNK, left) * ahead->share);
+        for (long i = 0; i < x.count; i++) sums[i] += products[i];
+    }
+}
 
 bool linear(const Call *call, long first, long last) {
     const View *out = call->views, *x = out + 1, *weight = out + 2;
     const View *bias = out + 3, *total = out + 4;
-    long rows = x->shape[2], width = x->shape[3], end = min(last * PANEL, weight->shape[2]);
-    long stride = weight->stride[2], groups = (rows + ROWS - 1) / ROWS;
+    long rows = x->shape[2], end = min(last * PANEL, weight->shape[2]);
     for (long column = first * PANEL; column < end; column += LANES) {
         // These weights stay in the cache while all rows pass by, and the next ones come in.
-        Rows weights = {address(weight, 0, column), stride, min(LANES, end - column)};
-        Ahead ahead = {weights.data + LANES * stride, 1.0f / groups};
-        floats biases = bias->data ? get(row_at(bias, 0, 0), column) : splat(0), products[ROWS];
+        Rows weights = {address(weight, 0, column), weight->stride[2], min(LANES, end - column)};
+        Ahead ahead = {address(weight, 0, column + LANES), 1.0f / ((rows + ROWS - 1) / ROWS)};
+        floats biases = bias->data ? get(row_at(bias, 0, 0), column) : splat(0), sums[ROWS];
         for (long start = 0; start < rows; start += ROWS) {
             Rows inputs = {address(x, 0, start), x->stride[2], min(ROWS, rows - start)};
-            dots(products, inputs, weights, width, x->type, ahead);
-            ahead.start += LANES * stride / groups;
+            UNROLLED for (int i = 0; i < ROWS; i++) sums[i] = biases;
+            add_products(sums, inputs, weights, x->shape[3] * x->itemsize, x->type, &ahead);
             for (long i = 0; i < inputs.count; i++) {
-                floats y = products[i] + biases;
-                if (total->data) y += get(row_at(total, 0, start + i), column);
-                put(row_at(out, 0, start + i), column, y);
+                if (total->data) sums[i] += get(row_at(total, 0, start + i), column);
+                put(row_at(out, 0, start + i), column, sums[i]);
             }
         }
     }

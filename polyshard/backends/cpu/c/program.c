@@ -10,7 +10,7 @@
 
 // In nanoseconds. Handing a task to another core takes up to 500.
 enum { SHORTEST_TASK = 3000, LONG_TASK = 50000 };
-enum { MOST_ROUNDS = 8, SPINS = 2000 };
+enum { MOST_ROUNDS = 4, SPINS = 2000 };
 
 typedef struct {
     const Call *calls;

@@ -29,13 +29,14 @@ enum type { FP32, BF16, FP16 };
 
 #define INLINE static inline __attribute__((always_inline))
 #define NOINLINE static __attribute__((noinline))
-#define UNROLLED _Pragma("GCC unroll 16")
 #define CONVERT __builtin_convertvector
 #define LANE(i) i
-// Lane i of the result is lane `from(i)` of `a` and `b` laid end to end.
+// Lane i of a shuffle is lane `from(i)` of `a` and `b` laid end to end.
 #if __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
 #define SHUFFLE(a, b, from) __builtin_shufflevector(a, b, EACH(from))
 #else
+#define UNROLLED _Pragma("GCC unroll 16")
 #define SHUFFLE(a, b, from) __builtin_shuffle(a, b, (ints){EACH(from)})
 #endif
 
