@@ -16,7 +16,7 @@ from side import Side, take_turns
 from work import Work
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-CONTENDER = 1.3  # a set-up that takes this many times as long as another in round 1 drops out
+CONTENDER = 1.5  # a set-up that takes this many times another's time to warm up samples no further
 NEAR_TIE = 1.0  # between logits, of which bf16 keeps steps of 0.125
 
 
@@ -115,8 +115,9 @@ def measure(row, rounds):
         for side in sides.values():
             side.step(-1)
         first = {name: side.step(1)[1] for name, side in sides.items()}
-        limit = CONTENDER * min(first[name] for name in row.setups)
-        sides = {k: side for k, side in sides.items() if k not in row.setups or first[k] < limit}
+        if work.samples:  # whose rounds are long
+            limit = CONTENDER * min(first[name] for name in row.setups)
+            sides = {k: x for k, x in sides.items() if k not in row.setups or first[k] < limit}
         steps = dict(zip(sides, take_turns([*sides.values()], numbers), strict=True))
         tokens = {k: np.array([sum(map(len, x)) for x in each[0]]) for k, each in steps.items()}
         seconds = {name: np.array(each[1]) for name, each in steps.items()}
