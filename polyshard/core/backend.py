@@ -5,7 +5,6 @@ A member that is added to the contract has a default, so that a backend need not
 
 from __future__ import annotations
 
-import os
 import re
 import resource
 import sys
@@ -28,7 +27,7 @@ from polyshard.core.kernels.picking import PickKernels
 from polyshard.core.kernels.rms_norm import RMSNormKernel
 from polyshard.core.kernels.rope import RopeKernel
 from polyshard.core.kernels.updates import AdamStep, UpdateKernels
-from polyshard.core.machine.devices import choose_gpu
+from polyshard.core.machine.devices import choose_gpu, host_memory
 from polyshard.core.machine.heap import reuse_memory
 from polyshard.core.random import addressed, dropout_masks
 from polyshard.core.tensors import Array, Function, Shape, Tensor
@@ -212,8 +211,7 @@ class Backend(
         """Return the bytes that this rank can still expect to get on its device."""
         if self.on_gpu:
             return 8 << 30  # a backend that can ask its GPU does so
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return max(total // self.job.local_size - (self.peak_memory() or 0), 0)
+        return max(host_memory() // self.job.local_size - (self.peak_memory() or 0), 0)
 
     def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
         """Return a context in which matmuls on the device of `like` keep their operands' type."""

@@ -37,6 +37,7 @@ def stream(
     for each prompt. `in_step` says that the caller may use or change the model between two tokens.
     """
     replicas = model.mesh.batch_group
+    in_step = any(model.mesh.world.exchange(in_step))  # often only rank 0 has a callback
     rows = len(prompts) if isinstance(prompts, Sequence) else None
     sources = Sources(model, states, rows)
     stages = Stages(model, Sampler(model.ops, settings, model.spec), sources, is_watched=in_step)

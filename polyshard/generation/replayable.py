@@ -17,13 +17,15 @@ def obstacle(model: Stage, blocks: Sequence[Block]) -> str | None:
     if not blocks:
         return "the stage only passes tensors on"
     if model.prefetcher:
-        return "ZeRO-3 gathers the weights for each"
+        return "ZeRO-3 gathers the weights anew for each step"
     if model.mesh.ep.size > 1:
         return "the sizes of expert parallelism's messages follow the data"
     for path, module in _modules(model, blocks):
         if not type(module).__module__.startswith("polyshard."):
             return f"{path} is a module of your own"
-        if model.ops.is_altered(module):
+        if model.ops.is_altered(module) or _is_patched(
+            model.ops, getattr(type(module), "forward", None)
+        ):
             return f"{path} has a hook, is compiled or has another forward"
     return None
 
@@ -50,6 +52,12 @@ class Makeup:
         ops, tops = self.model.ops, [self.model.module_of(block) for block in self.blocks]
         members = [*tops, *map(ops.is_altered, tops[:1]), *chain.from_iterable(self.views)]
         return members, list(map(ops.address, self.weights))
+
+
+def _is_patched(ops: Backend, forward: Any) -> bool:
+    """Return whether the `forward` of one of our classes was written elsewhere."""
+    home = getattr(forward, "__globals__", {}).get("__name__", "")
+    return not home.startswith("polyshard.") and forward is not getattr(ops.Module, "forward", None)
 
 
 def _modules(model: Stage, blocks: Sequence[Block]) -> Iterator[tuple[str, Any]]:

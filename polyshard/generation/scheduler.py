@@ -202,6 +202,8 @@ class Scheduler:
         prefix = self.upcoming
         if prefix is None:
             return False
+        if self.budget is None and self.reserved * PAGE >= _PREFILL_TOKENS:
+            return False  # until a first pass has shown what a page costs
         if self.unfinished and not self._fits(self.promised + prefix.pages + prefix.draws[0].pages):
             return False
         self.upcoming = None
@@ -219,8 +221,11 @@ class Scheduler:
         source = pages_for(self.source_length(orders[0].row, prompt))
         prefix = Prefix(text, next(self._slots), pages=source + pages_for(len(text)))
         is_refed = not self.is_cached or any(len(text) <= x < limit for x in self.switches)
-        shared = -source if is_refed else len(text) // PAGE
-        pages = pages_for(limit - 1) - shared  # the last token is never fed back
+        pages = pages_for(limit - 1)  # the last token is never fed back
+        if is_refed:  # so it comes to share nothing with its prefix
+            pages += source
+        else:
+            pages -= len(text) // PAGE
         prefix.draws = [
             Draw(*order, prompt, text.copy(), len(text), limit, prefix, pages) for order in orders
         ]

@@ -16,9 +16,8 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
-from polyshard.core.batch.cache import Cache, CachePass
+from polyshard.core.batch.cache import CachePass
 from polyshard.core.batch.sample import Sample
-from polyshard.core.batch.step import Step
 from polyshard.core.joining import joined
 from polyshard.core.kernels.paged import PAGE
 from polyshard.core.pipeline.forward import run_route
@@ -26,7 +25,7 @@ from polyshard.core.pipeline.placement import Written
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.scheduler import Kind, Pass
 from polyshard.generation.sources import Sources
-from polyshard.generation.steps import GIVEN, Steps
+from polyshard.generation.steps import GIVEN, Steps, step_of
 from polyshard.models.interface.model import Model
 
 _WITHIN_REPLICA = "tp", "cp", "pp"
@@ -49,8 +48,9 @@ class Stages:
         self.steps: dict[int, Steps] = {}  # by the number of the stage
         for stage in range(self.mesh.pp.rank, self.depth, self.mesh.pp.size):
             picker = sampler if stage == self.depth - 1 else None
-            self.steps[stage] = Steps(model, stage, Cache(self.ops), picker, is_watched=is_watched)
-            self.steps[stage].has_source = sources.are_there
+            self.steps[stage] = Steps(
+                model, stage, picker, has_source=sources.are_there, is_watched=is_watched
+            )
         self.passes = deque([Pass(Kind.NONE)] * (self.depth - 1))  # by the stage that each has left
         self.received: dict[int, dict[str, Tensor]] = {}  # by the stage that has yet to use them
 
@@ -116,8 +116,7 @@ class Stages:
             source = self.sources.sample(firsts[i].row, firsts[i].prompt)
             samples.append(Sample(i, ids, np.array(span), (len(ids),), None, source, extent=length))
         given = self.sources.given([draw.row for draw in firsts])
-        step = Step(dropout="off", as_base_model=self.model.current.is_conversion_off)
-        return Batch.of(samples, step, cache=cache, given=given)
+        return Batch.of(samples, step_of(self.model), cache=cache, given=given)
 
     def _first_picks(self, work: Pass, logits: Tensor) -> list[Tensor]:
         """Pick a token for each sample of the prefixes that a prefill has completed."""
@@ -138,7 +137,7 @@ class Stages:
             for i, block in enumerate(route.blocks):
                 self.model.gather_weights(block, route.blocks[i + 1 :])
             return
-        batch = Batch.of([Sample.blank(0, 1, is_filler=True)], Step(dropout="off"))
+        batch = Batch.of([Sample.blank(0, 1, is_filler=True)], step_of(self.model))
         received = {x.name: self.ops.zeros(x.shape(batch), self.like) for x in route.entering}
         run_route(self.model, route, batch.staged(self.ops, self.like), received)
 

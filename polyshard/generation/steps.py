@@ -8,8 +8,8 @@ replayed for every later step of the same shapes.
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -33,8 +33,8 @@ logger = logging.getLogger("polyshard")
 
 GIVEN = {"memory": None}  # cross-attention has the source in the cache
 _BUCKETS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32  # of rows, and then the multiples of 16
-_WORTH_CAPTURING = 4  # steps of one shape
 _CHECKED_ROWS = 4
+_MOST_FAILURES = 3  # of checks in a row. One can fail where rounding decides a router's near tie
 # Of a checked row's norm. Kernels round differently, and a wrong replay is off by far more.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.1
 
@@ -60,38 +60,46 @@ class _Inputs(NamedTuple):
         return _Inputs(*([next(given) for _ in part] for part in self))
 
 
-@dataclass
-class _Captured:
-    """All that is known about the steps of one shape."""
+class _Captured(NamedTuple):
+    replay: Callable[..., Sequence[Tensor]]
+    derivations: Sequence[OfPositions]  # which give its `derived` inputs
 
-    steps: int = 0
-    replay: Callable[..., Sequence[Tensor]] | None = None
-    derivations: list[OfPositions] = field(default_factory=list)
+
+def step_of(model: Stage) -> Step:
+    """Return the settings of any pass of a generation that begins now."""
+    return Step(dropout="off", as_base_model=model.current.is_conversion_off)
 
 
 class Steps:
     """The decoding steps of one stage. The last stage has a `sampler`.
 
-    With `is_watched`, a user's code runs between steps, and may change the model.
+    `has_source` says whether the samples attend to one. With `is_watched`, a user's code
+    runs between steps, and may change the model.
     """
 
     def __init__(
-        self, model: Stage, stage: int, cache: Cache, sampler: Sampler | None, *, is_watched: bool
+        self,
+        model: Stage,
+        stage: int,
+        sampler: Sampler | None,
+        *,
+        has_source: bool,
+        is_watched: bool,
     ) -> None:
-        self.model, self.ops, self.cache, self.sampler = model, model.ops, cache, sampler
+        self.model, self.ops, self.sampler = model, model.ops, sampler
+        self.cache, self.has_source = Cache(self.ops), has_source
         self.route = model.placement.routes(given=GIVEN)[stage]
         self.like = model.some_weight()
         self.makeup = Makeup(model, self.route.blocks) if is_watched else None
-        self.has_source = False  # whether the samples attend to one
+        self.failures = 0  # of the last checks
         self.refusal: str | None = None  # the reason why no step of this stage is captured
 
     def __call__(self, draws: Sequence[Draw], received: Mapping[str, Tensor]) -> list[Tensor]:
         """Return the tensors that leave this stage, or on the last one the picks."""
         self.cache.begin_step(_slots(draws))
         if self.makeup and self.refusal is None:
-            self._refuses(
-                "the model was changed between two" if self.makeup.has_changed() else None
-            )
+            has_changed = self.makeup.has_changed()
+            self._agree_to_refuse("the model was changed meanwhile" if has_changed else None)
         entering = [received[each.name] for each in self.route.entering]
         if self.refusal is None and (outputs := self._replay(draws, entering)):
             return outputs
@@ -105,8 +113,7 @@ class Steps:
             Sample(i, ids[i : i + 1], positions[i : i + 1], (1,), source=source, extent=at + 1)
             for i, at in enumerate(positions.tolist())
         ]
-        step = Step(dropout="off", as_base_model=self.model.current.is_conversion_off)
-        return Batch.of(samples, step, cache=cache, given=GIVEN)
+        return Batch.of(samples, step_of(self.model), cache=cache, given=GIVEN)
 
     # The plain step
 
@@ -149,7 +156,7 @@ class Steps:
     # The captured step
 
     def _replay(self, draws: Sequence[Draw], received: Sequence[Tensor]) -> list[Tensor] | None:
-        """Run the step as a replay, after capturing it if that pays. Return None if it did not."""
+        """Run the step as a replay, after capturing it if its shapes are new. Return None if that fails."""
         count = len(draws)
         rows = next((size for size in _BUCKETS if size >= count), count + -count % 16)
         checked = np.arange(_CHECKED_ROWS)[:rows] * max(count - 1, _CHECKED_ROWS - 1)
@@ -162,40 +169,34 @@ class Steps:
             [checked] if self.sampler else (),
         )
         shapes = *(tuple(x.shape) for x in inputs.flat()), self.model.current.is_conversion_off
-        captured = self.cache.captured.setdefault(shapes, _Captured())
-        captured.steps += 1
         outputs: list[Tensor] | None
-        if captured.replay:
-            outputs = self._run(captured, inputs)
-        elif not _is_worth_capturing(captured, draws):
-            return None
+        if shapes in self.cache.captured:
+            outputs = self._run(self.cache.captured[shapes], inputs)
         else:
-            outputs = self._capture(captured, inputs, draws, checked[checked < count])
+            outputs = self._capture(shapes, inputs, draws, checked[checked < count])
         return outputs and [self.ops.rows(x, 0, count) for x in outputs[: len(self.route.leaving)]]
 
     def _run(self, captured: _Captured, inputs: _Inputs) -> list[Tensor]:
-        assert captured.replay is not None
         derived = self._derived(captured.derivations, inputs.tokens[1])
         return list(captured.replay(*inputs._replace(derived=derived).flat()))
 
     def _capture(
-        self, captured: _Captured, inputs: _Inputs, draws: Sequence[Draw], checked: Array
+        self, shapes: Hashable, inputs: _Inputs, draws: Sequence[Draw], checked: Array
     ) -> list[Tensor] | None:
         """Capture a step and replay it. Return its outputs if the plain step agrees on some rows.
 
         Both write the same keys and values, so a step may run more than once.
         """
-        ops = self.ops
-        if self._refuses(obstacle(self.model, self.route.blocks)):
+        ops, derivations, failure = self.ops, list[OfPositions](), None
+        if self._agree_to_refuse(obstacle(self.model, self.route.blocks)):
             return None
         some, index = [draws[i] for i in checked], ops.tensor(checked, self.like)
-        received = [take(ops, x, index) for x in inputs.received]
-        expected = self._plain(some, received, captured.derivations)
+        expected = self._plain(some, [take(ops, x, index) for x in inputs.received], derivations)
         try:
-            captured.replay, failure = self._record(inputs, captured.derivations), None
+            captured = _Captured(self._record(inputs, derivations), derivations)
         except Uncapturable as error:
             failure = str(error)
-        if self._refuses(failure):
+        if self._agree_to_refuse(failure):
             return None
         outputs = self._run(captured, inputs)
         if self.sampler:
@@ -205,8 +206,13 @@ class Steps:
         else:
             found, tokens = [take(ops, x, index) for x in outputs], (checked, checked)
         agrees = np.array_equal(*tokens) and all(map(self._is_close, found, expected))
-        if self._refuses(None if agrees else "a replay differed from the plain step", warn=True):
+        difference = None if agrees else "a replay differed from the plain step"
+        if difference := self._of_any_rank(difference):
+            self.failures += 1
+            if self.failures == _MOST_FAILURES:
+                self._refuse(difference, logging.WARNING)
             return None
+        self.cache.captured[shapes], self.failures = captured, 0
         return outputs
 
     def _record(
@@ -245,17 +251,23 @@ class Steps:
         tolerance = _TOLERANCE_IN_16_BITS if "16" in str(self.like.dtype) else _TOLERANCE
         return bool((np.linalg.norm(a - b, axis=1) <= tolerance * np.linalg.norm(b, axis=1)).all())
 
-    def _refuses(self, reason: str | None, *, warn: bool = False) -> bool:
-        """Stop capturing if any rank that shares this stage's collectives has a `reason` to."""
+    def _agree_to_refuse(self, reason: str | None) -> bool:
+        """Stop capturing if any rank of the stage has a reason to, and return whether one has."""
+        if reason := self._of_any_rank(reason):
+            self._refuse(reason, logging.DEBUG)
+        return reason is not None
+
+    def _of_any_rank(self, reason: str | None) -> str | None:
+        """Exchange reasons with the ranks that share this stage's collectives, and return one."""
         for group in (self.model.mesh.tp, self.model.mesh.cp):
             reason = next(filter(None, group.exchange(reason)), None)
-        if reason and self.route.blocks:
-            level = logging.WARNING if warn else logging.DEBUG
+        return reason
+
+    def _refuse(self, reason: str, level: int) -> None:
+        if self.route.blocks:
             logger.log(level, "decoding steps are not captured, since %s", reason)
-        if reason:
-            self.cache.captured.clear()
+        self.cache.captured.clear()
         self.refusal = reason
-        return reason is not None
 
 
 def _slots(draws: Sequence[Draw]) -> list[int]:
@@ -268,12 +280,6 @@ def _tokens(draws: Sequence[Draw], rows: int) -> list[Array]:
     ids[: len(draws)] = [draw.text[-1] for draw in draws]
     positions[: len(draws)] = [len(draw.text) - 1 for draw in draws]
     return [ids, positions]
-
-
-def _is_worth_capturing(captured: _Captured, draws: Sequence[Draw]) -> bool:
-    """Go by the samples' whole lengths, so that the same kernels serve one in any batch."""
-    later_steps = max(draw.limit - draw.opening for draw in draws) - 2
-    return captured.steps + later_steps >= _WORTH_CAPTURING
 
 
 def _in_runs(values: Sequence[Tensor], counts: Sequence[int]) -> Iterator[Sequence[Tensor]]:

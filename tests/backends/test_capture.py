@@ -171,14 +171,17 @@ def test_deeper_steps_and_more_replays_need_no_more_memory_and_it_is_freed_at_on
             x = x + ops.tanh(ops.linear(x, weight)) * 0.1
         return [x]
 
+    def size_of(buffers):
+        return sum(size * len(free) for size, free in buffers.free.items())
+
     x = floats(0, ROWS, WIDTH)
     gc.collect()  # the replays of earlier tests
     gc.disable()
     try:
         shallow = ops.capture(partial(step, 2), [x], held)
-        buffers, size = weakref.ref(shallow.buffers), shallow.buffers.bytes
+        buffers, size = weakref.ref(shallow.buffers), size_of(shallow.buffers)
         deep = ops.capture(partial(step, 20), [x], held)
-        assert (deep.buffers, deep.buffers.bytes) == (buffers(), size)
+        assert (deep.buffers, size_of(deep.buffers)) == (buffers(), size)
         assert_replays(ops, deep, partial(step, 20), [x])
         assert_replays(ops, shallow, partial(step, 2), [x])
         del shallow, deep

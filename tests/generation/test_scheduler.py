@@ -132,11 +132,9 @@ def test_samples_and_repeats_of_a_prompt_share_its_prefill_and_its_pages(model):
 
 def test_a_long_prompt_among_short_ones_adds_only_its_own_tokens(model):
     short = [np.array([i // 40, i % 40, 1]) for i in range(500)]
-    _, without = passes_of(model, short, max_new_tokens=4)
-    _, beside = passes_of(
-        model, [*short[:250], np.zeros(4000, int), *short[250:]], max_new_tokens=4
-    )
-    assert (beside - without) * PAGE <= 4000 + 2 * PAGE
+    prompts = [*short[:250], np.zeros(4000, int), *short[250:]]
+    _, pages = passes_of(model, prompts, max_new_tokens=4, batch_size=32)
+    assert pages <= 1 + 2 * 40 + pages_for(4000)  # 40 are admitted, and copy their page once
 
 
 def test_memory_follows_the_tokens_and_not_their_limit(model):
@@ -153,6 +151,30 @@ def test_a_finished_sample_frees_its_row_and_its_pages_for_a_waiting_one(model):
     assert set(rows[: len(rows) // 2]) == {8}
     _, pages = passes_of(model, prompts, **options, cache_tokens=10 * PAGE)
     assert pages <= 1 + 10
+
+
+def test_the_default_budget_holds_from_the_first_prompts_on(model, monkeypatch):
+    page_bytes = PAGE * 2 * 2 * 8 * 4
+    monkeypatch.setattr(model.ops, "free_memory", lambda: 2 * 300 * page_bytes)
+    prompts = [np.roll(np.arange(800) % 40, i) for i in range(20)]
+    assert passes_of(model, prompts, max_new_tokens=3)[1] <= 1 + 300
+
+
+def _without_the_adapter(mesh, source):
+    model = polyshard.load(source, mesh)
+    expected = drawn(model, PROMPTS[:1], **SAMPLED | {"n": 1})
+    polyshard.add_lora(model, r=2)
+    for p in model.declared():
+        if p.trainable:
+            p.fill(lambda piece: np.array(0.15))
+    with model.disable_adapter():
+        return drawn(model, PROMPTS[:1], **SAMPLED | {"n": 1}), expected
+
+
+@pytest.mark.one_backend
+def test_an_idle_replicas_experts_leave_out_a_disabled_adapter(ranks, saved):
+    for found, expected in ranks.run("dp=2,ep=2", _without_the_adapter, saved("mixtral")):
+        assert found == expected
 
 
 def _ticks(mesh, source):

@@ -9,6 +9,7 @@ import polyshard
 from polyshard.generation.decoding import stream
 from polyshard.generation.settings import Generation
 from polyshard.generation.steps import Steps
+from polyshard.models.decoder import MLP
 from tests.generation.test_scheduler import drawn
 from tests.gpu.cases import SPECS
 
@@ -90,9 +91,39 @@ def test_many_rows_go_to_the_framework_where_the_processor_has_amx(saved, monkey
     np.testing.assert_allclose(found[0, 19], expected[0, 19], atol=0.1)
 
 
-def test_a_few_steps_are_not_worth_capturing(model, monkeypatch):
-    monkeypatch.setattr(model.ops, "capture", None)
-    assert with_plain_steps(drawn, model, PROMPTS, max_new_tokens=3, end_tokens=[])[1] == 2
+def test_a_forward_that_is_patched_on_a_class_runs_at_every_step(model, monkeypatch):
+    drawn(model, PROMPTS[:1], **OPTIONS)  # the first also probes the model
+    calls, forward = [], MLP.forward
+    monkeypatch.setattr(MLP, "forward", lambda *given: calls.append(1) or forward(*given))
+    drawn(model, PROMPTS[:1], **OPTIONS)
+    assert len(calls) == 9 * len(model.model.layers)
+
+
+def test_weights_of_a_tensor_subclass_are_left_to_the_framework():
+    import torch
+
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                y = function(*args, **kwargs or {})
+            return y * 2 if function is torch.nn.functional.linear else y
+
+    model = polyshard.build(SPECS["llama"], polyshard.init("torch", device="cpu"))
+    linear = model.model.layers[0].self_attn.o_proj
+    plain = linear.weight.detach()
+    linear.weight = torch.nn.Parameter(plain * 2)
+    expected = drawn(model, PROMPTS, **OPTIONS)
+    linear._parameters["weight"] = plain.as_subclass(Doubled)
+    assert_alike(drawn(model, PROMPTS, **OPTIONS), expected)
+
+
+def test_a_check_that_fails_once_is_made_again(model, monkeypatch, caplog):
+    expected, verdicts = drawn(model, PROMPTS, **OPTIONS), [True, False]
+    monkeypatch.setattr(Steps, "_is_close", lambda *_: verdicts.pop())
+    found, plain_steps = with_plain_steps(drawn, model, PROMPTS, **OPTIONS)
+    assert_alike(found, expected)
+    assert (plain_steps, caplog.text) == (3, "")
 
 
 def test_layers_that_a_trainer_has_compiled_are_captured_and_stay_compiled():
@@ -141,6 +172,19 @@ def test_a_hook_on_one_rank_runs_at_every_step_and_hangs_none(ranks):
     early, late = (ranks.run("tp=2", _with_a_hook_on_one_rank, each) for each in (False, True))
     assert [calls for _, calls in (*early, *late)] == [0, 9, 0, 3]
     assert all(ids == early[0][0] for ids, _ in (*early, *late))
+
+
+def _watched_by_rank_0(mesh):
+    model, seen = polyshard.build(SPECS["llama"], mesh), []
+    on_token = (lambda *pair: seen.append(pair)) if mesh.rank == 0 else None
+    return polyshard.generate(model, PROMPTS, **OPTIONS, on_token=on_token), len(seen)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("axes", ["tp=2", "dp=2"])
+def test_one_rank_alone_may_have_a_callback(ranks, axes):
+    (first, seen), (second, _) = ranks.run(axes, _watched_by_rank_0)
+    assert (first, seen) == (second, 27)
 
 
 @pytest.mark.parametrize("how", ["hook", "late hook", "wrapper", "forward"])

@@ -133,7 +133,10 @@ class CpuDecoding(Backend):
 
     def _run_in_c(self, kernel: Callable[..., Launch | None], *operands: Any) -> bool:
         """Run a C kernel on tensors and numbers, and return whether it has a form for them."""
-        arrays = [x if x is None or isinstance(x, Number) else self.memory(x) for x in operands]
+        try:
+            arrays = [x if x is None or isinstance(x, Number) else self.memory(x) for x in operands]
+        except Uncapturable:
+            return False
         launch = kernel(*arrays)
         if launch is not None:
             Program([launch]).run(self.thread_count())

@@ -8,11 +8,12 @@ from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 Methods: TypeAlias = Mapping[str, Callable[..., Any]]
 
 _instead: ContextVar[Methods | None] = ContextVar("instead", default=None)
-_one_at_a_time = threading.RLock()
+_one_at_a_time: WeakKeyDictionary[Any, threading.RLock] = WeakKeyDictionary()  # by backend
 
 
 @contextmanager
@@ -21,7 +22,7 @@ def redirected(ops: Any, methods: Methods) -> Iterator[None]:
 
     Layers keep their backend, so the object itself changes. Outside, a call costs nothing more.
     """
-    with _one_at_a_time:
+    with _one_at_a_time.setdefault(ops, threading.RLock()):
         before = {name: vars(ops)[name] for name in methods if name in vars(ops)}
         vars(ops).update({name: partial(_call, name, getattr(ops, name)) for name in methods})
         try:

@@ -27,7 +27,6 @@ class Buffers:
 
     def __init__(self) -> None:
         self.free: dict[int, list[Array]] = defaultdict(list)  # by size
-        self.bytes = 0
         self.in_use = threading.Lock()
 
     @classmethod
@@ -44,7 +43,6 @@ class Buffers:
         else:
             buffer = np.empty(size + _ALIGNMENT, np.uint8)
             buffer = buffer[-buffer.ctypes.data % _ALIGNMENT :]
-            self.bytes += size
         return np.ndarray(shape, dtype, buffer), _Lease(buffer, self.free[size])
 
 

@@ -22,6 +22,7 @@ from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.graph import TorchGraphOps
 from polyshard.backends.torch.group import TorchGroup, join
 from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
+from polyshard.core.errors import Uncapturable
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
 
@@ -159,6 +160,8 @@ class TorchBackend(CudaGraphs, FastKernels):
     # Decoding on a CPU
 
     def memory(self, x: Tensor) -> Array:
+        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
+            raise Uncapturable("it has a tensor that is sparse or of a subclass")
         is_bf16 = x.dtype == torch.bfloat16  # which torch shows only as bits
         values: Array = (x.detach().view(torch.int16) if is_bf16 else x.detach()).numpy()
         return values.view(ml_dtypes.bfloat16) if is_bf16 else values

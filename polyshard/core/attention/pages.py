@@ -14,6 +14,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.kernels.paged import PAGE
 from polyshard.core.machine import heap
 
+_FEW_TOKENS = 1024  # for which any page table may as well have room
 _NO_PAGES = np.zeros(0, np.int32)
 
 
@@ -86,9 +87,13 @@ class PageTable:
         return _rows(self.pages[slot])[: self.counts[slot]]
 
     def width(self, longest: int) -> int:
-        """Return a power of two of pages that serves any slot, until one has `longest` tokens."""
-        tokens = min(longest, self.window + PAGE) if self.window else longest
-        pages = pages_for(tokens) if self.window else max(pages_for(tokens), self.most_pages)
+        """Return a power of two of pages that serves any slot now.
+
+        It has room to grow towards `longest` tokens, since each new width is a new shape of step.
+        """
+        pages = max(pages_for(min(longest, _FEW_TOKENS)), self.most_pages)
+        if self.window:
+            pages = min(pages, pages_for(self.window + PAGE))
         return 1 << (pages - 1).bit_length()
 
     def for_step(self, slots: Sequence[int], rows: int, width: int) -> list[Array]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from polyshard.core.errors import InputError, suggest
@@ -41,6 +43,15 @@ def choose_gpu(device: str, job: Job, count: int, framework: str) -> int | None:
             count * job.local_size,
         )
     return job.local_rank % count  # a rank that sees only its own GPU knows it as the first
+
+
+def host_memory() -> int:
+    """Return the bytes of this host's memory, or the limit of its container if that is less."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # in versions 2 and 1 of cgroups
+        with suppress(OSError, ValueError):
+            total = min(total, int(Path("/sys/fs/cgroup", name).read_text()))
+    return total
 
 
 def cpu_has(*words: str) -> bool:
