@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
@@ -91,6 +92,6 @@ class Settings(BaseModel):
             elif first["type"] in ("model_type", "dict_type"):
                 message = f"{name} is {first['input']!r}; it should be a table of keys"
             else:
-                rule = first["msg"].replace("Input should", "should")
+                rule = re.sub(r"^\w+ should", "should", first["msg"])
                 message = f"{name} is {first['input']!r}; it {rule[0].lower()}{rule[1:]}"
             raise InputError(message) from None

@@ -15,9 +15,10 @@ import polyshard
 from polyshard.cli import app
 from polyshard.core.errors import InputError
 from polyshard.core.parallel.parameter import Parameter
+from polyshard.data.prompt_rows import Form
 from polyshard.generation.records import Records
 from polyshard.generation.settings import Generation
-from polyshard.generation.text import Speller
+from polyshard.generation.text import Endings
 from polyshard.tools.prompting.printing import print_as_it_grows
 from polyshard.weights.loading import open_store
 from polyshard_conformance.fixtures import BACKENDS
@@ -161,8 +162,9 @@ def refusal(capsys, *arguments):
 
 def print_streamed(tokens, tokenizer, is_chat=False):
     """Print the text of `tokens` as `polyshard generate` does, and return the records."""
-    speller = Speller(tokenizer, polyshard.LlamaSpec(eos_token_id=None), None, is_chat=is_chat)
-    return list(print_as_it_grows(tokens, Records(Generation(), speller)))
+    spec, forms = polyshard.LlamaSpec(eos_token_id=None), [Form.CHAT if is_chat else Form.IDS] * 2
+    endings = Endings(tokenizer, spec, Generation(), forms)
+    return list(print_as_it_grows(tokens, Records(Generation(), endings)))
 
 
 def column(out, key):

@@ -139,7 +139,8 @@ class Columns:
         if self.layouts is PROMPTS:
             return (
                 "has no prompt, messages, instruction, text or input_ids (it has "
-                f'{brief(list(found))}); rename a column, as with data.columns.prompt="NAME"'
+                f"{brief(list(found))}); rename a column to prompt, as with "
+                'data.columns.prompt="NAME"'
             )
         kinds = ", ".join(" and ".join(layout.columns) for layout in self.layouts)
         return (

@@ -57,6 +57,12 @@ def is_turn(value: Any) -> bool:
     return "role" in keys and bool(keys & {"content", "tool_calls", "function_call"})
 
 
+def is_answer(value: Any) -> bool:
+    """Return whether `value` is a message of the assistant, whatever its content."""
+    role = str(_with_our_keys(value).get("role")).strip().lower()
+    return _OTHER_NAMES.get(role, role) == "assistant"
+
+
 def read_turns(value: str | list[Any], role: str, note: Note) -> list[Message]:
     """Return the messages of a cell. A text is one turn of `role`, and an empty text is none."""
     if isinstance(value, str):

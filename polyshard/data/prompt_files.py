@@ -15,25 +15,32 @@ from polyshard.data.formats.megatron import megatron_blocks
 from polyshard.data.formats.readers import READERS, refuse_rows_as_text
 from polyshard.data.formats.tables import EMPTY_CELLS
 from polyshard.data.formats.text import TextFile, open_file
-from polyshard.data.layouts import DOCUMENT, IDS, PROMPTS
+from polyshard.data.layouts import DOCUMENT, FOR_CHATS, IDS, PROMPTS
 from polyshard.data.tally import Tally, located, place
 
 _ANSWERS = ("completion", "target", "output", "response", "chosen", "rejected")
 
 
 def prompt_rows(
-    path: Path, tally: Tally, *, renames: Renames, end_tokens: Sequence[int] = ()
+    path: Path,
+    tally: Tally,
+    *,
+    renames: Renames,
+    end_tokens: Sequence[int] = (),
+    as_chats: bool = False,
 ) -> Iterator[tuple[int, Row]]:
     """Yield a file's rows with their places. A line of plain text is a row.
 
-    So is a Megatron document, without the one of `end_tokens` that closes it.
+    So is a Megatron document, without the one of `end_tokens` that closes it. With `as_chats`,
+    even a row of `text` has its system message and the other columns of a chat.
     """
     kind = extension(path)
     with open_file(path) as file:
         if kind == ".bin":
             yield from _megatron_rows(file, end_tokens)
         elif kind in READERS:
-            yield from READERS[kind](file, Columns(renames, tally, PROMPTS))
+            columns = Columns(renames, tally, PROMPTS, extra=FOR_CHATS if as_chats else ())
+            yield from READERS[kind](file, columns)
         else:
             yield from _lines(file)
     if skipped := tally.notes.get(EMPTY_CELLS):

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.data.answers import AnswerLocator
-from polyshard.data.columns import LAYOUT, Row
-from polyshard.data.layouts import DETAILS, DOUBTFUL_PROMPTS, Kind
-from polyshard.data.messages import Conversation, Note, content_of
+from polyshard.data.columns import LAYOUT, Columns, Row
+from polyshard.data.layouts import DETAILS, DOUBTFUL_PROMPTS, PROMPTS, Kind
+from polyshard.data.messages import (
+    Conversation,
+    Note,
+    content_of,
+    is_answer,
+    is_turn,
+    split_exchanges,
+)
 from polyshard.data.rows.cells import Cells, cells_of, ids_of
 from polyshard.data.rows.forms import read_dialogue, read_text
 from polyshard.data.rows.survey import chat_layouts, is_chat_alone
@@ -23,20 +31,31 @@ from polyshard.data.tally import Tally, located, place
 from polyshard.data.token_rows import prompt_from_ids
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
-from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.tokenization.tokenizer import Tokenizer, common_length
 from polyshard.weights.loading import check_has_row
 
 # Yields a file's rows, each with its line or number, and puts its remarks in the given tally.
 RowSource: TypeAlias = Callable[[Path, Tally], Iterable[tuple[int, Row]]]
 
 _EMPTY = "has an empty prompt; give it some text, or remove it"
+_ANSWER = {"role": "assistant", "content": ""}  # stands for the answer that is to be generated
+# A prompt that is in no file has no use for advice on data.columns, with which errors may end.
+_ADVICE = (", as with data.columns.", ", or set data.columns.")
+
+
+class Form(IntEnum):
+    """The form in which a prompt was given, which decides how its samples end and are spelled."""
+
+    IDS = auto()  # a program's bare list, which knows of no tokenizer
+    TEXT = auto()  # or a row of ids
+    CHAT = auto()
 
 
 class Prompt(NamedTuple):
-    """The tokens of one row's prompt."""
+    """The tokens of one prompt."""
 
     ids: Array
-    is_chat: bool
+    form: Form
     name: str  # for an error's message
 
 
@@ -49,6 +68,7 @@ class PromptReader:
     as_chats: bool = False  # whether a prompt of plain text becomes a user's turn
     system: str | None = None  # the system message of each chat that has none of its own
     split_special_tokens: bool = False
+    learned_chats: bool | None = False  # whether a run's rows were chats, or None if not known
     tally: Tally = field(default_factory=Tally)
     has_used_system: bool = field(default=False, init=False)
 
@@ -58,26 +78,48 @@ class PromptReader:
         for index, path in enumerate(files):
             self.tally.file = index
             for number, row in rows(path, self.tally):
-                name = f"the prompt at {place(path, number)}"
+                name = f"the prompt at {place(path, number)}" if number else str(path)
                 if row[LAYOUT].kind is Kind.IDS:
                     with located(path, number):
                         ids = self._from_ids(row)
-                    yield Prompt(ids, False, name)
+                    yield Prompt(ids, Form.TEXT, name)
                     continue
                 with located(path, number):
                     cells = self._typed.checked_cells(_cells(row), number)
                     is_chat = self.as_chats or is_chat_alone(cells, self.spec, self._tokenizer)
                 if is_chat is None:  # an error in the survey has its own row's place
-                    is_chat = cells.layout in surveyed()
+                    is_chat = cells.layout in surveyed() or self.learned_chats
                 with located(path, number):
+                    if is_chat is None:
+                        raise InputError(
+                            "may be text or a chat, and the run does not say which it learned; "
+                            'add --chat, or for text set data.columns.text="NAME"'
+                        )
                     read = self._from_dialogue if is_chat else self._from_text
                     ids = read(cells, partial(self.tally.note, number))
                 check_has_row(self.spec, self._tokenizer, int(ids.max(initial=0)), name)
-                yield Prompt(ids, is_chat, name)
+                yield Prompt(ids, Form.CHAT if is_chat else Form.TEXT, name)
+
+    def alone(self, row: Row, name: str) -> Prompt:
+        """Return the prompt of a row that is in no file, so that no other row bears on it."""
+
+        def rows(path: Path, tally: Tally) -> Iterator[tuple[int, Row]]:
+            with located(path, 0):
+                picked = Columns({}, tally, PROMPTS).pick(row)
+            yield 0, picked
+
+        try:
+            return next(self.prompts([Path(name)], rows))
+        except InputError as error:
+            message = min((str(error).partition(advice)[0] for advice in _ADVICE), key=len)
+            raise InputError(message) from None
 
     def _from_ids(self, row: Row) -> Array:
-        if self.system is not None:
-            raise InputError("has token ids, which have no place for --system; leave that out")
+        if self.as_chats:
+            raise InputError(
+                "has token ids, which cannot be put in a template; leave out --chat and --system, "
+                "and give any token that closes an answer as --end-token"
+            )
         ids = prompt_from_ids(ids_of(row), self.spec)
         check_ids(ids, self.spec.vocab_size, "token id")
         return ids
@@ -86,10 +128,10 @@ class PromptReader:
         tokenizer, has_encoder = self._tokenizer, isinstance(self.spec, EncoderDecoderSpec)
         form = read_text(cells, note, has_encoder=has_encoder)
         text = form.answers[0] if form.prompt is None else form.prompt
-        has_request = cells.prompt or any(map(cells.shared.get, DETAILS))
-        if not text.strip() or (cells.shared.get("system") and not has_request):
+        has_request = form.prompt is None or cells.prompt or any(map(cells.shared.get, DETAILS))
+        if not text or (not has_request and (cells.shared.get("system") or text.isspace())):
             raise InputError(_EMPTY)
-        if has_encoder:
+        if has_encoder or form.prompt is None:  # a whole input, as transformers encodes it
             return tokenizer.closed(tokenizer.opened(tokenizer.ids_of(text)))
         if cells.layout.kind is Kind.INSTRUCTION and text.endswith("\n\n"):
             # The empty line that follows an instruction may have other tokens once a word follows.
@@ -97,26 +139,30 @@ class PromptReader:
                 [f"{text}A"], [[(len(text), len(text) + 1)]]
             )
             return tokenizer.opened(ids[:start])
-        return tokenizer.opened(tokenizer.ids_of(text))
+        ids = tokenizer.ids_of(text)
+        if form.answers != cells.answers:  # whole texts, whose common start may end inside a token
+            wholes = (tokenizer.ids_of(text + answer).tolist() for answer in form.answers)
+            ids = ids[: min(common_length(ids.tolist(), whole) for whole in wholes)]
+        return tokenizer.opened(ids)
 
     def _from_dialogue(self, cells: Cells, note: Note) -> Array:
-        if cells.layout.kind is Kind.DOCUMENT:
-            cells = cells._replace(answers=[[{"role": "user", "content": cells.answers[0]}]])
+        is_text = cells.layout.kind is Kind.DOCUMENT
+        if is_text:
+            request = {"role": "user", "content": cells.answers[0]}
+            cells = cells._replace(answers=[[request, _ANSWER]])
         form = read_dialogue(cells, note)
         turns = form.prompt
-        if not cells.layout.prompt and len(form.answers) == 1:
-            (last,) = form.answers
-            if last and last[-1]["role"] != "assistant":  # the chat has gone on since that answer
-                turns = [*turns, *last]
         asked = [turn for turn in turns if turn["role"] != "system"]
         if not asked and cells.layout.kind is Kind.TURNS:  # the assistant opens the chat
             asked = turns
-        if not any(content_of(turn).strip() for turn in asked):
+        if not any(map(content_of, asked)):
             raise InputError(_EMPTY)
         if self.system is not None and turns[0]["role"] not in ("system", "developer"):
             turns = [{"role": "system", "content": self.system}, *turns]
             self.has_used_system = True
         text = self._locator.prompt_of(Conversation(turns, form.options, learned=[]))
+        if is_text:  # which gets no header that the template itself lacks, as in a conversation
+            text, _ = self._tokenizer.chat.render(turns, form.options, as_prompt=True)
         return self._tokenizer.ids_of(text)
 
     @property
@@ -138,7 +184,7 @@ class PromptReader:
 
 
 def _cells(row: Row) -> Cells:
-    """Decode a row's cells. The one answer to an instruction is not read, so it may be anything."""
+    """Decode a row's cells. Unless it is a pair, its answer is replaced, and may be anything."""
     layout = row[LAYOUT]
     if layout in DOUBTFUL_PROMPTS:
         others = [name for name in layout.watched if name in row and name not in DETAILS]
@@ -147,9 +193,26 @@ def _cells(row: Row) -> Cells:
                 f"has no answer, so its prompt may be in {layout.prompt} or in {others[0]}; fill "
                 'in the right one and rename it, as with data.columns.prompt="NAME"'
             )
-    if layout.kind is Kind.INSTRUCTION and len(layout.answers) == 1:
-        row = row | {LAYOUT: layout._replace(answers=())}
-    return cells_of(row)
+    if len(layout.answers) != 1 or layout.kind is Kind.DOCUMENT:
+        return cells_of(row)
+    try:
+        cells = cells_of(row)
+    except InputError:
+        if not layout.prompt:
+            raise
+        cells = cells_of(row | {layout.answers[0]: None})
+    (answer,) = cells.answers
+    if not layout.prompt:
+        return cells._replace(answers=[[*_unanswered(answer), _ANSWER]])
+    is_chat = isinstance(answer, list) and all(map(is_turn, answer))
+    return cells._replace(answers=[[_ANSWER] if is_chat else ""])
+
+
+def _unanswered(chat: Iterable[Any]) -> list[Any]:
+    turns = list(split_exchanges(list(chat)))
+    while turns and is_answer(turns[-1]):
+        turns.pop()
+    return turns
 
 
 def _survey(path: Path, rows: RowSource) -> Iterator[Cells]:

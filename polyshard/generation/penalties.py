@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.generation.stored import Penalties
+from polyshard.weights.sources.generation_config import Penalties
 
 
 class Draw(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 
 from polyshard.generation.decoding import Token
 from polyshard.generation.settings import Generation
-from polyshard.generation.text import Speller
+from polyshard.generation.text import Endings
 
 
 class Record(dict[str, Any]):
@@ -32,9 +32,9 @@ class Record(dict[str, Any]):
 class Records:
     """The records of the samples that have begun, each of which is held only until its turn."""
 
-    def __init__(self, settings: Generation, speller: Speller | None) -> None:
+    def __init__(self, settings: Generation, endings: Endings | None) -> None:
         self.settings = settings
-        self.speller = speller
+        self.endings = endings  # without them, a record has no text
         self.turn = 0  # the index of the next record to hand out
         self.held: dict[int, Record] = {}
 
@@ -63,7 +63,7 @@ class Records:
         """Hand out the finished records that no unfinished one comes before."""
         while self.turn in self.held and self.held[self.turn].finish:
             record = self.held.pop(self.turn)
-            if self.speller:
-                record.text = self.speller.text(record.ids)
+            if self.endings:
+                record.text = self.endings.speller(record.row).text(record.ids)
             self.turn += 1
             yield record

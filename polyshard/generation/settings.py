@@ -11,11 +11,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
-from polyshard.generation.stored import Penalties, Stored, read_stored
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.spec import Spec
 from polyshard.models.traits import traits_of
 from polyshard.settings import Settings
+from polyshard.weights.sources.generation_config import Penalties, Stored, read_stored
 
 DEFAULT_NEW_TOKENS = 64
 

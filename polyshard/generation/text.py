@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import cache
 
 from polyshard.core.errors import InputError
+from polyshard.data.prompt_rows import Form
 from polyshard.generation.decoding import Token
+from polyshard.generation.settings import Generation
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.weights.loading import with_end_tokens
+from polyshard.weights.sources.generation_config import blaming_stored
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 # The end of a text that later tokens may change: part of a character, or a space that some
@@ -22,14 +27,15 @@ _MOST_UNSETTLED = 32  # tokens. A longer run of spaces or of invalid bytes is ta
 class Speller:
     """A decoder of new tokens, whose text has no end token and ends before any stop string."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, spec: Spec, stop: Sequence[str] | None, *, is_chat: bool
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, spec: Spec, stop: Sequence[str], form: Form) -> None:
+        if form is not Form.IDS:
+            turn_end = tokenizer.turn_end if form is Form.CHAT else None
+            spec = with_end_tokens(spec, tokenizer.end_token, turn_end)
         self.tokenizer = tokenizer
         self.end_tokens = spec.end_tokens
-        self.stop = stop or ()
+        self.stop = stop
         # A continuation is decoded after a word, since some tokenizers drop a text's first space.
-        continues = not is_chat and not isinstance(spec, EncoderDecoderSpec)
+        continues = form is not Form.CHAT and not isinstance(spec, EncoderDecoderSpec)
         self.context: list[int] = tokenizer.ids_of("a").tolist() if continues else []
         self._added = set(tokenizer.added)
         self._is_control = cache(lambda token: not tokenizer.decode([token]))
@@ -89,37 +95,49 @@ class GrowingText:
         return text[start:end], text[end:]
 
 
-class StopStrings:
-    """The check of whether each token completes a stop string in the text of its sample."""
+class Endings:
+    """The check of whether a token ends its sample for a reason that only the tokenizer knows.
 
-    def __init__(self, speller: Speller) -> None:
-        self.speller = speller
-        tokenizer = speller.tokenizer
+    That is a stop string, or an end token of the `Form` that `forms` has for the sample's row.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, spec: Spec, settings: Generation, forms: Sequence[int]
+    ) -> None:
+        self.settings, self.forms = settings, forms
+        stop = settings.stop or []
+        self.spellers = {form: Speller(tokenizer, spec, stop, Form(form)) for form in set(forms)}
         added = dict(zip(tokenizer.chat.added, tokenizer.added, strict=True))
-        self.tokens = {added[x] for x in speller.stop if x in added}  # which no text may show
+        self.tokens = {added[x] for x in stop if x in added}  # which no text may show
         self.texts: dict[tuple[int, int], GrowingText] = {}
 
+    def speller(self, row: int) -> Speller:
+        return self.spellers[self.forms[row]]
+
     def __call__(self, token: Token) -> bool:
-        key = token.row, token.sample
-        text = self.texts.pop(key, None) or GrowingText(self.speller)
-        text.add(token.id)
-        stops = text.has_stopped or token.id in self.tokens
-        if not (stops or token.finish):
-            self.texts[key] = text
+        speller, key = self.speller(token.row), (token.row, token.sample)
+        stops = self.settings.end_tokens is None and token.id in speller.end_tokens
+        if speller.stop:
+            text = self.texts.pop(key, None) or GrowingText(speller)
+            text.add(token.id)
+            stops = stops or text.has_stopped or token.id in self.tokens
+            if not (stops or token.finish):
+                self.texts[key] = text
         return stops
 
 
-def check_stop(stop: Sequence[str] | None, tokenizer: Tokenizer | None) -> None:
+def check_stop(settings: Generation, tokenizer: Tokenizer | None) -> None:
     """Refuse a stop string that could never be found."""
-    for text in stop or ():
-        if tokenizer is None:
-            raise InputError(
-                f"the stop string {text!r} needs a tokenizer, and the model has none; give the "
-                "tokenizer that it was trained with, or end tokens in place of stop strings"
-            )
-        inside = [special for special in tokenizer.special if special.strip() and special in text]
-        if inside and text not in inside:
-            raise InputError(
-                f"the stop string {text!r} has the special token {inside[0]!r}, which is left out "
-                "of a sample's text; give that token as a stop string of its own"
-            )
+    with blaming_stored() if settings.stored.stop_strings else nullcontext():
+        for text in settings.stop or ():
+            if tokenizer is None:
+                raise InputError(
+                    f"the stop string {text!r} needs a tokenizer, and the model has none; give the "
+                    "tokenizer that it was trained with, or end tokens in place of stop strings"
+                )
+            inside = [token for token in tokenizer.special if token.strip() and token in text]
+            if inside and text not in inside:
+                raise InputError(
+                    f"the stop string {text!r} has the special token {inside[0]!r}, which is left "
+                    "out of a sample's text; give that token as a stop string of its own"
+                )

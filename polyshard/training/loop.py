@@ -295,6 +295,7 @@ class Loop(ExitStack):
             "samples": self.done * self.config.batch_size,
             "config": run.settings,
             "commit": run.commit,
+            "has_chats": run.dataset.has_chats,
             "validation": run.validation and run.validation.digest,
             "reason": reason,
             "best": self.best and asdict(self.best),

@@ -195,11 +195,6 @@ def with_end_tokens(spec: Spec, *tokens: int | None) -> Spec:
     return spec.model_copy(update={"eos_token_id": ends if len(ends) > 1 else ends[0]})
 
 
-def with_answer_ends(spec: Spec, tokenizer: Tokenizer, *, is_chat: bool) -> Spec:
-    """Return `spec` with the tokenizer's end token, and any that closes an answer in a chat."""
-    return with_end_tokens(spec, tokenizer.end_token, tokenizer.turn_end if is_chat else None)
-
-
 def check_has_row(spec: Spec, tokenizer: Tokenizer, token: int, holder: str) -> None:
     """Refuse a token that the tokenizer has and the model lacks. `holder` names its text."""
     if spec.vocab_size <= token < tokenizer.vocab_size:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import polyshard
 from tests import chats, oracle
 from tests.chats import TOOLS, turns, write_rows
 from tests.helpers import ONEFLOW_OR_TORCH, QUICK, cli, cli_here, command, long, refusal
@@ -124,9 +125,19 @@ def test_a_line_of_a_file_is_answered_as_a_typed_prompt(model, generate, monkeyp
     expected = generate(model, "--prompt=one", "--prompt=two", *SAMPLED, *flags)
     Path("prompts.txt").write_text("one\ntwo\n")
     assert generate(model, "--data=prompts.txt", *SAMPLED, *flags) == expected
-    for piped in (b"one\ntwo\n", b"id;prompt\n1;one\n2;two\n"):
+    for piped, *more in ([b"one\ntwo\n"], [b"id;q\n1;one\n2;two\n", "--column=prompt=q"]):
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
-        assert generate(model, "--data=-", *SAMPLED, *flags) == expected
+        assert generate(model, "--data=-", *SAMPLED, *flags, *more) == expected
+
+
+def test_a_repeated_file_is_answered_again_and_a_folder_gives_one_split(model, generate):
+    Path("set").mkdir()
+    for split in ("train", "test"):
+        write_rows(f"set/{split}.jsonl", [{"prompt": f"{split}</s>"}])
+    records = generate(model, "--data=set", "--data=set", "--max-new-tokens=1")
+    assert [x["row"] for x in records] == [0, 1]
+    assert "only one is read" in generate.log
+    assert "(--split-special-tokens keeps" in generate.log
 
 
 def test_without_json_only_the_texts_are_printed(model, generate, capsys):
@@ -150,21 +161,39 @@ def test_ids_need_no_tokenizer(saved, generate):
     ]
 
 
-def test_a_run_reads_rows_as_it_did_in_training(model, generate):
-    import polyshard
-
-    rows = [{"q": "one</s>", "a": "b", "context": "notes"}]
-    other = {"q": "s two", "a": "b", "role": "s"}
-    columns = {"prompt": "q", "completion": "a", "context": "", "system": "role"}
-    data = {"path": [*rows, other], "columns": columns, "split_special_tokens": True}
+def _train(model, **data):
     config = {"model": {"from": model}, "data": data, "train": {"steps": 1, "batch_size": 1}}
     polyshard.train(config | {"out": "run", "device": "cpu"})
-    ids = write_rows("ids.jsonl", [{"input_ids": [chats.START, *b"one</s>"]}])
-    expected = generate("run", f"--data={ids}", *SAMPLED)
+
+
+def test_a_run_reads_rows_as_it_did_in_training(model, generate):
+    rows = [{"q": "one</s>", "a": "b", "context": "notes"}]
+    other = {"q": "two", "a": "b", "role": "s"}  # which makes all rows chats
+    columns = {"prompt": "q", "completion": "a", "context": "", "system": "role"}
+    _train(model, path=[*rows, other], columns=columns, split_special_tokens=True)
+    Path("a.txt").write_text("one</s>")
+    expected = generate("run", "--data=a.txt", "--chat", *SAMPLED)
     for row in (rows[0], {"q": "one</s>", "context": "notes"}, {"prompt": "one</s>"}):
         assert generate("run", "--data", write_rows("a.jsonl", [row]), *SAMPLED) == expected
+        assert "user\\none</s><|close|>" in generate.log
+    assert generate("run", "--prompt=one</s>", "--chat", *SAMPLED) != expected  # a special token
     with pytest.raises(ValueError, match="set --column system=system"):
         generate("run", "--data", write_rows("a.jsonl", [{"q": "one", "system": "s"}]))
+
+
+def test_a_run_that_may_have_learned_text_or_chats_is_told_which(model, generate):
+    _train(
+        model,
+        path=[
+            write_rows("chats.jsonl", ROWS[:1]),
+            write_rows("a.jsonl", [{"prompt": "q", "completion": "a"}]),
+        ],
+    )
+    with pytest.raises(ValueError, match="add --chat, or for text set --column text=NAME"):
+        generate("run", "--data=a.jsonl")
+    for flag, shown in (("--chat", "<s><|open|>user"), ("--column=text=prompt", "<s>q\n")):
+        generate("run", "--data=a.jsonl", "--max-new-tokens=1", flag)
+        assert f"the first prompt: {shown}" in generate.log
 
 
 @pytest.mark.parametrize(
@@ -175,6 +204,8 @@ def test_a_run_reads_rows_as_it_did_in_training(model, generate):
         ({"text": "a" * 99}, "--cache-tokens=96", "a.jsonl, line 2"),
         ({"question": "q"}, "", "line 2: has no prompt, messages"),
         ({"question": "q"}, "", "as with --column prompt=NAME"),
+        ({"text": "a"}, "--data=", "--data is empty"),
+        ({"input_ids": [1]}, "--chat", "line 2: has token ids"),
         ({"input_ids": [1]}, "--system=s", "line 2: has token ids"),
         ({"text": "a"}, "--column=text=body", "--column text is 'body', and there is no"),
         ({"text": "a"}, "--prompt=a", "keep one"),
@@ -191,6 +222,9 @@ def test_a_mistake_is_refused_before_any_rank_starts(model, capsys, row, flags, 
     [
         ("", "--chat", "standard input has no rows"),
         ('{"prompt": "a", "system": "s"}', "--system=t", "has its own"),
+        ("id,body\n1,a\n", "--chat", "standard input may be a table or lines of text"),
+        ("Text, please, about cats\nb\n", "--chat", "may be a table"),
+        ("Input\nOutput\n", "--chat", "may be a table"),
         ("a\n\nb", "--chat", "standard input, line 2: is blank"),
     ],
 )

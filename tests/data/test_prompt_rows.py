@@ -43,7 +43,12 @@ def tokenizers(tmp_path_factory):
 
 def read(data, tokenizer, spec=SPEC, columns=None, **options):
     path = Path(write_rows("rows.jsonl", data) if isinstance(data, list) else data)
-    rows = partial(prompt_rows, renames=columns or {}, end_tokens=spec.end_tokens)
+    rows = partial(
+        prompt_rows,
+        renames=columns or {},
+        end_tokens=spec.end_tokens,
+        as_chats="as_chats" in options,
+    )
     return [x.ids.tolist() for x in PromptReader(spec, tokenizer, **options).prompts([path], rows)]
 
 
@@ -58,6 +63,10 @@ def templated(theirs, messages, **options):
         ({"messages": turns("q", "a")}, ASKED),
         ({"messages": turns("q", "a", "r")}, turns("q", "a", "r")),
         ({"messages": turns("q", "a", "r", "b"), "system": "s"}, [SYSTEM, *turns("q", "a", "r")]),
+        ({"messages": turns("q", "a", "r"), "input": "i"}, turns("q", "a", "r\n\ni")),
+        ({"messages": turns("q", "a", "r", "b"), "input": "i"}, turns("q", "a", "r\n\ni")),
+        ({"messages": turns("q", None)}, ASKED),
+        ({"prompt": "q", "completion": turns("", None)[1:]}, ASKED),
         ({"messages": CALLED, "tools": TOOLS}, CALLED),
         ({"messages": [*CALLED, turns("", "a")[1]], "tools": TOOLS}, CALLED),
         ({"messages": [SYSTEM, turns("", "a")[1]]}, [SYSTEM]),
@@ -89,6 +98,9 @@ def test_a_chat_is_transformers_prompt_for_its_last_answer(tokenizers, row, mess
         ({"text": "ab", "source": "a book", "label": 1}, [START, *b"ab"]),
         ({"prompt": "ab", "text": "an answer"}, [START, *b"ab"]),
         ({"prompt": "<s>ab", "completion": "c"}, [START, *b"ab"]),
+        ({"text": "\n"}, [START, *b"\n"]),
+        ({"prompt": "ab", "completion": 42}, [START, *b"ab"]),
+        ({"prompt": "ab", "completion": ["c", "d"]}, [START, *b"ab"]),
         ({"source": "ab", "target": None}, [START, *b"ab"]),
         ({"prompt": "ab"} | ANSWERS, [START, *b"ab"]),
         ({"chosen": "ab yes", "rejected": "ab no"}, [START, *b"ab"]),
@@ -111,6 +123,7 @@ def test_text_is_a_chat_among_chats_and_when_asked(tokenizers):
     rows = [{"text": "q"}, {"messages": ASKED}, {"messages": ASKED, "system": "t"}]
     own = templated(theirs, [SYSTEM | {"content": "t"}, *ASKED])
     assert read(rows, ours, as_chats=True, system="s") == [with_system, with_system, own]
+    assert read([{"text": "q", "system": "t"}], ours, as_chats=True, system="s") == [own]
 
 
 OLD_TEMPLATE = "{% for m in messages %}<|open|>{{ m.role }}\n{{ m.content }}<|close|>{% endfor %}"
@@ -135,6 +148,22 @@ def test_a_prompt_is_what_training_puts_before_the_targets(tokenizer, row):
     config = DataConfig.parse({"path": "rows.jsonl"})
     trained = DataReader(config, spec, tokenizer).read(config.path).sample(0, 0)
     assert ids == trained.input_ids[: np.argmax(trained.targets != IGNORE) + 1].tolist()
+
+
+@pytest.mark.slow
+def test_whole_texts_are_cut_between_tokens():
+    tokenizer = polyshard.load_tokenizer("distilbert/distilgpt2")
+    spec = SPEC.model_copy(update={"vocab_size": tokenizer.vocab_size})
+    row = {"chosen": "The sky is blue", "rejected": "The sky is black"}
+    assert read([row], tokenizer, spec) == [tokenizer.encode("The sky is")]
+
+
+def test_a_text_is_encoded_as_in_transformers_and_a_prompt_as_in_training():
+    tokenizer = polyshard.load_tokenizer("bytes")
+    tokenizer.edges = [], [1]
+    assert read([{"text": "a"}, {"prompt": "a"}], tokenizer) == [[97, 1], [97]]
+    tokenizer = polyshard.load_tokenizer(chats.write_tokenizer(template=OLD_TEMPLATE))
+    assert read([{"text": "q"}], tokenizer, as_chats=True) == [tokenizer.encode_chat(ASKED)]
 
 
 def test_an_encoder_reads_the_source_with_its_closing_token():
@@ -166,6 +195,8 @@ def test_every_type_of_file_gives_the_same_prompts():
         ("a.txt", "a\n\nb\n", "a.txt, line 2: is blank"),
         ("a.txt", '{"prompt": "a"}\n', "give its name the extension .jsonl"),
         ("a.csv", 'prompt\na\n""\nb\n', "a.csv, line 3: has only empty cells"),
+        ("a.csv", "prompt\na\n\nb\n", "a.csv, line 3: has only empty cells"),
+        ("a.csv", "a\ninput\nb\n", "a.csv, line 1: has no prompt.* lines above the header"),
         ("a.csv", "id,prompt\n1,a\n2,\n", "a.csv, line 3: has an empty prompt"),
         ("a.csv", "question\na\n", "a.csv, line 1: has no prompt.* data.columns.prompt=1"),
         ("a.json", '{"source": "web", "rows": [{"prompt": "a"}]}', "has its rows nested in rows"),
@@ -180,13 +211,13 @@ def test_a_file_whose_rows_would_be_miscounted_is_refused(tokenizers, name, cont
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"text": " "}, "has an empty prompt"),
+        ({"text": ""}, "has an empty prompt"),
         ({"prompt": None, "completion": "a"}, "has an empty prompt"),
         ({"prompt": "", "system": "s"}, "has an empty prompt"),
         ({"instruction": "", "output": "a"}, "has an empty prompt"),
         ({"messages": []}, "has an empty prompt"),
         ({"messages": turns("", "a")}, "has an empty prompt"),
-        ({"question": "q"}, 'rename a column, as with data.columns.prompt="NAME"'),
+        ({"question": "q"}, 'rename a column to prompt, as with data.columns.prompt="NAME"'),
         ({"problem": "q", "source": "a contest"}, "may be in source or in problem"),
         ({"text": "", "source": "a book"}, "may be in source or in text"),
         ({"input_ids": [5, 260]}, "token id 260 is outside"),

@@ -60,6 +60,19 @@ def test_strings_chats_and_rows_are_prompts(model, source):
     assert records[0].logprobs is None
 
 
+@pytest.mark.parametrize(("token", "ended"), [(chats.END, [1, 2, 3]), (chats.CLOSE, [3])])
+def test_a_sample_does_not_depend_on_the_forms_of_other_prompts(model, tmp_path, token, ended):
+    chats.write_tokenizer(chats.write_model(tmp_path, initializer_range=0.5, eos_token_id=0))
+    stored = {"eos_token_id": 0, "forced_eos_token_id": token}
+    (tmp_path / "generation_config.json").write_text(json.dumps(stored))
+    model = polyshard.load(tmp_path, model.mesh)
+    prompts = [[7, 8], "\n", {"prompt": "q"}, turns("q")]
+    records = polyshard.sample(model, prompts, max_new_tokens=3)
+    assert [x.row for x in records if x.finish == "stop"] == ended
+    for prompt, record in zip(prompts, records, strict=True):
+        assert polyshard.sample(model, [prompt], max_new_tokens=3) == [record | {"row": 0}]
+
+
 def test_a_model_keeps_the_tokenizer_of_a_source_that_is_gone(source, tmp_path, model):
     copy = polyshard.load(shutil.copytree(source, tmp_path / "copy"), model.mesh)
     shutil.rmtree(tmp_path / "copy")
@@ -127,11 +140,12 @@ def test_without_a_tokenizer_there_is_no_text(saved, model):
     ("prompts", "options", "message"),
     [
         (turns("q"), {}, "give each chat as a list"),
-        ([[1], {"question": "q"}], {}, "prompts, row 2: has no .*rename a column to prompt$"),
-        (["a", ""], {}, "prompts, row 2: has an empty prompt"),
+        ([[1], {"question": "q"}], {}, "^prompt 2: has no .*rename a column to prompt$"),
+        (["a", ""], {}, "^prompt 2: has an empty prompt"),
         (["a"], {"n": 2}, "use polyshard.sample"),
         (["a"], {"temprature": 1.0}, "did you mean 'temperature'"),
-        (["a"], {"stop": [""]}, "at least 1 character"),
+        (["a"], {"logprob": True}, "no keyword 'logprob'(?!.*logprobs)"),
+        (["a"], {"stop": [""]}, "it should have at least 1 character"),
         (["a"], {"stop": ["a</s>"]}, "as a stop string of its own"),
         (["a"], {"tokenizer": "bytes"}, "give one from polyshard.load_tokenizer"),
     ],

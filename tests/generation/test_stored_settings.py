@@ -10,8 +10,7 @@ import pytest
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.generation.settings import Generation
-from polyshard.generation.stored import LACKING, Stored
-from polyshard.weights.sources.generation_keys import GENERATION_KEYS
+from polyshard.weights.sources.generation_config import LACKING, Stored
 from tests import chats, oracle, runs, tuning
 from tests.helpers import cli_here, read_spec, refusal
 
@@ -128,6 +127,17 @@ def test_what_cannot_be_obeyed_is_refused_by_name(saved, settings):
     assert Generation(generation_config=False).with_stored(settings, spec).stored == Stored()
 
 
+def test_an_empty_list_of_constraints_asks_for_nothing(saved):
+    stored = {"force_words_ids": [], "constraints": []}
+    assert Generation().with_stored(stored, read_spec(saved("llama"))).stored == Stored()
+
+
+def test_a_stored_stop_string_that_cannot_be_found_names_its_source(saved, cpu, tmp_path):
+    source = with_settings(saved("llama"), tmp_path, stop_strings="x")
+    with pytest.raises(InputError, match=r"stored .* needs a tokenizer.*generation_config=False"):
+        generate(cpu, source)
+
+
 def test_the_callers_settings_win(saved):
     spec, stored = read_spec(saved("llama")), {"repetition_penalty": 1.2, "stop_strings": "\n"}
     settings = Generation().with_stored(stored, spec).with_stored(stored, spec)
@@ -153,7 +163,6 @@ def test_every_setting_of_transformers_is_accounted_for():
     obeyed_or_refused = {*Stored.model_fields, *LACKING}
     others = vars(transformers.GenerationConfig()).keys() - known - obeyed_or_refused
     assert [x for x in others if not x.startswith(("_", "output_")) and "assistant" not in x] == []
-    assert obeyed_or_refused - GENERATION_KEYS == {"decoder_start_token_id"}
 
 
 @pytest.mark.parametrize("file", ["generation_config.json", "config.json"])

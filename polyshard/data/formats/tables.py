@@ -43,7 +43,13 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     # Scripts write tabs without quoting, and then a sentence may well begin with a quotation mark.
     quoted = delimiter != "\t" or _is_quoted(records, needed)
     empty: list[int] = []  # the rows of empty cells since the last that had any content
-    for number, cells in records(quoted=quoted, on_empty=empty.append):
+    is_list_of_prompts = columns.layouts is PROMPTS and len(header) == 1
+
+    def on_blank(line: int, cells: list[str]) -> None:
+        if len(cells) > 1 or cells == [""] or is_list_of_prompts:
+            empty.append(line)
+
+    for number, cells in records(quoted=quoted, on_blank=on_blank):
         if empty:
             columns.tally.note(empty[0], EMPTY_CELLS, len(empty))
             empty.clear()
@@ -67,6 +73,9 @@ def _header(file: TextFile, lines: list[str], columns: Columns) -> tuple[int, st
     if any(isinstance(theirs, int) for theirs in columns.renames.values()):
         delimiter, width = _headerless_format(file, lines, list(delimiters))
         return 0, delimiter, [str(i + 1) for i in range(width)]
+    number, first = next(((i, x.strip()) for i, x in enumerate(lines, 1) if x.strip()), (1, ""))
+    if columns.layouts is PROMPTS:  # a line above the header might be a prompt
+        lines = lines[:number]
     for (skipped, line), delimiter in itertools.product(enumerate(lines, 1), delimiters):
         header = _cells(line, delimiter)
         if kind := columns.kind([columns.rename(title) for title in header]):
@@ -74,14 +83,13 @@ def _header(file: TextFile, lines: list[str], columns: Columns) -> tuple[int, st
             if len(kind) == 1 and len(header) > 1 and len(above) == len(header) and all(above):
                 break  # a row that happens to hold that one word, under a header of other names
             return skipped, delimiter, header
-    number, first = next(((i, x.strip()) for i, x in enumerate(lines, 1) if x.strip()), (1, ""))
     with located(file.path, number):
         titles = max((_cells(first, d) for d in delimiters), key=len)
         columns.check_objective(titles)
         if columns.layouts is PROMPTS:
             raise InputError(
-                f"{columns.missing(titles)}, or without a header number it, as with "
-                "data.columns.prompt=1"
+                f"{columns.missing(titles)}, or remove any lines above the header, or without a "
+                "header number the column, as with data.columns.prompt=1"
             )
     raise InputError(
         f"{file.path} has no header that names source and target, prompt and completion, or text "
@@ -128,11 +136,11 @@ def _records(
     is_padded: bool,
     *,
     quoted: bool,
-    on_empty: Callable[[int], None] = lambda line: None,
+    on_blank: Callable[[int, list[str]], None] = lambda line, cells: None,
 ) -> Iterator[tuple[int, list[str]]]:
     """Yield the records that are not blank, each with its first line.
 
-    `on_empty` is given the line of each record whose cells are all empty.
+    `on_blank` is given each of the others.
     """
     reader = csv.reader(
         itertools.islice(file.lines(), skipped, None),
@@ -146,8 +154,8 @@ def _records(
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield number, cells
-            elif len(cells) > 1 or cells == [""]:
-                on_empty(number)
+            else:
+                on_blank(number, cells)
             number = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(

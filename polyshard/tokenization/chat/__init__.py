@@ -59,8 +59,8 @@ class Chat:
         if found := self.templates.get("tool_use" if has_tools else "default"):
             return found
         raise InputError(
-            f"{self.name} has no chat template; take an instruction-tuned model's tokenizer, or in "
-            "training name a .jinja file or such a model as data.chat_template"
+            f"{self.name} has no chat template; take an instruction-tuned model's tokenizer, or "
+            "name a .jinja file or such a model as data.chat_template"
         )
 
     def render(

@@ -14,10 +14,11 @@ from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.job import Job
 from polyshard.core.parallel.agreement import check_same
+from polyshard.data.prompt_rows import Form, PromptReader
 from polyshard.generation.decoding import Token, stream
 from polyshard.generation.records import Records
 from polyshard.generation.settings import Generation
-from polyshard.generation.text import Speller, StopStrings, check_stop
+from polyshard.generation.text import Endings, check_stop
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
@@ -29,7 +30,7 @@ from polyshard.tools.prompting import printing
 from polyshard.tools.prompting.conversation import THINKING_SECONDS, converse, refuse_batch
 from polyshard.tools.prompting.files import Spool, file_prompts
 from polyshard.tools.prompting.pipes import with_pipes_copied
-from polyshard.tools.prompting.prompts import Prompts, typed_prompts
+from polyshard.tools.prompting.prompts import Prompts
 from polyshard.tools.prompting.request import Request
 from polyshard.training.run import check_model
 from polyshard.weights.loading import (
@@ -37,7 +38,6 @@ from polyshard.weights.loading import (
     load_tokenizer,
     open_store,
     tokenizer_for,
-    with_answer_ends,
     with_chat_template,
 )
 from polyshard.weights.sources.store import Store
@@ -88,19 +88,23 @@ class Prompting:
         spec = store.spec()
         settings = request.generation.with_stored(store.generation_defaults, spec)
         settings.check(spec)
-        check_stop(settings.stop, tokenizer)
+        check_stop(settings, tokenizer)
         return cls(request, store, spec, tokenizer, settings)
 
     def read(self, folder: Path) -> Prompts:
         """Check all the prompts, and return them. Those of a file are kept in `folder`."""
-        request, spec, tokenizer = self.request, self.spec, self.tokenizer
-        check = partial(self.settings.budget, spec)
+        request, check = self.request, partial(self.settings.budget, self.spec)
+        as_chats = request.chat or request.system is not None
+        reader = PromptReader(self.spec, self.tokenizer, as_chats, request.system)
         if request.data is None:
-            assert tokenizer is not None
-            return typed_prompts(request, spec, tokenizer, check)
+            texts = request.prompts or ["Hello"]  # which tries out a conversation's template
+            typed = [reader.alone({"text": x}, f"prompt {i}") for i, x in enumerate(texts, 1)]
+            for prompt in typed:
+                check(prompt.ids, prompt.name)
+            return Prompts([x.ids for x in typed], [x.form for x in typed])
         try:
             spool = Spool(folder / "prompts")
-            read = partial(file_prompts, request, self.store, spec, tokenizer, check, spool)
+            read = partial(file_prompts, request, self.store, reader, check, spool)
             return with_pipes_copied(read, request.data, folder)
         except OSError as error:
             raise InputError(
@@ -124,34 +128,24 @@ class Prompting:
         model = load_store(store, mesh, precision=request.precision)
         store.release()
 
-        speller = None
-        if tokenizer:
-            spec = with_answer_ends(spec, tokenizer, is_chat=prompts.has_chats)
-            speller = Speller(tokenizer, spec, self.settings.stop, is_chat=prompts.has_chats)
-        settings = self.settings.model_copy(update={"end_tokens": self.settings.ends(spec)})
         if not request.is_conversation:
-            self._answer(model, speller, prompts.ids, prompts.count, settings)
+            self._answer(model, prompts, self.settings)
             return
 
         def answer(prompt: Array, settings: Generation) -> str:
-            return self._answer(model, speller, [prompt], 1, settings)
+            return self._answer(model, Prompts([prompt], [Form.CHAT]), settings)
 
         assert tokenizer is not None
-        converse(mesh.world, spec, tokenizer, request.system_messages, settings, answer)
+        converse(mesh.world, spec, tokenizer, request.system_messages, self.settings, answer)
 
-    def _answer(
-        self,
-        model: Model,
-        speller: Speller | None,
-        prompts: Iterable[Array],
-        count: int,
-        settings: Generation,
-    ) -> str:
+    def _answer(self, model: Model, prompts: Prompts, settings: Generation) -> str:
         """Generate, and print on rank 0, which also returns the last text of typed prompts."""
-        stops = StopStrings(speller) if speller and settings.stop else None
-        with closing(stream(model, prompts, settings, stops=stops)) as tokens:
+        tokenizer = self.tokenizer
+        endings = Endings(tokenizer, self.spec, settings, prompts.forms) if tokenizer else None
+        with closing(stream(model, prompts.ids, settings, stops=endings)) as tokens:
             if model.mesh.rank == 0:
-                return self._print(tokens, Records(settings, speller), count * settings.n)
+                total = len(prompts.forms) * settings.n
+                return self._print(tokens, Records(settings, endings), total)
             for _ in tokens:
                 pass
         return ""

@@ -20,16 +20,17 @@ from polyshard.storage import durable
 
 def print_as_it_grows(tokens: Iterable[Token], records: Records) -> Iterator[Record]:
     """Print the first unfinished text as it grows, and yield each record once it is printed."""
-    assert records.speller is not None
-    growing = GrowingText(records.speller)
+    assert records.endings is not None
+    growing = None
     fed = shown = 0  # how many of its tokens `growing` has, and how many characters are printed
     for token in tokens:
         records.add(token)
         for record in records.due():
             _write(f"{(record.text or '')[shown:]}\n")
-            growing, fed, shown = GrowingText(records.speller), 0, 0
+            growing, fed, shown = None, 0, 0
             yield record
         if current := records.held.get(records.turn):
+            growing = growing or GrowingText(records.endings.speller(current.row))
             text = "".join(map(growing.add, current.ids[fed:]))
             _write(text)
             fed, shown = len(current.ids), shown + len(text)

@@ -43,6 +43,12 @@ class Request(ModelRequest):
                 f"a conversation has one answer at a time; leave out {flag}, or give --prompt or "
                 "--data"
             )
+        if self.data and not all(self.data.path):
+            raise InputError("--data is empty; name a file, a folder or a glob, or - for a pipe")
+        for number, text in enumerate(self.prompts, 1):
+            if not text:
+                raise InputError(f"prompt {number} is empty; give it some text")
+            check_text(text, f"prompt {number}")
         check_text(self.system or "", "--system")
         return self
 

@@ -28,7 +28,7 @@ from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, Source, expand, fetch, names_best, pin
 from polyshard.weights.checkpoints.bases import BASES, Address
 from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
-from polyshard.weights.sources.generation_keys import generation_keys
+from polyshard.weights.sources.generation_config import generation_keys
 from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.store import GENERATION, Store
 from polyshard.weights.sources.tensor_files import Header

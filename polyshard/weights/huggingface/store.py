@@ -17,7 +17,7 @@ from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import check_head, read_fields
 from polyshard.weights.huggingface.tensor_names import StoredNames, copy_name, names_read
-from polyshard.weights.sources.generation_keys import generation_keys
+from polyshard.weights.sources.generation_config import generation_keys
 from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.store import GENERATION, OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers

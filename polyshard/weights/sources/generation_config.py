@@ -6,7 +6,8 @@ limit the length are not applied, since generation is greedy unless its caller s
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import numpy as np
@@ -69,8 +70,8 @@ class Stored(Penalties):
 # The settings that we lack, each with what it asks for and the values that ask for nothing.
 LACKING: dict[str, tuple[str, list[Any]]] = {
     "num_beams": ("beam search", [1]),
-    "constraints": ("constrained beam search", []),
-    "force_words_ids": ("constrained beam search", []),
+    "constraints": ("constrained beam search", [[]]),
+    "force_words_ids": ("constrained beam search", [[]]),
     "penalty_alpha": ("contrastive search", [0]),
     "dola_layers": ("DoLa decoding", []),
     "guidance_scale": ("classifier-free guidance", [1]),
@@ -78,13 +79,27 @@ LACKING: dict[str, tuple[str, list[Any]]] = {
     "token_healing": ("token healing", [False]),
     "max_time": ("a time limit", []),
 }
+_NOT_APPLIED = """
+    do_sample temperature top_k top_p min_p typical_p max_length max_new_tokens num_beam_groups
+    diversity_penalty length_penalty early_stopping num_return_sequences output_scores
+    return_dict_in_generate remove_invalid_values
+""".split()  # noqa: SIM905
+_TOKEN_IDS = {"bos_token_id", "pad_token_id", "decoder_start_token_id"}  # also keys of a model
+# The settings for generation that older models keep in config.json.
+GENERATION_KEYS = frozenset({*Stored.model_fields, *LACKING, *_NOT_APPLIED} - _TOKEN_IDS)
+
+
+def generation_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what transformers reads from config.json if there is no generation_config.json."""
+    wanted = GENERATION_KEYS | _TOKEN_IDS
+    return {key: value for key, value in config.items() if key in wanted and value is not None}
 
 
 def read_stored(stored: Mapping[str, Any], vocab_size: int) -> Stored:
     """Parse the settings that a model stores, and refuse a setting that we lack."""
     if stored.get("do_sample") or stored.get("top_k") in (0, 1):  # no contrastive search, then
         stored = {**stored, "penalty_alpha": None}
-    try:
+    with blaming_stored():
         for key, (meaning, neutral) in LACKING.items():
             if stored.get(key) not in [None, *neutral]:
                 raise InputError(f"{key} is {stored[key]!r}, and Polyshard lacks {meaning}")
@@ -92,9 +107,16 @@ def read_stored(stored: Mapping[str, Any], vocab_size: int) -> Stored:
         settings.check(vocab_size)
         start = np.array([settings.decoder_start_token_id or 0])
         check_ids(start, vocab_size, "decoder_start_token_id")
+    return settings
+
+
+@contextmanager
+def blaming_stored() -> Iterator[None]:
+    """Make an error that is raised inside name the stored settings, and the way around them."""
+    try:
+        yield
     except InputError as error:
         raise InputError(
             f"the model's stored generation settings cannot be obeyed: {error}. To generate "
             "without them, pass generation_config=False, or --no-generation-config"
         ) from None
-    return settings
