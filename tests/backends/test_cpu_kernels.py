@@ -71,7 +71,7 @@ def assert_rounded(got, expected, noise=2e-6):
 
 @each_type
 @pytest.mark.parametrize(
-    "shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 350, 203), (9, 21, 1601)], ids=str
+    "shape", [(1, 1, 1), (2, 37, 7), (7, 131, 64), (13, 350, 203), (203, 21, 1601)], ids=str
 )
 def test_linear(new, dtype, shape):
     rows, outputs, width = shape

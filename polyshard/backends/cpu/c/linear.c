@@ -3,6 +3,8 @@
 
 enum { PANEL = 16 };
 enum { CHUNK = 3072 };  // bytes of a row at a time, so that a tile's inputs stay in the L1 cache
+// A block of rows has bytes that fit in the L2 cache, but enough rows to pay for reading weights.
+enum { BLOCK = 300000, LEAST_BLOCK_ROWS = 96 };
 
 // Add the products of some rows with some weights to `sums`.
 INLINE void add_products(floats sums[], Rows x, Rows weights, long size, enum type type,
@@ -15,17 +17,18 @@ INLINE void add_products(floats sums[], Rows x, Rows weights, long size, enum ty
     }
 }
 
-bool linear(const Call *call, long first, long last) {
+// Compute the rows from `top` to before `bottom`, for some panels.
+NOINLINE void multiply(const Call *call, long top, long bottom, long first, long last) {
     const View *out = call->views, *x = out + 1, *weight = out + 2;
     const View *bias = out + 3, *total = out + 4;
-    long rows = x->shape[2], end = min(last * PANEL, weight->shape[2]);
+    long end = min(last * PANEL, weight->shape[2]), groups = (bottom - top + ROWS - 1) / ROWS;
     for (long column = first * PANEL; column < end; column += LANES) {
-        // These weights stay in the cache while all rows pass by, and the next ones come in.
+        // These weights stay in the cache while the rows pass by, and the next ones come in.
         Rows weights = {address(weight, 0, column), weight->stride[2], min(LANES, end - column)};
-        Ahead ahead = {address(weight, 0, column + LANES), 1.0f / ((rows + ROWS - 1) / ROWS)};
+        Ahead ahead = {address(weight, 0, column + LANES), 1.0f / groups};
         floats biases = bias->data ? get(row_at(bias, 0, 0), column) : splat(0), sums[ROWS];
-        for (long start = 0; start < rows; start += ROWS) {
-            Rows inputs = {address(x, 0, start), x->stride[2], min(ROWS, rows - start)};
+        for (long start = top; start < bottom; start += ROWS) {
+            Rows inputs = {address(x, 0, start), x->stride[2], min(ROWS, bottom - start)};
             UNROLLED for (int i = 0; i < ROWS; i++) sums[i] = biases;
             add_products(sums, inputs, weights, x->shape[3] * x->itemsize, x->type, &ahead);
             for (long i = 0; i < inputs.count; i++) {
@@ -34,6 +37,15 @@ bool linear(const Call *call, long first, long last) {
             }
         }
     }
+}
+
+bool linear(const Call *call, long first, long last) {
+    const View *x = call->views + 1;
+    long rows = x->shape[2], size = rows * x->shape[3] * x->itemsize;
+    long blocks = max(1, min(size / BLOCK, rows / LEAST_BLOCK_ROWS));
+    long height = (rows + blocks * ROWS - 1) / (blocks * ROWS) * ROWS;
+    for (long top = 0; top < rows; top += height)
+        multiply(call, top, min(top + height, rows), first, last);
     return true;
 }
 
