@@ -73,8 +73,8 @@ def step_of(model: Stage) -> Step:
 class Steps:
     """The decoding steps of one stage. The last stage has a `sampler`.
 
-    `has_source` says whether the samples attend to one. With `is_watched`, a user's code
-    runs between steps, and may change the model.
+    `has_source` says whether the samples attend to one. With `is_watched`, a user's code runs
+    between steps, and may change the model.
     """
 
     def __init__(
@@ -156,11 +156,10 @@ class Steps:
     # The captured step
 
     def _replay(self, draws: Sequence[Draw], received: Sequence[Tensor]) -> list[Tensor] | None:
-        """Run the step as a replay, after capturing it if its shapes are new. Return None if that fails."""
+        """Replay the step, after capturing it if its shapes are new. Return None if that fails."""
         count = len(draws)
         rows = next((size for size in _BUCKETS if size >= count), count + -count % 16)
-        checked = np.arange(_CHECKED_ROWS)[:rows] * max(count - 1, _CHECKED_ROWS - 1)
-        checked //= _CHECKED_ROWS - 1  # from the first row to the last, or any padding at the end
+        checked = np.linspace(0, count - 1, min(rows, _CHECKED_ROWS)).round().astype(np.int64)
         inputs = _Inputs(
             _tokens(draws, rows),
             self.cache.step_arrays(_slots(draws), rows),
@@ -173,7 +172,7 @@ class Steps:
         if shapes in self.cache.captured:
             outputs = self._run(self.cache.captured[shapes], inputs)
         else:
-            outputs = self._capture(shapes, inputs, draws, checked[checked < count])
+            outputs = self._capture(shapes, inputs, draws, checked)
         return outputs and [self.ops.rows(x, 0, count) for x in outputs[: len(self.route.leaving)]]
 
     def _run(self, captured: _Captured, inputs: _Inputs) -> list[Tensor]:
@@ -200,7 +199,7 @@ class Steps:
             return None
         outputs = self._run(captured, inputs)
         if self.sampler:
-            found = [outputs[1][: len(some)]]
+            found = [outputs[1]]
             picks = self.sampler.pick_for(found[0], some)
             tokens = ops.numpy(outputs[0])[checked, 0], ops.numpy(picks)[:, 0]
         else:
