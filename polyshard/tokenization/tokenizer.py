@@ -10,7 +10,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -306,8 +306,15 @@ class HuggingFace(Tokenizer):
             vars(self).pop("_fast", None)
 
     def decode(self, ids: Sequence[int]) -> str:
+        return str(self._decode(self._known(ids)))
+
+    @cached_property
+    def _decode(self) -> Callable[[Sequence[int]], str]:
+        """transformers' decoder, after the one call in which it may warn. Silencing it is slow."""
+        decode = partial(self.auto.decode, skip_special_tokens=True)
         with quiet():
-            return str(self.auto.decode(self._known(ids), skip_special_tokens=True))
+            decode([0])
+        return decode
 
     @cached_property
     def _fast(self) -> Any:

@@ -51,7 +51,7 @@ def choose_split(names: Collection[str], purpose: Purpose, where: object) -> str
     plain = [name for name in names if name not in _SPLITS]
     if len(plain) == 1:
         return plain[0]
-    more = ", or set data.validation_split" if purpose == "validation" else ""
+    more = ", or for a run set data.validation_split" if purpose == "validation" else ""
     raise InputError(
         f"{where} has the split(s) {', '.join(names)}, and none is called {purpose}; "
         f"name the folder or the files of one{more}"
