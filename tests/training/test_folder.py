@@ -165,7 +165,8 @@ def test_numpy_numbers_work_and_text_is_told_from_ids(backend):
     model = polyshard.build(spec, mesh, seed=one)
     given = {"max_new_tokens": two, "temperature": np.float32(0.5), "end_tokens": np.array([8])}
     plain = {"max_new_tokens": 2, "temperature": 0.5, "end_tokens": [8]}
-    assert polyshard.generate(model, [[1]], **given) == polyshard.generate(model, [[1]], **plain)
+    expected = polyshard.generate(model, [[1]], **plain, seed=1)
+    assert polyshard.generate(model, [[1]], **given, seed=one) == expected
     for text in ("hello", ["hello"], {"input_ids": [[1]]}):
         with pytest.raises(ValueError, match="turn text into ids first"):
             model(text)
