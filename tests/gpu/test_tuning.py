@@ -36,5 +36,5 @@ def test_tuning_in_mixed_precision_tracks_the_cpus_fp32(device_mesh, tuning, pre
 @pytest.mark.parametrize("tuning", ["dpo", "all-three"])
 def test_dpo_in_several_chunks_of_logits_equals_the_cpus_in_one(device_mesh, monkeypatch, tuning):
     expected = on_the_cpu("llama", tuning)
-    monkeypatch.setattr("polyshard.core.nn.heads.rows_per_chunk", lambda ops, columns: 100)
+    monkeypatch.setattr("polyshard.core.nn.lm_head.rows_per_chunk", lambda ops, columns: 100)
     assert_close(merged([train(device_mesh, "llama", None, TUNINGS[tuning])]), expected)
