@@ -14,6 +14,10 @@ class RunError(RuntimeError):
     """A run that started and failed. The message is the whole account: it needs no traceback."""
 
 
+class StepFailed(RunError):
+    """A failure that every rank raises alike before any weight changes, so the run can be saved."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return the end of a message about an unknown `word`: a close match, or all the choices."""
     choices = sorted(choices)

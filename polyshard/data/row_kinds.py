@@ -1,13 +1,15 @@
 """The kinds of rows that an objective can ask the data for, and the further columns it wants."""
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 class Rows(enum.Enum):
     EXAMPLES = "examples"  # text, chats, prompts with completions, or token ids
     PAIRS = "pairs"  # a prompt with a chosen and a rejected answer
+    PROMPTS = "prompts"  # of which the model writes the answers
     # The next two have the same columns, and are read as whole documents without targets.
     LABELLED = "labelled rows"  # an example with a label
     COMPARISONS = "comparisons"  # a chosen and a rejected document
@@ -40,3 +42,4 @@ class ExtraColumns:
 
     of_rows: Mapping[str, float | None] = field(default_factory=dict)
     of_tokens: Mapping[str, float | None] = field(default_factory=dict)
+    tools: Sequence[Mapping[str, Any]] = ()  # the schemas that a prompt's chat template is given

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.errors import RunError
-from polyshard.generation.prompts import requests, share_of
+from polyshard.generation.prompts import Request, requests, share_of
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.scheduler import Kind, Scheduler, Token
 from polyshard.generation.settings import Generation
@@ -15,7 +15,7 @@ from polyshard.generation.sources import Sources
 from polyshard.generation.stages import Stages
 from polyshard.models.interface.model import Model
 
-__all__ = ["Token", "stream"]
+__all__ = ["Token", "own_stream", "stream"]
 
 _BATCH_SIZE, _BATCH_SIZE_ON_GPU = 128, 256  # for each stage, by default
 _TICKS_APART = 16  # that replicas which need not keep in step run between two exchanges
@@ -42,29 +42,55 @@ def stream(
     sources = Sources(model, states, rows)
     stages = Stages(model, Sampler(model.ops, settings, model.spec), sources, is_watched=in_step)
     asked = requests(prompts, settings.n, merges=states is None)
+    own = share_of(asked, replicas.rank, replicas.size, rows and rows * settings.n)
+    yield from _decode(stages, own, stops, is_shared=True, in_step=in_step)
+
+
+def own_stream(
+    model: Model, own: Iterable[Request], settings: Generation
+) -> Generator[Token, None, None]:
+    """Yield the tokens of this replica's `own` requests, which the others neither know nor get.
+
+    Every rank calls this. Log-probabilities are of the distribution at the settings' temperature.
+    """
+    sampler = Sampler(model.ops, settings, model.spec, settings.temperature or 1)
+    stages = Stages(model, sampler, Sources(model, None, None), is_watched=False)
+    yield from _decode(stages, iter(own), None, is_shared=False, in_step=False)
+
+
+def _decode(
+    stages: Stages,
+    own: Iterator[Request],
+    stops: Callable[[Token], bool] | None,
+    *,
+    is_shared: bool,
+    in_step: bool,
+) -> Iterator[Token]:
+    """Run passes until every replica has finished. With `is_shared`, yield the others' too."""
+    model, settings, replicas = stages.model, stages.sampler.settings, stages.mesh.batch_group
     default_size = (_BATCH_SIZE_ON_GPU if model.ops.on_gpu else _BATCH_SIZE) * stages.depth
     scheduler = Scheduler(
         model.spec,
         settings,
-        share_of(asked, replicas.rank, replicas.size, rows and rows * settings.n),
+        own,
         batch_size=settings.batch_size or default_size,
         lanes=stages.depth,
-        source_length=sources.length,
+        source_length=stages.sources.length,
         stops=stops,
     )
     ticks = 1 if replicas.size == 1 or stages.is_coupled or in_step else _TICKS_APART
     tokens: list[Token] = []
     with closing(stages):
         while True:
-            mine = tokens, scheduler.wish(), scheduler.unfinished
+            is_broken = any(token.id < 0 for token in tokens)
+            mine = tokens if is_shared else [], scheduler.wish(), scheduler.unfinished, is_broken
             told = replicas.exchange(mine) if replicas.size > 1 else [mine]
-            theirs, wishes, unfinished = zip(*told, strict=True)
-            tokens = [Token(*token) for each in theirs for token in each]
-            if any(token.id < 0 for token in tokens):  # here, so that every rank raises
+            theirs, wishes, unfinished, broken = zip(*told, strict=True)
+            if any(broken):  # here, so that every rank raises
                 raise RunError(
                     "the model's logits are not finite; check its weights, or use a wider type"
                 )
-            yield from tokens
+            yield from [Token(*token) for each in theirs for token in each] if is_shared else tokens
             if not any(unfinished):
                 return
             agreed = Kind(max(wishes)) if stages.is_coupled else None

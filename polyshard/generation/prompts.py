@@ -26,6 +26,7 @@ class Request(NamedTuple):
 
     prompt: Array
     orders: Sequence[Order]
+    budget: int | None = None  # the most new tokens of a sample, if not the settings' number
 
 
 def requests(prompts: Iterable[Array], n: int, *, merges: bool) -> Iterator[Request]:
@@ -58,10 +59,10 @@ def share_of(
     If the number of all `samples` is known, a request for more than one replica's share is cut.
     """
     loads = [0] * size
-    for prompt, orders in requests:
+    for prompt, orders, budget in requests:
         most = -(-samples // size) if samples else len(orders)
         for start in range(0, len(orders), most):
             piece, taker = orders[start : start + most], loads.index(min(loads))
             loads[taker] += len(piece)
             if taker == rank:
-                yield Request(prompt, piece)
+                yield Request(prompt, piece, budget)

@@ -22,11 +22,14 @@ class Sampler:
     """The rule of one generation for picking tokens, in a part for the host and one for the device.
 
     As in transformers, penalties come first, and then temperature, top-k, top-p and min-p.
+    Log-probabilities are of the model's own logits, divided by `logprob_temperature`.
     """
 
-    def __init__(self, ops: Backend, settings: Generation, spec: Spec) -> None:
+    def __init__(
+        self, ops: Backend, settings: Generation, spec: Spec, logprob_temperature: float = 1
+    ) -> None:
         assert settings.is_greedy or settings.seed is not None
-        self.ops, self.settings = ops, settings
+        self.ops, self.settings, self.logprob_temperature = ops, settings, logprob_temperature
         self.penalizer = Penalizer(settings.penalties, settings.ends(spec), spec.vocab_size)
 
     def inputs(self, draws: Sequence[Draw], rows: int) -> list[Array]:
@@ -51,7 +54,10 @@ class Sampler:
         """
         ops, settings, given = self.ops, self.settings, iter(inputs)
         noise = () if settings.is_greedy else (next(given), next(given))
-        tokens, is_finite, lse = ops.scan_logits(logits, settings.logprobs)
+        tempered = logits
+        if settings.logprobs and self.logprob_temperature != 1:
+            tempered = ops.widen(logits) * (1 / self.logprob_temperature)
+        tokens, is_finite, lse = ops.scan_logits(tempered, settings.logprobs)
         scores = logits
         if self.penalizer.has_edits:
             scores = _edited(ops, logits, next(given), next(given))
@@ -67,7 +73,7 @@ class Sampler:
         picks = ops.cast(tokens + is_finite - 1, ops.widen(logits[:1, :1]))
         if lse is None:
             return ops.concat([picks, ops.zeros(picks.shape, picks)], 1)
-        return ops.concat([picks, ops.widen(_at(ops, logits, tokens)) - lse], 1)
+        return ops.concat([picks, ops.widen(_at(ops, tempered, tokens)) - lse], 1)
 
     def pick_for(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """Do both parts, for a row of `logits` for each draw."""

@@ -215,9 +215,10 @@ class Scheduler:
         return True
 
     def _prefix_of(self, request: Request) -> Prefix:
-        prompt, orders = request
+        prompt, orders, budget = request
         text = self.settings.opening(self.spec, prompt)
-        limit = len(text) + self.settings.budget(self.spec, prompt, f"prompt {orders[0].row + 1}")
+        budget = budget or self.settings.budget(self.spec, prompt, f"prompt {orders[0].row + 1}")
+        limit = len(text) + budget
         source = pages_for(self.source_length(orders[0].row, prompt))
         prefix = Prefix(text, next(self._slots), pages=source + pages_for(len(text)))
         is_refed = not self.is_cached or any(len(text) <= x < limit for x in self.switches)

@@ -5,12 +5,13 @@ from polyshard.models.spec import Spec
 from polyshard.models.traits import traits_of
 from polyshard.objectives.classify import Classify
 from polyshard.objectives.dpo import DPO, VARIANTS
+from polyshard.objectives.grpo import GRPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.reward import Reward
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    kind.name: kind for kind in (NextToken, DPO, Reward, Classify)
+    kind.name: kind for kind in (NextToken, DPO, Reward, Classify, GRPO)
 }
 DEFAULT_OBJECTIVE = NextToken.name
 

@@ -29,6 +29,8 @@ def check_head(objective: Objective, spec: Spec) -> None:
             f"the objective compares one score for each answer, and {model} has {traits.outputs} "
             f'outputs; start from a language model without model.num_labels, or use "{labelled}"'
         )
+    if rows is Rows.PROMPTS:
+        traits.check_predicts_next("write its own answers")
     if rows is Rows.PAIRS and not (traits.shifts_labels and traits.has_lm_head):
         raise InputError(
             f"the objective needs the probability of an answer, and {model} does not predict each "

@@ -36,6 +36,7 @@ class Objective(Configurable):
     token_columns: ClassVar[Mapping[str, float | None]] = {}
     reports: tuple[str, ...] = ()  # the names of the metrics that `loss` gives to `Batch.report`
     uses_dropout: ClassVar[bool] = True
+    records_completions: ClassVar[bool] = False  # whether its preparation has any for the folder
     identity_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a resumed run may not change
     files: ClassVar[tuple[str, ...]] = ()  # that its preparation may keep in a checkpoint
 
@@ -54,7 +55,7 @@ class Objective(Configurable):
     def check(self) -> None:
         """Raise an `InputError` if the settings do not fit each other."""
 
-    def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, float]:
+    def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         """Return the defaults of [train] that suit this objective and the way the run starts."""
         if has_adapter:
             return TUNING_DEFAULTS | {"lr": 2e-4}  # the rate in TRL's manual and PEFT's
@@ -79,6 +80,20 @@ class Objective(Configurable):
     def needs_starting_model(self) -> bool:
         """Whether the loss depends on the model that the run began from, which is then kept."""
         return False
+
+    @property
+    def other_models(self) -> tuple[str, ...]:
+        """The names of the stored models that it runs. A run resolves them once, and keeps them."""
+        return ()
+
+    @property
+    def steps_per_batch(self) -> int:
+        """The number of consecutive steps that get the same samples."""
+        return 1
+
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """Return the tools that a prompt's chat template is to describe."""
+        return []
 
     def arrange(self, sample: Sample, spec: Spec) -> Sample:
         """Return a sample from the data as the model is to compute it. This runs on the host."""
@@ -111,6 +126,10 @@ class Objective(Configurable):
         """Return the metrics of a whole data set, from means like those of `step_metrics`."""
         return self.step_metrics(means)
 
+    def shown(self, loss: float) -> str:
+        """Return the words for a validation's result, whose "loss" is given."""
+        return f"loss {loss:.4f}"
+
     def for_validation(self) -> Objective:
         """Return the objective that validation measures."""
         return self
@@ -129,7 +148,9 @@ def columns_of(objective: Objective) -> ExtraColumns:
                 f"{type(objective).__name__}.{member} is {columns!r}; map the name of each column "
                 f'other than "{LABELS}" to its default or to None, as in {{"weight": 1.0}}'
             )
-    return ExtraColumns(dict(objective.row_columns), dict(objective.token_columns))
+    return ExtraColumns(
+        dict(objective.row_columns), dict(objective.token_columns), objective.tool_schemas()
+    )
 
 
 def prepare(

@@ -77,7 +77,7 @@ class ORPO(WithoutReference):
 class _Weighing(Preparation):
     """The preparation that makes the cross-entropy a mean over tokens, though pairs divide it."""
 
-    def before_step(self, local: LocalBatch) -> LocalBatch:
+    def before_step(self, local: LocalBatch, number: int) -> LocalBatch:
         own_tokens = sum(int(pair.extras[_IN_CHOSEN].sum()) for pair in local.samples)
         pairs, tokens = local.totals(len(local.samples), own_tokens)
         return local.map(lambda pair: _with_weight(pair, pairs / max(tokens, 1)))

@@ -18,8 +18,9 @@ from polyshard.core.nn.lm_head import LMHead
 from polyshard.data.row_kinds import Rows
 from polyshard.models.spec import Spec
 from polyshard.objectives import reference
+from polyshard.objectives.documents import with_shared_prompt
 from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
-from polyshard.objectives.pairs import log_probabilities, pairs_in, with_shared_prompt
+from polyshard.objectives.pairs import log_probabilities, pairs_in
 from polyshard.objectives.preparation import Preparation, Runner
 
 # The rounding of an answer's log-probability. Even one near 0 carries that of its large logits.

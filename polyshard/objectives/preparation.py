@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
@@ -12,7 +13,11 @@ from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.forward import run_forward
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.tape import BlockHooks
+from polyshard.data.samples import Dataset
 from polyshard.models.interface.model import Model
+from polyshard.objectives.starting_weights import StartingWeights
+from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.weights.sources.store import Store
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,7 @@ class Runner:
     micro_batch_size: int
     arrange: Callable[[Sample], Sample]  # the objective's, for this model
     hooks: BlockHooks = field(default_factory=BlockHooks)
+    start: StartingWeights | None = None  # if it is given, the model with these is the base model
 
     @property
     def stride(self) -> int:
@@ -35,6 +41,9 @@ class Runner:
         return LocalBatch.of(self.model.mesh, samples).map(self.arrange)
 
     def forward(self, local: LocalBatch, step: Step) -> Executor:
+        if step.as_base_model and self.start:
+            with self.start.in_model():
+                return self.forward(local, replace(step, as_base_model=False))
         return run_forward(self.model, local.micro_batches(self.micro_batch_size, step), self.hooks)
 
 
@@ -52,26 +61,44 @@ class Beginning:
     is_start_in_doubt: bool = False
     # Takes the name of the things being worked on, and the numbers done and in all.
     on_progress: Callable[[str, int, int], None] = lambda what, done, total: None
+    # At any time during the run, restarts the timer of `parallel.timeout`, and says what for.
+    beat: Callable[[str], None] = lambda doing: None
+    tokenizer: Tokenizer | None = None
+    models: Mapping[str, Store] = field(default_factory=dict)  # the objective's `other_models`
+    steps: int = 0  # that the whole run takes
 
 
 class Preparation:
     """One run's preparation for its objective. This base class has nothing to do.
 
-    Every rank calls each method but `files`, in the same order.
+    Every rank calls each method, in the same order.
     """
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
+        # What the latest `before_step` has measured, which is the same on every rank.
+        self.metrics: dict[str, float] = {}
+        # On rank 0, some of the answers that the model wrote in it, for the run folder.
+        self.completions: list[dict[str, Any]] = []
 
     def begin(self, beginning: Beginning) -> None:
         """Do the work that comes before the first step."""
 
-    def before_step(self, local: LocalBatch) -> LocalBatch:
-        """Return this replica's samples with whatever the loss needs added to them."""
+    def before_step(self, local: LocalBatch, number: int) -> LocalBatch:
+        """Return this replica's samples as the loss needs them. A validation's `number` is 0."""
         return local
 
+    def validate(
+        self, dataset: Dataset, on_progress: Callable[[int], None]
+    ) -> dict[str, float] | None:
+        """Return the metrics of a data set, if they are not those of the objective's loss.
+
+        The best checkpoint is the one with the lowest "loss" among them.
+        """
+        return None
+
     def files(self) -> dict[str, bytes]:
-        """Return the files to keep in a checkpoint, by name."""
+        """Return the files to keep in a checkpoint, by name. Those of rank 0 are written."""
         return {}
 
     def agrees_with_model(self, samples: Sequence[Sample], tolerance: float) -> bool:

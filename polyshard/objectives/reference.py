@@ -64,7 +64,7 @@ class Reference(Preparation):
                 pairs, partial(beginning.on_progress, "DPO's reference: pair")
             )
 
-    def before_step(self, local: LocalBatch) -> LocalBatch:
+    def before_step(self, local: LocalBatch, number: int) -> LocalBatch:
         if self.is_live:
             found = self._measure(local, as_base_model=True)
         else:

@@ -2,16 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
 import inspect
-import os
 import shlex
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from polyshard.core.configurable import Configurable
@@ -24,6 +18,7 @@ from polyshard.models import find_plugins
 from polyshard.objectives.built_in import DEFAULT_OBJECTIVE, OBJECTIVES
 from polyshard.objectives.objective import Objective
 from polyshard.storage.hub import expand
+from polyshard.users_code import import_file
 
 
 @dataclass(frozen=True)
@@ -176,32 +171,9 @@ def _from_file(role: Role, name: str) -> Any:
             f"{role.key} is {name!r}, and {path} cannot be read ({error.strerror}); give its path "
             "from the working directory"
         ) from None
-    module = _import(path, source)
+    module = import_file(path, source)
     if not hasattr(module, class_name):
         classes = [key for key, value in vars(module).items() if inspect.isclass(value)]
         fix = suggest(class_name, classes) if classes else "define it there"
         raise InputError(f"{role.key} is {name!r}, and {file} has no class {class_name}; {fix}")
     return getattr(module, class_name)
-
-
-@functools.cache
-def _import(path: Path, source: bytes) -> ModuleType:
-    """Run a user's file as a module, once for each content. It can import the files beside it."""
-    name = f"polyshard_user_{hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]}"
-    if name in sys.modules:
-        raise InputError(
-            f"importing {path} starts a run that imports it again; put that call under "
-            '`if __name__ == "__main__":`, or give the class itself in place of its name'
-        )
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    try:
-        exec(compile(source, path, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        raise InputError(
-            f"{path} fails when it is imported ({type(error).__name__}: {error}); correct that file"
-        ) from error
-    return module

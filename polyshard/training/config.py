@@ -241,7 +241,10 @@ class TrainConfig(Settings):
 
     def for_samples(self, count: int) -> TrainConfig:
         """Return this section with `steps` and `warmup_steps` worked out for `count` samples."""
-        steps = _ceil(self.epochs * count / self.batch_size) if self.epochs else self.steps
+        steps = self.steps
+        if self.epochs:
+            batches = _ceil(self.epochs * count / self.batch_size)
+            steps = batches * self.make_objective().steps_per_batch
         warmup = _ceil(self.warmup_ratio * steps) if self.warmup_ratio else self.warmup_steps
         if self.profile and self.profile[0] > steps:
             raise InputError(

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from polyshard.console import Progress, log, plain, stderr, stdout
-from polyshard.core.errors import RunError
+from polyshard.core.errors import RunError, StepFailed
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
@@ -22,10 +22,10 @@ from polyshard.training.config import PATHS, flatten
 from polyshard.training.profile import Profile
 from polyshard.training.records import summary
 from polyshard.training.records.folder import RunFolder
-from polyshard.training.records.metrics import Recorder
+from polyshard.training.records.metrics import Recorder, progress_of
 from polyshard.training.run import Run
 from polyshard.training.step import Diverged
-from polyshard.training.validation import Best, NotFinite, measure
+from polyshard.training.validation import Best, measure
 from polyshard.weights.checkpoints.reading import Checkpoint, step_path
 from polyshard.weights.checkpoints.saving import Saving, unrounded_blocks
 
@@ -80,6 +80,7 @@ class Loop(ExitStack):
         self.run, self.mesh, self.folder, self.watchdog = run, mesh, folder, watchdog
         self.config = run.config.train
         self.done: int = resumed.training["step"] if resumed and resumed.training else 0
+        self.last_saved = self.done
         self.record = run.record(self.done)
         self.best = self.saved_best = folder.best_until(resumed) if resumed else None
         self.saving: Saving | None = None
@@ -87,7 +88,9 @@ class Loop(ExitStack):
         self.extras = dict(run.extras)
         mesh.world.together(lambda: self._hold_original(resumed))
         with ExitStack() as bars:
-            self.trainer = run.trainer(mesh, resumed, on_progress=self._show_preparation(bars))
+            self.trainer = run.trainer(
+                mesh, resumed, on_progress=self._show_preparation(bars), beat=watchdog.beat
+            )
         self.unrounded = {
             p.name: blocks
             for p in self.trainer.masters.weights
@@ -209,7 +212,7 @@ class Loop(ExitStack):
     def _report(self, line: dict[str, Any], on_step: OnStep | None) -> bool:
         """Record a step on rank 0. Return whether `on_step` has asked to stop."""
         if self.recorder:
-            self.recorder.record(line)
+            self.recorder.record(line, self.trainer.preparation.completions)
             try:
                 if on_step:
                     self.watchdog.beat("waiting for on_step")
@@ -236,8 +239,9 @@ class Loop(ExitStack):
         run, number = self.run, self.done + 1
         self.watchdog.beat(f"step {number}")
         try:
-            samples = run.dataset.step(run.config.seed, number, self.config.batch_size)
-            line = self.trainer.take_step(number, samples).as_line()
+            line = self.trainer.take_step(number, run.samples_of(number)).as_line()
+        except StepFailed as error:
+            raise self._saved_after(error) from None
         except Diverged:  # on every rank alike, so together they can complete a good checkpoint
             self._finish_saving()
             raise
@@ -251,15 +255,22 @@ class Loop(ExitStack):
             return {}
         try:
             validated = self._validate()
-        except NotFinite as error:  # the step itself was healthy
+        except StepFailed as error:  # the step itself was healthy
             self._report(line, None)
-            self._save("stop")
-            self._finish_saving()
-            saved = step_path(self.folder.path, self.done)
-            raise RunError(f"{error}; step {self.done} is saved in {saved}") from None
+            raise self._saved_after(error) from None
         candidate = Best(self.done, validated["val_loss"], self.run.yardstick)
         self.best = self.best.after(candidate) if self.best else candidate
         return validated
+
+    def _saved_after(self, error: StepFailed) -> RunError:
+        """Save the last good step, and return an error that also says where it is."""
+        if self.last_saved < self.done:
+            self._save("stop")
+        self._finish_saving()
+        if not self.done:
+            return RunError(str(error))
+        saved = step_path(self.folder.path, self.done)
+        return RunError(f"{error}; step {self.done} is saved in {saved}")
 
     def _validate(self) -> dict[str, Any]:
         trainer, doing = self.trainer, f"validating step {self.done}"
@@ -292,7 +303,7 @@ class Loop(ExitStack):
         state = trainer.state() | self.record
         state |= {
             "step": self.done,
-            "samples": self.done * self.config.batch_size,
+            "samples": run.batches_until(self.done) * self.config.batch_size,
             "config": run.settings,
             "commit": run.commit,
             "has_chats": run.dataset.has_chats,
@@ -307,12 +318,12 @@ class Loop(ExitStack):
             path,
             trainer.model,
             tensors,
-            self.extras | (trainer.preparation.files() if self.mesh.rank == 0 else {}),
+            self.extras | trainer.preparation.files(),
             state,
             base=self.base,
             unrounded=self.unrounded,
         )
-        self.saved_best = self.best
+        self.saved_best, self.last_saved = self.best, self.done
 
     def _finish_saving(self) -> None:
         saving, self.saving = self.saving, None
@@ -325,7 +336,7 @@ class Loop(ExitStack):
                 self.folder.prune(self.saved_best)
 
     def _conclude(self, line: dict[str, Any], flags: _Flags) -> None:
-        outcome = f"loss {line['loss']:.4f}" if line else "nothing left to do"
+        outcome = progress_of(line) if line else "nothing left to do"
         is_early = self.done < self.config.steps
         has_given_up = is_early and self.run.is_out_of_patience(self.best)
         if has_given_up:
@@ -340,8 +351,8 @@ class Loop(ExitStack):
             self.recorder.close()
         text = f"step {self.done}: {outcome}; saved in {step_path(self.folder.path, self.done)}"
         if best := self.best:
+            result = self.run.objective.shown(best.loss)
             text += (
-                f"; the best is step {best.step}, with validation loss {best.loss:.4f}, in "
-                f"{self.folder.best}"
+                f"; the best is step {best.step}, with validation {result}, in {self.folder.best}"
             )
         stdout.print(plain(text), soft_wrap=True)

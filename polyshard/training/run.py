@@ -166,6 +166,15 @@ class Run:
         is_comparable = best and best.yardstick == self.yardstick
         return bool(best and is_comparable and 0 < self.config.train.patience <= best.stale)
 
+    def samples_of(self, step: int) -> Samples:
+        """Return the samples of a step, which counts from 1."""
+        batch = self.batches_until(step)
+        return self.dataset.step(self.config.seed, batch, self.config.train.batch_size)
+
+    def batches_until(self, step: int) -> int:
+        """Return the number of batches that the run has drawn once it has taken `step` steps."""
+        return -(-step // self.objective.steps_per_batch)
+
     @property
     def last_step(self) -> int:
         """The step after which this command stops, unless something stops it earlier."""
@@ -233,11 +242,12 @@ class Run:
         *,
         upcoming: Iterable[Sequence[Sample]] | None = None,
         on_progress: Callable[[str, int, int], None] = lambda what, done, total: None,
+        beat: Callable[[str], None] = lambda doing: None,
     ) -> Trainer:
         """Build the model, load it, and prepare the objective. Every rank calls this.
 
         `upcoming` are the samples to prepare for, by default all that the rest of the run meets.
-        `on_progress` follows that preparation.
+        `on_progress` follows that preparation, and `beat` is the watchdog's.
         """
         run, parallel = self.on(mesh), self.config.parallel
         mesh = replace(mesh, layout=parallel.layout, precision=run.config.train.precision)
@@ -250,6 +260,9 @@ class Run:
             upcoming=upcoming,
             is_adapter_new=not (run.origin_store and run.origin_store.adapter),
             on_progress=on_progress,
+            beat=beat,
+            tokenizer=run.tokenizer,
+            steps=run.config.train.steps,
         )
         if resumed:
             beginning = replace(
@@ -290,7 +303,8 @@ class Run:
         """Yield the samples that the rest of the run will train on, and then validate with."""
         train = self.config.train
         done = resumed.manifest["training"]["step"] if resumed else 0
-        draws = range(done * train.batch_size, train.steps * train.batch_size)
+        first, last = done // self.objective.steps_per_batch, self.batches_until(train.steps)
+        draws = range(first * train.batch_size, last * train.batch_size)
         if self.dataset:
             yield self.dataset.drawn(self.config.seed, draws)
         if self.validation:

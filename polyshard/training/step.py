@@ -137,9 +137,9 @@ class TrainingStep(BlockHooks):
                 else self.preparation.runner.read(samples)
             )
         with self.span("prepare samples"):
-            local = self.preparation.before_step(local)
+            local = self.preparation.before_step(local, number)
         self.totals = self._count(local)
-        self.grads, self.reported = [], {}
+        self.grads, self.reported = [], dict(self.preparation.metrics)
         if not self.totals.divisor:
             return 0.0
         terms = self.totals.documents * len(self.load.layers)
@@ -174,7 +174,7 @@ class TrainingStep(BlockHooks):
             watched.check(executor.total_loss())
             self._must_watch_loss = not math.isfinite(self.norm)
         means = dict(zip(executor.metric_names, values, strict=True))
-        self.reported = dict(self.objective.step_metrics(means))
+        self.reported |= self.objective.step_metrics(means)
         if step.balancing:
             self.reported |= self.load.measure(batches)
         return self.reported.pop("loss")

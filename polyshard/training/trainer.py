@@ -17,16 +17,17 @@ from polyshard.core.parallel.grad_norm import squared_norm
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline import schedules
 from polyshard.models.interface.model import Model
+from polyshard.objectives import starting_weights
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.preparation import Beginning, Runner
+from polyshard.objectives.starting_weights import StartingWeights
 from polyshard.storage.hub import Source, expand
 from polyshard.tokenization.tokenizer import Tokenizer, read_tokenizer
 from polyshard.training.config import TrainConfig, flatten
-from polyshard.training.own_loop import adoption, gradients, keys, starting_weights
+from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
-from polyshard.training.own_loop.starting_weights import RunnerWithStart, StartingWeights
 from polyshard.training.step import Diverged, TrainingStep, read_piece
 
 
@@ -122,7 +123,7 @@ class Trainer(TrainingStep):
             "seed": model.seed,
             "calls": model.calls,
         }
-        files = self.preparation.files() if model.mesh.rank == 0 else {}
+        files = self.preparation.files()
         path, tokenizer = expand(folder).resolve(), tokenizer or self._tokenizer
         loop_folder.write(
             path, model, self._tensors(), state, tokenizer, files, path in self._folders
@@ -178,10 +179,8 @@ class Trainer(TrainingStep):
     def _begin_objective(self, stored: Mapping[str, Path] | None) -> None:
         """Prepare the objective for samples that are not known ahead."""
         arrange = partial(self.objective.arrange, spec=self.model.spec)
-        parts = self.model, self.config.micro_batch_size, arrange, self
-        runner = Runner(*parts)
+        runner = Runner(self.model, self.config.micro_batch_size, arrange, self, self._start)
         if self._start:
-            runner = RunnerWithStart(*parts, start=self._start)
             stored = stored or {}  # no figures are kept, so each step computes its own
         self.preparation = self.objective.preparation(runner)
         self.preparation.begin(Beginning(stored=stored))

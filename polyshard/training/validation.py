@@ -7,14 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from polyshard.core.batch.step import Largest, Step
-from polyshard.core.errors import RunError
+from polyshard.core.errors import StepFailed
 from polyshard.data.samples import Dataset
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.preparation import Preparation
-
-
-class NotFinite(RunError):
-    """The loss over the data is infinite or NaN. Every rank raises this alike."""
 
 
 def measure(
@@ -25,18 +21,20 @@ def measure(
 ) -> tuple[dict[str, float], int]:
     """Run every sample once, without dropout. Return the objective's metrics and its count."""
     objective, runner = objective.for_validation(), preparation.runner
+    if (own := preparation.validate(dataset, on_progress)) is not None:
+        return own, len(dataset)
     sums: dict[str, float] = {}
     count = 0
     for start in range(0, len(dataset), runner.stride):
         samples = dataset.in_order(start, runner.stride)
-        local = preparation.before_step(runner.read(samples))
+        local = preparation.before_step(runner.read(samples), 0)
         executor = runner.forward(local, Step(objective=objective, dropout="off"))
         values = runner.model.ops.numpy(executor.metrics()).tolist()
         for name, value in zip(executor.metric_names, values, strict=True):
             is_peak = isinstance(name, Largest)
             sums[name] = max(sums.get(name, value), value) if is_peak else sums.get(name, 0) + value
         if not math.isfinite(sums["loss"]):
-            raise NotFinite(
+            raise StepFailed(
                 f"the loss over the data to evaluate is {sums['loss']}, from one of its samples "
                 f"{start + 1} to {start + len(samples)}; check those rows and the weights"
             )

@@ -64,6 +64,7 @@ class Batch:
     given: Mapping[str, Tensor] = field(default_factory=dict)
     has_ids: bool = True  # False if embeddings stand in for them
     exposes: tuple[Exposed, ...] = ()  # the tensors to keep beside the wanted one
+    attached: Any = None  # what the objective has prepared on the device for this micro-batch
     collected: Collected = field(default_factory=Collected)
 
     @classmethod

@@ -29,7 +29,8 @@ class Sample:
     # and sends them to the device. Those of documents stay on the host.
     extras: Mapping[str, Array] = field(default_factory=dict)
     document_extras: Mapping[str, Array] = field(default_factory=dict)
-    # The number of first tokens of the second document that are not computed, because the first
+    row: Any = None  # what the data knows of it beyond its tokens, such as a prompt's text
+    # The number of first tokens of each later document that are not computed, because the first
     # document begins with them too.
     shared: int = 0
     is_filler: bool = (
@@ -66,6 +67,11 @@ class Sample:
     def blank(cls, place: int, length: int, **fields: Any) -> Sample:
         """Make one document whose ids do not matter, such as that of states from an encoder."""
         return cls(place, np.zeros(length, np.int64), np.arange(length), (int(length),), **fields)
+
+    @property
+    def row_count(self) -> int:
+        """The number of its tokens that are computed."""
+        return len(self.input_ids) - self.shared * (len(self.lengths) - 1)
 
     @property
     def target_count(self) -> int:

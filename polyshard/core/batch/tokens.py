@@ -1,7 +1,7 @@
 """The tokens of a micro-batch, laid end to end and divided among ranks.
 
 A *token* is a place in the documents. A *row* is what a layer computes for one. The two differ in
-that a prompt which two documents share has its rows once, and in that context parallelism gives
+that a prompt which some documents share has its rows once, and in that context parallelism gives
 each rank only a run of the rows.
 """
 
@@ -75,7 +75,7 @@ class PackedTokens:
 
     @property
     def shares_rows(self) -> bool:
-        """Whether some tokens of two documents have one row, which only attention copies."""
+        """Whether some tokens of several documents have one row, which only attention copies."""
         return "row_of_token" in self.indices
 
     def cut(self, values: Sequence[Array]) -> Array:
@@ -123,8 +123,8 @@ def _sharing(samples: Sequence[Sample]) -> dict[str, Array]:
     computed = np.arange(sum(len(sample.input_ids) for sample in samples))
     start = 0
     for sample in samples:
-        second = start + sample.lengths[0]
-        computed[second : second + sample.shared] = start + np.arange(sample.shared)
+        prompt = start + np.arange(sample.shared)
+        computed[np.cumsum(sample.lengths)[:-1, None] + prompt] = prompt
         start += len(sample.input_ids)
     token_of_row, row_of_token = np.unique(computed, return_inverse=True)
     return {"token_of_row": token_of_row, "row_of_token": row_of_token}

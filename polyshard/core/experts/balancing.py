@@ -21,7 +21,7 @@ def report_balance(mesh: Mesh, path: str, probs: Tensor, chosen: Tensor, batch: 
     assert step.balancing is not None
     weight, terms = step.balancing
     probs = probs if weight else ops.detach(probs)
-    if packed.shares_rows:  # a shared prompt belongs to both of its documents
+    if packed.shares_rows:  # a shared prompt belongs to each of its documents
         rows = on_device(ops, packed.indices["document_rows"], probs)
         probs = ops.take_rows(probs, rows)
         chosen = ops.cast(ops.take_rows(ops.cast(chosen, probs), rows), chosen)  # it takes floats

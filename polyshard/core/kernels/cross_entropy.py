@@ -38,7 +38,24 @@ def _check(ops: Any, new: Inputs) -> Sequence[Tensor]:
     return results
 
 
+def _check_moments(ops: Any, new: Inputs) -> Sequence[Tensor]:
+    return [ops.logit_moments(new(ROWS, 5003) * 4, cap) for cap in (None, 5.0)]
+
+
 class CrossEntropyKernel(TensorOps):
+    @kernel(_check_moments)
+    def logit_moments(self, logits: Tensor, cap: float | None) -> Tensor:
+        """Return each row's log-sum-exp and its mean logit under its softmax, as [rows, 2].
+
+        Their difference is the entropy. They are in at least fp32, and need no gradient.
+        """
+        wide = self.widen(logits)
+        if cap:
+            wide = self.tanh(wide * (1 / cap)) * cap
+        probs = self.softmax(wide)
+        mean = self.sum(probs * wide, -1) / self.sum(probs, -1)
+        return self.concat([log_sum_exp(self, wide, probs), mean], 1)
+
     @kernel(_check)
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, softmax: SoftmaxOptions, with_gradient: bool

@@ -45,7 +45,7 @@ def _check_gumbel_max(ops: Any, new: Inputs) -> Sequence[Tensor]:
 
 
 class PickKernels(NoiseKernels):
-    """On a CPU, ranking and noise are NumPy's work, which is many times as fast as a framework's.
+    """The sampler's kernels. On a CPU they use NumPy, which is many times as fast as a framework.
 
     For a row with a NaN, each kernel still returns valid columns.
     """

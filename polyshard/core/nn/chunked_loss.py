@@ -37,6 +37,8 @@ class Chunks:
     trains_weight: bool
     # The first chunk's losses and the gradient of its logits, if `losses` has left them.
     ready: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)
+    # If they are wanted, each chunk's `logit_moments`, by its first row.
+    moments: dict[int, Tensor] | None = None
 
     def losses(self, hidden: Tensor, weight: Tensor) -> Tensor:
         """Return each row's loss. The first chunk goes last, and is kept for `run`."""
@@ -81,6 +83,8 @@ class Chunks:
         logits = ops.linear(hidden[rows], weight)
         if softmax.padding:
             logits = logits[:, : len(softmax.columns)]
+        if self.moments is not None and start not in self.moments:
+            self.moments[start] = ops.logit_moments(logits, softmax.cap)
         losses, grad = ops.cross_entropy(logits, self.targets[rows], softmax, with_gradient)
         return losses, None if grad is None else padded(ops, grad, 1, weight.shape[0])
 

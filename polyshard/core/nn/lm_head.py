@@ -19,7 +19,7 @@ from polyshard.core.nn.chunked_loss import (
 )
 from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import Projection
-from polyshard.core.nn.loss import parallel_softmax
+from polyshard.core.nn.loss import entropies, parallel_softmax
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split
@@ -88,6 +88,23 @@ class LMHead(Head, Projection):
         losses = self.ops.apply(TokenLosses(chunks), hidden, weight)
         return losses if batch.target_count else losses * 0.0
 
+    def token_log_probs(self, hidden: Tensor, batch: Batch, temperature: float) -> Tensor:
+        """Return each target's log-probability at a temperature, as [targets, 1] in fp32."""
+        chunks, hidden, weight = self._prepare(hidden, batch, 0, temperature)
+        return self.ops.apply(TokenLosses(chunks), hidden, weight) * -float(
+            bool(batch.target_count)
+        )
+
+    def log_probs_and_entropies(
+        self, hidden: Tensor, batch: Batch, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return `token_log_probs`, and the entropy of each target's row, without a gradient."""
+        ops, moments, counts = self.ops, dict[int, Tensor](), float(bool(batch.target_count))
+        chunks, hidden, weight = self._prepare(hidden, batch, 0, temperature)
+        losses = ops.apply(TokenLosses(replace(chunks, moments=moments)), hidden, weight)
+        in_order = ops.concat([ops.detach(moments[start]) for start in sorted(moments)], 0)
+        return losses * -counts, entropies(self.mesh.tp, in_order) * counts
+
     def log_sum_exp(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Return the log-sum-exp of each target's logits, as [targets, 1] in fp32."""
         chunks, hidden, weight = self._prepare(hidden, batch, smoothing=0)
@@ -100,7 +117,7 @@ class LMHead(Head, Projection):
         return mappings.enter(self.mesh, self.features(hidden))
 
     def _prepare(
-        self, hidden: Tensor, batch: Batch, smoothing: float
+        self, hidden: Tensor, batch: Batch, smoothing: float, temperature: float = 1
     ) -> tuple[Chunks, Tensor, Tensor]:
         """Return the chunks, and the two matrices whose product is the targets' logits."""
         ops, tp, indices = self.ops, self.mesh.tp, batch.packed.indices
@@ -110,8 +127,10 @@ class LMHead(Head, Projection):
             weight = ops.concat([weight, self.bias.reshape([-1, 1])], 1)
         if len(indices["target_rows"]) < batch.tokens:
             hidden = ops.take_rows(hidden, on_device(ops, indices["target_rows"], hidden))
-        held = self.part.ranges[tp.rank]
-        softmax = parallel_softmax(tp, held, self.part.size, smoothing, self.cap)
+        if temperature != 1:  # to divide capped logits is to divide the logits and their cap
+            hidden = hidden * (1 / temperature)
+        held, cap = self.part.ranges[tp.rank], self.cap and self.cap / temperature
+        softmax = parallel_softmax(tp, held, self.part.size, smoothing, cap)
         if ops.on_gpu:
             columns, features = map(_aligned, weight.shape)
             softmax = replace(softmax, padding=columns - weight.shape[0])

@@ -42,7 +42,7 @@ class Share(NamedTuple):
 
     queries: range  # as places in the sequences, laid end to end
     keys: range
-    query_rows: range  # the rows that those come from. They differ where a pair shares its prompt
+    query_rows: range  # the rows that those come from. They differ where a prompt is shared
     key_rows: range
 
 

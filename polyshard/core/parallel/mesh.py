@@ -116,6 +116,18 @@ class Mesh:
             x = self.group(axis).all_reduce(x) if axis in axes else x
         return x
 
+    @property
+    def leads_replica(self) -> bool:
+        """Whether this is the first of the ranks that work on the same samples."""
+        return not (self.tp.rank or self.cp.rank or self.pp.rank)
+
+    def from_leader(self, value: Any) -> Any:
+        """Return the `value` of the rank that leads this replica, which travels as JSON."""
+        value = value if self.leads_replica else None
+        for group in (self.tp, self.cp, self.pp):
+            value = group.exchange(value)[0]
+        return value
+
     def auto_precision(self) -> str:
         """Resolve the precision "auto": bf16 if every rank has a GPU with it, and otherwise fp32.
 

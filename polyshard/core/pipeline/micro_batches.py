@@ -24,6 +24,7 @@ class LocalBatch:
     samples: list[Sample]
     most: int  # the number of samples that the first replica has, which no other exceeds
     template: Sample  # any sample of the step, which shows what arrays a filler needs
+    attached: Sequence[Any] = ()  # if there are any, one for each of its micro-batches
 
     @classmethod
     def of(cls, mesh: Mesh, samples: Sequence[Sample]) -> LocalBatch:
@@ -54,8 +55,11 @@ class LocalBatch:
 
         The last may hold nothing but fillers.
         """
-        groups = (self.samples[start : start + size] for start in range(0, self.most, size))
-        return [micro_batch(self.mesh, each, self.template, step) for each in groups]
+        groups = [self.samples[start : start + size] for start in range(0, self.most, size)]
+        return [
+            micro_batch(self.mesh, samples, self.template, step, attached=attached)
+            for samples, attached in zip(groups, self.attached or [None] * len(groups), strict=True)
+        ]
 
 
 def micro_batch(
@@ -73,7 +77,7 @@ def micro_batch(
 
 def _fillers(samples: Sequence[Sample], multiple: int, template: Sample) -> list[Sample]:
     """Return the fillers that bring the numbers of rows to a positive `multiple`."""
-    rows = sum(len(sample.input_ids) - sample.shared for sample in samples)
+    rows = sum(sample.row_count for sample in samples)
     if template.source is None:
         if samples and rows % multiple == 0:
             return []

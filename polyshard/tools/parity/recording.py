@@ -34,10 +34,7 @@ class Recording(Settings):
         config = self.config
         job = replace(Job.current(), timeout=config.parallel.timeout)
         run = Run.prepare(config)
-        steps = [
-            run.dataset.step(config.seed, number, config.train.batch_size)
-            for number in range(1, self.steps + 1)
-        ]
+        steps = [run.samples_of(number) for number in range(1, self.steps + 1)]
         with Watchdog(job) as watchdog:
             mesh = config.join(config.parallel.layout, job)
             writer = TraceWriter(Path(self.folder), mesh.rank)

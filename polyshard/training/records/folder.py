@@ -48,6 +48,7 @@ class RunFolder(ExitStack):
         self.run = run
         self.path = expand(run.config.out)
         self.metrics = self.path / "metrics.jsonl"
+        self.completions = self.path / "completions.jsonl"
         self.lock = self.path / "lock"
         self.best = self.path / "best"
         self.held: os.stat_result | None = None  # the lock file's status, once this process has it
@@ -65,6 +66,11 @@ class RunFolder(ExitStack):
             resolved["model"]["commit"] = run.commit
         return resolved
 
+    @property
+    def has_completions(self) -> bool:
+        """Whether the run keeps some of the answers that its model writes."""
+        return self.run.objective.records_completions
+
     def check(self) -> None:
         """Refuse a folder that this run cannot use, before ranks start. This changes nothing."""
         durable.check_writable(self.path)
@@ -76,6 +82,8 @@ class RunFolder(ExitStack):
             replaced += ["run.json", "lock"]
         if not history.described and not paths:
             replaced += ["metrics.jsonl", "loss.png", "checkpoints"]
+            if self.has_completions:
+                replaced.append(self.completions.name)
         if self.run.config.train.profile and not is_our_trace(self.path / "trace.json"):
             replaced.append("trace.json")
         if self.run.validation and not self._best_is_ours():
@@ -150,7 +158,10 @@ class RunFolder(ExitStack):
                     shutil.rmtree(path)
             if resumed:
                 self._mark_newer_as_damaged(resumed)
-            durable.write(self.metrics, b"".join(x for x in self._lines() if _step_of(x) <= step))
+            for path in (
+                [self.metrics, self.completions] if self.has_completions else [self.metrics]
+            ):
+                durable.write(path, b"".join(x for x in _lines(path) if _step_of(x) <= step))
         earlier = self.run.history.described if resumed else {}
         self.key = earlier.get("id", self.key)
         initial = {"initial_validation": earlier.get("initial_validation")}
@@ -252,16 +263,13 @@ class RunFolder(ExitStack):
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """Return each whole line of metrics.jsonl."""
-        return [json.loads(line) for line in self._lines() if _step_of(line) < float("inf")]
+        return [json.loads(line) for line in _lines(self.metrics) if _step_of(line) < float("inf")]
 
     def last_metrics(self) -> dict[str, Any]:
         """Return the metrics of the newest checkpoint's step."""
         saved = self._checkpoints()[:1]
         lines = (x for x in self.read_metrics() if step_path(self.path, x["step"]) in saved)
         return next(lines, {})
-
-    def _lines(self) -> list[bytes]:
-        return self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
 
     def _has_checkpoint(self, step: int) -> bool:
         with suppress(InputError):
@@ -318,8 +326,12 @@ def _has_content(path: Path) -> bool:
     return path.exists() and path.stat().st_size > 0
 
 
+def _lines(path: Path) -> list[bytes]:
+    return path.read_bytes().splitlines(keepends=True) if path.exists() else []
+
+
 def _step_of(line: bytes) -> float:
-    """Return the step of a line of metrics.jsonl, or infinity if a crash has cut it short."""
+    """Return the step of a line of JSON, or infinity if a crash has cut it short."""
     with suppress(ValueError, LookupError, TypeError):
         if line.endswith(b"\n"):
             return float(json.loads(line)["step"])

@@ -5,8 +5,10 @@ from __future__ import annotations
 import io
 import json
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from polyshard.console import Progress, log
@@ -33,7 +35,10 @@ class Recorder(ExitStack):
         self.folder = folder
         config = folder.run.config.train
         with folder.writing():
-            self.file = self.enter_context(folder.metrics.open("ab", buffering=0))
+            paths = (
+                [folder.metrics, folder.completions] if folder.has_completions else [folder.metrics]
+            )
+            self.files = {path: self.enter_context(path.open("ab", buffering=0)) for path in paths}
         self.progress = self.enter_context(Progress(last, done))
         self.board = None
         if config.tensorboard:
@@ -50,25 +55,37 @@ class Recorder(ExitStack):
         is_interrupted = kind is not None and issubclass(kind, Stopped | KeyboardInterrupt)
         self.trackers.close("killed" if is_interrupted else self.state)
 
-    def record(self, line: dict[str, Any]) -> None:
+    def record(self, line: dict[str, Any], completions: Sequence[dict[str, Any]]) -> None:
         """Write one step's metrics to the file and the trackers, and show them."""
         step = line["step"]
-        content = json.dumps(line).encode() + b"\n"
-        with self.folder.writing():
-            while content:  # after a short write, the next one raises the reason
-                content = content[self.file.write(content) :]
+        for completion in completions:
+            self._append(self.folder.completions, {"step": step} | completion | {"step": step})
+        self._append(self.folder.metrics, line)
         self._send_to_trackers(line)
         self.progress.show(step, _progress_text(line, self.folder.run.config.train.steps))
         if line["grad_norm"] is None:
             log(f"step {step}: fp16 overflowed at a loss scale of {line['loss_scale']:g}; skipped")
         if "val_loss" in line:
-            _show_validation(line)
+            self._show_validation(line)
 
     def record_start(self, validated: dict[str, Any]) -> None:
         """Record the validation before the first step, which has no line in metrics.jsonl."""
         self.folder.describe({"initial_validation": validated})
         self._send_to_trackers({"step": 0} | validated)
-        _show_validation({"step": 0} | validated)
+        self._show_validation({"step": 0} | validated)
+
+    def _append(self, path: Path, line: dict[str, Any]) -> None:
+        content = json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
+        with self.folder.writing():
+            while content:  # after a short write, the next one raises the reason
+                content = content[self.files[path].write(content) :]
+
+    def _show_validation(self, line: dict[str, Any]) -> None:
+        result = self.folder.run.objective.shown(line["val_loss"])
+        others = (
+            form.format(line[key]) for key, form in _VALIDATION_FORMATS.items() if key in line
+        )
+        log(", ".join([f"step {line['step']}: validation {result}", *others]))
 
     def _send_to_trackers(self, line: dict[str, Any]) -> None:
         for name, value in line.items():
@@ -77,12 +94,13 @@ class Recorder(ExitStack):
         self.trackers.record(line)
 
     def sync(self) -> None:
-        """Flush metrics.jsonl to disk before a checkpoint, which must never be ahead of it."""
+        """Flush the files to disk before a checkpoint, which must never be ahead of them."""
         with self.folder.writing():
-            os.fsync(self.file.fileno())
+            for file in self.files.values():
+                os.fsync(file.fileno())
 
     def plot(self) -> None:
-        """Draw the training and validation losses in loss.png, if matplotlib is installed."""
+        """Draw the training and validation curves in loss.png, if matplotlib is installed."""
         if not find_spec("matplotlib"):
             return
         from matplotlib.figure import Figure
@@ -90,8 +108,9 @@ class Recorder(ExitStack):
         initial = self.folder.described["initial_validation"] or {}
         lines = [{"step": 0} | initial, *self.folder.read_metrics()]
         figure = Figure(figsize=(7, 4), layout="constrained")
-        axes = figure.add_subplot(xlabel="step", ylabel="loss")
-        for key, label, style in (("loss", "training", "-"), ("val_loss", "validation", "o-")):
+        shown = _telling(lines[-1])
+        axes = figure.add_subplot(xlabel="step", ylabel=shown)
+        for key, label, style in ((shown, "training", "-"), (f"val_{shown}", "validation", "o-")):
             if points := [(line["step"], line[key]) for line in lines if key in line]:
                 axes.plot(*zip(*points, strict=True), style, label=label)
         axes.legend()
@@ -101,10 +120,20 @@ class Recorder(ExitStack):
             durable.write(self.folder.path / "loss.png", image.getvalue())
 
 
+def progress_of(line: dict[str, Any]) -> str:
+    """Return the name and the value of the metric that shows how far a run has come."""
+    return f"{_telling(line)} {line[_telling(line)]:.4f}"
+
+
+def _telling(line: dict[str, Any]) -> str:
+    """Return "reward" where there is one, since a policy's loss stays near 0, or else the loss."""
+    return "reward" if "reward" in line else "loss"
+
+
 def _progress_text(line: dict[str, Any], steps: int) -> str:
     parts = [
         f"step {line['step']}/{steps}",
-        f"loss {line['loss']:.4f}",
+        progress_of(line),
         f"lr {line['lr']:.2e}",
         f"{line['tokens_per_s']:,.0f} tokens/s",
         f"{line['flops_per_s'] / 1e9:,.1f} GFLOP/s",
@@ -114,8 +143,3 @@ def _progress_text(line: dict[str, Any], steps: int) -> str:
     if "expert_load" in line:
         parts.append(f"expert load {line['expert_load']:.2f}")
     return "  ".join(parts)
-
-
-def _show_validation(line: dict[str, Any]) -> None:
-    others = (form.format(line[name]) for name, form in _VALIDATION_FORMATS.items() if name in line)
-    log(", ".join([f"step {line['step']}: validation loss {line['val_loss']:.4f}", *others]))

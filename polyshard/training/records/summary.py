@@ -30,7 +30,7 @@ def headline(run: Run, mesh: Mesh) -> str:
         lines.append(f"validation: {run.validation}")
     lines.append(
         f"{train.steps:,} step(s) of {train.batch_size:,} sample(s), which is "
-        f"{train.steps * train.batch_size / len(run.dataset):,.2f} epoch(s); "
+        f"{run.batches_until(train.steps) * train.batch_size / len(run.dataset):,.2f} epoch(s); "
         f"the learning rate warms up for {train.warmup_steps:,} step(s)"
     )
     lines.append(

@@ -1,23 +1,19 @@
-"""The weights that a loop began from, for an objective that measures against them."""
+"""The weights that a run began from, for an objective that measures against them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from polyshard.core.batch.step import Step
 from polyshard.core.parallel.parameter import Parameter
-from polyshard.core.pipeline.executor import Executor
-from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.models.interface.model import Model
-from polyshard.objectives.preparation import Runner
 
-KIND = "starting_weight"  # of the copies in a checkpoint
+KIND = "starting_weight"  # of the copies in a loop's checkpoint
 
 
 class StartingWeights:
-    """A copy of the weights that can change. The command needs none, as it knows its samples."""
+    """A copy of the weights that can change, for samples that are not known before their step."""
 
     def __init__(self, model: Model) -> None:
         self.ops = model.ops
@@ -50,16 +46,3 @@ class StartingWeights:
                 values = ops.detach(live.tensor) * 1
                 ops.overwrite(live.tensor, copy.tensor)
                 ops.overwrite(copy.tensor, values)
-
-
-@dataclass(frozen=True)
-class RunnerWithStart(Runner):
-    """A runner for which the base model is the model with its starting weights."""
-
-    start: StartingWeights = field(kw_only=True)
-
-    def forward(self, local: LocalBatch, step: Step) -> Executor:
-        if not step.as_base_model:
-            return super().forward(local, step)
-        with self.start.in_model():
-            return super().forward(local, replace(step, as_base_model=False))

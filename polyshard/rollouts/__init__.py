@@ -1,0 +1,1 @@
+"""The answers that a model writes during its own training, and their rewards."""
