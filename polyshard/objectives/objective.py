@@ -16,7 +16,7 @@ from polyshard.data.labels import LabelSurvey
 from polyshard.data.row_kinds import ExtraColumns, Rows
 from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
-from polyshard.objectives.preparation import Preparation, Runner
+from polyshard.objectives.preparation import Inputs, Preparation, Runner
 
 # TRL's defaults for tuning a model. Those for pretraining are the defaults of [train] itself.
 TUNING_DEFAULTS = {"weight_decay": 0.0, "epochs": 3.0}
@@ -54,6 +54,9 @@ class Objective(Configurable):
 
     def check(self) -> None:
         """Raise an `InputError` if the settings do not fit each other."""
+
+    def check_inputs(self, inputs: Inputs) -> None:
+        """Raise an `InputError` if the model, the data or one of `other_models` does not suit."""
 
     def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         """Return the defaults of [train] that suit this objective and the way the run starts."""

@@ -9,12 +9,14 @@ from typing import Any
 
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
+from polyshard.core.parallel.layout import Layout
 from polyshard.core.pipeline.executor import Executor
 from polyshard.core.pipeline.forward import run_forward
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Dataset
 from polyshard.models.interface.model import Model
+from polyshard.models.spec import Spec
 from polyshard.objectives.starting_weights import StartingWeights
 from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.weights.sources.store import Store
@@ -48,6 +50,17 @@ class Runner:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """What a run or an evaluation will work on, as it is known before any model is loaded."""
+
+    spec: Spec
+    tokenizer: Tokenizer | None
+    layout: Layout
+    datasets: Sequence[Dataset] = ()  # none if the caller makes its own samples
+    models: Mapping[str, Store] = field(default_factory=dict)  # the objective's `other_models`
+
+
+@dataclass(frozen=True, kw_only=True)
 class Beginning:
     """The circumstances in which a run, or an evaluation, begins or resumes."""
 
@@ -64,7 +77,8 @@ class Beginning:
     # At any time during the run, restarts the timer of `parallel.timeout`, and says what for.
     beat: Callable[[str], None] = lambda doing: None
     tokenizer: Tokenizer | None = None
-    models: Mapping[str, Store] = field(default_factory=dict)  # the objective's `other_models`
+    # The objective's `other_models`, by name. They are open until `Preparation.begin` returns.
+    models: Mapping[str, Store] = field(default_factory=dict)
     steps: int = 0  # that the whole run takes
 
 

@@ -25,7 +25,7 @@ from polyshard.models.interface.model import Model
 from polyshard.objectives.built_in import default_objective, objective_for
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective, columns_of, prepare
-from polyshard.objectives.preparation import Beginning, Preparation
+from polyshard.objectives.preparation import Beginning, Inputs, Preparation
 from polyshard.storage.hub import Source, pin
 from polyshard.tokenization import auto_tokenizer
 from polyshard.tokenization.tokenizer import Tokenizer
@@ -34,6 +34,7 @@ from polyshard.training.config import ModelRequest, TrainConfig
 from polyshard.training.config_file import as_toml
 from polyshard.training.history import History
 from polyshard.training.origin import Origin
+from polyshard.training.other_models import check_loadable, open_other_models
 from polyshard.training.run import check_model
 from polyshard.training.validation import measure
 from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
@@ -99,6 +100,8 @@ class Evaluation:
     request: Request
     objective: Objective
     dataset: Dataset
+    tokenizer: Tokenizer | None
+    others: dict[str, Store]
     moved_origin: str | None  # the new place of the model that a run without an adapter began from
 
     @classmethod
@@ -124,7 +127,12 @@ class Evaluation:
                 dataset = _read(data, spec, tokenizer, objective)
             except OtherKindOfRows:
                 raise error from None
-        evaluation = cls(request, objective, dataset, moved)
+        others, layout = open_other_models(objective), request.layout
+        check_loadable(others, layout)
+        objective.check_inputs(
+            Inputs(spec=spec, tokenizer=tokenizer, layout=layout, datasets=[dataset], models=others)
+        )
+        evaluation = cls(request, objective, dataset, tokenizer, others, moved)
         if objective.needs_starting_model:
             evaluation._starting_model(store)  # which must be there
         return evaluation
@@ -185,7 +193,9 @@ class Evaluation:
         """Prepare the objective, which may borrow the model to run its starting weights."""
         model = preparation.runner.model
         upcoming = [self.dataset.in_order(0, len(self.dataset))]
-        beginning = Beginning(upcoming=upcoming, is_adapter_new=False)
+        beginning = Beginning(
+            upcoming=upcoming, is_adapter_new=False, tokenizer=self.tokenizer, models=self.others
+        )
         if not self.objective.needs_starting_model:
             preparation.begin(beginning)
             return

@@ -28,7 +28,7 @@ from polyshard.models.freezing import find_frozen
 from polyshard.models.interface.model import Model
 from polyshard.objectives.built_in import MEASURED_BY_EVERY_RUN, stand_in_for
 from polyshard.objectives.objective import Objective
-from polyshard.objectives.preparation import Beginning
+from polyshard.objectives.preparation import Beginning, Inputs
 from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, expand, pin
 from polyshard.tokenization.tokenizer import Tokenizer
@@ -45,6 +45,7 @@ from polyshard.training.model_source import (
     with_turn_end,
 )
 from polyshard.training.origin import Origin
+from polyshard.training.other_models import check_loadable, open_other_models
 from polyshard.training.trainer import Trainer
 from polyshard.training.validation import Best
 from polyshard.weights.checkpoints.reading import MANIFEST, Checkpoint, checkpoints_in
@@ -70,6 +71,7 @@ class Run:
     extras: dict[str, bytes] = field(default_factory=dict)  # files for each checkpoint
     adapter: Adapter | None = None
     history: History = field(default_factory=History)  # as it was before this command
+    others: dict[str, Store] = field(default_factory=dict)  # the objective's other models
 
     @classmethod
     def without_data(cls, config: RunConfig) -> Run:
@@ -77,7 +79,11 @@ class Run:
         origin = Origin.resolve(config, History())
         store = origin.store if origin else None
         spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
-        return cls(config, spec, tokenizer, origin, None, None, adapter=adapter)  # type: ignore[arg-type]
+        others = open_other_models(config.train.make_objective())
+        check_loadable(others, config.parallel.layout)
+        run = cls(config, spec, tokenizer, origin, None, None, adapter=adapter, others=others)  # type: ignore[arg-type]
+        run._check_inputs()
+        return run
 
     @classmethod
     def prepare(cls, config: RunConfig, history: History | None = None) -> Run:
@@ -102,6 +108,8 @@ class Run:
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if config.train.balance_loss or config.train.balance_bias_rate:
             check_balancing(build_empty(spec, shape_mesh()), config.train, frozen, adapter)
+        others = open_other_models(config.train.make_objective())
+        check_loadable(others, config.parallel.layout)
         if must_fit:
             check_memory(config, spec, frozen)
         if store:
@@ -116,7 +124,21 @@ class Run:
                 check_head(weights, frozen, config.train.freeze, tokenizer, data)
         config = config.model_copy(update={"train": config.train.for_samples(len(data))})
         extras = extra_files(tokenizer, store.generation_config if store else {})
-        return cls(config, spec, tokenizer, origin, data, validation, extras, adapter, history)
+        run = cls(
+            config, spec, tokenizer, origin, data, validation, extras, adapter, history, others
+        )
+        run._check_inputs()
+        return run
+
+    def _check_inputs(self) -> None:
+        inputs = Inputs(
+            spec=self.spec,
+            tokenizer=self.tokenizer,
+            layout=self.config.parallel.layout,
+            datasets=[data for data in (self.dataset, self.validation) if data],
+            models=self.others,
+        )
+        self.objective.check_inputs(inputs)
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -203,7 +225,7 @@ class Run:
 
     def release(self) -> None:
         """Let other runs prune the checkpoints that this one has read."""
-        for store in (self.origin_store, self.base):
+        for store in (self.origin_store, self.base, *self.others.values()):
             if store:
                 store.release()
 
@@ -262,6 +284,7 @@ class Run:
             on_progress=on_progress,
             beat=beat,
             tokenizer=run.tokenizer,
+            models=run.others,
             steps=run.config.train.steps,
         )
         if resumed:

@@ -20,11 +20,12 @@ from polyshard.models.interface.model import Model
 from polyshard.objectives import starting_weights
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective
-from polyshard.objectives.preparation import Beginning, Runner
+from polyshard.objectives.preparation import Beginning, Inputs, Runner
 from polyshard.objectives.starting_weights import StartingWeights
 from polyshard.storage.hub import Source, expand
 from polyshard.tokenization.tokenizer import Tokenizer, read_tokenizer
 from polyshard.training.config import TrainConfig, flatten
+from polyshard.training.other_models import check_loadable, open_other_models
 from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
@@ -182,8 +183,24 @@ class Trainer(TrainingStep):
         runner = Runner(self.model, self.config.micro_batch_size, arrange, self, self._start)
         if self._start:
             stored = stored or {}  # no figures are kept, so each step computes its own
+        model, layout = self.model, self.model.mesh.layout
+        others, tokenizer = open_other_models(self.objective), self._tokenizer
+        if (
+            not tokenizer
+            and model.source_tokenizer
+            and (others or self.objective.records_completions)
+        ):
+            tokenizer = model.source_tokenizer.opened
+        check_loadable(others, layout)
+        self.objective.check_inputs(
+            Inputs(spec=model.spec, tokenizer=tokenizer, layout=layout, models=others)
+        )
         self.preparation = self.objective.preparation(runner)
-        self.preparation.begin(Beginning(stored=stored))
+        self.preparation.begin(
+            Beginning(stored=stored, tokenizer=tokenizer, models=others, steps=self.config.steps)
+        )
+        for store in others.values():
+            store.release()
 
     def _check_model(self) -> None:
         now = adoption.fingerprint(self.model)
