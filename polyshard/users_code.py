@@ -4,32 +4,121 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import inspect
 import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, suggest
+
+# The annotation of a setting that holds functions: each a `file.py:name`, or from Python the
+# function itself. The setting gets their names, from which `function_of` gets the functions.
+Functions: TypeAlias = Annotated[list[str], "functions"]
 
 
-def function_of(name: str) -> Callable[..., Any]:
-    """Return the function that a `file.py:name` stands for."""
-    file, _, member = name.rpartition(":")
-    path = Path(file).expanduser().resolve()
-    function: Callable[..., Any] = getattr(import_file(path, path.read_bytes()), member)
+class Function(str):
+    """The name under which a run records a function that Python has given, with that function."""
+
+    given: Callable[..., Any]
+
+    def __deepcopy__(self, memo: Any) -> Function:
+        return self  # since a callable object may hold a model, or a connection
+
+
+class Recorded(str):
+    """A name that only a stored run has given. A run is data, so this is never imported."""
+
+    refusal: str  # the message for whoever asks for its function
+
+
+def named(key: str, given: Any) -> list[str]:
+    """Return the names for a setting of `Functions`, which may be given one in place of a list."""
+    names: list[str] = []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        if isinstance(each, str):
+            names.append(each)
+        elif callable(each) and not isinstance(each, type):
+            names.append(function := Function(name_in_module(each)))
+            function.given = each
+        else:
+            raise InputError(
+                f'{key} has {each!r}; give a name such as "my.py:my_function", or from Python a '
+                "function, or an object that can be called"
+            )
+    return names
+
+
+def recorded(name: str, refusal: str) -> Recorded:
+    marked = Recorded(name)
+    marked.refusal = refusal
+    return marked
+
+
+def name_in_module(code: Any) -> str:
+    """Return a class's or a function's `file.py:name`.
+
+    It must be the same on launched ranks, to which a script's code comes without its module.
+    """
+    while isinstance(code, functools.partial):
+        code = code.func
+    module = getattr(code, "__module__", None) or type(code).__module__
+    return f"{module.rpartition('.')[2]}.py:{getattr(code, '__name__', type(code).__name__)}"
+
+
+def is_function(name: str) -> bool:
+    """Whether a name is meant as a `file.py:name`, and not as that of a folder or a model."""
+    return ".py:" in name or name.endswith(".py")
+
+
+def function_of(name: str, key: str = "the config") -> Callable[..., Any]:
+    """Return the function behind one of the names in a setting of `Functions`."""
+    if isinstance(name, Function):
+        return name.given
+    if isinstance(name, Recorded):
+        raise InputError(name.refusal)
+    function: Callable[..., Any] = member_of_file(name, f"{key} has {name!r}", "function")
+    if not callable(function) or isinstance(function, type):
+        raise InputError(
+            f"{key} has {name!r}, which is a {type(function).__name__}; name a function, or an "
+            "object that can be called"
+        )
     return function
 
 
+def member_of_file(name: str, subject: str, kind: str) -> Any:
+    """Import a `file.py:name`, whose `kind` is "class" or "function". `subject` begins an error."""
+    file, _, member = name.rpartition(":")
+    is_kind = inspect.isclass if kind == "class" else inspect.isfunction
+    if not (file.endswith(".py") and member.isidentifier()):
+        example = "MyClass" if kind == "class" else "my_function"
+        raise InputError(f'{subject}; name a file and its {kind}, as in "my.py:{example}"')
+    path = Path(os.path.expanduser(file)).resolve()  # noqa: PTH111  # which leaves an unknown ~user
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(
+            f"{subject}, and {path} cannot be read ({error.strerror}); give its path from the "
+            "working directory"
+        ) from None
+    module = _import_file(path, source)
+    if not hasattr(module, member):
+        known = [key for key, value in vars(module).items() if is_kind(value)]
+        fix = suggest(member, known) if known else "define it there"
+        raise InputError(f"{subject}, and {file} has no {kind} {member}; {fix}")
+    return getattr(module, member)
+
+
 @functools.cache
-def import_file(path: Path, source: bytes) -> ModuleType:
+def _import_file(path: Path, source: bytes) -> ModuleType:
     """Run a user's file as a module, once for each content. It can import the files beside it."""
     name = f"polyshard_user_{hashlib.sha256(os.fsencode(path) + source).hexdigest()[:16]}"
     if name in sys.modules:
         raise InputError(
             f"importing {path} starts a run that imports it again; put that call under "
-            '`if __name__ == "__main__":`, or give the class itself in place of its name'
+            '`if __name__ == "__main__":`, or give the code itself in place of its name'
         )
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)

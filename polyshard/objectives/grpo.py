@@ -22,6 +22,7 @@ from polyshard.objectives.documents import document_of_targets, sum_by_document
 from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
 from polyshard.objectives.preparation import Preparation, Runner
 from polyshard.rollouts.tools import schemas_of
+from polyshard.users_code import Functions
 
 _LOW, _HIGH, _REGION = (f"clip_ratio/{name}_mean" for name in ("low", "high", "region"))
 _CAPPED = "cispo_clip_ratio"
@@ -41,9 +42,9 @@ class GRPO(Objective):
     files = (groups.FILE,)
     records_completions = True
 
-    rewards: list[str] = field(default_factory=list)
+    rewards: Functions = field(default_factory=list)
     reward_weights: list[float] | None = None
-    tools: list[str] = field(default_factory=list)
+    tools: Functions = field(default_factory=list)
     num_generations: Annotated[int, Field(ge=2)] = 8
     max_completion_length: PositiveInt = 512
     temperature: PositiveFloat = 1.0

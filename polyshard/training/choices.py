@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from polyshard.core.configurable import Configurable
-from polyshard.core.errors import InputError, suggest
+from polyshard.core.errors import InputError
 from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.optim.optimizer import Optimizer
@@ -17,8 +16,7 @@ from polyshard.core.registry import Plugins
 from polyshard.models import find_plugins
 from polyshard.objectives.built_in import DEFAULT_OBJECTIVE, OBJECTIVES
 from polyshard.objectives.objective import Objective
-from polyshard.storage.hub import expand
-from polyshard.users_code import import_file
+from polyshard.users_code import member_of_file, name_in_module
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def choose(role: Role, given: Any) -> Choice:
             "from Python a class and not an instance"
         )
     elif is_users_code(given):
-        kind, name = _from_file(role, given), given
+        kind, name = member_of_file(given, f"{role.key} is {given!r}", "class"), given
     else:
         kind, name = _by_name(role, given), given
     _check_class(role, name, kind)
@@ -134,8 +132,7 @@ def _name_of_class(role: Role, kind: type) -> str:
         known = role.built_in if name in role.built_in else role.of_plugins(checked_plugins())
         if known.get(name) is kind:
             return name
-    # It must be the same on launched ranks, to which a script's class comes without its module.
-    return f"{kind.__module__.rpartition('.')[2]}.py:{kind.__name__}"
+    return name_in_module(kind)
 
 
 def _check_class(role: Role, name: str, kind: Any) -> None:
@@ -155,25 +152,3 @@ def _check_class(role: Role, name: str, kind: Any) -> None:
             raise InputError(
                 f"{role.key} is {name!r}, whose {member} hides a member of every {base}; rename it"
             )
-
-
-def _from_file(role: Role, name: str) -> Any:
-    file, _, class_name = name.rpartition(":")
-    if not (file.endswith(".py") and class_name.isidentifier()):
-        raise InputError(
-            f'{role.key} is {name!r}; name a file and its class, as in "my.py:MyClass"'
-        )
-    path = expand(file).resolve()
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise InputError(
-            f"{role.key} is {name!r}, and {path} cannot be read ({error.strerror}); give its path "
-            "from the working directory"
-        ) from None
-    module = import_file(path, source)
-    if not hasattr(module, class_name):
-        classes = [key for key, value in vars(module).items() if inspect.isclass(value)]
-        fix = suggest(class_name, classes) if classes else "define it there"
-        raise InputError(f"{role.key} is {name!r}, and {file} has no class {class_name}; {fix}")
-    return getattr(module, class_name)

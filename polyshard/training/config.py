@@ -180,23 +180,28 @@ class TrainConfig(Settings):
         if both:
             raise InputError(f"the objective and the optimizer both declare {both[0]}; rename one")
         for own in (of_objective, of_optimizer):
-            values |= json.loads(json.dumps(own.parse(values)))  # as the run will record them
+            parsed = own.parse(values)
+            functions = {key: parsed[key] for key in own.function_keys(values)}
+            values |= json.loads(json.dumps(parsed)) | functions  # as the run will record them
         known = cls.known_keys(values)
-        for key, owner in cls.built_in_settings().items():
+        for key, owners in cls.built_in_settings().items():
             if key not in values or key in known:
                 continue
             if (key, values.pop(key)) not in list(RECORDED_BY_EVERY_RUN.items()):
                 raise InputError(
                     f"{key} has no effect on objective {str(values['objective'])!r}; set objective "
-                    f'to "{owner}", or leave it out'
+                    f"to {' or '.join(map(json.dumps, owners))}, or leave it out"
                 )
         return values
 
     @classmethod
-    def built_in_settings(cls) -> dict[str, str]:
-        """Map each setting of a built-in objective to that objective's name."""
-        declared = {name: cls.settings_declared_by(kind) for name, kind in OBJECTIVES.items()}
-        return {key: name for name, own in declared.items() for key in own.defaults}
+    def built_in_settings(cls) -> dict[str, list[str]]:
+        """Map each setting of a built-in objective to the names of those that have it."""
+        owners: dict[str, list[str]] = {}
+        for name, kind in OBJECTIVES.items():
+            for key in cls.settings_declared_by(kind).defaults:
+                owners.setdefault(key, []).append(name)
+        return owners
 
     @classmethod
     def _chosen(cls, values: Mapping[str, Any]) -> list[OwnSettings]:

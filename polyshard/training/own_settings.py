@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from polyshard.core.configurable import Configurable
 from polyshard.core.errors import InputError
 from polyshard.training.choices import ROLES
+from polyshard.users_code import Functions, named
 
 _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
 
@@ -64,6 +65,8 @@ class OwnSettings:
         """Return every setting by key, in its declared type: from `values`, or its default."""
         settings = {key: copy.deepcopy(each.default) for key, each in self._declarations.items()}
         changed = self.changed(values)
+        for key in self.function_keys(changed):
+            settings[key] = named(key, changed.pop(key))
         if not changed:
             return settings
         try:
@@ -74,24 +77,33 @@ class OwnSettings:
             ) from None
         return settings | dict(self._validator(changed).model_validate_json(text))
 
+    def function_keys(self, values: Mapping[str, Any]) -> list[str]:
+        """Return the keys for which `values` has something, and whose annotation is `Functions`."""
+        return [key for key in self.changed(values) if self._annotation(key) == Functions]
+
+    def _annotation(self, key: str) -> Any:
+        """Evaluate a setting's annotation, which is only done once it has a value."""
+        owner, name, _ = self._declarations[key]
+        namespace = {
+            "__module__": owner.__module__,
+            "__annotations__": {name: inspect.get_annotations(owner)[name]},
+        }
+        try:
+            return typing.get_type_hints(type(name, (), namespace), include_extras=True)[name]
+        except NameError as error:
+            raise InputError(
+                f"the annotation of {owner.__name__}.{name} cannot be read ({error}); import "
+                "that name at the top of its file, without `from __future__ import annotations`"
+            ) from None
+
     def _validator(self, keys: Collection[str]) -> type[BaseModel]:
-        """Return a model of some settings. Only their annotations are ever evaluated."""
+        """Return a model of some settings."""
         fields: dict[str, Any] = {}
         for key in keys:
             owner, name, default = self._declarations[key]
-            namespace = {
-                "__module__": owner.__module__,
-                "__annotations__": {name: inspect.get_annotations(owner)[name]},
-            }
-            try:
-                hints = typing.get_type_hints(type(name, (), namespace), include_extras=True)
-            except NameError as error:
-                raise InputError(
-                    f"the annotation of {owner.__name__}.{name} cannot be read ({error}); import "
-                    "that name at the top of its file, without `from __future__ import annotations`"
-                ) from None
             declared = vars(owner).get(name)
-            fields[key] = hints[name], declared if isinstance(declared, FieldInfo) else default
+            default = declared if isinstance(declared, FieldInfo) else default
+            fields[key] = self._annotation(key), default
         model: type[BaseModel] = create_model(self.kind.__name__, __config__=_STRICT, **fields)
         return model
 
