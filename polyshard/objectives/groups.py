@@ -133,8 +133,10 @@ class Groups(Preparation):
                 of_tools = self.toolbox.play(episodes, settings)
             else:
                 extend(self.model, episodes, settings)
+        self.on_sampled(episodes, settings)
         with self.runner.hooks.span("score completions"):
             scores = self.rewards.score(groups, TrainerState(self.steps_done, self.beginning.steps))
+        self.on_scored(scores.values)
         self.beginning.beat(f"step {number}" if number else "validating")
         return groups, scores._replace(metrics=scores.metrics | of_tools)
 

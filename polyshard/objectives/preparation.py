@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from polyshard.core.backend import Array
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.parallel.layout import Layout
@@ -15,9 +16,11 @@ from polyshard.core.pipeline.forward import run_forward
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.data.samples import Dataset
+from polyshard.generation.settings import Generation
 from polyshard.models.interface.model import Model
 from polyshard.models.spec import Spec
 from polyshard.objectives.starting_weights import StartingWeights
+from polyshard.rollouts.episodes import Episode
 from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.weights.sources.store import Store
 
@@ -94,6 +97,10 @@ class Preparation:
         self.metrics: dict[str, float] = {}
         # On rank 0, some of the answers that the model wrote in it, for the run folder.
         self.completions: list[dict[str, Any]] = []
+        # For `parity`. It is shown this replica's episodes once they are whole, and may change
+        # them. Then it is shown all replicas' rewards, as [prompts, completions, rewards].
+        self.on_sampled: Callable[[Sequence[Episode], Generation], None] = lambda *shown: None
+        self.on_scored: Callable[[Array], None] = lambda rewards: None
 
     def begin(self, beginning: Beginning) -> None:
         """Do the work that comes before the first step."""

@@ -72,6 +72,15 @@ def _requests(episodes: Sequence[Episode]) -> Iterator[Request]:
         yield Request(text, orders, alike[0].room - len(written))
 
 
+def noise_of(episode: Episode, index: int, settings: Generation) -> float:
+    """Return the Gumbel noise with which an episode's token at `index` has won its draw."""
+    prompt = episode.prompt
+    stream = addressed.key(prompt.place, episode.number)
+    draw = addressed.key(settings.seed or 0, stream, len(prompt.input_ids) + index)
+    number = addressed.uniform(addressed.splitmix64(draw, episode.ids[index]))
+    return float(-np.log(-np.log(number.item())))
+
+
 def documents_of(episodes: Sequence[Episode]) -> Sample:
     """Return one prompt's episodes as the documents of a sample, with the sampled ids as targets.
 
