@@ -21,6 +21,7 @@ from polyshard.data.documents import Encoder
 from polyshard.data.files import extension, megatron_sibling
 from polyshard.data.formats.megatron import mapped_ids
 from polyshard.data.formats.text import open_file
+from polyshard.data.row_kinds import Rows
 from polyshard.data.spliced import Spliced
 from polyshard.data.tally import place, remarks
 from polyshard.data.token_rows import Document
@@ -95,6 +96,9 @@ class Tokens:
         for file, (name, kind, shape) in summary.get("values", {}).items():
             values = self.row_values if file.startswith("row") else self.token_values
             values[name] = mapped(file, kind).reshape(-1, *shape)
+        self.kept_columns: list[str] = summary.get("kept_columns", [])
+        if "records" in summary["files"]:
+            self._records, self._record_ends = mapped("records", "u1"), mapped("record_ends", "<i8")
         self.ids: Array | Spliced = cached
         if any(file != _CACHED for file, _, _ in summary["segments"]):
             segments = np.array(summary["segments"])
@@ -106,6 +110,11 @@ class Tokens:
         """Return the file and the line or row that an example came from, for a message."""
         file, number = self._places[example]
         return place(self.files[file], number)
+
+    def record(self, document: int) -> bytes:
+        """Return the record of a document that is a prompt."""
+        ends = self._record_ends
+        return self._records[ends[document - 1] if document else 0 : ends[document]].tobytes()
 
 
 def tokenise(files: Sequence[Path], encoder: Encoder) -> Tokens:
@@ -178,7 +187,8 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
         "split_special_tokens": config.split_special_tokens,
         "pairs": encoder.rows.is_paired,
     }
-    if encoder.extras.names or encoder.rows.per_document or encoder.is_unshifted:
+    has_targets = encoder.rows in (Rows.EXAMPLES, Rows.PAIRS)
+    if encoder.extras.names or not has_targets or encoder.is_unshifted:
         key |= {
             "rows": encoder.rows.name,
             "extras": encoder.extras,
@@ -262,10 +272,19 @@ class _Writer(ExitStack):
         if document.source is not None:
             self._append("source", document.source)
             self._append("source_ends", self.counts["source"])
+        if document.record is not None:
+            self._add_record(document.record)
         self.given_as_ids |= document.given_as_ids
         self._mark_ids(document)
         if not document.continues:
             self._add_values(document)
+
+    def _add_record(self, record: bytes) -> None:
+        if "records" not in self.outputs:  # other data has neither file, nor a hash of them
+            self._open("records", "u1")
+            self._open("record_ends", "<i8")
+        self._append("records", np.frombuffer(record, np.uint8))
+        self._append("record_ends", self.counts["records"])
 
     def _add_values(self, document: Document) -> None:
         """Append a document's named values. Every document of a data set has the same names."""
@@ -342,6 +361,7 @@ class _Writer(ExitStack):
             "largest_id": int(np.flatnonzero(self.is_read | self.is_predicted).max(initial=0)),
             "predicted": np.packbits(self.is_predicted).tobytes().hex(),
             "columns": encoder.tally.columns,
+            "kept_columns": sorted(encoder.kept_columns),
             "notes": encoder.tally.notes,
         }
         (self.folder / "summary.json").write_text(sealed(summary))

@@ -85,6 +85,10 @@ class Columns:
                 return ours
         return "" if name in self._taken else name
 
+    def wants(self, column: str, used: Collection[str]) -> bool:
+        """Return whether `pick` needs a table's column, given the standard names that it uses."""
+        return self.rename(column) in used
+
     def name_classes(self, names: Any) -> None:
         """Take the names of the classes that some columns give by number, by the file's column."""
         for column, listed in names.items() if isinstance(names, dict) else ():

@@ -64,6 +64,7 @@ class Encoder:
     shards: Sequence[Path] = ()  # files surveyed together for chats; this data set's come last
     tally: Tally = field(default_factory=Tally)
     has_chats: bool = False  # whose answers are targets
+    kept_columns: set[str] = field(default_factory=set)  # that any document's record has
     _surveys: dict[tuple[Path, ...], set[Layout]] = field(default_factory=dict, init=False)
 
     def documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:

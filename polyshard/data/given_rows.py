@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import CLASS_NAMES, brief
+from polyshard.data.columns import CLASS_NAMES, brief, plain_name
 from polyshard.data.formats.arrow import class_names, plain_rows
+from polyshard.data.layouts import RENAMEABLE
 from polyshard.storage import durable
 
 ROWS = "rows"  # the folder in a run that holds such files
@@ -31,9 +31,12 @@ def as_files(
     made = [path for path in (folder, *folder.absolute().parents) if not path.exists()]
     new: list[Path] = []
     names: dict[Path, str] = {}  # the setting that each file stands for, to name in errors
+    renames = section.get("columns")  # which has not been checked yet
+    renamed = renames.values() if isinstance(renames, Mapping) else ()
+    read = {*RENAMEABLE, *(plain_name(str(name)) for name in renamed)}
 
     def to_path(value: Any, key: str) -> Any:
-        if (rows := _rows_of(value, key, folder)) is None:
+        if (rows := _rows_of(value, key, folder, read)) is None:
             return [to_path(item, key) for item in value] if isinstance(value, list) else value
         path = _write(rows, folder, f"data.{key}", new)
         names[path] = f"data.{key}"
@@ -57,8 +60,11 @@ def as_files(
                     path.rmdir()
 
 
-def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
-    """Return `value` as rows, or None if it is an ordinary path or a list of other things."""
+def _rows_of(value: Any, key: str, folder: Path, read: Collection[str]) -> Iterable[Any] | None:
+    """Return `value` as rows, or None if it is an ordinary path or a list of other things.
+
+    `read` has the columns that a layout may read.
+    """
     if isinstance(value, list):
         return value if any(isinstance(item, Mapping) for item in value) else None
     if isinstance(value, str):
@@ -74,7 +80,7 @@ def _rows_of(value: Any, key: str, folder: Path) -> Iterable[Any] | None:
     if not isinstance(style, dict) or style["type"] == "custom":  # a transform makes its own rows
         return value
     tables = cast(Any, value).with_format("arrow", columns=style["columns"]).iter(1024)
-    rows = itertools.chain.from_iterable(map(plain_rows, tables))
+    rows = plain_rows(tables, lambda name: plain_name(name) in read)
     features = cast(Any, value).features
     if names := features and class_names(features.arrow_schema):
         return (row if i else row | {CLASS_NAMES: names} for i, row in enumerate(rows))

@@ -45,6 +45,12 @@ def shown_prompt(ids: Array, tokenizer: Tokenizer | None) -> str:
     return f"the first prompt: {_shown(ids, np.zeros(len(ids), bool), tokenizer)}"
 
 
+def prompt_with_columns(sample: Sample, tokenizer: Tokenizer | None) -> str:
+    shown = shown_prompt((sample.source or sample).input_ids, tokenizer)
+    cells = [f"{name}={brief(value)}" for name, value in sample.row.columns.items()]
+    return f"{shown}\n    with the columns {_listed(cells)}" if cells else shown
+
+
 def marked_pair(pair: Sample, tokenizer: Tokenizer | None) -> str:
     chosen, rejected = (_marked(pair.document(i), tokenizer) for i in range(2))
     return (

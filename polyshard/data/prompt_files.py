@@ -29,23 +29,29 @@ def prompt_rows(
     end_tokens: Sequence[int] = (),
     as_chats: bool = False,
 ) -> Iterator[tuple[int, Row]]:
-    """Yield a file's rows with their places. A line of plain text is a row.
+    """Yield the rows of a file whose prompts are to be answered, as `rows_in` does.
 
-    So is a Megatron document, without the one of `end_tokens` that closes it. With `as_chats`,
-    even a row of `text` has its system message and the other columns of a chat.
+    With `as_chats`, even a row of `text` has its system message and the other columns of a chat.
     """
-    kind = extension(path)
+    columns = Columns(renames, tally, PROMPTS, extra=FOR_CHATS if as_chats else ())
     with open_file(path) as file:
-        if kind == ".bin":
-            yield from _megatron_rows(file, end_tokens)
-        elif kind in READERS:
-            columns = Columns(renames, tally, PROMPTS, extra=FOR_CHATS if as_chats else ())
-            yield from READERS[kind](file, columns)
-        else:
-            yield from _lines(file)
+        yield from rows_in(file, columns, end_tokens)
     if skipped := tally.notes.get(EMPTY_CELLS):
         _, _, line, _ = skipped
         raise InputError(f"{place(path, line)}: has only empty cells; fill it in, or remove it")
+
+
+def rows_in(
+    file: TextFile, columns: Columns, end_tokens: Sequence[int] = ()
+) -> Iterator[tuple[int, Row]]:
+    """Yield a file's rows with their places. A line of plain text is a row.
+
+    So is a Megatron document, without the one of `end_tokens` that closes it.
+    """
+    kind = extension(file.path)
+    if kind == ".bin":
+        return _megatron_rows(file, end_tokens)
+    return READERS[kind](file, columns) if kind in READERS else _lines(file)
 
 
 def fitting_renames(path: Path, trained: Renames) -> Renames:

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import check_ids
 from polyshard.data.answers import AnswerLocator
 from polyshard.data.columns import LAYOUT, Columns, Row
-from polyshard.data.layouts import DETAILS, DOUBTFUL_PROMPTS, PROMPTS, Kind
+from polyshard.data.layouts import DETAILS, DOUBTFUL_PROMPTS, PROMPTS, Kind, Layout
 from polyshard.data.messages import (
     Conversation,
     Note,
@@ -24,7 +26,7 @@ from polyshard.data.messages import (
     split_exchanges,
 )
 from polyshard.data.rows.cells import Cells, cells_of, ids_of
-from polyshard.data.rows.forms import read_dialogue, read_text
+from polyshard.data.rows.forms import Text, read_dialogue, read_text
 from polyshard.data.rows.survey import chat_layouts, is_chat_alone
 from polyshard.data.special_tokens import TypedTokens
 from polyshard.data.tally import Tally, located, place
@@ -57,6 +59,8 @@ class Prompt(NamedTuple):
     ids: Array
     form: Form
     name: str  # for an error's message
+    given: Any = None  # the text, the messages or the list of ids that it was made of
+    options: Mapping[str, Any] = {}  # that its chat template was given
 
 
 @dataclass
@@ -70,35 +74,44 @@ class PromptReader:
     split_special_tokens: bool = False
     learned_chats: bool | None = False  # whether a run's rows were chats, or None if not known
     tally: Tally = field(default_factory=Tally)
+    is_for_training: bool = False  # a column called `prompt` then has exactly TRL's tokens
+    tools: Sequence[Mapping[str, Any]] = ()  # the schemas that every chat's template is given
     has_used_system: bool = field(default=False, init=False)
 
     def prompts(self, files: Sequence[Path], rows: RowSource) -> Iterator[Prompt]:
         """Yield the prompt of each row of the files, in order."""
-        surveyed = cache(lambda: chat_layouts(_survey(path, rows) for path in files))
+        surveyed = lazy_survey(files, rows)
         for index, path in enumerate(files):
             self.tally.file = index
             for number, row in rows(path, self.tally):
-                name = f"the prompt at {place(path, number)}" if number else str(path)
-                if row[LAYOUT].kind is Kind.IDS:
-                    with located(path, number):
-                        ids = self._from_ids(row)
-                    yield Prompt(ids, Form.TEXT, name)
-                    continue
-                with located(path, number):
-                    cells = self._typed.checked_cells(_cells(row), number)
-                    is_chat = self.as_chats or is_chat_alone(cells, self.spec, self._tokenizer)
-                if is_chat is None:  # an error in the survey has its own row's place
-                    is_chat = cells.layout in surveyed() or self.learned_chats
-                with located(path, number):
-                    if is_chat is None:
-                        raise InputError(
-                            "may be text or a chat, and the run does not say which it learned; "
-                            'add --chat, or for text set data.columns.text="NAME"'
-                        )
-                    read = self._from_dialogue if is_chat else self._from_text
-                    ids = read(cells, partial(self.tally.note, number))
-                check_has_row(self.spec, self._tokenizer, int(ids.max(initial=0)), name)
-                yield Prompt(ids, Form.CHAT if is_chat else Form.TEXT, name)
+                yield self.prompt(path, number, row, surveyed)
+
+    def prompt(
+        self, path: Path, number: int, row: Row, surveyed: Callable[[], set[Layout]]
+    ) -> Prompt:
+        """Return the prompt of one row. `surveyed` gives the layouts that are read as chats."""
+        name = f"the prompt at {place(path, number)}" if number else str(path)
+        if row[LAYOUT].kind is Kind.IDS:
+            with located(path, number):
+                ids = self._from_ids(row)
+            return Prompt(ids, Form.TEXT, name, ids.tolist())
+        with located(path, number):
+            cells = self._typed.checked_cells(_cells(row), number)
+            is_chat = self.as_chats or is_chat_alone(cells, self.spec, self._tokenizer)
+        if is_chat is None and self._follows_trl(cells):
+            is_chat = False
+        elif is_chat is None:  # an error in the survey has its own row's place
+            is_chat = cells.layout in surveyed() or self.learned_chats
+        with located(path, number):
+            if is_chat is None:
+                raise InputError(
+                    "may be text or a chat, and the run does not say which it learned; "
+                    'add --chat, or for text set data.columns.text="NAME"'
+                )
+            read = self._from_dialogue if is_chat else self._from_text
+            prompt = read(cells, partial(self.tally.note, number), name)
+        check_has_row(self.spec, self._tokenizer, int(prompt.ids.max(initial=0)), name)
+        return prompt._replace(given=self._typed.as_typed(prompt.given))
 
     def alone(self, row: Row, name: str) -> Prompt:
         """Return the prompt of a row that is in no file, so that no other row bears on it."""
@@ -120,18 +133,25 @@ class PromptReader:
                 "has token ids, which cannot be put in a template; leave out --chat and --system, "
                 "and give any token that closes an answer as --end-token"
             )
+        self._refuse_tools("has token ids")
         ids = prompt_from_ids(ids_of(row), self.spec)
         check_ids(ids, self.spec.vocab_size, "token id")
         return ids
 
-    def _from_text(self, cells: Cells, note: Note) -> Array:
-        tokenizer, has_encoder = self._tokenizer, isinstance(self.spec, EncoderDecoderSpec)
-        form = read_text(cells, note, has_encoder=has_encoder)
+    def _from_text(self, cells: Cells, note: Note, name: str) -> Prompt:
+        self._refuse_tools("is plain text")
+        form = read_text(cells, note, has_encoder=self._has_encoder)
         text = form.answers[0] if form.prompt is None else form.prompt
         has_request = form.prompt is None or cells.prompt or any(map(cells.shared.get, DETAILS))
         if not text or (not has_request and (cells.shared.get("system") or text.isspace())):
             raise InputError(_EMPTY)
-        if has_encoder or form.prompt is None:  # a whole input, as transformers encodes it
+        return Prompt(self._ids_of_text(text, cells, form), Form.TEXT, name, text)
+
+    def _ids_of_text(self, text: str, cells: Cells, form: Text) -> Array:
+        tokenizer = self._tokenizer
+        if self._follows_trl(cells):
+            return np.array(tokenizer.encode(text), np.int64)
+        if self._has_encoder or form.prompt is None:  # a whole input, as transformers encodes it
             return tokenizer.closed(tokenizer.opened(tokenizer.ids_of(text)))
         if cells.layout.kind is Kind.INSTRUCTION and text.endswith("\n\n"):
             # The empty line that follows an instruction may have other tokens once a word follows.
@@ -145,7 +165,7 @@ class PromptReader:
             ids = ids[: min(common_length(ids.tolist(), whole) for whole in wholes)]
         return tokenizer.opened(ids)
 
-    def _from_dialogue(self, cells: Cells, note: Note) -> Array:
+    def _from_dialogue(self, cells: Cells, note: Note, name: str) -> Prompt:
         is_text = cells.layout.kind is Kind.DOCUMENT
         if is_text:
             request = {"role": "user", "content": cells.answers[0]}
@@ -160,10 +180,32 @@ class PromptReader:
         if self.system is not None and turns[0]["role"] not in ("system", "developer"):
             turns = [{"role": "system", "content": self.system}, *turns]
             self.has_used_system = True
-        text = self._locator.prompt_of(Conversation(turns, form.options, learned=[]))
+        options = form.options
+        if self.tools:
+            if options.get("tools"):
+                raise InputError(
+                    "has tools of its own, which train.tools would replace; remove one of the two"
+                )
+            options = options | {"tools": list(self.tools)}
+        chat = Conversation(turns, options, learned=[])
+        text = self._locator.prompt_of(chat, adds_header=not self._follows_trl(cells))
         if is_text:  # which gets no header that the template itself lacks, as in a conversation
-            text, _ = self._tokenizer.chat.render(turns, form.options, as_prompt=True)
-        return self._tokenizer.ids_of(text)
+            text, _ = self._tokenizer.chat.render(turns, options, as_prompt=True)
+        return Prompt(self._tokenizer.ids_of(text), Form.CHAT, name, turns, options)
+
+    def _follows_trl(self, cells: Cells) -> bool:
+        return self.is_for_training and cells.layout.prompt == "prompt"
+
+    def _refuse_tools(self, what: str) -> None:
+        if self.tools:
+            raise InputError(
+                f"{what}, and only a chat template can describe train.tools; give the prompt as "
+                'messages, like [{"role": "user", "content": "..."}]'
+            )
+
+    @property
+    def _has_encoder(self) -> bool:
+        return isinstance(self.spec, EncoderDecoderSpec)
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -213,6 +255,11 @@ def _unanswered(chat: Iterable[Any]) -> list[Any]:
     while turns and is_answer(turns[-1]):
         turns.pop()
     return turns
+
+
+def lazy_survey(files: Sequence[Path], rows: RowSource) -> Callable[[], set[Layout]]:
+    """Return a function that finds the layouts which are chats, and reads the files only once."""
+    return cache(lambda: chat_layouts(_survey(path, rows) for path in files))
 
 
 def _survey(path: Path, rows: RowSource) -> Iterator[Cells]:

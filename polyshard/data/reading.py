@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,12 @@ from polyshard.data.preview import (
     inventory,
     marked_pair,
     marked_sample,
+    prompt_with_columns,
     unshifted_sample,
     whole_sample,
 )
+from polyshard.data.prompt_documents import PromptEncoder
+from polyshard.data.prompt_sets import Prompts
 from polyshard.data.row_kinds import ExtraColumns, Rows
 from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Windows
 from polyshard.data.spliced import Spliced
@@ -34,6 +38,10 @@ from polyshard.storage.hub import expand
 from polyshard.tokenization.tokenizer import Tokenizer
 
 _LONGEST_COMPARED = 1024  # tokens, as in TRL's RewardTrainer
+_LOST_BY_TRUNCATION = {
+    Rows.COMPARISONS: "the token at which an answer is scored",
+    Rows.PROMPTS: "a part of what the model is asked",
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class DataReader:
     out: Path | None = None  # the run's folder, which is never data
     rows: Rows = Rows.EXAMPLES
     wanted: ExtraColumns = field(default_factory=ExtraColumns)
+    # The columns of all the prompts that it has read, which each of those prompts then has.
+    _kept_columns: set[str] = field(default_factory=set, init=False)
 
     def survey_labels(self) -> LabelSurvey:
         """Return a summary of the training rows' labels, which the model need not fit."""
@@ -104,10 +114,10 @@ class DataReader:
                 f"data.pack is true, and each sample of this objective is one {one}; {one}s "
                 "are never padded, so leave it out"
             )
-        if self.rows is Rows.COMPARISONS and self.config.overlong == "truncate":
+        if (lost := _LOST_BY_TRUNCATION.get(self.rows)) and self.config.overlong == "truncate":
             raise InputError(
-                'data.overlong is "truncate", which would cut off the token at which an answer is '
-                'scored; set it to "drop" or "error"'
+                f'data.overlong is "truncate", which would cut off {lost}; set it to "drop" or '
+                '"error"'
             )
         if self.config.seq_len:
             self.spec.check_length(self.config.seq_len, "data.seq_len")
@@ -117,7 +127,9 @@ class DataReader:
         # Every document is a single token, and there is no source from which to predict it.
         is_too_short = len(tokens.ids) == len(tokens.ends) > len(tokens.source)
         is_too_short &= encoder.extras.shifts_labels
-        if self.rows.per_document:
+        if self.rows is Rows.PROMPTS:
+            parts, is_too_short = self._prompts(tokens, share), False
+        elif self.rows.per_document:
             parts = self._whole_documents(tokens, share)
         elif len(tokens.targets):
             parts = self._examples(tokens, share)
@@ -133,9 +145,13 @@ class DataReader:
                 if self.rows is not Rows.EXAMPLES:
                     fix = f"give {self.rows.value} that fit in data.seq_len, or raise that"
                 raise InputError(f"{which} has nothing to predict{notes}; {fix}{more}")
-        parts[0].notes[:0] = inventory(files, tokens.columns)
+        parts[0].notes[:0] = inventory(
+            files, tokens.columns | dict.fromkeys(tokens.kept_columns, True)
+        )
         first = parts[0].sample(0, 0)
-        if self.rows.per_document:
+        if self.rows is Rows.PROMPTS:
+            shown = prompt_with_columns(first, self.tokenizer)
+        elif self.rows.per_document:
             shown = whole_sample(first, self.tokenizer, self.spec.id2label)
         elif encoder.is_unshifted:
             shown = unshifted_sample(first, self.tokenizer)
@@ -146,7 +162,7 @@ class DataReader:
 
     def _encoder(self, files: Sequence[Path], shards: Sequence[Path]) -> Encoder:
         is_cut = self.rows is Rows.LABELLED and self.config.overlong == "truncate"
-        return Encoder(
+        return (PromptEncoder if self.rows is Rows.PROMPTS else Encoder)(
             self.spec,
             self.tokenizer,
             self.config,
@@ -179,6 +195,25 @@ class DataReader:
             share,
             lambda chosen: WholeDocuments(tokens, chosen, per_row, length, refusal),
         )
+
+    def _prompts(self, tokens: Tokens, share: float | None) -> list[Dataset]:
+        """Make samples of prompts. A `share` of them is held out as a second data set."""
+        length = self.config.seq_len or self.spec.positions
+        refusal = None
+        if self.config.overlong != "drop":
+            limit = self._limit(length)
+            refusal = f'and no room for an answer within {limit}, or set data.overlong to "drop"'
+        self._kept_columns.update(tokens.kept_columns)
+        make = partial(
+            Prompts,
+            tokens,
+            spec=self.spec,
+            length=length,
+            refusal=refusal,
+            columns=self._kept_columns,
+            answer_length=self.wanted.answer_length,
+        )
+        return _divided(tokens, 1, share, make)
 
     @property
     def _packed_length(self) -> int:

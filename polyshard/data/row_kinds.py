@@ -43,3 +43,4 @@ class ExtraColumns:
     of_rows: Mapping[str, float | None] = field(default_factory=dict)
     of_tokens: Mapping[str, float | None] = field(default_factory=dict)
     tools: Sequence[Mapping[str, Any]] = ()  # the schemas that a prompt's chat template is given
+    answer_length: int = field(default=0, repr=False)  # the most tokens that follow a prompt

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -42,6 +43,12 @@ class TypedTokens:
             if self.keep_as_text:
                 return self.pattern.sub(lambda token: token[0][0] + BREAK + token[0][1:], value)
         return value
+
+    def as_typed(self, value: Any) -> Any:
+        """Return a checked value as the user wrote it."""
+        if not self.keep_as_text:
+            return value
+        return json.loads(json.dumps(value, ensure_ascii=False).replace(BREAK, ""))
 
     def checked_cells(self, cells: Cells, number: int) -> Cells:
         """Check the prompt, the answers and the shared columns of row `number`."""

@@ -34,10 +34,11 @@ class Document:
     # one of the latter for all its tokens.
     row_values: Mapping[str, Array] = field(default_factory=dict)
     token_values: Mapping[str, Array] = field(default_factory=dict)
+    record: bytes | None = None  # the rest of a prompt's row
 
 
 def without_targets(ids: Array, token_values: Mapping[str, Array] | None = None) -> Document:
-    """Return the document of a head that predicts for the whole of it."""
+    """Return a prompt, or the document of a head that predicts for the whole of it."""
     return Document(ids, np.full(len(ids), IGNORE), token_values=token_values or {})
 
 

@@ -152,6 +152,10 @@ class GRPO(Objective):
     def steps_per_batch(self) -> int:
         return self.num_iterations
 
+    @property
+    def answer_length(self) -> int:
+        return self.max_completion_length
+
     def tool_schemas(self) -> list[dict[str, Any]]:
         return schemas_of(self.tools)
 

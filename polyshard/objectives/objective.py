@@ -94,6 +94,11 @@ class Objective(Configurable):
         """The number of consecutive steps that get the same samples."""
         return 1
 
+    @property
+    def answer_length(self) -> int:
+        """The most tokens that the model writes after a prompt, if its rows are prompts."""
+        return 0
+
     def tool_schemas(self) -> list[dict[str, Any]]:
         """Return the tools that a prompt's chat template is to describe."""
         return []
@@ -151,9 +156,13 @@ def columns_of(objective: Objective) -> ExtraColumns:
                 f"{type(objective).__name__}.{member} is {columns!r}; map the name of each column "
                 f'other than "{LABELS}" to its default or to None, as in {{"weight": 1.0}}'
             )
-    return ExtraColumns(
-        dict(objective.row_columns), dict(objective.token_columns), objective.tool_schemas()
-    )
+        if columns and objective.rows is Rows.PROMPTS:
+            raise InputError(
+                f"{type(objective).__name__}.{member} has no effect on prompts; remove it, and "
+                "read any column from a sample's row.columns"
+            )
+    of_rows, of_tokens = dict(objective.row_columns), dict(objective.token_columns)
+    return ExtraColumns(of_rows, of_tokens, objective.tool_schemas(), objective.answer_length)
 
 
 def prepare(

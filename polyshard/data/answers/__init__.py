@@ -59,13 +59,16 @@ class AnswerLocator:
         _check_context(chat, told=chat)
         return chat.text
 
-    def prompt_of(self, row: Conversation) -> str:
-        """Return the text after which the model answers a chat that has no answer yet."""
+    def prompt_of(self, row: Conversation, *, adds_header: bool = True) -> str:
+        """Return the text after which the model answers a chat that has no answer yet.
+
+        With `adds_header`, it ends with the answer's header even if the template leaves that out.
+        """
         chat = self._render(row, as_prompt=True)
         _check_context(chat, told=chat)
         _check_results(chat, told=chat, answer=len(chat.messages))
         header, _ = self.template.frame
-        return chat.text if self.template.prompts else chat.text + header
+        return chat.text if self.template.prompts or not adds_header else chat.text + header
 
     def _ended(self, text: str) -> str:
         """Close the last answer, if the template does not, so that the model learns to stop."""

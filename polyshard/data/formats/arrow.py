@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from typing import Any
@@ -28,7 +27,7 @@ def arrow_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     refuse_mistaken(file.path, file.raw)
     try:
         check_batches(file.path, _batches(file, columns))
-        rows = itertools.chain.from_iterable(map(plain_rows, _batches(file, columns)))
+        rows = plain_rows(_batches(file, columns), lambda x: columns.rename(x) in columns.names)
         for number, row in enumerate(rows, 1):
             with located(file.path, number):
                 row = columns.pick(row)
@@ -62,7 +61,7 @@ def _wanted(file: TextFile, schema: Any, columns: Columns) -> list[str]:
     for name in schema.names:
         columns.tally.column(name, is_used=False)
     columns.name_classes(class_names(schema))
-    wanted = [name for name in schema.names if columns.rename(name) in columns.names]
+    wanted = [name for name in schema.names if columns.wants(name, columns.names)]
     if columns.kind([columns.rename(name) for name in wanted]) is None:
         with located(file.path, 0):
             columns.check_objective(schema.names)
@@ -82,21 +81,30 @@ def class_names(schema: Any) -> dict[str, list[str]]:
     return names
 
 
-def plain_rows(batch: Any) -> Iterator[Row]:
-    """Yield the rows of an Arrow table or batch, as they would be in JSON."""
-    nested = [f for f in batch.schema if any(x in str(f.type) for x in ("struct<", "json", "map<"))]
-    for start in range(0, len(batch), _ROWS):
-        for row in batch.slice(start, _ROWS).to_pylist():
-            yield row | {field.name: _as_json(row[field.name], field.type) for field in nested}
+def plain_rows(batches: Iterable[Any], is_read: Callable[[str], bool]) -> Iterator[Row]:
+    """Yield the rows of Arrow tables or batches, as they would be in JSON.
+
+    Arrow gives every object the keys of all, with nulls. A column that we read loses those again.
+    Any other keeps them, as a function that was written for `datasets` expects.
+    """
+    for batch in batches:
+        nested = [
+            (field.name, field.type, is_read(field.name))
+            for field in batch.schema
+            if any(x in str(field.type) for x in ("struct<", "json", "map<"))
+        ]
+        for start in range(0, len(batch), _ROWS):
+            for row in batch.slice(start, _ROWS).to_pylist():
+                yield row | {name: _as_json(row[name], *how) for name, *how in nested}
 
 
-def _as_json(value: Any, kind: Any) -> Any:
-    """Return the value as it was before Arrow gave every object the keys of all, with nulls."""
+def _as_json(value: Any, kind: Any, drops_nulls: bool) -> Any:
     if isinstance(value, dict):
-        return {k: _as_json(v, kind.field(k).type) for k, v in value.items() if v is not None}
+        kept = {key: x for key, x in value.items() if x is not None or not drops_nulls}
+        return {key: _as_json(x, kind.field(key).type, drops_nulls) for key, x in kept.items()}
     if isinstance(value, list) and hasattr(kind, "item_type"):  # a map
-        return {key: _as_json(item, kind.item_type) for key, item in value}
+        return {key: _as_json(item, kind.item_type, drops_nulls) for key, item in value}
     if isinstance(value, list):
-        return [_as_json(item, kind.value_type) for item in value]
+        return [_as_json(item, kind.value_type, drops_nulls) for item in value]
     is_json = getattr(kind, "extension_name", "") == "arrow.json"
     return json.loads(value) if is_json and value is not None else value

@@ -30,7 +30,8 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
         columns.check_objective(titles)
         used = columns.used(header)
         ours = [name for name in header if name in used]
-        if len(ours) > len(set(ours)):
+        wanted = [title for title in titles if columns.wants(title, used)]
+        if len(ours) > len(set(ours)) or len(wanted) > len(set(wanted)):
             raise InputError("names a column twice; keep one")
     if skipped > 1:
         columns.tally.note(1, "line(s) above the header skipped", skipped - 1)
@@ -62,8 +63,8 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
                     f"has {len(cells)} cell(s) where the first line has {len(header)}; "
                     f"put a cell that holds {delimiter!r} in double quotes"
                 )
-            named = itertools.zip_longest(titles, header, cells, fillvalue="")
-            row = columns.pick({title: cell for title, name, cell in named if name in used})
+            named = itertools.zip_longest(titles, cells, fillvalue="")
+            row = columns.pick({title: cell for title, cell in named if title in wanted})
         yield number, row
 
 

@@ -16,7 +16,8 @@ _TEMPLATE_FIX = (
 def check_stops(spec: Spec, tokenizer: Tokenizer | None, data: Dataset) -> None:
     """Refuse chats whose answers are not followed by any of the model's end tokens."""
     ends = set(spec.end_tokens)
-    chats = [tokens for tokens in data.sources if tokens.has_chats]
+    # Prompts have no targets, since the model writes their answers.
+    chats = [tokens for tokens in data.sources if tokens.has_chats and len(tokens.predicted)]
     if not tokenizer or all(ends.intersection(tokens.predicted.tolist()) for tokens in chats):
         return
     # The template does close answers with an end token, though its generation tags mask the loss.
