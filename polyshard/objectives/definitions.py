@@ -6,21 +6,36 @@ no code with the objective's own `loss`.
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from enum import Enum
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.objectives.classify import Classify
 from polyshard.objectives.dpo import DPO
+from polyshard.objectives.grpo import GRPO
 from polyshard.objectives.next_token import NextToken
 from polyshard.objectives.objective import Objective
 from polyshard.objectives.orpo import ORPO
 from polyshard.objectives.preference_losses import IPO, Hinge, SimPO
 from polyshard.objectives.reward import Reward
+
+# Among the `document_extras` of a sample whose documents are a prompt's completions.
+REWARDS = "rewards"  # [completions, rewards], with NaN for None
+IS_TRUNCATED = "is_truncated"
+
+
+class Earlier(Enum):
+    """An earlier state of the model that trains."""
+
+    START = "as the run began"
+    SAMPLER = "as it first met the step's samples"
 
 
 class Scored(NamedTuple):
@@ -28,14 +43,25 @@ class Scored(NamedTuple):
 
     document: Sample
     outputs: Tensor  # log-probabilities as [tokens, vocabulary], or a classifier's [labels] scores
-    # The targets' summed log-probability under the starting model, if the objective needs that.
-    at_start: float = 0.0
+    # Computes those without a gradient, for an earlier state or for the name of another model.
+    outputs_under: Callable[[Earlier | str], Tensor]
     problem_type: str | None = None  # a classifier's
+
+    def under(self, model: Earlier | str) -> Scored:
+        return self._replace(outputs=self.outputs_under(model))
+
+    def at(self, temperature: float) -> Scored:
+        return self._replace(outputs=(self.outputs.double() / temperature).log_softmax(1))
 
     def of_targets(self) -> Tensor:
         """Return the log-probability of each target, in fp64."""
         rows = np.flatnonzero(self.targets >= 0)
         return self.outputs[rows, self.targets[rows]].double()
+
+    @property
+    def at_start(self) -> float:
+        """The targets' summed log-probability under the starting model."""
+        return float(self.under(Earlier.START).of_targets().sum())
 
     def log_ratio(self) -> Tensor:
         """Return the targets' summed log-probability, less that under the starting model."""
@@ -59,6 +85,21 @@ def definition_of(objective: Objective) -> Definition | None:
     """Return the definition of a built-in objective, or None for any other, even a subclass."""
     definition = _DEFINITIONS.get(type(objective))
     return partial(definition, objective) if definition else None
+
+
+def sampling_distribution(objective: Objective, scored: Scored) -> Tensor:
+    """Return the log-probabilities from which the token after each of a document's is drawn."""
+    assert isinstance(objective, GRPO)
+    return scored.at(objective.temperature).outputs.detach()
+
+
+def without_masked_targets(objective: Objective, sample: Sample) -> Sample:
+    """Return a sample without the targets that the objective leaves out of its loss and count."""
+    if not (isinstance(objective, GRPO) and objective.mask_truncated_completions):
+        return sample
+    assert sample.targets is not None
+    is_masked = np.repeat(sample.document_extras[IS_TRUNCATED], sample.lengths)
+    return replace(sample, targets=np.where(is_masked, IGNORE, sample.targets))
 
 
 def _next_token(
@@ -126,6 +167,61 @@ def _classify(objective: Classify, documents: Sequence[Scored], step: Sequence[S
     return -likelihoods.mean() / len(step)
 
 
+def _grpo(objective: GRPO, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    completions = len(step) * len(documents)
+    tokens = max(sum(sample.target_count for sample in step), 1)
+    group = [_total_reward(objective, x.document.document_extras[REWARDS][0]) for x in documents]
+    batch = [_total_reward(objective, row) for x in step for row in x.document_extras[REWARDS]]
+    total = 0
+    for scored, reward in zip(documents, group, strict=True):
+        advantage = _advantage(objective, reward, group, batch)
+        divisor = {
+            "grpo": completions * max(scored.document.target_count, 1),
+            "dr_grpo": completions * objective.max_completion_length,
+        }.get(objective.loss_type, tokens)
+        total = total + _token_losses(objective, scored, advantage).sum() / divisor
+    return total
+
+
+def _total_reward(objective: GRPO, rewards: Array) -> float | None:
+    weights = objective.reward_weights or [1] * len(rewards)
+    terms = [float(w * x) for w, x in zip(weights, rewards, strict=True) if not np.isnan(x)]
+    return sum(terms) if terms else None
+
+
+def _advantage(
+    objective: GRPO,
+    reward: float | None,
+    group: Sequence[float | None],
+    batch: Sequence[float | None],
+) -> float:
+    in_group, in_batch = ([x for x in rewards if x is not None] for rewards in (group, batch))
+    if reward is None or len(in_group) == 1:
+        return 0.0
+    lead = reward - statistics.mean(in_group)
+    if objective.scale_rewards in ("none", False):
+        return lead
+    peers = in_batch if objective.scale_rewards == "batch" else in_group
+    return lead / (statistics.stdev(peers) + 1e-4)
+
+
+def _token_losses(objective: GRPO, scored: Scored, advantage: float) -> Tensor:
+    temperature, (low, high) = objective.temperature, objective.clip_range
+    log_probs = scored.at(temperature).of_targets()
+    log_ratios = log_probs - scored.under(Earlier.SAMPLER).at(temperature).of_targets()
+    ratios = log_ratios.exp()
+    if objective.importance_sampling_level == "sequence":
+        ratios = scored.per_target(log_ratios.sum()).exp().expand(len(log_probs))
+    if objective.loss_type == "cispo":
+        losses = -ratios.clamp(max=high).detach() * advantage * log_probs
+    else:
+        losses = -(ratios * advantage).minimum(ratios.clamp(1 - low, 1 + high) * advantage)
+    if objective.kl_coef:
+        lead = scored.under(Earlier.START).at(temperature).of_targets() - log_probs
+        losses = losses + objective.kl_coef * log_ratios.exp() * (lead.expm1() - lead)
+    return losses
+
+
 def _log_sigmoid(x: Tensor) -> Tensor:
     return -(-x).logaddexp(x.new_zeros(()))
 
@@ -139,4 +235,5 @@ _DEFINITIONS: dict[type, Callable[[Any, Sequence[Scored], Sequence[Sample]], Ten
     ORPO: _orpo,
     Reward: _reward,
     Classify: _classify,
+    GRPO: _grpo,
 }

@@ -16,7 +16,7 @@ from tests.helpers import as_if_on_a_gpu, long
 
 ROOT = Path(__file__).parents[2]
 FUSED = {"swiglu", "swiglu_backward", "rope", "dropout", "scale", "row_statistics"}
-FUSED |= {"logits_gradient", "_fused_adamw_", "_foreach_norm", "_foreach_copy_"}
+FUSED |= {"logits_gradient", "logit_moments", "_fused_adamw_", "_foreach_norm", "_foreach_copy_"}
 
 
 def operators(action):

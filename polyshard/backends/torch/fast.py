@@ -186,6 +186,11 @@ class FastKernels(CpuDecoding):
         kernel = fused.cross_entropy if self._fuses(logits) else super().cross_entropy
         return kernel(logits, targets, softmax, with_gradient)
 
+    def logit_moments(self, logits: Tensor, cap: float | None) -> Tensor:
+        if self._fuses(logits):
+            return fused.logit_moments(logits, cap or 0.0)
+        return super().logit_moments(logits, cap)
+
     def gumbel_max(
         self, scores: Tensor, streams: Tensor, temperature: Tensor, cutoff: Tensor | None = None
     ) -> Tensor:

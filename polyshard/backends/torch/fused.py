@@ -152,6 +152,16 @@ def _capped(logits: Tensor, cap: float) -> Tensor:
     return (_wide(logits) / cap).tanh() * cap if cap else _wide(logits)
 
 
+@_operator("(Tensor logits, float cap) -> Tensor")
+def logit_moments(logits: Tensor, cap: float) -> Tensor:
+    """Return each row's log-sum-exp and its mean logit under its softmax, as [rows, 2]."""
+    x = _capped(logits, cap)
+    top = x.amax(-1, keepdim=True)
+    weights = (x - top).exp()
+    total = weights.sum(-1, keepdim=True)
+    return torch.cat([top + total.log(), (weights * x).sum(-1, keepdim=True) / total], 1)
+
+
 @_operator(
     "(Tensor logits, Tensor targets, float label, float spread, float cap) -> (Tensor, Tensor)"
 )

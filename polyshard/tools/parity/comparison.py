@@ -21,6 +21,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
+from polyshard.tools.parity import completions
 from polyshard.tools.parity.recording import Recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace, label_of
@@ -29,6 +30,8 @@ from polyshard.training.run import Run
 from polyshard.weights.checkpoints.reading import Checkpoint
 
 TIE = "router tie"
+# What is compared of a step that samples. These take rows of their own in a table.
+LOG_PROBS, TOKENS, REWARDS = _SAMPLED = "sampler's log-probability", "sampled tokens", "reward"
 _COLUMNS = ("output", "loss", "gradient", "input gradient", "gradient norm")
 
 
@@ -38,9 +41,12 @@ class Difference:
 
     step: int
     layer: str  # the block's path, or "" for a figure of the whole model
-    what: str  # one of the table's columns, or `TIE`
-    tensor: str  # a weight's name or an activation's label. For a tie, the number of tokens
-    # The norm of the difference over the first target's norm. For a tie, this is its widest margin.
+    what: str  # one of the table's columns, one of `_SAMPLED`, or `TIE`
+    # A weight's name or an activation's label. For a tie it is the number of tokens, and for
+    # `TOKENS` it says where they part, if they do.
+    tensor: str
+    # The norm of the difference over the first target's norm. For a tie, this is its widest margin,
+    # and for `TOKENS` the root mean square of the gaps at which they part.
     relative: float
 
     def __str__(self) -> str:
@@ -49,6 +55,11 @@ class Difference:
                 f"{self.layer}: a near tie in its router, with scores {self.relative:.1e} apart, "
                 f"sends {self.tensor} to other experts at step {self.step}. Rounding can do that, "
                 "and the later differences may all follow from it; compare again with another seed"
+            )
+        if self.what == TOKENS:
+            return (
+                f"the sampled tokens of step {self.step}: {self.tensor}, with scores "
+                f"{self.relative:.1e} apart"
             )
         of = f" of {self.tensor}" if self.tensor != self.layer else ""
         where = f"{self.layer}: its {self.what}{of}" if self.layer else f"the {self.what}"
@@ -62,6 +73,7 @@ class Comparison:
     reference: str
     tolerance: float
     differences: dict[str, list[Difference]]  # by target, in the order of computation
+    leader: str | None = None  # the target on whose completions all have trained, if any
 
     @property
     def firsts(self) -> dict[str, Difference]:
@@ -75,16 +87,33 @@ class Comparison:
     def verdict(self) -> str:
         """Say where each target first diverges, or that none does."""
         lines = [f"{name} first diverges at {first}" for name, first in self.firsts.items()]
-        return "\n".join(lines) or f"all targets equal {self.reference} within {self.tolerance:g}"
+        equal = f"all targets equal {self.reference} within {self.tolerance:g}"
+        return "\n".join([*self._sampling(), *(lines or [equal])])
+
+    def same_tokens(self, name: str) -> bool | None:
+        """Whether a target has sampled the leader's tokens, or None if it has sampled none."""
+        found = [d for d in self.differences[name] if d.what == TOKENS]
+        return not any(d.tensor for d in found) if found else None
+
+    def _sampling(self) -> Iterator[str]:
+        """Say of each target that has sampled whether its tokens are the leader's."""
+        for name, differences in self.differences.items():
+            parted = next((d for d in differences if d.what == TOKENS and d.tensor), None)
+            if parted:
+                cause = " (a near tie)" if parted.relative <= self.tolerance else ""
+                yield f"{name} trained on the tokens of {self.leader}; it left {parted}{cause}"
+            elif self.same_tokens(name):
+                yield f"{name} sampled the same tokens as {self.leader}"
 
     def tables(self) -> Iterator[Table]:
         """Yield a table for each target, with every layer's largest differences."""
         for name, differences in self.differences.items():
             worst: dict[str, dict[str, float]] = {}  # by layer and column
             for d in differences:
-                if d.what != TIE:
-                    row = worst.setdefault(d.layer, {})
-                    row[d.what] = max(row.get(d.what, 0), d.relative)
+                layer, what = (f"({d.what})", "output") if d.what in _SAMPLED else (d.layer, d.what)
+                if what != TIE:
+                    row = worst.setdefault(layer, {})
+                    row[what] = max(row.get(what, 0), d.relative)
             table = Table(
                 "layer", *_COLUMNS, title=f"{name} against {self.reference}", box=box.SIMPLE_HEAD
             )
@@ -102,10 +131,13 @@ class Comparison:
             return asdict(d) | {"relative": d.relative if math.isfinite(d.relative) else None}
 
         firsts = {name: plain(first) for name, first in self.firsts.items()}
-        targets = {
+        targets: dict[str, dict[str, Any]] = {
             name: {"first": firsts.get(name), "differences": list(map(plain, differences))}
             for name, differences in self.differences.items()
         }
+        for name, target in targets.items():
+            if (is_same := self.same_tokens(name)) is not None:
+                target["same_tokens"] = is_same
         return {
             "equal": not firsts,
             "reference": self.reference,
@@ -126,6 +158,12 @@ def compare(
     if steps < 1:
         raise InputError(f"steps is {steps}; use 1 or more")
     run = Run.read(targets[0].config)
+    # The first of our own targets runs first, and the others train on what it samples.
+    leader = min(targets, key=lambda target: target.is_transformers)
+    if leader.is_transformers and run.objective.records_completions:
+        raise InputError(
+            "the target transformers samples nothing itself; add one, as in --on torch"
+        )
     # All targets start from one checkpoint, even if its run goes on saving.
     store = run.origin_store
     start = {"from": str(store.source)} if isinstance(store, Checkpoint) else {}
@@ -139,12 +177,13 @@ def compare(
         log("dropout is off, since these targets would not draw the same masks")
     log(f"train.eps is at least {LEAST_EPS:g} here, or Adam would magnify rounding")
     with tempfile.TemporaryDirectory(prefix="polyshard-") as root:
-        folders = [Path(tempfile.mkdtemp(dir=root)) for _ in targets]
-        for target, folder in zip(targets, folders, strict=True):
+        folders = {name: Path(tempfile.mkdtemp(dir=root)) for name in names}
+        for target in sorted(targets, key=lambda target: target is not leader):
             log(f"running {steps} step(s) on {target.name}")
             recording = Recording(
                 config=target.config.model_copy(update={"model": target.config.model | start}),
-                folder=str(folder),
+                folder=str(folders[target.name]),
+                leader=None if target is leader else str(folders[leader.name]),
                 steps=steps,
                 with_dropout=with_dropout,
                 by_transformers=target.is_transformers,
@@ -152,13 +191,33 @@ def compare(
             ranks = target.config.parallel.layout.size
             launcher.run_on_ranks(Recording.run, recording, ranks=ranks, python=target.python)
         differences: dict[str, list[Difference]] = {name: [] for name in names[1:]}
-        for name, folder in zip(names[1:], folders[1:], strict=True):
-            for step in range(1, steps + 1):
-                traces = StepTraces(
-                    step, reference=Trace(folders[0], step), other=Trace(folder, step)
-                )
-                differences[name] += traces.differences(model, tolerance)
-    return Comparison(names[0], tolerance, differences)
+        floor = 0.0
+        for step in range(1, steps + 1):
+            reference = Trace(folders[names[0]], step)
+            floor = _loss_floor(reference) or floor  # a later iteration samples nothing
+            for target in targets[1:]:
+                other = Trace(folders[target.name], step)
+                draws = target is not leader and not target.is_transformers
+                found = StepTraces(step, reference, other, floor).differences(model, tolerance)
+                differences[target.name] += (d for d in found if draws or d.what != TOKENS)
+            _warn_of_equal_rewards(reference, step)
+    return Comparison(names[0], tolerance, differences, leader.name)
+
+
+def _loss_floor(trace: Trace) -> float:
+    """Return the size of the terms of a loss that rewards weigh. They may cancel to nearly 0."""
+    rewards = [np.nansum(x.rewards) for x in trace.completions.values() if x.rewards]
+    return max(1.0, float(np.std(rewards))) if rewards else 0.0
+
+
+def _warn_of_equal_rewards(trace: Trace, step: int) -> None:
+    """Say so if a step's rewards prefer no completion, since zero gradients are always equal."""
+    kinds = {(x.place, repr(x.rewards)) for x in trace.completions.values() if x.rewards}
+    if kinds and len(kinds) == len({place for place, _ in kinds}):
+        log(
+            f"at step {step} each prompt's completions have equal rewards, which teach nothing; "
+            "to compare gradients, use a reward that varies, such as a completion's length"
+        )
 
 
 @dataclass(frozen=True)
@@ -168,28 +227,52 @@ class StepTraces:
     step: int
     reference: Trace
     other: Trace
+    loss_floor: float = 0  # the least value against which an error in the loss is measured
 
     def differences(self, model: Model, tolerance: float) -> Iterator[Difference]:
         """Yield the differences, forward and then backward, so that causes precede effects."""
+        yield from self._sampling()
         for block in model.blocks:
             if block.experts:
                 yield from self._near_tie(block.path, tolerance)
             yield from self._activations(block, "output")
-        yield from self._tensor("", "loss", "")
+        yield from self._tensor("", "loss", "", floor=self.loss_floor)
         for block in reversed(model.blocks):
             yield from self._gradients(block.path, _finished_weights(model, block))
             yield from self._activations(block, "input gradient")
         yield from self._tensor("", "gradient norm", "")
+
+    def _sampling(self) -> Iterator[Difference]:
+        """Yield the differences in the completions that the step has sampled, if there are any."""
+        first, second = self.reference.completions, self.other.completions
+        if not first and not second:
+            return
+        pairs, partings = completions.compare(first, second)
+        if pairs:
+            expected, found = np.array(pairs).T
+            # An error in a log-probability near 0 is a relative error in its probability.
+            error = _error(found, expected, floor=math.sqrt(len(pairs)))
+            yield Difference(self.step, "", LOG_PROBS, "", error)
+        where, gap = "", 0.0
+        if partings:
+            where = f"{len(partings)} of {len(first)} completion(s) part, first at {partings[0]}"
+            gap = math.sqrt(np.mean([parting.gap**2 for parting in partings]))
+        yield Difference(self.step, "", TOKENS, where, gap)
+        if first.keys() == second.keys() and any(x.rewards for x in first.values()):
+            expected, found = (np.array([x.rewards for x in by.values()]) for by in (first, second))
+            is_given = ~(np.isnan(expected) & np.isnan(found))
+            error = _error(found[is_given], expected[is_given])
+            yield Difference(self.step, "", REWARDS, "", error)
 
     def _activations(self, block: Block, what: str) -> Iterator[Difference]:
         """Yield the difference in each tensor that a block writes, or in its input gradient."""
         for name in block.outputs:
             yield from self._tensor(block.path, what, label_of(Written(block, name)))
 
-    def _tensor(self, layer: str, what: str, name: str) -> Iterator[Difference]:
+    def _tensor(self, layer: str, what: str, name: str, floor: float = 0) -> Iterator[Difference]:
         """Yield the difference in one tensor, if both targets have it. transformers lacks some."""
         if self.reference.has(what, name) and self.other.has(what, name):
-            error = _error(self.other.read(what, name), self.reference.read(what, name))
+            error = _error(self.other.read(what, name), self.reference.read(what, name), floor)
             yield Difference(self.step, layer, what, name, error)
 
     def _gradients(self, layer: str, weights: Sequence[str]) -> Iterator[Difference]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.experts.router import Contest
 from polyshard.core.parallel.mappings import gather_tokens
+from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.pipeline.placement import Written
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.tools.parity.trace import TraceWriter, label_of
@@ -30,9 +31,20 @@ class Observer(BlockHooks):
     def attach(self) -> None:
         """Have the trainer and its routers report to this observer."""
         self.trainer.observe = self.observe  # type: ignore[method-assign]
+        preparation = self.trainer.preparation
+        preparation.before_step = partial(self._unobserved, preparation.before_step)  # type: ignore[method-assign]
+
+    def _unobserved(
+        self, before_step: Callable[[LocalBatch, int], LocalBatch], local: LocalBatch, number: int
+    ) -> LocalBatch:
+        """Prepare a step with the routers unobserved, since it may sample or run a reference."""
         load = self.trainer.load
+        for router in load.routers.values():
+            router.observer = None
+        local = before_step(local, number)
         for row, router in load.routers.items():
             router.observer = partial(self._note_routing, load.layers[row].path)
+        return local
 
     def observe(self, what: str, written: Written, batch: Batch, x: Tensor) -> None:
         """Record one tensor that a block has written, or the gradient of one that it has read."""

@@ -10,6 +10,7 @@ from polyshard.core.batch.sample import Sample
 from polyshard.core.job import Job
 from polyshard.launch.rank_guards import Watchdog
 from polyshard.settings import Settings
+from polyshard.tools.parity.completions import Follower
 from polyshard.tools.parity.observer import Observer
 from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
@@ -25,6 +26,7 @@ class Recording(Settings):
 
     config: RunConfig
     folder: str  # for the trace
+    leader: str | None  # the trace of the target whose completions to train on, if it is another
     steps: int
     with_dropout: bool
     by_transformers: bool
@@ -42,19 +44,29 @@ class Recording(Settings):
                 mesh,
                 upcoming=() if self.by_transformers else steps,  # the oracle prepares for itself
                 on_progress=lambda what, done, total: watchdog.beat(f"{what} {done} of {total}"),
+                beat=watchdog.beat,
             )
+            leader = Path(self.leader) if self.leader else None
             if self.by_transformers:
                 from polyshard.tools.parity.transformers_target import record  # imports PyTorch
 
-                record(trainer, steps, writer, on_progress=watchdog.beat)
+                record(
+                    trainer,
+                    steps,
+                    writer,
+                    leader=leader,
+                    models=run.others,
+                    on_progress=watchdog.beat,
+                )
             else:
-                self._record(trainer, steps, writer, watchdog)
+                self._record(trainer, steps, writer, leader, watchdog)
 
     def _record(
         self,
         trainer: Trainer,
         steps: Sequence[Sequence[Sample]],
         writer: TraceWriter,
+        leader: Path | None,
         watchdog: Watchdog,
     ) -> None:
         """Record the steps of our own trainer."""
@@ -62,9 +74,13 @@ class Recording(Settings):
             trainer.model.eval()
         trainer.scaler.scale = min(trainer.scaler.scale, _LARGEST_LOSS_SCALE)
         Observer(trainer, writer).attach()
+        follower = Follower(trainer.preparation, leader)
         for number, samples in enumerate(steps, 1):
             watchdog.beat(f"step {number}")
+            follower.begin_step(number)
             loss = trainer.forward_backward(number, samples)
+            if trainer.model.mesh.leads_replica:
+                writer.completions = follower.own
             _record_gradients(trainer, writer)
             try:
                 norm = trainer.update(number, loss)

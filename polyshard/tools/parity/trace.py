@@ -2,6 +2,7 @@
 
 A tensor is known by its kind, such as "output" or "gradient", and its name. It is stored in parts:
 an activation as the rows of each sample, and a weight's gradient as the block of each rank.
+The completions that a step has sampled are in files of their own.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ from safetensors.numpy import save_file
 
 from polyshard.core.backend import Array
 from polyshard.core.pipeline.placement import Written
+from polyshard.tools.parity import completions
+from polyshard.tools.parity.completions import Completion
 from polyshard.weights.sources.tensor_files import open_safetensors
 
 
@@ -31,6 +34,7 @@ class TraceWriter:
         self.folder = folder
         self.rank = rank
         self.blocks: dict[str, Array] = {}
+        self.completions: list[Completion] = []
 
     def add_rows(self, what: str, name: str, sample: int, rows: Array) -> None:
         """Append rows to those of the sample whose place in the step's batch is `sample`."""
@@ -47,13 +51,15 @@ class TraceWriter:
             for what, value in (("loss", loss), ("gradient norm", norm)):
                 self.add_block(what, "", [0], np.array([np.nan if value is None else value]))
         save_file(self.blocks, self.folder / f"{step}-{self.rank}.safetensors")
-        self.blocks = {}
+        completions.write(self.folder, step, self.rank, self.completions)
+        self.blocks, self.completions = {}, []
 
 
 class Trace:
     """The tensors that all ranks of one target recorded in one step."""
 
     def __init__(self, folder: Path, step: int) -> None:
+        self.completions = completions.read(folder, step)
         # Each tensor's parts: a sample's place or a block's start, the file, and the key in it.
         self.places: dict[tuple[str, str], list[tuple[int | list[int], Path, str]]] = {}
         for path in folder.glob(f"{step}-*.safetensors"):

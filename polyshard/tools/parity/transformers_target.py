@@ -5,17 +5,27 @@ Importing this module imports PyTorch.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from polyshard.core.backend import Array
-from polyshard.core.batch.sample import Sample
+from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.nn.norms import LayerNorm, RMSNorm
 from polyshard.core.pipeline.placement import Written
 from polyshard.lora.adapter import FACTORS, adapter_of
 from polyshard.models.interface.model import Model
+from polyshard.objectives.definitions import IS_TRUNCATED, REWARDS, Scored, sampling_distribution
+from polyshard.objectives.documents import with_shared_prompt
+from polyshard.objectives.objective import Objective
+from polyshard.tools.parity import completions
+from polyshard.tools.parity.completions import Completion
 from polyshard.tools.parity.oracle.loading import load
 from polyshard.tools.parity.oracle.training import SampleResult, train
 from polyshard.tools.parity.oracle.watching import Watcher
@@ -23,6 +33,7 @@ from polyshard.tools.parity.trace import TraceWriter, label_of
 from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoints.saving import save
 from polyshard.weights.export.folder import export
+from polyshard.weights.sources.store import Store
 
 
 def record(
@@ -30,10 +41,16 @@ def record(
     steps: Sequence[Sequence[Sample]],
     writer: TraceWriter,
     *,
+    leader: Path | None,
+    models: Mapping[str, Store],
     on_progress: Callable[[str], None],
 ) -> None:
-    """Have the oracle take the steps that `trainer` would take, and write their trace."""
-    ours = trainer.model
+    """Have the oracle take the steps that `trainer` would take, and write their trace.
+
+    The oracle samples nothing, and takes any completions from the trace in `leader`. `models` are
+    the objective's other models.
+    """
+    ours, objective = trainer.model, trainer.objective
     factors = _take_factors(ours)
     frozen = {piece.name for p in ours.declared() if not p.trainable for piece in p.pieces}
     respelt = _respelt(ours)
@@ -44,20 +61,41 @@ def record(
     watcher = Watcher(theirs, labels)
     moe_layers = [block.path for block in ours.blocks if block.experts]
 
+    # A step that samples nothing trains on the completions of its batch's first step.
+    firsts = [i - i % objective.steps_per_batch + 1 for i in range(len(steps))]
+    groups = [_groups(leader, first) if leader else {} for first in firsts]
+
+    @cache
+    def other_model(name: str) -> Any:
+        folder = Path(tempfile.mkdtemp(dir=writer.folder))
+        export(models[name].source, folder, dtype="fp32")
+        return load(folder, adapter=None, factors={}, frozen=())
+
     def record_sample(result: SampleResult) -> None:
         seen = {(what, labels[path]): rows for (what, path), rows in watcher.take().items()}
         for layer in moe_layers:
             chosen = [x.chosen.numpy() for x in result.routings if x.router.startswith(f"{layer}.")]
             if chosen:
                 seen["choices", layer] = np.concatenate(chosen)
-        arranged = trainer.objective.arrange(result.sample, ours.spec)
+        place = result.sample.place
+        if place in groups[result.step - 1]:
+            group = groups[result.step - 1][place]
+            arranged = with_shared_prompt(_sample_of(group), ours.spec)
+            if (result.step - 1) % objective.steps_per_batch == 0:
+                writer.completions += map(partial(_rescored, objective), group, result.documents)
+        else:
+            arranged = objective.arrange(result.sample, ours.spec)
         for (what, label), rows in seen.items():
-            writer.add_rows(what, label, arranged.place, _merge_shared_rows(what, arranged, rows))
+            writer.add_rows(what, label, place, _merge_shared_rows(what, arranged, rows))
 
     results = train(
         theirs,
         trainer.config,
-        [list(samples) for samples in steps],
+        [
+            [_sample_of(sampled[x.place]) if x.place in sampled else x for x in samples]
+            for samples, sampled in zip(steps, groups, strict=True)
+        ],
+        other_model=other_model,
         learning_rate=trainer.config.learning_rate,
         on_sample=record_sample,
         on_progress=on_progress,
@@ -66,6 +104,45 @@ def record(
         for name, grad in result.grads.items():
             writer.add_block("gradient", respelt.get(name, name), [0] * grad.ndim, grad)
         writer.end_step(number, result.loss, result.grad_norm)
+
+
+def _groups(folder: Path, step: int) -> dict[int, list[Completion]]:
+    """Return the completions that a trace has for one step, by their prompt's place."""
+    groups = defaultdict(list)
+    for completion in completions.read(folder, step).values():
+        groups[completion.place].append(completion)
+    return dict(groups)
+
+
+def _sample_of(group: Sequence[Completion]) -> Sample:
+    """Return one prompt's completions as whole documents, whose targets are the sampled ids."""
+
+    def joined(documents: Sequence[list[int]], **fields: Any) -> Sample:
+        positions = np.concatenate([np.arange(len(ids)) for ids in documents])
+        return Sample.from_positions(group[0].place, np.concatenate(documents), positions, **fields)
+
+    targets = []
+    for x in group:
+        targets += [IGNORE] * (len(x.prompt) - 1)
+        targets += [IGNORE if p is None else id for id, p in zip(x.ids, x.logprobs, strict=True)]
+    sources = [x.source for x in group if x.source]
+    return joined(
+        [x.prompt + x.ids[:-1] for x in group],
+        targets=np.array(targets),
+        source=joined(sources) if sources else None,
+        document_extras={
+            REWARDS: np.array([x.rewards for x in group]),
+            IS_TRUNCATED: np.array([x.is_truncated for x in group]),
+        },
+    )
+
+
+def _rescored(objective: Objective, completion: Completion, scored: Scored) -> Completion:
+    """Return a completion with the oracle's log-probabilities in place of the sampler's."""
+    rows = sampling_distribution(objective, scored)[len(completion.prompt) - 1 :]
+    found = rows[np.arange(len(rows)), completion.ids].tolist()
+    pairs = zip(completion.logprobs, found, strict=True)
+    return replace(completion, logprobs=[None if old is None else new for old, new in pairs])
 
 
 def _respelt(model: Model) -> dict[str, str]:
@@ -112,12 +189,12 @@ def _comparable_blocks(model: Model) -> dict[str, str]:
 def _merge_shared_rows(what: str, sample: Sample, rows: Array) -> Array:
     """Turn the rows of whole documents into the rows that we compute for an arranged sample.
 
-    We compute the tokens that two documents share once, so those rows get both gradients.
+    We compute the tokens that the documents share once, so those rows get all their gradients.
     """
     if not sample.shared:
         return rows
-    repeated = slice(sample.lengths[0], sample.lengths[0] + sample.shared)
-    kept = np.delete(rows, repeated, 0)
+    repeated = np.cumsum(sample.lengths)[:-1, None] + np.arange(sample.shared)
+    kept = np.delete(rows, repeated.ravel(), 0)
     if what == "input gradient":
-        kept[: sample.shared] += rows[repeated]
+        kept[: sample.shared] += rows[repeated].sum(0)
     return kept
