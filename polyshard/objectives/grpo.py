@@ -5,6 +5,7 @@ A sample is a *group*: the completions of one prompt, each as a document. `group
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -149,6 +150,10 @@ class GRPO(Objective):
         return self.kl_coef > 0
 
     @property
+    def copies_starting_weights(self) -> bool:
+        return self.needs_starting_model
+
+    @property
     def steps_per_batch(self) -> int:
         return self.num_iterations
 
@@ -170,6 +175,12 @@ class GRPO(Objective):
 
     def shown(self, loss: float) -> str:
         return f"reward {-loss:.4f}"
+
+    def for_validation(self) -> Objective:
+        """Return the objective without its KL term, since only the rewards are measured."""
+        measured = copy.copy(self)
+        vars(measured)["kl_coef"] = 0.0
+        return measured
 
 
 def _mean_of_completion(head: LMHead, values: Tensor, batch: Batch) -> Tensor:

@@ -85,6 +85,11 @@ class Objective(Configurable):
         return False
 
     @property
+    def copies_starting_weights(self) -> bool:
+        """Whether a run holds a second copy of the weights that train, as they were at first."""
+        return False
+
+    @property
     def other_models(self) -> tuple[str, ...]:
         """The names of the stored models that it runs. A run resolves them once, and keeps them."""
         return ()

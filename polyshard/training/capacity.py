@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,8 +33,11 @@ def check_depth(fields: Mapping[str, Any]) -> None:
             refuse_excess(f"model.{name} is {count:,}, and the limit is {MOST_LAYERS:,} layers")
 
 
-def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
-    """Refuse a batch, or weights with their gradients and optimizer state, that cannot fit."""
+def check_memory(config: RunConfig, spec: Spec, frozen: Frozen, others: Sequence[Spec]) -> None:
+    """Refuse a batch, or weights with their gradients and optimizer state, that cannot fit.
+
+    `others` describe the objective's other models.
+    """
     job = Job.current()
     parallel = config.parallel
     batch_size = config.train.batch_size
@@ -51,8 +55,11 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
         config = config.with_default_precision("fp32")  # otherwise "auto" may mean 16 bits
     value_bytes = 4 if config.train.precision == "fp32" else 2
     optimizer = config.train.make_optimizer()
+    beside = [p for other in others for p in build_empty(other, shape_mesh()).declared()]
+    if config.train.make_objective().copies_starting_weights:
+        beside += [p for p in parameters if p.trainable]
     total = 0  # bytes, over all ranks
-    for p in parameters:
+    for p in [*parameters, *(replace(p, trainable=False) for p in beside)]:
         # The bytes of a weight, its gradient and its state, by the ZeRO level that shards each.
         bytes_by_level = {3: value_bytes}
         if p.trainable:
@@ -72,8 +79,13 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen) -> None:
         available = _LARGEST_GPU
         owner = "no GPU has more than"
     if need > available:
+        extra = (
+            f", with {sum(p.size for p in beside):,} more that the objective holds,"
+            if beside
+            else ""
+        )
         refuse_excess(
-            f"training {count:,} parameters in this layout needs over "
+            f"training {count:,} parameters{extra} in this layout needs over "
             f"{ByteSize(need).human_readable()} of memory, and {owner} "
             f"{ByteSize(available).human_readable()}"
         )

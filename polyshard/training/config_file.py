@@ -17,6 +17,7 @@ from polyshard.data.formats.text import open_file
 from polyshard.training.config import PATHS, RunConfig
 from polyshard.training.history import History
 from polyshard.training.origin import Origin
+from polyshard.training.other_models import like_run
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -64,7 +65,7 @@ def read_values(
 
 
 def _like_run(history: History, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the settings of a new run like the stored one, down to its starting weights."""
+    """Return the settings of a new run like the stored one, down to the weights of its models."""
     values, inherited = history.fill_in(given)
     if "model.from" in inherited and (origin := Origin.recorded(history)):
         if not (commit := origin.address.commit):
@@ -72,6 +73,8 @@ def _like_run(history: History, given: Mapping[str, Any]) -> dict[str, Any]:
             values["model"]["from"] = str(origin.store and origin.store.source)
         elif "revision" not in given.get("model", {}):
             values["model"]["revision"] = commit
+    if isinstance(train := values.get("train"), dict):
+        train |= like_run(history, {k: x for k, x in train.items() if f"train.{k}" in inherited})
     return values
 
 

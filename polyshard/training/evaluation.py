@@ -34,7 +34,7 @@ from polyshard.training.config import ModelRequest, TrainConfig
 from polyshard.training.config_file import as_toml
 from polyshard.training.history import History
 from polyshard.training.origin import Origin
-from polyshard.training.other_models import check_loadable, open_other_models
+from polyshard.training.other_models import OtherModels
 from polyshard.training.run import check_model
 from polyshard.training.validation import measure
 from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
@@ -101,7 +101,7 @@ class Evaluation:
     objective: Objective
     dataset: Dataset
     tokenizer: Tokenizer | None
-    others: dict[str, Store]
+    others: OtherModels
     moved_origin: str | None  # the new place of the model that a run without an adapter began from
 
     @classmethod
@@ -127,10 +127,18 @@ class Evaluation:
                 dataset = _read(data, spec, tokenizer, objective)
             except OtherKindOfRows:
                 raise error from None
-        others, layout = open_other_models(objective), request.layout
-        check_loadable(others, layout)
+        if objective.needs_starting_model and not objective.for_validation().needs_starting_model:
+            objective = objective.for_validation()
+        others, layout = _other_models(objective, store, request), request.layout
+        others.check_loadable(layout)
         objective.check_inputs(
-            Inputs(spec=spec, tokenizer=tokenizer, layout=layout, datasets=[dataset], models=others)
+            Inputs(
+                spec=spec,
+                tokenizer=tokenizer,
+                layout=layout,
+                datasets=[dataset],
+                models=others.stores,
+            )
         )
         evaluation = cls(request, objective, dataset, tokenizer, others, moved)
         if objective.needs_starting_model:
@@ -151,10 +159,13 @@ class Evaluation:
                     f"the loss is that of {self.objective.name!r}, since a stored run cannot have "
                     f"code imported; for the run's own, add --objective {as_typed(name)}"
                 )
-        model = load_store(store, mesh, precision=request.precision)
+        seed = _config_of(store).get("seed", 0)  # so that it samples as the run's validations did
+        model = load_store(store, mesh, seed=seed, precision=request.precision)
         preparation = prepare(self.objective, model, request.micro_batch_size)
-        self._begin(preparation, store)
+        others = self.others.agreed(mesh.world)
+        self._begin(preparation, store, others)
         store.release()
+        others.release()
         total = len(dataset)
         with ExitStack() as stack:
             bar = None if mesh.rank else stack.enter_context(Progress(total, quiet_at_first=True))
@@ -189,12 +200,12 @@ class Evaluation:
             )
         return Origin.of(store.base, History())
 
-    def _begin(self, preparation: Preparation, store: Store) -> None:
+    def _begin(self, preparation: Preparation, store: Store, others: OtherModels) -> None:
         """Prepare the objective, which may borrow the model to run its starting weights."""
         model = preparation.runner.model
         upcoming = [self.dataset.in_order(0, len(self.dataset))]
         beginning = Beginning(
-            upcoming=upcoming, is_adapter_new=False, tokenizer=self.tokenizer, models=self.others
+            upcoming=upcoming, is_adapter_new=False, tokenizer=self.tokenizer, models=others.stores
         )
         if not self.objective.needs_starting_model:
             preparation.begin(beginning)
@@ -216,7 +227,7 @@ class Evaluation:
 
 def _load_origin(model: Model, origin: Origin | None, store: Store) -> None:
     """Give `model` the weights that the run which wrote `store` began from."""
-    seed = _config_of(store).get("seed", 0)
+    seed = model.seed
     if origin and origin.store:
         if isinstance(origin.store, Checkpoint):
             origin.store.verify(model.mesh.world, with_optimizer=False)
@@ -224,6 +235,15 @@ def _load_origin(model: Model, origin: Origin | None, store: Store) -> None:
     else:
         for parameter in model.declared():
             parameter.initialise(seed)
+
+
+def _other_models(objective: Objective, store: Store, request: Request) -> OtherModels:
+    """Open the objective's other models. Those of a run are the ones that it trained with."""
+    record = OtherModels()
+    if isinstance(store, Checkpoint):
+        record = OtherModels.recorded(_training_state(store), store.source)
+    otherwise = f"evaluate with --objective {default_objective(store.spec())}"
+    return record.resolve(objective.other_models, (), request.model, otherwise)
 
 
 def _read(

@@ -87,8 +87,8 @@ class Origin:
                 return Origin.of(named, self.history)
             successor = Address.of(named, Path())
             if is_needed or not _continues(named, own):
-                raise self.mismatch(config, _shown(successor))
-            origin = replace(self, successor=_shown(successor))
+                raise self.mismatch(config, shown(successor))
+            origin = replace(self, successor=shown(successor))
         if not own:
             return origin.opened("this run has no checkpoint, and so needs")
         if is_needed and not self.address.commit:
@@ -130,14 +130,6 @@ class Origin:
         fix = "give every host the same model"
         check_same([world], {"the digest of model.from": origin.address.digest}, fix)
         return origin
-
-    def check_unchanged(self) -> None:
-        """Refuse a folder whose weights were written to while the run was reading them."""
-        store = self.store
-        if not store or isinstance(store, Checkpoint) or isinstance(store.source, HubModel):
-            return
-        if expand(store.source).exists() and open_store(store.source).digest != store.digest:
-            raise InputError(f"{store.source} changed while it was being read; start again")
 
     def check_against(self, preparation: Preparation, rows: Rows) -> None:
         """Settle any doubt that the digest leaves, by the figures that the objective has stored.
@@ -199,7 +191,7 @@ class Origin:
 
     def mismatch(self, config: RunConfig, named: str) -> InputError:
         return InputError(
-            f"{config.out} holds a different run, which began from {_shown(self.address)}, and "
+            f"{config.out} holds a different run, which began from {shown(self.address)}, and "
             f"model.from is now {named}; start anew with {other_out(config.out)}, or go on from "
             f"the old model with `{command_for(config.out)}`"
         )
@@ -235,7 +227,16 @@ def _first_samples(history: History, spec: Spec, rows: Rows) -> Sequence[Sample]
     return ()
 
 
-def _shown(address: Address) -> str:
+def check_unchanged(store: Store) -> None:
+    """Refuse a folder whose weights were written to while the run was reading them."""
+    if isinstance(store, Checkpoint) or isinstance(store.source, HubModel):
+        return
+    if expand(store.source).exists() and open_store(store.source).digest != store.digest:
+        raise InputError(f"{store.source} changed while it was being read; start again")
+
+
+def shown(address: Address) -> str:
+    """Return the words by which an error tells one model from another."""
     if address.commit:
         return f"{address.source} at commit {address.commit}"
     return f"{address.source} (weights {address.digest.removeprefix(_EARLIER)})"

@@ -45,7 +45,7 @@ from polyshard.training.model_source import (
     with_turn_end,
 )
 from polyshard.training.origin import Origin
-from polyshard.training.other_models import check_loadable, open_other_models
+from polyshard.training.other_models import OtherModels, renamed
 from polyshard.training.trainer import Trainer
 from polyshard.training.validation import Best
 from polyshard.weights.checkpoints.reading import MANIFEST, Checkpoint, checkpoints_in
@@ -71,7 +71,7 @@ class Run:
     extras: dict[str, bytes] = field(default_factory=dict)  # files for each checkpoint
     adapter: Adapter | None = None
     history: History = field(default_factory=History)  # as it was before this command
-    others: dict[str, Store] = field(default_factory=dict)  # the objective's other models
+    others: OtherModels = field(default_factory=OtherModels)
 
     @classmethod
     def without_data(cls, config: RunConfig) -> Run:
@@ -79,8 +79,8 @@ class Run:
         origin = Origin.resolve(config, History())
         store = origin.store if origin else None
         spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
-        others = open_other_models(config.train.make_objective())
-        check_loadable(others, config.parallel.layout)
+        others = OtherModels().resolve(config.train.make_objective().other_models)
+        others.check_loadable(config.parallel.layout)
         run = cls(config, spec, tokenizer, origin, None, None, adapter=adapter, others=others)  # type: ignore[arg-type]
         run._check_inputs()
         return run
@@ -101,6 +101,7 @@ class Run:
         """Return the run that goes on from `history`, or a new one. It needs no backend."""
         _check_apart(config)
         history = history or History()
+        others = OtherModels.of_run(config, history)
         origin = Origin.resolve(config, history)
         store, (spec, tokenizer, adapter) = _describe(config, origin, history)
         config = _completed(config, store, adapter)
@@ -108,10 +109,9 @@ class Run:
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if config.train.balance_loss or config.train.balance_bias_rate:
             check_balancing(build_empty(spec, shape_mesh()), config.train, frozen, adapter)
-        others = open_other_models(config.train.make_objective())
-        check_loadable(others, config.parallel.layout)
+        others.check_loadable(config.parallel.layout)
         if must_fit:
-            check_memory(config, spec, frozen)
+            check_memory(config, spec, frozen, [x.spec() for x in others.stores.values()])
         if store:
             Weights(store, spec, adapter=adapter)  # which checks the shapes, before data is read
         data, validation = read_data(config, spec, tokenizer)
@@ -136,7 +136,7 @@ class Run:
             tokenizer=self.tokenizer,
             layout=self.config.parallel.layout,
             datasets=[data for data in (self.dataset, self.validation) if data],
-            models=self.others,
+            models=self.others.stores,
         )
         self.objective.check_inputs(inputs)
 
@@ -166,6 +166,7 @@ class Run:
             "stand_in": stand_in_for(self.objective).name,
             "origin": asdict(self.origin.address) if self.origin else None,
             "history": self.history.extended(done, self.settings),
+            **self.others.record,
         }
 
     @property
@@ -182,6 +183,7 @@ class Run:
         own = self.config.train.settings_declared_by(type(measured))
         values = {name: getattr(measured, name) for name in own.keys}
         changed = {name: x for name, x in values.items() if x != own.defaults[own.keys[name]]}
+        changed = renamed(changed, self.others.digests)
         return memo.digest(data | MEASURED_BY_EVERY_RUN | changed)[:16]
 
     def is_out_of_patience(self, best: Best | None) -> bool:
@@ -225,16 +227,17 @@ class Run:
 
     def release(self) -> None:
         """Let other runs prune the checkpoints that this one has read."""
-        for store in (self.origin_store, self.base, *self.others.values()):
+        for store in (self.origin_store, self.base):
             if store:
                 store.release()
+        self.others.release()
 
     @cached_property
     def frozen(self) -> Frozen:
         return find_frozen(self.spec, self.config.train.freeze, self.adapter)
 
     def on(self, mesh: Mesh) -> Run:
-        """Return this run with the precision and origin that all ranks agree on. All call this."""
+        """Return this run with the precision and models that all ranks agree on. All call this."""
         config, ops, precision = self.config, mesh.backend, self.config.train.precision
         if precision == "auto":
             config = config.with_default_precision(mesh.auto_precision())
@@ -245,7 +248,8 @@ class Run:
             )
         else:
             ops.check_precision(precision, "train.precision")
-        return replace(self, config=config, origin=self.origin and self.origin.agreed(mesh.world))
+        origin = self.origin and self.origin.agreed(mesh.world)
+        return replace(self, config=config, origin=origin, others=self.others.agreed(mesh.world))
 
     def first_values(
         self, parameter: Parameter, resumed: Checkpoint | None = None
@@ -284,7 +288,7 @@ class Run:
             on_progress=on_progress,
             beat=beat,
             tokenizer=run.tokenizer,
-            models=run.others,
+            models=run.others.stores,
             steps=run.config.train.steps,
         )
         if resumed:
@@ -313,11 +317,7 @@ class Run:
 
     def _return_to_origin(self, trainer: Trainer) -> None:
         """Give a resumed run's model the weights that the run began from."""
-        origin = None
-        if self.origin:
-            origin = self.origin.opened(
-                "for samples that it has not met, this run's objective needs"
-            )
+        origin = self.origin and self.origin.opened("this run's objective needs")
         replace(self, origin=origin)._start_from_origin(trainer)
         if origin:
             origin.check_against(trainer.preparation, self.objective.rows)

@@ -16,6 +16,7 @@ from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.grad_norm import squared_norm
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline import schedules
+from polyshard.data.row_kinds import Rows
 from polyshard.models.interface.model import Model
 from polyshard.objectives import starting_weights
 from polyshard.objectives.head_check import check_head
@@ -25,11 +26,12 @@ from polyshard.objectives.starting_weights import StartingWeights
 from polyshard.storage.hub import Source, expand
 from polyshard.tokenization.tokenizer import Tokenizer, read_tokenizer
 from polyshard.training.config import TrainConfig, flatten
-from polyshard.training.other_models import check_loadable, open_other_models
+from polyshard.training.other_models import OtherModels, names_in
 from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
 from polyshard.training.step import Diverged, TrainingStep, read_piece
+from polyshard.weights.checkpoints.reading import Checkpoint
 
 
 class Trainer(TrainingStep):
@@ -52,6 +54,10 @@ class Trainer(TrainingStep):
         given = keys.recorded(config) | {"schedule": schedule}
         check_same([model.mesh.world], given, "give the Trainer the same on every rank")
         check_head(config.make_objective(), model.spec)
+        self.model, self._settings = model, settings
+        self._tokenizer: Tokenizer | None = None  # that was last saved or restored
+        self._others = self._open_others(config, None)
+        inputs = self._checked_inputs(config.make_objective(), self._others)
         precision = adoption.choose_precision(model, config.precision)
         frozen = adoption.choose_frozen(model, config)
         adoption.adopt(model, precision, frozen)
@@ -59,13 +65,11 @@ class Trainer(TrainingStep):
         self.steps_done = 0
         self.zero_grad()
         model.recomputed = self.recomputed
-        self._settings = settings
-        self._tokenizer: Tokenizer | None = None  # that was last saved or restored
         self._folders: set[Path] = set()  # that it has saved to
         self._loop = model.mesh.world.exchange(uuid.uuid4().hex[:16])[0]
         self._parameters = adoption.fingerprint(model)
         self._start = StartingWeights(model) if self.objective.needs_starting_model else None
-        self._begin_objective(stored=None)
+        self._begin_objective(inputs, stored=None)
 
     @classmethod
     def of_run(
@@ -127,7 +131,14 @@ class Trainer(TrainingStep):
         files = self.preparation.files()
         path, tokenizer = expand(folder).resolve(), tokenizer or self._tokenizer
         loop_folder.write(
-            path, model, self._tensors(), state, tokenizer, files, path in self._folders
+            path,
+            model,
+            self._tensors(),
+            state,
+            tokenizer,
+            files,
+            self._others,
+            path in self._folders,
         )
         self._tokenizer = tokenizer
         self._folders.add(path)
@@ -156,15 +167,17 @@ class Trainer(TrainingStep):
         )
         config = keys.read(model, settings)
         world.together(lambda: loop_folder.check_kinds(checkpoint, self._tensors()))
+        others = self._open_others(config, checkpoint)
+        inputs = self._checked_inputs(config.make_objective(), others)
 
-        self.config, self.objective = config, config.make_objective()
+        self.config, self.objective, self._others = config, config.make_objective(), others
         self.masters.optimizer = config.make_optimizer()
         self.zero_grad()
         loop_folder.fill_from_base(checkpoint, model, self.masters.weights)
         for copy in self._start.hold() if self._start else ():
             copy.fill(partial(read_piece, checkpoint, starting_weights.KIND))
         self.load_state(checkpoint)
-        self._begin_objective(checkpoint.file_paths)
+        self._begin_objective(inputs, checkpoint.file_paths)
         model.checks.record_initial_shards(model)
         model.seed, model.calls = (of_run or state)["seed"], state.get("calls", 0)
         self._loop = state["identity"].get(loop_folder.LOOP, self._loop)
@@ -177,30 +190,43 @@ class Trainer(TrainingStep):
         starting = {starting_weights.KIND: self._start.hold()} if self._start else {}
         return self.masters.tensors() | starting
 
-    def _begin_objective(self, stored: Mapping[str, Path] | None) -> None:
+    def _begin_objective(self, inputs: Inputs, stored: Mapping[str, Path] | None) -> None:
         """Prepare the objective for samples that are not known ahead."""
         arrange = partial(self.objective.arrange, spec=self.model.spec)
         runner = Runner(self.model, self.config.micro_batch_size, arrange, self, self._start)
         if self._start:
             stored = stored or {}  # no figures are kept, so each step computes its own
-        model, layout = self.model, self.model.mesh.layout
-        others, tokenizer = open_other_models(self.objective), self._tokenizer
-        if (
-            not tokenizer
-            and model.source_tokenizer
-            and (others or self.objective.records_completions)
-        ):
-            tokenizer = model.source_tokenizer.opened
-        check_loadable(others, layout)
-        self.objective.check_inputs(
-            Inputs(spec=model.spec, tokenizer=tokenizer, layout=layout, models=others)
-        )
         self.preparation = self.objective.preparation(runner)
+        tokenizer, models = inputs.tokenizer, inputs.models
         self.preparation.begin(
-            Beginning(stored=stored, tokenizer=tokenizer, models=others, steps=self.config.steps)
+            Beginning(stored=stored, tokenizer=tokenizer, models=models, steps=self.config.steps)
         )
-        for store in others.values():
-            store.release()
+        for store in self._others.with_bases:
+            store.reader.close()  # a checkpoint stays locked against pruning, for `save` to keep
+
+    def _checked_inputs(self, objective: Objective, others: OtherModels) -> Inputs:
+        """Return what the objective is to work on, once it has accepted that."""
+        model, layout, tokenizer = self.model, self.model.mesh.layout, self._tokenizer
+        may_read_text = bool(others.stores) or objective.rows is Rows.PROMPTS
+        if may_read_text and not tokenizer and model.source_tokenizer:
+            tokenizer = model.source_tokenizer.opened
+        others.check_loadable(layout)
+        inputs = Inputs(spec=model.spec, tokenizer=tokenizer, layout=layout, models=others.stores)
+        objective.check_inputs(inputs)
+        return inputs
+
+    def _open_others(self, config: TrainConfig, checkpoint: Checkpoint | None) -> OtherModels:
+        """Open the objective's other models, which must be those that `checkpoint` trained with."""
+        record, found = OtherModels(), list[OtherModels]()
+        if checkpoint:
+            record = OtherModels.recorded(checkpoint.training or {}, checkpoint.source)
+        names, world = config.make_objective().other_models, self.model.mesh.world
+        if not names:
+            return OtherModels()
+        given, owner = names_in(self._settings, names), checkpoint and checkpoint.source
+        otherwise = "start anew from its weights with polyshard.load"
+        world.together(lambda: found.append(record.resolve(names, given, owner, otherwise)))
+        return found[0].agreed(world)
 
     def _check_model(self) -> None:
         now = adoption.fingerprint(self.model)

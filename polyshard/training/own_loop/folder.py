@@ -17,6 +17,7 @@ from polyshard.models.interface.model import Model
 from polyshard.storage import durable
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand
 from polyshard.tokenization.tokenizer import Tokenizer
+from polyshard.training.other_models import OtherModels
 from polyshard.weights.checkpoints import bases, saving
 from polyshard.weights.checkpoints.reading import (
     Checkpoint,
@@ -27,6 +28,7 @@ from polyshard.weights.checkpoints.reading import (
     prune,
 )
 from polyshard.weights.huggingface.store import holds_model
+from polyshard.weights.loading import open_store
 from polyshard.weights.sources.store import Store, Weights
 
 LOOP = "loop"  # in a checkpoint's identity: the id that all checkpoints of one loop share
@@ -41,6 +43,7 @@ def write(
     state: Mapping[str, Any],
     tokenizer: Tokenizer | None,
     files: Mapping[str, bytes],
+    others: OtherModels,
     may_go_back: bool,
 ) -> None:
     """Publish a checkpoint in `folder`, and only then delete the one before. Every rank calls.
@@ -71,6 +74,11 @@ def write(
         model.base = path / bases.BASES / base.digest
         base.release()
         base = open_base(model.base)
+    for store in filter(saving.is_in_run, others.stores.values()):
+        # The weights open without it, so a save does not fail because it has been deleted.
+        is_due = world.rank == 0 and expand(store.source).exists()
+        world.together(partial(_keep, store, path) if is_due else lambda: None)
+    state = {**state, **others.seen_from(target).record}
     saving.Saving(target, model, {**tensors, "weight": weights}, extras, state, base=base).finish()
     world.together(lambda: _tidy(target, state["step"]) if world.rank == 0 else None)
 
@@ -103,7 +111,7 @@ def _check_is_own(path: Path, loop: str, step: int | None) -> None:
 
 def _keep(base: Store, path: Path) -> None:
     try:
-        bases.keep(base, path, open_base)
+        bases.keep(base, path, open_store)
     except OSError as error:
         raise RunError(f"{path} could not be written {durable.remedy(error)}") from None
 

@@ -20,6 +20,7 @@ from polyshard.core.group import Group
 from polyshard.storage import durable
 from polyshard.storage.hub import expand
 from polyshard.training.history import other_out
+from polyshard.training.origin import check_unchanged
 from polyshard.training.profile import is_our_trace
 from polyshard.training.records.identity import check_has_effect, compare
 from polyshard.training.run import Run
@@ -134,8 +135,9 @@ class RunFolder(ExitStack):
 
         Return the adapter's base as the checkpoints are to name it.
         """
-        run, origin = self.run, self.run.origin
+        run, others = self.run, self.run.others.with_bases
         needed = [run.base, run.origin_store if run.objective.needs_starting_model else None]
+        needed += others
         kept = {}
         with self.writing(fix="; train.keep_base=false saves the copy of a model's folder"):
             for store in filter(None, needed):
@@ -144,8 +146,8 @@ class RunFolder(ExitStack):
                     kept[store.digest] = bases.keep(store, self.path, open_store)
             if not self._checkpoints():
                 bases.remove_unused(self.path, [store.digest for store in needed if store])
-        if origin:
-            origin.check_unchanged()
+        for store in filter(None, [run.origin_store, *others]):
+            check_unchanged(store)
         # Another run's checkpoint will be pruned, while a folder of the user's is likely to stay.
         return kept[run.base.digest] if isinstance(run.base, Checkpoint) else run.base
 

@@ -125,6 +125,11 @@ def _adjustments(run: Run) -> Iterator[str]:
     if run.objective.rows.per_document:
         yield _head_line(run)
     yield from run.objective.describe()
+    for name, store in run.others.stores.items():
+        spec, address = store.spec(), run.others.addresses[name]
+        source = f"commit {address.commit}" if address.commit else address.source
+        count = _count(build_empty(spec, shape_mesh()))
+        yield f"{name} is {spec.model_type} with {count:,} parameters, from {source}"
     if run.weights and run.weights.grown_from:
         yield (
             f"the vocabulary grows from {run.weights.grown_from:,} to "

@@ -46,7 +46,7 @@ class Address:
             return [HubModel(self.source, self.commit, self.commit)]
         here = checkpoint.resolve()
         paths = [Path(self.source), Path(os.path.normpath(here / (self.relative or self.source)))]
-        keepers = here, here.parent.parent, checkpoint.absolute().parent.parent
+        keepers = here, here.parent, here.parent.parent, checkpoint.absolute().parent.parent
         paths += [folder / BASES / self.digest for folder in keepers]
         return [path for path in dict.fromkeys(paths) if path.exists()]
 
