@@ -38,6 +38,22 @@ def fp64():
         losses = F.cross_entropy(cap * (x / cap).tanh() if cap else x, targets, **options)
         return losses[:, None], *torch.autograd.grad(losses.sum(), logits)
 
+    def logit_moments(logits, cap):
+        x = cap * (logits / cap).tanh() if cap else logits
+        return torch.stack([x.logsumexp(1), (x.softmax(1) * x).sum(1)], 1)
+
+    def divergence(logits, teachers, options, with_gradient):
+        def kl(log_p, log_r):
+            return (log_p.exp() * (log_p - log_r)).sum(1, keepdim=True)
+
+        beta, sides = options.beta, [(logits.requires_grad_(), options.cap)]
+        sides.append((teachers, options.teacher_cap))
+        s, q = ((cap * (x / cap).tanh() if cap else x).log_softmax(1) for x, cap in sides)
+        m = (beta * q.exp() + (1 - beta) * s.exp()).log()
+        ends = {0: kl(q, s), 1: kl(s, q)}
+        losses = ends.get(beta, beta * kl(q, m) + (1 - beta) * kl(s, m))
+        return losses, *torch.autograd.grad(losses.sum(), logits)
+
     def dropout_mask(keys, p, like):
         kept = keys.rows.numpy() * keys.columns.numpy() >= keys.threshold.numpy()
         return lambda x: torch.where(torch.tensor(kept), x / (1 - p), 0)
@@ -104,11 +120,12 @@ def fp64():
         "sum_squares": lambda x: x.square().sum()[None],
         "squared_norms": lambda xs: torch.stack([x.square().sum() for x in xs]),
         "overwrite_all": lambda xs, values: list(map(torch.Tensor.copy_, xs, values)),
-    } | {f.__name__: f for f in (rope, cross_entropy, dropout_mask, adamw, uniform)}
+    } | {f.__name__: f for f in (rope, cross_entropy, divergence, dropout_mask, adamw, uniform)}
     kernels["paged_attention"] = paged_attention
     kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
     kernels |= {"scan_logits": scan_logits, "gumbel_max": gumbel_max}
     kernels["top_values"] = lambda x, count: x.topk(count).values
+    kernels["logit_moments"] = logit_moments
     assert kernels.keys() == KERNELS.keys()
     vars(ops).update(kernels, tensor=tensor)
     return ops

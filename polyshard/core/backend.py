@@ -20,6 +20,7 @@ from polyshard.core.graph_ops import GraphOps
 from polyshard.core.job import Job
 from polyshard.core.kernels.cross_entropy import CrossEntropyKernel
 from polyshard.core.kernels.declaration import KERNELS
+from polyshard.core.kernels.divergence import DivergenceKernel
 from polyshard.core.kernels.grouped import GroupedKernels
 from polyshard.core.kernels.matmul import MatmulKernels
 from polyshard.core.kernels.paged import PagedAttentionKernel
@@ -41,6 +42,7 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all fr
 
 class Backend(
     CrossEntropyKernel,
+    DivergenceKernel,
     GroupedKernels,
     MatmulKernels,
     PagedAttentionKernel,

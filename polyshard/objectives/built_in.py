@@ -4,6 +4,7 @@ from polyshard.data.row_kinds import Rows
 from polyshard.models.spec import Spec
 from polyshard.models.traits import traits_of
 from polyshard.objectives.classify import Classify
+from polyshard.objectives.distill import Distill
 from polyshard.objectives.dpo import DPO, VARIANTS
 from polyshard.objectives.grpo import GRPO
 from polyshard.objectives.next_token import NextToken
@@ -11,7 +12,7 @@ from polyshard.objectives.objective import Objective
 from polyshard.objectives.reward import Reward
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    kind.name: kind for kind in (NextToken, DPO, Reward, Classify, GRPO)
+    kind.name: kind for kind in (NextToken, DPO, Reward, Classify, Distill, GRPO)
 }
 DEFAULT_OBJECTIVE = NextToken.name
 

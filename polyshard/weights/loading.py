@@ -13,6 +13,8 @@ from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh, check_mesh
+from polyshard.core.pipeline.placement import Frozen
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.attach import adapt
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
@@ -90,10 +92,12 @@ def load_store(
     layers: Sequence[int] | None = None,
     half: str | None = None,
     precision: str = "fp32",
+    is_frozen: bool = False,
 ) -> Model:
     """Build the model of an open store on `mesh`, and fill it.
 
-    `spec` is by default the store's own. The other options are those of `load`.
+    `spec` is by default the store's own. A frozen model never trains, so ZeRO-3 keeps its slices in
+    `precision` too. The other options are those of `load`.
     """
     if precision == "auto":
         precision = mesh.auto_precision()
@@ -103,9 +107,14 @@ def load_store(
         mesh.backend.check_precision(precision)
     spec = spec or store.spec()
     weights = Weights(store, spec, half)
-    model = build_empty(spec, replace(mesh, precision=precision), seed, layers=layers, half=half)
+    frozen = Frozen(frozenset(build_empty(spec, shape_mesh()).bound)) if is_frozen else None
+    mesh = replace(mesh, precision=precision)
+    model = build_empty(spec, mesh, seed, layers=layers, half=half, frozen=frozen)
     if store.adapter:
         adapt(model, store.adapter)
+    if store.adapter and is_frozen:
+        for parameter in model.declared():
+            model.ops.freeze(parameter.tensor)
     weights.fill(model.weights(), seed)
     if weights.new and mesh.rank == 0:
         logging.getLogger("polyshard").info("new and untrained: %s", ", ".join(weights.new))

@@ -17,6 +17,7 @@ from tests.helpers import as_if_on_a_gpu, long
 ROOT = Path(__file__).parents[2]
 FUSED = {"swiglu", "swiglu_backward", "rope", "dropout", "scale", "row_statistics"}
 FUSED |= {"logits_gradient", "logit_moments", "_fused_adamw_", "_foreach_norm", "_foreach_copy_"}
+FUSED |= {"divergence_sums", "divergence_gradient"}
 
 
 def operators(action):

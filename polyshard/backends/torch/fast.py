@@ -11,13 +11,14 @@ import torch
 from torch.nn import functional as F
 
 from polyshard.backends.cpu.backend import CpuDecoding
-from polyshard.backends.torch import fused, gemm, grouped, gumbel, kernels, paged
+from polyshard.backends.torch import divergence, fused, gemm, grouped, gumbel, kernels, paged
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import Tensor
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
+from polyshard.core.kernels.divergence import DivergenceOptions
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.paged import Pages
 from polyshard.core.kernels.updates import AdamStep
@@ -190,6 +191,12 @@ class FastKernels(CpuDecoding):
         if self._fuses(logits):
             return fused.logit_moments(logits, cap or 0.0)
         return super().logit_moments(logits, cap)
+
+    def divergence(
+        self, logits: Tensor, teachers: Tensor, options: DivergenceOptions, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        kernel = divergence.fused if self._fuses(logits) else divergence.in_place
+        return kernel(logits, teachers, options, with_gradient)
 
     def gumbel_max(
         self, scores: Tensor, streams: Tensor, temperature: Tensor, cutoff: Tensor | None = None

@@ -86,7 +86,7 @@ def launching(kernel: str, like: Tensor) -> Iterator[None]:
         raise RunError(f"{kernel} does not build here ({cause}); set kernels to 'plain'") from error
 
 
-def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], Any]:
+def compiled_operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], Any]:
     """Return a decorator that compiles a function and registers it as an operator.
 
     Only the first `varying` dimensions are symbols: known widths let loads be vectorised.
@@ -111,58 +111,58 @@ def _operator(schema: str, varying: int = 1) -> Callable[[Callable[..., Any]], A
     return register
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-@_operator("(Tensor x) -> Tensor")
+@compiled_operator("(Tensor x) -> Tensor")
 def swiglu(x: Tensor) -> Tensor:
-    gate, up = _wide(x).chunk(2, -1)
+    gate, up = wide(x).chunk(2, -1)
     return (F.silu(gate) * up).to(x.dtype)
 
 
-@_operator("(Tensor grad, Tensor x) -> Tensor")
+@compiled_operator("(Tensor grad, Tensor x) -> Tensor")
 def swiglu_backward(grad: Tensor, x: Tensor) -> Tensor:
-    gate, up = _wide(x).chunk(2, -1)
+    gate, up = wide(x).chunk(2, -1)
     sigmoid = gate.sigmoid()
     d_gate, d_up = grad * up * sigmoid * (1 + gate * (1 - sigmoid)), grad * gate * sigmoid
     return torch.cat([d_gate.to(x.dtype), d_up.to(x.dtype)], -1)
 
 
-@_operator("(Tensor x, Tensor cos, Tensor sin, int sign) -> Tensor")
+@compiled_operator("(Tensor x, Tensor cos, Tensor sin, int sign) -> Tensor")
 def rope(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
-    wide = _wide(x)
-    swapped = wide.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
-    return (wide * cos + swapped * sin * sign).to(torch.promote_types(x.dtype, cos.dtype))
+    full = wide(x)
+    swapped = full.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return (full * cos + swapped * sin * sign).to(torch.promote_types(x.dtype, cos.dtype))
 
 
-@_operator(
+@compiled_operator(
     "(Tensor x, Tensor rows, Tensor columns, Tensor threshold, float p) -> Tensor", varying=3
 )
 def dropout(x: Tensor, rows: Tensor, columns: Tensor, threshold: Tensor, p: float) -> Tensor:
-    return (_wide(x) * (rows * columns >= threshold) * (1 / (1 - p))).to(x.dtype)
+    return (wide(x) * (rows * columns >= threshold) * (1 / (1 - p))).to(x.dtype)
 
 
-@_operator("(Tensor x, Tensor factor, ScalarType dtype) -> Tensor")
+@compiled_operator("(Tensor x, Tensor factor, ScalarType dtype) -> Tensor")
 def scale(x: Tensor, factor: Tensor, dtype: Any) -> Tensor:
-    return (_wide(x) * factor).to(dtype)
+    return (wide(x) * factor).to(dtype)
 
 
-def _capped(logits: Tensor, cap: float) -> Tensor:
-    return (_wide(logits) / cap).tanh() * cap if cap else _wide(logits)
+def capped(logits: Tensor, cap: float) -> Tensor:
+    return (wide(logits) / cap).tanh() * cap if cap else wide(logits)
 
 
-@_operator("(Tensor logits, float cap) -> Tensor")
+@compiled_operator("(Tensor logits, float cap) -> Tensor")
 def logit_moments(logits: Tensor, cap: float) -> Tensor:
     """Return each row's log-sum-exp and its mean logit under its softmax, as [rows, 2]."""
-    x = _capped(logits, cap)
+    x = capped(logits, cap)
     top = x.amax(-1, keepdim=True)
     weights = (x - top).exp()
     total = weights.sum(-1, keepdim=True)
     return torch.cat([top + total.log(), (weights * x).sum(-1, keepdim=True) / total], 1)
 
 
-@_operator(
+@compiled_operator(
     "(Tensor logits, Tensor targets, float label, float spread, float cap) -> (Tensor, Tensor)"
 )
 def row_statistics(
@@ -172,15 +172,15 @@ def row_statistics(
 
     That target puts `label` on the true token, and `spread` on every token.
     """
-    x, targets = _capped(logits, cap), targets[:, None]
+    x, targets = capped(logits, cap), targets[:, None]
     top = x.amax(-1, keepdim=True)
     lse = top + (x - top).exp().sum(-1, keepdim=True).log()
     column = targets.clamp(0, x.shape[1] - 1)
-    expected = torch.where(column == targets, _capped(logits.gather(1, column), cap), 0) * label
+    expected = torch.where(column == targets, capped(logits.gather(1, column), cap), 0) * label
     return lse, expected + x.sum(-1, keepdim=True) * spread if spread else expected
 
 
-@_operator(
+@compiled_operator(
     "(Tensor logits, Tensor targets, Tensor lse, float label, float spread, float cap, int padding)"
     " -> Tensor"
 )
@@ -195,7 +195,7 @@ def logits_gradient(
 ) -> Tensor:
     """Return the gradient of cross-entropy in the logits' type, with `padding` more columns."""
     is_target = torch.arange(logits.shape[1], device=logits.device) == targets[:, None]
-    x = _capped(logits, cap)
+    x = capped(logits, cap)
     probs = (x - lse).exp() - spread
     grad = torch.where(is_target, probs - label, probs)
     grad = (grad * (1 - (x / cap).square()) if cap else grad).to(logits.dtype)

@@ -17,12 +17,13 @@ from polyshard.core.nn.chunked_loss import (
     TokenLosses,
     rows_per_chunk,
 )
+from polyshard.core.nn.divergence import DivergenceChunks, FactoredLogits
 from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.loss import entropies, parallel_softmax
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.core.parallel.sharding import Sharding, Split
+from polyshard.core.parallel.sharding import Sharding, Split, divide
 
 # A GPU's fast matmuls need rows that are multiples of 16 bytes long, and like 128 bytes best.
 _ALIGNED, _BEST_ALIGNED = 8, 64  # values of 16 bits
@@ -73,7 +74,35 @@ class LMHead(Head, Projection):
 
     def cross_entropy(self, hidden: Tensor, batch: Batch, smoothing: float = 0) -> Tensor:
         """Return the sum of the cross-entropies of the batch's targets."""
-        chunks, hidden, weight = self._prepare(hidden, batch, smoothing)
+        return self._summed(*self._prepare(hidden, batch, smoothing), batch)
+
+    def divergence(
+        self, hidden: Tensor, batch: Batch, teacher: FactoredLogits, beta: float, temperature: float
+    ) -> Tensor:
+        """Return the sum of the targets' divergences from a teacher's `factored_logits`."""
+        chunks, hidden, weight = self._prepare(hidden, batch, 0, temperature)
+        chunks = DivergenceChunks(**vars(chunks), teacher=teacher, beta=beta, tp=self.mesh.tp)
+        return self._summed(chunks, hidden, weight, batch)
+
+    def factored_logits(self, hidden: Tensor, batch: Batch, temperature: float) -> FactoredLogits:
+        """Return this rank's columns of the targets' logits, without multiplying them out."""
+        chunks, hidden, weight = self._prepare(hidden, batch, 0, temperature)
+        return FactoredLogits(hidden, weight, len(chunks.softmax.columns), chunks.softmax.cap)
+
+    def redistributed(self, logits: FactoredLogits, vocab_size: int) -> FactoredLogits:
+        """Give each rank those of these logits' columns that it has in a head of `vocab_size`."""
+        ops, tp = self.ops, self.mesh.tp
+        if tp.size == 1 or vocab_size == self.part.size:
+            return logits._replace(columns=min(logits.columns, vocab_size))
+        held, wanted = self.part.ranges, divide(vocab_size, tp.size)
+        sent = [_overlap(held[tp.rank], each) for each in wanted]
+        received = [_overlap(each, wanted[tp.rank]) for each in held]
+        weight = tp.all_to_all(ops.rows(logits.weight, 0, sum(sent)), sent, received)
+        if ops.on_gpu:
+            weight = padded(ops, weight, 0, _aligned(sum(received)))
+        return logits._replace(weight=weight, columns=sum(received))
+
+    def _summed(self, chunks: Chunks, hidden: Tensor, weight: Tensor, batch: Batch) -> Tensor:
         # To defer the weight's gradient is to keep the logits', which is not done beyond one chunk.
         defer = self.product.defer(hidden, weight) if hidden.shape[0] <= chunks.size else None
         if defer:
@@ -148,6 +177,10 @@ class LMHead(Head, Projection):
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]} -> {self.part.size}, local={tuple(self.weight.shape)}"
+
+
+def _overlap(a: range, b: range) -> int:
+    return len(range(max(a.start, b.start), min(a.stop, b.stop)))
 
 
 def _aligned(size: int) -> int:

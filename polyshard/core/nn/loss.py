@@ -87,7 +87,7 @@ def _combine(tp: Group, lse: Tensor, expected: Tensor) -> tuple[Tensor, Tensor]:
     """Combine the ranks' log-sum-exps and expected logits, which travel in one all-gather."""
     ops = tp.backend
     each, expected = ops.split(tp.all_gather(ops.concat([lse, expected], 1)), [1, 1], 2)
-    whole = _log_sum_exp_of_ranks(ops, each)
+    whole = log_sum_exp_of_ranks(ops, each)
     return whole.reshape([-1, 1]), ops.sum(expected, 0).reshape([-1, 1])
 
 
@@ -95,11 +95,11 @@ def entropies(tp: Group, moments: Tensor) -> Tensor:
     """Return each row's entropy, as [rows, 1], from this rank's `logit_moments`."""
     ops = tp.backend
     each, means = ops.split(tp.all_gather(moments), [1, 1], 2)
-    whole = _log_sum_exp_of_ranks(ops, each)
+    whole = log_sum_exp_of_ranks(ops, each)
     return (whole - ops.sum(ops.exp(each - whole) * means, 0)).reshape([-1, 1])
 
 
-def _log_sum_exp_of_ranks(ops: Backend, each: Tensor) -> Tensor:
+def log_sum_exp_of_ranks(ops: Backend, each: Tensor) -> Tensor:
     top = ops.max(each, 0)
     return top + ops.log(ops.sum(ops.exp(each - top), 0))
 

@@ -21,6 +21,7 @@ from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tens
 from polyshard.core.group import Group
 from polyshard.core.job import Job
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
+from polyshard.core.kernels.divergence import DivergenceOptions
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
@@ -262,6 +263,15 @@ class ShapeBackend(Backend):
         losses = softmax.combine(losses, losses)[0] if softmax.combine else losses
         shape = _resized(logits, 1, logits.shape[1] + softmax.padding)
         return losses, logits.new(shape) if with_gradient else None
+
+    def divergence(
+        self, logits: Tensor, teachers: Tensor, options: DivergenceOptions, with_gradient: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if not self.is_fused:
+            return super().divergence(logits, teachers, options, with_gradient)
+        lse = options.log_sum_exp_of_ranks(logits.new([logits.shape[0], 1], np.float32))
+        shape = _resized(logits, 1, logits.shape[1] + options.padding)
+        return options.sum_of_ranks(lse), logits.new(shape) if with_gradient else None
 
     def attention_kernels(self) -> Sequence[Kernel]:
         return (ShapeAttention(self),)

@@ -1,0 +1,188 @@
+"""Distillation: a student learns a teacher's distribution over the vocabulary at each target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from polyshard.core.backend import Tensor
+from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import IGNORE, Sample
+from polyshard.core.errors import InputError
+from polyshard.core.nn.lm_head import LMHead
+from polyshard.core.pipeline.micro_batches import LocalBatch
+from polyshard.core.random import addressed
+from polyshard.data.prompt_sets import PromptRow, prompt_sample, room_after
+from polyshard.data.row_kinds import Rows
+from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
+from polyshard.objectives.preparation import Beginning, Inputs, Preparation, Runner
+from polyshard.objectives.teacher import Teacher, check_teacher, parts_of
+from polyshard.rollouts import statistics
+from polyshard.rollouts.episodes import VALIDATION, Episode, documents_of, extend, sampling
+from polyshard.weights.sources.generation_config import Stored
+
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distill(Objective):
+    """The mean divergence between the student's and the teacher's softmax, as TRL defines it."""
+
+    name = "distill"
+    uses_dropout = False
+
+    teacher: str = ""
+    distill_beta: _Share = 0.0  # 0 is KL(teacher | student), and 1 the reverse
+    on_policy: _Share = 0.0  # the share of samples whose answer the student writes
+    temperature: PositiveFloat = 1.0
+    max_completion_length: PositiveInt = 512
+
+    @property
+    def rows(self) -> Rows:  # type: ignore[override]
+        return Rows.PROMPTS if self.on_policy == 1 else Rows.EXAMPLES
+
+    def loss(self, head: LMHead, hidden: Tensor, batch: Batch) -> Tensor:
+        return head.divergence(hidden, batch, batch.attached, self.distill_beta, self.temperature)
+
+    # Its settings
+
+    def check(self) -> None:
+        if not self.teacher:
+            raise InputError('teacher is not set; name a model, as in teacher="org/larger-model"')
+        if not self.on_policy and self.max_completion_length != Distill.max_completion_length:
+            raise InputError(
+                "max_completion_length has no effect while on_policy is 0; set on_policy, or leave "
+                "it out"
+            )
+
+    def check_inputs(self, inputs: Inputs) -> None:
+        check_teacher(self.teacher, inputs)
+        if self.on_policy in (0, 1):
+            return
+        for part, tokens in parts_of(inputs.datasets):
+            if not len(tokens.targets):
+                raise _without_prompt(f"{tokens.files[0]} is plain text", "rows with answers")
+            if part.settings["pack"]:
+                raise _without_prompt("data.pack is true", "rows without data.pack")
+            if (np.diff(tokens.positions) <= 0).sum() >= len(tokens.ends):
+                raise _without_prompt("a row has several documents", "one in each row")
+
+    def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
+        if self.on_policy == 1 and (is_pretrained or has_adapter):  # as TRL's DistillationTrainer
+            return TUNING_DEFAULTS | {"lr": 1e-5 if has_adapter else 1e-6}
+        return super().run_defaults(is_pretrained=is_pretrained, has_adapter=has_adapter)
+
+    def describe(self) -> list[str]:
+        names = {0.0: "KL(teacher || student)", 1.0: "KL(student || teacher)"}
+        loss = names.get(
+            self.distill_beta, f"the Jensen-Shannon divergence ({self.distill_beta:g})"
+        )
+        lines = [f"the loss is {loss} at temperature {self.temperature:g}, and all dropout is off"]
+        if self.on_policy:
+            lines.append(
+                f"the student writes {self.on_policy * 100:g}% of the answers, of up to "
+                f"{self.max_completion_length:,} tokens"
+            )
+        return lines
+
+    # Before a step
+
+    @property
+    def other_models(self) -> tuple[str, ...]:
+        return (self.teacher,)
+
+    @property
+    def answer_length(self) -> int:
+        return self.max_completion_length if self.on_policy == 1 else 0
+
+    def preparation(self, runner: Runner) -> Preparation:
+        return _Lessons(runner, self)
+
+    # Metrics
+
+    @property
+    def count_name(self) -> str:
+        return "tokens"
+
+    def for_validation(self) -> Objective:
+        """Return the objective on the rows' own answers, unless the rows need not have any."""
+        if self.on_policy == 1:
+            return self
+        return replace(self, on_policy=0.0, max_completion_length=Distill.max_completion_length)
+
+
+class _Lessons(Preparation):
+    """The preparation that has the student write any answers, and the teacher read them all."""
+
+    def __init__(self, runner: Runner, distill: Distill) -> None:
+        super().__init__(runner)
+        self.distill, self.model = distill, runner.model
+
+    def begin(self, beginning: Beginning) -> None:
+        store = beginning.models[self.distill.teacher]
+        self.teacher = Teacher(store, self.runner, self.distill.temperature)
+
+    def before_step(self, local: LocalBatch, number: int) -> LocalBatch:
+        local.mesh.batch_group.together(lambda: self._check(local.samples))
+        share, self.metrics = self.distill.on_policy, {}
+        if share == 1 or (share and number != VALIDATION):
+            local = self._with_own_answers(local, number)
+        return self.teacher.attach_logits(local)
+
+    def _with_own_answers(self, local: LocalBatch, number: int) -> LocalBatch:
+        """Replace the chosen samples' answers by the student's."""
+        model, replicas = self.model, local.mesh.batch_group
+        chosen = {i: x for i, x in enumerate(local.samples) if self._is_chosen(x, number)}
+        episodes = {i: self._episode(sample) for i, sample in chosen.items()}
+
+        unshared = list(range(self.teacher.vocab_size, model.spec.vocab_size))
+        settings = sampling(model, number, self.distill.temperature)
+        settings = settings.model_copy(update={"stored": Stored(suppress_tokens=unshared)})
+        with self.runner.hooks.span("sample completions"):
+            extend(model, list(episodes.values()), settings)
+        self.on_sampled(list(episodes.values()), settings)
+
+        shares = replicas.exchange(list(map(statistics.lengths_of, episodes.values())))
+        if lengths := [tuple(each) for share in shares for each in share]:
+            self.metrics = statistics.length_metrics(np.array(lengths, statistics.LENGTHS))
+        written = {i: documents_of([episode]) for i, episode in episodes.items()}
+        return replace(local, samples=[written.get(i, x) for i, x in enumerate(local.samples)])
+
+    def _check(self, samples: Sequence[Sample]) -> None:
+        """Refuse the samples of a user's loop for the reasons for which a run refuses its data."""
+        if self.distill.on_policy and any(len(sample.lengths) > 1 for sample in samples):
+            raise _without_prompt("a row has several documents", "one in each row")
+        self.teacher.check_reads(samples)
+
+    def _is_chosen(self, sample: Sample, number: int) -> bool:
+        if sample.row is not None:  # which is a prompt
+            return True
+        address = addressed.key(self.model.seed, "on policy", number, sample.place)
+        return bool(sample.target_count and address / 2**64 < self.distill.on_policy)
+
+    def _episode(self, sample: Sample) -> Episode:
+        """Return an episode that goes on from the tokens before the sample's last answer."""
+        spec, most = self.model.spec, self.distill.max_completion_length
+        if sample.row is not None:
+            most, ids = min(most, sample.row.room), (sample.source or sample).input_ids
+        elif sample.source:
+            ids = sample.source.input_ids
+        else:
+            begins_answer = np.diff((sample.targets != IGNORE) * 1, prepend=0) > 0
+            ids = sample.input_ids[: np.flatnonzero(begins_answer)[-1] + 1]
+        longest = min(spec.longest, self.teacher.spec.longest)
+        # A prompt that takes every position still predicts one token.
+        room = min(most, max(1, int(room_after(spec, np.array(len(ids)), longest))))
+        row = sample.row or PromptRow(f"sample {sample.place + 1}", ids.tolist(), room)
+        return Episode(prompt_sample(spec, sample.place, ids, row), 0, room)
+
+
+def _without_prompt(reason: str, wanted: str) -> InputError:
+    return InputError(
+        f"on_policy needs one prompt in each sample, and {reason}; give {wanted}, or leave "
+        "on_policy out"
+    )
