@@ -6,8 +6,9 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, TypeAlias
@@ -34,6 +35,19 @@ class Recorded(str):
     refusal: str  # the message for whoever asks for its function
 
 
+class ModelName(str):
+    """An entry among `Functions` that is taken for a stored model, and may be a slip."""
+
+    @property
+    def advice(self) -> str:
+        """The end of the error if there is no such model."""
+        parts = re.fullmatch(r"(?:([\w./-]+):|(\w+)\.)?(\w+)", self)
+        if not parts:
+            return ""
+        file = parts[1] or parts[2] or "rewards"
+        return f'; a function is named with its file, as in "{file}.py:{parts[3]}"'
+
+
 def named(key: str, given: Any) -> list[str]:
     """Return the names for a setting of `Functions`, which may be given one in place of a list."""
     names: list[str] = []
@@ -51,10 +65,35 @@ def named(key: str, given: Any) -> list[str]:
     return names
 
 
-def recorded(name: str, refusal: str) -> Recorded:
-    marked = Recorded(name)
-    marked.refusal = refusal
-    return marked
+def as_recorded(
+    settings: Mapping[str, Any], refusal: Callable[[dict[str, list[str]]], str]
+) -> dict[str, Any]:
+    """Return a stored run's settings, with each `file.py:name` in them as `Recorded`.
+
+    `refusal` makes their message from the settings that have any.
+    """
+
+    def is_code(value: Any) -> bool:
+        return isinstance(value, str) and is_function(value)
+
+    def marked(value: Any) -> Any:
+        if not is_code(value):
+            return list(map(marked, value)) if isinstance(value, list) else value
+        name = Recorded(value)
+        name.refusal = refusal(with_code)
+        return name
+
+    listed = {key: x if isinstance(x, list) else [x] for key, x in settings.items()}
+    with_code = {key: list(map(str, x)) for key, x in listed.items() if any(map(is_code, x))}
+    return {key: marked(value) for key, value in settings.items()}
+
+
+def refuse_recorded(settings: Mapping[str, Any]) -> None:
+    """Refuse to go on with a function that only a stored run has named."""
+    for names in settings.values():
+        for name in names if isinstance(names, list) else ():
+            if isinstance(name, Recorded):
+                raise InputError(name.refusal)
 
 
 def name_in_module(code: Any) -> str:
@@ -82,8 +121,8 @@ def function_of(name: str, key: str = "the config") -> Callable[..., Any]:
     function: Callable[..., Any] = member_of_file(name, f"{key} has {name!r}", "function")
     if not callable(function) or isinstance(function, type):
         raise InputError(
-            f"{key} has {name!r}, which is a {type(function).__name__}; name a function, or an "
-            "object that can be called"
+            f"{key} has {name!r}, which is of type {type(function).__name__}; name a function, "
+            "or an object that can be called"
         )
     return function
 
@@ -95,7 +134,7 @@ def member_of_file(name: str, subject: str, kind: str) -> Any:
     if not (file.endswith(".py") and member.isidentifier()):
         example = "MyClass" if kind == "class" else "my_function"
         raise InputError(f'{subject}; name a file and its {kind}, as in "my.py:{example}"')
-    path = Path(os.path.expanduser(file)).resolve()  # noqa: PTH111  # which leaves an unknown ~user
+    path = Path(os.path.expanduser(file)).resolve()  # noqa: PTH111
     try:
         source = path.read_bytes()
     except OSError as error:

@@ -14,6 +14,7 @@ _FORMATS = {
     "reward_accuracy": "accuracy {:.1%}",
     "accuracy": "accuracy {:.1%}",
     "pairs": "over {:,} pairs",
+    "prompts": "over {:,} prompts",
     "rows": "over {:,} rows",
 }
 
@@ -32,6 +33,13 @@ def evaluate(
     objective: Annotated[
         str | None, Option(help="[default: the run's, if the rows suit it]")
     ] = None,
+    reward: Annotated[
+        list[str] | None,
+        Option(help="A file.py:function or a reward model. Repeat it for several."),
+    ] = None,
+    tool: Annotated[
+        list[str] | None, Option(help="A file.py:function for the model. Repeat it for several.")
+    ] = None,
     base: options.Base = None,
     revision: options.Revision = "main",
     as_json: Annotated[bool, Option("--json", help="Print the metrics as JSON.")] = False,
@@ -46,7 +54,7 @@ def evaluate(
     kernels: options.Kernels = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Measure a model's loss over a data set, or score preference pairs or labelled rows."""
+    """Measure a model's loss over a data set, or score pairs, labelled rows or its answers."""
     from polyshard.core.job import Job
     from polyshard.training import evaluation
 
@@ -56,6 +64,8 @@ def evaluate(
             "revision": revision,
             "base": base,
             "objective": objective,
+            "rewards": reward or None,
+            "tools": tool or None,
             "data": {
                 "path": data,
                 "seq_len": seq_len,

@@ -22,7 +22,8 @@ from polyshard.objectives.preparation import Beginning, Preparation, Runner
 from polyshard.objectives.starting_weights import StartingWeights
 from polyshard.rollouts import statistics
 from polyshard.rollouts.episodes import VALIDATION, Episode, documents_of, extend, sampling
-from polyshard.rollouts.rewards import Rewards, Scores, TrainerState
+from polyshard.rollouts.reward_functions import TrainerState
+from polyshard.rollouts.rewards import Rewards, Scores
 from polyshard.rollouts.tools import Toolbox
 
 FILE = "groups.json"  # in a checkpoint

@@ -21,9 +21,10 @@ from polyshard.data.row_kinds import Rows
 from polyshard.objectives import groups
 from polyshard.objectives.documents import document_of_targets, sum_by_document
 from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
-from polyshard.objectives.preparation import Preparation, Runner
+from polyshard.objectives.preparation import Inputs, Preparation, Runner
+from polyshard.rollouts.rewards import check_rewards
 from polyshard.rollouts.tools import schemas_of
-from polyshard.users_code import Functions
+from polyshard.users_code import Functions, ModelName, is_function
 
 _LOW, _HIGH, _REGION = (f"clip_ratio/{name}_mean" for name in ("low", "high", "region"))
 _CAPPED = "cispo_clip_ratio"
@@ -125,6 +126,9 @@ class GRPO(Objective):
                 "reward(s); give one for each"
             )
 
+    def check_inputs(self, inputs: Inputs) -> None:
+        check_rewards(self.rewards, inputs.models, inputs.tokenizer, inputs.datasets)
+
     def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         # A micro-batch of one group has as many completions as TRL's.
         defaults = TUNING_DEFAULTS | {"lr": 1e-5 if has_adapter else 1e-6, "micro_batch_size": 1}
@@ -152,6 +156,10 @@ class GRPO(Objective):
     @property
     def copies_starting_weights(self) -> bool:
         return self.needs_starting_model
+
+    @property
+    def other_models(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(ModelName(x) for x in self.rewards if not is_function(x)))
 
     @property
     def steps_per_batch(self) -> int:

@@ -14,12 +14,14 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
 
+_OURS = f"{Path(__file__).parents[1]}/"
 _SIGNAL = signal.SIGURG  # which programs leave unused, and which is ignored if it comes late
 _INSIST_SECONDS = 0.2  # between the interruptions of a function that goes on
 
@@ -111,7 +113,7 @@ async def _await(call: Call, awaited: Awaitable[Any]) -> Call:
 
 def _described(error: BaseException) -> str:
     """Return an exception's type and text, and the last line that it passed in the user's file."""
-    frames = [x for x in traceback.extract_tb(error.__traceback__) if x.filename != __file__]
+    frames = [x for x in traceback.extract_tb(error.__traceback__) if _OURS not in x.filename]
     own = [x for x in frames if "-packages/" not in x.filename] or frames
     text = f"{type(error).__name__}: {error}".removesuffix(": ")
     if not own:

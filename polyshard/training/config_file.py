@@ -74,7 +74,8 @@ def _like_run(history: History, given: Mapping[str, Any]) -> dict[str, Any]:
         elif "revision" not in given.get("model", {}):
             values["model"]["revision"] = commit
     if isinstance(train := values.get("train"), dict):
-        train |= like_run(history, {k: x for k, x in train.items() if f"train.{k}" in inherited})
+        stored = {key: x for key, x in train.items() if f"train.{key}" in inherited}
+        train |= history.without_code(like_run(history, stored))
     return values
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,12 @@ from polyshard.data.columns import OtherKindOfRows
 from polyshard.data.config import DataConfig
 from polyshard.data.given_rows import as_files
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import Dataset
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
-from polyshard.objectives.built_in import default_objective, objective_for
+from polyshard.objectives.built_in import OBJECTIVES, default_objective, objective_for
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective, columns_of, prepare
 from polyshard.objectives.preparation import Beginning, Inputs, Preparation
@@ -37,6 +38,7 @@ from polyshard.training.origin import Origin
 from polyshard.training.other_models import OtherModels
 from polyshard.training.run import check_model
 from polyshard.training.validation import measure
+from polyshard.users_code import as_recorded, named, refuse_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
 from polyshard.weights.loading import (
     check_has_row,
@@ -51,6 +53,7 @@ from polyshard.weights.sources.store import Store, Weights
 # The keys of [data] that decide how rows are read, and which `evaluate` therefore takes.
 _READING = ["seq_len", "pack", "overlong", "columns"]
 _READING += ["tokenizer", "chat_template", "split_special_tokens"]
+_FUNCTIONS = {"rewards": "--reward", "tools": "--tool"}  # keys of [train], with their flags
 
 
 def evaluate(source: Source, data: Any, **options: Any) -> dict[str, Any]:
@@ -91,6 +94,13 @@ class Request(ModelRequest):
     data: DataConfig
     micro_batch_size: PositiveInt = 4
     objective: str | type | None = None  # by default the run's own, if the rows are of its kind
+    rewards: Any = None  # as in [train], like `tools`
+    tools: Any = None
+
+    @property
+    def functions(self) -> dict[str, Any]:
+        """The keys of [train] that it gives, since a stored run cannot have code imported."""
+        return {key: x for key in _FUNCTIONS if (x := getattr(self, key)) is not None}
 
 
 @dataclass(frozen=True)
@@ -116,17 +126,7 @@ class Evaluation:
             spec = with_end_tokens(spec, tokenizer.end_token)  # as a run from this model would
         tokenizer = with_chat_template(tokenizer, data.chat_template)
 
-        objective = _objective(store, request.objective)
-        try:
-            dataset = _read(data, spec, tokenizer, objective)
-        except OtherKindOfRows as error:
-            if request.objective:
-                raise InputError(error.with_fix("with eval, leave out --objective")) from None
-            objective = _objective(store, objective_for(objective.rows.other))
-            try:
-                dataset = _read(data, spec, tokenizer, objective)
-            except OtherKindOfRows:
-                raise error from None
+        objective, dataset = _measured(store, request, partial(_read, data, spec, tokenizer))
         if objective.needs_starting_model and not objective.for_validation().needs_starting_model:
             objective = objective.for_validation()
         others, layout = _other_models(objective, store, request), request.layout
@@ -159,6 +159,9 @@ class Evaluation:
                     f"the loss is that of {self.objective.name!r}, since a stored run cannot have "
                     f"code imported; for the run's own, add --objective {as_typed(name)}"
                 )
+            had_rewards = "rewards" in _config_of(store).get("train", {})
+            if had_rewards and not (request.objective or _takes_rewards(type(self.objective))):
+                log("the loss is that of the rows' answers; to measure rewards, add --reward")
         seed = _config_of(store).get("seed", 0)  # so that it samples as the run's validations did
         model = load_store(store, mesh, seed=seed, precision=request.precision)
         preparation = prepare(self.objective, model, request.micro_batch_size)
@@ -242,8 +245,40 @@ def _other_models(objective: Objective, store: Store, request: Request) -> Other
     record = OtherModels()
     if isinstance(store, Checkpoint):
         record = OtherModels.recorded(_training_state(store), store.source)
+    if request.functions:  # among which may be any other models, in place of the run's
+        kept = {x: at for x, at in record.addresses.items() if x in objective.other_models}
+        record = replace(record, addresses=kept)
     otherwise = f"evaluate with --objective {default_objective(store.spec())}"
     return record.resolve(objective.other_models, (), request.model, otherwise)
+
+
+def _measured(
+    store: Store, request: Request, read: Callable[[Objective], Dataset]
+) -> tuple[Objective, Dataset]:
+    """Return the objective to measure and its data. Unless it is asked for, the rows decide."""
+    objective = _objective(store, request.objective, request.functions)
+    is_asked_for = request.objective or request.functions
+    if not is_asked_for and _takes_rewards(type(objective)):
+        with suppress(InputError):  # unless the rows have answers
+            plain = _objective(store, objective_for(Rows.EXAMPLES))
+            return plain, read(plain)
+    refuse_recorded(vars(objective))
+    try:
+        return objective, read(objective)
+    except OtherKindOfRows as error:
+        if request.objective:
+            raise InputError(error.with_fix("with eval, leave out --objective")) from None
+        if is_asked_for:
+            raise
+        objective = _objective(store, objective_for(objective.rows.other))
+        try:
+            return objective, read(objective)
+        except OtherKindOfRows:
+            raise error from None
+
+
+def _takes_rewards(kind: type[Objective]) -> bool:
+    return "rewards" in TrainConfig.settings_declared_by(kind).defaults
 
 
 def _read(
@@ -271,11 +306,11 @@ def _config_of(store: Store) -> Mapping[str, Any]:
     return config
 
 
-def _objective(store: Store, given: Any) -> Objective:
+def _objective(store: Store, given: Any, functions: Mapping[str, Any] = {}) -> Objective:
     """Return the `given` objective, or else the run's. The run's own has the run's settings.
 
     Code that only the store names is never imported: the built-in objective that it extends stands
-    in for it.
+    in for it. `functions` are the request's, which call for an objective that takes them.
     """
     trained = _config_of(store).get("train", {})
     usual = default_objective(store.spec())
@@ -285,17 +320,37 @@ def _objective(store: Store, given: Any) -> Objective:
         stand_in = None
     if given is None:
         given = (stand_in or usual) if is_users_code(own) else own
+        if functions and not _takes_rewards(choose(OBJECTIVE, given).kind):
+            given = next(name for name, kind in OBJECTIVES.items() if _takes_rewards(kind))
+            return TrainConfig.parse({"objective": given, **functions}).make_objective()
     elif identity_of(OBJECTIVE, given) not in (identity_of(OBJECTIVE, own), stand_in):
-        return TrainConfig.parse({"objective": given}).make_objective()
+        return TrainConfig.parse({"objective": given, **functions}).make_objective()
     try:
         choice = choose(OBJECTIVE, given)
         declared = TrainConfig.settings_declared_by(choice.kind).defaults
         # Some keys cannot stand beside those that were worked out from them, or need the optimizer.
         keys = {*TrainConfig.model_fields, *declared} - {"epochs", "warmup_ratio", "optimizer"}
         settings = {key: value for key, value in trained.items() if key in keys}
+        if "rewards" in functions and _members(functions) != _members(settings):
+            settings.pop("reward_weights", None)  # which are those of other rewards
+        left = {key: value for key, value in settings.items() if key not in functions}
+        settings = as_recorded(left, _refusal) | dict(functions)
         return TrainConfig.parse(settings | {"objective": choice}).make_objective()
     except InputError as error:
         raise InputError(f"{error}; or evaluate with --objective {usual}") from None
+
+
+def _members(settings: Mapping[str, Any]) -> list[str]:
+    """Return the rewards' names without their files, which may have moved."""
+    return [name.rpartition(":")[2] for name in named("rewards", settings.get("rewards", []))]
+
+
+def _refusal(functions: Mapping[str, list[str]]) -> str:
+    keys = [key for key in _FUNCTIONS if key in functions]
+    flags = " ".join(f"{_FUNCTIONS[key]} {as_typed(x)}" for key in keys for x in functions[key])
+    return "a stored run cannot have code imported, so name its functions again" + (
+        f", as with: {flags}" if flags else ""
+    )
 
 
 def _trained_with(store: Store, request: Request) -> Objective:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import glob
+import json
 import os
 import shlex
 from collections.abc import Mapping
@@ -30,6 +31,7 @@ from polyshard.training.choices import (
     is_users_code,
 )
 from polyshard.training.config import PATHS, TrainConfig
+from polyshard.users_code import as_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint, newest_intact
 
 # These settings describe one command and not the experiment, so they are never inherited.
@@ -112,7 +114,7 @@ class History:
         is_whole = {"model", "data"} <= given.keys()
         if not self.entries or (is_whole and not self.has_begun):
             return dict(given), frozenset()
-        values = copy.deepcopy(dict(given))
+        values = {key: dict(x) if isinstance(x, dict) else x for key, x in given.items()}
         if isinstance(train := values.get("train"), dict) and train.get("precision") == "auto":
             del train["precision"]
         inherited = self._inheritance(values)
@@ -121,7 +123,16 @@ class History:
             table = values.setdefault(section, {}) if section else values
             if isinstance(table, dict):  # anything else is refused when it is validated
                 table[key] = self._relocated(name, value) if name in PATHS else value
+        if isinstance(train := values.get("train"), dict):
+            train |= self.without_code(
+                {k: x for k, x in train.items() if f"train.{k}" in inherited}
+            )
         return values, frozenset(inherited)
+
+    def without_code(self, train: Mapping[str, Any]) -> dict[str, Any]:
+        """Return inherited keys of [train], in a form from which no function can be imported."""
+        own = {key: value for key, value in train.items() if _is_own_setting(f"train.{key}")}
+        return {**train, **as_recorded(own, self._refusal)}
 
     def locate(self, path: str) -> str | None:
         """Return a path of the run's settings as seen from here, if it still leads anywhere."""
@@ -201,6 +212,23 @@ class History:
                 f"imported; name that class again, as with {key}={as_typed(stored)}"
             )
         return choose(role, given.get(key, stored))
+
+    def _refusal(self, functions: Mapping[str, list[str]]) -> str:
+        """Return the error for functions that the command has left to the run folder."""
+        overrides = (
+            f"train.{key}={json.dumps(list(map(self._located, names)), ensure_ascii=False)}"
+            for key, names in functions.items()
+        )
+        return (
+            f"the run in {self.folder} has code in train.{min(functions)}, and a run folder "
+            "cannot have code imported; name that again, as with: "
+            f"{command_for(str(self.folder))} {' '.join(map(as_typed, overrides))}"
+        )
+
+    def _located(self, name: str) -> str:
+        """Return a `file.py:name` of the run's as seen from here, and any other name as it is."""
+        file, _, member = name.rpartition(":")
+        return f"{self.locate(file) or file}:{member}" if file.endswith(".py") else name
 
     def _relocated(self, name: str, value: str | list[str]) -> str | list[str]:
         if isinstance(value, str):  # a model or a tokenizer, which the run may do without

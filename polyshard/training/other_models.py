@@ -21,6 +21,7 @@ from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, expand, fetch, is_on
 from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.history import History, other_out
 from polyshard.training.origin import shown
+from polyshard.users_code import ModelName
 from polyshard.weights.checkpoints.bases import Address, is_kept
 from polyshard.weights.checkpoints.reading import Checkpoint, find, step_path
 from polyshard.weights.loading import open_store
@@ -78,7 +79,7 @@ class OtherModels:
                 if store and store.digest != address.digest:
                     raise self._mismatch(name, name, store, owner, otherwise)
                 store = store or self._find(name, owner, otherwise)
-            elif not gone.pop((store := open_store(name)).digest, None):
+            elif not gone.pop((store := _open(name)).digest, None):
                 new.append(name)
             stores[name] = store
             # The record of a kept copy goes on saying where it came from.
@@ -189,6 +190,15 @@ def renamed(train: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any
         return names.get(value, value) if isinstance(value, str) else value
 
     return {key: x if key in TrainConfig.model_fields else rename(x) for key, x in train.items()}
+
+
+def _open(name: str) -> Store:
+    try:
+        return open_store(name)
+    except InputError as error:
+        if isinstance(name, ModelName):
+            raise InputError(f"{error}{name.advice}") from None
+        raise
 
 
 def _named_again(name: str, address: Address) -> Store | None:

@@ -48,6 +48,7 @@ from polyshard.training.origin import Origin
 from polyshard.training.other_models import OtherModels, renamed
 from polyshard.training.trainer import Trainer
 from polyshard.training.validation import Best
+from polyshard.users_code import refuse_recorded
 from polyshard.weights.checkpoints.reading import MANIFEST, Checkpoint, checkpoints_in
 from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.huggingface.store import holds_model
@@ -89,6 +90,7 @@ class Run:
     def prepare(cls, config: RunConfig, history: History | None = None) -> Run:
         """Return the run as `read` gives it, and refuse one that this host cannot train."""
         find_backend(config.backend).check_trains()
+        refuse_recorded(dict(config.train))
         extras = [*config.train.report_to, *(["tensorboard"] if config.train.tensorboard else [])]
         if missing := [extra for extra in extras if not find_spec(_PACKAGES[extra])]:
             raise InputError(

@@ -31,6 +31,7 @@ from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
 from polyshard.training.step import Diverged, TrainingStep, read_piece
+from polyshard.users_code import refuse_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint
 
 
@@ -166,6 +167,7 @@ class Trainer(TrainingStep):
             self.config, self._settings, of_run.get("train") or state["settings"]
         )
         config = keys.read(model, settings)
+        refuse_recorded(dict(config))
         world.together(lambda: loop_folder.check_kinds(checkpoint, self._tensors()))
         others = self._open_others(config, checkpoint)
         inputs = self._checked_inputs(config.make_objective(), others)

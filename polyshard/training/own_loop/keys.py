@@ -11,6 +11,7 @@ from polyshard.models.interface.model import Model
 from polyshard.objectives.built_in import default_objective
 from polyshard.training.config import TrainConfig
 from polyshard.training.trl_keys import ADVICE
+from polyshard.users_code import as_recorded
 
 _ENDLESS = 2**62  # the number of steps of a loop that has not said how many it takes
 # Each entry is some keys that only the command can honour, and what a loop does instead.
@@ -75,7 +76,16 @@ def inherited(
     if "steps" in given and "steps" not in stored:  # it was constant only for want of steps
         dropped.add("lr_schedule")
     known = config.model_dump().keys() - dropped
-    return {key: x for key, x in stored.items() if key in known} | dict(given)
+    kept = {key: x for key, x in stored.items() if key in known and key not in given}
+    return as_recorded(kept, _refusal) | dict(given)
+
+
+def _refusal(functions: Mapping[str, list[str]]) -> str:
+    keywords = ", ".join(f"{key}={names!r}" for key, names in functions.items())
+    return (
+        f"the checkpoint has code in {' and '.join(functions)}, and cannot have code imported; "
+        f"give that to the Trainer, as with {keywords}"
+    )
 
 
 def _refuse_trl_keys(keys: Mapping[str, Any]) -> None:
