@@ -6,6 +6,7 @@ no code with the objective's own `loss`.
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ import numpy as np
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.objectives.classify import Classify
+from polyshard.objectives.distill import Distill
 from polyshard.objectives.dpo import DPO
 from polyshard.objectives.grpo import GRPO
 from polyshard.objectives.next_token import NextToken
@@ -87,9 +89,16 @@ def definition_of(objective: Objective) -> Definition | None:
     return partial(definition, objective) if definition else None
 
 
+def samples_answers(objective: Objective) -> bool:
+    """Whether the objective trains on answers that the model writes."""
+    return (
+        objective.on_policy > 0 if isinstance(objective, Distill) else isinstance(objective, GRPO)
+    )
+
+
 def sampling_distribution(objective: Objective, scored: Scored) -> Tensor:
     """Return the log-probabilities from which the token after each of a document's is drawn."""
-    assert isinstance(objective, GRPO)
+    assert isinstance(objective, GRPO | Distill)
     return scored.at(objective.temperature).outputs.detach()
 
 
@@ -222,6 +231,28 @@ def _token_losses(objective: GRPO, scored: Scored, advantage: float) -> Tensor:
     return losses
 
 
+def _distill(objective: Distill, documents: Sequence[Scored], step: Sequence[Sample]) -> Tensor:
+    beta, total = objective.distill_beta, 0
+    for scored in documents:
+        rows = np.flatnonzero(scored.targets >= 0)
+        both = scored.outputs, scored.outputs_under(objective.teacher)
+        shared = min(x.shape[1] for x in both)  # the ids that both vocabularies have
+        student, teacher = (
+            (x[rows, :shared].double() / objective.temperature).log_softmax(1) for x in both
+        )
+        if beta in (0, 1):
+            total = total + (_kl(student, teacher) if beta else _kl(teacher, student))
+        else:
+            mixed = (teacher + math.log(beta)).logaddexp(student + math.log(1 - beta))
+            total = total + beta * _kl(teacher, mixed) + (1 - beta) * _kl(student, mixed)
+    return total / max(sum(sample.target_count for sample in step), 1)
+
+
+def _kl(p: Tensor, q: Tensor) -> Tensor:
+    """Return the sum of KL(p || q) over rows of log-probabilities."""
+    return (p.exp() * (p - q)).sum()
+
+
 def _log_sigmoid(x: Tensor) -> Tensor:
     return -(-x).logaddexp(x.new_zeros(()))
 
@@ -236,4 +267,5 @@ _DEFINITIONS: dict[type, Callable[[Any, Sequence[Scored], Sequence[Sample]], Ten
     Reward: _reward,
     Classify: _classify,
     GRPO: _grpo,
+    Distill: _distill,
 }

@@ -206,11 +206,10 @@ class Groups(Preparation):
         ends = np.cumsum([group.target_count for group in local.samples])
         values = np.zeros(ends[-1] + 1, np.float32)
         size = self.runner.micro_batch_size
-        for first, (before, found) in zip(
-            [0, *ends[size - 1 :: size]], recorder.found, strict=False
-        ):
-            if found is not None:
-                values[first + before :][: found.shape[0]] = ops.numpy(found)[:, 0]
+        passes = zip([0, *ends[size - 1 :: size]], recorder.found, strict=False)
+        if found := {first + before: x for first, (before, x) in passes if x is not None}:
+            places = np.concatenate([at + np.arange(x.shape[0]) for at, x in found.items()])
+            values[places] = ops.numpy(ops.concat(list(found.values()), 0))[:, 0]  # in one copy
         values = ops.numpy(mesh.all_reduce(ops.tensor(values), ("cp", "pp")))
         own = iter(np.split(values, ends))
         return local.map(lambda x: replace(x, extras={**x.extras, name: _at_targets(x, next(own))}))

@@ -21,6 +21,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
+from polyshard.objectives.definitions import samples_answers
 from polyshard.tools.parity import completions
 from polyshard.tools.parity.recording import Recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
@@ -160,7 +161,7 @@ def compare(
     run = Run.read(targets[0].config)
     # The first of our own targets runs first, and the others train on what it samples.
     leader = min(targets, key=lambda target: target.is_transformers)
-    if leader.is_transformers and run.objective.records_completions:
+    if leader.is_transformers and samples_answers(run.objective):
         raise InputError(
             "the target transformers samples nothing itself; add one, as in --on torch"
         )

@@ -55,7 +55,7 @@ class Recording(Settings):
                     steps,
                     writer,
                     leader=leader,
-                    models=run.others,
+                    models=run.others.stores,
                     on_progress=watchdog.beat,
                 )
             else:

@@ -22,7 +22,7 @@ from polyshard.objectives.definitions import definition_of
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source
-from polyshard.training.other_models import check_loadable, open_other_models
+from polyshard.training.other_models import OtherModels
 from polyshard.training.run import arranged
 
 TRANSFORMERS = "transformers"
@@ -70,14 +70,14 @@ class Target:
         """Refuse a layout that does not fit the model, or a Python that cannot run the target."""
         spec, _, adapter = describe(self.config, open_source(self.config))
         arranged(spec, shape_mesh(self.config.parallel.layout), self.config.parallel)
-        others = open_other_models(self.config.train.make_objective())
-        check_loadable(others, self.config.parallel.layout)
+        others = OtherModels().resolve(self.config.train.make_objective().other_models)
+        others.check_loadable(self.config.parallel.layout)
         if self.python == sys.executable:
             find_backend(self.config.backend).check_trains()
         elif not shutil.which(self.python) or _fails(self.python, "-I", "-c", "import polyshard"):
             raise InputError(f"{self.python} is not a Python with polyshard; install it there")
         if self.is_transformers:
-            for each in [spec, *(store.spec() for store in others.values())]:
+            for each in [spec, *(store.spec() for store in others.stores.values())]:
                 each.huggingface_config()
             self._check_transformers(needs_peft=adapter is not None)
 
