@@ -78,6 +78,22 @@ class PromptReader:
     tools: Sequence[Mapping[str, Any]] = ()  # the schemas that every chat's template is given
     has_used_system: bool = field(default=False, init=False)
 
+    def __post_init__(self) -> None:
+        if self.tools and self._has_encoder:
+            raise InputError(
+                f"tools are given, but {self.spec.model_type} is an encoder-decoder, which answers "
+                "only once; take a decoder that was tuned to call tools, or leave train.tools out"
+            )
+        if self.tools and self.tokenizer and self.tokenizer.chat.templates:
+            asked, template = [{"role": "user", "content": "a"}], self._locator.template
+            told = template.attempt(asked, {"tools": list(self.tools)}, as_prompt=True)
+            if told and told == template.attempt(asked, {}, as_prompt=True):
+                raise InputError(
+                    f"tools are given, but the chat template of {self.tokenizer.chat.name} does "
+                    "not show them to the model; take a model that was tuned to call tools, or "
+                    "name such a model as data.chat_template"
+                )
+
     def prompts(self, files: Sequence[Path], rows: RowSource) -> Iterator[Prompt]:
         """Yield the prompt of each row of the files, in order."""
         surveyed = lazy_survey(files, rows)

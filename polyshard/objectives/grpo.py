@@ -23,7 +23,7 @@ from polyshard.objectives.documents import document_of_targets, sum_by_document
 from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
 from polyshard.objectives.preparation import Inputs, Preparation, Runner
 from polyshard.rollouts.rewards import check_rewards
-from polyshard.rollouts.tools import schemas_of
+from polyshard.rollouts.tools import schemas_of, turns_of
 from polyshard.users_code import Functions, ModelName, is_function
 
 _LOW, _HIGH, _REGION = (f"clip_ratio/{name}_mean" for name in ("low", "high", "region"))
@@ -128,6 +128,8 @@ class GRPO(Objective):
 
     def check_inputs(self, inputs: Inputs) -> None:
         check_rewards(self.rewards, inputs.models, inputs.tokenizer, inputs.datasets)
+        if self.tools:
+            turns_of(self.tools, inputs.spec, inputs.tokenizer)
 
     def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         # A micro-batch of one group has as many completions as TRL's.
