@@ -48,6 +48,10 @@ class OtherKindOfRows(InputError):
         return f"{self}; {fix}" if str(self).endswith(HAS_PAIRS) else f"{self}, or {fix}"
 
 
+class OnlyPrompts(InputError):
+    """The data is prompts without answers, where the objective learns from answers."""
+
+
 class Columns:
     """A picker of each row's columns by one of `layouts`, and of any `extra` ones that it has."""
 
@@ -157,6 +161,18 @@ class Columns:
         if self.layouts is PROMPTS:
             return
         names = [self.rename(key) for key in found]
+        has_answers = any(name in ("completion", *PAIR) for name in (*names, *self.renames))
+        if (
+            "prompt" in names
+            and not has_answers
+            and not _matching_layouts((*EXAMPLES, *self.layouts), names)
+        ):
+            answer = PAIR[0] if self.is_paired else "completion"
+            needs = f", and {NEEDS_PAIRS}" if self.is_paired else ""
+            raise OnlyPrompts(
+                f"has a prompt and no {answer} (it has {brief(list(found))}){needs}; add what is "
+                f'missing, or rename a column, as with data.columns.{answer}="NAME"'
+            )
         if not self.is_paired:
             is_pair = any(layout is not RANKED for layout in _matching_layouts(PAIRS, names))
             if is_pair and not (self.kind(names) and self._named):

@@ -12,7 +12,7 @@ from polyshard.data.columns import LAYOUT, Row
 from polyshard.data.documents import Encoder
 from polyshard.data.formats.text import TextFile, open_file
 from polyshard.data.layouts import Kind, Layout
-from polyshard.data.prompt_columns import OTHERS, PromptColumns
+from polyshard.data.prompt_columns import PromptColumns, reward_columns
 from polyshard.data.prompt_files import rows_in
 from polyshard.data.prompt_rows import Form, PromptReader, lazy_survey
 from polyshard.data.records import as_record
@@ -28,13 +28,13 @@ class PromptEncoder(Encoder):
         for number, row in rows_in(file, columns, self.end_tokens):
             prompt = self._reader.prompt(path, number, row, self._surveyed)
             self.has_chats |= prompt.form is Form.CHAT
-            others = row.get(OTHERS, {})
-            self.kept_columns |= others.keys()
-            # Neither the order of the columns nor a null in place of no cell changes the digest.
-            filled = {name: others[name] for name in sorted(others) if others[name] is not None}
             given = None if row[LAYOUT].kind is Kind.IDS else prompt.given
             with located(path, number):
+                others = reward_columns(row)
+                # Neither the columns' order nor a null in place of no cell changes the digest.
+                filled = {name: others[name] for name in sorted(others) if others[name] is not None}
                 record = as_record([given, filled, prompt.options])
+            self.kept_columns |= others.keys()
             yield number, replace(without_targets(prompt.ids), record=record)
         if path == self.shards[-1]:
             with located(path, 0):

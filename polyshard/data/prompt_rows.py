@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from functools import cache, cached_property, partial
@@ -41,7 +42,6 @@ RowSource: TypeAlias = Callable[[Path, Tally], Iterable[tuple[int, Row]]]
 
 _EMPTY = "has an empty prompt; give it some text, or remove it"
 _ANSWER = {"role": "assistant", "content": ""}  # stands for the answer that is to be generated
-# A prompt that is in no file has no use for advice on data.columns, with which errors may end.
 _ADVICE = (", as with data.columns.", ", or set data.columns.")
 
 
@@ -115,7 +115,7 @@ class PromptReader:
             cells = self._typed.checked_cells(_cells(row), number)
             is_chat = self.as_chats or is_chat_alone(cells, self.spec, self._tokenizer)
         if is_chat is None and self._follows_trl(cells):
-            is_chat = False
+            is_chat = self.learned_chats
         elif is_chat is None:  # an error in the survey has its own row's place
             is_chat = cells.layout in surveyed() or self.learned_chats
         with located(path, number):
@@ -137,11 +137,8 @@ class PromptReader:
                 picked = Columns({}, tally, PROMPTS).pick(row)
             yield 0, picked
 
-        try:
+        with without_advice():
             return next(self.prompts([Path(name)], rows))
-        except InputError as error:
-            message = min((str(error).partition(advice)[0] for advice in _ADVICE), key=len)
-            raise InputError(message) from None
 
     def _from_ids(self, row: Row) -> Array:
         if self.as_chats:
@@ -239,6 +236,16 @@ class PromptReader:
     @cached_property
     def _locator(self) -> AnswerLocator:
         return AnswerLocator(self._tokenizer.chat)
+
+
+@contextmanager
+def without_advice() -> Iterator[None]:
+    """Cut any advice on data.columns from an error, since it is of no use for a row in no file."""
+    try:
+        yield
+    except InputError as error:
+        message = min((str(error).partition(advice)[0] for advice in _ADVICE), key=len)
+        raise InputError(message) from None
 
 
 def _cells(row: Row) -> Cells:

@@ -203,6 +203,8 @@ class DataReader:
         if self.config.overlong != "drop":
             limit = self._limit(length)
             refusal = f'and no room for an answer within {limit}, or set data.overlong to "drop"'
+        if not len(tokens.ends):
+            raise InputError(f"{tokens.files[0]} has no rows; give one or more prompts")
         self._kept_columns.update(tokens.kept_columns)
         make = partial(
             Prompts,

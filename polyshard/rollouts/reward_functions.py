@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyshard.core.errors import InputError, StepFailed
+from polyshard.data.prompt_columns import REWARD_KEYWORDS
 from polyshard.rollouts.calling import Call
 from polyshard.rollouts.episodes import Episode
 from polyshard.tokenization.tokenizer import Tokenizer
 from polyshard.users_code import function_of
 
-_KEYWORDS = "prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra"
 _LARGEST = float(np.finfo(np.float32).max)  # beyond which a reward is infinite in TRL too
 
 
@@ -37,7 +37,7 @@ def check_function(name: str, columns: Collection[str] | None) -> None:
         signature = inspect.signature(function, follow_wrapped=False)
     except (TypeError, ValueError):  # it is written in C
         return
-    keywords = [*_KEYWORDS, *(columns or ())]
+    keywords = [*REWARD_KEYWORDS, *(columns or ())]
     try:
         (signature.bind_partial if columns is None else signature.bind)(**dict.fromkeys(keywords))
     except TypeError as error:

@@ -111,6 +111,7 @@ class Evaluation:
     objective: Objective
     dataset: Dataset
     tokenizer: Tokenizer | None
+    end_tokens: list[int]  # at which an answer that the model writes stops
     others: OtherModels
     moved_origin: str | None  # the new place of the model that a run without an adapter began from
 
@@ -129,6 +130,8 @@ class Evaluation:
         objective, dataset = _measured(store, request, partial(_read, data, spec, tokenizer))
         if objective.needs_starting_model and not objective.for_validation().needs_starting_model:
             objective = objective.for_validation()
+        if tokenizer and dataset.has_chats and not _training_state(store).get("has_chats"):
+            spec = with_end_tokens(spec, tokenizer.turn_end)
         others, layout = _other_models(objective, store, request), request.layout
         others.check_loadable(layout)
         objective.check_inputs(
@@ -140,7 +143,7 @@ class Evaluation:
                 models=others.stores,
             )
         )
-        evaluation = cls(request, objective, dataset, tokenizer, others, moved)
+        evaluation = cls(request, objective, dataset, tokenizer, spec.end_tokens, others, moved)
         if objective.needs_starting_model:
             evaluation._starting_model(store)  # which must be there
         return evaluation
@@ -164,6 +167,7 @@ class Evaluation:
                 log("the loss is that of the rows' answers; to measure rewards, add --reward")
         seed = _config_of(store).get("seed", 0)  # so that it samples as the run's validations did
         model = load_store(store, mesh, seed=seed, precision=request.precision)
+        model.spec = with_end_tokens(model.spec, *self.end_tokens)
         preparation = prepare(self.objective, model, request.micro_batch_size)
         others = self.others.agreed(mesh.world)
         self._begin(preparation, store, others)

@@ -15,6 +15,7 @@ from polyshard.console import Progress, log, plain, stderr, stdout
 from polyshard.core.errors import RunError, StepFailed
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.data.row_kinds import Rows
 from polyshard.launch.failure import Stopped
 from polyshard.launch.rank_guards import StopRequest, Watchdog
 from polyshard.storage import durable
@@ -307,6 +308,7 @@ class Loop(ExitStack):
             "config": run.settings,
             "commit": run.commit,
             "has_chats": run.dataset.has_chats,
+            "has_prompts": run.objective.rows is Rows.PROMPTS,
             "validation": run.validation and run.validation.digest,
             "reason": reason,
             "best": self.best and asdict(self.best),

@@ -7,10 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.data.columns import OtherKindOfRows
+from polyshard.data.columns import OnlyPrompts, OtherKindOfRows
 from polyshard.data.config import NO_PATH
 from polyshard.data.labels import LabelSurvey
 from polyshard.data.reading import DataReader
+from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import Dataset
 from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
@@ -81,6 +82,9 @@ def _reader(config: RunConfig, spec: Spec, tokenizer: Tokenizer | None) -> Itera
     except OtherKindOfRows as error:
         fix = f'set train.objective="{objective_for(rows.other)}"'
         raise InputError(error.with_fix(fix)) from None
+    except OnlyPrompts as error:
+        fix = f'set train.objective="{objective_for(Rows.PROMPTS)}"'
+        raise InputError(f"{error}, or {fix}, with which the model writes the answers") from None
 
 
 def with_turn_end(

@@ -30,6 +30,7 @@ from polyshard.training.other_models import OtherModels, names_in
 from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
+from polyshard.training.own_loop.prompts import local_prompts
 from polyshard.training.step import Diverged, TrainingStep, read_piece
 from polyshard.users_code import refuse_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint
@@ -38,15 +39,26 @@ from polyshard.weights.checkpoints.reading import Checkpoint
 class Trainer(TrainingStep):
     """Trains a model from `polyshard.load` or `polyshard.build`, as `polyshard train` does.
 
-    It takes the keys of [train], and the pipeline's `schedule`. Every rank makes one, and makes the
-    same calls.
+    It takes the keys of [train], the pipeline's `schedule`, and a `tokenizer` in place of the one
+    that the model was loaded with. Every rank makes one, and makes the same calls.
     """
 
-    def __init__(self, model: Model, *, schedule: str = "1f1b", **settings: Any) -> None:
+    def __init__(
+        self,
+        model: Model,
+        *,
+        schedule: str = "1f1b",
+        tokenizer: Tokenizer | None = None,
+        **settings: Any,
+    ) -> None:
         if not isinstance(model, Model):
             raise InputError(
                 f"Trainer takes a model from polyshard.load or polyshard.build, not a "
                 f"{type(model).__name__}"
+            )
+        if not isinstance(tokenizer, Tokenizer | None):
+            raise InputError(
+                f"tokenizer is a {type(tokenizer).__name__}; give one from polyshard.load_tokenizer"
             )
         known = [name for name in schedules.SCHEDULES if name != "interleaved"]  # it needs chunks
         if schedule not in known:
@@ -56,9 +68,10 @@ class Trainer(TrainingStep):
         check_same([model.mesh.world], given, "give the Trainer the same on every rank")
         check_head(config.make_objective(), model.spec)
         self.model, self._settings = model, settings
-        self._tokenizer: Tokenizer | None = None  # that was last saved or restored
+        self._given_tokenizer = tokenizer
+        self._tokenizer = tokenizer  # that `save` writes unless it is given another
         self._others = self._open_others(config, None)
-        inputs = self._checked_inputs(config.make_objective(), self._others)
+        inputs = self._checked_inputs(config.make_objective(), self._others, tokenizer)
         precision = adoption.choose_precision(model, config.precision)
         frozen = adoption.choose_frozen(model, config)
         adoption.adopt(model, precision, frozen)
@@ -92,8 +105,8 @@ class Trainer(TrainingStep):
     def step(self, **inputs: Any) -> dict[str, Any]:
         """Take a step on the keywords of a call, and return its metrics as the command logs them.
 
-        Each replica gives its own rows. Without inputs, it applies the gradients that `backward`
-        has left in the model.
+        Each replica gives its own rows. Prompts are given as columns, each a list. Without inputs,
+        it applies the gradients that `backward` has left in the model.
         """
         model, number = self.model, self.steps_done + 1
         if number > self.config.steps:
@@ -108,7 +121,10 @@ class Trainer(TrainingStep):
         if not inputs:
             line = self._apply_gradients(number)
         else:
-            local = local_batch(model, self.objective, inputs)
+            if self.objective.rows is Rows.PROMPTS:
+                local = local_prompts(model, self.objective, self._prompt_tokenizer, inputs)
+            else:
+                local = local_batch(model, self.objective, inputs)
             with adoption.training_mode(model):
                 line = self.take_step(number, local.map(self.preparation.runner.arrange)).as_line()
         self.steps_done = number
@@ -170,7 +186,8 @@ class Trainer(TrainingStep):
         refuse_recorded(dict(config))
         world.together(lambda: loop_folder.check_kinds(checkpoint, self._tensors()))
         others = self._open_others(config, checkpoint)
-        inputs = self._checked_inputs(config.make_objective(), others)
+        tokenizer = self._given_tokenizer or read_tokenizer(checkpoint.source) or self._tokenizer
+        inputs = self._checked_inputs(config.make_objective(), others, tokenizer)
 
         self.config, self.objective, self._others = config, config.make_objective(), others
         self.masters.optimizer = config.make_optimizer()
@@ -179,12 +196,12 @@ class Trainer(TrainingStep):
         for copy in self._start.hold() if self._start else ():
             copy.fill(partial(read_piece, checkpoint, starting_weights.KIND))
         self.load_state(checkpoint)
+        self._tokenizer = tokenizer
         self._begin_objective(inputs, checkpoint.file_paths)
         model.checks.record_initial_shards(model)
         model.seed, model.calls = (of_run or state)["seed"], state.get("calls", 0)
         self._loop = state["identity"].get(loop_folder.LOOP, self._loop)
         self.steps_done = int(state["step"])
-        self._tokenizer = read_tokenizer(checkpoint.source) or self._tokenizer
         checkpoint.release()
         return self.steps_done
 
@@ -200,15 +217,19 @@ class Trainer(TrainingStep):
             stored = stored or {}  # no figures are kept, so each step computes its own
         self.preparation = self.objective.preparation(runner)
         tokenizer, models = inputs.tokenizer, inputs.models
+        if self.objective.rows is Rows.PROMPTS:  # checkpoints keep the tokenizer that reads them
+            self._tokenizer = self._prompt_tokenizer = tokenizer
         self.preparation.begin(
             Beginning(stored=stored, tokenizer=tokenizer, models=models, steps=self.config.steps)
         )
         for store in self._others.with_bases:
             store.reader.close()  # a checkpoint stays locked against pruning, for `save` to keep
 
-    def _checked_inputs(self, objective: Objective, others: OtherModels) -> Inputs:
+    def _checked_inputs(
+        self, objective: Objective, others: OtherModels, tokenizer: Tokenizer | None
+    ) -> Inputs:
         """Return what the objective is to work on, once it has accepted that."""
-        model, layout, tokenizer = self.model, self.model.mesh.layout, self._tokenizer
+        model, layout = self.model, self.model.mesh.layout
         may_read_text = bool(others.stores) or objective.rows is Rows.PROMPTS
         if may_read_text and not tokenizer and model.source_tokenizer:
             tokenizer = model.source_tokenizer.opened

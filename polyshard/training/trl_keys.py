@@ -36,8 +36,13 @@ _REPLACED = {
     "dataset_test_split": "use data.validation, which takes the validation or else the test split",
     "dataset_text_field": 'use data.columns, as in data.columns.text="body"',
     "max_length max_seq_length": "use data.seq_len",
-    "max_prompt_length max_completion_length": "use data.seq_len, which limits the whole row",
-    "truncation_mode": 'use data.overlong, whose "truncate" keeps the start of a row',
+    "max_prompt_length": "use data.seq_len, which limits the whole row",
+    "max_completion_length max_new_tokens": (
+        "use train.max_completion_length for the answers that GRPO and distillation sample, and "
+        "data.seq_len to limit a whole row"
+    ),
+    "chat_template_kwargs": "give the rows a column called chat_template_kwargs",
+    "truncation_mode": 'use data.overlong, whose "truncate" keeps the start of an example',
     "packing eval_packing packing_strategy": "use data.pack, which is true or false for all data",
     "chat_template_path": "use data.chat_template",
     "tokenizer_name_or_path": "use data.tokenizer",
@@ -51,11 +56,13 @@ _REPLACED = {
     "num_train_epochs": "use train.epochs",
     "per_device_train_batch_size": (
         "use train.micro_batch_size, and set train.batch_size to the whole step's samples: "
-        "micro batch x accumulation steps x replicas"
+        "micro batch x accumulation steps x replicas. For GRPO both count prompts, so divide them "
+        "by train.num_generations"
     ),
     "gradient_accumulation_steps": (
         "set train.batch_size to micro batch x accumulation steps x replicas, with the micro "
-        "batch as train.micro_batch_size and the replicas as parallel.dp"
+        "batch as train.micro_batch_size and the replicas as parallel.dp. For GRPO both batches "
+        "count prompts, so divide them by train.num_generations"
     ),
     "per_device_eval_batch_size precompute_ref_batch_size": (
         "use train.micro_batch_size, which applies to every forward pass"
@@ -80,8 +87,10 @@ _REPLACED = {
     "activation_offloading": "activations are not offloaded; train.recompute=true saves memory",
     "torch_compile torch_compile_backend torch_compile_mode": "use train.compile=true",
     "router_aux_loss_coef": "set train.balance_loss to it x the number of experts per token",
-    "beta": 'use train.dpo_beta, with train.objective="dpo"',
-    "loss_type": 'use train.loss_type, with train.objective="dpo"',
+    "beta": (
+        "use train.dpo_beta for DPO, train.kl_coef for GRPO, or train.distill_beta for distillation"
+    ),
+    "loss_type": 'use train.loss_type, with train.objective="dpo" or "grpo"',
     "save_steps": "use train.save_every, which is a number of steps",
     "save_strategy": "use train.save_every, which is a number of steps, or 0 for the last alone",
     "save_total_limit": "use train.keep",
@@ -94,6 +103,32 @@ _REPLACED = {
     "logging_dir": "use train.tensorboard=true, which writes to RUN_FOLDER/tensorboard",
     "run_name": "a tracked run is named after the folder of the top-level key out",
     "project": "set WANDB_PROJECT or MLFLOW_EXPERIMENT_NAME in the environment",
+    # GRPO
+    "reward_funcs": 'use train.rewards, as in train.rewards=["rewards.py:correct"]',
+    "epsilon epsilon_high": "use train.clip_range, as in train.clip_range=[0.2, 0.28]",
+    "generation_batch_size steps_per_generation": (
+        "use train.batch_size for the prompts that are sampled together, and train.num_iterations "
+        "for GRPO's steps on their completions"
+    ),
+    **{
+        key: f'use train.{key}, with train.objective="grpo"'
+        for key in (
+            "reward_weights",
+            "num_generations",
+            "num_iterations",
+            "scale_rewards",
+            "importance_sampling_level",
+            "mask_truncated_completions",
+        )
+    },
+    # Distillation
+    "teacher_model teacher_model_name_or_path": 'use train.teacher, with train.objective="distill"',
+    "teacher_model_revision teacher_model_init_kwargs": (
+        "save the teacher as you want it in a folder, and name that as train.teacher"
+    ),
+    "lmbda": 'use train.on_policy, with train.objective="distill"',
+    "seq_kd": "have `polyshard generate` write the teacher's answers, and train on those rows",
+    "temperature": 'use train.temperature, with train.objective="grpo" or "distill"',
 }
 
 # The keys that need no counterpart, each with the reason.
@@ -104,7 +139,8 @@ _NOT_NEEDED = {
     "overwrite_output_dir": "a run never overwrites another; delete the folder to start again",
     "enable_jit_checkpoint": "SIGTERM and Ctrl-C always save a checkpoint",
     "load_best_model_at_end metric_for_best_model greater_is_better": (
-        "RUN_FOLDER/best is the checkpoint with the lowest validation loss"
+        "RUN_FOLDER/best is the checkpoint with the lowest validation loss, or for GRPO the "
+        "highest reward"
     ),
     "logging_steps logging_strategy logging_first_step logging_nan_inf_filter": (
         "every step is logged, in RUN_FOLDER/metrics.jsonl"
@@ -115,7 +151,7 @@ _NOT_NEEDED = {
     "log_level log_level_replica log_on_each_node disable_tqdm": "rank 0 alone shows the progress",
     "eval_on_start": "a new run with validation data validates before its first step",
     "prediction_loss_only eval_accumulation_steps eval_do_concat_batches eval_use_gather_object "
-    "batch_eval_metrics include_for_metrics": "validation measures the loss, and keeps no logits",
+    "batch_eval_metrics include_for_metrics": "validation keeps its metrics, and no logits",
     "do_train": "`polyshard train` always trains",
     "do_predict predict_with_generate generation_max_length generation_num_beams "
     "generation_config": "`polyshard generate` generates text from the run folder",
@@ -129,7 +165,9 @@ _NOT_NEEDED = {
         "samples are never padded"
     ),
     "shuffle_dataset train_sampling_strategy": "the data is shuffled for each epoch",
-    "remove_unused_columns label_names": "columns are known by name, and the others are ignored",
+    "remove_unused_columns label_names": (
+        "columns are known by name, and the others are ignored or given to reward functions"
+    ),
     "dataloader_drop_last": "every batch is full, and may span two epochs",
     "dataset_num_proc dataset_kwargs dataset_streaming dataloader_num_workers "
     "dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor "
@@ -140,7 +178,25 @@ _NOT_NEEDED = {
     "use_cache": "training keeps no KV cache",
     "trust_remote_code": "a model's own code is never run",
     "lora_task_type task_type": "the task follows from the model",
-    "disable_dropout": "DPO always turns dropout off",
+    "disable_dropout": "DPO, GRPO and distillation always turn dropout off",
+    "use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url "
+    "vllm_server_host vllm_server_port vllm_server_timeout vllm_group_port "
+    "vllm_gpu_memory_utilization vllm_max_model_length vllm_tensor_parallel_size "
+    "vllm_importance_sampling_correction vllm_importance_sampling_mode "
+    "vllm_importance_sampling_cap vllm_importance_sampling_clip_max "
+    "vllm_importance_sampling_clip_min ds3_gather_for_generation": (
+        "the model that trains also samples, in its own layout"
+    ),
+    "cache_implementation use_transformers_paged use_transformers_continuous_batching "
+    "transformers_continuous_batching_config": (
+        "sampling always uses continuous batching and a paged KV cache"
+    ),
+    "num_generations_eval": "GRPO validates with train.num_generations completions of each prompt",
+    "log_completions num_completions_to_print log_unique_prompts log_completions_hub_repo "
+    "log_multimodal": "GRPO writes some completions of each step to RUN_FOLDER/completions.jsonl",
+    "use_bias_correction_kl": "GRPO's KL term always has that correction",
+    "max_tool_calling_iterations": "train.max_completion_length alone limits the calls of tools",
+    "reward_processing_classes": "a reward model uses its own tokenizer",
     "precompute_ref_log_probs": "DPO precomputes the reference whenever it has to",
     "local_rank ddp_backend ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers "
     "ddp_static_graph ignore_bias_buffers accelerator_config save_on_each_node": (
@@ -156,6 +212,17 @@ _UNSUPPORTED = {
     "use_dora": "DoRA",
     "neftune_noise_alpha": "NEFTune",
     "optim_target_modules": "an optimizer for chosen modules",
+    "top_p top_k min_p repetition_penalty generation_kwargs vllm_structured_outputs_regex": (
+        "training on samples from anything but the model's own distribution at train.temperature"
+    ),
+    "delta sapo_temperature_neg sapo_temperature_pos vespo_k_neg vespo_k_pos vespo_lambda_neg "
+    "vespo_lambda_pos multi_objective_aggregation top_entropy_quantile off_policy_mask_threshold": (
+        "this variant of GRPO's loss"
+    ),
+    "entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta "
+    "entropy_target": "an entropy bonus",
+    "rollout_func environment_factory": "a rollout of your own, apart from calls of train.tools,",
+    "cast_lm_head_to_fp32": "a head with a precision of its own",
     "loss_weights ld_alpha f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau": (
         "this variant of DPO's loss"
     ),

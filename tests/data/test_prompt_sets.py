@@ -10,8 +10,11 @@ import pytest
 import polyshard
 from polyshard.core.errors import InputError
 from polyshard.data.config import DataConfig
+from polyshard.data.given_rows import as_files
 from polyshard.data.reading import DataReader
 from polyshard.data.row_kinds import ExtraColumns, Rows
+from polyshard.training.config_file import read_config
+from polyshard.training.run import Run
 from tests import chats
 from tests.chats import TOOLS, turns, write_rows
 
@@ -51,7 +54,7 @@ def first(*arguments, **keys):
     return read(*arguments, **keys)[0].sample(0, 0)
 
 
-def trl_ids(folder, prompt, tools=None, options=None):
+def trl_ids(folder, prompt, tools=None):
     import transformers
     import trl
 
@@ -61,7 +64,7 @@ def trl_ids(folder, prompt, tools=None, options=None):
         environment_factories=None,
         tools=tools,
         chat_template=None,
-        chat_template_kwargs=options or {},
+        chat_template_kwargs={},
     )
     return trl.GRPOTrainer._tokenize_prompts(trainer, [prompt])[0][0]
 
@@ -106,6 +109,15 @@ def test_a_prompt_column_has_trls_tokens_and_leaves_the_other_columns_alone(
     assert (sample.row.prompt, sample.row.columns) == (prompt, BESIDE)
     assert dataset.has_chats == sample.row.is_chat == isinstance(prompt, list)
     assert (sample.row.name, sample.target_count) == ("rows.jsonl, line 1", 0)
+
+
+def test_a_rows_options_can_have_its_last_message_continued(tokenizer_folder, tokenizer):
+    import transformers
+
+    prompt, options = turns("q", "It is"), {"continue_final_message": True}
+    sample = first([{"prompt": prompt, "chat_template_kwargs": options}], tokenizer)
+    theirs = transformers.AutoTokenizer.from_pretrained(tokenizer_folder)
+    assert sample.input_ids.tolist() == theirs.apply_chat_template(prompt, **options)["input_ids"]
 
 
 def test_the_template_gets_the_objectives_tools(tokenizer_folder, tokenizer):
@@ -162,10 +174,20 @@ def test_cells_keep_the_types_of_their_format(tokenizer):
     }
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"prompt": ASKED} | cells]), "a.parquet")
     assert first("a.parquet", tokenizer).row.columns == cells
-    Path("a.csv").write_text("prompt,answer,note\nq,007,\n")
+    Path("a.csv").write_text("prompt,answer ,note\nq,007,\n")
     assert first("a.csv", tokenizer).row.columns == {"answer": "007", "note": ""}
     Path("a.txt").write_text("one\ntwo\n")
     assert [x.row.prompt for x in samples(read("a.txt", tokenizer)[0])] == ["one", "two"]
+
+
+def test_a_data_set_from_a_program_gives_the_cells_that_it_gives_to_trl(tokenizer):
+    import datasets
+
+    rows = [{"prompt": ASKED, "truth": {"text": "a"}}, {"prompt": ASKED, "truth": {"number": 1}}]
+    given = datasets.Dataset.from_list(rows)
+    with as_files({"path": given}, Path("rows")) as section:
+        found = samples(read(section["path"], tokenizer)[0])
+    assert [{"prompt": x.row.prompt, **x.row.columns} for x in found] == list(given)
 
 
 def test_every_prompt_of_a_run_has_the_same_columns(tokenizer):
@@ -210,7 +232,9 @@ def test_room_is_what_the_prompt_leaves_of_seq_len():
     [
         ({"prompt": "q", "completions": []}, {}, "line 1: has a column called completions"),
         ({"prompt": "q", "log_metric": 1}, {}, "has a column called log_metric"),
-        ({"prompts": "q"}, {}, "call it prompt"),
+        ({"prompts": "q"}, {}, "rename a column to prompt"),
+        ({"problem": "p", "source": "s", "target": "t"}, {}, "in source or in problem"),
+        ({"question": "q", "text": "t"}, {}, "in text or in question"),
         ({"question": "q", "answer": "a"}, {}, 'data.columns.prompt="NAME"'),
         ({"question": "q"}, {"columns": {"prompt": "task"}}, "no such column"),
         ({"prompt": None, "text": "t"}, {}, "has an empty prompt"),
@@ -222,3 +246,15 @@ def test_room_is_what_the_prompt_leaves_of_seq_len():
 def test_bad_prompts_are_refused(tokenizer, row, keys, message):
     with pytest.raises(InputError, match=message):
         read([row], tokenizer, **keys)
+
+
+@pytest.mark.parametrize("objective", ["next-token", "dpo", "reward"])
+def test_an_objective_that_needs_answers_names_the_one_for_prompts(objective):
+    model = {"type": "gpt2", "n_embd": 8, "n_layer": 1, "n_head": 1}
+    data = {
+        "path": write_rows("rows.jsonl", [{"prompt": "q", "answer": "a"}]),
+        "tokenizer": "bytes",
+    }
+    config = read_config({"model": model, "data": data, "train": {"objective": objective}}, [])
+    with pytest.raises(InputError, match=r'has a prompt and no .*data.columns.*objective="grpo"'):
+        Run.read(config)

@@ -32,7 +32,10 @@ def error_of(*overrides):
         ("learning_rate", "use train.lr$"),
         ("gradient_accumulation_steps", "train.batch_size to micro batch x accumulation steps x"),
         ("bf16", 'train.precision="bf16"'),
-        ("beta", "train.dpo_beta"),
+        ("beta", "train.dpo_beta for DPO, train.kl_coef for GRPO"),
+        ("epsilon_high", "train.clip_range"),
+        ("lmbda", "train.on_policy"),
+        ("use_vllm", "no key is needed: the model that trains also samples"),
         ("max_length", "data.seq_len"),
         ("output_dir", "key out$"),
         ("lora_r", "lora.r$"),
@@ -88,8 +91,10 @@ def test_every_key_that_the_advice_names_exists():
 def test_every_key_of_the_installed_trl_has_advice():
     import transformers
     import trl
+    from trl.experimental.gkd import GKDConfig
 
     classes = [trl.SFTConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments]
+    classes += [trl.GRPOConfig, trl.DistillationConfig, GKDConfig]
     classes.append(transformers.Seq2SeqTrainingArguments)
     theirs = {field.name for each in classes for field in dataclasses.fields(each) if field.init}
     assert not theirs - trl_keys.ADVICE.keys()

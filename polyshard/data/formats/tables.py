@@ -25,6 +25,7 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     lines = [line[: 1 << 16].rstrip("\n") for line in itertools.islice(file.lines(), _PREAMBLE)]
     skipped, delimiter, titles = _header(file, lines, columns)
+    titles = [title.strip() for title in titles]
     header = [columns.rename(title) for title in titles]
     with located(file.path, skipped):
         columns.check_objective(titles)
@@ -35,7 +36,7 @@ def table_rows(file: TextFile, columns: Columns) -> Iterator[tuple[int, Row]]:
             raise InputError("names a column twice; keep one")
     if skipped > 1:
         columns.tally.note(1, "line(s) above the header skipped", skipped - 1)
-    for title in filter(str.strip, titles):
+    for title in filter(None, titles):
         columns.tally.column(title, is_used=False)
     needed = max(i for i, name in enumerate(header, 1) if name in (columns.kind(header) or ()))
     # A completion may begin with a space. That is padding only if the header has it too.

@@ -68,9 +68,16 @@ def file_prompts(
     if learned_chats and len(trained["path"]) > 1:  # some of its files may have been plain text
         learned_chats = None
     splits = data.split_special_tokens or bool(trained.get("split_special_tokens"))
-    reader = replace(reader, split_special_tokens=splits, learned_chats=learned_chats)
+    as_trained = bool(training.get("has_prompts"))
+    reader = replace(
+        reader, split_special_tokens=splits, learned_chats=learned_chats, is_for_training=as_trained
+    )
     rows = partial(
-        prompt_rows, renames=renames, end_tokens=reader.spec.end_tokens, as_chats=reader.as_chats
+        prompt_rows,
+        renames=renames,
+        end_tokens=reader.spec.end_tokens,
+        as_chats=reader.as_chats,
+        as_trained=as_trained,
     )
     forms, digest, logged = bytearray(), hashlib.sha256(), time.monotonic()
     with spool.path.open("wb") as file:

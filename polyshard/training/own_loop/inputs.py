@@ -12,6 +12,7 @@ import numpy as np
 from polyshard.core.backend import Array, Shape
 from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.errors import InputError
+from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.data.row_kinds import Rows
 from polyshard.models.interface.model import Model
@@ -60,13 +61,18 @@ def local_batch(model: Model, objective: Objective, inputs: Mapping[str, Any]) -
         samples.extend(found)
 
     mesh.batch_group.together(arrange)
+    return numbered(mesh, samples)
+
+
+def numbered(mesh: Mesh, samples: Sequence[Sample]) -> LocalBatch:
+    """Give each of this replica's samples its place among those of all replicas."""
     counts = mesh.batch_group.exchange(len(samples))
     first = sum(counts[: mesh.batch_group.rank])
-    numbered = [
+    placed = [
         replace(sample, place=i, source=sample.source and replace(sample.source, place=i))
         for i, sample in enumerate(samples, first)
     ]
-    return LocalBatch(mesh, numbered, max(counts), numbered[0])
+    return LocalBatch(mesh, placed, max(counts), placed[0])
 
 
 def _check_keywords(objective: Objective, inputs: Mapping[str, Any]) -> None:

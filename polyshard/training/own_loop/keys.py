@@ -95,5 +95,7 @@ def _refuse_trl_keys(keys: Mapping[str, Any]) -> None:
             raise InputError("a Trainer takes the model's seed; give seed to load or build")
         if key in ("zero", "sequence"):
             raise InputError(f"{key} belongs to the mesh; give it to polyshard.init")
-        if "use train." in ADVICE.get(key, ""):
+        # The advice on other keys is about the command's sections, data or run folder.
+        advice = ADVICE.get(key, "")
+        if "use train." in advice or advice.endswith("leave it out"):
             raise InputError(f"unknown key {key!r}; {ADVICE[key].replace('train.', '')}")
