@@ -8,15 +8,17 @@ import itertools
 import json
 import operator
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from unittest import mock
 
+import gpu_post_training
 import numpy as np
 import torch
 import without_gpu
-from work import LLAMA_1B, packed_positions
+from work import LLAMA_1B, Work, llama, packed_positions
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
@@ -54,6 +56,9 @@ LIMITS = {
     **dict.fromkeys(SAMPLINGS, DECODING),
     "a GPT-2 step": {"blocking copies": 2, "launches": 1500},
 }
+# A small model's micro-batch, with the passes of GRPO's reference and sampler or of a teacher.
+POST_TRAINING = "GRPO's micro-batch", "distill's micro-batch"
+LIMITS |= {name: {"blocking copies": 0} for name in POST_TRAINING}
 # One layer's query heads, KV heads, head width and type, and whether its values are its keys.
 PREFILLS = {
     "LLaMA in bf16": (32, 8, 64, torch.bfloat16, False),
@@ -114,6 +119,31 @@ def prefill(kernels, heads, kv_heads, width, dtype, is_latent):
     return {"copied": costs.counts["written"], "held": sum(x.nbytes for x in cache)}
 
 
+def post_training(kernels, folder):
+    """Return the costs that one more micro-batch adds to a step of GRPO, and of distillation."""
+    sizes = llama(128, 256, 1, 2, 1, 5003)
+    polyshard.save(
+        polyshard.build(polyshard.LlamaSpec(**sizes), polyshard.init("torch", device="cpu")), folder
+    )
+    work = Work(sizes, (), samples=8, new_tokens=10, folder=folder)
+    settings = {"precision": "bf16", "micro_batch_size": 1}
+    makers = (
+        partial(gpu_post_training.grpo, kl_coef=0.1, num_iterations=2, **settings),
+        partial(gpu_post_training.distill, distill_beta=0.5, **settings),
+    )
+
+    def costs_of(make, rows):
+        model = model_of(polyshard.LlamaSpec(**sizes | {"eos_token_id": 2}), kernels)
+        with without_gpu.Costs() as costs:
+            take_step = make(model, replace(work, lengths=(80,) * rows))
+            before = costs.counts.copy()
+            take_step(1)
+        return costs.counts - before
+
+    added = (costs_of(make, 3) - costs_of(make, 2) for make in makers)
+    return dict(zip(POST_TRAINING, added, strict=True))
+
+
 def measure(kernels):
     model = model_of(polyshard.LlamaSpec(**LLAMA_1B), kernels)
     rows = {}
@@ -128,6 +158,8 @@ def measure(kernels):
     inside, rest, _ = step(gpt2, np.array([np.arange(1024)] * 4))
     rows["a GPT-2 step"] = inside + rest
     rows |= {name: prefill(kernels, *layer) for name, layer in PREFILLS.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        rows |= post_training(kernels, f"{folder}/teacher")
     return rows, two[2] - one[2]
 
 

@@ -15,6 +15,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import gpu_decoding
+import gpu_post_training
 import ours
 import torch
 from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama
@@ -25,6 +26,7 @@ from polyshard.core.batch.step import Step
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
 DECODING = {"decoding 1 prompt": 1} | {f"decoding {n} prompts": n for n in (8, 32, 128)}
+GRPO, DISTILL = "GRPO (sampled tokens)", "distillation"
 TIMINGS = {  # each one's works and sides
     "training": [("dense", "polyshard")],
     "peer": [("dense", "transformers-compiled")],
@@ -35,6 +37,8 @@ TIMINGS = {  # each one's works and sides
         ("decoding 1 prompt", "transformers"),
         ("decoding 32 prompts", "transformers"),
     ],
+    "grpo": [(GRPO, "polyshard")],
+    "distill": [(DISTILL, "polyshard")],
     "experts": [("experts", "polyshard")],
     "muon": [("dense", "polyshard-muon")],
     "lora": [(LORA, "polyshard")],
@@ -56,8 +60,11 @@ def works(folder, device, is_toy):
         few = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
         experts = replace(dense, model=dense.model | few)
     decoding = replace(dense, new_tokens=6 if is_toy else 64)
+    prompts, new_tokens = ((8,) * 4, 6) if is_toy else ((128,) * 16, 256)
     return {
         "dense": dense,
+        GRPO: replace(dense, lengths=prompts, samples=8, new_tokens=new_tokens),
+        DISTILL: dense,
         "packed": replace(dense, is_packed=True),
         "experts": experts,
         LORA: lora,
@@ -130,6 +137,14 @@ def time_training(step, work, side):
     return figures if draws_weights(work, side) else figures | {"losses": losses}
 
 
+def time_post_training(step):
+    """Return the rate of the tokens that have a loss, over whole steps."""
+    metrics, seconds = time_rounds(step, WARMUP + ROUNDS)
+    assert all(each.grad_norm > 0 for each in metrics), metrics
+    rates = [each.targets / taken for each, taken in zip(metrics, seconds, strict=True)]
+    return {"tokens_per_s": statistics.median(rates[WARMUP:])}
+
+
 def slowest_kernels(step, on_gpu):
     """Return the name, calls and milliseconds of each kernel of a step, the slowest first."""
     kind = "CUDA" if on_gpu else "CPU"
@@ -142,7 +157,7 @@ def slowest_kernels(step, on_gpu):
     return sorted(((e.key, e.count, getattr(e, field) / 1e3) for e in events), key=lambda e: -e[2])
 
 
-def measure(work, side):
+def measure(name, work, side):
     """Yield the speed and then the profile, so that a time-out in the second spares the first."""
     on_gpu = work.device == "cuda"
     if not draws_weights(work, side):
@@ -152,13 +167,15 @@ def measure(work, side):
     gc.collect()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    if work.new_tokens and side.startswith("polyshard"):
+    if name in (GRPO, DISTILL):
+        figures = time_post_training(step := gpu_post_training.make_step(work))
+    elif work.new_tokens and side.startswith("polyshard"):
         figures = gpu_decoding.measure(work, side)
     else:
         step = make_step(work, side)
         figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)
     yield figures | {"peak_memory": torch.cuda.max_memory_allocated() if on_gpu else 0}
-    if side.startswith("polyshard") and not work.new_tokens:
+    if side.startswith("polyshard") and name not in DECODING:
         yield {"profile": slowest_kernels(step, on_gpu)}
 
 
@@ -173,7 +190,7 @@ def main():
     known = works(options.folder, options.device, options.toy)
     for name, side in TIMINGS[options.timing]:
         print(f"{name}, {side}", flush=True)
-        for figures in measure(known[name], side):
+        for figures in measure(name, known[name], side):
             with (options.folder / "figures.jsonl").open("a") as file:
                 print(json.dumps({"work": name, "side": side} | figures), file=file)
 

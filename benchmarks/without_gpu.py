@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import polyshard
-from polyshard.backends.torch import flex, fused, gumbel, paged
+from polyshard.backends.torch import divergence, flex, fused, gumbel, paged
 
 H100 = SimpleNamespace(
     name="H100",
@@ -241,7 +241,7 @@ def _generate(graph):
 
 @functools.cache
 def compile_for_h100(name, described):
-    """Compile one of `fused`'s operators, and return its `Generated` source and traffic.
+    """Compile one of our operators, and return its `Generated` source and traffic.
 
     A tensor is described by its shape, strides and type.
     """
@@ -273,7 +273,7 @@ def compile_for_h100(name, described):
             for x in described
         ]
         try:
-            getattr(fused, name)._init_fn(*arguments)
+            (vars(fused) | vars(divergence))[name]._init_fn(*arguments)
         except Generated as generated:
             return generated
     raise AssertionError(f"{name} was not compiled")

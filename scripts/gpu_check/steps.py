@@ -49,7 +49,8 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
 
     kernels = pytest(*(f"polyshard_conformance/test_{x}.py" for x in ("kernels", "decoding")))
     tuned = "tuning or frozen"
-    fitting = () if gpus > 3 else ("-k", "two_ranks")  # the layouts that this many GPUs can hold
+    post, two, alone = "post_training", ("-k", "two_ranks"), ("-k", "not two_ranks")
+    fitting = () if gpus > 3 else two  # the layouts that this many GPUs can hold
     nccl = check(
         "nccl", "The layouts over NCCL, if there are several GPUs", *fitting, file="layouts"
     )
@@ -68,13 +69,17 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         check("tuning", "LoRA, DPO, Muon and classifiers, against the CPU"),
         check("waiting", "That the host does not wait for the device within a step"),
         check("generation", "That steps are captured, and give transformers' and the CPU's tokens"),
+        check("post-training", "GRPO and distillation, against the CPU", *alone, file=post),
         check("layouts", "Each axis of parallelism, on one GPU", "-k", f"not ({tuned})", on=shared),
         check("tuned-layouts", "Tuning under each axis", "-k", tuned, file="layouts", on=shared),
+        check("post-layouts", "GRPO and distillation under each axis", *two, file=post, on=shared),
         check("commands", "Training, resuming, export, evaluation and tracing", on=shared),
         check("compiled-layers", "That train.compile changes no result", file="compile"),
         replace(nccl, gpus=2),
         timing("compile-speed", 90, "The speed of training with train.compile"),
         timing("decoding", 120, "The speed of decoding, captured and not, against transformers"),
+        timing("grpo", 90, "The speed of GRPO, with its sampling"),
+        timing("distill", 60, "The speed of distillation, with its teacher"),
         timing("experts", 60, "The speed of training an MoE model"),
         timing("muon", 60, "The speed of training with Muon"),
         timing("lora", 60, "The speed of LoRA at Llama 3 8B's shape"),

@@ -16,6 +16,7 @@ from polyshard.generation.steps import Steps
 from polyshard.lora.config import LoraConfig
 from polyshard.objectives.preparation import Beginning
 from polyshard.training.config import RunConfig
+from polyshard.training.other_models import OtherModels
 from polyshard.training.run import Run
 from polyshard_conformance.ranks import DEVICE
 from tests.backends.stand_ins import decoding_as_on_a_gpu
@@ -111,6 +112,24 @@ def counted_steps(captures=True):
         yield counts
 
 
+def never_waiting(mesh, function):
+    """Return `function`, which now fails if it makes the host wait for the device."""
+    import torch
+
+    watch = torch.cuda.set_sync_debug_mode if DEVICE != "cpu" else lambda mode: None
+    waits = AssertionError("it waits")
+
+    def call(*arguments):
+        watch("error")
+        try:
+            with mock.patch.object(mesh.backend, "numpy", side_effect=waits):  # at toy size too
+                function(*arguments)
+        finally:
+            watch("default")
+
+    return call
+
+
 def sampled(mesh, name, options, precision="fp32"):
     """Samples of 20 tokens for each of the rows, whose longer ones are prefilled in chunks."""
     model = polyshard.build(SPECS[name], replace(mesh, precision=precision))
@@ -175,7 +194,8 @@ def trainer_of(mesh, name, parallel=None, lora=None, **train):
     labels = {"reward": 1, "classify": 3}.get(config.train.objective)
     spec = ALL_SPECS[name].model_copy(update={"num_labels": labels})
     adapter = LoraConfig(**lora).resolve(spec) if lora else None
-    return Run(config, spec, None, None, None, None, adapter=adapter).trainer(mesh)
+    others = OtherModels().resolve(config.train.make_objective().other_models)
+    return Run(config, spec, None, None, None, None, adapter=adapter, others=others).trainer(mesh)
 
 
 def train(mesh, name, parallel=None, options=None):

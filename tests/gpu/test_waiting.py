@@ -3,10 +3,10 @@
 import pytest
 
 from polyshard.core.pipeline.executor import Executor
-from polyshard_conformance.ranks import DEVICE
 from tests.gpu.cases import (
     TUNINGS,
     batch_for,
+    never_waiting,
     trainer_of,
 )
 
@@ -17,25 +17,12 @@ pytestmark = pytest.mark.gpu
     ("name", "tuning"), [("gemma3", None), *(("llama", tuning) for tuning in [None, *TUNINGS])]
 )
 def test_micro_batches_and_updates_never_make_the_host_wait(device_mesh, monkeypatch, name, tuning):
-    import torch
-
-    def watched(function):
-        def call(*arguments):
-            watch("error")
-            try:
-                with monkeypatch.context() as patch:  # a wait that shows at toy size too
-                    patch.setattr(device_mesh.backend, "numpy", lambda x: pytest.fail("it waits"))
-                    function(*arguments)
-            finally:
-                watch("default")
-
-        return call
-
-    watch = torch.cuda.set_sync_debug_mode if DEVICE != "cpu" else lambda mode: None
     trainer = trainer_of(device_mesh, name, precision="bf16", **TUNINGS.get(tuning, {}))
     first = trainer.take_step(1, batch := batch_for(trainer, name))  # which compiles
-    monkeypatch.setattr(Executor, "run", watched(Executor.run))
-    monkeypatch.setattr(trainer.masters, "update", watched(trainer.masters.update))
+    monkeypatch.setattr(Executor, "run", never_waiting(device_mesh, Executor.run))
+    monkeypatch.setattr(
+        trainer.masters, "update", never_waiting(device_mesh, trainer.masters.update)
+    )
     assert trainer.take_step(2, batch).loss < first.loss
 
 

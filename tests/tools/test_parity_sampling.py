@@ -12,7 +12,7 @@ import pytest
 from polyshard.testing import assert_parity
 from polyshard.tools.parity import completions
 from polyshard.tools.parity.comparison import LOG_PROBS, REWARDS, TOKENS, compare
-from tests import chats
+from tests import chats, oracle
 from tests.helpers import ONEFLOW_OR_TORCH, cli, long
 from tests.training.test_balancing import model_of
 
@@ -36,6 +36,7 @@ GRPO = [
     "train.warmup_steps=0",
 ]
 AGAIN = "train.num_iterations=2", "train.kl_coef=0.2"
+CISPO = "train.loss_type=cispo", "train.clip_range=[0.2, 1.1]"
 REWARD_FUNCTIONS = """
 def high(completion_ids, **others):
     return [None if ids[0] % 5 == 0 else sum(ids) / 300 for ids in completion_ids]
@@ -118,8 +119,7 @@ def test_grpo_with_experts_muon_and_a_second_iteration_equals_transformers():
             ["paddle:dp=2,zero=3", "torch:tp=2,sequence=true"],
         ),
         long(
-            ["train.loss_type=cispo", "train.clip_range=[0.2, 1.1]", "train.scale_rewards=batch"]
-            + [*AGAIN, "train.mask_truncated_completions=true"],
+            [*CISPO, *AGAIN, "train.scale_rewards=batch", "train.mask_truncated_completions=true"],
             ["torch:recompute=true", "paddle:cp=2"],
         ),
         long(
@@ -138,6 +138,34 @@ def test_each_loss_of_grpo_equals_transformers_on_two_targets(settings, targets)
     comparison = run([LLAMA, ENDS, *GRPO, *settings], "transformers", *targets)
     assert_equal(comparison)
     assert f"{targets[1]} sampled the same tokens as {targets[0]}\n" in comparison.verdict()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("vocab_size", "settings", "target"),
+    [
+        (300, ["train.distill_beta=0.3", "train.on_policy=0.5", "lora.r=3"], "torch:tp=2"),
+        long(260, ["model.vocab_size=290", "train.on_policy=1"], f"{ONEFLOW_OR_TORCH}:pp=2"),
+        long(260, ["data.path=text.txt", "train.distill_beta=1"], "paddle:dp=2,zero=3"),
+        long(257, [model_of("mixtral"), "train.optimizer=muon"], "paddle:cp=2,ep=2"),
+    ],
+    ids=["mixed-lora", "on-policy", "text", "experts-muon"],
+)
+def test_distillation_equals_transformers(vocab_size, settings, target):
+    """The teacher has capped logits, and another family, width and vocabulary."""
+    teacher = oracle.make("gemma2")
+    teacher.resize_token_embeddings(vocab_size, mean_resizing=False)
+    teacher.save_pretrained("teacher")
+    rows = [{"prompt": f"say {i}:", "completion": " ab" * (1 + i % 3)} for i in range(9)]
+    chats.write_rows("answers.jsonl", rows)
+    samples = any("on_policy" in setting for setting in settings)
+    common = [LLAMA, ENDS, "train.objective=distill", "train.teacher=teacher", "data.seq_len=32"]
+    common += ["data.path=answers.jsonl", "train.temperature=0.7"]
+    if samples:
+        common.append("train.max_completion_length=7")
+    comparison = run([*common, *settings], "transformers", target)
+    assert_equal(comparison)
+    assert any(d.what == LOG_PROBS for d in comparison.differences[target]) == samples
 
 
 @pytest.mark.slow
