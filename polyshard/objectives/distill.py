@@ -26,6 +26,7 @@ from polyshard.rollouts.episodes import VALIDATION, Episode, documents_of, exten
 from polyshard.weights.sources.generation_config import Stored
 
 _Share = Annotated[float, Field(ge=0, le=1)]
+_SAMPLED_AT_ONCE = 64  # answers in a validation, by each replica
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,6 +122,11 @@ class _Lessons(Preparation):
     def __init__(self, runner: Runner, distill: Distill) -> None:
         super().__init__(runner)
         self.distill, self.model = distill, runner.model
+
+    @property
+    def stride(self) -> int:
+        sampled = _SAMPLED_AT_ONCE * self.model.mesh.batch_group.size
+        return max(super().stride, sampled if self.distill.on_policy == 1 else 0)
 
     def begin(self, beginning: Beginning) -> None:
         store = beginning.models[self.distill.teacher]

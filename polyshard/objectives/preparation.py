@@ -102,6 +102,11 @@ class Preparation:
         self.on_sampled: Callable[[Sequence[Episode], Generation], None] = lambda *shown: None
         self.on_scored: Callable[[Array], None] = lambda rewards: None
 
+    @property
+    def stride(self) -> int:
+        """The number of samples that a validation gives to `before_step` at a time."""
+        return self.runner.stride
+
     def begin(self, beginning: Beginning) -> None:
         """Do the work that comes before the first step."""
 

@@ -81,6 +81,7 @@ class Run:
         store = origin.store if origin else None
         spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
         others = OtherModels().resolve(config.train.make_objective().other_models)
+        check_ep(config.parallel.ep, spec, others)
         others.check_loadable(config.parallel.layout)
         run = cls(config, spec, tokenizer, origin, None, None, adapter=adapter, others=others)  # type: ignore[arg-type]
         run._check_inputs()
@@ -108,6 +109,7 @@ class Run:
         store, (spec, tokenizer, adapter) = _describe(config, origin, history)
         config = _completed(config, store, adapter)
         frozen = find_frozen(spec, config.train.freeze, adapter)
+        check_ep(config.parallel.ep, spec, others)
         arranged(spec, shape_mesh(config.parallel.layout), config.parallel, frozen=frozen)
         if config.train.balance_loss or config.train.balance_bias_rate:
             check_balancing(build_empty(spec, shape_mesh()), config.train, frozen, adapter)
@@ -398,14 +400,16 @@ def check_model(request: ModelRequest) -> Store:
     """Open the requested model, and refuse one that cannot be loaded under the request's layout."""
     find_backend(request.backend).check_installed()
     store = open_store(pin(request.model, request.revision), base=request.base)
-    _check_ep(store.spec(), request.ep)
+    check_ep(request.ep, store.spec(), OtherModels())
     build_empty(store.spec(), shape_mesh(request.layout))
     Weights(store, store.spec())
     return store
 
 
-def _check_ep(spec: Spec, ep: int) -> None:
-    if ep > 1 and not any(block.experts for block in spec.blocks()):
+def check_ep(ep: int, spec: Spec, others: OtherModels) -> None:
+    """Refuse expert parallelism if neither the model nor any that runs beside it has experts."""
+    specs = [spec, *(store.spec() for store in others.stores.values())]
+    if ep > 1 and not any(block.experts for each in specs for block in each.blocks()):
         raise InputError(f"ep is {ep}, and this {spec.model_type} has no experts; leave ep out")
 
 
@@ -413,7 +417,6 @@ def arranged(
     spec: Spec, mesh: Mesh, parallel: ParallelConfig, seed: int = 0, frozen: Frozen | None = None
 ) -> Model:
     """Build this rank's unfilled share of a model, with the stages that [parallel] asks for."""
-    _check_ep(spec, parallel.ep)
     return build_empty(
         spec, mesh, seed, layers=parallel.layers, chunks=parallel.stages_a_rank, frozen=frozen
     )

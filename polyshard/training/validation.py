@@ -25,8 +25,8 @@ def measure(
         return own, len(dataset)
     sums: dict[str, float] = {}
     count = 0
-    for start in range(0, len(dataset), runner.stride):
-        samples = dataset.in_order(start, runner.stride)
+    for start in range(0, len(dataset), preparation.stride):
+        samples = dataset.in_order(start, preparation.stride)
         local = preparation.before_step(runner.read(samples), 0)
         executor = runner.forward(local, Step(objective=objective, dropout="off"))
         values = runner.model.ops.numpy(executor.metrics()).tolist()

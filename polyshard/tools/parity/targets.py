@@ -23,7 +23,7 @@ from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source
 from polyshard.training.other_models import OtherModels
-from polyshard.training.run import arranged
+from polyshard.training.run import arranged, check_ep
 
 TRANSFORMERS = "transformers"
 # Adam divides by a gradient's size. With a smaller eps, rounding in one that is nearly zero moves
@@ -71,6 +71,7 @@ class Target:
         spec, _, adapter = describe(self.config, open_source(self.config))
         arranged(spec, shape_mesh(self.config.parallel.layout), self.config.parallel)
         others = OtherModels().resolve(self.config.train.make_objective().other_models)
+        check_ep(self.config.parallel.ep, spec, others)
         others.check_loadable(self.config.parallel.layout)
         if self.python == sys.executable:
             find_backend(self.config.backend).check_trains()
