@@ -15,10 +15,15 @@ from polyshard.generation.sources import Sources
 from polyshard.generation.stages import Stages
 from polyshard.models.interface.model import Model
 
-__all__ = ["Token", "own_stream", "stream"]
+__all__ = ["Token", "default_batch_size", "own_stream", "stream"]
 
 _BATCH_SIZE, _BATCH_SIZE_ON_GPU = 128, 256  # for each stage, by default
 _TICKS_APART = 16  # that replicas which need not keep in step run between two exchanges
+
+
+def default_batch_size(on_gpu: bool, stages: int) -> int:
+    """Return the number of samples that a replica draws at a time, unless it is told another."""
+    return (_BATCH_SIZE_ON_GPU if on_gpu else _BATCH_SIZE) * stages
 
 
 def stream(
@@ -68,12 +73,11 @@ def _decode(
 ) -> Iterator[Token]:
     """Run passes until every replica has finished. With `is_shared`, yield the others' too."""
     model, settings, replicas = stages.model, stages.sampler.settings, stages.mesh.batch_group
-    default_size = (_BATCH_SIZE_ON_GPU if model.ops.on_gpu else _BATCH_SIZE) * stages.depth
     scheduler = Scheduler(
         model.spec,
         settings,
         own,
-        batch_size=settings.batch_size or default_size,
+        batch_size=settings.batch_size or default_batch_size(model.ops.on_gpu, stages.depth),
         lanes=stages.depth,
         source_length=stages.sources.length,
         stops=stops,

@@ -6,7 +6,7 @@ A sample is a *group*: the completions of one prompt, each as a document. `group
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -14,13 +14,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.batch.batch import Batch
+from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Largest
 from polyshard.core.errors import InputError
 from polyshard.core.nn.lm_head import LMHead
 from polyshard.data.row_kinds import Rows
+from polyshard.models.spec import Spec
 from polyshard.objectives import groups
-from polyshard.objectives.documents import document_of_targets, sum_by_document
-from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
+from polyshard.objectives.documents import document_of_targets, sum_by_document, with_shared_prompt
+from polyshard.objectives.objective import TUNING_DEFAULTS, Answers, Objective
 from polyshard.objectives.preparation import Inputs, Preparation, Runner
 from polyshard.rollouts.rewards import check_rewards
 from polyshard.rollouts.tools import schemas_of, turns_of
@@ -176,6 +178,24 @@ class GRPO(Objective):
 
     def preparation(self, runner: Runner) -> Preparation:
         return groups.Groups(runner, self)
+
+    # For the planner
+
+    @property
+    def planned_answers(self) -> Answers:
+        return Answers(self.num_generations, self.max_completion_length)
+
+    def extra_forward_passes(self, *, is_base_the_start: bool) -> int:
+        return (self.kl_coef > 0) + (self.num_iterations > 1)
+
+    def planned_sample(self, sample: Sample, spec: Spec) -> Sample:
+        names = groups.SAMPLED, groups.OLD, groups.REFERENCE, groups.ADVANTAGE
+        zeros = np.zeros(len(sample.input_ids), np.float32)
+        return replace(
+            with_shared_prompt(sample, spec),
+            extras=dict.fromkeys([*names, groups.WEIGHT, groups.SHARE], zeros),
+            document_extras={groups.TARGETS: np.ones(self.num_generations)},
+        )
 
     # Metrics
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
@@ -20,6 +20,13 @@ from polyshard.objectives.preparation import Inputs, Preparation, Runner
 
 # TRL's defaults for tuning a model. Those for pretraining are the defaults of [train] itself.
 TUNING_DEFAULTS = {"weight_decay": 0.0, "epochs": 3.0}
+
+
+class Answers(NamedTuple):
+    """The answers that a model writes for a sample."""
+
+    count: float = 0  # on average
+    length: int = 0  # the most tokens of each
 
 
 class Objective(Configurable):
@@ -116,13 +123,24 @@ class Objective(Configurable):
         """Return the object that readies one run's samples for `loss`."""
         return Preparation(runner)
 
+    # For the planner
+
+    @property
+    def planned_answers(self) -> Answers:
+        """The answers that the model writes for a batch, before the first step that gets it."""
+        return Answers()
+
     def extra_forward_passes(self, *, is_base_the_start: bool) -> int:
-        """Return the number of passes without gradients in each step, for the planner."""
+        """Return the number of passes without gradients that the model makes over each batch."""
         return 0
 
     def planned_sample(self, sample: Sample, spec: Spec) -> Sample:
-        """Return `sample` with placeholders for its labels and its preparation, for the planner."""
+        """Return `sample` with placeholders for its labels and its preparation."""
         return sample
+
+    def planned_attachment(self, head: Any, batch: Batch, widths: Mapping[str, int]) -> Any:
+        """Return a placeholder for `batch.attached`, from the widths of the other models' heads."""
+        return None
 
     # Metrics
 

@@ -6,6 +6,7 @@ Experts are taken to get equal shares of the tokens.
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,22 +14,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Split, part_of
 from polyshard.core.pipeline.micro_batches import LocalBatch
-from polyshard.core.pipeline.placement import Block, Placement
+from polyshard.core.pipeline.placement import Block, Frozen, Placement
 from polyshard.core.pipeline.stage import Stage
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.core.shapes.tensor import ring
+from polyshard.data.row_kinds import Rows
 from polyshard.lora.adapter import Adapter, is_base_the_start
 from polyshard.models import Spec
-from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.models.traits import traits_of
 from polyshard.objectives.built_in import stand_in_for
+from polyshard.objectives.objective import Answers
 from polyshard.training.config import TrainConfig
 
 # The columns of `Cost.work`: FLOPs, bytes read and written, and bytes sent along each axis.
@@ -55,6 +59,7 @@ class Cost:
     temporary: int  # the most that one of its passes needs beyond `kept`
     deferred: int  # held between the halves of a split backward pass
     work: Array  # a row for each of the forward pass, the backward pass and its second half
+    attached: int = 0  # that the objective has prepared for it, and holds throughout the step
 
     @property
     def output(self) -> int:
@@ -83,6 +88,7 @@ class Workload:
 
     An encoder-decoder's sources have that length too. The sample does not pass through the
     objective's `arrange`, so its documents share no tokens, which is the most that it can cost.
+    `others` describe the objective's other models, by their names.
     """
 
     def __init__(
@@ -95,36 +101,57 @@ class Workload:
         is_fused: bool = False,
         adapter: Adapter | None = None,
         is_adapter_new: bool = True,
+        others: Mapping[str, Spec] | None = None,
     ) -> None:
         train = train.model_copy(update={"precision": planned_precision(train, on_gpu)})
-        self.spec, self.train, self.length = spec, train, length
+        self.train, self.length = train, length
         self.on_gpu, self.is_fused = on_gpu, is_fused
         self.itemsize = 4 if train.precision == "fp32" else 2  # bytes
-        self.blocks, self.traits = spec.blocks(), traits_of(spec)
-        self.frozen = find_frozen(spec, train.freeze, adapter)
         self.optimizer = train.make_optimizer()
         # A user's objective may need values or a framework, which the shape backend does not have.
-        self.objective = stand_in_for(train.make_objective())
-        self.extra_forward_passes = self.objective.extra_forward_passes(
+        self.objective = objective = stand_in_for(train.make_objective())
+        self.batches = 1 / objective.steps_per_batch  # that are prepared in a step
+        self.extra_forward_passes = self.batches * objective.extra_forward_passes(
             is_base_the_start=is_base_the_start(adapter, is_adapter_new=is_adapter_new)
         )
-        lengths = (length,) * self.objective.rows.documents
-        positions = np.tile(np.arange(length), len(lengths))
-        ids = np.zeros_like(positions)
-        source = (
-            Sample(0, ids, positions, lengths) if isinstance(spec, EncoderDecoderSpec) else None
-        )
-        targets = np.full_like(ids, IGNORE) if self.objective.rows.per_document else ids
-        sample = Sample(0, ids, positions, lengths, targets=targets, source=source)
-        self.sample = self.objective.planned_sample(sample, spec)
+        count, most = objective.planned_answers
+        self.answers = Answers(count, min(most, length if spec.has_encoder else max(1, length - 1)))
+        self.prompt_length = length if spec.has_encoder else max(1, length - self.answers.length)
+        self._set_model(spec, find_frozen(spec, train.freeze, adapter))
+        self.sample = objective.planned_sample(self._documents(), spec)
+        self.others = {name: _Beside(self, other) for name, other in (others or {}).items()}
+
+    def _set_model(self, spec: Spec, frozen: Frozen) -> None:
+        self.spec, self.frozen = spec, frozen
+        self.blocks, self.traits = spec.blocks(), traits_of(spec)
         self.experts = min((block.experts for block in self.blocks if block.experts), default=0)
         self.costs = functools.cache(self._costs)
         self._measured = functools.cache(self._measure)
         self.parameters = functools.cache(self._parameters)
 
+    def _documents(self) -> Sample:
+        """Return a sample of the objective's rows. A prompt's has a document for each answer."""
+        rows, spec = self.objective.rows, self.spec
+        count, length, targets = (
+            rows.documents,
+            self.length,
+            0 if rows.per_document else self.length,
+        )
+        if rows is Rows.PROMPTS and self.answers.count:
+            count, targets = int(self.answers.count), self.answers.length
+            length = targets if spec.has_encoder else self.prompt_length + targets - 1
+        source = _blank(count, self.length) if spec.has_encoder else None
+        document = np.where(np.arange(length) < length - targets, IGNORE, 0)
+        return replace(_blank(count, length), targets=np.tile(document, count), source=source)
+
+    @property
+    def models(self) -> list[Workload]:
+        """This workload and those of the objective's other models, all of which share a layout."""
+        return [self, *self.others.values()]
+
     def divides_tokens(self, tp: int) -> bool:
         """Return whether a layout with that `tp` can use sequence parallelism."""
-        return tp > 1 and not self.traits.against_sequence
+        return tp > 1 and not any(each.traits.against_sequence for each in self.models)
 
     def sums_in_matmul(self, p: Parameter) -> bool:
         """Return whether the matmul for the gradient of `p` also adds it to the fp32 sum."""
@@ -201,14 +228,50 @@ class Workload:
         mesh = shape_mesh(layout, 0, "cuda" if self.on_gpu else "cpu", self.is_fused)
         mesh = replace(mesh, precision=self.train.precision, tokenless=self.traits.tokenless)
         model = Stage(mesh, Placement(blocks, 1, frozen=self.frozen))
-        dropout = self.train.dropout if self.objective.uses_dropout else "off"
-        step = Step(objective=self.objective, dropout=dropout)
         local = LocalBatch.of(mesh, [self.sample] * samples * variant.ep)
-        (batch,) = local.micro_batches(samples, step)
+        (batch,) = local.micro_batches(samples, self._step())
+        head, ledger = model.blocks[-1], model.some_weight().ledger
+        widths, before = {name: other.width for name, other in self.others.items()}, ledger.live
+        if widths:
+            attached = self.objective.planned_attachment(model.module_of(head), batch, widths)
+            batch = replace(batch, attached=attached)
+        attached = ledger.live - before
         tensors = {"batch": batch}
         graphs: list[Tensor] = []
         with model.split_backward.on() if variant.split_backward else nullcontext():
-            return {block.path: _cost(model, block, tensors, graphs) for block in model.blocks}
+            costs = {block.path: _cost(model, block, tensors, graphs) for block in model.blocks}
+        return costs | {head.path: replace(costs[head.path], attached=attached)}
+
+    def _step(self) -> Step:
+        dropout = self.train.dropout if self.objective.uses_dropout else "off"
+        return Step(objective=self.objective, dropout=dropout)
+
+
+class _Beside(Workload):
+    """A frozen model that reads each of the `trained` model's samples, as far as its own head."""
+
+    def __init__(self, trained: Workload, spec: Spec) -> None:
+        vars(self).update(vars(trained), others={}, extra_forward_passes=0, answers=Answers())
+        paths = frozenset(block.path for block in spec.blocks())
+        names = frozenset(p.name for p in build_empty(spec, shape_mesh()).declared())
+        self._set_model(spec, Frozen(names, blocks=paths, matrices=paths))
+        lengths = trained.sample.lengths
+        source = _blank(len(lengths), self.length) if spec.has_encoder else None
+        self.sample = replace(_blank(len(lengths), lengths[0]), source=source)
+        self.width = 0  # of its head's input
+        self.costs(Variant(), 1)
+
+    def _step(self) -> Step:
+        def readout(head: Any, hidden: Tensor, batch: Batch) -> Tensor:
+            self.width = hidden.shape[-1]
+            return hidden
+
+        return Step(dropout="off", readout=readout)
+
+
+def _blank(documents: int, length: int) -> Sample:
+    positions = np.tile(np.arange(length), documents)
+    return Sample(0, np.zeros_like(positions), positions, (length,) * documents)
 
 
 def _cost(model: Stage, block: Block, tensors: dict[str, Any], graphs: list[Tensor]) -> Cost:

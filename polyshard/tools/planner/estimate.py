@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import astuple, dataclass
 from functools import cached_property, partial
 
@@ -15,6 +16,7 @@ from polyshard.tools.planner import pipelines
 from polyshard.tools.planner.costs import CP, EP, TP, Variant, Workload
 from polyshard.tools.planner.hardware import Hardware
 from polyshard.tools.planner.holdings import Holding, holding, representative_ranks
+from polyshard.tools.planner.sampling import Sampling, sampling_of
 from polyshard.tools.planner.stages import PP, StageCosts, stage_costs
 from polyshard.training.config import ParallelConfig
 
@@ -27,7 +29,8 @@ class Memory:
     gradients: int
     optimizer: int
     activations: int
-    peak: int  # less than the sum where gradients grow only as activations are freed
+    cache: int  # the keys and values of sampling, which are freed before a step's own passes
+    peak: int  # less than the sum, since they are not all held at once
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,11 @@ class Traffic:
     dp: float
     ep: float = 0
     cp: float = 0
+
+
+@functools.cache
+def place(work: Workload, ranks: int, chunks: int) -> Placement:
+    return Placement(work.blocks, ranks, chunks=chunks, frozen=work.frozen)
 
 
 class Plan:
@@ -70,6 +78,24 @@ class Plan:
             split_backward=self.schedule is zero_bubble,
         )
         self._memories: dict[int, Memory] = {}
+
+    @cached_property
+    def others(self) -> list[Plan]:
+        """The plans of the objective's other models, which make only forward passes."""
+        plans = []
+        for work in self.work.others.values():
+            own = {"schedule": "1f1b", "ep": self.parallel.ep if work.experts else 1}
+            parallel = self.parallel.model_copy(update=own)
+            placement = place(work, parallel.pp, 1)
+            plans.append(
+                Plan(work, self.hardware, parallel, placement, self.micro_batch_size, False)
+            )
+        return plans
+
+    def _sampling(self, rank: int) -> Sampling | None:
+        if not self.work.answers.count:
+            return None
+        return sampling_of(self.work, self.placement, self.parallel.tp, self.samples, rank)
 
     def _stages(self, samples: int) -> StageCosts:
         return stage_costs(self.work, self.placement, self.variant, samples, self.recompute)
@@ -118,6 +144,10 @@ class Plan:
                 weights += 4 * held.slices
             gradients += 4 * (held.slices if zero >= 2 else held.trainable)
             state += 4 * held.state
+            if self.work.objective.copies_starting_weights:
+                weights += 4 * held.slices if zero == 3 else self.itemsize * held.trainable
+        others = [other.memory_of(rank) for other in self.others]
+        weights += sum(other.weights for other in others)
 
         stages = self._stages(self.micro_batch_size)
         most_held = partial(
@@ -133,8 +163,14 @@ class Plan:
             head = self.work.costs(self.variant, self.micro_batch_size)[self.work.blocks[-1].path]
             if not head.deferred:  # its gradients come early, and are held until the second half
                 temporary += 4 * head.trainable_size
-        activations = most_held(gradients=0) + temporary
-        peak = weights + state + most_held(gradients=gradients) + temporary
+        attached = self._attached if rank == pp - 1 else 0
+        sampling = self._sampling(rank)
+        cache = sampling.cache if sampling else 0
+        # The other models and the sampling have their turns before any gradient is made.
+        of_others = max((other.activations for other in others), default=0)
+        activations = attached + max(most_held(gradients=0) + temporary, of_others)
+        training = attached + most_held(gradients=gradients) + temporary
+        peak = weights + state + max(training, activations, cache)
 
         # Muon's update comes once the activations have been freed.
         if for_muon := max(held.muon.temporary for held in holdings):
@@ -143,7 +179,13 @@ class Plan:
             if zero in (1, 2) and self.itemsize == 4:  # without master weights, it updates copies
                 updating += slices
             peak = max(peak, updating)
-        return Memory(weights, gradients, state, activations, peak)
+        return Memory(weights, gradients, state, activations, cache, peak)
+
+    @cached_property
+    def _attached(self) -> int:
+        """The bytes that the objective prepares for all micro-batches, on the last stage."""
+        head = self.work.costs(self.variant, self.micro_batch_size)[self.work.blocks[-1].path]
+        return head.attached * self.samples // self.micro_batch_size
 
     # Traffic
 
@@ -161,7 +203,17 @@ class Plan:
             works.append(self._stages(rest).work[own_stages])
         sent = np.sum(works, (0, 1, 2))
         tp, pp, dp = np.sum([self._state_traffic(held) for held in self._holdings(rank)], 0)
-        return Traffic(*map(float, (sent[TP] + tp, sent[PP] + pp, dp, sent[EP], sent[CP])))
+        total = np.array([sent[TP] + tp, sent[PP] + pp, dp, sent[EP], sent[CP]])
+        for other in self.others:
+            total += self.work.batches * np.array(astuple(other.traffic_of(rank)))
+        if sampling := self._sampling(rank):
+            gathered = sampling.passes * sum(map(self._gathered, self._holdings(rank)))
+            total[[0, 2]] += self.work.batches * np.array([sampling.sent, gathered])
+        return Traffic(*total.tolist())
+
+    def _gathered(self, held: Holding) -> float:
+        """Return the bytes that ZeRO sends to gather the weights for one forward pass."""
+        return self.itemsize * held.whole * ring(held.replicas) if self.parallel.zero == 3 else 0
 
     def _state_traffic(self, held: Holding) -> tuple[float, float, float]:
         """Return the bytes of gradients and weights sent along tp, along pp, and to replicas."""
@@ -211,9 +263,33 @@ class Plan:
 
     @cached_property
     def least_seconds(self) -> float:
-        """A lower bound on `seconds` that is quick to find: the passes of the busiest rank."""
-        by_rank = self._times.reshape(-1, self.parallel.pp, 3).sum((0, 2))
-        return float(by_rank.max()) * self.pipeline.micro_batches
+        """A lower bound on `seconds` that is quick to find, without the bubble and the update."""
+        return self._busiest_seconds * self.pipeline.micro_batches + self.preparing_seconds
+
+    @property
+    def _busiest_seconds(self) -> float:
+        """The seconds that the busiest rank spends on one micro-batch."""
+        return float(self._times.reshape(-1, self.parallel.pp, 3).sum((0, 2)).max())
+
+    @cached_property
+    def preparing_seconds(self) -> float:
+        """The seconds for each step of the sampling and of the other models' passes."""
+        turns = self.pipeline.micro_batches + self.parallel.pp - 1
+        seconds = sum(turns * x._busiest_seconds + x.update_seconds for x in self.others)
+        ranks = set(representative_ranks(self.work, self.placement))
+        return self.work.batches * (seconds + max(map(self._sampling_seconds, ranks)))
+
+    def _sampling_seconds(self, rank: int) -> float:
+        if not (sampling := self._sampling(rank)):
+            return 0.0
+        amounts = sampling.flops, sampling.read, sampling.sent
+        gathering = sum(self._gathered(held) / self._link(held) for held in self._holdings(rank))
+        return float(np.divide(amounts, self._rates[: TP + 1]).sum()) + sampling.passes * gathering
+
+    def _link(self, held: Holding) -> float:
+        """Return the bytes a second that a rank sends to those that share its parameters."""
+        stride = self.devices // self.parallel.pp // held.replicas
+        return self.hardware.link(held.replicas, stride, self.devices)
 
     @cached_property
     def update_seconds(self) -> float:
@@ -226,8 +302,7 @@ class Plan:
         for held in self._holdings(rank):
             tp, pp, dp = self._state_traffic(held)
             seconds += tp / rates[TP] + pp / rates[PP]
-            stride = self.devices // self.parallel.pp // held.replicas
-            seconds += dp / hardware.link(held.replicas, stride, self.devices)
+            seconds += dp / self._link(held)
             seconds += (16 * held.slices + 8 * held.state) / hardware.bandwidth
             seconds += held.muon.flops / hardware.flops(self.itemsize)
         return seconds
@@ -239,7 +314,7 @@ class Plan:
     @property
     def seconds(self) -> float:
         """The estimated time of a step."""
-        return self._pipeline_seconds + self.update_seconds
+        return self.preparing_seconds + self._pipeline_seconds + self.update_seconds
 
     @property
     def bubble(self) -> float:

@@ -31,7 +31,7 @@ class Holding:
     whole: int
     buffers: int  # at ZeRO-3, the size of the buffers that its blocks are gathered into in turn
     frozen_slices: int
-    gathered_slices: int  # at ZeRO-3, for a micro-batch: once for each pass of each block
+    gathered_slices: float  # at ZeRO-3, for a micro-batch: once for each pass of each block
     # The others count trainable values only.
     trainable: int
     slices: int
@@ -100,7 +100,7 @@ def holding(
     differentiated = placement.routes()[0].differentiated
     forwards = 1 + work.extra_forward_passes
 
-    def passes(block: Block) -> int:
+    def passes(block: Block) -> float:
         return forwards + 1 if block.path in differentiated else forwards
 
     is_muon = isinstance(work.optimizer, Muon)

@@ -65,13 +65,18 @@ def in_words(planner: Planner, memory: int) -> str:
     """Return the assumptions that the estimates rest on, as a paragraph."""
     hardware, precision = planner.hardware, planner.work.train.precision
     tflops = hardware.tflops_fp32 if precision == "fp32" else hardware.tflops
+    work = planner.work
+    lengths = f"every sample has {work.length:,} tokens"
+    if work.answers.count:
+        lengths = (
+            f"a prompt has {work.prompt_length:,} tokens and an answer {work.answers.length:,}"
+        )
     return (
         f"Assumed ({hardware.name}): {tflops:g} TFLOP/s in {precision}, a memory bandwidth of "
         f"{hardware.memory_bandwidth:g} GB/s, and links of {hardware.intra_host:g} GB/s within a "
         f"host of {hardware.per_host} and {hardware.inter_host:g} GB/s between hosts, all reached "
-        f"to {EFFICIENCY:.0%}. No message overlaps any computing, and every sample has "
-        f"{planner.work.length:,} tokens. A margin of {planner.margin:.0%} of {in_units(memory)} "
-        "is left free."
+        f"to {EFFICIENCY:.0%}. No message overlaps any computing, and {lengths}. A margin of "
+        f"{planner.margin:.0%} of {in_units(memory)} is left free."
     )
 
 
@@ -81,7 +86,9 @@ def table(plans: Sequence[Plan]) -> Table:
     unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in shown)))
     size = ByteSize.byte_sizes[unit.lower()]
     degrees = _DEGREES if plans[0].work.experts else _DEGREES[:-1]
-    names = "zero mbs also weight grad optim activ peak sent bubble step"
+    does_sample = bool(plans[0].work.answers.count)
+    cache = "cache" if does_sample else ""
+    names = f"zero mbs also weight grad optim activ {cache} peak sent bubble step"
     caption = f"{unit} on the fullest rank, and sent in a step. "
     caption += "mbs: micro-batch size, i: interleaved, z: zero-bubble, r: recomputed"
     if len(plans) > _ROWS:
@@ -98,7 +105,8 @@ def table(plans: Sequence[Plan]) -> Table:
             also += "z"
         if plan.recompute:
             also += "r"
-        sizes = [f"{n / size:.1f}" for n in astuple(plan.memory)]
+        memory = asdict(plan.memory)
+        sizes = [f"{n / size:.1f}" for key, n in memory.items() if does_sample or key != "cache"]
         sizes.append(f"{sum(astuple(plan.traffic)) / size:.0f}")
         found.add_row(
             *map(str, numbers), also, *sizes, f"{plan.bubble:.0%}", f"{plan.seconds:.3g}s"

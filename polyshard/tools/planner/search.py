@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,15 +9,15 @@ from collections.abc import Iterator
 from pydantic import ByteSize
 
 from polyshard.core.errors import InputError
-from polyshard.core.pipeline.placement import Placement
 from polyshard.core.registry import discover
 from polyshard.data.samples import DEFAULT_SEQ_LEN
 from polyshard.tools.planner.costs import Workload
-from polyshard.tools.planner.estimate import Plan
+from polyshard.tools.planner.estimate import Plan, place
 from polyshard.tools.planner.hardware import Hardware
 from polyshard.training.config import ParallelConfig, RunConfig
 from polyshard.training.model_source import describe, open_source
 from polyshard.weights.huggingface.store import HuggingFaceModel
+from polyshard.weights.loading import open_store
 
 CP_TOKENS = 1024  # a cp above 4 is tried only if it leaves a rank this many tokens of a sample
 
@@ -32,12 +31,15 @@ class Planner:
                 "parallel.layers and parallel.chunks fit one layout; remove them to plan"
             )
         store = open_source(config)
-        if store:
-            model = store.base or store
-            if isinstance(model, HuggingFaceModel):
+        objective = config.train.make_objective()
+        others = {name: open_store(name) for name in objective.other_models}
+        for each in filter(None, [store, *others.values()]):
+            if isinstance(model := each.base or each, HuggingFaceModel):
                 model.may_download = False
         spec, _, adapter = describe(config, store)
-        length = config.data.seq_len or min(DEFAULT_SEQ_LEN, spec.positions)
+        length = config.data.seq_len or min(
+            DEFAULT_SEQ_LEN + objective.answer_length, spec.positions
+        )
         spec.check_length(length, "data.seq_len")
         on_gpu = config.device != "cpu"
         plugin = discover().backends.get(config.backend)
@@ -49,16 +51,13 @@ class Planner:
             is_fused=on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses,
             adapter=adapter,
             is_adapter_new=not (store and store.adapter),
+            others={name: other.spec() for name, other in others.items()},
         )
         self.hardware, self.margin = hardware, margin
-        self.placement = functools.cache(self._place)
-
-    def _place(self, ranks: int, chunks: int) -> Placement:
-        return Placement(self.work.blocks, ranks, chunks=chunks, frozen=self.work.frozen)
 
     def plan(self, parallel: ParallelConfig, micro_batch_size: int, recompute: bool | int) -> Plan:
         """Return the plan for one given layout."""
-        placement = self.placement(parallel.pp, parallel.stages_a_rank)
+        placement = place(self.work, parallel.pp, parallel.stages_a_rank)
         return Plan(self.work, self.hardware, parallel, placement, micro_batch_size, recompute)
 
     def best(self, devices: int, memory: int) -> list[Plan]:
@@ -74,15 +73,16 @@ class Planner:
     def _grids(self, devices: int) -> Iterator[dict[str, int]]:
         """Yield each way to divide `devices` among tp, pp, dp and cp that suits the workload."""
         work, per_host = self.work, self.hardware.per_host
-        layers = sum(block.is_layer for block in work.blocks)
+        layers = min(sum(block.is_layer for block in each.blocks) for each in work.models)
         most_cp = 1
-        if not work.traits.against_cp:
+        if not any(each.traits.against_cp for each in work.models):
             most_cp = min(work.length, max(4, work.length // CP_TOKENS))
         for tp in _divisors(devices, per_host):
             if min(devices, per_host) % tp:  # a group would straddle two hosts
                 continue
             try:
-                work.parameters(tp, 1)
+                for each in work.models:
+                    each.parameters(tp, 1)
             except InputError:  # more ranks than heads
                 continue
             for pp in _divisors(devices // tp, layers):
@@ -95,6 +95,7 @@ class Planner:
         """Yield the plans to try for each grid, or with `leanest` those that save most memory."""
         work = self.work
         layers = sum(block.is_layer for block in work.blocks)
+        experts = work.experts and min(each.experts for each in work.models if each.experts)
         for grid in self._grids(devices):
             replicas = grid["dp"] * grid["cp"]
             schedules = ["1f1b"]
@@ -106,7 +107,7 @@ class Planner:
             fixed = grid | {"sequence": work.divides_tokens(grid["tp"])}
             layouts = [
                 ParallelConfig.parse(fixed | {"ep": ep, "schedule": schedule, "zero": zero})
-                for ep in _divisors(replicas, work.experts or 1)
+                for ep in _divisors(replicas, experts or 1)
                 for schedule in schedules
                 for zero in range(4 if replicas > 1 else 1)
             ]
