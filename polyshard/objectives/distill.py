@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
@@ -13,12 +13,13 @@ from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import IGNORE, Sample
 from polyshard.core.errors import InputError
+from polyshard.core.nn.divergence import FactoredLogits
 from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.random import addressed
 from polyshard.data.prompt_sets import PromptRow, prompt_sample, room_after
 from polyshard.data.row_kinds import Rows
-from polyshard.objectives.objective import TUNING_DEFAULTS, Objective
+from polyshard.objectives.objective import TUNING_DEFAULTS, Answers, Objective
 from polyshard.objectives.preparation import Beginning, Inputs, Preparation, Runner
 from polyshard.objectives.teacher import Teacher, check_teacher, parts_of
 from polyshard.rollouts import statistics
@@ -102,6 +103,17 @@ class Distill(Objective):
 
     def preparation(self, runner: Runner) -> Preparation:
         return _Lessons(runner, self)
+
+    # For the planner
+
+    @property
+    def planned_answers(self) -> Answers:
+        return Answers(self.on_policy, self.max_completion_length)
+
+    def planned_attachment(self, head: LMHead, batch: Batch, widths: Mapping[str, int]) -> Any:
+        ops, columns, width = head.ops, head.weight.shape[0], widths[self.teacher]
+        weight = ops.detach(ops.parameter((columns, width), head.mesh.precision))
+        return FactoredLogits(ops.zeros([batch.target_count, width], weight), weight, columns, None)
 
     # Metrics
 

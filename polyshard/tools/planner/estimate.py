@@ -74,7 +74,7 @@ class Plan:
             tp=parallel.tp,
             sequence=parallel.sequence,
             cp=parallel.cp,
-            ep=parallel.ep,
+            ep=parallel.ep if work.experts else 1,  # they may be another model's
             split_backward=self.schedule is zero_bubble,
         )
         self._memories: dict[int, Memory] = {}
@@ -84,8 +84,7 @@ class Plan:
         """The plans of the objective's other models, which make only forward passes."""
         plans = []
         for work in self.work.others.values():
-            own = {"schedule": "1f1b", "ep": self.parallel.ep if work.experts else 1}
-            parallel = self.parallel.model_copy(update=own)
+            parallel = self.parallel.model_copy(update={"schedule": "1f1b"})
             placement = place(work, parallel.pp, 1)
             plans.append(
                 Plan(work, self.hardware, parallel, placement, self.micro_batch_size, False)
@@ -112,7 +111,7 @@ class Plan:
             replicas=parallel.dp * parallel.cp,
             is_sliced=parallel.zero > 0,
         )
-        if parallel.ep == 1:
+        if self.variant.ep == 1:
             return [count()]
         return [count(experts=False), count(experts=True, ep=parallel.ep)]
 

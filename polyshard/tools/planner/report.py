@@ -85,7 +85,7 @@ def table(plans: Sequence[Plan]) -> Table:
     shown = plans[:_ROWS]
     unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in shown)))
     size = ByteSize.byte_sizes[unit.lower()]
-    degrees = _DEGREES if plans[0].work.experts else _DEGREES[:-1]
+    degrees = _DEGREES if any(x.experts for x in plans[0].work.models) else _DEGREES[:-1]
     does_sample = bool(plans[0].work.answers.count)
     cache = "cache" if does_sample else ""
     names = f"zero mbs also weight grad optim activ {cache} peak sent bubble step"

@@ -10,12 +10,13 @@ from pydantic import ByteSize
 
 from polyshard.core.errors import InputError
 from polyshard.core.registry import discover
+from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import DEFAULT_SEQ_LEN
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan, place
 from polyshard.tools.planner.hardware import Hardware
 from polyshard.training.config import ParallelConfig, RunConfig
-from polyshard.training.model_source import describe, open_source
+from polyshard.training.model_source import describe, describe_without_data, open_source
 from polyshard.weights.huggingface.store import HuggingFaceModel
 from polyshard.weights.loading import open_store
 
@@ -36,7 +37,10 @@ class Planner:
         for each in filter(None, [store, *others.values()]):
             if isinstance(model := each.base or each, HuggingFaceModel):
                 model.may_download = False
-        spec, _, adapter = describe(config, store)
+        if objective.rows is Rows.PROMPTS:  # to read them would import any tools
+            spec, _, adapter = describe_without_data(config, store, needs_names=False)
+        else:
+            spec, _, adapter = describe(config, store)
         length = config.data.seq_len or min(
             DEFAULT_SEQ_LEN + objective.answer_length, spec.positions
         )
@@ -95,7 +99,7 @@ class Planner:
         """Yield the plans to try for each grid, or with `leanest` those that save most memory."""
         work = self.work
         layers = sum(block.is_layer for block in work.blocks)
-        experts = work.experts and min(each.experts for each in work.models if each.experts)
+        experts = min((each.experts for each in work.models if each.experts), default=1)
         for grid in self._grids(devices):
             replicas = grid["dp"] * grid["cp"]
             schedules = ["1f1b"]
@@ -107,7 +111,7 @@ class Planner:
             fixed = grid | {"sequence": work.divides_tokens(grid["tp"])}
             layouts = [
                 ParallelConfig.parse(fixed | {"ep": ep, "schedule": schedule, "zero": zero})
-                for ep in _divisors(replicas, experts or 1)
+                for ep in _divisors(replicas, experts)
                 for schedule in schedules
                 for zero in range(4 if replicas > 1 else 1)
             ]
