@@ -113,7 +113,9 @@ def test_ranks_resume_and_evaluate_with_a_kept_teacher():
     distill = *DISTILL, "train.teacher=sft"
     expected = runs.train(*distill, "out=unbroken")
     flags = f"--backend={QUICK}", "--device=cpu"
-    assert cli("train", "run.toml", *distill, "train.stop_after=2", "--dp=2", *flags).returncode == 0
+    assert (
+        cli("train", "run.toml", *distill, "train.stop_after=2", "--dp=2", *flags).returncode == 0
+    )
     for folder in ("sft", "teacher"):
         shutil.rmtree(folder)
     assert cli("train", "run", "--tp=2", *flags).returncode == 0

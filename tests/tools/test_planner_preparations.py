@@ -1,0 +1,152 @@
+"""Planning what comes before a step: sampling, a reference, a teacher and reward models."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from polyshard.core.batch.cache import Cache
+from polyshard.core.kernels.paged import PAGE
+from polyshard.core.pipeline.placement import Frozen
+from polyshard.data.prompt_sets import PromptRow, prompt_sample
+from polyshard.tools.planner.hardware import CPU, EFFICIENCY, PRESETS
+from polyshard.tools.planner.search import Planner
+from polyshard.training.capacity import check_memory
+from polyshard.training.config import RunConfig
+from polyshard.training.run import Run
+from tests import chats
+from tests.helpers import cli_here, read_spec
+from tests.tools.test_planner import planned
+from tests.training.test_scaling import layout_of
+
+GRPO = "train.objective=grpo", 'train.rewards=["absent.py:f"]', "train.batch_size=2"
+GRPO += "data.seq_len=1024", "train.max_completion_length=256"
+
+
+def first_id(completion_ids, **rest):
+    return [ids[0] for ids in completion_ids]
+
+
+def _prepared(folder, objective, parallel):
+    train = {"objective": objective, "batch_size": 4, "micro_batch_size": 1, "precision": "bf16"}
+    train["max_completion_length"] = PAGE + 4
+    if objective == "grpo":
+        train |= {"rewards": [f"{__file__}:first_id"], "num_generations": 3, "kl_coef": 0.1}
+    else:
+        train |= {"teacher": f"{folder}/teacher", "on_policy": 1.0}
+    sections = {"out": "-", "device": "cpu", "model": {"from": f"{folder}/student"}}
+    sections |= {"data": {"path": "-", "seq_len": 3 * PAGE}, "parallel": parallel, "train": train}
+    config = RunConfig.parse(sections)
+    return config, Planner(config, CPU).plan(config.parallel, 1, False)
+
+
+def _count(mesh, *case):
+    """Return the bytes of a real step's weights, of its cache, and of what it attaches."""
+    config, plan = _prepared(*case)
+    work, trainer = plan.work, Run.without_data(config).trainer(mesh)
+    preparation, caches, clear = trainer.preparation, [], Cache.clear
+    samples = []
+    for i in range(config.train.batch_size):
+        ids = np.full(work.prompt_length, i)
+        row = PromptRow("row", ids.tolist(), work.answers.length)
+        samples.append(prompt_sample(work.spec, i, ids, row))
+    Cache.clear = lambda cache: (caches.extend(x.nbytes for x in cache.tensors), clear(cache))
+    try:
+        local = preparation.before_step(preparation.runner.read(samples), 1)
+    finally:
+        Cache.clear = clear
+    assert local.samples[0].row_count == work.sample.row_count
+
+    weights = [*trainer.model.parameters(), *(p.tensor for p in trainer.masters.weights)]
+    if work.others:
+        teacher = preparation.teacher.runner.model
+        weights += [*teacher.parameters(), *(p.tensor for p in teacher.weights())]
+    else:
+        weights += [p.tensor for p in preparation.runner.start.hold()]
+    held = sum(x.nbytes for x in {id(x): x for x in weights}.values())
+    attached = sum(logits.hidden.nbytes for logits in local.attached or ())
+    return mesh.pp.rank, held, sum(caches), attached
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["grpo", "distill"])
+@pytest.mark.parametrize("parallel", [{"tp": 2, "pp": 2}, {"dp": 2, "zero": 3}], ids=str)
+def test_the_memory_is_what_a_real_preparation_holds(torch_ranks, tmp_path, objective, parallel):
+    chats.write_model(tmp_path / "student", eos_token_id=None)
+    chats.write_model(tmp_path / "teacher", hidden_size=48, num_hidden_layers=3)
+    case = tmp_path, objective, parallel
+    plan = _prepared(*case)[1]
+    for stage, held, cache, attached in torch_ranks.run(layout_of(parallel), _count, *case):
+        memory = plan.memory_of(stage)
+        assert memory.weights == held
+        assert memory.cache == pytest.approx(cache, rel=0.15)  # the pool has a spare page
+        assert attached == (plan._attached if stage == plan.parallel.pp - 1 else 0)
+
+
+def test_sampling_reads_the_weights_for_each_token_and_holds_one_batch_at_a_time():
+    plan = planned(*GRPO)
+    spec = plan.work.spec
+    read = plan.memory.weights / 3 - 2 * spec.vocab_size * spec.hidden_size  # but the embedding
+    least = 256 * read / (PRESETS["h100"].memory_bandwidth * 1e9 * EFFICIENCY)
+    assert least < plan.preparing_seconds < 1.1 * least
+    a_token = 2 * 2 * spec.num_hidden_layers * spec.num_key_value_heads * 128
+    assert plan.memory.cache == a_token * 2 * (768 + 8 * 256)
+    full, larger = (planned(*GRPO, f"train.batch_size={n}") for n in (32, 128))
+    assert full.memory.cache == larger.memory.cache == 16 * plan.memory.cache
+    assert larger.preparing_seconds == pytest.approx(4 * full.preparing_seconds)
+
+
+def test_iterations_share_their_sampling_and_their_passes_without_gradients():
+    once, with_kl = planned(*GRPO), planned(*GRPO, "train.kl_coef=0.1")
+    four = planned(*GRPO, "train.kl_coef=0.1", "train.num_iterations=4")
+    assert four.preparing_seconds == pytest.approx(once.preparing_seconds / 4)
+    first, second, third = (plan.passes[0].forward for plan in (once, with_kl, four))
+    assert (second, third) == pytest.approx((2 * first, 1.5 * first))
+    assert with_kl.memory.weights == once.memory.weights * 4 // 3  # 2 bytes more than 2 + 4
+
+
+@pytest.mark.parametrize("student", ["gpt2", "t5", "gemma2", "deepseek-lite"])
+def test_a_reward_model_is_planned_from_its_config_and_no_code_is_run(
+    project, saved, capsys, student
+):
+    import transformers
+
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+    names = ["LlamaForSequenceClassification"]
+    config = transformers.LlamaConfig(num_hidden_layers=2, num_labels=1, architectures=names, **sizes)
+    config.save_pretrained("judge")
+    shutil.copytree(saved(student), "student")
+    Path("code.py").write_text("raise SystemExit('imported')")
+
+    def layouts(*rewards):
+        settings = "model.from=student", "train.objective=grpo", "data.seq_len=16"
+        settings += f"train.rewards={json.dumps(rewards)}", 'train.tools=["code.py:g"]'
+        cli_here("plan", *settings, "--devices=2", "--memory=1GB", "--json", "device=cpu")
+        found = json.loads(capsys.readouterr().out)["layouts"]
+        return {(x["tp"], x["pp"], x["dp"]): x for x in found}
+
+    alone, judged = layouts("code.py:f"), layouts("code.py:f", "judge")
+    assert alone.keys() - judged.keys() == {(2, 1, 1)}  # the reward model has one head
+    added = judged[1, 1, 2]["memory"]["weights"] - alone[1, 1, 2]["memory"]["weights"]
+    assert added > 4 * 64 * config.vocab_size
+    assert judged[1, 2, 1]["seconds"] > alone[1, 2, 1]["seconds"]
+    assert alone[1, 2, 1]["memory"]["cache"] > 0
+
+
+def test_a_run_that_its_teacher_or_its_reference_makes_too_large_is_refused(project):
+    config = _config_of("distill", teacher="teacher")
+    small = read_spec(chats.write_model())
+    huge = small.model_copy(update={"vocab_size": 1 << 36})
+    check_memory(config, small, Frozen(), [small])
+    with pytest.raises(ValueError, match=r"with 4,398,046,5\d\d,\d+ more that the objective holds"):
+        check_memory(config, small, Frozen(), [huge])
+    config = _config_of("grpo", rewards=["absent.py:f"], kl_coef=0.1)
+    with pytest.raises(ValueError, match=r"training (\S+) parameters, with \1 more"):
+        check_memory(config, huge, Frozen(), [])
+
+
+def _config_of(objective, **train):
+    sections = {"out": "-", "device": "cpu", "model": {}, "data": {"path": "-"}}
+    return RunConfig.parse(sections | {"train": {"objective": objective, **train}})
