@@ -75,6 +75,7 @@ $(LLAMA_CPP)/build/bin/libllama.so: | setup
 bench-memory: setup
 	$(BIN)/python benchmarks/attention_memory.py
 	$(BIN)/python benchmarks/state_memory.py
+	$(BIN)/python benchmarks/preparation_memory.py
 	$(BIN)/python benchmarks/context_parallel.py memory
 	$(BIN)/python benchmarks/zero_memory.py
 	$(BIN)/python benchmarks/long_run_memory.py

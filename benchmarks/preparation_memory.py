@@ -58,10 +58,12 @@ def on_rank(case, folder):
     def step(config, planner):
         work, rng = planner.work, np.random.default_rng(0)
         samples = [work.sample] * config.train.batch_size
-        if work.answers.count:
+        if work.answers.per_sample:
             prompts = rng.integers(work.spec.vocab_size, size=[len(samples), work.prompt_length])
             samples = [
-                prompt_sample(work.spec, i, ids, PromptRow("row", ids.tolist(), work.answers.length))
+                prompt_sample(
+                    work.spec, i, ids, PromptRow("row", ids.tolist(), work.answers.length)
+                )
                 for i, ids in enumerate(prompts)
             ]
         Run.without_data(config).trainer(mesh).take_step(1, samples)

@@ -25,7 +25,7 @@ TUNING_DEFAULTS = {"weight_decay": 0.0, "epochs": 3.0}
 class Answers(NamedTuple):
     """The answers that a model writes for a sample."""
 
-    count: float = 0  # on average
+    per_sample: float = 0  # their mean number
     length: int = 0  # the most tokens of each
 
 

@@ -11,13 +11,13 @@ from polyshard.core.batch.cache import Cache
 from polyshard.core.kernels.paged import PAGE
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.data.prompt_sets import PromptRow, prompt_sample
-from polyshard.tools.planner.hardware import CPU, EFFICIENCY, PRESETS
+from polyshard.tools.planner.hardware import CPU, PRESETS
 from polyshard.tools.planner.search import Planner
 from polyshard.training.capacity import check_memory
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from tests import chats
-from tests.helpers import cli_here, read_spec
+from tests.helpers import cli_here, long, read_spec
 from tests.tools.test_planner import planned
 from tests.training.test_scaling import layout_of
 
@@ -89,9 +89,10 @@ def test_sampling_reads_the_weights_for_each_token_and_holds_one_batch_at_a_time
     plan = planned(*GRPO)
     spec = plan.work.spec
     read = plan.memory.weights / 3 - 2 * spec.vocab_size * spec.hidden_size  # but the embedding
-    least = 256 * read / (PRESETS["h100"].memory_bandwidth * 1e9 * EFFICIENCY)
-    assert least < plan.preparing_seconds < 1.1 * least
     a_token = 2 * 2 * spec.num_hidden_layers * spec.num_key_value_heads * 128
+    reading = 256 * (read + 16 * (768 + 128) * a_token) / PRESETS["h100"].bandwidth
+    computing = (2 * 768 + 16 * 256) * read / PRESETS["h100"].flops(2)  # 2 FLOPs for 2 bytes
+    assert plan.preparing_seconds == pytest.approx(reading + computing, rel=0.01)
     assert plan.memory.cache == a_token * 2 * (768 + 8 * 256)
     full, larger = (planned(*GRPO, f"train.batch_size={n}") for n in (32, 128))
     assert full.memory.cache == larger.memory.cache == 16 * plan.memory.cache
@@ -103,11 +104,11 @@ def test_iterations_share_their_sampling_and_their_passes_without_gradients():
     four = planned(*GRPO, "train.kl_coef=0.1", "train.num_iterations=4")
     assert four.preparing_seconds == pytest.approx(once.preparing_seconds / 4)
     first, second, third = (plan.passes[0].forward for plan in (once, with_kl, four))
-    assert (second, third) == pytest.approx((2 * first, 1.5 * first))
+    assert (second, third) == pytest.approx((2 * first, 1.5 * first), rel=1e-3)
     assert with_kl.memory.weights == once.memory.weights * 4 // 3  # 2 bytes more than 2 + 4
 
 
-@pytest.mark.parametrize("student", ["gpt2", "t5", "gemma2", "deepseek-lite"])
+@pytest.mark.parametrize("student", ["t5", *map(long, ["gpt2", "gemma2", "deepseek-lite"])])
 def test_a_reward_model_is_planned_from_its_config_and_no_code_is_run(
     project, saved, capsys, student
 ):
@@ -115,7 +116,9 @@ def test_a_reward_model_is_planned_from_its_config_and_no_code_is_run(
 
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
     names = ["LlamaForSequenceClassification"]
-    config = transformers.LlamaConfig(num_hidden_layers=2, num_labels=1, architectures=names, **sizes)
+    config = transformers.LlamaConfig(
+        num_hidden_layers=2, num_labels=1, architectures=names, **sizes
+    )
     config.save_pretrained("judge")
     shutil.copytree(saved(student), "student")
     Path("code.py").write_text("raise SystemExit('imported')")

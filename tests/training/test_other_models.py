@@ -1,6 +1,7 @@
 """A run keeps to its teacher, and GRPO to its reference. What they train needs neither."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -161,6 +162,22 @@ def test_a_teacher_that_would_change_or_cannot_be_run_is_refused(capsys, monkeyp
     change_head("teacher")
     with pytest.raises(ValueError, match="teacher changed while it was being read"):
         loop.train(run)
+
+
+def test_a_reward_model_that_has_trained_on_is_named_by_its_kept_copy(capsys):
+    def grpo(judge):
+        return *GRPO, f'train.rewards=["score.py:mean_id", "{judge}"]'
+
+    runs.train("out=judge", "train.objective=reward", "data.path=pairs.jsonl", "train.steps=1")
+    runs.train(*grpo("judge"), "out=unbroken")
+    runs.train(*grpo("judge"), "train.stop_after=1")
+    go_on("judge", "train.steps=2")
+    kept = re.search(r"giving (\S+) in", refusal(capsys, "train", "run.toml", *grpo("judge")))[1]
+    runs.train(*grpo(kept))
+    assert column("run", "reward") == column("unbroken", "reward")
+    shutil.rmtree("run/bases")
+    polyshard.export("run", "exported")
+    assert loss_of("run") == pytest.approx(loss_of("exported"))
 
 
 def test_a_loop_is_restored_only_with_its_teacher():

@@ -137,8 +137,8 @@ class Workload:
             self.length,
             0 if rows.per_document else self.length,
         )
-        if rows is Rows.PROMPTS and self.answers.count:
-            count, targets = int(self.answers.count), self.answers.length
+        if rows is Rows.PROMPTS and self.answers.per_sample:
+            count, targets = int(self.answers.per_sample), self.answers.length
             length = targets if spec.has_encoder else self.prompt_length + targets - 1
         source = _blank(count, self.length) if spec.has_encoder else None
         document = np.where(np.arange(length) < length - targets, IGNORE, 0)

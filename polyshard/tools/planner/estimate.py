@@ -92,7 +92,7 @@ class Plan:
         return plans
 
     def _sampling(self, rank: int) -> Sampling | None:
-        if not self.work.answers.count:
+        if not self.work.answers.per_sample:
             return None
         return sampling_of(self.work, self.placement, self.parallel.tp, self.samples, rank)
 

@@ -67,7 +67,7 @@ def in_words(planner: Planner, memory: int) -> str:
     tflops = hardware.tflops_fp32 if precision == "fp32" else hardware.tflops
     work = planner.work
     lengths = f"every sample has {work.length:,} tokens"
-    if work.answers.count:
+    if work.answers.per_sample:
         lengths = (
             f"a prompt has {work.prompt_length:,} tokens and an answer {work.answers.length:,}"
         )
@@ -86,7 +86,7 @@ def table(plans: Sequence[Plan]) -> Table:
     unit = re.sub(r"[\d.]", "", in_units(max(plan.memory.peak for plan in shown)))
     size = ByteSize.byte_sizes[unit.lower()]
     degrees = _DEGREES if any(x.experts for x in plans[0].work.models) else _DEGREES[:-1]
-    does_sample = bool(plans[0].work.answers.count)
+    does_sample = bool(plans[0].work.answers.per_sample)
     cache = "cache" if does_sample else ""
     names = f"zero mbs also weight grad optim activ {cache} peak sent bubble step"
     caption = f"{unit} on the fullest rank, and sent in a step. "

@@ -51,7 +51,7 @@ class Sampling:
 
     @property
     def answers(self) -> int:
-        return math.ceil(self.samples * self.work.answers.count)
+        return math.ceil(self.samples * self.work.answers.per_sample)
 
     @property
     def running(self) -> int:
@@ -106,7 +106,7 @@ class Sampling:
         return self.passes * self.cost.weights + self.answers * answer * seen
 
     def _prompts_of(self, answers: int) -> int:
-        return math.ceil(answers / max(1, self.work.answers.count))
+        return math.ceil(answers / max(1, self.work.answers.per_sample))
 
 
 sampling_of = functools.cache(Sampling)
