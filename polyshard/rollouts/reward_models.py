@@ -86,7 +86,9 @@ class RewardModel:
 
     def __init__(self, reader: Reader, store: Store, mesh: Mesh, micro_batch_size: int) -> None:
         self.reader, self.micro_batch_size = reader, micro_batch_size
-        self.model = load_store(store, mesh, spec=reader.spec, precision=mesh.precision)
+        self.model = load_store(
+            store, mesh, spec=reader.spec, precision=mesh.precision, is_frozen=True
+        )
 
     def scores(self, groups: Sequence[Sequence[Array]]) -> list[list[float]]:
         """Score the texts of this replica's groups. Every rank calls this, even with none."""

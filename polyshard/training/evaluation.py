@@ -352,8 +352,8 @@ def _members(settings: Mapping[str, Any]) -> list[str]:
 def _refusal(functions: Mapping[str, list[str]]) -> str:
     keys = [key for key in _FUNCTIONS if key in functions]
     flags = " ".join(f"{_FUNCTIONS[key]} {as_typed(x)}" for key in keys for x in functions[key])
-    return "a stored run cannot have code imported, so name its functions again" + (
-        f", as with: {flags}" if flags else ""
+    return "a stored run cannot have code imported; give its functions again" + (
+        f", as keywords of evaluate or as with: {flags}" if flags else ""
     )
 
 

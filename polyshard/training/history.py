@@ -221,7 +221,7 @@ class History:
         )
         return (
             f"the run in {self.folder} has code in train.{min(functions)}, and a run folder "
-            "cannot have code imported; name that again, as with: "
+            "cannot have code imported; give the functions again, from Python or as with: "
             f"{command_for(str(self.folder))} {' '.join(map(as_typed, overrides))}"
         )
 
