@@ -102,7 +102,11 @@ def settings(source, folder, rows=ROWS, **train):
     code = {"tools": [f"{folder}/code.py:add"], "rewards": [f"{folder}/code.py:answered"]}
     return {
         "model": {"from": source},
-        "data": {"path": chats.write_rows(Path(folder, "prompts.jsonl"), rows)},
+        "data": {
+            "path": chats.write_rows(Path(folder, "prompts.jsonl"), rows),
+            # With one row, every replica but one has no episode.
+            "validation": chats.write_rows(Path(folder, "held_out.jsonl"), rows[:1]),
+        },
         "train": TRAIN | code | train,
         "out": f"{folder}/run",
     }
@@ -117,11 +121,11 @@ def noted(folder, name):
 
 
 def ours(mesh, values):
-    """Train on a rank. Return each step's metrics, and the first step's gradients."""
+    """Train on a rank. Return the metrics of each step and a validation, and step 1's gradients."""
     run = Run.read(RunConfig.parse(values | {"parallel": mesh.layout.degrees}))
     trainer, figures, grads = run.trainer(mesh), [], None
     for number in range(1, run.config.train.steps + 1):
         loss = trainer.forward_backward(number, run.dataset.in_order(0, len(run.dataset)))
         grads = grads or [(piece, x.copy()) for piece, x in shards(trainer.grads)]
         figures.append({"loss": loss, "grad_norm": trainer.update(number, loss)} | trainer.reported)
-    return figures, grads
+    return [*figures, trainer.preparation.validate(run.validation, lambda done: None)], grads
