@@ -32,7 +32,8 @@ _LOW, _HIGH, _REGION = (f"clip_ratio/{name}_mean" for name in ("low", "high", "r
 _CAPPED = "cispo_clip_ratio"
 _MEAN_GAP = "sampling/sampling_logp_difference/mean"
 _LARGEST_GAP = Largest("sampling/sampling_logp_difference/max")
-_CISPO_CAP = 5.0  # as in ScaleRL. TRL's default of 0.2 would cap even a ratio of 1
+# The defaults of `clip_range`. For cispo, TRL's 0.2 would cap even a ratio of 1, so it is ScaleRL's.
+_CLIP_RANGE, _CISPO_RANGE = (0.2, 0.2), (0.2, 5.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,7 +55,7 @@ class GRPO(Objective):
     temperature: PositiveFloat = 1.0
     loss_type: Literal["dapo", "grpo", "dr_grpo", "cispo"] = "dapo"
     kl_coef: NonNegativeFloat = 0.0
-    clip_range: tuple[NonNegativeFloat, NonNegativeFloat] = (0.2, 0.2)
+    clip_range: tuple[NonNegativeFloat, NonNegativeFloat] | None = None
     scale_rewards: Literal["group", "batch", "none"] | bool = "group"
     importance_sampling_level: Literal["token", "sequence"] = "token"
     num_iterations: PositiveInt = 1
@@ -96,7 +97,7 @@ class GRPO(Objective):
         self, head: LMHead, log_probs: Tensor, ratios: Tensor, batch: Batch
     ) -> Tensor:
         """Return each token's loss without the KL term, and report the share that is clipped."""
-        ops, (low, high), fixed = head.ops, self.clip_range, head.ops.detach(ratios)
+        ops, (low, high), fixed = head.ops, self._clip_range, head.ops.detach(ratios)
         advantages = head.at_targets(groups.ADVANTAGE, batch)
         is_better, is_worse = ops.cast(advantages > 0, fixed), ops.cast(advantages < 0, fixed)
         if self.loss_type == "cispo":
@@ -117,6 +118,10 @@ class GRPO(Objective):
 
     # Its settings
 
+    @property
+    def _clip_range(self) -> tuple[float, float]:
+        return self.clip_range or (_CISPO_RANGE if self.loss_type == "cispo" else _CLIP_RANGE)
+
     def check(self) -> None:
         if not self.rewards:
             raise InputError(
@@ -135,10 +140,7 @@ class GRPO(Objective):
 
     def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         # A micro-batch of one group has as many completions as TRL's.
-        defaults = TUNING_DEFAULTS | {"lr": 1e-5 if has_adapter else 1e-6, "micro_batch_size": 1}
-        if self.loss_type == "cispo":
-            return defaults | {"clip_range": [GRPO.clip_range[0], _CISPO_CAP]}
-        return defaults
+        return TUNING_DEFAULTS | {"lr": 1e-5 if has_adapter else 1e-6, "micro_batch_size": 1}
 
     def describe(self) -> list[str]:
         lines = [
@@ -148,7 +150,7 @@ class GRPO(Objective):
         if self.kl_coef:
             lines.append("the KL term's reference is the starting model")
         if self.loss_type == "cispo":
-            lines.append(f"cispo caps each importance ratio at {self.clip_range[1]:g}")
+            lines.append(f"cispo caps each importance ratio at {self._clip_range[1]:g}")
         return lines
 
     # Before a step
