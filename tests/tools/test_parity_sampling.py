@@ -12,8 +12,10 @@ import pytest
 from polyshard.testing import assert_parity
 from polyshard.tools.parity import completions
 from polyshard.tools.parity.comparison import LOG_PROBS, REWARDS, TOKENS, compare
-from tests import chats, oracle
+from tests import chats, oracle, runs
 from tests.helpers import ONEFLOW_OR_TORCH, cli, long
+from tests.objectives import judging
+from tests.rollouts import calling_model
 from tests.training.test_balancing import model_of
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -166,6 +168,30 @@ def test_distillation_equals_transformers(vocab_size, settings, target):
     comparison = run([*common, *settings], "transformers", target)
     assert_equal(comparison)
     assert any(d.what == LOG_PROBS for d in comparison.differences[target]) == samples
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_a_run_can_be_the_teacher():
+    runs.train("out=taught", "train.steps=2")
+    settings = [LLAMA, "train.objective=distill", "train.teacher=taught", "data.seq_len=32"]
+    assert_equal(run(settings, "torch", "transformers", steps=1))
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@calling_model.needs_parser
+def test_tools_and_a_reward_model_equal_transformers(project):
+    judging.write_classifier(project / "judge", 1)
+    chats.write_tokenizer(project / "judge")
+    values = calling_model.settings(calling_model.write_model(project / "caller"), project)
+    values["train"]["rewards"].append("judge")
+    settings = [f"train.{key}={json.dumps(x)}" for key, x in values["train"].items()]
+    settings += ['model={from="caller"}', 'data={path="prompts.jsonl"}', "train.kl_coef=0.1"]
+    comparison = run(settings, "transformers", "torch", "paddle:tp=2", steps=2)
+    assert_equal(comparison)
+    assert comparison.same_tokens("paddle:tp=2")
+    assert calling_model.noted(project, "calls")
 
 
 @pytest.mark.slow

@@ -27,6 +27,8 @@ from polyshard.tools.parity.recording import Recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
 from polyshard.tools.parity.trace import Trace, label_of
 from polyshard.tools.relative_error import TINY, l2_norm, relative_error
+from polyshard.training.config import RunConfig
+from polyshard.training.other_models import renamed
 from polyshard.training.run import Run
 from polyshard.weights.checkpoints.reading import Checkpoint
 
@@ -165,9 +167,6 @@ def compare(
         raise InputError(
             "the target transformers samples nothing itself; add one, as in --on torch"
         )
-    # All targets start from one checkpoint, even if its run goes on saving.
-    store = run.origin_store
-    start = {"from": str(store.source)} if isinstance(store, Checkpoint) else {}
     model = build_empty(run.spec, shape_mesh(), frozen=run.frozen)
     if run.config.train.steps < steps:
         steps = run.config.train.steps
@@ -182,7 +181,7 @@ def compare(
         for target in sorted(targets, key=lambda target: target is not leader):
             log(f"running {steps} step(s) on {target.name}")
             recording = Recording(
-                config=target.config.model_copy(update={"model": target.config.model | start}),
+                config=_pinned(target.config, run),
                 folder=str(folders[target.name]),
                 leader=None if target is leader else str(folders[leader.name]),
                 steps=steps,
@@ -203,6 +202,16 @@ def compare(
                 differences[target.name] += (d for d in found if draws or d.what != TOKENS)
             _warn_of_equal_rewards(reference, step)
     return Comparison(names[0], tolerance, differences, leader.name)
+
+
+def _pinned(config: RunConfig, run: Run) -> RunConfig:
+    """Name the checkpoints that `run` has opened, so all targets get them though runs save more."""
+    store, others = run.origin_store, run.others.stores
+    start = {"from": str(store.source)} if isinstance(store, Checkpoint) else {}
+    folders = {name: str(x.source) for name, x in others.items() if isinstance(x, Checkpoint)}
+    given = {key: x for key, x in config.train if key in config.train.model_fields_set}
+    train = config.train.model_copy(update=renamed(given, folders))
+    return config.model_copy(update={"model": config.model | start, "train": train})
 
 
 def _loss_floor(trace: Trace) -> float:
