@@ -19,6 +19,7 @@ from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.run import Run
 from tests import chats
 from tests.helpers import cli_here, column, refusal
+from tests.rollouts import calling_model
 from tests.rollouts.scoring import ROWS, TRAIN, near, write_task
 
 
@@ -290,6 +291,7 @@ def test_a_key_of_several_objectives_names_them_all():
 
 CODE = """
 import pathlib
+from tests.rollouts import calling_model
 from tests.rollouts.scoring import near
 pathlib.Path("imported").touch()
 """
@@ -308,6 +310,7 @@ def stored(train):
 def test_a_stored_run_has_its_code_imported_only_if_that_is_named_again(
     stored, task, backend, capsys, monkeypatch
 ):
+    cli_here("plan", "run", "--devices", 1, "--memory", "8GB")
     cli_here("export", "run", "exported")
     cli_here("generate", "run", "--prompt", "a", "--max-new-tokens", 1, "--backend", backend)
     assert "train.rewards" in refusal(capsys, "train", "run", "out=other")
@@ -347,14 +350,29 @@ def test_a_model_that_no_run_has_trained_can_be_measured_by_rewards(task, backen
     assert found["reward"] == 60
 
 
-@pytest.mark.one_backend
-def test_a_loops_checkpoint_has_no_code_imported(mesh, task, tmp_path):
-    def trainer():
-        model = polyshard.load(task["model"]["from"], mesh)
-        return polyshard.Trainer(model, objective="grpo", rewards=Judge(), num_generations=2)
+def stock(part: str) -> int:
+    """Counts a part.
 
-    first = trainer()
-    first.config = first.config.model_copy(update={"tools": ["absent.py:tool"]})
-    first.save(tmp_path)
-    with pytest.raises(InputError, match=r"as with tools=\['absent.py:tool'\]"):
-        trainer().restore(tmp_path)
+    Args:
+        part: Its name.
+    """
+    return 1
+
+
+@pytest.mark.one_backend
+def test_a_loop_takes_functions_and_its_checkpoint_imports_none(mesh, tmp_path):
+    calling_model.write_model(tmp_path / "model")
+
+    def trainer(**keys):
+        model = polyshard.load(tmp_path / "model", mesh)
+        sizes = {"num_generations": 2, "max_completion_length": 3}
+        return polyshard.Trainer(model, objective="grpo", rewards=Judge(), **sizes, **keys)
+
+    first = trainer(tools=stock)
+    line = first.step(prompt=[chats.turns("a")], wanted=[1000])
+    assert -10 <= line["rewards/Judge/mean"] < -5
+    first.save(saved := tmp_path / "saved")
+
+    with pytest.raises(InputError, match=r"tools=\['test_reward_functions.py:stock'\]"):
+        trainer().restore(saved)
+    assert trainer(tools=stock).restore(saved) == 1
