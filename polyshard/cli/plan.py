@@ -65,7 +65,7 @@ def plan(
         print(json.dumps({"layouts": found, "assumptions": report.assumptions(planner, size)}))
         return
     best = layouts[0]
-    stdout.print(report.table(layouts))
+    stdout.print(report.table(layouts), crop=False)
     stdout.print(plain(f"\n{report.in_words(planner, size)}\n"))
     for stage, blocks in enumerate(report.stages(best)):
         print(f"stage {stage} on pp {stage % best.parallel.pp}: {blocks}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from pydantic import ByteSize
 from rich import box
+from rich.console import Console
 from rich.table import Table
 
 from polyshard.core.pipeline.schedules import Kind, timeline
@@ -111,6 +112,7 @@ def table(plans: Sequence[Plan]) -> Table:
         found.add_row(
             *map(str, numbers), also, *sizes, f"{plan.bubble:.0%}", f"{plan.seconds:.3g}s"
         )
+    found.width = Console(width=200).measure(found).maximum  # so that no figure is cut short
     return found
 
 
