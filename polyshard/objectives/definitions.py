@@ -215,7 +215,8 @@ def _advantage(
 
 
 def _token_losses(objective: GRPO, scored: Scored, advantage: float) -> Tensor:
-    temperature, (low, high) = objective.temperature, objective.clip_range
+    temperature = objective.temperature
+    low, high = objective.clip_range or (0.2, 5.0 if objective.loss_type == "cispo" else 0.2)
     log_probs = scored.at(temperature).of_targets()
     log_ratios = log_probs - scored.under(Earlier.SAMPLER).at(temperature).of_targets()
     ratios = log_ratios.exp()
