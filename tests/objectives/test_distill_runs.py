@@ -49,7 +49,7 @@ def first_validation(out="run"):
     [
         ["data.pack=true", "train.optimizer=muon"],
         ["data.path=text.txt", "data.validation=text.txt", "data.seq_len=32", "lora.r=2"],
-        MIXED,
+        long(MIXED),
         PROMPTS,
         long([*PROMPTS[:3], "lora.r=2"]),
     ],

@@ -1,8 +1,4 @@
-"""The divergence from a teacher with few temporaries of the logits' size, on a CPU and a GPU.
-
-Both forms work from the gap log S - log Q, and never from M, which may be too small for fp32:
-log(S / M) is logsigmoid(gap + log((1 - beta) / beta)) - log(1 - beta), and likewise for Q.
-"""
+"""The divergence from a teacher with few temporaries of the logits' size, on a CPU and a GPU."""
 
 from __future__ import annotations
 
@@ -13,7 +9,7 @@ from torch.nn import functional as F
 
 from polyshard.backends.torch.fused import capped, compiled_operator, logit_moments, wide
 from polyshard.core.backend import Tensor
-from polyshard.core.kernels.divergence import DivergenceOptions
+from polyshard.core.kernels.divergence import TINY, DivergenceOptions
 
 
 def in_place(
@@ -31,9 +27,10 @@ def in_place(
         losses, grad = -summed(gap.mul_(q).sum(-1, keepdim=True)), s.sub_(q)
     else:
         of_teacher: Tensor = 0
-        if beta < 1:
-            of_teacher = summed(q.mul_(_log_ratio(-gap, 1 - beta)).sum(-1, keepdim=True)) * beta
-            gap = _log_ratio(gap, beta).mul_(1 - beta)
+        if beta < 1:  # the gap is then from M, and has its factor in the loss
+            m = torch.lerp(s.add_(TINY), q.add_(TINY), beta, out=gap)
+            of_teacher = summed((q / m).log_().mul_(q).sum(-1, keepdim=True)) * beta
+            gap = torch.div(s, m, out=m).log_().mul_(1 - beta)
         of_student = summed(torch.mul(gap, s, out=q).sum(-1, keepdim=True))
         losses, grad = of_student + of_teacher, s.mul_(gap.sub_(of_student))
     if not with_gradient:
@@ -52,11 +49,6 @@ def _softmax_(shifted: Tensor, top: Tensor, options: DivergenceOptions) -> Tenso
     offset = lse - options.log_sum_exp_of_ranks(lse) - log_total
     shifted.mul_(offset.exp())
     return offset
-
-
-def _log_ratio(gap: Tensor, beta: float) -> Tensor:
-    """Return log(S / M). With the opposite `gap` and 1 - beta, it is log(Q / M)."""
-    return F.logsigmoid(gap + math.log((1 - beta) / beta)).sub_(math.log(1 - beta))
 
 
 def fused(
@@ -124,5 +116,11 @@ def divergence_gradient(
 
 
 def _terms(gap: Tensor, beta: float) -> Tensor:
-    """Return what S multiplies in the loss, or with the opposite `gap` and 1 - beta what Q does."""
-    return gap * beta if beta in (0, 1) else _log_ratio(gap, beta) * (1 - beta)
+    """Return what S multiplies in the loss, given log S - log Q.
+
+    With the opposite `gap` and 1 - beta, it is what Q multiplies.
+    """
+    if beta in (0, 1):
+        return gap * beta
+    log_s_over_m = F.logsigmoid(gap + math.log((1 - beta) / beta)) - math.log(1 - beta)
+    return log_s_over_m * (1 - beta)

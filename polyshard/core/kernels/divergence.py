@@ -19,7 +19,7 @@ from polyshard.core.joining import padded
 from polyshard.core.kernels.declaration import ROWS, Inputs, kernel
 from polyshard.core.tensors import Tensor, TensorOps
 
-_TINY = 1e-37  # keeps log M finite where S and Q are both 0 in fp32
+TINY = 1e-37  # keeps log M finite where S and Q are both 0 in fp32
 
 
 def _as_it_is(x: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ class DivergenceKernel(TensorOps):
             grad = terms - s * losses
         else:
             q = self.exp(log_q)
-            log_m = self.log(q * beta + s * (1 - beta) + _TINY)
+            log_m = self.log(q * beta + s * (1 - beta) + TINY)
             terms = s * (log_s - log_m) * (1 - beta)
             of_student = summed(terms)
             losses = of_student + summed(q * (log_q - log_m)) * beta
