@@ -205,6 +205,20 @@ def test_scan_logits(new, dtype, width):
 
 
 @each_type
+@pytest.mark.parametrize("width", [3, 50_003])
+def test_logit_moments(new, dtype, width):
+    logits = new(dtype, 4, width)
+    logits[0] -= 200
+    logits[1, -1] = 100
+    logits[3, 0] = np.nan
+    moments = run(kernels.logit_moments, np.zeros([4, 2], FP32), logits)
+    x = wide(logits[:3])
+    lse = np.log(np.exp(x).sum(1))
+    assert_rounded(moments[:3], np.stack([lse, (np.exp(x - lse[:, None]) * x).sum(1)], 1), 1e-6)
+    assert np.isnan(moments[3]).all()
+
+
+@each_type
 @pytest.mark.parametrize("temperature", [1e-300, 0.05, 1.0, 50.0])
 @pytest.mark.parametrize("has_cutoff", [False, True])
 def test_gumbel_max(new, dtype, temperature, has_cutoff):

@@ -128,6 +128,15 @@ class CpuDecoding(Backend):
                 return out
         return super().gumbel_max(scores, streams, temperature, cutoff)
 
+    # In the training pass that follows sampling
+
+    def logit_moments(self, logits: Tensor, cap: float | None) -> Tensor:
+        if not (cap or self.obstacle_to_c()):
+            out = self.tensor(np.zeros((logits.shape[0], 2), np.float32))
+            if self._run_in_c(kernels.logit_moments, out, logits):
+                return out
+        return super().logit_moments(logits, cap)
+
     def _column(self, x: Tensor, dtype: type) -> Tensor:
         return self.tensor(np.zeros((x.shape[0], 1), dtype))
 

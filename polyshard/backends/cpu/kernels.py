@@ -157,6 +157,14 @@ def scan_logits(best: Array, is_finite: Array, lse: Array | None, logits: Array)
     return (_call("scan_logits", len(logits), _pass_time(logits), [best, is_finite, lse, logits]),)
 
 
+def logit_moments(out: Array, logits: Array) -> Launch | None:
+    """Launch the pass that core/kernels/cross_entropy.py defines, for logits without a cap."""
+    is_dense = out.shape[1:] == (2,) and out.flags.c_contiguous
+    if not (is_dense and _are_columns_of(logits, [(out[:, :1], np.float32)])):
+        return None
+    return (_call("logit_moments", len(logits), _pass_time(logits), [out, logits]),)
+
+
 def gumbel_max(
     out: Array, scores: Array, streams: Array, temperature: Array, cutoff: Array | None = None
 ) -> Launch | None:

@@ -1,7 +1,9 @@
-// The sampler's passes over logits, as core/kernels/picking.py defines them. An item is a row.
+// Passes over logits, as core/kernels/picking.py and cross_entropy.py define them. An item is a row.
 #include "launch.h"
 
 typedef uint64_t hashes __attribute__((vector_size(8 * LANES)));
+
+enum { RUN = 16 * LANES };  // fp32 sums only this many terms, or it would lose the many small ones
 
 #define CELL(type, view, i) (*(type *)address(view, 0, i))
 
@@ -27,9 +29,9 @@ static long first_column_with(Row x, float value) {
 }
 
 static double log_sum_exp(Row x, float top) {
-    double total = 0;  // fp32 sums only short runs, or it would lose the many small terms
-    for (long start = 0; start < x.width; start += 16 * LANES) {
-        Row run = slice(x, start, min(16 * LANES, x.width - start));
+    double total = 0;
+    for (long start = 0; start < x.width; start += RUN) {
+        Row run = slice(x, start, min(RUN, x.width - start));
         floats terms = {};
         COLUMNS(i, run) terms += padded(exponential(get(run, i) - top), run.width - i, 0);
         total += sum(terms);
@@ -46,6 +48,28 @@ bool scan_logits(const Call *call, long first, long last) {
         CELL(int64_t, best, i) = first_column_with(x, top);
         CELL(int64_t, finite, i) = is_finite;
         if (lse->data) CELL(float, lse, i) = log_sum_exp(x, top);
+    }
+    return true;
+}
+
+bool logit_moments(const Call *call, long first, long last) {
+    const View *out = call->views, *logits = out + 1;
+    for (long i = first; i < last; i++) {
+        Row x = row_at(logits, 0, i);
+        bool is_finite;
+        float top = row_max(x, &is_finite), *moments = &CELL(float, out, i);
+        double total = 0, weighted = 0;
+        for (long start = 0; start < x.width; start += RUN) {
+            Row run = slice(x, start, min(RUN, x.width - start));
+            floats terms = {}, products = {};
+            COLUMNS(j, run) {
+                floats shifted = get(run, j) - top;
+                floats term = padded(exponential(shifted), run.width - j, 0);
+                terms += term, products += term * shifted;
+            }
+            total += sum(terms), weighted += sum(products);
+        }
+        moments[0] = top + log(total), moments[1] = top + weighted / total;
     }
     return true;
 }
