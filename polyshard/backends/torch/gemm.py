@@ -96,8 +96,8 @@ def _onednn(a: Tensor, b: Tensor, bias: Tensor | None) -> Tensor:
         b = b.contiguous()
     if a.ndim == 2 and a.stride(0) == 1 and a.shape[1] % _STRIP == 0 and a.numel() >= _LEAST_WORK:
         # oneDNN would transpose `a` in one pass, which misses the cache and takes twice as long.
-        strips = a.mT.unflatten(0, (-1, _STRIP)).mT.contiguous()
-        a = strips.transpose(0, 1).reshape(a.shape)
+        # The strips get no name, so that they are freed before the product is made.
+        a = a.mT.unflatten(0, (-1, _STRIP)).mT.contiguous().transpose(0, 1).reshape(a.shape)
     return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
 
 
