@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyshard.core.attention.call import Call
+from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.pages import KeyValues, take
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
@@ -126,12 +126,30 @@ class DotProductAttention(_Attention):
     def _with_shared_rows(
         self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
     ) -> Tensor:
-        """Copy the rows that documents share into each of them, attend, and keep one copy."""
+        """Copy the rows that documents share into each of them, and return each row's output."""
         ops, indices = self.ops, batch.packed.indices
         row_of_token = on_device(ops, indices["row_of_token"], v)
-        q, k, v = (take(ops, x, row_of_token) for x in (q, k, v))
-        y = self._within_sequences(q, k, v, batch, bias)
+        k, v = (take(ops, x, row_of_token) for x in (k, v))
+        if bias is None and (sequences := self._with_queries_once(batch)):
+            window = sequences.effective_window(self.window)
+            call = Call(q, k, v, sequences, self.scale, window=window, softcap=self.softcap)
+            return self._attend(call, [])
+        y = self._within_sequences(take(ops, q, row_of_token), k, v, batch, bias)
         return ops.take_rows(y, on_device(ops, indices["token_of_row"], v))
+
+    def _with_queries_once(self, batch: Batch) -> Sequences | None:
+        """Return sequences whose queries are each document's own rows, if most would be copies.
+
+        Dropout and masks address whole documents, and some GPU kernels take only those.
+        """
+        token_of_row = np.asarray(batch.packed.indices["token_of_row"])
+        queries = np.diff(np.searchsorted(token_of_row, np.cumsum([0, *batch.lengths])))
+        is_masked = _has_gaps(batch) or any(sample.mask is not None for sample in batch.samples)
+        if self.ops.on_gpu or is_masked or self.dropout.acts_on(batch):
+            return None
+        if 2 * len(token_of_row) >= sum(batch.lengths):
+            return None
+        return Sequences(tuple(queries.tolist()), batch.lengths)
 
     def _across_ranks(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """Attend under context parallelism."""

@@ -28,7 +28,7 @@ class Dropout(Module):
         self.is_inside = features is not None  # a tensor-parallel region, which has all tokens
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if not self._acts_on(batch):
+        if not self.acts_on(batch):
             return x
         return self.ops.eager(self._drop)(x, batch)
 
@@ -49,13 +49,13 @@ class Dropout(Module):
         self, queries: Batch, keys: Batch, heads: range, share: Share | None = None
     ) -> AttentionDropout | None:
         """Return the mask for this rank's `heads`, and with context parallelism its `share`."""
-        if not self._acts_on(queries):
+        if not self.acts_on(queries):
             return None
         make = self.ops.eager(self._attention_mask)
         mask: AttentionDropout = make(queries, keys, heads, share)
         return mask
 
-    def _acts_on(self, batch: Batch) -> bool:
+    def acts_on(self, batch: Batch) -> bool:
         return self.training and self.p > 0 and batch.step.dropout != "off"
 
     def _drop(self, x: Tensor, batch: Batch) -> Tensor:
