@@ -1,20 +1,34 @@
 """Polyshard's side of each comparison.
 
-`train`, `train_random` and `generate` each return a function `step(number)`, whose result the two
-sides must agree on.
+`train`, `train_random`, `grpo`, `distill` and `generate` each return a function `step(number)`,
+whose result the two sides must agree on.
 """
 
 from dataclasses import replace
 
 import numpy as np
-from work import BETAS, CLIP, DECAY, DPO_BETA, EPS, LORA_ALPHA, LORA_RANK, LR
+from work import (
+    BETAS,
+    CLIP,
+    DECAY,
+    DPO_BETA,
+    EPS,
+    LORA_ALPHA,
+    LORA_RANK,
+    LR,
+    REWARD,
+    Outcome,
+    text_of,
+)
 
 import polyshard
-from polyshard.core.batch.sample import Sample, shift
+from polyshard.core.batch.sample import IGNORE, Sample, shift
+from polyshard.data.prompt_sets import PromptRow, prompt_sample
 from polyshard.lora.config import LoraConfig
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.objectives.preparation import Beginning
+from polyshard.tokenization.tokenizer import read_tokenizer
 from polyshard.training.config import ParallelConfig, TrainConfig
 from polyshard.training.trainer import Trainer
 from polyshard.weights.loading import open_store
@@ -46,6 +60,14 @@ def pair(number, both):
 
 
 def train(work, backend="torch", micro_batch_size=None, compile=False, recompute=False, **options):
+    settings = {"compile": compile, "recompute": recompute}
+    if work.prompt:
+        settings |= {"objective": "dpo", "dpo_beta": DPO_BETA}
+    return steps(work, trainer_of(work, backend, micro_batch_size, settings, **options))
+
+
+def trainer_of(work, backend, micro_batch_size, settings, **options):
+    """Return the saved model's trainer, with `settings` of [train] and `options` of [parallel]."""
     parallel = ParallelConfig.parse(options)
     mesh = polyshard.init(backend, device=work.device, **parallel.layout.shown)
     mesh.backend.check_precision(work.precision)
@@ -56,25 +78,21 @@ def train(work, backend="torch", micro_batch_size=None, compile=False, recompute
         spec, replace(mesh, layout=parallel.layout, precision=work.precision), frozen=frozen
     )
     model.eval()  # as the peers load theirs: without dropout
-    settings = {
+    settings = settings | {
         "lr": LR,
         "betas": list(BETAS),
         "eps": EPS,
         "weight_decay": DECAY,
         "clip_norm": CLIP,
         "micro_batch_size": micro_batch_size or len(work.lengths),
-        "compile": compile,
-        "recompute": recompute,
         "precision": work.precision,
     }
-    if work.prompt:
-        settings |= {"objective": "dpo", "dpo_beta": DPO_BETA}
     trainer = Trainer.of_run(
         model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule
     )
     Weights(store, spec).fill(trainer.masters.weights)
     trainer.masters.publish()
-    return steps(work, trainer)
+    return trainer
 
 
 def spec_of(work):
@@ -100,19 +118,71 @@ def train_random(work, lora_dropout=0.0, **settings):
 
 
 def steps(work, trainer):
-    model, spec = trainer.model, trainer.model.spec
-    last = [p for p in trainer.masters.weights if p.trainable][-1]
+    spec = trainer.model.spec
 
     def step(number):
         if number < 0:  # the reference pass over the pairs of step -number
             trainer.preparation.begin(Beginning(upcoming=[samples(work, spec, -number)]))
             return 0.0
-        metrics = trainer.take_step(number, samples(work, spec, number))
-        model.ops.numpy(last.tensor[:1])  # waits for a framework that queues its work
+        metrics = finished_step(trainer, number, samples(work, spec, number))
         step.flops = metrics.flops_per_s / metrics.tokens_per_s * work.tokens
         return metrics.loss
 
     return step
+
+
+def finished_step(trainer, number, samples):
+    """Take a step, and wait for a framework that queues its work."""
+    metrics = trainer.take_step(number, samples)
+    last = next(p for p in reversed(trainer.masters.weights) if p.trainable)
+    trainer.model.ops.numpy(last.tensor[:1])
+    return metrics
+
+
+def grpo(work, backend="torch", micro_batch_size=None):
+    settings = {"objective": "grpo", "rewards": [REWARD], "num_generations": work.samples}
+    settings |= {"max_completion_length": work.new_tokens}
+    trainer = trainer_of(work, backend, micro_batch_size, settings)
+    trainer.preparation.begin(Beginning(tokenizer=read_tokenizer(work.folder)))
+
+    def step(number):
+        metrics = finished_step(trainer, number, prompt_samples(work, trainer.model.spec, number))
+        return Outcome(metrics.targets, metrics.reported["entropy"], metrics.grad_norm)
+
+    return step
+
+
+def distill(work, backend="torch", micro_batch_size=None, **settings):
+    settings |= {"objective": "distill", "teacher": work.teacher_folder}
+    if work.samples:
+        settings |= {"on_policy": 1, "distill_beta": 1, "max_completion_length": work.new_tokens}
+    trainer = trainer_of(work, backend, micro_batch_size, settings)
+    trainer.preparation.begin(
+        Beginning(models={work.teacher_folder: open_store(work.teacher_folder)})
+    )
+    read = prompt_samples if work.samples else answered_samples
+
+    def step(number):
+        metrics = finished_step(trainer, number, read(work, trainer.model.spec, number))
+        return Outcome(metrics.targets, metrics.loss, metrics.grad_norm)
+
+    return step
+
+
+def answered_samples(work, spec, number):
+    def sample(i, prompt, answer):
+        ids, labels = np.array(prompt + answer), np.array([IGNORE] * len(prompt) + answer)
+        return Sample.from_positions(i, ids, np.arange(len(ids)), shift(labels))
+
+    return [sample(i, *row) for i, row in enumerate(work.answered(number, spec.vocab_size))]
+
+
+def prompt_samples(work, spec, number):
+    prompts, count = work.request(number, spec.vocab_size)
+    return [
+        prompt_sample(spec, i, np.array(ids), PromptRow(f"prompt {i}", text_of(ids), count))
+        for i, ids in enumerate(prompts)
+    ]
 
 
 def generate(work, backend="torch"):

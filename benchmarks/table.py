@@ -14,6 +14,7 @@ import generation_rows
 import llama_cpp_peer
 import numpy as np
 import paddleformers_peer
+import post_training_rows
 import torch
 import transformers
 import tuning_peers
@@ -145,7 +146,9 @@ def measure(row, work, rounds, rate):
 
 
 def main():
-    choices = [*ROWS, *generation_rows.ROWS, "generation"]
+    rows = ROWS | post_training_rows.ROWS | generation_rows.ROWS
+    groups = {"post-training": post_training_rows.ROWS, "generation": generation_rows.ROWS}
+    choices = [*rows, *groups]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", help=f"of {', '.join(choices)}; by default all")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -157,10 +160,7 @@ def main():
     reuse_memory()  # or page faults would count against the matmul rate
     transformers.logging.disable_progress_bar()
     on_gpu = options.device == "cuda"
-    names = options.rows or [*ROWS, "generation"]
-    if "generation" in names:
-        names = [name for name in names if name != "generation"] + [*generation_rows.ROWS]
-    rows = ROWS | generation_rows.ROWS
+    names = [name for given in options.rows or rows for name in groups.get(given, [given])]
     line = "{:<20}{:>12}{:>12}{:>9}{:>16}   {}".format
     print(
         line("row", "tokens/s", "the peer's", "ratio", "range", "of the machine's best"), flush=True
@@ -178,6 +178,9 @@ def main():
                 print(line(name, *cells), flush=True)
         elif backend != "torch" and options.precision != "fp32":
             print(f"{name:<20}has a peer in fp32 only")
+        elif name in post_training_rows.ROWS:
+            cells = post_training_rows.measure(row, options.rounds or row.rounds, options.precision)
+            print(line(name, *cells), flush=True)
         elif row.peer.startswith("paddleformers") and not paddleformers_peer.FOLDER.exists():
             print(f"{name:<20}needs PaddleFormers, which make bench installs")
         elif name.startswith("dpo-chunked") and not tuning_peers.LIGER.exists():

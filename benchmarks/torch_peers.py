@@ -45,6 +45,7 @@ def _adamw(parameters):
 
 
 def _update(optimizer, over_stages=False):
+    """Clip and apply the gradient, and return its norm."""
     groups = [group["params"] for group in optimizer.param_groups]
     norms = [torch.nn.utils.get_total_norm([p.grad for p in ps], foreach=True) for ps in groups]
     square = sum(getattr(norm, "full_tensor", norm.clone)() ** 2 for norm in norms)
@@ -54,6 +55,7 @@ def _update(optimizer, over_stages=False):
         torch.nn.utils.clip_grads_with_norm_(parameters, CLIP, square.sqrt(), foreach=True)
     optimizer.step()
     optimizer.zero_grad()
+    return square.sqrt()
 
 
 def _steps(work, model, call, rows=slice(None), micro_batch_size=None):

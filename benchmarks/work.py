@@ -1,11 +1,14 @@
 """The models and batches that both sides of a benchmark are given."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 LR, BETAS, EPS, DECAY, CLIP = 3e-4, (0.9, 0.95), 1e-8, 0.1, 1.0
 LORA_RANK, LORA_ALPHA, DPO_BETA = 16, 32, 0.1
+MEASURED_STEPS = 2  # of distillation, for its memory. The second has the optimizer's state
+REWARD = f"{__file__}:even_share"
 TOLERANCES = {"fp32": 1e-4, "bf16": 2e-2}  # of the relative difference between two sides' losses
 
 
@@ -16,8 +19,8 @@ class Work:
     model: dict | str  # a config's fields, by default a LLaMA's, or a hub name
     lengths: tuple  # real tokens in each row
     targets: tuple = ()  # of an encoder-decoder's rows
-    new_tokens: int = 0  # to generate, instead of training
-    samples: int = 0  # of each prompt, at temperature 1. Without any, decoding is greedy
+    new_tokens: int = 0  # to generate, or in each answer of GRPO and distillation
+    samples: int = 0  # of each prompt, at temperature 1. With none, answers are greedy or given
     end_tokens: tuple = ()
     counts_memory: bool = False
     folder: str = field(default="", compare=False)  # where the model is saved
@@ -26,10 +29,15 @@ class Work:
     is_packed: bool = False  # with several documents in each row
     has_lora: bool = False  # on every linear layer but the head
     prompt: int = 0  # for DPO: rows 2i and 2i + 1 are a pair, and begin with this many same tokens
+    teacher: dict | None = None  # a config's fields
 
     @property
     def tokens(self):
         return sum(self.lengths) + sum(self.targets)
+
+    @property
+    def teacher_folder(self):
+        return f"{self.folder}/teacher"
 
     def positions(self, step):
         rows, length = len(self.lengths), max(self.lengths)
@@ -60,6 +68,30 @@ class Work:
         prompts = [row[real].tolist() for row, real in zip(ids, mask, strict=True)]
         return prompts, 1 if step < 0 else self.new_tokens
 
+    def answered(self, step, vocab_size):
+        """Return a step's prompts, each with a given answer of `new_tokens` tokens."""
+        prompts, count = self.request(step, vocab_size)
+        answers = np.random.default_rng([step, 1]).integers(2, vocab_size, (len(prompts), count))
+        return list(zip(prompts, answers.tolist(), strict=True))
+
+
+class Outcome(NamedTuple):
+    """The result of a step of GRPO or distillation."""
+
+    targets: int  # the tokens that had a loss
+    figure: float  # distillation's loss, or under GRPO, whose loss is 0, the mean entropy
+    grad_norm: float
+
+
+def text_of(ids):
+    """Return the text of some ids, for a tokenizer whose words are their own numbers."""
+    return " ".join(map(str, ids))
+
+
+def even_share(completions, **_):
+    """Reward each completion with the share of its words that are even numbers."""
+    return [np.mean([int(word) % 2 == 0 for word in text.split()]) for text in completions]
+
 
 def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
     return {
@@ -72,6 +104,8 @@ def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
     }
 
 
+SMOL_135M = llama(576, 1536, 30, 9, 3, 49152) | {"tie_word_embeddings": True}
+SMOL_360M = llama(960, 2560, 32, 15, 5, 49152) | {"tie_word_embeddings": True}
 LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256) | {
     "tie_word_embeddings": True,
     "max_position_embeddings": 131072,

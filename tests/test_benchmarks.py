@@ -33,6 +33,13 @@ with pytest.raises(AssertionError, match="sigma"):
     answers = torch_peers._answers(toy, model, ids, max_new_tokens=64, **settings | {"top_k": 50})
     rows.check("top-k", toy, 1, answers)
 """
+POST_TRAINING = """
+import dataclasses, sys, post_training_rows as rows, work
+row = rows.ROWS[sys.argv[1]]
+model = work.llama(32, 48, 1, 2, 1, 1001) | {"initializer_range": 0.2}
+toy = dataclasses.replace(row.work, model=model, teacher=row.work.teacher and model, new_tokens=32)
+print(*rows.measure(dataclasses.replace(row, work=toy), rounds=1, precision="fp32"))
+"""
 
 pytestmark = [
     pytest.mark.slow,
@@ -51,6 +58,12 @@ def output_of(script, argument):
 @pytest.mark.parametrize("row", [long("lora-chunked-memory"), "dpo"])
 def test_both_sides_do_the_same_work(row):
     assert ("tensors" if "memory" in row else "GFLOP/s") in output_of(SCRIPT, row)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("row", ["grpo", "distill", "distill-on-policy"])
+def test_both_sides_train_on_as_many_tokens_with_like_gradients(row):
+    assert " to " in output_of(POST_TRAINING, row)
 
 
 @pytest.mark.long
