@@ -32,7 +32,7 @@ _LOW, _HIGH, _REGION = (f"clip_ratio/{name}_mean" for name in ("low", "high", "r
 _CAPPED = "cispo_clip_ratio"
 _MEAN_GAP = "sampling/sampling_logp_difference/mean"
 _LARGEST_GAP = Largest("sampling/sampling_logp_difference/max")
-# The defaults of `clip_range`. For cispo, TRL's 0.2 would cap even a ratio of 1, so it is ScaleRL's.
+# The defaults of `clip_range`. CISPO's is ScaleRL's, since TRL's 0.2 would cap even a ratio of 1.
 _CLIP_RANGE, _CISPO_RANGE = (0.2, 0.2), (0.2, 5.0)
 
 
