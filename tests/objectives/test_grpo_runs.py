@@ -112,7 +112,8 @@ def test_the_best_checkpoint_has_the_highest_reward_and_validating_changes_no_st
 
 
 def test_the_reward_rises():
-    settings = 'train.rewards=["rewards.py:near"]', "train.num_generations=16", "train.steps=25"
+    settings = 'train.rewards=["rewards.py:near"]', "train.num_generations=16", "train.steps=40"
+    settings += "train.batch_size=5", "train.lr=0.03", "train.lr_schedule=constant"
     runs.train(*settings, "train.max_completion_length=1", "data.validation=prompts.jsonl")
     before = json.loads(Path("run/run.json").read_text())["initial_validation"]["val_reward"]
     assert before / 2 < column("run", "val_reward")[-1] <= 0
