@@ -89,13 +89,6 @@ def definition_of(objective: Objective) -> Definition | None:
     return partial(definition, objective) if definition else None
 
 
-def samples_answers(objective: Objective) -> bool:
-    """Whether the objective trains on answers that the model writes."""
-    return (
-        objective.on_policy > 0 if isinstance(objective, Distill) else isinstance(objective, GRPO)
-    )
-
-
 def sampling_distribution(objective: Objective, scored: Scored) -> Tensor:
     """Return the log-probabilities from which the token after each of a document's is drawn."""
     assert isinstance(objective, GRPO | Distill)

@@ -92,6 +92,8 @@ def test_what_a_step_costs_a_gpu():
     assert rows["a GPT-2 step"]["attention calls"] == 12
     assert rows["DeepSeek-V3 in bf16"]["copied"] < 1e6 < rows["LLaMA in fp32"]["copied"]
     assert rows["the rest of a step"]["blocking copies"] == 1
+    # GRPO's has the passes of its reference and its sampler too, and distillation's a teacher's.
+    assert [rows[f"{x}'s micro-batch"]["attention calls"] for x in ("GRPO", "distill")] == [3, 2]
     for kind in ("greedy", "sampled", "top-p", "every option"):
         token = rows[f"a token, {kind}"]
         assert token["launches"] == token["graph launches"] == token["blocking copies"] == 1

@@ -146,9 +146,9 @@ def test_each_loss_of_grpo_equals_transformers_on_two_targets(settings, targets)
 @pytest.mark.parametrize(
     ("vocab_size", "settings", "target"),
     [
-        (300, ["train.distill_beta=0.3", "train.on_policy=0.5", "lora.r=3"], "torch:tp=2"),
+        (300, ["train.distill_beta=0.3", "train.on_policy=0.5", "lora.r=3"], "paddle"),
         long(260, ["model.vocab_size=290", "train.on_policy=1"], f"{ONEFLOW_OR_TORCH}:pp=2"),
-        long(260, ["data.path=text.txt", "train.distill_beta=1"], "paddle:dp=2,zero=3"),
+        long(260, ["data.path=text.txt", "train.distill_beta=1"], "paddle:tp=2,dp=2,zero=3"),
         long(257, [model_of("mixtral"), "train.optimizer=muon"], "paddle:cp=2,ep=2"),
     ],
     ids=["mixed-lora", "on-policy", "text", "experts-muon"],
@@ -201,8 +201,8 @@ def test_a_near_tie_is_reported_and_training_is_compared_on_the_first_targets_to
     assert not comparison.firsts, comparison.verdict()
     assert comparison.as_json()["targets"]["torch:precision=bf16"]["same_tokens"] is False
     told, verdict = comparison.verdict().splitlines()
-    assert told.startswith("torch:precision=bf16 trained on the tokens of torch")
-    assert told.endswith("(a near tie)")
+    assert told.startswith("torch:precision=bf16 sampled other tokens after a near tie at step 1")
+    assert "and trained on those of torch: " in told
     assert verdict.startswith("all targets equal")
     errors = {d.what: d.relative for d in comparison.differences["torch:precision=bf16"]}
     assert errors[REWARDS] == 0 < errors["gradient"]

@@ -21,7 +21,6 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch import launcher
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
-from polyshard.objectives.definitions import samples_answers
 from polyshard.tools.parity import completions
 from polyshard.tools.parity.recording import Recording
 from polyshard.tools.parity.targets import LEAST_EPS, Target
@@ -103,8 +102,11 @@ class Comparison:
         for name, differences in self.differences.items():
             parted = next((d for d in differences if d.what == TOKENS and d.tensor), None)
             if parted:
-                cause = " (a near tie)" if parted.relative <= self.tolerance else ""
-                yield f"{name} trained on the tokens of {self.leader}; it left {parted}{cause}"
+                cause = "after a near tie " if parted.relative <= self.tolerance else ""
+                yield (
+                    f"{name} sampled other tokens {cause}at step {parted.step}, and trained on "
+                    f"those of {self.leader}: {parted.tensor}"
+                )
             elif self.same_tokens(name):
                 yield f"{name} sampled the same tokens as {self.leader}"
 
@@ -163,7 +165,7 @@ def compare(
     run = Run.read(targets[0].config)
     # The first of our own targets runs first, and the others train on what it samples.
     leader = min(targets, key=lambda target: target.is_transformers)
-    if leader.is_transformers and samples_answers(run.objective):
+    if leader.is_transformers and run.objective.planned_answers.per_sample:
         raise InputError(
             "the target transformers samples nothing itself; add one, as in --on torch"
         )
