@@ -27,6 +27,13 @@ def objective_for(rows: Rows) -> str:
     return next(name for name, kind in OBJECTIVES.items() if kind.rows is rows)
 
 
+def setting_for_prompts(objective: Objective) -> str:
+    """Return the override with which a run of `objective` would train on bare prompts."""
+    if isinstance(objective, Distill):
+        return "train.on_policy=1"
+    return f'train.objective="{objective_for(Rows.PROMPTS)}"'
+
+
 def default_objective(spec: Spec) -> str:
     """Return the name of the objective whose loss is that of the model's own head."""
     return objective_for(Rows.LABELLED) if traits_of(spec).per_document else DEFAULT_OBJECTIVE

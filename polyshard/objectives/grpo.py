@@ -5,7 +5,6 @@ A sample is a *group*: the completions of one prompt, each as a document. `group
 
 from __future__ import annotations
 
-import copy
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
@@ -22,8 +21,9 @@ from polyshard.data.row_kinds import Rows
 from polyshard.models.spec import Spec
 from polyshard.objectives import groups
 from polyshard.objectives.documents import document_of_targets, sum_by_document, with_shared_prompt
-from polyshard.objectives.objective import TUNING_DEFAULTS, Answers, Objective
+from polyshard.objectives.objective import TUNING_DEFAULTS, Answers, Objective, with_settings
 from polyshard.objectives.preparation import Inputs, Preparation, Runner
+from polyshard.rollouts.reward_models import check_is_reward_model
 from polyshard.rollouts.rewards import check_rewards
 from polyshard.rollouts.tools import schemas_of, turns_of
 from polyshard.users_code import Functions, ModelName, is_function
@@ -45,7 +45,6 @@ class GRPO(Objective):
     uses_dropout = False  # or the model that trains would not be the one that has sampled
     identity_keys = ("num_iterations",)  # which decides the prompts of each step
     files = (groups.FILE,)
-    records_completions = True
 
     rewards: Functions = field(default_factory=list)
     reward_weights: list[float] | None = None
@@ -138,6 +137,10 @@ class GRPO(Objective):
         if self.tools:
             turns_of(self.tools, inputs.spec, inputs.tokenizer)
 
+    def check_models(self, inputs: Inputs) -> None:
+        for name, store in inputs.models.items():
+            check_is_reward_model(name, store.spec())
+
     def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         # A micro-batch of one group has as many completions as TRL's.
         return TUNING_DEFAULTS | {"lr": 1e-5 if has_adapter else 1e-6, "micro_batch_size": 1}
@@ -172,8 +175,8 @@ class GRPO(Objective):
         return self.num_iterations
 
     @property
-    def answer_length(self) -> int:
-        return self.max_completion_length
+    def answers(self) -> Answers:
+        return Answers(self.num_generations, self.max_completion_length)
 
     def tool_schemas(self) -> list[dict[str, Any]]:
         return schemas_of(self.tools)
@@ -182,10 +185,6 @@ class GRPO(Objective):
         return groups.Groups(runner, self)
 
     # For the planner
-
-    @property
-    def planned_answers(self) -> Answers:
-        return Answers(self.num_generations, self.max_completion_length)
 
     def extra_forward_passes(self, *, is_base_the_start: bool) -> int:
         return (self.kl_coef > 0) + (self.num_iterations > 1)
@@ -210,9 +209,7 @@ class GRPO(Objective):
 
     def for_validation(self) -> Objective:
         """Return the objective without its KL term, since only the rewards are measured."""
-        measured = copy.copy(self)
-        vars(measured)["kl_coef"] = 0.0
-        return measured
+        return with_settings(self, kl_coef=0.0)
 
 
 def _mean_of_completion(head: LMHead, values: Tensor, batch: Batch) -> Tensor:

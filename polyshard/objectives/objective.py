@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -43,7 +44,6 @@ class Objective(Configurable):
     token_columns: ClassVar[Mapping[str, float | None]] = {}
     reports: tuple[str, ...] = ()  # the names of the metrics that `loss` gives to `Batch.report`
     uses_dropout: ClassVar[bool] = True
-    records_completions: ClassVar[bool] = False  # whether its preparation has any for the folder
     identity_keys: ClassVar[tuple[str, ...]] = ()  # the settings that a resumed run may not change
     files: ClassVar[tuple[str, ...]] = ()  # that its preparation may keep in a checkpoint
 
@@ -64,6 +64,10 @@ class Objective(Configurable):
 
     def check_inputs(self, inputs: Inputs) -> None:
         """Raise an `InputError` if the model, the data or one of `other_models` does not suit."""
+        self.check_models(inputs)
+
+    def check_models(self, inputs: Inputs) -> None:
+        """Make those checks of `other_models` that the planner can: with no data and no import."""
 
     def run_defaults(self, *, is_pretrained: bool, has_adapter: bool) -> dict[str, Any]:
         """Return the defaults of [train] that suit this objective and the way the run starts."""
@@ -107,9 +111,9 @@ class Objective(Configurable):
         return 1
 
     @property
-    def answer_length(self) -> int:
-        """The most tokens that the model writes after a prompt, if its rows are prompts."""
-        return 0
+    def answers(self) -> Answers:
+        """The answers that the model writes for a batch, before the first step that gets it."""
+        return Answers()
 
     def tool_schemas(self) -> list[dict[str, Any]]:
         """Return the tools that a prompt's chat template is to describe."""
@@ -124,11 +128,6 @@ class Objective(Configurable):
         return Preparation(runner)
 
     # For the planner
-
-    @property
-    def planned_answers(self) -> Answers:
-        """The answers that the model writes for a batch, before the first step that gets it."""
-        return Answers()
 
     def extra_forward_passes(self, *, is_base_the_start: bool) -> int:
         """Return the number of passes without gradients that the model makes over each batch."""
@@ -166,6 +165,13 @@ class Objective(Configurable):
         return self
 
 
+def with_settings(objective: Objective, **settings: Any) -> Objective:
+    """Return a changed copy. Unlike `dataclasses.replace`, this keeps a subclass's own settings."""
+    changed = copy.copy(objective)
+    vars(changed).update(settings)
+    return changed
+
+
 def columns_of(objective: Objective) -> ExtraColumns:
     """Return the columns that an objective asks the rows for, or refuse a wrong declaration."""
     for member in ("row_columns", "token_columns"):
@@ -185,7 +191,7 @@ def columns_of(objective: Objective) -> ExtraColumns:
                 "read any column from a sample's row.columns"
             )
     of_rows, of_tokens = dict(objective.row_columns), dict(objective.token_columns)
-    return ExtraColumns(of_rows, of_tokens, objective.tool_schemas(), objective.answer_length)
+    return ExtraColumns(of_rows, of_tokens, objective.tool_schemas(), objective.answers.length)
 
 
 def prepare(

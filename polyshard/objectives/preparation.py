@@ -59,7 +59,8 @@ class Inputs:
     spec: Spec
     tokenizer: Tokenizer | None
     layout: Layout
-    datasets: Sequence[Dataset] = ()  # none if the caller makes its own samples
+    # The data, and then any for validation. There is none if the caller makes its own samples.
+    datasets: Sequence[Dataset] = ()
     models: Mapping[str, Store] = field(default_factory=dict)  # the objective's `other_models`
 
 
@@ -83,6 +84,7 @@ class Beginning:
     # The objective's `other_models`, by name. They are open until `Preparation.begin` returns.
     models: Mapping[str, Store] = field(default_factory=dict)
     steps: int = 0  # that the whole run takes
+    seq_len: int | None = None  # the run's `data.seq_len`, if that is set
 
 
 class Preparation:

@@ -35,7 +35,9 @@ class Teacher:
         model = load_store(store, mesh, precision=mesh.precision, is_frozen=True)
         self.runner = replace(student, model=model, start=None)
         self.spec = model.spec
-        self.vocab_size = min(self.spec.vocab_size, vocab_size)  # that both have
+        self.vocab_size = min(
+            self.spec.vocab_size, vocab_size
+        )  # the number of ids that both models have
         self._recorder = _Recorder(temperature, vocab_size)
 
     def attach_logits(self, local: LocalBatch) -> LocalBatch:
@@ -46,7 +48,7 @@ class Teacher:
         return replace(local, attached=found)
 
     def check_reads(self, samples: Sequence[Sample]) -> None:
-        """Refuse samples that only the student can read, which a user's loop may give."""
+        """Refuse a loop's samples if they have an id or a position that the teacher lacks."""
         for sample in (side for each in samples for side in (each, each.source) if side):
             _check_ids(int(sample.input_ids.max()), self.vocab_size)
             _check_length(int(sample.position_ids.max()) + 1, self.spec, "give rows of")
@@ -59,8 +61,8 @@ class _Recorder:
     temperature: float
     student_vocab_size: int
     found: list[FactoredLogits] = field(default_factory=list)
-    # The head's weight serves all micro-batches and steps. At ZeRO-3 it may be a buffer that other
-    # blocks use too, but every pass ends with the head.
+    # The first micro-batch's factors, whose weight serves all later ones. At ZeRO-3 that may be a
+    # buffer which other blocks use too, but every pass ends with the head.
     first: FactoredLogits | None = None
     reports: tuple[str, ...] = ()
 

@@ -13,6 +13,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.forward import run_forward
 from polyshard.core.pipeline.micro_batches import LocalBatch
+from polyshard.models.spec import Spec
 from polyshard.models.traits import traits_of
 from polyshard.rollouts.episodes import Episode
 from polyshard.tokenization.tokenizer import Tokenizer
@@ -20,18 +21,23 @@ from polyshard.weights.loading import check_has_row, load_store, tokenizer_for
 from polyshard.weights.sources.store import Store
 
 
+def check_is_reward_model(name: str, spec: Spec) -> None:
+    """Refuse a model that does not give one number for a document."""
+    traits = traits_of(spec)
+    if not traits.per_document or traits.outputs != 1:
+        unit = "document" if traits.per_document else "token"
+        raise InputError(
+            f"the reward model {name} has {traits.outputs:,} output(s) for each {unit}; name a "
+            'classifier with one for a document, such as a run of the objective "reward"'
+        )
+
+
 class Reader:
     """The way in which a reward model reads completions. It refuses a model that is none."""
 
     def __init__(self, name: str, store: Store, policy_tokenizer: Tokenizer | None) -> None:
         spec, tokenizer = store.spec(), tokenizer_for(store)
-        traits = traits_of(spec)
-        if not traits.per_document or traits.outputs != 1:
-            unit = "document" if traits.per_document else "token"
-            raise InputError(
-                f"the reward model {name} has {traits.outputs:,} output(s) for each {unit}; name a "
-                'classifier with one for a document, such as a run of the objective "reward"'
-            )
+        check_is_reward_model(name, spec)
         if tokenizer is None:
             raise InputError(f"the reward model {name} has no tokenizer; save its own beside it")
         if policy_tokenizer is None:

@@ -36,7 +36,7 @@ from polyshard.training.config_file import as_toml
 from polyshard.training.history import History
 from polyshard.training.origin import Origin
 from polyshard.training.other_models import OtherModels
-from polyshard.training.run import check_model
+from polyshard.training.run import check_ep, check_model
 from polyshard.training.validation import measure
 from polyshard.users_code import as_recorded, named, refuse_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint, open_checkpoint
@@ -99,7 +99,7 @@ class Request(ModelRequest):
 
     @property
     def functions(self) -> dict[str, Any]:
-        """The keys of [train] that it gives, since a stored run cannot have code imported."""
+        """The rewards and tools that were given, by key. A stored run's are never imported."""
         return {key: x for key in _FUNCTIONS if (x := getattr(self, key)) is not None}
 
 
@@ -133,8 +133,9 @@ class Evaluation:
         if tokenizer and dataset.has_chats and not _training_state(store).get("has_chats"):
             spec = with_end_tokens(spec, tokenizer.turn_end)
         others, layout = _other_models(objective, store, request), request.layout
+        check_ep(layout.ep, spec, others)
         others.check_loadable(layout)
-        objective.check_inputs(
+        objective.for_validation().check_inputs(
             Inputs(
                 spec=spec,
                 tokenizer=tokenizer,
@@ -249,7 +250,7 @@ def _other_models(objective: Objective, store: Store, request: Request) -> Other
     record = OtherModels()
     if isinstance(store, Checkpoint):
         record = OtherModels.recorded(_training_state(store), store.source)
-    if request.functions:  # among which may be any other models, in place of the run's
+    if request.functions:  # the given rewards may name other models than the run's
         kept = {x: at for x, at in record.addresses.items() if x in objective.other_models}
         record = replace(record, addresses=kept)
     otherwise = f"evaluate with --objective {default_objective(store.spec())}"
@@ -263,7 +264,7 @@ def _measured(
     objective = _objective(store, request.objective, request.functions)
     is_asked_for = request.objective or request.functions
     if not is_asked_for and _takes_rewards(type(objective)):
-        with suppress(InputError):  # unless the rows have answers
+        with suppress(InputError):  # rows without answers fall through, to ask for --reward
             plain = _objective(store, objective_for(Rows.EXAMPLES))
             return plain, read(plain)
     refuse_recorded(vars(objective))
@@ -326,9 +327,9 @@ def _objective(store: Store, given: Any, functions: Mapping[str, Any] = {}) -> O
         given = (stand_in or usual) if is_users_code(own) else own
         if functions and not _takes_rewards(choose(OBJECTIVE, given).kind):
             given = next(name for name, kind in OBJECTIVES.items() if _takes_rewards(kind))
-            return TrainConfig.parse({"objective": given, **functions}).make_objective()
+            return _with_defaults(given, functions)
     elif identity_of(OBJECTIVE, given) not in (identity_of(OBJECTIVE, own), stand_in):
-        return TrainConfig.parse({"objective": given, **functions}).make_objective()
+        return _with_defaults(given, functions)
     try:
         choice = choose(OBJECTIVE, given)
         declared = TrainConfig.settings_declared_by(choice.kind).defaults
@@ -336,12 +337,28 @@ def _objective(store: Store, given: Any, functions: Mapping[str, Any] = {}) -> O
         keys = {*TrainConfig.model_fields, *declared} - {"epochs", "warmup_ratio", "optimizer"}
         settings = {key: value for key, value in trained.items() if key in keys}
         if "rewards" in functions and _members(functions) != _members(settings):
-            settings.pop("reward_weights", None)  # which are those of other rewards
+            settings.pop("reward_weights", None)  # they belong to the run's own rewards
         left = {key: value for key, value in settings.items() if key not in functions}
         settings = as_recorded(left, _refusal) | dict(functions)
         return TrainConfig.parse(settings | {"objective": choice}).make_objective()
     except InputError as error:
         raise InputError(f"{error}; or evaluate with --objective {usual}") from None
+
+
+def _with_defaults(given: Any, functions: Mapping[str, Any]) -> Objective:
+    """Return an objective that the model was not trained with, and so has no settings for."""
+    choice = choose(OBJECTIVE, given)
+    try:
+        return TrainConfig.parse({"objective": choice, **functions}).make_objective()
+    except InputError as error:
+        if _takes_rewards(choice.kind) and "rewards" not in functions:
+            raise InputError("there is no reward to measure; add --reward FILE.py:NAME") from None
+        if functions:
+            raise
+        raise InputError(
+            f"{str(error).partition(';')[0]}, and eval takes an objective's settings only from a "
+            "run that has trained with it; name such a run, or leave out --objective"
+        ) from None
 
 
 def _members(settings: Mapping[str, Any]) -> list[str]:

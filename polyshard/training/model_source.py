@@ -11,14 +11,13 @@ from polyshard.data.columns import OnlyPrompts, OtherKindOfRows
 from polyshard.data.config import NO_PATH
 from polyshard.data.labels import LabelSurvey
 from polyshard.data.reading import DataReader
-from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import Dataset
 from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
 from polyshard.models import Spec, find_model
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
 from polyshard.models.spec import CLASSIFIER_FIELDS
-from polyshard.objectives.built_in import objective_for
+from polyshard.objectives.built_in import objective_for, setting_for_prompts
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import columns_of
 from polyshard.storage.hub import expand, pin
@@ -83,7 +82,7 @@ def _reader(config: RunConfig, spec: Spec, tokenizer: Tokenizer | None) -> Itera
         fix = f'set train.objective="{objective_for(rows.other)}"'
         raise InputError(error.with_fix(fix)) from None
     except OnlyPrompts as error:
-        fix = f'set train.objective="{objective_for(Rows.PROMPTS)}"'
+        fix = f"set {setting_for_prompts(objective)}"
         raise InputError(f"{error}, or {fix}, with which the model writes the answers") from None
 
 

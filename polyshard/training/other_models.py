@@ -32,12 +32,12 @@ KEY = "other_models"  # in run.json, and in a checkpoint's training state
 
 @dataclass(frozen=True)
 class OtherModels:
-    """An objective's other models, by their names. Those of a record are not open yet."""
+    """An objective's other models, by their names. `recorded` gives only their addresses."""
 
     checkpoint: Path = Path()  # the one that the addresses are relative to
     addresses: Mapping[str, Address] = field(default_factory=dict)
     stores: Mapping[str, Store] = field(default_factory=dict)
-    new: frozenset[str] = frozenset()  # the names that no record has decided
+    new: frozenset[str] = frozenset()  # the names of the models that were not on record
 
     @classmethod
     def recorded(cls, state: Mapping[str, Any], checkpoint: Path) -> OtherModels:
@@ -67,9 +67,9 @@ class OtherModels:
     ) -> OtherModels:
         """Open the model on record for each of `names`, or else whatever that name is now.
 
-        A name that the caller has `given` must not lead to other weights, and neither must one that
-        takes the place of a recorded name. Errors name the record's `owner`, and end with the fix
-        `otherwise`.
+        `given` are the names that the user has typed again. Each must still lead to the recorded
+        weights, and so must a new name that replaces a recorded one. An error names the record's
+        `owner`, and ends with the fix `otherwise`.
         """
         gone = {x.digest: name for name, x in self.addresses.items() if name not in names}
         stores, addresses, new = {}, {}, []
@@ -153,7 +153,7 @@ class OtherModels:
         return {KEY: addresses} if addresses else {}
 
     def seen_from(self, checkpoint: Path) -> OtherModels:
-        """Return the open models with their present addresses, as `checkpoint` is to have them."""
+        """Return the open models, with their present addresses relative to `checkpoint`."""
         addresses = {name: Address.of(store, checkpoint) for name, store in self.stores.items()}
         return replace(self, checkpoint=checkpoint, addresses=addresses)
 
@@ -175,7 +175,7 @@ def like_run(history: History, train: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def names_in(train: Mapping[str, Any], names: Collection[str]) -> set[str]:
-    """Return those of `names` that an objective's setting in `train` is, or lists."""
+    """Return the `names` that occur among the values of the objective's settings in `train`."""
     own = [value for key, value in train.items() if key not in TrainConfig.model_fields]
     values = [x for value in own for x in (value if isinstance(value, list | tuple) else [value])]
     return {name for name in names if name in values}
@@ -202,7 +202,7 @@ def _open(name: str) -> Store:
 
 
 def _named_again(name: str, address: Address) -> Store | None:
-    """Open what a recorded name is now, if anything. On the hub, it keeps to its commit."""
+    """Open the model that a recorded name leads to now. A hub model is not looked up again."""
     if not address.commit and is_on_disk(name):
         with suppress(InputError):
             return open_store(name)

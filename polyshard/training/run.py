@@ -294,6 +294,7 @@ class Run:
             tokenizer=run.tokenizer,
             models=run.others.stores,
             steps=run.config.train.steps,
+            seq_len=run.config.data.seq_len,
         )
         if resumed:
             beginning = replace(
@@ -400,15 +401,14 @@ def check_model(request: ModelRequest) -> Store:
     """Open the requested model, and refuse one that cannot be loaded under the request's layout."""
     find_backend(request.backend).check_installed()
     store = open_store(pin(request.model, request.revision), base=request.base)
-    check_ep(request.ep, store.spec(), OtherModels())
     build_empty(store.spec(), shape_mesh(request.layout))
     Weights(store, store.spec())
     return store
 
 
-def check_ep(ep: int, spec: Spec, others: OtherModels) -> None:
+def check_ep(ep: int, spec: Spec, others: OtherModels | None = None) -> None:
     """Refuse expert parallelism if neither the model nor any that runs beside it has experts."""
-    specs = [spec, *(store.spec() for store in others.stores.values())]
+    specs = [spec, *(store.spec() for store in (others or OtherModels()).stores.values())]
     if ep > 1 and not any(block.experts for each in specs for block in each.blocks()):
         raise InputError(f"ep is {ep}, and this {spec.model_type} has no experts; leave ep out")
 

@@ -16,6 +16,7 @@ from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.grad_norm import squared_norm
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline import schedules
+from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.data.row_kinds import Rows
 from polyshard.models.interface.model import Model
 from polyshard.objectives import starting_weights
@@ -30,7 +31,7 @@ from polyshard.training.other_models import OtherModels, names_in
 from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
-from polyshard.training.own_loop.prompts import local_prompts
+from polyshard.training.own_loop.prompts import add_end_tokens, local_prompts
 from polyshard.training.step import Diverged, TrainingStep, read_piece
 from polyshard.users_code import refuse_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint
@@ -121,10 +122,7 @@ class Trainer(TrainingStep):
         if not inputs:
             line = self._apply_gradients(number)
         else:
-            if self.objective.rows is Rows.PROMPTS:
-                local = local_prompts(model, self.objective, self._prompt_tokenizer, inputs)
-            else:
-                local = local_batch(model, self.objective, inputs)
+            local = self._read(inputs)
             with adoption.training_mode(model):
                 line = self.take_step(number, local.map(self.preparation.runner.arrange)).as_line()
         self.steps_done = number
@@ -205,6 +203,17 @@ class Trainer(TrainingStep):
         checkpoint.release()
         return self.steps_done
 
+    def _read(self, inputs: Mapping[str, Any]) -> LocalBatch:
+        """Return this replica's samples from the keywords of a step."""
+        model, objective, tokenizer = self.model, self.objective, self._answers_tokenizer
+        if objective.rows is Rows.PROMPTS:
+            return local_prompts(model, objective, tokenizer, inputs)
+        local = local_batch(model, objective, inputs)
+        if tokenizer:
+            has_chats = any(tokenizer.turn_end in sample.targets for sample in local.samples)
+            add_end_tokens(model, tokenizer, has_chats=has_chats)
+        return local
+
     def _tensors(self) -> dict[str, list[Parameter]]:
         starting = {starting_weights.KIND: self._start.hold()} if self._start else {}
         return self.masters.tensors() | starting
@@ -217,8 +226,9 @@ class Trainer(TrainingStep):
             stored = stored or {}  # no figures are kept, so each step computes its own
         self.preparation = self.objective.preparation(runner)
         tokenizer, models = inputs.tokenizer, inputs.models
-        if self.objective.rows is Rows.PROMPTS:  # checkpoints keep the tokenizer that reads them
-            self._tokenizer = self._prompt_tokenizer = tokenizer
+        self._answers_tokenizer = None  # which reads prompts, and says where an answer ends
+        if self.objective.rows is Rows.PROMPTS or self.objective.answers.per_sample:
+            self._tokenizer = self._answers_tokenizer = tokenizer  # so that checkpoints keep it
         self.preparation.begin(
             Beginning(stored=stored, tokenizer=tokenizer, models=models, steps=self.config.steps)
         )
@@ -228,7 +238,7 @@ class Trainer(TrainingStep):
     def _checked_inputs(
         self, objective: Objective, others: OtherModels, tokenizer: Tokenizer | None
     ) -> Inputs:
-        """Return what the objective is to work on, once it has accepted that."""
+        """Return the objective's `Inputs`, after it has checked them."""
         model, layout = self.model, self.model.mesh.layout
         may_read_text = bool(others.stores) or objective.rows is Rows.PROMPTS
         if may_read_text and not tokenizer and model.source_tokenizer:

@@ -17,6 +17,7 @@ from polyshard.tokenization.tokenizer import Bytes
 from polyshard.weights.loading import open_store
 from tests import chats
 from tests.helpers import run_on
+from tests.models.test_bert_files import installed, save_bert
 from tests.objectives import judging
 from tests.rollouts.scoring import TRAIN, near, write_task
 
@@ -102,6 +103,24 @@ def test_a_run_of_the_reward_objective_scores_another_run(lora, backend, tmp_pat
     records = list(map(json.loads, Path("run/completions.jsonl").read_text().splitlines()))
     expected = by_transformers("exported", [(x["prompt"], x["completion"]) for x in records])
     assert [x["rewards"]["judge"] for x in records] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.one_backend
+def test_an_encoder_scores_a_run_and_an_evaluation(backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"vocab_size": 260, "max_position_embeddings": POSITIONS}
+    save_bert("BertForSequenceClassification", "bert", num_labels=1, **sizes)
+    chats.write_tokenizer("bert")
+    task = write_task(tmp_path) | {"backend": backend, "out": "run"}
+    data = task["data"]["validation"] = task["data"]["path"]
+    with installed():
+        last = polyshard.train(task | {"train": TRAIN | {"rewards": ["./bert"], "steps": 1}})
+        Path("bert").rename("moved")
+        found = polyshard.evaluate("run", data, device="cpu", backend=backend, objective="grpo")
+    records = list(map(json.loads, Path("run/completions.jsonl").read_text().splitlines()))
+    expected = by_transformers("moved", [(x["prompt"], x["completion"]) for x in records])
+    assert [x["reward"] for x in records] == pytest.approx(expected, abs=1e-5)
+    assert found["reward"] == pytest.approx(last["val_reward"], abs=1e-5)
 
 
 @pytest.mark.one_backend

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -228,3 +229,14 @@ def test_a_run_that_could_not_use_its_tools_is_refused_before_it_starts(source, 
     assert "does not show them to the model" in refusal(values | {"data": data})
     path.write_text(chats.TEMPLATE)
     assert "has no call in the manner" in refusal(values | {"data": data})
+
+
+def test_eval_calls_the_tools_that_it_is_given_again(source, tmp_path):
+    values = settings(source, tmp_path, steps=1) | {"device": "cpu", "backend": "torch"}
+    last, train, held_out = polyshard.train(values), values["train"], values["data"]["validation"]
+    measure = partial(polyshard.evaluate, values["out"], held_out, device="cpu", backend="torch")
+    with pytest.raises(InputError, match=r"as with: --tool \S+code.py:add"):
+        measure(rewards=train["rewards"])
+    found = measure(rewards=train["rewards"], tools=train["tools"])
+    assert found["tools/call_frequency"] == last["val_tools/call_frequency"] > 0
+    assert found["reward"] == last["val_reward"]

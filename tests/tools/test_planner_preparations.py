@@ -136,6 +136,8 @@ def test_a_reward_model_is_planned_from_its_config_and_no_code_is_run(
     assert added > 4 * 64 * config.vocab_size
     assert judged[1, 2, 1]["seconds"] > alone[1, 2, 1]["seconds"]
     assert alone[1, 2, 1]["memory"]["cache"] > 0
+    with pytest.raises(ValueError, match="name a classifier with one for a document"):
+        layouts("student")
 
 
 def test_a_run_that_its_teacher_or_its_reference_makes_too_large_is_refused(project):

@@ -59,7 +59,7 @@ class Cost:
     temporary: int  # the most that one of its passes needs beyond `kept`
     deferred: int  # held between the halves of a split backward pass
     work: Array  # a row for each of the forward pass, the backward pass and its second half
-    attached: int = 0  # that the objective has prepared for it, and holds throughout the step
+    attached: int = 0  # the bytes of `batch.attached`, which are held throughout the step
 
     @property
     def output(self) -> int:
@@ -110,11 +110,11 @@ class Workload:
         self.optimizer = train.make_optimizer()
         # A user's objective may need values or a framework, which the shape backend does not have.
         self.objective = objective = stand_in_for(train.make_objective())
-        self.batches = 1 / objective.steps_per_batch  # that are prepared in a step
+        self.batches = 1 / objective.steps_per_batch  # the mean number prepared in a step
         self.extra_forward_passes = self.batches * objective.extra_forward_passes(
             is_base_the_start=is_base_the_start(adapter, is_adapter_new=is_adapter_new)
         )
-        count, most = objective.planned_answers
+        count, most = objective.answers
         self.answers = Answers(count, min(most, length if spec.has_encoder else max(1, length - 1)))
         self.prompt_length = length if spec.has_encoder else max(1, length - self.answers.length)
         self._set_model(spec, find_frozen(spec, train.freeze, adapter))
@@ -132,11 +132,8 @@ class Workload:
     def _documents(self) -> Sample:
         """Return a sample of the objective's rows. A prompt's has a document for each answer."""
         rows, spec = self.objective.rows, self.spec
-        count, length, targets = (
-            rows.documents,
-            self.length,
-            0 if rows.per_document else self.length,
-        )
+        count, length = rows.documents, self.length
+        targets = 0 if rows.per_document else length
         if rows is Rows.PROMPTS and self.answers.per_sample:
             count, targets = int(self.answers.per_sample), self.answers.length
             length = targets if spec.has_encoder else self.prompt_length + targets - 1

@@ -5,13 +5,16 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pydantic import ByteSize
 
 from polyshard.core.errors import InputError
+from polyshard.core.parallel.layout import Layout
 from polyshard.core.registry import discover
 from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import DEFAULT_SEQ_LEN
+from polyshard.objectives.preparation import Inputs
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan, place
 from polyshard.tools.planner.hardware import Hardware
@@ -38,11 +41,13 @@ class Planner:
             if isinstance(model := each.base or each, HuggingFaceModel):
                 model.may_download = False
         if objective.rows is Rows.PROMPTS:  # to read them would import any tools
-            spec, _, adapter = describe_without_data(config, store, needs_names=False)
+            spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
         else:
-            spec, _, adapter = describe(config, store)
+            spec, tokenizer, adapter = describe(config, store)
+        self.inputs = Inputs(spec=spec, tokenizer=tokenizer, layout=Layout(), models=others)
+        objective.check_models(self.inputs)
         length = config.data.seq_len or min(
-            DEFAULT_SEQ_LEN + objective.answer_length, spec.positions
+            DEFAULT_SEQ_LEN + objective.answers.length, spec.positions
         )
         spec.check_length(length, "data.seq_len")
         on_gpu = config.device != "cpu"
@@ -87,7 +92,8 @@ class Planner:
             try:
                 for each in work.models:
                     each.parameters(tp, 1)
-            except InputError:  # more ranks than heads
+                work.objective.check_models(replace(self.inputs, layout=Layout(tp=tp)))
+            except InputError:  # more ranks than heads, or than a teacher's vocabulary reaches
                 continue
             for pp in _divisors(devices // tp, layers):
                 for cp in _divisors(devices // tp // pp, most_cp):

@@ -32,7 +32,7 @@ from polyshard.tools.prompting.files import Spool, file_prompts
 from polyshard.tools.prompting.pipes import with_pipes_copied
 from polyshard.tools.prompting.prompts import Prompts
 from polyshard.tools.prompting.request import Request
-from polyshard.training.run import check_model
+from polyshard.training.run import check_ep, check_model
 from polyshard.weights.loading import (
     load_store,
     load_tokenizer,
@@ -81,6 +81,7 @@ class Prompting:
     @classmethod
     def prepare(cls, request: Request) -> Prompting:
         store = check_model(request)
+        check_ep(request.ep, store.spec())
         tokenizer = tokenizer_for(store, request.tokenizer)
         if tokenizer is None and not (request.data and request.as_json):
             tokenizer = load_tokenizer(store.source)  # which says what is missing

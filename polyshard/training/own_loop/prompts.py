@@ -43,11 +43,15 @@ def local_prompts(
     if mesh.size > 1:  # the checks of a call with a loss, in which all replicas take part
         checksums = [zlib.crc32((x.source or x).input_ids.tobytes()) for x in samples]
         model.checks.before_call(model, {"prompt": np.array(checksums), "next_token_loss": True})
-    has_chats = any(mesh.batch_group.exchange(any(sample.row.is_chat for sample in samples)))
     if tokenizer:
-        turn_end = tokenizer.turn_end if has_chats else None
-        model.spec = with_end_tokens(model.spec, tokenizer.end_token, turn_end)
+        add_end_tokens(model, tokenizer, has_chats=any(sample.row.is_chat for sample in samples))
     return numbered(mesh, samples)
+
+
+def add_end_tokens(model: Model, tokenizer: Tokenizer, *, has_chats: bool) -> None:
+    """Have answers stop at the tokenizer's end token, and at a turn's if any replica has chats."""
+    turn_end = tokenizer.turn_end if any(model.mesh.batch_group.exchange(has_chats)) else None
+    model.spec = with_end_tokens(model.spec, tokenizer.end_token, turn_end)
 
 
 def _rows(inputs: Mapping[str, Any]) -> list[Row]:

@@ -70,7 +70,7 @@ class RunFolder(ExitStack):
     @property
     def has_completions(self) -> bool:
         """Whether the run keeps some of the answers that its model writes."""
-        return self.run.objective.records_completions
+        return self.run.objective.answers.per_sample > 0
 
     def check(self) -> None:
         """Refuse a folder that this run cannot use, before ranks start. This changes nothing."""
