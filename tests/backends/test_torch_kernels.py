@@ -58,6 +58,13 @@ def test_a_large_transposed_operand(mesh):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_large_16_bit_gradient_is_added_exactly(mesh):
+    import torch
+
+    total, x = torch.randn(4099, 1000), torch.randn(4099, 1000).bfloat16()
+    assert torch.equal(mesh.backend.accumulate(total.clone(), x), total + x.float())
+
+
 def test_a_traced_norm_of_one_token_does_not_keep_that_tokens_scale(mesh):
     import torch
 

@@ -25,6 +25,7 @@ from polyshard.core.kernels.updates import AdamStep
 from polyshard.core.random.dropout_masks import Keys
 
 _VECTOR = 16  # fp32 values in one AVX-512 register
+_WIDENED = 1 << 21  # values that `accumulate` widens at a time on a CPU
 
 
 class FastKernels(CpuDecoding):
@@ -84,9 +85,15 @@ class FastKernels(CpuDecoding):
         return kernel(a, b, segments)
 
     def accumulate(self, total: Tensor | None, x: Tensor) -> Tensor:
-        if total is None or not self.on_gpu:
+        if total is not None and self.on_gpu:
+            return total.add_(x)  # which widens as it reads
+        if total is None or total.dtype == x.dtype or x.numel() <= _WIDENED:
             return super().accumulate(total, x)
-        return total.add_(x)  # which widens as it reads
+        # A CPU first makes a widened copy, and that of a slab needs no new pages.
+        rows = max(1, _WIDENED * len(x) // x.numel())
+        for sums, more in zip(total.split(rows), x.split(rows), strict=True):
+            sums.add_(more)
+        return total
 
     def scale(self, x: Tensor, factor: Tensor, like: Tensor) -> Tensor:
         if self._fuses(x):
