@@ -22,6 +22,9 @@ from polyshard.core.parallel.context import Exchange, teams_of
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 
+# Kernels are slower on fewer queries than keys, so that pays only up to this share of the queries.
+_MOST_OWN_ROWS = 2 / 3
+
 
 def project_heads(linear: ColumnParallelLinear, x: Tensor, dim: int) -> Sequence[Tensor]:
     """Return each fused part of `linear(x)`, as [tokens, this rank's heads, dim]."""
@@ -138,7 +141,7 @@ class DotProductAttention(_Attention):
         return ops.take_rows(y, on_device(ops, indices["token_of_row"], v))
 
     def _with_queries_once(self, batch: Batch) -> Sequences | None:
-        """Return sequences whose queries are each document's own rows, if most would be copies.
+        """Return sequences whose queries are each document's own rows, if a group copies many.
 
         Dropout and masks address whole documents, and some GPU kernels take only those.
         """
@@ -147,7 +150,8 @@ class DotProductAttention(_Attention):
         is_masked = _has_gaps(batch) or any(sample.mask is not None for sample in batch.samples)
         if self.ops.on_gpu or is_masked or self.dropout.acts_on(batch):
             return None
-        if 2 * len(token_of_row) >= sum(batch.lengths):
+        are_pairs = all(len(sample.lengths) <= 2 for sample in batch.samples)
+        if are_pairs or len(token_of_row) > _MOST_OWN_ROWS * sum(batch.lengths):
             return None
         return Sequences(tuple(queries.tolist()), batch.lengths)
 
