@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from polyshard.core.errors import InputError, suggest
 from polyshard.core.optim.master_weights import follow_model
 from polyshard.core.optim.optimizer import Optimizer
@@ -210,7 +212,7 @@ class Trainer(TrainingStep):
             return local_prompts(model, objective, tokenizer, inputs)
         local = local_batch(model, objective, inputs)
         if tokenizer:
-            has_chats = any(tokenizer.turn_end in sample.targets for sample in local.samples)
+            has_chats = any(np.any(x.targets == tokenizer.turn_end) for x in local.samples)
             add_end_tokens(model, tokenizer, has_chats=has_chats)
         return local
 

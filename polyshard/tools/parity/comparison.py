@@ -165,7 +165,7 @@ def compare(
     run = Run.read(targets[0].config)
     # The first of our own targets runs first, and the others train on what it samples.
     leader = min(targets, key=lambda target: target.is_transformers)
-    if leader.is_transformers and run.objective.planned_answers.per_sample:
+    if leader.is_transformers and run.objective.answers.per_sample:
         raise InputError(
             "the target transformers samples nothing itself; add one, as in --on torch"
         )
