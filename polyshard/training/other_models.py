@@ -17,6 +17,7 @@ from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models.build import build_empty
+from polyshard.storage import memo
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, expand, fetch, is_on_disk, pin
 from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.history import History, other_out
@@ -31,18 +32,37 @@ KEY = "other_models"  # in run.json, and in a checkpoint's training state
 
 
 @dataclass(frozen=True)
+class Known(Address):
+    """A model's address and a digest of its config, which decides its outputs as its weights do."""
+
+    config: str
+
+    @classmethod
+    def of(cls, store: Store, checkpoint: Path) -> Known:
+        return cls(**asdict(Address.of(store, checkpoint)), config=_config_digest(store))
+
+    @property
+    def key(self) -> str:
+        """A value that two models share only if they have the same weights and config."""
+        return self.digest + self.config
+
+    def is_of(self, store: Store) -> bool:
+        return self.key == _key(store)
+
+
+@dataclass(frozen=True)
 class OtherModels:
     """An objective's other models, by their names. `recorded` gives only their addresses."""
 
     checkpoint: Path = Path()  # the one that the addresses are relative to
-    addresses: Mapping[str, Address] = field(default_factory=dict)
+    addresses: Mapping[str, Known] = field(default_factory=dict)
     stores: Mapping[str, Store] = field(default_factory=dict)
     new: frozenset[str] = frozenset()  # the names of the models that were not on record
 
     @classmethod
     def recorded(cls, state: Mapping[str, Any], checkpoint: Path) -> OtherModels:
         """Return the models that run.json, or the training state of `checkpoint`, has on record."""
-        return cls(checkpoint, {name: Address(**x) for name, x in state.get(KEY, {}).items()})
+        return cls(checkpoint, {name: Known(**x) for name, x in state.get(KEY, {}).items()})
 
     @classmethod
     def of_run(cls, config: RunConfig, history: History) -> OtherModels:
@@ -68,23 +88,23 @@ class OtherModels:
         """Open the model on record for each of `names`, or else whatever that name is now.
 
         `given` are the names that the user has typed again. Each must still lead to the recorded
-        weights, and so must a new name that replaces a recorded one. An error names the record's
+        model, and so must a new name that replaces a recorded one. An error names the record's
         `owner`, and ends with the fix `otherwise`.
         """
-        gone = {x.digest: name for name, x in self.addresses.items() if name not in names}
+        gone = {x.key: name for name, x in self.addresses.items() if name not in names}
         stores, addresses, new = {}, {}, []
         for name in names:
             if address := self.addresses.get(name):
                 store = _named_again(name, address) if name in given else None
-                if store and store.digest != address.digest:
+                if store and not address.is_of(store):
                     raise self._mismatch(name, name, store, owner, otherwise)
                 store = store or self._find(name, owner, otherwise)
-            elif not gone.pop((store := _open(name)).digest, None):
+            elif not gone.pop(_key(store := _open(name)), None):
                 new.append(name)
             stores[name] = store
             # The record of a kept copy goes on saying where it came from.
             is_copy = address and is_kept(store)
-            addresses[name] = address if address and is_copy else Address.of(store, self.checkpoint)
+            addresses[name] = address if address and is_copy else Known.of(store, self.checkpoint)
         if gone and new:
             raise self._mismatch(min(gone.values()), new[0], stores[new[0]], owner, otherwise)
         return OtherModels(self.checkpoint, addresses, stores, frozenset(new))
@@ -93,10 +113,11 @@ class OtherModels:
         address = self.addresses[name]
         places = address.places(self.checkpoint)
         try:
-            return find(places, lambda store: store.digest == address.digest, open_store)
+            return find(places, address.is_of, open_store)
         except InputError as error:
+            problem = str(error).replace("other weights", "other weights or another config")
             raise InputError(
-                f"{owner} needs the model that it knows as {name}, and {address.source} {error}; "
+                f"{owner} needs the model that it knows as {name}, and {address.source} {problem}; "
                 f"put that model back there, or {otherwise}"
             ) from None
 
@@ -108,9 +129,11 @@ class OtherModels:
             found = self._find(old, owner, otherwise).source
             place = old if isinstance(found, HubModel) else expand(found).resolve()
             go_on = f"go on by giving {place} in its place, or "
+        then, now = self.addresses[old], shown(Address.of(store, self.checkpoint))
+        if store.digest == then.digest:
+            now = "those weights with another config"
         return InputError(
-            f"{owner} has trained with {shown(self.addresses[old])}, and {name} is now "
-            f"{shown(Address.of(store, self.checkpoint))}; {go_on}{otherwise}"
+            f"{owner} has trained with {shown(then)}, and {name} is now {now}; {go_on}{otherwise}"
         )
 
     def check_loadable(self, layout: Layout) -> None:
@@ -129,11 +152,11 @@ class OtherModels:
         for name, store in self.stores.items():
             if isinstance(store, Checkpoint) and name in self.new:
                 stores[name] = store.agreed(world)  # its run may have saved since some ranks looked
-                addresses[name] = Address.of(stores[name], self.checkpoint)
+                addresses[name] = Known.of(stores[name], self.checkpoint)
                 if stores[name] is not store:
                     store.release()
         if stores:
-            digests = {f"the digest of {name}": x.digest for name, x in addresses.items()}
+            digests = {f"the digest of {name}": x.key for name, x in addresses.items()}
             check_same([world], digests, "give every host the same model")
         agreed = replace(self, addresses=addresses, stores=stores)
         for store in agreed.with_bases:
@@ -154,12 +177,12 @@ class OtherModels:
 
     def seen_from(self, checkpoint: Path) -> OtherModels:
         """Return the open models, with their present addresses relative to `checkpoint`."""
-        addresses = {name: Address.of(store, checkpoint) for name, store in self.stores.items()}
+        addresses = {name: Known.of(store, checkpoint) for name, store in self.stores.items()}
         return replace(self, checkpoint=checkpoint, addresses=addresses)
 
     @property
     def digests(self) -> dict[str, str]:
-        return {name: address.digest for name, address in self.addresses.items()}
+        return {name: address.key for name, address in self.addresses.items()}
 
     def release(self) -> None:
         for store in self.with_bases:
@@ -190,6 +213,17 @@ def renamed(train: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any
         return names.get(value, value) if isinstance(value, str) else value
 
     return {key: x if key in TrainConfig.model_fields else rename(x) for key, x in train.items()}
+
+
+def _config_digest(store: Store) -> str:
+    """Hash a model's fields, without those at their defaults, to which a release may add."""
+    spec = store.spec()
+    fields = spec.model_dump(mode="json", exclude_defaults=True)
+    return memo.digest({"type": spec.model_type, **fields})[:16]
+
+
+def _key(store: Store) -> str:
+    return store.digest + _config_digest(store)
 
 
 def _open(name: str) -> Store:

@@ -80,6 +80,17 @@ def test_a_run_outlives_its_teacher_from_any_directory(capsys, monkeypatch):
     assert loss_of("../run", "../text.txt") == pytest.approx(column("../run", "val_loss")[-1])
 
 
+def test_a_run_keeps_to_its_teachers_config(capsys):
+    expected = runs.train(*DISTILL, "out=unbroken")
+    runs.train(*DISTILL, "train.stop_after=1")
+    runs.train(*DISTILL, "train.stop_after=1", "train.keep_base=false", "out=bare")
+    config = Path("teacher/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.5}))
+    assert "those weights with another config" in refusal(capsys, "train", "run.toml", *DISTILL)
+    assert "or another config now" in refusal(capsys, "train", "bare")
+    assert go_on("run") == expected
+
+
 def _copy(folder):
     return shutil.copytree(folder, "other")
 
