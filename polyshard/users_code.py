@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib.util
 import inspect
 import os
 import re
@@ -159,15 +160,25 @@ def _import_file(path: Path, source: bytes) -> ModuleType:
             f"importing {path} starts a run that imports it again; put that call under "
             '`if __name__ == "__main__":`, or give the code itself in place of its name'
         )
-    module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    module = ModuleType(path.stem if _is_importable(path) else name)
+    module.__file__ = str(path)
+    sys.modules[name] = sys.modules[module.__name__] = module
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:
-        del sys.modules[name]
+        for key in {name, module.__name__}:
+            del sys.modules[key]
         raise InputError(
             f"{path} fails when it is imported ({type(error).__name__}: {error}); correct that file"
         ) from error
     return module
+
+
+def _is_importable(path: Path) -> bool:
+    """Whether `import` would load this file by its own name, as a process that it spawns must."""
+    if not path.stem.isidentifier() or path.stem in sys.modules:
+        return False
+    found = importlib.util.find_spec(path.stem)
+    return bool(found and found.origin and Path(found.origin).resolve() == path)

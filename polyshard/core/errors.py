@@ -18,6 +18,10 @@ class StepFailed(RunError):
     """A failure that every rank raises alike before any weight changes, so the run can be saved."""
 
 
+class Diverged(RunError):
+    """The logits, the loss or the gradient are not finite. Every rank raises this alike."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return the end of a message about an unknown `word`: a close match, or all the choices."""
     choices = sorted(choices)

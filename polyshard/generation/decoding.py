@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 
 from polyshard.core.backend import Array, Tensor
-from polyshard.core.errors import RunError
+from polyshard.core.errors import Diverged
 from polyshard.generation.prompts import Request, requests, share_of
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.scheduler import Kind, Scheduler, Token
@@ -91,7 +91,7 @@ def _decode(
             told = replicas.exchange(mine) if replicas.size > 1 else [mine]
             theirs, wishes, unfinished, broken = zip(*told, strict=True)
             if any(broken):  # here, so that every rank raises
-                raise RunError(
+                raise Diverged(
                     "the model's logits are not finite; check its weights, or use a wider type"
                 )
             yield from [Token(*token) for each in theirs for token in each] if is_shared else tokens

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import faulthandler
+import os
 import signal
 import sys
 import threading
@@ -100,3 +101,28 @@ class StopRequest(ExitStack):
     def _pass_on_sigusr1(self) -> None:
         if self.had_sigusr1 and callable(signal.getsignal(signal.SIGUSR1)):
             signal.raise_signal(signal.SIGUSR1)
+
+
+# A process that a user's function forks must not inherit a `StopRequest`'s SIGTERM, or neither
+# `terminate` nor the end of a `multiprocessing.Pool` could stop it. The signal is blocked during
+# the fork, since one that came before the child had reset its handler would be lost.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _in_forked_child() -> None:
+    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest):
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _after_fork()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_forked_child
+)

@@ -37,7 +37,7 @@ WEIGHT, SHARE = "weight", "share"
 TARGETS = "targets"  # among its document extras: the number that each completion has
 
 _RECORDED_GROUPS = 2  # of each step, in the run folder
-_VALIDATED_AT_ONCE = 1024  # completions, by each replica
+_EVALUATED_AT_ONCE = 256  # completions on each replica, where no run gives a batch size
 
 
 class Groups(Preparation):
@@ -83,7 +83,9 @@ class Groups(Preparation):
 
     def validate(self, dataset: Dataset, on_progress: Callable[[int], None]) -> dict[str, float]:
         values, lengths, metrics = [], [], []
-        stride = -(-_VALIDATED_AT_ONCE // self.grpo.num_generations) * self.mesh.batch_group.size
+        # A part is no larger than a step, since it and its rewards get no more time than one.
+        of_replica = -(-_EVALUATED_AT_ONCE // self.grpo.num_generations)
+        stride = self.beginning.batch_size or of_replica * self.mesh.batch_group.size
         for start in range(0, len(dataset), stride):
             prompts = dataset.in_order(start, stride)
             groups, scores = self._play(LocalBatch.of(self.mesh, prompts), VALIDATION)

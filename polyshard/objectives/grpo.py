@@ -131,6 +131,11 @@ class GRPO(Objective):
                 f"reward_weights has {len(self.reward_weights)} number(s) for {len(self.rewards)} "
                 "reward(s); give one for each"
             )
+        if self.loss_type == "cispo" and (cap := self._clip_range[1]) < 1:
+            raise InputError(
+                f"clip_range ends with {cap:g}, which for cispo is a cap on the ratio itself, and "
+                "would scale every gradient down; give 1 or more, or leave clip_range out"
+            )
 
     def check_inputs(self, inputs: Inputs) -> None:
         check_rewards(self.rewards, inputs.models, inputs.tokenizer, inputs.datasets)
@@ -154,6 +159,9 @@ class GRPO(Objective):
             lines.append("the KL term's reference is the starting model")
         if self.loss_type == "cispo":
             lines.append(f"cispo caps each importance ratio at {self._clip_range[1]:g}")
+        is_tuned = self.clip_range or self.importance_sampling_level == "sequence"
+        if is_tuned and self.num_iterations == 1:
+            lines.append("num_iterations is 1, so every importance ratio is 1, and none is clipped")
         return lines
 
     # Before a step

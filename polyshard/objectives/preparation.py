@@ -85,6 +85,7 @@ class Beginning:
     models: Mapping[str, Store] = field(default_factory=dict)
     steps: int = 0  # that the whole run takes
     seq_len: int | None = None  # the run's `data.seq_len`, if that is set
+    batch_size: int = 0  # the samples of each step, if it is a run of the command
 
 
 class Preparation:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import os
 import signal
 import sys
 import threading
@@ -57,8 +58,9 @@ def make_calls(calls: Sequence[Call], seconds: float) -> None:
     """Make the calls, and note each one's outcome in it. Either all have one, or one timed out.
 
     Plain functions run in turn. The coroutines of async ones run together, on another thread.
+    Afterwards the working directory is put back, since a run's paths may be relative to it.
     """
-    deadline = time.monotonic() + seconds
+    deadline, folder = time.monotonic() + seconds, Path.cwd()
     tasks: dict[Future[Call], Call] = {}
     try:
         with _interrupted_at(deadline) as call_plainly:
@@ -85,6 +87,7 @@ def make_calls(calls: Sequence[Call], seconds: float) -> None:
     finally:
         for task in tasks:
             task.cancel()
+        os.chdir(folder)
 
 
 def _call(call: Call) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from polyshard.console import Progress, log, plain, stderr, stdout
-from polyshard.core.errors import RunError, StepFailed
+from polyshard.core.errors import Diverged, RunError, StepFailed
 from polyshard.core.job import Job
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.data.row_kinds import Rows
@@ -25,7 +25,6 @@ from polyshard.training.records import summary
 from polyshard.training.records.folder import RunFolder
 from polyshard.training.records.metrics import Recorder, progress_of
 from polyshard.training.run import Run
-from polyshard.training.step import Diverged
 from polyshard.training.validation import Best, measure
 from polyshard.weights.checkpoints.reading import Checkpoint, step_path
 from polyshard.weights.checkpoints.saving import Saving, unrounded_blocks
@@ -184,9 +183,13 @@ class Loop(ExitStack):
         flags, stop = _Flags(), self.enter_context(StopRequest())
         while self.has_steps_left and not (flags.signal or flags.is_asked_to_stop):
             self._profile(self.done + 1)
-            with self.trainer.span(f"step {self.done + 1}"):
-                line = self._step()
-                line |= self._validate_if_due(line)
+            try:
+                with self.trainer.span(f"step {self.done + 1}"):
+                    line = self._step()
+                    line |= self._validate_if_due(line)
+            except Diverged:  # on every rank alike, so together they can complete a checkpoint
+                self._finish_saving()
+                raise
             flags = self.sync_flags(stop, is_asked_to_stop=self._report(line, on_step))
             if flags.signal and self.recorder:
                 log(f"saving step {self.done} and stopping; Ctrl-C again stops without saving")
@@ -243,9 +246,6 @@ class Loop(ExitStack):
             line = self.trainer.take_step(number, run.samples_of(number)).as_line()
         except StepFailed as error:
             raise self._saved_after(error) from None
-        except Diverged:  # on every rank alike, so together they can complete a good checkpoint
-            self._finish_saving()
-            raise
         self.done = number
         return line
 

@@ -295,6 +295,7 @@ class Run:
             models=run.others.stores,
             steps=run.config.train.steps,
             seq_len=run.config.data.seq_len,
+            batch_size=run.config.train.batch_size,
         )
         if resumed:
             beginning = replace(

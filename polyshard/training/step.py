@@ -15,7 +15,7 @@ from polyshard.core.backend import Array
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Balancing, Step
-from polyshard.core.errors import RunError
+from polyshard.core.errors import Diverged
 from polyshard.core.optim.loss_scaling import LossScaler
 from polyshard.core.optim.master_weights import MasterWeights
 from polyshard.core.optim.optimizer import Optimizer, Update
@@ -35,10 +35,6 @@ from polyshard.training.divided_loss import WatchedLoss, is_built_in
 from polyshard.training.load_balance import ExpertLoad
 from polyshard.training.profile import Profile
 from polyshard.weights.checkpoints.reading import Checkpoint
-
-
-class Diverged(RunError):
-    """The loss or the gradient is not finite. Every rank raises this alike."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from polyshard.core.errors import InputError, suggest
+from polyshard.core.errors import Diverged, InputError, suggest
 from polyshard.core.optim.master_weights import follow_model
 from polyshard.core.optim.optimizer import Optimizer
 from polyshard.core.parallel.agreement import check_same
@@ -34,7 +34,7 @@ from polyshard.training.own_loop import adoption, gradients, keys
 from polyshard.training.own_loop import folder as loop_folder
 from polyshard.training.own_loop.inputs import local_batch
 from polyshard.training.own_loop.prompts import add_end_tokens, local_prompts
-from polyshard.training.step import Diverged, TrainingStep, read_piece
+from polyshard.training.step import TrainingStep, read_piece
 from polyshard.users_code import refuse_recorded
 from polyshard.weights.checkpoints.reading import Checkpoint
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from polyshard.core.errors import RunError
 from polyshard.training import loop
 from polyshard.training.config_file import read_values
 from polyshard.training.start import prepare
@@ -146,6 +147,12 @@ def test_a_step_whose_completions_are_all_masked_changes_nothing():
     assert column("run", "grad_norm") == [0, 0]
 
 
+def test_logits_that_overflow_leave_the_checkpoint_that_was_being_written():
+    with pytest.raises(RunError, match="logits are not finite"):
+        runs.train("train.lr=1e30", "train.save_every=1")
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001"]
+
+
 def test_cispo_caps_no_fresh_sample_by_default():
     runs.train("train.steps=1")
     runs.train("train.steps=1", "train.loss_type=cispo", "out=cispo")
@@ -160,9 +167,10 @@ def test_cispo_caps_no_fresh_sample_by_default():
         ("train.num_generations=1", "num_generations"),
         ("train.temperature=0", "temperature"),
         ("train.loss_type=bnpo", "dapo"),
+        ("train.loss_type=cispo train.clip_range=[0.2,0.28]", "ends with 0.28, which for cispo"),
         ("train.dpo_beta=0.3", "dpo_beta has no effect"),
     ],
 )
 def test_a_bad_setting_is_refused_before_any_work(capsys, setting, message):
-    assert message in refusal(capsys, "train", "run.toml", setting)
+    assert message in refusal(capsys, "train", "run.toml", *setting.split())
     assert not Path("run").exists()

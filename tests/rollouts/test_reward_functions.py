@@ -5,6 +5,7 @@ import functools
 import json
 import math
 import shlex
+import signal
 import sys
 import threading
 import time
@@ -162,6 +163,50 @@ def test_callables_of_every_kind_reach_launched_ranks(train):
     assert recorded["rewards"][:2] == [
         f"test_reward_functions.py:{x}" for x in ("Judge", "closure")
     ]
+
+
+WITH_PROCESSES = """
+import multiprocessing, os, time
+from concurrent.futures import ProcessPoolExecutor
+
+def terminated(completions, **others):
+    process = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+    process.start()
+    process.terminate()
+    process.join()
+    return [process.exitcode] * len(completions)
+
+def seven(text):
+    return 7
+
+def spawned(completions, **others):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return list(pool.map(seven, completions))
+
+def moved(completions, **others):
+    os.chdir("elsewhere")
+    return [1] * len(completions)
+"""
+
+
+@pytest.mark.one_backend
+def test_a_function_may_start_and_end_processes_and_change_the_working_directory(train, backend):
+    Path("elsewhere").mkdir()
+    Path(file := f"with_processes_{backend}.py").write_text(WITH_PROCESSES)
+    expected = {"terminated": -signal.SIGTERM, "spawned": 7, "moved": 1}
+    line = train([f"{file}:{name}" for name in expected], steps=1, batch_size=1)
+    assert {name: line[f"rewards/{name}/mean"] for name in expected} == expected
+    assert Path("run/checkpoints/step-00000001").exists()
+
+
+@pytest.mark.one_backend
+def test_a_validation_gives_its_rewards_as_much_time_for_each_prompt_as_a_step(train, task):
+    def slow(completions, **others):
+        time.sleep(0.3)
+        return [1] * len(completions)
+
+    keys = {"data": {"validation": task["data"]["path"]}, "parallel": {"timeout": 2}}
+    assert train(slow, steps=1, batch_size=1, **keys)["val_reward"] == 1
 
 
 @pytest.mark.one_backend

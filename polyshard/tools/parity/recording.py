@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from polyshard.core.batch.sample import Sample
+from polyshard.core.errors import Diverged
 from polyshard.core.job import Job
 from polyshard.launch.rank_guards import Watchdog
 from polyshard.settings import Settings
@@ -15,7 +16,6 @@ from polyshard.tools.parity.observer import Observer
 from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
-from polyshard.training.step import Diverged
 from polyshard.training.trainer import Trainer
 
 _LARGEST_LOSS_SCALE = 1024  # at which fp16 skips no step

@@ -174,7 +174,8 @@ class Saving:
         unrounded: Mapping[str, Blocks] | None = None,  # to save in place of those weights' values
     ) -> None:
         self.path = path
-        self.draft = draft or path.with_name(f"{path.name}.partial")
+        # It is absolute, since a user's function may change the working directory meanwhile.
+        self.draft = (draft or path.with_name(f"{path.name}.partial")).absolute()
         self.world = model.mesh.world
         self.extras = extras if self.world.rank == 0 else {}
         self.manifest: dict[str, Any] = {
