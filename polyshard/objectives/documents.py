@@ -35,7 +35,7 @@ def sum_by_document(mesh: Mesh, values: Tensor, batch: Batch, documents: int) ->
 
 
 def with_shared_prompt(sample: Sample, spec: Spec) -> Sample:
-    """Have the tokens with which all documents begin, and that predict nothing, computed once.
+    """Mark the prompt with which all of a sample's documents begin, so that it is computed once.
 
     That takes a model whose tokens meet only in causal attention, and whose RoPE does not depend on
     a document's length. A plugin's model is not known to be one.

@@ -31,12 +31,12 @@ FILE = "groups.json"  # in a checkpoint
 # trainer's at the time of sampling, and the starting model's.
 SAMPLED, OLD, REFERENCE = "sampled", "old", "reference"
 ADVANTAGE = "advantage"
-# The step divides by its number of targets. WEIGHT turns that into the mean that `loss_type` asks
-# for, and SHARE into a mean over completions.
+# The step divides every sum by its number of targets. Values that are first multiplied by WEIGHT
+# give the mean that `loss_type` asks for, and by SHARE a mean over completions.
 WEIGHT, SHARE = "weight", "share"
-TARGETS = "targets"  # among its document extras: the number that each completion has
+TARGETS = "targets"  # a document extra: each completion's number of targets
 
-_RECORDED_GROUPS = 2  # of each step, in the run folder
+_RECORDED_GROUPS = 2  # the number of each step's groups that go to completions.jsonl
 _EVALUATED_AT_ONCE = 256  # completions on each replica, where no run gives a batch size
 
 
@@ -49,9 +49,9 @@ class Groups(Preparation):
     def __init__(self, runner: Runner, grpo: Any) -> None:
         super().__init__(runner)
         self.grpo, self.model, self.mesh = grpo, runner.model, runner.model.mesh
-        self.tokens = 0  # of all prompts and completions so far
+        self.tokens = 0  # the metric `num_tokens`
         self.kept = KeptGroups()
-        self.steps_done = 0  # which reward functions are told
+        self.steps_done = 0  # the `global_step` that reward functions get
 
     def begin(self, beginning: Beginning) -> None:
         grpo, model, self.beginning = self.grpo, self.model, beginning
@@ -210,5 +210,5 @@ class Groups(Preparation):
                     "rewards": dict(zip(self.rewards.names, rewards, strict=True)),
                     "advantage": float(advantages[prompt.place, i]),
                 }
-                own.append(record | {k: x[i] for k, x in extras.items() if k not in record})
+                own.append(record | {k: x[i] for k, x in extras.items()})
         return [record for share in self.mesh.batch_group.exchange(own) for record in share]

@@ -14,7 +14,7 @@ from polyshard.core.group import Group
 
 @dataclass(frozen=True)
 class KeptGroups:
-    """This replica's groups, and after a resume the others' too."""
+    """The groups of this replica's latest step. After a resume it has every replica's."""
 
     key: int | None = None  # a hash of their prompts, and of the settings that they were made with
     groups: dict[int, Sample] = field(default_factory=dict)  # by their places

@@ -44,7 +44,7 @@ class _Recorder:
 
     temperature: float
     found: list[Tensor] = field(default_factory=list)
-    places: list[Array] = field(default_factory=list)  # of those, among the replica's targets
+    places: list[Array] = field(default_factory=list)  # their indices among the replica's targets
     seen: int = 0  # the number of the replica's targets in earlier micro-batches
     reports: tuple[str, ...] = ()
 

@@ -28,13 +28,13 @@ class Episode:
     number: int  # among that prompt's completions
     room: int  # the most tokens that it may have
     ids: list[int] = field(default_factory=list)
-    # The sampler's for each id. It is None for one that was not sampled, and so has no loss.
+    # The sampler's log-probability of each id, or None for one that a tool gave, which has no loss.
     logprobs: list[float | None] = field(default_factory=list)
     is_truncated: bool = False  # whether it ran out of room before an end token
     messages: list[dict[str, Any]] | None = None  # if it has been read as calls of tools
 
     def completion(self, tokenizer: Tokenizer | None) -> Any:
-        """Return it as TRL gives it to a reward function: as text, or for a chat as messages."""
+        """Return the completion as a reward function gets it: text, or for a chat messages."""
         if self.messages is not None:
             return self.messages
         text = tokenizer.decode(self.ids) if tokenizer else None

@@ -33,7 +33,7 @@ def check_is_reward_model(name: str, spec: Spec) -> None:
 
 
 class Reader:
-    """The way in which a reward model reads completions. It refuses a model that is none."""
+    """An encoder of completions for a reward model. It refuses any other kind of model."""
 
     def __init__(self, name: str, store: Store, policy_tokenizer: Tokenizer | None) -> None:
         spec, tokenizer = store.spec(), tokenizer_for(store)

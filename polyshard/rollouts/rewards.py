@@ -49,7 +49,7 @@ class Scores(NamedTuple):
 
 @dataclass
 class _Scored:
-    """What is known of one group so far."""
+    """The rewards of one group, and what its functions have logged."""
 
     place: int
     rewards: dict[str, list[float]] = field(default_factory=dict)  # by the reward's name

@@ -18,13 +18,13 @@ _EPSILON = 1e-4  # that is added to a deviation before it divides
 
 
 def total_rewards(values: Array, weights: Sequence[float] | None) -> Array:
-    """Sum the weighted rewards of [prompts, completions, rewards]. Only Nones give NaN."""
+    """Sum the weighted rewards of [prompts, completions, rewards], or give NaN if all are None."""
     totals = np.nansum(values * (1 if weights is None else np.array(weights)), -1)
     return np.where(np.isnan(values).all(-1), np.nan, totals)
 
 
 def advantages(totals: Array, scale: str | bool) -> Array:
-    """Return each reward's lead over its group's mean, in deviations of the group or the batch."""
+    """Return each reward less its group's mean, divided by the deviation that `scale` names."""
     means, deviations = _moments(totals)
     if scale == "batch":
         _, deviations = _moments(totals.reshape(1, -1))
@@ -35,7 +35,7 @@ def advantages(totals: Array, scale: str | bool) -> Array:
 def reward_metrics(
     values: Array, weights: Sequence[float] | None, names: Sequence[str]
 ) -> dict[str, float]:
-    """Return the rewards' means and deviations. A reward that is None throughout has none."""
+    """Return the rewards' means and deviations. They leave out one that is always None."""
     totals = total_rewards(values, weights)
     metrics = {"reward": 0.0, "reward_std": 0.0}
     columns = [("reward", "reward_std", totals)]

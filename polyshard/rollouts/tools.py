@@ -54,7 +54,7 @@ def turns_of(tools: Sequence[str], spec: Spec, tokenizer: Tokenizer | None) -> T
 
 
 class _Round(NamedTuple):
-    """What the leader of a replica has made of its episodes' latest turns."""
+    """The outcome of one round of calls, which a replica's leader sends to its other ranks."""
 
     # For each episode, its new messages, and the tokens that it goes on from if it does.
     additions: Sequence[tuple[list[Message], list[int] | None]] = ()

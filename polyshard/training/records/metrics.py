@@ -59,7 +59,7 @@ class Recorder(ExitStack):
         """Write one step's metrics to the file and the trackers, and show them."""
         step = line["step"]
         for completion in completions:
-            self._append(self.folder.completions, {"step": step} | completion | {"step": step})
+            self._append(self.folder.completions, {"step": step} | completion)
         self._append(self.folder.metrics, line)
         self._send_to_trackers(line)
         self.progress.show(step, _progress_text(line, self.folder.run.config.train.steps))
