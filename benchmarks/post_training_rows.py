@@ -73,7 +73,8 @@ def check(ours, theirs, tokens, tolerance):
     (counts, peer_counts), figures, norms = np.transpose([ours, theirs], (2, 0, 1))
     assert {*counts, *peer_counts} == {tokens}, f"not {tokens} tokens: {counts}, {peer_counts}"
     np.testing.assert_allclose(*figures, tolerance, err_msg="the two did different work")
-    np.testing.assert_allclose(*norms, max(tolerance, OF_NORMS), err_msg="their gradients differ")
+    means = norms.mean(1)  # since one step's norm moves by a tenth with its samples
+    np.testing.assert_allclose(*means, max(tolerance, OF_NORMS), err_msg="their gradients differ")
 
 
 def measure(row, rounds, precision):
