@@ -155,7 +155,8 @@ def _watch(
             raise Stopped(stop.signal)  # nothing needs saving, as before a run's first step
         if stop.signal and not has_forwarded_stop:
             has_forwarded_stop = True
-            _signal(processes, signal.SIGTERM)
+            for process in processes:  # and not its children, which its last step may need
+                process.terminate()
         reported = any(report.exists() for report in reports)
         if reported:
             time.sleep(4 * _POLL_SECONDS)

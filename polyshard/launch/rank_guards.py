@@ -103,6 +103,17 @@ class StopRequest(ExitStack):
             signal.raise_signal(signal.SIGUSR1)
 
 
+def stop_signal() -> int:
+    """Return the signal that the `StopRequest` in force has kept, or 0."""
+    request = _request_in_force()
+    return request.signal if request else 0
+
+
+def _request_in_force() -> StopRequest | None:
+    owner = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    return owner if isinstance(owner, StopRequest) else None
+
+
 # A process that a user's function forks must not inherit a `StopRequest`'s SIGTERM, or neither
 # `terminate` nor the end of a `multiprocessing.Pool` could stop it. The signal is blocked during
 # the fork, since one that came before the child had reset its handler would be lost.
@@ -118,7 +129,7 @@ def _after_fork() -> None:
 
 
 def _in_forked_child() -> None:
-    if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopRequest):
+    if _request_in_force():
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _after_fork()
 

@@ -21,6 +21,7 @@ from typing import Any
 
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.launch.failure import Stopped
+from polyshard.launch.rank_guards import stop_signal
 
 _OURS = f"{Path(__file__).parents[1]}/"
 _SIGNAL = signal.SIGURG  # which programs leave unused, and which is ignored if it comes late
@@ -59,8 +60,11 @@ def make_calls(calls: Sequence[Call], seconds: float) -> None:
 
     Plain functions run in turn. The coroutines of async ones run together, on another thread.
     Afterwards the working directory is put back, since a run's paths may be relative to it.
+
+    A call that is under way when the run is asked to stop is made again. The signal may have ended
+    a process that the function had started, and so changed its result.
     """
-    deadline, folder = time.monotonic() + seconds, Path.cwd()
+    deadline, folder, signalled = time.monotonic() + seconds, Path.cwd(), stop_signal()
     tasks: dict[Future[Call], Call] = {}
     try:
         with _interrupted_at(deadline) as call_plainly:
@@ -73,6 +77,9 @@ def make_calls(calls: Sequence[Call], seconds: float) -> None:
                     awaited, call.value, call.has_returned = call.value, None, False
                     tasks[asyncio.run_coroutine_threadsafe(_await(call, awaited), _loop())] = call
         done, late = wait(tasks, deadline - time.monotonic())
+        if tasks and not late and stop_signal() != signalled:
+            make_calls(list(tasks.values()), deadline - time.monotonic())
+            return
         for task in done:
             vars(tasks[task]).update(vars(task.result()))
         if late:
@@ -144,18 +151,29 @@ def _interrupted_at(deadline: float) -> Iterator[Callable[[Call], object]]:
         yield lambda call: wait([_Daemons().submit(_call, call)], deadline - time.monotonic())
         return
     is_over, tracer, attempts = threading.Event(), sys.gettrace(), 0
+    signalled = stop_signal()  # as it was when the latest call began
+
+    def call_plainly(call: Call) -> None:
+        nonlocal signalled
+        signalled = stop_signal()
+        _call(call)
+        if stop_signal() != signalled and not inspect.isawaitable(call.value):
+            call.has_returned, call.value, call.error = False, None, None
+            call_plainly(call)
+
+    def must_end() -> bool:
+        return time.monotonic() >= deadline or stop_signal() != signalled
 
     def send_signals() -> None:
-        pause = deadline - time.monotonic()
-        while not is_over.wait(pause):
-            signal.pthread_kill(main.ident or 0, _SIGNAL)
-            pause = _INSIST_SECONDS
+        while not is_over.wait(_INSIST_SECONDS):
+            if must_end():
+                signal.pthread_kill(main.ident or 0, _SIGNAL)
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         nonlocal attempts
         stack = [each for each, _ in traceback.walk_stack(frame)][::-1]
         codes = [each.f_code for each in stack]
-        if time.monotonic() < deadline or _enter.__code__ not in codes:
+        if not must_end() or _enter.__code__ not in codes:
             return
         if attempts and (frames := stack[codes.index(_enter.__code__) + 1 :]):
             # A loop has a bare `except`. Each frame in turn is made to raise again from there.
@@ -167,7 +185,7 @@ def _interrupted_at(deadline: float) -> Iterator[Callable[[Call], object]]:
     previous = signal.signal(_SIGNAL, interrupt)
     try:
         threading.Thread(target=send_signals, daemon=True).start()
-        yield _call
+        yield call_plainly
     finally:
         is_over.set()
         signal.signal(_SIGNAL, previous or signal.SIG_DFL)

@@ -67,13 +67,17 @@ class Scoring:
         self.count = len(keywords["prompts"])
         self.metrics: list[tuple[str, float]] = []
         self._extras: dict[str, list[Any]] = {}
+        self.call = Call(label, lambda: function(**self._begin(keywords)))
+
+    def _begin(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keywords for an attempt at the call, and forget what an earlier one logged."""
+        self.metrics, self._extras = [], {}
         # Each entry is copied alone, so that a change to one reaches no other.
         own = {
             name: [copy.deepcopy(entry) for entry in value] if isinstance(value, list) else value
             for name, value in keywords.items()
         }
-        own |= {"log_metric": self._log_metric, "log_extra": self._log_extra}
-        self.call = Call(label, lambda: function(**own))
+        return own | {"log_metric": self._log_metric, "log_extra": self._log_extra}
 
     def rewards(self) -> list[float]:
         """Return a reward for each completion, with NaN for None, or raise `StepFailed`."""

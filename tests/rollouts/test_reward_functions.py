@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import math
+import os
 import shlex
 import signal
 import sys
@@ -16,6 +17,7 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import InputError, RunError, StepFailed
+from polyshard.launch.failure import Stopped
 from polyshard.training.config import RunConfig, TrainConfig
 from polyshard.training.run import Run
 from tests import chats
@@ -196,6 +198,30 @@ def test_a_function_may_start_and_end_processes_and_change_the_working_directory
     expected = {"terminated": -signal.SIGTERM, "spawned": 7, "moved": 1}
     line = train([f"{file}:{name}" for name in expected], steps=1, batch_size=1)
     assert {name: line[f"rewards/{name}/mean"] for name in expected} == expected
+    assert Path("run/checkpoints/step-00000001").exists()
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("kind", ["returns", "waits", "async"])
+def test_a_stop_that_also_ends_a_functions_process_changes_no_reward(train, kind):
+    attempts = []
+
+    def judge(completions, log_metric, **others):
+        attempts.append(is_first := not attempts)
+        log_metric("disturbed", is_first)
+        if is_first:  # as from Ctrl-C or Slurm, which signal the function's processes too
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1000 if kind == "waits" else 0)
+        return [0 if is_first else 1] * len(completions)
+
+    async def judge_later(**keywords):
+        rewards = judge(**keywords)
+        await asyncio.sleep(0.1)
+        return rewards
+
+    with pytest.raises(Stopped):
+        train(judge_later if kind == "async" else judge, batch_size=1)
+    assert (column("run", "reward"), column("run", "disturbed")) == ([1], [0])
     assert Path("run/checkpoints/step-00000001").exists()
 
 
