@@ -185,7 +185,10 @@ class Groups(Preparation):
 
     def _key(self, prompts: LocalBatch, batch: int) -> int:
         """Return a hash that two steps have in common if they may train on the same groups."""
-        own = [addressed.key(*(x.source or x).input_ids.tolist()) for x in prompts.samples]
+        own = [
+            addressed.key(*(x.source or x).input_ids.tolist(), repr(x.row.columns))
+            for x in prompts.samples
+        ]
         every = [key for share in self.mesh.batch_group.exchange(own) for key in share]
         settings = {k: x for k, x in vars(self.grpo).items() if k not in ("rewards", "tools")}
         return addressed.key(batch, *every, *self.rewards.names, repr(sorted(settings.items())))
