@@ -25,6 +25,7 @@ def test_only_an_answer_that_ends_with_the_right_number_alone_is_rewarded():
     assert correct(completions, [93] * len(completions)) == [1] * len(right) + [0] * len(wrong)
 
 
+@pytest.mark.long
 def test_grpo_gets_a_gradient_from_lists_that_are_not_held_out():
     run(sys.executable, EXAMPLES / "largest.py", "runs/largest-data")
     every = [row for path in Path("runs/largest-data").iterdir() for row in rows(path)]

@@ -107,7 +107,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.layouts(*list(VARIANTS)[:-1], long("cp=4"))
+@pytest.mark.layouts(
+    "tp=1", "tp=2", "pp=2", "dp=2", "cp=2", "pp=2,dp=2", long("tp=2,cp=2"), long("cp=4")
+)
 @pytest.mark.one_backend
 def test_every_layout_samples_the_same_tokens_and_follows_one_curve(
     ranks, layout, source, alone, tmp_path

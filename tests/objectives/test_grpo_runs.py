@@ -71,7 +71,9 @@ def test_a_relay_between_and_within_iterations_is_the_unbroken_run(project):
         assert done.returncode == 0, done.stderr
     runs.train(*settings)
     assert_same_run("run", "unbroken")
-    assert reinforcing.scored(project) == expected  # so no completion was scored again
+    # No completion was scored again. Two replicas that have one prompt score it in either order.
+    found = reinforcing.scored(project)
+    assert {k: sorted(x) for k, x in found.items()} == {k: sorted(x) for k, x in expected.items()}
 
 
 def test_a_kill_leaves_no_completions_of_steps_that_are_taken_again():

@@ -18,7 +18,7 @@ from polyshard.training.run import Run
 from polyshard.users_code import function_of, named
 from polyshard_conformance.checks import assert_close
 from tests import chats
-from tests.helpers import merge
+from tests.helpers import long, merge
 from tests.rollouts import calling_model
 from tests.rollouts.calling_model import ROWS, TRAIN, noted, ours, settings
 
@@ -111,7 +111,7 @@ def test_the_episodes_are_trls_and_the_results_have_no_loss(source, alone, tmp_p
 
 
 @pytest.mark.sampled
-@pytest.mark.layouts("tp=1", "tp=2", "pp=2,dp=2", "cp=2")
+@pytest.mark.layouts("tp=1", "tp=2", "dp=2", long("pp=2,dp=2"), "cp=2")
 def test_every_layout_makes_the_same_calls_once_each(ranks, layout, source, alone, tmp_path):
     figures, grads = zip(*ranks.run(layout, ours, settings(source, tmp_path)), strict=True)
     for name, expected in zip(("scored", "calls"), alone[2:], strict=True):

@@ -186,7 +186,7 @@ def test_they_follow_fp32_in_mixed_precision(precision, lora):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["train.objective=dop"], "unknown objective 'dop'; choose from classify, dpo"),
+        (["train.objective=dop"], "unknown objective 'dop'; choose from classify, distill"),
         (["train.optimizer=moun"], "unknown optimizer 'moun'; did you mean 'muon'"),
         (["train.dpo_beta=0.2"], "dpo_beta has no effect"),
         ([*DPO, "train.label_smoothing=0.1"], "label_smoothing has no effect"),
