@@ -86,7 +86,8 @@ MODELS = {
     ),
 }
 EVERY_TERM = CASES["dapo-clipped-kl"] | {"importance_sampling_level": "sequence"}
-EVERY_TERM |= {"mask_truncated_completions": True}
+# At the usual rate, a second iteration magnifies the first step's rounding by up to 100.
+EVERY_TERM |= {"mask_truncated_completions": True, "lr": 1e-3}
 MUON, LORA = {"optimizer": "muon", "recompute": True}, {"r": 3, "dropout": 0.3}
 # By the layout: the model, further keys of [parallel] and of [train], and any adapter.
 VARIANTS = {
