@@ -73,6 +73,7 @@ class Prompts(Dataset):
         full, kept = chosen & (rooms == 0), chosen & (rooms > 0)
         super().__init__(tokens.digest, int(lengths[kept].sum()), {"seq_len": length})
         self.kept, self.has_chats = np.flatnonzero(kept), tokens.has_chats
+        self.lengths, self.rooms = lengths[kept], rooms[kept]
         if full.any():
             first = tokens.place(full.argmax())
             if refusal:

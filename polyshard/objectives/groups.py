@@ -11,9 +11,11 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.batch.sample import IGNORE, Sample
+from polyshard.core.errors import InputError
 from polyshard.core.pipeline.micro_batches import LocalBatch
 from polyshard.core.random import addressed
 from polyshard.data.samples import Dataset
+from polyshard.models import Spec
 from polyshard.objectives.documents import with_shared_prompt
 from polyshard.objectives.kept_groups import KeptGroups
 from polyshard.objectives.preparation import Beginning, Preparation, Runner
@@ -38,6 +40,22 @@ TARGETS = "targets"  # a document extra: each completion's number of targets
 
 _RECORDED_GROUPS = 2  # the number of each step's groups that go to completions.jsonl
 _EVALUATED_AT_ONCE = 256  # completions on each replica, where no run gives a batch size
+
+
+def check_keeps_rope(spec: Spec, prompts: Array, budgets: Array) -> None:
+    """Refuse prompts of those lengths if their completions could cross LongRoPE's switch.
+
+    The tokens before it would be sampled with the short factors, and trained with the long ones.
+    """
+    for switch in filter(None, (scaling.switch for scaling in spec.rope_scalings)):
+        if (crossing := (prompts <= switch) & (prompts + budgets - 1 > switch)).any():
+            longest = int(prompts[crossing].max())
+            raise InputError(
+                f"a prompt of {longest:,} tokens and its completion may pass the {switch:,} at "
+                "which LongRoPE changes all positions, so the model would train on other "
+                "probabilities than it sampled with; set max_completion_length to "
+                f"{switch - longest + 1:,} or less, or in a run set data.seq_len to {switch:,}"
+            )
 
 
 class Groups(Preparation):
@@ -140,6 +158,12 @@ class Groups(Preparation):
     def _new_groups(self, prompts: LocalBatch, number: int) -> LocalBatch:
         """Return a step's samples from its prompts, and note its metrics."""
         grpo, runner = self.grpo, self.runner
+        own = [
+            (len(x.input_ids), min(grpo.max_completion_length, x.row.room)) for x in prompts.samples
+        ]
+        self.mesh.batch_group.together(  # a loop's prompts are not known before their step
+            lambda: check_keeps_rope(self.model.spec, *np.transpose(own))
+        )
         groups, scores = self._play(prompts, number)
         lengths = self._lengths(groups)
         self.tokens += int(lengths["with_prompt"].sum())

@@ -141,6 +141,11 @@ class GRPO(Objective):
         check_rewards(self.rewards, inputs.models, inputs.tokenizer, inputs.datasets)
         if self.tools:
             turns_of(self.tools, inputs.spec, inputs.tokenizer)
+        if inputs.is_training and inputs.datasets:
+            dataset: Any = inputs.datasets[0]  # of prompts, or a data mixture of such
+            for part in getattr(dataset, "parts", [dataset]):
+                budgets = part.rooms.clip(max=self.max_completion_length)
+                groups.check_keeps_rope(inputs.spec, part.lengths, budgets)
 
     def check_models(self, inputs: Inputs) -> None:
         for name, store in inputs.models.items():

@@ -54,13 +54,14 @@ class Runner:
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """What a run or an evaluation will work on, as it is known before any model is loaded."""
+    """The models and the data of a run or an evaluation, as known before any weight is loaded."""
 
     spec: Spec
     tokenizer: Tokenizer | None
     layout: Layout
     # The data, and then any for validation. There is none if the caller makes its own samples.
     datasets: Sequence[Dataset] = ()
+    is_training: bool = True  # on the first of those. An evaluation only measures
     models: Mapping[str, Store] = field(default_factory=dict)  # the objective's `other_models`
 
 

@@ -140,6 +140,7 @@ class Evaluation:
                 spec=spec,
                 tokenizer=tokenizer,
                 layout=layout,
+                is_training=False,
                 datasets=[dataset],
                 models=others.stores,
             )

@@ -155,6 +155,19 @@ def test_logits_that_overflow_leave_the_checkpoint_that_was_being_written():
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-00000001"]
 
 
+def test_a_completion_may_not_cross_longropes_switch(capsys):
+    config = json.loads(Path("base/config.json").read_text())
+    config["rope_parameters"] |= {"rope_type": "longrope", "original_max_position_embeddings": 20}
+    config["rope_parameters"] |= {"short_factor": [1.0, 1.5], "long_factor": [3.0, 9.0]}
+    Path("base/config.json").write_text(json.dumps(config))
+    message = refusal(capsys, "train", "run.toml")
+    assert "max_completion_length to 4 or less, or in a run set data.seq_len to 20" in message
+    assert not Path("run").exists()
+    for out, fix in {"short": "train.max_completion_length=4", "cut": "data.seq_len=20"}.items():
+        runs.train(fix, "train.steps=2", f"out={out}")
+        assert max(column(out, "sampling/sampling_logp_difference/max")) < 1e-5
+
+
 def test_cispo_caps_no_fresh_sample_by_default():
     runs.train("train.steps=1")
     runs.train("train.steps=1", "train.loss_type=cispo", "out=cispo")
