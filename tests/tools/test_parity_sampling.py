@@ -155,6 +155,9 @@ def test_each_loss_of_grpo_equals_transformers_on_two_targets(settings, targets)
 )
 def test_distillation_equals_transformers(vocab_size, settings, target):
     """The teacher has capped logits, and another family, width and vocabulary."""
+    import torch
+
+    torch.manual_seed(0)  # for the rows that the teacher gains
     teacher = oracle.make("gemma2")
     teacher.resize_token_embeddings(vocab_size, mean_resizing=False)
     teacher.save_pretrained("teacher")
