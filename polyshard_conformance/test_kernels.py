@@ -104,6 +104,40 @@ def fp64():
             outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), v))
         return torch.stack(outputs)
 
+    def causal_conv(x, weight, bias, documents):
+        def convolve(document):
+            padded = F.pad(document.T, (weight.shape[1] - 1, 0))
+            return F.silu(F.conv1d(padded, weight[:, None], bias, groups=len(weight))).T
+
+        return torch.cat([convolve(each) for each in x.split(documents.lengths.tolist())])
+
+    def causal_conv_step(x, weight, bias, tails, rows):
+        window = torch.cat([tails[rows].view(len(x), -1, x.shape[1]), x[:, None]], 1)
+        tails[rows] = window[:, 1:].flatten(1)
+        return F.silu(torch.einsum("stc,ct->sc", window, weight) + bias)
+
+    def token_by_token(operands, lengths, states=None, rows=None):
+        q, k, v, decay, beta = operands
+        q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+        outputs, shape = [], (*k.shape[1:], v.shape[2])
+        for i, tokens in enumerate(torch.arange(len(v)).split(list(lengths))):
+            state = v.new_zeros(shape) if states is None else states[rows[i]].view(shape)
+            for t in tokens:
+                state, written = state * decay[t].exp()[:, None, None], v[t]
+                if beta is not None:
+                    written = beta[t, :, None] * (v[t] - torch.einsum("hk,hkv->hv", k[t], state))
+                state = state + torch.einsum("hk,hv->hkv", k[t], written)
+                outputs.append(torch.einsum("hk,hkv->hv", q[t], state))
+            if states is not None:
+                states[rows[i]] = state.flatten()
+        return torch.stack(outputs)
+
+    def recurrence(operands, documents, states=None, rows=None):
+        return token_by_token(operands, documents.lengths.tolist(), states, rows)
+
+    def recurrence_step(operands, states, rows):
+        return token_by_token(operands, [1] * len(rows), states, rows)
+
     def tensor(values, like=None):
         return torch.tensor(values, dtype=torch.float64 if values.dtype.kind == "f" else None)
 
@@ -126,6 +160,8 @@ def fp64():
     kernels |= {"scan_logits": scan_logits, "gumbel_max": gumbel_max}
     kernels["top_values"] = lambda x, count: x.topk(count).values
     kernels["logit_moments"] = logit_moments
+    kernels |= {f.__name__: f for f in (causal_conv, causal_conv_step, recurrence, recurrence_step)}
+    kernels["recurrence_prefill"] = recurrence
     assert kernels.keys() == KERNELS.keys()
     vars(ops).update(kernels, tensor=tensor)
     return ops
@@ -204,6 +240,16 @@ def test_a_sigmoid_keeps_the_digits_of_small_values_and_has_a_finite_gradient(op
     ops.backward([y := ops.sigmoid(x)], [ops.zeros([4], x) + 1])
     expected = [[0, np.exp(-30), 0.5, 1], [0, np.exp(-30), 0.25, 0]]
     np.testing.assert_allclose([ops.numpy(y), ops.numpy(ops.grad(x))], expected, 1e-5, 1e-30)
+
+
+@pytest.mark.trains
+def test_a_softplus_keeps_the_digits_of_small_values(ops):
+    values = np.array([-200, -30, -12, -1, 0, 9, 200], np.float32)
+    x = ops.detach(ops.tensor(values), requires_grad=True)
+    ops.backward([y := ops.softplus(x)], [ops.zeros([7], x) + 1])
+    wide = values.astype(np.float64)
+    expected = [np.logaddexp(0, wide), 1 / (1 + np.exp(-wide))]
+    np.testing.assert_allclose([ops.numpy(y), ops.numpy(ops.grad(x))], expected, 1e-6, 1e-30)
 
 
 def test_integers_travel_together_and_keep_their_types(ops):

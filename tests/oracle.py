@@ -97,6 +97,12 @@ _SLIDES, _FULL, _ORIGINAL = (
 _YARN = _rope("yarn", factor=4.0, beta_fast=2.0, beta_slow=0.25, **{_ORIGINAL: 12})
 _LONGROPE = _rope("longrope", short_factor=[1.1, 1.5, 2], long_factor=[2.0, 5, 9], **{_ORIGINAL: 6})
 
+_DELTA = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 5}
+_DELTA |= {"linear_value_head_dim": 7, "linear_conv_kernel_dim": 3, "head_dim": 8}
+_DELTA |= {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
+_SHARED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
+_SHARED |= {"shared_expert_intermediate_size": 9}
+
 # Windows and longrope's original length are shorter than the samples, and longer than some.
 FAMILIES = {
     "qwen2": _family(
@@ -138,6 +144,9 @@ FAMILIES = {
     "ernie4_5": _family(
         "ernie4_5", 4, 2, head_dim=10, use_bias=True, rope_parameters=_rope("linear", factor=2.0)
     ),
+    "qwen3_5_text": _family(
+        "qwen3_5_text", 4, 2, **_DELTA, attention_bias=True, tie_word_embeddings=True
+    ),
 }  # fmt: skip
 MIXTURES = {
     "mixtral": _family("mixtral", 3, 1, num_local_experts=7, sliding_window=4),
@@ -166,8 +175,19 @@ MIXTURES = {
         kv_lora_rank=5, qk_nope_head_dim=3, qk_rope_head_dim=2, v_head_dim=9, hidden_size=19,
         rope_interleave=False, norm_topk_prob=False, num_hidden_layers=2,
     ),
+    "qwen3_5_moe_text": _family(
+        "qwen3_5_moe_text", 4, 1, **_DELTA | _SHARED | {"linear_num_key_heads": 1},
+        num_hidden_layers=2,
+    ),
+    "qwen3_next": _family(
+        "qwen3_next", 4, 2, **_DELTA | _SHARED | {"linear_conv_kernel_dim": 4},
+        mlp_only_layers=[1], norm_topk_prob=False,
+        layer_types=[_FULL, "linear_attention", "linear_attention"],
+    ),
 }  # fmt: skip
+del MIXTURES["qwen3_5_moe_text"][1]["intermediate_size"]
 MODELS |= FAMILIES | MIXTURES
+_ZERO_CENTRED = "(Gemma2|Gemma3|Qwen3_5|Qwen3_5Moe|Qwen3Next)RMSNorm"  # multiply by 1 + weight
 
 
 def make(name):
@@ -184,11 +204,20 @@ def make(name):
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
     generator = torch.Generator().manual_seed(0)
     for key, parameter in model.named_parameters():
-        is_norm = parameter.ndim == 1 and key.endswith("weight")
-        parameter.data.normal_(float(is_norm and "gemma" not in kind), 0.2, generator=generator)
+        parameter.data.normal_(_mean_of(model, key, parameter), 0.2, generator=generator)
     for buffer in selection_biases(model).values():
         buffer.data.normal_(0, 0.1, generator=generator)
     return model
+
+
+def _mean_of(model, key, parameter):
+    """A norm multiplies by about 1. Decays are weak, or transformers' own sums lose digits."""
+    if key.endswith("A_log"):
+        return -1.5
+    if parameter.ndim > 1 or not key.endswith("weight"):
+        return 0.0
+    owner = type(model.get_submodule(key.rpartition(".")[0])).__name__
+    return 0.0 if re.fullmatch(_ZERO_CENTRED, owner) else 1.0
 
 
 def selection_biases(model):

@@ -18,6 +18,7 @@ import numpy as np
 from polyshard.core.errors import InputError, Uncapturable, suggest
 from polyshard.core.graph_ops import GraphOps
 from polyshard.core.job import Job
+from polyshard.core.kernels.convolution import ConvolutionKernels
 from polyshard.core.kernels.cross_entropy import CrossEntropyKernel
 from polyshard.core.kernels.declaration import KERNELS
 from polyshard.core.kernels.divergence import DivergenceKernel
@@ -25,6 +26,7 @@ from polyshard.core.kernels.grouped import GroupedKernels
 from polyshard.core.kernels.matmul import MatmulKernels
 from polyshard.core.kernels.paged import PagedAttentionKernel
 from polyshard.core.kernels.picking import PickKernels
+from polyshard.core.kernels.recurrence import RecurrenceKernels
 from polyshard.core.kernels.rms_norm import RMSNormKernel
 from polyshard.core.kernels.rope import RopeKernel
 from polyshard.core.kernels.updates import AdamStep, UpdateKernels
@@ -41,12 +43,14 @@ DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all fr
 
 
 class Backend(
+    ConvolutionKernels,
     CrossEntropyKernel,
     DivergenceKernel,
     GroupedKernels,
     MatmulKernels,
     PagedAttentionKernel,
     PickKernels,
+    RecurrenceKernels,
     RMSNormKernel,
     RopeKernel,
     UpdateKernels,
@@ -214,10 +218,6 @@ class Backend(
         if self.on_gpu:
             return 8 << 30  # a backend that can ask its GPU does so
         return max(host_memory() // self.job.local_size - (self.peak_memory() or 0), 0)
-
-    def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
-        """Return a context in which matmuls on the device of `like` keep their operands' type."""
-        return nullcontext()
 
     def current_autocast(self) -> Callable[[], AbstractContextManager[Any]]:
         """Return a function that gives a context with the autocast that is in force now."""

@@ -8,7 +8,7 @@ and `.reshape([...])`.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol, TypeAlias
@@ -97,6 +97,10 @@ class TensorOps(ABC):
         a backward pass it is None, and so is the first object if the frame is no checkpoint's.
         """
         return None
+
+    def no_autocast(self, like: Tensor) -> AbstractContextManager[Any]:
+        """Return a context in which matmuls on the device of `like` keep their operands' type."""
+        return nullcontext()
 
     def data_parallel_ranks(self, parameter: Tensor) -> Sequence[int]:
         """Return the ranks among which a running wrapper, such as DDP, keeps `parameter` equal."""
@@ -231,6 +235,10 @@ class TensorOps(ABC):
     def sigmoid(self, x: Tensor) -> Tensor:
         return self.apply(_Sigmoid(self), x)
 
+    def softplus(self, x: Tensor) -> Tensor:
+        """Return log(1 + exp(x)) for an `x` in at least fp32, with all digits of a small result."""
+        return self.apply(_Softplus(self), x)
+
     @abstractmethod
     def softmax(self, x: Tensor) -> Tensor:
         """Return the softmax of the last dimension. Values below 1e-27 need not be exact."""
@@ -267,6 +275,23 @@ class _Tanh:
 
     def backward(self, grad: Tensor, y: Tensor) -> Sequence[Tensor]:
         return (grad * (1 - y * y),)
+
+
+@dataclass(frozen=True)
+class _Softplus:
+    """A softplus made from `exp` and `log`. Paddle's own is 1% off at -12."""
+
+    ops: TensorOps
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        ops = self.ops
+        above = ops.relu(x)
+        small = ops.exp(x - above * 2)
+        rounded = small + 1  # whose rounding the last term takes back
+        return above + (ops.log(rounded) - (rounded - 1 - small) / rounded), (x,)
+
+    def backward(self, grad: Tensor, x: Tensor) -> Sequence[Tensor]:
+        return (grad * self.ops.sigmoid(x),)
 
 
 @dataclass(frozen=True)

@@ -73,11 +73,12 @@ def _decode(
 ) -> Iterator[Token]:
     """Run passes until every replica has finished. With `is_shared`, yield the others' too."""
     model, settings, replicas = stages.model, stages.sampler.settings, stages.mesh.batch_group
+    usual = default_batch_size(model.ops.on_gpu, stages.depth)
     scheduler = Scheduler(
         model.spec,
         settings,
         own,
-        batch_size=settings.batch_size or default_batch_size(model.ops.on_gpu, stages.depth),
+        batch_size=settings.batch_size or min(usual, stages.affordable_samples()),
         lanes=stages.depth,
         source_length=stages.sources.length,
         stops=stops,

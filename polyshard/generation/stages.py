@@ -8,6 +8,7 @@ drains between two tokens. The last stage's picks then go to all ranks of the re
 from __future__ import annotations
 
 import math
+import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -20,6 +21,8 @@ from polyshard.core.batch.cache import CachePass
 from polyshard.core.batch.sample import Sample
 from polyshard.core.joining import joined
 from polyshard.core.kernels.paged import PAGE
+from polyshard.core.nn.module import walk
+from polyshard.core.nn.recurrent import Recurrence
 from polyshard.core.pipeline.forward import run_route
 from polyshard.core.pipeline.placement import Written
 from polyshard.generation.sampling import Sampler
@@ -29,6 +32,7 @@ from polyshard.generation.steps import GIVEN, Steps, step_of
 from polyshard.models.interface.model import Model
 
 _WITHIN_REPLICA = "tp", "cp", "pp"
+_SLOTS_PER_SAMPLE = 3  # its own, those of prompts that wait, and room to grow
 _MOST_PICKS = 128  # at a time from a prefill, whose prompts may have any number of samples
 
 
@@ -78,10 +82,19 @@ class Stages:
         """
         tensors = (x for steps in self.steps.values() for x in steps.cache.tensors)
         size = sum(math.prod(x.shape[1:]) * self.ops.host_type(x).itemsize for x in tensors)
-        pages = self.ops.free_memory() // 2 // max(size * PAGE, 1)
+        return self._least(self.ops.free_memory() // 2 // max(size * PAGE, 1))
+
+    def affordable_samples(self) -> int:
+        """Return the samples whose recurrent states fit in a quarter of any rank's free memory."""
+        itemsize = self.ops.host_type(self.like).itemsize
+        layers = (x for _, x in walk(self.ops, self.model, "") if isinstance(x, Recurrence))
+        size = _SLOTS_PER_SAMPLE * sum(layer.state_bytes(itemsize) for layer in layers)
+        return max(self._least(self.ops.free_memory() // 4 // size if size else sys.maxsize), 1)
+
+    def _least(self, count: int) -> int:
         for axis in _WITHIN_REPLICA:
-            pages = min(self.mesh.group(axis).exchange(pages))
-        return pages
+            count = min(self.mesh.group(axis).exchange(count))
+        return count
 
     def close(self) -> None:
         """Free the caches now. Ending a process group waits for captured steps that use it."""

@@ -184,13 +184,16 @@ class Steps:
     ) -> list[Tensor] | None:
         """Capture a step and replay it. Return its outputs if the plain step agrees on some rows.
 
-        Both write the same keys and values, so a step may run more than once.
+        Both write the same keys and values, so a step may run more than once. A recurrent layer's
+        state moves on each time, and is put back.
         """
         ops, derivations, failure = self.ops, list[OfPositions](), None
         if self._agree_to_refuse(obstacle(self.model, self.route.blocks)):
             return None
+        undo = self.cache.slot_rows.saved(_slots(draws))
         some, index = [draws[i] for i in checked], ops.tensor(checked, self.like)
         expected = self._plain(some, [take(ops, x, index) for x in inputs.received], derivations)
+        undo()
         try:
             captured = _Captured(self._record(inputs, derivations), derivations)
         except Uncapturable as error:
@@ -207,6 +210,7 @@ class Steps:
         agrees = np.array_equal(*tokens) and all(map(self._is_close, found, expected))
         difference = None if agrees else "a replay differed from the plain step"
         if difference := self._of_any_rank(difference):
+            undo()
             self.failures += 1
             if self.failures == _MOST_FAILURES:
                 self._refuse(difference, logging.WARNING)
@@ -241,7 +245,8 @@ class Steps:
             return [picks, self.ops.take_rows(logits, *given.checked)]
 
         weights = [p.tensor for p in self.model.declared(self.route.blocks)]
-        return self.ops.capture(step, blank.flat(), [*weights, *self.cache.tensors])
+        held = [*weights, *self.cache.tensors, *self.cache.slot_rows.tensors]
+        return self.ops.capture(step, blank.flat(), held)
 
     def _is_close(self, found: Tensor, expected: Tensor) -> bool:
         a, b = (self.ops.numpy(x).reshape(x.shape[0], -1) for x in (found, expected))

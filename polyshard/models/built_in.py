@@ -18,5 +18,8 @@ from polyshard.models.families.olmo2 import Olmo2Spec as Olmo2Spec
 from polyshard.models.families.phi3 import Phi3Spec as Phi3Spec
 from polyshard.models.families.qwen2 import Qwen2Spec as Qwen2Spec
 from polyshard.models.families.qwen3 import Qwen3Spec as Qwen3Spec
+from polyshard.models.families.qwen3_5 import Qwen3_5TextSpec as Qwen3_5TextSpec
+from polyshard.models.families.qwen3_5_moe import Qwen3_5MoeTextSpec as Qwen3_5MoeTextSpec
 from polyshard.models.families.qwen3_moe import Qwen3MoeSpec as Qwen3MoeSpec
+from polyshard.models.families.qwen3_next import Qwen3NextSpec as Qwen3NextSpec
 from polyshard.models.families.smollm3 import SmolLM3Spec as SmolLM3Spec

@@ -6,7 +6,7 @@ Activations are [tokens, features]: a batch's real tokens, laid end to end.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, Literal, TypeAlias
@@ -71,7 +71,7 @@ class DecoderLayer(Module):
     # LLaMA's arrangement, for a subclass whose constructor makes the four modules itself.
     _attention_branch, _mlp_branch = _BRANCHES["pre"]
     _branch_gain: float | None = None
-    _mlp_name = "mlp"
+    _attention_name, _mlp_name = "self_attn", "mlp"
     _mlp_takes_batch = False
 
     def __init__(
@@ -90,7 +90,8 @@ class DecoderLayer(Module):
         # This is also the order of the parameters, in which the gradient's norm is summed.
         if norms != "post":
             self.input_layernorm = spec.make_norm(mesh)
-        self.self_attn = spec.make_attention(mesh, index)
+        self._attention_name = spec.attention_name(index)
+        setattr(self, self._attention_name, spec.make_attention(mesh, index))
         self.post_attention_layernorm = spec.make_norm(mesh)
         setattr(self, mlp_name, spec.make_mlp(mesh, index))
         if norms == "sandwich":
@@ -112,7 +113,7 @@ class DecoderLayer(Module):
         # Both sublayers are called from here. A compiler's graph may end inside one, and a helper
         # that called it would then be cut into graphs of its own.
         y = self._branch_input(self._attention_branch, x)
-        y = self.self_attn(y, rotation, batch)
+        y = getattr(self, self._attention_name)(y, rotation, batch)
         x = x + self._branch_output(self._attention_branch, y, batch)
 
         mlp = getattr(self, self._mlp_name)
@@ -138,7 +139,7 @@ class Attention(Module):
         super().__init__(mesh)
         heads, kv_heads = split_heads(spec.num_attention_heads, spec.kv_heads, mesh.tp.size)
         dim = spec.head_width
-        parts = {"q_proj": heads * dim, "k_proj": kv_heads * dim, "v_proj": kv_heads * dim}
+        parts = self.fused_outputs(heads * dim, kv_heads * dim)
         self.head_dim = dim
         self.interleaved = spec.interleaves_rope
         self.qkv_proj = _project_in(mesh, spec, "qkv_proj", parts, spec.has_bias("qkv"))
@@ -154,13 +155,23 @@ class Attention(Module):
         )
         self.o_proj = _project_out(mesh, spec, heads * dim, spec.has_bias("o"))
 
+    def fused_outputs(self, queries: Split, keys: Split) -> dict[str, Split]:
+        """Return the projections that one matmul computes, by their names in files."""
+        return {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+
     def forward(self, x: Tensor, rotation: Rotation | None, batch: Batch) -> Tensor:
         q, k, v = project_heads(self.qkv_proj, x, self.head_dim)
+        q, k = self.normed_and_rotated(q, k, rotation)
+        return self.o_proj(self.attend(q, k, v, batch))
+
+    def normed_and_rotated(
+        self, q: Tensor, k: Tensor, rotation: Rotation | None
+    ) -> tuple[Tensor, Tensor]:
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if rotation is not None:
             q, k = (rotate(self.ops, each, rotation, self.interleaved) for each in (q, k))
-        return self.o_proj(self.attend(q, k, v, batch))
+        return q, k
 
 
 class MLP(Module):
@@ -221,6 +232,10 @@ class DecoderSpec(Spec):
     def make_attention(self, mesh: Mesh, index: int) -> Module:
         return Attention(mesh, self, index)
 
+    def attention_name(self, index: int) -> str:
+        """Return the name under which a layer holds what `make_attention` gives."""
+        return "self_attn"
+
     def mlp_takes_batch(self, index: int) -> bool:
         """Return whether a layer calls its MLP with `(x, batch)`, and not with `(x)` alone."""
         return False
@@ -240,6 +255,10 @@ class DecoderSpec(Spec):
     def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
         """Return a layer's theta and scaling, or None if it has no RoPE."""
         return self.rope_theta, self.rope_scaling
+
+    def attends(self, index: int) -> bool:
+        """Return whether a layer has attention, and not a recurrence or only an MLP."""
+        return True
 
     def window_of(self, index: int) -> int | None:
         """Return the number of keys that a query sees in a layer, or None if it sees all."""
@@ -366,7 +385,7 @@ class DecoderSpec(Spec):
 
     def attention_costs(self, batch: Batch) -> list[AttentionCost]:
         features = self.num_attention_heads * (self.head_width + self.value_width)
-        windows = Counter(map(self.window_of, range(self.num_hidden_layers)))
+        windows = Counter(map(self.window_of, filter(self.attends, range(self.num_hidden_layers))))
         return [
             AttentionCost(layers, features, batch, causal=True, window=window)
             for window, layers in windows.items()
@@ -377,6 +396,12 @@ class DecoderSpec(Spec):
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         return super().normalise(unfold_rope_parameters(values))
+
+    def check_layer_types(self, types: Sequence[object] | None, field: str = "layer_types") -> None:
+        """Refuse a list that should have an entry for each layer, and has not."""
+        count = self.num_hidden_layers
+        if types is not None and len(types) != count:
+            raise InputError(f"{field} has {len(types)} entries; give {count}, one for each layer")
 
     @model_validator(mode="after")
     def _sizes_fit(self) -> DecoderSpec:

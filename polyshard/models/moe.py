@@ -38,11 +38,16 @@ class SparseMLP(Module):
         self.jitter = spec.jitter
         setattr(self, spec.router_name, Router(mesh, spec.width, routing, std))
         self.experts = Experts(mesh, routing.experts, spec.width, spec.expert_width, act, std)
-        self.shared_experts = MLP(mesh, spec, spec.shared_width) if spec.shared_width else None
+        self.shared_name, self.has_shared = spec.shared_name, bool(spec.shared_width)
+        if self.has_shared:
+            setattr(self, self.shared_name, MLP(mesh, spec, spec.shared_width))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         y = self.ops.eager(self._routed)(x, batch)  # its shapes depend on the data
-        return y if self.shared_experts is None else y + self.shared_experts(x)
+        return y + self.shared_output(x) if self.has_shared else y
+
+    def shared_output(self, x: Tensor) -> Tensor:
+        return getattr(self, self.shared_name)(x)
 
     def _routed(self, x: Tensor, batch: Batch) -> Tensor:
         if self.jitter and self.training and batch.step.dropout != "off":
@@ -81,6 +86,7 @@ class SparseSpec(DecoderSpec):
         "mlp.experts.down_proj.weight": ("mlp.experts.{}.down_proj.weight",),
     }
     router_name: ClassVar[str] = "gate"  # the router's attribute in the MoE
+    shared_name: ClassVar[str] = "shared_experts"  # and that of the MLP which every token uses
     chosen_field: ClassVar[str] = "num_experts_per_tok"  # the field that errors name
 
     @property

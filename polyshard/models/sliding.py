@@ -31,12 +31,8 @@ class SlidingSpec(DecoderSpec):
 
     @model_validator(mode="after")
     def _layers_fit(self) -> SlidingSpec:
-        count = self.num_hidden_layers
-        if self.layer_types is not None and len(self.layer_types) != count:
-            raise InputError(
-                f"layer_types has {len(self.layer_types)} entries; give {count}, one for each layer"
-            )
-        for index in range(count):  # called only for the errors that they raise
+        self.check_layer_types(self.layer_types)
+        for index in range(self.num_hidden_layers):  # called only for the errors that they raise
             self.window_of(index)
             self.rope_of(index)
         return self

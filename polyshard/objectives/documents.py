@@ -37,8 +37,8 @@ def sum_by_document(mesh: Mesh, values: Tensor, batch: Batch, documents: int) ->
 def with_shared_prompt(sample: Sample, spec: Spec) -> Sample:
     """Mark the prompt with which all of a sample's documents begin, so that it is computed once.
 
-    That takes a model whose tokens meet only in causal attention, and whose RoPE does not depend on
-    a document's length. A plugin's model is not known to be one.
+    That takes a model whose tokens meet only in our causal attention and recurrences, and whose
+    RoPE does not depend on a document's length. A plugin's model is not known to be one.
     """
     is_known = type(spec) in SPECS.values() and sample.source is None
     if not is_known or any(scaling.switch for scaling in spec.rope_scalings):

@@ -18,6 +18,7 @@ from polyshard.core.nn.document_heads import Pooling
 from polyshard.core.nn.layers import VocabParallelEmbedding, _Lookup
 from polyshard.core.nn.module import walk
 from polyshard.core.nn.positions import LearnedPositions, SinusoidalPositions
+from polyshard.core.nn.recurrent import Recurrence
 from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard.models.encoder_decoder.relative_bias import RelativeBias
 from polyshard.models.interface.model import Model
@@ -166,6 +167,13 @@ def _attend(
     return queries.to_rows(ops.permute(y, [0, 2, 1, 3]))
 
 
+class _Recurrence(_Form, Recurrence):
+    def forward(self, *inputs: Any, **named: Any) -> Tensor:
+        raise Untraceable(
+            "is recurrent, and a graph has no loop over tokens; serve the model's export instead"
+        )
+
+
 class _Experts(_Form, Experts):
     """Every expert computes every token, so that no shape depends on the router's choices."""
 
@@ -176,8 +184,7 @@ class _Experts(_Form, Experts):
         shares = ops.sum(weights[None] * is_chosen, 2).reshape([-1, 1])
         x = ops.cast(x, self.down_proj.weight)
         rows = (x[None] + ops.zeros([count, 1, 1], x)).reshape([-1, width])
-        hidden = self.act(self.gate_up_proj(rows, segments))
-        y = self.down_proj(hidden * ops.cast(shares, hidden), segments)
+        y = self.weighted_outputs(rows, shares, segments)
         return ops.sum(y.reshape([count, -1, width]), 0).reshape([-1, width])
 
 

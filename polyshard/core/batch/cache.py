@@ -16,6 +16,7 @@ import numpy as np
 from polyshard.core.attention.call import Bounds, Sequences
 from polyshard.core.attention.pages import KeyValues, PageTable
 from polyshard.core.backend import Array, Backend, Tensor
+from polyshard.core.batch.fixed_states import SlotRows
 from polyshard.core.errors import InputError
 from polyshard.core.indices import stage
 from polyshard.core.kernels.paged import PAGE, Pages
@@ -61,8 +62,9 @@ class Cache:
         self.filled: dict[int, int] = {}  # the tokens that each slot has seen
         self.states: dict[Stateful[Any], State] = {}
         self.tables: dict[int | str | None, PageTable] = {}
+        self.slot_rows = SlotRows(ops)
         self.outlook = Outlook()
-        self.captured: dict[Hashable, Any] = {}  # steps, which last until the pages move
+        self.captured: dict[Hashable, Any] = {}  # steps, which last until the states move
 
     def table(self, kind: int | str | None) -> PageTable:
         """Return the table of the layers with that window, or with none, or of `SOURCE`."""
@@ -75,45 +77,56 @@ class Cache:
         """All keys and values."""
         return [x for table in self.tables.values() for each in table.layers for x in each.tensors]
 
+    @property
+    def _keepers(self) -> list[State]:
+        """All that must be told of a fork or a release."""
+        return [*self.tables.values(), self.slot_rows, *self.states.values()]
+
     def fork(self, source: int, target: int) -> None:
         self.filled[target] = self.filled[source]
-        for state in (*self.tables.values(), *self.states.values()):
+        for state in self._keepers:
             state.fork(source, target)
 
     def release(self, slot: int) -> None:
         del self.filled[slot]
-        for state in (*self.tables.values(), *self.states.values()):
+        for state in self._keepers:
             state.release(slot)
 
     def clear(self) -> None:
         """Free all memory. The states and their tables refer to each other."""
         for table in self.tables.values():
             table.layers.clear()
-        for each in (self.captured, self.states, self.tables, self.filled):
+        for each in (self.captured, self.states, self.tables, self.filled, self.slot_rows.layers):
             each.clear()
 
     def prefill(self, slots: Sequence[int], lengths: Sequence[int]) -> CachePass:
         """Begin a pass that adds `lengths[i]` tokens to `slots[i]`."""
         for slot, length in zip(slots, lengths, strict=True):
+            if slot not in self.filled:
+                self.slot_rows.begin(slot)
             self.filled[slot] = self.filled.get(slot, 0) + length
+        self._settle()
         sequences = Sequences(tuple(lengths), tuple(self.filled[slot] for slot in slots))
-        return CachePass(self, tuple(slots), sequences, {"last_rows": np.cumsum(lengths) - 1})
+        rows = self.slot_rows.of(slots, len(slots))
+        indices = {"last_rows": np.cumsum(lengths) - 1, "slot_rows": rows}
+        return CachePass(self, tuple(slots), sequences, indices)
 
     def begin_step(self, slots: Sequence[int]) -> None:
         """Make room for one more token in each slot."""
         for slot in slots:
             self.filled[slot] += 1
+        self._settle()
         for kind, table in self.tables.items():
             if kind != SOURCE:
                 self.extend(table, slots, [1] * len(slots))
 
     def step_arrays(self, slots: Sequence[int], rows: int) -> list[Array]:
-        """Describe the pages of some slots of the step that has begun, padded to `rows`."""
+        """Describe where some slots of the step that has begun are kept, padded to `rows`."""
         arrays = []
         for kind, table in self.tables.items():
             width = table.width(1 if kind == SOURCE else self.outlook.longest)
             arrays += table.for_step(slots, rows, width)
-        return arrays
+        return [*arrays, self.slot_rows.of(slots, rows)]
 
     def step(
         self, slots: Sequence[int], tensors: Sequence[Tensor], on_host: Sequence[Array] = ()
@@ -124,7 +137,7 @@ class Cache:
             pages, counts, last_rows = tensors[3 * i : 3 * i + 3]
             places[table] = Pages(self.ops, pages, counts, on_host[3 * i : 3 * i + 2]), last_rows
         sequences = Sequences((1,) * len(slots), tuple(self.filled.get(slot, 1) for slot in slots))
-        return CachePass(self, tuple(slots), sequences, places=places)
+        return CachePass(self, tuple(slots), sequences, places=places, step_rows=tensors[-1])
 
     def extend(self, table: PageTable, slots: Iterable[int], lengths: Iterable[int]) -> None:
         """Give slots places for more tokens. The pool doubles, but not beyond what it can need."""
@@ -135,6 +148,11 @@ class Cache:
             wanted = min(max(wanted, table.capacity * 5 // 4), self.outlook.budget + 1)
             table.grow(int(max(wanted, needed)))
         table.copy(copies)
+
+    def _settle(self) -> None:
+        if self.slot_rows.must_grow:
+            self.captured.clear()
+        self.slot_rows.settle()
 
 
 class _Prefill(NamedTuple):
@@ -155,6 +173,7 @@ class CachePass:
     indices: Mapping[str, Array] = field(default_factory=dict)  # to send with the batch's
     # In a step, each table's pages, and the rows in them of the sequences' last tokens.
     places: Mapping[PageTable, tuple[Pages, Tensor]] | None = None
+    step_rows: Tensor = None  # in a step, each sequence's row in the states of fixed size
     _prefills: dict[PageTable, _Prefill] = field(default_factory=dict)
 
     @property

@@ -75,7 +75,7 @@ class PackedTokens:
 
     @property
     def shares_rows(self) -> bool:
-        """Whether some tokens of several documents have one row, which only attention copies."""
+        """Whether some tokens of several documents have one row, copied only where tokens meet."""
         return "row_of_token" in self.indices
 
     def cut(self, values: Sequence[Array]) -> Array:

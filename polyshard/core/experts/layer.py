@@ -1,4 +1,4 @@
-"""A layer's routed experts: gated MLPs, of which each token uses a few.
+"""A layer's routed experts: MLPs, of which each token uses a few.
 
 Expert parallelism divides the experts, and tensor parallelism divides each of them as it does a
 dense MLP.
@@ -22,7 +22,10 @@ from polyshard.core.parallel.sharding import Sharding, Split
 
 
 class Experts(Module):
-    """This rank's experts. `act` takes the gate's and the up projection's outputs side by side."""
+    """This rank's experts, each of which is an MLP.
+
+    If they are `gated`, `act` takes the gate's and the up projection's outputs side by side.
+    """
 
     def __init__(
         self,
@@ -32,12 +35,16 @@ class Experts(Module):
         inner: int,
         act: Callable[[Tensor], Tensor],
         std: float,
+        *,
+        gated: bool = True,
     ) -> None:
         super().__init__(mesh)
         self.stack, self.act = Split.even(count, mesh.ep.size, "experts", "ep"), act
         part = Split.even(inner, mesh.tp.size, "features of an expert")
-        gate_up = Sharding((2 * inner, width), 0, (part, part), std=std, stack=self.stack)
-        self.gate_up_proj = GroupedLinear(mesh, gate_up)
+        parts = (part, part) if gated else (part,)
+        up = Sharding((len(parts) * inner, width), 0, parts, std=std, stack=self.stack)
+        self._up_name = "gate_up_proj" if gated else "up_proj"
+        setattr(self, self._up_name, GroupedLinear(mesh, up))
         down = Sharding((width, inner), 1, (part,), std=std, stack=self.stack)
         self.down_proj = GroupedLinear(mesh, down)
 
@@ -45,11 +52,15 @@ class Experts(Module):
         """Return the sum of each token's `chosen` experts' outputs, times their `weights`."""
         ops, dispatch = self.ops, Dispatch(self.mesh.ep, self.stack, chosen)
         rows = dispatch.scatter(mappings.enter(self.mesh, ops.cast(x, self.down_proj.weight)))
-        hidden = self.act(self.gate_up_proj(rows, dispatch.segments))
-        # Weighed before the last matrix, the outputs need not be kept for the backward pass.
-        hidden = hidden * dispatch.scatter(ops.cast(weights, hidden).reshape([-1, 1]))
-        y = dispatch.combine(self.down_proj(hidden, dispatch.segments))
+        weights = dispatch.scatter(ops.cast(weights, rows).reshape([-1, 1]))
+        y = dispatch.combine(self.weighted_outputs(rows, weights, dispatch.segments))
         return mappings.leave(self.mesh, y)
+
+    def weighted_outputs(self, rows: Tensor, weights: Tensor, segments: Segments) -> Tensor:
+        """Return this rank's part of each row's output from its expert, times the row's weight."""
+        hidden = self.act(getattr(self, self._up_name)(rows, segments))
+        # Weighed before the last matrix, the outputs need not be kept for the backward pass.
+        return self.down_proj(hidden * self.ops.cast(weights, hidden), segments)
 
     def extra_repr(self) -> str:
         held = self.stack.ranges[self.mesh.ep.rank]

@@ -63,7 +63,8 @@ class ColumnParallelLinear(Projection):
 
     A sequence of sizes as `out_features` fuses several projections into one matmul: every rank
     holds its share of each part, and `split` separates them again. A mapping also names the
-    parts. Without `gather_output` the result holds this rank's features only.
+    parts. Without `gather_output` the result holds this rank's features only. With `has_entered`,
+    the caller has passed the input through `enter`, so that several layers share its collective.
     """
 
     def __init__(
@@ -74,6 +75,7 @@ class ColumnParallelLinear(Projection):
         bias: bool = True,
         *,
         gather_output: bool = True,
+        has_entered: bool = False,
         std: float | tuple[float, ...] = 0.02,
     ) -> None:
         super().__init__(mesh)
@@ -84,7 +86,7 @@ class ColumnParallelLinear(Projection):
         self.parts = tuple(_split(mesh, size, "output features") for size in sizes)
         self.in_features = in_features
         self.out_features = sum(part.size for part in self.parts)
-        self.gather_output = gather_output
+        self.gather_output, self.has_entered = gather_output, has_entered
         self.widths = [part.widths[mesh.tp.rank] for part in self.parts]  # this rank's
         shape = (self.out_features, in_features)
         self.weight = self.declare("weight", Sharding(shape, 0, self.parts, names, std=std))
@@ -99,7 +101,7 @@ class ColumnParallelLinear(Projection):
             return self.project(x, self.weight, self.bias)
         weight = mappings.share_rows(tp, self.weight, self.parts)
         bias = None if self.bias is None else mappings.share_rows(tp, self.bias, self.parts)
-        y = self.project(mappings.enter(self.mesh, x), weight, bias)
+        y = self.project(x if self.has_entered else mappings.enter(self.mesh, x), weight, bias)
         if not self.gather_output:
             return y
         pairs = zip(self.ops.split(y, self.widths, -1), self.parts, strict=True)

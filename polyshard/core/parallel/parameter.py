@@ -133,6 +133,7 @@ class Parameter:
         # Not the framework's number of threads, which torchrun sets to 1.
         mean, threads = self.sharding.mean, self.mesh.backend.job.own_cores
         standard = addressed.unit_variance_uniform if self.sharding.uniform else addressed.normal
+        transform = self.sharding.transform
 
         def draw(piece: Piece) -> Array:
             if piece.std == 0:
@@ -142,7 +143,7 @@ class Parameter:
             values[np.arange(piece.shape[0])[piece.index[0]] == self.sharding.zero_row] = 0
             values *= piece.std
             values += mean
-            return values
+            return transform(values) if transform else values
 
         return draw
 

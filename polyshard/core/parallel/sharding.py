@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from polyshard.core.backend import Shape
+from polyshard.core.backend import Array, Shape
 from polyshard.core.errors import InputError
 
 
@@ -117,6 +118,7 @@ class Sharding:
     mean: float = 0.0  # of the initial values
     std: float | tuple[float, ...] = 0.0  # or one for each part
     uniform: bool = False  # whether the initial values are uniform instead of normal
+    transform: Callable[[Array], Array] | None = None  # which turns those draws into the values
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
     in_fp32: bool = False  # whatever the model's precision
     is_buffer: bool = False  # it is saved like any other, and never has a gradient

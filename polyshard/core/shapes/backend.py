@@ -22,7 +22,9 @@ from polyshard.core.group import Group
 from polyshard.core.job import Job
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.divergence import DivergenceOptions
+from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.random.dropout_masks import Keys
@@ -239,6 +241,20 @@ class ShapeBackend(Backend):
 
     def swiglu(self, x: Tensor) -> Tensor:
         return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents
+    ) -> Tensor:
+        return x.new().made_from(x, weight, bias, saved=[x])
+
+    def recurrence(self, operands: Operands, documents: Documents) -> Tensor:
+        y = operands.v.new().made_from(*operands.tensors, saved=operands.tensors)
+        passes = 2 if operands.beta is None else 3  # over a state, for each token
+        flops = 2 * passes * math.prod(y.shape) * operands.k.shape[2]
+        self.ledger.flops += flops
+        if y.node:  # its backward pass makes the states again
+            self.ledger.owed_flops += 3 * flops
+        return y
 
     def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         if not self.is_fused:

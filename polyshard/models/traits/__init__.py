@@ -1,7 +1,8 @@
 """Finding the layouts and the cache that a model allows, by running it without values.
 
 Context parallelism, sequence parallelism and a decoding cache are right only if tokens meet nowhere
-but in attention. No author has to declare that: each is used where this probe has shown it.
+but in our attention and recurrences. No author has to declare that: each is used where this probe
+has shown it.
 """
 
 from dataclasses import replace

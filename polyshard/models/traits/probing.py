@@ -22,6 +22,7 @@ from polyshard.core.nn.heads import Head
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.nn.module import Module, walk
+from polyshard.core.nn.recurrent import Recurrence
 from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
@@ -32,7 +33,7 @@ from polyshard.models.spec import Spec
 from polyshard.models.traits.record import Traits
 
 _PRIMES = 263, 269, 271, 277, 281, 283, 293  # numbers of tokens
-_TRUSTED = DotProductAttention, Experts, Pooling, RotaryEmbedding, Router
+_TRUSTED = DotProductAttention, Experts, Pooling, Recurrence, RotaryEmbedding, Router
 # Whether each layer's output is inside a tensor-parallel region.
 _REGIONS: dict[Any, bool] = {
     ColumnParallelLinear: True,

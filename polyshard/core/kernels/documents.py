@@ -1,0 +1,72 @@
+"""Documents that lie end to end, with the indices by which recurrent kernels go through them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from polyshard.core.tensors import Tensor, TensorOps
+
+CHUNK = 64  # tokens
+
+
+class Chunks(NamedTuple):
+    """Documents cut into chunks of one size, with padding after each document's last token.
+
+    No chunk spans two documents, so a document's neighbours do not even change its rounding. The
+    chunks are ordered in *rounds*: all first chunks, then all second ones, and so on. Longer
+    documents come first, so each round's documents are the first ones of the round before.
+    """
+
+    size: int
+    rounds: list[int]  # the number of chunks in each
+    order: Tensor  # the documents, longest first
+    ranks: Tensor  # each document's place in that order
+    tokens: Tensor  # [chunks, 1, size], with the number of all tokens at padding
+    chunk_of_token: Tensor
+    place_of_token: Tensor  # within its chunk
+
+
+class Documents:
+    """The lengths of some documents. Each index goes to the device of `like` once."""
+
+    def __init__(self, ops: TensorOps, lengths: Sequence[int], like: Tensor) -> None:
+        self.ops, self.lengths = ops, np.array(lengths)
+        self.on_host = np.cumsum([0, *lengths])  # each one's first token, and then the end
+        self.bounds = ops.tensor(self.on_host, like)
+        self._neighbours: dict[int, Tensor] = {}
+
+    @property
+    def tokens(self) -> int:
+        return int(self.on_host[-1])
+
+    def neighbours(self, offset: int) -> Tensor:
+        """Return the token that is `offset` places on from each, or `tokens` past its document."""
+        if offset not in self._neighbours:
+            starts, stops = (x.repeat(self.lengths) for x in (self.on_host[:-1], self.on_host[1:]))
+            other = np.arange(self.tokens) + offset
+            index = np.where((other >= starts) & (other < stops), other, self.tokens)
+            self._neighbours[offset] = self.ops.tensor(index, self.bounds)
+        return self._neighbours[offset]
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        order = np.argsort(-self.lengths, kind="stable")
+        lengths, starts = self.lengths[order], self.on_host[order]
+        size = min(CHUNK, 1 << int(lengths[0]).bit_length())
+        rounds, documents = np.nonzero(np.arange(0, lengths[0], size)[:, None] < lengths)
+        places = rounds[:, None] * size + np.arange(size)
+        tokens = np.where(
+            places < lengths[documents, None], starts[documents, None] + places, self.tokens
+        )
+        cells = tokens.argsort(axis=None, kind="stable")[: self.tokens]
+        arrays = [order, order.argsort(), tokens[:, None], *np.divmod(cells, size)]
+        return Chunks(size, np.bincount(rounds).tolist(), *self.ops.tensors(arrays, self.bounds))
+
+
+def with_zero_row(ops: TensorOps, x: Tensor) -> Tensor:
+    """Return `x` with a row of zeros after the tokens', which the indices give to padding."""
+    return ops.concat([x, ops.zeros([1, *x.shape[1:]], x)], 0)
