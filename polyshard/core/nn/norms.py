@@ -51,6 +51,20 @@ class ZeroCenteredRMSNorm(RMSNorm):
         return ops.cast(ops.rms_norm(ops.widen(x), ops.widen(weight) + 1, self.eps), x)
 
 
+class WeightlessRMSNorm(Module):
+    """An RMSNorm without a weight, which serves any width, inside a tensor-parallel region too."""
+
+    def __init__(self, mesh: Mesh, eps: float) -> None:
+        super().__init__(mesh)
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        ones = self.ops.zeros([x.shape[-1]], x) + 1
+        return self.ops.rms_norm(x.reshape([-1, x.shape[-1]]), ones, self.eps).reshape(
+            list(x.shape)
+        )
+
+
 class ParallelRMSNorm(Module):
     """An RMSNorm over `features` that are divided over ranks, as a column layer's outputs are."""
 
