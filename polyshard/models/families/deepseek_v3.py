@@ -6,12 +6,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
-from polyshard.core.experts.router import Routing
 from polyshard.core.nn.attention import DotProductAttention
 from polyshard.core.nn.layers import ColumnParallelLinear, ReplicatedLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
@@ -20,7 +19,7 @@ from polyshard.core.nn.rope import Rotation, rotate
 from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
-from polyshard.models.moe import SparseSpec
+from polyshard.models.grouped_routing import GroupedRoutingSpec
 from polyshard.models.spelling.decoder import DecoderSpelling
 
 _LATENT_EPS = 1e-6  # the latents' norms ignore rms_norm_eps
@@ -133,16 +132,15 @@ class DeepseekV3Spelling(DecoderSpelling):
         return {key: spec.fixed[key] for key in routing} | {"ep_size": 1}
 
 
-class DeepseekV3Spec(SparseSpec):
+class DeepseekV3Spec(GroupedRoutingSpec):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
     spelling = DeepseekV3Spelling()
-    token_ids = SparseSpec.token_ids | {"bos_token_id": 0, "eos_token_id": 1}
-    aliases = SparseSpec.aliases | {"num_local_experts": "n_routed_experts"}
-    fixed = SparseSpec.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    token_ids = GroupedRoutingSpec.token_ids | {"bos_token_id": 0, "eos_token_id": 1}
+    fixed = GroupedRoutingSpec.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
     fixed |= {"moe_layer_freq": 1}
     # transformers works the first two out from others, and the rest served only in pretraining.
-    harmless = SparseSpec.harmless | {"head_dim", "qk_head_dim", "num_nextn_predict_layers"}
+    harmless = GroupedRoutingSpec.harmless | {"head_dim", "qk_head_dim", "num_nextn_predict_layers"}
     harmless |= {"num_mtp_layers", "aux_loss_alpha", "seq_aux", "ep_size", "auto_map"}
 
     vocab_size: PositiveInt = 129280
@@ -160,31 +158,7 @@ class DeepseekV3Spec(SparseSpec):
     v_head_dim: PositiveInt = 128
     rope_interleave: bool = True
     first_k_dense_replace: NonNegativeInt = 3
-    n_routed_experts: PositiveInt = 256
     n_shared_experts: NonNegativeInt = 1
-    num_experts_per_tok: PositiveInt = 8
-    moe_intermediate_size: PositiveInt = 2048
-    n_group: PositiveInt = 8
-    topk_group: PositiveInt = 4
-    norm_topk_prob: bool = True
-    routed_scaling_factor: PositiveFloat = 2.5
-
-    @property
-    def routing(self) -> Routing:
-        return Routing(
-            self.n_routed_experts,
-            self.num_experts_per_tok,
-            sigmoid=True,
-            least_sum=1e-20 if self.norm_topk_prob else None,
-            gain=self.routed_scaling_factor,
-            groups=self.n_group,
-            best_groups=self.topk_group,
-            bias=("e_score_correction_bias", (self.n_routed_experts,)),
-        )
-
-    @property
-    def expert_width(self) -> int:
-        return self.moe_intermediate_size
 
     @property
     def shared_width(self) -> int:
@@ -225,20 +199,6 @@ class DeepseekV3Spec(SparseSpec):
         from_latent = self.kv_lora_rank * heads * (self.qk_nope_head_dim + self.v_head_dim)
         to_output = heads * self.v_head_dim * self.width
         return to_queries + to_latent + from_latent + to_output
-
-    @classmethod
-    def completed(cls, values: Mapping[str, Any]) -> dict[str, Any]:
-        count, groups, best = (
-            values.get(key, cls.model_fields[key].default)
-            for key in ("n_routed_experts", "n_group", "topk_group")
-        )
-        is_typed = all(isinstance(n, int) and n > 0 for n in (count, groups, best))
-        if is_typed and (count % groups or best > groups or (best < groups == count)):
-            raise InputError(
-                f"n_group is {groups} and topk_group {best}, for {count} experts; the groups must "
-                "be equal, of 2 or more, and at least topk_group in number, as with both set to 1"
-            )
-        return super().completed(values)
 
     @model_validator(mode="after")
     def _heads_fit(self) -> DeepseekV3Spec:
