@@ -25,7 +25,7 @@ class Case:
     backward: bool = True
     window: int | None = None
     softcap: float | None = None
-    lse: bool = False  # whether the output has each query's log-sum-exp as a last feature
+    has_sinks: bool = False
 
     @classmethod
     def draw(cls, seed, longest=300):
@@ -59,12 +59,14 @@ class Case:
         return self.kv_heads * self.group
 
     def arrays(self):
-        """Return q, k, v and perhaps the bias, in values that bf16 and fp16 hold exactly."""
+        """Return q, k, v and any bias and sinks, in values that bf16 and fp16 hold exactly."""
         shapes = [(sum(self.queries), self.heads, self.dim)]
         shapes += [(sum(self.keys), self.kv_heads, self.dim)] * 2
         if self.bias:
             count = 1 if self.bias == "shared" else len(self.keys)
             shapes.append((count, self.heads, max(self.queries), max(self.keys)))
+        if self.has_sinks:
+            shapes.append((self.heads,))
         rng = np.random.default_rng(0)
         return [(np.round(rng.normal(size=shape) * 32) / 64).astype(np.float32) for shape in shapes]
 
@@ -74,9 +76,10 @@ class Case:
         hashes = [rng.integers(0, 2**63, shape).astype(np.uint64) for shape in shapes]
         return AttentionDropout(self.p, *hashes, None) if self.p else None
 
-    def reference(self, torch, q, k, v, bias=None):
+    def reference(self, torch, q, k, v, *others):
         """Compute the case's output with plain torch operations."""
         k, v = (x.repeat_interleave(self.group, 1) for x in (k, v))
+        bias, sinks = self._named(others)
         outputs, dropout = [], self.dropout()
         for i, (n_q, n_k) in enumerate(zip(self.queries, self.keys, strict=True)):
             rows = sum(self.queries[:i]) + np.arange(n_q)
@@ -90,36 +93,40 @@ class Case:
                 behind = np.arange(n_k - n_q, n_k)[:, None] - np.arange(n_k)
                 hidden = (behind < 0) | (behind >= (self.window or n_k))
                 scores = scores.masked_fill(torch.tensor(hidden), -torch.inf)
-            weights = scores.softmax(-1)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, n_q, 1)], -1)
+            weights = scores.softmax(-1)[:, :, :n_k]
             if dropout:
                 a, b = (
                     x.astype(np.int32) | 1 for x in (dropout.queries[rows], dropout.keys[columns])
                 )
                 kept = a.T[:, :, None] * b >= int(self.p * 2**32) - 2**31
                 weights = weights * torch.tensor(kept / (1 - self.p))
-            output = torch.einsum("hqk,khd->qhd", weights, v[columns])
-            if self.lse:
-                output = torch.cat([output, scores.logsumexp(-1).T[:, :, None]], -1)
-            outputs.append(output)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, v[columns]))
         return torch.cat(outputs)
+
+    def _named(self, others):
+        """Return the bias and the sinks, of the inputs after q, k and v."""
+        return others[0] if self.bias else None, others[-1] if self.has_sinks else None
 
     def call(self, ops, convert=lambda x: x):
         """Return the call, and the leaves that it was made from."""
         arrays = self.arrays()
         sequences = Sequences(self.queries, self.keys, self.causal)
         leaves = [leaf(ops, array) if self.backward else ops.tensor(array) for array in arrays]
-        q, k, v, *bias = map(convert, leaves)
+        q, k, v, *others = map(convert, leaves)
+        bias, sinks = self._named(others)
         options = {"dropout": self.dropout(), "window": self.window, "softcap": self.softcap}
-        return Call(q, k, v, sequences, 0.3, *bias, **options), leaves
+        return Call(q, k, v, sequences, 0.3, bias, sinks=sinks, **options), leaves
 
     def check(self, kernel, convert=lambda x: x, tolerance=1e-5):
         """Return whether the kernel takes this case, and if it does, assert that it is right."""
         ops = kernel.ops
         call, leaves = self.call(ops, convert)
-        if kernel.refusal(Needs.of(ops, call, lse=self.lse)):
+        if kernel.refusal(Needs.of(ops, call)):
             return False
         expected, upstream, grads = differentiate(self.reference, *self.arrays())
-        output = ops.concat(kernel.with_lse(call), -1) if self.lse else kernel(call)
+        output = kernel(call)
         assert output.dtype == call.q.dtype
         assert_close({str(self): ops.numpy(output)}, {str(self): expected}, tolerance)
         if self.backward and ops.trains:

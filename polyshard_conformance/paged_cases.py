@@ -22,9 +22,10 @@ class PagedCase:
     window: int | None = None
     softcap: float | None = None
     has_bias: bool = False
+    has_sinks: bool = False
 
     def arrays(self):
-        """Return q, keys, values, table, counts and bias, in values that 16 bits hold exactly.
+        """Return q, keys, values, table, counts, bias and sinks, in values that 16 bits hold.
 
         The pages are shuffled, and every row of the pool that no query sees is NaN.
         """
@@ -41,8 +42,9 @@ class PagedCase:
             keys[rows], values[rows] = normal(2, len(rows), self.kv_heads, self.dim)
         q = normal(size, self.kv_heads * self.group, self.dim)
         bias = normal(*q.shape[:2], width * PAGE) if self.has_bias else None
+        sinks = normal(q.shape[1]) * 8 if self.has_sinks else None
         counts = np.array(self.counts, np.int32)
-        return q, keys, None if self.is_latent else values, table, counts, bias
+        return q, keys, None if self.is_latent else values, table, counts, bias, sinks
 
     def _seen(self, table, i):
         """Return the positions of the keys that sequence `i` sees, and their rows in the pool."""
@@ -50,7 +52,7 @@ class PagedCase:
         return places, table[i, places // PAGE] * PAGE + places % PAGE
 
     def reference(self):
-        q, keys, values, table, _, bias = self.arrays()
+        q, keys, values, table, _, bias, sinks = self.arrays()
         outputs = []
         for i, query in enumerate(q):
             places, rows = self._seen(table, i)
@@ -60,16 +62,19 @@ class PagedCase:
             if self.softcap:
                 scores = self.softcap * np.tanh(scores / self.softcap)
             weights = np.exp(scores + bias[i][:, places] if self.has_bias else scores)
-            outputs.append(np.einsum("hk,khd->hd", weights / weights.sum(1, keepdims=True), v))
+            total = weights.sum(1) + (np.exp(sinks.astype(np.float64)) if self.has_sinks else 0)
+            outputs.append(np.einsum("hk,khd->hd", weights / total[:, None], v))
         return np.stack(outputs)
 
     def check(self, ops, precision, tolerance):
         like = ops.parameter((1,), precision)
-        q, keys, values, table, counts, bias = (
+        q, keys, values, table, counts, bias, sinks = (
             x if x is None else ops.tensor(x, like) for x in self.arrays()
         )
         arguments = q, keys, keys if self.is_latent else values, Pages(ops, table, counts)
         options = {"window": self.window, "softcap": self.softcap, "bias": bias}
+        if self.has_sinks:
+            options["sinks"] = sinks
         with ops.no_grad():
             output = ops.paged_attention(*arguments, self.SCALE, **options)
         assert output.dtype == q.dtype
@@ -85,4 +90,7 @@ CASES = [
     PagedCase((33, 270), dim=128, has_bias=True),
     PagedCase((9, 130), dim=33, window=1),
     PagedCase((100, 280), dim=256, window=70, softcap=2.0, has_bias=True),
+    PagedCase((1, 20, 1400), group=3, has_sinks=True),
+    PagedCase((5, 200), dim=64, window=128, has_sinks=True),
+    PagedCase((40, 270), kv_heads=1, group=8, dim=512),
 ]

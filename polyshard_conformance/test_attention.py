@@ -20,12 +20,10 @@ def test_every_kernel_equals_fp64_wherever_it_serves(mesh, case):
 
 
 @given(st.integers(0, 2**32).map(Case.draw), examples=30)
-def test_the_log_sum_exp_and_its_gradient_equal_fp64(mesh, case):
-    case = replace(case, lse=True)
+def test_sinks_and_their_gradient_equal_fp64(mesh, case):
+    case = replace(case, has_sinks=True)
     served = {name: case.check(kernel) for name, kernel in mesh.attend.kernels.items()}
     assert served["blockwise"]
-    call, _ = case.call(mesh.backend)
-    assert tuple(mesh.attend.with_lse(call)[1].shape) == (sum(case.queries), case.heads, 1)
 
 
 @pytest.mark.parametrize("length", [384, 513])

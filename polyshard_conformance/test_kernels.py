@@ -92,7 +92,9 @@ def fp64():
         groups = torch.eye(len(segments), dtype=a.dtype).repeat_interleave(segments.counts, 0)
         return torch.einsum("rg,ro,ri->goi", groups, a, b).flatten(0, 1)
 
-    def paged_attention(q, keys, values, pages, scale, window=None, softcap=None, bias=None):
+    def paged_attention(
+        q, keys, values, pages, scale, window=None, softcap=None, bias=None, sinks=None
+    ):
         outputs = []
         for i, count in enumerate(pages.counts.tolist()):
             seen = torch.arange(max(count - (window or count), 0), count)
@@ -101,7 +103,8 @@ def fp64():
             scores = torch.einsum("hd,khd->hk", q[i], k) * scale
             scores = softcap * (scores / softcap).tanh() if softcap else scores
             scores = scores if bias is None else scores + bias[i][:, seen]
-            outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), v))
+            scores = scores if sinks is None else torch.cat([scores, sinks[:, None]], 1)
+            outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(v)], v))
         return torch.stack(outputs)
 
     def causal_conv(x, weight, bias, documents):

@@ -13,6 +13,8 @@ import numpy as np
 
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.experts.layer import Experts
+from polyshard.core.kernels.cross_entropy import log_sum_exp
+from polyshard.core.kernels.sinks import with_sinks
 from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAttention
 from polyshard.core.nn.document_heads import Pooling
 from polyshard.core.nn.layers import VocabParallelEmbedding, _Lookup
@@ -124,9 +126,15 @@ class _RelativeBias(_Form, RelativeBias):
 
 class _SelfAttention(_Form, DotProductAttention):
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Any, bias: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Any,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return _attend(self, (q, k, v), batch, batch, self.causal, bias)
+        return _attend(self, (q, k, v), batch, batch, self.causal, bias, sinks)
 
 
 class _CrossAttention(_Form, DotProductCrossAttention):
@@ -143,6 +151,7 @@ def _attend(
     keys: GraphBatch,
     causal: bool,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend within each sequence's slots, with all scores at once."""
     ops, count = layer.ops, queries.count
@@ -161,8 +170,12 @@ def _attend(
         if isinstance(bias.shape[3], int):  # made for the longest sequence
             bias = bias[:, :, : queries.length, : keys.length]
         scores = scores + ops.cast(bias, scores)
-    weights = ops.cast(ops.softmax(scores + keys.key_bias(scores, causal, layer.window)), v)
-    y = ops.matmul(weights.reshape([count, kv_heads, rows, keys.length]), v)
+    scores = scores + keys.key_bias(scores, causal, layer.window)
+    weights = ops.softmax(scores)
+    if sinks is not None:
+        lse = log_sum_exp(ops, scores, weights)
+        weights = with_sinks(ops, weights, lse, sinks.reshape([1, heads, 1, 1]))
+    y = ops.matmul(ops.cast(weights, v).reshape([count, kv_heads, rows, keys.length]), v)
     y = y.reshape([count, heads, queries.length, dim])
     return queries.to_rows(ops.permute(y, [0, 2, 1, 3]))
 

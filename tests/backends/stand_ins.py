@@ -75,7 +75,7 @@ def _register_paged_attention():
     from polyshard.core.kernels.paged import PAGE
 
     @paged.attention.register_kernel("cpu")
-    def attention(q, keys, values, table, counts, scale, window, softcap, bias):
+    def attention(q, keys, values, table, counts, scale, window, softcap, bias, sinks):
         outputs = []
         for i, count in enumerate(counts.tolist()):
             places = np.arange(count)[-(window or 0) :]
@@ -85,7 +85,8 @@ def _register_paged_attention():
             scores = scale * torch.einsum("hd,khd->hk", q[i].float(), k)
             scores = softcap * (scores / softcap).tanh() if softcap else scores
             scores = scores if bias is None else scores + bias[i][:, places]
-            outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1), v))
+            scores = scores if sinks is None else torch.cat([scores, sinks[:, None].float()], 1)
+            outputs.append(torch.einsum("hk,khd->hd", scores.softmax(1)[:, : len(v)], v))
         return torch.stack(outputs).to(q.dtype)
 
 

@@ -24,11 +24,11 @@ SHARED_MEMORY = 99 << 10  # for a program, on the least of the GPUs from compute
 
 
 def attend(case, dtype, rows=slice(None)):
-    q, keys, values, table, counts, bias = (
+    q, keys, values, table, counts, bias, sinks = (
         x if x is None else torch.tensor(x, dtype=dtype if x.dtype.kind == "f" else None)
         for x in case.arrays()
     )
-    options = case.SCALE, case.window, case.softcap, bias if bias is None else bias[rows]
+    options = case.SCALE, case.window, case.softcap, bias if bias is None else bias[rows], sinks
     table = table[rows, : -(-counts[rows].max() // 16)]
     return paged.attention(q[rows], keys, values, table, counts[rows], *options)
 
@@ -51,7 +51,7 @@ def check_attention(every_case):
     pool = torch.empty((1 << 31) // 16 + 16, 1, 16, dtype=torch.float16)
     pool[-16:] = 3
     table, counts = (torch.tensor(x, dtype=torch.int32) for x in ([[len(pool) // 16 - 1]], [5]))
-    arguments = pool, None, table, counts, 1.0, None, None, None
+    arguments = pool, None, table, counts, 1.0, None, None, None, None
     assert paged.attention(pool[-1:], *arguments).eq(3).all()
     assert paged.attention(pool[-1:] * np.nan, *arguments).isnan().all()
 

@@ -103,8 +103,14 @@ class CpuDecoding(Backend):
         window: int | None = None,
         softcap: float | None = None,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        options: dict[str, Any] = {"window": window, "softcap": softcap, "bias": bias}
+        options: dict[str, Any] = {
+            "window": window,
+            "softcap": softcap,
+            "bias": bias,
+            "sinks": sinks,
+        }
         if not self.obstacle_to_c():
             out, operands = self.zeros(q.shape, q), (q, keys, values, pages.table, pages.counts)
             if self._run_in_c(kernels.paged_attention, out, *operands, scale, *options.values()):

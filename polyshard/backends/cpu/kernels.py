@@ -64,22 +64,25 @@ def paged_attention(
     window: int | None = None,
     softcap: float | None = None,
     bias: Array | None = None,
+    sinks: Array | None = None,
 ) -> Launch | None:
     """Launch attention over pages, as core/kernels/paged.py defines it."""
-    if not (_are_floats(out, bias) and _are_multipliable(q, keys, values)):
+    if not (_are_floats(out, bias, sinks) and _are_multipliable(q, keys, values)):
         return None
     if (q.ndim, keys.ndim, table.ndim) != (3, 3, 2) or not _are_indices(table, counts):
         return None
     (sequences, heads, dim), kv_heads, room = q.shape, keys.shape[1], table.shape[1] * PAGE
     if (out.shape, values.shape, counts.shape) != (q.shape, keys.shape, (len(table),)):
         return None
-    if len(table) != sequences or heads % kv_heads or not _has_shape(bias, sequences, heads, room):
+    if len(table) != sequences or heads % kv_heads:
+        return None
+    if not (_has_shape(bias, sequences, heads, room) and _has_shape(sinks, heads)):
         return None
     seen = min(window or room, room)
     spans = math.ceil(seen / _SPAN) + 1 if seen < room else math.ceil(room / _SPAN)
     is_split = spans > 5 and sequences * kv_heads < 128  # or else the heads keep threads busy
     parts = View.of_scratch(sequences, heads, spans if is_split else 2, dim + 2)
-    operands: list[Array | View | None] = [out, q, keys, values, table, counts, bias, parts]
+    operands: list[Array | View | None] = [out, q, keys, values, table, counts, bias, sinks, parts]
     numbers, time = [window or 0, scale, softcap or 0], q.size * seen // 25
     if not is_split:
         return (_call("attend", sequences * kv_heads, time, operands, numbers),)

@@ -62,7 +62,7 @@ class _Call(ctypes.Structure):
         ("items", c_long),
         ("nanoseconds", c_long),
         ("numbers", c_double * 3),
-        ("views", View * 8),
+        ("views", View * 9),
     )
 
 

@@ -190,9 +190,10 @@ class Recorder(Recording):
         window: int | None = None,
         softcap: float | None = None,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         out, operands = self._like(q), (q, keys, values, pages.table, pages.counts, scale)
-        if not self.launch(kernels.paged_attention, out, *operands, window, softcap, bias):
+        if not self.launch(kernels.paged_attention, out, *operands, window, softcap, bias, sinks):
             raise Uncapturable(f"no C kernel attends with queries of shape {tuple(q.shape)}")
         return out
 

@@ -222,14 +222,23 @@ class FastKernels(CpuDecoding):
         window: int | None = None,
         softcap: float | None = None,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         if not (self.is_fused and paged.takes(q, keys, values, self.capability)):
             return super().paged_attention(
-                q, keys, values, pages, scale, window=window, softcap=softcap, bias=bias
+                q,
+                keys,
+                values,
+                pages,
+                scale,
+                window=window,
+                softcap=softcap,
+                bias=bias,
+                sinks=sinks,
             )
         apart = None if values is keys else values
         return paged.attention(
-            q, keys, apart, pages.table, pages.counts, scale, window, softcap, bias
+            q, keys, apart, pages.table, pages.counts, scale, window, softcap, bias, sinks
         )
 
     def attention_kernels(self) -> Sequence[Kernel]:

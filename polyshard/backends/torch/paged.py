@@ -38,6 +38,7 @@ def _launch(
     window: int | None,
     softcap: float | None,
     bias: Tensor | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Compute `Backend.paged_attention`. `values` is None if they are the keys."""
     from polyshard.backends.torch import paged_triton  # only a GPU's build of torch has Triton
@@ -57,6 +58,7 @@ def _launch(
     parts = q.new_empty([sequences, heads, spans, dim], dtype=torch.float32)
     lses = parts.new_empty(parts.shape[:-1])
     inputs = (x if x is None else x.contiguous() for x in (q, keys, values, table, counts, bias))
+    sinks = sinks if sinks is None else sinks.contiguous()
     with launching("paged attention", q):
         paged_triton.attend_within_spans[sequences, programs, spans](
             *inputs,
@@ -80,7 +82,15 @@ def _launch(
             num_stages=2,
         )
         paged_triton.join_spans[sequences * heads, math.ceil(dim / features)](
-            parts, lses, out, spans, DIM=dim, MOST_SPANS=most_spans, FEATURES=features
+            parts,
+            lses,
+            sinks,
+            out,
+            spans,
+            HEADS=heads,
+            DIM=dim,
+            MOST_SPANS=most_spans,
+            FEATURES=features,
         )
     return out
 
@@ -90,7 +100,7 @@ attention = torch.library.custom_op(
     _launch,
     mutates_args=(),
     schema="(Tensor q, Tensor keys, Tensor? values, Tensor table, Tensor counts, float scale,"
-    " int? window, float? softcap, Tensor? bias) -> Tensor",
+    " int? window, float? softcap, Tensor? bias, Tensor? sinks) -> Tensor",
 )
 attention.register_fake(lambda q, *_: q.new_empty(q.shape))
 

@@ -99,12 +99,14 @@ def attend_within_spans(
         _store(parts, results, is_head, FRONT, out_back / total[:, None], DIM)
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=["spans"], do_not_specialize_on_alignment=["sinks"])
 def join_spans(
     parts: tl.tensor,
     lses: tl.tensor,
-    out: tl.tensor,  # [sequences, heads, DIM]
+    sinks: tl.tensor,  # [HEADS], or None
+    out: tl.tensor,  # [sequences, HEADS, DIM]
     spans: tl.tensor,
+    HEADS: tl.constexpr,
     DIM: tl.constexpr,
     MOST_SPANS: tl.constexpr,
     FEATURES: tl.constexpr,  # in a tile
@@ -112,9 +114,13 @@ def join_spans(
     head, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * FEATURES
     each = tl.arange(0, MOST_SPANS)
     lse = tl.load(lses + head * spans + each, each < spans, -float("inf"))
-    weights = tl.exp(lse - tl.max(lse, 0))
+    top = tl.max(lse, 0)
+    weights = tl.exp(lse - top)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head % HEADS).to(tl.float32) - top)
     part = _load(parts, head * spans + each, lse > -float("inf"), first, FEATURES, DIM)
-    joined = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
+    joined = tl.sum(part * weights[:, None], 0) / total
     features = first + tl.arange(0, FEATURES)
     tl.store(out + head * DIM + features, joined.to(out.dtype.element_ty), features < DIM)
 

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import FEATURES, Kernel
-from polyshard.core.backend import Backend, Tensor
+from polyshard.core.backend import Backend, Function, Tensor
 from polyshard.core.joining import joined, padded
 from polyshard.core.kernels.cross_entropy import log_sum_exp
+from polyshard.core.kernels.sinks import WithSinks
 from polyshard.core.random.dropout_masks import Keys, send_keys
 
 BLOCK = 128  # queries at a time, or half as many if their scores would not stay in the cache
@@ -27,16 +28,6 @@ class Blockwise(Kernel):
         return self.ops.uncompiled(super().__call__)(call)
 
     def dense(self, call: Dense) -> Tensor:
-        return self.ops.cast(self._in_fp32(call, with_lse=False), call.q)
-
-    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
-        ops, (_, heads, dim) = self.ops, call.q.shape
-        attend = ops.uncompiled(self._in_fp32)
-        runs = [attend(run, with_lse=True).reshape([-1, heads, dim + 1]) for run in call.runs(ops)]
-        out, lse = ops.split(joined(ops, runs, 0), [dim, 1], -1)
-        return ops.cast(out, call.q), lse
-
-    def _in_fp32(self, call: Dense, with_lse: bool) -> Tensor:
         ops = self.ops
         inputs = [ops.widen(x) for x in (call.q, call.k, call.v, call.bias) if x is not None]
         batch, queries, heads, _ = call.q.shape
@@ -47,7 +38,7 @@ class Blockwise(Kernel):
             rows = by_head.reshape(batch * kv_heads, -1, 1)
             columns, p = drop.keys[:, None].repeat(kv_heads, 0), drop.p
             mask = send_keys(ops, rows, columns, p, call.q)
-        function = _Blocks(
+        function: Function = _Blocks(
             ops,
             batch=batch,
             queries=queries,
@@ -60,10 +51,13 @@ class Blockwise(Kernel):
             softcap=call.softcap,
             mask=mask,
             p=p,
-            with_lse=with_lse,
+            with_lse=call.sinks is not None,
         )
+        if call.sinks is not None:
+            function, inputs = WithSinks(ops, function), [call.sinks.reshape([1, 1, -1]), *inputs]
         with ops.no_autocast(call.q):  # the backward pass may run outside it, on what this saves
-            return ops.apply(function, *inputs)
+            out = ops.apply(function, *inputs)
+        return ops.cast(out, call.q)
 
 
 class _Block(NamedTuple):
@@ -97,7 +91,7 @@ class _Blocks:
     softcap: float | None
     mask: Keys | None  # of dropout, for the rows of the folded queries
     p: float
-    with_lse: bool  # whether each head's output has its log-sum-exp as a last feature
+    with_lse: bool  # whether it saves each query's log-sum-exp, for `WithSinks`
 
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, *bias: Tensor
@@ -108,20 +102,18 @@ class _Blocks:
         for block in self._blocks(q, k, bias, self.with_lse):
             outputs.append(ops.matmul(block.drop(block.weights), _within(v, block.keys)))
             lses.append(block.lse)
-        out = result = joined(ops, outputs[::-1], 1)
-        if self.with_lse:
-            result = ops.concat([out, joined(ops, lses[::-1], 1)], -1)
-        return self._unfold(result, self.queries), (q, k, v, out, *bias)
+        out = self._unfold(joined(ops, outputs[::-1], 1), self.queries)
+        if not self.with_lse:
+            return out, (q, k, v, out, *bias)
+        lse = self._unfold(joined(ops, lses[::-1], 1), self.queries).reshape(out.shape[:-1])
+        return out, (q, k, v, out, lse, *bias)
 
     def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *bias: Tensor
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *others: Tensor
     ) -> Sequence[Tensor]:
-        ops, grad = self.ops, self._fold(grad)
-        if self.with_lse:
-            grad, d_lse = ops.split(grad, [out.shape[-1], 1], -1)
-        mean = ops.sum(grad * out, -1)  # of d_weights under the weights: softmax's second term
-        if self.with_lse:  # whose gradient by the scores is the weights
-            mean = mean - d_lse
+        ops, bias = self.ops, others[1:] if self.with_lse else others
+        # The mean of d_weights under the weights is softmax's second term.
+        grad, mean = self._fold(grad), self._fold(ops.sum(grad * out, -1))
         dq, dk, dv, d_bias = [], _KeySums(ops, self.keys), _KeySums(ops, self.keys), []
         for rows, keys, weights, drop, tanh, _ in self._blocks(q, k, bias, with_lse=False):
             d_out = grad[:, rows]

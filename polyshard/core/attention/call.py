@@ -94,6 +94,7 @@ class Call:
     dropout: AttentionDropout | None = None
     window: int | None = None  # if causal: a query sees only this many keys, its own included
     softcap: float | None = None  # cap(s) is softcap * tanh(s / softcap), or else s
+    sinks: Tensor | None = None  # [heads]: one more score in each softmax, whose value is zero
 
     def runs(self, ops: Backend) -> Iterator[Dense]:
         """Yield a dense call for each run of sequences of one shape."""
@@ -113,9 +114,8 @@ class Call:
             )
             window = self.window if self.window and n_k > self.window else None
             causal = sequences.causal if n_q > 1 or window else False  # a constant, if traced
-            yield Dense(
-                qs[i], ks[i], vs[i], causal, self.scale, bias, dropout, window, self.softcap
-            )
+            options = bias, dropout, window, self.softcap, self.sinks
+            yield Dense(qs[i], ks[i], vs[i], causal, self.scale, *options)
             first, q_start, k_start = first + count, q_stop, k_stop
 
     def bounds(self, ops: Backend) -> list[Tensor]:
@@ -136,6 +136,7 @@ class Dense:
     dropout: AttentionDropout | None
     window: int | None = None
     softcap: float | None = None
+    sinks: Tensor | None = None
 
 
 def _batches(ops: Backend, x: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:

@@ -35,15 +35,8 @@ class Attend:
         self._name_for = name_for
 
     def __call__(self, call: Call) -> Tensor:
-        return self._kernel_for(Needs.of(self.ops, call))(call)
-
-    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Return the output and each query's log-sum-exp, as `Kernel.with_lse` defines them."""
-        return self._kernel_for(Needs.of(self.ops, call, lse=True)).with_lse(call)
-
-    def _kernel_for(self, needs: Needs) -> Kernel:
-        ops = self.ops
-        return self.kernels[ops.constant(self._name_for, self.forced, ops.is_plain, *needs)]
+        ops, needs = self.ops, Needs.of(self.ops, call)
+        return self.kernels[ops.constant(self._name_for, self.forced, ops.is_plain, *needs)](call)
 
     def _choose(self, needs: Needs) -> None:
         refusals = {name: kernel.refusal(needs) for name, kernel in self.kernels.items()}

@@ -19,7 +19,7 @@ FEATURES = {
     "offset_causal": "fewer queries than keys, if causal",
     "window": "a sliding window",
     "softcap": "a cap on the scores",
-    "lse": "a request for the log-sum-exp",
+    "sinks": "attention sinks",
 }
 
 
@@ -36,11 +36,11 @@ class Needs(NamedTuple):
     offset_causal: bool  # a causal mask over fewer queries than keys
     window: bool
     softcap: bool
-    lse: bool
+    sinks: bool
 
     @classmethod
-    def of(cls, ops: Backend, call: Call, *, lse: bool = False) -> Needs:
-        sequences, inputs = call.sequences, (call.q, call.k, call.v, call.bias)
+    def of(cls, ops: Backend, call: Call) -> Needs:
+        sequences, inputs = call.sequences, (call.q, call.k, call.v, call.bias, call.sinks)
         return cls(
             dtype=str(call.q.dtype).rpartition(".")[2],
             head_dim=call.q.shape[-1],
@@ -53,7 +53,7 @@ class Needs(NamedTuple):
             regular=_is_regular(sequences.queries + sequences.keys),
             window=call.window is not None,
             softcap=call.softcap is not None,
-            lse=lse,
+            sinks=call.sinks is not None,
         )
 
 
@@ -92,13 +92,6 @@ class Kernel:
 
     def dense(self, call: Dense) -> Tensor:
         """Return [batch, queries, heads, dim], for sequences of one shape."""
-        raise NotImplementedError
-
-    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Return the output, and the log-sum-exp of each query's scores, as [queries, heads, 1].
-
-        Both have gradients. The log-sum-exp is in at least fp32, and dropout does not change it.
-        """
         raise NotImplementedError
 
 

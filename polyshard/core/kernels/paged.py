@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyshard.core.kernels.cross_entropy import log_sum_exp
 from polyshard.core.kernels.declaration import Inputs, kernel
+from polyshard.core.kernels.sinks import with_sinks
 from polyshard.core.tensors import Array, Tensor, TensorOps
 
 PAGE = 16  # tokens
@@ -77,7 +79,7 @@ def _check(ops: Any, new: Inputs) -> Sequence[Tensor]:
         extra = {"softcap": 2.0} if window else {"bias": new(5, 6, 20 * PAGE)}
         results.append(ops.paged_attention(q, keys, values, pages, 0.2, window=window))
         results.append(ops.paged_attention(q, keys, keys, pages, 0.2, window=window, **extra))
-    return results
+    return [*results, ops.paged_attention(q, keys, values, pages, 0.2, sinks=new(6) * 4)]
 
 
 class PagedAttentionKernel(TensorOps):
@@ -93,12 +95,14 @@ class PagedAttentionKernel(TensorOps):
         window: int | None = None,
         softcap: float | None = None,
         bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Return softmax(cap(scale * q @ k.T) + bias) @ v for each sequence. It needs no gradient.
 
         `q` and the result are [sequences, heads, dim]. `keys` and `values` are [rows, kv_heads,
         dim], and may be one tensor. A query sees only its last `window` keys. `bias` is
-        [sequences, heads, keys], for as many keys as the table has room for.
+        [sequences, heads, keys], for as many keys as the table has room for. `sinks` is [heads], one
+        more score in each softmax, whose value is zero. Only a model with sinks names it.
         """
         count, heads, dim = q.shape
         kv_heads = keys.shape[1]
@@ -119,7 +123,12 @@ class PagedAttentionKernel(TensorOps):
                 scores = self.tanh(scores * (1 / softcap)) * softcap
             if bias is not None:
                 scores = scores + rows_of(bias, sequences, folded)[:, :, :, :length]
-            weights = self.softmax(scores + self.cast(mask, scores))
-            outputs.append(self.matmul(weights, v).reshape([size, -1]))
+            scores = scores + self.cast(mask, scores)
+            weights = self.softmax(scores)
+            out = self.matmul(weights, v)
+            if sinks is not None:
+                lse = log_sum_exp(self, scores, weights)
+                out = with_sinks(self, out, lse, sinks.reshape([1, kv_heads, -1, 1]))
+            outputs.append(out.reshape([size, -1]))
         y = self.take_rows(self.concat(outputs, 0), order) if count > 1 else outputs[0]
         return self.cast(y, q).reshape([count, heads, dim])

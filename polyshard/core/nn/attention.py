@@ -58,7 +58,12 @@ class _Attention(Module):
         return self.mesh.attend(replace(call, bias=bias)).reshape([tokens, -1]) * sees_any
 
     def _attend_to_pages(
-        self, q: Tensor, state: KeyValues, pages: Pages, bias: Tensor | None = None
+        self,
+        q: Tensor,
+        state: KeyValues,
+        pages: Pages,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Attend in a decoding step."""
         tokens, heads, _ = q.shape
@@ -71,6 +76,7 @@ class _Attention(Module):
             window=self.window,
             softcap=self.softcap,
             bias=None if bias is None else bias.reshape([tokens, heads, -1]),
+            **({} if sinks is None else {"sinks": sinks}),  # a backend's own form may lack them
         )
         return y.reshape([tokens, -1])
 
@@ -97,19 +103,32 @@ class DotProductAttention(_Attention):
     """
 
     def forward(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Batch,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
+        """Attend. `sinks` has one more score for each of this rank's heads, with no value."""
         # Traced, each new mix of lengths would be compiled anew.
         varies = batch.is_ragged or batch.cache is not None or self.mesh.cp.size > 1
         attend = self.ops.eager(self._forward) if varies else self._forward
-        return attend(q, k, v, batch, bias)
+        return attend(q, k, v, batch, bias, sinks)
 
     def new_state(self, cache: Cache, has_bias: bool) -> KeyValues:
         """Return what this layer keeps while decoding: all keys, or those of its window."""
         return KeyValues(cache.table(None if has_bias else self.window))  # a bias covers all keys
 
     def _forward(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        batch: Batch,
+        bias: Tensor | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         # Under autocast, RoPE has widened them.
         q, k = self.ops.cast(q, v), k if k is v else self.ops.cast(k, v)
@@ -118,27 +137,26 @@ class DotProductAttention(_Attention):
                 f"cp is {self.mesh.cp.size}, and context parallelism serves only attention without "
                 "a bias; leave cp out"
             )
+        sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
+        call = Call(q, k, v, sequences, self.scale, bias, softcap=self.softcap, sinks=sinks)
         if batch.packed.context.size > 1:
-            return self._across_ranks(q, k, v, batch)
+            return self._across_ranks(call, batch)
         if batch.cache is not None and self.mesh.cp.size > 1:
-            return self._over_divided_cache(q, k, v, batch)
+            return self._over_divided_cache(call, batch)
         if batch.packed.shares_rows:
-            return self._with_shared_rows(q, k, v, batch, bias)
-        return self._within_sequences(q, k, v, batch, bias)
+            return self._with_shared_rows(call, batch)
+        return self._within_sequences(call, batch)
 
-    def _with_shared_rows(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
-    ) -> Tensor:
+    def _with_shared_rows(self, call: Call, batch: Batch) -> Tensor:
         """Copy the rows that documents share into each of them, and return each row's output."""
         ops, indices = self.ops, batch.packed.indices
-        row_of_token = on_device(ops, indices["row_of_token"], v)
-        k, v = (take(ops, x, row_of_token) for x in (k, v))
-        if bias is None and (sequences := self._with_queries_once(batch)):
+        row_of_token = on_device(ops, indices["row_of_token"], call.v)
+        call = replace(call, k=take(ops, call.k, row_of_token), v=take(ops, call.v, row_of_token))
+        if call.bias is None and (sequences := self._with_queries_once(batch)):
             window = sequences.effective_window(self.window)
-            call = Call(q, k, v, sequences, self.scale, window=window, softcap=self.softcap)
-            return self._attend(call, [])
-        y = self._within_sequences(take(ops, q, row_of_token), k, v, batch, bias)
-        return ops.take_rows(y, on_device(ops, indices["token_of_row"], v))
+            return self._attend(replace(call, sequences=sequences, window=window), [])
+        y = self._within_sequences(replace(call, q=take(ops, call.q, row_of_token)), batch)
+        return ops.take_rows(y, on_device(ops, indices["token_of_row"], call.v))
 
     def _with_queries_once(self, batch: Batch) -> Sequences | None:
         """Return sequences whose queries are each document's own rows, if a group copies many.
@@ -155,10 +173,10 @@ class DotProductAttention(_Attention):
             return None
         return Sequences(tuple(queries.tolist()), batch.lengths)
 
-    def _across_ranks(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    def _across_ranks(self, call: Call, batch: Batch) -> Tensor:
         """Attend under context parallelism."""
+        q, k, v, causal = call.q, call.k, call.v, call.sequences.causal
         cp, heads, kv_heads = self.mesh.cp, q.shape[1], k.shape[1]
-        causal = self.causal and batch.sequences.causal
         window = self.window if causal else None
         plans, kind = batch.collected.plans, (Exchange, heads, kv_heads, window, causal)
         if kind not in plans:
@@ -179,12 +197,13 @@ class DotProductAttention(_Attention):
             for i, part in exchange.parts.items()
         ]
         q, k, v = exchange.scatter(q, k, v)
-        call = Call(q, k, v, sequences, self.scale, None, dropout, window, self.softcap)
+        sinks = None if call.sinks is None else call.sinks[mine.start : mine.stop]
+        call = Call(q, k, v, sequences, self.scale, None, dropout, window, self.softcap, sinks)
         return exchange.combine(self._attend(call, masks))
 
-    def _over_divided_cache(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
+    def _over_divided_cache(self, call: Call, batch: Batch) -> Tensor:
         """Decode under context parallelism: a rank has all tokens, and caches its team's heads."""
-        ops, cp = self.ops, self.mesh.cp
+        ops, cp, q, k, v = self.ops, self.mesh.cp, call.q, call.k, call.v
         teams = teams_of(q.shape[1], k.shape[1], cp.size)
         members = cp.size // len(teams)
         heads, kv_heads = teams[cp.rank // members]
@@ -193,18 +212,19 @@ class DotProductAttention(_Attention):
             return ops.concat([x[:, head : head + 1] for head in kv_heads], 1)
 
         k, v = [own(k)] * 2 if k is v else [own(k), own(v)]
-        y = self._within_sequences(q[:, heads.start : heads.stop], k, v, batch, None)
+        q = q[:, heads.start : heads.stop]
+        sinks = None if call.sinks is None else ops.rows(call.sinks, heads.start, heads.stop)
+        y = self._within_sequences(replace(call, q=q, k=k, v=v, sinks=sinks), batch)
         each = cp.all_gather(y)
         return ops.concat([each[rank] for rank in range(0, cp.size, members)], 1)
 
-    def _within_sequences(
-        self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, bias: Tensor | None
-    ) -> Tensor:
-        sequences = batch.sequences if self.causal else replace(batch.sequences, causal=False)
+    def _within_sequences(self, call: Call, batch: Batch) -> Tensor:
+        k, v, sequences = call.k, call.v, call.sequences
         if batch.cache is not None:
-            state = batch.cache.state_of(self, bias is not None)
+            state = batch.cache.state_of(self, call.bias is not None)
             if batch.cache.is_step:
-                return self._attend_to_pages(q, state, batch.cache.pages(state, k, v), bias)
+                pages = batch.cache.pages(state, k, v)
+                return self._attend_to_pages(call.q, state, pages, call.bias, call.sinks)
             k, v, sequences = batch.cache.append(state, k, v)
         dropout = self.dropout.for_attention(batch, batch, self.heads)
         window = self.window if sequences.causal else None
@@ -212,7 +232,7 @@ class DotProductAttention(_Attention):
         if window and _has_gaps(batch):
             masks, window = self.ops.eager(_window_masks)(batch, window), None
         window = sequences.effective_window(window)
-        call = Call(q, k, v, sequences, self.scale, bias, dropout, window, self.softcap)
+        call = replace(call, k=k, v=v, sequences=sequences, dropout=dropout, window=window)
         return self._attend(call, masks)
 
 

@@ -306,12 +306,8 @@ class ShapeAttention(Kernel):
     def __call__(self, call: Call) -> Tensor:
         inputs, out = (call.q, call.k, call.v), call.q.new()
         flops = 4 * math.prod(call.q.shape[1:]) * call.sequences.pairs(call.window)
-        out.made_from(*inputs, call.bias, saved=[*inputs, out])
+        out.made_from(*inputs, call.bias, call.sinks, saved=[*inputs, out])
         out.ledger.flops += flops
         if out.node:  # its backward pass makes the scores again
             out.ledger.owed_flops += 2.5 * flops
         return out
-
-    def with_lse(self, call: Call) -> tuple[Tensor, Tensor]:
-        out = self(call)
-        return out, out.new(_resized(out, -1, 1), np.float32).made_from(out)

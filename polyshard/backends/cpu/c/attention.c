@@ -8,8 +8,8 @@
 
 enum { PAGE = 16, SPAN = 256 };
 enum { AHEAD = 64 };  // rows are asked for this far ahead, since a processor cannot foresee pages
-enum { OUT, Q, KEYS, VALUES, TABLE, COUNTS, BIAS, PARTS };  // the views
-enum { WINDOW, SCALE, SOFTCAP };                            // the numbers
+enum { OUT, Q, KEYS, VALUES, TABLE, COUNTS, BIAS, SINKS, PARTS };  // the views
+enum { WINDOW, SCALE, SOFTCAP };                                   // the numbers
 
 typedef float Scores[SPAN + LANES];
 
@@ -161,8 +161,9 @@ NOINLINE void join(const Call *call, long sequence, long head, long slot) {
 }
 
 static void finish(const Call *call, long sequence, long head) {
-    Row out = row_at(call->views + OUT, sequence, head);
+    Row out = row_at(call->views + OUT, sequence, head), sinks = row_at(call->views + SINKS, 0, 0);
     float *joined = part(call, sequence, head, 0);
+    if (sinks.data) joined[out.width + 1] += expf(get(sinks, head)[0] - joined[out.width]);
     COLUMNS(i, out) put(out, i, get(packed(joined, FP32, out.width), i) / joined[out.width + 1]);
 }
 

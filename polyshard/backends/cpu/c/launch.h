@@ -17,7 +17,7 @@ struct Call {
     Kernel *kernel;
     long items, nanoseconds;  // the time is a rough guess, for all items on one core
     double numbers[3];
-    View views[8];
+    View views[9];
 };
 
 // A view's values along its last axis.
