@@ -1,6 +1,5 @@
 """MoE models in Hugging Face's and PEFT's files."""
 
-import json
 import shutil
 
 import numpy as np
@@ -77,14 +76,6 @@ def test_a_missing_expert_is_named(saved, tmp_path):
     key = "model.layers.2.block_sparse_moe.experts.4.w3.weight"
     with pytest.raises(InputError, match=f"lacks {key}"):
         load(changed(saved("mixtral"), tmp_path / "model", lambda held: held.pop(key)))
-
-
-def test_a_quantised_moe_model_is_refused_by_name(saved, tmp_path):
-    config = json.loads((saved("deepseek_v3") / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match="quantised checkpoint: its quantization_config is 'fp8'"):
-        load(tmp_path)
 
 
 @pytest.mark.parametrize(

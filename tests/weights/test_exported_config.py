@@ -17,7 +17,6 @@ from polyshard.weights.huggingface.config_json import spec_in
 from polyshard.weights.loading import open_store
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import Weights
-from polyshard.weights.sources.tensor_files import TensorReader
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import install, read_spec
@@ -99,7 +98,7 @@ def published(name, folder):
 def export_of(folder, overrides=None):
     """Return the exported config of the model in `folder`, with those [model] overrides."""
     files = {"config.json": (folder / "config.json").read_bytes()}
-    original = Original(files, {}, {}, None, TensorReader())
+    original = Original(files, {}, {}, None, {}.__getitem__)
     spec = read_spec(folder, overrides)
     return spec, exported_config(spec, original, "float32")
 

@@ -33,7 +33,6 @@ _HARMLESS = GENERATION_KEYS.union(
     """.split()  # noqa: SIM905
 )
 _OLDER_ROPE = ("rope_theta", "rope_scaling", "partial_rotary_factor")
-_QUANTISED = ("quantization_config", "quantization", "compression_config")
 _MULTIMODAL = ("vision_config", "audio_config", "text_config", "thinker_config")
 # Keys that change the result of any of transformers' models that reads them, with their values
 # that change nothing. Of our own models we know which they read, and of a plugin's we do not.
@@ -149,14 +148,7 @@ def _check_experts(config: Mapping[str, Any]) -> None:
 
 
 def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:
-    """Return the spec class for a config. Refuse quantised and multimodal models."""
-    key = next(filter(config.get, _QUANTISED), None)
-    if key:
-        method = config[key].get("quant_method") if isinstance(config[key], dict) else None
-        raise InputError(
-            f"{path} describes a quantised checkpoint: its {key} is {method or config[key]!r}; use "
-            "the model's fp32, bf16 or fp16 weights"
-        )
+    """Return the spec class for a config. Refuse multimodal models."""
     kind = config.get("model_type")
     parts = list(filter(config.get, _MULTIMODAL))
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from polyshard.weights.huggingface.config_json import check_head, read_fields
 from polyshard.weights.huggingface.tensor_names import StoredNames, copy_name, names_read
 from polyshard.weights.sources.generation_config import generation_keys
 from polyshard.weights.sources.original import Original, read_side_files
+from polyshard.weights.sources.quantised import Dequantised, quantisation_of, without_quantisation
 from polyshard.weights.sources.store import GENERATION, OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
 
@@ -34,14 +36,24 @@ class HuggingFaceModel(Store):
         self.source = source
 
     @cached_property
-    def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
+    def _config_file(self) -> Path:
         if (path := fetch(self.source, "config.json")) is None:
             raise InputError(
                 f"{self.source} has no config.json and no checkpoint; give a hub name, a folder "
                 "that save_pretrained wrote, or a run that has saved"
             )
-        config = read_json(path)
-        return config, *read_fields(config, path)
+        return path
+
+    @cached_property
+    def _quantisation(self) -> Mapping[str, Any] | None:
+        return quantisation_of(read_json(self._config_file), self._config_file)
+
+    @cached_property
+    def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
+        config = read_json(self._config_file)
+        if self._quantisation:
+            config = without_quantisation(config)
+        return config, *read_fields(config, self._config_file)
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         config, spec, fields = self._config
@@ -92,29 +104,26 @@ class HuggingFaceModel(Store):
 
     @cached_property
     def original(self) -> Original:
-        headers = {key: header for key, (_, header) in self._index.items()}
+        headers = self._tensors.headers
         _, spec, _ = self._config
-        unused = {
-            key: path
-            for key, (path, _) in self._index.items()
+        unused = dict.fromkeys(
+            key
+            for key in headers
             if key in self._skipped or OBSOLETE.fullmatch(key) or spec.spelling.is_spare(key)
-        }
-        return Original.of_folder(self.source, headers, unused, self.reader)
+        )
+        return Original.of_folder(self.source, headers, unused, self._tensors.whole)
 
     @property
     def headers(self) -> dict[str, Header]:
         return self._renamed.headers
 
     def read(self, name: str, index: Index) -> Array:
-        files = self._index
-        return self._renamed.read(
-            name, index, lambda key, at: self.reader.read(files[key][0], key, at)
-        )
+        return self._renamed.read(name, index, self._tensors.read)
 
     @cached_property
     def _renamed(self) -> StoredNames:
         _, spec, _ = self._config
-        kept = {key: x for key, (_, x) in self._index.items() if key not in self._skipped}
+        kept = {key: x for key, x in self._tensors.headers.items() if key not in self._skipped}
         return StoredNames(self.source, names_read(spec), kept)
 
     @cached_property
@@ -122,14 +131,22 @@ class HuggingFaceModel(Store):
         """The stored tensors of parts that the model does not have, and copies of others."""
         _, spec, fields = self._config
         fields = with_defaults(spec, fields)
-        copies = {copy_name(spec, key) for key in self._index}
-        return {
-            key for key in self._index if key in copies or spec.spelling.skips_tensor(key, fields)
-        }
+        keys = self._tensors.headers
+        copies = {copy_name(spec, key) for key in keys}
+        return {key for key in keys if key in copies or spec.spelling.skips_tensor(key, fields)}
 
     @cached_property
-    def _index(self) -> dict[str, tuple[Path, Header]]:
-        return {name: (path, x) for path in self._files() for name, x in read_headers(path).items()}
+    def _tensors(self) -> Dequantised:
+        """All the tensors in the files, under the keys that they have there."""
+        found = {key: (path, x) for path in self._files() for key, x in read_headers(path).items()}
+        headers = {key: header for key, (_, header) in found.items()}
+        reader = self.reader
+        return Dequantised(
+            self.source,
+            self._quantisation,
+            headers,
+            lambda key, at: reader.read(found[key][0], key, at),
+        )
 
     @cached_property
     def digest(self) -> str:
@@ -139,7 +156,7 @@ class HuggingFaceModel(Store):
             name: [x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns]
             for name, x in stats.items()
         }
-        return remembered(["weights", key], self._hash_values)
+        return remembered(["weights", key, self._quantisation], self._hash_values)
 
     def files(self) -> dict[str, Path | bytes]:
         weights = {str(path.relative_to(expand(self.source))): path for path in self._files()}

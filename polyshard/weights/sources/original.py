@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,8 @@ from polyshard.storage.hub import (
     without_secrets,
 )
 from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES, TokenizerFiles
-from polyshard.weights.sources.tensor_files import FLOAT8, Header, TensorReader, read_float8
+from polyshard.weights.sources.quantised import without_quantisation
+from polyshard.weights.sources.tensor_files import Header, TensorReader
 
 CONFIG = "config.json"
 
@@ -56,13 +58,16 @@ _TOKENIZER_FILE = re.compile(r"(tokeniz|chat_template|tekken|vocab).*|.*\.(tikto
 
 @dataclass(frozen=True)
 class Original:
-    """The parts of a Hugging Face folder that the model does not compute with."""
+    """The parts of a Hugging Face folder that the model does not compute with.
+
+    Of a quantised folder, the tensors and `document(CONFIG)` are those of its ordinary form.
+    """
 
     files: Mapping[str, bytes]  # config.json and the side files, but not the tokenizer's usual ones
     headers: Mapping[str, Header]  # of all its tensors, under the names that they had there
-    unused: Mapping[str, Path]  # the file of each tensor that the model has no place for
+    unused: Collection[str]  # the tensors that the model has no place for
     tokenizer: str | None  # the `fingerprint` of its tokenizer
-    reader: TensorReader  # its store's, which closes it
+    read_unused: Callable[[str], Array]  # through its store's reader, which closes the files
     unlisted: HubModel | None = None  # its repository, if `files` has only what was downloaded
 
     @classmethod
@@ -70,8 +75,8 @@ class Original:
         cls,
         source: Source,
         headers: Mapping[str, Header],
-        unused: Mapping[str, Path],
-        reader: TensorReader,
+        unused: Collection[str],
+        read: Callable[[str], Array],
     ) -> Original:
         try:
             tokenizer = TokenizerFiles.find(source)
@@ -79,12 +84,12 @@ class Original:
             tokenizer = None
         fingerprint = tokenizer.fingerprint if tokenizer else None
         try:
-            return cls(read_side_files(source), headers, unused, fingerprint, reader)
+            return cls(read_side_files(source), headers, unused, fingerprint, read)
         except UnlistedError:  # only an export needs the rest, and it asks again
             config = fetch(source, CONFIG)
             assert config is not None
             assert isinstance(source, HubModel)
-            return cls(read_side_files(config.parent), headers, unused, fingerprint, reader, source)
+            return cls(read_side_files(config.parent), headers, unused, fingerprint, read, source)
 
     @classmethod
     def of_checkpoint(
@@ -100,9 +105,9 @@ class Original:
             if name.startswith(_SIDE_FILE_PREFIX)
         }
         headers = {name: Header(tuple(x), dtype) for name, (x, dtype) in index["tensors"].items()}
-        unused = dict.fromkeys(index["unused"], folder / _UNUSED)
+        unused, read = dict.fromkeys(index["unused"]), partial(reader.read, folder / _UNUSED)
         unlisted = HubModel(**index["unlisted"]) if "unlisted" in index else None
-        return cls(files, headers, unused, index["tokenizer"], reader, unlisted)
+        return cls(files, headers, unused, index["tokenizer"], read, unlisted)
 
     def completed(self) -> Original:
         """Return this original with all its side files, unless the user has set HF_HUB_OFFLINE."""
@@ -121,14 +126,10 @@ class Original:
             files[_UNUSED] = save({name: self.read_unused(name) for name in self.unused})
         return files
 
-    def read_unused(self, name: str) -> Array:
-        if self.headers[name].dtype in FLOAT8:
-            return read_float8(self.unused[name], name)
-        return self.reader.read(self.unused[name], name)
-
     def document(self, name: str) -> dict[str, Any]:
         """Return one of the original's JSON files, or an empty object if it has no such file."""
-        return dict(json.loads(self.files.get(name, b"{}")))
+        document = dict(json.loads(self.files.get(name, b"{}")))
+        return without_quantisation(document) if name == CONFIG else document
 
     def files_beside(self, tokenizer: TokenizerFiles | None) -> dict[str, bytes]:
         """Return the original's files, without those of a tokenizer that `tokenizer` replaces."""

@@ -28,7 +28,7 @@ from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
 from polyshard.weights.sources.head_change import check_label_count, with_stored_head
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.overrides import overridden
-from polyshard.weights.sources.tensor_files import FLOATS, Header, Index, TensorReader
+from polyshard.weights.sources.tensor_files import FLOAT8, FLOATS, Header, Index, TensorReader
 
 GENERATION = "generation_config.json"
 
@@ -247,6 +247,11 @@ class Weights:
                 self.grown_from = shape[0]
             elif shape != piece.shape:
                 raise _mismatch(store, f"has {name} of shape {shape} where {piece.shape} is needed")
+            if dtype in FLOAT8:
+                raise InputError(
+                    f"{store.source} stores {name} in FP8, and its config.json has no "
+                    "quantization_config; use the config.json that it was published with"
+                )
             if dtype not in FLOATS:
                 raise InputError(
                     f"{store.source} stores {name} as {dtype}; use fp32, fp16 or bf16 weights"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,7 +14,7 @@ from polyshard.core.backend import Array, Shape
 from polyshard.core.errors import InputError
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
 
 # Bytes that may be read before the open files are closed: a fixed amount, and more for each
 # tensor of the largest header, so that parsing it again costs little beside the reading.
@@ -39,6 +38,7 @@ class TensorReader:
 
     def __init__(self) -> None:
         self._open: dict[Path, Any] = {}
+        self._starts: dict[Path, dict[str, int]] = {}  # of the tensors in files with 8-bit floats
         self._bytes_read = self._most_tensors = 0
 
     def read(self, path: Path, name: str, index: Index | None = None) -> Array:
@@ -46,11 +46,17 @@ class TensorReader:
         if path not in self._open:
             self._open[path] = open_safetensors(path)
             self._most_tensors = max(self._most_tensors, len(self._open[path].keys()))
-        if index is None:
+        tensor = self._open[path].get_slice(name)
+        if tensor.get_dtype() in FLOAT8:  # which safetensors does not give to NumPy
+            if path not in self._starts:
+                self._starts[path] = _read_starts(path)
+            dtype, shape = FLOAT8[tensor.get_dtype()], tuple(tensor.get_shape())
+            mapped = np.memmap(path, np.uint8, "r", self._starts[path][name], shape)
+            block = np.array(mapped[index or ...]).view(dtype)
+        elif index is None:
             block = np.asarray(self._open[path].get_tensor(name))
             self._bytes_read += block.nbytes
         else:
-            tensor = self._open[path].get_slice(name)
             block = np.asarray(tensor[index])
             # A slice of columns touches the pages of whole rows.
             self._bytes_read += block.nbytes * tensor.get_shape()[-1] // max(block.shape[-1], 1)
@@ -60,18 +66,17 @@ class TensorReader:
 
     def close(self) -> None:
         self._open.clear()
+        self._starts.clear()
         self._bytes_read = 0
 
 
-def read_float8(path: Path, name: str) -> Array:
-    """Return a whole tensor of 8-bit floats, which safetensors does not give to NumPy."""
+def _read_starts(path: Path) -> dict[str, int]:
+    """Return the offset in a file at which each of its tensors begins."""
     with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        entry = json.loads(file.read(header_size))[name]
-        shape = entry["shape"]
-        start, _ = entry["data_offsets"]
-        values = np.fromfile(file, FLOAT8[entry["dtype"]], math.prod(shape), offset=start)
-        return values.reshape(shape)
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        data = file.tell()
+    entries.pop("__metadata__", None)
+    return {name: data + x["data_offsets"][0] for name, x in entries.items()}
 
 
 def read_headers(path: Path) -> dict[str, Header]:
