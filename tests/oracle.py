@@ -175,6 +175,11 @@ MIXTURES = {
         kv_lora_rank=5, qk_nope_head_dim=3, qk_rope_head_dim=2, v_head_dim=9, hidden_size=19,
         rope_interleave=False, norm_topk_prob=False, num_hidden_layers=2,
     ),
+    "gpt_oss": _family(
+        "gpt_oss", 6, 3, head_dim=8, hidden_size=19, intermediate_size=11, num_hidden_layers=2,
+        num_local_experts=5, num_experts_per_tok=2, sliding_window=3, swiglu_limit=0.7,
+        swiglu_alpha=1.3, rope_parameters=_YARN | {"truncate": False},
+    ),
     "qwen3_5_moe_text": _family(
         "qwen3_5_moe_text", 4, 1, **_DELTA | _SHARED | {"linear_num_key_heads": 1},
         num_hidden_layers=2,
@@ -225,6 +230,7 @@ def selection_biases(model):
 
 
 def our_name(name):
+    name = re.sub(r"(experts\.\w+_proj)_bias$", r"\1.bias", name)
     return re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name)
 
 
@@ -287,9 +293,10 @@ def train(source, steps, config, frozen=None):
     model = load(source)
     for name, p in model.named_parameters():
         p.requires_grad_(not (frozen and re.search(frozen, name)))
+    decays = {p: p.ndim > 1 and not name.endswith("bias") for name, p in model.named_parameters()}
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1]},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
+        {"params": [p for p in decays if decays[p]]},
+        {"params": [p for p in decays if not decays[p]], "weight_decay": 0.0},
     ]
     optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, config.weight_decay)
     result = {"losses": [], "norms": []}

@@ -98,14 +98,14 @@ class _Entry:
         if p := self.declared:
             sharding, stack = p.sharding, p.sharding.stack
             if stack:
-                whole = own.reshape([stack.widths[p.mesh.ep.rank], -1, own.shape[1]])
+                whole = own.reshape([stack.widths[p.mesh.ep.rank], -1, *own.shape[1:]])
             if not sharding.is_copied:
                 dim = sharding.dim + 1 if stack else sharding.dim
                 whole = _gather_parts(p.mesh.tp, whole, dim, sharding.parts)
             if stack:
                 whole = _gather_parts(p.mesh.ep, whole, 0, [stack])
             if sharding.transposed:
-                whole = ops.permute(whole, [1, 0])
+                whole = ops.permute(whole, [0, 2, 1] if stack else [1, 0])
             whole = whole.reshape([-1]).reshape(list(self.shape))  # row by row, for safetensors
         return copy.deepcopy(ops.detach(whole))
 
@@ -126,8 +126,8 @@ class _Entry:
             return whole
         share = np.empty(p.shape, whole.dtype)
         for piece in replace(p, sharding=replace(p.sharding, modules=())).pieces:
-            block = whole.reshape(piece.shape)[piece.index]
-            share[piece.local] = block.T if piece.transposed else block
+            place = share[piece.local].T if piece.transposed else share[piece.local]
+            place[...] = whole.reshape(piece.shape)[piece.index]
         return share
 
 

@@ -50,7 +50,7 @@ class Modules:
                 self.owners |= dict.fromkeys(fused, fused)
                 if parts := parameter.sharding.modules:
                     self.fused[parameter.name.split(".")[-2]] = list(parts)
-                if parameter.sharding.stack:
+                if parameter.sharding.stack and parameter.name.endswith(".weight"):
                     self.stacks[fused[0]] = _names_in_files(spec, parameter.name)
                 if parameter.sharding.transposed:
                     self.transposed.update(fused)
@@ -212,4 +212,5 @@ def endings(paths: Iterable[str]) -> Iterator[str]:
 
 def _names_in_files(spec: Spec, name: str) -> list[str]:
     stored = next((x for end, x in spec.in_files.items() if name.endswith(end)), ())
-    return [part.split(".")[-2] for part in ([stored] if isinstance(stored, str) else stored)]
+    parts = [stored] if isinstance(stored, str) else stored
+    return [part.split(".")[-2] for part in parts if part.endswith(".weight")]

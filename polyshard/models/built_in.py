@@ -8,6 +8,7 @@ from polyshard.models.families.ernie4_5_moe import Ernie4_5MoeSpec as Ernie4_5Mo
 from polyshard.models.families.gemma2 import Gemma2Spec as Gemma2Spec
 from polyshard.models.families.gemma3 import Gemma3TextSpec as Gemma3TextSpec
 from polyshard.models.families.gpt2 import GPT2Spec as GPT2Spec
+from polyshard.models.families.gpt_oss import GptOssSpec as GptOssSpec
 from polyshard.models.families.granite import GraniteSpec as GraniteSpec
 from polyshard.models.families.granitemoe import GraniteMoeSpec as GraniteMoeSpec
 from polyshard.models.families.llama import LlamaSpec as LlamaSpec

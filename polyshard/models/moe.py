@@ -33,11 +33,10 @@ class SparseMLP(Module):
         super().__init__(mesh)
         routing = spec.routing
         std = spec.initializer_range
-        act = gated(mesh, spec.gate_activation)
         self.router_name = spec.router_name
         self.jitter = spec.jitter
         setattr(self, spec.router_name, Router(mesh, spec.width, routing, std))
-        self.experts = Experts(mesh, routing.experts, spec.width, spec.expert_width, act, std)
+        self.experts = spec.make_experts(mesh)
         self.shared_name, self.has_shared = spec.shared_name, bool(spec.shared_width)
         if self.has_shared:
             setattr(self, self.shared_name, MLP(mesh, spec, spec.shared_width))
@@ -120,6 +119,10 @@ class SparseSpec(DecoderSpec):
 
     def make_mlp(self, mesh: Mesh, index: int) -> Module:
         return SparseMLP(mesh, self) if self.is_sparse(index) else MLP(mesh, self)
+
+    def make_experts(self, mesh: Mesh) -> Experts:
+        act, std = gated(mesh, self.gate_activation), self.initializer_range
+        return Experts(mesh, self.routing.experts, self.width, self.expert_width, act, std)
 
     def cost_of(self, index: int) -> int:
         if not self.is_sparse(index):

@@ -192,7 +192,7 @@ class _Experts(_Form, Experts):
 
     def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         ops, count, width = self.ops, self.stack.size, x.shape[1]
-        segments = EqualSegments(count)
+        segments = EqualSegments(ops, ops.sum(ops.zeros([count, x.shape[0]], chosen) + 1, 1)[:, 0])
         is_chosen = chosen[None] == ops.arange(count, chosen).reshape([-1, 1, 1])
         shares = ops.sum(weights[None] * is_chosen, 2).reshape([-1, 1])
         x = ops.cast(x, self.down_proj.weight)

@@ -180,12 +180,6 @@ class Recorder(InferenceBackend):
 class EqualSegments(Segments):
     """Groups that all have the same number of rows."""
 
-    def __init__(self, groups: int) -> None:
-        self.groups = groups
-
-    def __len__(self) -> int:
-        return self.groups
-
 
 def _resized(shape: Shape, dim: int, size: int) -> list[int]:
     return [size if i == dim % len(shape) else old for i, old in enumerate(shape)]

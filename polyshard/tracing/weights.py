@@ -44,8 +44,11 @@ def whole_weights(model: Model, recording: Recording) -> dict[str, Tensor]:
     for name, path in paths.items():
         owner, _, leaf = f".{path}".rpartition(".")
         whole = state.pop(path)
-        if layers[owner].shardings[leaf].transposed:
-            whole = model.ops.permute(whole, [1, 0])
+        sharding = layers[owner].shardings[leaf]
+        if sharding.transposed:  # it is one matrix, or those of experts one below another
+            rows, columns = sharding.shape
+            whole = model.ops.permute(whole.reshape([-1, columns, rows]), [0, 2, 1])
+            whole = whole.reshape([-1, columns])
         weights[name] = _as_parameter(model.ops, whole)
     return weights
 

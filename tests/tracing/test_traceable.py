@@ -127,6 +127,7 @@ def traced_on_ranks(mesh, name, layout):
         ("gpt2-odd", "tp=2,pp=2", {}),
         ("t5-odd", "tp=2", {"sequence": True}),
         ("deepseek_v3", "dp=2,ep=2", {}),
+        ("gpt_oss", "tp=2", {}),
         ("llama-odd", "dp=2", {"zero": 3}),
         ("classifier", "cp=2", {}),
         ("bert-classifier", "pp=2", {}),

@@ -121,6 +121,12 @@ PUBLISHED = {
         num_experts=128, norm_topk_prob=True, mlp_only_layers=[], max_window_layers=48,
         sliding_window=None, output_router_logits=False, router_aux_loss_coef=0.001,
     ),
+    "gpt-oss-20b": config(
+        "gpt_oss", 201088, 2880, 2880, 24, 64, 8, 131072, num_local_experts=32, experts_per_token=4,
+        initial_context_length=4096, swiglu_limit=7.0, router_aux_loss_coef=0.9, rope_theta=150000,
+        rope_scaling={"rope_type": "yarn", "factor": 32.0, "truncate": False,
+                      "original_max_position_embeddings": 4096},
+    ),
     "DeepSeek-V3": config(
         "deepseek_v3", 129280, 7168, 18432, 61, 128, 128, 163840, ep_size=1, moe_layer_freq=1,
         scoring_func="sigmoid", topk_method="noaux_tc", num_nextn_predict_layers=1,

@@ -86,6 +86,7 @@ def test_a_missing_expert_is_named(saved, tmp_path):
         ("granitemoe", {"targets": ["router", "output_linear"]}),
         ("qwen3_moe", {"targets": ["q_proj", "gate_proj", "up_proj"], "dropout": 0.1}),
         ("mixtral", {"targets": ["q_proj"], "also_train": ["experts", "gate"]}),
+        ("gpt_oss", {"targets": ["router"], "also_train": ["experts", "self_attn"]}),
         ("deepseek_v3", {"targets": ["o_proj"], "also_train": ["gate", "shared_experts"]}),
         ("ernie4_5_moe", {"targets": ["o_proj"], "also_train": ["gate"]}),  # which has a child
     ],

@@ -12,6 +12,7 @@ from functools import partial
 
 from polyshard.core.backend import Backend, Tensor
 from polyshard.core.experts.dispatch import Dispatch
+from polyshard.core.joining import padded
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Module
@@ -25,6 +26,9 @@ class Experts(Module):
     """This rank's experts, each of which is an MLP.
 
     If they are `gated`, `act` takes the gate's and the up projection's outputs side by side.
+
+    The down projection's `bias` is divided by its features over the tensor-parallel ranks, so the
+    sum of their outputs has it once, and no rank holds a copy whose gradient would need summing.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class Experts(Module):
         std: float,
         *,
         gated: bool = True,
+        bias: bool = False,
     ) -> None:
         super().__init__(mesh)
         self.stack, self.act = Split.even(count, mesh.ep.size, "experts", "ep"), act
@@ -44,9 +49,10 @@ class Experts(Module):
         parts = (part, part) if gated else (part,)
         up = Sharding((len(parts) * inner, width), 0, parts, std=std, stack=self.stack)
         self._up_name = "gate_up_proj" if gated else "up_proj"
-        setattr(self, self._up_name, GroupedLinear(mesh, up))
+        setattr(self, self._up_name, GroupedLinear(mesh, up, parts if bias else ()))
         down = Sharding((width, inner), 1, (part,), std=std, stack=self.stack)
-        self.down_proj = GroupedLinear(mesh, down)
+        outputs = (Split.even(width, mesh.tp.size, "hidden features"),) if bias else ()
+        self.down_proj = GroupedLinear(mesh, down, outputs)
 
     def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """Return the sum of each token's `chosen` experts' outputs, times their `weights`."""
@@ -58,24 +64,53 @@ class Experts(Module):
 
     def weighted_outputs(self, rows: Tensor, weights: Tensor, segments: Segments) -> Tensor:
         """Return this rank's part of each row's output from its expert, times the row's weight."""
-        hidden = self.act(getattr(self, self._up_name)(rows, segments))
+        ops, up, down = self.ops, getattr(self, self._up_name), self.down_proj
+        members = None if up.bias is None else _memberships(ops, segments, rows)
+        hidden = up(rows, segments)
+        hidden = self.act(hidden if members is None else hidden + up.biases(members))
         # Weighed before the last matrix, the outputs need not be kept for the backward pass.
-        return self.down_proj(hidden * self.ops.cast(weights, hidden), segments)
+        y = down(hidden * ops.cast(weights, hidden), segments)
+        if members is None:
+            return y
+        (outputs,) = down.shardings["bias"].parts
+        own = down.biases(members * ops.cast(weights, members))
+        return y + padded(ops, own, 1, outputs.size, outputs.ranges[self.mesh.tp.rank].start)
 
     def extra_repr(self) -> str:
         held = self.stack.ranges[self.mesh.ep.rank]
         return f"{held.start} to {held.stop - 1} of {self.stack.size}"
 
 
-class GroupedLinear(Projection):
-    """One matrix of each of this rank's experts, for rows that are sorted by expert."""
+def _memberships(ops: Backend, segments: Segments, rows: Tensor) -> Tensor:
+    """Return a matrix of [rows, experts] that is 1 at each row's expert, and 0 elsewhere."""
+    counts = segments.counts.reshape([1, -1])
+    stops, numbers = ops.cumsum(counts), ops.arange(rows.shape[0], counts).reshape([-1, 1])
+    return ops.cast(numbers < stops, rows) - ops.cast(numbers < stops - counts, rows)
 
-    def __init__(self, mesh: Mesh, sharding: Sharding) -> None:
+
+class GroupedLinear(Projection):
+    """One matrix of each of this rank's experts, for rows that are sorted by expert.
+
+    With `bias_parts`, each expert also has a bias that is divided so. The caller adds `biases`.
+    """
+
+    def __init__(self, mesh: Mesh, sharding: Sharding, bias_parts: tuple[Split, ...] = ()) -> None:
         super().__init__(mesh)
         self.weight = self.declare("weight", sharding)
+        bias = Sharding(sharding.shape[:1], 0, bias_parts, stack=sharding.stack)
+        self.bias = self.declare("bias", bias) if bias_parts else None
 
     def forward(self, x: Tensor, segments: Segments) -> Tensor:
         return self.product(_GroupedMatmul(self.ops, segments), x, self.weight)
+
+    def biases(self, shares: Tensor) -> Tensor:
+        """Return each row's sum of the experts' biases, by its `shares` of [rows, experts].
+
+        The gradient of a matmul is summed in fp32 and in a fixed order, unlike a lookup's.
+        """
+        assert self.bias is not None
+        table = self.ops.cast(self.bias, shares).reshape([shares.shape[1], -1])
+        return self.ops.matmul(shares, table)
 
     def extra_repr(self) -> str:
         return f"local={tuple(self.weight.shape)}"

@@ -34,6 +34,7 @@ class Routing:
     best_groups: int = 1
     # The path and shape of a buffer that is added to the scores for choosing, but not for weighing.
     bias: tuple[str, Shape] | None = None
+    biases_logits: bool = False  # whether the router's projection has a bias, which trains
     in_fp32: bool = False  # whether the router's matrix is, whatever the model's precision
 
 
@@ -47,6 +48,7 @@ class Router(Projection):
         self.routing, shape = routing, (routing.experts, width)
         self.observer: Callable[[Tensor, list[Contest]], None] | None = None  # of its choices
         self.weight = self.declare_copy("weight", shape, std=std, in_fp32=routing.in_fp32)
+        self.bias = self.declare_copy("bias", shape[:1], std=std) if routing.biases_logits else None
         if routing.bias:
             owner: Any = self
             parent, _, leaf = routing.bias[0].rpartition(".")
@@ -60,6 +62,8 @@ class Router(Projection):
         ops, routing = self.ops, self.routing
         with ops.no_autocast(x):
             logits = ops.widen(self.project(ops.widen(x), ops.widen(self.weight)))
+        if self.bias is not None:
+            logits = logits + ops.widen(self.bias)
         logits = mappings.enter(self.mesh, logits)
         scores = ops.sigmoid(logits) if routing.sigmoid else ops.softmax(logits)
         with ops.no_grad():

@@ -150,6 +150,6 @@ class Parameter:
 
 def _round_into(place: Array, piece: Piece, block: Array) -> None:
     with np.errstate(over="ignore"):
-        place[...] = block.T if piece.transposed else block
+        (place.T if piece.transposed else place)[...] = block
     if place.dtype == np.float16 and np.isinf(place).sum() > np.isinf(block).sum():
         raise InputError(f"{piece.name} is too large for fp16; use bf16 or fp32")

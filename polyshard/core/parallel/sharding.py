@@ -104,8 +104,9 @@ class Piece:
 class Sharding:
     """A parameter whose dimension `dim` is `parts`, each split on its own, laid end to end.
 
-    With a `stack`, that describes one expert's matrix. The logical tensor is [experts, *shape], and
-    the parameter is a matrix with the rows of this rank's experts, which ZeRO can divide evenly.
+    With a `stack`, that describes one expert's matrix or bias. The logical tensor has the experts
+    as its first dimension, and the parameter has the rows of this rank's experts one below
+    another, which ZeRO can divide evenly.
     """
 
     shape: Shape  # of all parts together, over all ranks
@@ -141,12 +142,12 @@ class Sharding:
         pieces = self._pieces_of_one(name, rank)
         if self.stack is None:
             return pieces
-        stacked, shape, height = [], (self.stack.size, *self.shape), pieces[-1].local[0].stop
+        stacked, shape, height = [], (self.stack.size, *pieces[0].shape), pieces[-1].local[0].stop
         for i, expert in enumerate(self.stack.ranges[ep_rank]):
             for x in pieces:
-                (rows, columns), index = x.local, (slice(expert, expert + 1), *x.index)
-                local = slice(rows.start + i * height, rows.stop + i * height), columns
-                stacked.append(Piece(name, shape, index, local, x.first, x.std, False))
+                (rows, *columns), index = x.local, (slice(expert, expert + 1), *x.index)
+                local = slice(rows.start + i * height, rows.stop + i * height), *columns
+                stacked.append(Piece(name, shape, index, local, x.first, x.std, x.transposed))
         return stacked
 
     def _pieces_of_one(self, name: str, rank: int) -> list[Piece]:

@@ -39,17 +39,18 @@ def merged_reader(weights: Weights, adapter: Adapter) -> Callable[[str, Index], 
         values = weights.block(name, at)
         if path not in adapter.ranks:
             return values
+        is_transposed = path in modules.transposed or path in modules.embeddings
         if path in modules.stacks:
-            experts, rows, columns = at
-            rank = slice(0, adapter.ranks[path])
-            a = weights.block(path + FACTORS[0], (experts, rank, columns))
-            b = weights.block(path + FACTORS[1], (experts, rows, rank))
+            experts, rank = at[0], slice(0, adapter.ranks[path])
+            outputs, inputs = (at[2], at[1]) if is_transposed else at[1:]
+            a = weights.block(path + FACTORS[0], (experts, rank, inputs))
+            b = weights.block(path + FACTORS[1], (experts, outputs, rank))
         else:
             a, b = (weights.whole(path + factor) for factor in FACTORS)
         a = a.astype(np.float32)
         b = b.astype(np.float32) * adapter.scale(path)
-        is_transposed = path in modules.transposed or path in modules.embeddings
-        return np.asarray(values.astype(np.float32) + (a.T @ b.T if is_transposed else b @ a))
+        update = a.swapaxes(-1, -2) @ b.swapaxes(-1, -2) if is_transposed else b @ a
+        return np.asarray(values.astype(np.float32) + update)
 
     return read
 
@@ -159,6 +160,8 @@ def _whole_weights(
         if path in modules.stacks:
             depth = sum(stack in adapter.ranks for stack in modules.owners[path])
             key = f"{parent(path)}{'.base_layer' * depth}.{leaf(path)}"
+            if leaf(name) == "bias":
+                key += "_bias"
         else:
             key = f"{path}.base_layer.{leaf(name)}" if path in adapter.ranks else name
         entries[PREFIX + key] = Entry(name, partial(weights.whole, name))

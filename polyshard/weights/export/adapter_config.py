@@ -72,7 +72,7 @@ def adapter_config(
         "base_model_name_or_path": base.name,
         "revision": base.revision,
         "inference_mode": True,
-        "fan_in_fan_out": bool(modules.transposed & adapter.ranks.keys()),
+        "fan_in_fan_out": not modules.transposed.isdisjoint(dense),
         "r": r,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0 if as_parameters else adapter.dropout,  # or PEFT would refuse it

@@ -129,9 +129,11 @@ class Factors:
         return f"{name}.weight" if self.rules.targets_parameter(f"{name}.weight") else name
 
     def _stack_shape(self, path: str) -> tuple[int, ...]:
+        """Return a stack's numbers of experts, outputs and inputs."""
         if f"{path}.weight" not in self.base.headers:
             raise InputError(f"adapts {path}, which its base {self.base.source} lacks; check that")
-        return self.base.headers[f"{path}.weight"].shape
+        count, *sizes = self.base.headers[f"{path}.weight"].shape
+        return count, *(sizes[::-1] if path in self.modules.transposed else sizes)
 
     def _unflatten(self, is_transposed: bool | None) -> None:
         """Reshape the factors of stacked experts from PEFT's matrices to stacks.
@@ -151,6 +153,8 @@ class Factors:
                 raise _misfit(path, pair, flat, outputs, inputs)
         if len(layouts) == 1:
             (is_transposed,) = layouts
+        elif self.modules.transposed.issuperset(stacks):  # which is what older releases assumed
+            is_transposed = False
         if stacks and is_transposed is None:
             raise InputError(
                 f"adapts square {leaf(stacks[0])} matrices, whose factors PEFT "

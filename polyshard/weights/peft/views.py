@@ -57,5 +57,5 @@ def older_paths(spec: Spec, path: str) -> tuple[str, ...]:
         if f"{path}.weight".endswith(f".{end}"):
             start = f"{path}.weight".removesuffix(end)
             parts = (stored,) if isinstance(stored, str) else stored
-            return tuple(parent(start + part) for part in parts)
+            return tuple(parent(start + part) for part in parts if part.endswith(".weight"))
     return ()

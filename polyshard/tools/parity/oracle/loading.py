@@ -85,22 +85,25 @@ def _add_adapter(model: Any, adapter: Adapter, factors: Mapping[str, Array]) -> 
             peft.inject_adapter_in_model(lora, model)
     for target in by_hand:
         a, b = (factors[target + ending] for ending in FACTORS)
-        update = _LowRank(adapter.scale(target), a, b)
         parent, _, leaf = target.rpartition(".")
         if parent.endswith(".experts"):  # a stack is a parameter there, and not a module
-            parametrize.register_parametrization(model.get_submodule(parent), leaf, update)
+            owner = model.get_submodule(parent)
         else:
-            parametrize.register_parametrization(model.get_submodule(target), "weight", update)
+            owner, leaf = model.get_submodule(target), "weight"
+        update = _LowRank(adapter.scale(target), a, b, getattr(owner, "is_transposed", False))
+        parametrize.register_parametrization(owner, leaf, update)
 
 
 class _LowRank(torch.nn.Module):
     """A parametrization that adds scale * B @ A to a matrix, or to each matrix of a stack."""
 
-    def __init__(self, scale: float, a: Array, b: Array) -> None:
+    def __init__(self, scale: float, a: Array, b: Array, is_transposed: bool) -> None:
         super().__init__()
         self.scale = scale
+        self.is_transposed = is_transposed  # whether the matrices are [inputs, outputs]
         self.lora_A = torch.nn.Parameter(torch.tensor(a).float())
         self.lora_B = torch.nn.Parameter(torch.tensor(b).float())
 
     def forward(self, weight: Tensor) -> Tensor:
-        return weight + self.scale * self.lora_B @ self.lora_A
+        update = self.scale * self.lora_B @ self.lora_A
+        return weight + (update.mT if self.is_transposed else update)

@@ -20,15 +20,18 @@ class Optimizers:
     def __init__(self, weights: Sequence[Weight], config: TrainConfig) -> None:
         self.weight_decay = config.weight_decay
         self.momenta: list[tuple[Weight, Tensor]] = []  # of Muon's weights
-        others = []
+        matrices: list[Tensor] = []
+        vectors: list[Tensor] = []
         for weight in weights:
             if config.optimizer == "muon" and is_layer_matrix(weight.name, weight.parameter):
                 self.momenta.append((weight, torch.zeros_like(weight.parameter)))
+            elif is_matrix(weight.name, weight.parameter):
+                matrices.append(weight.parameter)
             else:
-                others.append(weight.parameter)
+                vectors.append(weight.parameter)
         groups = [
-            {"params": [p for p in others if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in others if p.ndim < 2], "weight_decay": 0},
+            {"params": matrices, "weight_decay": config.weight_decay},
+            {"params": vectors, "weight_decay": 0},
         ]
         self.adamw = torch.optim.AdamW(groups, betas=tuple(config.betas), eps=config.eps)
 
@@ -51,11 +54,16 @@ class Optimizers:
             matrix.sub_(_orthogonalise(x), alpha=lr * 0.2 * max(x.shape) ** 0.5)
 
 
+def is_matrix(name: str, parameter: Tensor) -> bool:
+    """Whether a parameter is a matrix or a stack of them. A stack of experts' biases is neither."""
+    return parameter.ndim >= 2 and not name.endswith(".bias")
+
+
 def is_layer_matrix(name: str, parameter: Tensor) -> bool:
     """Whether a parameter is a matrix, or a stack of them, in one of the numbered layers."""
     is_in_layer = re.search(r"\.\d+\.", name) is not None
     is_table = "relative_attention_bias" in name  # T5 keeps this embedding in its first layer
-    return is_in_layer and parameter.ndim >= 2 and not is_table
+    return is_in_layer and is_matrix(name, parameter) and not is_table
 
 
 def _matrices(weight: Weight, x: Tensor) -> list[Tensor]:
@@ -64,6 +72,7 @@ def _matrices(weight: Weight, x: Tensor) -> list[Tensor]:
     if x.ndim == 2:
         return [x]
     is_fused = "gate_up_proj" in weight.name and ".lora_A." not in weight.name
+    is_fused = is_fused and not weight.is_interleaved  # or else the two are one logical matrix
     return [part for expert in x for part in expert.chunk(2 if is_fused else 1)]
 
 

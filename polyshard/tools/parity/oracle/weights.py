@@ -19,6 +19,7 @@ class Weight:
     parameter: Tensor
     # PEFT keeps all experts' LoRA factors in one matrix, and we keep a stack of this many.
     joined_experts: int = 1
+    is_interleaved: bool = False  # whether it is of experts whose gate and up features alternate
 
     def view(self, x: Tensor) -> Tensor:
         """View the parameter, or a tensor of its shape such as its gradient, in our layout."""
@@ -41,6 +42,7 @@ class Weight:
 def weights_of(model: Any) -> dict[str, Weight]:
     """Return the model's parameters by our names for them."""
     weights = {}
+    is_interleaved = not all(getattr(x, "is_concatenated", True) for x in model.modules())
     for name, parameter in model.named_parameters():
         joined_experts = 1
         if ".lora_" in name:
@@ -50,7 +52,7 @@ def weights_of(model: Any) -> dict[str, Weight]:
                 stack = f"experts.{wrapper.parameter_name}"
                 name = re.sub(r"experts(\.base_layer)*", stack, name)
         name = our_name(name)
-        weights[name] = Weight(name, parameter, joined_experts)
+        weights[name] = Weight(name, parameter, joined_experts, is_interleaved)
     return weights
 
 
@@ -63,4 +65,5 @@ def our_name(name: str) -> str:
     name = re.sub(r"\.parametrizations\.weight\.0\.(lora_[AB])$", r".\1.weight", name)
     name = re.sub(r"\.parametrizations\.(\w+)\.0\.(lora_[AB])$", r".\1.\2.weight", name)
     name = re.sub(r"\.parametrizations\.(\w+)\.original$", r".\1", name)
+    name = re.sub(r"(\.experts\.\w+_proj)_bias$", r"\1.bias", name)
     return re.sub(r"\.experts\.\w+_proj$", r"\g<0>.weight", name)
