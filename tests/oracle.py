@@ -4,6 +4,7 @@ They are imported inside the functions, so that ranks can import a test module q
 """
 
 import copy
+import functools
 import json
 import re
 from pathlib import Path
@@ -115,6 +116,16 @@ FAMILIES = {
         rope_parameters=_YARN | {"truncate": False, "mscale": 0.7, "mscale_all_dim": 1.3},
     ),
     "mistral": _family("mistral", 5, 1, head_dim=4, sliding_window=2),
+    "ministral3": _family(
+        "ministral3", 4, 2, head_dim=6, sliding_window=7, num_hidden_layers=2,
+        rope_parameters=_YARN | {"factor": 16.0, _ORIGINAL: 3, "llama_4_scaling_beta": 0.4}
+        | {"mscale": 1.0, "mscale_all_dim": 1.0},
+    ),
+    "muse_glimmer_text": _family(
+        "muse_glimmer_text", 3, 1, head_dim=8, sliding_window=3, layer_rope_theta=[0, 50.0, 50.0],
+        post_norm_eps=0.02, qk_scale_factor=1.3, output_multiplier=0.7, final_logit_softcapping=2.5,
+        rope_parameters=_rope("default"),
+    ),
     "ministral": _family(
         "ministral", 4, 2, head_dim=6, sliding_window=2, layer_types=[_FULL, _SLIDES, _FULL]
     ),
@@ -169,6 +180,16 @@ MIXTURES = {
         kv_lora_rank=9, qk_nope_head_dim=5, qk_rope_head_dim=4, v_head_dim=7,
         rope_parameters=_YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
     ),
+    "glm4_moe": _family(
+        "glm4_moe", 4, 2, n_routed_experts=5, num_experts_per_tok=2, moe_intermediate_size=7,
+        head_dim=8, use_qk_norm=True, attention_bias=True, routed_scaling_factor=1.5,
+        num_hidden_layers=2,
+    ),
+    "glm4_moe_lite": _family(
+        "glm4_moe_lite", 3, 3, n_routed_experts=5, num_experts_per_tok=2, moe_intermediate_size=7,
+        q_lora_rank=7, kv_lora_rank=5, qk_nope_head_dim=3, qk_rope_head_dim=4, v_head_dim=7,
+        mlp_layer_types=["sparse", "dense"], num_hidden_layers=2,
+    ),
     "deepseek-lite": _family(
         "deepseek_v3", 4, 4, n_routed_experts=6, n_group=1, topk_group=1, num_experts_per_tok=2,
         moe_intermediate_size=5, first_k_dense_replace=0, n_shared_experts=2, q_lora_rank=None,
@@ -192,7 +213,8 @@ MIXTURES = {
 }  # fmt: skip
 del MIXTURES["qwen3_5_moe_text"][1]["intermediate_size"]
 MODELS |= FAMILIES | MIXTURES
-_ZERO_CENTRED = "(Gemma2|Gemma3|Qwen3_5|Qwen3_5Moe|Qwen3Next)RMSNorm"  # multiply by 1 + weight
+# These multiply by 1 + weight.
+_ZERO_CENTRED = "(MuseGlimmerTextCentered|Gemma2|Gemma3|Qwen3_5|Qwen3_5Moe|Qwen3Next)RMSNorm"
 
 
 def make(name):
@@ -204,7 +226,7 @@ def make(name):
     config = transformers.AutoConfig.for_model(
         kind, **{"bos_token_id": 0, "eos_token_id": 1} | fields
     )
-    model = _auto(config).from_config(config)
+    model = auto_class(config).from_config(config)
     if kind == "t5" and not config.scale_decoder_outputs:  # transformers 5 ties every new one
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
     generator = torch.Generator().manual_seed(0)
@@ -248,15 +270,47 @@ def load(source, dtype="float64"):
     # Only eager attention has every family's features: SDPA leaves out a cap on the scores.
     kernel = "eager" if config.model_type in FAMILIES else None
     options = {"experts_implementation": "eager"} if config.model_type in MIXTURES else {}
-    model = _auto(config).from_pretrained(
+    model = auto_class(config).from_pretrained(
         source, dtype=dtype, attn_implementation=kernel, **options
     )
     return model.double() if options and dtype == "float64" else model  # its routers too
 
 
-def _auto(config):
+@functools.cache
+def _muse_glimmer():
+    """transformers has this head only beside a vision tower. This is a model without one."""
+    import torch
+    import transformers
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    class MuseGlimmerForCausalLM(
+        transformers.MuseGlimmerPreTrainedModel, transformers.GenerationMixin
+    ):
+        config_class = transformers.MuseGlimmerTextConfig
+        from_config = classmethod(lambda cls, config: cls._from_config(config))
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.model = transformers.MuseGlimmerTextModel(config)
+            self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            self.post_init()
+
+        def forward(self, input_ids=None, attention_mask=None, labels=None, **inputs):
+            config, body = self.config, self.model(input_ids, attention_mask, **inputs)
+            logits = self.lm_head(body.last_hidden_state) * config.output_multiplier
+            cap = config.final_logit_softcapping
+            logits = torch.tanh(logits / cap) * cap
+            loss = None if labels is None else self.loss_function(logits, labels, config.vocab_size)
+            return CausalLMOutputWithPast(loss, logits, body.past_key_values, body.hidden_states)
+
+    return MuseGlimmerForCausalLM
+
+
+def auto_class(config):
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
+    if config.model_type == "muse_glimmer_text":
+        return _muse_glimmer()
     return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 

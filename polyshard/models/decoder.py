@@ -92,12 +92,13 @@ class DecoderLayer(Module):
             self.input_layernorm = spec.make_norm(mesh)
         self._attention_name = spec.attention_name(index)
         setattr(self, self._attention_name, spec.make_attention(mesh, index))
-        self.post_attention_layernorm = spec.make_norm(mesh)
+        make_norm = spec.make_norm if norms == "pre" else spec.make_post_norm
+        self.post_attention_layernorm = make_norm(mesh)
         setattr(self, mlp_name, spec.make_mlp(mesh, index))
         if norms == "sandwich":
             self.pre_feedforward_layernorm = spec.make_norm(mesh)
         if norms != "pre":
-            self.post_feedforward_layernorm = spec.make_norm(mesh)
+            self.post_feedforward_layernorm = spec.make_post_norm(mesh)
         if dropout is not None:
             self.resid_attn_dropout = Dropout(mesh, dropout)
             self.resid_mlp_dropout = Dropout(mesh, dropout)
@@ -226,6 +227,19 @@ class DecoderSpec(Spec):
 
     # The parts of the model
 
+    def make_embedding(self, mesh: Mesh) -> Module:
+        return VocabParallelEmbedding(
+            mesh,
+            self.vocab_size,
+            self.width,
+            self.pad_token_id,
+            std=self.initializer_range,
+            scale=self.embedding_gain,
+        )
+
+    def make_rotary(self, mesh: Mesh, theta: float, scaling: RopeScaling | None) -> Module:
+        return RotaryEmbedding(mesh, self.rotary_width, theta, scaling)
+
     def make_layer(self, mesh: Mesh, index: int) -> Module:
         return DecoderLayer(mesh, self, index)
 
@@ -245,6 +259,13 @@ class DecoderSpec(Spec):
 
     def make_norm(self, mesh: Mesh) -> Module:
         return RMSNorm(mesh, self.width, self.rms_norm_eps)
+
+    def make_post_norm(self, mesh: Mesh) -> Module:
+        """Return the norm of a branch's output, for a layer that has one."""
+        return self.make_norm(mesh)
+
+    def make_final_norm(self, mesh: Mesh) -> Module:
+        return self.make_norm(mesh)
 
     def make_qk_norm(self, mesh: Mesh, heads: Split) -> Module | None:
         """Return any norm of queries or keys, which are [tokens, this rank's `heads`, dim]."""
@@ -319,16 +340,6 @@ class DecoderSpec(Spec):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     def blocks(self) -> list[Block]:
-        def embedding(mesh: Mesh) -> Module:
-            return VocabParallelEmbedding(
-                mesh,
-                self.vocab_size,
-                self.width,
-                self.pad_token_id,
-                std=self.initializer_range,
-                scale=self.embedding_gain,
-            )
-
         rotaries, rotations = self._rotaries()
         head = self.head(
             "model.embed_tokens",
@@ -339,7 +350,7 @@ class DecoderSpec(Spec):
             bias=self.biases_logits,
         )
         return [
-            Block("model.embed_tokens", embedding, (input_ids,), "hidden", self.hidden),
+            Block("model.embed_tokens", self.make_embedding, (input_ids,), "hidden", self.hidden),
             *rotaries,
             *(
                 Block(
@@ -353,7 +364,7 @@ class DecoderSpec(Spec):
                 )
                 for i, rotation in enumerate(rotations)
             ),
-            Block("model.norm", self.make_norm, ("hidden",), "hidden", self.hidden),
+            Block("model.norm", self.make_final_norm, ("hidden",), "hidden", self.hidden),
             head,
         ]
 
@@ -364,7 +375,7 @@ class DecoderSpec(Spec):
         blocks = [
             Block(
                 f"model.rotary_emb{i or ''}",
-                partial(RotaryEmbedding, dim=self.rotary_width, theta=theta, scaling=scaling),
+                partial(self.make_rotary, theta=theta, scaling=scaling),
                 reads=("hidden", position_ids, "batch"),
                 writes=f"rotation{i or ''}",
             )

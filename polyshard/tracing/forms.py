@@ -19,7 +19,7 @@ from polyshard.core.nn.attention import DotProductAttention, DotProductCrossAtte
 from polyshard.core.nn.document_heads import Pooling
 from polyshard.core.nn.layers import VocabParallelEmbedding, _Lookup
 from polyshard.core.nn.module import walk
-from polyshard.core.nn.positions import LearnedPositions, SinusoidalPositions
+from polyshard.core.nn.positions import LearnedPositions, LogarithmicGain, SinusoidalPositions
 from polyshard.core.nn.recurrent import Recurrence
 from polyshard.core.nn.rope import RotaryEmbedding
 from polyshard.models.encoder_decoder.relative_bias import RelativeBias
@@ -97,6 +97,13 @@ class _SinusoidalPositions(_Form, SinusoidalPositions):
     def forward(self, x: Tensor, batch: Any) -> Tensor:
         _, sin = _turned(self.ops, batch.position_ids, self.frequencies, self.phases)
         return x + self.ops.cast(sin, x)
+
+
+class _LogarithmicGain(_Form, LogarithmicGain):
+    def forward(self, like: Tensor, position_ids: Tensor) -> Tensor:
+        ops = self.ops
+        (gains,) = self.compute(np.arange(0, _DIGIT**2, self.period))  # as far as RoPE's form goes
+        return ops.cast(_rows_of(ops, ops.tensor(gains), position_ids // self.period), like)
 
 
 class _RotaryEmbedding(_Form, RotaryEmbedding):

@@ -166,7 +166,8 @@ def test_the_cache_keeps_only_the_window(mesh, ops, saved):
     assert [len(state.table.pages[0]) for state in cache.states.values()] == [1, 2, 1]
 
 
-@pytest.mark.parametrize("name", oracle.FAMILIES)
+# transformers has Muse Glimmer's head only in a multimodal model.
+@pytest.mark.parametrize("name", [x for x in oracle.FAMILIES if x != "muse_glimmer_text"])
 def test_transformers_loads_an_export_of_a_checkpoint(saved, tmp_path, name):
     model = polyshard.load(saved(name), polyshard.init("torch", device="cpu"))
     polyshard.save(model, tmp_path / "saved")

@@ -31,6 +31,7 @@ from tests.weights.classifiers import (
 pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.filterwarnings("ignore::UserWarning")]
 
 WITHOUT_CLASS = ["granite", "granitemoe", "ernie4_5", "ernie4_5_moe"]
+WITHOUT_CLASS += ["glm4_moe", "glm4_moe_lite", "muse_glimmer_text"]
 EVERY = ["gpt2", "llama-odd", *oracle.FAMILIES, *oracle.MIXTURES]
 
 

@@ -157,17 +157,17 @@ def write(folder, values):
 def assert_same_meaning(spec, theirs):
     """Return the fields, every tensor's shape, and each layer's window, scale and RoPE."""
     import torch
-    import transformers
 
     ours, fields = build_empty(spec, shape_mesh()), spec.huggingface_config()
     unsettled = {"mlp_only_layers", "moe_layer_end_index", "num_nextn_predict_layers"}
     unsettled |= {"rope_scaling", "sliding_window", "no_rope_layers", "model_type", "architectures"}
+    unsettled |= {"layer_rope_theta"}
     shared = [key for key in fields.keys() - unsettled if key in theirs.to_dict()]
     shared = [key for key in shared if key != "head_dim" or theirs.head_dim]  # Mixtral's is None
     assert {key: fields[key] for key in shared} == {key: getattr(theirs, key) for key in shared}
     assert len(shared) > 12
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(theirs)
+        model = oracle.auto_class(theirs).from_config(theirs)
     shapes = {piece.name: piece.shape for p in ours.declared() for piece in p.pieces}
     tensors = dict(model.named_parameters()) | oracle.selection_biases(model)
     assert shapes == {oracle.our_name(name): tuple(x.shape) for name, x in tensors.items()}
@@ -177,8 +177,11 @@ def assert_same_meaning(spec, theirs):
     for i, (layer, attend) in enumerate(zip(model.model.layers, attends, strict=True)):
         kind = theirs.layer_types[i] if hasattr(theirs, "layer_types") else "sliding_attention"
         window = getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None
-        assert (attend.window, attend.scale) == (window, layer.self_attn.scaling)
-        assert bool(spec.rope_of(i)) == bool(getattr(layer.self_attn, "use_rope", True))
+        scale = layer.self_attn.scaling * getattr(theirs, "qk_scale_factor", 1)
+        assert (attend.window, attend.scale) == (window, scale)
+        thetas = getattr(theirs, "layer_rope_theta", None)
+        has_rope = thetas[i] if thetas else getattr(layer.self_attn, "use_rope", True)
+        assert bool(spec.rope_of(i)) == bool(has_rope)
         if rope := spec.rope_of(i):
             options = {"layer_type": kind} if spec.model_type == "gemma3_text" else {}
             sin = rotary(torch.zeros(1), torch.tensor(positions)[None], **options)[1][0]

@@ -83,7 +83,7 @@ def published(name, folder):
     import transformers
 
     theirs = transformers.AutoConfig.from_pretrained(write(folder, small(name)))
-    model = oracle._auto(theirs).from_config(theirs)
+    model = oracle.auto_class(theirs).from_config(theirs)
     if name == "flan-t5":  # transformers 5 ties every new one
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
     torch.manual_seed(0)

@@ -74,3 +74,19 @@ class SinusoidalPositions(Module):
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         (rows,) = self.ops.eager(self.tables.rows)(batch.position_ids, x)
         return x + batch.own(rows)
+
+
+class LogarithmicGain(Module):
+    """A layer that gives 1 + beta * ln(1 + position // period), as [tokens, 1]."""
+
+    def __init__(self, mesh: Mesh, beta: float, period: int) -> None:
+        super().__init__(mesh)
+        self.beta, self.period = beta, period
+        self.tables = PositionTables(self.ops, self.compute)
+
+    def compute(self, positions: Array) -> list[Array]:
+        return [1 + self.beta * np.log1p(positions[:, None] // self.period)]
+
+    def forward(self, like: Tensor, position_ids: Array) -> Tensor:
+        (gains,) = self.ops.eager(self.tables.rows)(position_ids, like)
+        return gains

@@ -116,7 +116,7 @@ class LatentAttention(Module):
         return by_head(y.reshape([tokens, heads, -1])[:, :, : self.rank], to_values, tb=True)
 
 
-class DeepseekV3Spelling(DecoderSpelling):
+class DeepseekMoeSpelling(DecoderSpelling):
     def skips_tensor(self, name: str, fields: Mapping[str, Any]) -> bool:
         # The layer after the last predicts a second token.
         if name.removeprefix("model.").startswith(f"layers.{fields['num_hidden_layers']}."):
@@ -124,24 +124,45 @@ class DeepseekV3Spelling(DecoderSpelling):
         # A model with no shared expert is saved with one of width 0.
         return fields["n_shared_experts"] == 0 and ".shared_experts." in name
 
-    def config(self, spec: DeepseekV3Spec) -> dict[str, Any]:
-        return super().config(spec) | {"head_dim": spec.rotary_width, "num_nextn_predict_layers": 0}
+    def config(self, spec: Any) -> dict[str, Any]:
+        return super().config(spec) | {"num_nextn_predict_layers": 0}
 
-    def published_keys(self, spec: DeepseekV3Spec) -> dict[str, Any]:
+    def published_keys(self, spec: Any) -> dict[str, Any]:
         routing = "scoring_func", "topk_method", "moe_layer_freq"  # vLLM and SGLang read these
         return {key: spec.fixed[key] for key in routing} | {"ep_size": 1}
 
 
-class DeepseekV3Spec(GroupedRoutingSpec):
+class DeepseekMoeSpec(GroupedRoutingSpec):
+    """The MLPs that DeepSeek-V3 and GLM share: dense ones first, then shared and routed experts."""
+
+    fixed = GroupedRoutingSpec.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+    fixed |= {"moe_layer_freq": 1}
+    # These served only in pretraining.
+    harmless = GroupedRoutingSpec.harmless | {"num_nextn_predict_layers", "num_mtp_layers"}
+    harmless |= {"aux_loss_alpha", "seq_aux", "ep_size", "auto_map"}
+
+    first_k_dense_replace: NonNegativeInt = 3
+    n_shared_experts: NonNegativeInt = 1
+
+    @property
+    def shared_width(self) -> int:
+        return self.moe_intermediate_size * self.n_shared_experts
+
+    def is_sparse(self, index: int) -> bool:
+        return index >= self.first_k_dense_replace
+
+
+class DeepseekV3Spelling(DeepseekMoeSpelling):
+    def config(self, spec: Any) -> dict[str, Any]:
+        return super().config(spec) | {"head_dim": spec.rotary_width}
+
+
+class DeepseekV3Spec(DeepseekMoeSpec):
     model_type = "deepseek_v3"
     architecture = "DeepseekV3ForCausalLM"
     spelling = DeepseekV3Spelling()
-    token_ids = GroupedRoutingSpec.token_ids | {"bos_token_id": 0, "eos_token_id": 1}
-    fixed = GroupedRoutingSpec.fixed | {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
-    fixed |= {"moe_layer_freq": 1}
-    # transformers works the first two out from others, and the rest served only in pretraining.
-    harmless = GroupedRoutingSpec.harmless | {"head_dim", "qk_head_dim", "num_nextn_predict_layers"}
-    harmless |= {"num_mtp_layers", "aux_loss_alpha", "seq_aux", "ep_size", "auto_map"}
+    token_ids = DeepseekMoeSpec.token_ids | {"bos_token_id": 0, "eos_token_id": 1}
+    harmless = DeepseekMoeSpec.harmless | {"head_dim", "qk_head_dim"}  # which follow from others
 
     vocab_size: PositiveInt = 129280
     hidden_size: PositiveInt = 7168
@@ -157,15 +178,6 @@ class DeepseekV3Spec(GroupedRoutingSpec):
     qk_rope_head_dim: PositiveInt = 64
     v_head_dim: PositiveInt = 128
     rope_interleave: bool = True
-    first_k_dense_replace: NonNegativeInt = 3
-    n_shared_experts: NonNegativeInt = 1
-
-    @property
-    def shared_width(self) -> int:
-        return self.moe_intermediate_size * self.n_shared_experts
-
-    def is_sparse(self, index: int) -> bool:
-        return index >= self.first_k_dense_replace
 
     def make_attention(self, mesh: Mesh, index: int) -> Module:
         return LatentAttention(mesh, self)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.models.decoder import DecoderLayer, DecoderSpec
+from polyshard.models.decoder import DecoderLayer
+from polyshard.models.partial_rope import PartialRopeSpec
 from polyshard.models.spelling.decoder import DecoderSpelling
 from polyshard.settings import Probability
 
@@ -30,14 +31,19 @@ class Phi3Spelling(DecoderSpelling):
         return config
 
 
-class Phi3Spec(DecoderSpec):
+class Phi3Spec(PartialRopeSpec):
     model_type = "phi3"
     architecture = "Phi3ForCausalLM"
     spelling = Phi3Spelling()
     stores_fused = frozenset({"qkv_proj", "gate_up_proj"})
     # Published configs have these, and transformers reads none of them.
-    harmless = DecoderSpec.harmless | {"embd_pdrop", "attention_bias", "mlp_bias", "lm_head_bias"}
-    token_ids = DecoderSpec.token_ids | {
+    harmless = PartialRopeSpec.harmless | {
+        "embd_pdrop",
+        "attention_bias",
+        "mlp_bias",
+        "lm_head_bias",
+    }
+    token_ids = PartialRopeSpec.token_ids | {
         "bos_token_id": 1,
         "eos_token_id": 32000,
         "pad_token_id": 32000,
@@ -49,7 +55,6 @@ class Phi3Spec(DecoderSpec):
     max_position_embeddings: PositiveInt = 4096
     original_max_position_embeddings: PositiveInt = 4096
     rms_norm_eps: PositiveFloat = 1e-5
-    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     resid_pdrop: Probability = 0.0
     sliding_window: PositiveInt | None = None
 
@@ -58,10 +63,6 @@ class Phi3Spec(DecoderSpec):
 
     def window_of(self, index: int) -> int | None:
         return self.sliding_window
-
-    @property
-    def rotary_width(self) -> int:
-        return int(self.head_width * self.partial_rotary_factor)
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split, split_heads
-from polyshard.models.decoder import Attention, DecoderSpec
+from polyshard.models.decoder import Attention
+from polyshard.models.partial_rope import PartialRopeSpec, RotaryFactor
 from polyshard.models.rope_scaling import RopeScaling
 from polyshard.models.spelling.decoder import DecoderSpelling
 
@@ -105,12 +106,12 @@ class Qwen3_5Spelling(DecoderSpelling):
         return ["linear_attention" if each else "full_attention" for each in recurs]
 
 
-class Qwen3_5TextSpec(DecoderSpec):
+class Qwen3_5TextSpec(PartialRopeSpec):
     model_type = "qwen3_5_text"
     architecture = "Qwen3_5ForCausalLM"
     spelling = Qwen3_5Spelling()
-    fixed = DecoderSpec.fixed | {"attn_output_gate": True, "output_gate_type": "swish"}
-    harmless = DecoderSpec.harmless | {"mlp_only_layers", "mamba_ssm_dtype"}
+    fixed = PartialRopeSpec.fixed | {"attn_output_gate": True, "output_gate_type": "swish"}
+    harmless = PartialRopeSpec.harmless | {"mlp_only_layers", "mamba_ssm_dtype"}
     harmless |= {"mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"}
 
     vocab_size: PositiveInt = 248320
@@ -120,7 +121,7 @@ class Qwen3_5TextSpec(DecoderSpec):
     head_dim: PositiveInt | None = 256
     hidden_act: Literal["silu", "swish"] = "silu"  # which the convolution has too
     max_position_embeddings: PositiveInt = 32768
-    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 0.25
+    partial_rotary_factor: RotaryFactor = 0.25
     attention_bias: bool = False
     linear_num_key_heads: PositiveInt = 16
     linear_num_value_heads: PositiveInt = 32
@@ -157,10 +158,6 @@ class Qwen3_5TextSpec(DecoderSpec):
 
     def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
         return None if self.is_recurrent(index) else super().rope_of(index)
-
-    @property
-    def rotary_width(self) -> int:
-        return int(self.head_width * self.partial_rotary_factor)
 
     @property
     def projection_cost(self) -> int:
