@@ -21,8 +21,7 @@ from polyshard.core.batch.cache import CachePass
 from polyshard.core.batch.sample import Sample
 from polyshard.core.joining import joined
 from polyshard.core.kernels.paged import PAGE
-from polyshard.core.nn.module import walk
-from polyshard.core.nn.recurrent import Recurrence
+from polyshard.core.nn.recurrent import state_bytes
 from polyshard.core.pipeline.forward import run_route
 from polyshard.core.pipeline.placement import Written
 from polyshard.generation.sampling import Sampler
@@ -86,9 +85,7 @@ class Stages:
 
     def affordable_samples(self) -> int:
         """Return the samples whose recurrent states fit in a quarter of any rank's free memory."""
-        itemsize = self.ops.host_type(self.like).itemsize
-        layers = (x for _, x in walk(self.ops, self.model, "") if isinstance(x, Recurrence))
-        size = _SLOTS_PER_SAMPLE * sum(layer.state_bytes(itemsize) for layer in layers)
+        size = _SLOTS_PER_SAMPLE * state_bytes(self.model, self.ops.host_type(self.like).itemsize)
         return max(self._least(self.ops.free_memory() // 4 // size if size else sys.maxsize), 1)
 
     def _least(self, count: int) -> int:

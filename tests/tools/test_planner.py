@@ -42,6 +42,7 @@ CASES = [
     {"model": "perceiver", "tp": 2, "dp": 2},
     {"model": "olmo2", "tp": 2, "pp": 2, "sequence": True, "recompute": True},
     {"model": "olmo2-one-kv", "tp": 2, "sequence": True},
+    {"model": "qwen3_5_text", "tp": 2, "cp": 2, "sequence": True},
     {"model": "gemma3_text", "tp": 2, "dp": 2, "zero": 3, "precision": "bf16"},
     *({"model": "gpt2", "pp": 2, "dp": 2, "zero": zero, "freeze": "early"} for zero in range(4)),
     {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "freeze": "early", "precision": "bf16"},

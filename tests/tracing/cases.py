@@ -120,7 +120,8 @@ OWN = {
         vocab_size=32
     ),
 }
-NAMES = [*oracle.MODELS, *SPECS, *OWN]
+_RECURRENT = "qwen3_5", "qwen3_next", "nemotron_h"  # which are refused
+NAMES = [name for name in (*oracle.MODELS, *SPECS, *OWN) if not name.startswith(_RECURRENT)]
 
 
 def spec_of(name, **fields):

@@ -174,7 +174,8 @@ def assert_same_meaning(spec, theirs):
 
     rotary, positions = type(model.model.rotary_emb)(theirs), np.array([1, 30])
     attends = [m for _, m in walk(ours.ops, ours, "") if isinstance(m, DotProductAttention)]
-    for i, (layer, attend) in enumerate(zip(model.model.layers, attends, strict=True)):
+    attending = [pair for pair in enumerate(model.model.layers) if hasattr(pair[1], "self_attn")]
+    for (i, layer), attend in zip(attending, attends, strict=True):
         kind = theirs.layer_types[i] if hasattr(theirs, "layer_types") else "sliding_attention"
         window = getattr(theirs, "sliding_window", None) if kind == "sliding_attention" else None
         scale = layer.self_attn.scaling * getattr(theirs, "qk_scale_factor", 1)
@@ -184,7 +185,8 @@ def assert_same_meaning(spec, theirs):
         assert bool(spec.rope_of(i)) == bool(has_rope)
         if rope := spec.rope_of(i):
             options = {"layer_type": kind} if spec.model_type == "gemma3_text" else {}
-            sin = rotary(torch.zeros(1), torch.tensor(positions)[None], **options)[1][0]
+            axes = [3, 1, 1] if hasattr(rotary, "mrope_section") else [1, 1]  # all alike on text
+            sin = rotary(torch.zeros(1), torch.tensor(positions).repeat(axes), **options)[1][0]
             mine = RotaryEmbedding(shape_mesh(), spec.rotary_width, *rope)
             angles = positions[:, None] * np.atleast_2d(mine.frequencies)[0]
             assert_close(np.sin(angles) * mine.gain, sin[:, : angles.shape[1]])

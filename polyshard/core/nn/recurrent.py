@@ -20,7 +20,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.indices import on_device
 from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.recurrence import Operands
-from polyshard.core.nn.module import Module
+from polyshard.core.nn.module import Module, walk
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.head_exchange import HeadExchange, PerHead
 from polyshard.core.parallel.mesh import Mesh
@@ -111,16 +111,12 @@ class Recurrence(Module):
 
     def new_state(self, cache: Cache, x: Tensor) -> FixedState:
         """Return what this layer keeps while decoding: its last inputs, and the heads' states."""
-        tail, state = self._state_widths
+        tail, state = self.state_widths
         return FixedState(cache.slot_rows, [(tail, x), (state, self.ops.widen(x[:1]))])
 
-    def state_bytes(self, itemsize: int) -> int:
-        """Return the memory of one sequence's state, in a model whose values have that size."""
-        tail, state = self._state_widths
-        return tail * itemsize + state * max(itemsize, 4)
-
     @property
-    def _state_widths(self) -> tuple[int, int]:
+    def state_widths(self) -> tuple[int, int]:
+        """The numbers of values in one sequence's last inputs, and in its heads' states."""
         channels = sum(self._sizes(self.heads, self.key_heads))
         return (self.taps - 1) * channels, self.heads * self.key_dim * self.value_dim
 
@@ -232,6 +228,16 @@ class Recurrence(Module):
 
     def extra_repr(self) -> str:
         return f"{self.heads} heads of {self.key_dim} x {self.value_dim}"
+
+
+def state_bytes(module: Module, itemsize: int) -> int:
+    """Return the memory that the recurrent layers in `module` keep for one sequence.
+
+    `itemsize` is that of the model's values. The heads' states are in at least fp32.
+    """
+    layers = (x for _, x in walk(module.ops, module, "") if isinstance(x, Recurrence))
+    widths = (layer.state_widths for layer in layers)
+    return sum(tail * itemsize + state * max(itemsize, 4) for tail, state in widths)
 
 
 class GatedDeltaRule(Recurrence):

@@ -22,7 +22,7 @@ from polyshard.core.group import Group
 from polyshard.core.job import Job
 from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.divergence import DivergenceOptions
-from polyshard.core.kernels.documents import Documents
+from polyshard.core.kernels.documents import CHUNK, Documents
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.parallel.layout import Layout
@@ -248,6 +248,9 @@ class ShapeBackend(Backend):
         return x.new().made_from(x, weight, bias, saved=[x])
 
     def recurrence(self, operands: Operands, documents: Documents) -> Tensor:
+        if self.on_gpu:  # the plain form, which a library only undercuts, and in a single round
+            sizes = [min(n - at, CHUNK) for n in documents.lengths for at in range(0, n, CHUNK)]
+            return super().recurrence(operands, Documents(self, sizes, operands.v))
         y = operands.v.new().made_from(*operands.tensors, saved=operands.tensors)
         passes = 2 if operands.beta is None else 3  # over a state, for each token
         flops = 2 * passes * math.prod(y.shape) * operands.k.shape[2]
@@ -255,6 +258,11 @@ class ShapeBackend(Backend):
         if y.node:  # its backward pass makes the states again
             self.ledger.owed_flops += 3 * flops
         return y
+
+    def recurrence_prefill(
+        self, operands: Operands, documents: Documents, states: Tensor, rows: Tensor
+    ) -> Tensor:
+        return self.recurrence(operands, documents)
 
     def sum_outer(self, total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
         if not self.is_fused:

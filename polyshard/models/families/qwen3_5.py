@@ -98,6 +98,10 @@ class Qwen3_5Spelling(DecoderSpelling):
     def skips_tensor(self, name: str, fields: Mapping[str, Any]) -> bool:
         return name.startswith("mtp.")  # the layers that predict a second token
 
+    def architecture(self, spec: Qwen3_5TextSpec) -> str:
+        # The classifier with the shorter name is the one that also sees images.
+        return super().architecture(spec).replace("Qwen3_5ForSequence", "Qwen3_5TextForSequence")
+
     def config(self, spec: Qwen3_5TextSpec) -> dict[str, Any]:
         return super().config(spec) | {"layer_types": self.layer_types(spec)}
 

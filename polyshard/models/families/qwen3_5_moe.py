@@ -11,7 +11,7 @@ from polyshard.core.experts.router import Routing
 from polyshard.core.nn.layers import ReplicatedLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
-from polyshard.models.families.qwen3_5 import Qwen3_5TextSpec
+from polyshard.models.families.qwen3_5 import Qwen3_5Spelling, Qwen3_5TextSpec
 from polyshard.models.moe import SparseMLP, SparseSpec
 
 
@@ -59,9 +59,14 @@ class QwenHybridMoeSpec(Qwen3_5TextSpec, SparseSpec):
         )
 
 
+class Qwen3_5MoeSpelling(Qwen3_5Spelling):
+    has_classifier = False
+
+
 class Qwen3_5MoeTextSpec(QwenHybridMoeSpec):
     model_type = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
+    spelling = Qwen3_5MoeSpelling()
     harmless = QwenHybridMoeSpec.harmless | {"intermediate_size"}
 
     num_hidden_layers: PositiveInt = 40

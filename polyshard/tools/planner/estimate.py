@@ -29,7 +29,7 @@ class Memory:
     gradients: int
     optimizer: int
     activations: int
-    cache: int  # the keys and values of sampling, which are freed before a step's own passes
+    cache: int  # what sampling keeps, which is freed before a step's own passes
     peak: int  # less than the sum, since they are not all held at once
 
 

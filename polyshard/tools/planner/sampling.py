@@ -15,6 +15,7 @@ from polyshard.core.batch.cache import SOURCE, Cache
 from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
 from polyshard.core.kernels.paged import PAGE
+from polyshard.core.nn.recurrent import state_bytes
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.pipeline.placement import Placement
 from polyshard.core.pipeline.stage import Stage
@@ -30,6 +31,7 @@ class TokenCost(NamedTuple):
     sent: float  # bytes, along tp
     weights: int  # the bytes that a pass reads, however many tokens it has
     cached: Counter[int | str | None]  # bytes, by the kind of the cache's table
+    state: int  # the bytes that recurrent layers keep for a sequence of any length
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Sampling:
     def cost(self) -> TokenCost:
         costs = _token_costs(self.work, self.tp)
         blocks = itertools.chain(*self.placement.stages_of(self.rank))
-        flops, sent, weights, cached = zip(*(costs[block.path] for block in blocks), strict=True)
-        return TokenCost(sum(flops), sum(sent), sum(weights), sum(cached, Counter()))
+        flops, sent, weights, cached, state = zip(*(costs[b.path] for b in blocks), strict=True)
+        return TokenCost(sum(flops), sum(sent), sum(weights), sum(cached, Counter()), sum(state))
 
     @property
     def answers(self) -> int:
@@ -81,10 +83,10 @@ class Sampling:
 
     @property
     def cache(self) -> int:
-        """The most bytes of keys and values. A prompt's whole pages are shared by its answers."""
+        """The most bytes of keys, values and states. A prompt's answers share its whole pages."""
         prompt, answer = self.work.prompt_length, self.work.answers.length
         opening = 1 if self.work.sample.source else prompt
-        total = 0
+        total = self.cost.state * (self._prompts_of(self.running) + self.running)
         for kind, size in self.cost.cached.items():
             shared, own = pages_for(opening), pages_for(opening % PAGE + answer - 1)
             if kind == SOURCE:
@@ -103,6 +105,7 @@ class Sampling:
             size * (prompt if kind == SOURCE else min(mean, int(kind or mean)))
             for kind, size in self.cost.cached.items()
         )
+        seen += 2 * self.cost.state  # which is written too
         return self.passes * self.cost.weights + self.answers * answer * seen
 
     def _prompts_of(self, answers: int) -> int:
@@ -129,8 +132,9 @@ def _token_costs(work: Workload, tp: int) -> dict[str, TokenCost]:
         with ops.no_grad():
             tensors |= model.run_block(block, batch, tensors)
         weights = sum(p.size for p in model.declared([block])) if block.cost else 0
+        state = state_bytes(model.module_of(block), work.itemsize)
         costs[block.path] = TokenCost(
-            ledger.flops, ledger.sent, work.itemsize * weights, _cached(cache) - before
+            ledger.flops, ledger.sent, work.itemsize * weights, _cached(cache) - before, state
         )
     return costs
 

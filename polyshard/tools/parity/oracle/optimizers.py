@@ -63,7 +63,8 @@ def is_layer_matrix(name: str, parameter: Tensor) -> bool:
     """Whether a parameter is a matrix, or a stack of them, in one of the numbered layers."""
     is_in_layer = re.search(r"\.\d+\.", name) is not None
     is_table = "relative_attention_bias" in name  # T5 keeps this embedding in its first layer
-    return is_in_layer and is_matrix(name, parameter) and not is_table
+    is_filter = ".conv1d." in name  # of a recurrent layer, with a few taps for each channel
+    return is_in_layer and is_matrix(name, parameter) and not (is_table or is_filter)
 
 
 def _matrices(weight: Weight, x: Tensor) -> list[Tensor]:
