@@ -14,8 +14,10 @@ import pytest
 
 import polyshard
 from polyshard.core.errors import Uncapturable
+from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.paged import PAGE, Pages
+from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.sharding import Split
 from polyshard.generation.sampling import Sampler
@@ -113,6 +115,41 @@ def test_every_other_operation_replays(ops, precision):
     for seed, ids in enumerate([[3, 3, 0], [1, 2, 1]], 1):
         inputs = [floats(seed, ROWS, WIDTH), np.array(ids)]
         assert_replays(ops, replay, step, inputs, TOLERANCES[precision])
+
+
+def test_a_recurrent_step_is_one_call_into_c(ops):
+    held = weight, tails, states = weights(ops, (WIDTH, 4), (5, 3 * WIDTH), (5, 2 * 8 * 16))
+    for x in held:
+        ops.freeze(x)
+
+    def step(x, decay, rows):
+        x = ops.causal_conv_step(x, weight, None, tails, rows)
+        q, k, v = ops.split(x, [8, 8, 32], 1)
+        q, k, v = q.reshape([ROWS, 1, 8]), k.reshape([ROWS, 1, 8]), v.reshape([ROWS, 2, 16])
+        return [ops.recurrence_step(Operands(q, k, v, decay, decay * -1), states, rows)]
+
+    inputs = [floats(0, ROWS, WIDTH), -abs(floats(1, ROWS, 2)), np.array([4, 0, 2])]
+    replay, before = ops.capture(step, inputs, held), [ops.numpy(x).copy() for x in held]
+    assert len(replay.calls) == 1
+    found = [ops.numpy(x).copy() for x in (*replay(*inputs), *held)]
+    for x, old in zip(held, before, strict=True):
+        ops.assign(x, old)
+    with ops.no_grad():
+        for x, y in zip(found, (*step(*map(ops.tensor, inputs)), *held), strict=True):
+            np.testing.assert_array_equal(x, ops.numpy(y))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_recurrent_layer_trains_in_c_unless_it_is_in_fp64(ops, dtype):
+    shapes = (9, 2, 3), (9, 2, 3), (9, 4, 5), (9, 4), (9, 6), (6, 2)
+    arrays = [-abs(floats(i, *shape)).astype(dtype) for i, shape in enumerate(shapes)]
+    *operands, x, weight = leaves = [ops.detach(ops.tensor(x), requires_grad=True) for x in arrays]
+    documents = Documents(ops, [4, 5], x)
+    ys = ops.recurrence(Operands(*operands), documents), ops.causal_conv(x, weight, None, documents)
+    ops.backward(ys, [ops.detach(y) for y in ys])
+    assert all(ops.numpy(ops.grad(leaf)).dtype == dtype for leaf in leaves)
+    has_plain_indices = "chunks" in vars(documents), bool(documents._neighbours)
+    assert has_plain_indices == (dtype == np.float64,) * 2
 
 
 def test_memory_is_the_tensors_own_in_any_view(ops):

@@ -8,6 +8,7 @@ import sys
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 from polyshard.backends.cpu import build, kernels
 from polyshard.backends.cpu.program import FLOATS, Program
@@ -17,6 +18,7 @@ from polyshard.core.random import addressed
 
 FP32, BF16, FP16 = FLOATS
 ROUNDING = {FP32: 2.0**-24, BF16: 2.0**-8, FP16: 2.0**-11}
+NOISE = 2e-6  # of fp32 arithmetic
 CC = os.environ.get("CC", "cc")
 TARGETS = {"native": ""}
 if platform.machine() == "x86_64":
@@ -50,21 +52,28 @@ def new(target):
     return make
 
 
-def run(kernel, out, *operands):
-    """Return a kernel's result, which must be the same on one thread and on three."""
-    program, before = Program([kernel(out, *operands)]), out.copy()
+def run_all(kernel, outs, *operands):
+    """Return a kernel's results, which must be the same on one thread and on three."""
+    before = [x.copy() for x in outs]
+    program = Program([kernel(*operands)])
     program.run(1)
-    alone, out[...] = out.copy(), before
+    alone = [x.copy() for x in outs]
+    for x, old in zip(outs, before, strict=True):
+        x[...] = old
     program.run(3)
-    assert out.tobytes() == alone.tobytes()
+    assert [x.tobytes() for x in outs] == [x.tobytes() for x in alone]
     return alone
+
+
+def run(kernel, out, *operands):
+    return run_all(kernel, [out], out, *operands)[0]
 
 
 def wide(x):
     return x.astype(np.float64)
 
 
-def assert_rounded(got, expected, noise=2e-6):
+def assert_rounded(got, expected, noise=NOISE):
     """Assert that `got` is `expected` but for one rounding and the noise of fp32 arithmetic."""
     np.testing.assert_allclose(wide(got), expected, rtol=ROUNDING[got.dtype] + noise, atol=noise)
 
@@ -159,6 +168,133 @@ def test_rowwise_kernels(new, dtype, width):
         assert_rounded(run(kernel, out, x, 0.3), function(wide(x), 0.3))
         for other in (bias, column, x[::-1]):
             assert_rounded(run(kernel, out, x, other), function(wide(x), wide(other)))
+
+
+def slopes(function, operands, grad):
+    """Return the gradient of each operand along a random direction, with that direction.
+
+    A tiny imaginary step gives a derivative to the last digit of fp64.
+    """
+    rng, operands = np.random.default_rng(1), [wide(x) for x in operands]
+    for i, x in enumerate(operands):
+        direction = rng.standard_normal(x.shape)
+        moved = [*operands[:i], x + 1e-30j * direction, *operands[i + 1 :]]
+        yield (function(*moved).imag * 1e30 * wide(grad)).sum(), direction
+
+
+def assert_gradients(grads, function, operands, grad):
+    """Assert that each slope is as near as independent errors within `assert_rounded` leave it."""
+    for got, (slope, direction) in zip(grads, slopes(function, operands, grad), strict=True):
+        errors = abs(wide(got)) * (ROUNDING[got.dtype] + NOISE) + NOISE
+        assert abs((wide(got) * direction).sum() - slope) <= 3 * np.linalg.norm(errors)
+
+
+# Documents that end inside the recurrence's chunks of 32 tokens, and at their edges.
+BOUNDS = np.cumsum([0, 1, 32, 2, 33, 64, 31])
+
+
+def convolved(x, weight, bias=0):
+    taps = weight.shape[1]
+    padded = [np.pad(each, [(taps - 1, 0), (0, 0)]) for each in np.split(x, BOUNDS[1:-1])]
+    windows = np.concatenate([sliding_window_view(each, taps, 0) for each in padded])
+    total = (windows * weight).sum(2) + bias
+    return total / (1 + np.exp(-total))
+
+
+@each_type
+@pytest.mark.parametrize(("channels", "taps", "has_bias"), [(5, 7, False), (275, 4, True)])
+def test_causal_conv(new, dtype, channels, taps, has_bias):
+    x, weight, grad = (new(dtype, *s) for s in [(163, channels), (channels, taps), (163, channels)])
+    bias = new(dtype, channels) if has_bias else None
+    operands = [x, weight, bias][: 2 + has_bias]
+    y = run(kernels.causal_conv, new(dtype, *x.shape), x, weight, bias, BOUNDS)
+    assert_rounded(y, convolved(*map(wide, operands)))
+
+    grads = [new(dtype, *each.shape) for each in operands]
+    given = *[*grads, None][:3], grad, x, weight, bias, BOUNDS
+    grads = run_all(kernels.causal_conv_gradients, grads, *given)
+    assert_gradients(grads, convolved, operands, grad)
+
+    tails, out = np.zeros([3, (taps - 1) * channels], dtype), new(dtype, 2, channels)
+    for tokens in BOUNDS[[1, 4]] + np.arange(9)[:, None]:
+        step = out, x[tokens], weight, bias, tails, np.array([2, 0])
+        assert (run_all(kernels.causal_conv_step, [out, tails], *step)[0] == y[tokens]).all()
+
+
+def recurred(q, k, v, decay, beta=None):
+    q, k = (x.repeat(v.shape[1] // x.shape[1], 1)[..., None] for x in (q, k))
+    outputs, state = [], 0
+    for t in range(len(v)):
+        state = state * (t not in BOUNDS) * np.exp(decay[t])[:, None, None]
+        written = v[t] if beta is None else beta[t, :, None] * (v[t] - (k[t] * state).sum(1))
+        state = state + k[t] * written[:, None]
+        outputs.append((q[t] * state).sum(1))
+    return np.array(outputs)
+
+
+def recurrence_operands(new, dtype, case):
+    key_dim, value_dim = (5, 67) if case == "no beta" else (35, 7)
+    q, k, v = (
+        new(dtype, 163, 2, key_dim),
+        new(dtype, 163, 2, key_dim),
+        new(dtype, 163, 4, value_dim),
+    )
+    decay, beta = new(FP32, 163, 4), new(FP32, 163, 4)
+    decay[...], beta[...] = decay * decay * -0.1, 1 / (1 + np.exp(beta))
+    if case == "strong decay":
+        decay[::3] *= 1000
+    if case == "identical keys":
+        k[...], decay[...], beta[...] = k[:1], decay * 1e-4, 1 - beta * 1e-3
+    for x in q, k:
+        x[...] = wide(x) / np.linalg.norm(wide(x), axis=2, keepdims=True)
+    return q, k, v, decay, None if case == "no beta" else beta
+
+
+@each_type
+@pytest.mark.parametrize("case", ["no beta", "strong decay", "identical keys"])
+def test_recurrence(new, dtype, case):
+    operands = recurrence_operands(new, dtype, case)
+    given, shape = [x for x in operands if x is not None], operands[2].shape
+    y = run(kernels.recurrence, new(dtype, *shape), *operands, BOUNDS)
+    assert_rounded(y, recurred(*map(wide, given)))
+
+    grad, grads = new(dtype, *shape), [new(x.dtype, *x.shape) for x in given]
+    arguments = *[*grads, None][:5], grad, *operands
+    grads = run_all(kernels.recurrence_gradients, grads, *arguments, BOUNDS)
+    assert_gradients(grads, recurred, given, grad)
+
+
+@each_type
+@pytest.mark.parametrize("case", ["no beta", "identical keys"])
+def test_a_recurrence_goes_on_from_its_state(new, dtype, case):
+    operands = recurrence_operands(new, dtype, case)
+    expected = recurred(*(wide(x) for x in operands if x is not None))
+    states = np.zeros([3, operands[1].shape[2] * operands[2][0].size], FP32)
+    for tokens, bounds in [
+        (np.r_[68:105, 132:135], np.array([0, 37, 40])),
+        (np.r_[105, 135], None),
+        (np.r_[106:132, 136:163], np.array([0, 26, 53])),
+    ]:
+        out, some = new(dtype, *expected[tokens].shape), rows_of(operands, tokens)
+        given = out, *some, bounds, states, np.array([2, 0])
+        assert_rounded(run_all(kernels.recurrence, [out, states], *given)[0], expected[tokens])
+    assert not states[1].any()
+
+
+def rows_of(arrays, index):
+    return [None if x is None else x[index] for x in arrays]
+
+
+def test_a_documents_recurrence_does_not_depend_on_its_neighbours(new):
+    def both_passes(operands, bounds):
+        y = run(kernels.recurrence, new(FP32, *operands[2].shape), *operands, bounds)
+        grads = [new(FP32, *x.shape) for x in operands]
+        return y, *run_all(kernels.recurrence_gradients, grads, *grads, y, *operands, bounds)
+
+    operands, one = recurrence_operands(new, FP32, "strong decay"), slice(35, 68)
+    alone = both_passes(rows_of(operands, one), np.array([0, 33]))
+    for x, together in zip(alone, both_passes(operands, BOUNDS), strict=True):
+        np.testing.assert_array_equal(x, together[one])
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
@@ -261,12 +397,17 @@ def test_an_index_out_of_range_stops_the_program(wrong):
     pool, rows, index = np.zeros([32, 8], FP32), np.ones([1, 8], FP32), np.array([wrong])
     attention = rows[None], rows[None].copy(), pool[:, None], pool[:, None]
     zero, one, later = np.array([[0]]), np.array([1]), np.zeros(1, FP32)
+    recurrence = rows[None], rows[None, :, :1], rows[None, :, :1], rows[None], rows[:, :1], None
+    both_ends = np.array([0, 1])
     for launch in [
         kernels.take_rows(rows, pool, index),
         kernels.put_rows(pool, index, rows),
         kernels.grouped_linear(rows, pool[:1], pool[:8], index),
         kernels.paged_attention(*attention, index[None], one, 1.0),
         kernels.paged_attention(*attention, zero, index, 1.0),
+        kernels.causal_conv_step(rows, rows, pool[:8, :2], None, pool, index),
+        kernels.recurrence(*recurrence, None, pool, index),
+        kernels.recurrence(*recurrence, both_ends, pool, index),
     ]:
         with pytest.raises(IndexError, match="out of range"):
             Program([launch, kernels.add(later, later, 1.0)]).run(2)

@@ -1,4 +1,4 @@
-"""The part of a backend that decodes on a CPU, with C kernels on its tensors' own memory."""
+"""The part of a backend that decodes and recurs on a CPU, with C kernels on its tensors' memory."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any, TypeVar, cast
 
@@ -19,16 +20,20 @@ from polyshard.backends.cpu.values import Value
 from polyshard.core.backend import KERNELS, Array, Backend, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.group import Group
+from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.paged import Pages
+from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.machine.devices import cpu_has
 
 _HAS_TILES, _TILE_ROWS = cpu_has("amx_bf16"), 16
+_ON_HOST = type(None), Number, np.ndarray
 
+Kernel = Callable[..., Launch | None]
 Collective = TypeVar("Collective", bound=Callable[..., Tensor])
 
 
 class CpuDecoding(Backend):
-    """A base that gives `capture` and fast kernels for decoding to a backend that has `memory`."""
+    """A base that gives `capture` and the C kernels to a backend that has `memory`."""
 
     def thread_count(self) -> int:
         """Return the number of threads that the C kernels may use."""
@@ -143,19 +148,104 @@ class CpuDecoding(Backend):
                 return out
         return super().logit_moments(logits, cap)
 
+    # Recurrent layers
+
+    def causal_conv(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents
+    ) -> Tensor:
+        passes = kernels.causal_conv, kernels.causal_conv_gradients
+        y = self._apply_in_c(*passes, [x, weight, bias], documents.on_host, like=x)
+        return super().causal_conv(x, weight, bias, documents) if y is None else y
+
+    def recurrence(self, operands: Operands, documents: Documents) -> Tensor:
+        passes = kernels.recurrence, kernels.recurrence_gradients
+        y = self._apply_in_c(*passes, operands, documents.on_host, like=operands.v)
+        return super().recurrence(operands, documents) if y is None else y
+
+    def causal_conv_step(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, rows: Tensor
+    ) -> Tensor:
+        y = self._result_in_c(kernels.causal_conv_step, x, weight, bias, tails, rows, like=x)
+        return super().causal_conv_step(x, weight, bias, tails, rows) if y is None else y
+
+    def recurrence_prefill(
+        self, operands: Operands, documents: Documents, states: Tensor, rows: Tensor
+    ) -> Tensor:
+        given = *operands, documents.on_host, states, rows
+        y = self._result_in_c(kernels.recurrence, *given, like=operands.v)
+        return super().recurrence_prefill(operands, documents, states, rows) if y is None else y
+
+    def recurrence_step(self, operands: Operands, states: Tensor, rows: Tensor) -> Tensor:
+        y = self._result_in_c(kernels.recurrence, *operands, None, states, rows, like=operands.v)
+        return super().recurrence_step(operands, states, rows) if y is None else y
+
+    def _apply_in_c(
+        self,
+        forward: Kernel,
+        backward: Kernel,
+        operands: Sequence[Tensor | None],
+        *settings: Any,
+        like: Tensor,
+    ) -> Tensor | None:
+        """Return a kernel's differentiable result, which is such as `like`, if C can compute it."""
+        if (out := self._result_in_c(forward, *operands, *settings, like=like)) is None:
+            return None
+        is_given = [x is not None for x in operands]
+        function = _Computed([out], self, backward, is_given, settings)
+        return self.apply(function, *(x for x in operands if x is not None))
+
+    def _result_in_c(self, kernel: Kernel, *operands: Any, like: Tensor) -> Tensor | None:
+        if self.is_compiling():
+            return None
+        with self.no_autocast(like):  # which the plain forms of these kernels turn off too
+            if self.obstacle_to_c():
+                return None
+        out = self.zeros(like.shape, like)
+        self.finish_queued_work()  # which may yet read a state that the kernel changes
+        return out if self._run_in_c(kernel, out, *operands) else None
+
     def _column(self, x: Tensor, dtype: type) -> Tensor:
         return self.tensor(np.zeros((x.shape[0], 1), dtype))
 
-    def _run_in_c(self, kernel: Callable[..., Launch | None], *operands: Any) -> bool:
-        """Run a C kernel on tensors and numbers, and return whether it has a form for them."""
+    def _run_in_c(self, kernel: Kernel, *operands: Any) -> bool:
+        """Run a C kernel on tensors, arrays and numbers, and return whether it can take them."""
         try:
-            arrays = [x if x is None or isinstance(x, Number) else self.memory(x) for x in operands]
+            arrays = [x if isinstance(x, _ON_HOST) else self.memory(x) for x in operands]
         except Uncapturable:
             return False
         launch = kernel(*arrays)
         if launch is not None:
             Program([launch]).run(self.thread_count())
         return launch is not None
+
+
+@dataclass(frozen=True)
+class _Computed:
+    """The autograd function of a result that C has computed. It saves only its operands.
+
+    `kernel` takes their gradients, the result's, the operands and `settings`, with None for an
+    operand that is not given.
+    """
+
+    result: list[Tensor]  # emptied by `forward`, or the graph would keep it
+    ops: CpuDecoding
+    kernel: Kernel
+    is_given: Sequence[bool]
+    settings: Sequence[Any]
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        return self.result.pop(), tensors
+
+    def backward(self, grad: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+        grads = [self.ops.zeros(x.shape, x) for x in tensors]
+        operands = *self._with_gaps(grads), grad, *self._with_gaps(tensors), *self.settings
+        if not self.ops._run_in_c(self.kernel, *operands):
+            raise TypeError(f"no C kernel takes a gradient of {type(grad)} in {grad.dtype}")
+        return grads
+
+    def _with_gaps(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        given = iter(tensors)
+        return [next(given) if is_given else None for is_given in self.is_given]
 
 
 def recordable(collective: Collective) -> Collective:
@@ -176,5 +266,7 @@ def recordable(collective: Collective) -> Collective:
 @functools.cache
 def _obstacle_to_building() -> str | None:
     if why := kernels.obstacle():
-        logging.getLogger("polyshard").warning("decoding is slower without C kernels: %s", why)
+        logging.getLogger("polyshard").warning(
+            "decoding and recurrent layers are slower without C kernels: %s", why
+        )
     return why

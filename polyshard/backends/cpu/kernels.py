@@ -22,6 +22,8 @@ __all__ = ["Launch", "Program", "obstacle"]
 
 _PANEL = 16  # rows of a weight in an item, as in c/linear.c
 _SPAN = 256  # keys, as in c/attention.c
+_BAND = 256  # channels, as in c/convolution.c
+_MOST_TAPS = 64  # for which a thread's stack has room
 
 
 def linear(
@@ -90,6 +92,100 @@ def paged_attention(
         _call("attend_to_spans", sequences * kv_heads * spans, time, operands, numbers),
         _call("join_spans", sequences * heads, _pass_time(q) * spans, operands, numbers),
     )
+
+
+def causal_conv(
+    out: Array, x: Array, weight: Array, bias: Array | None, bounds: Array
+) -> Launch | None:
+    """Launch the convolution that core/kernels/convolution.py defines.
+
+    `bounds` has each document's first token, and then the end.
+    """
+    if not _are_bounds(bounds, x):
+        return None
+    return _convolution("causal_conv", out, x, weight, bias, bounds)
+
+
+def causal_conv_gradients(
+    d_x: Array,
+    d_weight: Array,
+    d_bias: Array | None,
+    grad: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    bounds: Array,
+) -> Launch | None:
+    """Launch the backward pass of `causal_conv`. Each gradient is of its operand's shape."""
+    if not _are_bounds(bounds, x):
+        return None
+    gradients = d_x, d_weight.T, d_bias
+    return _convolution("causal_conv_gradients", grad, x, weight, bias, bounds, *gradients)
+
+
+def causal_conv_step(
+    out: Array, x: Array, weight: Array, bias: Array | None, tails: Array, rows: Array
+) -> Launch | None:
+    shape = len(tails), weight.shape[1] - 1, len(weight)
+    if not (_is_dense_as(tails, shape) and _are_indices(rows) and rows.shape == (len(x),)):
+        return None
+    return _convolution("causal_conv_step", out, x, weight, bias, rows, tails.reshape(shape))
+
+
+def recurrence(
+    out: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    beta: Array | None,
+    bounds: Array | None,
+    states: Array | None = None,
+    rows: Array | None = None,
+) -> Launch | None:
+    """Launch the recurrence that core/kernels/recurrence.py defines, from zeros or from `states`.
+
+    Without `bounds` it is a step, in which each token is of another sequence.
+    """
+    operands = q, k, v, decay, beta
+    if not (_can_recur(out, *operands) and (bounds is None or _are_bounds(bounds, v))):
+        return None
+    sequences = len(v) if bounds is None else len(bounds) - 1
+    if states is not None and rows is not None:
+        shape = len(states), v.shape[1], k.shape[2], v.shape[2]
+        if not (states.dtype == np.float32 and _is_dense_as(states, shape)):
+            return None
+        if not (_are_indices(rows) and rows.shape == (sequences,)):
+            return None
+        states = states.reshape(shape)
+    views, time = [out, *operands, bounds, states, rows], v.size * k.shape[2] // 16
+    if bounds is None:
+        return (_call("recurrence_step", v.shape[1], 2 * time, views),)
+    return (_call("recurrence", sequences * k.shape[1], time, views),)
+
+
+def recurrence_gradients(
+    d_q: Array,
+    d_k: Array,
+    d_v: Array,
+    d_decay: Array,
+    d_beta: Array | None,
+    grad: Array,
+    q: Array,
+    k: Array,
+    v: Array,
+    decay: Array,
+    beta: Array | None,
+    bounds: Array,
+) -> Launch | None:
+    """Launch the backward pass of `recurrence` from zeros."""
+    operands, gradients = (q, k, v, decay, beta), (d_q, d_k, d_v, d_decay, d_beta)
+    if not (
+        _can_recur(grad, *operands) and _can_recur(grad, *gradients) and _are_bounds(bounds, v)
+    ):
+        return None
+    items, time = (len(bounds) - 1) * k.shape[1], v.size * k.shape[2] // 5
+    return (_call("recurrence_gradients", items, time, [grad, *operands, bounds, *gradients]),)
 
 
 def rms_norm(out: Array, x: Array, weight: Array, eps: float) -> Launch | None:
@@ -191,6 +287,47 @@ def _call(
 ) -> Call:
     views = [View.of(x) if isinstance(x, np.ndarray) else x or View() for x in operands]
     return Call(kernel, items, nanoseconds, views, numbers)
+
+
+def _convolution(
+    kernel: str,
+    out: Array,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    index: Array,
+    *others: Array | None,
+) -> Launch | None:
+    if not (_are_floats(out, x, weight, bias, *others) and x.ndim == weight.ndim == 2):
+        return None
+    channels, taps = weight.shape
+    if not (out.shape == x.shape == (len(x), channels) and _has_shape(bias, channels)):
+        return None
+    if taps > _MOST_TAPS:
+        return None
+    operands = [out, x, weight.T, bias, index, *others]
+    return (_call(kernel, math.ceil(channels / _BAND), x.size + weight.size, operands),)
+
+
+def _can_recur(out: Array, q: Array, k: Array, v: Array, decay: Array, beta: Array | None) -> bool:
+    if not (_are_floats(out, q, k, v) and k.ndim == v.ndim == 3):
+        return False
+    if (out.shape, q.shape, len(k)) != (v.shape, k.shape, len(v)) or v.shape[1] % k.shape[1]:
+        return False
+    gates = [x for x in (decay, beta) if x is not None]
+    return all(x.dtype == np.float32 and x.shape == v.shape[:2] for x in gates)
+
+
+def _are_bounds(bounds: Array, x: Array) -> bool:
+    """Return whether `bounds` cuts all rows of `x` into runs."""
+    if not (_are_indices(bounds) and bounds.ndim == 1):
+        return False
+    return bool(bounds[0] == 0 and bounds[-1] == len(x) and (np.diff(bounds) >= 0).all())
+
+
+def _is_dense_as(x: Array, shape: Sequence[int]) -> bool:
+    """Return whether a reshape of `x` to that shape is a view."""
+    return bool(x.flags.c_contiguous and x.size == math.prod(shape))
 
 
 def _product_time(rows: int, weights: int) -> int:

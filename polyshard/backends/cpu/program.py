@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 from collections.abc import Iterable, Sequence
 from ctypes import c_double, c_long, c_void_p
 from typing import NamedTuple
@@ -62,7 +63,7 @@ class _Call(ctypes.Structure):
         ("items", c_long),
         ("nanoseconds", c_long),
         ("numbers", c_double * 3),
-        ("views", View * 9),
+        ("views", View * 12),
     )
 
 
@@ -86,5 +87,8 @@ class Program:
     def run(self, threads: int) -> None:
         """Run the launches. An index out of range stops them, and raises IndexError."""
         count = c_long(len(self._calls))
-        if self._library.run_calls(self._calls, count, c_long(threads), build.parallel()):
+        failure = self._library.run_calls(self._calls, count, c_long(threads), build.parallel())
+        if failure == errno.ENOMEM:
+            raise MemoryError("a C kernel could not allocate its workspace")
+        if failure:
             raise IndexError("a kernel was given a row, a page or a count that is out of range")

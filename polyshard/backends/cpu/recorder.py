@@ -18,11 +18,12 @@ import numpy as np
 from polyshard.backends.cpu import kernels
 from polyshard.backends.cpu.recording import FP32, INT64, Recording, promoted
 from polyshard.backends.cpu.values import Value
-from polyshard.core.backend import Array, Backend, Function, Tensor
+from polyshard.core.backend import KERNELS, Array, Backend, Function, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.kernels.paged import Pages
 from polyshard.core.kernels.picking import top_of_rows
+from polyshard.core.kernels.recurrence import Operands
 
 
 def _in_numpy(function: Callable[..., Array]) -> Any:
@@ -196,6 +197,20 @@ class Recorder(Recording):
         if not self.launch(kernels.paged_attention, out, *operands, window, softcap, bias, sinks):
             raise Uncapturable(f"no C kernel attends with queries of shape {tuple(q.shape)}")
         return out
+
+    def causal_conv_step(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, tails: Tensor, rows: Tensor
+    ) -> Tensor:
+        out = self._like(x)
+        if self.launch_in_place(kernels.causal_conv_step, out, x, weight, bias, tails, rows):
+            return out
+        return KERNELS["causal_conv_step"].plain(self.ops, x, weight, bias, tails, rows)
+
+    def recurrence_step(self, operands: Operands, states: Tensor, rows: Tensor) -> Tensor:
+        out = self._like(operands.v)
+        if self.launch_in_place(kernels.recurrence, out, *operands, None, states, rows):
+            return out
+        return KERNELS["recurrence_step"].plain(self.ops, operands, states, rows)
 
     def scan_logits(self, logits: Tensor, with_lse: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         shape = [logits.shape[0], 1]

@@ -140,6 +140,10 @@ class Recording:
         del self.steps[before:]
         return False
 
+    def launch_in_place(self, kernel: Callable[..., Launch | None], *operands: Any) -> bool:
+        """Launch a C kernel that changes an operand, and so must not be given a copy."""
+        return self._launch(kernel, *map(self._operand, operands))
+
     def _launch(self, kernel: Callable[..., Launch | None], *operands: Any) -> bool:
         arrays = [_array(x) for x in operands]
         if (launch := kernel(*arrays)) is not None:

@@ -22,7 +22,7 @@ from polyshard.backends.oneflow.group import OneFlowGroup, detach, host_count, j
 from polyshard.backends.oneflow.threads import EXP_WORK, LEAST_WORK, Linear, SwiGLU, by_rows
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, Uncapturable
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
 from polyshard.core.kernels.updates import AdamStep
@@ -84,6 +84,8 @@ class OneFlowBackend(CpuDecoding):
     # Decoding on a CPU
 
     def memory(self, x: Tensor) -> Array:
+        if x.is_cuda:
+            raise Uncapturable(f"it has a tensor on {x.device}")
         # The array keeps its tensor alive. An alias keeps the memory too, if `x.data` is replaced.
         return np.asarray((x if x.storage_offset() else x.detach()).numpy())
 

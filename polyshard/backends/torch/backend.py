@@ -162,6 +162,8 @@ class TorchBackend(CudaGraphs, FastKernels):
     def memory(self, x: Tensor) -> Array:
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
             raise Uncapturable("it has a tensor that is sparse or of a subclass")
+        if not x.is_cpu:
+            raise Uncapturable(f"it has a tensor on {x.device}")
         is_bf16 = x.dtype == torch.bfloat16  # which torch shows only as bits
         values: Array = (x.detach().view(torch.int16) if is_bf16 else x.detach()).numpy()
         return values.view(ml_dtypes.bfloat16) if is_bf16 else values

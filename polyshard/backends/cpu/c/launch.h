@@ -9,7 +9,8 @@ typedef struct {
 } View;
 
 // A kernel does the items of its work from `first` to before `last`. Items are independent, so
-// no result depends on how threads share them. It returns false if an index is out of range.
+// no result depends on how threads share them. It returns false if an index is out of range, or
+// if an allocation has failed and set errno.
 typedef struct Call Call;
 typedef bool Kernel(const Call *call, long first, long last);
 
@@ -17,7 +18,7 @@ struct Call {
     Kernel *kernel;
     long items, nanoseconds;  // the time is a rough guess, for all items on one core
     double numbers[3];
-    View views[9];
+    View views[12];
 };
 
 // A view's values along its last axis.

@@ -3,6 +3,7 @@
 // Each call is cut into tasks, and the tasks of the whole list are numbered in order. A thread
 // takes the next number, and waits until all tasks of earlier calls are done. So no thread waits
 // for one that is asleep or late, unless that one is in the middle of a task.
+#include <errno.h>
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -17,7 +18,7 @@ typedef struct {
     long count, threads;
     _Alignas(128) atomic_long taken;
     _Alignas(128) atomic_long done;
-    atomic_bool has_failed;
+    atomic_int failure;
 } Run;
 
 static long tasks_of(const Run *run, long index) {
@@ -50,7 +51,9 @@ static void work(void *shared) {
             for (const Call *call = run->calls + start; call < run->calls + end; call++) {
                 long first = call->items * (task - before) / tasks;
                 long last = call->items * (task - before + 1) / tasks;
-                if (!run->has_failed && !call->kernel(call, first, last)) run->has_failed = true;
+                errno = 0;
+                if (!run->failure && !call->kernel(call, first, last))
+                    run->failure = errno == ENOMEM ? ENOMEM : ERANGE;
             }
             atomic_fetch_add(&run->done, 1);
         }
@@ -61,9 +64,9 @@ static void work(void *shared) {
 // `parallel` is an OpenMP runtime's GOMP_parallel, which calls a function on each of its threads.
 typedef void Parallel(void (*function)(void *), void *argument, unsigned threads, unsigned flags);
 
-// Return 0, or 1 if a call has failed.
+// Return 0, or if a call has failed ENOMEM or ERANGE.
 int run_calls(const Call *calls, long count, long threads, Parallel *parallel) {
     Run run = {.calls = calls, .count = count, .threads = threads};
     threads > 1 ? parallel(work, &run, threads, 0) : work(&run);
-    return run.has_failed;
+    return run.failure;
 }
