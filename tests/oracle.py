@@ -103,6 +103,16 @@ _DELTA |= {"linear_value_head_dim": 7, "linear_conv_kernel_dim": 3, "head_dim": 
 _DELTA |= {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
 _SHARED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
 _SHARED |= {"shared_expert_intermediate_size": 9}
+_GEMMA4 = {
+    "head_dim": 4,
+    "global_head_dim": 10,
+    "sliding_window": 3,
+    "final_logit_softcapping": 3.0,
+}
+_GEMMA4["rope_parameters"] = {
+    _SLIDES: _rope("default", rope_theta=9.0),
+    _FULL: _rope("proportional", partial_rotary_factor=0.5),
+}
 
 # Windows and longrope's original length are shorter than the samples, and longer than some.
 FAMILIES = {
@@ -158,6 +168,11 @@ FAMILIES = {
     "qwen3_5_text": _family(
         "qwen3_5_text", 4, 2, **_DELTA, attention_bias=True, tie_word_embeddings=True
     ),
+    "gemma4_text": _family(
+        "gemma4_text", 4, 1, **_GEMMA4, num_hidden_layers=4, layer_types=[_SLIDES, _FULL] * 2,
+        hidden_size_per_layer_input=7, vocab_size_per_layer_input=37, num_kv_shared_layers=2,
+        use_double_wide_mlp=True, attention_bias=True,
+    ),
 }  # fmt: skip
 MIXTURES = {
     "mixtral": _family("mixtral", 3, 1, num_local_experts=7, sliding_window=4),
@@ -210,6 +225,11 @@ MIXTURES = {
         mlp_only_layers=[1], norm_topk_prob=False,
         layer_types=[_FULL, "linear_attention", "linear_attention"],
     ),
+    "gemma4-moe": _family(
+        "gemma4_text", 6, 3, **_GEMMA4, num_hidden_layers=2, hidden_size_per_layer_input=0,
+        attention_k_eq_v=True, num_global_key_value_heads=1, enable_moe_block=True, num_experts=5,
+        top_k_experts=2, moe_intermediate_size=7,
+    ),
 }  # fmt: skip
 del MIXTURES["qwen3_5_moe_text"][1]["intermediate_size"]
 MODELS |= FAMILIES | MIXTURES
@@ -234,6 +254,8 @@ def make(name):
         parameter.data.normal_(_mean_of(model, key, parameter), 0.2, generator=generator)
     for buffer in selection_biases(model).values():
         buffer.data.normal_(0, 0.1, generator=generator)
+    for buffer in layer_scalars(model).values():
+        buffer.data.normal_(0.8, 0.1, generator=generator)
     return model
 
 
@@ -241,14 +263,22 @@ def _mean_of(model, key, parameter):
     """A norm multiplies by about 1. Decays are weak, or transformers' own sums lose digits."""
     if key.endswith("A_log"):
         return -1.5
+    if key.endswith(("router.scale", "per_expert_scale")):
+        return 1.0
     if parameter.ndim > 1 or not key.endswith("weight"):
         return 0.0
     owner = type(model.get_submodule(key.rpartition(".")[0])).__name__
+    if owner == "Gemma4RMSNorm" and key.endswith("k_norm.weight"):  # nothing else scales its scores
+        return 0.4
     return 0.0 if re.fullmatch(_ZERO_CENTRED, owner) else 1.0
 
 
 def selection_biases(model):
     return {key: x for key, x in model.state_dict().items() if key.endswith("correction_bias")}
+
+
+def layer_scalars(model):
+    return {key: x for key, x in model.state_dict().items() if key.endswith("layer_scalar")}
 
 
 def our_name(name):
@@ -269,7 +299,8 @@ def load(source, dtype="float64"):
     config = transformers.AutoConfig.from_pretrained(source)
     # Only eager attention has every family's features: SDPA leaves out a cap on the scores.
     kernel = "eager" if config.model_type in FAMILIES else None
-    options = {"experts_implementation": "eager"} if config.model_type in MIXTURES else {}
+    has_experts = any(config.model_type == kind for kind, _ in MIXTURES.values())
+    options = {"experts_implementation": "eager"} if has_experts else {}
     model = auto_class(config).from_pretrained(
         source, dtype=dtype, attn_implementation=kernel, **options
     )
@@ -367,5 +398,5 @@ def train(source, steps, config, frozen=None):
         )
         optimizer.step()
         optimizer.zero_grad()
-    weights = dict(model.named_parameters()) | selection_biases(model)
+    weights = dict(model.named_parameters()) | selection_biases(model) | layer_scalars(model)
     return result | {"weights": {our_name(name): p.detach().numpy() for name, p in weights.items()}}

@@ -148,7 +148,10 @@ class Stages:
                 self.model.gather_weights(block, route.blocks[i + 1 :])
             return
         batch = Batch.of([Sample.blank(0, 1, is_filler=True)], step_of(self.model))
-        received = {x.name: self.ops.zeros(x.shape(batch), self.like) for x in route.entering}
+        received = {
+            each.name: self.ops.zeros(each.local_shape(batch, self.mesh.tp), self.like)
+            for each in route.entering
+        }
         run_route(self.model, route, batch.staged(self.ops, self.like), received)
 
     def _pass_on(self, stage: int, outputs: Sequence[Tensor] | None) -> None:
@@ -171,7 +174,8 @@ class Stages:
             batch = steps.batch(*np.zeros([2, len(work.draws)], np.int64))
         else:
             batch = self._prefill_batch(work)
-        return {each: each.shape(batch) for each in self.model.routes(batch)[stage].entering}
+        entering = self.model.routes(batch)[stage].entering
+        return {each: each.local_shape(batch, self.mesh.tp) for each in entering}
 
     def _shared(self, count: int, outputs: Sequence[Tensor] | None) -> Array:
         """Return the picks of the replica's one rank whose picks count, on all its ranks."""

@@ -59,7 +59,7 @@ class Modules:
                     self.embeddings.append(path)
                 elif isinstance(layer, LMHead):
                     self.heads += matrices(layer, path)
-                elif isinstance(layer, Router):
+                elif isinstance(layer, Router) and not layer.routing.is_linear:
                     self.routers += matrices(layer, path)
                 elif isinstance(layer, Projection):
                     self.linear += matrices(layer, path)

@@ -7,6 +7,8 @@ from polyshard.models.families.ernie4_5 import Ernie4_5Spec as Ernie4_5Spec
 from polyshard.models.families.ernie4_5_moe import Ernie4_5MoeSpec as Ernie4_5MoeSpec
 from polyshard.models.families.gemma2 import Gemma2Spec as Gemma2Spec
 from polyshard.models.families.gemma3 import Gemma3TextSpec as Gemma3TextSpec
+from polyshard.models.families.gemma4.spec import Gemma4TextSpec as Gemma4TextSpec
+from polyshard.models.families.gemma4.spec import Gemma4UnifiedTextSpec as Gemma4UnifiedTextSpec
 from polyshard.models.families.glm4_moe import Glm4MoeSpec as Glm4MoeSpec
 from polyshard.models.families.glm4_moe_lite import Glm4MoeLiteSpec as Glm4MoeLiteSpec
 from polyshard.models.families.gpt2 import GPT2Spec as GPT2Spec

@@ -273,6 +273,10 @@ class DecoderSpec(Spec):
 
     # The settings of those parts
 
+    def of_layer(self, index: int) -> DecoderSpec:
+        """Return the spec whose heads and MLP have one layer's sizes, if layers differ in those."""
+        return self
+
     def rope_of(self, index: int) -> tuple[float, RopeScaling | None] | None:
         """Return a layer's theta and scaling, or None if it has no RoPE."""
         return self.rope_theta, self.rope_scaling
@@ -370,18 +374,21 @@ class DecoderSpec(Spec):
 
     def _rotaries(self) -> tuple[list[Block], list[str | None]]:
         """Return a block for each distinct RoPE, and the name of the rotation each layer reads."""
-        ropes = [self.rope_of(i) for i in range(self.num_hidden_layers)]
-        kinds = [rope for i, rope in enumerate(ropes) if rope and rope not in ropes[:i]]
-        blocks = [
-            Block(
-                f"model.rotary_emb{i or ''}",
-                partial(self.make_rotary, theta=theta, scaling=scaling),
-                reads=("hidden", position_ids, "batch"),
-                writes=f"rotation{i or ''}",
-            )
-            for i, (theta, scaling) in enumerate(kinds)
-        ]
-        return blocks, [blocks[kinds.index(rope)].outputs[0] if rope else None for rope in ropes]
+        blocks: list[Block] = []
+        kinds: list[tuple[int, float, RopeScaling | None]] = []  # of those blocks
+        names: list[str | None] = []
+        for index in range(self.num_hidden_layers):
+            if (rope := self.rope_of(index)) is None:
+                names.append(None)
+                continue
+            own, number = self.of_layer(index), len(blocks) or ""
+            if (kind := (own.rotary_width, *rope)) not in kinds:
+                build = partial(own.make_rotary, theta=rope[0], scaling=rope[1])
+                reads = "hidden", position_ids, "batch"
+                blocks.append(Block(f"model.rotary_emb{number}", build, reads, f"rotation{number}"))
+                kinds.append(kind)
+            names.append(blocks[kinds.index(kind)].outputs[0])
+        return blocks, names
 
     # The sizes from which costs are counted
 
@@ -395,11 +402,15 @@ class DecoderSpec(Spec):
         return 2 * (self.num_attention_heads + self.kv_heads) * self.head_width * self.width
 
     def attention_costs(self, batch: Batch) -> list[AttentionCost]:
-        features = self.num_attention_heads * (self.head_width + self.value_width)
-        windows = Counter(map(self.window_of, filter(self.attends, range(self.num_hidden_layers))))
+        kinds: Counter[tuple[int, int | None]] = Counter()
+        for i in filter(self.attends, range(self.num_hidden_layers)):
+            own = self.of_layer(i)
+            kinds[
+                own.num_attention_heads * (own.head_width + own.value_width), self.window_of(i)
+            ] += 1
         return [
             AttentionCost(layers, features, batch, causal=True, window=window)
-            for window, layers in windows.items()
+            for (features, window), layers in kinds.items()
         ]
 
     # Validation
@@ -432,6 +443,11 @@ class DecoderSpec(Spec):
             )
         for scaling in self.rope_scalings:
             scaling.check_pairs(pairs)
+            if scaling.rope_type == "proportional" and hasattr(self, "partial_rotary_factor"):
+                raise InputError(
+                    f"rope_type 'proportional' is not supported for {self.model_type}, which has a "
+                    "partial_rotary_factor of its own; use 'default' or 'linear'"
+                )
         return self
 
 

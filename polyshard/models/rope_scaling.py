@@ -27,6 +27,7 @@ NEEDED_KEYS = {
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", ORIGINAL},
     "yarn": {"factor", ORIGINAL},
     "longrope": {"factor", "short_factor", "long_factor", ORIGINAL},
+    "proportional": {"factor", "partial_rotary_factor"},
 }
 OPTIONAL_KEYS = {
     "yarn": {"attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"},
@@ -37,7 +38,9 @@ OPTIONAL_KEYS = {
 class RopeScaling(Settings):
     """A config's `rope_scaling` table, and the frequencies and gain that follow from it."""
 
-    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope"] = "default"
+    rope_type: Literal["default", "linear", "llama3", "yarn", "longrope", "proportional"] = (
+        "default"
+    )
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt = 8192
     low_freq_factor: PositiveFloat = 1.0
@@ -50,13 +53,15 @@ class RopeScaling(Settings):
     attention_factor: PositiveFloat | None = None
     short_factor: list[PositiveFloat] = Field([])
     long_factor: list[PositiveFloat] = Field([])
+    partial_rotary_factor: float = Field(1.0, ge=0, le=1)  # the share of the pairs that turn
 
     def stretch(self, frequencies: Array) -> Array:
         """Return the scaled frequencies. Longrope has two rows, for short and long documents."""
         if self.rope_type == "longrope":
             return np.asarray(frequencies / np.array([self.short_factor, self.long_factor]))
-        if self.rope_type in ("default", "linear"):
-            return frequencies / self.factor
+        if self.rope_type in ("default", "linear", "proportional"):
+            turning = int(self.partial_rotary_factor * len(frequencies))
+            return np.where(np.arange(len(frequencies)) < turning, frequencies / self.factor, 0)
         # Features that turn often within the original context stay; slow ones are interpolated.
         turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
@@ -98,7 +103,7 @@ class RopeScaling(Settings):
         if self.rope_type == "default":
             return positions
         unscaled = self.original_max_position_embeddings
-        if self.rope_type == "linear":
+        if self.rope_type in ("linear", "proportional"):
             unscaled = positions
         return round(min(unscaled * self.factor, 2**31))
 
@@ -123,6 +128,8 @@ class RopeScaling(Settings):
             raise InputError(
                 f"rope_type {kind!r} is not supported; choose from {', '.join(NEEDED_KEYS)}"
             )
+        if kind == "proportional":
+            return {"factor": 1.0, "partial_rotary_factor": 1.0} | values
         return values
 
     @classmethod
@@ -156,4 +163,6 @@ class RopeScaling(Settings):
     def _in_use(self) -> dict[str, Any]:
         options = OPTIONAL_KEYS.get(self.rope_type, set()) & self.model_fields_set
         keys = NEEDED_KEYS[self.rope_type] | options
+        if self.rope_type == "proportional" and self.factor == 1:
+            keys.remove("factor")  # transformers reads it, but warns that it does not know it
         return {key: getattr(self, key) for key in ["rope_type", *sorted(keys)]}

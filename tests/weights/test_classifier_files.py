@@ -32,7 +32,7 @@ pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.filterwarnings("ig
 
 WITHOUT_CLASS = ["granite", "granitemoe", "ernie4_5", "ernie4_5_moe"]
 WITHOUT_CLASS += ["glm4_moe", "glm4_moe_lite", "muse_glimmer_text"]
-WITHOUT_CLASS += ["qwen3_5_moe_text"]
+WITHOUT_CLASS += ["qwen3_5_moe_text", "gemma4_text", "gemma4-moe"]
 EVERY = ["gpt2", "llama-odd", *oracle.FAMILIES, *oracle.MIXTURES]
 
 
@@ -53,14 +53,15 @@ def test_a_classifier_that_transformers_lacks_is_saved_but_not_exported(saved, n
     import transformers
 
     kinds = transformers.models.auto.modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    assert name not in kinds
+    kind, _ = oracle.MODELS[name]
+    assert kind not in kinds
     polyshard.save(load(saved(name), num_labels=3), "saved")
     head = Weights(open_store("saved"), read_spec("saved")).whole("score.weight")
     body = oracle.load(saved(name)).model
     ids = np.array([[5, 9, 4]])
     hidden = oracle.call(body, input_ids=ids).last_hidden_state[:, -1].detach().numpy()
     assert_close(oracle.call(load("saved"), input_ids=ids).logits.detach().numpy(), hidden @ head.T)
-    with pytest.raises(InputError, match=f"transformers has no {name} model with this head"):
+    with pytest.raises(InputError, match=f"transformers has no {kind} model with this head"):
         polyshard.export("saved", "out")
 
 

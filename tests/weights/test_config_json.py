@@ -19,6 +19,7 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import SPECS
 from polyshard.models.build import build_empty
 from polyshard.models.decoder import DecoderSpec
+from polyshard.models.families.gemma3 import TwoRopesSpec
 from polyshard.models.sliding import SlidingSpec
 from polyshard.plugins import Spec
 from polyshard.settings import Settings
@@ -34,6 +35,15 @@ SIZES += " num_key_value_heads max_position_embeddings"
 def config(kind, *sizes, **fields):
     usual = {"model_type": kind, "torch_dtype": "bfloat16", "use_cache": True}
     return usual | dict(zip(SIZES.split(), sizes, strict=True)) | fields
+
+
+def gemma4(width, inner, layers, heads, kv_heads, period, **keys):
+    types = (["sliding_attention"] * (period - 1) + ["full_attention"]) * (layers // period)
+    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
+    sliding = {"rope_type": "default", "rope_theta": 1e4}
+    keys |= {"rope_parameters": {"full_attention": full, "sliding_attention": sliding}}
+    keys |= {"layer_types": types, "global_head_dim": 512, "final_logit_softcapping": 30.0}
+    return config("gemma4_text", 262144, width, inner, layers, heads, kv_heads, 131072, **keys)
 
 
 def longrope(kind):
@@ -133,6 +143,15 @@ PUBLISHED = {
         rope_scaling={"type": "yarn", "factor": 40, "beta_fast": 32, "beta_slow": 1, "mscale": 1.0,
                       "mscale_all_dim": 1.0, "original_max_position_embeddings": 4096},
     ),
+    "gemma-4-E2B": gemma4(
+        1536, 6144, 35, 8, 1, period=5, hidden_size_per_layer_input=256, num_kv_shared_layers=20,
+        use_double_wide_mlp=True, num_global_key_value_heads=None, expert_intermediate_size=None,
+    ),
+    "gemma-4-26B-A4B": gemma4(
+        2816, 2112, 30, 16, 8, period=6, hidden_size_per_layer_input=0, attention_k_eq_v=True,
+        num_global_key_value_heads=2, enable_moe_block=True, num_experts=128, top_k_experts=8,
+        moe_intermediate_size=704, sliding_window=1024, use_bidirectional_attention="vision",
+    ),
 }  # fmt: skip
 FAMILIES = [
     kind for kind, spec in SPECS.items() if issubclass(spec, DecoderSpec) and kind != "llama"
@@ -162,14 +181,16 @@ def assert_same_meaning(spec, theirs):
     unsettled = {"mlp_only_layers", "moe_layer_end_index", "num_nextn_predict_layers"}
     unsettled |= {"rope_scaling", "sliding_window", "no_rope_layers", "model_type", "architectures"}
     unsettled |= {"layer_rope_theta"}
-    shared = [key for key in fields.keys() - unsettled if key in theirs.to_dict()]
-    shared = [key for key in shared if key != "head_dim" or theirs.head_dim]  # Mixtral's is None
-    assert {key: fields[key] for key in shared} == {key: getattr(theirs, key) for key in shared}
+    stated = theirs.to_dict()  # which has a size that some layers override, unlike the config
+    shared = [key for key in fields.keys() - unsettled if key in stated]
+    shared = [key for key in shared if key != "head_dim" or stated[key]]  # Mixtral's is None
+    assert {key: fields[key] for key in shared} == {key: stated[key] for key in shared}
     assert len(shared) > 12
     with torch.device("meta"):
         model = oracle.auto_class(theirs).from_config(theirs)
     shapes = {piece.name: piece.shape for p in ours.declared() for piece in p.pieces}
     tensors = dict(model.named_parameters()) | oracle.selection_biases(model)
+    tensors |= oracle.layer_scalars(model)
     assert shapes == {oracle.our_name(name): tuple(x.shape) for name, x in tensors.items()}
 
     rotary, positions = type(model.model.rotary_emb)(theirs), np.array([1, 30])
@@ -184,10 +205,10 @@ def assert_same_meaning(spec, theirs):
         has_rope = thetas[i] if thetas else getattr(layer.self_attn, "use_rope", True)
         assert bool(spec.rope_of(i)) == bool(has_rope)
         if rope := spec.rope_of(i):
-            options = {"layer_type": kind} if spec.model_type == "gemma3_text" else {}
+            options = {"layer_type": kind} if isinstance(spec, TwoRopesSpec) else {}
             axes = [3, 1, 1] if hasattr(rotary, "mrope_section") else [1, 1]  # all alike on text
             sin = rotary(torch.zeros(1), torch.tensor(positions).repeat(axes), **options)[1][0]
-            mine = RotaryEmbedding(shape_mesh(), spec.rotary_width, *rope)
+            mine = RotaryEmbedding(shape_mesh(), spec.of_layer(i).rotary_width, *rope)
             angles = positions[:, None] * np.atleast_2d(mine.frequencies)[0]
             assert_close(np.sin(angles) * mine.gain, sin[:, : angles.shape[1]])
 

@@ -61,6 +61,7 @@ class Cache:
         self.ops = ops
         self.filled: dict[int, int] = {}  # the tokens that each slot has seen
         self.states: dict[Stateful[Any], State] = {}
+        self.owners: dict[str, Any] = {}  # the layer that keeps each state that layers share
         self.tables: dict[int | str | None, PageTable] = {}
         self.slot_rows = SlotRows(ops)
         self.outlook = Outlook()
@@ -96,6 +97,7 @@ class Cache:
         """Free all memory. The states and their tables refer to each other."""
         for table in self.tables.values():
             table.layers.clear()
+        self.owners.clear()
         for each in (self.captured, self.states, self.tables, self.filled, self.slot_rows.layers):
             each.clear()
 
@@ -192,6 +194,11 @@ class CachePass:
             states[layer] = layer.new_state(self.cache, *details)
         state: S = states[layer]
         return state
+
+    def owner_of(self, shared: str, layer: Stateful[S]) -> Stateful[S]:
+        """Return the layer that keeps the state of that name: the stage's first one to use it."""
+        owner: Stateful[S] = self.cache.owners.setdefault(shared, layer)
+        return owner
 
     def append(self, state: KeyValues, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Sequences]:
         """Store a prefill's keys and values, and return all that it sees and how they lie."""

@@ -36,6 +36,7 @@ class Routing:
     bias: tuple[str, Shape] | None = None
     biases_logits: bool = False  # whether the router's projection has a bias, which trains
     in_fp32: bool = False  # whether the router's matrix is, whatever the model's precision
+    is_linear: bool = False  # whether transformers has that matrix in a linear layer, as PEFT sees
 
 
 class Router(Projection):

@@ -42,12 +42,14 @@ class _Attention(Module):
         *,
         window: int | None = None,
         softcap: float | None = None,
+        shared_as: str | None = None,
     ) -> None:
         super().__init__(mesh)
         if window is not None and not (causal and window > 0):
             raise InputError(f"window is {window}; it needs causal attention, and 1 key or more")
         self.heads = heads.ranges[mesh.tp.rank]
         self.scale, self.causal, self.window, self.softcap = scale, causal, window, softcap
+        self.shared_as = shared_as
         self.dropout = Dropout(mesh, dropout)
 
     def _attend(self, call: Call, masks: Sequence[Array | None]) -> Tensor:
@@ -100,6 +102,7 @@ class DotProductAttention(_Attention):
     """Self-attention within each document of a batch, for this rank's share of `heads`.
 
     With a `window`, a query sees only that many keys. `softcap` bounds the scores, by a tanh.
+    Layers that are given the same keys and values name them in `shared_as`, and cache them once.
     """
 
     def forward(
@@ -221,9 +224,10 @@ class DotProductAttention(_Attention):
     def _within_sequences(self, call: Call, batch: Batch) -> Tensor:
         k, v, sequences = call.k, call.v, call.sequences
         if batch.cache is not None:
-            state = batch.cache.state_of(self, call.bias is not None)
+            owner = batch.cache.owner_of(self.shared_as, self) if self.shared_as else self
+            state = batch.cache.state_of(owner, call.bias is not None)
             if batch.cache.is_step:
-                pages = batch.cache.pages(state, k, v)
+                pages = batch.cache.pages(state, *((k, v) if owner is self else ()))
                 return self._attend_to_pages(call.q, state, pages, call.bias, call.sinks)
             k, v, sequences = batch.cache.append(state, k, v)
         dropout = self.dropout.for_attention(batch, batch, self.heads)

@@ -40,15 +40,22 @@ class RMSNorm(_Norm):
         return self.ops.rms_norm(x, weight, self.eps)
 
 
-class ZeroCenteredRMSNorm(RMSNorm):
+class WideRMSNorm(RMSNorm):
+    """An RMSNorm that multiplies by its weight in fp32, and so rounds to 16 bits only once."""
+
+    def _normalise(self, x: Tensor, weight: Tensor) -> Tensor:
+        ops = self.ops
+        return ops.cast(ops.rms_norm(ops.widen(x), ops.widen(weight), self.eps), x)
+
+
+class ZeroCenteredRMSNorm(WideRMSNorm):
     """An RMSNorm that multiplies by 1 + weight in fp32, since 16 bits would lose a small weight."""
 
     def __init__(self, mesh: Mesh, width: int, eps: float, *, inside: bool = False) -> None:
         super().__init__(mesh, width, eps, 0, inside=inside)
 
     def _normalise(self, x: Tensor, weight: Tensor) -> Tensor:
-        ops = self.ops
-        return ops.cast(ops.rms_norm(ops.widen(x), ops.widen(weight) + 1, self.eps), x)
+        return super()._normalise(x, self.ops.widen(weight) + 1)
 
 
 class WeightlessRMSNorm(Module):

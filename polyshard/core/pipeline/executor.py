@@ -187,5 +187,4 @@ class Executor:
 
     def _shape(self, written: Written, i: int) -> Shape:
         """Return the shape of this rank's part of a tensor that goes between stages."""
-        tokens, *rest = written.shape(self.batches[i])
-        return tokens // self.batches[i].packed.sequence.size, *rest
+        return written.local_shape(self.batches[i], self.model.mesh.tp)

@@ -13,9 +13,11 @@ import numpy as np
 from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
+from polyshard.core.group import Group
 from polyshard.core.nn.conversion import Conversion
 from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
+from polyshard.core.parallel.sharding import Split
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,18 @@ class TokenInput:
 
 
 @dataclass(frozen=True)
+class Divided:
+    """The shape of a tensor inside a tensor-parallel region, such as a layer's keys.
+
+    A rank has all rows of it even under sequence parallelism, and its own range of dimension 1.
+    Ranks with the same range each get a part of its gradient.
+    """
+
+    shape: Shape  # over all ranks
+    split: Callable[[int], Split]  # of dimension 1, over that many ranks
+
+
+@dataclass(frozen=True)
 class Block:
     """One module of a model, which computes `writes = module(*reads)`.
 
@@ -53,8 +67,8 @@ class Block:
     build: Callable[[Mesh], Module]
     reads: tuple[str | Callable[[Batch], Any], ...]
     writes: str | tuple[str, ...]
-    # The shape of what it writes. Without one the result is never sent: each stage that reads it
-    # holds a copy of the block instead.
+    # The shape of what it writes, or a `Divided`. Without one the result is never sent: each stage
+    # that reads it holds a copy of the block instead.
     shape: Callable[[Batch], Any] | None = None
     cost: float = 0  # multiply-adds a token
     is_layer: bool = False  # a stage may begin here
@@ -107,10 +121,23 @@ class Written(NamedTuple):
     name: str
 
     def shape(self, batch: Batch) -> Shape:
-        """Return its shape before sequence parallelism divides its rows."""
+        """Return its shape before tensor or sequence parallelism divides it."""
+        declared = self.declared(batch)
+        return declared.shape if isinstance(declared, Divided) else declared
+
+    def local_shape(self, batch: Batch, tp: Group) -> Shape:
+        """Return the shape of this rank's part of it."""
+        declared = self.declared(batch)
+        if isinstance(declared, Divided):
+            rows, _, *rest = declared.shape
+            return rows, declared.split(tp.size).widths[tp.rank], *rest
+        rows, *rest = declared
+        return rows // batch.packed.sequence.size, *rest
+
+    def declared(self, batch: Batch) -> Shape | Divided:
         assert self.block.shape is not None, "only what has a shape is sent or compared"
-        shape: Shape = self.block.named(self.block.shape(batch))[self.name]
-        return shape
+        declared: Shape | Divided = self.block.named(self.block.shape(batch))[self.name]
+        return declared
 
 
 class Frozen(NamedTuple):

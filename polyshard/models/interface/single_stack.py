@@ -85,16 +85,22 @@ class SingleStack(Model):
     def _embedding_path(self) -> str:
         """Return the path of the block that reads only the ids, which embeddings stand in for."""
         batch = Batch.of([Sample.blank(0, 1)], Step())
-        for block in self.placement.blocks:
-            if (
-                len(block.reads) == len(block.outputs) == 1
-                and callable(read := block.reads[0])
-                and read(batch) is batch.input_ids
-            ):
-                return block.path
+        paths = [
+            block.path
+            for block in self.placement.blocks
+            if len(block.reads) == len(block.outputs) == 1
+            and callable(read := block.reads[0])
+            and read(batch) is batch.input_ids
+        ]
+        if len(paths) == 1:
+            return paths[0]
+        why = (
+            f"also looks up input_ids in {paths[1]}"
+            if paths
+            else "has no block that only embeds input_ids"
+        )
         raise InputError(
-            f"this {self.spec.model_type} has no block that only embeds input_ids, so it takes no "
-            "inputs_embeds; give input_ids"
+            f"this {self.spec.model_type} {why}, so it takes no inputs_embeds; give input_ids"
         )
 
     def _with_balancing(self, batch: Batch, weight: float) -> Batch:

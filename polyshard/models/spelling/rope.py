@@ -26,6 +26,8 @@ def unfold_rope_parameters(
     if isinstance(table, Mapping):
         table = dict(table)
         outer_keys = {"rope_theta": theta, "partial_rotary_factor": "partial_rotary_factor"}
+        if table.get("rope_type") == "proportional":  # whose factor does not narrow the tables
+            del outer_keys["partial_rotary_factor"]
         for inner, outer in outer_keys.items():
             value = table.pop(inner, None)
             if value is not None and values.setdefault(outer, value) != value:

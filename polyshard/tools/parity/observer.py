@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -10,9 +11,9 @@ import numpy as np
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.experts.router import Contest
-from polyshard.core.parallel.mappings import gather_tokens
+from polyshard.core.parallel.mappings import gather_from, gather_tokens
 from polyshard.core.pipeline.micro_batches import LocalBatch
-from polyshard.core.pipeline.placement import Written
+from polyshard.core.pipeline.placement import Divided, Written
 from polyshard.core.pipeline.tape import BlockHooks
 from polyshard.tools.parity.trace import TraceWriter, label_of
 from polyshard.training.trainer import Trainer
@@ -52,7 +53,10 @@ class Observer(BlockHooks):
         if block.shape is None or written.name == batch.wanted:  # it has no row for each token
             return
         x = mesh.backend.detach(x)
-        if mesh.layout.sequence:
+        if isinstance(declared := written.declared(batch), Divided):
+            features = declared.split(mesh.tp.size) * math.prod(declared.shape[2:])
+            x = gather_from(mesh.tp, x.reshape([x.shape[0], -1]), features)
+        elif mesh.layout.sequence:
             x = gather_tokens(mesh.tp, x)
         rows = mesh.backend.numpy(gather_tokens(mesh.cp, x))
         if mesh.tp.rank > 0 or mesh.cp.rank > 0:  # the first of these ranks has the same rows

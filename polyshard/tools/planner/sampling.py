@@ -32,6 +32,7 @@ class TokenCost(NamedTuple):
     weights: int  # the bytes that a pass reads, however many tokens it has
     cached: Counter[int | str | None]  # bytes, by the kind of the cache's table
     state: int  # the bytes that recurrent layers keep for a sequence of any length
+    shared_as: tuple[str, ...] = ()  # the name of what it caches, if other blocks use that too
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,18 @@ class Sampling:
     def cost(self) -> TokenCost:
         costs = _token_costs(self.work, self.tp)
         blocks = itertools.chain(*self.placement.stages_of(self.rank))
-        flops, sent, weights, cached, state = zip(*(costs[b.path] for b in blocks), strict=True)
+        flops, sent, weights, cached, state, _ = zip(*(costs[b.path] for b in blocks), strict=True)
         return TokenCost(sum(flops), sum(sent), sum(weights), sum(cached, Counter()), sum(state))
+
+    @functools.cached_property
+    def held(self) -> Counter[int | str | None]:
+        """The bytes that it caches for a token. Each stage holds shared keys and values once."""
+        costs, held = _token_costs(self.work, self.tp), {}
+        for i, stage in enumerate(self.placement.stages_of(self.rank)):
+            for block in stage:
+                cost = costs[block.path]
+                held[i, cost.shared_as or block.path] = cost.cached
+        return sum(held.values(), Counter())
 
     @property
     def answers(self) -> int:
@@ -87,7 +98,7 @@ class Sampling:
         prompt, answer = self.work.prompt_length, self.work.answers.length
         opening = 1 if self.work.sample.source else prompt
         total = self.cost.state * (self._prompts_of(self.running) + self.running)
-        for kind, size in self.cost.cached.items():
+        for kind, size in self.held.items():
             shared, own = pages_for(opening), pages_for(opening % PAGE + answer - 1)
             if kind == SOURCE:
                 shared, own = pages_for(prompt), 0
@@ -128,13 +139,19 @@ def _token_costs(work: Workload, tp: int) -> dict[str, TokenCost]:
     batch = Batch.of([token], Step(dropout="off"), cache=prefill).staged(ops, like)
     tensors, costs, ledger = {"batch": batch}, {}, like.ledger
     for block in model.blocks:
+        cache.owners.clear()  # so that it caches what it reads, as it would first on its stage
         before, ledger.flops, ledger.sent = _cached(cache), 0, 0
         with ops.no_grad():
             tensors |= model.run_block(block, batch, tensors)
         weights = sum(p.size for p in model.declared([block])) if block.cost else 0
         state = state_bytes(model.module_of(block), work.itemsize)
         costs[block.path] = TokenCost(
-            ledger.flops, ledger.sent, work.itemsize * weights, _cached(cache) - before, state
+            ledger.flops,
+            ledger.sent,
+            work.itemsize * weights,
+            _cached(cache) - before,
+            state,
+            tuple(cache.owners),
         )
     return costs
 

@@ -51,6 +51,8 @@ class Routers:
         # Families return the logits, the weights and the choices in this order or its reverse.
         is_reversed = not outputs[0].is_floating_point()
         logits, _, chosen = outputs[::-1] if is_reversed else outputs
+        if type(module).__name__ == "Gemma4TextRouter":  # which returns their softmax instead
+            logits = logits.double().log()
         scores = logits.double().sigmoid() if self.is_sigmoid else logits.double().softmax(1)
         probs = scores / scores.sum(1, keepdim=True)
         counts = chosen.flatten().bincount(minlength=logits.shape[1]).double()
