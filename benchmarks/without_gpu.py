@@ -120,7 +120,7 @@ def _flex_attention(q, k, v, *options):
 
     Like FlashAttention, it is one call in each pass.
     """
-    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
+    return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[:2]
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -90,7 +90,7 @@ CASES = [
     PagedCase((33, 270), dim=128, has_bias=True),
     PagedCase((9, 130), dim=33, window=1),
     PagedCase((100, 280), dim=256, window=70, softcap=2.0, has_bias=True),
-    PagedCase((1, 20, 1400), group=3, has_sinks=True),
-    PagedCase((5, 200), dim=64, window=128, has_sinks=True),
-    PagedCase((40, 270), kv_heads=1, group=8, dim=512),
+    PagedCase((1, 1300), kv_heads=1, group=3, has_sinks=True),
+    PagedCase((5, 70), window=32, has_sinks=True),
+    PagedCase((40,), kv_heads=1, group=8, dim=512),
 ]

@@ -26,15 +26,20 @@ def test_sinks_and_their_gradient_equal_fp64(mesh, case):
     assert served["blockwise"]
 
 
-@pytest.mark.parametrize("length", [384, 513])
-def test_lengths_at_which_a_kernel_may_take_another_route(mesh, length):
-    case = Case((length,) * 2, (length,) * 2)
+@pytest.mark.parametrize(("length", "has_sinks"), [(384, False), (513, False), (400, True)])
+def test_lengths_at_which_a_kernel_may_take_another_route(mesh, length, has_sinks):
+    case = Case((length,) * 2, (length,) * 2, has_sinks=has_sinks)
     assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
 
 
 @pytest.mark.parametrize("queries", [200, 400])
 def test_many_queries_that_follow_earlier_keys(mesh, queries):
     case = Case((queries,), (700,))
+    assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
+
+
+def test_heads_of_width_512(mesh):
+    case = Case((40, 9), (70, 9), kv_heads=1, dim=512)
     assert sum(case.check(kernel) for kernel in mesh.attend.kernels.values())
 
 

@@ -45,6 +45,7 @@ def check_the_sweep(flash, draws):
         Case((2, 3), (5, 9)),
         Case((4, 2), (3, 6), causal=False),
         Case((1, 1), (5, 9), backward=False),
+        Case((5, 9), (5, 9), has_sinks=True),
         *(replace(Case.draw(seed, longest=40), **plain) for seed in range(draws)),
     ]
     for case in cases:
@@ -62,7 +63,7 @@ def check_windows_and_caps(flash):
         raise Reached(*(x for x in arguments if type(x) in (int, float)))
 
     kernels.fwd = kernels.varlen_fwd = reach
-    for case in Case((7, 7), (7, 7)), Case((5, 9), (5, 9)):
+    for case in Case((7, 7), (7, 7)), Case((5, 9), (5, 9)), Case((7,), (7,), has_sinks=True):
         case = replace(case, window=4, softcap=0.7, backward=False)
         assert not case.check(flash, torch.Tensor.half)
         with pytest.raises(Reached, match=r"0\.3, 3, 0, 0\.7"):  # scale, before, after, cap

@@ -8,6 +8,8 @@ import itertools
 from contextlib import contextmanager
 from unittest import mock
 
+_CORNERS = None, "top", "bottom"  # of a causal mask, by the memory-efficient operator's number
+
 
 def by_their_arguments():
     """Return a mode that emulates the two ragged attention operators, which have no CPU kernel.
@@ -17,19 +19,13 @@ def by_their_arguments():
     import torch
     from torch.overrides import TorchFunctionMode
 
-    def attend(q, k, v, q_edges, k_edges, most_q, most_k, corner, scale, key_counts, left=None):
-        assert {x.dtype for x in (q_edges, k_edges)} == {torch.int32}
-        assert (len(q_edges), q_edges[-1]) == (len(k_edges), len(q))
-        counts, outputs = k_edges.diff() if key_counts is None else key_counts, []
-        assert (q_edges.diff().max(), counts.max()) == (most_q, most_k)
-        for (a, b), start, count in zip(itertools.pairwise(q_edges), k_edges, counts, strict=False):
-            seen = torch.ones(b - a, count, dtype=torch.bool)
-            seen = seen.tril({"top": 0, "bottom": count - b + a}[corner]) if corner else seen
-            seen = seen if left is None else seen.tril(count - b + a).triu(count - b + a - left)
-            inputs = (x.transpose(0, 1) for x in (q[a:b], k[start:][:count], v[start:][:count]))
-            options = {"attn_mask": seen, "scale": scale, "enable_gqa": True}
-            outputs.append(torch.nn.functional.scaled_dot_product_attention(*inputs, **options))
-        return torch.cat(outputs, 1).transpose(0, 1)
+    _register_backward_operators()
+
+    def attend(q, k, v, *layout):
+        scores = _scores(q, k, *layout)
+        v = v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+        out = torch.einsum("hqk,khd->qhd", scores.softmax(2), v.float())
+        return out.to(q.dtype), scores.detach().logsumexp(2)
 
     class Mode(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -37,22 +33,78 @@ def by_their_arguments():
             if function not in (aten._flash_attention_forward, aten._efficient_attention_forward):
                 return function(*args, **(kwargs or {}))
             on_meta = torch.utils._pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), args)
-            shape = function(*on_meta, scale=kwargs["scale"])[0].shape  # its own checks
+            shapes = function(*on_meta, scale=kwargs["scale"])  # its own checks
             if function is aten._flash_attention_forward:
-                left = kwargs.get("window_size_left")
-                assert kwargs.get("window_size_right") == (None if left is None else 0)
-                corner = "bottom" if args[8] else None
-                out = attend(*args[:7], corner, kwargs["scale"], None, left)
+                out, lse = attend(*args[:7], *_flash_mask(args[8], **kwargs))
             else:
                 assert args[0].shape[2] == args[1].shape[2]
-                assert args[10] == args[0].requires_grad
-                inputs = (x[0] for x in args[:3])
-                corner = [None, "top", "bottom"][args[9]]
-                out = attend(*inputs, *args[4:8], corner, kwargs["scale"], kwargs["seqlen_k"])[None]
-            assert out.shape == shape
-            return (out,)
+                assert args[10] or not args[0].requires_grad
+                options = _CORNERS[args[9]], kwargs["scale"], kwargs.get("seqlen_k")
+                out, each = attend(*(x[0] for x in args[:3]), *args[4:8], *options)
+                out, lse = out[None], torch.full(shapes[1].shape, torch.inf)
+                for i, (a, b) in enumerate(itertools.pairwise(args[4]) if args[10] else ()):
+                    lse[i, :, : b - a] = each[:, a:b]
+            assert (out.shape, lse.shape) == (shapes[0].shape, shapes[1].shape)
+            return out, lse, *(torch.zeros(()) for _ in shapes[2:])
 
     return Mode()
+
+
+def _flash_mask(causal, scale, window_size_left=None, window_size_right=None):
+    """Turn the flash operators' options into the last arguments of `_scores`."""
+    assert window_size_right == (None if window_size_left is None else 0)
+    return "bottom" if causal else None, scale, None, window_size_left
+
+
+def _scores(q, k, q_edges, k_edges, most_q, most_k, corner, scale, key_counts, left=None):
+    """Return [heads, queries, keys] in fp32, with -inf at each key that a query does not see."""
+    import torch
+
+    assert {x.dtype for x in (q_edges, k_edges)} == {torch.int32}
+    assert (len(q_edges), q_edges[-1]) == (len(k_edges), len(q))
+    counts = k_edges.diff() if key_counts is None else key_counts
+    assert (q_edges.diff().max(), counts.max()) == (most_q, most_k)
+    is_seen = torch.zeros(len(q), len(k), dtype=torch.bool)
+    for (a, b), start, count in zip(itertools.pairwise(q_edges), k_edges, counts, strict=False):
+        seen = torch.ones(b - a, count, dtype=torch.bool)
+        seen = seen.tril({"top": 0, "bottom": count - b + a}[corner]) if corner else seen
+        seen = seen if left is None else seen.tril(count - b + a).triu(count - b + a - left)
+        is_seen[a:b, start : start + count] = seen
+    k = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
+    return (scale * torch.einsum("qhd,khd->hqk", q.float(), k.float())).where(is_seen, -torch.inf)
+
+
+@functools.cache
+def _register_backward_operators():
+    """Give the CPU their algorithm, which trusts the output and log-sum-exp that it is given."""
+    import torch
+
+    def gradients(grad, q, k, v, out, lse, *layout):
+        weights, group = (_scores(q, k, *layout) - lse[:, :, None]).exp(), q.shape[1] // k.shape[1]
+        like, scale, grad, q = q, layout[5], grad.float(), q.float()
+        k, v = (x.float().repeat_interleave(group, 1) for x in (k, v))
+        mean = (grad * out).sum(2).T[:, :, None]
+        d_scores = scale * weights * (torch.einsum("qhd,khd->hqk", grad, v) - mean)
+        dk, dv = (
+            torch.einsum("hqk,qhd->khd", *pair).unflatten(1, (-1, group)).sum(2)
+            for pair in ((d_scores, q), (weights, grad))
+        )
+        return tuple(x.to(like) for x in (torch.einsum("hqk,khd->qhd", d_scores, k), dk, dv))
+
+    def flash(*args, **options):
+        assert args[5].is_contiguous()
+        return gradients(*args[:10], *_flash_mask(args[11], **options))
+
+    def efficient(grad, q, k, v, bias, out, *args, scale):
+        bounds, padded, corner = args[:4], args[4], _CORNERS[args[8]]
+        lse = torch.cat([x[:, :n] for x, n in zip(padded, bounds[0].diff(), strict=True)], 1)
+        grads = gradients(*(x[0] for x in (grad, q, k, v, out)), lse, *bounds, corner, scale, None)
+        return *(x[None] for x in grads), None
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_flash_attention_backward", flash, "CPU")
+    library.impl("_efficient_attention_backward", efficient, "CPU")
+    return library  # which the cache keeps alive
 
 
 @contextmanager

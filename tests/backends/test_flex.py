@@ -69,6 +69,7 @@ def test_both_passes_equal_fp64_and_other_lengths_compile_nothing(flex, monkeypa
     traced = torch.compile(flex.attend, backend="aot_eager", fullgraph=True, dynamic=False)
     monkeypatch.setattr(flex.fused, "compiled", lambda function: traced)
     for case in (EVERYTHING, Case((30, 140), (90, 7), causal=False, p=0.3, softcap=0.7)):
+        case = replace(case, has_sinks=True)  # which a CPU's compiled form cannot serve
         assert case.check(kernel(), torch.Tensor.half, 5e-3)
         graphs.append(counts["unique_graphs"])
     assert graphs[0] == graphs[1]

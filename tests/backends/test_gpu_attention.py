@@ -7,6 +7,7 @@ import pytest
 
 import polyshard
 from polyshard.core.attention.call import Call, Sequences
+from polyshard.core.attention.kernel import Needs
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.checks import assert_close, random
 from tests.backends.stand_ins import by_their_arguments
@@ -23,8 +24,31 @@ def test_the_ragged_operators_are_given_the_right_arguments(name, dtype, toleran
     with by_their_arguments():
         for seed in range(60):
             case = replace(Case.draw(seed, longest=30), bias=None, p=0.0, softcap=None)
+            case = replace(case, has_sinks=seed % 2 == 1)
             is_served = case.check(kernel, lambda x: x.to(dtype), tolerance)
             assert is_served == (name == "varlen" or not case.window)
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "first"),
+    [
+        ({"has_sinks": True}, "bfloat16", "varlen"),
+        ({"has_sinks": True, "window": 128}, "bfloat16", "varlen"),
+        ({"has_sinks": True}, "float32", "efficient"),
+        ({"has_sinks": True, "p": 0.1}, "bfloat16", "flex"),
+        ({"dim": 512}, "bfloat16", "efficient"),
+    ],
+)
+def test_a_fused_kernel_serves_sinks_and_the_widest_heads(options, dtype, first):
+    import torch
+
+    mesh = as_if_on_a_gpu("torch", (9, 0))
+    case = Case((256,), (256,), **options)
+    needs = Needs.of(
+        mesh.backend, case.call(mesh.backend, lambda x: x.to(getattr(torch, dtype)))[0]
+    )
+    able = [name for name, kernel in mesh.attend.kernels.items() if not kernel.refusal(needs)]
+    assert next(name for name in able if name != "flash-attn") == first
 
 
 def sdpa_calls(note, case, kernel="sdpa"):

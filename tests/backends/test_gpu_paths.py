@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.cache import Cache
 from polyshard.core.batch.sample import Sample
@@ -97,6 +98,20 @@ def test_the_cuda_path_runs_on_fake_tensors(monkeypatch, kind, dtype, attention,
     if (kind, attention) == ("gemma3_text", "auto"):  # a window over gaps in a row is a bias
         used = used | {"sdpa"}
     assert {kernel.name for kernel in mesh.attend.chosen.values()} == used
+
+
+@on_linux
+@pytest.mark.parametrize(("name", "dtype"), [("varlen", "bfloat16"), ("efficient", "float32")])
+def test_sinks_run_on_fake_tensors(name, dtype):
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    kernel = as_if_on_a_gpu("torch").attend.kernels[name]
+    like = {"device": "cuda:0", "dtype": getattr(torch, dtype)}
+    with FakeTensorMode(), torch.no_grad():
+        q, sinks = torch.empty(14, 4, 16, **like), torch.empty(4, **like)
+        out = kernel(Call(q, q, q, Sequences((5, 9), (5, 9)), 0.3, sinks=sinks))
+    assert (out.shape, out.dtype, out.device) == (q.shape, q.dtype, q.device)
 
 
 @on_linux

@@ -96,7 +96,7 @@ def built(capability, launch):
 
 
 def check_builds(every_case):
-    every_option = {"window": 20, "softcap": 2.0, "has_bias": True}
+    every_option = {"window": 20, "softcap": 2.0, "has_bias": True, "has_sinks": True}
     latent = PagedCase((40,), kv_heads=1, group=16, dim=576, is_latent=True)
     cases = [
         (latent, torch.bfloat16, 90),
@@ -110,6 +110,7 @@ def check_builds(every_case):
             for dtype in (torch.bfloat16, torch.float32)
             for capability in (80, 90)
         ]
+        cases += [(PagedCase((40,), dim=512), torch.bfloat16, each) for each in (80, 90)]
     for case, dtype, capability in cases:
         within, joining = built(capability, partial(attend, case, dtype))
         assert max(within.metadata.shared, joining.metadata.shared) <= SHARED_MEMORY, case

@@ -18,10 +18,19 @@ CHOSEN = [
     Case((65, 9), (140, 9), kv_heads=1, group=16, backward=False),  # as in latent attention
     Case((300, 300), (300, 300), window=100),
     Case((65, 1), (164, 100), window=100, backward=False),  # a chunk of a prompt
+    Case((256, 256), (256, 256), has_sinks=True),
+    Case((150, 33), (150, 33), window=40, has_sinks=True),
+    Case((65, 9), (140, 9), backward=False, has_sinks=True),
+    Case((150, 33), (150, 33), kv_heads=1, group=4, dim=512),  # too wide for FlashAttention
+    Case((65, 9), (140, 9), kv_heads=1, group=4, dim=512, backward=False),
     Case((150, 33), (150, 33), window=40, softcap=0.7),
 ]
-# FlexAttention is compiled for each variant, so it gets only the two that models send to it.
-FOR_FLEX = [CHOSEN[-1], Case((150, 33), (150, 33), p=0.3)]
+# FlexAttention is compiled for each variant, so it gets only the three that models send to it.
+FOR_FLEX = [
+    CHOSEN[-1],
+    Case((150, 33), (150, 33), p=0.3),
+    Case((150, 33), (150, 33), p=0.3, has_sinks=True),
+]
 
 
 @pytest.mark.parametrize(
@@ -38,7 +47,9 @@ def test_every_kernel_equals_fp64(mesh, dtype, tolerance):
     for name, kernel in kernels.items():
         try:  # so that one kernel's fault does not hide another's
             for case in FOR_FLEX if name == "flex" else cases:
-                served[name] += replace(case, dim=64).check(kernel, convert, tolerance)
+                served[name] += replace(case, dim=max(case.dim, 64)).check(
+                    kernel, convert, tolerance
+                )
         except (AssertionError, RuntimeError) as error:
             wrong[name] = str(error)[:1500]
     assert not wrong

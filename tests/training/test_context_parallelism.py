@@ -106,7 +106,12 @@ def test_a_users_loop_sees_whole_tensors(ranks, layout, saved):
 @pytest.mark.layouts("cp=2", long("cp=3"), "cp=2,dp=2,ep=4")
 @pytest.mark.one_backend
 def test_generation_gives_transformers_tokens(ranks, layout, saved):
-    names = ["mixtral", "deepseek_v3", *["qwen3", "gemma2", "phi3"] * ("ep" not in layout)]
+    names = [
+        "mixtral",
+        "deepseek_v3",
+        "gpt_oss",
+        *["qwen3", "gemma2", "phi3"] * ("ep" not in layout),
+    ]
     sources = {name: saved(name) for name in names}
     for results in ranks.run(layout, families._infer, sources, 4):
         for name, (logits, tokens) in results.items():

@@ -8,10 +8,11 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from polyshard.backends.torch.kernels import CausalAttention, WindowAttention
+from polyshard.backends.torch.kernels import CausalAttention, FullAttention, WindowAttention
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import TILE, Kernel, Needs, flash_limits
-from polyshard.core.backend import Tensor
+from polyshard.core.backend import Function, Tensor
+from polyshard.core.kernels.sinks import WithSinks
 from polyshard.core.random.dropout_masks import AttentionDropout
 
 
@@ -19,7 +20,7 @@ class SDPA(Kernel):
     """PyTorch's own attention, with hand-written routes for windows and causal masks on a CPU."""
 
     name = "sdpa"
-    features = frozenset({"backward", "bias", "dropout", "offset_causal", "window"})
+    features = frozenset({"backward", "bias", "dropout", "offset_causal", "window", "sinks"})
     # The engines allowed on a GPU. cuDNN is left out: it plans each new shape for half a second.
     engines: ClassVar[list[Any]] = [
         SDPBackend.FLASH_ATTENTION,
@@ -37,20 +38,20 @@ class SDPA(Kernel):
             "has no fused gradient of a bias on a CPU": trains_bias and not on_gpu,
             "needs a head width that is a multiple of 8 on a GPU": is_unaligned and on_gpu,
             "has no window on a GPU, or beside a bias": needs.window and (on_gpu or needs.bias),
+            "has no sinks on a GPU, or beside a bias": needs.sinks and (on_gpu or needs.bias),
         }
 
     def __call__(self, call: Call) -> Tensor:
-        # Traced, a window's loop would be unrolled for each length.
+        # Traced, the loop of a hand-written route would be unrolled for each length.
         attend = super().__call__
-        return (self.ops.uncompiled(attend) if call.window else attend)(call)
+        return (self.ops.uncompiled(attend) if _is_by_hand(call) else attend)(call)
 
     def dense(self, call: Dense) -> Tensor:
         batch, queries, heads, dim = call.q.shape
         _, keys, kv_heads, _ = call.k.shape
         q, k, v = (x.transpose(1, 2) for x in (call.q, call.k, call.v))
-        if call.window:
-            qkv = (x if x.stride(-1) == 1 else x.contiguous() for x in (q, k, v))
-            return self.ops.apply(WindowAttention(call.scale, call.window), *qkv).transpose(1, 2)
+        if _is_by_hand(call):
+            return self._by_hand(call, q, k, v).transpose(1, 2)
 
         mask, causal = call.bias, call.causal
         if causal and mask is None and not self.ops.is_plain and CausalAttention.suits(q, k, v):
@@ -74,6 +75,16 @@ class SDPA(Kernel):
         grouped = q.shape[1] != k.shape[1]
         out = self._attend(q, k, v, mask, p, causal, scale=call.scale, enable_gqa=grouped)
         return out.reshape(batch, heads, queries, dim).transpose(1, 2)
+
+    def _by_hand(self, call: Dense, *qkv: Tensor) -> Tensor:
+        """Call the CPU's kernel itself, which can be given windows, and reports its log-sum-exp."""
+        inputs = [x if x.stride(-1) == 1 else x.contiguous() for x in qkv]
+        function: Function = (CausalAttention if call.causal else FullAttention)(call.scale)
+        if call.window:
+            function = WindowAttention(call.scale, call.window)
+        if call.sinks is None:
+            return self.ops.apply(function, *inputs)
+        return self.ops.apply(WithSinks(self.ops, function), call.sinks[None, :, None], *inputs)
 
     def _takes_groups(self, q: Tensor, mask: Tensor | None) -> bool:
         """Return whether a fused kernel takes the call with grouped heads.
@@ -107,6 +118,10 @@ class CuDNN(SDPA):
             **flash_limits(self.ops, needs),
             f"needs one length that is a multiple of {TILE}": not needs.regular,
         }
+
+
+def _is_by_hand(call: Call | Dense) -> bool:
+    return call.window is not None or call.sinks is not None
 
 
 def widest_flash_head(capability: tuple[int, int]) -> int:

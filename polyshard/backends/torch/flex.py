@@ -22,6 +22,7 @@ from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.joining import padded
+from polyshard.core.kernels.sinks import with_sinks
 from polyshard.core.random import dropout_masks
 
 _BLOCK = 128  # queries and keys along each side of a block
@@ -32,7 +33,7 @@ _LARGE_SHARED_MEMORY = (8, 0), (9, 0), (10, 0), (10, 3)  # compute capabilities
 class Flex(Kernel):
     name = "flex"
     features = frozenset(
-        {"backward", "dropout", "portable_dropout", "offset_causal", "window", "softcap"}
+        {"backward", "dropout", "portable_dropout", "offset_causal", "window", "softcap", "sinks"}
     )
 
     def limits(self, needs: Needs) -> dict[str, bool]:
@@ -63,7 +64,12 @@ class Flex(Kernel):
             k, v = _interleaved(k, k), _interleaved(v, torch.zeros_like(v))
         p = dropout.p if dropout else 0.0
         q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
-        out = run_compiled(q, k, v, mask, call.scale, call.softcap, p, *keys)
+        sinks = call.sinks
+        out, lse = run_compiled(
+            q, k, v, mask, call.scale, call.softcap, p, sinks is not None, *keys
+        )
+        if sinks is not None:
+            out = with_sinks(ops, out, lse[..., None], sinks[:, None, None])
         out = out.transpose(1, 2).squeeze(0)
         out = out[: len(call.q)] if len(out) > len(call.q) else out
         return out * (1 / (1 - p)) if dropout else out
@@ -93,14 +99,15 @@ def attend(
     scale: float,
     cap: float | None,
     p: float,
+    with_lse: bool,
     *keys: Tensor,
-) -> Tensor:
+) -> tuple[Tensor, Tensor]:
     """Call FlexAttention with a cap on the scores, and with dropout if there are `keys`.
 
     `q`, `k` and `v` are [1, heads, tokens, dim]. `keys` are the hashes of the dropout mask's rows
-    and of its columns.
+    and of its columns. Return the output and, if asked, its log-sum-exp, which has a gradient.
     """
-    from torch.nn.attention.flex_attention import flex_attention
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
     threshold = dropout_masks.threshold(p)
 
@@ -112,7 +119,9 @@ def attend(
             score = torch.where(is_kept == ((key & 1) == 0), score, -torch.inf)
         return score
 
-    return flex_attention(q, k, v, score_mod, mask, scale, enable_gqa=q.shape[1] != k.shape[1])
+    options = {"enable_gqa": q.shape[1] != k.shape[1], "return_aux": AuxRequest(lse=with_lse)}
+    out, asked = flex_attention(q, k, v, score_mod, mask, scale, **options)
+    return out, asked.lse
 
 
 def _interleaved(even: Tensor, odd: Tensor) -> Tensor:

@@ -148,6 +148,13 @@ class CausalAttention:
             yield np.s_[:, :, start:], np.s_[:, :, offset + start : offset + start + step], True
 
 
+class FullAttention(CausalAttention):
+    """The same kernel on all keys at once, for a caller that needs what it saves."""
+
+    def _slices(self, q: Tensor, k: Tensor) -> Iterator[tuple[Any, Any, bool]]:
+        yield np.s_[:], np.s_[:], False
+
+
 def _is_short(q: Tensor) -> bool:
     """Return whether `q` has a type and length at which smaller blocks of keys are faster."""
     return bool(q.dtype == torch.float32 and 384 <= q.shape[2] <= 2048)

@@ -13,6 +13,12 @@ import numpy as np
 import torch
 
 from polyshard.backends.torch.attention import SDPA, seed_dropout, widest_flash_head
+from polyshard.backends.torch.sinks import (
+    EfficientPasses,
+    FlashAttnPasses,
+    VarlenPasses,
+    attend_with_sinks,
+)
 from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import Backend, Tensor
@@ -36,31 +42,31 @@ class FlashAttn(Kernel):
     """The kernels of the flash-attn package, if it is installed."""
 
     name = "flash-attn"
-    features = frozenset({"backward", "dropout", "offset_causal", "window", "softcap"})
+    features = frozenset({"backward", "dropout", "offset_causal", "window", "softcap", "sinks"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         package = optional("flash_attn") if self.ops.on_gpu else None
-        interface = getattr(package, "flash_attn_interface", None)
-        is_triton = getattr(interface, "USE_TRITON_ROCM", False)
         return flash_limits(self.ops, needs) | {
             "is not PyTorch's own, and kernels is 'plain'": self.ops.is_plain,
             "does not import": self.ops.on_gpu and package is None,
-            "ignores windows and caps in its Triton build": is_triton
+            "ignores windows and caps in its Triton build": _is_triton(package)
             and (needs.window or needs.softcap),
             "has no dropout beside a cap on the scores": needs.softcap and needs.dropout,
         }
 
     def __call__(self, call: Call) -> Tensor:
         sequences = call.sequences
+        if call.sinks is not None:
+            bounds, is_triton = _bounds(self.ops, call), _is_triton(optional("flash_attn"))
+            passes = FlashAttnPasses(bounds, sequences.causal, self._options(call), is_triton)
+            return attend_with_sinks(self.ops, passes, call)
         if len(set(sequences.queries)) == len(set(sequences.keys)) == 1:
             return super().__call__(call)
         return optional("flash_attn").flash_attn_varlen_func(
             call.q,
             call.k,
             call.v,
-            *call.bounds(self.ops),
-            max(sequences.queries),
-            max(sequences.keys),
+            *_bounds(self.ops, call),
             causal=sequences.causal,
             **self._options(call),
         )
@@ -80,6 +86,11 @@ class FlashAttn(Kernel):
         }
 
 
+def _is_triton(package: Any) -> bool:
+    """Return whether flash-attn is its Triton build, which is for AMD's GPUs."""
+    return bool(getattr(getattr(package, "flash_attn_interface", None), "USE_TRITON_ROCM", False))
+
+
 class _Ragged(Kernel, ABC):
     """A kernel that calls one of the operators behind SDPA, for dense and nested tensors.
 
@@ -91,34 +102,42 @@ class _Ragged(Kernel, ABC):
         super().__init__(ops)
         self.sdpa = SDPA(ops)
 
+    def limits(self, needs: Needs) -> dict[str, bool]:
+        # There the log-sum-exp has another layout, and in some builds another base.
+        return {"has no sinks on ROCm": needs.sinks and torch.version.hip is not None}
+
     def __call__(self, call: Call) -> Tensor:
         sequences = call.sequences
-        if len(sequences.runs()) == 1 and not (sequences.is_offset_causal or call.window):
+        is_plain = not (sequences.is_offset_causal or call.window) and call.sinks is None
+        if len(sequences.runs()) == 1 and is_plain:
             return self.sdpa(call)  # which reaches the same kernel, and which compilers know
-        bounds = *call.bounds(self.ops), max(sequences.queries), max(sequences.keys)
-        return self.ragged(call, bounds)
+        return self.ragged(call, _bounds(self.ops, call))
 
     @abstractmethod
     def ragged(self, call: Call, bounds: Any) -> Tensor:
-        """Call the operator. `bounds` has the queries' and keys' edges, then their longest."""
+        """Call the operator."""
 
 
 class Varlen(_Ragged):
     """PyTorch's own build of FlashAttention 2."""
 
     name = "varlen"
-    features = frozenset({"backward", "dropout", "offset_causal", "window"})
+    features = frozenset({"backward", "dropout", "offset_causal", "window", "sinks"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         is_wide = needs.head_dim > widest_flash_head(self.ops.capability)
         return flash_limits(self.ops, needs) | {
             "has no backward pass for heads wider than 192 on this GPU": is_wide and needs.backward,
+            **super().limits(needs),
         }
 
     def ragged(self, call: Call, bounds: Any) -> Tensor:
         p = seed_dropout(call.dropout, call.q)
         causal = call.sequences.needs_mask
         band = {"window_size_left": call.window - 1, "window_size_right": 0} if call.window else {}
+        if call.sinks is not None:
+            passes = VarlenPasses((*bounds, p, causal), {"scale": call.scale, **band})
+            return attend_with_sinks(self.ops, passes, call)
         out, *_ = torch.ops.aten._flash_attention_forward(
             call.q, call.k, call.v, *bounds, p, causal, False, scale=call.scale, **band
         )
@@ -132,7 +151,7 @@ class Efficient(_Ragged):
     """
 
     name = "efficient"
-    features = frozenset({"backward", "offset_causal"})
+    features = frozenset({"backward", "offset_causal", "sinks"})
 
     def limits(self, needs: Needs) -> dict[str, bool]:
         is_old = self.ops.capability < (8, 0)
@@ -141,6 +160,7 @@ class Efficient(_Ragged):
             "needs fp32, fp16 or, from compute capability 8.0, bf16": needs.dtype == "float64"
             or (needs.dtype == "bfloat16" and is_old),
             "needs a head width that is a multiple of 8": needs.head_dim % 8 > 0,
+            **super().limits(needs),
         }
 
     def ragged(self, call: Call, bounds: Any) -> Tensor:
@@ -153,14 +173,22 @@ class Efficient(_Ragged):
         # 0 is no mask, 1 a causal one from the top left corner, and 2 from the bottom right.
         mask = 2 if sequences.is_offset_causal else int(sequences.needs_mask)
         if group == 1:
-            return _efficient(call, bounds, mask)
+            return self._launch(call, bounds, mask)
         if _has_backward(call) or len(k) <= len(q):
             k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-            return _efficient(replace(call, k=k, v=v), bounds, mask)
-        if group >= _LARGE_GROUP and len(q) <= _MOST_SEQUENCES:  # as in latent attention
-            return self.ops.uncompiled(self._token_by_token)(call, group)
-        members = [_efficient(replace(call, q=q[:, i::group]), bounds, mask) for i in range(group)]
+            return self._launch(replace(call, k=k, v=v), bounds, mask)
+        if group >= _LARGE_GROUP and len(q) <= _MOST_SEQUENCES and call.sinks is None:
+            return self.ops.uncompiled(self._token_by_token)(call, group)  # as in latent attention
+        members = []
+        for i in range(group):
+            sinks = None if call.sinks is None else call.sinks[i::group]
+            members.append(self._launch(replace(call, q=q[:, i::group], sinks=sinks), bounds, mask))
         return torch.stack(members, 2).flatten(1, 2)
+
+    def _launch(self, call: Call, bounds: Any, mask: int) -> Tensor:
+        if call.sinks is None:
+            return _efficient(call, bounds, mask)
+        return attend_with_sinks(self.ops, EfficientPasses(bounds, mask, call.scale), call)
 
     def _token_by_token(self, call: Call, group: int) -> Tensor:
         """Make each token a sequence of its own, whose queries are the heads of a group."""
@@ -175,6 +203,11 @@ class Efficient(_Ragged):
         q = _swap_heads(call.q.unflatten(1, (-1, group))).flatten(0, 1)
         out = _efficient(replace(call, q=q), (*edges, group, max(sequences.keys)), 0, key_counts)
         return _swap_heads(out.unflatten(0, (-1, group))).flatten(1, 2)
+
+
+def _bounds(ops: Backend, call: Call) -> tuple[Any, ...]:
+    """Return the edges of the queries and of the keys, and then the longest of each."""
+    return *call.bounds(ops), max(call.sequences.queries), max(call.sequences.keys)
 
 
 def _efficient(call: Call, bounds: Any, mask: int, key_counts: Tensor | None = None) -> Tensor:

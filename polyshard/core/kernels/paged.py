@@ -101,8 +101,8 @@ class PagedAttentionKernel(TensorOps):
 
         `q` and the result are [sequences, heads, dim]. `keys` and `values` are [rows, kv_heads,
         dim], and may be one tensor. A query sees only its last `window` keys. `bias` is
-        [sequences, heads, keys], for as many keys as the table has room for. `sinks` is [heads], one
-        more score in each softmax, whose value is zero. Only a model with sinks names it.
+        [sequences, heads, keys], for as many keys as the table has room for. `sinks` is [heads]:
+        one more score in each softmax, with no value. Only a model that has sinks names them.
         """
         count, heads, dim = q.shape
         kv_heads = keys.shape[1]

@@ -17,7 +17,7 @@ def with_sinks(ops: TensorOps, out: Tensor, lse: Tensor, sinks: Tensor) -> Tenso
 
     To train, `lse` needs a gradient. Fused kernels give it none, so they use `WithSinks`.
     """
-    return ops.cast(ops.cast(out, lse) * ops.sigmoid(lse - ops.cast(sinks, lse)), out)
+    return out * ops.cast(ops.sigmoid(lse - ops.cast(sinks, lse)), out)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class WithSinks:
     def forward(self, sinks: Tensor, *inputs: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         ops = self.ops
         _, (q, k, v, out, lse, *others) = self.attention.forward(*inputs)
-        odds = (lse - ops.cast(sinks, lse)).reshape([*lse.shape, 1])  # of the keys, as a log
+        odds = (lse - ops.cast(sinks, lse)).reshape([*lse.shape, 1])  # the keys' log-odds
         out = self._scaled(out, odds)
         return out, (sinks, odds, q, k, v, out, lse, *others)
 
@@ -46,7 +46,7 @@ class WithSinks:
         self, grad: Tensor, sinks: Tensor, odds: Tensor, *saved: Tensor
     ) -> Sequence[Tensor]:
         ops, out = self.ops, saved[3]
-        d_sinks = -ops.sigmoid(-odds) * ops.sum(ops.cast(grad, odds) * ops.cast(out, odds), -1)
+        d_sinks = -ops.sigmoid(-odds) * ops.cast(ops.sum(grad * out, -1), odds)
         for dim, size in enumerate(sinks.shape):
             if size == 1:
                 d_sinks = ops.sum(d_sinks, dim)
@@ -54,4 +54,4 @@ class WithSinks:
         return ops.cast(d_sinks.reshape(sinks.shape), sinks), *grads
 
     def _scaled(self, x: Tensor, odds: Tensor) -> Tensor:
-        return self.ops.cast(self.ops.cast(x, odds) * self.ops.sigmoid(odds), x)
+        return x * self.ops.cast(self.ops.sigmoid(odds), x)

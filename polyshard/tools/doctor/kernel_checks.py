@@ -25,7 +25,13 @@ from polyshard.tools.relative_error import relative_error
 TOLERANCES = {"fp32": 2e-5, "fp16": 4e-3, "bf16": 3e-2}
 
 # Each attention kernel is checked with each of these options, on each of these sequences.
-OPTIONS: list[dict[str, Any]] = [{}, {"window": 100}, {"softcap": 2.0}, {"dropout": 0.25}]
+OPTIONS: list[dict[str, Any]] = [
+    {},
+    {"window": 100},
+    {"softcap": 2.0},
+    {"dropout": 0.25},
+    {"sinks": 4},
+]
 ATTENTION = [
     Sequences((TILE, TILE), (TILE, TILE)),
     Sequences((150, 33, 7), (150, 33, 7)),
@@ -47,6 +53,8 @@ def _attention(
         rows = addressed.splitmix64(0, np.arange(4 * q.shape[0])).reshape(-1, 4)
         columns = addressed.splitmix64(1, np.arange(sum(sequences.keys)))
         options = options | {"dropout": AttentionDropout(options["dropout"], rows, columns, None)}
+    if "sinks" in options:  # their number
+        options = options | {"sinks": make(options["sinks"])}
     call = Call(q, k, v, sequences, 0.3, **options)
     if kernel.refusal(Needs.of(kernel.ops, call)):
         return []
