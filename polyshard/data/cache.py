@@ -195,6 +195,8 @@ def _key(files: Sequence[Path], encoder: Encoder) -> str:
             "limit": encoder.limit,
             "head": (traits_of(spec).outputs, spec.id2label, spec.problem_type),
         }
+    if encoder.media.placeholders:
+        key["media"] = encoder.media
     return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 

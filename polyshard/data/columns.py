@@ -26,6 +26,7 @@ from polyshard.data.layouts import (
     Layout,
 )
 from polyshard.data.tally import Tally
+from polyshard.models.media import NO_MEDIA, Media
 
 Row: TypeAlias = dict[str, Any]
 # Maps a standard column name to the file's name for it, to a column number from 1, or to "" if no
@@ -61,11 +62,13 @@ class Columns:
         tally: Tally,
         layouts: Sequence[Layout] = EXAMPLES,
         extra: Sequence[str] = (),
+        media: Media = NO_MEDIA,
     ) -> None:
         self.renames = {ours: theirs for ours, theirs in renames.items() if theirs != ""}
         self.tally = tally
         self.layouts = layouts
         self.extra = extra
+        self.media = media
         self.is_paired = WHOLE_ANSWERS in layouts and layouts is not PROMPTS
         self._class_names: dict[str, list[str]] = {}
         self._taken = set(renames)
@@ -91,7 +94,7 @@ class Columns:
 
     def wants(self, column: str, used: Collection[str]) -> bool:
         """Return whether `pick` needs a table's column, given the standard names that it uses."""
-        return self.rename(column) in used
+        return self.rename(column) in used or self.media.is_column(self.rename(column))
 
     def name_classes(self, names: Any) -> None:
         """Take the names of the classes that some columns give by number, by the file's column."""
@@ -121,12 +124,18 @@ class Columns:
 
     def pick(self, row: Mapping[str, Any]) -> Row:
         """Return the row's cells under standard names, with None for NaN, and its layout."""
+        self.check_no_media(row)
         layout, keys = self._plan(tuple(row), tuple(map(_content_type, row.values())))
         picked: Row = {name: None if _is_nan(row[key]) else row[key] for name, key in keys.items()}
         picked[LAYOUT] = layout
         if self._class_names:
             picked[CLASS_NAMES] = self._class_names
         return picked
+
+    def check_no_media(self, row: Mapping[str, Any]) -> None:
+        """Refuse a row with media, except in a column that data.columns reads as something else."""
+        if self.media.placeholders:
+            self.media.check_row({self.rename(key): cell for key, cell in row.items()})
 
     def check_all_seen(self) -> None:
         """Refuse a renamed column that no row had. Any one row may lack an optional column."""

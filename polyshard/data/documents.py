@@ -43,6 +43,7 @@ from polyshard.data.token_rows import (
 )
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.media import NO_MEDIA, Media
 from polyshard.models.traits import traits_of
 from polyshard.tokenization.tokenizer import Tokenizer
 
@@ -62,6 +63,7 @@ class Encoder:
     wanted: ExtraColumns = field(default_factory=ExtraColumns)
     limit: int | None = None  # the length to which labelled rows are truncated
     shards: Sequence[Path] = ()  # files surveyed together for chats; this data set's come last
+    media: Media = NO_MEDIA
     tally: Tally = field(default_factory=Tally)
     has_chats: bool = False  # whose answers are targets
     kept_columns: set[str] = field(default_factory=set)  # that any document's record has
@@ -174,6 +176,7 @@ class Encoder:
                 f"a {spec.model_type} learns from pairs; give rows of source and target, or of "
                 "input_ids and labels"
             )
+        self.media.check_ids(document.ids)
         if document.given_as_ids:  # `from_ids` has checked them
             return
         arrays = [document.ids]
@@ -214,7 +217,7 @@ class Encoder:
     def _columns(self, tally: Tally) -> Columns:
         labelled = BESIDE_LABELLED if self.rows is Rows.LABELLED else ()
         extra = (*labelled, *self.extras.names)
-        return Columns(self.config.columns, tally, _LAYOUTS[self.rows], extra)
+        return Columns(self.config.columns, tally, _LAYOUTS[self.rows], extra, self.media)
 
     def _megatron_documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:
         """Yield a Megatron file's documents in blocks, whose ids are not copied to the cache."""

@@ -24,6 +24,7 @@ _OTHER_NAMES = dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", *_CALLERS]
 _OTHER_NAMES |= {"human": "user", "prompter": "user", "observation": "tool"}
 KNOWN_ROLES = (*_ROLES, *_OTHER_NAMES)
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
+_MEDIA = re.compile("image|video|audio")  # in the type or a key of a part of a message's content
 _FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # per-message loss flags
 
 
@@ -125,7 +126,16 @@ def _with_our_keys(given: Any) -> Message:
             message[name] = value
         elif name == "content":
             message.setdefault(name, None)
+    if isinstance(parts := message.get("content"), list):
+        message["content"] = list(map(_without_null_media, parts))
     return message
+
+
+def _without_null_media(part: Any) -> Any:
+    """Drop the empty keys of media from a part, in which Qwen's templates would see an image."""
+    if not isinstance(part, dict):
+        return part
+    return {key: x for key, x in part.items() if x is not None or not _MEDIA.search(key)}
 
 
 def _role(written: str, note: Note) -> str:
@@ -168,11 +178,17 @@ def _check_content(message: Message) -> None:
     if not isinstance(content, list):
         text_of("a message's content", content)
     for part in content or ():
-        if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        if not _is_text(part):
             raise InputError(
                 f"a message's content has the part {brief(part)}; only text can be learned from, "
                 'in parts like {"type": "text", "text": "..."}'
             )
+
+
+def _is_text(part: Any) -> bool:
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        return False
+    return not _MEDIA.search(str(part.get("type"))) and not any(map(_MEDIA.search, part))
 
 
 def _is_learned(message: Message) -> bool:

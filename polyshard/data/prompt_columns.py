@@ -10,6 +10,7 @@ from polyshard.core.errors import InputError
 from polyshard.data.columns import LAYOUT, Columns, Renames, Row, plain_name
 from polyshard.data.layouts import DETAILS, LIKELY_PROMPTS, PAIR, PROMPTS, SHARED, Kind, Layout
 from polyshard.data.tally import Tally
+from polyshard.models.media import NO_MEDIA, Media
 
 _OTHERS = "other columns"  # the key under which a picked row has them, by the file's own names
 # The keywords that a reward function gets beside a row's columns.
@@ -30,8 +31,8 @@ class PromptColumns(Columns):
     for the reward alone, so such a column is added to the prompt only if data.columns names it.
     """
 
-    def __init__(self, renames: Renames, tally: Tally) -> None:
-        super().__init__(renames, tally, PROMPTS)
+    def __init__(self, renames: Renames, tally: Tally, media: Media = NO_MEDIA) -> None:
+        super().__init__(renames, tally, PROMPTS, media=media)
         self._takes_prompt = self.renames.keys() <= {"prompt", "completion", *PAIR, *SHARED}
         self._roles = lru_cache(256)(self._sort)
 
@@ -39,6 +40,7 @@ class PromptColumns(Columns):
         return bool(column.strip())
 
     def pick(self, row: Mapping[str, Any]) -> Row:
+        self.check_no_media(row)
         read, others = self._roles(tuple(row))
         picked = super().pick({key: row[key] for key in read})
         if not self.renames:

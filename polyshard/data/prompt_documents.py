@@ -24,7 +24,7 @@ class PromptEncoder(Encoder):
     """An encoder whose documents are prompts. Each has a record, which `Prompts` reads back."""
 
     def documents(self, file: TextFile) -> Iterator[tuple[int, Document]]:
-        path, columns = file.path, PromptColumns(self.config.columns, self.tally)
+        path, columns = file.path, PromptColumns(self.config.columns, self.tally, self.media)
         for number, row in rows_in(file, columns, self.end_tokens):
             prompt = self._reader.prompt(path, number, row, self._surveyed)
             self.has_chats |= prompt.form is Form.CHAT
@@ -51,6 +51,7 @@ class PromptEncoder(Encoder):
             tally=self.tally,
             is_for_training=True,
             tools=self.wanted.tools,
+            media=self.media,
         )
 
     @cached_property

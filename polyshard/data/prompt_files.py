@@ -18,6 +18,7 @@ from polyshard.data.formats.text import TextFile, open_file
 from polyshard.data.layouts import DOCUMENT, FOR_CHATS, IDS, PROMPTS
 from polyshard.data.prompt_columns import PromptColumns
 from polyshard.data.tally import Tally, located, place
+from polyshard.models.media import NO_MEDIA, Media
 
 _ANSWERS = ("completion", "target", "output", "response", "chosen", "rejected")
 
@@ -30,15 +31,16 @@ def prompt_rows(
     end_tokens: Sequence[int] = (),
     as_chats: bool = False,
     as_trained: bool = False,
+    media: Media = NO_MEDIA,
 ) -> Iterator[tuple[int, Row]]:
     """Yield the rows of a file whose prompts are to be answered, as `rows_in` does.
 
     With `as_chats`, even a row of `text` has its system message and the other columns of a chat.
     Otherwise, `as_trained` picks the columns as a run that trains on prompts does.
     """
-    columns = Columns(renames, tally, PROMPTS, extra=FOR_CHATS if as_chats else ())
+    columns = Columns(renames, tally, PROMPTS, FOR_CHATS if as_chats else (), media)
     if as_trained and not as_chats:
-        columns = PromptColumns(renames, tally)
+        columns = PromptColumns(renames, tally, media)
     with open_file(path) as file:
         yield from rows_in(file, columns, end_tokens)
     if skipped := tally.notes.get(EMPTY_CELLS):

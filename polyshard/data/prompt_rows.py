@@ -34,6 +34,7 @@ from polyshard.data.tally import Tally, located, place
 from polyshard.data.token_rows import prompt_from_ids
 from polyshard.models import Spec
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.media import NO_MEDIA, Media
 from polyshard.tokenization.tokenizer import Tokenizer, common_length
 from polyshard.weights.loading import check_has_row
 
@@ -76,6 +77,7 @@ class PromptReader:
     tally: Tally = field(default_factory=Tally)
     is_for_training: bool = False  # a column called `prompt` then has exactly TRL's tokens
     tools: Sequence[Mapping[str, Any]] = ()  # the schemas that every chat's template is given
+    media: Media = NO_MEDIA
     has_used_system: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
@@ -127,6 +129,7 @@ class PromptReader:
             read = self._from_dialogue if is_chat else self._from_text
             prompt = read(cells, partial(self.tally.note, number), name)
         check_has_row(self.spec, self._tokenizer, int(prompt.ids.max(initial=0)), name)
+        self.media.check_ids(prompt.ids, name)
         return prompt._replace(given=self._typed.as_typed(prompt.given))
 
     def alone(self, row: Row, name: str) -> Prompt:
@@ -134,7 +137,7 @@ class PromptReader:
 
         def rows(path: Path, tally: Tally) -> Iterator[tuple[int, Row]]:
             with located(path, 0):
-                picked = Columns({}, tally, PROMPTS).pick(row)
+                picked = Columns({}, tally, PROMPTS, media=self.media).pick(row)
             yield 0, picked
 
         with without_advice():
@@ -149,6 +152,7 @@ class PromptReader:
         self._refuse_tools("has token ids")
         ids = prompt_from_ids(ids_of(row), self.spec)
         check_ids(ids, self.spec.vocab_size, "token id")
+        self.media.check_ids(ids)
         return ids
 
     def _from_text(self, cells: Cells, note: Note, name: str) -> Prompt:

@@ -34,6 +34,7 @@ from polyshard.data.samples import DEFAULT_SEQ_LEN, Dataset, Examples, Pairs, Wi
 from polyshard.data.spliced import Spliced
 from polyshard.data.whole_documents import WholeDocuments
 from polyshard.models import Spec
+from polyshard.models.media import NO_MEDIA, Media
 from polyshard.storage.hub import expand
 from polyshard.tokenization.tokenizer import Tokenizer
 
@@ -54,6 +55,7 @@ class DataReader:
     out: Path | None = None  # the run's folder, which is never data
     rows: Rows = Rows.EXAMPLES
     wanted: ExtraColumns = field(default_factory=ExtraColumns)
+    media: Media = NO_MEDIA
     # The columns of all the prompts that it has read, which each of those prompts then has.
     _kept_columns: set[str] = field(default_factory=set, init=False)
 
@@ -171,6 +173,7 @@ class DataReader:
             wanted=self.wanted,
             limit=(self.config.seq_len or self.spec.positions) if is_cut else None,
             shards=shards,
+            media=self.media,
         )
 
     def _limit(self, length: int) -> str:

@@ -24,11 +24,12 @@ def read_prompts(
     model: Model, prompts: Sequence[Any], tokenizer: Tokenizer | None
 ) -> Iterator[Prompt]:
     """Yield the tokens of each prompt, which is read by itself."""
-    reader = PromptReader(model.spec, tokenizer)
+    reader = PromptReader(model.spec, tokenizer, media=model.media)
     for number, prompt in enumerate(prompts, 1):
         name = f"prompt {number}"
         if is_token_ids(prompt):
             ids = np.asarray(prompt) if np.isscalar(prompt) else model.ops.host(prompt)
+            model.media.check_ids(ids, name)
             yield Prompt(ids, Form.IDS, name)
         else:
             yield reader.alone(_as_row(prompt, name), name)

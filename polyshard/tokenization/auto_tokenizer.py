@@ -96,6 +96,8 @@ class TokenizerFiles:
         tokens = {k: v for k, v in config.items() if k.endswith("_token") and isinstance(v, dict)}
         typed = {key: {"__type": "AddedToken"} | token for key, token in tokens.items()}
         files = files.configured(**typed).with_more_templates(source)
+        if "vision_config" in model:
+            files = files.with_processors_template(source)
         if JSON in paths and (is_file or CONFIG not in paths or not (kind or model)):
             return files.configured(tokenizer_class=GENERIC)
         known = {key: model[key] for key in ("model_type", "tokenizer_class") if model.get(key)}
@@ -140,6 +142,16 @@ class TokenizerFiles:
             return self
         texts = {"default": self.contents[TEMPLATE]} | {path.stem: _read(path) for path in paths}
         return self.with_templates({k: v.decode(errors="replace") for k, v in texts.items()})
+
+    def with_processors_template(self, source: Source) -> TokenizerFiles:
+        """Return a copy with the template of a multimodal model's processor, if it has no other."""
+        if TEMPLATE in self.contents or self.config.get("chat_template"):
+            return self
+        for name in ("chat_template.json", "processor_config.json"):
+            path = fetch(source, name, optional=True)
+            if path and isinstance(template := read_json(path).get("chat_template"), str):
+                return self.with_templates({"default": template})
+        return self
 
     @functools.cached_property
     def identity(self) -> str:

@@ -23,6 +23,7 @@ from polyshard.data.samples import Dataset
 from polyshard.launch import launcher
 from polyshard.models import Spec
 from polyshard.models.interface.model import Model
+from polyshard.models.media import Media
 from polyshard.objectives.built_in import OBJECTIVES, default_objective, objective_for
 from polyshard.objectives.head_check import check_head
 from polyshard.objectives.objective import Objective, columns_of, prepare
@@ -127,7 +128,9 @@ class Evaluation:
             spec = with_end_tokens(spec, tokenizer.end_token)  # as a run from this model would
         tokenizer = with_chat_template(tokenizer, data.chat_template)
 
-        objective, dataset = _measured(store, request, partial(_read, data, spec, tokenizer))
+        objective, dataset = _measured(
+            store, request, partial(_read, data, spec, tokenizer, store.media)
+        )
         if objective.needs_starting_model and not objective.for_validation().needs_starting_model:
             objective = objective.for_validation()
         if tokenizer and dataset.has_chats and not _training_state(store).get("has_chats"):
@@ -288,13 +291,15 @@ def _takes_rewards(kind: type[Objective]) -> bool:
 
 
 def _read(
-    data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, objective: Objective
+    data: DataConfig, spec: Spec, tokenizer: Tokenizer | None, media: Media, objective: Objective
 ) -> Dataset:
     """Read the data with room for all the tokenizer's tokens, so that an error can spell one."""
     check_head(objective, spec)
     size = max(spec.vocab_size, tokenizer.vocab_size if tokenizer else 0)
     roomy = spec.model_copy(update={"vocab_size": size})
-    reader = DataReader(data, roomy, tokenizer, rows=objective.rows, wanted=columns_of(objective))
+    reader = DataReader(
+        data, roomy, tokenizer, rows=objective.rows, wanted=columns_of(objective), media=media
+    )
     dataset = reader.read(data.path)
     if tokenizer:
         largest = max(tokens.largest_id for tokens in dataset.sources)

@@ -85,7 +85,7 @@ class Loop(ExitStack):
         self.best = self.saved_best = folder.best_until(resumed) if resumed else None
         self.saving: Saving | None = None
         self.recorder: Recorder | None = None
-        self.extras = dict(run.extras)
+        self.extras: dict[str, Any] = dict(run.extras)
         mesh.world.together(lambda: self._hold_original(resumed))
         with ExitStack() as bars:
             self.trainer = run.trainer(

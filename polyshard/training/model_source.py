@@ -16,6 +16,7 @@ from polyshard.lora.adapter import Adapter
 from polyshard.lora.targets import Modules
 from polyshard.models import Spec, find_model
 from polyshard.models.encoder_decoder.spec import EncoderDecoderSpec
+from polyshard.models.media import NO_MEDIA
 from polyshard.models.spec import CLASSIFIER_FIELDS
 from polyshard.objectives.built_in import objective_for, setting_for_prompts
 from polyshard.objectives.head_check import check_head
@@ -57,27 +58,30 @@ def describe(
     spec, tokenizer, adapter = describe_without_data(config, store, needs_names=False)
     if _may_shrink(config, store, spec):
         with suppress(InputError):
-            data, validation = read_data(config, spec, tokenizer)
+            data, validation = read_data(config, store, spec, tokenizer)
             spec = with_turn_end(config, spec, tokenizer, data)
             spec = fit_vocabulary(config, store, spec, data, validation)
     return spec, tokenizer, adapter
 
 
 def read_data(
-    config: RunConfig, spec: Spec, tokenizer: Tokenizer | None
+    config: RunConfig, store: Store | None, spec: Spec, tokenizer: Tokenizer | None
 ) -> tuple[Dataset, Dataset | None]:
     """Return the samples to train on, and any to validate with."""
-    with _reader(config, spec, tokenizer) as reader:
+    with _reader(config, store, spec, tokenizer) as reader:
         return reader.for_training()
 
 
 @contextmanager
-def _reader(config: RunConfig, spec: Spec, tokenizer: Tokenizer | None) -> Iterator[DataReader]:
+def _reader(
+    config: RunConfig, store: Store | None, spec: Spec, tokenizer: Tokenizer | None
+) -> Iterator[DataReader]:
     """Yield a reader of the objective's rows, and suggest another objective for other rows."""
     objective = config.train.make_objective()
     rows, out = objective.rows, expand(config.out)
+    media = store.media if store else NO_MEDIA
     try:
-        yield DataReader(config.data, spec, tokenizer, out, rows, columns_of(objective))
+        yield DataReader(config.data, spec, tokenizer, out, rows, columns_of(objective), media)
     except OtherKindOfRows as error:
         fix = f'set train.objective="{objective_for(rows.other)}"'
         raise InputError(error.with_fix(fix)) from None
@@ -189,7 +193,7 @@ def _with_head(
     def survey() -> LabelSurvey:
         if config.data.path == [NO_PATH] and not needs_names:
             raise InputError("the number of labels is unknown; set model.num_labels or data.path")
-        with _reader(config, spec, tokenizer) as reader:
+        with _reader(config, store, spec, tokenizer) as reader:
             return reader.survey_labels()
 
     objective = config.train.make_objective()

@@ -118,7 +118,7 @@ class Run:
             check_memory(config, spec, frozen, [x.spec() for x in others.stores.values()])
         if store:
             Weights(store, spec, adapter=adapter)  # which checks the shapes, before data is read
-        data, validation = read_data(config, spec, tokenizer)
+        data, validation = read_data(config, store, spec, tokenizer)
         spec = with_turn_end(config, spec, tokenizer, data)
         if not history.checkpoint:  # a run that has one keeps its size, and may always go on
             spec = fit_vocabulary(config, store, spec, data, validation)

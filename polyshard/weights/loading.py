@@ -119,6 +119,7 @@ def load_store(
     if weights.new and mesh.rank == 0:
         logging.getLogger("polyshard").info("new and untrained: %s", ", ".join(weights.new))
     model.checks.record_initial_shards(model)
+    model.media = store.media
     model.generation_config = store.generation_config
     model.generation_defaults = store.generation_defaults
     if weights.base:

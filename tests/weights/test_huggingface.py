@@ -94,8 +94,9 @@ def test_a_head_that_differs_is_kept_though_the_config_ties_it(mesh, saved, tmp_
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "qwen3_next"}, None, "type 'qwen3_next'; choose from .*gemma2.*qwen3"),
-        ({"model_type": "gemma3", "vision_config": {"a": 1}}, None, "multimodal.*'gemma3'.*_text"),
+        ({"model_type": "jamba"}, None, "type 'jamba'; choose from .*gemma2.*qwen3"),
+        ({"model_type": "llava", "vision_config": {"a": 1}}, None, "multimodal.*'llava'.*gemma3"),
+        ({"model_type": "gemma3"}, None, "multimodal 'gemma3' has no text_config"),
         ({"audio_config": {"a": 1}}, None, "multimodal checkpoint: this 'llama' has audio_config"),
         ({"quantization": {"bits": 4}}, None, "quantised checkpoint: its quantization is"),
         ({"quantization_config": {"quant_method": "awq"}}, None, "quantization_config is 'awq'"),

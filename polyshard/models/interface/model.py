@@ -32,6 +32,7 @@ from polyshard.models.interface.keywords import without_neutral
 from polyshard.models.interface.output import Output, hidden_states
 from polyshard.models.interface.padding import pad
 from polyshard.models.interface.rank_checks import RankChecks
+from polyshard.models.media import NO_MEDIA, Media
 from polyshard.models.spec import Spec
 from polyshard.models.traits import Traits, sees_ahead, traits_of
 
@@ -50,7 +51,8 @@ class Model(Stage):
         self.seed = seed
         self.generation_config: Mapping[str, Any] = {}  # transformers' settings, kept for export
         self.generation_defaults: Mapping[str, Any] = {}  # those that `generate` starts from
-        self.original: Mapping[str, bytes] = {}  # on rank 0, what else an export carries over
+        self.original: Mapping[str, Any] = {}  # on rank 0, what else an export carries over
+        self.media: Media = NO_MEDIA  # what only the multimodal model that it came from can read
         self.base: Any = None  # the folder or hub model that it came from, without any adapter
         self.calls = 0  # in training mode; the step in a dropout mask's address
         self.unseeded_calls = 0  # of generate and sample, which decide the next one's seed

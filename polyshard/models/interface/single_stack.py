@@ -58,6 +58,8 @@ class SingleStack(Model):
         seen = read_mask(self.ops, "attention_mask", attention_mask, rows, length, length)
         real = in_use(seen)
         check_ids(ids[real], self.spec.vocab_size, "token id")
+        if inputs_embeds is None:
+            self.media.check_ids(ids[real], "input_ids")
         given = {}
         if inputs_embeds is not None:
             ids = ids - 1  # so that pooling takes none of them for padding

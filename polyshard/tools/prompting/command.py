@@ -96,7 +96,9 @@ class Prompting:
         """Check all the prompts, and return them. Those of a file are kept in `folder`."""
         request, check = self.request, partial(self.settings.budget, self.spec)
         as_chats = request.chat or request.system is not None
-        reader = PromptReader(self.spec, self.tokenizer, as_chats, request.system)
+        reader = PromptReader(
+            self.spec, self.tokenizer, as_chats, request.system, media=self.store.media
+        )
         if request.data is None:
             texts = request.prompts or ["Hello"]  # which tries out a conversation's template
             typed = [reader.alone({"text": x}, f"prompt {i}") for i, x in enumerate(texts, 1)]
@@ -134,6 +136,7 @@ class Prompting:
             return
 
         def answer(prompt: Array, settings: Generation) -> str:
+            model.media.check_ids(prompt, "the conversation")
             return self._answer(model, Prompts([prompt], [Form.CHAT]), settings)
 
         assert tokenizer is not None

@@ -78,6 +78,7 @@ def file_prompts(
         end_tokens=reader.spec.end_tokens,
         as_chats=reader.as_chats,
         as_trained=as_trained,
+        media=reader.media,
     )
     forms, digest, logged = bytearray(), hashlib.sha256(), time.monotonic()
     with spool.path.open("wb") as file:

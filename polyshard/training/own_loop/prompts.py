@@ -35,7 +35,11 @@ def local_prompts(
     """
     mesh, samples = model.mesh, list[Sample]()
     reader = PromptReader(
-        model.spec, tokenizer, is_for_training=True, tools=objective.tool_schemas()
+        model.spec,
+        tokenizer,
+        is_for_training=True,
+        tools=objective.tool_schemas(),
+        media=model.media,
     )
     source = Path(f"the inputs of rank {mesh.rank}" if mesh.size > 1 else "the inputs")
     with without_advice():
@@ -95,7 +99,7 @@ def _unpadded(row: Row) -> Row:
 
 def _samples(reader: PromptReader, source: Path, rows: list[Row]) -> Iterator[Sample]:
     def picked(path: Path, tally: Tally) -> Iterator[tuple[int, Row]]:
-        columns = PromptColumns({}, tally)
+        columns = PromptColumns({}, tally, reader.media)
         for count, row in enumerate(rows, 1):
             with located(path, -count):
                 row = columns.pick(row)

@@ -29,9 +29,12 @@ from polyshard.storage.hub import ADAPTER_CONFIG, Source, expand, fetch, names_b
 from polyshard.weights.checkpoints.bases import BASES, Address
 from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
 from polyshard.weights.sources.generation_config import generation_keys
-from polyshard.weights.sources.original import CONFIG, Original
+from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import GENERATION, Store
 from polyshard.weights.sources.tensor_files import Header
+from polyshard.weights.sources.wrappers import (
+    text_config,
+)
 
 FORMAT = "polyshard-checkpoint"
 VERSION = 2
@@ -128,7 +131,7 @@ class Checkpoint(Store):
     @property
     def generation_defaults(self) -> dict[str, Any]:
         settings, original = super().generation_defaults, self.original
-        config = original.document(CONFIG) if original else {}
+        config = text_config(self.source_config)
         if original and not settings and GENERATION not in original.files:
             settings = generation_keys(config)
         start = self.fields()[1].get(key := "decoder_start_token_id")

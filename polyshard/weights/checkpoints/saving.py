@@ -37,6 +37,7 @@ from polyshard.weights.checkpoints.reading import (
     file_name,
     open_base,
 )
+from polyshard.weights.sources.carried import CarriedFile
 from polyshard.weights.sources.store import GENERATION, Store, Weights
 
 Blocks: TypeAlias = list[tuple[Piece, Array]]  # this rank's pieces of one parameter
@@ -167,7 +168,7 @@ class Saving:
         path: Path,
         model: Model,
         tensors: Mapping[str, Sequence[Parameter]],
-        extras: Mapping[str, bytes],
+        extras: Mapping[str, bytes | CarriedFile],
         training: Mapping[str, Any] | None = None,
         draft: Path | None = None,
         base: Store | None = None,  # has the weights that `tensors` leaves out
@@ -257,7 +258,10 @@ class Saving:
             save_file(arrays, self.draft / name)
             durable.share(self.draft / name)
         for name, content in self.extras.items():
-            (self.draft / name).write_bytes(content)
+            if isinstance(content, CarriedFile):
+                content.write(self.draft / name, self.path / name, describe)
+            else:
+                (self.draft / name).write_bytes(content)
         names = [*files, *self.extras]
         for name in names:
             durable.sync(self.draft / name)

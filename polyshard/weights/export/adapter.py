@@ -19,6 +19,7 @@ from polyshard.lora.targets import Modules
 from polyshard.storage.hub import ADAPTER_CONFIG
 from polyshard.weights.export.adapter_config import adapter_config, with_one_scale, with_source_keys
 from polyshard.weights.export.base_name import name_base
+from polyshard.weights.export.config import loses_wrapper
 from polyshard.weights.export.entries import Entry, Files
 from polyshard.weights.export.overrides import changed_fields
 from polyshard.weights.peft import PeftAdapter
@@ -28,6 +29,10 @@ from polyshard.weights.peft.store import BASE_PLACE
 from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, View, wrappers
 from polyshard.weights.sources.store import Store, Weights
 from polyshard.weights.sources.tensor_files import Header, Index
+from polyshard.weights.sources.text_names import ALONE, IN_MEMORY
+from polyshard.weights.sources.wrappers import (
+    wrapper_of,
+)
 
 
 def merged_reader(weights: Weights, adapter: Adapter) -> Callable[[str, Index], Array]:
@@ -68,6 +73,12 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             "--adapter"
         )
     _check_no_overrides(weights, base)
+    if loses_wrapper(weights.spec, base.source_config):
+        raise InputError(
+            f"transformers has no classifier of type {base.source_config['model_type']}, so PEFT "
+            "could not load this adapter; leave out --adapter"
+        )
+    names_in_peft = IN_MEMORY if wrapper_of(base.source_config) else ALONE
     base_name = name_base(base, folder)
     modules = Modules(weights.spec)
     exported = with_one_scale(adapter, modules)
@@ -84,7 +95,7 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             whole |= _table_to_untie(weights, adapter, modules)
         names += [name for name in tables if is_resized or parent(name) in whole]
     entries |= _whole_weights(weights, adapter, modules, names)
-    config = adapter_config(exported, modules, whole, base_name)
+    config = adapter_config(exported, modules, whole, base_name, names_in_peft)
     if isinstance(store, PeftAdapter):
         config = with_source_keys(store, config)
         # The head's factors are still the embedding's, unless a scale has gone into them.
@@ -109,6 +120,7 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             "PeftModel.from_pretrained takes the base after resize_token_embeddings(%d)",
             weights.spec.vocab_size,
         )
+    entries = {PREFIX + names_in_peft.theirs(k.removeprefix(PREFIX)): x for k, x in entries.items()}
     return {WEIGHTS: entries}, documents
 
 
@@ -175,9 +187,9 @@ def _stored_tables(store: PeftAdapter, modules: Modules, tables: list[str]) -> d
     """Return the trained rows of single tokens, and the tables around them, as they are stored."""
     starts = tuple(f"{path}." for path in modules.tables)
     return {
-        key: Entry(tables[0], view.whole)
-        for key, view in store.stored.items()
-        if key.removeprefix(PREFIX).startswith(starts) and ".lora_" not in key
+        PREFIX + key: Entry(tables[0], view.whole)
+        for key, view in store.contents.stored.items()
+        if key.startswith(starts) and ".lora_" not in key
     }
 
 

@@ -19,6 +19,7 @@ from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.classifier import SEQ_CLS
 from polyshard.weights.peft.config import PeftConfig
 from polyshard.weights.peft.experts import LAYOUT_VERSION
+from polyshard.weights.sources.text_names import TextNames
 
 _EXPERT_MATRICES = "gate_up_proj", "gate_proj", "up_proj", "down_proj"
 _SECRET = re.compile(
@@ -45,9 +46,18 @@ def with_one_scale(adapter: Adapter, modules: Modules) -> Adapter:
 
 
 def adapter_config(
-    adapter: Adapter, modules: Modules, whole: Collection[str], base: BaseName
+    adapter: Adapter, modules: Modules, whole: Collection[str], base: BaseName, names: TextNames
 ) -> dict[str, Any]:
-    """Return the config of an adapter from `with_one_scale`. `whole` are layers saved whole."""
+    """Return the config of an adapter from `with_one_scale`. `whole` are layers saved whole.
+
+    `names` are those of the model that PEFT will adapt.
+    """
+
+    def listed(paths: Collection[str], *, by_letters: bool = False) -> list[str]:
+        if names.is_alone:
+            return modules.short_names(paths, by_letters)
+        return sorted(map(names.theirs, paths))  # a shorter name may match a vision tower's layers
+
     dense = [path for path in adapter.ranks if path not in modules.stacks]
     usual = max(dense or adapter.ranks, key=adapter.ranks.__getitem__)
     r, alpha = adapter.ranks[usual], adapter.alphas[usual]
@@ -63,8 +73,8 @@ def adapter_config(
     if modules.task_head and set(modules.task_head) <= set(whole):  # PEFT wraps it as one module
         whole = {*whole, modules.spec.head_choice.path}
     outermost = {path for path in whole if parent(path) not in whole}
-    to_save = modules.short_names(outermost - modules.stacks.keys(), by_letters=True)
-    to_save += sorted({parent(path) for path in whole if path in modules.stacks})
+    to_save = listed(outermost - modules.stacks.keys(), by_letters=True)
+    to_save += sorted({names.theirs(parent(path)) for path in whole if path in modules.stacks})
     config = {
         "peft_type": "LORA",
         "peft_version": str(LAYOUT_VERSION),
@@ -77,13 +87,13 @@ def adapter_config(
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0 if as_parameters else adapter.dropout,  # or PEFT would refuse it
         "use_rslora": False,
-        "rank_pattern": {path: adapter.ranks[path] for path in unusual},
-        "alpha_pattern": {path: adapter.alphas[path] for path in unusual},
-        "target_modules": modules.short_names(adapter.ranks.keys() - as_parameters.keys()),
+        "rank_pattern": names.keyed({path: adapter.ranks[path] for path in unusual}),
+        "alpha_pattern": names.keyed({path: adapter.alphas[path] for path in unusual}),
+        "target_modules": listed(adapter.ranks.keys() - as_parameters.keys()),
         "modules_to_save": to_save or None,
     }
     if as_parameters:
-        config["target_parameters"] = list(as_parameters.values())
+        config["target_parameters"] = list(map(names.theirs, as_parameters.values()))
     if modules.keeps_tied(adapter):
         config["ensure_weight_tying"] = True
     return config

@@ -15,6 +15,11 @@ from polyshard.weights.huggingface.config_json import fields_in, spec_in
 from polyshard.weights.sources.head_change import with_stored_head
 from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.store import GENERATION
+from polyshard.weights.sources.wrappers import (
+    text_config,
+    with_text_config,
+    wrapper_of,
+)
 
 # transformers 5 joins the keys of `_ROPE` in this one table. transformers 4 reads them apart.
 _JOINED_ROPE = "rope_parameters"
@@ -27,7 +32,8 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     ours = _keys_of(spec)
     if original is None:
         return {"use_cache": True} | ours | dict.fromkeys(_DTYPE, dtype)
-    source = original.document(CONFIG)
+    whole = original.document(CONFIG)
+    source = text_config(whole)
     if read_labels(source).get("num_labels") != spec.num_labels:  # the labels of no head
         source = {key: value for key, value in source.items() if key not in LABEL_KEYS}
     generation = original.document(GENERATION) if keeps_generation(spec) else {}
@@ -40,13 +46,22 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
         config = _with_older_spelling(config, spec, ours)
     if not _names_head(source, spec):
         config["architectures"] = ours["architectures"]
+        if wrapper := wrapper_of(whole):
+            config["architectures"] = [wrapper.architecture(is_classifier=bool(spec.num_labels))]
     path = Path(str(source.get("_name_or_path")))
     if path.is_absolute():
         config["_name_or_path"] = path.name  # the rest may spell a user's name
     stated = [key for key in _DTYPE if key in source]
     if stated or dtype != "float32":
         config |= dict.fromkeys(stated or _DTYPE, dtype)
-    return spec.spelling.published_keys(spec) | config
+    return with_text_config(whole, spec.spelling.published_keys(spec) | config)
+
+
+def loses_wrapper(spec: Spec, config: Mapping[str, Any]) -> bool:
+    """Return whether `config` is of a wrapper that transformers lacks with the spec's new head."""
+    wrapper = wrapper_of(config)
+    is_new_classifier = bool(spec.num_labels) and not read_labels(config)
+    return wrapper is not None and is_new_classifier and not wrapper.has_classifier
 
 
 def keeps_generation(spec: Spec) -> bool:

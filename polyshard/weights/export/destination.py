@@ -28,6 +28,7 @@ _CONFIGS = CONFIG, ADAPTER_CONFIG  # without one of these, no reader takes a fol
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _SETTINGS = *_CONFIGS, GENERATION, BASE_PLACE, CLASSIFIER, *TOKENIZER_FILES
 _MORE_TOKENIZERS = re.compile(r"(tekken|chat_template)\.json|tokenizer\.model\.v\w+|.*\.tiktoken")
+_PROCESSOR = re.compile(r"(\w*pre)?processor_config\.json")
 _CARD = "README.md"
 
 
@@ -87,7 +88,8 @@ def _replace_model(folder: Path, draft: Path) -> None:
 
 
 def _belongs_to_model(name: str) -> bool:
-    return name in _SETTINGS or bool(_WEIGHTS.fullmatch(name) or _MORE_TOKENIZERS.fullmatch(name))
+    patterns = _WEIGHTS, _MORE_TOKENIZERS, _PROCESSOR
+    return name in _SETTINGS or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def _remove_abandoned(folder: Path) -> None:

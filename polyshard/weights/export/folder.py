@@ -22,13 +22,18 @@ from polyshard.storage.hub import Source, expand, pin
 from polyshard.tokenization.tokenizer import HuggingFace, read_tokenizer
 from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.export.adapter import as_adapter
-from polyshard.weights.export.config import changed_token_ids, exported_config, keeps_generation
+from polyshard.weights.export.config import (
+    changed_token_ids,
+    exported_config,
+    keeps_generation,
+    loses_wrapper,
+)
 from polyshard.weights.export.destination import check_destination, check_not_source, drafting
 from polyshard.weights.export.entries import Entry
 from polyshard.weights.export.model import as_model
 from polyshard.weights.export.padding import padding_files
 from polyshard.weights.loading import open_store, tokenizer_for
-from polyshard.weights.sources.original import CONFIG
+from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.store import GENERATION, Store, Weights
 from polyshard.weights.sources.tensor_files import FLOATS
 
@@ -67,10 +72,10 @@ def export(
     if adapter:
         files, documents = as_adapter(weights, folder)
     else:
-        files, documents = as_model(weights, dtypes, shard_bytes)
-        documents[CONFIG] = exported_config(spec, store.original, next(iter(dtypes.values())).name)
-        if store.original:
-            original = store.original.completed()
+        original = _original(store, spec)
+        files, documents = as_model(weights, original, dtypes, shard_bytes)
+        documents[CONFIG] = exported_config(spec, original, next(iter(dtypes.values())).name)
+        if original:
             extras = original.files_beside(tokenizer.stored if tokenizer else None) | extras
     if not keeps_generation(spec):
         extras.pop(GENERATION, None)
@@ -92,6 +97,18 @@ def export(
     if isinstance(tokenizer, HuggingFace):
         _check_tokenizer(tokenizer, folder)
     return store.source
+
+
+def _original(store: Store, spec: Spec) -> Original | None:
+    """Return what the export carries over from the folder that the model began as."""
+    original = store.original.completed() if store.original else None
+    if not (original and loses_wrapper(spec, store.source_config)):
+        return original
+    warn_once(
+        f"transformers has no classifier of type {store.source_config['model_type']}, so only its "
+        f"text model is exported, as a {spec.model_type}"
+    )
+    return original.text_alone()
 
 
 def _dtypes(weights: Weights, dtype: str | None) -> dict[str, np.dtype[Any]]:

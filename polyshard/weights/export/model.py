@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -23,36 +22,48 @@ from polyshard.weights.huggingface.tensor_names import (
     names_read,
     stored_parts,
 )
-from polyshard.weights.sources.original import Original
+from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.store import Weights
 from polyshard.weights.sources.tensor_files import Index
+from polyshard.weights.sources.text_names import TextTensors
 
 
 def as_model(
-    weights: Weights, dtypes: Mapping[str, np.dtype[Any]], shard_bytes: int
+    weights: Weights,
+    original: Original | None,
+    dtypes: Mapping[str, np.dtype[Any]],
+    shard_bytes: int,
 ) -> tuple[Files, dict[str, Any]]:
     """Return the files of tensors, and any index of them. An adapter is merged into its base."""
-    adapter, original = weights.store.adapter, weights.store.original
+    adapter = weights.store.adapter
     block = merged_reader(weights, adapter) if adapter else weights.block
+    text = (
+        TextTensors(original.document(CONFIG), original.headers)
+        if original
+        else TextTensors({}, {})
+    )
 
-    def read(name: str, at: Index, shape: Shape) -> Array:
-        return block(name, at).reshape(shape)
+    def read(name: str, key: str, at: Index, shape: Shape) -> Array:
+        return text.as_stored(key, block(name, at).reshape(shape))
 
     shapes = {x: weights.pieces[x].shape for x in weights.places if not x.endswith(FACTORS)}
-    parts, prefix = _stored_as(weights.spec, shapes, original)
+    parts, prefix = _stored_as(weights.spec, shapes, original, text)
     entries: dict[str, Entry] = {}
     sizes: dict[str, int] = {}
     for name, held in parts.items():
         for key, (at, shape) in _with_copy(weights.spec, name, held, original).items():
-            entries[key] = Entry(name, partial(read, name, at, shape))
-            sizes[key] = math.prod(shape) * dtypes[name].itemsize
-    if original and not has_new_head(weights.spec, original):  # or else they are the old head's
+            stored = text.names.theirs(key)
+            entries[stored] = Entry(name, partial(read, name, key, at, shape))
+            sizes[stored] = math.prod(shape) * dtypes[name].itemsize
+    if original:
+        is_new_head = has_new_head(weights.spec, original)
         for name in original.unused:
+            if is_new_head and text.names.ours(name):  # it is the old head's
+                continue
             if prefix + name in entries:  # a copy, or a spare tensor that this head uses
                 continue
-            shape, dtype = original.headers[name]
             entries[prefix + name] = Entry(name, partial(original.read_unused, name))
-            sizes[prefix + name] = math.prod(shape) * _item_size(dtype)
+            sizes[prefix + name] = original.headers[name].size
     return _sharded(entries, sizes, shard_bytes)
 
 
@@ -65,14 +76,8 @@ def _with_copy(spec: Spec, name: str, held: Parts, original: Original | None) ->
     return {name: whole, copy: whole}
 
 
-def _item_size(dtype: str) -> int:
-    """Return the bytes per element of a safetensors type. Each name but BOOL includes the bits."""
-    bits = re.search(r"\d+", dtype)
-    return int(bits[0]) // 8 if bits else 1
-
-
 def _stored_as(
-    spec: Spec, shapes: Mapping[str, Shape], original: Original | None
+    spec: Spec, shapes: Mapping[str, Shape], original: Original | None, text: TextTensors
 ) -> tuple[dict[str, Parts], str]:
     """Return the tensors that files hold for each of the model's, and a prefix for unused ones.
 
@@ -81,7 +86,7 @@ def _stored_as(
     usual = {name: stored_parts(spec, name, shape) for name, shape in shapes.items()}
     if original is None:
         return usual, ""
-    used = {key: x for key, x in original.headers.items() if key not in original.unused}
+    used = {name: x for name, x in text.headers.items() if text.keys[name] not in original.unused}
     renamed = StoredNames("the original", names_read(spec), used)
     found: dict[str, Parts] = {}
     for name, shape in shapes.items():

@@ -19,6 +19,10 @@ from polyshard.models.spelling.keys import with_defaults
 from polyshard.models.spelling.labels import LABEL_KEYS, architectures, read_labels
 from polyshard.models.spelling.rope import rope_tables, unfold_rope_parameters
 from polyshard.weights.sources.generation_config import GENERATION_KEYS
+from polyshard.weights.sources.wrappers import (
+    WRAPPERS,
+    text_config,
+)
 
 # Keys that any config may have, and no model computes with: records and a call's options.
 _HARMLESS = GENERATION_KEYS.union(
@@ -61,6 +65,10 @@ _LIMITS = {  # by a key's name
 
 def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict[str, Any]]:
     """Return the spec class and the fields that a config.json describes. `path` is for messages."""
+    try:
+        config = text_config(config)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
     spec = _spec_of(config, path)
     try:
         _check_sizes(config)
@@ -104,7 +112,7 @@ def spec_in(config: Mapping[str, Any], spec: type[Spec]) -> Spec:
 
 def fields_in(config: Mapping[str, Any], spec: type[Spec]) -> dict[str, Any]:
     """Return the fields of the spec class that `config` states."""
-    return _split_keys(config, spec)[0]
+    return _split_keys(text_config(config), spec)[0]
 
 
 def _split_keys(
@@ -148,7 +156,7 @@ def _check_experts(config: Mapping[str, Any]) -> None:
 
 
 def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:
-    """Return the spec class for a config. Refuse multimodal models."""
+    """Return the spec class for a config. Refuse a multimodal model that has no wrapper."""
     kind = config.get("model_type")
     parts = list(filter(config.get, _MULTIMODAL))
     try:
@@ -159,7 +167,8 @@ def _spec_of(config: Mapping[str, Any], path: Path) -> type[Spec]:
         if not parts:
             raise
     raise InputError(
-        f"{path} describes a multimodal checkpoint: this {kind!r} has {parts[0]}; save its "
+        f"{path} describes a multimodal checkpoint: this {kind!r} has {parts[0]}, and the "
+        f"text model is read only from {', '.join(WRAPPERS)}; save its "
         f"language model alone, as one of {', '.join(sorted(SPECS))}"
     )
 

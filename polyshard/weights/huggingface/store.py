@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Iterator, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,10 @@ from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.quantised import Dequantised, quantisation_of, without_quantisation
 from polyshard.weights.sources.store import GENERATION, OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
+from polyshard.weights.sources.text_names import TextTensors
+from polyshard.weights.sources.wrappers import (
+    text_config,
+)
 
 _HEAD = f"{LanguageModelling.path}.weight"  # no other kind of head can be tied
 
@@ -49,11 +53,15 @@ class HuggingFaceModel(Store):
         return quantisation_of(read_json(self._config_file), self._config_file)
 
     @cached_property
-    def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
+    def source_config(self) -> dict[str, Any]:
         config = read_json(self._config_file)
-        if self._quantisation:
-            config = without_quantisation(config)
-        return config, *read_fields(config, self._config_file)
+        return without_quantisation(config) if self._quantisation else config
+
+    @cached_property
+    def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
+        """The config of the model, which may be the text model of a wrapper, and its reading."""
+        spec, fields = read_fields(self.source_config, self._config_file)
+        return text_config(self.source_config), spec, fields
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
         config, spec, fields = self._config
@@ -106,11 +114,14 @@ class HuggingFaceModel(Store):
     def original(self) -> Original:
         headers = self._tensors.headers
         _, spec, _ = self._config
-        unused = dict.fromkeys(
+        used = {
             key
-            for key in headers
-            if key in self._skipped or OBSOLETE.fullmatch(key) or spec.spelling.is_spare(key)
-        )
+            for name, key in self._text.keys.items()
+            if not (
+                name in self._skipped or OBSOLETE.fullmatch(name) or spec.spelling.is_spare(name)
+            )
+        }
+        unused = dict.fromkeys(key for key in headers if key not in used)
         return Original.of_folder(self.source, headers, unused, self._tensors.whole)
 
     @property
@@ -118,12 +129,14 @@ class HuggingFaceModel(Store):
         return self._renamed.headers
 
     def read(self, name: str, index: Index) -> Array:
-        return self._renamed.read(name, index, self._tensors.read)
+        return self._renamed.read(
+            name, index, partial(self._text.read, read_stored=self._tensors.read)
+        )
 
     @cached_property
     def _renamed(self) -> StoredNames:
         _, spec, _ = self._config
-        kept = {key: x for key, x in self._tensors.headers.items() if key not in self._skipped}
+        kept = {key: x for key, x in self._text.headers.items() if key not in self._skipped}
         return StoredNames(self.source, names_read(spec), kept)
 
     @cached_property
@@ -131,9 +144,14 @@ class HuggingFaceModel(Store):
         """The stored tensors of parts that the model does not have, and copies of others."""
         _, spec, fields = self._config
         fields = with_defaults(spec, fields)
-        keys = self._tensors.headers
+        keys = self._text.headers
         copies = {copy_name(spec, key) for key in keys}
         return {key for key in keys if key in copies or spec.spelling.skips_tensor(key, fields)}
+
+    @cached_property
+    def _text(self) -> TextTensors:
+        """The tensors in the files without those of a wrapper's other parts."""
+        return TextTensors(self.source_config, self._tensors.headers)
 
     @cached_property
     def _tensors(self) -> Dequantised:
@@ -157,6 +175,12 @@ class HuggingFaceModel(Store):
             for name, x in stats.items()
         }
         return remembered(["weights", key, self._quantisation], self._hash_values)
+
+    def _hashed(self) -> Iterator[bytes]:
+        """Include a wrapper's other parts, since a run's copy of its base must have the same."""
+        yield from super()._hashed()
+        for key in sorted(self._tensors.headers.keys() - self._text.keys.values()):
+            yield self._tensors.whole(key).tobytes()
 
     def files(self) -> dict[str, Path | bytes]:
         weights = {str(path.relative_to(expand(self.source))): path for path in self._files()}

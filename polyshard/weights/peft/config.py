@@ -15,6 +15,7 @@ from polyshard.lora.config import Rank
 from polyshard.lora.patterns import Matcher
 from polyshard.lora.targets import ALL_LINEAR
 from polyshard.settings import Probability, Settings
+from polyshard.weights.sources.text_names import TextNames
 
 MERGE = "merge it into its base with PEFT's merge_and_unload, and give the result"
 
@@ -94,10 +95,14 @@ def _version(text: object) -> Version | None:
 
 
 class Rules:
-    """PEFT's rules for which modules a config adapts, and with what rank and alpha."""
+    """PEFT's rules for which modules a config adapts, and with what rank and alpha.
 
-    def __init__(self, config: PeftConfig) -> None:
+    Its methods take our paths, and match them under the `names` that PEFT's model had.
+    """
+
+    def __init__(self, config: PeftConfig, names: TextNames) -> None:
         self.config = config
+        self._theirs = names.theirs
         self._matcher = Matcher()
         self._parameters = set(config.target_parameters)
         self._named = set(_listed(config.target_modules))
@@ -112,11 +117,11 @@ class Rules:
         return {name: float(alpha) for name, alpha in found.items()}
 
     def targets_parameter(self, name: str) -> bool:
-        return not self._parameters.isdisjoint(suffixes(name))
+        return not self._parameters.isdisjoint(suffixes(self._theirs(name)))
 
     def targets(self, path: str) -> bool:
         """Return whether `target_modules` and the keys that narrow it select that module."""
-        named = self.config.target_modules
+        named, path = self.config.target_modules, self._theirs(path)
         if named != ALL_LINEAR and not self._selects("target_modules", self._named, path):
             return False
         if self._selects("exclude_modules", self._excluded, path):
@@ -142,7 +147,8 @@ class Rules:
             return dict.fromkeys(names, default)
         ends: dict[str, list[str]] = {}
         for name in names:
-            for end in (*suffixes(name), f"^{name}"):
+            theirs = self._theirs(name)
+            for end in (*suffixes(theirs), f"^{theirs}"):
                 ends.setdefault(end, []).append(name)
         found: dict[str, Any] = {}
         for pattern, value in patterns:
@@ -150,7 +156,7 @@ class Rules:
             matched = ends.get(re.sub(r"\\(?=\.)|\$$", "", pattern)) or [
                 name
                 for name in names
-                if self._matcher.fullmatch(key, pattern, name, r"(.*\.)?({})")
+                if self._matcher.fullmatch(key, pattern, self._theirs(name), r"(.*\.)?({})")
             ]
             for name in matched:
                 found.setdefault(name, value)

@@ -23,6 +23,7 @@ from polyshard.weights.peft.tokens import ROWS, find_rows
 from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, View, older_paths
 from polyshard.weights.sources.store import Store, Weights
 from polyshard.weights.sources.tensor_files import Header
+from polyshard.weights.sources.text_names import TextNames
 
 _WRAPPED = re.compile(r"(\.token_adapter)?\.(base_layer|original_module)(?=\.)")
 _TIED_BY_PEFT = "embed_tokens", "lm_head"  # the only names that `ensure_weight_tying` acts on
@@ -46,13 +47,16 @@ class Contents:
     ) -> None:
         self.config = config
         self.base = base
-        factors, rows, plain, wrapped = _split_by_kind(stored)
+        stored = {key.removeprefix(PREFIX): view for key, view in stored.items()}
+        self.names = names = TextNames.among(stored, base.source_config)
+        self.stored = _of_text_model(stored, names)  # without `PREFIX`
+        factors, rows, plain, wrapped = _split_by_kind(self.stored)
         spec = base.spec()
         if document.get("task_type") == SEQ_CLS:
             spec = as_classifier(spec, plain, classifier)
         self.modules = modules = Modules(spec)
         is_transposed = experts.is_transposed(config.version, document)
-        self.factors = Factors(factors, Rules(config), modules, base, is_transposed)
+        self.factors = Factors(factors, Rules(config, names), modules, base, is_transposed)
         whole = self._find_whole(plain)
         plain, wrapped = self._renamed(plain), self._renamed(wrapped)
         # An embedding and its head, if the config asks that they stay tied.
@@ -82,7 +86,7 @@ class Contents:
             rslora=config.use_rslora,
             also_train=whole,
         )
-        self.rows = find_rows(rows, config, modules)
+        self.rows = find_rows(rows, config, modules, names)
         self.spec = modules.spec_with(self.adapter).model_copy(
             update={"vocab_size": self._vocab_size()}
         )
@@ -112,7 +116,7 @@ class Contents:
     def _find_whole(self, plain: Collection[str]) -> tuple[str, ...]:
         """Return the layers that train whole, which the config lists as `modules_to_save`."""
         modules = self.modules
-        given = set(self.config.modules_to_save)
+        given = {self.names.our_ending(name) for name in self.config.modules_to_save}
         # PEFT passes over a name that matches nothing.
         names = [name for name, paths in modules.inside(sorted(given)).items() if paths]
         names += [path for path in modules.task_head if f"{path}.weight" in plain]  # listed or not
@@ -210,11 +214,24 @@ class Contents:
             )
 
 
+def _of_text_model(stored: Mapping[str, View], names: TextNames) -> dict[str, View]:
+    """Return the text model's tensors, and refuse an adapter that changes another part.
+
+    Training on text leaves B at zero in a vision tower, and such factors change nothing.
+    """
+    for key in sorted(key for key in stored if names.ours(key) is None):
+        if not key.endswith(FACTORS) or (key.endswith(FACTORS[1]) and stored[key].whole().any()):
+            raise InputError(
+                f"changes {key}, which is outside the text model of its multimodal base; {MERGE}"
+            )
+    return {name: view for key, view in stored.items() if (name := names.ours(key))}
+
+
 def _split_by_kind(stored: Mapping[str, View]) -> tuple[dict[str, View], ...]:
     """Return the factors, the trained rows, the whole weights, and those that a wrapper holds."""
     factors, rows, plain, wrapped = (dict[str, View]() for _ in range(4))
     for key, view in stored.items():
-        name = key.removeprefix(PREFIX).replace(".modules_to_save.", ".")
+        name = key.replace(".modules_to_save.", ".")
         for theirs, ours in zip(EMBEDDING_FACTORS, FACTORS, strict=True):
             name = name.replace(theirs, ours)
         if name.endswith(FACTORS):

@@ -13,6 +13,7 @@ from polyshard.lora.targets import Modules
 from polyshard.weights.peft.config import MERGE, PeftConfig
 from polyshard.weights.peft.views import WEIGHTS, View
 from polyshard.weights.sources.tensor_files import Header, Index
+from polyshard.weights.sources.text_names import TextNames
 
 ROWS = ".token_adapter.trainable_tokens_delta"  # despite its name, it holds their whole values
 
@@ -41,7 +42,9 @@ class Rows(NamedTuple):
         return View(Header(table.header.shape, "F32"), read)
 
 
-def find_rows(stored: Mapping[str, View], config: PeftConfig, modules: Modules) -> dict[str, Rows]:
+def find_rows(
+    stored: Mapping[str, View], config: PeftConfig, modules: Modules, names: TextNames
+) -> dict[str, Rows]:
     """Return each table's trained rows. `stored` has the file's, by the table's path.
 
     Errors continue a sentence that begins with the adapter's name.
@@ -51,7 +54,7 @@ def find_rows(stored: Mapping[str, View], config: PeftConfig, modules: Modules) 
         given = dict.fromkeys(modules.embeddings or modules.shared[:1], given) if given else {}
     tokens: dict[str, list[int]] = {}
     for name, indices in given.items():
-        tables = [path for path in modules.tables if path.endswith(name)]
+        tables = [path for path in modules.tables if path.endswith(names.our_ending(name))]
         if not tables or modules.shared:
             raise InputError(
                 f"has trainable_token_indices for {name}, which is not supported; {MERGE}"

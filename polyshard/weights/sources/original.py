@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors.numpy import save
-
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
 from polyshard.storage.hub import (
@@ -27,8 +25,12 @@ from polyshard.storage.hub import (
     without_secrets,
 )
 from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES, TokenizerFiles
+from polyshard.weights.sources.carried import CarriedFile
 from polyshard.weights.sources.quantised import without_quantisation
 from polyshard.weights.sources.tensor_files import Header, TensorReader
+from polyshard.weights.sources.wrappers import (
+    text_config,
+)
 
 CONFIG = "config.json"
 
@@ -115,16 +117,23 @@ class Original:
             return self
         return replace(self, files=read_side_files(self.unlisted), unlisted=None)
 
-    def for_checkpoint(self) -> dict[str, bytes]:
+    def for_checkpoint(self) -> dict[str, bytes | CarriedFile]:
         """Return the files with which a checkpoint can be exported once the original is gone."""
         index = {"tensors": self.headers, "unused": list(self.unused), "tokenizer": self.tokenizer}
         if self.unlisted:
             index["unlisted"] = asdict(self.unlisted)
-        files = {_SIDE_FILE_PREFIX + name: content for name, content in self.files.items()}
-        files[_INDEX] = json.dumps(index).encode()
+        files: dict[str, bytes | CarriedFile] = {_INDEX: json.dumps(index).encode()}
+        files |= {_SIDE_FILE_PREFIX + name: content for name, content in self.files.items()}
         if self.unused:
-            files[_UNUSED] = save({name: self.read_unused(name) for name in self.unused})
+            files[_UNUSED] = CarriedFile(
+                {x: self.headers[x] for x in self.unused}, self.read_unused
+            )
         return files
+
+    def text_alone(self) -> Original:
+        """Return what is left of a multimodal original for an export of only its text model."""
+        config = json.dumps(text_config(self.document(CONFIG))).encode()
+        return replace(self, files={**self.files, CONFIG: config}, headers={}, unused=())
 
     def document(self, name: str) -> dict[str, Any]:
         """Return one of the original's JSON files, or an empty object if it has no such file."""

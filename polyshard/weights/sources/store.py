@@ -22,13 +22,17 @@ from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
+from polyshard.models.media import Media
 from polyshard.models.spelling.keys import with_defaults
 from polyshard.storage.hub import Source, expand, fetch, read_json, without_secrets
 from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
 from polyshard.weights.sources.head_change import check_label_count, with_stored_head
-from polyshard.weights.sources.original import Original
+from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.overrides import overridden
 from polyshard.weights.sources.tensor_files import FLOAT8, FLOATS, Header, Index, TensorReader
+from polyshard.weights.sources.wrappers import (
+    media_of,
+)
 
 GENERATION = "generation_config.json"
 
@@ -87,18 +91,33 @@ class Store(ABC):
         return self.base.original if self.base else None
 
     @cached_property
+    def source_config(self) -> dict[str, Any]:
+        """The whole config.json of `original`, or an empty one."""
+        if self.base:
+            return self.base.source_config
+        return self.original.document(CONFIG) if self.original else {}
+
+    @cached_property
+    def media(self) -> Media:
+        """The inputs to refuse, if the model is the text model of a multimodal one."""
+        return media_of(self.source_config)
+
+    @cached_property
     def digest(self) -> str:
         """A hash of all the weights, by which a run knows the models that it depends on."""
         return self._hash_values()
 
     def _hash_values(self) -> str:
         found = hashlib.sha256()
-        for name in sorted(self.headers):
-            found.update(f"{name} {self.headers[name]}".encode())
-            if not OBSOLETE.fullmatch(name):
-                for block in self.blocks(name):
-                    found.update(block.tobytes())
+        for content in self._hashed():
+            found.update(content)
         return found.hexdigest()[:16]
+
+    def _hashed(self) -> Iterator[bytes]:
+        for name in sorted(self.headers):
+            yield f"{name} {self.headers[name]}".encode()
+            if not OBSOLETE.fullmatch(name):
+                yield from (block.tobytes() for block in self.blocks(name))
 
     def blocks(self, name: str) -> Iterator[Array]:
         """Yield a whole tensor in blocks: some thousand rows, or one expert, at a time."""

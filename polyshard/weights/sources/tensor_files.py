@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+import math
+import re
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -27,6 +29,17 @@ Index: TypeAlias = tuple[slice, ...]
 class Header(NamedTuple):
     shape: Shape
     dtype: str  # as safetensors names it
+
+    @property
+    def item_size(self) -> int:
+        """The bytes of one element. The name of each type but BOOL includes its bits."""
+        bits = re.search(r"\d+", self.dtype)
+        return int(bits[0]) // 8 if bits else 1
+
+    @property
+    def size(self) -> int:
+        """The bytes of the whole tensor."""
+        return math.prod(self.shape) * self.item_size
 
 
 class TensorReader:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from polyshard.core.backend import Tensor
 from polyshard.models.freezing import is_matched
+from polyshard.weights.sources.text_names import IN_MEMORY
 
 
 class Routing(NamedTuple):
@@ -26,7 +27,7 @@ class Routers:
         self.is_sigmoid = model.config.model_type == "deepseek_v3"
         # PEFT keeps an idle `original_module` beside each module that trains whole.
         self.modules = {
-            path: module
+            IN_MEMORY.ours(path) or path: module
             for path, module in model.named_modules()
             if type(module).__name__.endswith("Router") and "original_module" not in path
         }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import warnings
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ from torch.nn.utils import parametrize
 from polyshard.core.backend import Array, Tensor
 from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.tools.parity.oracle.weights import weights_of
+from polyshard.weights.sources.text_names import ALONE, IN_MEMORY
+from polyshard.weights.sources.wrappers import (
+    wrapper_of,
+)
 
 # In an MoE model, PEFT lays these targets' factors out in its own way, or takes the targets for an
 # expert's matrices.
@@ -41,11 +46,18 @@ def load(
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
     if _has_experts(model):
         model.set_experts_implementation("eager")  # the default takes only some widths
+    names = IN_MEMORY if _is_wrapper(config) else ALONE
     if adapter:
-        _add_adapter(model, adapter, factors)
+        theirs = replace(
+            adapter, ranks=names.keyed(adapter.ranks), alphas=names.keyed(adapter.alphas)
+        )
+        _add_adapter(model, theirs, names.keyed(factors))
     weights = weights_of(model)
     for name, weight in weights.items():
         weight.parameter.requires_grad_(name not in frozen)
+    for name, parameter in model.named_parameters():
+        if names.ours(name) is None:  # such as a vision tower's
+            parameter.requires_grad_(False)
     for name, values in factors.items():
         weights[name].fill(values)
     return model
@@ -57,8 +69,14 @@ def _auto_class(config: Any) -> Any:
     for head in ("SequenceClassification", "TokenClassification", "MaskedLM"):
         if name.endswith(f"For{head}"):
             return getattr(transformers, f"AutoModelFor{head}")
+    if _is_wrapper(config):
+        return transformers.AutoModelForImageTextToText
     has_encoder = config.is_encoder_decoder
     return transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+
+
+def _is_wrapper(config: Any) -> bool:
+    return wrapper_of({"model_type": config.model_type}) is not None
 
 
 def _has_experts(model: Any) -> bool:

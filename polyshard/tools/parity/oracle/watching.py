@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.weights.sources.text_names import IN_MEMORY
 
 
 class Watcher:
@@ -19,8 +20,8 @@ class Watcher:
         # By "output" or "input gradient" and the module's path, and then by the document's number.
         self._seen: dict[tuple[str, str], dict[int, Array]] = {}
         for path, module in model.named_modules():
-            if path in paths:
-                module.register_forward_hook(partial(self._watch, path))
+            if (ours := IN_MEMORY.ours(path) or path) in paths:
+                module.register_forward_hook(partial(self._watch, ours))
 
     def take(self) -> dict[tuple[str, str], Array]:
         """Return the rows of all documents since the last `take`, by their kind and module.

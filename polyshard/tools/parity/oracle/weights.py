@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from polyshard.core.backend import Array, Tensor
+from polyshard.weights.sources.text_names import IN_MEMORY
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ def weights_of(model: Any) -> dict[str, Weight]:
 def our_name(name: str) -> str:
     """Translate the name of a transformers or PEFT model's tensor into ours."""
     name = name.removeprefix("base_model.model.")
+    name = IN_MEMORY.ours(name) or name
     name = re.sub(r"\.(default|base_layer|modules_to_save)\b", "", name)
     name = re.sub(r"lora_embedding_([AB])$", r"lora_\1.weight", name)
     # `loading._LowRank` is a parametrization of a module's `weight`, or of a stack of experts.
