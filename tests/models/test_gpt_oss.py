@@ -1,5 +1,7 @@
 """What gpt-oss alone has: clamps, and stacks that are stored transposed and have biases."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -46,7 +48,10 @@ def test_transformers_loads_a_new_model_whose_down_matrices_are_square(tmp_path,
 
     adapter = tmp_path / "adapter"
     theirs = tuning.save_adapter(base, adapter, target_modules=[], target_parameters=STACKS[1:])
-    assert_close(ours(load(adapter)), logits_of(theirs))
+    config = json.loads((path := adapter / "adapter_config.json").read_text())
+    for version in (config["peft_version"], "0.17.0"):  # which turned only other models' factors
+        path.write_text(json.dumps(config | {"peft_version": version}))
+        assert_close(ours(load(adapter)), logits_of(theirs))
 
 
 @pytest.mark.layouts(long("tp=1"), one_backend("tp=2,dp=2,ep=2"))

@@ -153,7 +153,7 @@ class Factors:
                 raise _misfit(path, pair, flat, outputs, inputs)
         if len(layouts) == 1:
             (is_transposed,) = layouts
-        elif self.modules.transposed.issuperset(stacks):  # which is what older releases assumed
+        elif self.modules.transposed.issuperset(stacks):  # as older releases took all stacks to be
             is_transposed = False
         if stacks and is_transposed is None:
             raise InputError(
