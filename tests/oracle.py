@@ -230,7 +230,16 @@ MIXTURES = {
         attention_k_eq_v=True, num_global_key_value_heads=1, enable_moe_block=True, num_experts=5,
         top_k_experts=2, moe_intermediate_size=7,
     ),
+    # transformers floors each time step at time_step_min, and NVIDIA does not.
+    "nemotron_h": _family(
+        "nemotron_h", 4, 2, hybrid_override_pattern="M*E-", num_hidden_layers=4, head_dim=6,
+        mamba_num_heads=6, mamba_head_dim=5, n_groups=3, ssm_state_size=7, conv_kernel=3,
+        use_bias=True, mlp_bias=True, time_step_min=1e-12, layer_norm_epsilon=1e-3,
+        n_routed_experts=6, n_group=3, topk_group=2, routed_scaling_factor=1.5, moe_latent_size=11,
+        moe_intermediate_size=7, moe_shared_expert_intermediate_size=9,
+    ),
 }  # fmt: skip
+del MIXTURES["nemotron_h"][1]["rms_norm_eps"]
 del MIXTURES["qwen3_5_moe_text"][1]["intermediate_size"]
 MODELS |= FAMILIES | MIXTURES
 # These multiply by 1 + weight.

@@ -12,7 +12,7 @@ from polyshard.core.experts.router import Router
 from polyshard.core.nn.layers import Projection, VocabParallelEmbedding
 from polyshard.core.nn.lm_head import LMHead
 from polyshard.core.nn.module import walk
-from polyshard.core.paths import is_within, parent, prefixes, suffixes
+from polyshard.core.paths import is_within, leaf, parent, prefixes, suffixes
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.adapter import Adapter, matrices
 from polyshard.lora.patterns import Matcher
@@ -76,6 +76,11 @@ class Modules:
         return [*self.embeddings, *self.linear, *self.routers, *self.heads]
 
     @property
+    def all_linear(self) -> list[str]:
+        """The layers that `ALL_LINEAR` names. PEFT can load an adapter of them all."""
+        return [x for x in self.linear if leaf(x) not in self.spec.spelling.refused_by_peft]
+
+    @property
     def tables(self) -> list[str]:
         """The layers that have a row for each token."""
         return [*self.embeddings, *self.heads]
@@ -96,7 +101,7 @@ class Modules:
         `key` is the setting that gave them.
         """
         found = set[str]()
-        parts = {f"{parent(x)}.{leaf}": x for x, leaves in self.stacks.items() for leaf in leaves}
+        parts = {f"{parent(x)}.{end}": x for x, leaves in self.stacks.items() for end in leaves}
         adaptable = [*self.adaptable, *parts]
         paths = [*adaptable, *self.task_head, *self.shared]
         matches: dict[str, list[str]] = {
@@ -109,8 +114,9 @@ class Modules:
             matcher = Matcher()
             matches[targets] = [path for path in paths if matcher.fullmatch(key, targets, path)]
         for name, matched in matches.items():
+            is_all = name == ALL_LINEAR
             found.update(
-                self.linear if name == ALL_LINEAR else self._checked(name, matched, adaptable, key)
+                self.all_linear if is_all else self._checked(name, matched, adaptable, key)
             )
         for stack in sorted({parts[x] for x in found & parts.keys()} - found):
             leaves = self.stacks[stack]

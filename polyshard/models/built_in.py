@@ -21,6 +21,7 @@ from polyshard.models.families.mistral import MinistralSpec as MinistralSpec
 from polyshard.models.families.mistral import MistralSpec as MistralSpec
 from polyshard.models.families.mixtral import MixtralSpec as MixtralSpec
 from polyshard.models.families.muse_glimmer import MuseGlimmerTextSpec as MuseGlimmerTextSpec
+from polyshard.models.families.nemotron_h import NemotronHSpec as NemotronHSpec
 from polyshard.models.families.olmo2 import Olmo2Spec as Olmo2Spec
 from polyshard.models.families.phi3 import Phi3Spec as Phi3Spec
 from polyshard.models.families.qwen2 import Qwen2Spec as Qwen2Spec

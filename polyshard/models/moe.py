@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
-from types import FunctionType
 from typing import Any, ClassVar
 
 from pydantic import model_validator
@@ -16,7 +15,7 @@ from polyshard.core.errors import InputError
 from polyshard.core.experts.balancing import BALANCE_LOSS
 from polyshard.core.experts.layer import Experts
 from polyshard.core.experts.router import Router, Routing
-from polyshard.core.nn.module import Module
+from polyshard.core.nn.module import Module, with_own_code
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.random import addressed
@@ -39,7 +38,7 @@ class SparseMLP(Module):
         self.experts = spec.make_experts(mesh)
         self.shared_name, self.has_shared = spec.shared_name, bool(spec.shared_width)
         if self.has_shared:
-            setattr(self, self.shared_name, MLP(mesh, spec, spec.shared_width))
+            setattr(self, self.shared_name, spec.make_shared(mesh))
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         y = self.ops.eager(self._routed)(x, batch)  # its shapes depend on the data
@@ -59,18 +58,16 @@ class SparseMLP(Module):
             noise = ops.uniform(streams, x.shape[1], wide) * (2 * self.jitter) + (1 - self.jitter)
             x = ops.cast(wide * noise, x)
         weights, chosen = getattr(self, self.router_name)(x, batch)
+        return self.experts_output(x, weights, chosen)
+
+    def experts_output(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         return self.experts(x, weights, chosen)
 
 
 class SparseLayer(DecoderLayer):
-    """A `DecoderLayer` whose compiled graphs are kept apart from those of a model's dense layers.
+    """A `DecoderLayer` whose compiled graphs are kept apart from those of a model's dense ones."""
 
-    torch.compile allows few graphs for each code object, so `forward` is a copy of the base's.
-    """
-
-    forward = FunctionType(
-        DecoderLayer.forward.__code__.replace(), DecoderLayer.forward.__globals__
-    )
+    forward = with_own_code(DecoderLayer.forward)
 
 
 class SparseSpec(DecoderSpec):
@@ -116,6 +113,9 @@ class SparseSpec(DecoderSpec):
 
     def mlp_takes_batch(self, index: int) -> bool:
         return self.is_sparse(index)
+
+    def make_shared(self, mesh: Mesh) -> Module:
+        return MLP(mesh, self, self.shared_width)
 
     def make_mlp(self, mesh: Mesh, index: int) -> Module:
         return SparseMLP(mesh, self) if self.is_sparse(index) else MLP(mesh, self)

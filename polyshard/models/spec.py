@@ -23,7 +23,9 @@ from polyshard.models.spelling.keys import without_aliases, without_fixed
 from polyshard.models.spelling.rope import with_rope_lengths
 from polyshard.settings import Settings
 
-Activation: TypeAlias = Literal["gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "silu", "swish"]
+Activation: TypeAlias = Literal[
+    "gelu", "gelu_new", "gelu_pytorch_tanh", "relu", "relu2", "silu", "swish"
+]
 
 # The backend's name for each activation that Hugging Face calls otherwise.
 _ACTIVATIONS = {"gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh", "swish": "silu"}
@@ -33,7 +35,14 @@ CLASSIFIER_FIELDS = "num_labels", "id2label", "problem_type"
 
 def activation(mesh: Mesh, name: Activation) -> Callable[[Tensor], Tensor]:
     """Return the backend's function for an activation that Hugging Face calls `name`."""
+    if name == "relu2":
+        return partial(_squared_relu, mesh.backend)
     return partial(_call, mesh.backend, _ACTIVATIONS.get(name, name))
+
+
+def _squared_relu(ops: Backend, x: Tensor) -> Tensor:
+    y = ops.relu(x)
+    return y * y
 
 
 def _call(ops: Backend, method: str, x: Tensor) -> Tensor:

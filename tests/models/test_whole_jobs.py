@@ -78,7 +78,7 @@ def test_parity_on_transformers(saved, name):
 @pytest.mark.usefixtures("project")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_planner_takes_each_at_its_full_width(capsys, kind):
-    is_listed = "hybrid_override_pattern" in SPECS[kind].model_fields
+    is_listed = "layers_block_type" in SPECS[kind].model_fields
     depth = 'hybrid_override_pattern="ME*-"' if is_listed else "num_hidden_layers=6"
     model = f'model={{type="{kind}", {depth}}}'
     cli_here("plan", "run.toml", model, "--devices=2", "--memory=900GiB", "--json")

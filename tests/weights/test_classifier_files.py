@@ -32,7 +32,7 @@ pytestmark = [pytest.mark.usefixtures("project"), pytest.mark.filterwarnings("ig
 
 WITHOUT_CLASS = ["granite", "granitemoe", "ernie4_5", "ernie4_5_moe"]
 WITHOUT_CLASS += ["glm4_moe", "glm4_moe_lite", "muse_glimmer_text"]
-WITHOUT_CLASS += ["qwen3_5_moe_text", "gemma4_text", "gemma4-moe"]
+WITHOUT_CLASS += ["qwen3_5_moe_text", "gemma4_text", "gemma4-moe", "nemotron_h"]
 EVERY = ["gpt2", "llama-odd", *oracle.FAMILIES, *oracle.MIXTURES]
 
 

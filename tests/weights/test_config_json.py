@@ -158,6 +158,7 @@ FAMILIES = [
 ]
 # Ministral's own default, a head_dim of None, fails in transformers.
 BARE = {kind: {"model_type": kind} for kind in FAMILIES if kind != "ministral"}
+del BARE["nemotron_h"]  # which has no RoPE, and tests of its own
 
 
 @pytest.fixture

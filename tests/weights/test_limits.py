@@ -46,6 +46,12 @@ def test_layers_and_experts_that_are_too_many_together(saved, tmp_path):
         polyshard.load(folder, shape_mesh())
 
 
+def test_too_many_layers_in_a_list(saved, tmp_path):
+    folder = edited(saved, tmp_path, "nemotron_h", {"layers_block_type": ["mlp"] * 20_000})
+    with pytest.raises(InputError, match="num_hidden_layers is 20,000, and the limit is"):
+        polyshard.load(folder, shape_mesh())
+
+
 JSON_FILES = ["config.json", "generation_config.json", "tokenizer_config.json"]
 JSON_FILES += ["adapter_config.json", "model.safetensors.index.json"]
 

@@ -267,10 +267,24 @@ class GatedDeltaRule(Recurrence):
 class Mamba2Rule(Recurrence):
     """Mamba-2's rule, with the gate (dt) and the vectors (A_log, dt_bias, D).
 
-    Its groups are the key heads, and its x, B and C are v, k and q.
+    Its groups are the key heads, and its x, B and C are v, k and q. Each time step is clamped to
+    `step_limit`, in which None is infinity.
     """
 
     channels = "vkq"
+
+    def __init__(
+        self,
+        mesh: Mesh,
+        heads: Split,
+        groups: Split,
+        state_dim: int,
+        head_dim: int,
+        taps: int,
+        step_limit: tuple[float, float | None] = (0, None),
+    ) -> None:
+        super().__init__(mesh, heads, groups, state_dim, head_dim, taps)
+        self.least_step, self.most_step = step_limit
 
     def rule(
         self,
@@ -280,10 +294,14 @@ class Mamba2Rule(Recurrence):
         recur: Recur,
     ) -> Tensor:
         ops, (q, k, v), (dt,), (a_log, dt_bias, skip) = self.ops, qkv, gates, vectors
-        step, wide = ops.softplus(dt + dt_bias), ops.widen(v)
-        written = ops.cast(wide * step.reshape([*step.shape, 1]), v)
+        step = ops.softplus(dt + dt_bias)
+        if self.least_step:
+            step = step + ops.relu(self.least_step - step)
+        if self.most_step is not None:
+            step = step - ops.relu(step - self.most_step)
+        written = v * ops.cast(step, v).reshape([*step.shape, 1])
         y = recur(Operands(q, k, written, -ops.exp(a_log) * step))
-        return ops.cast(ops.widen(y) + wide * skip.reshape([-1, 1]), v)
+        return y + v * ops.cast(skip, v).reshape([-1, 1])
 
 
 class _Resumed:

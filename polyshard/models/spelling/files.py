@@ -25,7 +25,10 @@ class Spelling:
     # The same for a second name, which transformers ties to the first if it ties the embeddings.
     # Files may have both names, and then the one here counts.
     copies: ClassVar[dict[str, str]] = {}
+    # What published files have for the "model." that begins a name here. Files may have either.
+    published_body: ClassVar[str | None] = None
     has_classifier: ClassVar[bool] = True  # whether transformers has one for this family
+    refused_by_peft: ClassVar[frozenset[str]] = frozenset()  # linear layers that it will not adapt
 
     # Reading
 

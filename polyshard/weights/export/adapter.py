@@ -73,6 +73,11 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             "--adapter"
         )
     _check_no_overrides(weights, base)
+    if refused := sorted(weights.spec.spelling.refused_by_peft & set(map(leaf, adapter.ranks))):
+        raise InputError(
+            f"the adapter has factors for {refused[0]}, which PEFT refuses in a "
+            f"{weights.spec.model_type}; leave out --adapter to merge them"
+        )
     if loses_wrapper(weights.spec, base.source_config):
         raise InputError(
             f"transformers has no classifier of type {base.source_config['model_type']}, so PEFT "

@@ -40,7 +40,7 @@ def as_model(
     text = (
         TextTensors(original.document(CONFIG), original.headers)
         if original
-        else TextTensors({}, {})
+        else TextTensors({"model_type": weights.spec.model_type}, {})
     )
 
     def read(name: str, key: str, at: Index, shape: Shape) -> Array:

@@ -72,8 +72,9 @@ def read_fields(config: Mapping[str, Any], path: Path) -> tuple[type[Spec], dict
     spec = _spec_of(config, path)
     try:
         _check_sizes(config)
-        _check_experts(with_defaults(spec, config))
         fields, unread = _split_keys(config, spec)
+        _check_sizes(fields)  # which may have a size that the config only implies
+        _check_experts(with_defaults(spec, {**config, **fields}))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     if "per_layer_config" in unread:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from polyshard.core.backend import Array
+from polyshard.models import SPECS
 from polyshard.weights.sources.tensor_files import Header, Index
 from polyshard.weights.sources.wrappers import TEXT_TYPES, text_config, wrapper_of
 
@@ -39,14 +40,17 @@ class TextNames:
                     holds_head = body == "language_model.model."
                     is_apart = any(name.startswith("lm_head.") for name in names)
                     return cls(body, "language_model." if holds_head and not is_apart else "")
+        spec = SPECS.get(str(config.get("model_type")))
+        if spec and spec.spelling.published_body and not any(x.startswith(_BODY) for x in names):
+            return cls(spec.spelling.published_body, is_alone=True)
         return cls(is_alone=not is_wrapped)
 
     def ours(self, name: str) -> str | None:
         """Return the plain model's name for a tensor or a module, or None if it has none."""
-        if self.is_alone:
-            return name
         if name.startswith(self.body):
             return _BODY + name.removeprefix(self.body)
+        if self.is_alone:
+            return name
         name = name.removeprefix(self.before_head)
         return name if name.partition(".")[0] in _HEADS else None
 

@@ -24,7 +24,7 @@ class Routers:
     """A recorder of the calls of a model's routers. The model must run one document at a time."""
 
     def __init__(self, model: Any) -> None:
-        self.is_sigmoid = model.config.model_type == "deepseek_v3"
+        self.is_sigmoid = hasattr(model.config, "n_routed_experts")
         # PEFT keeps an idle `original_module` beside each module that trains whole.
         self.modules = {
             IN_MEMORY.ours(path) or path: module

@@ -46,6 +46,8 @@ def load(
     model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
     if _has_experts(model):
         model.set_experts_implementation("eager")  # the default takes only some widths
+    if config.model_type == "nemotron_h":
+        _limit_steps_as_nvidia_does(model)
     names = IN_MEMORY if _is_wrapper(config) else ALONE
     if adapter:
         theirs = replace(
@@ -75,6 +77,13 @@ def _auto_class(config: Any) -> Any:
     return transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
 
 
+def _limit_steps_as_nvidia_does(model: Any) -> None:
+    """Clamp Mamba's time steps to `time_step_limit`. transformers takes `time_step_min` for it."""
+    for module in model.modules():
+        if hasattr(module, "time_step_limit"):
+            module.time_step_limit = tuple(model.config.time_step_limit)
+
+
 def _is_wrapper(config: Any) -> bool:
     return wrapper_of({"model_type": config.model_type}) is not None
 
@@ -85,9 +94,9 @@ def _has_experts(model: Any) -> bool:
 
 def _add_adapter(model: Any, adapter: Adapter, factors: Mapping[str, Array]) -> None:
     """Give each target its factors: PEFT's where it can, and otherwise a `_LowRank`."""
-    by_hand = []
+    by_hand = [x for x in adapter.ranks if x.endswith(".mixer.out_proj")]  # which PEFT refuses
     if _has_experts(model):
-        by_hand = [target for target in adapter.ranks if _BEYOND_PEFT.search(target)]
+        by_hand += [target for target in adapter.ranks if _BEYOND_PEFT.search(target)]
     by_peft = [target for target in adapter.ranks if target not in by_hand]
     if by_peft:
         import peft  # which a run without an adapter does not need
