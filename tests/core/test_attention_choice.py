@@ -7,6 +7,7 @@ from polyshard.core.attention import kernel
 from polyshard.core.attention.call import Call, Sequences
 from polyshard.core.attention.choice import Attend
 from polyshard.core.attention.kernel import Kernel, Needs
+from polyshard.core.shapes.backend import shape_mesh
 from polyshard_conformance.attention_cases import Case
 
 
@@ -53,3 +54,12 @@ def test_every_option_of_a_call_is_a_feature():
     plain = {"q", "k", "v", "scale", "sequences", "queries", "keys", "causal", "staged"}
     assert options - plain <= kernel.FEATURES.keys() <= {*Needs._fields}
     assert not Kernel.features
+
+
+@pytest.mark.parametrize(
+    ("device", "dim", "kept_heads"), [("cuda", 256, 2), ("cuda", 512, 8), ("cpu", 512, 2)]
+)
+def test_a_plan_counts_the_keys_that_a_gpu_repeats_for_wide_heads(device, dim, kept_heads):
+    mesh = shape_mesh(device=device)
+    out = mesh.attend(Case((4,), (4,), group=4, dim=dim).call(mesh.backend)[0])
+    assert [x.shape[1] for x in out.node.saved] == [8, kept_heads, kept_heads, 8]

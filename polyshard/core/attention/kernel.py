@@ -9,6 +9,7 @@ from polyshard.core.backend import Backend, Tensor
 from polyshard.core.joining import joined
 
 TILE = 256  # tokens
+WIDEST_FLASH_HEAD = 256  # features
 
 # What a call may ask for beyond plain attention: a field of `Needs`, and its name in messages.
 FEATURES = {
@@ -97,7 +98,7 @@ class Kernel:
 
 def flash_limits(ops: Backend, needs: Needs) -> dict[str, bool]:
     """Return the limits that every framework's build of FlashAttention 2 has."""
-    widths = range(8, 257, 8)
+    widths = range(8, WIDEST_FLASH_HEAD + 1, 8)
     return {
         "needs a GPU of compute capability 8.0 or more": ops.capability < (8, 0),
         "needs fp16 or bf16": needs.dtype not in ("float16", "bfloat16"),

@@ -16,7 +16,7 @@ import numpy as np
 
 from polyshard.core.attention.blockwise import Blockwise
 from polyshard.core.attention.call import Call
-from polyshard.core.attention.kernel import Kernel
+from polyshard.core.attention.kernel import WIDEST_FLASH_HEAD, Kernel
 from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.group import Group
 from polyshard.core.job import Job
@@ -312,7 +312,12 @@ class ShapeAttention(Kernel):
     features = Blockwise.features
 
     def __call__(self, call: Call) -> Tensor:
-        inputs, out = (call.q, call.k, call.v), call.q.new()
+        q, k, v = call.q, call.k, call.v
+        is_too_wide = self.ops.on_gpu and q.shape[2] > WIDEST_FLASH_HEAD
+        if is_too_wide and self.ops.is_recording() and k.shape[1] < q.shape[1]:
+            # The other GPU kernels know no grouped heads, and keep a copy for each query head.
+            k, v = (x.new(_resized(x, 1, q.shape[1])).made_from(x) for x in (k, v))
+        inputs, out = (q, k, v), q.new()
         flops = 4 * math.prod(call.q.shape[1:]) * call.sequences.pairs(call.window)
         out.made_from(*inputs, call.bias, call.sinks, saved=[*inputs, out])
         out.ledger.flops += flops
