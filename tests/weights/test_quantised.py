@@ -1,5 +1,6 @@
 """Checkpoints in FP8 and MXFP4, which are dequantised as they are read."""
 
+import copy
 import json
 import shutil
 
@@ -136,6 +137,34 @@ def test_an_fp8_model_has_the_logits_that_transformers_gives_it(saved, tmp_path,
         quantization_config=transformers.FineGrainedFP8Config(dequantize=True),
     )
     assert_close(ours(load(tmp_path)), logits_of(theirs))
+
+
+def test_gpt_oss_in_mxfp4_loads_and_exports_as_transformers_dequantises_it(tmp_path):
+    import torch
+    import transformers
+
+    _, fields = oracle.MODELS["gpt_oss"]
+    sizes = {"hidden_size": 64, "intermediate_size": 64}  # down_proj is square, as published
+    config = transformers.GptOssConfig(**copy.deepcopy(fields) | sizes)
+    torch.manual_seed(0)
+    transformers.GptOssForCausalLM(config).save_pretrained(source := tmp_path / "mxfp4")
+    held = tensors(source)
+    for key in [key for key in held if key.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = held.pop(key).shape
+        grid = experts, outputs, inputs // 32
+        held[f"{key}_blocks"] = RANDOM.integers(0, 256, (*grid, 16), np.uint8)
+        held[f"{key}_scales"] = RANDOM.integers(120, 124, grid, np.uint8)
+    write(source, held, MXFP4, json.loads((source / "config.json").read_text()))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(
+        source,
+        dtype=torch.float32,
+        experts_implementation="eager",
+        quantization_config=transformers.Mxfp4Config(dequantize=True),
+    ).float()
+    assert_close(ours(load(source)), logits_of(theirs))
+    polyshard.export(source, tmp_path / "exported")
+    assert tensors(tmp_path / "exported")["model.layers.0.mlp.experts.down_proj"].dtype == BF16
+    assert_close(logits_of(oracle.load(tmp_path / "exported")), logits_of(theirs))
 
 
 @pytest.fixture
