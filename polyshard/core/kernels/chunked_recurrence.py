@@ -19,11 +19,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from polyshard.core.joining import joined, padded
-from polyshard.core.kernels.documents import Chunks, Documents, with_zero_row
-from polyshard.core.tensors import Array, Tensor, TensorOps
+from polyshard.core.kernels.documents import Documents, with_zero_row
+from polyshard.core.tensors import Tensor, TensorOps
 
 
 class Operands(NamedTuple):
@@ -49,18 +47,18 @@ class ChunkedRecurrence:
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         with self.ops.no_autocast(tensors[0]):
-            chunked = _Chunked(self.ops, self.documents.chunks, Operands(*tensors))
+            chunked = _Chunked(self.ops, self.documents, Operands(*tensors))
             return chunked.output(chunked.scan()), tensors
 
     def backward(self, grad: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
         with self.ops.no_autocast(grad):
-            return _Chunked(self.ops, self.documents.chunks, Operands(*tensors)).gradients(grad)
+            return _Chunked(self.ops, self.documents, Operands(*tensors)).gradients(grad)
 
     def resume(self, operands: Operands, states: Tensor, rows: Tensor) -> Tensor:
         """Go on from `states[rows]`, and leave each document's last state there."""
         ops, chunks = self.ops, self.documents.chunks
         with ops.no_autocast(states):
-            chunked = _Chunked(ops, chunks, operands)
+            chunked = _Chunked(ops, self.documents, operands)
             scan = chunked.scan(ops.take_rows(ops.take_rows(states, rows), chunks.order))
             last = scan.last.reshape([rows.shape[0], -1])
             ops.put_rows(states, rows, ops.take_rows(last, chunks.ranks))
@@ -76,13 +74,12 @@ class _Scan(NamedTuple):
 class _Chunked:
     """One call's operands in chunks. Every tensor is [chunks x heads, rows, columns]."""
 
-    def __init__(self, ops: TensorOps, chunks: Chunks, operands: Operands) -> None:
-        self.ops, self.chunks, self.operands = ops, chunks, operands
+    def __init__(self, ops: TensorOps, documents: Documents, operands: Operands) -> None:
+        self.ops, self.chunks, self.operands = ops, documents.chunks, operands
         self.heads = operands.v.shape[1]
         self.q, self.k, self.v, decay, *beta = map(self._cut, operands.tensors)
         self.beta = beta[0] if beta else None
-        ones = np.ones([chunks.size] * 2, np.float32)
-        self.lower, self.below = (self._constant(np.tril(ones, k)) for k in (0, -1))
+        self.identity, self.lower, self.below, self.corners = documents.masks(self.v)
 
         # Each entry of D sums its own decays. A difference of two running sums would lose the
         # digits of a weak decay that follows strong ones.
@@ -132,16 +129,10 @@ class _Chunked:
         The product (I - N)(I + N^2)(I + N^4)... would be shorter, but with like keys its terms
         cancel by many orders of magnitude.
         """
-        ops, size, n = self.ops, self.chunks.size, self.overlaps * self.beta
-
-        def corners(half: int) -> Tensor:
-            """Return `n` in the lower left quarter of each diagonal block of twice that size."""
-            rows, columns = np.indices([size, size]) // half
-            return n * self._constant((rows % 2 == 1) & (columns == rows - 1))
-
-        inverse = self._constant(np.eye(size)) - corners(1)
-        for power in range(1, size.bit_length() - 1):
-            inverse = inverse - ops.matmul(ops.matmul(inverse, corners(2**power)), inverse)
+        ops, n = self.ops, self.overlaps * self.beta
+        inverse = self.identity - n * self.corners[0]
+        for corners in self.corners[1:]:
+            inverse = inverse - ops.matmul(ops.matmul(inverse, n * corners), inverse)
         return inverse
 
     @cached_property
@@ -163,7 +154,7 @@ class _Chunked:
         d_q = ops.matmul(d_y, state, tb=True) * self.e
         d_k = ops.matmul(written, d_next, tb=True) * self.d_last
         # The gradients of the logarithms of D and of e. The next state reads their last rows.
-        is_last = self._constant(np.eye(self.chunks.size)[:, -1:])
+        is_last = self.identity[:, -1:]
         d_log_d = d_scores * self.scores + is_last * _transposed(ops.sum(d_k * k, 2))
         d_log_e = ops.sum(d_q * q, 2)
         d_log_e = d_log_e + is_last * (ops.sum(ops.sum(d_next * state, 2), 1) * self.e_last)
@@ -239,9 +230,6 @@ class _Chunked:
         """Multiply every chunk by one square matrix."""
         rows = x.reshape([-1, self.chunks.size])
         return self.ops.matmul(rows, matrix, tb=tb).reshape(list(x.shape))
-
-    def _constant(self, values: Array) -> Tensor:
-        return self.ops.tensor(values.astype(np.float32), self.v)
 
 
 def _transposed(x: Tensor) -> Tensor:

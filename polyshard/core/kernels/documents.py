@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,15 @@ class Chunks(NamedTuple):
     place_of_token: Tensor  # within its chunk
 
 
+class Masks(NamedTuple):
+    """Constant matrices of ones and zeros, with a row and a column for each token of a chunk."""
+
+    identity: Tensor
+    lower: Tensor  # the diagonal and all below it
+    below: Tensor
+    corners: list[Tensor]  # the lower left quarters of the diagonal blocks of size 2, 4, 8, ...
+
+
 class Documents:
     """The lengths of some documents. Each index goes to the device of `like` once."""
 
@@ -38,6 +47,7 @@ class Documents:
         self.on_host = np.cumsum([0, *lengths])  # each one's first token, and then the end
         self.bounds = ops.tensor(self.on_host, like)
         self._neighbours: dict[int, Tensor] = {}
+        self._masks: dict[Any, Masks] = {}
 
     @property
     def tokens(self) -> int:
@@ -65,6 +75,19 @@ class Documents:
         cells = tokens.argsort(axis=None, kind="stable")[: self.tokens]
         arrays = [order, order.argsort(), tokens[:, None], *np.divmod(cells, size)]
         return Chunks(size, np.bincount(rounds).tolist(), *self.ops.tensors(arrays, self.bounds))
+
+    def masks(self, like: Tensor) -> Masks:
+        """Return the masks of a chunk, in the type of `like`."""
+        if like.dtype not in self._masks:
+            size = self.chunks.size
+            rows, columns = places = np.indices([size, size])
+            blocks = (places >> power for power in range(size.bit_length() - 1))
+            corners = [(row % 2 == 1) & (column == row - 1) for row, column in blocks]
+            masks = [rows == columns, rows >= columns, rows > columns, *corners]
+            stacked = self.ops.tensor(np.concatenate(masks).astype(np.float32), like)
+            identity, lower, below, *others = self.ops.split(stacked, [size] * len(masks), 0)
+            self._masks[like.dtype] = Masks(identity, lower, below, others)
+        return self._masks[like.dtype]
 
 
 def with_zero_row(ops: TensorOps, x: Tensor) -> Tensor:
