@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+import sys
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from polyshard.weights.sources.wrappers import (
 # In an MoE model, PEFT lays these targets' factors out in its own way, or takes the targets for an
 # expert's matrices.
 _BEYOND_PEFT = re.compile(r"\.(gate|router|(gate|up|gate_up|down)_proj)$")
+# transformers calls their kernels wherever they are installed, even with tensors on a CPU.
+_GPU_PACKAGES = "fla", "causal_conv1d", "mamba_ssm"
 
 
 def load(
@@ -43,7 +47,8 @@ def load(
     auto = _auto_class(config)
     # The default attention silently leaves out a cap on the scores.
     kernel = "eager" if getattr(config, "attn_logit_softcapping", None) else None
-    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
+    with without_gpu_packages():
+        model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation=kernel)
     if _has_experts(model):
         model.set_experts_implementation("eager")  # the default takes only some widths
     if config.model_type == "nemotron_h":
@@ -63,6 +68,20 @@ def load(
     for name, values in factors.items():
         weights[name].fill(values)
     return model
+
+
+@contextmanager
+def without_gpu_packages() -> Iterator[None]:
+    """Make the models that transformers first imports here keep their plain PyTorch forms."""
+    modules: dict[str, Any] = sys.modules
+    imported = {name: modules[name] for name in _GPU_PACKAGES if name in modules}
+    modules.update(dict.fromkeys(_GPU_PACKAGES))  # importing one of them now fails
+    try:
+        yield
+    finally:
+        for name in _GPU_PACKAGES:
+            del modules[name]
+        modules.update(imported)
 
 
 def _auto_class(config: Any) -> Any:
