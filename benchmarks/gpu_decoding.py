@@ -9,6 +9,7 @@ import numpy as np
 
 import polyshard
 from polyshard.core.errors import Uncapturable
+from polyshard.core.nn.recurrent import Recurrence
 from polyshard.generation.decoding import stream
 from polyshard.generation.settings import Generation
 
@@ -48,10 +49,15 @@ def measure(work, side):
     assert len(replays) == is_captured * (1 + ROUNDS) * (work.new_tokens - 1), "steps fell back"
     whole, step = map(statistics.median, zip(*rounds, strict=True))
 
-    # A step must read every weight once, and the keys and values that the median step has.
+    # A step must read every weight once, and the keys, values and states of the median step.
     tokens = sum(work.lengths) + rows * work.new_tokens / 2
-    width = spec.hidden_size // spec.num_attention_heads * spec.num_key_value_heads
-    cache = tokens * 2 * spec.num_hidden_layers * width * model.some_weight().itemsize
+    itemsize = model.some_weight().itemsize
+    states = [x.state_bytes(itemsize) for x in model.modules() if isinstance(x, Recurrence)]
+    width = (
+        spec.head_dim or spec.hidden_size // spec.num_attention_heads
+    ) * spec.num_key_value_heads
+    cache = tokens * 2 * (spec.num_hidden_layers - len(states)) * width * itemsize
+    cache += rows * sum(states)
     return {
         "tokens_per_s": rows * work.new_tokens / whole,
         "step_seconds": step,

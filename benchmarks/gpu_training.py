@@ -18,7 +18,7 @@ import gpu_decoding
 import gpu_post_training
 import ours
 import torch
-from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama
+from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama, qwen3_5
 
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.step import Step
@@ -26,6 +26,7 @@ from polyshard.core.batch.step import Step
 MICRO_BATCH_SIZE, WARMUP, ROUNDS = 4, 2, 3
 LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)"
 DECODING = {"decoding 1 prompt": 1} | {f"decoding {n} prompts": n for n in (8, 32, 128)}
+HYBRID, HYBRID_DECODING = "Qwen3.5", "Qwen3.5, decoding 32 prompts"
 GRPO, DISTILL = "GRPO (sampled tokens)", "distillation"
 TIMINGS = {  # each one's works and sides
     "training": [("dense", "polyshard")],
@@ -43,6 +44,11 @@ TIMINGS = {  # each one's works and sides
     "muon": [("dense", "polyshard-muon")],
     "lora": [(LORA, "polyshard")],
     "packed": [("packed", "polyshard")],
+    "hybrid": [
+        (HYBRID, "polyshard"),
+        (HYBRID_DECODING, "polyshard"),
+        (HYBRID_DECODING, "polyshard-uncaptured"),
+    ],
     "eager-peer": [("dense", "transformers"), ("packed", "transformers")],
     "packed-peer": [("packed", "transformers-compiled")],
 }
@@ -54,11 +60,14 @@ def works(folder, device, is_toy):
     )
     lora = replace(dense, model=LLAMA_8B, lengths=(4096,) * 8, has_lora=True)
     experts = replace(dense, model=QWEN3_MOE)
+    hybrid = replace(dense, model=qwen3_5(1024), folder=str(folder / "hybrid"))
     if is_toy:
         dense = replace(dense, model=llama(32, 48, 1, 2, 1, 101), lengths=(32,) * 8)
         lora = replace(dense, has_lora=True)
         few = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
         experts = replace(dense, model=dense.model | few)
+        small = qwen3_5(64) | dense.model | {"num_hidden_layers": 4, "head_dim": 16}
+        hybrid = replace(hybrid, model=small, lengths=dense.lengths)
     decoding = replace(dense, new_tokens=6 if is_toy else 64)
     prompts, new_tokens = ((8,) * 4, 6) if is_toy else ((128,) * 16, 256)
     return {
@@ -68,6 +77,8 @@ def works(folder, device, is_toy):
         "packed": replace(dense, is_packed=True),
         "experts": experts,
         LORA: lora,
+        HYBRID: hybrid,
+        HYBRID_DECODING: replace(hybrid, lengths=(16,) * 32, new_tokens=decoding.new_tokens),
         **{name: replace(decoding, lengths=(16,) * n) for name, n in DECODING.items()},
     }
 
@@ -80,8 +91,9 @@ def save_weights(work):
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**{"model_type": "llama"} | work.model)
     with torch.device(work.device):
-        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**work.model))
+        model = transformers.AutoModelForCausalLM.from_config(config)
     partial = Path(f"{work.folder}.partial")
     model.bfloat16().save_pretrained(partial)
     partial.rename(work.folder)
@@ -175,7 +187,7 @@ def measure(name, work, side):
         step = make_step(work, side)
         figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)
     yield figures | {"peak_memory": torch.cuda.max_memory_allocated() if on_gpu else 0}
-    if side.startswith("polyshard") and name not in DECODING:
+    if side.startswith("polyshard") and name not in (*DECODING, HYBRID_DECODING):
         yield {"profile": slowest_kernels(step, on_gpu)}
 
 

@@ -25,6 +25,7 @@ import polyshard
 from polyshard.core.batch.sample import IGNORE, Sample, shift
 from polyshard.data.prompt_sets import PromptRow, prompt_sample
 from polyshard.lora.config import LoraConfig
+from polyshard.models import SPECS
 from polyshard.models.build import build_empty
 from polyshard.models.freezing import find_frozen
 from polyshard.objectives.preparation import Beginning
@@ -96,8 +97,9 @@ def trainer_of(work, backend, micro_batch_size, settings, **options):
 
 
 def spec_of(work):
-    kind = polyshard.Qwen3MoeSpec if "num_experts" in work.model else polyshard.LlamaSpec
-    return kind(**work.model)
+    fields = dict(work.model)
+    kind = fields.pop("model_type", "qwen3_moe" if "num_experts" in fields else "llama")
+    return SPECS[kind](**fields)
 
 
 def train_random(work, lora_dropout=0.0, **settings):

@@ -104,6 +104,13 @@ def llama(hidden, mlp, layers, heads, kv_heads, vocab_size):
     }
 
 
+def qwen3_5(hidden):
+    """Return a Qwen3.5 with the proportions and the head widths of the 0.8B, whose size is 1024."""
+    heads = {"linear_num_key_heads": hidden // 64, "linear_num_value_heads": hidden // 64}
+    sizes = llama(hidden, hidden * 7 // 2, 24, hidden // 128, hidden // 512, 248320)
+    return sizes | heads | {"model_type": "qwen3_5_text", "tie_word_embeddings": True}
+
+
 SMOL_135M = llama(576, 1536, 30, 9, 3, 49152) | {"tie_word_embeddings": True}
 SMOL_360M = llama(960, 2560, 32, 15, 5, 49152) | {"tie_word_embeddings": True}
 LLAMA_1B = llama(2048, 8192, 16, 32, 8, 128256) | {

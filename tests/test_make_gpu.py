@@ -77,8 +77,9 @@ def test_every_step_runs_at_toy_size(tmp_path):
         assert f"| {step.name} | passed |" in text
     assert "| the sides' losses agree | passed |" in text
     speeds = text.partition("## Speed")[2].partition("##")[0]
-    assert len(re.findall(r"\| (polyshard|transformers)[\w-]* \| [1-9]", speeds)) == 23
-    assert text.partition("## A decoding step")[2].count("| polyshard-uncaptured |") == 4
+    assert len(re.findall(r"\| (polyshard|transformers)[\w-]* \| [1-9]", speeds)) == 26
+    assert text.partition("## A decoding step")[2].count("| polyshard-uncaptured |") == 5
+    assert re.search(r"^auto +Qwen3.5 +recurrence, long +\d", text, re.MULTILINE)
 
 
 @pytest.fixture

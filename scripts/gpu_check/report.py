@@ -24,6 +24,7 @@ PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12
 # Bytes/s of memory, likewise.
 BANDWIDTHS = {"H100 PCIe": 2e12, "H100 NVL": 3.9e12, "H100": 3.35e12, "H200": 4.8e12}
 BANDWIDTHS |= {"A100-SXM4-80GB": 2.039e12, "A100 80GB": 1.935e12, "A100": 1.555e12}
+_PRINTED = "attention-speed", "recurrence-speed"  # the steps whose output is their result
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
@@ -194,7 +195,7 @@ def details(outcome: Outcome) -> list[str]:
     """Return paragraphs on each failure, the test that did not end, and any telling output."""
     progress = outcome.progress
     parts = []
-    is_worth_reading = outcome.verdict != PASSED or outcome.step == "attention-speed"
+    is_worth_reading = outcome.verdict != PASSED or outcome.step in _PRINTED
     if outcome.verdict == NOT_RUN or not is_worth_reading:
         return []
     for test, message in progress.failures.items():

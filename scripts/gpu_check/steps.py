@@ -43,6 +43,14 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
             arguments.append("--toy")
         return Step(name, group, seconds, about, tuple(arguments), device)
 
+    def kernel_timing(name: str, seconds: float, about: str, script: str) -> Step:
+        arguments = (
+            f"benchmarks/{script}.py",
+            f"--device={device}",
+            f"--unit={2 if is_toy else 512}",
+        )
+        return Step(name, BENCHMARKS, seconds, about, arguments)
+
     def check(name: str, about: str, *options: str, file: str = "", on: str = device) -> Step:
         path = f"tests/gpu/test_{file or name}.py"
         return Step(name, CHECKS, 270, about, pytest("-m", "gpu", path, *options), on)
@@ -54,11 +62,6 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
     nccl = check(
         "nccl", "The layouts over NCCL, if there are several GPUs", *fitting, file="layouts"
     )
-    attention = (
-        "benchmarks/attention_speed.py",
-        f"--device={device}",
-        f"--unit={2 if is_toy else 512}",
-    )
     return [
         timing("training", 120, "Training at Llama-3.2-1B's shape, for the MFU", HEADLINE),
         timing("peer", 180, "The same training by compiled transformers", HEADLINE),
@@ -69,6 +72,7 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         check("tuning", "LoRA, DPO, Muon and classifiers, against the CPU"),
         check("waiting", "That the host does not wait for the device within a step"),
         check("generation", "That steps are captured, and give transformers' and the CPU's tokens"),
+        check("recurrent", "Recurrent layers in bf16, in training and generation"),
         check("post-training", "GRPO and distillation, against the CPU", *alone, file=post),
         check("layouts", "Each axis of parallelism, on one GPU", "-k", f"not ({tuned})", on=shared),
         check("tuned-layouts", "Tuning under each axis", "-k", tuned, file="layouts", on=shared),
@@ -84,7 +88,13 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         timing("muon", 60, "The speed of training with Muon"),
         timing("lora", 60, "The speed of LoRA at Llama 3 8B's shape"),
         timing("packed", 60, "The speed of training on packed rows"),
-        Step("attention-speed", BENCHMARKS, 60, "The speed of each attention kernel", attention),
+        timing("hybrid", 180, "The speed of training and decoding at Qwen3.5-0.8B's shape"),
+        kernel_timing(
+            "attention-speed", 60, "The speed of each attention kernel", "attention_speed"
+        ),
+        kernel_timing(
+            "recurrence-speed", 180, "The speed of the recurrent kernels", "gpu_recurrence"
+        ),
         timing("eager-peer", 90, "Uncompiled transformers on dense and packed rows", PEERS),
         timing("packed-peer", 180, "Compiled transformers on packed rows", PEERS),
     ]

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from polyshard.core.batch.sample import Sample
 from polyshard.core.batch.step import Step
 from polyshard_conformance.attention_cases import Case
 from polyshard_conformance.fixtures import BACKENDS
+from polyshard_conformance.test_kernels import assert_equals_fp64
 from tests.helpers import as_if_on_a_gpu, long, recorded
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="Triton and CUDA builds are Linux's")
@@ -42,6 +44,38 @@ def test_our_triton_kernels_equal_fp64_and_build_for_gpus(check, cases):
         command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=900
     )
     assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.skipif(find_spec("fla") is None, reason="it needs the extra `fla`")
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.parametrize("check", ["values", "models", "builds"])
+def test_flash_linear_attention_equals_fp64_and_builds_for_gpus(check):
+    command = [sys.executable, "-m", "tests.backends.interpreted_fla", check]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=1800
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("capability", "precision", "obstacle", "reason"),
+    [
+        ((7, 5), "fp16", {}, "needs a GPU of compute capability 8.0 or more"),
+        ((8, 0), "fp32", {"_fla_obstacle": None}, "is used only in 16 bits"),
+    ],
+)
+def test_a_gpus_recurrence_says_once_why_it_is_plain(
+    monkeypatch, caplog, capability, precision, obstacle, reason
+):
+    from polyshard.backends.torch import recurrent
+
+    monkeypatch.setattr(recurrent, "is_reachable", lambda x: True)
+    ops = as_if_on_a_gpu("torch", capability).backend
+    vars(ops).update(obstacle)
+    with caplog.at_level("INFO", "polyshard"):
+        assert_equals_fp64(ops, "recurrence", precision)
+    assert caplog.messages == [f"recurrence: plain (flash-linear-attention {reason})"]
 
 
 def test_sdpas_gpu_layouts_equal_fp64():

@@ -33,6 +33,7 @@ DECODER = SIZES | {"intermediate_size": 96, "num_key_value_heads": 2, "head_dim"
 DECODER |= {"initializer_range": 0.1}
 # Scores and logits are as large as their caps, or leaving a cap out would change little.
 CAPS = {"query_pre_attn_scalar": 4, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 2.0}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 27}
 SPECS = {
     "llama": polyshard.LlamaSpec(**DECODER),
     "gemma2": polyshard.Gemma2Spec(**DECODER, sliding_window=40, **CAPS),
@@ -54,11 +55,43 @@ SPECS = {
         v_head_dim=16,
         moe_intermediate_size=27,
     ),
+    "qwen3_5": polyshard.Qwen3_5TextSpec(
+        **DECODER,
+        rms_norm_eps=1e-3,  # or the norm of a head's output magnifies rounding where q k is near 0
+        full_attention_interval=2,
+        linear_num_key_heads=2,
+        linear_num_value_heads=4,
+        linear_key_head_dim=32,
+        linear_value_head_dim=48,
+    ),
+    "nemotron_h": polyshard.NemotronHSpec(
+        **DECODER | {"num_hidden_layers": 3},
+        hybrid_override_pattern="M*-",
+        mamba_num_heads=4,
+        mamba_head_dim=48,
+        n_groups=2,
+        ssm_state_size=32,
+    ),
+    "gemma4": polyshard.Gemma4TextSpec(
+        **DECODER | {"num_hidden_layers": 3},
+        layer_types=["sliding_attention", "full_attention", "full_attention"],
+        sliding_window=40,
+        rms_norm_eps=0.5,  # nothing else scales its scores, and large ones magnify rounding
+        global_head_dim=32,
+        num_kv_shared_layers=1,
+        hidden_size_per_layer_input=8,
+        vocab_size_per_layer_input=101,
+    ),
+    "gpt_oss": polyshard.GptOssSpec(**DECODER, num_local_experts=7, sliding_window=40),
+    "glm4_moe": polyshard.Glm4MoeSpec(**DECODER, **ROUTED, use_qk_norm=True),
+    "ministral3": polyshard.Ministral3Spec(**DECODER),
+    "muse_glimmer": polyshard.MuseGlimmerTextSpec(**DECODER, sliding_window=40),
     "gpt2": polyshard.GPT2Spec(**SIZES, initializer_range=0.1),
     "t5": polyshard.T5Spec(**HALVES, feed_forward_proj="gated-gelu", tie_word_embeddings=False),
     "seq2seq": polyshard.Seq2SeqSpec(**HALVES, dropout_rate=0.0),
     "perceiver": polyshard.Seq2SeqSpec(**HALVES, encoder_type="perceiver", hidden_steps=8),
 }
+RECURRENT = ["qwen3_5", "nemotron_h"]
 # The head's matmuls are misaligned at GPT-2's size of vocabulary.
 ALL_SPECS = SPECS | {"odd-vocabulary": polyshard.LlamaSpec(**DECODER | {"vocab_size": 50257})}
 ROWS = [np.random.default_rng(n).integers(0, 101, n) for n in (150, 33, 70, 7)]
@@ -134,7 +167,17 @@ def sampled(mesh, name, options, precision="fp32"):
     """Samples of 20 tokens for each of the rows, whose longer ones are prefilled in chunks."""
     model = polyshard.build(SPECS[name], replace(mesh, precision=precision))
     limits = {"max_new_tokens": 20, "end_tokens": [], "prefill_chunk": 64}
-    return polyshard.sample(model, ROWS, seed=0, logprobs=True, **limits, **options)
+    return polyshard.sample(model, ROWS, seed=0, logprobs=True, **limits | options)
+
+
+def likelihood_error(name, completions):
+    """The mean distance of the sampler's log-probabilities from the CPU's in fp32."""
+    exact = polyshard.build(SPECS[name], cpu_mesh()).eval()
+    errors = []
+    for x in completions:
+        expected = polyshard.log_probs(exact, [[*ROWS[x.row], *x.ids]])[0, -len(x.ids) :]
+        errors += (expected.detach() - expected.new(x.logprobs)).abs().tolist()
+    return sum(errors) / len(errors)
 
 
 def samples(name):
@@ -206,6 +249,21 @@ def train(mesh, name, parallel=None, options=None):
     batch = batch_for(trainer, name)
     metrics = [trainer.take_step(number, batch) for number in (1, 2, 3)]
     return [(m.loss, m.grad_norm) for m in metrics], shards(trainer.masters.weights)
+
+
+def gradients(trainer, name):
+    trainer.forward_backward(1, samples(name))
+    return merge([shards(trainer.grads)])
+
+
+def gradient_errors(mesh, name, precision="bf16"):
+    """The relative distance of each gradient from the CPU's in fp32."""
+    trainer = trainer_of(mesh, name, precision=precision)
+    trainer.scaler.scale = 1.0
+    ours = gradients(trainer, name)
+    exact = gradients(trainer_of(cpu_mesh(), name), name)
+    assert ours.keys() == exact.keys()
+    return {key: np.linalg.norm(ours[key] - x) / np.linalg.norm(x) for key, x in exact.items()}
 
 
 def merged(ranks):

@@ -8,13 +8,12 @@ from polyshard_conformance.checks import assert_close
 from tests.gpu.cases import (
     ROWS,
     SPECS,
-    cpu_mesh,
+    gradient_errors,
+    gradients,
     on_the_cpu,
-    samples,
     train,
     trainer_of,
 )
-from tests.helpers import merge, shards
 
 pytestmark = pytest.mark.gpu
 
@@ -25,9 +24,11 @@ pytestmark = pytest.mark.gpu
         ("llama", {"precision": "bf16"}),
         ("gemma2", {"precision": "bf16"}),
         ("gemma3", {"precision": "bf16"}),
+        ("gemma4", {"precision": "bf16"}),
         ("gpt2", {"precision": "bf16", "recompute": True}),
         ("seq2seq", {"precision": "bf16"}),
         ("mixtral", {"precision": "bf16"}),
+        ("gpt_oss", {"precision": "bf16"}),
         ("deepseek", {"precision": "bf16", "recompute": True}),
     ],
 )
@@ -57,18 +58,10 @@ def test_a_users_own_loop_in_bf16(device_mesh, how, name, tmp_path):
     assert [len(new) for new in generated] == [3] * 4
 
 
-def gradients(trainer, name):
-    trainer.forward_backward(1, samples(name))
-    return merge([shards(trainer.grads)])
-
-
 @pytest.mark.parametrize("name", ["odd-vocabulary", "gemma2", "gpt2"])
 def test_each_gradient_tracks_the_cpus_fp32(device_mesh, name):
     """The loss would hardly show a wrong cap in Gemma 2, or a wrong dropout mask in GPT-2."""
-    ours = gradients(trainer_of(device_mesh, name, precision="bf16"), name)
-    exact = gradients(trainer_of(cpu_mesh(), name), name)
-    assert ours.keys() == exact.keys()
-    errors = {key: np.linalg.norm(ours[key] - x) / np.linalg.norm(x) for key, x in exact.items()}
+    errors = gradient_errors(device_mesh, name)
     assert {key: error for key, error in errors.items() if not error < 0.05} == {}
 
 

@@ -29,6 +29,8 @@ def check(ranks, layout, name, **parallel):
         ("dp=2", "mixtral", {"ep": 2}),
         ("dp=2", "deepseek", {"ep": 2, "zero": 3}),
         ("tp=2", "deepseek", {"sequence": True}),
+        ("tp=2", "qwen3_5", {"sequence": True}),
+        ("cp=2", "qwen3_5", {}),
     ],
 )
 def test_two_ranks(ranks, layout, name, parallel):

@@ -15,6 +15,7 @@ from polyshard.weights.huggingface.store import HuggingFaceModel
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.models.test_families import logits_of
+from tests.weights import wrappers
 from tests.weights.test_expert_files import load, ours, tensors
 
 BF16, E4M3 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -165,6 +166,22 @@ def test_gpt_oss_in_mxfp4_loads_and_exports_as_transformers_dequantises_it(tmp_p
     polyshard.export(source, tmp_path / "exported")
     assert tensors(tmp_path / "exported")["model.layers.0.mlp.experts.down_proj"].dtype == BF16
     assert_close(logits_of(oracle.load(tmp_path / "exported")), logits_of(theirs))
+
+
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_a_multimodal_models_export_has_its_vision_tower_dequantised_too(tmp_path, is_inner):
+    def into_text_config(config):
+        config["text_config"]["quantization_config"] = config.pop("quantization_config")
+        return config
+
+    wrappers.make("ministral3").save_pretrained(tmp_path / "plain")
+    plain = in_fp8(tmp_path / "plain", source := tmp_path / "fp8", None)
+    wrappers.rewrite(source, config=into_text_config if is_inner else None)
+    polyshard.save(model := load(source), tmp_path / "saved")
+    polyshard.export(tmp_path / "saved", exported := tmp_path / "exported")
+    assert_close(logits_of(wrappers.load(exported)), ours(model))
+    key = next(key for key in plain if "vision_tower" in key and key.endswith("proj.weight"))
+    assert tensors(exported)[key].tobytes() == plain[key].astype(BF16).tobytes()
 
 
 @pytest.fixture

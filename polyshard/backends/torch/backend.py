@@ -21,6 +21,7 @@ from polyshard.backends.torch.cuda_graphs import CudaGraphs, note_host_work
 from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.graph import TorchGraphOps
 from polyshard.backends.torch.group import TorchGroup, join
+from polyshard.backends.torch.recurrent import RecurrentKernels
 from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.group import Group, ThroughHost
@@ -54,7 +55,7 @@ def _constant(function: Callable[..., Any], *arguments: Any) -> Any:
 _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-class TorchBackend(CudaGraphs, FastKernels):
+class TorchBackend(CudaGraphs, RecurrentKernels, FastKernels):
     name = "torch"
     Module = torch.nn.Module
     shares_gpus = True

@@ -20,7 +20,7 @@ from polyshard.launch.helper import helper_command
 from polyshard.tools.doctor.kernel_checks import check_kernels
 from polyshard.training.choices import checked_plugins
 
-_TIMEOUT_SECONDS = 600  # on a GPU it compiles every fused kernel in every precision
+_TIMEOUT_SECONDS = 1200  # on a GPU it compiles and tunes every fused kernel in every precision
 
 
 @dataclass(frozen=True)
