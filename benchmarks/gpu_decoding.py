@@ -52,12 +52,12 @@ def measure(work, side):
     # A step must read every weight once, and the keys, values and states of the median step.
     tokens = sum(work.lengths) + rows * work.new_tokens / 2
     itemsize = model.some_weight().itemsize
-    states = [x.state_bytes(itemsize) for x in model.modules() if isinstance(x, Recurrence)]
+    states = [x.state_widths for x in model.modules() if isinstance(x, Recurrence)]
     width = (
         spec.head_dim or spec.hidden_size // spec.num_attention_heads
     ) * spec.num_key_value_heads
     cache = tokens * 2 * (spec.num_hidden_layers - len(states)) * width * itemsize
-    cache += rows * sum(states)
+    cache += rows * sum(tail * itemsize + state * 4 for tail, state in states)
     return {
         "tokens_per_s": rows * work.new_tokens / whole,
         "step_seconds": step,

@@ -97,7 +97,7 @@ def find_gpus(seconds: float) -> list[str]:
 def describe(gpus: list[str], borrowed: list[str]) -> str:
     """Return the report's line on the machine and its packages."""
     versions = [f"Python {platform.python_version()}"]
-    for name in ("torch", "triton", "transformers", "flash-attn"):
+    for name in ("torch", "triton", "transformers", "flash-attn", "fla-core"):
         versions += [f"{name} {x.version}" for x in metadata.distributions(name=name)][:1]
     text = f"{', '.join(gpus) or 'A toy run on the CPU'}; {', '.join(versions)}."
     return f"{text} From .tools/site: {', '.join(borrowed)}." if borrowed else text
