@@ -103,12 +103,8 @@ _DELTA |= {"linear_value_head_dim": 7, "linear_conv_kernel_dim": 3, "head_dim": 
 _DELTA |= {"full_attention_interval": 2, "partial_rotary_factor": 0.5}
 _SHARED = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 7}
 _SHARED |= {"shared_expert_intermediate_size": 9}
-_GEMMA4 = {
-    "head_dim": 4,
-    "global_head_dim": 10,
-    "sliding_window": 3,
-    "final_logit_softcapping": 3.0,
-}
+_GEMMA4 = {"head_dim": 8, "global_head_dim": 10, "sliding_window": 3}
+_GEMMA4 |= {"final_logit_softcapping": 3.0}
 _GEMMA4["rope_parameters"] = {
     _SLIDES: _rope("default", rope_theta=9.0),
     _FULL: _rope("proportional", partial_rotary_factor=0.5),
@@ -172,6 +168,7 @@ FAMILIES = {
         "gemma4_text", 4, 1, **_GEMMA4, num_hidden_layers=4, layer_types=[_SLIDES, _FULL] * 2,
         hidden_size_per_layer_input=7, vocab_size_per_layer_input=37, num_kv_shared_layers=2,
         use_double_wide_mlp=True, attention_bias=True,
+        rms_norm_eps=0.3,  # at 1e-3, its many norms take transformers' own fp32 1e-5 from fp64
     ),
 }  # fmt: skip
 MIXTURES = {

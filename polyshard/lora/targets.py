@@ -85,6 +85,11 @@ class Modules:
         """The layers that have a row for each token."""
         return [*self.embeddings, *self.heads]
 
+    @property
+    def tieable(self) -> list[str]:
+        """The tables that may be one: the head, and the first embedding of several."""
+        return [*self.embeddings[:1], *self.heads]
+
     def keeps_tied(self, adapter: Adapter) -> bool:
         """Whether the adapter trains the one table of a tied embedding and head."""
         return any(f"{path}.weight" in adapter.also_train for path in self.embeddings)
@@ -92,7 +97,7 @@ class Modules:
     def whole_layers(self, adapter: Adapter) -> set[str]:
         """Return the layers that train whole, with both users of a table that stays tied."""
         layers = {path for path in adapter.also_train if path in self.owners}
-        return layers | set(self.tables) if self.keeps_tied(adapter) else layers
+        return layers | set(self.tieable) if self.keeps_tied(adapter) else layers
 
     def targeted(self, targets: Sequence[str] | str, whole: Collection[str], key: str) -> list[str]:
         """Return the paths that `targets` match, without the layers that train `whole`.
@@ -206,7 +211,7 @@ class Modules:
 
     def spec_with(self, adapter: Adapter) -> Spec:
         """Return the spec, untied if the adapter changes a tied embedding or head, as in PEFT."""
-        changed = {*adapter.ranks, *adapter.also_train} & set(self.tables)
+        changed = {*adapter.ranks, *adapter.also_train} & set(self.tieable)
         is_untied = changed and self.heads and self.spec.tie_word_embeddings
         return self.spec.with_untied_head() if is_untied else self.spec
 

@@ -105,7 +105,7 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
         config = with_source_keys(store, config)
         # The head's factors are still the embedding's, unless a scale has gone into them.
         if store.contents.ties_factors and all(
-            math.isclose(adapter.scale(path), exported.scale(path)) for path in modules.tables
+            math.isclose(adapter.scale(path), exported.scale(path)) for path in modules.tieable
         ):
             config["ensure_weight_tying"] = True
     documents: dict[str, Any] = {ADAPTER_CONFIG: config}
@@ -203,16 +203,16 @@ def _table_to_untie(weights: Weights, adapter: Adapter, modules: Modules) -> set
 
     PEFT would otherwise load both into the one tensor that they share.
     """
-    is_apart = set(modules.tables) & set(adapter.also_train)
-    if weights.spec.tie_word_embeddings or is_apart or len(modules.tables) != 2:
+    is_apart = set(modules.tieable) & set(adapter.also_train)
+    if weights.spec.tie_word_embeddings or is_apart or len(modules.tieable) != 2:
         return set()
     table, head = (
         View(Header(weights.pieces[name].shape, "F32"), partial(weights.block, name))
-        for name in (f"{path}.weight" for path in modules.tables)
+        for name in (f"{path}.weight" for path in modules.tieable)
     )
     if table.equals(head):
         return set()
-    if free := [path for path in modules.tables if path not in adapter.ranks]:
+    if free := [path for path in modules.tieable if path not in adapter.ranks]:
         return {free[-1]}
     raise InputError(
         f"{weights.store.source} has different tables under the factors of its embedding and its "

@@ -61,7 +61,7 @@ class Contents:
         plain, wrapped = self._renamed(plain), self._renamed(wrapped)
         # An embedding and its head, if the config asks that they stay tied.
         is_tying = config.ensure_weight_tying and spec.tie_word_embeddings
-        self._tied = modules.tables if is_tying and len(modules.tables) == 2 else []
+        self._tied = modules.tieable if is_tying and len(modules.tieable) == 2 else []
         self.factors.check_targets(exempt={*whole, *self._tied})
         self.ties_factors = self._ties_factors()
 
@@ -159,7 +159,7 @@ class Contents:
         """Return the layers that train whole, and what the file holds of a resized base."""
         own = {name: view for name, view in plain.items() if parent(name) in whole}
         from_base = {**wrapped, **{name: view for name, view in plain.items() if name not in own}}
-        tables = [f"{path}.weight" for path in self.modules.tables]
+        tables = [f"{path}.weight" for path in self.modules.tieable]
         found = [from_base[name] for name in tables if name in from_base]
         if found and self.modules.spec.tie_word_embeddings:  # in the base, one serves for both
             from_base |= dict.fromkeys(tables, found[0])
@@ -167,9 +167,9 @@ class Contents:
 
     def _vocab_size(self) -> int:
         """Return the size of the vocabulary, which the adapter may have changed."""
-        tables = (self.tensors.get(f"{path}.weight") for path in self.modules.tables)
+        tables = (self.tensors.get(f"{path}.weight") for path in self.modules.tieable)
         sizes = [view.header.shape[0] for view in tables if view and view.header.shape]
-        pairs = (self.factors.pairs.get(path) for path in self.modules.embeddings)
+        pairs = (self.factors.pairs.get(path) for path in self.modules.embeddings[:1])
         sizes += [pair.a.header.shape[-1] for pair in pairs if pair and pair.a.header.shape]
         size = max(sizes, default=self.modules.spec.vocab_size)
         tokens = {token for rows in self.rows.values() for token in rows.tokens}
@@ -186,7 +186,7 @@ class Contents:
     def _put_rows(self) -> None:
         """Make each table that has trained rows a tensor of the adapter's."""
         rows = dict(self.rows)
-        first, *others = (rows.get(path) for path in self.modules.tables)
+        first, *others = (rows.get(path) for path in self.modules.tieable)
         if not all(first and other and first.equals(other) for other in others):
             self.spec = self.spec.with_untied_head()
         if self.spec.tie_word_embeddings:
@@ -200,7 +200,7 @@ class Contents:
             if not table:
                 grown = self.modules.spec.model_copy(update={"vocab_size": self.spec.vocab_size})
                 from_base = from_base or Weights(self.base, grown)
-                stored = name if name in from_base.pieces else f"{self.modules.tables[0]}.weight"
+                stored = name if name in from_base.pieces else f"{self.modules.tieable[0]}.weight"
                 header = Header(from_base.pieces[stored].shape, "F32")
                 table = View(header, partial(from_base.block, stored))
             self.tensors[name] = trained.put_into(table)

@@ -51,10 +51,10 @@ def find_rows(
     """
     given = config.trainable_token_indices
     if isinstance(given, list):
-        given = dict.fromkeys(modules.embeddings or modules.shared[:1], given) if given else {}
+        given = dict.fromkeys(modules.embeddings[:1] or modules.shared[:1], given) if given else {}
     tokens: dict[str, list[int]] = {}
     for name, indices in given.items():
-        tables = [path for path in modules.tables if path.endswith(names.our_ending(name))]
+        tables = [path for path in modules.tieable if path.endswith(names.our_ending(name))]
         if not tables or modules.shared:
             raise InputError(
                 f"has trainable_token_indices for {name}, which is not supported; {MERGE}"
