@@ -100,6 +100,7 @@ def test_every_other_operation_replays(ops, precision):
         return [
             *(getattr(ops, name)(x[:, 1:]) for name in names.split()),
             *(ops.log(x * x + 1), ops.rsqrt(x * x + 1), ops.sum(x, 0), ops.max(x, -1)),
+            ops.softplus(wide),
             *(ops.sort(wide), ops.cumsum(wide), ops.argmax(wide), ops.argsort(ops.relu(wide))),
             *(1 - x, -x / 3, 2 / (x * x + 1), x[1] - x[..., :1], x * wide),
             *(ops.cast(x >= 0.5, x), ops.cast(ids < 2, ids), (ids * 7 + 1) // 2 % 3),
@@ -122,13 +123,14 @@ def test_a_recurrent_step_is_one_call_into_c(ops):
     for x in held:
         ops.freeze(x)
 
-    def step(x, decay, rows):
+    def step(x, gate, rows):
         x = ops.causal_conv_step(x, weight, None, tails, rows)
         q, k, v = ops.split(x, [8, 8, 32], 1)
         q, k, v = q.reshape([ROWS, 1, 8]), k.reshape([ROWS, 1, 8]), v.reshape([ROWS, 2, 16])
-        return [ops.recurrence_step(Operands(q, k, v, decay, decay * -1), states, rows)]
+        decay, beta = -ops.exp(gate) * ops.softplus(gate), ops.sigmoid(gate)
+        return [ops.silu(ops.recurrence_step(Operands(q, k, v, decay, beta), states, rows))]
 
-    inputs = [floats(0, ROWS, WIDTH), -abs(floats(1, ROWS, 2)), np.array([4, 0, 2])]
+    inputs = [floats(0, ROWS, WIDTH), floats(1, ROWS, 2), np.array([4, 0, 2])]
     replay, before = ops.capture(step, inputs, held), [ops.numpy(x).copy() for x in held]
     assert len(replay.calls) == 1
     found = [ops.numpy(x).copy() for x in (*replay(*inputs), *held)]
@@ -136,7 +138,7 @@ def test_a_recurrent_step_is_one_call_into_c(ops):
         ops.assign(x, old)
     with ops.no_grad():
         for x, y in zip(found, (*step(*map(ops.tensor, inputs)), *held), strict=True):
-            np.testing.assert_array_equal(x, ops.numpy(y))
+            np.testing.assert_allclose(x, ops.numpy(y), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

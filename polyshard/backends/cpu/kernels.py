@@ -207,6 +207,26 @@ def swiglu(out: Array, x: Array) -> Launch | None:
     return _rowwise("swiglu", out, [x[..., :half], x[..., half:]])
 
 
+def silu(out: Array, x: Array) -> Launch | None:
+    return _rowwise("swiglu", out, [x])
+
+
+def sigmoid(out: Array, x: Array) -> Launch | None:
+    return _rowwise("sigmoid", out, [x])
+
+
+def softplus(out: Array, x: Array) -> Launch | None:
+    return _rowwise("softplus", out, [x])
+
+
+def exp(out: Array, x: Array) -> Launch | None:
+    return _rowwise("natural_exp", out, [x])
+
+
+def negative(out: Array, x: Array) -> Launch | None:
+    return mul(out, x, -1)
+
+
 def gelu(out: Array, x: Array) -> Launch | None:
     return _rowwise("gelu", out, [x])
 

@@ -31,6 +31,11 @@ def _in_numpy(function: Callable[..., Array]) -> Any:
     return lambda self, x, *settings: self.in_numpy(lambda x: function(x, *settings), x)
 
 
+def _of_each_value(name: str) -> Any:
+    """Return the method for the C kernel called `name`, which maps each value of one tensor."""
+    return lambda self, x: self._kernel(name, self._like(x), x)
+
+
 def _softmax(x: Array) -> Array:
     powers = np.exp(x - x.max(-1, keepdims=True))
     return np.asarray(powers / powers.sum(-1, keepdims=True))
@@ -120,20 +125,15 @@ class Recorder(Recording):
     argmax = _in_numpy(lambda x: x.argmax(1, keepdims=True))
     sort = _in_numpy(lambda x: np.sort(x, 1)[:, ::-1])
     cumsum = _in_numpy(lambda x: x.cumsum(1))
-    exp, log, tanh = _in_numpy(np.exp), _in_numpy(np.log), _in_numpy(np.tanh)
+    log, tanh = _in_numpy(np.log), _in_numpy(np.tanh)
     softmax = _in_numpy(_softmax)
     rsqrt = _in_numpy(lambda x: 1 / np.sqrt(x))
-    sigmoid = _in_numpy(lambda x: 1 / (1 + np.exp(-x)))
-    silu = _in_numpy(lambda x: x / (1 + np.exp(-x)))
     relu = _in_numpy(lambda x: np.maximum(x, 0))
 
     # Kernels
 
-    def gelu(self, x: Tensor) -> Tensor:
-        return self._kernel("gelu", self._like(x), x)
-
-    def gelu_tanh(self, x: Tensor) -> Tensor:
-        return self._kernel("gelu_tanh", self._like(x), x)
+    exp, sigmoid, softplus = map(_of_each_value, ["exp", "sigmoid", "softplus"])
+    silu, gelu, gelu_tanh = map(_of_each_value, ["silu", "gelu", "gelu_tanh"])
 
     def swiglu(self, x: Tensor) -> Tensor:
         return self._kernel("swiglu", self._like(x, x.shape[-1] // 2), x)
@@ -231,7 +231,8 @@ class Recorder(Recording):
 
     def _like(self, x: Tensor, width: int | None = None) -> Value:
         """Return a new value with the type and shape of `x`, but for any other last dimension."""
-        return self.new([*tuple(x.shape)[:-1], width or x.shape[-1]], self.type_of(x))
+        shape = tuple(x.shape)
+        return self.new([*shape[:-1], width] if width else shape, self.type_of(x))
 
     def _kernel(self, name: str, out: Value, *operands: Any) -> Value:
         """Fill `out` by the C kernel called `name`, or else by the backend's method."""

@@ -20,7 +20,11 @@ from polyshard.core.errors import Uncapturable
 
 BF16, FP32, INT64 = map(np.dtype, (ml_dtypes.bfloat16, np.float32, np.int64))
 _byte_bounds = getattr(np.lib, "array_utils", np).byte_bounds  # NumPy 2 has moved it
-_C_OPERATORS = {np.add: kernels.add, np.multiply: kernels.mul}
+_C_OPERATORS: dict[Any, Callable[..., Launch | None]] = {
+    np.add: kernels.add,
+    np.multiply: kernels.mul,
+    np.negative: kernels.negative,
+}
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:

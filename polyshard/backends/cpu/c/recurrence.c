@@ -310,40 +310,62 @@ bool recurrence_gradients(const Call *call, long first, long last) {
     return without_subnormals(call, first, last, true);
 }
 
+// One head's token in a step.
+typedef struct {
+    Row out, v, state;  // the last is the state's first row
+    const float *q, *k;
+    long key_dim;
+    float left, beta;  // `left` is the decay's factor
+    bool has_beta;
+} Token;
+
+// Move on `count` vectors of the state's columns, which have `width` values in all.
+INLINE void step_columns(const Token *t, long start, int count, long width) {
+    Row first = packed(t->state.data + start * sizeof(float), FP32, width), at;
+    long down = t->state.width * sizeof(float);
+    floats u[4] = {}, y[4] = {};
+    at = first;
+    for (long i = 0; t->has_beta && i < t->key_dim; i++, at.data += down)
+        UNROLLED for (int n = 0; n < count; n++) u[n] += t->k[i] * get(at, n * LANES);
+    UNROLLED for (int n = 0; n < count; n++)
+        u[n] = t->beta * (get(t->v, start + n * LANES) - t->left * u[n]);
+    at = first;
+    for (long i = 0; i < t->key_dim; i++, at.data += down) {
+        float q = t->q[i], k = t->k[i], left = t->left;
+        UNROLLED for (int n = 0; n < count; n++) {
+            floats next = left * get(at, n * LANES) + k * u[n];
+            put(at, n * LANES, next);
+            y[n] += q * next;
+        }
+    }
+    UNROLLED for (int n = 0; n < count; n++) put(t->out, start + n * LANES, y[n]);
+}
+
+NOINLINE void step_head(Token t) {
+    long j = 0;
+    for (; j + 4 * LANES <= t.v.width; j += 4 * LANES) step_columns(&t, j, 4, 4 * LANES);
+    for (; j < t.v.width; j += LANES) step_columns(&t, j, 1, t.v.width - j);
+}
+
 // An item is one head in all sequences, so that those which pad a step cannot race for their row.
 bool recurrence_step(const Call *call, long first, long last) {
     const RecurrenceViews *views = (const RecurrenceViews *)call->views;
     const Operands *given = &views->given;
-    const View *states = &views->states;
     long key_dim = given->k.shape[3], group = given->v.shape[2] / given->k.shape[2];
     floats q[key_dim / LANES + 1], k[key_dim / LANES + 1];
-    floats u[given->v.shape[3] / LANES + 1], y[given->v.shape[3] / LANES + 1];
+    Token t = {.q = (float *)q, .k = (float *)k, .key_dim = key_dim, .has_beta = given->beta.data};
     for (long head = first; head < last; head++)
-        for (long token = 0; token < given->v.shape[1]; token++) {
-            long row = row_of(views, token);
-            if (row < 0) return false;
-            Row v = row_at(&given->v, token, head), state = row_at(states, head, 0), at;
-            Row key = row_at(&given->k, token, head / group);
-            state.data += row * states->stride[0];
-            COLUMNS(i, key) k[i / LANES] = get(key, i);
-            COLUMNS(i, key) q[i / LANES] = get(row_at(&given->q, token, head / group), i);
-            COLUMNS(j, v) u[j / LANES] = y[j / LANES] = splat(0);
-            float left = expf(GATE(given->decay, token, head));
-            float beta = given->beta.data ? GATE(given->beta, token, head) : 1;
-            for (long i = 0; given->beta.data && i < key_dim; i++) {
-                at = packed(state.data + i * states->stride[2], FP32, v.width);
-                COLUMNS(j, at) u[j / LANES] += k[i / LANES][i % LANES] * get(at, j);
-            }
-            COLUMNS(j, v) u[j / LANES] = beta * (get(v, j) - left * u[j / LANES]);
-            for (long i = 0; i < key_dim; i++) {
-                at = packed(state.data + i * states->stride[2], FP32, v.width);
-                COLUMNS(j, at) {
-                    floats next = left * get(at, j) + k[i / LANES][i % LANES] * u[j / LANES];
-                    y[j / LANES] += q[i / LANES][i % LANES] * next;
-                    put(at, j, next);
-                }
-            }
-            COLUMNS(j, v) put(row_at(&views->out, token, head), j, y[j / LANES]);
+        for (long i = 0; i < given->v.shape[1]; i++) {
+            if (row_of(views, i) < 0) return false;
+            Row query = row_at(&given->q, i, head / group);
+            Row key = row_at(&given->k, i, head / group);
+            COLUMNS(j, key) q[j / LANES] = get(query, j), k[j / LANES] = get(key, j);
+            t.out = row_at(&views->out, i, head), t.v = row_at(&given->v, i, head);
+            t.state = row_at(&views->states, head, 0);
+            t.state.data += row_of(views, i) * views->states.stride[0];
+            t.left = expf(GATE(given->decay, i, head));
+            t.beta = t.has_beta ? GATE(given->beta, i, head) : 1;
+            step_head(t);
         }
     return true;
 }

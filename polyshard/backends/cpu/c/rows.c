@@ -33,11 +33,24 @@ ROWWISE(mul) {
     COLUMNS(i, out) put(out, i, get(a, i) * (b.data ? get(b, i) : splat(number)));
 }
 
+ROWWISE(natural_exp) { COLUMNS(i, rows[0]) put(rows[0], i, exponential(get(rows[1], i))); }
+
+ROWWISE(sigmoid) { COLUMNS(i, rows[0]) put(rows[0], i, 1 / (1 + exponential(-get(rows[1], i)))); }
+
+ROWWISE(softplus) {
+    COLUMNS(i, rows[0]) {
+        floats x = get(rows[1], i), small = exponential(-larger(x, -x));
+        for (int lane = 0; lane < LANES; lane++) small[lane] = log1pf(small[lane]);
+        put(rows[0], i, larger(splat(0), x) + small);
+    }
+}
+
+// Without `ups` it is a SiLU.
 ROWWISE(swiglu) {
     Row out = rows[0], gates = rows[1], ups = rows[2];
     COLUMNS(i, out) {
         floats gate = get(gates, i);
-        put(out, i, gate / (1 + exponential(-gate)) * get(ups, i));
+        put(out, i, gate / (1 + exponential(-gate)) * (ups.data ? get(ups, i) : splat(1)));
     }
 }
 
