@@ -255,6 +255,12 @@ def make(name):
     model = auto_class(config).from_config(config)
     if kind == "t5" and not config.scale_decoder_outputs:  # transformers 5 ties every new one
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().clone())
+    return randomised(model)
+
+
+def randomised(model):
+    import torch
+
     generator = torch.Generator().manual_seed(0)
     for key, parameter in model.named_parameters():
         parameter.data.normal_(_mean_of(model, key, parameter), 0.2, generator=generator)
@@ -274,7 +280,7 @@ def _mean_of(model, key, parameter):
     if parameter.ndim > 1 or not key.endswith("weight"):
         return 0.0
     owner = type(model.get_submodule(key.rpartition(".")[0])).__name__
-    if owner == "Gemma4RMSNorm" and key.endswith("k_norm.weight"):  # nothing else scales its scores
+    if owner.startswith("Gemma4") and key.endswith("k_norm.weight"):  # nothing else scales scores
         return 0.4
     return 0.0 if re.fullmatch(_ZERO_CENTRED, owner) else 1.0
 

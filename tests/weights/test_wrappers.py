@@ -235,7 +235,7 @@ def test_an_adapter_has_the_names_of_the_wrapper_and_leaves_its_tower_alone(base
     runs.train("lora.r=2", 'lora.also_train=["input_layernorm"]')
     polyshard.export("run", "adapter", adapter=True)
     keys = load_file("adapter/adapter_model.safetensors")
-    assert all(key.startswith("base_model.model.model.language_model.layers.") for key in keys)
+    assert all(key.startswith("base_model.model.model.language_model.") for key in keys)
     model, expected = adapted("adapter"), ours("run")
     assert_close(expected, theirs(model))
     wrapped = [key for key, _ in model.named_parameters() if re.search("lora_|_to_save", key)]
@@ -388,7 +388,11 @@ def test_only_the_parts_of_a_message_that_are_text_are_read(base):
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("qwen3_vl_moe", ["lora.r=2"]), *(long(name, []) for name in WRAPPED)],
+    [
+        ("gemma4", ["lora.r=2"]),
+        long("qwen3_vl_moe", ["lora.r=2"]),
+        *(long(name, []) for name in WRAPPED),
+    ],
 )
 def test_parity_compares_with_the_original_class(base, capsys, name, settings):
     base(name)

@@ -16,6 +16,8 @@ _DEEPSTACK = _QWEN3 | {"deepstack_visual_indexes": [0]}
 _VIT = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 4}
 _GEMMA4 = _TOWER | {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
 _GEMMA4 |= {"head_dim": 8, "position_embedding_size": 4}
+_AUDIO = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "output_proj_dims": 8}
+_AUDIO |= {"subsampling_conv_channels": [4, 4]}
 
 
 def _axes(*section):
@@ -36,6 +38,17 @@ WRAPPED = {
     ),
     "qwen2_5_vl": ("qwen2_5_vl", "qwen2", _axes(1, 1, 1), {"vision_config": _QWEN}),
     "gemma3": ("gemma3", "gemma3_text", {}, {"vision_config": _VIT, "mm_tokens_per_image": 1}),
+    "gemma4": (
+        "gemma4", "gemma4_text",
+        {"num_hidden_layers": 2, "num_kv_shared_layers": 1, "layer_types": ["full_attention"] * 2},
+        {"vision_config": _GEMMA4, "audio_config": _AUDIO},
+    ),
+    "gemma4-moe": ("gemma4", "gemma4-moe", {}, {"vision_config": _GEMMA4}),
+    "gemma4_unified": (
+        "gemma4_unified", "gemma4_text",
+        {"hidden_size_per_layer_input": None, "vocab_size_per_layer_input": None},
+        {"audio_config": {"audio_embed_dim": 8}},
+    ),
     "mistral3": ("mistral3", "mistral", {}, {"vision_config": _VIT | {"head_dim": 8}}),
     "ministral3": ("mistral3", "ministral3", {}, {"vision_config": _VIT | {"head_dim": 8}}),
     "muse_glimmer": (
@@ -46,7 +59,6 @@ WRAPPED = {
 
 
 def make(name):
-    import torch
     import transformers
 
     outer, inner, changes, rest = copy.deepcopy(WRAPPED[name])
@@ -57,11 +69,7 @@ def make(name):
         text["model_type"] = kind
     image = "image_token_index" if outer in ("gemma3", "mistral3") else "image_token_id"
     config = transformers.AutoConfig.for_model(outer, text_config=text, **rest, **{image: IMAGE})
-    model = transformers.AutoModelForImageTextToText.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    for key, parameter in model.named_parameters():
-        parameter.data.normal_(oracle._mean_of(model, key, parameter), 0.2, generator=generator)
-    return model
+    return oracle.randomised(transformers.AutoModelForImageTextToText.from_config(config))
 
 
 def load(folder, auto="AutoModelForImageTextToText"):

@@ -55,6 +55,7 @@ class Recording(Settings):
                     steps,
                     writer,
                     leader=leader,
+                    origin=run.origin_store,
                     models=run.others.stores,
                     on_progress=watchdog.beat,
                 )

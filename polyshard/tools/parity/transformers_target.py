@@ -34,6 +34,7 @@ from polyshard.training.trainer import Trainer
 from polyshard.weights.checkpoints.saving import save
 from polyshard.weights.export.folder import export
 from polyshard.weights.sources.store import Store
+from polyshard.weights.sources.wrappers import wrapper_of
 
 
 def record(
@@ -42,19 +43,22 @@ def record(
     writer: TraceWriter,
     *,
     leader: Path | None,
+    origin: Store | None,
     models: Mapping[str, Store],
     on_progress: Callable[[str], None],
 ) -> None:
     """Have the oracle take the steps that `trainer` would take, and write their trace.
 
-    The oracle samples nothing, and takes any completions from the trace in `leader`. `models` are
-    the objective's other models.
+    The oracle samples nothing, and takes any completions from the trace in `leader`. `origin` is
+    the model that the run starts from, and `models` are the objective's other models.
     """
     ours, objective = trainer.model, trainer.objective
     factors = _take_factors(ours)
     frozen = {piece.name for p in ours.declared() if not p.trainable for piece in p.pieces}
     respelt = _respelt(ours)
     frozen |= {stored for stored, name in respelt.items() if name in frozen}
+    if origin and wrapper_of(origin.source_config) and origin.original:
+        ours.original = origin.original.for_checkpoint()  # so that the oracle is the whole model
     base = _export(ours, writer.folder)
     theirs = load(base, adapter=adapter_of(ours), factors=factors, frozen=frozen)
     labels = _comparable_blocks(ours)

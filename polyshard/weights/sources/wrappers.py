@@ -82,14 +82,7 @@ WRAPPERS = {
         has_classifier=True,
     ),
     "gemma4": Wrapper("Gemma4", ("gemma4_text",), _GEMMA4_IDS, is_tied=True),
-    "gemma4_unified": Wrapper(
-        "Gemma4Unified",
-        ("gemma4_text",),
-        _GEMMA4_IDS,
-        is_tied=True,
-        defaults={"sliding_window": 1024, "max_position_embeddings": 262144},
-        fixed={"hidden_size_per_layer_input": 0, "enable_moe_block": False},
-    ),
+    "gemma4_unified": Wrapper("Gemma4Unified", ("gemma4_unified_text",), _GEMMA4_IDS, is_tied=True),
     "mistral3": Wrapper(
         "Mistral3", ("mistral", "ministral", "ministral3"), {"image": 10}, is_tied=True
     ),
@@ -135,7 +128,7 @@ def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
     text |= {k: x for k, x in config.items() if k in _OUTER_ONLY | _OUTER_FIRST and x is not None}
     is_tied = config.get(_TIED, wrapper.is_tied) or (wrapper.may_be_flat and inner.get(_TIED))
 
-    aliases = SPECS[kind].aliases if kind in SPECS else {}
+    aliases = SPECS[kind].aliases
     tables = text, *_rope_tables(text).values()
     stated = {aliases.get(key, key) for table in tables for key in table}
     defaults = {key: value for key, value in wrapper.defaults.items() if key not in stated}

@@ -13,6 +13,11 @@ from polyshard.core.backend import Array, Tensor
 from polyshard.weights.sources.text_names import IN_MEMORY
 
 
+def _with_own_input(module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Give a module a view of its input, whose gradient leaves out the input's other readers."""
+    return (inputs[0].view_as(inputs[0]), *inputs[1:]) if inputs else inputs
+
+
 class Watcher:
     """A recorder of the modules at `paths`. The model must run one document at a time."""
 
@@ -21,6 +26,7 @@ class Watcher:
         self._seen: dict[tuple[str, str], dict[int, Array]] = {}
         for path, module in model.named_modules():
             if (ours := IN_MEMORY.ours(path) or path) in paths:
+                module.register_forward_pre_hook(_with_own_input)
                 module.register_forward_hook(partial(self._watch, ours))
 
     def take(self) -> dict[tuple[str, str], Array]:
