@@ -26,7 +26,9 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", RECURRENT)
 def test_training_tracks_the_cpus_fp32(device_mesh, name):
     errors = gradient_errors(device_mesh, name)
-    assert {key: error for key, error in errors.items() if not error < 0.05} == {}
+    # The gradient of a head's decay is one sum, whose terms nearly cancel.
+    limits = {key: 0.15 if key.endswith(("dt_bias", "A_log")) else 0.05 for key in errors}
+    assert {key: error for key, error in errors.items() if not error < limits[key]} == {}
     metrics, _ = train(device_mesh, name, None, {"precision": "bf16", "recompute": True})
     assert_close(metrics, on_the_cpu(name)["metrics"], 0.02)
 
