@@ -8,7 +8,7 @@ PYTEST := POLYSHARD_BACKENDS="$(BACKENDS)" $(BIN)/python -m pytest
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo lint check test test-all test-kills test-two-hosts test-slurm test-paddle-gpu
-.PHONY: test-versions bench bench-window bench-layouts bench-gpu-costs bench-memory pins
+.PHONY: test-versions bench bench-window bench-recurrent bench-layouts bench-gpu-costs bench-memory pins
 .PHONY: gpu gpu-steps gpu-packages
 
 setup: $(READY)
@@ -41,6 +41,10 @@ PRECISION ?= fp32
 LLAMA_CPP := .venv/llama.cpp
 bench: .venv/paddleformers .venv/liger $(LLAMA_CPP)/build/bin/libllama.so
 	$(BIN)/python benchmarks/table.py --precision $(PRECISION) $(ROWS)
+	$(if $(ROWS),,$(BIN)/python benchmarks/recurrent_length.py)
+
+bench-recurrent: setup
+	$(BIN)/python benchmarks/recurrent_length.py
 
 bench-window: setup
 	$(BIN)/python benchmarks/attention_window.py

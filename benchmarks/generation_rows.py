@@ -1,9 +1,10 @@
-"""The rows of `table.py` that generate, with SmolLM2-135M on the CPU.
+"""The rows of `table.py` that generate, on the CPU, with SmolLM2-135M or a random Qwen3.5.
 
 A peer runs in several set-ups, and a row reports the fastest. Texts part at the first near tie or
 random draw, so each side's tokens are checked against transformers' logits in fp32.
 """
 
+import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 import transformers
 from side import Side, take_turns
-from work import Work
+from work import Work, qwen3_5
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 CONTENDER = 1.5  # a set-up that takes this many times another's time to warm up samples no further
@@ -50,12 +51,17 @@ LLAMA_CPP = {
     for weights in ("bf16", "f16")
     for flash in (True, False)
 }
+# Its weights are large enough that a wrong token is far from the best one.
+QWEN3_5 = {"model": qwen3_5(512) | {"vocab_size": 49152, "initializer_range": 0.04}}
+GENERATE = {"generate": ("torch_peers.generate", {})}
 OUR_TORCH, PADDLE = {"torch": ("ours.generate", {})}, {"backend": "paddle"}
 ROWS = {
     "samples": Row(SHORT, TRANSFORMERS | ALL_AT_ONCE),
     "samples-varied": Row(VARIED, TRANSFORMERS, rounds=2),
     "samples-paddle": Row(replace(SHORT, precision="fp32"), OUR_TORCH, PADDLE),
     "decoding-paddle": Row(decoding(1, "fp32"), OUR_TORCH, PADDLE, rounds=7),
+    "qwen3_5-decoding-1": Row(replace(decoding(1), **QWEN3_5), GENERATE),
+    "qwen3_5-decoding-8": Row(replace(decoding(8), **QWEN3_5), GENERATE),
     "decoding-1": Row(decoding(1), LLAMA_CPP, rounds=7),
     "decoding-8": Row(decoding(8), LLAMA_CPP, rounds=5),
     "decoding-32": Row(decoding(32), LLAMA_CPP),
@@ -107,6 +113,12 @@ def measure(row, rounds):
     """Run one row, check both sides' tokens, and return its cells of the table."""
     work, numbers = row.work, range(2, rounds + 2)
     with ExitStack() as stack:
+        if isinstance(work.model, dict):
+            work = replace(work, folder=stack.enter_context(tempfile.TemporaryDirectory()))
+            torch.manual_seed(0)
+            config = transformers.AutoConfig.for_model(**work.model)
+            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(work.folder)
+        reference(work.folder)  # while the folder is there
         setups = {"polyshard": ("ours.generate", row.ours)} | row.setups
         sides = {
             name: stack.enter_context(Side(1, work, maker, **options))

@@ -47,6 +47,7 @@ MEMORY, CHUNKED = SLOW | {"counts_memory": True}, {"chunked": True}
 ROWS = {
     "torch": Row("llama"),
     "qwen3": Row("qwen3"),
+    "qwen3_5": Row("qwen3_5"),
     "gemma3_text": Row("gemma3_text"),
     "experts": Row("experts", theirs={"experts": "grouped_mm"}, rounds=15),
     "experts-eager": Row("experts", theirs={"experts": "eager"}),

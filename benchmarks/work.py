@@ -147,7 +147,9 @@ def works(on_gpu):
     gemma |= {"sliding_window": length // 4, "sliding_window_pattern": 4}
     experts = {"model_type": "qwen3_moe", "head_dim": width, "num_experts": 32}
     experts |= {"num_experts_per_tok": 4, "moe_intermediate_size": model["intermediate_size"] // 4}
+    hybrid = qwen3_5(model["hidden_size"]) | {"num_hidden_layers": model["num_hidden_layers"]}
     return {
+        "qwen3_5": Work(hybrid | {"vocab_size": model["vocab_size"]}, (length,) * 4),
         "experts": Work(model | experts | {"num_hidden_layers": 4}, (length,) * 4),
         "llama": Work(model, (length,) * 4),
         "qwen3": Work(model | {"model_type": "qwen3", "head_dim": width}, (length,) * 4),
