@@ -9,6 +9,7 @@ import numpy as np
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.core.batch.batch import Batch
+from polyshard.core.indices import within
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.recurrent import CausalConv, Mamba2Rule, per_head
@@ -122,6 +123,7 @@ class GroupRMSNorm(Module):
     def _mean_square(self, x: Tensor) -> Tensor:
         """Return the mean over this rank's group. The ranks all-reduce a column for each group."""
         ops, tp = self.ops, self.mesh.tp
-        is_own = ops.cast(ops.arange(self.groups.size, x) == self.groups.ranges[tp.rank].start, x)
+        _, is_own = within(ops, ops.arange(self.groups.size, x), self.groups.ranges[tp.rank])
+        is_own = ops.cast(is_own, x)
         shares = ops.sum(x * x, 1) * is_own * (1 / self.group_width)
         return ops.sum(mappings.copy_to(tp, mappings.reduce_from(tp, shares)) * is_own, 1)

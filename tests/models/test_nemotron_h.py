@@ -111,6 +111,7 @@ def test_a_model_without_experts_is_no_moe(only_mamba):
         check_ep(2, read_spec(only_mamba))
 
 
+@pytest.mark.one_backend
 def test_experts_without_a_latent_equal_transformers(ranks, tmp_path):
     _made(hybrid_override_pattern="*E", num_hidden_layers=2, moe_latent_size=None).save_pretrained(
         tmp_path

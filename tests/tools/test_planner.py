@@ -43,6 +43,7 @@ CASES = [
     {"model": "olmo2", "tp": 2, "pp": 2, "sequence": True, "recompute": True},
     {"model": "olmo2-one-kv", "tp": 2, "sequence": True},
     {"model": "qwen3_5_text", "tp": 2, "cp": 2, "sequence": True},
+    {"model": "nemotron_h", "tp": 4, "sequence": True},
     {"model": "gemma3_text", "tp": 2, "dp": 2, "zero": 3, "precision": "bf16"},
     *({"model": "gpt2", "pp": 2, "dp": 2, "zero": zero, "freeze": "early"} for zero in range(4)),
     {"model": "llama", "tp": 2, "dp": 2, "zero": 3, "freeze": "early", "precision": "bf16"},
@@ -83,7 +84,7 @@ def prepared(model, **parallel):
         "train": train,
     }
     config = RunConfig.parse(sections)
-    kind, fields = oracle.FAMILIES.get(model, (None, None))
+    kind, fields = (oracle.FAMILIES | oracle.MIXTURES).get(model, (None, None))
     if model == "experts":  # each token takes all of them, so the load is as even as planned
         kind, fields = oracle.MIXTURES["deepseek-lite"]
         fields = fields | {"n_routed_experts": 4, "num_experts_per_tok": 4}

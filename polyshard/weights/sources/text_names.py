@@ -31,7 +31,8 @@ class TextNames:
     def among(cls, names: Collection[str], config: Mapping[str, Any]) -> TextNames:
         """Find the text model among the names in the files of a model or of its adapter.
 
-        transformers may save a plain text model with the names that it had in its wrapper.
+        transformers may save a plain text model with the names that it had in its wrapper. A family
+        may also be published with another name for its body, which a new model's files then get.
         """
         is_wrapped = wrapper_of(config) is not None
         if is_wrapped or config.get("model_type") in TEXT_TYPES:
@@ -63,7 +64,7 @@ class TextNames:
         return self.ours(ending) or ending
 
     def theirs(self, name: str) -> str:
-        """Return the wrapper's name for one of the plain model's tensors or modules."""
+        """Return the stored name for one of the plain model's tensors or modules."""
         if name.startswith(_BODY):
             return self.body + name.removeprefix(_BODY)
         return self.before_head + name if name.startswith("lm_head") else name
