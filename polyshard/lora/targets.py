@@ -30,6 +30,7 @@ class Modules:
         model = build_empty(spec.with_untied_head(), shape_mesh())
         self.linear: list[str] = []
         self.embeddings: list[str] = []
+        self.nonlinear: list[str] = []  # those of them that PEFT would adapt after their norm
         self.heads: list[str] = []  # those that predict tokens
         self.task_head: list[str] = []  # the layers of any other head, which trains whole
         self.routers: list[str] = []
@@ -57,6 +58,8 @@ class Modules:
             for path, layer in walk(model.ops, model.module_of(block), block.path):
                 if isinstance(layer, VocabParallelEmbedding):
                     self.embeddings.append(path)
+                    if not layer.is_linear:
+                        self.nonlinear.append(path)
                 elif isinstance(layer, LMHead):
                     self.heads += matrices(layer, path)
                 elif isinstance(layer, Router) and not layer.routing.is_linear:
@@ -73,7 +76,8 @@ class Modules:
 
     @property
     def adaptable(self) -> list[str]:
-        return [*self.embeddings, *self.linear, *self.routers, *self.heads]
+        embeddings = (path for path in self.embeddings if path not in self.nonlinear)
+        return [*embeddings, *self.linear, *self.routers, *self.heads]
 
     @property
     def all_linear(self) -> list[str]:
@@ -108,7 +112,7 @@ class Modules:
         found = set[str]()
         parts = {f"{parent(x)}.{end}": x for x, leaves in self.stacks.items() for end in leaves}
         adaptable = [*self.adaptable, *parts]
-        paths = [*adaptable, *self.task_head, *self.shared]
+        paths = [*adaptable, *self.task_head, *self.shared, *self.nonlinear]
         matches: dict[str, list[str]] = {
             name: [] for name in ([targets] if isinstance(targets, str) else targets)
         }
@@ -119,6 +123,11 @@ class Modules:
             matcher = Matcher()
             matches[targets] = [path for path in paths if matcher.fullmatch(key, targets, path)]
         for name, matched in matches.items():
+            if path := min(set(matched).intersection(self.nonlinear), default=None):
+                raise InputError(
+                    f"{key} has {name!r}, and PEFT adds an adapter to {path} after that layer's "
+                    "norm, where it cannot be merged; leave it out, and name it in also_train"
+                )
             is_all = name == ALL_LINEAR
             found.update(
                 self.all_linear if is_all else self._checked(name, matched, adaptable, key)

@@ -13,9 +13,11 @@ from polyshard_conformance.checks import assert_close
 from tests import oracle, tuning
 from tests.generation.test_scheduler import drawn
 from tests.generation.test_steps import OPTIONS, assert_alike, uncaptured, with_plain_steps
-from tests.helpers import read_spec
+from tests.helpers import read_spec, refusal
 from tests.models.test_families import logits_of
-from tests.weights.test_expert_files import load, ours
+from tests.weights.test_config_json import write
+from tests.weights.test_expert_files import changed, load, ours, tensors
+from tests.weights.test_exported_config import export_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -51,11 +53,10 @@ def test_transformers_loads_a_new_model_which_claims_no_further_layer(tmp_path, 
 
 @pytest.mark.parametrize("fields", [{"llama_4_scaling_beta": 0.0}, {"rope_theta": 20.0}])
 def test_an_export_has_ministrals_changed_rope(saved, tmp_path, fields):
-    model = load(saved("ministral3"), **fields)
-    polyshard.save(model, tmp_path / "saved")
-    polyshard.export(tmp_path / "saved", tmp_path / "out")
-    assert_close(ours(model), logits_of(oracle.load(tmp_path / "out")))
-    assert read_spec(tmp_path / "out") == model.spec
+    spec, config = export_of(saved("ministral3"), fields)
+    folder = write(shutil.copytree(saved("ministral3"), tmp_path / "out"), config)
+    assert read_spec(folder) == spec
+    assert_close(ours(load(folder)), logits_of(oracle.load(folder)))
 
 
 @pytest.mark.parametrize("key", ["llama_4_scaling_beta", "rope_theta"])
@@ -104,3 +105,26 @@ def test_muses_normed_embedding_takes_no_factors(saved, tmp_path):
     tuning.save_adapter(saved(MUSE), tmp_path / "rows", **rows)
     with pytest.raises(InputError, match=r"trainable_token_indices for model\.embed_tokens"):
         load(tmp_path / "rows")
+
+
+@pytest.mark.usefixtures("project")
+def test_muse_without_its_wrapper_is_neither_exported_nor_compared(capsys):
+    polyshard.save(polyshard.build(spec_of(MUSE), polyshard.init("torch", device="cpu")), "saved")
+    message = "only inside a MuseGlimmerForConditionalGeneration"
+    with pytest.raises(InputError, match=message):
+        polyshard.export("saved", "out")
+    words = f'model={{type="{MUSE}", num_hidden_layers=1}}', "--on=transformers", "--on=torch"
+    assert message in refusal(capsys, "parity", "run.toml", *words)
+
+
+@pytest.mark.parametrize("name", ["glm4_moe", "glm4_moe_lite"])
+def test_an_export_carries_the_layer_that_predicts_a_second_token(saved, tmp_path, name):
+    further = {"model.layers.2.eh_proj.weight": np.arange(3.0)}
+    folder = changed(saved(name), tmp_path / "model", lambda held: held.update(further))
+    write(
+        folder, json.loads((folder / "config.json").read_text()) | {"num_nextn_predict_layers": 1}
+    )
+    polyshard.save(load(folder), tmp_path / "saved")
+    polyshard.export(tmp_path / "saved", out := tmp_path / "out")
+    np.testing.assert_equal(tensors(out), tensors(folder))
+    assert json.loads((out / "config.json").read_text())["num_nextn_predict_layers"] == 1

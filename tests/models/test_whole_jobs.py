@@ -65,7 +65,10 @@ def test_dpo_with_muon_equals_transformers(ranks, layout, saved, name):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize("name", [x if x == "qwen3_next" else long(x) for x in NAMES])
+@pytest.mark.parametrize(
+    "name",  # Muse Glimmer is compared inside its wrapper, with the other multimodal models
+    [x if x == "qwen3_next" else long(x) for x in NAMES if x != "muse_glimmer_text"],
+)
 def test_parity_on_transformers(saved, name):
     model = oracle.load(saved(name), "float32")
     model.resize_token_embeddings(257, mean_resizing=False)

@@ -126,6 +126,23 @@ PUBLISHED = {
         "ernie4_5", 103424, 1024, 3072, 18, 16, 2, 131072, head_dim=128, rope_theta=500000,
         use_bias=False,
     ),
+    "Ministral-3-8B": config(
+        "ministral3", 131072, 4096, 14336, 34, 32, 8, 262144, head_dim=128, sliding_window=None,
+        rope_theta=1e6,
+        rope_scaling={"type": "yarn", "rope_type": "yarn", "factor": 16.0, "beta_fast": 32.0,
+                      "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+                      "llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 16384},
+    ),
+    "GLM-4.5-Air": config(
+        "glm4_moe", 151552, 4096, 10944, 46, 96, 8, 131072, head_dim=128, attention_bias=True,
+        partial_rotary_factor=0.5, rope_theta=1000000, rope_scaling=None, use_qk_norm=False,
+        first_k_dense_replace=1, num_nextn_predict_layers=1, pad_token_id=151329,
+    ),
+    "GLM-4.7-Flash": config(
+        "glm4_moe_lite", 154880, 2048, 10240, 47, 20, 20, 202752, partial_rotary_factor=1.0,
+        rope_theta=1000000, rope_scaling=None, topk_method="noaux_tc", first_k_dense_replace=1,
+        num_nextn_predict_layers=1, pad_token_id=154820,
+    ),
     "Qwen3-30B-A3B": config(
         "qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 40960, head_dim=128, rope_theta=1e6,
         num_experts=128, norm_topk_prob=True, mlp_only_layers=[], max_window_layers=48,

@@ -63,7 +63,9 @@ SMALL_OF = {
     "deepseek_v3": {"moe_intermediate_size": 8, "n_routed_experts": 16, "q_lora_rank": 8}
     | {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8},
     "phi3": {"hidden_size": 192},  # for the 48 factors of its RoPE
+    "glm4_moe": {"moe_intermediate_size": 8, "n_routed_experts": 16},
 }
+SMALL_OF["glm4_moe_lite"] = SMALL_OF["deepseek_v3"]
 
 
 def small(name):
@@ -130,6 +132,9 @@ def test_a_change_reaches_every_spelling_of_its_key(tmp_path, name, spelling):
     if fields.get("rope_theta") and source["model_type"] != "phi3":
         changes += [{"rope_scaling": {"rope_type": "linear", "factor": 2.0}}]
     changes += [{"rope_local_scaling": {"rope_type": "linear", "factor": 3.0}}]
+    if source["model_type"] == "ministral3":  # which takes only YaRN
+        changes = [each for each in changes if "rope_scaling" not in each]
+        changes += [{"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}]
     for change in (each for each in changes if each.keys() <= fields.keys()):
         spec, written = export_of(folder, change)
         assert written.keys() >= source.keys()
@@ -165,12 +170,15 @@ def test_a_new_model_has_the_keys_that_servers_read():
 
 
 LOGITS = """
-import sys, numpy, torch, transformers
+import json, sys, numpy, torch, transformers
 from pathlib import Path
 assert transformers.__version__.startswith(sys.argv[2])
 ids = torch.arange(3, 27)[None]
 for folder in sorted(Path(sys.argv[1]).iterdir()):
     print(folder.name, flush=True)
+    kind = json.loads((folder / "config.json").read_text())["model_type"]
+    if sys.argv[2] != "5" and kind not in transformers.CONFIG_MAPPING:  # it came later
+        continue
     is_pair = transformers.AutoConfig.from_pretrained(folder).is_encoder_decoder
     auto = transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM
     options = {"attn_implementation": "eager", "output_loading_info": True}
@@ -229,6 +237,8 @@ def test_transformers_4_and_5_give_our_logits(saved, tmp_path):
         assert done.returncode == 0, done.stdout[-100:] + done.stderr[-2000:]
         wrong = {}
         for label, logits in ours.items():
+            if version != "5" and not (exports / label / "logits.npy").exists():
+                continue
             try:
                 assert_close(np.load(exports / label / "logits.npy"), logits)
             except AssertionError:

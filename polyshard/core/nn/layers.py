@@ -161,6 +161,8 @@ class VocabParallelEmbedding(Projection):
     The rows that it returns are multiplied by `scale`, which is first rounded to their type.
     """
 
+    is_linear = True  # whether the output is linear in the table, as PEFT's adapters assume
+
     def __init__(
         self,
         mesh: Mesh,

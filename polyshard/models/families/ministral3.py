@@ -108,8 +108,6 @@ class Ministral3Spec(DecoderSpec):
             beta = table.pop(_BETA, None)
             if beta is not None and values.setdefault(_BETA, beta) != beta:
                 raise InputError(f"{_BETA} is both {values[_BETA]} and {beta}; keep one")
-        elif table is None:
-            values.pop("rope_scaling", None)
         return values
 
     @model_validator(mode="after")

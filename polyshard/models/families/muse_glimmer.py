@@ -26,6 +26,8 @@ from polyshard.models.spelling.decoder import DecoderSpelling
 class NormedEmbedding(VocabParallelEmbedding):
     """An embedding that normalises the rows that it returns."""
 
+    is_linear = False
+
     def __init__(self, mesh: Mesh, spec: MuseGlimmerTextSpec) -> None:
         std = spec.initializer_range
         super().__init__(mesh, spec.vocab_size, spec.width, spec.pad_token_id, std=std)
@@ -50,6 +52,7 @@ class MuseGlimmerAttention(Attention):
 
 class MuseGlimmerSpelling(DecoderSpelling):
     has_classifier = False
+    needs_wrapper = True
 
 
 class MuseGlimmerTextSpec(SlidingSpec):

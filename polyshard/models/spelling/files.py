@@ -28,6 +28,7 @@ class Spelling:
     # What published files have for the "model." that begins a name here. Files may have either.
     published_body: ClassVar[str | None] = None
     has_classifier: ClassVar[bool] = True  # whether transformers has one for this family
+    needs_wrapper: ClassVar[bool] = False  # whether it has the head only in a multimodal model
     refused_by_peft: ClassVar[frozenset[str]] = frozenset()  # linear layers that it will not adapt
 
     # Reading

@@ -24,6 +24,7 @@ from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source
 from polyshard.training.other_models import OtherModels
 from polyshard.training.run import arranged, check_ep
+from polyshard.weights.export.config import check_in_transformers
 
 TRANSFORMERS = "transformers"
 # Adam divides by a gradient's size. With a smaller eps, rounding in one that is nearly zero moves
@@ -68,7 +69,8 @@ class Target:
 
     def _check(self) -> None:
         """Refuse a layout that does not fit the model, or a Python that cannot run the target."""
-        spec, _, adapter = describe(self.config, open_source(self.config))
+        source = open_source(self.config)
+        spec, _, adapter = describe(self.config, source)
         arranged(spec, shape_mesh(self.config.parallel.layout), self.config.parallel)
         others = OtherModels().resolve(self.config.train.make_objective().other_models)
         check_ep(self.config.parallel.ep, spec, others)
@@ -78,8 +80,9 @@ class Target:
         elif not shutil.which(self.python) or _fails(self.python, "-I", "-c", "import polyshard"):
             raise InputError(f"{self.python} is not a Python with polyshard; install it there")
         if self.is_transformers:
-            for each in [spec, *(store.spec() for store in others.stores.values())]:
-                each.huggingface_config()
+            check_in_transformers(spec, source)
+            for store in others.stores.values():
+                check_in_transformers(store.spec(), store)
             self._check_transformers(needs_peft=adapter is not None)
 
     def _check_transformers(self, needs_peft: bool) -> None:

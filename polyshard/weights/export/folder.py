@@ -24,6 +24,7 @@ from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.export.adapter import as_adapter
 from polyshard.weights.export.config import (
     changed_token_ids,
+    check_in_transformers,
     exported_config,
     keeps_generation,
     loses_wrapper,
@@ -65,7 +66,7 @@ def export(
     check_not_source(folder, store)
     spec = store.spec()
     tokenizer = tokenizer_for(store)
-    spec.huggingface_config()  # called to refuse a model that transformers lacks
+    check_in_transformers(spec, store)
     weights = Weights(store, spec)
     dtypes = _dtypes(weights, DTYPES.get(dtype or "", dtype))
     extras = extra_files(tokenizer, _generation_config(store, spec))

@@ -55,7 +55,7 @@ def find_rows(
     tokens: dict[str, list[int]] = {}
     for name, indices in given.items():
         tables = [path for path in modules.tieable if path.endswith(names.our_ending(name))]
-        if not tables or modules.shared:
+        if not tables or modules.shared or set(tables) & set(modules.nonlinear):
             raise InputError(
                 f"has trainable_token_indices for {name}, which is not supported; {MERGE}"
             )
