@@ -123,9 +123,9 @@ class Modules:
             matcher = Matcher()
             matches[targets] = [path for path in paths if matcher.fullmatch(key, targets, path)]
         for name, matched in matches.items():
-            if path := min(set(matched).intersection(self.nonlinear), default=None):
+            if normed := set(matched).intersection(self.nonlinear):
                 raise InputError(
-                    f"{key} has {name!r}, and PEFT adds an adapter to {path} after that layer's "
+                    f"{key} has {name!r}, and PEFT adds an adapter to {min(normed)} after its "
                     "norm, where it cannot be merged; leave it out, and name it in also_train"
                 )
             is_all = name == ALL_LINEAR

@@ -96,7 +96,7 @@ def test_gate_proj_names_both_of_muses_gates_as_in_peft(saved, tmp_path):
 
 
 def test_muses_normed_embedding_takes_no_factors(saved, tmp_path):
-    with pytest.raises(InputError, match="after that layer's norm"):
+    with pytest.raises(InputError, match="after its norm"):
         polyshard.add_lora(load(saved(MUSE)), targets=["embed_tokens"])
     tuning.save_adapter(saved(MUSE), tmp_path / "factors", target_modules=["embed_tokens"])
     with pytest.raises(InputError, match=r"model\.embed_tokens, which cannot be adapted"):
