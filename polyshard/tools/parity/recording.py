@@ -17,7 +17,6 @@ from polyshard.tools.parity.trace import TraceWriter
 from polyshard.training.config import RunConfig
 from polyshard.training.run import Run
 from polyshard.training.trainer import Trainer
-from polyshard.weights.sources.wrappers import wrapper_of
 
 _LARGEST_LOSS_SCALE = 1024  # at which fp16 skips no step
 
@@ -51,9 +50,6 @@ class Recording(Settings):
             if self.by_transformers:
                 from polyshard.tools.parity.transformers_target import record  # imports PyTorch
 
-                source = None if run.base else run.origin_store  # an adapter's base is read anew
-                if source and source.original and wrapper_of(source.source_config):
-                    trainer.model.original = source.original.for_checkpoint()
                 record(
                     trainer,
                     steps,
