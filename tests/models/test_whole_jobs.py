@@ -17,7 +17,6 @@ from tests.training.test_tuning import DPO, MUON
 
 KINDS = """qwen3_5_text qwen3_5_moe_text qwen3_next gemma4_text gpt_oss nemotron_h glm4_moe
     glm4_moe_lite ministral3 muse_glimmer_text""".split()  # noqa: SIM905
-KINDS = [kind for kind in KINDS if kind in SPECS]  # TEMPORARY
 NAMES = [name for name, (kind, _) in oracle.MODELS.items() if kind in KINDS]
 OPTIONS = {
     "tp=2": {"sequence": True},
