@@ -126,6 +126,10 @@ class TorchBackend(CudaGraphs, RecurrentKernels, FastKernels):
 
     def compile(self, module: Any) -> None:
         module.compile()
+        # A code object may have 8 graphs by default, and up to 6 kinds of Gemma 4's layers run one.
+        config = torch._dynamo.config
+        roomy = config.patch(recompile_limit=max(config.recompile_limit, 64))
+        module._compiled_call_impl = roomy(module._compiled_call_impl)
 
     @contextmanager
     def as_written(self, module: Any) -> Iterator[None]:
