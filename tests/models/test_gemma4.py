@@ -193,6 +193,13 @@ def test_transformers_loads_a_new_model(tmp_path, kind, fields):
     assert np.array_equal(ours(load(tmp_path / "out")), ours(model))
 
 
+def test_proportional_rope_serves_any_family_without_a_partial_one(tmp_path):
+    fields = oracle.MODELS["llama-odd"][1] | {"rope_parameters": PROPORTIONAL}
+    test_transformers_loads_a_new_model(tmp_path, polyshard.LlamaSpec, fields)
+    with pytest.raises(InputError, match="'proportional' is not supported for glm4_moe"):
+        polyshard.Glm4MoeSpec.parse({"rope_parameters": PROPORTIONAL})
+
+
 @pytest.mark.parametrize(
     ("resize", "fields"),
     [
@@ -224,11 +231,14 @@ def test_an_adapter_tells_the_second_embedding_from_the_tied_one(source, tmp_pat
         ({"per_layer_config": {"1": {"head_dim": 6}}}, "gives all full layers one head_dim"),
         ({"per_layer_config": {"0": {"skip": ["mlp"]}}}, "and changes nothing else"),
         ({"per_layer_config": [4]}, "must have a table of sizes for each layer"),
+        ({"num_kv_shared_layers": None}, "it should be a valid integer"),
+        ({"vocab_size_per_layer_input": "37"}, "it should be a valid integer"),
         ({"attention_k_eq_v": False}, "supported only with attention_k_eq_v"),
         ({"rope_parameters": None, "rope_theta": 5.0}, "transformers ignores this rope_theta"),
     ],
 )
 def test_a_config_that_cannot_be_followed_is_refused(source, tmp_path, keys, message):
+    shutil.copy(source / "model.safetensors", tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config_in(source) | keys))
     with pytest.raises(InputError, match=message):
         read_spec(tmp_path)

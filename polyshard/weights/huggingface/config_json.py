@@ -58,7 +58,7 @@ _LIMITS = {  # by a key's name
     r"\w*(experts?|heads?|group)": 1 << 16,
     r"num_labels": 1 << 22,
     r"\w*(head_dim|_kv|buckets)": 1 << 16,
-    r"(?!sliding)\w*(size|dim|rank|embd|inner)|d_\w+": 1 << 24,
+    r"(?!sliding)\w*(size|dim|rank|embd|inner|per_layer_input)|d_\w+": 1 << 24,
     r"\w*(positions|position_embeddings|window|distance)": 1 << 40,
 }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar, Literal
 
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from polyshard.core.errors import InputError
 from polyshard.core.experts.router import Routing
@@ -27,7 +27,7 @@ class Gemma4Settings(TwoRopesSpec, SparseSpec):
     )
     query_pre_attn_scalar: ClassVar[int] = 1  # type: ignore[misc]  # scores are not scaled
     use_bidirectional_attention: Literal["vision"] | None = None  # which leaves text causal
-    global_head_dim: PositiveInt = 512  # of the full layers, like the next two
+    global_head_dim: PositiveInt = Field(512, le=1 << 16)  # of the full layers, like the next two
     attention_k_eq_v: bool = False
     num_global_key_value_heads: PositiveInt | None = None  # only with attention_k_eq_v
     num_kv_shared_layers: NonNegativeInt = 0

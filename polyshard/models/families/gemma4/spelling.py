@@ -25,7 +25,8 @@ class Gemma4Spelling(TwoRopesSpelling):
         if ignored and not config.get("rope_parameters"):
             raise InputError(f"transformers ignores this {ignored}; put it in rope_parameters")
         rows, tokens = (config.get(x, 262144) for x in ("vocab_size_per_layer_input", "vocab_size"))
-        if config.get("hidden_size_per_layer_input") != 0 and rows < tokens:
+        are_sizes = isinstance(rows, int) and isinstance(tokens, int)  # or else parsing refuses
+        if are_sizes and rows < tokens and config.get("hidden_size_per_layer_input") != 0:
             raise InputError(
                 f"vocab_size_per_layer_input is {rows}, so the last of the {tokens} tokens have no "
                 f"per-layer input; call resize_token_embeddings({tokens}) in transformers, and save"
@@ -34,8 +35,10 @@ class Gemma4Spelling(TwoRopesSpelling):
 
     def skips_tensor(self, name: str, fields: Mapping[str, Any]) -> bool:
         """Skip the key and value weights that files have for layers which take another's keys."""
-        found, layers = _KEY_TENSOR.fullmatch(name), fields["num_hidden_layers"]
-        return bool(found and layers - fields["num_kv_shared_layers"] <= int(found[1]) < layers)
+        found = _KEY_TENSOR.fullmatch(name)
+        layers, shared = fields["num_hidden_layers"], fields["num_kv_shared_layers"]
+        are_counts = isinstance(layers, int) and isinstance(shared, int)
+        return bool(found and are_counts and layers - shared <= int(found[1]) < layers)
 
     def config(self, spec: Gemma4Settings) -> dict[str, Any]:
         config = {key: value for key, value in super().config(spec).items() if key not in _ROPE}
