@@ -6,6 +6,7 @@ outgrow the caches and the heap. Each backend runs in a process of its own.
 """
 
 import argparse
+import ctypes
 import subprocess
 import sys
 import time
@@ -45,15 +46,19 @@ def both_passes(layer, lengths):
     return time.perf_counter() - start
 
 
+def peak(layer, length):
+    """Return the bytes by which both passes over one document raise the resident memory."""
+    ctypes.CDLL(None).malloc_trim(0)  # gives back what the heap has kept of shorter ones
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = resident("VmRSS")
+    both_passes(layer, [length])
+    return resident("VmHWM") - before
+
+
 def measure(backend, rounds):
     layer, tokens = new_layer(backend), LENGTHS[-1]
     both_passes(layer, [64])
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, peaks = resident("VmRSS"), []
-    for length in LENGTHS:
-        both_passes(layer, [length])
-        peaks.append((resident("VmHWM") - before) / length / 1024)
-    show(f"{backend}, KiB", peaks)
+    show(f"{backend}, KiB", [peak(layer, length) / length / 1024 for length in LENGTHS])
     in_batches, alone = [[n] * (tokens // n) for n in LENGTHS], [[n] for n in LENGTHS]
     for name, batches in (("µs", in_batches), ("µs alone", alone)):
         turns = [[both_passes(layer, each) / sum(each) for each in batches] for _ in range(rounds)]

@@ -238,11 +238,8 @@ def recurred(q, k, v, decay, beta=None):
 
 def recurrence_operands(new, dtype, case):
     key_dim, value_dim = (5, 67) if case == "no beta" else (35, 7)
-    q, k, v = (
-        new(dtype, 163, 2, key_dim),
-        new(dtype, 163, 2, key_dim),
-        new(dtype, 163, 4, value_dim),
-    )
+    keys = 163, 4 if case == "strong decay" else 2, key_dim
+    q, k, v = new(dtype, *keys), new(dtype, *keys), new(dtype, 163, 4, value_dim)
     decay, beta = new(FP32, 163, 4), new(FP32, 163, 4)
     decay[...], beta[...] = decay * decay * -0.1, 1 / (1 + np.exp(beta))
     if case == "strong decay":

@@ -32,7 +32,9 @@ typedef struct {
     const float *d_last;
     Matrix q, k, v, u, y, d, scores, overlaps, kept_keys;
     Matrix d_state, d_u, d_square, d_log_d, through_state;
-    // Training keeps one of each for every chunk of a document. U is beta times the errors.
+    // Training keeps the first two for every chunk of a document, and all four if heads share
+    // their keys. U is beta times the errors.
+    int kept_kinds;
     Matrix state, errors, d_q, d_k;
     float *spare;  // for a transpose. It is the start of the allocation
 } Chunk;
@@ -51,7 +53,7 @@ static bool allocate(Chunk *c, long kept) {
     enum { COUNT = sizeof all / sizeof *all };
     long starts[COUNT + 1] = {2 * floats_in(c->state)};  // for `spare`
     for (int i = 0; i < COUNT; i++)
-        starts[i + 1] = starts[i] + floats_in(*all[i]) * (i < 4 ? kept : 1);
+        starts[i + 1] = starts[i] + floats_in(*all[i]) * (i < c->kept_kinds ? kept : 1);
     c->spare = aligned_alloc(sizeof(floats), starts[COUNT] * sizeof(float));
     for (int i = 0; c->spare && i < COUNT; i++) all[i]->data = c->spare + starts[i];
     return c->spare;
@@ -60,7 +62,7 @@ static bool allocate(Chunk *c, long kept) {
 // Move on by some chunks in what training keeps.
 static void advance(Chunk *c, long chunks) {
     Matrix *kept[] = {&c->state, &c->errors, &c->d_q, &c->d_k};
-    for (int i = 0; i < 4; i++) kept[i]->data += chunks * floats_in(*kept[i]);
+    for (int i = 0; i < c->kept_kinds; i++) kept[i]->data += chunks * floats_in(*kept[i]);
 }
 
 // Copy `count` rows that are `down` bytes apart into a matrix, and pad them with zeros.
@@ -275,7 +277,7 @@ NOINLINE bool each_head(const Call *call, long first, long last, bool is_backwar
         longest = max(longest, (stop = integer(&views->bounds, 0, i + 1)) - start);
         if (!is_backward && views->states.data && row_of(views, i) < 0) return false;
     }
-    Chunk c = {views};
+    Chunk c = {views, .kept_kinds = group > 1 ? 4 : 2};
     if (!allocate(&c, is_backward ? (longest + LAST) / TOKENS + 1 : 1)) return false;
     for (long item = first; item < last; item++) {
         long document = item % documents;
