@@ -15,11 +15,11 @@ from polyshard.core.errors import InputError
 from polyshard.core.experts.balancing import BALANCE_LOSS
 from polyshard.core.experts.layer import Experts
 from polyshard.core.experts.router import Router, Routing
-from polyshard.core.nn.module import Module, with_own_code
+from polyshard.core.nn.module import Module
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Block
 from polyshard.core.random import addressed
-from polyshard.models.decoder import MLP, DecoderLayer, DecoderSpec
+from polyshard.models.decoder import MLP, DecoderSpec
 from polyshard.models.spec import gated
 
 _BALANCING = frozenset({"router_aux_loss_coef", "output_router_logits"})
@@ -64,12 +64,6 @@ class SparseMLP(Module):
         return self.experts(x, weights, chosen)
 
 
-class SparseLayer(DecoderLayer):
-    """A `DecoderLayer` whose compiled graphs are kept apart from those of a model's dense ones."""
-
-    forward = with_own_code(DecoderLayer.forward)
-
-
 class SparseSpec(DecoderSpec):
     """A decoder with MoE layers. As in transformers' modules, a layer's experts are stacked."""
 
@@ -106,10 +100,6 @@ class SparseSpec(DecoderSpec):
 
     def is_sparse(self, index: int) -> bool:
         return True
-
-    def make_layer(self, mesh: Mesh, index: int) -> Module:
-        kind = SparseLayer if self.is_sparse(index) else DecoderLayer
-        return kind(mesh, self, index)
 
     def mlp_takes_batch(self, index: int) -> bool:
         return self.is_sparse(index)

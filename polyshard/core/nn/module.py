@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from polyshard.core.backend import Backend, Shape, Tensor
@@ -136,8 +135,3 @@ def _native(neutral: type, base: type, *, checks: bool) -> type:
     namespace = {"_neutral": neutral, "__module__": neutral.__module__, "__doc__": neutral.__doc__}
     bases = (FirstCall, neutral, base) if checks else (neutral, base)
     return type(neutral.__name__, bases, namespace)
-
-
-def with_own_code(forward: Any) -> Any:
-    """Copy a `forward` for a subclass, since torch.compile allows few graphs to a code object."""
-    return FunctionType(forward.__code__.replace(), forward.__globals__)

@@ -19,7 +19,7 @@ from polyshard.core.nn.layers import (
     RowParallelLinear,
     VocabParallelEmbedding,
 )
-from polyshard.core.nn.module import Module, with_own_code
+from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
@@ -74,14 +74,6 @@ class MixerLayer(Module):
 
     def forward(self, x: Tensor, rotation: None, batch: Batch) -> Tensor:
         return x + self.mixer(self.norm(x), batch)
-
-
-class MambaLayer(MixerLayer):
-    forward = with_own_code(MixerLayer.forward)
-
-
-class MoeLayer(MixerLayer):
-    forward = with_own_code(MixerLayer.forward)
 
 
 class AttentionLayer(MixerLayer):
@@ -157,12 +149,12 @@ class NemotronHSpec(GroupedRoutingSpec):
     def make_layer(self, mesh: Mesh, index: int) -> Module:
         norm, kind = self.make_norm(mesh), self.layers_block_type[index]
         if kind == "linear_attention":
-            return MambaLayer(mesh, norm, Mamba2(mesh, self.mamba))
+            return MixerLayer(mesh, norm, Mamba2(mesh, self.mamba))
         if kind == "full_attention":
             return AttentionLayer(mesh, norm, self.make_attention(mesh, index))
         if kind == "moe":
             moe = LatentSparseMLP if self.moe_latent_size else SparseMLP
-            return MoeLayer(mesh, norm, moe(mesh, self))
+            return MixerLayer(mesh, norm, moe(mesh, self))
         return MixerLayer(mesh, norm, UngatedMLP(mesh, self, self.intermediate_size))
 
     def make_experts(self, mesh: Mesh) -> Experts:
