@@ -56,6 +56,11 @@ class SingleStack(Model):
         ids = read_ids_or_embeds(self.ops, input_ids, inputs_embeds, self.spec.width)
         rows, length = ids.shape
         seen = read_mask(self.ops, "attention_mask", attention_mask, rows, length, length)
+        if seen.shape[1] > 1 and self.traits.recurs:
+            raise InputError(
+                "a recurrent layer cannot follow a mask of queries and keys; give attention_mask "
+                "as [batch, length], or leave it out and mark packed documents by position_ids"
+            )
         real = in_use(seen)
         check_ids(ids[real], self.spec.vocab_size, "token id")
         if inputs_embeds is None:

@@ -106,6 +106,7 @@ class Probe:
             per_document=isinstance(head, DocumentHead) or shape[:1] not in ((), (watch.tokens,)),
             has_lm_head=isinstance(head, LMHead),
             sees_ahead=sees_ahead(stage),
+            recurs=any(isinstance(x, Recurrence) for _, x in walk(stage.ops, stage, "")),
             shifts_labels=getattr(head, "shifts_labels", False) and not sees_ahead(stage),
             against_cp=_reason(watch.mixings) or bias or _own_loss(head),
             against_sequence=_reason(outside)

@@ -17,6 +17,7 @@ class Traits:
     per_document: bool = False  # whether that has a row for each document, and not for each token
     has_lm_head: bool = True
     sees_ahead: bool = False  # whether some of its attention is not causal
+    recurs: bool = False  # whether it has a recurrent layer
     shifts_labels: bool = True  # whether a token predicts the next token's label
     against_cp: str | None = None
     against_sequence: str | None = None
