@@ -12,7 +12,7 @@ from polyshard.core.batch.batch import Batch
 from polyshard.core.indices import within
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
-from polyshard.core.nn.recurrent import CausalConv, Mamba2Rule, per_head
+from polyshard.core.nn.recurrent import CausalConv, Mamba2Rule, log_rates, per_head
 from polyshard.core.parallel import mappings
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Sharding, Split, split_heads
@@ -61,11 +61,6 @@ def _usual_std(inputs: int) -> float:
     return 1 / math.sqrt(3 * inputs)
 
 
-def _log_of_rate(uniform: Array) -> Array:
-    """Turn draws from 0 to 1 into the logarithms of rates of decay from 1 to 16."""
-    return np.asarray(np.log(1 + 15 * uniform))
-
-
 class Mamba2(Module):
     """Mamba-2. Tensor parallelism divides its groups as it does attention's KV heads."""
 
@@ -81,7 +76,7 @@ class Mamba2(Module):
         )
         self.conv1d = CausalConv(mesh, channels, taps, settings.has_conv_bias, std=_usual_std(taps))
         self.dt_bias = self.declare("dt_bias", per_head(heads, settings.first_dt_bias))
-        self.A_log = self.declare("A_log", per_head(heads, _log_of_rate))
+        self.A_log = self.declare("A_log", log_rates(heads, 1, 16))
         self.D = self.declare("D", per_head(heads, np.ones_like))
         self.recur = Mamba2Rule(
             mesh, heads, groups, settings.state_dim, settings.head_dim, taps, settings.step_limit

@@ -159,10 +159,26 @@ def test_padding_on_the_left_is_as_in_transformers(mesh, ops, saved):
     assert_close(logits[mask > 0], expected[mask > 0])
 
 
+def test_padding_between_tokens_changes_no_state(saved):
+    model = polyshard.load(saved("nemotron_h"), polyshard.init("torch", device="cpu"))
+    ids, mask = IDS[:1, :9], np.array([[0, 1, 1, 0, 0, 1, 1, 1, 0]])
+    reference = oracle.load(saved("nemotron_h"))  # which has no RoPE
+    expected = oracle.call(reference, input_ids=ids[mask > 0][None]).logits[0].detach()
+    assert_close(model(ids, mask).logits.detach().numpy()[mask > 0], expected)
+
+
+def _with_a_square_mask(mesh, source):
+    with pytest.raises(InputError, match="cannot follow a mask of queries and keys"):
+        polyshard.load(source, mesh)(IDS[:1, :3], np.array([[[1, 0, 0], [0, 1, 0], [1, 1, 1]]]))
+
+
+@pytest.mark.layouts(one_backend("pp=2"))
+def test_a_stage_without_a_recurrent_layer_refuses_a_square_mask_too(ranks, layout, saved):
+    ranks.run(layout, _with_a_square_mask, saved("nemotron_h"))
+
+
 def test_what_a_recurrence_cannot_do_is_refused(source, saved):
     model = polyshard.load(source, polyshard.init("torch", device="cpu"))
-    with pytest.raises(InputError, match="cannot follow a mask of queries and keys"):
-        model(IDS[:1, :3], attention_mask=np.array([[[1, 0, 0], [0, 1, 0], [1, 1, 1]]]))
     with pytest.raises(InputError, match=r"linear_attn\.recur.* is recurrent"):
         polyshard.traceable(model)
     with pytest.raises(InputError, match="more than the 3 key heads of a recurrent layer"):
@@ -176,3 +192,9 @@ def test_a_new_models_heads_forget_at_rates_up_to_16():
     rates = layer.A_log.detach().exp().numpy()
     assert np.histogram(rates, 4, (0.01, 16))[0] == pytest.approx([75] * 4, abs=25)
     assert layer.dt_bias.eq(1).all()
+
+
+def test_like_layers_are_declared_alike_so_that_the_planner_runs_one():
+    spec = polyshard.NemotronHSpec.parse({"hybrid_override_pattern": "MM"}, "model")
+    layers = (getattr(build_empty(spec, shape_mesh()).model.layers, i) for i in "01")
+    assert next(layers).mixer.shardings == next(layers).mixer.shardings

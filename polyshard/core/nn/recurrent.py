@@ -16,7 +16,6 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.batch.cache import Cache
 from polyshard.core.batch.fixed_states import FixedState
-from polyshard.core.errors import InputError
 from polyshard.core.indices import on_device
 from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.recurrence import Operands
@@ -34,6 +33,13 @@ class Filters(NamedTuple):
 
     weight: Tensor  # [channels, taps]
     bias: Tensor | None
+
+
+class _Inputs(NamedTuple):
+    x: Tensor
+    gates: Sequence[Tensor]
+    filters: Filters
+    vectors: Sequence[Tensor]
 
 
 class CausalConv(Module):
@@ -67,6 +73,11 @@ def per_head(heads: Split, initial: Callable[[Array], Array]) -> Sharding:
     )
 
 
+def log_rates(heads: Split, low: float, high: float) -> Sharding:
+    """Describe `A_log`, for rates of decay that start uniform between `low` and `high`."""
+    return per_head(heads, lambda uniform: np.log(low + uniform * (high - low)))
+
+
 class Recurrence(Module):
     """A convolution and a recurrence within each document, for this rank's share of the heads.
 
@@ -97,7 +108,7 @@ class Recurrence(Module):
         Each of `gates` is [tokens, heads], and each of `vectors` is a parameter, [heads]. The rule
         says which they are.
         """
-        return self.ops.eager(self._forward)(x, gates, filters, vectors, batch)
+        return self.ops.eager(self._forward)(_Inputs(x, gates, filters, vectors), batch)
 
     def rule(
         self,
@@ -120,34 +131,16 @@ class Recurrence(Module):
         channels = sum(self._sizes(self.heads, self.key_heads))
         return (self.taps - 1) * channels, self.heads * self.key_dim * self.value_dim
 
-    def _forward(
-        self,
-        x: Tensor,
-        gates: Sequence[Tensor],
-        filters: Filters,
-        vectors: Sequence[Tensor],
-        batch: Batch,
-    ) -> Tensor:
-        if any(sample.mask is not None for sample in batch.samples):
-            raise InputError(
-                "a recurrent layer cannot follow a mask of queries and keys; give attention_mask "
-                "as [batch, length], and mark packed documents by position_ids"
-            )
+    def _forward(self, inputs: _Inputs, batch: Batch) -> Tensor:
         if batch.cache is not None:  # under context parallelism too, each rank has all heads
-            return self._from_cache(x, gates, filters, vectors, batch)
+            return self._from_cache(inputs, batch)
         if batch.packed.context.size > 1:
-            return self._across_ranks(x, gates, filters, vectors, batch)
-        return self._over_documents(x, gates, filters, vectors, batch)
+            return self._across_ranks(inputs, batch)
+        return self._over_documents(inputs, batch)
 
-    def _across_ranks(
-        self,
-        x: Tensor,
-        gates: Sequence[Tensor],
-        filters: Filters,
-        vectors: Sequence[Tensor],
-        batch: Batch,
-    ) -> Tensor:
+    def _across_ranks(self, inputs: _Inputs, batch: Batch) -> Tensor:
         """Mix under context parallelism. One message carries the channels and the gates."""
+        x, gates, filters, vectors = inputs
         ops, rows = self.ops, sum(sample.row_count for sample in batch.samples)
         exchange = HeadExchange(self.mesh.cp, self.heads, self.key_heads, rows)
         heads = len(exchange.team.heads)
@@ -156,17 +149,11 @@ class Recurrence(Module):
         x, *gates = ops.split(both, [both.shape[1] - heads * len(gates)] + [heads] * len(gates), 1)
         filters = Filters(*(None if w is None else exchange.own(w, self.parts) for w in filters))
         vectors = [exchange.own(vector, [PerHead()]) for vector in vectors]
-        return exchange.combine(self._over_documents(x, gates, filters, vectors, batch))
+        return exchange.combine(self._over_documents(_Inputs(x, gates, filters, vectors), batch))
 
-    def _over_documents(
-        self,
-        x: Tensor,
-        gates: Sequence[Tensor],
-        filters: Filters,
-        vectors: Sequence[Tensor],
-        batch: Batch,
-    ) -> Tensor:
+    def _over_documents(self, inputs: _Inputs, batch: Batch) -> Tensor:
         """Mix all rows. Those that documents share are first copied into each of them."""
+        x, gates, filters, vectors = inputs
         ops, indices, documents = self.ops, batch.packed.indices, self._documents(batch, x)
         if batch.packed.shares_rows:
             row_of_token = on_device(ops, indices["row_of_token"], x)
@@ -177,15 +164,9 @@ class Recurrence(Module):
             return ops.take_rows(y, on_device(ops, indices["token_of_row"], x))
         return y
 
-    def _from_cache(
-        self,
-        x: Tensor,
-        gates: Sequence[Tensor],
-        filters: Filters,
-        vectors: Sequence[Tensor],
-        batch: Batch,
-    ) -> Tensor:
+    def _from_cache(self, inputs: _Inputs, batch: Batch) -> Tensor:
         """Go on from each sequence's state, in a prefill or a step."""
+        x, gates, filters, vectors = inputs
         ops, cache = self.ops, batch.cache
         assert cache is not None
         tails, states = cache.state_of(self, x).tensors
@@ -194,10 +175,8 @@ class Recurrence(Module):
             x = ops.causal_conv_step(x, *filters, tails, rows)
             recur = partial(ops.recurrence_step, states=states, rows=rows)
         else:
-            rows, plans = (
-                on_device(ops, batch.packed.indices["slot_rows"], x),
-                batch.collected.plans,
-            )
+            rows = on_device(ops, batch.packed.indices["slot_rows"], x)
+            plans = batch.collected.plans
             if (_Resumed, self.taps) not in plans:
                 plans[_Resumed, self.taps] = _Resumed(ops, batch.lengths, self.taps - 1, x)
             x = plans[_Resumed, self.taps].convolve(x, filters, tails, rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from polyshard.core.backend import Array, Shape
 from polyshard.core.errors import InputError
@@ -119,7 +119,8 @@ class Sharding:
     mean: float = 0.0  # of the initial values
     std: float | tuple[float, ...] = 0.0  # or one for each part
     uniform: bool = False  # whether the initial values are uniform instead of normal
-    transform: Callable[[Array], Array] | None = None  # which turns those draws into the values
+    # This turns those draws into the values. Like layers are equal, though each has its own.
+    transform: Callable[[Array], Array] | None = field(default=None, compare=False)
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
     in_fp32: bool = False  # whatever the model's precision
     is_buffer: bool = False  # it is saved like any other, and never has a gradient

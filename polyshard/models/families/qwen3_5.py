@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, PositiveInt, model_validator
 
-from polyshard.core.backend import Array, Tensor
+from polyshard.core.backend import Tensor
 from polyshard.core.batch.batch import Batch
 from polyshard.core.errors import InputError
 from polyshard.core.nn.layers import ColumnParallelLinear, RowParallelLinear
 from polyshard.core.nn.module import Module
 from polyshard.core.nn.norms import RMSNorm, ZeroCenteredRMSNorm
-from polyshard.core.nn.recurrent import CausalConv, GatedDeltaRule, per_head
+from polyshard.core.nn.recurrent import CausalConv, GatedDeltaRule, log_rates, per_head
 from polyshard.core.nn.rope import Rotation
 from polyshard.core.parallel.mappings import enter
 from polyshard.core.parallel.mesh import Mesh
@@ -41,10 +41,6 @@ class GatedAttention(Attention):
         return self.o_proj(y * ops.sigmoid(gate).reshape([tokens, -1]))
 
 
-def _log_of_rate(uniform: Array) -> Array:
-    return np.asarray(np.log(0.01 + uniform * (16 - 0.01)))
-
-
 class GatedDeltaNet(Module):
     """The recurrent layer. Tensor parallelism divides its heads as it does attention's."""
 
@@ -57,7 +53,7 @@ class GatedDeltaNet(Module):
         self.add_projections(spec, heads, key_heads)
         self.conv1d = CausalConv(mesh, [keys, keys, values], taps, bias=False, std=std)
         self.dt_bias = self.declare("dt_bias", per_head(heads, np.ones_like))
-        self.A_log = self.declare("A_log", per_head(heads, _log_of_rate))
+        self.A_log = self.declare("A_log", log_rates(heads, 0.01, 16))
         self.recur = GatedDeltaRule(mesh, heads, key_heads, key_dim, value_dim, taps)
         self.norm = RMSNorm(mesh, value_dim, spec.rms_norm_eps, inside=True)
         self.out_proj = RowParallelLinear(
