@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from polyshard.core.errors import InputError
 from polyshard.data.columns import brief, plain_name
+from polyshard.models.media import is_filled
 
 Message: TypeAlias = dict[str, Any]
 Note: TypeAlias = Callable[[str], None]  # counts a remark on the current row, for the summary
@@ -24,7 +25,7 @@ _OTHER_NAMES = dict.fromkeys(["gpt", "chatgpt", "model", "bot", "ai", *_CALLERS]
 _OTHER_NAMES |= {"human": "user", "prompter": "user", "observation": "tool"}
 KNOWN_ROLES = (*_ROLES, *_OTHER_NAMES)
 _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content"}
-_MEDIA = re.compile("image|video|audio")  # in the type or a key of a part of a message's content
+_MEDIA = re.compile("(input_)?(image|video|audio)(_url)?")  # a type of part, and such a part's key
 _FLAGS = ("weight", "train", "training", "loss", "loss_mask", "masked")  # per-message loss flags
 
 
@@ -127,15 +128,15 @@ def _with_our_keys(given: Any) -> Message:
         elif name == "content":
             message.setdefault(name, None)
     if isinstance(parts := message.get("content"), list):
-        message["content"] = list(map(_without_null_media, parts))
+        message["content"] = list(map(_without_empty_media, parts))
     return message
 
 
-def _without_null_media(part: Any) -> Any:
+def _without_empty_media(part: Any) -> Any:
     """Drop the empty keys of media from a part, in which Qwen's templates would see an image."""
     if not isinstance(part, dict):
         return part
-    return {key: x for key, x in part.items() if x is not None or not _MEDIA.search(key)}
+    return {key: x for key, x in part.items() if not _MEDIA.fullmatch(key) or is_filled(x)}
 
 
 def _role(written: str, note: Note) -> str:
@@ -188,7 +189,7 @@ def _check_content(message: Message) -> None:
 def _is_text(part: Any) -> bool:
     if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
         return False
-    return not _MEDIA.search(str(part.get("type"))) and not any(map(_MEDIA.search, part))
+    return not any(map(_MEDIA.fullmatch, [str(part.get("type")), *part]))
 
 
 def _is_learned(message: Message) -> bool:

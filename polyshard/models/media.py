@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -40,19 +41,22 @@ class Media:
     def check_row(self, row: Mapping[str, Any]) -> None:
         """Refuse a row with media, since its text would be read without what it speaks of."""
         for name in filter(self.is_column, row):
-            if _is_filled(row[name]):
+            if is_filled(row[name]):
                 raise InputError(
                     f"has media in its column {name!r}, and {_WHY}; leave out such rows, or remove "
                     "the column if the text does not need it"
                 )
 
 
-def _is_filled(cell: Any) -> bool:
+def is_filled(cell: Any) -> bool:
+    """Return whether a cell for media holds any."""
     if isinstance(cell, str):
         return cell.strip() not in ("", "[]")  # a CSV file spells an empty list
     if isinstance(cell, list | dict):
-        return any(map(_is_filled, cell.values() if isinstance(cell, dict) else cell))
-    return cell is not None and cell == cell  # pandas leaves NaN in an empty cell
+        return any(map(is_filled, cell.values() if isinstance(cell, dict) else cell))
+    if isinstance(cell, float):
+        return not math.isnan(cell)  # which pandas leaves in an empty cell
+    return cell is not None
 
 
 NO_MEDIA = Media()

@@ -51,6 +51,7 @@ from polyshard.training.validation import Best
 from polyshard.users_code import refuse_recorded
 from polyshard.weights.checkpoints.reading import MANIFEST, Checkpoint, checkpoints_in
 from polyshard.weights.checkpoints.saving import extra_files
+from polyshard.weights.export.limits import announce_limits
 from polyshard.weights.huggingface.store import holds_model
 from polyshard.weights.loading import open_store
 from polyshard.weights.sources.store import Store, Weights
@@ -126,6 +127,7 @@ class Run:
             if store and frozen.parameters:
                 weights = Weights(store, spec, adapter=adapter)
                 check_head(weights, frozen, config.train.freeze, tokenizer, data)
+            announce_limits(spec, adapter, store)
         config = config.model_copy(update={"train": config.train.for_samples(len(data))})
         extras = extra_files(tokenizer, store.generation_config if store else {})
         run = cls(

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import io
 import json
 import pickle
 import re
 import shutil
+import tempfile
 from pathlib import Path
 
 import ml_dtypes
@@ -16,8 +18,11 @@ from safetensors.numpy import load_file
 import polyshard
 from polyshard.cli import app
 from polyshard.core.errors import InputError
+from polyshard.training.config_file import read_values
+from polyshard.training.start import prepare
 from polyshard.weights.huggingface.config_json import read_fields
 from polyshard.weights.loading import open_store
+from polyshard.weights.sources.carried import _private_file
 from polyshard.weights.sources.wrappers import WRAPPERS, media_of
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
@@ -192,11 +197,16 @@ def test_overrides_reach_the_text_config_and_keep_the_axes_of_images(base, name,
     assert tuned.generation_config.eos_token_id == 2
 
 
-def test_an_override_that_the_wrapper_would_ignore_is_not_exported(base):
+def test_an_override_that_the_wrapper_would_ignore_is_refused_before_the_run(base):
     base("qwen3_vl_moe")
-    runs.train("model.norm_topk_prob=false")
-    with pytest.raises(InputError, match=r"norm_topk_prob is False.*always has True"):
-        polyshard.export("run", "out")
+    with pytest.raises(InputError, match=r"model\.norm_topk_prob is False.*always has True"):
+        runs.train("model.norm_topk_prob=false")
+    assert not Path("run").exists()
+
+
+def test_an_interval_replaces_the_stored_kinds_of_layers(published):
+    spec = open_store(published("qwen3_5")).spec({"full_attention_interval": 1})
+    assert not any(map(spec.is_recurrent, range(spec.num_hidden_layers)))
 
 
 def test_the_outer_config_and_the_processor_decide_how_a_chat_ends(base):
@@ -219,6 +229,20 @@ def test_a_classifier_keeps_the_wrapper_if_transformers_has_one(base, name):
     assert_close(ours("run"), theirs(tuned))
     assert config_of("out")["architectures"] == [type(tuned).__name__]
     assert other_parts("out") == (other_parts(source) if name != "qwen3_vl" else {})
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("qwen3_5_moe", [], "no qwen3_5_moe_text model with this head"),
+        ("qwen3_vl", ["lora.r=2"], "PEFT could not load this adapter"),
+    ],
+)
+def test_a_run_says_at_its_start_what_export_will_refuse(base, caplog, name, settings, message):
+    base(name)
+    chats.write_rows("rows.jsonl", [row | {"label": i} for i, row in enumerate(ROWS)])
+    prepare(read_values(Path("run.toml"), ["train.objective=classify", *settings]))
+    assert re.search(f"`export` will say of this run: .*{message}", caplog.text)
 
 
 def adapted(folder, base="base", auto="AutoModelForImageTextToText"):
@@ -319,7 +343,10 @@ def test_checkpoints_share_a_large_tower(base):
         assert other_parts(f"{name}-out") == other_parts(source)
 
 
-PICTURE = [{"type": "image", "text": ""}, {"type": "text", "text": "What is it?"}]
+def test_a_tower_that_has_no_room_in_the_temporary_folder_is_held_in_memory(caplog):
+    free = shutil.disk_usage(tempfile.gettempdir()).free
+    assert isinstance(_private_file(free), io.BytesIO)
+    assert "set TMPDIR to a larger folder" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -362,6 +389,8 @@ def test_a_placeholder_is_refused_in_calls_and_prompts(base):
         polyshard.generate(model, [[5], [5, IMAGE]])
     with pytest.raises(InputError, match="media in its column 'image'"):
         polyshard.generate(model, [ROWS[0] | {"image": "cat.png"}])
+    with pytest.raises(InputError, match="media in its column 'pixel_values'"):
+        polyshard.generate(model, [ROWS[0] | {"pixel_values": np.ones((2, 3))}])
 
 
 def test_only_the_parts_of_a_message_that_are_text_are_read(base):
@@ -378,9 +407,9 @@ def test_only_the_parts_of_a_message_that_are_text_are_read(base):
             model, [[{"role": "user", "content": list(parts)}]], max_new_tokens=2
         )
 
-    assert answer({"type": "text", "text": "!#", "image": None}) == polyshard.generate(
-        model, [list(b"!#")], max_new_tokens=2
-    )
+    expected = polyshard.generate(model, [list(b"!#")], max_new_tokens=2)
+    for more in ({"image": None}, {"image": "", "image_url": {"url": None}}, {"video_id": "a1"}):
+        assert answer({"type": "text", "text": "!#"} | more) == expected
     for part in ({"type": "image"}, {"type": "image", "text": ""}):
         with pytest.raises(InputError, match="only text can be learned from"):
             answer(part)

@@ -24,7 +24,7 @@ from polyshard.training.config_file import read_config, refuse_layout
 from polyshard.training.model_source import describe, open_source
 from polyshard.training.other_models import OtherModels
 from polyshard.training.run import arranged, check_ep
-from polyshard.weights.export.config import check_in_transformers
+from polyshard.weights.export.limits import check_in_transformers
 
 TRANSFORMERS = "transformers"
 # Adam divides by a gradient's size. With a smaller eps, rounding in one that is nearly zero moves

@@ -32,9 +32,7 @@ from polyshard.weights.sources.generation_config import generation_keys
 from polyshard.weights.sources.original import Original
 from polyshard.weights.sources.store import GENERATION, Store
 from polyshard.weights.sources.tensor_files import Header
-from polyshard.weights.sources.wrappers import (
-    text_config,
-)
+from polyshard.weights.sources.wrappers import text_config
 
 FORMAT = "polyshard-checkpoint"
 VERSION = 2

@@ -257,15 +257,15 @@ class Saving:
         for name, arrays in files.items():
             save_file(arrays, self.draft / name)
             durable.share(self.draft / name)
+        written = {name: describe(self.draft / name) for name in files}
         for name, content in self.extras.items():
             if isinstance(content, CarriedFile):
-                content.write(self.draft / name, self.path / name, describe)
+                written[name] = content.write(self.draft / name, self.path / name, describe)
             else:
                 (self.draft / name).write_bytes(content)
-        names = [*files, *self.extras]
-        for name in names:
+                written[name] = describe(self.draft / name)
+        for name in written:
             durable.sync(self.draft / name)
-        written = {name: describe(self.draft / name) for name in names}
         return {"files": written, "blocks": index, "kinds": kinds}
 
     def _publish(self, shards: Sequence[Mapping[str, Any]], base_to_keep: Store | None) -> None:

@@ -19,8 +19,8 @@ from polyshard.lora.targets import Modules
 from polyshard.storage.hub import ADAPTER_CONFIG
 from polyshard.weights.export.adapter_config import adapter_config, with_one_scale, with_source_keys
 from polyshard.weights.export.base_name import name_base
-from polyshard.weights.export.config import loses_wrapper
 from polyshard.weights.export.entries import Entry, Files
+from polyshard.weights.export.limits import check_in_peft
 from polyshard.weights.export.overrides import changed_fields
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS, classifier_settings
@@ -30,9 +30,7 @@ from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, Vie
 from polyshard.weights.sources.store import Store, Weights
 from polyshard.weights.sources.tensor_files import Header, Index
 from polyshard.weights.sources.text_names import ALONE, IN_MEMORY
-from polyshard.weights.sources.wrappers import (
-    wrapper_of,
-)
+from polyshard.weights.sources.wrappers import wrapper_of
 
 
 def merged_reader(weights: Weights, adapter: Adapter) -> Callable[[str, Index], Array]:
@@ -73,16 +71,7 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             "--adapter"
         )
     _check_no_overrides(weights, base)
-    if refused := sorted(weights.spec.spelling.refused_by_peft & set(map(leaf, adapter.ranks))):
-        raise InputError(
-            f"the adapter has factors for {refused[0]}, which PEFT refuses in a "
-            f"{weights.spec.model_type}; leave out --adapter to merge them"
-        )
-    if loses_wrapper(weights.spec, base.source_config):
-        raise InputError(
-            f"transformers has no classifier of type {base.source_config['model_type']}, so PEFT "
-            "could not load this adapter; leave out --adapter"
-        )
+    check_in_peft(weights.spec, adapter, base)
     names_in_peft = IN_MEMORY if wrapper_of(base.source_config) else ALONE
     base_name = name_base(base, folder)
     modules = Modules(weights.spec)

@@ -14,12 +14,8 @@ from polyshard.models.spelling.labels import LABEL_KEYS, architectures, read_lab
 from polyshard.weights.huggingface.config_json import fields_in, spec_in
 from polyshard.weights.sources.head_change import with_stored_head
 from polyshard.weights.sources.original import CONFIG, Original
-from polyshard.weights.sources.store import GENERATION, Store
-from polyshard.weights.sources.wrappers import (
-    text_config,
-    with_text_config,
-    wrapper_of,
-)
+from polyshard.weights.sources.store import GENERATION
+from polyshard.weights.sources.wrappers import text_config, with_text_config, wrapper_of
 
 # transformers 5 joins the keys of `_ROPE` in this one table. transformers 4 reads them apart.
 _JOINED_ROPE = "rope_parameters"
@@ -55,23 +51,6 @@ def exported_config(spec: Spec, original: Original | None, dtype: str) -> dict[s
     if stated or dtype != "float32":
         config |= dict.fromkeys(stated or _DTYPE, dtype)
     return with_text_config(whole, spec.spelling.published_keys(spec) | config)
-
-
-def check_in_transformers(spec: Spec, store: Store | None) -> None:
-    """Refuse a model that transformers has no class for. `store` is what it was read from."""
-    spec.huggingface_config()
-    if spec.spelling.needs_wrapper and not (store and wrapper_of(store.source_config)):
-        raise InputError(
-            f"transformers has a {spec.model_type} only inside a {spec.architecture}, with its "
-            "vision tower; use the checkpoint, or start from such a multimodal model"
-        )
-
-
-def loses_wrapper(spec: Spec, config: Mapping[str, Any]) -> bool:
-    """Return whether `config` is of a wrapper that transformers lacks with the spec's new head."""
-    wrapper = wrapper_of(config)
-    is_new_classifier = bool(spec.num_labels) and not read_labels(config)
-    return wrapper is not None and is_new_classifier and not wrapper.has_classifier
 
 
 def keeps_generation(spec: Spec) -> bool:

@@ -22,15 +22,10 @@ from polyshard.storage.hub import Source, expand, pin
 from polyshard.tokenization.tokenizer import HuggingFace, read_tokenizer
 from polyshard.weights.checkpoints.saving import extra_files
 from polyshard.weights.export.adapter import as_adapter
-from polyshard.weights.export.config import (
-    changed_token_ids,
-    check_in_transformers,
-    exported_config,
-    keeps_generation,
-    loses_wrapper,
-)
+from polyshard.weights.export.config import changed_token_ids, exported_config, keeps_generation
 from polyshard.weights.export.destination import check_destination, check_not_source, drafting
 from polyshard.weights.export.entries import Entry
+from polyshard.weights.export.limits import check_in_transformers, loses_wrapper
 from polyshard.weights.export.model import as_model
 from polyshard.weights.export.padding import padding_files
 from polyshard.weights.loading import open_store, tokenizer_for

@@ -19,10 +19,7 @@ from polyshard.models.spelling.keys import with_defaults
 from polyshard.models.spelling.labels import LABEL_KEYS, architectures, read_labels
 from polyshard.models.spelling.rope import rope_tables, unfold_rope_parameters
 from polyshard.weights.sources.generation_config import GENERATION_KEYS
-from polyshard.weights.sources.wrappers import (
-    WRAPPERS,
-    text_config,
-)
+from polyshard.weights.sources.wrappers import WRAPPERS, text_config
 
 # Keys that any config may have, and no model computes with: records and a call's options.
 _HARMLESS = GENERATION_KEYS.union(

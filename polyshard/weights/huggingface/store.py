@@ -24,9 +24,7 @@ from polyshard.weights.sources.quantised import Dequantised, quantisation_of, wi
 from polyshard.weights.sources.store import GENERATION, OBSOLETE, Store, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
 from polyshard.weights.sources.text_names import TextTensors
-from polyshard.weights.sources.wrappers import (
-    text_config,
-)
+from polyshard.weights.sources.wrappers import text_config
 
 _HEAD = f"{LanguageModelling.path}.weight"  # no other kind of head can be tied
 

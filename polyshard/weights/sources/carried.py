@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
+import logging
+import shutil
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
@@ -25,7 +28,7 @@ class CarriedFile:
     """A private copy of some tensors as a safetensors file, which outlives their source."""
 
     def __init__(self, headers: Mapping[str, Header], read: Callable[[str], Array]) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_LARGE)  # noqa: SIM115
+        self._file = _private_file(sum(header.size for header in headers.values()))
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()  # checkpoints are written in the background
         self._last: Path | None = None  # the copy in the latest checkpoint
@@ -34,6 +37,7 @@ class CarriedFile:
             digest.update(chunk)
             try:
                 self._file.write(chunk)
+                self._file.flush()
             except OSError as error:
                 raise InputError(
                     f"the tensors that the model carries along cannot be kept in "
@@ -43,8 +47,8 @@ class CarriedFile:
         self._size = self._file.tell()
         self._entry = {"bytes": self._size, "sha256": digest.hexdigest()}
 
-    def write(self, draft: Path, final: Path, describe: Callable[[Path], Any]) -> None:
-        """Write the file to `draft`, which will be moved to `final`.
+    def write(self, draft: Path, final: Path, describe: Callable[[Path], Any]) -> Any:
+        """Write the file to `draft`, which will be moved to `final`. Return its description.
 
         A large file is a hard link to the last one, if `describe` finds that unchanged.
         """
@@ -52,9 +56,10 @@ class CarriedFile:
         if last and self._size > _LARGE and describe(last) == self._entry:
             with suppress(OSError):  # for example, across file systems
                 draft.hardlink_to(last)
-                return
+                return self._entry
         with draft.open("wb") as file:
             file.writelines(self._chunks())
+        return self._entry
 
     def _chunks(self) -> Iterator[bytes]:
         with self._lock:
@@ -67,6 +72,21 @@ class CarriedFile:
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the file's content, since another process could not open it."""
         return bytes, (b"".join(self._chunks()),)
+
+
+def _private_file(size: int) -> IO[bytes]:
+    """Open a file with no name. It is in memory if it is small, or if TMPDIR has little room."""
+    if size > _LARGE:
+        folder = tempfile.gettempdir()
+        if 2 * size <= shutil.disk_usage(folder).free:
+            return tempfile.TemporaryFile()
+        logging.getLogger("polyshard").warning(
+            "%s has little room, so the model's %d MiB of unused tensors are kept in memory for "
+            "its export; set TMPDIR to a larger folder to avoid that",
+            folder,
+            size >> 20,
+        )
+    return io.BytesIO()
 
 
 def _serialised(headers: Mapping[str, Header], read: Callable[[str], Array]) -> Iterator[bytes]:

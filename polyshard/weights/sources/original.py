@@ -28,9 +28,7 @@ from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES, TokenizerFile
 from polyshard.weights.sources.carried import CarriedFile
 from polyshard.weights.sources.quantised import without_quantisation
 from polyshard.weights.sources.tensor_files import Header, TensorReader
-from polyshard.weights.sources.wrappers import (
-    text_config,
-)
+from polyshard.weights.sources.wrappers import text_config
 
 CONFIG = "config.json"
 

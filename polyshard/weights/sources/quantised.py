@@ -178,7 +178,9 @@ class Dequantised:
         try:
             self._format = FORMATS[settings["quant_method"]](settings, stored) if settings else None
         except InputError as error:
-            raise InputError(f"{source} {error}; download or copy it again") from None
+            raise InputError(
+                f"{source} {error}; copy it again if it is incomplete, or use its bf16 weights"
+            ) from None
         self.headers = self._format.headers if self._format else stored
 
     def read(self, key: str, index: Index) -> Array:

@@ -30,9 +30,7 @@ from polyshard.weights.sources.head_change import check_label_count, with_stored
 from polyshard.weights.sources.original import CONFIG, Original
 from polyshard.weights.sources.overrides import overridden
 from polyshard.weights.sources.tensor_files import FLOAT8, FLOATS, Header, Index, TensorReader
-from polyshard.weights.sources.wrappers import (
-    media_of,
-)
+from polyshard.weights.sources.wrappers import check_fixed, media_of
 
 GENERATION = "generation_config.json"
 
@@ -146,7 +144,10 @@ class Store(ABC):
         given = overrides or {}
         if "num_labels" in given:
             check_label_count(self.source, fields.get("num_labels"), given["num_labels"])
-        return overridden(kind, fields, given)
+        spec = overridden(kind, fields, given)
+        if given:
+            check_fixed(self.source_config, spec)
+        return spec
 
 
 class Place(NamedTuple):

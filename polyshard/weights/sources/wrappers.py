@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from polyshard.core.errors import InputError
-from polyshard.models import SPECS, find_plugins
+from polyshard.models import SPECS, Spec, find_plugins
 from polyshard.models.media import Media
 from polyshard.models.spelling.labels import LABEL_KEYS
 from polyshard.weights.sources.generation_config import GENERATION_KEYS
@@ -147,18 +147,22 @@ def with_text_config(config: Mapping[str, Any], text: Mapping[str, Any]) -> dict
         kept = {key: value for key, value in part.items() if key not in removed}
         return kept | _with_axes(changes, part)
 
-    if wrapper is None:
-        return updated(config, changed)
-    if key := min(changed.keys() & wrapper.fixed.keys(), default=None):
-        raise InputError(
-            f"{key} is {changed[key]!r}, and transformers' {config['model_type']} always has "
-            f"{wrapper.fixed[key]!r}; use the checkpoint"
-        )
-    if config.get(_TEXT) is None:
+    if wrapper is None or config.get(_TEXT) is None:
         return updated(config, changed)
     outer = {k: x for k, x in changed.items() if k in config or k in _OUTER_ONLY or k == _TIED}
     inner = {key: value for key, value in changed.items() if key not in _OUTER_ONLY}
     return updated(config, outer) | {_TEXT: updated(config[_TEXT], inner)}
+
+
+def check_fixed(config: Mapping[str, Any], spec: Spec) -> None:
+    """Refuse a text model with a setting that its wrapper would ignore once it is exported."""
+    wrapper = wrapper_of(config)
+    for key, value in (wrapper.fixed if wrapper else {}).items():
+        if getattr(spec, key) != value:
+            raise InputError(
+                f"model.{key} is {getattr(spec, key)!r}, and transformers' {config['model_type']} "
+                f"always has {value!r}; remove it"
+            )
 
 
 def _text_type(wrapper: Wrapper, inner: Mapping[str, Any]) -> str:

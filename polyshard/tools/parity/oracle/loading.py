@@ -19,9 +19,7 @@ from polyshard.core.backend import Array, Tensor
 from polyshard.lora.adapter import FACTORS, Adapter
 from polyshard.tools.parity.oracle.weights import weights_of
 from polyshard.weights.sources.text_names import ALONE, IN_MEMORY
-from polyshard.weights.sources.wrappers import (
-    wrapper_of,
-)
+from polyshard.weights.sources.wrappers import wrapper_of
 
 # In an MoE model, PEFT lays these targets' factors out in its own way, or takes the targets for an
 # expert's matrices.

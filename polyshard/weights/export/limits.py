@@ -1,0 +1,58 @@
+"""The models and adapters that train here, but that transformers or PEFT could not load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyshard.console import warn_once
+from polyshard.core.errors import InputError
+from polyshard.core.paths import leaf
+from polyshard.lora.adapter import Adapter
+from polyshard.models import SPECS, Spec
+from polyshard.models.spelling.labels import read_labels
+from polyshard.weights.sources.store import Store
+from polyshard.weights.sources.wrappers import wrapper_of
+
+
+def announce_limits(spec: Spec, adapter: Adapter | None, store: Store | None) -> None:
+    """Say before a run what an export of it will refuse. A plugin's model needs no such news."""
+    if type(spec) not in SPECS.values():
+        return
+    try:
+        check_in_transformers(spec, store)
+        if adapter and store:
+            check_in_peft(spec, adapter, store)
+    except InputError as error:
+        warn_once(f"`export` will say of this run: {error}")
+
+
+def check_in_transformers(spec: Spec, store: Store | None) -> None:
+    """Refuse a model that transformers has no class for. `store` is what it was read from."""
+    spec.huggingface_config()
+    if spec.spelling.needs_wrapper and not (store and wrapper_of(store.source_config)):
+        raise InputError(
+            f"transformers has a {spec.model_type} only inside a {spec.architecture}, with its "
+            "vision tower; use the checkpoint, or start from such a multimodal model"
+        )
+
+
+def loses_wrapper(spec: Spec, config: Mapping[str, Any]) -> bool:
+    """Return whether `config` is of a wrapper that transformers lacks with the spec's new head."""
+    wrapper = wrapper_of(config)
+    is_new_classifier = bool(spec.num_labels) and not read_labels(config)
+    return wrapper is not None and is_new_classifier and not wrapper.has_classifier
+
+
+def check_in_peft(spec: Spec, adapter: Adapter, base: Store) -> None:
+    """Refuse an adapter that PEFT could not load."""
+    if refused := sorted(spec.spelling.refused_by_peft & set(map(leaf, adapter.ranks))):
+        raise InputError(
+            f"the adapter has factors for {refused[0]}, which PEFT refuses in a "
+            f"{spec.model_type}; leave out --adapter to merge them"
+        )
+    if loses_wrapper(spec, base.source_config):
+        raise InputError(
+            f"transformers has no classifier of type {base.source_config['model_type']}, so PEFT "
+            "could not load this adapter; leave out --adapter"
+        )
