@@ -2,6 +2,7 @@
 
 import getpass
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -119,15 +120,19 @@ def test_a_snapshot_in_the_hubs_cache_is_named_as_on_the_hub():
 
 
 def follow_advice(capsys):
-    """Export the base as the refusal says, and then the adapter."""
+    """Export or copy the base as the refusal says, and then the adapter."""
     command = refusal(capsys, "export", "run", "adapter", "--adapter").split("`")[1]
-    cli_here(*command.replace("DIR", "published").split()[1:])
+    program, *words = command.replace("DIR", "published").split()
+    if program == "polyshard":
+        cli_here(*words)
+    else:
+        subprocess.run([program, *words], check=True)
     cli_here("export", "run", "adapter", "--adapter", "--base=published")
     assert config_of("adapter")["base_model_name_or_path"] == "./published"
     assert_close(their_logits(auto_peft("adapter")), logits_of(load("run")))
 
 
-def test_a_base_that_only_the_run_has_kept_is_exported_first(capsys):
+def test_a_base_that_only_the_run_has_kept_is_copied_first(capsys):
     runs.train(*LORA)
     shutil.rmtree("base")
     follow_advice(capsys)

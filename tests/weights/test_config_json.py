@@ -23,6 +23,7 @@ from polyshard.models.families.gemma3 import TwoRopesSpec
 from polyshard.models.sliding import SlidingSpec
 from polyshard.plugins import Spec
 from polyshard.settings import Settings
+from polyshard.weights.sources.text_names import TextNames
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.helpers import QUICK, cli, read_spec
@@ -398,6 +399,15 @@ def test_a_plugin_gets_rope_in_the_spelling_that_it_has(read_as, warnings):
 def test_a_plugin_is_not_given_a_config_that_it_would_get_wrong(read_as, values, key):
     with pytest.raises(ValueError, match=f"{key} is .* the plugin for own does not implement"):
         read_as(WithTheta, **values)
+
+
+def test_a_plugin_for_a_type_that_has_since_been_built_in_keeps_its_tensors_names(read_as):
+    class Earlier(Own):
+        model_type = "nemotron_h"
+
+    read_as(Earlier)
+    name = "backbone.norm_f.weight"
+    assert TextNames.among([name], {"model_type": "nemotron_h"}).ours(name) == name
 
 
 def test_a_plugin_keeps_a_type_that_has_since_been_built_in(read_as, warnings):

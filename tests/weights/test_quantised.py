@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -218,6 +219,20 @@ def test_an_adapter_knows_its_quantised_base_and_merges_into_it(deepseek, tmp_pa
     assert_close(ours(load(tmp_path / "saved")), ours(model))
     polyshard.export(tmp_path / "saved", tmp_path / "merged")
     assert_close(logits_of(oracle.load(tmp_path / "merged")), ours(model))
+
+
+def test_an_adapter_is_exported_as_advised_once_its_quantised_base_is_gone(deepseek, monkeypatch):
+    source, _ = deepseek
+    monkeypatch.chdir(source.parent)
+    data, train = {"path": [{"input_ids": [5, 9, 2]}]}, {"steps": 1, "batch_size": 1}
+    config = {"out": "run", "device": "cpu", "model": {"from": str(source)}, "lora": {"r": 2}}
+    polyshard.train(config | {"data": data, "train": train})
+    shutil.rmtree(source)
+    with pytest.raises(InputError, match="only in a run's folder") as refused:
+        polyshard.export("run", "adapter", adapter=True)
+    subprocess.run(str(refused.value).split("`")[1].split(), check=True)
+    polyshard.export("run", "adapter", adapter=True, base="DIR")
+    assert_close(ours(load("adapter")), ours(load("run")))
 
 
 def test_the_digest_follows_the_scales_and_the_block_size(tmp_path):

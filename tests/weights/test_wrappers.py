@@ -219,6 +219,17 @@ def test_the_outer_config_and_the_processor_decide_how_a_chat_ends(base):
     assert polyshard.load_tokenizer(source).chat.templates == {"default": chats.TEMPLATE}
 
 
+def test_a_new_chat_template_replaces_the_processors(base):
+    source = base("mistral3")
+    chats.write_tokenizer(source, template=None)
+    settings = {"patch_size": 2, "chat_template": "{{ messages }}"}
+    (source / "processor_config.json").write_text(json.dumps(settings))
+    model = polyshard.load(source, polyshard.init(device="cpu"))
+    polyshard.save(model, "saved", polyshard.load_tokenizer(chats.write_tokenizer()))
+    polyshard.export("saved", "out")
+    assert json.loads(Path("out/processor_config.json").read_text()) == {"patch_size": 2}
+
+
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5", "qwen3_vl"])
 def test_a_classifier_keeps_the_wrapper_if_transformers_has_one(base, name):
     source = base(name)
@@ -311,8 +322,19 @@ def test_an_adapter_that_changes_the_tower_is_refused(base):
         ours("adapter")
 
 
-def test_a_run_keeps_its_own_bases_tower(base):
+@pytest.mark.parametrize("is_wrapped", [True, False])
+def test_a_run_keeps_its_own_bases_other_parts(base, is_wrapped):
     source = base("qwen3_5")
+    if not is_wrapped:
+        rewrite(
+            source,
+            config=lambda config: config["text_config"],
+            tensors=lambda held: {
+                key.replace("language_model.", ""): x
+                for key, x in held.items()
+                if "visual" not in key
+            },
+        )
     runs.train("lora.r=2", "out=first")
     rewrite(source, tensors=lambda held: held | {"mtp.fc.weight": held["mtp.fc.weight"] * 2})
     carried = other_parts(source)

@@ -144,9 +144,21 @@ def _linkable_weights(
         return {name: expand(store.source) / name for name in names}
     for path in folder.absolute().parent.glob(f"*/{BASES}/{store.digest}"):
         is_alike = all((path / name).is_file() for name in names)
-        if is_alike and path.stat().st_uid == os.getuid() and _intact_copy(path, store, reopen):
+        is_mine = is_alike and path.stat().st_uid == os.getuid()
+        if is_mine and (copy := _intact_copy(path, store, reopen)) and _carries_same(copy, store):
             return {name: path / name for name in names}
     return {}
+
+
+def _carries_same(store: Store, other: Store) -> bool:
+    """Return whether two models have the same unused tensors, which a digest may leave out."""
+    ours, theirs = store.original, other.original
+    if not (ours and theirs):
+        return ours is theirs
+    return ours.headers == theirs.headers and all(
+        ours.read_unused(name).tobytes() == theirs.read_unused(name).tobytes()
+        for name in ours.unused
+    )
 
 
 def _link(source: Path, path: Path) -> bool:

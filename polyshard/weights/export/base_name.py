@@ -33,13 +33,13 @@ def name_base(base: Store, folder: Path) -> BaseName:
     if isinstance(base, Checkpoint) or is_kept(base):
         if isinstance(base, Checkpoint):
             what = "a checkpoint, which PEFT cannot load"
-            dtype = " --dtype fp32"
-        else:
+            command = f"polyshard export {base.source} DIR --dtype fp32"
+        else:  # an export would round a base in FP8, and so make another model of it
             what = "only in a run's folder now"
-            dtype = ""
+            command = f"cp -r {base.source} DIR"
         raise InputError(
-            f"the adapter's base is {what}; first run `polyshard export {base.source} DIR{dtype}`, "
-            "and then add --base DIR to this command. Or leave out --adapter, to merge the two"
+            f"the adapter's base is {what}; first run `{command}`, and then add --base DIR to "
+            "this command. Or leave out --adapter, to merge the two"
         )
     path = expand(base.source).resolve()
     folder = folder.resolve()

@@ -31,6 +31,7 @@ from polyshard.weights.sources.tensor_files import Header, TensorReader
 from polyshard.weights.sources.wrappers import text_config
 
 CONFIG = "config.json"
+_PROCESSOR = "processor_config.json"
 
 # The names under which a checkpoint stores an `Original`.
 _INDEX = "original.json"
@@ -142,7 +143,12 @@ class Original:
         """Return the original's files, without those of a tokenizer that `tokenizer` replaces."""
         if tokenizer and tokenizer.fingerprint == self.tokenizer:
             return dict(self.files)
-        return {name: x for name, x in self.files.items() if not _TOKENIZER_FILE.fullmatch(name)}
+        files = {name: x for name, x in self.files.items() if not _TOKENIZER_FILE.fullmatch(name)}
+        if b'"chat_template"' in files.get(_PROCESSOR, b""):  # which would overrule the new one
+            settings = self.document(_PROCESSOR)
+            settings.pop("chat_template", None)
+            files[_PROCESSOR] = json.dumps(settings, indent=2).encode()
+        return files
 
 
 def read_side_files(source: Source) -> dict[str, bytes]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from polyshard.core.backend import Array
-from polyshard.models import SPECS
+from polyshard.models import SPECS, find_plugins
 from polyshard.weights.sources.tensor_files import Header, Index
 from polyshard.weights.sources.wrappers import TEXT_TYPES, text_config, wrapper_of
 
@@ -41,7 +41,7 @@ class TextNames:
                     holds_head = body == "language_model.model."
                     is_apart = any(name.startswith("lm_head.") for name in names)
                     return cls(body, "language_model." if holds_head and not is_apart else "")
-        spec = SPECS.get(str(config.get("model_type")))
+        spec = (SPECS | find_plugins().models).get(str(config.get("model_type")))
         if spec and spec.spelling.published_body and not any(x.startswith(_BODY) for x in names):
             return cls(spec.spelling.published_body, is_alone=True)
         return cls(is_alone=not is_wrapped)
