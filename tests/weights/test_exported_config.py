@@ -64,6 +64,8 @@ SMALL_OF = {
     | {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 8, "v_head_dim": 8},
     "phi3": {"hidden_size": 192},  # for the 48 factors of its RoPE
     "glm4_moe": {"moe_intermediate_size": 8, "n_routed_experts": 16},
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 3}
+    | {"num_kv_shared_layers": 2},
 }
 SMALL_OF["glm4_moe_lite"] = SMALL_OF["deepseek_v3"]
 
@@ -144,7 +146,8 @@ def test_a_change_reaches_every_spelling_of_its_key(tmp_path, name, spelling):
             assert again.huggingface_config() == spec.huggingface_config()
             continue
         spelling = spec.spelling
-        for each in (again,) if "rope_local_scaling" in change else (again, older):
+        has_no_older = "rope_local_scaling" in change or source["model_type"] == "gemma4_text"
+        for each in (again,) if has_no_older else (again, older):
             assert spelling.rope_parameters(each) == spelling.rope_parameters(spec), change
             assert spelling.layer_types(each) == spelling.layer_types(spec), change
         if change.keys() & {"rope_theta", "rope_scaling", "sliding_window", "rope_local_scaling"}:
