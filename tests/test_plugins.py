@@ -48,7 +48,7 @@ MODULES = {
 
 
 def copy_as_plugins(folder):
-    """Our Paddle backend and our families under other names, importing public names only."""
+    """Our Paddle backend and some of our families under other names, importing public names only."""
 
     def public(found):
         module, names = found[1], re.findall(r"\w+", found[2])
@@ -70,7 +70,8 @@ def copy_as_plugins(folder):
     for source in package.glob("backends/paddle/*.py"):
         copy(source, folder / "own_paddle" / source.name, 'name="paddle"', 'name="own-paddle"')
     (folder / "own_families").mkdir()
-    for source in package.glob("models/families/*.py"):
+    for name in ("gemma2", "gemma3", "gpt2", "qwen3_moe"):
+        source = package / f"models/families/{name}.py"
         copy(source, folder / "own_families" / source.name, 'model_type = "', 'model_type = "own-')
     (folder / "own_gemma3.py").write_text(
         "from own_families.gemma3 import Gemma3TextSpec\n"

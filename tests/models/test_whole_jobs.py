@@ -69,10 +69,14 @@ def test_dpo_with_muon_equals_transformers(ranks, layout, saved, name):
     [x if x == "qwen3_next" else long(x) for x in NAMES if x != "muse_glimmer_text"],
 )
 def test_parity_on_transformers(saved, name):
+    import torch
+
     model = oracle.load(saved(name), "float32")
+    torch.manual_seed(0)
     model.resize_token_embeddings(257, mean_resizing=False)
     model.save_pretrained("source")
-    settings = ['model={from="source"}', "data.seq_len=32", "train.eps=1e-4"]
+    # Adam moves a weight by up to lr / eps times the rounding in its gradient.
+    settings = ['model={from="source"}', "data.seq_len=32", "train.lr=1e-3", "train.eps=1e-3"]
     comparison = compare(Path("run.toml"), settings, ["transformers", "paddle:tp=2"], 2, 1e-4)
     assert not comparison.firsts, comparison.verdict()
 
