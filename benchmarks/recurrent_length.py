@@ -73,7 +73,7 @@ def show(name, figures):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backends", nargs="*", default=["torch", "paddle", "oneflow"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     if len(options.backends) == 1:
         measure(options.backends[0], options.rounds)

@@ -56,7 +56,9 @@ def test_grpo_trains_on_what_it_has_sampled(ranks, layout, name, tmp_path):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled
 def test_dpo_with_muon_equals_transformers(ranks, layout, saved, name):
-    train = DPO | MUON | {"eps": 1e-4}
+    # Muon magnifies the first step's rounding. At 1e-3, the second gradient norm of transformers'
+    # own Qwen3-Next in fp32 is 1.2e-5 from fp64.
+    train = DPO | MUON | {"eps": 1e-4, "lr": 3e-4}
     options = options_of(name, layout)
     results = ranks.run(layout, tuning.ours, saved(name), options, None, train, 2)
     tuning.assert_same_run(results, *tuning.theirs(saved(name), train, 2))
