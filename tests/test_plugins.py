@@ -48,7 +48,7 @@ MODULES = {
 
 
 def copy_as_plugins(folder):
-    """Our Paddle backend and some of our families under other names, importing public names only."""
+    """Our Paddle backend and four families under other names, importing public names only."""
 
     def public(found):
         module, names = found[1], re.findall(r"\w+", found[2])
