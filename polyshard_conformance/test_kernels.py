@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core import nf4
 from polyshard.core.backend import KERNELS
 from polyshard.core.kernels.declaration import Inputs
 from polyshard.core.kernels.paged import PAGE
@@ -37,6 +38,15 @@ def fp64():
         x, cap = logits.requires_grad_(), softmax.cap
         losses = F.cross_entropy(cap * (x / cap).tanh() if cap else x, targets, **options)
         return losses[:, None], *torch.autograd.grad(losses.sum(), logits)
+
+    def dequantise(packed, columns, like):
+        width = -(-columns // 64) * 32
+        rows = packed.numpy().astype(np.uint8)
+        indices = np.stack([rows[:, :width] >> 4, rows[:, :width] & 15], 2).reshape(len(rows), -1)
+        floats = rows[:, width:].copy().view(np.float32).astype(np.float64)
+        shifts = floats[:, -1:] * (floats.shape[1] * 32 > width)
+        scales = np.take_along_axis(floats, (shifts.astype(int) + np.arange(columns)) // 64, 1)
+        return torch.tensor(nf4.CODES[indices[:, :columns]] * scales)
 
     def logit_moments(logits, cap):
         x = cap * (logits / cap).tanh() if cap else logits
@@ -162,7 +172,7 @@ def fp64():
     kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
     kernels |= {"scan_logits": scan_logits, "gumbel_max": gumbel_max}
     kernels["top_values"] = lambda x, count: x.topk(count).values
-    kernels["logit_moments"] = logit_moments
+    kernels |= {"logit_moments": logit_moments, "dequantise": dequantise}
     kernels |= {f.__name__: f for f in (causal_conv, causal_conv_step, recurrence, recurrence_step)}
     kernels["recurrence_prefill"] = recurrence
     assert kernels.keys() == KERNELS.keys()

@@ -298,7 +298,7 @@ def our_name(name):
     return re.sub(r"(experts\.\w+_proj)$", r"\1.weight", name)
 
 
-def load(source, dtype="float64"):
+def load(source, dtype="float64", **given):
     import transformers
 
     if (adapter := Path(source, "adapter_config.json")).exists():
@@ -312,7 +312,7 @@ def load(source, dtype="float64"):
     # Only eager attention has every family's features: SDPA leaves out a cap on the scores.
     kernel = "eager" if config.model_type in FAMILIES else None
     has_experts = any(config.model_type == kind for kind, _ in MIXTURES.values())
-    options = {"experts_implementation": "eager"} if has_experts else {}
+    options = given | {"experts_implementation": "eager"} if has_experts else given
     model = auto_class(config).from_pretrained(
         source, dtype=dtype, attn_implementation=kernel, **options
     )

@@ -9,8 +9,8 @@ import re
 import resource
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
@@ -24,6 +24,7 @@ from polyshard.core.kernels.declaration import KERNELS
 from polyshard.core.kernels.divergence import DivergenceKernel
 from polyshard.core.kernels.grouped import GroupedKernels
 from polyshard.core.kernels.matmul import MatmulKernels
+from polyshard.core.kernels.nf4 import Nf4Kernels
 from polyshard.core.kernels.paged import PagedAttentionKernel
 from polyshard.core.kernels.picking import PickKernels
 from polyshard.core.kernels.recurrence import RecurrenceKernels
@@ -42,12 +43,17 @@ T = TypeVar("T")
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}  # as all frameworks name them
 
 
+def is_bytes(x: Tensor) -> bool:
+    return str(x.dtype).lower().endswith("uint8")
+
+
 class Backend(
     ConvolutionKernels,
     CrossEntropyKernel,
     DivergenceKernel,
     GroupedKernels,
     MatmulKernels,
+    Nf4Kernels,
     PagedAttentionKernel,
     PickKernels,
     RecurrenceKernels,
@@ -142,6 +148,10 @@ class Backend(
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
         """Allocate a trainable parameter in "fp32", "bf16" or "fp16", and leave it unfilled."""
 
+    def byte_parameter(self, shape: Shape) -> Tensor:
+        """Allocate a frozen parameter of uint8, and leave it unfilled."""
+        return self.tensor(np.zeros(shape, np.uint8))
+
     def freeze(self, parameter: Tensor) -> None:
         """Stop autograd from computing a gradient for `parameter`."""
         with suppress(AttributeError):
@@ -155,6 +165,13 @@ class Backend(
     def host_type(self, x: Tensor) -> np.dtype[Any]:
         """Return the NumPy type in which `assign` takes values for `x` without a conversion."""
         return np.dtype(np.float32)
+
+    @contextmanager
+    def writing(self, x: Tensor) -> Iterator[Array]:
+        """Yield an array of zeros on the host, whose values `x` has once the context is left."""
+        values = np.zeros(tuple(x.shape), np.uint8 if is_bytes(x) else self.host_type(x))
+        yield values
+        self.assign(x, values)
 
     def compile(self, module: Any) -> None:
         """Compile `module` in place, with the framework's tracing compiler."""

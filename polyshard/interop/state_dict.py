@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,10 +15,9 @@ from polyshard.core.errors import InputError, suggest
 from polyshard.core.group import Group, Solo
 from polyshard.core.nn.first_call import FirstCall
 from polyshard.core.nn.module import walk
-from polyshard.core.parallel import buckets, mappings
+from polyshard.core.parallel import buckets, gathering
 from polyshard.core.parallel.agreement import SEED_ALIKE, check_same
 from polyshard.core.parallel.parameter import Parameter
-from polyshard.core.parallel.sharding import Split
 from polyshard.core.pipeline.stage import Stage
 from polyshard.interop.custom_loop import mesh_of
 from polyshard.models.interface.model import Model
@@ -57,8 +56,7 @@ def load_state_dict(module: Any, whole: Mapping[str, Tensor | Array]) -> None:
     mesh.world.together(lambda: check_same([group], sample, "give every rank the whole state dict"))
     with ops.no_grad():
         for tie, x in _by_tie(entries).items():
-            values = x.share_of(_on_host(ops, whole[sources[tie]]))
-            x.fill(ops, values)
+            x.fill(ops, _on_host(ops, whole[sources[tie]]))
     for _, layer in walk(ops, module, ""):
         if isinstance(layer, Model):
             layer.checks.record_initial_shards(layer)
@@ -82,35 +80,25 @@ class _Entry:
         """The shape of the whole tensor. Experts' matrices lie one below another."""
         if self.declared is None:
             return tuple(self.tensor.shape) if hasattr(self.tensor, "shape") else None
-        sharding = self.declared.sharding
-        rows, *rest = sharding.shape[::-1] if sharding.transposed else sharding.shape
-        return rows * (sharding.stack.size if sharding.stack else 1), *rest
+        return gathering.whole_shape(self.declared.sharding)
 
     def gathered(self, ops: Backend) -> Tensor:
         """Return a copy of the whole tensor, gathered from the ranks that hold its shards."""
         if self.shape is None:
             return self.tensor
-        own = ops.detach(self.tensor)
+        whole, p = self.tensor, self.declared
         if self.sliced:
-            slices = self.sliced.replicas.all_gather(ops.cast(self.sliced.tensor, own))
-            own = slices.reshape([-1, *own.shape[1:]])[: own.shape[0]]
-        whole = own
-        if p := self.declared:
-            sharding, stack = p.sharding, p.sharding.stack
-            if stack:
-                whole = own.reshape([stack.widths[p.mesh.ep.rank], -1, *own.shape[1:]])
-            if not sharding.is_copied:
-                dim = sharding.dim + 1 if stack else sharding.dim
-                whole = _gather_parts(p.mesh.tp, whole, dim, sharding.parts)
-            if stack:
-                whole = _gather_parts(p.mesh.ep, whole, 0, [stack])
-            if sharding.transposed:
-                whole = ops.permute(whole, [0, 2, 1] if stack else [1, 0])
-            whole = whole.reshape([-1]).reshape(list(self.shape))  # row by row, for safetensors
+            p = replace(self.sliced, tensor=ops.cast(self.sliced.tensor, self.tensor))
+        if p:
+            whole = gathering.gather(p)
         return copy.deepcopy(ops.detach(whole))
 
-    def fill(self, ops: Backend, shard: Array) -> None:
+    def fill(self, ops: Backend, whole: Array) -> None:
         """Write this rank's shard into every tensor that holds it, or some of its rows."""
+        if (p := self.sliced or self.declared) and p.sharding.in_nf4:
+            p.fill(gathering.reader_of(p, whole))
+            return
+        shard = self.share_of(whole)
         if not self.sliced:
             ops.overwrite(self.tensor, ops.cast(ops.tensor(shard, self.tensor), self.tensor))
         if held := self.sliced or self.master:
@@ -191,16 +179,6 @@ def _entries_of_stage(stage: Stage, path: str) -> dict[tuple[int, str], _Entry]:
                         sliced=slices.get(p.name),
                     )
     return entries
-
-
-def _gather_parts(group: Group, x: Tensor, dim: int, parts: Sequence[Split]) -> Tensor:
-    """Gather `x` along `dim`, which consists of `parts` that are each divided among the ranks."""
-    ops = group.backend
-    order = list(range(x.ndim))
-    order[dim], order[-1] = order[-1], order[dim]
-    shards = ops.split(ops.permute(x, order), [part.widths[group.rank] for part in parts], -1)
-    wholes = [mappings.gather_from(group, *pair) for pair in zip(shards, parts, strict=True)]
-    return ops.permute(ops.concat(wholes, -1), order)
 
 
 def _from_all_stages(stages: Group, own: dict[str, Tensor]) -> dict[str, Tensor]:

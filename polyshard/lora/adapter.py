@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from polyshard.core.nn.conversion import CurrentBatch
 from polyshard.core.nn.layers import Projection
 from polyshard.core.nn.module import Container, Module
+from polyshard.core.nn.quantised import hold_in_nf4
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Split
 from polyshard.core.paths import leaf, parent
@@ -34,6 +35,21 @@ class Adapter:
     rslora: bool = False
     # The layers that train whole. A tied table that stays tied is named by its weight instead.
     also_train: Sequence[str] = ()
+    quantised: Sequence[str] = ()  # the frozen matrices that are held in NF4, as in QLoRA
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Adapter:
+        lists = {key: tuple(x) for key, x in record.items() if isinstance(x, list)}
+        return cls(**{**record, **lists})
+
+    def record(self) -> dict[str, Any]:
+        """Return the adapter as a checkpoint stores it, and as digests include it."""
+        return {key: x for key, x in asdict(self).items() if x or key != "quantised"}
+
+    @property
+    def of_base(self) -> Adapter | None:
+        """The conversion that only quantises the base, if this one does that."""
+        return replace(self, ranks={}, alphas={}) if self.quantised else None
 
     def scale(self, target: str) -> float:
         rank = self.ranks[target]
@@ -51,11 +67,17 @@ class Adapter:
     def _trained_whole(self) -> frozenset[str]:
         return frozenset(self.also_train)
 
+    @cached_property
+    def _quantised(self) -> frozenset[str]:
+        return frozenset(self.quantised)
+
     def convert(self, layers: Mapping[str, Module], mesh: Mesh, current: CurrentBatch) -> None:
-        """Give the targets among one block's layers their factors, and wrap their products."""
+        """Wrap the products of one block's layers, for a 4-bit base and for the factors."""
         for path, layer in layers.items():
             if not isinstance(layer, Projection):
                 continue
+            if self._quantised.issuperset(matrices(layer, path)):
+                hold_in_nf4(layer)
             parts: list[Target | Split] = []
             for name, splits in matrices(layer, path).items():
                 if name not in self.ranks:

@@ -6,6 +6,7 @@ from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import walk
+from polyshard.core.parallel import gathering
 from polyshard.core.pipeline.placement import Block, Placement
 from polyshard.lora.adapter import Adapter, adapter_of
 from polyshard.lora.config import LoraConfig
@@ -28,12 +29,19 @@ def add_lora(model: Model, **keys: Any) -> Model:
         raise InputError(
             "this model has an adapter already; train that on, or merge it with `polyshard export`"
         )
-    adapter = LoraConfig.parse(keys, "lora").resolve(model.spec)
+    adapter = LoraConfig.parse(keys, "lora").resolve(model.spec, model.stored_in_four_bits)
     model.mesh.world.together(lambda: _check_unwrapped(model))
+    before = {p.name: p for p in model.weights()}
     adapt(model, adapter)
+    model.frozen_by_trainer = set()  # or the next trainer would thaw those parts of the base
     for parameter in model.weights():
         if adapter.adds(parameter.name):
             parameter.initialise(model.seed)
+        elif parameter.sharding.in_nf4:  # a shard's blocks may go on in other ranks' shards
+            model.masters.pop(parameter.name, None)
+            whole = model.ops.numpy(gathering.gather(before.pop(parameter.name)))
+            parameter.fill(gathering.reader_of(parameter, whole))
+    model.checks.record_initial_shards(model)
     return model
 
 

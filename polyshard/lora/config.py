@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat, field_validator
 
@@ -24,6 +24,8 @@ _OUR_KEYS = {
     "use_rslora": "rslora",
     "lora_alpha": "alpha",
     "lora_dropout": "dropout",
+    "quantise": "quantize",
+    "load_in_4bit": 'quantize, and is set to "nf4"',
 }
 
 
@@ -36,6 +38,7 @@ class LoraConfig(Settings):
     targets: list[str] | str = ALL_LINEAR
     rslora: bool = False
     also_train: list[str] = Field([])
+    quantize: Literal["none", "nf4"] = "none"
 
     @classmethod
     def normalise(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -53,8 +56,16 @@ class LoraConfig(Settings):
             raise InputError(f'is {value!r}; give names of modules, such as ["q_proj", "lm_head"]')
         return sorted(value)
 
-    def resolve(self, spec: Spec) -> Adapter:
-        """Return the new adapter that these keys describe for `spec`."""
+    @field_validator("quantize", mode="before")
+    @classmethod
+    def _none_by_name(cls, value: Any) -> Any:
+        return "none" if value is None else value
+
+    def resolve(self, spec: Spec, in_four_bits: Collection[str] = ()) -> Adapter:
+        """Return the new adapter that these keys describe for `spec`.
+
+        `in_four_bits` names the weights that the base's files have quantised already.
+        """
         modules = Modules(spec)
         named = modules.trained_whole(self.also_train, "lora.also_train")
         whole = tuple(dict.fromkeys([*named, *modules.task_head]))
@@ -64,10 +75,13 @@ class LoraConfig(Settings):
                 "lora.dropout does not act on the routed experts' adapters; PEFT has none there"
             )
         ranks, alphas = dict.fromkeys(targets, self.r), dict.fromkeys(targets, float(self.alpha))
-        return Adapter(ranks, alphas, self.dropout, self.rslora, whole)
+        quantised = modules.quantised(whole, in_four_bits) if self.quantize == "nf4" else ()
+        return Adapter(ranks, alphas, self.dropout, self.rslora, whole, quantised)
 
-    def continuing(self, stored: Adapter, spec: Spec, source: object) -> Adapter:
-        """Return `stored`, with which the given keys must agree. Only its dropout may change."""
+    def continuing(
+        self, stored: Adapter, spec: Spec, source: object, in_four_bits: Collection[str] = ()
+    ) -> Adapter:
+        """Return `stored`, with which the given keys must agree, but for dropout and quantize."""
         given, modules = self.model_fields_set, Modules(spec)
         whole = modules.trained_whole(self.also_train, "lora.also_train")
         stored_whole = modules.whole_layers(stored)
@@ -87,4 +101,8 @@ class LoraConfig(Settings):
                 f"{modules.summary(stored)[key]!r}; leave it out to train that adapter on, or "
                 "merge it with `polyshard export` and start a new one from the result"
             )
+        if self.quantize == "nf4" and not stored.quantised:
+            stored = replace(stored, quantised=modules.quantised(stored_whole, in_four_bits))
+        elif self.quantize == "none" and "quantize" in given:
+            stored = replace(stored, quantised=())
         return replace(stored, dropout=self.dropout) if "dropout" in given else stored

@@ -48,8 +48,8 @@ class LoraProduct(Wrapper):
             return y
         return operation.add(y, self._down(operation, x, y), self._b(y))
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        weight = self.inner.matrix(weight)
+    def matrix(self, weight: Tensor, like: Tensor) -> Tensor:
+        weight = self.inner.matrix(weight, like)
         if self.current.as_base_model:
             return weight
         return self.ops.matmul(self._b(weight), self._a(weight)) + weight

@@ -31,6 +31,7 @@ class Modules:
         self.linear: list[str] = []
         self.embeddings: list[str] = []
         self.nonlinear: list[str] = []  # those of them that PEFT would adapt after their norm
+        self.quantisable: list[str] = []  # the linear layers whose matrices may be held in NF4
         self.heads: list[str] = []  # those that predict tokens
         self.task_head: list[str] = []  # the layers of any other head, which trains whole
         self.routers: list[str] = []
@@ -66,6 +67,8 @@ class Modules:
                     self.routers += matrices(layer, path)
                 elif isinstance(layer, Projection):
                     self.linear += matrices(layer, path)
+                    if _is_quantisable(layer) and leaf(path) not in spec.spelling.unquantised:
+                        self.quantisable += matrices(layer, path)
         last = model.blocks[-1]
         if not self.heads and last.path not in self.shared:
             self.task_head = [path for path in self.owners if is_within(path, last.path)]
@@ -145,6 +148,29 @@ class Modules:
             raise InputError(f"{key} leaves no layer to adapt; name one that does not train whole")
         return chosen
 
+    def quantised(self, whole: Collection[str], in_source: Collection[str]) -> tuple[str, ...]:
+        """Return the matrices that QLoRA holds in NF4: the linear layers' that do not train whole.
+
+        `in_source` names the weights that the source has in 4 bits. If it has any, its other dense
+        matrices are left as they are, and so is whatever is fused with one of those.
+        """
+        paths = [path for path in self.quantisable if path not in {*whole, *self.task_head}]
+        if in_source:
+            prefix = self.spec.prefix
+            stored = {parent(name).removeprefix(prefix) for name in in_source}
+            paths = [
+                path
+                for path in paths
+                if path in self.stacks
+                or all(part.removeprefix(prefix) in stored for part in self.owners[path])
+            ]
+        if not paths:
+            raise InputError(
+                "lora.quantize finds no frozen matrix to hold in 4 bits; leave it out, or name "
+                "fewer layers in also_train"
+            )
+        return tuple(paths)
+
     def inside(self, names: Iterable[str]) -> dict[str, list[str]]:
         """Map each name to the layers at or inside the modules whose paths end in it."""
         found: dict[str, list[str]] = {name: [] for name in names}
@@ -210,13 +236,14 @@ class Modules:
             dict(values) if len(set(values.values())) > 1 else next(iter(values.values()))
             for values in (adapter.ranks, adapter.alphas)
         )
-        return {
+        summary = {
             "r": r,
             "alpha": alpha,
             "targets": self.short_names(adapter.ranks),
             "rslora": adapter.rslora,
             "also_train": self.short_names(self.whole_layers(adapter), by_letters=True),
         }
+        return summary | {"quantize": "nf4"} if adapter.quantised else summary
 
     def spec_with(self, adapter: Adapter) -> Spec:
         """Return the spec, untied if the adapter changes a tied embedding or head, as in PEFT."""
@@ -228,6 +255,13 @@ class Modules:
 def endings(paths: Iterable[str]) -> Iterator[str]:
     """Yield every end of each path, letter by letter, as PEFT matches `modules_to_save`."""
     return (path[start:] for path in paths for start in range(len(path)))
+
+
+def _is_quantisable(layer: Projection) -> bool:
+    """Whether a layer's weight is a matrix of its own, which the model does not keep in fp32."""
+    sharding = layer.shardings["weight"]
+    is_matrix = len(sharding.shape) == 2 and (sharding.dim == 0 or len(sharding.parts) == 1)
+    return is_matrix and layer.weight_name is not None and not sharding.in_fp32
 
 
 def _names_in_files(spec: Spec, name: str) -> list[str]:

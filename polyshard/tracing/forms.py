@@ -202,7 +202,7 @@ class _Experts(_Form, Experts):
         segments = EqualSegments(ops, ops.sum(ops.zeros([count, x.shape[0]], chosen) + 1, 1)[:, 0])
         is_chosen = chosen[None] == ops.arange(count, chosen).reshape([-1, 1, 1])
         shares = ops.sum(weights[None] * is_chosen, 2).reshape([-1, 1])
-        x = ops.cast(x, self.down_proj.weight)
+        x = self.down_proj.as_input(x)
         rows = (x[None] + ops.zeros([count, 1, 1], x)).reshape([-1, width])
         y = self.weighted_outputs(rows, shares, segments)
         return ops.sum(y.reshape([count, -1, width]), 0).reshape([-1, width])

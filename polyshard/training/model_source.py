@@ -162,11 +162,8 @@ def describe_without_data(
     if objective.rows.per_document:
         tokenizer = with_padding(tokenizer, spec.pad_token_id)
     lora = config.lora
-    if store and store.adapter:
-        adapter = lora.continuing(store.adapter, spec, store.source) if lora else store.adapter
-    elif lora:
-        adapter = lora.resolve(spec)
-    else:
+    adapter = store.adapter_for(spec, lora) if store else lora and lora.resolve(spec)
+    if not adapter:
         return spec, tokenizer, None
     return Modules(spec).spec_with(adapter), tokenizer, adapter
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
+from typing import Any
 
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
@@ -15,7 +16,10 @@ from polyshard.core.parallel.agreement import check_same
 from polyshard.core.parallel.mesh import Mesh, check_mesh
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.lora.adapter import Adapter
 from polyshard.lora.attach import adapt
+from polyshard.lora.config import LoraConfig
+from polyshard.lora.targets import Modules
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.interface.model import Model
@@ -42,6 +46,7 @@ def load(
     precision: str = "fp32",
     revision: str = "main",
     base: Source | None = None,
+    lora: Mapping[str, Any] | None = None,
     num_labels: int | None = None,
     id2label: list[str] | None = None,
     problem_type: str | None = None,
@@ -54,6 +59,8 @@ def load(
     both. `precision` is the type of the weights, "fp32", "bf16" or "fp16", whichever they are
     stored in; "auto" is bf16 on a GPU that has it, and otherwise fp32. `revision` is a branch, a
     tag or a commit of a model on the hub. `base` is an adapter's base, if that has moved.
+    `lora` has the keys of [lora], and gives the model an adapter as it is loaded, so that with
+    `quantize` the base is never held in more than 4 bits.
 
     With `num_labels` the model is a classifier, whose head is new unless the source has one.
     `id2label` and `problem_type` are the spec's fields of those names. `seed` decides a new head's
@@ -70,8 +77,16 @@ def load(
         {"num_labels": spec.num_labels, "seed": int(seed)},
         "give load the same on every rank",
     )
+    adapter = None if lora is None else store.adapter_for(spec, LoraConfig.parse(lora, "lora"))
     model = load_store(
-        store, mesh, spec=spec, seed=int(seed), layers=layers, half=half, precision=precision
+        store,
+        mesh,
+        spec=spec,
+        adapter=adapter,
+        seed=int(seed),
+        layers=layers,
+        half=half,
+        precision=precision,
     )
     if mesh.rank == 0 and store.original:  # now, since the source may be gone before `save`
         model.original = store.original.for_checkpoint()
@@ -88,6 +103,7 @@ def load_store(
     mesh: Mesh,
     *,
     spec: Spec | None = None,
+    adapter: Adapter | None = None,
     seed: int = 0,
     layers: Sequence[int] | None = None,
     half: str | None = None,
@@ -96,8 +112,8 @@ def load_store(
 ) -> Model:
     """Build the model of an open store on `mesh`, and fill it.
 
-    `spec` is by default the store's own. A frozen model never trains, so ZeRO-3 keeps its slices in
-    `precision` too. The other options are those of `load`.
+    `spec` and `adapter` are by default the store's own. A frozen model never trains, so ZeRO-3
+    keeps its slices in `precision` too. The other options are those of `load`.
     """
     if precision == "auto":
         precision = mesh.auto_precision()
@@ -106,13 +122,18 @@ def load_store(
     if precision != "fp32":  # every backend has fp32
         mesh.backend.check_precision(precision)
     spec = spec or store.spec()
-    weights = Weights(store, spec, half)
-    frozen = Frozen(frozenset(build_empty(spec, shape_mesh()).bound)) if is_frozen else None
+    if adapter:
+        spec = Modules(spec).spec_with(adapter)
+    weights = Weights(store, spec, half, None if store.adapter else adapter)
+    adapter = adapter or store.adapter
+    frozen = Frozen(conversion=adapter.of_base if adapter else None)
+    if is_frozen:
+        frozen = frozen._replace(parameters=frozenset(build_empty(spec, shape_mesh()).bound))
     mesh = replace(mesh, precision=precision)
     model = build_empty(spec, mesh, seed, layers=layers, half=half, frozen=frozen)
-    if store.adapter:
-        adapt(model, store.adapter)
-    if store.adapter and is_frozen:
+    if adapter:
+        adapt(model, adapter)
+    if adapter and is_frozen:
         for parameter in model.declared():
             model.ops.freeze(parameter.tensor)
     weights.fill(model.weights(), seed)
@@ -120,6 +141,7 @@ def load_store(
         logging.getLogger("polyshard").info("new and untrained: %s", ", ".join(weights.new))
     model.checks.record_initial_shards(model)
     model.media = store.media
+    model.stored_in_four_bits = store.in_four_bits
     model.generation_config = store.generation_config
     model.generation_defaults = store.generation_defaults
     if weights.base:

@@ -48,7 +48,7 @@ def test_logits_track_transformers_in_that_type(saved, precision):
 
 
 @pytest.mark.parametrize("stored", ["fp32", "bf16"])
-def test_no_fp32_copy_is_made_on_the_way(tmp_path, monkeypatch, stored):
+def test_no_copy_is_made_on_the_way(tmp_path, monkeypatch, stored):
     mesh, size = polyshard.init("torch", device="cpu"), 40_000 * 64
     spec = polyshard.GPT2Spec(vocab_size=40_000, n_embd=64, n_layer=1, n_head=2, n_positions=8)
     polyshard.save(polyshard.build(spec, mesh), tmp_path / "saved")
@@ -58,7 +58,7 @@ def test_no_fp32_copy_is_made_on_the_way(tmp_path, monkeypatch, stored):
     polyshard.load(tmp_path / "exported", mesh, precision="bf16")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert 2 * size < peak < 3 * size
+    assert size // 16 < peak < size // 2  # some slabs, and no copy in any type
 
 
 def test_mistakes_are_named(mesh, backend, saved, tmp_path):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, TypeVar, cast
@@ -51,6 +51,21 @@ class CpuDecoding(Backend):
     def has_faster_linear(self, x: Tensor) -> bool:
         """Return whether `x` has many rows in bf16, which a framework multiplies in AMX tiles."""
         return x.shape[0] > _TILE_ROWS and "bfloat16" in str(x.dtype) and _HAS_TILES
+
+    @contextmanager
+    def writing(self, x: Tensor) -> Iterator[Array]:
+        """Yield a CPU tensor's own memory, so that loading it needs no second copy."""
+        try:
+            values = None if self.on_gpu else self.memory(x)
+        except Uncapturable:
+            values = None
+        if values is None:
+            with super().writing(x) as staged:
+                yield staged
+            return
+        self.finish_queued_work()
+        values[...] = 0
+        yield values
 
     def capture(
         self,

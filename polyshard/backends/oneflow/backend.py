@@ -71,6 +71,10 @@ class OneFlowBackend(CpuDecoding):
         dtype = getattr(flow, DTYPES[precision])
         return flow.nn.Parameter(flow.empty(tuple(shape), dtype=dtype, device=self.device))
 
+    def byte_parameter(self, shape: Shape) -> Tensor:
+        data = flow.empty(tuple(shape), dtype=flow.uint8, device=self.device)
+        return flow.nn.Parameter(data, requires_grad=False)
+
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         with flow.no_grad():
             x.copy_(values)
@@ -86,6 +90,8 @@ class OneFlowBackend(CpuDecoding):
     def memory(self, x: Tensor) -> Array:
         if x.is_cuda:
             raise Uncapturable(f"it has a tensor on {x.device}")
+        if x.dtype == flow.bfloat16:  # of which `numpy` gives a copy
+            raise Uncapturable("it has a tensor in bf16")
         # The array keeps its tensor alive. An alias keeps the memory too, if `x.data` is replaced.
         return np.asarray((x if x.storage_offset() else x.detach()).numpy())
 

@@ -135,6 +135,9 @@ class PaddleBackend(CpuDecoding):
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
         return EagerParamBase.from_tensor(paddle.empty(list(shape), DTYPES[precision]))
 
+    def byte_parameter(self, shape: Shape) -> Tensor:
+        return EagerParamBase.from_tensor(paddle.empty(list(shape), "uint8"), trainable=False)
+
     def freeze(self, parameter: Tensor) -> None:
         parameter.trainable = False
 

@@ -111,6 +111,10 @@ class TorchBackend(CudaGraphs, RecurrentKernels, FastKernels):
         dtype = getattr(torch, DTYPES[precision])
         return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device=self.device))
 
+    def byte_parameter(self, shape: Shape) -> Tensor:
+        data = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        return torch.nn.Parameter(data, requires_grad=False)
+
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         x.data.copy_(values)
 

@@ -57,7 +57,7 @@ class Experts(Module):
     def forward(self, x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
         """Return the sum of each token's `chosen` experts' outputs, times their `weights`."""
         ops, dispatch = self.ops, Dispatch(self.mesh.ep, self.stack, chosen)
-        rows = dispatch.scatter(mappings.enter(self.mesh, ops.cast(x, self.down_proj.weight)))
+        rows = dispatch.scatter(mappings.enter(self.mesh, self.down_proj.as_input(x)))
         weights = dispatch.scatter(ops.cast(weights, rows).reshape([-1, 1]))
         y = dispatch.combine(self.weighted_outputs(rows, weights, dispatch.segments))
         return mappings.leave(self.mesh, y)

@@ -34,6 +34,10 @@ class Projection(Module):
         """Return the product's form of `x @ weight.T + bias`."""
         return self.product(self._dense, x, weight, bias)
 
+    def as_input(self, x: Tensor) -> Tensor:
+        """Return `x` in the weight's type. A weight in 4 bits takes on the type of `x` instead."""
+        return x if self.shardings["weight"].in_nf4 else self.ops.cast(x, self.weight)
+
 
 class ReplicatedLinear(Projection):
     """A small layer outside tensor-parallel regions, which every rank holds whole."""
@@ -143,7 +147,8 @@ class RowParallelLinear(Projection):
 
     def forward(self, x: Tensor) -> Tensor:
         tp, weight = self.mesh.tp, self.weight
-        _check_width(self, x, weight.shape[1] if self.input_is_parallel else self.in_features)
+        width = self.part.widths[tp.rank] if self.input_is_parallel else self.in_features
+        _check_width(self, x, width)
         if tp.size == 1:
             return self.project(x, weight, self.bias)
         if not self.input_is_parallel:

@@ -45,16 +45,23 @@ class Module:
     def declare(self, name: str, sharding: Sharding) -> Tensor:
         """Return this rank's share of a new parameter, for the caller to store as `self.<name>`."""
         self.shardings[name] = sharding
-        mesh = self.mesh
-        shape = sharding.local_shape(mesh.tp.rank, mesh.ep.rank)
-        tensor = self.ops.parameter(shape, "fp32" if sharding.in_fp32 else mesh.precision)
-        if sharding.is_buffer:
-            self.ops.freeze(tensor)
+        mesh, tensor = self.mesh, self.allocate(name)
         if mesh.layer_numbers:
             check_stand_alone(mesh, type(self).__name__)
             # A layer in a user's module cannot know its path. Its address is its turn instead.
             path = f"stage{mesh.pp.rank}.{next(mesh.layer_numbers)}.layer.{name}"
             Parameter(mesh, path, tensor, sharding).initialise(seed=0)
+        return tensor
+
+    def allocate(self, name: str) -> Tensor:
+        """Return a new, unfilled tensor for a parameter that has been declared."""
+        mesh, sharding = self.mesh, self.shardings[name]
+        shape = sharding.held_shape(mesh.tp.rank, mesh.ep.rank)
+        if sharding.in_nf4:
+            return self.ops.byte_parameter(shape)
+        tensor = self.ops.parameter(shape, "fp32" if sharding.in_fp32 else mesh.precision)
+        if sharding.is_buffer:
+            self.ops.freeze(tensor)
         return tensor
 
     def declare_copy(self, name: str, shape: Shape, **fields: Any) -> Tensor:

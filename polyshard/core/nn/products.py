@@ -1,8 +1,8 @@
 """The product of a layer's input with its weight, and the way in which features wrap it.
 
 A layer says which `Operation` it is: a dense matmul, a grouped one, or a lookup. Its `Product` says
-how that is carried out. A feature such as LoRA or the split backward pass replaces a layer's
-product by a `Wrapper` around it, so no layer knows of any such feature.
+how that is carried out. A feature such as LoRA, a 4-bit base or the split backward pass replaces a
+layer's product by a `Wrapper` around it, so no layer knows of any such feature.
 """
 
 from __future__ import annotations
@@ -76,8 +76,11 @@ class Product:
     ) -> Tensor:
         return operation(x, weight, bias)
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        """Return the one matrix that the layer multiplies by, in effect, when nothing drops out."""
+    def matrix(self, weight: Tensor, like: Tensor) -> Tensor:
+        """Return the one matrix that the layer multiplies by, in effect, when nothing drops out.
+
+        One that is held in 4 bits comes in the type of `like`.
+        """
         return weight
 
     def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,8 +109,8 @@ class Wrapper(Product):
     ) -> Tensor:
         return self.inner(operation, x, weight, bias)
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        return self.inner.matrix(weight)
+    def matrix(self, weight: Tensor, like: Tensor) -> Tensor:
+        return self.inner.matrix(weight, like)
 
     def operands(self, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         return self.inner.operands(x, weight)

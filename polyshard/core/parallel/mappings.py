@@ -83,7 +83,7 @@ def all_to_all(group: Group, x: Tensor, sent: Sequence[int], received: Sequence[
 
 def share_rows(group: Group, x: Tensor, parts: Sequence[Split]) -> Tensor:
     """Use a parameter with rows that several ranks hold, so each copy gets the summed gradient."""
-    if not any(part.shared for part in parts):
+    if not (any(part.shared for part in parts) and group.backend.requires_grad(x)):
         return x
     return _map(group, x, _same, partial(_sum_shared, group, parts))
 

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from polyshard.core import nf4
 from polyshard.core.backend import Array, Shape, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.group import Group
 from polyshard.core.machine import heap
-from polyshard.core.parallel import buckets
+from polyshard.core.parallel import buckets, nf4_shards
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.parallel.sharding import Piece, Sharding
 from polyshard.core.random import addressed
 
-_SLAB = 1 << 22  # values
+_SLAB = 1 << 20  # values that are read at a time
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class Parameter:
     def shape(self) -> Shape:
         """The shape of this rank's shard, before ZeRO divides its rows."""
         return self.sharding.local_shape(self.mesh.tp.rank, self.mesh.ep.rank)
+
+    @functools.cached_property
+    def held_shape(self) -> Shape:
+        """The shape of the tensor that holds that shard, which differs if it is in NF4."""
+        return self.sharding.held_shape(self.mesh.tp.rank, self.mesh.ep.rank)
 
     @functools.cached_property
     def size(self) -> int:
@@ -103,15 +108,17 @@ class Parameter:
 
     @heap.without_growing()
     def fill(self, read: Callable[[Piece], Array]) -> None:
-        """Write the tensor's values, from a reader of blocks of logical tensors."""
-        ops, rows = self.mesh.backend, self.tensor.shape[0]
-        values = np.zeros(tuple(self.tensor.shape), ops.host_type(self.tensor))
-        # For a 16-bit parameter, a file in a wider type is read and rounded a slab at a time.
-        step = rows if values.itemsize > 2 else max(1, _SLAB * rows // values.size)
-        for whole, start in itertools.product(self.pieces, range(0, rows, step)):
-            if piece := whole.within(range(start, start + step)):
-                _round_into(values[start:][piece.local], piece, read(piece))
-        ops.assign(self.tensor, values)
+        """Write the tensor's values, a slab at a time, from a reader of blocks of logical ones."""
+        write = self._write_packed if self.sharding.in_nf4 else _write_rounded
+        with self.mesh.backend.writing(self.tensor) as values:
+            for piece in self.pieces:
+                write(values, piece, read)
+
+    def _write_packed(self, values: Array, piece: Piece, read: Callable[[Piece], Array]) -> None:
+        row, is_shifted = piece.local[0].start, self.sharding.cuts_blocks(self.mesh.tp.rank)
+        for slab in nf4_shards.packed_slabs(self.sharding, piece, read, is_shifted=is_shifted):
+            values[row : row + len(slab)] = slab
+            row += len(slab)
 
     @heap.without_growing()
     def begin_blocks(self) -> Callable[[], list[tuple[Piece, Array]]]:
@@ -119,7 +126,7 @@ class Parameter:
         wait, pieces = self.mesh.backend.snapshot(self.tensor), self.pieces
 
         def cut() -> list[tuple[Piece, Array]]:
-            values = wait()
+            values = nf4.unpack(wait(), self.shape[1]) if self.sharding.in_nf4 else wait()
             views = ((p, values[p.local].T if p.transposed else values[p.local]) for p in pieces)
             return [(p, np.ascontiguousarray(x).reshape(p.extent)) for p, x in views]
 
@@ -146,6 +153,13 @@ class Parameter:
             return transform(values) if transform else values
 
         return draw
+
+
+def _write_rounded(values: Array, whole: Piece, read: Callable[[Piece], Array]) -> None:
+    rows, step = whole.local[0], max(1, _SLAB * len(values) // values.size)
+    for start in range(rows.start, rows.stop, step):
+        if piece := whole.within(range(start, start + step)):
+            _round_into(values[start:][piece.local], piece, read(piece))
 
 
 def _round_into(place: Array, piece: Piece, block: Array) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from polyshard.core import nf4
 from polyshard.core.backend import Array, Shape
 from polyshard.core.errors import InputError
 
@@ -123,6 +124,7 @@ class Sharding:
     transform: Callable[[Array], Array] | None = field(default=None, compare=False)
     zero_row: int | None = None  # starts at the mean, as an embedding's padding does
     in_fp32: bool = False  # whatever the model's precision
+    in_nf4: bool = False  # a frozen matrix, whose tensor has the packed rows of core/nf4.py
     is_buffer: bool = False  # it is saved like any other, and never has a gradient
 
     def __post_init__(self) -> None:
@@ -137,6 +139,18 @@ class Sharding:
     def local_shape(self, rank: int, ep_rank: int = 0) -> Shape:
         rows, *rest = self._resized(sum(len(part.ranges[rank]) for part in self.parts))
         return rows * (len(self.stack.ranges[ep_rank]) if self.stack else 1), *rest
+
+    def held_shape(self, rank: int, ep_rank: int = 0) -> Shape:
+        """Return the shape of the tensor that holds a shard. In NF4 its columns are bytes."""
+        shape = self.local_shape(rank, ep_rank)
+        if not self.in_nf4:
+            return shape
+        return shape[0], nf4.row_bytes(shape[1], is_shifted=self.cuts_blocks(rank))
+
+    def cuts_blocks(self, rank: int) -> bool:
+        """Return whether a row of this rank's shard may begin inside one of NF4's blocks."""
+        first_column = self.parts[0].ranges[rank].start if self.dim == 1 else 0
+        return bool(self.shape[1] % nf4.BLOCK or first_column % nf4.BLOCK)
 
     def pieces(self, name: str, rank: int, ep_rank: int = 0) -> list[Piece]:
         """Return the blocks that `rank` holds of the parameter whose dotted path is `name`."""

@@ -23,7 +23,7 @@ from polyshard.core.parallel.parameter import Parameter
 def state_shape(p: Parameter) -> Shape:
     """Return the shape of this rank's reduced gradient, master weight and optimizer state."""
     if p.mesh.layout.zero:
-        return buckets.share_shape(p.shape, p.replicas.size)
+        return buckets.share_shape(p.held_shape, p.replicas.size)
     return tuple(p.tensor.shape)
 
 

@@ -42,9 +42,6 @@ class HeldBlocks(Module):
         self._compiled: dict[str, list[Product]] = {}  # each compiled layer's, by its path
         self._make_groups()
         self._build_blocks()
-        self.convert(self.split_backward)
-        if placement.frozen.conversion:
-            self.convert(placement.frozen.conversion)
         if mesh.layout.zero == 3:
             self._slice_weights()
 
@@ -58,23 +55,24 @@ class HeldBlocks(Module):
 
     def convert(self, conversion: Conversion, precision: str | None = None) -> None:
         """Apply a conversion to every block. Its new parameters are in `precision`, if given."""
-        precision = precision or self.mesh.precision
         buffers = Buffers(self.blocks)
         self.bound = {}
         for block in self.blocks:
             module = self.module_of(block)
-            before = dict(walk(self.ops, module, block.path))
             if self.prefetcher:  # or freezing a block's weights would freeze other blocks' too
                 self._renew(block, {})
-            mesh = replace(self._mesh_of(block), layer_numbers=None, precision=precision)
-            conversion.convert(before, mesh, self.current)
+            self._convert_block(block, module, conversion, precision or self.mesh.precision)
             self._bind(block, module)
-            if mesh.layout.zero == 3:
-                after = walk(self.ops, module, block.path)
-                own = [layer for path, layer in after if self.prefetcher or path not in before]
-                buffers.share(block, own)
+            if self.prefetcher:
+                buffers.share(block, [layer for _, layer in walk(self.ops, module, "")])
         if self.prefetcher:
             self._slice_weights()
+
+    def _convert_block(
+        self, block: Block, module: Module, conversion: Conversion, precision: str
+    ) -> None:
+        mesh = replace(self._mesh_of(block), layer_numbers=None, precision=precision)
+        conversion.convert(dict(walk(self.ops, module, block.path)), mesh, self.current)
 
     def retype(self, precision: str, frozen: Collection[str]) -> None:
         """Give all parameters a precision, and have just those of some names frozen.
@@ -112,10 +110,11 @@ class HeldBlocks(Module):
                 old = getattr(layer, leaf)
                 precision = "fp32" if sharding.in_fp32 else layer.mesh.precision
                 is_kept = not self.prefetcher and id(old) not in thawed
-                if is_kept and old.dtype == ops.parameter((1,), precision).dtype:
+                has_type = sharding.in_nf4 or old.dtype == ops.parameter((1,), precision).dtype
+                if is_kept and has_type:
                     continue
                 if id(old) not in made:
-                    made[id(old)] = old, ops.parameter(tuple(old.shape), precision)
+                    made[id(old)] = old, layer.allocate(leaf)
                 setattr(layer, leaf, made[id(old)][1])
                 if not ops.requires_grad(old) and id(old) not in thawed:
                     ops.freeze(getattr(layer, leaf))
@@ -134,7 +133,7 @@ class HeldBlocks(Module):
             for p in parameters:
                 is_own = paths.parent(p.name) == path and p.name not in before.slices
                 old = before.slices.get(renamed.get(paths.leaf(p.name), "") if is_own else p.name)
-                if old:
+                if old and old.sharding.in_nf4 == p.sharding.in_nf4:  # or else it is unfilled
                     new = self.prefetcher.slices[p.name].tensor
                     self.ops.overwrite(new, self.ops.cast(old.tensor, new))
 
@@ -163,10 +162,14 @@ class HeldBlocks(Module):
                 mesh.group("pp", positions=holders)
 
     def _build_blocks(self) -> None:
+        """Convert each block as it is built, so that a 4-bit model is never allocated wider."""
         tied: dict[str, Tensor] = {}
+        conversions = [self.split_backward, *filter(None, [self.placement.frozen.conversion])]
         buffers = Buffers(self.blocks)
         for block in self.blocks:
             module = block.build(replace(self._mesh_of(block), layer_numbers=None))
+            for conversion in conversions:
+                self._convert_block(block, module, conversion, self.mesh.precision)
             self._bind(block, module)
             if self.mesh.layout.zero == 3:
                 buffers.share(block, [layer for _, layer in walk(self.ops, module, "")])
@@ -241,7 +244,8 @@ class HeldBlocks(Module):
         """Return a parameter of any name, to stand for the model's device and type."""
         for _, module in walk(self.ops, self, ""):
             for name, sharding in module.shardings.items():
-                if not sharding.in_fp32:
+                is_usual = not (sharding.in_fp32 or sharding.in_nf4)
+                if is_usual and module.mesh.precision == self.mesh.precision:
                     return getattr(module, name)
         return self.ops.parameter((1,), self.mesh.precision)
 

@@ -90,6 +90,9 @@ class ShapeBackend(Backend):
         x = self.tensor_class(self.ledger, shape, DTYPES[precision], Storage(self.ledger, 0))
         return self.detach(x, requires_grad=True)
 
+    def byte_parameter(self, shape: Shape) -> Tensor:
+        return self.tensor_class(self.ledger, shape, np.uint8, Storage(self.ledger, 0))
+
     def freeze(self, parameter: Tensor) -> None:
         parameter.node = None
 
@@ -238,6 +241,9 @@ class ShapeBackend(Backend):
         self._count(a, b, b.shape[1])
         shape = [len(segments) * a.shape[1], b.shape[1]]
         return self.tensor_class(self.ledger, shape, a.dtype, Storage(self.ledger, 0))  # a gradient
+
+    def dequantise(self, packed: Tensor, columns: int, like: Tensor) -> Tensor:
+        return like.new([packed.shape[0], columns])
 
     def swiglu(self, x: Tensor) -> Tensor:
         return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])

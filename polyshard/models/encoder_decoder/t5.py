@@ -35,6 +35,8 @@ _OWN_FIELDS = {
 
 
 class T5Spelling(Spelling):
+    unquantised = frozenset({"wo"})
+
     def implied_fields(
         self, config: Mapping[str, Any], tensors: Callable[[], Collection[str]]
     ) -> dict[str, Any]:

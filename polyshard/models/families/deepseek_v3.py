@@ -104,7 +104,7 @@ class LatentAttention(Module):
         """Attend to the cached latents, by applying `kv_b_proj` to the queries and the outputs."""
         ops = self.ops
         tokens, heads, _ = q.shape
-        weight = self.kv_b_proj.product.matrix(self.kv_b_proj.weight)
+        weight = self.kv_b_proj.product.matrix(self.kv_b_proj.weight, q)
         weight = weight.reshape([heads, -1, self.rank])
         to_keys, to_values = ops.split(weight, [self.plain, self.value], 1)
 

@@ -30,6 +30,7 @@ class Spelling:
     has_classifier: ClassVar[bool] = True  # whether transformers has one for this family
     needs_wrapper: ClassVar[bool] = False  # whether it has the head only in a multimodal model
     refused_by_peft: ClassVar[frozenset[str]] = frozenset()  # linear layers that it will not adapt
+    unquantised: ClassVar[frozenset[str]] = frozenset()  # those that transformers keeps from 4 bits
 
     # Reading
 

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -163,8 +164,7 @@ def _check_model(checkpoint: Checkpoint, model: Model) -> None:
                 f"{checkpoint.source}; {fix}"
             )
     adapters = [
-        each
-        and (dict(each.ranks), dict(each.alphas), each.dropout, each.rslora, {*each.also_train})
+        each and replace(each, also_train=sorted(each.also_train), quantised=sorted(each.quantised))
         for each in (adapter_of(model), checkpoint.adapter)
     ]
     if adapters[0] != adapters[1]:

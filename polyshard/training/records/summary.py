@@ -114,6 +114,8 @@ def _adjustments(run: Run) -> Iterator[str]:
             f"LoRA of rank {', '.join(map(str, ranks))} on {len(adapter.ranks):,} matrices "
             f"({textwrap.shorten(', '.join(lora['targets']), 200)}){whole}{start}"
         )
+        if adapter.quantised:
+            yield f"QLoRA: {len(adapter.quantised):,} frozen matrices are held in 4 bits, as NF4"
         if run.origin and run.origin.successor:
             yield f"the adapter stays on the base that it began with, {run.origin.address.source}"
         tables = set(modules.tables) - {*adapter.ranks, *modules.whole_layers(adapter)}

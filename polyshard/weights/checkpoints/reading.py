@@ -101,9 +101,7 @@ class Checkpoint(Store):
     @cached_property
     def adapter(self) -> Adapter | None:
         stored = self.manifest.get("adapter")
-        if not stored:
-            return None
-        return Adapter(**stored | {"also_train": tuple(stored["also_train"])})
+        return Adapter.from_record(stored) if stored else None
 
     @cached_property
     def base(self) -> Store | None:

@@ -124,10 +124,15 @@ def base_and_changed_weights(model: Model) -> tuple[Store | None, list[Parameter
 
 def _is_unchanged(parameter: Parameter, weights: Weights, precision: str) -> bool:
     """Return whether this rank's share equals the base's values, once rounded to `precision`."""
-    rounded = DTYPES["fp32" if parameter.sharding.in_fp32 else precision]
+    is_exact = parameter.sharding.in_fp32 or parameter.sharding.in_nf4
+    rounded = DTYPES["fp32" if is_exact else precision]
+
+    def stored(piece: Piece) -> Array:
+        return weights.block(piece.name, piece.index).astype(rounded)
+
     return weights.is_in_base(parameter.logical_names[0]) and all(
         piece.shape == weights.pieces[piece.name].shape
-        and np.array_equal(values, weights.read(piece).astype(rounded).astype(values.dtype))
+        and np.array_equal(values, stored(piece).astype(values.dtype))
         for piece, values in parameter.begin_blocks()()
     )
 
@@ -139,7 +144,8 @@ def unrounded_blocks(parameter: Parameter, read: Callable[[Piece], Array]) -> Bl
     """
     precision = parameter.mesh.precision
     mine = parameter.to_save()
-    if precision == "fp32" or parameter.trainable or parameter.sharding.in_fp32 or not mine:
+    is_exact = precision == "fp32" or parameter.sharding.in_fp32 or parameter.sharding.in_nf4
+    if is_exact or parameter.trainable or not mine:
         return []
     blocks = [
         (piece, np.ascontiguousarray(np.broadcast_to(read(piece), piece.extent), np.float32))
@@ -186,7 +192,7 @@ class Saving:
             "training": training,
         }
         if adapter := adapter_of(model):
-            self.manifest["adapter"] = asdict(adapter)
+            self.manifest["adapter"] = adapter.record()
         if base:
             self.manifest["base"] = asdict(Address.of(base, path))
         self.world.together(lambda: self._explaining_write_errors(self._remove_draft))

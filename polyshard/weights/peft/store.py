@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -81,7 +80,7 @@ class PeftAdapter(Store):
     @cached_property
     def digest(self) -> str:
         parts = {"weights": self._hash_values(), "base": self.base.digest}
-        return memo.digest(parts | {"adapter": asdict(self.adapter)})[:16]
+        return memo.digest(parts | {"adapter": self.adapter.record()})[:16]
 
     def files(self) -> dict[str, Path | bytes]:
         """Return the files of a copy of this adapter.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,13 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
+from polyshard.core.parallel import nf4_shards
 from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.parallel.sharding import Piece
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.adapter import FACTORS, Adapter
+from polyshard.lora.config import LoraConfig
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.models.media import Media
@@ -82,6 +84,19 @@ class Store(ABC):
     def base(self) -> Store | None:
         """The model that supplies the tensors that an adapter's store does not hold itself."""
         return None
+
+    @cached_property
+    def in_four_bits(self) -> Collection[str]:
+        """The names of the weights that bitsandbytes has quantised, here or in the base."""
+        return self.base.in_four_bits if self.base else ()
+
+    def adapter_for(self, spec: Spec, lora: LoraConfig | None) -> Adapter | None:
+        """Return the adapter of a model that starts from this one: the stored one, or a new one."""
+        if lora is None:
+            return self.adapter
+        if self.adapter:
+            return lora.continuing(self.adapter, spec, self.source, self.in_four_bits)
+        return lora.resolve(spec, self.in_four_bits)
 
     @cached_property
     def original(self) -> Original | None:
@@ -184,6 +199,9 @@ class Weights:
         everything = _pieces(declared)
         self.pieces = _pieces(_declared(spec, half, frozen)) if half else everything  # by name
         self.in_fp32 = {p.name for p in declared if p.sharding.in_fp32}
+        self._in_nf4 = {
+            name: p.sharding for p in declared if p.sharding.in_nf4 for name in p.logical_names
+        }
         stores = filter(None, (store, store.base))
         self._files = [_StoredNames(each, spec, is_adapted=bool(self.adapter)) for each in stores]
         has_new_factors = bool(self.adapter) and not store.adapter
@@ -234,7 +252,11 @@ class Weights:
         return self.block(name, tuple(slice(0, size) for size in self.pieces[name].shape))
 
     def block(self, name: str, index: Index) -> Array:
-        return self.read(replace(self.pieces[name], index=index))
+        """Return a slice of a tensor. One that the model holds in NF4 has those values."""
+        piece = replace(self.pieces[name], index=index)
+        if name in self._in_nf4:
+            return nf4_shards.rounded(self._in_nf4[name], piece, self.read)
+        return self.read(piece)
 
     def _new_head(self) -> list[str]:
         """Return the tensors that only the spec's head has, unless the store holds them."""
