@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from polyshard.backends.cpu import build, kernels
 from polyshard.backends.cpu.program import FLOATS, Program
+from polyshard.core import nf4
 from polyshard.core.kernels.paged import PAGE
 from polyshard.core.machine.devices import cpu_has
 from polyshard.core.random import addressed
@@ -99,6 +100,25 @@ def test_grouped_linear(new, dtype):
     counts, x, stack = np.array([0, 6, 1, 0, 2]), new(dtype, 9, 70), new(dtype, 5 * 37, 70)
     expected = np.einsum("ri,roi->ro", wide(x), wide(stack).reshape(5, 37, 70).repeat(counts, 0))
     assert_rounded(run(kernels.grouped_linear, new(dtype, 9, 37), x, stack, counts), expected, 1e-5)
+
+
+def packed_rows(rows, columns, start=0):
+    """Return NF4 rows that begin `start` values into a block, with scales of either sign."""
+    rng = np.random.default_rng(columns)
+    indices = rng.integers(16, size=(rows, columns), dtype=np.uint8)
+    scales = rng.standard_normal(rows * columns // 64 + 2).astype(np.float32)
+    starts = start + np.arange(rows) * columns
+    return nf4.pack(indices, scales, starts, is_shifted=bool((starts % 64).any()))
+
+
+@each_type
+@pytest.mark.parametrize(("columns", "start"), [(1, 0), (64, 0), (128, 31), (1601, 0), (1024, 0)])
+def test_dequantised_values_are_rounded_once(new, dtype, columns, start):
+    packed, out = packed_rows(131, columns, start), new(dtype, 131, columns)
+    expected = nf4.unpack(packed, columns).astype(dtype)
+    assert run(kernels.dequantise, out, packed).tobytes() == expected.tobytes()
+    assert np.isnan(wide(out.base[:, -3:])).all()
+    assert kernels.dequantise(new(dtype, 131, columns + 64), packed) is None
 
 
 @each_type

@@ -42,6 +42,10 @@ class CpuDecoding(Backend):
     def finish_queued_work(self) -> None:
         """Wait until the framework will read and write no more. Only an asynchronous one must."""
 
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        """Return a tensor for a C kernel to fill, in the type of `like`."""
+        return self.zeros(shape, like)
+
     def obstacle_to_c(self) -> str | None:
         """Return the reason why the C kernels cannot serve now, if there is one."""
         if self.on_gpu:
@@ -163,6 +167,15 @@ class CpuDecoding(Backend):
                 return out
         return super().logit_moments(logits, cap)
 
+    # Matrices in NF4
+
+    def dequantise(self, packed: Tensor, columns: int, like: Tensor) -> Tensor:
+        if self._can_call_c(like):
+            out = self.empty([packed.shape[0], columns], like)
+            if self._run_in_c(kernels.dequantise, out, packed):
+                return out
+        return super().dequantise(packed, columns, like)
+
     # Recurrent layers
 
     def causal_conv(
@@ -210,14 +223,18 @@ class CpuDecoding(Backend):
         return self.apply(function, *(x for x in operands if x is not None))
 
     def _result_in_c(self, kernel: Kernel, *operands: Any, like: Tensor) -> Tensor | None:
-        if self.is_compiling():
+        if not self._can_call_c(like):
             return None
-        with self.no_autocast(like):  # which the plain forms of these kernels turn off too
-            if self.obstacle_to_c():
-                return None
         out = self.zeros(like.shape, like)
         self.finish_queued_work()  # which may yet read a state that the kernel changes
         return out if self._run_in_c(kernel, out, *operands) else None
+
+    def _can_call_c(self, like: Tensor) -> bool:
+        """Return whether C can serve a kernel whose plain form autocast does not change."""
+        if self.is_compiling():
+            return False
+        with self.no_autocast(like):
+            return not self.obstacle_to_c()
 
     def _column(self, x: Tensor, dtype: type) -> Tensor:
         return self.tensor(np.zeros((x.shape[0], 1), dtype))

@@ -15,6 +15,7 @@ import numpy as np
 
 from polyshard.backends.cpu.build import obstacle
 from polyshard.backends.cpu.program import AXES, FLOATS, Call, Launch, Program, View
+from polyshard.core import nf4
 from polyshard.core.kernels.paged import PAGE
 from polyshard.core.tensors import Array
 
@@ -53,6 +54,15 @@ def grouped_linear(out: Array, x: Array, stack: Array, counts: Array) -> Launch 
     panels = math.ceil(out.shape[1] / _PANEL)
     time = len(x) * _product_time(1, out.shape[1] * x.shape[1])
     return (_call("grouped_linear", panels, time, [out, x, stack, counts]),)
+
+
+def dequantise(out: Array, packed: Array) -> Launch | None:
+    """Launch the dequantising of NF4 rows, as core/kernels/nf4.py defines it."""
+    if not (_are_multipliable(out) and out.ndim == 2 and _is_packed(packed, out.shape[1])):
+        return None
+    if len(packed) != len(out):
+        return None
+    return (_call("dequantise", len(out), out.size // 16, [out, packed, nf4.CODES]),)
 
 
 def paged_attention(
@@ -390,6 +400,12 @@ def _are_multipliable(*arrays: Array) -> bool:
     """Return whether the arrays have contiguous rows of one width and one float type."""
     is_alike = len({(x.dtype, x.shape[-1]) for x in arrays}) == 1 and _are_floats(*arrays)
     return is_alike and all(x.shape[-1] == 1 or x.strides[-1] == x.itemsize for x in arrays)
+
+
+def _is_packed(x: Array, columns: int) -> bool:
+    """Return whether `x` has contiguous NF4 rows of so many values."""
+    sizes = [nf4.row_bytes(columns, is_shifted=is_shifted) for is_shifted in (False, True)]
+    return x.dtype == np.uint8 and x.ndim == 2 and x.shape[1] in sizes and x.strides[1] == 1
 
 
 def _are_indexed(rows: Array, matrix: Array, index: Array) -> bool:

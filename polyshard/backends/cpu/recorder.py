@@ -180,6 +180,12 @@ class Recorder(Recording):
             return out
         return self.call(multiply, out, x, stack, segments.counts)
 
+    def dequantise(self, packed: Tensor, columns: int, like: Tensor) -> Tensor:
+        out = self.new([packed.shape[0], columns], self.type_of(like))
+        if not self.launch(kernels.dequantise, out, packed):
+            raise Uncapturable(f"no C kernel dequantises to {self.type_of(like)}")
+        return out
+
     def paged_attention(
         self,
         q: Tensor,
