@@ -11,6 +11,7 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
+from polyshard.lora.targets import Modules
 from polyshard.models import Spec
 from polyshard.models.heads import LanguageModelling
 from polyshard.models.spelling.keys import with_defaults
@@ -18,6 +19,8 @@ from polyshard.storage.hub import HubModel, Source, expand, fetch, read_json
 from polyshard.storage.memo import remembered
 from polyshard.weights.huggingface.config_json import check_head, read_fields
 from polyshard.weights.huggingface.tensor_names import StoredNames, copy_name, names_read
+from polyshard.weights.sources.formats.bitsandbytes import BITSANDBYTES, format_of_stack
+from polyshard.weights.sources.formats.format import StoredTensors
 from polyshard.weights.sources.generation_config import generation_keys
 from polyshard.weights.sources.original import Original, read_side_files
 from polyshard.weights.sources.quantised import Dequantised, quantisation_of, without_quantisation
@@ -32,7 +35,7 @@ _HEAD = f"{LanguageModelling.path}.weight"  # no other kind of head can be tied
 class HuggingFaceModel(Store):
     """A model in Hugging Face's format, in a local folder or on the hub."""
 
-    may_download = True  # whether `fields` may fetch weights from the hub, to see if they are tied
+    may_download = True  # whether describing the model may fetch its weights from the hub
 
     def __init__(self, source: Source) -> None:
         self.source = source
@@ -84,11 +87,7 @@ class HuggingFaceModel(Store):
         _, kind, fields = self._config
         if not with_defaults(kind, fields)["tie_word_embeddings"]:
             return {}
-        is_on_hub = isinstance(self.source, HubModel)
-        can_read_weights = self.may_download if is_on_hub else holds_model(expand(self.source))
-        if not can_read_weights:
-            return {}
-        if _HEAD not in self.headers:
+        if not self._can_read_weights or _HEAD not in self.headers:
             return {}
         spec = kind.parse(fields | self._implied_fields, "model")
         shared = [f"{x.name}.weight" for x in spec.blocks() if f"{x.path}.weight" == _HEAD]
@@ -96,6 +95,11 @@ class HuggingFaceModel(Store):
             return {}
         tied, untied = spec.model_dump(), spec.with_untied_head().model_dump()
         return {key: value for key, value in untied.items() if value != tied[key]}
+
+    @property
+    def _can_read_weights(self) -> bool:
+        is_on_hub = isinstance(self.source, HubModel)
+        return self.may_download if is_on_hub else holds_model(expand(self.source))
 
     def _differ(self, name: str, other: str) -> bool:
         if other not in self.headers:
@@ -121,6 +125,15 @@ class HuggingFaceModel(Store):
         }
         unused = dict.fromkeys(key for key in headers if key not in used)
         return Original.of_folder(self.source, headers, unused, self._tensors.whole)
+
+    @cached_property
+    def in_four_bits(self) -> Mapping[str, str]:
+        if not (self._is_from_bitsandbytes and self._can_read_weights):
+            return {}
+        stored = self._tensors.in_four_bits
+        formats = {name: stored[key] for name, key in self._text.keys.items() if key in stored}
+        keys = {name: self._renamed.parts(name, x.shape) for name, x in self.headers.items()}
+        return {name: kind for name in keys if (kind := format_of_stack(formats, keys[name]))}
 
     @property
     def headers(self) -> dict[str, Header]:
@@ -156,13 +169,19 @@ class HuggingFaceModel(Store):
         """All the tensors in the files, under the keys that they have there."""
         found = {key: (path, x) for path in self._files() for key, x in read_headers(path).items()}
         headers = {key: header for key, (_, header) in found.items()}
-        reader = self.reader
-        return Dequantised(
-            self.source,
-            self._quantisation,
-            headers,
-            lambda key, at: reader.read(found[key][0], key, at),
-        )
+        reader, conv1d = self.reader, self._conv1d_keys() if self._is_from_bitsandbytes else ()
+        files = StoredTensors(headers, lambda key, at: reader.read(found[key][0], key, at), conv1d)
+        return Dequantised(self.source, self._quantisation, files)
+
+    @property
+    def _is_from_bitsandbytes(self) -> bool:
+        return (self._quantisation or {}).get("quant_method") == BITSANDBYTES
+
+    def _conv1d_keys(self) -> set[str]:
+        _, kind, fields = self._config
+        spec = kind.parse(fields, "model")
+        names = {f"{path}.weight" for path in Modules(spec).transposed}
+        return names | {name.removeprefix(spec.prefix) for name in names}
 
     @cached_property
     def digest(self) -> str:

@@ -1,0 +1,1 @@
+"""The ways in which published checkpoints store quantised tensors."""
