@@ -25,6 +25,7 @@ from polyshard.weights.export.overrides import changed_fields
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS, classifier_settings
 from polyshard.weights.peft.experts import flattened
+from polyshard.weights.peft.quantisation import QUANTISATION, quantisation_record
 from polyshard.weights.peft.store import BASE_PLACE
 from polyshard.weights.peft.views import EMBEDDING_FACTORS, PREFIX, WEIGHTS, View, wrappers
 from polyshard.weights.sources.store import Store, Weights
@@ -109,6 +110,10 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
             weights.spec.num_labels,
             weights.spec.pad_token_id,
         )
+    if adapter.quantised:
+        record = quantisation_record(weights, adapter.quantised, modules, names_in_peft)
+        documents[QUANTISATION] = record
+        _explain_quantisation(adapter, modules, base)
     if is_resized:
         logging.getLogger("polyshard").info(
             "PeftModel.from_pretrained takes the base after resize_token_embeddings(%d)",
@@ -116,6 +121,24 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
         )
     entries = {PREFIX + names_in_peft.theirs(k.removeprefix(PREFIX)): x for k, x in entries.items()}
     return {WEIGHTS: entries}, documents
+
+
+def _explain_quantisation(adapter: Adapter, modules: Modules, base: Store) -> None:
+    """Say how transformers comes by the 4-bit base, and where its model differs all the same."""
+    say = logging.getLogger("polyshard").info
+    if not base.in_four_bits:
+        say(
+            "the adapter was trained on a base in NF4, without double quantisation; for PEFT, load "
+            'that with the BitsAndBytesConfig whose keywords are under "bitsandbytes" in %s',
+            QUANTISATION,
+        )
+    if any(
+        x in modules.stacks and f"{x}.weight" not in base.in_four_bits for x in adapter.quantised
+    ):
+        say(
+            "transformers does not quantise stacked experts, so its logits will differ from the "
+            "run's; a merged export has the trained model"
+        )
 
 
 def _check_no_overrides(weights: Weights, base: Store) -> None:

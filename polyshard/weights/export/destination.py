@@ -20,13 +20,14 @@ from polyshard.storage.hub import ADAPTER_CONFIG, expand
 from polyshard.tokenization.auto_tokenizer import TOKENIZER_FILES
 from polyshard.weights.checkpoints.reading import checkpoints_in
 from polyshard.weights.peft.classifier import CLASSIFIER
+from polyshard.weights.peft.quantisation import QUANTISATION
 from polyshard.weights.peft.store import BASE_PLACE
 from polyshard.weights.sources.original import CONFIG
 from polyshard.weights.sources.store import GENERATION, Store
 
 _CONFIGS = CONFIG, ADAPTER_CONFIG  # without one of these, no reader takes a folder for a model
 _WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-_SETTINGS = *_CONFIGS, GENERATION, BASE_PLACE, CLASSIFIER, *TOKENIZER_FILES
+_SETTINGS = *_CONFIGS, GENERATION, BASE_PLACE, CLASSIFIER, QUANTISATION, *TOKENIZER_FILES
 _MORE_TOKENIZERS = re.compile(r"(tekken|chat_template)\.json|tokenizer\.model\.v\w+|.*\.tiktoken")
 _PROCESSOR = re.compile(r"(\w*pre)?processor_config\.json")
 _CARD = "README.md"

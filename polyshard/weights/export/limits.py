@@ -7,8 +7,9 @@ from typing import Any
 
 from polyshard.console import warn_once
 from polyshard.core.errors import InputError
-from polyshard.core.paths import leaf
+from polyshard.core.paths import leaf, parent
 from polyshard.lora.adapter import Adapter
+from polyshard.lora.targets import Modules
 from polyshard.models import SPECS, Spec
 from polyshard.models.spelling.labels import read_labels
 from polyshard.weights.sources.store import Store
@@ -51,8 +52,24 @@ def check_in_peft(spec: Spec, adapter: Adapter, base: Store) -> None:
             f"the adapter has factors for {refused[0]}, which PEFT refuses in a "
             f"{spec.model_type}; leave out --adapter to merge them"
         )
+    _check_not_packed(spec, adapter, base)
     if loses_wrapper(spec, base.source_config):
         raise InputError(
             f"transformers has no classifier of type {base.source_config['model_type']}, so PEFT "
             "could not load this adapter; leave out --adapter"
+        )
+
+
+def _check_not_packed(spec: Spec, adapter: Adapter, base: Store) -> None:
+    """Refuse a layer that trains whole, or adapted experts, if the base has those in 4 bits."""
+    packed = {parent(name).removeprefix(spec.prefix) for name in base.in_four_bits}
+    if not packed:
+        return
+    needed = [*adapter.also_train, *(x for x in Modules(spec).stacks if x in adapter.ranks)]
+    if path := next((x for x in needed if x.removeprefix(spec.prefix) in packed), None):
+        source = (base.base or base).source
+        raise InputError(
+            f"the adapter changes {path} in a way that PEFT cannot while the base has it in 4 "
+            f"bits; leave out --adapter, or run `polyshard export {source} DIR --dtype fp32` and "
+            "add --base DIR to this command"
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,9 @@ from polyshard.weights.huggingface.store import HuggingFaceModel, holds_model
 from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS
 from polyshard.weights.peft.config import PeftConfig
 from polyshard.weights.peft.contents import Contents
+from polyshard.weights.peft.quantisation import QUANTISATION, check_values, quantised_matrices
 from polyshard.weights.peft.views import WEIGHTS, View
-from polyshard.weights.sources.store import GENERATION, Store, side_files
+from polyshard.weights.sources.store import GENERATION, Store, Weights, side_files
 from polyshard.weights.sources.tensor_files import Header, Index, read_headers
 
 # PEFT looks for a local base from the working directory. In an export, this file maps the name in
@@ -92,7 +94,7 @@ class PeftAdapter(Store):
         if isinstance(base, HubModel):
             where = {"base_model_name_or_path": base.name, "revision": base.commit}
         config = read_json(expand(self.source) / ADAPTER_CONFIG) | where
-        files = side_files(self.source, WEIGHTS, CLASSIFIER)
+        files = side_files(self.source, WEIGHTS, CLASSIFIER, QUANTISATION)
         return files | {ADAPTER_CONFIG: json.dumps(config).encode()}
 
     def fields(self) -> tuple[type[Spec], dict[str, Any]]:
@@ -131,7 +133,23 @@ class PeftAdapter(Store):
 
     @cached_property
     def adapter(self) -> Adapter:
-        return self.contents.adapter
+        adapter, modules = self.contents.adapter, self.contents.modules
+        if self._quantisation is None:
+            return adapter
+        try:
+            quantised = quantised_matrices(self._quantisation, modules, adapter.also_train)
+        except InputError as error:
+            raise InputError(f"{self.source} {error}") from None
+        return replace(adapter, quantised=quantised)
+
+    @cached_property
+    def _quantisation(self) -> dict[str, Any] | None:
+        path = fetch(self.source, QUANTISATION, optional=True)
+        return read_json(path) if path else None
+
+    def check_base(self, weights: Weights) -> None:
+        if self._quantisation:
+            check_values(self._quantisation, weights)
 
     def check_trainable(self) -> None:
         if reason := self.contents.untrainable:

@@ -45,7 +45,7 @@ _TEXT = re.compile(
 _NEVER_COPIED = re.compile(
     r"""\..* | .{200,}  # a checkpoint makes the name longer
     | .*\.index\.json | params\.json | adapter_config\.json  # they describe other weights
-    | manifest\.json | run\.json | base_model_place\.json  # Polyshard's own
+    | manifest\.json | run\.json | base_(model_place|quantization)\.json  # Polyshard's own
     | trainer_state\.json | .*results\.json | (training_|sft_)?args\.\w+ | latest  # a trainer's
     | (.*[_.-])?logs?\.\w+
     | (train|valid(ation)?|dev|test|data)\.\w+

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -72,6 +72,9 @@ class Store(ABC):
     def check_trainable(self) -> None:  # noqa: B027  (only PEFT's folders have such adapters)
         """Refuse an adapter that a run would train differently from the program that saved it."""
 
+    def check_base(self, weights: Weights) -> None:  # noqa: B027  (a checkpoint has its digest)
+        """Refuse `weights` whose base is known not to be the one that the adapter trained on."""
+
     @cached_property
     def reader(self) -> TensorReader:
         return TensorReader()
@@ -86,9 +89,12 @@ class Store(ABC):
         return None
 
     @cached_property
-    def in_four_bits(self) -> Collection[str]:
-        """The names of the weights that bitsandbytes has quantised, here or in the base."""
-        return self.base.in_four_bits if self.base else ()
+    def in_four_bits(self) -> Mapping[str, str]:
+        """The format of each weight that bitsandbytes has quantised, here or in the base.
+
+        It is "nf4" only for the format in which QLoRA holds a matrix.
+        """
+        return self.base.in_four_bits if self.base else {}
 
     def adapter_for(self, spec: Spec, lora: LoraConfig | None) -> Adapter | None:
         """Return the adapter of a model that starts from this one: the stored one, or a new one."""
@@ -213,6 +219,7 @@ class Weights:
         }
         for files in self._files:
             files.check_all_placed(everything)
+        store.check_base(self)
 
     @property
     def base(self) -> Store | None:
