@@ -14,6 +14,7 @@ from polyshard.core.job import Job
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.launch.launcher import refuse_excess
+from polyshard.lora.adapter import Adapter
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
 from polyshard.storage.hub import expand
@@ -33,10 +34,15 @@ def check_depth(fields: Mapping[str, Any]) -> None:
             refuse_excess(f"model.{name} is {count:,}, and the limit is {MOST_LAYERS:,} layers")
 
 
-def check_memory(config: RunConfig, spec: Spec, frozen: Frozen, others: Sequence[Spec]) -> None:
+def check_memory(
+    config: RunConfig,
+    spec: Spec,
+    frozen: Frozen,
+    others: Sequence[Spec | tuple[Spec, Adapter | None]],
+) -> None:
     """Refuse a batch, or weights with their gradients and optimizer state, that cannot fit.
 
-    `others` describe the objective's other models.
+    `others` describe the objective's other models, and their adapters.
     """
     job = Job.current()
     parallel = config.parallel
@@ -55,7 +61,9 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen, others: Sequence
         config = config.with_default_precision("fp32")  # otherwise "auto" may mean 16 bits
     value_bytes = 4 if config.train.precision == "fp32" else 2
     optimizer = config.train.make_optimizer()
-    beside = [p for other in others for p in build_empty(other, shape_mesh()).declared()]
+    beside = []
+    for other, adapter in (x if isinstance(x, tuple) else (x, None) for x in others):
+        beside += build_empty(other, shape_mesh(), frozen=Frozen(conversion=adapter)).declared()
     if config.train.make_objective().copies_starting_weights:
         beside += [p for p in parameters if p.trainable]
     total = 0  # bytes, over all ranks
@@ -68,7 +76,7 @@ def check_memory(config: RunConfig, spec: Spec, frozen: Frozen, others: Sequence
         replicas = parallel.layout.replicas // (parallel.ep if p.sharding.stack else 1)
         for level, size in bytes_by_level.items():
             copies = 1 if parallel.zero >= level else replicas
-            total += p.size * size * copies
+            total += p.held_bytes(size) * copies
     if is_on_cpu:
         ranks_here = job.local_size if job.least_gpus is None else 1
         need = total * ranks_here // job.size

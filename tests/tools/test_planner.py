@@ -32,6 +32,7 @@ ADAPTERS = {
     "linear": {"r": 3, "dropout": 0.1},
     "tables": {"r": 3, "targets": ["embed_tokens", "lm_head", "v_proj"]},
     "head": {"r": 3, "also_train": ["lm_head"]},
+    "nf4": {"r": 4, "quantize": "nf4"},
 }
 CASES = [
     {"model": "gpt2", "tp": 2, "pp": 2, "recompute": 1},
@@ -66,6 +67,8 @@ CASES = [
     {"model": "experts", "tp": 2, "pp": 2, "schedule": "zero-bubble", "recompute": True},
     {"model": "one-kv", "tp": 2, "cp": 2, "sequence": True, "zero": 3},
     {"model": "gpt2", "cp": 2, "pp": 2, "recompute": True, **DPO},
+    {"model": "gpt2", "tp": 2, "dp": 2, "zero": 3, "lora": "nf4", "precision": "bf16"},
+    *({"model": "experts", "dp": 4, "ep": ep, "zero": 3, "lora": "nf4"} for ep in (2, 4)),
 ]
 
 
@@ -215,6 +218,42 @@ def test_a_stored_adapter_is_planned_as_a_new_one_with_no_reference_pass(project
     )
     assert stored["memory"] == new["memory"]
     assert stored["traffic"]["tp"] < new["traffic"]["tp"]
+
+
+LLAMA_8B = "hidden_size=4096", "intermediate_size=14336", "num_hidden_layers=32"
+LLAMA_8B += "num_attention_heads=32", "num_key_value_heads=8", "vocab_size=128256"
+
+
+def test_llama_3_8b_fits_in_12_gib_as_qlora_which_a_lora_run_is_told(capsys):
+    plan = "plan", "model.type=llama", *(f"model.{x}" for x in LLAMA_8B), "data.seq_len=2048"
+    plan += "--devices=1", "--memory=12GiB", "--json"
+    assert "one would with lora.quantize=nf4 or" in refusal(capsys, *plan, "lora={}")
+    cli_here(*plan, "lora.quantize=nf4")
+    memory = json.loads(capsys.readouterr().out)["layouts"][0]["memory"]
+    matrices, tables = 32 * 4096 * (3 * 14336 + 2 * 4096 + 2 * 1024), 2 * 128256 * 4096
+    assert memory["weights"] == pytest.approx(matrices * 4.5 / 8 + 2 * tables, rel=0.03)
+
+
+def test_a_pass_of_qlora_has_room_and_time_for_a_dequantised_matrix():
+    short = "data.seq_len=8", "model.vocab_size=8"
+    lora, fused, plain = (
+        planned(*short, *settings)
+        for settings in (["lora={}"], ["lora.quantize=nf4"], ["lora.quantize=nf4", "kernels=plain"])
+    )
+    largest = 2 * 2 * 28672 * 8192  # the gate and up projections, in bf16
+    assert fused.memory.activations - lora.memory.activations == pytest.approx(largest, rel=0.02)
+    assert plain.memory.activations > 3 * largest
+    # A pass reads 4.5 bits, and writes and reads 16, where LoRA only reads 16.
+    assert fused.passes[0].forward / lora.passes[0].forward == pytest.approx(36.5 / 16, rel=0.05)
+
+
+def test_only_a_ranks_own_experts_are_dequantised():
+    settings = "lora.quantize=nf4", "model.num_hidden_layers=4", "data.seq_len=8"
+    config = read_config(ROOT / "examples/deepseek-v3.toml", settings, needs_data=False)
+    work = Planner(config, PRESETS["h100"]).work
+    for ep in (2, 8):
+        temporary = work.costs(Variant(ep=ep), 1)["model.layers.3"].temporary
+        assert temporary == pytest.approx(256 / ep * 2 * 2 * 2048 * 7168, rel=0.02)
 
 
 @pytest.mark.slow

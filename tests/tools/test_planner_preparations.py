@@ -1,6 +1,7 @@
 """Planning what comes before a step: sampling, a reference, a teacher and reward models."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -11,6 +12,10 @@ from polyshard.core.batch.cache import Cache
 from polyshard.core.kernels.paged import PAGE
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.data.prompt_sets import PromptRow, prompt_sample
+from polyshard.lora.config import LoraConfig
+from polyshard.models.freezing import find_frozen
+from polyshard.tools.planner.costs import Workload
+from polyshard.tools.planner.estimate import Plan, place
 from polyshard.tools.planner.hardware import CPU, PRESETS
 from polyshard.tools.planner.search import Planner
 from polyshard.training.capacity import check_memory
@@ -144,12 +149,37 @@ def test_a_run_that_its_teacher_or_its_reference_makes_too_large_is_refused(proj
     config = _config_of("distill", teacher="teacher")
     small = read_spec(chats.write_model())
     huge = small.model_copy(update={"vocab_size": 1 << 36})
-    check_memory(config, small, Frozen(), [small])
+    check_memory(config, small, Frozen(), [(small, None)])
     with pytest.raises(ValueError, match=r"with 4,398,046,5\d\d,\d+ more that the objective holds"):
-        check_memory(config, small, Frozen(), [huge])
+        check_memory(config, small, Frozen(), [(huge, None)])
     config = _config_of("grpo", rewards=["absent.py:f"], kl_coef=0.1)
     with pytest.raises(ValueError, match=r"training (\S+) parameters, with \1 more"):
         check_memory(config, huge, Frozen(), [])
+
+
+def test_a_run_or_a_teacher_that_fits_only_in_four_bits_is_not_refused(project):
+    config = _config_of("distill", teacher="teacher")
+    small = read_spec(chats.write_model())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    wider = memory // (2 * 3 * 1024 * small.num_hidden_layers)  # twice the memory, in fp32
+    large = small.model_copy(update={"hidden_size": 1024, "intermediate_size": wider})
+    lora, qlora = (LoraConfig(r=1, quantize=x).resolve(large) for x in ("none", "nf4"))
+    check_memory(config, large, find_frozen(large, [], qlora), [])
+    check_memory(config, small, Frozen(), [(large, qlora)])
+    with pytest.raises(ValueError, match="needs over"):
+        check_memory(config, large, find_frozen(large, [], lora), [])
+    with pytest.raises(ValueError, match="needs over"):
+        check_memory(config, small, Frozen(), [(large, lora)])
+
+
+def test_a_teacher_and_sampling_are_planned_in_four_bits():
+    lora, qlora = (planned(*GRPO, x) for x in ("lora={}", "lora.quantize=nf4"))
+    assert 1.2 < qlora.preparing_seconds / lora.preparing_seconds < 36.5 / 16
+    work = qlora.work
+    others = {"teacher": (work.spec, work.frozen.conversion)}
+    taught = Workload(work.spec, work.train, 8, on_gpu=True, others=others)
+    plan = Plan(taught, qlora.hardware, qlora.parallel, place(taught, 1, 1), 1, False)
+    assert plan.others[0].memory.weights == pytest.approx(qlora.memory.weights, rel=0.02)
 
 
 def _config_of(objective, **train):

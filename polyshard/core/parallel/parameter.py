@@ -49,6 +49,11 @@ class Parameter:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def held_bytes(self, itemsize: int, slices: int = 1) -> int:
+        """Return the bytes of the shard, or of one of ZeRO's `slices`, in a type of `itemsize`."""
+        count = math.prod(buckets.share_shape(self.held_shape, slices))
+        return count if self.sharding.in_nf4 else count * itemsize
+
     @functools.cached_property
     def bucket_size(self) -> int:
         """The size that it counts for in a bucket, on which ranks with unequal shards agree."""

@@ -243,6 +243,8 @@ class ShapeBackend(Backend):
         return self.tensor_class(self.ledger, shape, a.dtype, Storage(self.ledger, 0))  # a gradient
 
     def dequantise(self, packed: Tensor, columns: int, like: Tensor) -> Tensor:
+        if self.on_gpu and not self.is_fused:
+            return super().dequantise(packed, columns, like)
         return like.new([packed.shape[0], columns])
 
     def swiglu(self, x: Tensor) -> Tensor:

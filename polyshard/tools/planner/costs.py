@@ -6,6 +6,7 @@ Experts are taken to get equal shares of the tokens.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -67,11 +68,6 @@ class Cost:
         return sum(self.outputs.values())
 
     @functools.cached_property
-    def size(self) -> int:
-        """The number of its parameter values on this rank."""
-        return sum(p.size for p in self.parameters)
-
-    @functools.cached_property
     def trainable_size(self) -> int:
         return sum(p.size for p in self.parameters if p.trainable)
 
@@ -88,7 +84,7 @@ class Workload:
 
     An encoder-decoder's sources have that length too. The sample does not pass through the
     objective's `arrange`, so its documents share no tokens, which is the most that it can cost.
-    `others` describe the objective's other models, by their names.
+    `others` describe the objective's other models and their adapters, by their names.
     """
 
     def __init__(
@@ -101,7 +97,7 @@ class Workload:
         is_fused: bool = False,
         adapter: Adapter | None = None,
         is_adapter_new: bool = True,
-        others: Mapping[str, Spec] | None = None,
+        others: Mapping[str, tuple[Spec, Adapter | None]] | None = None,
     ) -> None:
         train = train.model_copy(update={"precision": planned_precision(train, on_gpu)})
         self.train, self.length = train, length
@@ -119,7 +115,7 @@ class Workload:
         self.prompt_length = length if spec.has_encoder else max(1, length - self.answers.length)
         self._set_model(spec, find_frozen(spec, train.freeze, adapter))
         self.sample = objective.planned_sample(self._documents(), spec)
-        self.others = {name: _Beside(self, other) for name, other in (others or {}).items()}
+        self.others = {name: _Beside(self, *other) for name, other in (others or {}).items()}
 
     def _set_model(self, spec: Spec, frozen: Frozen) -> None:
         self.spec, self.frozen = spec, frozen
@@ -159,16 +155,19 @@ class Workload:
         """Return each block's cost, by its path, for a micro-batch of `samples` samples.
 
         Beyond two ranks, `ep` changes only the experts held and the share of rows that leave, so
-        the costs at a larger `ep` are scaled from those at 2.
+        the costs at a larger `ep` are scaled from those at 2. Experts in 4 bits are the exception,
+        since each pass dequantises all that are held.
         """
         if variant.ep == 1:
             return self._measured(variant, samples)
-        alone, costs = (self._measured(variant._replace(ep=ep), samples) for ep in (1, 2))
+        held = itertools.chain(*self.parameters(variant.tp, 1).values())
+        ranks = variant.ep if any(p.sharding.stack and p.sharding.in_nf4 for p in held) else 2
+        alone, costs = (self._measured(variant._replace(ep=ep), samples) for ep in (1, ranks))
         divided = {}
         for path, cost in costs.items():
             work = cost.work.copy()
             work[:, CP] = alone[path].work[:, CP]  # the other all-to-alls are the experts'
-            work[:, EP] = (cost.work[:, CP] - work[:, CP]) * ring(variant.ep) / ring(2)
+            work[:, EP] = (cost.work[:, CP] - work[:, CP]) * ring(variant.ep) / ring(ranks)
             divided[path] = replace(
                 cost, parameters=self.parameters(variant.tp, variant.ep)[path], work=work
             )
@@ -247,11 +246,12 @@ class Workload:
 class _Beside(Workload):
     """A frozen model that reads each of the `trained` model's samples, as far as its own head."""
 
-    def __init__(self, trained: Workload, spec: Spec) -> None:
+    def __init__(self, trained: Workload, spec: Spec, adapter: Adapter | None) -> None:
         vars(self).update(vars(trained), others={}, extra_forward_passes=0, answers=Answers())
         paths = frozenset(block.path for block in spec.blocks())
-        names = frozenset(p.name for p in build_empty(spec, shape_mesh()).declared())
-        self._set_model(spec, Frozen(names, blocks=paths, matrices=paths))
+        declared = build_empty(spec, shape_mesh(), frozen=Frozen(conversion=adapter)).declared()
+        names = frozenset(p.name for p in declared)
+        self._set_model(spec, Frozen(names, blocks=paths, conversion=adapter, matrices=paths))
         lengths = trained.sample.lengths
         source = _blank(len(lengths), self.length) if spec.has_encoder else None
         self.sample = replace(_blank(len(lengths), lengths[0]), source=source)

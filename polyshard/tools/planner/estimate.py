@@ -137,8 +137,7 @@ class Plan:
         holdings = self._holdings(rank)
         weights = gradients = state = 0
         for held in holdings:
-            computing = held.buffers + held.frozen_slices if zero == 3 else held.whole
-            weights += computing * self.itemsize
+            weights += held.buffers + held.frozen_slices if zero == 3 else held.whole
             if zero == 3 or self.itemsize < 4:  # it has master weights
                 weights += 4 * held.slices
             gradients += 4 * (held.slices if zero >= 2 else held.trainable)
@@ -165,11 +164,13 @@ class Plan:
         attached = self._attached if rank == pp - 1 else 0
         sampling = self._sampling(rank)
         cache = sampling.cache if sampling else 0
+        # Sampling's costs are those without ep, and a pass of training dequantises as much.
+        decoding = cache + min(sampling.cost.temporary, temporary) if sampling else 0
         # The other models and the sampling have their turns before any gradient is made.
         of_others = max((other.activations for other in others), default=0)
         activations = attached + max(most_held(gradients=0) + temporary, of_others)
         training = attached + most_held(gradients=gradients) + temporary
-        peak = weights + state + max(training, activations, cache)
+        peak = weights + state + max(training, activations, decoding)
 
         # Muon's update comes once the activations have been freed.
         if for_muon := max(held.muon.temporary for held in holdings):
@@ -212,7 +213,7 @@ class Plan:
 
     def _gathered(self, held: Holding) -> float:
         """Return the bytes that ZeRO sends to gather the weights for one forward pass."""
-        return self.itemsize * held.whole * ring(held.replicas) if self.parallel.zero == 3 else 0
+        return held.whole * ring(held.replicas) if self.parallel.zero == 3 else 0
 
     def _state_traffic(self, held: Holding) -> tuple[float, float, float]:
         """Return the bytes of gradients and weights sent along tp, along pp, and to replicas."""
@@ -225,7 +226,7 @@ class Plan:
             8 * once,
             4 * once + self.itemsize * once,
             4 * each_pass + self.itemsize * once,
-            4 * each_pass + self.itemsize * micro_batches * held.gathered_slices * factor,
+            4 * each_pass + micro_batches * held.gathered_slices * factor,
         )
         tp = held.muon.tp
         if parallel.sequence:  # each rank has only its own tokens' share of these gradients

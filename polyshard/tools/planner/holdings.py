@@ -22,12 +22,13 @@ from polyshard.tools.planner.muon import MuonCost, muon_cost
 
 @dataclass(frozen=True)
 class Holding:
-    """Counts of the parameter values that one rank shares with the same `replicas`.
+    """The sizes of the parameters that one rank shares with the same `replicas`.
 
     A "slice" is what ZeRO leaves to this replica.
     """
 
     replicas: int
+    # These four are in bytes, since a frozen matrix may be held in 4 bits.
     whole: int
     buffers: int  # at ZeRO-3, the size of the buffers that its blocks are gathered into in turn
     frozen_slices: int
@@ -80,7 +81,8 @@ def holding(
     `experts` is True to count the experts alone, False for all the rest, and None for both.
     """
     parameters = work.parameters(tp, ep)
-    dp = replicas // ep
+    dp, itemsize = replicas // ep, work.itemsize
+    slices = dp if is_sliced else 1
     blocks = list(itertools.chain(*placement.stages_of(rank)))
     chosen = {
         block.path: [
@@ -91,7 +93,7 @@ def holding(
         for block in blocks
     }
     uses = [
-        _Use(p, math.prod(buckets.share_shape(p.shape, dp if is_sliced else 1)), block)
+        _Use(p, math.prod(buckets.share_shape(p.shape, slices)), block)
         for block in blocks
         for p in chosen[block.path]
     ]
@@ -105,16 +107,18 @@ def holding(
 
     is_muon = isinstance(work.optimizer, Muon)
     matrices = [p for p, _, _ in trained if is_muon and work.optimizer.needs_whole(p)]
-    buffers: Counter[tuple[int, Shape, bool]] = Counter()
+    buffers: Counter[tuple[int, Shape, bool, int]] = Counter()
     distinct = list({block.path: block for block in blocks}.values())
     for block, turn in zip(distinct, buffer_turns(distinct), strict=True):
-        buffers |= Counter((turn, p.shape, p.trainable) for p in chosen[block.path])
+        buffers |= Counter(
+            (turn, p.held_shape, p.trainable, p.held_bytes(itemsize)) for p in chosen[block.path]
+        )
     return Holding(
         replicas=dp,
-        whole=sum(p.size for p, _, _ in held),
-        buffers=sum(math.prod(shape) * n for (_, shape, _), n in buffers.items()),
-        frozen_slices=sum(n for p, n, _ in held if not p.trainable),
-        gathered_slices=sum(n * passes(block) for _, n, block in uses),
+        whole=sum(p.held_bytes(itemsize) for p, _, _ in held),
+        buffers=sum(size * n for (*_, size), n in buffers.items()),
+        frozen_slices=sum(p.held_bytes(itemsize, slices) for p, _, _ in held if not p.trainable),
+        gathered_slices=sum(p.held_bytes(itemsize, slices) * passes(block) for p, _, block in uses),
         trainable=sum(p.size for p, _, _ in trained),
         slices=sum(n for _, n, _ in trained),
         state=sum(n * len(work.optimizer.state_names(p)) for p, n, _ in trained),

@@ -29,7 +29,8 @@ class TokenCost(NamedTuple):
 
     flops: float
     sent: float  # bytes, along tp
-    weights: int  # the bytes that a pass reads, however many tokens it has
+    weights: int  # the bytes that a pass reads and dequantises, however many tokens it has
+    temporary: int  # the most bytes that a pass needs, as for a dequantised matrix
     cached: Counter[int | str | None]  # bytes, by the kind of the cache's table
     state: int  # the bytes that recurrent layers keep for a sequence of any length
     shared_as: tuple[str, ...] = ()  # the name of what it caches, if other blocks use that too
@@ -49,8 +50,11 @@ class Sampling:
     def cost(self) -> TokenCost:
         costs = _token_costs(self.work, self.tp)
         blocks = itertools.chain(*self.placement.stages_of(self.rank))
-        flops, sent, weights, cached, state, _ = zip(*(costs[b.path] for b in blocks), strict=True)
-        return TokenCost(sum(flops), sum(sent), sum(weights), sum(cached, Counter()), sum(state))
+        own = [costs[block.path] for block in blocks]
+        flops, sent, weights, temporary, cached, state, _ = zip(*own, strict=True)
+        return TokenCost(
+            sum(flops), sum(sent), sum(weights), max(temporary), sum(cached, Counter()), sum(state)
+        )
 
     @functools.cached_property
     def held(self) -> Counter[int | str | None]:
@@ -141,14 +145,20 @@ def _token_costs(work: Workload, tp: int) -> dict[str, TokenCost]:
     for block in model.blocks:
         cache.owners.clear()  # so that it caches what it reads, as it would first on its stage
         before, ledger.flops, ledger.sent = _cached(cache), 0, 0
+        live, ledger.peak, ledger.made = ledger.live, 0, 0
         with ops.no_grad():
             tensors |= model.run_block(block, batch, tensors)
-        weights = sum(p.size for p in model.declared([block])) if block.cost else 0
+        read = model.declared([block]) if block.cost else []
+        weights, temporary = sum(p.held_bytes(work.itemsize) for p in read), 0
+        if any(p.sharding.in_nf4 for p in read):  # nearly all that one token frees is matrices
+            weights += 2 * (ledger.made - (ledger.live - live))
+            temporary = ledger.peak - ledger.live
         state = state_bytes(model.module_of(block), work.itemsize)
         costs[block.path] = TokenCost(
             ledger.flops,
             ledger.sent,
-            work.itemsize * weights,
+            weights,
+            temporary,
             _cached(cache) - before,
             state,
             tuple(cache.owners),

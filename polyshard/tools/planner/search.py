@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from pydantic import ByteSize
 
@@ -14,6 +17,7 @@ from polyshard.core.parallel.layout import Layout
 from polyshard.core.registry import discover
 from polyshard.data.row_kinds import Rows
 from polyshard.data.samples import DEFAULT_SEQ_LEN
+from polyshard.lora.config import LoraConfig
 from polyshard.objectives.preparation import Inputs
 from polyshard.tools.planner.costs import Workload
 from polyshard.tools.planner.estimate import Plan, place
@@ -52,16 +56,17 @@ class Planner:
         spec.check_length(length, "data.seq_len")
         on_gpu = config.device != "cpu"
         plugin = discover().backends.get(config.backend)
-        self.work = Workload(
+        self._workload = partial(
+            Workload,
             spec,
             config.train,
             length,
             on_gpu=on_gpu,
             is_fused=on_gpu and config.kernels == "auto" and plugin is not None and plugin.fuses,
-            adapter=adapter,
             is_adapter_new=not (store and store.adapter),
-            others={name: other.spec() for name, other in others.items()},
+            others={name: (other.spec(), other.adapter) for name, other in others.items()},
         )
+        self.adapter, self.work = adapter, self._workload(adapter=adapter)
         self.hardware, self.margin = hardware, margin
 
     def plan(self, parallel: ParallelConfig, micro_batch_size: int, recompute: bool | int) -> Plan:
@@ -133,16 +138,31 @@ class Planner:
         )
         return min(peaks, default=None)
 
+    def _fits(self, devices: int, memory: int) -> bool:
+        plans = itertools.chain.from_iterable(self._candidates(devices, leanest=True))
+        return any(plan.fits(self._usable(memory)) for plan in plans)
+
+    def _fits_in_four_bits(self, devices: int, memory: int) -> bool:
+        """Return whether this is a LoRA run that would fit as QLoRA."""
+        if self.adapter and not self.adapter.quantised:
+            with suppress(InputError):  # it may have no matrix to quantise
+                adapter = LoraConfig(quantize="nf4").continuing(self.adapter, self.work.spec, "")
+                quantised = copy.copy(self)
+                quantised.work = self._workload(adapter=adapter)
+                return quantised._fits(devices, memory)
+        return False
+
     def _advice(self, devices: int, memory: int) -> str:
         """Return a message that says why nothing fits, and what memory or devices would do."""
         least = self._least_memory(devices)
         fixes = []
         if least is not None:
+            if self._fits_in_four_bits(devices, memory):
+                fixes.append("lora.quantize=nf4")
             fixes.append(f"{in_units(least * 1.05 / (1 - self.margin))} a device")
         counts = [1 << n for n in range(17) if least is None or 1 << n > devices]
         for count in sorted(counts, key=lambda count: abs(count - devices)):
-            plans = itertools.chain.from_iterable(self._candidates(count, leanest=True))
-            if any(plan.fits(self._usable(memory)) for plan in plans):
+            if self._fits(count, memory):
                 fixes.append(f"{count} devices")
                 break
         if least:

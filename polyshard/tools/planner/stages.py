@@ -83,9 +83,10 @@ def _block_work(
     total[:, :PP] = cost.work
     forward, backward, weight_gradients = total  # views of its rows
     if has_matmuls:  # each pass reads the weights
-        forward[MEMORY_TRAFFIC] += work.itemsize * cost.size
+        weights = sum(p.held_bytes(work.itemsize) for p in cost.parameters)
+        forward[MEMORY_TRAFFIC] += weights
         if has_backward:
-            backward[MEMORY_TRAFFIC] += work.itemsize * cost.size
+            backward[MEMORY_TRAFFIC] += weights
     for p in cost.parameters:  # a gradient is written, read, and added to its fp32 sum
         if p.trainable:
             bytes_a_value = 8 if work.sums_in_matmul(p) else 2 * work.itemsize + 8
