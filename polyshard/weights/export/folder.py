@@ -158,6 +158,7 @@ def _check_tokenizer(tokenizer: HuggingFace, folder: Path) -> None:
 
 
 def _converted(name: str, values: Array, kind: np.dtype[Any] | None) -> Array:
+    values = np.asarray(values, order="C")  # safetensors writes an array's memory as it lies
     if kind is None or kind == values.dtype:
         return values
     with np.errstate(over="ignore"):
