@@ -48,6 +48,13 @@ def fp64():
         scales = np.take_along_axis(floats, (shifts.astype(int) + np.arange(columns)) // 64, 1)
         return torch.tensor(nf4.CODES[indices[:, :columns]] * scales)
 
+    def nf4_matmul(x, packed, columns, tb):
+        matrix = dequantise(packed, columns, x)
+        return x @ (matrix.T if tb else matrix)
+
+    def nf4_grouped_matmul(x, packed, columns, segments, tb):
+        return grouped_matmul(x, dequantise(packed, columns, x), segments, tb)
+
     def logit_moments(logits, cap):
         x = cap * (logits / cap).tanh() if cap else logits
         return torch.stack([x.logsumexp(1), (x.softmax(1) * x).sum(1)], 1)
@@ -172,7 +179,7 @@ def fp64():
     kernels |= {"grouped_matmul": grouped_matmul, "grouped_outer": grouped_outer}
     kernels |= {"scan_logits": scan_logits, "gumbel_max": gumbel_max}
     kernels["top_values"] = lambda x, count: x.topk(count).values
-    kernels |= {"logit_moments": logit_moments, "dequantise": dequantise}
+    kernels |= {f.__name__: f for f in (logit_moments, dequantise, nf4_matmul, nf4_grouped_matmul)}
     kernels |= {f.__name__: f for f in (causal_conv, causal_conv_step, recurrence, recurrence_step)}
     kernels["recurrence_prefill"] = recurrence
     assert kernels.keys() == KERNELS.keys()

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import polyshard
+from polyshard.core import nf4
 from polyshard.core.errors import Uncapturable
 from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.grouped import Segments
@@ -23,6 +24,7 @@ from polyshard.core.parallel.sharding import Split
 from polyshard.generation.sampling import Sampler
 from polyshard.generation.settings import Generation
 from polyshard.models.spec import gated
+from tests.backends.test_cpu_kernels import packed_rows
 from tests.generation.test_sampling import Draw
 
 ROWS, WIDTH, HEADS, DIM = 3, 48, 4, 16
@@ -116,6 +118,33 @@ def test_every_other_operation_replays(ops, precision):
     for seed, ids in enumerate([[3, 3, 0], [1, 2, 1]], 1):
         inputs = [floats(seed, ROWS, WIDTH), np.array(ids)]
         assert_replays(ops, replay, step, inputs, TOLERANCES[precision])
+
+
+def test_products_with_nf4_rows_are_one_call_into_c(ops):
+    (stack,) = held = [ops.tensor(packed_rows(4 * 8, WIDTH))]
+
+    def step(x, counts):
+        grouped = ops.nf4_grouped_matmul(x, stack, WIDTH, Segments(ops, counts), True)
+        return [grouped, ops.nf4_matmul(x, stack, WIDTH, True), ops.dequantise(stack, WIDTH, x)]
+
+    replay = ops.capture(step, [floats(0, ROWS, WIDTH), np.array([1, 1, 1, 0])], held)
+    assert len(replay.calls) == 1
+    assert_replays(ops, replay, step, [floats(1, ROWS, WIDTH), np.array([0, 2, 0, 1])])
+
+
+@pytest.mark.parametrize("tb", [True, False])
+def test_a_stack_in_nf4_is_dequantised_in_parts_that_have_rows(ops, monkeypatch, tb):
+    monkeypatch.setattr("polyshard.backends.cpu.backend.STACK_PART", 2 * 8 * WIDTH)
+    packed, counts = packed_rows(7 * 8, WIDTH), np.array([0, 40, 0, 0, 3, 1, 5])
+    x, heights, dequantise = floats(0, 49, WIDTH if tb else 8), [], ops.dequantise
+    noting = lambda rows, *others: heights.append(rows.shape[0]) or dequantise(rows, *others)  # noqa: E731
+    monkeypatch.setitem(vars(ops), "dequantise", noting)
+    segments = Segments(ops, ops.tensor(counts))
+    y = ops.nf4_grouped_matmul(ops.tensor(x), ops.tensor(packed), WIDTH, segments, tb)
+    matrices = nf4.unpack(packed, WIDTH).reshape(7, 8, -1).repeat(counts, 0).astype(np.float64)
+    expected = np.einsum("ri,roi->ro" if tb else "ro,roi->ri", x, matrices)
+    np.testing.assert_allclose(ops.numpy(y), expected, rtol=0, atol=1e-5)
+    assert heights == [16, 16, 8]
 
 
 def test_a_recurrent_step_is_one_call_into_c(ops):

@@ -122,6 +122,18 @@ def test_dequantised_values_are_rounded_once(new, dtype, columns, start):
 
 
 @each_type
+@pytest.mark.parametrize(("rows", "columns"), [(3, 7), (9, 128), (203, 1601)])
+def test_products_with_nf4_rows_are_those_with_their_values(new, dtype, rows, columns):
+    x, packed, counts = new(dtype, rows, columns), packed_rows(111, columns), [rows - 1, 0, 1]
+    weights = packed, nf4.unpack(packed, columns).astype(dtype)
+    dense = [run(kernels.linear, new(FP32, rows, 111), x, weight) for weight in weights]
+    np.testing.assert_array_equal(*dense)
+    out, counts = new(FP32, rows, 37), np.array(counts)
+    grouped = [run(kernels.grouped_linear, out, x, stack, counts) for stack in weights]
+    np.testing.assert_array_equal(*grouped)
+
+
+@each_type
 def test_a_rows_products_do_not_depend_on_its_neighbours(new, dtype):
     x, weight = new(dtype, 11, 1700), new(dtype, 45, 1700)
     together = run(kernels.linear, new(FP32, 11, 45), x, weight)

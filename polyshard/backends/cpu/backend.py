@@ -20,12 +20,16 @@ from polyshard.backends.cpu.values import Value
 from polyshard.core.backend import KERNELS, Array, Backend, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.group import Group
+from polyshard.core.joining import joined
 from polyshard.core.kernels.documents import Documents
+from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.nf4 import STACK_PART
 from polyshard.core.kernels.paged import Pages
 from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.machine.devices import cpu_has
 
 _HAS_TILES, _TILE_ROWS = cpu_has("amx_bf16"), 16
+_FEW_ROWS = 32  # for each matrix, up to which a C kernel multiplies by NF4 rows as they lie
 _ON_HOST = type(None), Number, np.ndarray
 
 Kernel = Callable[..., Launch | None]
@@ -175,6 +179,40 @@ class CpuDecoding(Backend):
             if self._run_in_c(kernels.dequantise, out, packed):
                 return out
         return super().dequantise(packed, columns, like)
+
+    def nf4_matmul(self, x: Tensor, packed: Tensor, columns: int, tb: bool) -> Tensor:
+        if tb and x.ndim == 2 and self._reads_nf4_in_c(x, x.shape[0]):
+            out = self.empty([x.shape[0], packed.shape[0]], x)
+            if self._run_in_c(kernels.linear, out, x, packed):
+                return out
+        return super().nf4_matmul(x, packed, columns, tb)
+
+    def nf4_grouped_matmul(
+        self, x: Tensor, packed: Tensor, columns: int, segments: Segments, tb: bool
+    ) -> Tensor:
+        """Dequantise a few groups' matrices at a time, and skip those that get no rows."""
+        if self.on_gpu or self.is_compiling():
+            return super().nf4_grouped_matmul(x, packed, columns, segments, tb)
+        height, counts = packed.shape[0] // len(segments), np.diff(segments.spans)[:, 0]
+        if tb and self._reads_nf4_in_c(x, counts.max()):
+            out = self.empty([x.shape[0], height], x)
+            if self._run_in_c(kernels.grouped_linear, out, x, packed, counts):
+                return out
+        products, at_once = [], max(1, STACK_PART // (height * columns))
+        for first in range(0, len(counts), at_once):
+            if (some := counts[first : first + at_once]).any():
+                start, last = segments.spans[first][0], first + len(some)
+                rows = self.rows(x, start, start + int(some.sum()))
+                stack = self.rows(packed, first * height, last * height)
+                groups = Segments(self, self.tensor(some), some)
+                products.append(super().nf4_grouped_matmul(rows, stack, columns, groups, tb))
+        return joined(self, products, 0)
+
+    def _reads_nf4_in_c(self, x: Tensor, rows: int) -> bool:
+        """Return whether C is the faster to multiply so many rows of `x` by one NF4 matrix."""
+        if self.is_compiling() or self.obstacle_to_c():
+            return False
+        return rows <= (_TILE_ROWS if self.has_faster_linear(x) else _FEW_ROWS)
 
     # Recurrent layers
 

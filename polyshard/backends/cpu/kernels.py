@@ -30,22 +30,24 @@ _MOST_TAPS = 64  # for which a thread's stack has room
 def linear(
     out: Array, x: Array, weight: Array, bias: Array | None = None, total: Array | None = None
 ) -> Launch | None:
-    """Launch `out = x @ weight.T + bias + total`, for matrices. `total` may be `out`."""
-    if not (_are_floats(out, bias, total) and _are_multipliable(x, weight)):
+    """Launch `out = x @ weight.T + bias + total`, for matrices. `total` may be `out`.
+
+    `weight` may be NF4 rows.
+    """
+    if not (_are_floats(out, bias, total) and _is_weight_for(x, weight)):
         return None
     if x.ndim != 2 or weight.ndim != 2 or out.shape != (len(x), len(weight)):
         return None
     if not (_has_shape(bias, len(weight)) and _has_shape(total, *out.shape)):
         return None
     panels = math.ceil(len(weight) / _PANEL) if len(x) else 0
-    return (
-        _call("linear", panels, _product_time(len(x), weight.size), [out, x, weight, bias, total]),
-    )
+    time = _product_time(len(x), len(weight) * x.shape[1])
+    return (_call("linear", panels, time, [out, x, weight, bias, total, _codes_of(weight)]),)
 
 
 def grouped_linear(out: Array, x: Array, stack: Array, counts: Array) -> Launch | None:
     """Launch `linear` for each run of `counts[i]` rows, with the i-th matrix in `stack`."""
-    if not (_are_floats(out) and _are_multipliable(x, stack) and _are_indices(counts)):
+    if not (_are_floats(out) and _is_weight_for(x, stack) and _are_indices(counts)):
         return None
     if (out.ndim, x.ndim, stack.ndim, counts.ndim) != (2, 2, 2, 1):
         return None
@@ -53,7 +55,7 @@ def grouped_linear(out: Array, x: Array, stack: Array, counts: Array) -> Launch 
         return None
     panels = math.ceil(out.shape[1] / _PANEL)
     time = len(x) * _product_time(1, out.shape[1] * x.shape[1])
-    return (_call("grouped_linear", panels, time, [out, x, stack, counts]),)
+    return (_call("grouped_linear", panels, time, [out, x, stack, counts, _codes_of(stack)]),)
 
 
 def dequantise(out: Array, packed: Array) -> Launch | None:
@@ -406,6 +408,16 @@ def _is_packed(x: Array, columns: int) -> bool:
     """Return whether `x` has contiguous NF4 rows of so many values."""
     sizes = [nf4.row_bytes(columns, is_shifted=is_shifted) for is_shifted in (False, True)]
     return x.dtype == np.uint8 and x.ndim == 2 and x.shape[1] in sizes and x.strides[1] == 1
+
+
+def _is_weight_for(x: Array, weight: Array) -> bool:
+    if _is_packed(weight, x.shape[-1]):
+        return _are_multipliable(x)
+    return _are_multipliable(x, weight)
+
+
+def _codes_of(weight: Array) -> Array | None:
+    return nf4.CODES if weight.dtype == np.uint8 else None
 
 
 def _are_indexed(rows: Array, matrix: Array, index: Array) -> bool:

@@ -186,6 +186,20 @@ class Recorder(Recording):
             raise Uncapturable(f"no C kernel dequantises to {self.type_of(like)}")
         return out
 
+    def nf4_matmul(self, x: Tensor, packed: Tensor, columns: int, tb: bool) -> Tensor:
+        out = self._like(x, packed.shape[0] if tb else columns)
+        if tb and not self.ops.has_faster_linear(x) and self.launch(kernels.linear, out, x, packed):
+            return out
+        return self.call(lambda ops, *xs: ops.nf4_matmul(*xs, columns, tb), out, x, packed)
+
+    def nf4_grouped_matmul(
+        self, x: Tensor, packed: Tensor, columns: int, segments: Segments, tb: bool
+    ) -> Tensor:
+        out = self._like(x, packed.shape[0] // len(segments))
+        if tb and self.launch(kernels.grouped_linear, out, x, packed, segments.counts):
+            return out
+        return self.grouped_matmul(x, self.dequantise(packed, columns, x), segments, tb)
+
     def paged_attention(
         self,
         q: Tensor,

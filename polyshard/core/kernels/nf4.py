@@ -1,8 +1,9 @@
-"""Dequantising a matrix from the packed rows that core/nf4.py describes."""
+"""Dequantising the packed rows that core/nf4.py describes, and multiplying by them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,26 +11,65 @@ import numpy as np
 
 from polyshard.core import nf4
 from polyshard.core.kernels.declaration import ROWS, WIDTH, Inputs, kernel
+from polyshard.core.kernels.grouped import Segments
 from polyshard.core.tensors import Tensor, TensorOps
 
+STACK_PART = 1 << 23  # values of a stack that a CPU dequantises at a time, or else one matrix
 
-def _check(ops: Any, new: Inputs) -> Sequence[Tensor]:
+
+def _packed(ops: Any, new: Inputs, rows: int, columns: int) -> Tensor:
+    indices, scales = nf4.quantise(new.rng.normal(size=rows * columns).astype(np.float32))
+    scales[::3] *= -1
+    starts, is_shifted = np.arange(rows) * columns, columns % nf4.BLOCK > 0
+    return ops.tensor(nf4.pack(indices.reshape(rows, -1), scales, starts, is_shifted=is_shifted))
+
+
+def _check_dequantise(ops: Any, new: Inputs) -> Sequence[Tensor]:
+    widths = 2 * WIDTH, WIDTH + 3, 5
+    return [ops.dequantise(_packed(ops, new, ROWS, width), width, new(1)) for width in widths]
+
+
+def _check_matmul(ops: Any, new: Inputs) -> Sequence[Tensor]:
     results = []
-    for columns in (2 * WIDTH, WIDTH + 3, 5):
-        indices, scales = nf4.quantise(new.rng.normal(size=ROWS * columns).astype(np.float32))
-        scales[::3] *= -1
-        starts, is_shifted = np.arange(ROWS) * columns, columns % nf4.BLOCK > 0
-        packed = nf4.pack(indices.reshape(ROWS, -1), scales, starts, is_shifted=is_shifted)
-        results.append(ops.dequantise(ops.tensor(packed), columns, new(1)))
+    for rows, width, tb in itertools.product([3, ROWS], [2 * WIDTH, WIDTH + 3], [True, False]):
+        x = new(rows, width if tb else 27)
+        results.append(ops.nf4_matmul(x, _packed(ops, new, 27, width), width, tb))
+    return results
+
+
+def _check_grouped_matmul(ops: Any, new: Inputs) -> Sequence[Tensor]:
+    results = []
+    for rows, width, tb in itertools.product([3, ROWS], [2 * WIDTH, WIDTH + 3], [True, False]):
+        x, stack = new(rows, width if tb else 27), _packed(ops, new, 5 * 27, width)
+        segments = Segments(ops, ops.tensor(np.array([0, rows - 1, 0, 1, 0])))
+        results.append(ops.nf4_grouped_matmul(x, stack, width, segments, tb))
     return results
 
 
 class Nf4Kernels(TensorOps):
-    @kernel(_check)
+    """The kernels of matrices in NF4, none of which needs a gradient."""
+
+    linear: Callable[..., Tensor]
+    grouped_matmul: Callable[..., Tensor]
+
+    @kernel(_check_matmul)
+    def nf4_matmul(self, x: Tensor, packed: Tensor, columns: int, tb: bool) -> Tensor:
+        """Multiply `x` by the matrix that `dequantise` gives, or with `tb` by its transpose."""
+        matrix = self.dequantise(packed, columns, x)
+        return self.linear(x, matrix) if tb else self.matmul(x, matrix)
+
+    @kernel(_check_grouped_matmul)
+    def nf4_grouped_matmul(
+        self, x: Tensor, packed: Tensor, columns: int, segments: Segments, tb: bool
+    ) -> Tensor:
+        """Return the `grouped_matmul` of `x` with the stack that `dequantise` gives."""
+        return self.grouped_matmul(x, self.dequantise(packed, columns, x), segments, tb)
+
+    @kernel(_check_dequantise)
     def dequantise(self, packed: Tensor, columns: int, like: Tensor) -> Tensor:
         """Return the matrix of `columns` that NF4 rows hold, in the type of `like`.
 
-        Each value is its code times its scale in fp32, and is then rounded. It needs no gradient.
+        Each value is its code times its scale in fp32, and is then rounded.
         This form looks bytes up in tables, since not every framework has bit operations.
         """
         rows, groups = packed.shape[0], nf4.groups_in(columns)

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from polyshard.core.backend import Backend, Tensor
+from polyshard.core.kernels.grouped import Segments
 
 # Takes a function that computes a weight's gradient, and its operands, and calls it later.
 Defer: TypeAlias = Callable[[Callable[..., Tensor], tuple[Tensor, ...]], None]
@@ -33,6 +34,8 @@ class Operation(ABC):
 class Matmul(Operation):
     """An operation whose output and two gradients can each be computed apart from autograd."""
 
+    segments: Segments | None  # the runs of rows that each have a matrix, if the weight is a stack
+
     @abstractmethod
     def output(self, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor: ...
 
@@ -48,6 +51,7 @@ class DenseMatmul(Matmul):
     """The matmul `x @ weight.T + bias`."""
 
     ops: Backend
+    segments: None = None
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return self.ops.linear(x, weight, bias)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from polyshard.core.backend import Tensor
 from polyshard.core.nn.layers import Projection
@@ -47,10 +48,13 @@ class _Dequantising(Operation):
     matmul: Matmul
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        ops, matrix = self.product.ops, self.product.matrix
-        linear = Mapping(
-            lambda x: self.matmul.output(x, matrix(weight, x)),
-            lambda grad: self.matmul.input_grad(grad, matrix(weight, grad)),
-        )
+        ops, multiply = self.product.ops, partial(self._multiply, weight)
+        linear = Mapping(partial(multiply, tb=True), partial(multiply, tb=False))
         y = ops.apply(linear, x)
         return y if bias is None else y + ops.cast(bias, y)
+
+    def _multiply(self, packed: Tensor, x: Tensor, tb: bool) -> Tensor:
+        ops, columns, segments = self.product.ops, self.product.columns, self.matmul.segments
+        if segments is None:
+            return ops.nf4_matmul(x, packed, columns, tb)
+        return ops.nf4_grouped_matmul(x, packed, columns, segments, tb)
