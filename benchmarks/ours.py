@@ -74,7 +74,8 @@ def trainer_of(work, backend, micro_batch_size, settings, **options):
     mesh.backend.check_precision(work.precision)
     store = open_store(f"{work.folder}/adapter" if work.has_lora else work.folder)
     spec = store.spec()
-    frozen = find_frozen(spec, [], store.adapter)
+    adapter = store.adapter_for(spec, LoraConfig(quantize="nf4") if work.in_nf4 else None)
+    frozen = find_frozen(spec, [], adapter)
     model = build_empty(
         spec, replace(mesh, layout=parallel.layout, precision=work.precision), frozen=frozen
     )
@@ -91,7 +92,7 @@ def trainer_of(work, backend, micro_batch_size, settings, **options):
     trainer = Trainer.of_run(
         model, TrainConfig(**settings, lr_schedule="constant"), parallel.schedule
     )
-    Weights(store, spec).fill(trainer.masters.weights)
+    Weights(store, spec, adapter=adapter).fill(trainer.masters.weights)
     trainer.masters.publish()
     return trainer
 

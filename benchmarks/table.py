@@ -7,6 +7,7 @@ turns step by step, so both meet the same load on the machine, and their losses 
 import argparse
 import tempfile
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 
@@ -67,6 +68,10 @@ ROWS = {
     "lora": Row("lora", "tuning_peers.lora"),
     "lora-compile": Row("lora", "tuning_peers.lora", {"compile": True}, {"compile": True}),
     "lora-chunked": Row("lora", "tuning_peers.lora", theirs=CHUNKED),
+    "qlora": Row("qlora", "tuning_peers.qlora"),
+    "qlora-compile": Row("qlora", "tuning_peers.qlora", {"compile": True}, {"compile": True}),
+    "qlora-paddle": Row("qlora", "ours.train", PADDLE),
+    "qlora-oneflow": Row("qlora", "ours.train", ONEFLOW, **SLOW),
     "dpo": Row("dpo", "tuning_peers.dpo"),
     "dpo-chunked": Row("dpo", "tuning_peers.dpo", theirs=CHUNKED),
     "lora-memory": Row("lora", "tuning_peers.lora", **MEMORY),
@@ -118,13 +123,16 @@ def measure(row, work, rounds, rate):
         with (
             Side(row.ranks, work, "ours.train", **row.ours) as ours,
             Side(row.ranks, work, row.peer, **row.theirs) as theirs,
+            Side(row.ranks, replace(work, in_nf4=False), "ours.train", **row.ours)
+            if work.in_nf4
+            else nullcontext() as unquantised,
         ):
             numbers = range(1, row.warmup + rounds + 1)
             passes = take_turns([ours, theirs], [-n for n in numbers]) if work.prompt else None
-            steps = take_turns([ours, theirs], numbers)
+            steps = take_turns(list(filter(None, [ours, theirs, unquantised])), numbers)
             if work.counts_memory:
                 tensors = [side.tensor_peak(numbers[-1]) / 2**20 for side in (ours, theirs)]
-    (results, seconds, flops, peaks), (expected, peer_seconds, _, peer_peaks) = steps
+    (results, seconds, flops, peaks), (expected, peer_seconds, _, peer_peaks) = steps[:2]
     if passes:  # each step pays for its own pairs' reference
         seconds, peer_seconds = np.add([seconds, peer_seconds], [each[1] for each in passes])
     tolerance = TOLERANCES[work.precision]
@@ -136,6 +144,9 @@ def measure(row, work, rounds, rate):
     ratios = np.divide(peer_seconds, seconds)[row.warmup :]
     a, b = (np.median(each[row.warmup :]) for each in (seconds, peer_seconds))
     share = f"{flops[-1] / a / rate:.0%} of {rate / 1e9:,.0f} GFLOP/s" if flops[-1] else ""
+    if unquantised:
+        cost = np.median(np.divide(seconds, steps[2][1])[row.warmup :])
+        share += f"; {cost:.2f}x the time of our LoRA"
     spread = f"{ratios.min():.2f} to {ratios.max():.2f}"
     return (
         f"{work.tokens / a:,.1f}",

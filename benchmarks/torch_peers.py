@@ -17,11 +17,11 @@ def _autocast(work):
     return torch.autocast(work.device, torch.bfloat16, enabled=work.precision == "bf16")
 
 
-def _load(work, dtype=torch.float32):
+def _load(work, dtype=torch.float32, **options):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForSeq2SeqLM if work.targets else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(work.folder, dtype=dtype, attn_implementation="sdpa")
+    model = auto.from_pretrained(work.folder, dtype=dtype, attn_implementation="sdpa", **options)
     return model.to(_device(work))
 
 

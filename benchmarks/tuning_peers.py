@@ -10,7 +10,7 @@ LIGER = Path(sys.prefix, "liger")
 sys.path.append(str(LIGER))
 
 import datasets  # noqa: E402
-import peft  # noqa: E402
+import peft.helpers  # noqa: E402
 import tokenizers  # noqa: E402
 import torch  # noqa: E402
 import transformers  # noqa: E402
@@ -33,10 +33,10 @@ def save_adapter(folder):
     return model.num_parameters(only_trainable=True)
 
 
-def _model(work, dtype=torch.float32):
+def _model(work, dtype=torch.float32, **options):
     if not work.counts_memory:  # our setting of malloc, which saves time and holds more memory
         reuse_memory()
-    model = _load(work, dtype)
+    model = _load(work, dtype, **options)
     for p in model.parameters():  # or they would stay mapped from their file, and not be counted
         p.data = p.data.clone()
     return model
@@ -59,6 +59,18 @@ def lora(work, compile=False, chunked=False):
     if chunked:
         _trainer(SFTTrainer, SFTConfig, work, model, {"text": "end"}, loss_type="chunked_nll")
     return _steps(work, model, torch.compile(model) if compile else model)
+
+
+def qlora(work, compile=False):
+    """Train on bitsandbytes, without double quantisation or any cast that can be left out."""
+    dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32
+    four_bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+    )
+    base = _model(work, dtype, quantization_config=four_bits, device_map=_device(work))
+    model = peft.PeftModel.from_pretrained(base, f"{work.folder}/adapter", is_trainable=True)
+    step = _steps(work, model.train(), torch.compile(model) if compile else model)
+    return peft.helpers.disable_input_dtype_casting(model)(step)
 
 
 def dpo(work, chunked=False):

@@ -28,6 +28,7 @@ class Work:
     precision: str = "fp32"  # training keeps fp32 master weights on both sides
     is_packed: bool = False  # with several documents in each row
     has_lora: bool = False  # on every linear layer but the head
+    in_nf4: bool = False  # the matrices under LoRA, which makes it QLoRA
     prompt: int = 0  # for DPO: rows 2i and 2i + 1 are a pair, and begin with this many same tokens
     teacher: dict | None = None  # a config's fields
 
@@ -159,6 +160,7 @@ def works(on_gpu):
         "wide": Work(llama(1024, 2816, 2, 16, 4, 8192), (1024,) * times),
         "vocabulary": Work(model | {"vocab_size": 49152}, (length,) * 4),
         "lora": Work(model, (length,) * 4, has_lora=True),
+        "qlora": Work(model, (length,) * 4, has_lora=True, in_nf4=True),
         "dpo": Work(model, (length,) * 4, prompt=length // 2),
         "t5": Work(
             "google-t5/t5-small",

@@ -23,7 +23,7 @@ from polyshard.core.group import Group
 from polyshard.core.joining import joined
 from polyshard.core.kernels.documents import Documents
 from polyshard.core.kernels.grouped import Segments
-from polyshard.core.kernels.nf4 import STACK_PART
+from polyshard.core.kernels.nf4 import matrices_at_once
 from polyshard.core.kernels.paged import Pages
 from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.machine.devices import cpu_has
@@ -198,7 +198,7 @@ class CpuDecoding(Backend):
             out = self.empty([x.shape[0], height], x)
             if self._run_in_c(kernels.grouped_linear, out, x, packed, counts):
                 return out
-        products, at_once = [], max(1, STACK_PART // (height * columns))
+        products, at_once = [], matrices_at_once(height, columns)
         for first in range(0, len(counts), at_once):
             if (some := counts[first : first + at_once]).any():
                 start, last = segments.spans[first][0], first + len(some)

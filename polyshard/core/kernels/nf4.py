@@ -14,7 +14,12 @@ from polyshard.core.kernels.declaration import ROWS, WIDTH, Inputs, kernel
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.tensors import Tensor, TensorOps
 
-STACK_PART = 1 << 23  # values of a stack that a CPU dequantises at a time, or else one matrix
+_STACK_PART = 1 << 23  # values, which a CPU's heap reuses and its cache holds
+
+
+def matrices_at_once(rows: int, columns: int) -> int:
+    """Return the number of a stack's matrices that a CPU dequantises at a time."""
+    return max(1, _STACK_PART // (rows * columns))
 
 
 def _packed(ops: Any, new: Inputs, rows: int, columns: int) -> Tensor:

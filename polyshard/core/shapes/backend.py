@@ -24,6 +24,7 @@ from polyshard.core.kernels.cross_entropy import SoftmaxOptions
 from polyshard.core.kernels.divergence import DivergenceOptions
 from polyshard.core.kernels.documents import CHUNK, Documents
 from polyshard.core.kernels.grouped import Segments
+from polyshard.core.kernels.nf4 import matrices_at_once
 from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
@@ -246,6 +247,17 @@ class ShapeBackend(Backend):
         if self.on_gpu and not self.is_fused:
             return super().dequantise(packed, columns, like)
         return like.new([packed.shape[0], columns])
+
+    def nf4_grouped_matmul(
+        self, x: Tensor, packed: Tensor, columns: int, segments: Segments, tb: bool
+    ) -> Tensor:
+        height = packed.shape[0] // len(segments)
+        if self.on_gpu or len(segments) <= (at_once := matrices_at_once(height, columns)):
+            return super().nf4_grouped_matmul(x, packed, columns, segments, tb)
+        self._count(x, packed, width := height if tb else columns)
+        products = x.new([x.shape[0], width])
+        x.new([at_once * height, columns])
+        return products.new()
 
     def swiglu(self, x: Tensor) -> Tensor:
         return x.new(_resized(x, -1, x.shape[-1] // 2)).made_from(x, saved=[x])
