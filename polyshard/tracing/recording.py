@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from polyshard.core.nn.module import walk
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
 from polyshard.core.pipeline.placement import Placement, TokenInput
+from polyshard.lora.adapter import adapter_of
 from polyshard.models.encoder_decoder.model import EncoderDecoder
 from polyshard.models.interface.model import Model
 from polyshard.tracing.batch import GraphBatch
@@ -87,10 +88,13 @@ def record(model: Model) -> Recording:
 
 
 def _twin(model: Model, ops: Recorder) -> Model:
-    """Return the model on symbols, with its adapter as it is now."""
+    """Return the model on symbols, with its adapter as it is now, and no matrix in NF4."""
     paths = {block.path for block in model.placement.blocks}  # it may be one half of the spec's
     blocks = [block for block in model.spec.blocks() if block.path in paths]
-    placement = Placement(blocks, 1, frozen=model.placement.frozen)
+    frozen = model.placement.frozen
+    if adapter := adapter_of(model):
+        frozen = frozen._replace(conversion=replace(adapter, quantised=()))
+    placement = Placement(blocks, 1, frozen=frozen)
     twin = Model(Mesh.of(ops, Layout()), model.spec, placement, model.seed)
     twin.eval()
     give_forms(twin)

@@ -15,7 +15,8 @@ def traceable(model: Model) -> Any:
 
     It computes `(input_ids, attention_mask) -> logits` without dropout. An encoder-decoder's also
     takes `decoder_input_ids` and `decoder_attention_mask`, and any per-token inputs come last.
-    It shares the model's weights, or has a copy if ranks divide them. Every rank calls this.
+    It shares the model's weights. It has a copy if ranks divide them, and a dequantised copy if
+    some are in 4 bits. Every rank calls this.
     """
     if not isinstance(model, Model):
         raise InputError(

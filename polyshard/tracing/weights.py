@@ -6,6 +6,7 @@ from polyshard.core.backend import DTYPES, Backend, Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import walk
 from polyshard.interop.state_dict import gather_state_dict
+from polyshard.lora.adapter import adapter_of, matrices
 from polyshard.models.interface.model import Model
 from polyshard.tracing.recording import Recording
 
@@ -31,10 +32,14 @@ def check_as_built(model: Model, twin: Model) -> None:
 
 
 def whole_weights(model: Model, recording: Recording) -> dict[str, Tensor]:
-    """Return each weight by the program's name for it: the model's own, or a gathered copy."""
-    layout = model.mesh.layout
+    """Return each weight by the program's name for it: the model's own, or a gathered copy.
+
+    A matrix that is held in NF4 is dequantised, to the model's type.
+    """
+    layout, adapter = model.mesh.layout, adapter_of(model)
+    quantised = set(adapter.quantised if adapter else ())
     paths = {name: paths[0] for name, paths in recording.weights.items()}
-    if layout.tp == layout.pp == layout.ep == 1 and layout.zero < 3:
+    if layout.tp == layout.pp == layout.ep == 1 and layout.zero < 3 and not quantised:
         layers = dict(walk(model.ops, model, ""))
         places = {name: f".{path}".rpartition(".") for name, path in paths.items()}
         return {name: getattr(layers[owner], leaf) for name, (owner, _, leaf) in places.items()}
@@ -49,6 +54,8 @@ def whole_weights(model: Model, recording: Recording) -> dict[str, Tensor]:
             rows, columns = sharding.shape
             whole = model.ops.permute(whole.reshape([-1, columns, rows]), [0, 2, 1])
             whole = whole.reshape([-1, columns])
+        if leaf == "weight" and quantised.intersection(matrices(layers[owner], owner[1:])):
+            whole = model.ops.cast(whole, model.some_weight())
         weights[name] = _as_parameter(model.ops, whole)
     return weights
 

@@ -11,6 +11,7 @@ from polyshard.core.job import Job
 from polyshard.core.parallel.layout import Layout
 from polyshard.core.parallel.mesh import Mesh
 from polyshard_conformance.checks import assert_close
+from tests.helpers import long
 from tests.tracing import cases
 
 
@@ -80,6 +81,16 @@ def test_an_adapter_is_traced_unless_it_is_disabled(mesh, name):
     if name != "classifier":  # whose head the adapter trains whole
         with model.disable_adapter():
             assert_same(model, polyshard.traceable(model), inputs)
+
+
+@pytest.mark.one_backend
+@pytest.mark.parametrize("name", ["gpt2-odd", "deepseek_v3", *map(long, ["gpt_oss", "t5", "bert"])])
+def test_a_base_in_four_bits_is_traced_dequantised(mesh, name):
+    model = cases.build(mesh, cases.spec_of(name))
+    cases.randomised(polyshard.add_lora(model, r=2, quantize="nf4"))
+    module = polyshard.traceable(model)
+    assert all("float32" in str(x.dtype).lower() for x in module.parameters())
+    assert_same(model, module, cases.padded(model, 3, 6, seed=0))
 
 
 @pytest.mark.one_backend
