@@ -243,14 +243,14 @@ MODELS |= FAMILIES | MIXTURES
 _ZERO_CENTRED = "(MuseGlimmerTextCentered|Gemma2|Gemma3|Qwen3_5|Qwen3_5Moe|Qwen3Next)RMSNorm"
 
 
-def make(name):
+def make(name, **sizes):
     """With random biases and norm weights: their usual 0 and 1 hide mistakes."""
     import torch
     import transformers
 
     kind, fields = copy.deepcopy(MODELS[name])  # transformers writes into its RoPE parameters
     config = transformers.AutoConfig.for_model(
-        kind, **{"bos_token_id": 0, "eos_token_id": 1} | fields
+        kind, **{"bos_token_id": 0, "eos_token_id": 1} | fields | sizes
     )
     model = auto_class(config).from_config(config)
     if kind == "t5" and not config.scale_decoder_outputs:  # transformers 5 ties every new one

@@ -9,7 +9,7 @@ import pytest
 
 from polyshard.testing import assert_parity
 from polyshard.tools.parity.comparison import compare
-from tests import tuning
+from tests import oracle, tuning
 from tests.helpers import ONEFLOW_OR_TORCH, cli, long
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -97,6 +97,18 @@ def test_a_reference_that_is_computed_beforehand_equals_transformers(source, sav
         model = 'model={from="adapter"}'
     seen = compared([*DPO_MUON, model], "transformers", f"{ONEFLOW_OR_TORCH}:pp=2")
     assert sum(what == "gradient" for what, _ in seen) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["mixtral", *map(long, ["gpt2-odd", "gpt_oss", "stored"])])
+def test_qlora_equals_transformers_on_bitsandbytes_values(source, saved):
+    settings = ["lora.quantize=nf4", "data.seq_len=16", 'model={from="source"}']
+    if source == "stored":
+        tuning.save_adapter(saved("llama-odd"), "source", resize=257, target_modules=["q_proj"])
+    else:
+        oracle.make(source, vocab_size=257).save_pretrained("source")
+    seen = compared(settings, "transformers", "paddle:tp=2")
+    assert sum(what == "gradient" for what, _ in seen) >= 6
 
 
 @pytest.mark.slow

@@ -37,6 +37,9 @@ class Recording(Settings):
         job = replace(Job.current(), timeout=config.parallel.timeout)
         run = Run.prepare(config)
         steps = [run.samples_of(number) for number in range(1, self.steps + 1)]
+        quantised = run.adapter.quantised if run.adapter else ()
+        if self.by_transformers and run.adapter:  # the oracle quantises for itself too
+            run = replace(run, adapter=replace(run.adapter, quantised=()))
         with Watchdog(job) as watchdog:
             mesh = config.join(config.parallel.layout, job)
             writer = TraceWriter(Path(self.folder), mesh.rank)
@@ -57,6 +60,7 @@ class Recording(Settings):
                     leader=leader,
                     origin=run.origin_store,
                     models=run.others.stores,
+                    quantised=quantised,
                     on_progress=watchdog.beat,
                 )
             else:

@@ -17,6 +17,7 @@ from polyshard.core.optim.adamw import AdamW
 from polyshard.core.optim.muon import Muon
 from polyshard.core.registry import find_backend
 from polyshard.core.shapes.backend import shape_mesh
+from polyshard.lora.adapter import Adapter
 from polyshard.objectives.built_in import OBJECTIVES
 from polyshard.objectives.definitions import definition_of
 from polyshard.training.config import ParallelConfig, RunConfig
@@ -83,16 +84,18 @@ class Target:
             check_in_transformers(spec, source)
             for store in others.stores.values():
                 check_in_transformers(store.spec(), store)
-            self._check_transformers(needs_peft=adapter is not None)
+            self._check_transformers(adapter)
 
-    def _check_transformers(self, needs_peft: bool) -> None:
+    def _check_transformers(self, adapter: Adapter | None) -> None:
         """Refuse a run that the oracle cannot take, or whose packages are not installed."""
         train = self.config.train
         if definition_of(train.make_objective()) is None:
             raise _not_in_oracle("objective", train.objective, OBJECTIVES)
         if train.optimizer not in _ORACLE_OPTIMIZERS:
             raise _not_in_oracle("optimizer", train.optimizer, _ORACLE_OPTIMIZERS)
-        packages = ["transformers", "peft"] if needs_peft else ["transformers"]
+        packages = ["transformers", "peft"] if adapter else ["transformers"]
+        if adapter and adapter.quantised:
+            packages.append("bitsandbytes")
         for package in packages:
             if self.python == sys.executable:
                 is_missing = find_spec(package) is None

@@ -45,12 +45,14 @@ def record(
     leader: Path | None,
     origin: Store | None,
     models: Mapping[str, Store],
+    quantised: Sequence[str],
     on_progress: Callable[[str], None],
 ) -> None:
     """Have the oracle take the steps that `trainer` would take, and write their trace.
 
     The oracle samples nothing, and takes any completions from the trace in `leader`. `origin` is
     the model that the run starts from, and `models` are the objective's other models.
+    `quantised` names the matrices that the run holds in NF4, and that `trainer` holds unrounded.
     """
     ours, objective = trainer.model, trainer.objective
     factors = _take_factors(ours)
@@ -60,7 +62,9 @@ def record(
     if origin and wrapper_of(origin.source_config) and origin.original:
         ours.original = origin.original.for_checkpoint()  # so that the oracle is the whole model
     base = _export(ours, writer.folder)
-    theirs = load(base, adapter=adapter_of(ours), factors=factors, frozen=frozen)
+    theirs = load(
+        base, adapter=adapter_of(ours), factors=factors, frozen=frozen, quantised=quantised
+    )
     labels = _comparable_blocks(ours)
     watcher = Watcher(theirs, labels)
     moe_layers = [block.path for block in ours.blocks if block.experts]

@@ -17,6 +17,7 @@ from torch.nn.utils import parametrize
 
 from polyshard.core.backend import Array, Tensor
 from polyshard.lora.adapter import FACTORS, Adapter
+from polyshard.tools.parity.oracle.four_bits import round_to_nf4
 from polyshard.tools.parity.oracle.weights import weights_of
 from polyshard.weights.sources.text_names import ALONE, IN_MEMORY
 from polyshard.weights.sources.wrappers import wrapper_of
@@ -34,10 +35,12 @@ def load(
     adapter: Adapter | None,
     factors: Mapping[str, Array],
     frozen: Collection[str],
+    quantised: Collection[str] = (),
 ) -> Any:
     """Load a model in fp32 with dropout off, and add the adapter with the given `factors`.
 
-    `folder` holds the adapter's base. `factors` and `frozen` use our names for tensors.
+    `folder` holds the adapter's base, whose layers in `quantised` get the values of NF4. All names
+    of tensors and layers are ours.
     """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -52,6 +55,7 @@ def load(
     if config.model_type == "nemotron_h":
         _limit_steps_as_nvidia_does(model)
     names = IN_MEMORY if _is_wrapper(config) else ALONE
+    round_to_nf4(model, names.keyed(dict.fromkeys(quantised)))
     if adapter:
         theirs = replace(
             adapter, ranks=names.keyed(adapter.ranks), alphas=names.keyed(adapter.alphas)
