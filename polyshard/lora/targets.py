@@ -16,6 +16,7 @@ from polyshard.core.paths import is_within, leaf, parent, prefixes, suffixes
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.lora.adapter import Adapter, matrices
 from polyshard.lora.patterns import Matcher
+from polyshard.lora.weight_readers import check_only_products_read
 from polyshard.models.build import build_empty
 from polyshard.models.spec import Spec
 
@@ -169,6 +170,7 @@ class Modules:
                 "lora.quantize finds no frozen matrix to hold in 4 bits; leave it out, or name "
                 "fewer layers in also_train"
             )
+        check_only_products_read(self.spec, set(paths))
         return tuple(paths)
 
     def inside(self, names: Iterable[str]) -> dict[str, list[str]]:

@@ -99,6 +99,9 @@ TUNED = {None: (None, {}), "lora": (LORA, {}), "whole": (None, DPO_MUON), "all":
 TUNED |= {loss: (None, {"objective": "dpo", "loss_type": loss}) for loss in ("hinge", "orpo")}
 TUNED |= {loss: (LORA, {"objective": "dpo", "loss_type": loss}) for loss in ("ipo", "simpo")}
 TUNED |= {"reward": (LORA, {"objective": "reward"}), "classify": (None, {"objective": "classify"})}
+QLORA = LORA | {"quantize": "nf4"}
+TUNED |= {"qlora": (QLORA, {}), "qlora-all": (QLORA, DPO_MUON)}
+TUNED["qlora-reward"] = QLORA, {"objective": "reward"}
 EVERYTHING = {"zero": 3, "sequence": True, "schedule": "interleaved", "recompute": True}
 DIVIDED = {"pp": 2, "dp": 2, "zero": 2, "schedule": "interleaved"}
 SPLIT = EVERYTHING | {"schedule": "zero-bubble"}
@@ -138,12 +141,23 @@ MORE = [
     {"model": "gpt2", "tp": 2, "pp": 2, **SPLIT, "tuned": "classify"},
     {"model": "mixtral", "dp": 4, "ep": 2, "zero": 3, "tuned": "classify"},
     {"model": "windows", "cp": 2, "dp": 2, **EVERYTHING, "tuned": "reward"},
+    {"model": "deepseek", "tp": 2, "cp": 2, "ep": 2, **EVERYTHING, "tuned": "qlora"},
+    {"model": "mixtral", **DIVIDED, "ep": 2, "tuned": "qlora-all"},
 ]
 LONG = [
     *({"model": name, "tp": 2, "dp": 2, **EVERYTHING} for name in SPECS),
     *({"model": name, **DIVIDED} for name in list(SPECS)[1:]),
     *({"model": "gpt2", "dp": 4, "zero": zero} for zero in (1, 2)),
     *({"model": name, "pp": 2, "dp": 2, **SPLIT} for name in SPECS),
+    *({"model": name, "tp": 2, "pp": 2, **SPLIT, "tuned": "qlora"} for name in SPECS),
+    {"model": "one-kv", "tp": 4, "sequence": True, "tuned": "qlora-all"},
+    {"model": "gpt2", "pp": 2, "dp": 2, "zero": 1, "freeze": "early", "tuned": "qlora"},
+    {"model": "t5", "pp": 2, "dp": 2, "zero": 3, "schedule": "gpipe", "tuned": "qlora-all"},
+    {"model": "windows", "cp": 4, "zero": 3, "recompute": 1, "tuned": "qlora-reward"},
+    {"model": "mixtral", "tp": 2, "dp": 2, "ep": 2, "tuned": "qlora"},
+    {"model": "mixtral", "dp": 4, "ep": 2, "zero": 3, "tuned": "qlora"},
+    {"model": "deepseek", "dp": 4, "ep": 4, "zero": 1, "tuned": "qlora-all"},
+    {"model": "deepseek", "pp": 2, "cp": 2, "ep": 2, **SPLIT, "tuned": "qlora"},
 ]
 
 

@@ -62,7 +62,8 @@ class Router(Projection):
         """Return the weights and the numbers of each token's experts, both as [tokens, chosen]."""
         ops, routing = self.ops, self.routing
         with ops.no_autocast(x):
-            logits = ops.widen(self.project(ops.widen(x), ops.widen(self.weight)))
+            weight = self.weight if self.shardings["weight"].in_nf4 else ops.widen(self.weight)
+            logits = ops.widen(self.project(ops.widen(x), weight))
         if self.bias is not None:
             logits = logits + ops.widen(self.bias)
         logits = mappings.enter(self.mesh, logits)

@@ -80,6 +80,7 @@ class Probe:
             gathering=lambda layer: getattr(layer, "gather_output", False),
         )
         self.entered: list[Shape] = []
+        self.failures: list[str] = []  # the path of each layer that has raised an error
         mesh = replace(Mesh.of(ProbeBackend(self.watch), Layout()), on_enter=self._note_entry)
         blocks = [replace(b, build=partial(_built_if_possible, b)) for b in spec.blocks()]
         self.stage = Stage(mesh, Placement(blocks, 1))
@@ -117,6 +118,12 @@ class Probe:
             mixes_by_position=self._mixes_by_position(),
             tokenless=tokenless,
         )
+
+    def failing_layers(self) -> list[str]:
+        """Run a pass, and return the paths of the layers that cannot run on this backend."""
+        self.failures = []
+        self._run(np.arange(self.watch.tokens))
+        return self.failures
 
     def _passes(self) -> Shape:
         """Run the tokens in order and then shuffled, and return the shape of the output.
@@ -164,6 +171,7 @@ class Probe:
         except Exception as error:
             failure = f"more than the backend's operations ({type(error).__name__}: {error})"
             watch.mixings.append(Mixing(tuple(watch.running), failure, is_inside=False))
+            self.failures.append(watch.running[-1].bound_path if watch.running else block.path)
             watch.running.clear()
         return {
             name: block.shape
