@@ -31,8 +31,8 @@ from polyshard.core.kernels.recurrence import RecurrenceKernels
 from polyshard.core.kernels.rms_norm import RMSNormKernel
 from polyshard.core.kernels.rope import RopeKernel
 from polyshard.core.kernels.updates import AdamStep, UpdateKernels
+from polyshard.core.machine import heap
 from polyshard.core.machine.devices import choose_gpu, host_memory
-from polyshard.core.machine.heap import reuse_memory
 from polyshard.core.random import addressed, dropout_masks
 from polyshard.core.tensors import Array, Function, Shape, Tensor
 
@@ -80,7 +80,7 @@ class Backend(
         self.device = f"cuda:{self.gpu}" if self.on_gpu else "cpu"
         self.through_host = is_named and job.size > 1  # NCCL refuses two ranks on one GPU
         if not self.on_gpu:
-            reuse_memory()
+            heap.reuse_memory()
         self.capability = (0, 0)  # a backend on a GPU sets its CUDA compute capability
 
     @classmethod
@@ -168,10 +168,12 @@ class Backend(
 
     @contextmanager
     def writing(self, x: Tensor) -> Iterator[Array]:
-        """Yield an array of zeros on the host, whose values `x` has once the context is left."""
-        values = np.zeros(tuple(x.shape), np.uint8 if is_bytes(x) else self.host_type(x))
+        """Yield an array on the host to fill, whose values `x` has once the context is left."""
+        with heap.without_growing():
+            values = np.empty(tuple(x.shape), np.uint8 if is_bytes(x) else self.host_type(x))
         yield values
-        self.assign(x, values)
+        with heap.without_growing():
+            self.assign(x, values)
 
     def compile(self, module: Any) -> None:
         """Compile `module` in place, with the framework's tracing compiler."""

@@ -43,7 +43,9 @@ def quantise(values: Array) -> tuple[Array, Array]:
     """
     count, tail = len(values), len(values) % BLOCK
     blocks = (np.pad(values, (0, BLOCK - tail)) if tail else values).reshape(-1, BLOCK)
-    scales = np.maximum(blocks.max(1), -blocks.min(1)) + np.float32(0)  # which turns -0 into 0
+    # Magnitudes are in the order of their bits, and this is several times as fast as `max`.
+    bits = np.abs(blocks).reshape(-1).view(np.int32)
+    scales = np.maximum.reduceat(bits, np.arange(0, count, BLOCK)).view(np.float32)
     with np.errstate(invalid="ignore"):
         scaled = blocks * (1 / np.maximum(scales, _LEAST_SCALE))[:, None]
         if tail:  # bitsandbytes divides in a last, short block
@@ -93,12 +95,13 @@ def pack(indices: Array, scales: Array, starts: Array, *, is_shifted: bool) -> A
     `scales` are that vector's, and `starts` has the place in it at which each row begins.
     """
     groups = groups_in(indices.shape[1])
-    indices = np.pad(indices, ((0, 0), (0, groups * BLOCK - indices.shape[1])))
+    pairs = np.pad(indices, ((0, 0), (0, groups * BLOCK - indices.shape[1]))).view("<u2")
+    codes = (pairs * 16 + (pairs >> 8)).astype(np.uint8)
     blocks = starts[:, None] // BLOCK + np.arange(groups + 1 if is_shifted else groups)
     floats = scales.take(blocks, mode="clip")
     if is_shifted:
         floats = np.column_stack([floats, starts % BLOCK]).astype(np.float32)
-    return np.concatenate([indices[:, ::2] * 16 + indices[:, 1::2], floats.view(np.uint8)], 1)
+    return np.concatenate([codes, floats.view(np.uint8)], 1)
 
 
 def unpack(packed: Array, columns: int) -> Array:

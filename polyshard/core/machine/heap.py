@@ -45,6 +45,12 @@ def without_growing() -> Iterator[None]:
         _libc().mallopt(_M_MMAP_THRESHOLD, _limits[-1])
 
 
+def release() -> None:
+    """Give the pages of the heap's holes back to the kernel."""
+    if _limits:
+        _libc().malloc_trim(0)
+
+
 @functools.cache
 def _libc() -> ctypes.CDLL:
     return ctypes.CDLL(None)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from polyshard.core.backend import Backend, Shape, Tensor
+from polyshard.core.machine import heap
 from polyshard.core.nn.first_call import FirstCall, can_check
 from polyshard.core.parallel.mesh import Mesh, check_mesh, check_stand_alone
 from polyshard.core.parallel.parameter import Parameter
@@ -53,6 +54,7 @@ class Module:
             Parameter(mesh, path, tensor, sharding).initialise(seed=0)
         return tensor
 
+    @heap.without_growing()  # since a conversion or a tie may replace the tensor
     def allocate(self, name: str) -> Tensor:
         """Return a new, unfilled tensor for a parameter that has been declared."""
         mesh, sharding = self.mesh, self.shardings[name]

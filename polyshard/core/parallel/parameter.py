@@ -111,13 +111,16 @@ class Parameter:
         mine = self if self.rows else replace(self, tensor=held[rows.start : rows.stop], rows=rows)
         return mine if any(piece.first for piece in mine.pieces) else None
 
-    @heap.without_growing()
     def fill(self, read: Callable[[Piece], Array]) -> None:
         """Write the tensor's values, a slab at a time, from a reader of blocks of logical ones."""
         write = self._write_packed if self.sharding.in_nf4 else _write_rounded
         with self.mesh.backend.writing(self.tensor) as values:
             for piece in self.pieces:
                 write(values, piece, read)
+            if self.rows is not None:
+                values[len(self.rows) :] = 0
+        if self.size > _SLAB:  # the slabs have taken turns in the heap, which spares page faults
+            heap.release()
 
     def _write_packed(self, values: Array, piece: Piece, read: Callable[[Piece], Array]) -> None:
         row, is_shifted = piece.local[0].start, self.sharding.cuts_blocks(self.mesh.tp.rank)
@@ -161,14 +164,18 @@ class Parameter:
 
 
 def _write_rounded(values: Array, whole: Piece, read: Callable[[Piece], Array]) -> None:
-    rows, step = whole.local[0], max(1, _SLAB * len(values) // values.size)
-    for start in range(rows.start, rows.stop, step):
-        if piece := whole.within(range(start, start + step)):
-            _round_into(values[start:][piece.local], piece, read(piece))
+    """Write a piece in slabs of the logical tensor's own rows, which lie together in a file."""
+    place = values[whole.local].T if whole.transposed else values[whole.local]
+    dim, index = -place.ndim, list(whole.index)
+    first, step = index[dim].start, max(1, _SLAB * len(place) // max(place.size, 1))
+    for start in range(0, len(place), step):
+        slab = place[start : start + step]
+        index[dim] = slice(first + start, first + start + len(slab))
+        _round_into(slab, whole.name, read(replace(whole, index=tuple(index))))
 
 
-def _round_into(place: Array, piece: Piece, block: Array) -> None:
+def _round_into(place: Array, name: str, block: Array) -> None:
     with np.errstate(over="ignore"):
-        (place.T if piece.transposed else place)[...] = block
+        place[...] = block
     if place.dtype == np.float16 and np.isinf(place).sum() > np.isinf(block).sum():
-        raise InputError(f"{piece.name} is too large for fp16; use bf16 or fp32")
+        raise InputError(f"{name} is too large for fp16; use bf16 or fp32")
