@@ -2,8 +2,8 @@
 
 Every step is saved, so many kills fall inside a save. After each one the job must end within 30 s
 and leave no process. The next job takes over on another backend or layout, and the whole curve
-must equal that of a run which was never disturbed. A dense model, LoRA and an MoE model each have
-such a run.
+must equal that of a run which was never disturbed. A dense model, LoRA, QLoRA and an MoE model each
+have such a run.
 
 Every step is validated too, so `best` must stay a whole checkpoint and end at the lowest loss. The
 adapter's base is another run's checkpoint, and that run is deleted once the adapter has saved.
@@ -27,6 +27,7 @@ LAYOUTS += ["--cp=2", "--pp=2 parallel.schedule=zero-bubble"]
 RUNS = {  # each one's settings, and the layouts that it may take
     "dense": ("", LAYOUTS),
     "lora": ("model.from=parent lora.r=4 lora.dropout=0.1", LAYOUTS),
+    "qlora": ("model.from=parent lora.r=4 lora.quantize=nf4", LAYOUTS),
     "experts": (
         "model.type=mixtral model.num_local_experts=4 train.balance_loss=0.01",
         LAYOUTS + ["--dp=2 --ep=2", "--cp=2 --ep=2 parallel.zero=3"] * 2,

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+from polyshard.core.backend import Tensor
 from polyshard.core.errors import InputError
 from polyshard.core.nn.module import walk
 from polyshard.core.parallel import gathering
+from polyshard.core.parallel.agreement import check_same
+from polyshard.core.parallel.parameter import Parameter
 from polyshard.core.pipeline.placement import Block, Placement
 from polyshard.lora.adapter import Adapter, adapter_of
 from polyshard.lora.config import LoraConfig
@@ -29,20 +33,31 @@ def add_lora(model: Model, **keys: Any) -> Model:
         raise InputError(
             "this model has an adapter already; train that on, or merge it with `polyshard export`"
         )
-    adapter = LoraConfig.parse(keys, "lora").resolve(model.spec, model.stored_in_four_bits)
-    model.mesh.world.together(lambda: _check_unwrapped(model))
+    config, world = LoraConfig.parse(keys, "lora"), model.mesh.world
+    check_same([world], config.model_dump(), "give add_lora the same on every rank")
+    adapter = config.resolve(model.spec, model.stored_in_four_bits)
+    world.together(lambda: _check_unwrapped(model))
     before = {p.name: p for p in model.weights()}
     adapt(model, adapter)
-    model.frozen_by_trainer = set()  # or the next trainer would thaw those parts of the base
+    model.frozen_by_trainer -= model.placement.frozen.parameters  # or the next would thaw the base
     for parameter in model.weights():
         if adapter.adds(parameter.name):
             parameter.initialise(model.seed)
-        elif parameter.sharding.in_nf4:  # a shard's blocks may go on in other ranks' shards
+        elif parameter.sharding.in_nf4:
             model.masters.pop(parameter.name, None)
-            whole = model.ops.numpy(gathering.gather(before.pop(parameter.name)))
-            parameter.fill(gathering.reader_of(parameter, whole))
+            _quantise(parameter, before.pop(parameter.name), model.some_weight())
     model.checks.record_initial_shards(model)
     return model
+
+
+def _quantise(packed: Parameter, wide: Parameter, like: Tensor) -> None:
+    """Fill `packed` from the whole of `wide`, since blocks may go on in other ranks' shards.
+
+    The values are first rounded to the type of `like`, as ZeRO-3's fp32 slices are for each pass.
+    """
+    ops = packed.mesh.backend
+    rounded = replace(wide, tensor=ops.cast(ops.detach(wide.tensor), like))
+    packed.fill(gathering.reader_of(packed, ops.numpy(gathering.gather(rounded))))
 
 
 def adapt(model: Model, adapter: Adapter) -> None:

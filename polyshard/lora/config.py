@@ -25,7 +25,10 @@ _OUR_KEYS = {
     "lora_alpha": "alpha",
     "lora_dropout": "dropout",
     "quantise": "quantize",
-    "load_in_4bit": 'quantize, and is set to "nf4"',
+    **dict.fromkeys(
+        ["load_in_4bit", "bnb_4bit_quant_type", "quantization_config"],
+        'quantize, and is set to "nf4"',
+    ),
 }
 
 

@@ -28,6 +28,10 @@ _REPLACED = {
     "lora_target_parameters target_parameters": "name the experts' matrices in lora.targets",
     "lora_modules_to_save modules_to_save": "use lora.also_train",
     "use_rslora": "use lora.rslora",
+    "load_in_4bit bnb_4bit_quant_type quantization_config quantize quantise": (
+        'use lora.quantize="nf4", which holds the frozen matrices in 4 bits'
+    ),
+    "bnb_4bit_compute_dtype": "use train.precision, to which lora.quantize dequantises",
     # [data]
     "dataset_name": 'use data.path, as in data.path="hf://datasets/ORG/NAME"',
     "dataset_config dataset_train_split": (
@@ -177,6 +181,7 @@ _NOT_NEEDED = {
     "use_liger_kernel liger_kernel_config": "fused kernels are used wherever they can run",
     "use_cache": "training keeps no KV cache",
     "trust_remote_code": "a model's own code is never run",
+    "bnb_4bit_quant_storage": "every layout divides the 4-bit matrices of lora.quantize",
     "lora_task_type task_type": "the task follows from the model",
     "disable_dropout": "DPO, GRPO and distillation always turn dropout off",
     "use_vllm vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url "
@@ -206,9 +211,8 @@ _NOT_NEEDED = {
 
 # The keys of features that Polyshard does not have, each with the name of the feature.
 _UNSUPPORTED = {
-    "load_in_4bit load_in_8bit bnb_4bit_quant_type bnb_4bit_quant_storage use_bnb_nested_quant": (
-        "quantised training"
-    ),
+    "load_in_8bit": 'a base in 8 bits, unlike one in 4 with lora.quantize="nf4",',
+    "bnb_4bit_use_double_quant use_bnb_nested_quant": "quantising the scales of lora.quantize",
     "use_dora": "DoRA",
     "neftune_noise_alpha": "NEFTune",
     "optim_target_modules": "an optimizer for chosen modules",
@@ -255,14 +259,15 @@ def refuse_trl_keys(values: Mapping[str, Any], sections: Mapping[str, Collection
         table = values.get(section) if section else values
         keys = [key for key in table if key in ADVICE] if isinstance(table, Mapping) else []
         if keys:
-            known = sections[section] if section in sections else _model_keys()
+            known = sections[section] if section in sections else _model_keys(table)
             prefix = f"{section}: " if section else ""
             mistakes += [f"{prefix}unknown key {k!r}; {ADVICE[k]}" for k in keys if k not in known]
     if mistakes:
         raise InputError(". Also, ".join(mistakes))
 
 
-def _model_keys() -> set[str]:
-    """Return the keys that any family takes, since the model's own is not known yet."""
+def _model_keys(table: Any) -> set[str]:
+    """Return the keys of [model] that any family takes, since the model's own is not known yet."""
     specs = [*SPECS.values(), *find_plugins().models.values()]
-    return {key for spec in specs for key in (*spec.model_fields, *spec.aliases, *spec.fixed)}
+    fixed = {key for spec in specs for key, value in spec.fixed.items() if table.get(key) == value}
+    return fixed | {key for spec in specs for key in (*spec.model_fields, *spec.aliases)}

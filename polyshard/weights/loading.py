@@ -72,12 +72,14 @@ def load(
     store = open_store(pin(source, revision), mesh.world, base)
     head = {"num_labels": num_labels, "id2label": id2label, "problem_type": problem_type}
     spec = store.spec({key: value for key, value in head.items() if value is not None})
+    config = None if lora is None else LoraConfig.parse(lora, "lora")
+    keys = config and config.model_dump(exclude_unset=True)
     check_same(
         [mesh.world],
-        {"num_labels": spec.num_labels, "seed": int(seed)},
+        {"num_labels": spec.num_labels, "seed": int(seed), "lora": keys},
         "give load the same on every rank",
     )
-    adapter = None if lora is None else store.adapter_for(spec, LoraConfig.parse(lora, "lora"))
+    adapter = config and store.adapter_for(spec, config)
     model = load_store(
         store,
         mesh,

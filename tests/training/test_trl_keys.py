@@ -42,7 +42,11 @@ def error_of(*overrides):
         ("target_modules", "lora.targets"),
         ("resume_from_checkpoint", "no key is needed: running the same command again"),
         ("load_best_model_at_end", "no key is needed: RUN_FOLDER/best"),
-        ("load_in_4bit", "is not supported"),
+        ("load_in_4bit", 'use lora.quantize="nf4"'),
+        ("bnb_4bit_quant_type", 'use lora.quantize="nf4"'),
+        ("quantization_config", 'use lora.quantize="nf4"'),
+        ("bnb_4bit_compute_dtype", "use train.precision"),
+        ("load_in_8bit", "is not supported"),
     ],
 )
 def test_our_key_is_named_in_whichever_section_theirs_was_typed(key, advice):

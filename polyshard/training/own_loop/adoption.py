@@ -62,6 +62,11 @@ def _check_parameters(model: Model) -> None:
             f"a Trainer has no place for the {p.name}; keep that layer outside the model, with an "
             "optimizer of its own, or make it part of a spec"
         )
+    if thawed := [p.name for p in declared if p.trainable and p.sharding.in_nf4]:
+        raise InputError(
+            f"{thawed[0]} is held in 4 bits and cannot train; freeze it again, or name its layer "
+            "in the adapter's also_train"
+        )
     if model.mesh.layout.zero == 3:
         trains = {p.name: p.trainable for p in model.weights()}
         if changed := [p.name for p in declared if p.trainable != trains[p.name]]:

@@ -168,7 +168,9 @@ def _check_model(checkpoint: Checkpoint, model: Model) -> None:
         for each in (adapter_of(model), checkpoint.adapter)
     ]
     if adapters[0] != adapters[1]:
-        raise InputError(f"this model and {checkpoint.source} differ in their adapters; {fix}")
+        is_quantised = {bool(each.quantised) for each in adapters if each}
+        what = "lora.quantize" if len(is_quantised) > 1 else "their adapters"
+        raise InputError(f"this model and {checkpoint.source} differ in {what}; {fix}")
     try:
         _ = checkpoint.base
     except InputError:  # it may have moved to where this model was loaded from
