@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -64,10 +64,10 @@ class LoraConfig(Settings):
     def _none_by_name(cls, value: Any) -> Any:
         return "none" if value is None else value
 
-    def resolve(self, spec: Spec, in_four_bits: Collection[str] = ()) -> Adapter:
+    def resolve(self, spec: Spec, in_four_bits: Mapping[str, str] = {}) -> Adapter:
         """Return the new adapter that these keys describe for `spec`.
 
-        `in_four_bits` names the weights that the base's files have quantised already.
+        `in_four_bits` has the format of each weight that the base's files hold in 4 bits.
         """
         modules = Modules(spec)
         named = modules.trained_whole(self.also_train, "lora.also_train")
@@ -82,7 +82,7 @@ class LoraConfig(Settings):
         return Adapter(ranks, alphas, self.dropout, self.rslora, whole, quantised)
 
     def continuing(
-        self, stored: Adapter, spec: Spec, source: object, in_four_bits: Collection[str] = ()
+        self, stored: Adapter, spec: Spec, source: object, in_four_bits: Mapping[str, str] = {}
     ) -> Adapter:
         """Return `stored`, with which the given keys must agree, but for dropout and quantize."""
         given, modules = self.model_fields_set, Modules(spec)

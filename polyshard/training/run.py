@@ -116,7 +116,8 @@ class Run:
             check_balancing(build_empty(spec, shape_mesh()), config.train, frozen, adapter)
         others.check_loadable(config.parallel.layout)
         if must_fit:
-            check_memory(config, spec, frozen, [x.spec() for x in others.stores.values()])
+            beside = [(x.spec(), x.adapter) for x in others.stores.values()]
+            check_memory(config, spec, frozen, beside)
         if store:
             Weights(store, spec, adapter=adapter)  # which checks the shapes, before data is read
         data, validation = read_data(config, store, spec, tokenizer)

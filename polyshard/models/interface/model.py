@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -54,7 +54,7 @@ class Model(Stage):
         self.original: Mapping[str, Any] = {}  # on rank 0, what else an export carries over
         self.media: Media = NO_MEDIA  # what only the multimodal model that it came from can read
         self.base: Any = None  # the folder or hub model that it came from, without any adapter
-        self.stored_in_four_bits: Collection[str] = ()  # the weights that its source has so
+        self.stored_in_four_bits: Mapping[str, str] = {}  # its source's formats, by weight
         self.calls = 0  # in training mode; the step in a dropout mask's address
         self.unseeded_calls = 0  # of generate and sample, which decide the next one's seed
         self.source_tokenizer: Any = None  # if its source has one; it is opened at first use
