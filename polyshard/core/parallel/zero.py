@@ -10,6 +10,8 @@ At level 3, which is also known as FSDP, the model's own tensors are buffers tha
 turns in. A block's weights are all-gathered into them before each of its passes.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -51,12 +53,24 @@ class Prefetcher:
     """A stage's weights at ZeRO-3. It all-gathers the next layer's while one block computes.
 
     `held` has each block's parameters by the block's path, and `layers` the paths of the layers.
+    A weight that stays frozen in one type keeps its slice from `before`, and is not held twice.
     """
 
-    def __init__(self, held: Mapping[str, list[Parameter]], layers: set[str]) -> None:
+    def __init__(
+        self,
+        held: Mapping[str, list[Parameter]],
+        layers: set[str],
+        before: Prefetcher | None = None,
+    ) -> None:
         self.held, self.layers = held, layers
         by_name = {p.name: p for parameters in held.values() for p in parameters}
-        self.slices = {name: zero_state(p) for name, p in by_name.items()}  # this rank's rows
+        self.slices: dict[str, Parameter] = {}  # this rank's rows
+        for name, p in by_name.items():
+            old = before.slices.get(name) if before else None
+            if old and not (old.trainable or p.trainable) and old.tensor.dtype == p.tensor.dtype:
+                self.slices[name] = p.as_state(old.tensor)
+            else:
+                self.slices[name] = zero_state(p)
         self._arriving: dict[str, list[Callable[[], None]]] = {}
 
     @heap.without_growing()
