@@ -72,7 +72,6 @@ class CpuDecoding(Backend):
                 yield staged
             return
         self.finish_queued_work()
-        values[...] = 0
         yield values
 
     def capture(
