@@ -82,6 +82,7 @@ bench-memory: setup
 	$(BIN)/python benchmarks/preparation_memory.py
 	$(BIN)/python benchmarks/context_parallel.py memory
 	$(BIN)/python benchmarks/zero_memory.py
+	$(BIN)/python benchmarks/qlora_memory.py
 	$(BIN)/python benchmarks/long_run_memory.py
 	$(BIN)/python benchmarks/data_scale.py
 	$(BIN)/python benchmarks/generation_scale.py

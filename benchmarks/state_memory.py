@@ -23,6 +23,9 @@ from polyshard.training.run import Run
 MODEL = {"type": "llama", **llama(384, 1024, 12, 6, 2, 2048)}
 EXPERTS = MODEL | {"type": "qwen3_moe", "num_hidden_layers": 4, "moe_intermediate_size": 256}
 EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4}
+WIDE = {"type": "llama", **llama(1024, 4096, 8, 16, 4, 2048)}  # whose matrices matter in 4 bits
+WIDE_EXPERTS = EXPERTS | llama(1024, 4096, 4, 16, 4, 2048) | {"moe_intermediate_size": 512}
+NF4 = {"quantize": "nf4"}
 PLANNED = [
     {"tp": 2, "sequence": True},
     {"pp": 2, "dp": 2, "zero": 1},
@@ -33,15 +36,19 @@ PLANNED = [
     {"pp": 2, "schedule": "zero-bubble"},
     {"pp": 4, "schedule": "zero-bubble", "recompute": True},
     {"pp": 2, "cp": 2, "zero": 2, "schedule": "zero-bubble", "length": 1024},
+    {"model": WIDE, "lora": NF4, "length": 128},
+    {"model": WIDE, "lora": NF4, "dp": 2, "zero": 3, "recompute": True},
+    {"model": WIDE_EXPERTS, "lora": NF4, "length": 128},
+    {"model": WIDE_EXPERTS, "lora": NF4, "dp": 4, "ep": 4, "recompute": True},
 ]
 EXACT = {"MALLOC_MMAP_THRESHOLD_": "4096", "THP_MEM_ALLOC_ENABLE": "0", "MKL_DISABLE_FAST_MM": "1"}
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def planned(model=MODEL, length=512, recompute=False, **parallel):
+def planned(model=MODEL, length=512, recompute=False, lora=None, **parallel):
     train = {"batch_size": 8, "micro_batch_size": 2, "recompute": recompute}
     sections = {"model": model, "parallel": parallel, "train": train, "out": "-", "device": "cpu"}
-    config = RunConfig.parse(sections | {"data": {"path": "-", "seq_len": length}})
+    config = RunConfig.parse(sections | {"lora": lora, "data": {"path": "-", "seq_len": length}})
     return config, Planner(config, CPU)
 
 
@@ -49,7 +56,8 @@ def on_rank(case):
     """Measure one case on this rank. Rank 0 prints the figures that `measure` returns."""
 
     def steps(config, planner):
-        trainer = Run(config, planner.work.spec, None, None, None, None).trainer(mesh)
+        run = Run(config, planner.work.spec, None, None, None, None, adapter=planner.adapter)
+        trainer = run.trainer(mesh)
         loss = trainer.forward_backward(1, [planner.work.sample] * 8)
         held = resident("RssAnon")
         trainer.update(1, loss)

@@ -38,7 +38,7 @@ def check_memory(
     config: RunConfig,
     spec: Spec,
     frozen: Frozen,
-    others: Sequence[Spec | tuple[Spec, Adapter | None]],
+    others: Sequence[tuple[Spec, Adapter | None]],
 ) -> None:
     """Refuse a batch, or weights with their gradients and optimizer state, that cannot fit.
 
@@ -62,7 +62,7 @@ def check_memory(
     value_bytes = 4 if config.train.precision == "fp32" else 2
     optimizer = config.train.make_optimizer()
     beside = []
-    for other, adapter in (x if isinstance(x, tuple) else (x, None) for x in others):
+    for other, adapter in others:
         beside += build_empty(other, shape_mesh(), frozen=Frozen(conversion=adapter)).declared()
     if config.train.make_objective().copies_starting_weights:
         beside += [p for p in parameters if p.trainable]

@@ -118,6 +118,8 @@ def _adjustments(run: Run) -> Iterator[str]:
             yield f"QLoRA: {len(adapter.quantised):,} frozen matrices are held in 4 bits, as NF4"
         elif store and store.adapter and store.adapter.quantised:
             yield "the stored adapter was trained on a 4-bit base, which this run does not quantise"
+        elif store and "nf4" in store.in_four_bits.values():
+            yield 'the base is stored in 4 bits and held dequantised, unless lora.quantize is "nf4"'
         if run.origin and run.origin.successor:
             yield f"the adapter stays on the base that it began with, {run.origin.address.source}"
         tables = set(modules.tables) - {*adapter.ranks, *modules.whole_layers(adapter)}
