@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from polyshard.core.errors import InputError, suggest
@@ -149,22 +149,15 @@ class Modules:
             raise InputError(f"{key} leaves no layer to adapt; name one that does not train whole")
         return chosen
 
-    def quantised(self, whole: Collection[str], in_source: Collection[str]) -> tuple[str, ...]:
+    def quantised(self, whole: Collection[str], in_source: Mapping[str, str]) -> tuple[str, ...]:
         """Return the matrices that QLoRA holds in NF4: the linear layers' that do not train whole.
 
-        `in_source` names the weights that the source has in 4 bits. If it has any, its other dense
-        matrices are left as they are, and so is whatever is fused with one of those.
+        `in_source` has the format of each weight that the source has in 4 bits.
         """
-        paths = [path for path in self.quantisable if path not in {*whole, *self.task_head}]
+        trained = {*whole, *self.task_head}
+        paths = [path for path in self.quantisable if path not in trained]
         if in_source:
-            prefix = self.spec.prefix
-            stored = {parent(name).removeprefix(prefix) for name in in_source}
-            paths = [
-                path
-                for path in paths
-                if path in self.stacks
-                or all(part.removeprefix(prefix) in stored for part in self.owners[path])
-            ]
+            paths = self._as_in_source(paths, in_source)
         if not paths:
             raise InputError(
                 "lora.quantize finds no frozen matrix to hold in 4 bits; leave it out, or name "
@@ -172,6 +165,29 @@ class Modules:
             )
         check_only_products_read(self.spec, set(paths))
         return tuple(paths)
+
+    def _as_in_source(self, paths: Iterable[str], in_source: Mapping[str, str]) -> list[str]:
+        """Leave out the matrices that a 4-bit source has kept wide, and those fused with one.
+
+        If it has quantised no experts, that was no choice: transformers cannot quantise a stack.
+        """
+        formats = {parent(name).removeprefix(self.spec.prefix): x for name, x in in_source.items()}
+        found = {path: formats.get(path.removeprefix(self.spec.prefix)) for path in self.owners}
+        has_experts = any(found[path] for path in self.stacks)
+
+        def is_quantised(path: str) -> bool:
+            if path in self.stacks:
+                return bool(found[path]) or not has_experts
+            return all(found[part] for part in self.owners[path])
+
+        chosen = list(filter(is_quantised, paths))
+        if other := next((path for path in chosen if found[path] not in (None, "nf4")), None):
+            raise InputError(
+                f"lora.quantize would round {other} a second time, since the base has it as "
+                f"{found[other]}; leave it out to train on those values, or start from the model's "
+                "unquantised weights"
+            )
+        return chosen
 
     def inside(self, names: Iterable[str]) -> dict[str, list[str]]:
         """Map each name to the layers at or inside the modules whose paths end in it."""
