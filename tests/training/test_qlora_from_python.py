@@ -10,7 +10,7 @@ import polyshard
 from polyshard.core.errors import InputError
 from polyshard_conformance.checks import assert_close
 from tests import four_bits, loops, runs, tuning
-from tests.helpers import merge, run_on, shards
+from tests.helpers import long, merge, run_on, shards
 from tests.loops import KEYS, batch, own_rows
 
 QLORA = {"r": 3, "quantize": "nf4"}
@@ -64,9 +64,10 @@ def _whole_job(mesh, base, folder):
 
 
 @pytest.mark.layouts(
-    "tp=1", "tp=2,sequence", "pp=2", "dp=2,zero=3", "dp=2,ep=2,zero=1", "tp=2,dp=2,ep=2,zero=3"
+    *("tp=2,sequence", "pp=2", "dp=2,ep=2,zero=3"),
+    *map(long, ("tp=1", "dp=2,ep=2,zero=1", "tp=2,dp=2,zero=3")),
 )
-@pytest.mark.parametrize("name", ["llama-odd", "gpt2-odd", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("name", [long("llama-odd"), "gpt2-odd", "mixtral", long("gpt_oss")])
 @pytest.mark.sampled
 def test_a_whole_job_has_the_commands_values(ranks, layout, saved, name, tmp_path):
     results = run_on(ranks, layout, _whole_job, saved(name), tmp_path)
@@ -108,7 +109,7 @@ def _own_optimizer(mesh, base, lora):
     return figures, repr(model)
 
 
-@pytest.mark.layouts("tp=1", "tp=2", "pp=2", "dp=2,ep=2")
+@pytest.mark.layouts("tp=1", "tp=2", long("pp=2"), long("dp=2,ep=2"))
 @pytest.mark.one_backend
 def test_a_native_optimizer_takes_all_parameters(ranks, layout, saved, tmp_path):
     """The reference has a base that holds the dequantised values."""
@@ -148,11 +149,11 @@ def test_a_model_in_16_bits_is_quantised_and_saved_as_it_is(saved, tmp_path, zer
     polyshard.save(model, tmp_path / "saved")
     for folder in ("loop", "saved"):
         loaded = polyshard.load(tmp_path / folder, cpu(), precision="bf16")
-        assert_close({name: values(loaded)[name] for name in expected}, expected, 0)
+        assert_close({k: x for k, x in values(loaded).items() if k in expected}, expected, 0)
         assert_close(logits(loaded), logits(model), 0.05)
 
 
-@pytest.mark.parametrize(("precision", "zero"), [("fp32", 0), ("bf16", 1), ("bf16", 3)])
+@pytest.mark.parametrize(("precision", "zero"), [long("fp32", 0), long("bf16", 1), ("bf16", 3)])
 def test_a_trainer_saves_the_adapter_alone_and_goes_on(saved, tmp_path, precision, zero):
     def new(**keys):
         model = polyshard.load(saved("llama-odd"), cpu(zero=zero), lora=QLORA | keys)
@@ -168,8 +169,8 @@ def test_a_trainer_saves_the_adapter_alone_and_goes_on(saved, tmp_path, precisio
     exact = polyshard.load(saved("llama-odd"), cpu(), lora=QLORA)
     _, figures = trained(exact, freeze=["model.layers.0"])
     assert_close(loss, figures[1][0], 1e-5 if precision == "fp32" else 0.01)
-    for name, x in values(exact).items():
-        assert "proj.weight" not in name or (x == values(second.model)[name]).all()
+    ours, theirs = values(second.model), values(exact)
+    assert all((x == theirs[name]).all() for name, x in ours.items() if "proj.weight" in name)
     with pytest.raises(InputError, match=r"differ in lora\.quantize; give the Trainer the model"):
         new(quantize="none").restore(tmp_path)
 
@@ -214,7 +215,8 @@ def test_load_gives_a_new_adapter_as_add_lora_does(saved, name, options, lora):
     loaded = polyshard.load(saved(name), cpu(), **options, lora=QLORA | lora)
     assert loaded.spec == added.spec
     assert_close(values(loaded), values(added), 0)
-    assert_close({key: values(loaded)[key] for key in wide}, by_bitsandbytes(wide, loaded), 0)
+    of_base = {name: x for name, x in values(loaded).items() if name in wide}
+    assert_close(of_base, by_bitsandbytes(wide, loaded), 0)
     trains = [{p.name for p in x.declared() if p.trainable} for x in (loaded, added)]
     assert trains[0] == trains[1]
 

@@ -48,6 +48,11 @@ JOBS = {  # the base, the data, and the keys of [train] and of [lora]
 LAYOUTS = {"tp=1": {}, "tp=2": {"sequence": True}, "pp=2": {}, "dp=2": {"zero": 3}}
 
 
+def jobs(*quick):
+    """Return the jobs as cases, all but the `quick` ones marked as long."""
+    return [name if name in quick else long(name) for name in JOBS]
+
+
 def write_rounded(base, folder):
     """Copy a model, with the values that bitsandbytes gives the matrices of its layers."""
     from safetensors.numpy import load_file, save_file
@@ -125,7 +130,7 @@ def reference(root, job):
 
 
 @pytest.mark.layouts(*LAYOUTS)
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", jobs("dpo", "distill", "grpo", "balance"))
 @pytest.mark.sampled
 def test_each_objective_trains_as_lora_does_on_the_rounded_base(ranks, layout, root, job):
     results = ranks.run(layout, _train, config_of(root, job, "nf4"), LAYOUTS[layout])
@@ -139,9 +144,7 @@ def test_each_objective_trains_as_lora_does_on_the_rounded_base(ranks, layout, r
 
 
 @pytest.mark.usefixtures("project")
-@pytest.mark.parametrize(
-    "job", [x if x in ("dpo", "ipo", "grpo") else long(x) for x in JOBS if x != "growing"]
-)
+@pytest.mark.parametrize("job", jobs("dpo"))
 def test_a_resumed_run_keeps_its_reference_and_eval_gives_its_validation(root, job):
     data = config_of(root, job, "nf4")["data"]["path"]
     validated = {"data": {"path": data, "validation": data}}
@@ -191,7 +194,7 @@ def test_a_run_stays_on_one_curve_across_frameworks_and_layouts(every_case):
     assert all("lora_" in key for key in runs.stored("run"))
 
 
-@pytest.mark.parametrize("base", ["checkpoint", "random"])
+@pytest.mark.parametrize("base", [long("checkpoint"), "random"])
 def test_a_run_resumes_in_another_precision_on_the_same_four_bits(project, base):
     settings = [NF4, "train.steps=3"]
     if base == "checkpoint":
@@ -213,6 +216,7 @@ def test_a_run_resumes_in_another_precision_on_the_same_four_bits(project, base)
     assert len(np.unique(ours["transformer.h.0.mlp.c_fc.weight"][:, :4])) <= 16  # one block
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("tuned")
 def test_a_run_from_the_hub_resumes_and_is_evaluated(monkeypatch):
     expected = runs.train("lora.r=8", "model.from=./rounded", "out=unbroken")
@@ -224,6 +228,36 @@ def test_a_run_from_the_hub_resumes_and_is_evaluated(monkeypatch):
     assert_close(column("run", "loss"), expected)
     assert_close(measured["loss"], last["val_loss"])
     assert not Path("run/bases").exists()
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("tuned")
+def test_a_base_that_bitsandbytes_has_quantised_is_kept_for_resuming():
+    four_bits.load("base", bnb_4bit_use_double_quant=True).save_pretrained("stored")
+    chats.write_tokenizer("stored", pad_token="</s>")
+    expected = runs.train("model.from=./stored", "lora.r=8", "out=dequantised")
+    runs.train("model.from=./stored", NF4, "train.stop_after=2")
+    shutil.rmtree("stored")
+    polyshard.train("run")
+    assert_close(column("run", "loss"), expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("job", "keys"), [("grpo", {}), ("distill", {"on_policy": 1})])
+def test_a_trainer_samples_and_goes_on_as_on_the_rounded_base(root, tmp_path, job, keys):
+    mesh, prompts, figures = polyshard.init("torch", device="cpu"), ["a b", "hello"], []
+    for form in ("nf4", "rounded"):
+        config = config_of(root, job, form)
+        settings = {k: x for k, x in config["train"].items() if k != "batch_size"} | keys
+        model = polyshard.load(config["model"]["from"], mesh, lora=config["lora"])
+        trainer = polyshard.Trainer(model, **settings)
+        trainer.step(prompt=prompts)
+        trainer.save(tmp_path / form)
+        trainer = polyshard.Trainer(polyshard.load(tmp_path / form, mesh), **settings)
+        trainer.restore(tmp_path / form)
+        line = trainer.step(prompt=prompts)
+        figures.append([line["loss"], line["grad_norm"]])
+    assert_close(*figures)
 
 
 @pytest.mark.usefixtures("tuned")
@@ -257,9 +291,9 @@ def test_resuming_may_not_change_quantize(capsys, first, then, message):
 @pytest.mark.parametrize(
     ("first", "then", "base"),
     [
-        (NF4, "seed=0", "rounded"),
+        long(NF4, "seed=0", "rounded"),
         (NF4, "lora.quantize=none", "base"),
-        ("lora.r=8", NF4, "rounded"),
+        long("lora.r=8", NF4, "rounded"),
         long("lora.r=8", "lora.r=8", "base"),
     ],
 )
@@ -276,7 +310,9 @@ def test_a_new_run_keeps_a_stored_adapters_form_unless_it_is_told(capsys, first,
 
     capsys.readouterr()
     runs.train(*settings, "model.from=first", then, "train.stop_after=2")
-    assert ("QLoRA: 14 frozen matrices" in capsys.readouterr().err) == (base == "rounded")
+    said = " ".join(capsys.readouterr().err.split())
+    assert ("QLoRA: 14 frozen matrices" in said) == (base == "rounded")
+    assert ("this run does not quantise it" in said) == (then == "lora.quantize=none")
     shutil.rmtree("first")
     last = polyshard.train("run")
     assert_close(column("run", "loss"), expected)

@@ -119,7 +119,13 @@ def base_and_changed_weights(model: Model) -> tuple[Store | None, list[Parameter
         warn_once(f"the adapter's base does not open any more, so it is saved too ({problem})")
         return None, values
     changed_on_any_rank = set().union(*names)
-    return base, [p for p in values if p.name in changed_on_any_rank]
+    held = [p for p in values if p.name in changed_on_any_rank]
+    if any(p.sharding.in_nf4 for p in held):
+        warn_once(
+            "some 4-bit matrices differ from the base's, so they are saved too, in fp32; if that "
+            "is because the model was in 16 bits before add_lora, give lora= to load instead"
+        )
+    return base, held
 
 
 def _is_unchanged(parameter: Parameter, weights: Weights, precision: str) -> bool:
