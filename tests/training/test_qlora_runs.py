@@ -86,7 +86,7 @@ def config_of(root, job, form, **sections):
     } | sections
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def root(tmp_path_factory):
     """A folder with the data, and with each model both in nf4/ and in rounded/.
 
@@ -129,7 +129,7 @@ def reference(root, job):
     return figures, merge([weights])
 
 
-@pytest.mark.layouts(*LAYOUTS)
+@pytest.mark.layouts(long("tp=1"), "tp=2", "pp=2", "dp=2")
 @pytest.mark.parametrize("job", jobs("dpo", "distill", "grpo", "balance"))
 @pytest.mark.sampled
 def test_each_objective_trains_as_lora_does_on_the_rounded_base(ranks, layout, root, job):
@@ -312,7 +312,7 @@ def test_a_new_run_keeps_a_stored_adapters_form_unless_it_is_told(capsys, first,
     runs.train(*settings, "model.from=first", then, "train.stop_after=2")
     said = " ".join(capsys.readouterr().err.split())
     assert ("QLoRA: 14 frozen matrices" in said) == (base == "rounded")
-    assert ("this run does not quantise it" in said) == (then == "lora.quantize=none")
+    assert ("which this run does not quantise" in said) == (then == "lora.quantize=none")
     shutil.rmtree("first")
     last = polyshard.train("run")
     assert_close(column("run", "loss"), expected)
