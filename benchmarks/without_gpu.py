@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 import polyshard
-from polyshard.backends.torch import divergence, flex, fused, gumbel, paged
+from polyshard.backends.torch import divergence, flex, fused, gumbel, nf4, paged
 
 H100 = SimpleNamespace(
     name="H100",
@@ -44,6 +44,7 @@ H100 = SimpleNamespace(
 MATMUL = re.compile(r"(add|b|badd?b)?mm_?")
 NO_LAUNCH = re.compile(r"(new_)?empty.*|_unsafe_view|lift_fresh|detach_?")
 IN_TRITON = {"paged_attention": paged.attention, "gumbel_max": gumbel.draw}
+IN_TRITON |= {"dequantise": nf4.dequantise, "nf4_matmul": nf4.multiply}
 
 
 def mesh(**options):

@@ -53,6 +53,22 @@ def test_fp16_and_integers_travel_intact(ranks):
         assert gathered.tolist() == [[2**40], [2**40 + 1]]
 
 
+BYTES = np.arange(256, dtype=np.uint8).reshape(2, 4, 32)  # each rank's
+
+
+def _bytes(mesh):
+    ops, tp = mesh.backend, mesh.tp
+    mine, whole = ops.tensor(BYTES[tp.rank]), ops.byte_parameter((8, 32))
+    tp.begin_all_gather(mine, whole)()
+    return [ops.numpy(x) for x in (whole, tp.all_gather(mine))]
+
+
+def test_bytes_are_gathered_intact(ranks):
+    for whole, stacked in ranks.run("tp=2", _bytes):
+        np.testing.assert_array_equal(whole, BYTES.reshape(8, 32), strict=True)
+        np.testing.assert_array_equal(stacked, BYTES, strict=True)
+
+
 # Row i has what rank i sends to each. In the first, rank 1 gets nothing and rank 2 sends nothing.
 TABLES = np.array([[2, 0, 1, 700], [3, 0, 0, 1], [0] * 4, [1, 0, 5, 0]]), np.eye(4, dtype=int)[::-1]
 

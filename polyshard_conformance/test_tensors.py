@@ -138,6 +138,34 @@ def test_a_tensor_does_not_see_later_changes_to_its_array(ops):
     assert (ops.numpy(product) == 300 * 300).all()
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_writing_starts_from_zeros_and_ends_in_the_parameter(ops, precision):
+    if precision not in ops.precisions():
+        pytest.skip(f"it does not compute in {precision} here")
+    x, expected = ops.parameter((3, 4), precision), np.zeros((3, 4))
+    kind = x.dtype
+    for row in (0, 2):
+        with ops.writing(x) as values:
+            values[row] = np.arange(4) - 0.5
+    expected[2] = np.arange(4) - 0.5
+    assert x.dtype == kind
+    assert np.array_equal(ops.numpy(x), expected)
+
+
+def test_a_parameter_of_bytes_is_frozen_and_keeps_every_value(ops):
+    x, expected = ops.byte_parameter((8, 32)), np.arange(256, dtype=np.uint8).reshape(8, 32)
+    with ops.writing(x) as values:
+        values[...] = expected
+    assert not ops.requires_grad(x)
+    earlier, zeros = ops.snapshot(x), ops.zeros([8, 32], x)
+    left, right = ops.split(x, [12, 20], 1)
+    ops.overwrite_all([x], [ops.concat([ops.concat([right, left], 1)[1:], zeros[:1]], 0)])
+    moved = np.pad(np.roll(expected, 20, 1)[1:], ((0, 1), (0, 0)))
+    np.testing.assert_array_equal(earlier(), expected, strict=True)
+    np.testing.assert_array_equal(ops.numpy(x), moved, strict=True)
+    np.testing.assert_array_equal(ops.numpy(ops.rows(x, 2, 5)), moved[2:5], strict=True)
+
+
 def test_int32_products_wrap_and_compare_exactly(ops):
     a, b = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 64, 1), np.int32)
     threshold = (a * b.T)[:1, 0] + 1  # fp32 could not tell the two apart

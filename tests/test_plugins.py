@@ -13,7 +13,7 @@ from polyshard.models import find_plugins
 from polyshard.testing import assert_parity
 from polyshard.training.choices import checked_plugins
 from polyshard_conformance.checks import assert_close
-from tests import chats, oracle, runs
+from tests import chats, four_bits, oracle, runs
 from tests.helpers import QUICK, cli, install
 from tests.test_docs import ROOT, samples
 
@@ -138,6 +138,15 @@ def test_a_backend_that_is_older_than_windows_caps_and_experts_runs_them(saved, 
     model, prompts = polyshard.load(saved(name), polyshard.init("numpy")), [[5, 9, 2, 30, 17]]
     tokens = polyshard.generate(model, prompts, max_new_tokens=6, prefill_chunk=3)
     assert tokens == oracle.greedy(oracle.load(saved(name)), prompts, 6)
+
+
+@pytest.mark.parametrize("name", ["llama-odd", "mixtral"])
+def test_the_numpy_backend_runs_a_4_bit_base(saved, name):
+    mesh, prompts = polyshard.init("numpy"), [[5, 9, 2, 30, 17]]
+    model = polyshard.load(saved(name), mesh, lora=four_bits.NF4)
+    assert "uint8" in {p.dtype.name for _, p in model.named_parameters()}
+    tokens = polyshard.generate(model, prompts, max_new_tokens=6, prefill_chunk=3)
+    assert tokens == oracle.greedy(four_bits.load(saved(name)), prompts, 6)
 
 
 def test_the_manuals_short_family_equals_transformers(tmp_path, monkeypatch):

@@ -109,13 +109,36 @@ def _register_backward_operators():
 
 @contextmanager
 def decoding_as_on_a_gpu():
-    """Simulate CUDA graphs, and give paged attention's operator a form for the CPU."""
+    """Simulate CUDA graphs, and give the operators of attention and NF4 forms for the CPU."""
     from benchmarks.simulated_graphs import simulated
-    from polyshard.backends.torch import paged
+    from polyshard.backends.torch import nf4, paged
 
     _register_paged_attention()
-    with simulated(), mock.patch.object(paged, "takes", return_value=True):
+    _register_nf4()
+    with (
+        simulated(),
+        mock.patch.object(paged, "takes", return_value=True),
+        mock.patch.object(nf4, "takes", return_value=True),
+    ):
         yield
+
+
+@functools.cache
+def _register_nf4():
+    import torch
+
+    from polyshard.backends.torch import nf4
+    from polyshard.core.nf4 import unpack
+
+    @nf4.dequantise.register_kernel("cpu")
+    def dequantise(packed, columns, dtype):
+        return torch.tensor(unpack(packed.numpy(), columns), dtype=dtype).contiguous()
+
+    @nf4.multiply.register_kernel("cpu")
+    def multiply(x, packed, counts):
+        sizes = [len(x)] if counts is None else counts.tolist()
+        matrices = nf4.dequantise(packed, x.shape[1], x.dtype).chunk(len(sizes))
+        return torch.cat([rows @ m.T for rows, m in zip(x.split(sizes), matrices, strict=True)])
 
 
 @functools.cache

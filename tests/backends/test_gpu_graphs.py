@@ -134,6 +134,25 @@ def test_a_capture_that_cuda_invalidates_names_the_way_out(ops):
         ops.capture(lambda x: [x * x.sum().item()], [X], [])
 
 
+def test_doctor_finds_a_fused_nf4_kernel_that_differs(ops, monkeypatch):
+    from polyshard.backends.torch import nf4
+    from polyshard.tools.doctor import kernel_checks
+
+    def faulty():
+        return {each.kernel for each in check_kernels(ops, plain) if each.fault}
+
+    plain = as_if_on_a_gpu("torch", kernels="plain").backend
+    names = {"dequantise", "nf4_matmul", "nf4_grouped_matmul"}
+    monkeypatch.setattr(kernel_checks, "KERNELS", {x: kernel_checks.KERNELS[x] for x in names})
+    monkeypatch.setattr(ops, "attention_kernels", tuple)
+    monkeypatch.setattr(ops, "precisions", lambda: ["fp32"])
+    assert not faulty()
+    monkeypatch.setattr(nf4, "multiply", lambda *xs, real=nf4.multiply: real(*xs) * 1.001)
+    assert faulty() == names - {"dequantise"}
+    monkeypatch.setattr(nf4, "dequantise", lambda *xs, real=nf4.dequantise: real(*xs) * 1.001)
+    assert faulty() == names
+
+
 def test_doctor_finds_a_graph_that_repeats_stale_inputs(ops, monkeypatch):
     from polyshard.backends.torch.cuda_graphs import _Replay
 

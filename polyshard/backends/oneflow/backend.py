@@ -38,9 +38,22 @@ def check_build(capability: tuple[int, int]) -> None:
         )
 
 
+class _Module(flow.nn.Module):
+    """A module whose frozen parameters stay frozen in a deep copy, where OneFlow thaws them."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        frozen = [p for p in self.parameters(recurse=False) if not p.requires_grad]
+        return {**super().__getstate__(), "_frozen": frozen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for parameter in state.pop("_frozen"):
+            parameter.requires_grad = False
+        super().__setstate__(state)
+
+
 class OneFlowBackend(CpuDecoding):
     name = "oneflow"
-    Module = flow.nn.Module
+    Module = _Module
     shares_gpus = True
 
     def __init__(self, job: Job, device: str) -> None:
@@ -176,6 +189,9 @@ class OneFlowBackend(CpuDecoding):
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return flow.zeros(tuple(shape), dtype=like.dtype, device=like.device)
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return flow.empty(tuple(shape), dtype=like.dtype, device=like.device)
 
     def cast(self, x: Tensor, like: Tensor) -> Tensor:
         return x.to(like.dtype)

@@ -88,9 +88,19 @@ class _Apply(paddle.autograd.PyLayer):
         return tuple(g if wanted else None for g, wanted in zip(grads, ctx.wanted, strict=True))
 
 
+class _Layer(paddle.nn.Layer):
+    """A layer whose bytes stay bytes, since `to`, `half` and others convert every parameter."""
+
+    def _apply(self, func: Callable[..., Tensor], *arguments: Any, **named: Any) -> None:
+        def convert(x: Tensor, device: Any, dtype: Any, blocking: bool | None) -> Tensor:
+            return func(x, device, None if x.dtype == paddle.uint8 else dtype, blocking)
+
+        super()._apply(convert, *arguments, **named)
+
+
 class PaddleBackend(CpuDecoding):
     name = "paddle"
-    Module = paddle.nn.Layer
+    Module = _Layer
     shares_gpus = True
     has_bit_shifts = not _IS_PADDLE_2
 
@@ -257,6 +267,9 @@ class PaddleBackend(CpuDecoding):
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return paddle.zeros(list(shape), like.dtype)
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return paddle.empty(list(shape), like.dtype)
 
     def cast(self, x: Tensor, like: Tensor) -> Tensor:
         return x if x.dtype == like.dtype else x.astype(like.dtype)

@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from polyshard.backends.torch import wrappers
+from polyshard.backends.torch import opaque, wrappers
 from polyshard.backends.torch.attention import seed_like
 from polyshard.backends.torch.cuda_graphs import CudaGraphs, note_host_work
 from polyshard.backends.torch.fast import FastKernels
 from polyshard.backends.torch.graph import TorchGraphOps
 from polyshard.backends.torch.group import TorchGroup, join
 from polyshard.backends.torch.recurrent import RecurrentKernels
-from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
+from polyshard.core.backend import DTYPES, Array, Backend, Function, Shape, Tensor
 from polyshard.core.errors import Uncapturable
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
@@ -46,6 +46,17 @@ class _Apply(torch.autograd.Function):
         return None, *ctx.function.backward(grad, *ctx.saved_tensors)
 
 
+class _Module(torch.nn.Module):
+    """A module whose bytes stay bytes, since `type` would convert every parameter."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *arguments: Any, **named: Any) -> Any:
+        def convert(x: Tensor) -> Tensor:
+            y = fn(x)
+            return x.to(y.device) if x.dtype == torch.uint8 and y.dtype != x.dtype else y
+
+        return super()._apply(convert, *arguments, **named)
+
+
 def _constant(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call `function`. The compiler takes the result for a constant, and does not trace it."""
     return function(*arguments)
@@ -57,7 +68,7 @@ _constant._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 class TorchBackend(CudaGraphs, RecurrentKernels, FastKernels):
     name = "torch"
-    Module = torch.nn.Module
+    Module = _Module
     shares_gpus = True
     has_bit_shifts = True
 
@@ -68,7 +79,14 @@ class TorchBackend(CudaGraphs, RecurrentKernels, FastKernels):
             self.capability = torch.cuda.get_device_capability()
         if job.size > 1:
             torch.set_num_threads(job.threads)
+        self.number = opaque.register(self)
         join(self)
+
+    @classmethod
+    def with_plain_kernels(cls) -> type[Backend]:
+        plain = super().with_plain_kernels()
+        plain.dequantise = opaque.to_the_compiler(plain.dequantise)  # type: ignore[method-assign]
+        return plain
 
     def version(self) -> str:
         return str(torch.__version__)
@@ -258,6 +276,9 @@ class TorchBackend(CudaGraphs, RecurrentKernels, FastKernels):
 
     def zeros(self, shape: Sequence[int], like: Tensor) -> Tensor:
         return like.new_zeros(list(shape))
+
+    def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        return like.new_empty(list(shape))
 
     def cast(self, x: Tensor, like: Tensor) -> Tensor:
         return x if x.dtype == like.dtype else x.to(like.dtype)

@@ -11,7 +11,17 @@ import torch
 from torch.nn import functional as F
 
 from polyshard.backends.cpu.backend import CpuDecoding
-from polyshard.backends.torch import divergence, fused, gemm, grouped, gumbel, kernels, paged
+from polyshard.backends.torch import (
+    divergence,
+    fused,
+    gemm,
+    grouped,
+    gumbel,
+    kernels,
+    nf4,
+    opaque,
+    paged,
+)
 from polyshard.backends.torch.attention import SDPA, CuDNN
 from polyshard.backends.torch.flex import Flex
 from polyshard.backends.torch.ragged import Efficient, FlashAttn, Varlen
@@ -83,6 +93,27 @@ class FastKernels(CpuDecoding):
     def grouped_outer(self, a: Tensor, b: Tensor, segments: Segments) -> Tensor:
         kernel = grouped.fused_outer if grouped.has_kernel(a, self.capability) else grouped.outer
         return kernel(a, b, segments)
+
+    @opaque.to_the_compiler
+    def dequantise(self, packed: Tensor, columns: int, like: Tensor) -> Tensor:
+        if self.is_fused and nf4.takes(packed):
+            return nf4.dequantise(packed, columns, like.dtype)
+        return super().dequantise(packed, columns, like)
+
+    def nf4_matmul(self, x: Tensor, packed: Tensor, columns: int, tb: bool) -> Tensor:
+        if tb and self._multiplies_nf4(x, packed, groups=1):
+            return nf4.multiply(x, packed, None)
+        return super().nf4_matmul(x, packed, columns, tb)
+
+    def nf4_grouped_matmul(
+        self, x: Tensor, packed: Tensor, columns: int, segments: Segments, tb: bool
+    ) -> Tensor:
+        if tb and self._multiplies_nf4(x, packed, len(segments)):
+            return nf4.multiply(x, packed, segments.counts)
+        return super().nf4_grouped_matmul(x, packed, columns, segments, tb)
+
+    def _multiplies_nf4(self, x: Tensor, packed: Tensor, groups: int) -> bool:
+        return nf4.multiplies(x, groups, self.capability) and nf4.takes(packed) and self.is_fused
 
     def accumulate(self, total: Tensor | None, x: Tensor) -> Tensor:
         if total is not None and self.on_gpu:
