@@ -16,6 +16,7 @@ from pathlib import Path
 
 import gpu_decoding
 import gpu_post_training
+import gpu_qlora
 import ours
 import torch
 from work import LLAMA_1B, LLAMA_8B, QWEN3_MOE, Work, llama, qwen3_5
@@ -28,6 +29,7 @@ LORA = "LoRA on Llama 3 8B (NeMo Automodel publishes 12,473 tokens/s on an H100)
 DECODING = {"decoding 1 prompt": 1} | {f"decoding {n} prompts": n for n in (8, 32, 128)}
 HYBRID, HYBRID_DECODING = "Qwen3.5", "Qwen3.5, decoding 32 prompts"
 GRPO, DISTILL = "GRPO (sampled tokens)", "distillation"
+QLORA, QLORA_8B = "QLoRA", "QLoRA on Llama 3 8B, planned for 12 GiB"
 TIMINGS = {  # each one's works and sides
     "training": [("dense", "polyshard")],
     "peer": [("dense", "transformers-compiled")],
@@ -43,6 +45,8 @@ TIMINGS = {  # each one's works and sides
     "experts": [("experts", "polyshard")],
     "muon": [("dense", "polyshard-muon")],
     "lora": [(LORA, "polyshard")],
+    "qlora-memory": [(QLORA_8B, "polyshard")],
+    "qlora-speed": [(QLORA, side) for side in gpu_qlora.sides()],
     "packed": [("packed", "polyshard")],
     "hybrid": [
         (HYBRID, "polyshard"),
@@ -77,6 +81,8 @@ def works(folder, device, is_toy):
         "packed": replace(dense, is_packed=True),
         "experts": experts,
         LORA: lora,
+        QLORA: replace(dense, has_lora=True, in_nf4=True),
+        QLORA_8B: replace(lora, lengths=dense.lengths[:4], in_nf4=True),
         HYBRID: hybrid,
         HYBRID_DECODING: replace(hybrid, lengths=(16,) * 32, new_tokens=decoding.new_tokens),
         **{name: replace(decoding, lengths=(16,) * n) for name, n in DECODING.items()},
@@ -99,15 +105,23 @@ def save_weights(work):
     partial.rename(work.folder)
 
 
-def draws_weights(work, side):
+def draws_weights(name, work, side):
     """Return whether any weights will do, since no other side must get the same losses."""
-    return work.has_lora or "num_experts" in work.model or side == "polyshard-muon"
+    if work.has_lora:
+        return name != QLORA
+    return "num_experts" in work.model or side == "polyshard-muon"
 
 
-def make_step(work, side):
+def make_step(name, work, side):
+    if name == QLORA:
+        return gpu_qlora.make_step(work, side, MICRO_BATCH_SIZE)
+    if name == QLORA_8B:
+        plan = gpu_qlora.plan(work)
+        settings = {"micro_batch_size": plan.micro_batch_size, "recompute": plan.recompute}
+        return ours.train_random(work, **settings)
     if work.has_lora:
         return ours.train_random(work, lora_dropout=0.1, micro_batch_size=2)
-    if draws_weights(work, side):
+    if draws_weights(name, work, side):
         optimizer = "muon" if side == "polyshard-muon" else "adamw"
         return ours.train_random(work, optimizer=optimizer, micro_batch_size=MICRO_BATCH_SIZE)
     module = ours
@@ -135,7 +149,7 @@ def time_decoding(step, work):
     return {"tokens_per_s": work.new_tokens * len(work.lengths) / statistics.median(seconds[1:])}
 
 
-def time_training(step, work, side):
+def time_training(step, work):
     losses, seconds = time_rounds(step, WARMUP + ROUNDS)
     assert all(map(math.isfinite, losses)), losses
     spec = ours.spec_of(work)
@@ -146,7 +160,7 @@ def time_training(step, work, side):
     ]
     figures = {"tokens_per_s": work.tokens / statistics.median(seconds[WARMUP:])}
     figures["flops_per_s"] = statistics.median(rates)
-    return figures if draws_weights(work, side) else figures | {"losses": losses}
+    return figures | {"losses": losses}
 
 
 def time_post_training(step):
@@ -172,7 +186,7 @@ def slowest_kernels(step, on_gpu):
 def measure(name, work, side):
     """Yield the speed and then the profile, so that a time-out in the second spares the first."""
     on_gpu = work.device == "cuda"
-    if not draws_weights(work, side):
+    if not draws_weights(name, work, side):
         save_weights(work)
     if side.startswith("transformers"):
         gpu_decoding.load.cache_clear()  # or our model would count in their peak
@@ -184,8 +198,12 @@ def measure(name, work, side):
     elif work.new_tokens and side.startswith("polyshard"):
         figures = gpu_decoding.measure(work, side)
     else:
-        step = make_step(work, side)
-        figures = time_decoding(step, work) if work.new_tokens else time_training(step, work, side)
+        step = make_step(name, work, side)
+        figures = time_decoding(step, work) if work.new_tokens else time_training(step, work)
+    if draws_weights(name, work, side):
+        del figures["losses"]
+    if name == QLORA_8B:
+        figures["planned_memory"] = gpu_qlora.plan(work).memory.peak
     yield figures | {"peak_memory": torch.cuda.max_memory_allocated() if on_gpu else 0}
     if side.startswith("polyshard") and name not in (*DECODING, HYBRID_DECODING):
         yield {"profile": slowest_kernels(step, on_gpu)}

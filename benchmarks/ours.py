@@ -22,6 +22,7 @@ from work import (
 )
 
 import polyshard
+from polyshard.core import nf4
 from polyshard.core.batch.sample import IGNORE, Sample, shift
 from polyshard.data.prompt_sets import PromptRow, prompt_sample
 from polyshard.lora.config import LoraConfig
@@ -107,6 +108,7 @@ def train_random(work, lora_dropout=0.0, **settings):
     """Train a model that is drawn on the device, since a large one is slow to load."""
     spec, mesh = spec_of(work), polyshard.init("torch", device=work.device)
     lora = LoraConfig(r=LORA_RANK, alpha=LORA_ALPHA, dropout=lora_dropout)
+    lora = lora.model_copy(update={"quantize": "nf4"}) if work.in_nf4 else lora
     frozen = find_frozen(spec, [], lora.resolve(spec) if work.has_lora else None)
     model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
     config = TrainConfig(lr=1e-5, lr_schedule="constant", precision=work.precision, **settings)
@@ -114,10 +116,20 @@ def train_random(work, lora_dropout=0.0, **settings):
     for p in trainer.masters.weights:
         if len(p.shape) == 1 or (work.has_lora and p.trainable):
             p.initialise(seed=0)
+        elif p.sharding.in_nf4:  # every row gets the same scales, and indices of its own
+            p.tensor.data[:] = packed_row(mesh.backend, p.shape[1], spec.initializer_range)
+            p.tensor.data[:, : p.shape[1] // 2].random_(256)
         else:
             p.tensor.data.normal_(std=spec.initializer_range)
     trainer.masters.publish()
     return steps(work, trainer)
+
+
+def packed_row(ops, columns, std):
+    """Return a row in NF4 whose values have about that deviation if its indices are uniform."""
+    scales = np.full(nf4.groups_in(columns), std / nf4.CODES.std(), np.float32)
+    indices, is_shifted = np.zeros((1, columns), np.uint8), columns % nf4.BLOCK > 0
+    return ops.tensor(nf4.pack(indices, scales, np.zeros(1, int), is_shifted=is_shifted))
 
 
 def steps(work, trainer):

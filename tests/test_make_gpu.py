@@ -77,7 +77,7 @@ def test_every_step_runs_at_toy_size(tmp_path):
         assert f"| {step.name} | passed |" in text
     assert "| the sides' losses agree | passed |" in text
     speeds = text.partition("## Speed")[2].partition("##")[0]
-    assert len(re.findall(r"\| (polyshard|transformers)[\w-]* \| [1-9]", speeds)) == 26
+    assert len(re.findall(r"\| (polyshard|transformers|peft)[\w-]* \| [1-9]", speeds)) == 30
     assert text.partition("## A decoding step")[2].count("| polyshard-uncaptured |") == 5
     assert re.search(r"^auto +Qwen3.5 +recurrence, long +\d", text, re.MULTILINE)
 
@@ -225,6 +225,12 @@ def test_the_report_gives_a_decoding_steps_share_of_the_bandwidth():
     figures |= {"step_seconds": 2e-3, "step_bytes": 3.35e9}
     text = Report("", ["NVIDIA H100 80GB HBM3"], [], [figures]).text()
     assert "| decoding | polyshard | 2.00 | 1,675 | 50.0% |" in text
+
+
+def test_the_report_sets_a_peak_against_the_planners():
+    figures = {"work": "QLoRA", "side": "polyshard", "tokens_per_s": 1}
+    figures |= {"peak_memory": 10 << 30, "planned_memory": 9 << 30}
+    assert "| QLoRA | 9.00 | 10.00 | -10% |" in Report("", [], [], [figures]).text()
 
 
 @pytest.mark.parametrize(("loss", "verdict"), [(1.01, "passed"), (1.1, "FAILED")])

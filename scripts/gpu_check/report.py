@@ -114,6 +114,8 @@ class Report:
             parts += ["## Speed", self._speeds()]
         if decoding := [each for each in self.figures if "step_seconds" in each]:
             parts += ["## A decoding step", self._decoding(decoding)]
+        if planned := [each for each in self.figures if "planned_memory" in each]:
+            parts += ["## Memory against the planner", self._memory(planned)]
         return "\n\n".join(parts)
 
     def text(self) -> str:
@@ -178,6 +180,15 @@ class Report:
         ordered = sorted(self.figures, key=lambda each: works.index(each["work"]))
         header = ["Work", "Side", "Tokens/s", "TFLOP/s", "MFU", "Peak GiB", "Polyshard's lead"]
         return table(header, list(map(row, ordered)))
+
+    def _memory(self, figures: Sequence[Figures]) -> str:
+        def row(each: Figures) -> list[str]:
+            planned, peak = each["planned_memory"], each["peak_memory"]
+            error = f"{planned / peak - 1:+.0%}" if peak else "not measured"
+            return [each["work"], f"{planned / 2**30:.2f}", f"{peak / 2**30:.2f}", error]
+
+        header = ["Work", "Planned GiB", "Peak GiB", "The planner's error"]
+        return table(header, list(map(row, figures)))
 
     def _decoding(self, figures: Sequence[Figures]) -> str:
         def row(each: Figures) -> list[str]:

@@ -69,7 +69,8 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         check("attention", "Each attention kernel against fp64"),
         check("models", "Each kind of layer in fp32, against the CPU"),
         check("bf16", "Training and gradients in bf16, against the CPU's fp32"),
-        check("tuning", "LoRA, DPO, Muon and classifiers, against the CPU"),
+        check("tuning", "LoRA, QLoRA, DPO, Muon and classifiers, against the CPU"),
+        check("qlora", "QLoRA's kernels, memory, experts and generation"),
         check("waiting", "That the host does not wait for the device within a step"),
         check("generation", "That steps are captured, and give transformers' and the CPU's tokens"),
         check("recurrent", "Recurrent layers in bf16, in training and generation"),
@@ -87,6 +88,8 @@ def all_steps(folder: Path, is_toy: bool, gpus: int) -> list[Step]:
         timing("experts", 60, "The speed of training an MoE model"),
         timing("muon", 60, "The speed of training with Muon"),
         timing("lora", 60, "The speed of LoRA at Llama 3 8B's shape"),
+        timing("qlora-memory", 60, "QLoRA at Llama 3 8B's shape, against the planner's memory"),
+        timing("qlora-speed", 120, "The speed of QLoRA, against LoRA and PEFT on bitsandbytes"),
         timing("packed", 60, "The speed of training on packed rows"),
         timing("hybrid", 180, "The speed of training and decoding at Qwen3.5-0.8B's shape"),
         kernel_timing(

@@ -97,6 +97,7 @@ ALL_SPECS = SPECS | {"odd-vocabulary": polyshard.LlamaSpec(**DECODER | {"vocab_s
 ROWS = [np.random.default_rng(n).integers(0, 101, n) for n in (150, 33, 70, 7)]
 TUNINGS = {  # options of `train`
     "lora": {"lora": {"r": 5, "dropout": 0.1}},
+    "qlora": {"lora": {"r": 5, "dropout": 0.1, "quantize": "nf4"}},
     "dpo": {"objective": "dpo", "lr": 3e-4},  # at 1e-3 it overshoots, which magnifies rounding
     "orpo": {"objective": "dpo", "loss_type": "orpo", "lr": 3e-4},
     "muon": {"optimizer": "muon"},
@@ -163,16 +164,26 @@ def never_waiting(mesh, function):
     return call
 
 
-def sampled(mesh, name, options, precision="fp32"):
+def built(mesh, name, lora=None):
+    """A model whose adapter and 4-bit base, if it has them, are made from weights in fp32."""
+    model = polyshard.build(SPECS[name], mesh)
+    if lora:
+        exact = polyshard.add_lora(polyshard.build(SPECS[name], cpu_mesh()), **lora)
+        polyshard.add_lora(model, **lora)
+        polyshard.load_state_dict(model, polyshard.gather_state_dict(exact))
+    return model
+
+
+def sampled(mesh, name, options, precision="fp32", lora=None):
     """Samples of 20 tokens for each of the rows, whose longer ones are prefilled in chunks."""
-    model = polyshard.build(SPECS[name], replace(mesh, precision=precision))
+    model = built(replace(mesh, precision=precision), name, lora)
     limits = {"max_new_tokens": 20, "end_tokens": [], "prefill_chunk": 64}
     return polyshard.sample(model, ROWS, seed=0, logprobs=True, **limits | options)
 
 
-def likelihood_error(name, completions):
+def likelihood_error(name, completions, lora=None):
     """The mean distance of the sampler's log-probabilities from the CPU's in fp32."""
-    exact = polyshard.build(SPECS[name], cpu_mesh()).eval()
+    exact = built(cpu_mesh(), name, lora).eval()
     errors = []
     for x in completions:
         expected = polyshard.log_probs(exact, [[*ROWS[x.row], *x.ids]])[0, -len(x.ids) :]

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.gpu
 ADAPTERS = {
     "whole": (),
     "lora": ("lora.r=4",),
+    "qlora": ("lora.r=4", "lora.quantize=nf4"),
     # At this rate another mask, or none, moves the gradient's norm by more than the tolerance.
     "lora-dropout": ("lora.r=4", "lora.dropout=0.5"),
 }

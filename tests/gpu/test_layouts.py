@@ -53,6 +53,20 @@ def test_tuning_on_two_ranks(ranks, layout, parallel, tuning):
     assert_close(merged(results), on_the_cpu("llama", tuning))
 
 
+@pytest.mark.parametrize(
+    ("layout", "name", "parallel"),
+    [
+        ("tp=2", "llama", {"sequence": True}),  # whose shards cut blocks
+        ("dp=2", "llama", {"zero": 3}),
+        ("dp=2", "mixtral", {"ep": 2, "zero": 3}),
+    ],
+)
+def test_tuning_a_4_bit_base_on_two_ranks(ranks, layout, name, parallel):
+    options = TUNINGS["qlora"] | {"micro_batch_size": 1}
+    results = ranks.run(layout, train, name, degrees(layout) | parallel, options)
+    assert_close(merged(results), on_the_cpu(name, "qlora"))
+
+
 @pytest.mark.parametrize("layout", ["pp=2", "dp=2"])
 def test_frozen_weights_on_two_ranks(ranks, layout):
     options = {"micro_batch_size": 1, "freeze": ["model.embed_tokens", "model.layers.0"]}

@@ -38,6 +38,7 @@ AGAIN = {"kl_coef": 0.1, "num_iterations": 2}
 VARIANTS = {
     "plain": GRPO,
     "kl-sequence": GRPO | AGAIN | {"importance_sampling_level": "sequence"},
+    "qlora-kl": GRPO | {"lora": {"r": 5, "quantize": "nf4"}, "kl_coef": 0.1},
     "lora-kl-muon": GRPO | {"lora": {"r": 5}, "kl_coef": 0.1, "optimizer": "muon"},
 }
 
