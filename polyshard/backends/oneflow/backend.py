@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import traceback
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ from polyshard.core.errors import InputError, Uncapturable
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
 from polyshard.core.kernels.updates import AdamStep
+
+_ALIGNMENT = 512  # bytes, as OneFlow aligns its own tensors
 
 
 def check_build(capability: tuple[int, int]) -> None:
@@ -81,12 +84,23 @@ class OneFlowBackend(CpuDecoding):
     # Modules
 
     def parameter(self, shape: Shape, precision: str = "fp32") -> Tensor:
-        dtype = getattr(flow, DTYPES[precision])
-        return flow.nn.Parameter(flow.empty(tuple(shape), dtype=dtype, device=self.device))
+        return flow.nn.Parameter(self._unfilled(shape, DTYPES[precision]))
 
     def byte_parameter(self, shape: Shape) -> Tensor:
-        data = flow.empty(tuple(shape), dtype=flow.uint8, device=self.device)
-        return flow.nn.Parameter(data, requires_grad=False)
+        return flow.nn.Parameter(self._unfilled(shape, "uint8"), requires_grad=False)
+
+    def _unfilled(self, shape: Shape, dtype: str) -> Tensor:
+        """Allocate a parameter's memory, which on a CPU is not resident until it is written.
+
+        OneFlow's own allocator writes to all that it takes, and never gives it back. A parameter
+        that is replaced before it is filled, as a tied or a quantised one is, would stay resident.
+        """
+        if self.on_gpu or dtype == "bfloat16":  # which `from_numpy` does not take
+            return flow.empty(tuple(shape), dtype=getattr(flow, dtype), device=self.device)
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        memory = np.empty(size + _ALIGNMENT, np.uint8)
+        aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size]
+        return flow.from_numpy(aligned.view(dtype).reshape(shape))
 
     def overwrite(self, x: Tensor, values: Tensor) -> None:
         with flow.no_grad():
