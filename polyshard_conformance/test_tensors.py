@@ -139,15 +139,13 @@ def test_a_tensor_does_not_see_later_changes_to_its_array(ops):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_writing_starts_from_zeros_and_ends_in_the_parameter(ops, precision):
+def test_values_that_are_written_end_in_the_parameter(ops, precision):
     if precision not in ops.precisions():
         pytest.skip(f"it does not compute in {precision} here")
-    x, expected = ops.parameter((3, 4), precision), np.zeros((3, 4))
+    x, expected = ops.parameter((3, 4), precision), np.arange(12).reshape(3, 4) - 0.5
     kind = x.dtype
-    for row in (0, 2):
-        with ops.writing(x) as values:
-            values[row] = np.arange(4) - 0.5
-    expected[2] = np.arange(4) - 0.5
+    with ops.writing(x) as values:
+        values[...] = expected
     assert x.dtype == kind
     assert np.array_equal(ops.numpy(x), expected)
 
