@@ -68,8 +68,8 @@ def in_fp8(source, folder, block, extra=None):
     return plain
 
 
-def check_slices(store, key, expected):
-    assert store.headers == {key: (expected.shape, "BF16")}
+def check_slices(store, key, expected, dtype="BF16"):
+    assert store.headers == {key: (expected.shape, dtype)}
     indices = [tuple(slice(0, size) for size in expected.shape)]
     for _ in range(20):
         ends = [
