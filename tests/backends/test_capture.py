@@ -135,8 +135,8 @@ def test_products_with_nf4_rows_are_one_call_into_c(ops):
 @pytest.mark.parametrize("tb", [True, False])
 def test_a_stack_in_nf4_is_dequantised_in_parts_that_have_rows(ops, monkeypatch, tb):
     monkeypatch.setattr("polyshard.core.kernels.nf4._STACK_PART", 2 * 8 * WIDTH)
-    packed, counts = packed_rows(7 * 8, WIDTH), np.array([0, 40, 0, 0, 3, 1, 5])
-    x, heights, dequantise = floats(0, 49, WIDTH if tb else 8), [], ops.dequantise
+    packed, counts = packed_rows(7 * 8, WIDTH), np.array([0, 400, 0, 0, 3, 1, 5])
+    x, heights, dequantise = floats(0, 409, WIDTH if tb else 8), [], ops.dequantise
     noting = lambda rows, *others: heights.append(rows.shape[0]) or dequantise(rows, *others)  # noqa: E731
     monkeypatch.setitem(vars(ops), "dequantise", noting)
     segments = Segments(ops, ops.tensor(counts))

@@ -1,4 +1,4 @@
-"""The part of a backend that decodes and recurs on a CPU, with C kernels on its tensors' memory."""
+"""The part of a backend that decodes, recurs and dequantises on a CPU, with C kernels."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.machine.devices import cpu_has
 
 _HAS_TILES, _TILE_ROWS = cpu_has("amx_bf16"), 16
-_FEW_ROWS = 32  # for each matrix, up to which a C kernel multiplies by NF4 rows as they lie
+_FEW_ROWS = 96  # for each matrix, up to which a C kernel multiplies by NF4 rows as they lie
 _ON_HOST = type(None), Number, np.ndarray
 
 Kernel = Callable[..., Launch | None]
@@ -193,7 +193,7 @@ class CpuDecoding(Backend):
         if self.on_gpu or self.is_compiling():
             return super().nf4_grouped_matmul(x, packed, columns, segments, tb)
         height, counts = packed.shape[0] // len(segments), np.diff(segments.spans)[:, 0]
-        if tb and self._reads_nf4_in_c(x, counts.max()):
+        if tb and self._reads_nf4_in_c(x, x.shape[0] // np.count_nonzero(counts)):
             out = self.empty([x.shape[0], height], x)
             if self._run_in_c(kernels.grouped_linear, out, x, packed, counts):
                 return out
