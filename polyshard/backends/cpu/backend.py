@@ -336,6 +336,6 @@ def recordable(collective: Collective) -> Collective:
 def _obstacle_to_building() -> str | None:
     if why := kernels.obstacle():
         logging.getLogger("polyshard").warning(
-            "decoding and recurrent layers are slower without C kernels: %s", why
+            "decoding, QLoRA and recurrent layers are slower without C kernels: %s", why
         )
     return why
