@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -35,6 +36,7 @@ from polyshard.weights.sources.tensor_files import FLOAT8, FLOATS, Header, Index
 from polyshard.weights.sources.wrappers import check_fixed, media_of
 
 GENERATION = "generation_config.json"
+_BLOCK = 1 << 18  # values that are held at a time, where a whole tensor is hashed or compared
 
 # Tensors that older versions of transformers saved among the weights, and no version reads.
 OBSOLETE = re.compile(
@@ -139,9 +141,9 @@ class Store(ABC):
                 yield from (block.tobytes() for block in self.blocks(name))
 
     def blocks(self, name: str) -> Iterator[Array]:
-        """Yield a whole tensor in blocks: some thousand rows, or one expert, at a time."""
+        """Yield a whole tensor in blocks: some rows, or some experts, at a time."""
         rows, *rest = self.headers[name].shape
-        step = 4096 if len(rest) < 2 else 1
+        step = max(1, _BLOCK // max(math.prod(rest), 1))
         for start in range(0, rows, step):
             index = slice(start, min(start + step, rows)), *(slice(0, size) for size in rest)
             yield self.read(name, index)
@@ -200,6 +202,7 @@ class Weights:
         self.spec = spec
         self.adapter = store.adapter or adapter
         self.grown_from: int | None = None  # the stored size of a vocabulary that grows
+        self._row_sums: dict[str, Any] = {}  # of the stored tables that grow
         frozen = Frozen(conversion=self.adapter)
         declared = _declared(spec, None, frozen)
         everything = _pieces(declared)
@@ -247,9 +250,10 @@ class Weights:
         stored_rows = store.headers[name].shape[0]
         if rows.stop <= stored_rows:
             return store.read(name, piece.index)
-        total = sum(block.sum(0, np.float64) for block in store.blocks(name))
+        if name not in self._row_sums:  # once, and not for each slab of new rows
+            self._row_sums[name] = sum(block.sum(0, np.float64) for block in store.blocks(name))
         values = np.empty([part.stop - part.start for part in piece.index], np.float32)
-        values[:] = (total / stored_rows)[tuple(rest)]  # type: ignore[index]
+        values[:] = (self._row_sums[name] / stored_rows)[tuple(rest)]
         if rows.start < stored_rows:
             index = slice(rows.start, stored_rows), *rest
             values[: stored_rows - rows.start] = store.read(name, index)

@@ -20,7 +20,7 @@ FLOAT8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "floa
 
 # Bytes that may be read before the open files are closed: a fixed amount, and more for each
 # tensor of the largest header, so that parsing it again costs little beside the reading.
-_RESIDENT_BYTES = 8 << 20
+_RESIDENT_BYTES = 2 << 20
 _RESIDENT_BYTES_PER_TENSOR = 16 << 10
 
 Index: TypeAlias = tuple[slice, ...]
