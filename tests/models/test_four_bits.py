@@ -118,13 +118,13 @@ def _generate(mesh, folder):
 OTHERS = "gpt2-odd", "t5-odd", "gpt_oss", "gemma4-moe", "qwen3_next", "nemotron_h"
 
 
-@pytest.mark.parametrize("axes", ["tp=1", "tp=2", "pp=2", "dp=2,zero=3", "dp=2,ep=2"])
+@pytest.mark.parametrize("axes", ["tp=1", "tp=2", "pp=2", "dp=2,ep=2,zero=3", long("dp=2,ep=2")])
 @pytest.mark.parametrize("name", ["llama-odd", "deepseek_v3", *map(long, OTHERS)])
 @pytest.mark.slow
 @pytest.mark.sampled
 def test_greedy_tokens_equal_pefts_with_the_adapter_and_without(ranks, generated, name, axes):
     folder, expected = generated(name)
-    axes = axes if name in oracle.MIXTURES else axes.removesuffix(",ep=2")
+    axes = axes if name in oracle.MIXTURES else axes.replace(",ep=2", "")
     for tokens, plain_steps in run_on(ranks, axes, _generate, folder):
         assert tokens == expected
         assert plain_steps <= 2 or "zero" in axes or "ep" in axes  # the others are replays

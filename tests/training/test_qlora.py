@@ -19,13 +19,13 @@ WIDE = {
     "gpt_oss-wide": ("gpt_oss", {"hidden_size": 64, "intermediate_size": 128}),
 }
 FAMILIES = ["llama-odd", "llama-one-kv", "gpt2-odd", "t5-odd", *oracle.FAMILIES, *oracle.MIXTURES]
-# These add no kind of matrix to those of the other families.
+# These add no kind of matrix or of cut to those of the others.
 ALIKE = """qwen2 qwen3 mistral ministral ministral3 muse_glimmer_text gemma2 gemma3_text olmo2
     olmo2-one-kv smollm3 granite ernie4_5 qwen3_5_text mixtral qwen3_moe granitemoe ernie4_5_moe
     glm4_moe glm4_moe_lite deepseek-lite qwen3_5_moe_text gemma4_text llama-one-kv
+    gpt2-wide gpt_oss-wide
     """.split()  # noqa: SIM905
 NAMES = [long(name) if name in ALIKE else name for name in (*FAMILIES, *WIDE)]
-SENSITIVE = {"ministral"}  # PEFT's own run in fp32 ends more than 1e-5 from fp64
 LAYOUTS = {  # a mixture's replicas also divide its experts
     "tp=1": {},
     "tp=2": {"sequence": True},
@@ -79,24 +79,16 @@ def their_run(folder, *train):
     return tuning.theirs(folder, train, model=four_bits.with_adapter(folder))
 
 
-@functools.cache
-def their_run_in_fp64(folder):
-    """bitsandbytes has no fp64, so this is PEFT on a wide base that has its values."""
-    from polyshard.tools.parity.oracle.four_bits import round_to_nf4
-
-    model, in_four_bits = oracle.load(folder, "float32"), four_bits.with_adapter(folder)
-    round_to_nf4(model, four_bits.layers_of(in_four_bits))
-    return tuning.theirs(folder, model=model.double())
-
-
-@pytest.mark.layouts(*LAYOUTS)
+@pytest.mark.layouts(*(long(x) if x == "tp=1" else x for x in LAYOUTS))
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled
 def test_training_equals_peft_on_bitsandbytes(ranks, layout, adapter, name):
-    folder = adapter(name)
-    results = ranks.run(layout, tuning.ours, folder, options_of(name, layout), four_bits.NF4)
-    reference = their_run_in_fp64 if name in SENSITIVE else their_run
-    tuning.assert_same_run(results, *reference(folder))
+    # At the usual eps, AdamW magnifies one gradient's rounding in this Ministral so much that
+    # PEFT's own run ends 1.7e-5 from fp64.
+    train = {"eps": 1e-4} if name == "ministral" else {}
+    folder, options = adapter(name), options_of(name, layout)
+    results = ranks.run(layout, tuning.ours, folder, options, four_bits.NF4, train)
+    tuning.assert_same_run(results, *their_run(folder, *train.items()))
 
 
 @pytest.mark.layouts("tp=2,dp=2", *map(long, ["tp=1", "pp=2"]))
