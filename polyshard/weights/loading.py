@@ -22,6 +22,7 @@ from polyshard.lora.config import LoraConfig
 from polyshard.lora.targets import Modules
 from polyshard.models import Spec
 from polyshard.models.build import build_empty
+from polyshard.models.freezing import find_frozen
 from polyshard.models.interface.model import Model
 from polyshard.storage.hub import ADAPTER_CONFIG, HubModel, Source, expand, fetch, pin, read_json
 from polyshard.tokenization.auto_tokenizer import TokenizerFiles
@@ -128,7 +129,9 @@ def load_store(
         spec = Modules(spec).spec_with(adapter)
     weights = Weights(store, spec, half, None if store.adapter else adapter)
     adapter = adapter or store.adapter
-    frozen = Frozen(conversion=adapter.of_base if adapter else None)
+    frozen = Frozen()
+    if adapter:  # from the start, or ZeRO-3 would first make fp32 slices of the base
+        frozen = Frozen(find_frozen(spec, (), adapter).parameters, conversion=adapter.of_base)
     if is_frozen:
         frozen = frozen._replace(parameters=frozenset(build_empty(spec, shape_mesh()).bound))
     mesh = replace(mesh, precision=precision)

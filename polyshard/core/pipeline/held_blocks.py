@@ -123,7 +123,7 @@ class HeldBlocks(Module):
         """Make ZeRO-3's slices, with the values of any that the stage has had until now."""
         held = {block.path: self.declared([block]) for block in self.blocks}
         layers = {block.path for block in self.blocks if block.is_layer}
-        before, self.prefetcher = self.prefetcher, Prefetcher(held, layers)
+        before, self.prefetcher = self.prefetcher, Prefetcher(held, layers, self.prefetcher)
         if before is None:
             return
         for path, parameters in held.items():
@@ -133,8 +133,9 @@ class HeldBlocks(Module):
             for p in parameters:
                 is_own = paths.parent(p.name) == path and p.name not in before.slices
                 old = before.slices.get(renamed.get(paths.leaf(p.name), "") if is_own else p.name)
-                if old and old.sharding.in_nf4 == p.sharding.in_nf4:  # or else it is unfilled
-                    new = self.prefetcher.slices[p.name].tensor
+                new = self.prefetcher.slices[p.name].tensor
+                # One that has only now been quantised stays unfilled.
+                if old and old.tensor is not new and old.sharding.in_nf4 == p.sharding.in_nf4:
                     self.ops.overwrite(new, self.ops.cast(old.tensor, new))
 
     def compile_layers(self) -> None:

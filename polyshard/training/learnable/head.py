@@ -13,6 +13,7 @@ import numpy as np
 
 from polyshard.core.backend import Array
 from polyshard.core.errors import InputError
+from polyshard.core.machine import heap
 from polyshard.core.pipeline.placement import Frozen
 from polyshard.data.samples import Dataset
 from polyshard.lora.targets import Modules
@@ -65,6 +66,7 @@ def check_head(
     )
 
 
+@heap.without_growing()
 def _untrained(weights: Weights, name: str, targets: Array, added: Sequence[int]) -> list[int]:
     """Return the targets whose rows are new, zero, the mean, or like another row."""
     place = weights.places[name]
