@@ -49,12 +49,13 @@ def add_outer(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def rows_into(y: Tensor, x: Tensor, weight: Tensor, start: int, stop: int) -> None:
     """Set `y[start:stop]` to `linear(x[start:stop], weight)`, for row counts that keep changing.
 
-    oneDNN builds a kernel for each shape, so it is given neighbouring rows up to a round number.
+    oneDNN builds a kernel for each shape, so it gets neighbours or zeros up to a round number.
     """
     count = stop - start + (start - stop) % _ROUND_ROWS
-    first = min(start, len(x) - count)
-    if stop - start >= _ROUND_ROWS and first >= 0 and _applies(x, weight) and _HAS_AVX512:
-        y[start:stop] = _product(x[first : first + count], weight)[start - first : stop - first]
+    first = max(0, min(start, len(x) - count))
+    if stop - start >= _ROUND_ROWS and _applies(x, weight) and _HAS_AVX512:
+        rows = x[first : first + count] if count <= len(x) else F.pad(x, (0, 0, 0, count - len(x)))
+        y[start:stop] = _product(rows, weight)[start - first : stop - first]
     else:
         torch.mm(x[start:stop], weight.mT, out=y[start:stop])
 
