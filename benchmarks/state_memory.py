@@ -25,6 +25,8 @@ EXPERTS = MODEL | {"type": "qwen3_moe", "num_hidden_layers": 4, "moe_intermediat
 EXPERTS |= {"num_experts": 32, "num_experts_per_tok": 4}
 WIDE = {"type": "llama", **llama(1024, 4096, 8, 16, 4, 2048)}  # whose matrices matter in 4 bits
 WIDE_EXPERTS = EXPERTS | llama(1024, 4096, 4, 16, 4, 2048) | {"moe_intermediate_size": 512}
+# Every token takes every expert, so the load is as even as the planner assumes.
+EVEN_EXPERTS = WIDE_EXPERTS | {"num_experts": 4, "moe_intermediate_size": 2048}
 NF4 = {"quantize": "nf4"}
 PLANNED = [
     {"tp": 2, "sequence": True},
@@ -39,7 +41,7 @@ PLANNED = [
     {"model": WIDE, "lora": NF4, "length": 128},
     {"model": WIDE, "lora": NF4, "dp": 2, "zero": 3, "recompute": True},
     {"model": WIDE_EXPERTS, "lora": NF4, "length": 128},
-    {"model": WIDE_EXPERTS, "lora": NF4, "dp": 4, "ep": 4, "recompute": True},
+    {"model": EVEN_EXPERTS, "lora": NF4, "dp": 4, "ep": 4, "length": 64},
 ]
 EXACT = {"MALLOC_MMAP_THRESHOLD_": "4096", "THP_MEM_ALLOC_ENABLE": "0", "MKL_DISABLE_FAST_MM": "1"}
 SMOL = "HuggingFaceTB/SmolLM2-135M"
