@@ -18,6 +18,7 @@ from side import QUIET, resident
 from work import llama
 
 import polyshard
+from polyshard.core.machine import heap
 from polyshard.core.shapes.backend import shape_mesh
 from polyshard.models import find_model
 from polyshard.models.build import build_empty
@@ -30,8 +31,8 @@ MODELS = {
     "untied": ("llama", llama(1024, 2816, 8, 16, 4, 16384), np.float32),
     "experts": ("qwen3_moe", llama(1024, 2816, 4, 16, 4, 16384) | EXPERTS, ml_dtypes.bfloat16),
     "transposed": ("gpt2", {}, np.float32),  # GPT-2 itself, whose head is tied
-    # Nearly all of these two is matrices. At tp=2 a rank has 11008 / 8 columns, or 21.5 blocks.
-    "matrices": ("llama", llama(2048, 2752, 8, 16, 16, 512), ml_dtypes.bfloat16),
+    # Nearly all of this one is matrices. At tp=2 a rank has 11008 / 8 columns, or 21.5 blocks.
+    "matrices": ("llama", llama(2048, 2752, 16, 16, 16, 512), ml_dtypes.bfloat16),
 }
 CASES = [
     {"model": SMOL},
@@ -71,7 +72,10 @@ def run_config(folder, out, backend, source, parallel):
 
 
 def on_rank(folder, backend, model, by="train", **parallel):
-    """Write this rank's bytes: at the peak, at the end, and of its tensors and its matrices."""
+    """Write this rank's bytes before, at the peak and at the end, and the sizes of its weights.
+
+    `by` is "load", "train", "resume", or "begin" for the step that a run then resumes from.
+    """
     name = f"{backend}-{by}-{Path(model).name}-{'-'.join(parallel)}"
 
     def figures(model):
@@ -95,6 +99,7 @@ def on_rank(folder, backend, model, by="train", **parallel):
         return found
 
     until_first_step(f"{folder}/tiny", f"{name}-tiny")
+    heap.release()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
     found = until_first_step(model if model == SMOL else f"{folder}/{model}", name)
@@ -102,7 +107,7 @@ def on_rank(folder, backend, model, by="train", **parallel):
 
 
 def measure(folder, backend, case):
-    """Return the last rank's or the first's figures in `on_rank`, whichever has the higher peak."""
+    """Return `on_rank`'s figures for the rank with the highest peak, less the framework's own."""
     if case.get("by") == "resume":
         launch(folder, backend, case | {"by": "begin"})
     before, peak, held, *rest = max(launch(folder, backend, case), key=lambda x: x[1] - x[0])
