@@ -55,7 +55,7 @@ def output_of(script, argument):
     return done.stdout
 
 
-@pytest.mark.parametrize("row", [long("lora-chunked-memory"), "dpo"])
+@pytest.mark.parametrize("row", [long("lora-chunked-memory"), long("qlora"), "dpo"])
 def test_both_sides_do_the_same_work(row):
     assert ("tensors" if "memory" in row else "GFLOP/s") in output_of(SCRIPT, row)
 
