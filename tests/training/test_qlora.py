@@ -26,6 +26,9 @@ ALIKE = """qwen2 qwen3 mistral ministral ministral3 muse_glimmer_text gemma2 gem
     gpt2-wide gpt_oss-wide
     """.split()  # noqa: SIM905
 NAMES = [long(name) if name in ALIKE else name for name in (*FAMILIES, *WIDE)]
+# bitsandbytes has no fp64. At the usual eps, AdamW magnifies the rounding in these models so much
+# that two runs in fp32 may part by more than 1e-5: PEFT's own Ministral ends 1.7e-5 from fp64.
+SENSITIVE = "ministral", "gemma3_text", "glm4_moe_lite"
 LAYOUTS = {  # a mixture's replicas also divide its experts
     "tp=1": {},
     "tp=2": {"sequence": True},
@@ -83,9 +86,7 @@ def their_run(folder, *train):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled
 def test_training_equals_peft_on_bitsandbytes(ranks, layout, adapter, name):
-    # At the usual eps, AdamW magnifies one gradient's rounding in this Ministral so much that
-    # PEFT's own run ends 1.7e-5 from fp64.
-    train = {"eps": 1e-4} if name == "ministral" else {}
+    train = {"eps": 1e-4} if name in SENSITIVE else {}
     folder, options = adapter(name), options_of(name, layout)
     results = ranks.run(layout, tuning.ours, folder, options, four_bits.NF4, train)
     tuning.assert_same_run(results, *their_run(folder, *train.items()))
