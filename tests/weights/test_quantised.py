@@ -12,7 +12,9 @@ from safetensors.numpy import load_file, save_file
 
 import polyshard
 from polyshard.core.errors import InputError
+from polyshard.weights.checkpoints.bases import keep
 from polyshard.weights.huggingface.store import HuggingFaceModel
+from polyshard.weights.loading import open_store
 from polyshard_conformance.checks import assert_close
 from tests import oracle
 from tests.models.test_families import logits_of
@@ -167,6 +169,12 @@ def test_gpt_oss_in_mxfp4_loads_and_exports_as_transformers_dequantises_it(tmp_p
     polyshard.export(source, tmp_path / "exported")
     assert tensors(tmp_path / "exported")["model.layers.0.mlp.experts.down_proj"].dtype == BF16
     assert_close(logits_of(oracle.load(tmp_path / "exported")), logits_of(theirs))
+    # The two have one digest, and yet a run cannot share its neighbour's copy of the other.
+    digests = {
+        keep(open_store(tmp_path / name), tmp_path / f"from-{name}", open_store).digest
+        for name in ("mxfp4", "exported")
+    }
+    assert len(digests) == 1
 
 
 @pytest.mark.parametrize("is_inner", [False, True])

@@ -139,14 +139,19 @@ def _linkable_weights(
 
     Nothing writes to those: they are a checkpoint's, or a run beside `folder` has kept them.
     """
-    names = {name for name in store.files() if name.endswith(".safetensors")}
+    own = {x: expand(store.source) / x for x in store.files() if x.endswith(".safetensors")}
     if store.is_immutable or is_kept(store):
-        return {name: expand(store.source) / name for name in names}
+        return own
     for path in folder.absolute().parent.glob(f"*/{BASES}/{store.digest}"):
-        is_alike = all((path / name).is_file() for name in names)
+        theirs = {name: path / name for name in own}
+        # A quantised model and its export may have one digest, and files of other sizes.
+        is_alike = all(
+            x.is_file() and x.stat().st_size == own[name].stat().st_size
+            for name, x in theirs.items()
+        )
         is_mine = is_alike and path.stat().st_uid == os.getuid()
         if is_mine and (copy := _intact_copy(path, store, reopen)) and _carries_same(copy, store):
-            return {name: path / name for name in names}
+            return theirs
     return {}
 
 
