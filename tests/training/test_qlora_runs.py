@@ -242,6 +242,19 @@ def test_a_base_that_bitsandbytes_has_quantised_is_kept_for_resuming():
     assert_close(column("run", "loss"), expected)
 
 
+@pytest.mark.usefixtures("tuned")
+def test_a_run_on_a_four_bit_base_does_not_resume_from_its_export(capsys):
+    """The export has the same values, but no longer says which matrices are to stay whole."""
+    four_bits.load("base", llm_int8_skip_modules=["lm_head", "o_proj"]).save_pretrained("stored")
+    chats.write_tokenizer("stored", pad_token="</s>")
+    cli_here("export", "stored", "wide", "--dtype=fp32")
+    runs.train("model.from=./stored", NF4, "train.stop_after=1")
+    assert "QLoRA: 12 frozen matrices are held in 4 bits" in capsys.readouterr().err
+    assert "model.from is now" in refusal(capsys, "train", "run.toml", "model.from=./wide", NF4)
+    runs.train("model.from=./stored", "lora.r=8", "train.steps=1", "out=dequantised")
+    assert "stored in 4 bits and held dequantised" in capsys.readouterr().err
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("job", "keys"), [("grpo", {}), ("distill", {"on_policy": 1})])
 def test_a_trainer_samples_and_goes_on_as_on_the_rounded_base(root, tmp_path, job, keys):

@@ -50,13 +50,13 @@ class HuggingFaceModel(Store):
         return path
 
     @cached_property
-    def _quantisation(self) -> Mapping[str, Any] | None:
+    def quantisation(self) -> Mapping[str, Any] | None:
         return quantisation_of(read_json(self._config_file), self._config_file)
 
     @cached_property
     def source_config(self) -> dict[str, Any]:
         config = read_json(self._config_file)
-        return without_quantisation(config) if self._quantisation else config
+        return without_quantisation(config) if self.quantisation else config
 
     @cached_property
     def _config(self) -> tuple[dict[str, Any], type[Spec], dict[str, Any]]:
@@ -171,11 +171,11 @@ class HuggingFaceModel(Store):
         headers = {key: header for key, (_, header) in found.items()}
         reader, conv1d = self.reader, self._conv1d_keys() if self._is_from_bitsandbytes else ()
         files = StoredTensors(headers, lambda key, at: reader.read(found[key][0], key, at), conv1d)
-        return Dequantised(self.source, self._quantisation, files)
+        return Dequantised(self.source, self.quantisation, files)
 
     @property
     def _is_from_bitsandbytes(self) -> bool:
-        return (self._quantisation or {}).get("quant_method") == BITSANDBYTES
+        return (self.quantisation or {}).get("quant_method") == BITSANDBYTES
 
     def _conv1d_keys(self) -> set[str]:
         _, kind, fields = self._config
@@ -191,11 +191,15 @@ class HuggingFaceModel(Store):
             name: [x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns]
             for name, x in stats.items()
         }
-        return remembered(["weights", key, self._quantisation], self._hash_values)
+        return remembered(["weights", key, self.quantisation], self._hash_values)
 
     def _hashed(self) -> Iterator[bytes]:
-        """Include a wrapper's other parts, since a run's copy of its base must have the same."""
+        """Include a wrapper's other parts, since a run's copy of its base must have the same.
+
+        Include which weights are in 4 bits too, since that decides which ones QLoRA quantises.
+        """
         yield from super()._hashed()
+        yield from (f"{name} {kind}".encode() for name, kind in sorted(self.in_four_bits.items()))
         for key in sorted(self._tensors.headers.keys() - self._text.keys.values()):
             yield self._tensors.whole(key).tobytes()
 
