@@ -151,6 +151,8 @@ def test_a_model_in_16_bits_is_quantised_and_saved_as_it_is(saved, tmp_path, zer
         loaded = polyshard.load(tmp_path / folder, cpu(), precision="bf16")
         assert_close({k: x for k, x in values(loaded).items() if k in expected}, expected, 0)
         assert_close(logits(loaded), logits(model), 0.05)
+    with pytest.raises(InputError, match="PEFT cannot load such a matrix"):
+        polyshard.export(tmp_path / "saved", tmp_path / "adapter", adapter=True)
 
 
 @pytest.mark.parametrize(("precision", "zero"), [long("fp32", 0), long("bf16", 1), ("bf16", 3)])

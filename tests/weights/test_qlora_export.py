@@ -19,6 +19,7 @@ from tests.helpers import read_spec
 from tests.models.test_families import logits_of
 from tests.weights import wrappers
 from tests.weights.test_expert_files import load, ours
+from tests.weights.test_quantised import in_fp8
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -151,6 +152,16 @@ def test_a_quantised_base_needs_no_settings_and_cannot_train_whole_in_peft(saved
     trained(load("base"), also_train=["o_proj"])
     with pytest.raises(InputError, match="o_proj in a way that PEFT cannot"):
         polyshard.export("run", "other", adapter=True)
+
+
+def test_an_fp8_base_is_exported_for_peft_as_advised(saved, caplog):
+    in_fp8(saved("llama-odd"), Path("base"), [4, 8])
+    expected = ours(trained(load("base")))
+    with caplog.at_level(logging.INFO, "polyshard"):
+        polyshard.export("run", "adapter", adapter=True)
+    assert "base DIR --dtype fp32`" in caplog.text
+    polyshard.export("base", "wide", dtype="fp32")
+    assert_close(logits_of(in_peft("wide")), expected)
 
 
 @pytest.mark.parametrize(

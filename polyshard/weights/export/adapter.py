@@ -22,6 +22,7 @@ from polyshard.weights.export.base_name import name_base
 from polyshard.weights.export.entries import Entry, Files
 from polyshard.weights.export.limits import check_in_peft
 from polyshard.weights.export.overrides import changed_fields
+from polyshard.weights.huggingface.store import HuggingFaceModel
 from polyshard.weights.peft import PeftAdapter
 from polyshard.weights.peft.classifier import CLASSIFIER, SEQ_CLS, classifier_settings
 from polyshard.weights.peft.experts import flattened
@@ -79,6 +80,11 @@ def as_adapter(weights: Weights, folder: Path) -> tuple[Files, dict[str, Any]]:
     exported = with_one_scale(adapter, modules)
     whole = modules.whole_layers(adapter)
     names = [x for x in weights.places if not x.endswith(FACTORS) and not weights.is_in_base(x)]
+    if changed := [x for x in names if leaf(x) == "weight" and parent(x) in adapter.quantised]:
+        raise InputError(
+            f"{store.source} has other values in the 4-bit {changed[0]} than its base gives, and "
+            "PEFT cannot load such a matrix from an adapter; leave out --adapter"
+        )
     tables = [f"{path}.weight" for path in modules.tables if f"{path}.weight" in weights.places]
     entries = _factors(weights, adapter, exported, modules)
     is_resized = weights.spec.vocab_size != base.spec().vocab_size
@@ -132,6 +138,13 @@ def _explain_quantisation(adapter: Adapter, modules: Modules, base: Store) -> No
             'that with the BitsAndBytesConfig whose keywords are under "bitsandbytes" in %s',
             QUANTISATION,
         )
+        if isinstance(base, HuggingFaceModel) and base.quantisation:
+            say(
+                "transformers cannot quantise a base in %s again, so give it the result of "
+                "`polyshard export %s DIR --dtype fp32`",
+                base.quantisation["quant_method"],
+                base.source,
+            )
     if any(
         x in modules.stacks and f"{x}.weight" not in base.in_four_bits for x in adapter.quantised
     ):
