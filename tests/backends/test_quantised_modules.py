@@ -96,6 +96,22 @@ def test_copies_and_conversions_leave_the_bytes_as_they_are(mesh):
     assert_close(gradients(converted, mesh.backend), expected)
 
 
+def test_the_plain_form_follows_a_matrix_to_another_device():
+    import torch
+    from torch._subclasses import FakeTensorMode
+
+    ops = polyshard.init("torch", device="cpu", kernels="plain").backend
+    for device in ("cpu", "meta"):
+        packed = torch.zeros(3, 44, dtype=torch.uint8, device=device)
+        with FakeTensorMode(allow_non_fake_inputs=True):  # which refuses a mixture of devices
+            assert ops.dequantise(packed, 5, packed.float()).device == packed.device
+
+
+def test_a_parameter_without_memory_is_written(mesh):
+    with mesh.backend.writing(mesh.backend.parameter((0, 4))) as values:
+        assert values.shape == (0, 4)
+
+
 @pytest.mark.parametrize(("rows", "operator"), [(16, "nf4_matmul"), (17, "dequantise")])
 def test_on_a_gpu_a_product_is_one_kernel_or_two_and_copies_nothing(rows, operator):
     import torch

@@ -29,7 +29,7 @@ from polyshard.core.kernels.recurrence import Operands
 from polyshard.core.machine.devices import cpu_has
 
 _HAS_TILES, _TILE_ROWS = cpu_has("amx_bf16"), 16
-_FEW_ROWS = 96  # for each matrix, up to which a C kernel multiplies by NF4 rows as they lie
+_FEW_ROWS = 96  # up to this many rows of input, C multiplies by an NF4 matrix without writing it
 _ON_HOST = type(None), Number, np.ndarray
 
 Kernel = Callable[..., Launch | None]
@@ -47,7 +47,7 @@ class CpuDecoding(Backend):
         """Wait until the framework will read and write no more. Only an asynchronous one must."""
 
     def empty(self, shape: Sequence[int], like: Tensor) -> Tensor:
-        """Return a tensor for a C kernel to fill, in the type of `like`."""
+        """Return a tensor in the type of `like`, for a C kernel to fill completely."""
         return self.zeros(shape, like)
 
     def obstacle_to_c(self) -> str | None:
@@ -64,7 +64,7 @@ class CpuDecoding(Backend):
     def writing(self, x: Tensor) -> Iterator[Array]:
         """Yield a CPU tensor's own memory, so that loading it needs no second copy."""
         try:
-            values = None if self.on_gpu else self.memory(x)
+            values = self.memory(x)
         except Uncapturable:
             values = None
         if values is None:
@@ -208,7 +208,7 @@ class CpuDecoding(Backend):
         return joined(self, products, 0)
 
     def _reads_nf4_in_c(self, x: Tensor, rows: int) -> bool:
-        """Return whether C is the faster to multiply so many rows of `x` by one NF4 matrix."""
+        """Return whether the C kernel is the faster route, if each matrix gets so many rows."""
         if self.is_compiling() or self.obstacle_to_c():
             return False
         return rows <= (_TILE_ROWS if self.has_faster_linear(x) else _FEW_ROWS)

@@ -23,7 +23,7 @@ from polyshard.backends.paddle.graph import PaddleGraphOps
 from polyshard.backends.paddle.group import GlooGroup, NcclGroup, join
 from polyshard.core.attention.kernel import Kernel
 from polyshard.core.backend import DTYPES, Array, Function, Shape, Tensor
-from polyshard.core.errors import InputError
+from polyshard.core.errors import InputError, Uncapturable
 from polyshard.core.group import Group, ThroughHost
 from polyshard.core.job import Job
 from polyshard.core.kernels.updates import AdamStep
@@ -171,6 +171,8 @@ class PaddleBackend(CpuDecoding):
     # Decoding on a CPU
 
     def memory(self, x: Tensor) -> Array:
+        if not (x.place.is_cpu_place() and x.data_ptr()):  # C would be given a bad address
+            raise Uncapturable(f"it has a tensor that is empty or on {x.place}")
         values = np.asarray(_Shown(x))
         return values.view(ml_dtypes.bfloat16) if x.dtype == paddle.bfloat16 else values
 

@@ -12,9 +12,9 @@ import numpy as np
 from polyshard.core import nf4
 from polyshard.core.kernels.declaration import ROWS, WIDTH, Inputs, kernel
 from polyshard.core.kernels.grouped import Segments
-from polyshard.core.tensors import Tensor, TensorOps
+from polyshard.core.tensors import Array, Tensor, TensorOps
 
-_STACK_PART = 1 << 23  # values, which a CPU's heap reuses and its cache holds
+_STACK_PART = 1 << 23  # values; a CPU's heap reuses a block of this size, and its cache holds it
 
 
 def matrices_at_once(rows: int, columns: int) -> int:
@@ -78,7 +78,7 @@ class Nf4Kernels(TensorOps):
         This form looks bytes up in tables, since not every framework has bit operations.
         """
         rows, groups = packed.shape[0], nf4.groups_in(columns)
-        pairs, halves = self._nf4_tables
+        pairs, halves = self._nf4_tables(packed)
         sizes = [groups * nf4.BLOCK // 2, packed.shape[1] - groups * nf4.BLOCK // 2]
         codes, rest = self.split(self.cast(packed, self._int32), sizes, 1)
 
@@ -96,11 +96,26 @@ class Nf4Kernels(TensorOps):
         values = values.reshape([rows, -1])
         return self.cast(values[:, :columns] if columns % nf4.BLOCK else values, like)
 
+    def _nf4_tables(self, packed: Tensor) -> list[Tensor]:
+        """Return each byte's two codes and `_upper_halves`, on the device of `packed`."""
+        device = str(getattr(packed, "device", ""))  # which changes if a user moves the model
+        if device not in self._nf4_tables_by_device:
+            fp32 = self.cast(packed[:1], self.tensor(nf4.CODES))
+            tables = [self.tensor(table, fp32) for table in (nf4.PAIRS, _upper_halves())]
+            self._nf4_tables_by_device[device] = tables
+        return self._nf4_tables_by_device[device]
+
     @cached_property
-    def _nf4_tables(self) -> tuple[Tensor, Tensor]:
-        """Each byte's codes; and each upper half of an fp32, with the worth of its lowest bit."""
-        bits = np.arange(1 << 16, dtype=np.uint32) << 16
-        upper = bits.view(np.float32)
-        with np.errstate(invalid="ignore"):
-            halves = np.stack([upper, (bits + 1).view(np.float32) - upper], 1)
-        return self.tensor(nf4.PAIRS), self.tensor(halves)
+    def _nf4_tables_by_device(self) -> dict[str, list[Tensor]]:
+        return {}
+
+
+def _upper_halves() -> Array:
+    """Return a table from which an fp32 is rebuilt exactly, as `row[0] + row[1] * lower_half`.
+
+    A row's number is the upper 16 bits.
+    """
+    bits = np.arange(1 << 16, dtype=np.uint32) << 16
+    upper = bits.view(np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.stack([upper, (bits + 1).view(np.float32) - upper], 1)
