@@ -36,13 +36,9 @@ def make_step(work, side, micro_batch_size):
 def _peers_step(work, micro_batch_size):
     """Unlike `tuning_peers.qlora`, this needs neither TRL nor a saved adapter."""
     import peft.helpers
-    import transformers
-    from torch_peers import _device, _load, _steps
+    from torch_peers import _load, _steps
 
-    four_bits = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16
-    )
-    base = _load(work, torch.bfloat16, quantization_config=four_bits, device_map=_device(work))
+    base = _load(work, torch.bfloat16)
     config = peft.LoraConfig(r=LORA_RANK, lora_alpha=LORA_ALPHA, target_modules="all-linear")
     model = peft.get_peft_model(base, config).train()
     step = _steps(work, model, model, micro_batch_size=micro_batch_size)

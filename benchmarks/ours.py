@@ -107,8 +107,8 @@ def spec_of(work):
 def train_random(work, lora_dropout=0.0, **settings):
     """Train a model that is drawn on the device, since a large one is slow to load."""
     spec, mesh = spec_of(work), polyshard.init("torch", device=work.device)
-    lora = LoraConfig(r=LORA_RANK, alpha=LORA_ALPHA, dropout=lora_dropout)
-    lora = lora.model_copy(update={"quantize": "nf4"}) if work.in_nf4 else lora
+    quantize = "nf4" if work.in_nf4 else "none"
+    lora = LoraConfig(r=LORA_RANK, alpha=LORA_ALPHA, dropout=lora_dropout, quantize=quantize)
     frozen = find_frozen(spec, [], lora.resolve(spec) if work.has_lora else None)
     model = build_empty(spec, replace(mesh, precision=work.precision), frozen=frozen)
     config = TrainConfig(lr=1e-5, lr_schedule="constant", precision=work.precision, **settings)

@@ -17,11 +17,17 @@ def _autocast(work):
     return torch.autocast(work.device, torch.bfloat16, enabled=work.precision == "bf16")
 
 
-def _load(work, dtype=torch.float32, **options):
+def _load(work, dtype=torch.float32):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     auto = transformers.AutoModelForSeq2SeqLM if work.targets else transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(work.folder, dtype=dtype, attn_implementation="sdpa", **options)
+    options = {"dtype": dtype, "attn_implementation": "sdpa"}
+    if work.in_nf4:  # without double quantisation, which is slower
+        four_bits = transformers.BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
+        )
+        options |= {"quantization_config": four_bits, "device_map": _device(work)}
+    model = auto.from_pretrained(work.folder, **options)
     return model.to(_device(work))
 
 

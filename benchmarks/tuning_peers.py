@@ -33,10 +33,10 @@ def save_adapter(folder):
     return model.num_parameters(only_trainable=True)
 
 
-def _model(work, dtype=torch.float32, **options):
+def _model(work, dtype=torch.float32):
     if not work.counts_memory:  # our setting of malloc, which saves time and holds more memory
         reuse_memory()
-    model = _load(work, dtype, **options)
+    model = _load(work, dtype)
     for p in model.parameters():  # or they would stay mapped from their file, and not be counted
         p.data = p.data.clone()
     return model
@@ -62,12 +62,8 @@ def lora(work, compile=False, chunked=False):
 
 
 def qlora(work, compile=False):
-    """Train on bitsandbytes, without double quantisation or any cast that can be left out."""
-    dtype = torch.bfloat16 if work.precision == "bf16" else torch.float32
-    four_bits = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype
-    )
-    base = _model(work, dtype, quantization_config=four_bits, device_map=_device(work))
+    """Train on bitsandbytes, without any cast that can be left out."""
+    base = _model(work, torch.bfloat16 if work.precision == "bf16" else torch.float32)
     model = peft.PeftModel.from_pretrained(base, f"{work.folder}/adapter", is_trainable=True)
     step = _steps(work, model.train(), torch.compile(model) if compile else model)
     return peft.helpers.disable_input_dtype_casting(model)(step)
