@@ -1,7 +1,8 @@
 """Keeping the compiler from saving a dequantised matrix for the backward pass.
 
 It would see that both passes compute the same matrix, and keep the first: the whole model in 16
-bits. An operator that it cannot look into, and that takes each pass's own operand, prevents that.
+bits. So dequantising is an operator that it cannot look into. That takes the matmul's other
+operand too, which differs between the passes, so the two calls cannot be merged.
 """
 
 from __future__ import annotations

@@ -164,7 +164,7 @@ class Plan:
         attached = self._attached if rank == pp - 1 else 0
         sampling = self._sampling(rank)
         cache = sampling.cache if sampling else 0
-        # Sampling's costs are those without ep, and a pass of training dequantises as much.
+        # Sampling is measured without ep, so its dequantised experts are capped by training's.
         decoding = cache + min(sampling.cost.temporary, temporary) if sampling else 0
         # The other models and the sampling have their turns before any gradient is made.
         of_others = max((other.activations for other in others), default=0)

@@ -150,7 +150,8 @@ def _token_costs(work: Workload, tp: int) -> dict[str, TokenCost]:
             tensors |= model.run_block(block, batch, tensors)
         read = model.declared([block]) if block.cost else []
         weights, temporary = sum(p.held_bytes(work.itemsize) for p in read), 0
-        if any(p.sharding.in_nf4 for p in read):  # nearly all that one token frees is matrices
+        if any(p.sharding.in_nf4 for p in read):
+            # One token's temporaries are nearly all dequantised matrices, each written and read.
             weights += 2 * (ledger.made - (ledger.live - live))
             temporary = ledger.peak - ledger.live
         state = state_bytes(model.module_of(block), work.itemsize)

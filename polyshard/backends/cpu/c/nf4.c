@@ -5,7 +5,8 @@
 
 enum { HUGE_PAGE = 1 << 21, LARGE = 1 << 26 };  // bytes
 
-// The heap keeps no block so large, and faults in small pages cost many times its filling.
+// A large matrix gets new pages for each matmul.
+// Faulting them in 4 KiB at a time would cost many times as much as filling them.
 static void ask_for_huge_pages(char *start, long size) {
 #ifdef MADV_HUGEPAGE
     long skipped = -(uintptr_t)start % HUGE_PAGE;
