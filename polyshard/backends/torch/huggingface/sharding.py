@@ -32,7 +32,7 @@ _RULE = re.compile(
 
 def shard(model: Any, mesh: Mesh, policy: Mapping[str, str] | None) -> Any:
     """Divide a transformers model's layers over `mesh.tp`, in place, and return the model."""
-    if mesh.backend.Module is not torch.nn.Module or mesh.pp.size * mesh.cp.size > 1:
+    if not issubclass(mesh.backend.Module, torch.nn.Module) or mesh.pp.size * mesh.cp.size > 1:
         raise InputError(
             f"shard needs a torch mesh with pp=1 and cp=1, not {mesh}; see polyshard.load"
         )
