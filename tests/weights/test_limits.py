@@ -116,7 +116,7 @@ def test_a_header_is_not_parsed_again_for_each_tensor(tmp_path, monkeypatch):
 
 
 def test_files_are_closed_once_some_megabytes_have_been_read(tmp_path):
-    save_file({"a": np.ones((1024, 1024), np.float32)}, path := tmp_path / "a.safetensors")
+    save_file({"a": np.ones((1024, 256), np.float32)}, path := tmp_path / "a.safetensors")
     reader, column = tensor_files.TensorReader(), (slice(0, 1024), slice(0, 1))
     is_mapped = []
     for _ in range(3):
