@@ -5,7 +5,7 @@ from polyshard.core.attention.call import Call, Dense
 from polyshard.core.attention.kernel import Kernel, Needs, flash_limits
 from polyshard.core.backend import DTYPES, Array, Backend, Function, InferenceBackend, Shape, Tensor
 from polyshard.core.batch.batch import Batch
-from polyshard.core.errors import InputError, RunError
+from polyshard.core.errors import InputError, RunError, Uncapturable
 from polyshard.core.experts.router import Routing
 from polyshard.core.graph_ops import GraphOps
 from polyshard.core.group import Group, ThroughHost
@@ -58,7 +58,7 @@ from polyshard.settings import Probability
 # fmt: off
 __all__ = [  # noqa: RUF022
     # For any plugin
-    "Array", "InputError", "RunError", "Shape", "Tensor", "hookimpl",
+    "Array", "InputError", "RunError", "Shape", "Tensor", "Uncapturable", "hookimpl",
     # For a backend
     "AdamStep", "Backend", "BackendPlugin", "DTYPES", "Function", "GraphOps", "Group",
     "InferenceBackend", "Job", "Segments", "ThroughHost", "confine_port", "cpu_has", "environment",
