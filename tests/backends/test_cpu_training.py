@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import polyshard
-from polyshard.backends.cpu import calling
+from polyshard.backends.cpu import calling, products
 from polyshard.backends.cpu.program import Program
 from polyshard.core.backend import KERNELS
 from polyshard_conformance.checks import assert_close, leaf, random
@@ -19,7 +19,8 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 
 @pytest.fixture
 def launched(backend, monkeypatch):
-    """The names of the C kernels that run. Matmuls go to C too, whatever the processor."""
+    """The names of the C kernels that run. Small matmuls go to C too, on any processor."""
+    monkeypatch.setattr(products, "_LEAST_WORK", 1)
     monkeypatch.setattr(type(polyshard.init(backend, device="cpu").backend), "has_slow_blas", True)
     names, pack = set(), Program._packed
     monkeypatch.setattr(Program, "_packed", lambda *args: names.add(args[1].kernel) or pack(*args))

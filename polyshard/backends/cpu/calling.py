@@ -30,6 +30,10 @@ class CallsC(Backend):
 
     def thread_count(self) -> int:
         """Return the number of threads that the C kernels may use."""
+        return self._threads
+
+    @functools.cached_property
+    def _threads(self) -> int:
         return self.job.threads
 
     def finish_queued_work(self) -> None:

@@ -18,8 +18,10 @@ from polyshard.core.backend import Array, Backend, Tensor
 from polyshard.core.kernels.grouped import Segments
 from polyshard.core.machine.devices import cpu_has
 
-_LEAST_WORK = 1 << 20  # multiply-adds; below this, a launch costs more than it saves
 _FEW_ROWS = 16  # up to here, a product's time goes into reading the weight
+# Below these, a launch costs more than it saves.
+_LEAST_WORK = 1 << 24  # multiply-adds
+_LEAST_WEIGHT = 1 << 16  # values, in a product with few rows
 
 
 class CpuProducts(CallsC):
@@ -87,8 +89,8 @@ class CpuProducts(CallsC):
     def _suits_c(self, a: Tensor, b: Tensor, *, ta: bool) -> bool:
         if not self.multiplies_in_c or self.obstacle_to_c() or not 2 <= a.ndim == b.ndim <= 3:
             return False
-        rows = a.shape[-1 if ta else -2]
-        return bool(max(rows, _FEW_ROWS) * math.prod(b.shape) >= _LEAST_WORK)
+        rows, weight = a.shape[-1 if ta else -2], math.prod(b.shape)
+        return bool(weight >= _LEAST_WEIGHT if rows <= _FEW_ROWS else rows * weight >= _LEAST_WORK)
 
     def _added_outer(self, total: Tensor, a: Tensor, b: Tensor) -> bool:
         if not self._suits_c(a, b, ta=True):
