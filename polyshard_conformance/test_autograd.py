@@ -116,3 +116,14 @@ def test_a_graph_finds_the_values_written_over_a_parameter(ops):
     ops.backward([y], [ops.tensor(np.ones(tuple(y.shape), np.float32))])
     assert_close(ops.numpy(ops.grad(x)), 6 * ONES)
     assert ops.grad(weight) is not None
+
+
+def test_a_product_over_no_rows_gives_zeros(ops):
+    """The result's memory has just held other values, which a skipped kernel would leave."""
+    weight, x = leaf(ops, random(64, 48)), ops.tensor(np.zeros((0, 48), np.float32))
+    for _ in range(3):
+        ops.numpy(weight * 7)
+    y = ops.linear(x, weight)
+    ops.backward([y], [ops.detach(y)])
+    for product in ops.grad(weight), ops.matmul(y, x, ta=True):
+        np.testing.assert_array_equal(ops.numpy(product), np.zeros((64, 48)))

@@ -16,6 +16,9 @@ from polyshard.core.kernels.updates import AdamStep
 
 class OneFlowKernels(Backend):
     def matmul(self, a: Tensor, b: Tensor, *, ta: bool = False, tb: bool = False) -> Tensor:
+        if not (a.numel() and b.numel()):
+            # A product over an empty axis, such as a weight's gradient, would be left unwritten.
+            return a.sum(-2 if ta else -1).unsqueeze(-1) * b.sum(-1 if tb else -2).unsqueeze(-2)
         return flow._C.matmul(a, b, transpose_a=ta, transpose_b=tb)
 
     @cached_property
