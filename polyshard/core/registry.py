@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
@@ -105,7 +108,8 @@ def discover() -> Plugins:
     """Load the built-in backends' descriptions, and every plugin with an entry point."""
     found = Plugins({}, {}, {}, {}, {})
     entries = [EntryPoint(name, module, "polyshard") for name, module in _BUILT_IN.items()]
-    entries += [e for e in entry_points(group="polyshard") if e.value not in _BUILT_IN.values()]
+    folders = filter(os.path.exists, map(os.path.abspath, sys.path))
+    entries += _installed(*((folder, os.stat(folder).st_mtime_ns) for folder in folders))
     for entry in entries:
         manager = pluggy.PluginManager("polyshard")  # one each, so that a fault stays its own
         manager.add_hookspecs(Hooks)
@@ -132,6 +136,15 @@ def discover() -> Plugins:
             for known, new in tables:
                 known.update(new)
     return found
+
+
+@functools.lru_cache(maxsize=1)
+def _installed(*folders: tuple[str, int]) -> list[EntryPoint]:
+    """Return the entry points of other packages, which takes reading a file of every package.
+
+    `folders` is the import path with its times of change, so that an installation is noticed.
+    """
+    return [e for e in entry_points(group="polyshard") if e.value not in _BUILT_IN.values()]
 
 
 def find_backend(name: str) -> BackendPlugin:

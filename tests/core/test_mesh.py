@@ -224,8 +224,16 @@ def test_cores_that_srun_has_bound_are_not_divided_again(monkeypatch, variables,
 
 
 def test_a_checkout_that_is_not_installed_has_its_backends(monkeypatch):
-    monkeypatch.setattr(registry, "entry_points", lambda group: [])
+    monkeypatch.setattr(registry, "_installed", lambda *folders: [])
     assert sorted(registry.discover().backends) == ["oneflow", "paddle", "torch"]
+
+
+def test_a_plugin_that_is_installed_while_python_runs_is_found(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not registry.discover().broken
+    (info := tmp_path / "late-1.dist-info").mkdir()
+    (info / "entry_points.txt").write_text("[polyshard]\nlate = a_missing_module")
+    assert list(registry.discover().broken) == ["late"]
 
 
 def _join_wrongly(mesh, how):
