@@ -1,7 +1,7 @@
 """Real ranks that outlive a test, since they start slowly.
 
 `ranks.run("tp=2,pp=2", function, *args)` calls `function(mesh, *args)` on every rank of a
-`polyshard launch` job and returns the results in rank order. This file is also that job's script.
+launched job, and returns the results in rank order. This file also starts and runs that job.
 """
 
 import functools
@@ -9,6 +9,8 @@ import gc
 import itertools
 import math
 import os
+import select
+import signal
 import socket
 import subprocess
 import sys
@@ -21,6 +23,7 @@ from pathlib import Path
 
 import polyshard
 from polyshard.core.parallel.layout import Layout
+from polyshard.launch.launcher import launch
 
 TIMEOUT = 180
 DEVICE = os.environ.get("POLYSHARD_DEVICE", "cpu")
@@ -61,37 +64,45 @@ class _Job:
         self.folder = tempfile.TemporaryDirectory()
         address = f"{self.folder.name}/socket"
         self.log = Path(self.folder.name) / "log"
-        launch = sys.executable, "-m", "polyshard", "launch", f"--nproc={size}"
+        command = sys.executable, __file__, address, str(size)
         with socket.socket(socket.AF_UNIX) as server, self.log.open("w") as log:
             server.bind(address)
             server.listen(size)
             server.settimeout(TIMEOUT)
-            self.process = subprocess.Popen([*launch, __file__, address], stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
             try:
                 links = [Connection(server.accept()[0].detach()) for _ in range(size)]
             except TimeoutError:
                 output = self.log.read_text()
                 self.close()
                 raise AssertionError(f"the ranks did not start\n{output}") from None
-        self.links = sorted(links, key=lambda link: link.recv())
+        _, self.pids, self.links = zip(*sorted((*x.recv(), x) for x in links), strict=True)
 
     def call(self, task):
         deadline = time.monotonic() + TIMEOUT
+        self._signal(signal.SIGCONT)
         for link in self.links:
             link.send(task)
         try:
-            return [self._result(link, deadline) for link in self.links]
+            results = [self._result(link, deadline) for link in self.links]
         except (EOFError, ConnectionError):
             self.process.wait(TIMEOUT)
             raise AssertionError(self.log.read_text()) from None
+        if DEVICE == "cpu":  # gloo's threads would go on polling, with up to a fifth of a core
+            self._signal(signal.SIGSTOP)
+        return results
+
+    def _signal(self, number):
+        if self.process.poll() is None:  # or the ranks' ids may be other processes' by now
+            for pid in self.pids:
+                os.kill(pid, number)
 
     def _result(self, link, deadline):
         assert link.poll(deadline - time.monotonic()), f"the ranks hang\n{self.log.read_text()}"
         return link.recv()
 
     def close(self):
-        self.process.terminate()
-        self.process.wait(TIMEOUT)
+        self.process.communicate(timeout=TIMEOUT)
         self.folder.cleanup()
 
 
@@ -108,12 +119,26 @@ def _mesh(backend, layout):
     return replace(first, layout=Layout(**degrees(layout)), layer_numbers=itertools.count())
 
 
-if __name__ == "__main__":
-    sys.path[0] = str(Path(__file__).parents[1])
-    with Client(sys.argv[1]) as link:
-        link.send(int(os.environ["RANK"]))
+def _launch(address, size):
+    """Start the ranks, and end them when our input closes, as it also does if the tests crash."""
+
+    def wait(seconds):
+        if select.select([sys.stdin], [], [], seconds)[0]:
+            sys.exit()
+
+    launch([__file__, address], int(size), wait=wait)
+
+
+def _serve(address):
+    with Client(address) as link:
+        link.send((int(os.environ["RANK"]), os.getpid()))
         while True:
             backend, layout, function, args = link.recv()
             link.send(function(_mesh(backend, layout), *args))
             gc.collect()
             gc.freeze()  # or later collections would walk the framework's objects again
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+    (_launch if sys.argv[2:] else _serve)(*sys.argv[1:])
