@@ -120,7 +120,7 @@ def test_a_graph_finds_the_values_written_over_a_parameter(ops):
 
 def test_a_product_over_no_rows_gives_zeros(ops):
     """The result's memory has just held other values, which a skipped kernel would leave."""
-    weight, x = leaf(ops, random(64, 48)), ops.tensor(np.zeros((0, 48), np.float32))
+    weight, x = leaf(ops, random(64, 48)), leaf(ops, random(0, 48))
     for _ in range(3):
         ops.numpy(weight * 7)
     y = ops.linear(x, weight)

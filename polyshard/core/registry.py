@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pluggy
@@ -108,8 +109,8 @@ def discover() -> Plugins:
     """Load the built-in backends' descriptions, and every plugin with an entry point."""
     found = Plugins({}, {}, {}, {}, {})
     entries = [EntryPoint(name, module, "polyshard") for name, module in _BUILT_IN.items()]
-    folders = filter(os.path.exists, map(os.path.abspath, sys.path))
-    entries += _installed(*((folder, os.stat(folder).st_mtime_ns) for folder in folders))
+    folders = [Path(entry) for entry in sys.path if os.access(entry or ".", os.F_OK)]
+    entries += _installed(*((path, path.stat().st_mtime_ns) for path in folders))
     for entry in entries:
         manager = pluggy.PluginManager("polyshard")  # one each, so that a fault stays its own
         manager.add_hookspecs(Hooks)
@@ -139,7 +140,7 @@ def discover() -> Plugins:
 
 
 @functools.lru_cache(maxsize=1)
-def _installed(*folders: tuple[str, int]) -> list[EntryPoint]:
+def _installed(*folders: tuple[Path, int]) -> list[EntryPoint]:
     """Return the entry points of other packages, which takes reading a file of every package.
 
     `folders` is the import path with its times of change, so that an installation is noticed.
