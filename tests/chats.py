@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START, END, OPEN, CLOSE = 256, 257, 258, 259
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}<|open|>tools\n{{ tools | tojson }}<|close|>{% endif %}"
@@ -60,3 +61,17 @@ def write_model(folder="base", **fields):
     config = transformers.LlamaConfig(**sizes | fields)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)
+
+
+def write_tiny_smol(folder):
+    """A LLaMA that learns the sample chats in seconds, with SmolLM2's tokenizer and template."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.from_pretrained(SMOL, **sizes, **heads)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
+    return folder

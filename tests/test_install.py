@@ -18,6 +18,7 @@ from pyarrow import parquet
 from uv import find_uv_bin
 
 from polyshard_conformance.fixtures import BACKENDS
+from tests.chats import SMOL, write_tiny_smol
 from tests.helpers import long
 
 ROOT = Path(__file__).parents[1]
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 FRAMEWORKS = {"torch", "paddle", "oneflow"}
 OLDEST, NEWER = sys.executable, ">=3.11"  # Pythons; make setup takes 3.10 where there is one
-SMOL, README_COMMANDS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("train", "generate", "export")
+README_COMMANDS = ("train", "generate", "export")
 CONFIG = """
 out = "run"
 model.from = "{}"
@@ -136,20 +137,6 @@ def readmes_commands():
     return [words[1:] for words in commands]
 
 
-def tiny_model(folder):
-    """A LLaMA that learns the sample chats in seconds, with SmolLM2's tokenizer and template."""
-    import torch
-    import transformers
-
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.from_pretrained(SMOL, **sizes, **heads)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder)
-    return folder
-
-
 def answer_by_transformers(folder, question):
     import transformers
 
@@ -172,7 +159,7 @@ def test_the_readmes_fine_tuning_outside_a_clone(model, origins, fresh, tmp_path
     expected = r"The hinges are on shelf B1\."
     if model == "tiny":  # which learns the form of the answers, but not the shelves
         expected = r"The \w+ are on shelf \w\d\."
-        train += [f"model.from={tiny_model(tmp_path / 'tiny')}", "train.lr=2e-2"]
+        train += [f"model.from={write_tiny_smol(tmp_path / 'tiny')}", "train.lr=2e-2"]
     (tmp_path / "benchmarks").mkdir()
     shutil.copy(ROOT / "benchmarks/simulated_graphs.py", tmp_path / "benchmarks")
     on_a_gpu = partial(

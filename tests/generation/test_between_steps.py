@@ -48,6 +48,7 @@ def alone(model, tuned):
 
 
 @pytest.mark.slow
+@pytest.mark.one_backend
 @pytest.mark.parametrize(
     "case", [*CASES, *map(long, MORE)], ids=lambda case: "-".join(map(str, case.values()))
 )

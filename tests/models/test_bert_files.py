@@ -186,6 +186,7 @@ def test_another_head_is_refused_by_name(kind):
         long("cross-encoder/ms-marco-MiniLM-L6-v2", theirs),
     ],
 )
+@pytest.mark.one_backend
 def test_a_published_model_gives_transformers_logits(ranks, name, reader):
     ids = IDS * 401
     expected = logits_of(reader(name).double(), ids)

@@ -109,7 +109,7 @@ VARIANTS = {
 
 
 @pytest.mark.layouts(
-    "tp=1", "tp=2", "pp=2", "dp=2", "cp=2", "pp=2,dp=2", long("tp=2,cp=2"), long("cp=4")
+    "tp=1", "tp=2", "pp=2", "dp=2", "pp=2,dp=2", *map(long, ["cp=2", "tp=2,cp=2", "cp=4"])
 )
 @pytest.mark.one_backend
 def test_every_layout_samples_the_same_tokens_and_follows_one_curve(

@@ -32,6 +32,7 @@ def assert_runs_alike(model, runtime, folder):
         ("bert", ONE_LAYER),
     ],
 )
+@pytest.mark.sampled
 def test_the_serving_runtime_gives_the_models_logits(mesh, backend, name, fields, tmp_path):
     model = cases.build(mesh, cases.spec_of(name, **fields))
     assert_runs_alike(model, runtimes.RUNTIMES[backend], tmp_path)

@@ -15,22 +15,24 @@ from polyshard.training.config_file import read_config
 from polyshard.training.run import Run
 from polyshard_conformance.checks import assert_close
 from tests import chats, oracle, runs
-from tests.chats import CALL, CLOSE, END, TEMPLATE, TOOLS, turns
-from tests.helpers import QUICK, cli, cli_here, column, merge, refusal, shards, three_ranks
+from tests.chats import CALL, CLOSE, END, SMOL, TEMPLATE, TOOLS, turns
+from tests.helpers import QUICK, cli, cli_here, column, long, merge, refusal, shards, three_ranks
 
 pytestmark = pytest.mark.usefixtures("project")
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALLED = '<tool_call>{"name": "stock", "arguments": {"part": "bolt"}}</tool_call>'
 
 
 @pytest.mark.slow
-def test_smollm2_learns_from_chats_with_tools_as_it_does_in_trl():
+@pytest.mark.parametrize("model", ["tiny", long(SMOL)])
+def test_smollm2_learns_from_chats_with_tools_as_it_does_in_trl(model):
     import datasets
     import torch
     import transformers
     import trl
 
+    if model == "tiny":
+        chats.write_tiny_smol(model)
     calling = {"role": "assistant", "content": CALLED, "tool_calls": [CALL]}
     result = {"role": "tool", "content": "9"}
     told = {"role": "system", "content": json.dumps(TOOLS)}  # its template has no place for them
@@ -45,10 +47,9 @@ def test_smollm2_learns_from_chats_with_tools_as_it_does_in_trl():
         "train.lr=3e-4",
         "train.lr_schedule=constant",
     ]
-    settings += [f"model.from={SMOL}", f"data.path={chats.write_rows('chats.jsonl', rows)}"]
-    done = cli("train", *settings, "--device=cpu")
-    assert done.returncode == 0, done.stderr
-    out = "runs/SmolLM2-135M-Instruct-chats"
+    settings += [f"model.from={model}", f"data.path={chats.write_rows('chats.jsonl', rows)}"]
+    cli_here("train", *settings, "--device=cpu")
+    out = f"runs/{Path(model).name}-chats"
 
     # TRL finds the answers only by generation tags, so its template gets them.
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
@@ -60,7 +61,7 @@ def test_smollm2_learns_from_chats_with_tools_as_it_does_in_trl():
     same |= {"learning_rate": 3e-4, "per_device_train_batch_size": 2, "num_train_epochs": 3}
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "save_strategy": "no"}
     peer = trl.SFTTrainer(
-        transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32),
+        transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32),
         trl.SFTConfig("trl", assistant_only_loss=True, logging_steps=1, **same, **plain),
         train_dataset=datasets.Dataset.from_json("chats.jsonl", cache_dir="cache"),
         processing_class=tokenizer,
@@ -72,6 +73,8 @@ def test_smollm2_learns_from_chats_with_tools_as_it_does_in_trl():
     peer.train()
     losses = [line["loss"] for line in peer.state.log_history if "loss" in line]
     assert_close(column(out, "loss"), losses, 1e-4)
+    if model == "tiny":  # which learns no answer in three steps
+        return
 
     cli_here("export", out, "tuned")
     chat = transformers.pipeline("text-generation", "tuned", device="cpu")

@@ -56,7 +56,7 @@ def _generate(mesh, name, prompts):
 
 
 @pytest.mark.layouts(long("tp=1"), "tp=2", "pp=2")
-@pytest.mark.parametrize("name", DECODERS + T5S)
+@pytest.mark.parametrize("name", [*DECODERS, T5S[0], long(T5S[1])])
 @pytest.mark.sampled
 def test_a_mixed_batch_gets_transformers_greedy_tokens(ranks, layout, name):
     prompts, tokens = prompts_and_greedy_tokens(name)
