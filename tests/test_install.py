@@ -186,8 +186,8 @@ def test_the_main_job_on_torch(versions, origins, fresh, tmp_path):
     assert polyshard.frameworks == {"torch"}
     main_job(polyshard, "HuggingFaceTB/SmolLM2-135M", "torch", "bf16", "train.compile=true")
     assert "kernels that equal their plain forms" in polyshard("doctor")
-    # RoPE has a graph for each turn, and cross-entropy's two kernels one more each for a cap.
-    assert polyshard.python("-c", FUSED).split()[-1] == "10"
+    # RoPE has a graph for each turn, and the three kernels on logits one more each for a cap.
+    assert polyshard.python("-c", FUSED).split()[-1] == "12"
     if versions != "oldest":  # whose compiler does not run inside the count
         polyshard.python(ROOT / "benchmarks/gpu_costs.py")
 
